@@ -1,0 +1,1 @@
+"""The paged cache: its layout, budget, blocks and storage."""

@@ -1,0 +1,123 @@
+"""Groups a model's layers so that blocks of one size serve them all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+BLOCK_TOKENS = 32
+_ALIGNMENT = 64  # a cache line
+_FAIR_PADDING = 0.05
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class LayerKind(Protocol):
+    """What one layer keeps for a sequence. Layers of equal kinds can share a block table."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def layer_bytes(self) -> int:
+        """One layer's part of a block."""
+
+    def peak_blocks(self, tokens: int, step_tokens: int) -> int:
+        """The most blocks that a sequence holds on its way to `tokens`, at most `step_tokens` at a time."""
+
+
+@dataclass(frozen=True)
+class AttentionKind:
+    """Keys and values of every token."""
+
+    token_bytes: int
+
+    @property
+    def name(self) -> str:
+        return "full attention"
+
+    @property
+    def layer_bytes(self) -> int:
+        return BLOCK_TOKENS * self.token_bytes
+
+    def peak_blocks(self, tokens: int, step_tokens: int) -> int:
+        return blocks_for(tokens)
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    kind: LayerKind
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LayerPlace:
+    """Where a layer's data lies: in the blocks of this group's table, at this byte."""
+
+    group: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    groups: tuple[LayerGroup, ...]
+    block_bytes: int
+    step_tokens: int  # the widest window that a sequence gets in one step
+
+    def place(self, layer: int) -> LayerPlace:
+        index, group = next((i, group) for i, group in enumerate(self.groups) if layer in group.layers)
+        return LayerPlace(index, group.layers.index(layer) * _aligned(group.kind))
+
+    def peak_blocks(self, tokens: int) -> int:
+        """The most blocks that one sequence of this length holds at a time, in all groups."""
+        return sum(group.kind.peak_blocks(tokens, self.step_tokens) for group in self.groups)
+
+    @property
+    def least_blocks(self) -> int:
+        """The smallest pool that can serve anything."""
+        return self.peak_blocks(BLOCK_TOKENS)
+
+    def longest_sequence(self, blocks: int, limit: int) -> int:
+        """The most tokens, up to `limit`, that one sequence can reach in a pool of this size."""
+        low, high = 0, limit
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.peak_blocks(middle) <= blocks else (low, middle - 1)
+        return low
+
+    def padding_bytes(self, group: LayerGroup) -> int:
+        """What each of the group's blocks leaves unused."""
+        return self.block_bytes - len(group.layers) * group.kind.layer_bytes
+
+    def padding_share(self, tokens: int) -> float:
+        """The unused share of all that a sequence of this length holds."""
+        unused = sum(g.kind.peak_blocks(tokens, self.step_tokens) * self.padding_bytes(g) for g in self.groups)
+        return unused / (self.peak_blocks(tokens) * self.block_bytes)
+
+
+def lay_out(kinds: Sequence[LayerKind], context: int, step_tokens: int) -> CacheLayout:
+    """Chooses the block size for a model whose layer i is of `kinds[i]`.
+
+    Each group costs the scheduler time in every step, so this takes the fewest groups whose padding is fair, and
+    the least padding when no choice is.
+    """
+    layers = {kind: [i for i, other in enumerate(kinds) if other == kind] for kind in dict.fromkeys(kinds)}
+    smallest = max(_aligned(kind) for kind in layers)
+    sizes = {count * _aligned(kind) for kind, members in layers.items() for count in range(1, len(members) + 1)}
+
+    def grouped(block_bytes: int) -> CacheLayout:
+        groups = []
+        for kind, members in layers.items():
+            room = block_bytes // _aligned(kind)
+            groups += [LayerGroup(kind, tuple(members[i : i + room])) for i in range(0, len(members), room)]
+        return CacheLayout(tuple(groups), block_bytes, step_tokens)
+
+    return min(
+        (grouped(size) for size in sorted(sizes) if size >= smallest),
+        key=lambda layout: (max(layout.padding_share(context), _FAIR_PADDING), len(layout.groups)),
+    )
+
+
+def _aligned(kind: LayerKind) -> int:
+    return -(-kind.layer_bytes // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,1 @@
+"""Settings, sizes, logging and what the machine offers."""

@@ -1,0 +1,1 @@
+"""The worker process: scheduler, models, sampler and kernels."""

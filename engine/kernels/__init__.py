@@ -1,0 +1,1 @@
+"""One small kernel interface and its back ends."""

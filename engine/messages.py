@@ -1,0 +1,111 @@
+"""What the front end and the worker say to each other.
+
+The front end sends `Start` once and the worker answers `Ready` or `StartFailed`. From then on the front end sends
+`Submit` and `Abort`, and the worker sends one `Step` for each step, or whenever its statistics changed.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+from engine.models.spec import ModelSpec
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    """How to continue a prompt. The front end has checked every value and filled in every default."""
+
+    max_tokens: int  # 0 only reads the prompt; prompt plus max_tokens never exceeds the context
+    seed: int = 0  # 0 to 2**64 - 1
+    n: int = 1
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: frozenset[int] = frozenset()  # the model's EOS ids among them, unless the request ignores those
+    logprobs: int | None = None  # how many alternatives to give for each new token; None gives no logprobs
+    prompt_logprobs: int | None = None  # the same for the prompt
+
+
+class Start(msgspec.Struct, tag=True):
+    settings: dict[str, Any]  # Settings.to_wire()
+    spec: ModelSpec
+    folder: str  # holds the weights
+    tokenizer_size: int  # ids from here up are never sampled
+
+
+class Submit(msgspec.Struct, tag=True):
+    request: int
+    prompt: list[int]  # never empty
+    sampling: Sampling
+
+
+class Abort(msgspec.Struct, tag=True):
+    """Stops one choice or all of them. Nothing answers it, and an unknown request is ignored."""
+
+    request: int
+    choice: int | None = None
+
+
+class Logprob(msgspec.Struct, array_like=True, gc=False):
+    """The model's own log-probability of a token, before any bias, penalty, temperature or truncation."""
+
+    value: float
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class Output(msgspec.Struct, array_like=True, gc=False):
+    """What one choice gained in one step. A token from `stop_token_ids` is included, and comes last."""
+
+    request: int
+    choice: int
+    tokens: list[int]
+    finish: FinishReason | None = None
+    logprobs: list[Logprob] | None = None  # one for each of `tokens`
+    # These two come with a request's first output only.
+    cached_tokens: int | None = None
+    prompt_logprobs: list[Logprob] | None = None  # for prompt[1:]
+
+
+class Failure(msgspec.Struct):
+    """Ends every choice of a request."""
+
+    request: int
+    message: str
+
+
+class Stats(msgspec.Struct):
+    running: int
+    waiting: int
+    used_blocks: int
+    cached_blocks: int
+    slabs: int
+    preemptions: int
+    draft_tokens: int
+    accepted_draft_tokens: int
+    attention_launches: dict[str, int]
+
+
+class Ready(msgspec.Struct, tag=True):
+    max_model_len: int
+    cache: dict[str, Any]  # the fields of the kv_cache_ready event
+    stats: Stats
+
+
+class StartFailed(msgspec.Struct, tag=True):
+    message: str
+
+
+class Step(msgspec.Struct, tag=True):
+    outputs: list[Output]
+    failures: list[Failure]
+    stats: Stats
+
+
+ToWorker = Start | Submit | Abort
+FromWorker = Ready | StartFailed | Step

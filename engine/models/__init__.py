@@ -1,0 +1,1 @@
+"""Model specs, which need no torch, and the models that run them."""

@@ -1,0 +1,34 @@
+"""Frames messages for the socket pair: four bytes of length, then MessagePack."""
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+Message = TypeVar("Message")
+
+_HEADER = 4
+_encoder = msgspec.msgpack.Encoder()
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = _encoder.encode(message)
+    return len(body).to_bytes(_HEADER, "little") + body
+
+
+class Unframer(Generic[Message]):
+    """Turns bytes, however they were cut, back into messages."""
+
+    def __init__(self, union: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(union)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _HEADER:
+            end = _HEADER + int.from_bytes(self._buffer[:_HEADER], "little")
+            if len(self._buffer) < end:
+                break
+            messages.append(self._decoder.decode(self._buffer[_HEADER:end]))
+            del self._buffer[:end]
+        return messages

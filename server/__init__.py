@@ -1,0 +1,1 @@
+"""The front end: command line, HTTP protocols and text."""
