@@ -1,0 +1,106 @@
+"""Finds a model's files: in a local folder, in the Hugging Face cache, or by downloading them."""
+
+import json
+from pathlib import Path
+
+import structlog
+
+from config.errors import StartupError
+
+log = structlog.get_logger()
+
+_INDEX = "model.safetensors.index.json"
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    _INDEX,
+    *_VOCABULARIES,
+]
+
+
+def fetch_model(name: str, weights: bool) -> Path:
+    """The folder that holds the model's config and tokenizer, and its weights if asked for.
+
+    A model that is already in the cache costs no network call.
+    """
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        folder = folder.resolve()
+    elif folder.is_file():
+        raise StartupError(f"{name} is a file. Give the folder that holds the model's config.json and safetensors.")
+    elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise StartupError(f"The model folder {name} does not exist.")
+    else:
+        folder = _from_hub(name, weights)
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{name} has no config.json, so it is not a model in the transformers format.")
+    if weights and (missing := _missing_weights(folder)):
+        if (folder / _INDEX).is_file():
+            raise StartupError(f"{name} lacks {missing[0]}, which its {_INDEX} lists.")
+        raise StartupError(f"{name} has no model.safetensors. Octavo reads only safetensors weights.")
+    return folder
+
+
+def _missing_weights(folder: Path) -> list[str]:
+    names = ["model.safetensors"]
+    if (index := folder / _INDEX).is_file():
+        try:
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise StartupError(f"{index} is not a valid safetensors index.") from error
+    return [name for name in names if not (folder / name).is_file()]
+
+
+def _from_hub(name: str, weights: bool) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except HFValidationError as error:
+        raise StartupError(f"{name!r} is neither a folder nor a model name of the form owner/name.") from error
+    if isinstance(config, str):
+        folder = Path(config).parent
+        has_tokenizer = any((folder / file).is_file() for file in _VOCABULARIES)
+        if not weights or (has_tokenizer and not _missing_weights(folder)):
+            return folder
+
+    log.info("model_download", message=f"Fetching {name} from the Hugging Face Hub.", model=name)
+    # The weights come last, so that their presence shows that a download is complete.
+    folder = _download(name, _SMALL_FILES)
+    if weights and (folder / "config.json").is_file() and (missing := _missing_weights(folder)):
+        folder = _download(name, missing)
+    return folder
+
+
+def _download(name: str, files: list[str]) -> Path:
+    from huggingface_hub import constants, errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except errors.GatedRepoError as error:
+        raise StartupError(
+            f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name}, then set HF_TOKEN or run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"There is no folder or Hugging Face model named {name}. Check the spelling; a private model needs HF_TOKEN."
+        ) from error
+    except Exception as error:  # the hub's client lets the errors of its HTTP library and of the disk through
+        cause = error.__cause__ or error
+        if constants.HF_HUB_OFFLINE:
+            reason = "it is not in the cache and HF_HUB_OFFLINE is set"
+        elif isinstance(cause, errors.HfHubHTTPError):
+            reason = f"{constants.ENDPOINT} answered with HTTP {cause.response.status_code}. Check the model's name"
+        elif isinstance(error, errors.LocalEntryNotFoundError):
+            reason = f"{constants.ENDPOINT} cannot be reached. Check the network, or serve a local folder"
+        else:
+            reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        raise StartupError(f"Cannot download {name}: {reason}.") from error

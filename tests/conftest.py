@@ -1,0 +1,10 @@
+import pytest
+
+from tests.e2e.live import LiveServer
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One server with default settings, for every test that leaves it as it found it."""
+    with LiveServer() as live:
+        yield live
