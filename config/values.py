@@ -1,0 +1,68 @@
+"""Parsers for the settings that are more than a number or a choice.
+
+Each takes an operator's text or a value that it has already parsed. The text of a ValueError, if it has any, is
+shown beside what the setting accepts.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from config.sizes import parse_size
+
+
+class _SamplingDefaults(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, gt=0)
+    max_new_tokens: int | None = Field(None, ge=1)
+
+
+SAMPLING_KEYS = tuple(_SamplingDefaults.model_fields)
+
+
+def size(value: object) -> object:
+    return parse_size(value) if isinstance(value, str) else value
+
+
+def budget(value: object) -> object:
+    if isinstance(value, str) and value.lower() in ("auto", "none"):
+        return value.lower()
+    return size(value)
+
+
+def device(value: object) -> object:
+    if value == "cuda":
+        raise ValueError("the cuda back end is not available yet")
+    return value
+
+
+def sampling_defaults(value: object) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise ValueError("it is not JSON") from None
+    return _SamplingDefaults.model_validate(parsed).model_dump(exclude_none=True)
+
+
+def template_text(value: object) -> object:
+    """Reads a template that is given by its path, so that a wrong path never becomes every request's prompt."""
+    if not isinstance(value, str):
+        return value
+    path = os.path.expanduser(value)
+    try:
+        text = Path(path).read_text(encoding="utf-8") if os.path.exists(path) else value
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"the file cannot be read: {error}") from None
+    if "{{" not in text and "{%" not in text:
+        raise ValueError("there is no such file" if text is value else "the file holds no Jinja")
+    return text
