@@ -68,6 +68,16 @@ class MemoryPlan:
     def parts_bytes(self) -> int:
         return sum(part.bytes for part in self.parts)
 
+    @property
+    def tokens(self) -> int | None:
+        """How many tokens a bounded pool holds in all layers."""
+        return None if self.blocks is None else self.blocks // self.layout.least_blocks * BLOCK_TOKENS
+
+    @property
+    def sequences(self) -> int | None:
+        """How many sequences of the full context a bounded pool holds."""
+        return None if self.blocks is None else self.blocks // self.layout.peak_blocks(self.max_model_len)
+
     def cache_fields(self) -> dict[str, Any]:
         """The fields of the kv_cache_ready event."""
         return {

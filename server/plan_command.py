@@ -1,0 +1,110 @@
+"""`octavo plan`: where the memory would go and what would fit, without loading any weights."""
+
+import json
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from cache.layout import BLOCK_TOKENS
+from config.machine import default_threads, free_memory
+from config.settings import Settings
+from config.sizes import format_size
+from engine.models.families import read_spec
+from engine.planning import MemoryPlan, log_warnings, plan_memory
+from server.hub import fetch_model
+
+
+def run_plan(settings: Settings, as_json: bool) -> int:
+    """Prints the plan on standard output and logs its warnings. Raises StartupError where `serve` would."""
+    spec = read_spec(fetch_model(settings.model, weights=False))
+    threads = settings.threads or default_threads()
+    plan = plan_memory(settings, spec, threads, free_memory())
+    log_warnings(plan)
+    if as_json:
+        print(json.dumps(_report(settings, plan, threads), indent=2))
+    else:
+        console = Console(markup=False, emoji=False, highlight=False)
+        console.print(f"{settings.model} in {plan.dtype} on {_counted(threads, 'thread')}", soft_wrap=True)
+        for table in _memory_table(plan), _cache_table(plan), _capacity_table(settings, plan):
+            console.print()
+            console.print(table)
+    return 0
+
+
+def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any]:
+    return plan.cache_fields() | {
+        "model": settings.model,
+        "dtype": plan.dtype,
+        "threads": threads,
+        "available_bytes": plan.available_bytes,
+        "parts": {part.name: part.bytes for part in plan.parts},
+        "groups": [
+            {"kind": group.kind.name, "layers": len(group.layers), "padding_bytes": plan.layout.padding_bytes(group)}
+            for group in plan.layout.groups
+        ],
+        "max_model_len": plan.max_model_len,
+        "tokens": plan.tokens,
+        "sequences": plan.sequences,
+    }
+
+
+def _memory_table(plan: MemoryPlan) -> Table:
+    table = _table("Memory")
+    table.add_row("available", format_size(plan.available_bytes), "the least of host, cgroup and memory-limit")
+    for part in plan.parts:
+        table.add_row(part.name, format_size(part.bytes))
+    table.add_row("reserve", format_size(plan.reserve_bytes), "attention's workspace, paid from the budget")
+    if plan.blocks is None:
+        table.add_row("blocks", "unbounded", "the pool grows while memory is free")
+    else:
+        table.add_row("blocks", format_size(plan.blocks * plan.layout.block_bytes), _counted(plan.blocks, "block"))
+    return table
+
+
+def _cache_table(plan: MemoryPlan) -> Table:
+    budget, layout = plan.budget, plan.layout
+    table = _table("KV cache")
+    if budget.budget_bytes is None:
+        table.add_row("budget", "none")
+    else:
+        origin = "auto" if budget.directive == "auto" else "as set"
+        table.add_row(
+            "budget",
+            format_size(budget.budget_bytes),
+            origin + (", which is zero blocks" if budget.zero_blocks else ""),
+        )
+    table.add_row("block", format_size(layout.block_bytes), _counted(BLOCK_TOKENS, "token"))
+    origin = "as set" if plan.slab.origin == "set" else "derived"
+    table.add_row(
+        "slab", format_size(plan.slab_blocks * layout.block_bytes), f"{_counted(plan.slab_blocks, 'block')}, {origin}"
+    )
+    for group in layout.groups:
+        unused = layout.padding_bytes(group)
+        padding = f"{format_size(unused)} of padding in a block" if unused else "no padding"
+        table.add_row("layer group", _counted(len(group.layers), "layer"), f"{group.kind.name}, {padding}")
+    return table
+
+
+def _capacity_table(settings: Settings, plan: MemoryPlan) -> Table:
+    table = _table("What fits")
+    capped = plan.max_model_len < plan.wanted_model_len
+    table.add_row(
+        "context", f"{plan.max_model_len:,}", f"tokens, capped from {plan.wanted_model_len:,}" if capped else "tokens"
+    )
+    table.add_row("tokens", f"{plan.tokens:,}" if plan.tokens else "unbounded", "in all sequences together")
+    table.add_row(
+        "sequences",
+        f"{plan.sequences:,}" if plan.sequences else "unbounded",
+        f"at full context; at most {settings.max_num_seqs} run at once",
+    )
+    return table
+
+
+def _table(title: str) -> Table:
+    columns = Column(title, min_width=11), Column(justify="right", min_width=10), Column(style="dim")
+    return Table(*columns, box=None, pad_edge=False)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
