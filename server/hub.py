@@ -91,7 +91,7 @@ def _download(name: str, files: list[str]) -> Path:
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise StartupError(
-            f"There is no folder or Hugging Face model named {name}. Check the spelling; a private model needs HF_TOKEN."
+            f"No folder or Hugging Face model is named {name}. Check the spelling; a private model needs HF_TOKEN."
         ) from error
     except Exception as error:  # the hub's client lets the errors of its HTTP library and of the disk through
         cause = error.__cause__ or error

@@ -1,0 +1,127 @@
+"""OpenAI's text completions."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+
+from engine.messages import Logprob
+from server.choice_text import Detokenizer
+from server.generation import Generation
+from server.protocols.openai import (
+    MAX_TOP_LOGPROBS,
+    CompletionWriter,
+    GenerationBody,
+    StreamOptions,
+    TokenIds,
+    finite,
+    token_label,
+)
+from server.request import Delta, GenerationRequest
+
+_Prompts = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
+
+
+def _with_one_error(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("Input should be a string, an array of token ids, or an array of those") from None
+
+
+class CompletionBody(GenerationBody):
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
+        "suffix": (),
+        "prompt_embeds": (),
+    }
+
+    prompt: Annotated[_Prompts, WrapValidator(_with_one_error)]
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    add_special_tokens: bool = Field(True, description="Lets the tokenizer put BOS before a text prompt.")
+
+    def to_request(self) -> GenerationRequest:
+        batched = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return self._request(
+            prompts=self.prompt if batched else [self.prompt],
+            prompt_param="prompt",
+            max_tokens=self.max_tokens,
+            default_max_tokens=16,
+            add_special_tokens=self.add_special_tokens,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.logprobs if self.echo else None,
+            echo=self.echo,
+        )
+
+
+class _Offsets:
+    """Where each token starts in a choice's text."""
+
+    def __init__(self, detokenizer: Detokenizer, start: int) -> None:
+        self._detokenizer = detokenizer
+        self._next = start
+
+    def of(self, tokens: list[int]) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(max(self._next, 0))
+            self._next += len(self._detokenizer.push(token))
+        return offsets
+
+
+class TextWriter(CompletionWriter):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, generation: Generation, model: str, options: StreamOptions) -> None:
+        super().__init__(generation, model, options)
+        self._offsets: dict[int, _Offsets] = {}  # for each choice that has begun
+
+    def events(self, delta: Delta) -> bytes:
+        choice = self._choice(delta)
+        return self._chunk(choice) if choice["text"] or delta.logprobs or delta.finish else b""
+
+    def _choice(self, delta: Delta) -> dict[str, Any]:
+        request, tokenizer = self._generation.request, self._generation.tokenizer
+        text, logprobs = "", None
+        if delta.index not in self._offsets:
+            if request.echo:
+                text, logprobs = self._echo(delta.index // request.n)
+            detokenizer = Detokenizer(tokenizer, request.skip_special_tokens, starts_text=False)
+            self._offsets[delta.index] = _Offsets(detokenizer, len(text))
+        if request.logprobs is not None:
+            new = self._logprobs(delta.tokens, [*delta.logprobs], self._offsets[delta.index])
+            logprobs = {name: logprobs[name] + new[name] for name in new} if logprobs else new
+        return {"index": delta.index, "text": text + delta.text, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def _echo(self, position: int) -> tuple[str, dict[str, list[Any]] | None]:
+        generation = self._generation
+        job, prompt = generation.jobs[position], generation.request.prompts[position]
+        detokenizer = Detokenizer(generation.tokenizer, skip_special=False, starts_text=True)
+        spelled = "".join(map(detokenizer.push, job.tokens)) + detokenizer.flush()
+        text = prompt if isinstance(prompt, str) else spelled
+        if generation.request.prompt_logprobs is None:
+            return text, None
+        # What the tokenizer put before the caller's text, such as BOS, takes no room in the echo.
+        offsets = _Offsets(Detokenizer(generation.tokenizer, False, True), -max(spelled.rfind(text), 0))
+        return text, self._logprobs(job.tokens, [None, *(job.prompt_logprobs or [])], offsets)
+
+    def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], offsets: _Offsets) -> dict[str, list[Any]]:
+        return {
+            "tokens": [self._label(token) for token in tokens],
+            "token_logprobs": [logprob and finite(logprob.value) for logprob in logprobs],
+            "top_logprobs": [
+                logprob and self._top(token, logprob) for token, logprob in zip(tokens, logprobs, strict=True)
+            ],
+            "text_offset": offsets.of(tokens),
+        }
+
+    def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
+        """The likeliest tokens and the chosen one. Where two have the same text, the chosen or the likelier counts."""
+        top: dict[str, float] = {}
+        for other, value in logprob.top:
+            top.setdefault(self._label(other), finite(value))
+        top[self._label(token)] = finite(logprob.value)
+        return top
+
+    def _label(self, token: int) -> str:
+        return token_label(self._generation.tokenizer.token_bytes(token))

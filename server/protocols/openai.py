@@ -1,0 +1,156 @@
+"""What OpenAI's two completion protocols share: request fields, the envelope of a reply, and the shape of errors."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, StrictInt, model_validator
+
+from server.errors import ApiError, unsupported
+from server.generation import Generation
+from server.model_defaults import API_DEFAULTS
+from server.reply import encode_json
+from server.request import Delta, GenerationRequest
+from server.sampling_fields import Fields, SamplingFields
+
+MAX_TOP_LOGPROBS = 20
+_DONE = b"data: [DONE]\n\n"
+
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+_Stop = Annotated[str, Field(max_length=1000)]
+_Stops = Annotated[list[_Stop], Field(max_length=64, fail_fast=True)]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = Field(False, description="With include_usage, puts the usage so far in every chunk.")
+
+
+class GenerationBody(SamplingFields):
+    # Known fields that would change the answer, each with the values at which it does not. Empty values never do.
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "response_format": ({"type": "text"},),
+        "structured_outputs": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "min_tokens": (),
+        "bad_words": (),
+        "allowed_token_ids": (),
+        "use_beam_search": (),
+        "truncate_prompt_tokens": (),
+        "prompt_logprobs": (),
+        "cache_salt": (),
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    n: int = Field(1, ge=1)
+    seed: int | None = Field(None, description="-1 is the same as none.")
+    stop: Annotated[_Stops, BeforeValidator(_listed, json_schema_input_type=_Stop | _Stops)] = Field([])
+    stop_token_ids: TokenIds = Field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict, fail_fast=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name, harmless in cls.unsupported_fields.items():
+            if data.get(name) and data[name] not in harmless:
+                raise unsupported(name)
+        if data.get("best_of") not in (None, 1, data.get("n")):
+            raise unsupported("best_of", "A 'best_of' other than 'n'")
+        return data
+
+    def _request(self, **specific: Any) -> GenerationRequest:
+        return GenerationRequest(
+            model=self.model,
+            sampling={name: value for name in API_DEFAULTS if (value := getattr(self, name)) is not None},
+            n=self.n,
+            seed=None if self.seed == -1 else self.seed,
+            logit_bias=self.logit_bias,
+            stop=tuple(filter(None, self.stop)),
+            stop_token_ids=frozenset(self.stop_token_ids),
+            include_stop=self.include_stop_str_in_output,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            **specific,
+        )
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity, and OpenAI's stand-in for it is -9999."""
+    return logprob if logprob > -9999.0 else -9999.0
+
+
+def token_label(data: bytes) -> str:
+    """A token's text or, for part of a character, its bytes: two such tokens must not look alike."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class CompletionWriter(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, generation: Generation, model: str, options: StreamOptions) -> None:
+        self._generation = generation
+        self._options = options
+        self._envelope = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._chunk_start = b"data: " + encode_json(self._envelope)[:-1] + b',"choices":['
+        self._chunk_end = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+
+    @abstractmethod
+    def _choice(self, choice: Delta) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def events(self, delta: Delta) -> bytes: ...
+
+    def whole(self, choices: list[Delta]) -> dict[str, Any]:
+        listed = [self._choice(choice) for choice in choices]
+        return self._envelope | {"object": self.whole_object, "choices": listed, "usage": self._usage()}
+
+    def ending(self) -> bytes:
+        return self._chunk_start + self._end_with_usage() + _DONE if self._options.include_usage else _DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        return b"data: " + encode_json(error_body(error)) + b"\n\n" + _DONE
+
+    def _chunk(self, choice: dict[str, Any]) -> bytes:
+        continuous = self._options.continuous_usage_stats and self._options.include_usage
+        return self._chunk_start + encode_json(choice) + (self._end_with_usage() if continuous else self._chunk_end)
+
+    def _end_with_usage(self) -> bytes:
+        return b'],"usage":' + encode_json(self._usage()) + b"}\n\n"
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self._generation.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }

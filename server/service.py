@@ -1,0 +1,131 @@
+"""Checks an internal request against the model and the limits, and makes it ready for the worker, which trusts it."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Collection
+from typing import Any
+
+from config.settings import Settings
+from engine.messages import Sampling
+from server.chat_template import ChatTemplate
+from server.errors import ApiError
+from server.generation import Generation, Job
+from server.model_defaults import ModelDefaults
+from server.request import Conversation, GenerationRequest, Prompt
+from server.tokenizer import Tokenizer
+from server.worker_link import WorkerLink
+
+_COLDEST = 1e-5  # dividing logits by less could overflow, and the result is greedy anyway
+
+
+class Service:
+    def __init__(
+        self,
+        settings: Settings,
+        vocab_size: int,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        defaults: ModelDefaults,
+        link: WorkerLink,
+    ) -> None:
+        self.settings = settings
+        self.link = link
+        self.model_name = settings.served_model_name or settings.model
+        self.max_model_len = link.ready.max_model_len
+        self.started = int(time.time())
+        self._vocab_size = vocab_size
+        self._tokenizer = tokenizer
+        self._template = template
+        self._defaults = defaults
+        self._preparing = 0
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_name:
+            message = f"The model {name[:200]!r} does not exist. This server serves {self.model_name!r}."
+            raise ApiError(404, message, "model", "model_not_found")
+
+    async def prepare(self, request: GenerationRequest) -> Generation:
+        """Raises every refusal there can be. The generation has not been started."""
+        self.check_model(request.model)
+        self.link.check_open()
+        if request.n * len(request.prompts) > (most := self.settings.max_choices):
+            message = f"'n' times the number of prompts may be at most {most} (max-choices)."
+            raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
+        if self._preparing + self.link.waiting >= (most := self.settings.max_waiting_requests):
+            message = f"The queue is full: {most} requests are waiting (max-waiting-requests). Try again shortly."
+            raise ApiError(429, message, code="queue_full")
+        self._preparing += 1
+        try:
+            jobs = await asyncio.to_thread(self._make_jobs, request)
+        finally:
+            self._preparing -= 1
+        return Generation(request, jobs, self._tokenizer, self.link)
+
+    def _make_jobs(self, request: GenerationRequest) -> list[Job]:
+        self._check_ids(request.logit_bias, "logit_bias")
+        self._check_ids(request.stop_token_ids, "stop_token_ids")
+        values: dict[str, Any] = self._defaults.sampling | request.sampling
+        if not 0 < values["top_k"] < self._vocab_size:
+            values["top_k"] = 0
+        if values["temperature"] < _COLDEST or values["top_p"] * self._vocab_size < 1:
+            values |= {"temperature": 0.0, "top_p": 1.0}
+        wanted = request.max_tokens
+        if wanted is None:
+            wanted = self._defaults.max_tokens or request.default_max_tokens or self.max_model_len
+        stop_token_ids = request.stop_token_ids | (frozenset() if request.ignore_eos else self._defaults.eos_ids)
+
+        jobs = []
+        for prompt in request.prompts:
+            tokens = self._tokenize(prompt, request)
+            if not tokens:
+                raise ApiError(400, "The prompt is empty.", request.prompt_param)
+            if len(tokens) + min(wanted, 1) > self.max_model_len:
+                raise self._too_long(str(len(tokens)), request)
+            self._check_ids(tokens, request.prompt_param)
+            sampling = Sampling(
+                max_tokens=min(wanted, self.max_model_len - len(tokens)),
+                seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
+                n=request.n,
+                logit_bias=request.logit_bias,
+                stop_token_ids=stop_token_ids,
+                logprobs=request.logprobs,
+                prompt_logprobs=request.prompt_logprobs,
+                **values,
+            )
+            jobs.append(Job(tokens, sampling))
+        return jobs
+
+    def _tokenize(self, prompt: Prompt, request: GenerationRequest) -> list[int]:
+        if isinstance(prompt, str):
+            self._check_could_fit(prompt, request)
+            return self._tokenizer.encode(prompt, request.add_special_tokens)
+        if not isinstance(prompt, Conversation):
+            return prompt
+        if self._template is None:
+            raise ApiError(
+                400,
+                f"{self.model_name} has no chat template. Start the server with --chat-template FILE to supply one, "
+                "or use /v1/completions.",
+                request.prompt_param,
+            )
+        rendered = self._template.render(prompt)
+        self._check_could_fit(rendered, request)
+        return self._template.encode(rendered)
+
+    def _check_could_fit(self, text: str, request: GenerationRequest) -> None:
+        if (fewest := self._tokenizer.fewest_tokens(len(text))) > self.max_model_len:
+            raise self._too_long(f"at least {fewest}", request)
+
+    def _too_long(self, count: str, request: GenerationRequest) -> ApiError:
+        message = (
+            f"This model's maximum context length is {self.max_model_len} tokens. However, your prompt has {count} "
+            "tokens, which leaves no room for a reply. Please shorten it."
+        )
+        return ApiError(400, message, request.prompt_param, "context_length_exceeded")
+
+    def _check_ids(self, ids: Collection[int], param: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            wrong = min(ids) if min(ids) < 0 else max(ids)
+            message = f"{param!r} holds the token id {wrong}, but this model's run from 0 to {self._vocab_size - 1}."
+            raise ApiError(400, message, param)

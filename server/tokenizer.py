@@ -1,0 +1,83 @@
+"""A model's tokenizer: text to ids, and each id to the bytes that it stands for."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from config.errors import StartupError
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """Safe to use from several threads: nothing changes the back end after it is set up."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained  # transformers' tokenizer, which holds the chat template
+        self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.eos_id: int | None = pretrained.eos_token_id
+        self._bos_id: int | None = pretrained.bos_token_id
+        self.added: dict[int, tokenizers.AddedToken] = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, added in self.added.items() if added.special)
+        vocabulary: dict[str, int] = self.backend.get_vocab()
+        self.size = max(vocabulary.values()) + 1
+        self._longest_piece = max(map(len, vocabulary))
+        # Decoders come in many nestings, so they are told apart by what they do.
+        self._byte_level = self._decode(["a", "Ġb"]) == "a b"
+        self._byte_fallback = self._decode(["a", "<0x41>"]) == "aA"
+        self.pads_start = self._decode(["▁a"]) == "a"  # the space in a text's first token is not part of the text
+        self._bytes: dict[int, bytes] = {}
+
+    def fewest_tokens(self, characters: int) -> int:
+        """A lower bound on the tokens in a text of this length."""
+        return -(-characters // self._longest_piece)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Control tokens' spellings become control tokens."""
+        # Only the batch methods release the GIL.
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if add_special_tokens and ids[:2] == [self._bos_id] * 2 and not text.startswith(self.pretrained.bos_token * 2):
+            del ids[0]  # the text brought its own
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self.backend.id_to_token(token) or ""
+        if not piece or token in self.special_ids or (self._byte_level and token in self.added):
+            return piece.encode()
+        if self._byte_level:
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+        if self._byte_fallback and (match := _BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        return self._decode(["a", piece]).removeprefix(self._decode(["a"])).encode()
+
+    def _decode(self, pieces: list[str]) -> str:
+        decoder = self.backend.decoder
+        return str(decoder.decode(pieces)) if decoder else " ".join(pieces)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    except Exception as error:  # the Rust library raises plain Exception
+        reason = " ".join(str(error).split())
+        raise StartupError(f"Cannot load the tokenizer in {folder}, which needs a tokenizer.json: {reason}") from error
+    if tokenizer.size <= len(tokenizer.added):  # without its files, transformers builds an empty tokenizer
+        raise StartupError(f"{folder} holds no tokenizer. It needs a tokenizer.json.")
+    return tokenizer

@@ -1,0 +1,63 @@
+"""Starts and ends the worker process, and holds the conversation that precedes serving."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+from typing import Self
+
+from config.errors import StartupError
+from engine.messages import FromWorker, Ready, Start, StartFailed
+from engine.wire import Unframer, frame
+
+_EXIT_SECONDS = 5
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self.socket, theirs = socket.socketpair()
+        self.unframer: Unframer[FromWorker] = Unframer(FromWorker)
+        with theirs:
+            # -P keeps a config.py in the current folder out of its imports. In a session of its own, it gets no Ctrl-C.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "engine.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()  # it holds nothing to save, and may be deep in an import or a long step
+        self._process.wait()
+        self.socket.close()
+
+    def start(self, message: Start) -> None:
+        with contextlib.suppress(ConnectionError):  # wait_until_ready reports how it ended
+            self.socket.sendall(frame(message))
+
+    def wait_until_ready(self) -> Ready:
+        with contextlib.suppress(ConnectionError):
+            while data := self.socket.recv(1 << 16):
+                for message in self.unframer.feed(data):
+                    if isinstance(message, StartFailed):
+                        raise StartupError(message.message)
+                    if isinstance(message, Ready):
+                        return message
+        raise StartupError(f"The worker process {self.describe_end()} while loading the model.")
+
+    def describe_end(self) -> str:
+        """How the worker ended, once its end of the socket has closed. Waits for the exit status."""
+        try:
+            status = self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "closed its connection"
+        if status == -signal.SIGKILL:
+            return "was killed by SIGKILL (which is also what the system does when memory runs out)"
+        if status < 0:
+            return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
