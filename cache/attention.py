@@ -1,0 +1,51 @@
+"""Manages the blocks of attention layers."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from cache.layout import BLOCK_TOKENS, AttentionKind, blocks_for
+from cache.pool import BlockPool
+from cache.table import Copy, Table
+
+
+class AttentionTable(Table):
+    """`blocks[i]` holds the keys and values of the sequence's block `first + i`."""
+
+    def __init__(self, pool: BlockPool, group: int, kind: AttentionKind) -> None:
+        super().__init__(pool, group)
+        self._kind = kind
+        self._published = 0
+        self.first = 0
+        self.blocks: list[int] = []
+
+    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+        return next((i for i in range(limit) if self._cached(hashes[i]) is None), limit)
+
+    def resume(self, hashes: list[bytes], blocks: int) -> None:
+        self.blocks = [self._share_cached(digest) for digest in hashes[self.first : blocks]]
+        self._published = blocks
+
+    def needed(self, start: int, end: int) -> int:
+        return blocks_for(end) - self.first - len(self.blocks) + self._shares_open_block(start)
+
+    def extend(self, start: int, end: int, copies: list[Copy]) -> None:
+        if self._shares_open_block(start):
+            self.blocks[-1] = self._private_copy(self.blocks[-1], copies)
+        while self.first + len(self.blocks) < blocks_for(end):
+            self.blocks.append(self._pool.take())
+
+    def commit(self, hashes: list[bytes], computed: int) -> None:
+        for index in range(self._published, computed // BLOCK_TOKENS):
+            self._pool.index.publish((self._group, hashes[index]), self.blocks[index - self.first])
+        self._published = computed // BLOCK_TOKENS
+
+    def held(self) -> Iterator[tuple[int, int]]:
+        return enumerate(self.blocks, self.first)
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin.blocks = self.blocks.copy()
+        return twin
+
+    def _shares_open_block(self, start: int) -> bool:
+        return start % BLOCK_TOKENS != 0 and self._pool.holders(self.blocks[-1]) > 1

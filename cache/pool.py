@@ -1,0 +1,77 @@
+"""One pool of equal, reference-counted blocks that grows a slab at a time."""
+
+from typing import Protocol
+
+from cache.prefix import PrefixIndex
+
+
+class Memory(Protocol):
+    def grow(self, blocks: int, insist: bool) -> bool:
+        """Commits a slab, or answers that there is no room. With `insist`, only a failed allocation is a no."""
+
+
+class BlockPool:
+    """Each block is held (by one sequence or more), cached (published and idle) or free."""
+
+    def __init__(self, capacity: int | None, slab_blocks: int, memory: Memory) -> None:
+        self.capacity = capacity  # None is unbounded
+        self.slab_blocks = slab_blocks
+        self.slabs = 0
+        self.index = PrefixIndex()
+        self._memory = memory
+        self._holders: list[int] = []
+        self._free: list[int] = []
+
+    @property
+    def cached(self) -> int:
+        return len(self.index.idle)
+
+    @property
+    def used(self) -> int:
+        return len(self._holders) - len(self._free) - self.cached
+
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
+    def has_room(self, count: int) -> bool:
+        """Whether `count` more blocks could be held. Only an unbounded pool has to grow to find out."""
+        return self.reserve(count) if self.capacity is None else self.used + count <= self.capacity
+
+    def reserve(self, count: int, insist: bool = False) -> bool:
+        """Sees to it that the next `count` calls of `take` succeed.
+
+        A bounded pool fills its budget before it evicts. An unbounded one grows only for live sequences.
+        """
+        evictable = self.cached if self.capacity is None else 0
+        while len(self._free) + evictable < count and self._grow(insist):
+            pass
+        return len(self._free) + self.cached >= count
+
+    def take(self) -> int:
+        block = self._free.pop() if self._free else self.index.evict()
+        self._holders[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        if not self._holders[block]:
+            del self.index.idle[block]
+        self._holders[block] += 1
+
+    def release(self, block: int) -> None:
+        self._holders[block] -= 1
+        if self._holders[block]:
+            return
+        if block in self.index:
+            self.index.idle[block] = None
+        else:
+            self._free.append(block)
+
+    def _grow(self, insist: bool) -> bool:
+        size = len(self._holders)
+        blocks = self.slab_blocks if self.capacity is None else min(self.slab_blocks, self.capacity - size)
+        if not blocks or not self._memory.grow(blocks, insist):
+            return False
+        self._holders += [0] * blocks
+        self._free[:0] = reversed(range(size, size + blocks))
+        self.slabs += 1
+        return True

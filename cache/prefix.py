@@ -1,0 +1,45 @@
+"""Finds cached blocks by the tokens that lead up to them."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+from cache.layout import BLOCK_TOKENS
+
+Key = tuple[int, bytes]  # a layer group, and the hash of all tokens up to the block's end
+
+
+def extend_hashes(hashes: list[bytes], tokens: list[int], upto: int) -> None:
+    """Adds the chained hash of each further full block within `tokens[:upto]`."""
+    for start in range(len(hashes) * BLOCK_TOKENS, upto - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+        parent = hashes[-1] if hashes else bytes(32)
+        hashes.append(hashlib.sha256(parent + array("I", tokens[start : start + BLOCK_TOKENS]).tobytes()).digest())
+
+
+class PrefixIndex:
+    """The published blocks, and the order in which to evict those that no sequence holds."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[Key, int] = {}
+        self._keys: dict[int, Key] = {}
+        self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._keys
+
+    def find(self, key: Key) -> int | None:
+        return self._blocks.get(key)
+
+    def publish(self, key: Key, block: int) -> None:
+        """The first block to be published under a key keeps it."""
+        if key not in self._blocks:
+            self._blocks[key] = block
+            self._keys[block] = key
+
+    def withdraw(self, block: int) -> None:
+        del self._blocks[self._keys.pop(block)]
+
+    def evict(self) -> int:
+        block, _ = self.idle.popitem(last=False)
+        self.withdraw(block)
+        return block

@@ -1,0 +1,46 @@
+"""The memory behind the pool's blocks: slabs that never move."""
+
+import contextlib
+import mmap
+from collections.abc import Callable
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> torch.Tensor:
+    """Zeroed bytes, on huge pages where the system has them. They take up memory once they are written."""
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    whole = torch.frombuffer(memory, dtype=torch.uint8)
+    skip = -whole.data_ptr() % _HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, skip, size)
+    return whole[skip : skip + size]
+
+
+class SlabStorage:
+    """Kernels find block `i` at `addresses[i]`, so they read across slabs and growing copies nothing."""
+
+    def __init__(self, block_bytes: int, may_grow: Callable[[int, int], bool]) -> None:
+        """`may_grow` is asked with the bytes committed and the bytes to add."""
+        self._block_bytes = block_bytes
+        self._may_grow = may_grow
+        self.blocks: list[torch.Tensor] = []
+        self.addresses = torch.empty(0, dtype=torch.int64)
+
+    def grow(self, blocks: int, insist: bool) -> bool:
+        size = blocks * self._block_bytes
+        if not insist and not self._may_grow(len(self.blocks) * self._block_bytes, size):
+            return False
+        try:
+            slab = allocate(size)
+        except (OSError, OverflowError):
+            return False
+        slab[:: mmap.PAGESIZE] = 0  # commits it now, so that the next look at free memory counts it
+        self.blocks += slab.split(self._block_bytes)
+        self.addresses = torch.cat([self.addresses, slab.data_ptr() + torch.arange(0, size, self._block_bytes)])
+        return True
+
+    def copy(self, source: int, target: int) -> None:
+        self.blocks[target].copy_(self.blocks[source])

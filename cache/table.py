@@ -1,0 +1,60 @@
+"""What the manager of each kind of layer provides: one sequence's blocks in one layer group."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from copy import copy
+from typing import Self
+
+from cache.pool import BlockPool
+
+Copy = tuple[int, int]  # source and target block, to be copied in order before the step runs
+
+
+class Table(ABC):
+    def __init__(self, pool: BlockPool, group: int) -> None:
+        self._pool = pool
+        self._group = group
+
+    @abstractmethod
+    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+        """The last block boundary, up to `limit` blocks, at which this group can resume from cached blocks."""
+
+    @abstractmethod
+    def resume(self, hashes: list[bytes], blocks: int) -> None:
+        """Takes hold of the cached blocks of a hit."""
+
+    @abstractmethod
+    def needed(self, start: int, end: int) -> int:
+        """How many blocks `extend` cannot do without."""
+
+    @abstractmethod
+    def extend(self, start: int, end: int, copies: list[Copy]) -> None:
+        """Makes positions `start` to `end` writable. The needed blocks have been reserved."""
+
+    @abstractmethod
+    def commit(self, hashes: list[bytes], computed: int) -> None:
+        """Publishes what was computed and accepted, and lets go of what will never be read again."""
+
+    @abstractmethod
+    def held(self) -> Iterator[tuple[int, int]]:
+        """Each block that is held, after its place in the sequence."""
+
+    def fork(self) -> Self:
+        for _, block in self.held():
+            self._pool.share(block)
+        return copy(self)
+
+    def _cached(self, digest: bytes) -> int | None:
+        return self._pool.index.find((self._group, digest))
+
+    def _share_cached(self, digest: bytes) -> int:
+        block = self._cached(digest)
+        assert block is not None, "resume follows longest_hit"
+        self._pool.share(block)
+        return block
+
+    def _private_copy(self, block: int, copies: list[Copy]) -> int:
+        target = self._pool.take()
+        copies.append((block, target))
+        self._pool.release(block)
+        return target
