@@ -1,0 +1,53 @@
+"""One flat, unpadded batch of windows, as the kernels see it."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+
+from cache.attention import AttentionTable
+from cache.storage import SlabStorage
+from cache.table import Table
+
+
+class Span(NamedTuple):
+    """One sequence's tokens in the batch."""
+
+    tokens: list[int]
+    start: int  # the position of the first
+    tables: list[Table]
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """A compact page table. Span `i` finds its position `p` in `blocks[spans[i, 3] + p // BLOCK_TOKENS]`."""
+
+    spans: torch.Tensor  # int32 [spans, 4]: first row, width, start, origin
+    blocks: torch.Tensor  # int32
+
+
+class Batch:
+    def __init__(self, spans: list[Span], storage: SlabStorage) -> None:
+        self.spans = spans
+        self.storage = storage
+        self.first_rows = list(accumulate((len(span.tokens) for span in spans), initial=0))
+        self.tokens = _int32([token for span in spans for token in span.tokens])
+        self.positions = _int32([p for span in spans for p in range(span.start, span.start + len(span.tokens))])
+        self._pages: dict[int, Pages] = {}
+
+    def pages(self, group: int) -> Pages:
+        if group not in self._pages:
+            spans: list[int] = []
+            blocks: list[int] = []
+            for span, row in zip(self.spans, self.first_rows, strict=False):
+                table = span.tables[group]
+                assert isinstance(table, AttentionTable)
+                spans += (row, len(span.tokens), span.start, len(blocks) - table.first)
+                blocks += table.blocks
+            self._pages[group] = Pages(_int32(spans).view(-1, 4), _int32(blocks))
+        return self._pages[group]
+
+
+def _int32(values: list[int]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int32)

@@ -1,0 +1,82 @@
+"""What a back end provides. Activations are contiguous float32 rows; weights and the cache have the model's dtype."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+
+from cache.layout import LayerPlace
+from engine.kernels.batch import Batch
+from engine.messages import Logprob
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMS norm."""
+
+    weight: torch.Tensor  # float32
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionLayer:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    dtype: torch.dtype  # of the cache
+    place: LayerPlace
+    window: int | None = None  # a token sees this many positions, its own included
+    softcap: float | None = None
+    query_norm: Norm | None = None  # over each head, before RoPE
+    key_norm: Norm | None = None
+
+
+class Draw(NamedTuple):
+    """How to choose a token from one row of logits."""
+
+    row: int
+    temperature: float  # 0 is greedy
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+    key: int  # 64 bits that fix the random numbers
+
+
+class Linear(Protocol):
+    """A packed weight matrix."""
+
+    def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        """Multiplies the rows, normalized first if asked. With `add_to`, adds the result to it in place."""
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Rows of the matrix, so that a tied head and its embeddings are stored once."""
+
+
+class Backend(Protocol):
+    name: str
+    launches: dict[str, int]  # of attention, by path
+
+    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None = None, gate: Activation | None = None) -> Linear:
+        """Packs `weight` [outputs, inputs]. With `gate`, the result is gate(first half) times the second half."""
+
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor: ...
+
+    def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
+        """RoPE's [rows, 2 * frequencies] table: cosines, then sines."""
+
+    def rope_and_store(
+        self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer, batch: Batch
+    ) -> None:
+        """Normalizes and rotates queries and keys in place, then writes keys and values to the cache."""
+
+    def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
+        """Causal attention of the queries in `qkv` over the cache: [rows, heads * head_size]."""
+
+    def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
+        """One token below `vocabulary` for each draw, or -1 where the row has NaN or allows no token."""
+
+    def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
+        """For each (row, token, count): the token's logprob, and the `count` likeliest below `vocabulary`."""

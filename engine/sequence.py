@@ -1,0 +1,90 @@
+"""One choice of one request, and its part in a step."""
+
+from dataclasses import dataclass, field
+
+from cache.paged import Holding
+from engine.messages import FinishReason, Logprob, Sampling, Submit
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: int
+    choice: int
+    sampling: Sampling
+    tokens: list[int]
+    prompt_length: int
+    computed: int = 0  # the leading tokens whose state is in the cache
+    holding: Holding = field(default_factory=Holding)
+    followers: list["Sequence"] = field(default_factory=list)  # choices that fork from this one after the prompt
+    cached_tokens: int | None = None  # the prefix hit at first admission
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, submit: Submit) -> "Sequence":
+        leader, *followers = (
+            cls(submit.request, choice, submit.sampling, submit.prompt, len(submit.prompt))
+            for choice in range(submit.sampling.n)
+        )
+        leader.tokens, leader.followers = submit.prompt.copy(), followers
+        return leader
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still wanted for the prompt's logprobs."""
+        if self.sampling.prompt_logprobs is None or self.generated:
+            return range(0)
+        return range(len(self.prompt_logprobs), self.prompt_length - 1)
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the prefix cache: it holds no logits, so never one that must yield them."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    @property
+    def finish(self) -> FinishReason | None:
+        if self.generated and self.tokens[-1] in self.sampling.stop_token_ids:
+            return "stop"
+        return "length" if self.generated == self.sampling.max_tokens else None
+
+
+@dataclass(slots=True)
+class Window:
+    """The positions from `start` to `end` that a sequence computes in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequence.tokens[self.start : self.end]
+
+    @property
+    def reaches_end(self) -> bool:
+        """Whether the window leaves none of the sequence's tokens uncomputed."""
+        return self.end >= len(self.sequence.tokens)
+
+    @property
+    def draws(self) -> bool:
+        return self.reaches_end and self.sequence.sampling.max_tokens > 0
+
+
+@dataclass(slots=True)
+class Drawn:
+    """The tokens that a step chose for one sequence."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Result:
+    """What the model made of one window."""
+
+    drawn: dict[Sequence, Drawn] = field(default_factory=dict)  # for the sequence and its followers
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    error: str | None = None
