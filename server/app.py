@@ -80,7 +80,7 @@ async def health(request: Request) -> Response:
     return JsonResponse({"status": "ok"})
 
 
-async def liveness() -> Response:
+async def liveness(request: Request) -> Response:
     """200 as long as the HTTP server runs."""
     return JsonResponse({"status": "ok"})
 

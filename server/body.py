@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,6 +16,8 @@ from server.errors import ApiError
 Body = TypeVar("Body", bound=BaseModel)
 
 _PARSE_IN_LOOP_BYTES = 1 << 16  # below this, parsing is quicker than a trip to a thread
+_SOUND_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..", re.IGNORECASE)
+_LONE_SURROGATE = re.compile(rb"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
@@ -60,7 +63,9 @@ def _parse_object(data: bytes, max_depth: int) -> dict[str, Any]:
     except UnicodeError as error:
         raise ApiError(400, f"The request body is not valid UTF-8 or UTF-16 text: {error}.") from None
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise ApiError(400, f"The request body is not valid JSON: {error}.") from None
+        lone = _LONE_SURROGATE.search(_SOUND_ESCAPE.sub(b"", data))  # the parser may call this truncated input
+        reason = f"{lone[0].decode()} is half of a surrogate pair" if lone else error
+        raise ApiError(400, f"The request body is not valid JSON: {reason}.") from None
     if not isinstance(content, dict):
         raise ApiError(400, "The request body must be a JSON object.")
     return content

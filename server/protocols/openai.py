@@ -28,7 +28,9 @@ def _listed(value: Any) -> Any:
 
 class StreamOptions(Fields):
     include_usage: bool = False
-    continuous_usage_stats: bool = Field(False, description="With include_usage, puts the usage so far in every chunk.")
+    continuous_usage_stats: bool = Field(
+        default=False, description="With include_usage, puts the usage so far in every chunk."
+    )
 
 
 class GenerationBody(SamplingFields):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -103,6 +104,13 @@ class LiveServer:
         *chunks, last = [event[6:] for event in response.text.split("\n\n") if event.startswith("data: ")]
         assert last == "[DONE]"
         return [json.loads(chunk) for chunk in chunks]
+
+    def open_completion(self, **body):
+        """Sends a completion request on a socket that the caller can drop."""
+        data = json.dumps(body).encode()
+        client = socket.create_connection(("127.0.0.1", self.port))
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+        return client
 
     def _read(self):
         with self.process.stdout:
