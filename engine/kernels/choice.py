@@ -1,9 +1,59 @@
 """Chooses the back end, and says which it is."""
 
+import structlog
+
+from config.errors import StartupError
 from config.settings import Settings
 from engine.kernels.interface import Backend
 from engine.kernels.reference import ReferenceBackend
 
+_REINSTALL = "Install a C++ compiler (g++ or clang++) and then install Octavo again."
+
 
 def choose_backend(settings: Settings, threads: int, reserve_bytes: int) -> Backend:
+    if settings.kernels == "reference":
+        return _reference(threads, "The kernels setting asks for it.")
+    try:
+        from engine.kernels import _native
+    except ImportError as error:
+        missing = error.name in ("engine.kernels", "engine.kernels._native") and "cannot import" in str(error)
+        reason = "The native kernels were not built." if missing else f"The native kernels do not load ({error})."
+        if settings.kernels != "auto":
+            raise StartupError(f"kernels is {settings.kernels}. {reason} {_REINSTALL}") from error
+        return _reference(threads, f"{reason} {_REINSTALL}")
+    from engine.kernels.cpu import CpuBackend
+
+    runnable = _native.instruction_sets()
+    chosen = runnable[0] if settings.kernels == "auto" else settings.kernels
+    if chosen not in runnable:
+        raise StartupError(f"kernels is {chosen}, but this processor can run only {', '.join(runnable)}.")
+    if chosen != runnable[0]:
+        _slower(chosen, f"Using {chosen} kernels, as the kernels setting asks, where {runnable[0]} would be faster.")
+    if settings.attention == "gather":
+        _slower("gather", "Attention copies keys and values out of the cache, as the attention setting asks.")
+    if threads > 1 and not _native.THREADED:
+        threads = 1
+        _slower("one_thread", "The kernels use one thread, because the compiler that built them has no OpenMP.")
+    _announce(CpuBackend.name, chosen, threads)
+    return CpuBackend(chosen, threads, reserve_bytes, fused=settings.attention == "fused")
+
+
+def _reference(threads: int, reason: str) -> Backend:
+    _slower("reference", f"Running on the slow reference back end, whose results vary with the batch. {reason}")
+    _announce(ReferenceBackend.name, None, threads)
     return ReferenceBackend()
+
+
+def _slower(path: str, message: str) -> None:
+    structlog.get_logger().warning("slower_path", message=message, path=path)
+
+
+def _announce(backend: str, instruction_set: str | None, threads: int) -> None:
+    kernels = f" with {instruction_set} kernels" if instruction_set else ""
+    structlog.get_logger().info(
+        "backend_ready",
+        message=f"Using the {backend} back end{kernels} on {threads} thread{'s' * (threads > 1)}.",
+        backend=backend,
+        instruction_set=instruction_set,
+        threads=threads,
+    )

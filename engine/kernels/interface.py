@@ -20,7 +20,7 @@ class Norm:
     eps: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class AttentionLayer:
     heads: int
     kv_heads: int

@@ -1,0 +1,93 @@
+"""Times single steps of the engine, in this process, and breaks each down by kernel.
+
+python -m benchmarks.steps [MODEL] [any flag of octavo serve]
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from config.settings import add_flags, load_settings
+from engine.core import Engine
+from engine.kernels import _native
+from engine.messages import Sampling, Start, Submit
+from engine.models.families import read_spec
+from server.hub import fetch_model
+
+# Name: rows, tokens that they share, tokens of their own, temperature.
+DECODES = {
+    "1 row": (1, 0, 64, 0.0),
+    "4 rows": (4, 0, 32, 0.0),
+    "8 rows": (8, 0, 32, 0.0),
+    "16 rows": (16, 0, 32, 0.0),
+    "32 rows of 96, sampled": (32, 0, 96, 0.8),
+    "16 rows after 2,048 shared": (16, 2048, 8, 0.0),
+}
+STEPS = 12
+spent: Counter[str] = Counter()
+
+
+class TimedDevice(_native.Device):
+    """Adds the microseconds of each native call to `spent`."""
+
+
+def _timed(name: str) -> Callable[..., Any]:
+    kernel = getattr(_native.Device, name)
+
+    def call(*arguments: Any) -> Any:
+        started = time.perf_counter_ns()
+        result = kernel(*arguments)
+        spent[name] += (time.perf_counter_ns() - started) // 1000
+        return result
+
+    return call
+
+
+def measure(engine: Engine, name: str, steps: int) -> None:
+    spent.clear()
+    times = []
+    for _ in range(steps):
+        started = time.perf_counter()
+        engine.step()
+        times.append(1000 * (time.perf_counter() - started))
+    kernels = {kernel: micros / 1000 / steps for kernel, micros in spent.most_common()}
+    kernels["python"] = statistics.mean(times) - sum(kernels.values())
+    parts = "  ".join(f"{kernel} {ms:.1f}" for kernel, ms in kernels.items())
+    print(f"{name:28} {statistics.mean(times):7.1f} ms (best {min(times):.1f})  {parts}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_flags(parser)
+    settings = load_settings(parser.parse_args()).model_copy(update={"speculative": "off"})
+    for name in ("linear", "embed", "norm", "rope_and_store", "attention", "sample"):
+        setattr(TimedDevice, name, _timed(name))
+    vars(_native)["Device"] = TimedDevice
+    folder = fetch_model(settings.model, weights=True)
+    spec = read_spec(folder)
+    engine = Engine(settings, Start({}, spec, str(folder), spec.vocab_size))
+    ids, rng = range(spec.vocab_size), random.Random(0)
+
+    prompt = rng.choices(ids, k=2048)
+    engine.scheduler.submit(Submit(0, prompt, Sampling(max_tokens=1)))
+    chunk = settings.max_num_batched_tokens
+    measure(engine, f"{chunk} of a 2,048 prompt", -(-len(prompt) // chunk))
+    for name, (rows, shared, own, temperature) in DECODES.items():
+        for row in range(rows):
+            sampling = Sampling(max_tokens=999, temperature=temperature, top_p=0.95, seed=row)
+            engine.scheduler.submit(Submit(1, prompt[:shared] + rng.choices(ids, k=own), sampling))
+        while engine.scheduler.waiting or not all(sequence.generated for sequence in engine.scheduler.running):
+            engine.step()
+        measure(engine, name, STEPS)
+        engine.scheduler.abort(1)
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()

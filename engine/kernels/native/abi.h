@@ -1,0 +1,91 @@
+// What the module and each instruction set's kernels agree on: plain buffers and sizes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace octavo {
+
+constexpr int kBlockTokens = 32;
+
+enum DType : int { kFloat32, kBFloat16, kFloat16 };
+enum Gate : int { kNoGate, kSilu, kGeluTanh };
+
+struct Norm {
+  const float* weight;  // null for none
+  float eps;
+};
+
+// A packed matrix. With a gate, it was packed from 2 * outputs rows: the gate's, then the others.
+struct Matrix {
+  void* data;
+  const float* bias;  // null for none; in the order of the rows before packing
+  DType dtype;
+  Gate gate;
+  int inputs, outputs;
+};
+
+struct Span {
+  int32_t row, width, start, origin;
+};
+
+// One layer's view of the paged cache for one batch.
+struct Pages {
+  const Span* spans;
+  int span_count;
+  const int32_t* blocks;
+  const int64_t* addresses;
+  int64_t offset;
+
+  char* block(const Span& span, int position) const {
+    return reinterpret_cast<char*>(addresses[blocks[span.origin + position / kBlockTokens]] + offset);
+  }
+};
+
+struct Attention {
+  int heads, kv_heads, head_size;
+  DType dtype;
+  int window;  // 0 for none
+  float scale, softcap;
+  Norm query_norm, key_norm;
+};
+
+struct Workspace {
+  float* data;
+  size_t floats;
+};
+
+struct Draw {
+  int row;
+  float temperature;
+  int top_k;
+  float top_p, min_p;
+  uint64_t key;
+};
+
+struct Score {
+  int row, token, count;
+  float* value;
+  int* top_tokens;
+  float* top_values;
+};
+
+struct Logits {
+  const float* data;
+  int width, vocabulary;
+};
+
+struct Kernels {
+  const char* name;
+  size_t (*packed_bytes)(const Matrix&);
+  void (*pack)(const Matrix&, const void* source, int threads);
+  void (*linear)(const Matrix&, const float* x, int rows, Norm, float* out, bool add, int threads);
+  void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* out, int threads);
+  void (*norm)(const float* x, int rows, int size, Norm, float* out, int threads);
+  void (*rope_and_store)(const Attention&, const Pages&, float* qkv, const float* rotation, int dims, int threads);
+  void (*attention)(const Attention&, const Pages&, const float* qkv, float* out, Workspace, int threads);
+  void (*sample)(Logits, const Draw*, int count, int* tokens, int threads);
+  void (*logprobs)(Logits, const Score*, int count, int threads);
+};
+
+}  // namespace octavo

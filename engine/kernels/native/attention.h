@@ -1,0 +1,163 @@
+// Fused paged attention for a ragged batch.
+//
+// A row's splits are always merged in order, by the same arithmetic: at once where one thread computes them all,
+// and from the workspace where threads share a long row.
+#pragma once
+
+#include "attention_split.h"
+
+namespace {
+
+constexpr int kJobRows = 48;    // that use a split while it is in the cache
+constexpr int kJobsPerThread = 8;  // with fewer than this, long rows are shared out
+
+// Some neighbouring tokens of one sequence, for the query heads of one KV head, over some splits.
+struct Job {
+  const Span* span;
+  int kv_head, token, tokens, split, splits;
+  float* slots;  // where the partials wait to be merged, or null to merge them at once
+};
+
+template <class W> class PagedAttention {
+ public:
+  PagedAttention(const Attention& a, const Pages& pages, const float* qkv, float* out, int threads)
+      : a_(a), pages_(pages), qkv_(qkv), out_(out), threads_(threads), group_(a.heads / a.kv_heads),
+        job_tokens_(most(1, kJobRows / group_)), padded_(round_up(a.head_size, kChunk<float>)) {
+    static thread_local Scratch<float> totals, queries;
+    totals_ = totals.get(size_t(2) * row_count(pages) * a.heads);
+    queries_ = queries.get(size_t(threads) * job_tokens_ * group_ * padded_);
+  }
+
+  void run(Workspace workspace) {
+    static thread_local Scratch<Job> scratch;
+    int64_t cost = 0;
+    size_t whole_jobs = 0;
+    each_job([&](const Job& job) { cost += job.tokens * job.splits, whole_jobs++; });
+    jobs_ = scratch.get(whole_jobs + workspace.floats / slot_floats());
+    size_t used = 0;
+    each_job([&](Job job) {
+      const size_t floats = job.tokens * slot_floats();
+      const bool is_long = int64_t(job.tokens) * job.splits * threads_ * kJobsPerThread > cost;
+      if (threads_ == 1 || job.splits == 1 || !is_long || floats * threads_ > workspace.floats) {
+        jobs_[count_++] = job;
+        return;
+      }
+      const int end = job.split + job.splits;
+      for (job.splits = 1; job.split < end; job.split++, used += floats) {
+        if (used + floats > workspace.floats) run_wave(), used = 0;
+        job.slots = workspace.data + used;
+        jobs_[count_++] = job;
+      }
+    });
+    run_wave();
+  }
+
+ private:
+  size_t slot_floats() const { return size_t(group_) * (a_.head_size + 2); }
+  int oldest(int position) const { return a_.window ? most(0, position - a_.window + 1) : 0; }
+  int position(const Job& job, int r) const { return job.span->start + job.token + r / group_; }
+
+  Range range(int position, int split) const {
+    const auto clamp = [&](int p) { return most(0, least(kSplitTokens, p - split * kSplitTokens)); };
+    return {clamp(oldest(position)), clamp(position + 1)};
+  }
+
+  // Head by head, so that sequences which share a prefix find it in the processor's cache.
+  template <class Body> void each_job(Body body) const {
+    for (int kv_head = 0; kv_head < a_.kv_heads; kv_head++) {
+      for (const Span* span = pages_.spans; span < pages_.spans + pages_.span_count; span++) {
+        for (int token = 0; token < span->width; token += job_tokens_) {
+          const int tokens = least(job_tokens_, span->width - token), start = span->start + token;
+          const int split = oldest(start) / kSplitTokens;
+          body(Job{span, kv_head, token, tokens, split, ceil_div(start + tokens, kSplitTokens) - split, nullptr});
+        }
+      }
+    }
+  }
+
+  void run_wave() {
+    parallel_for(count_, threads_, [&](int i, int thread) { compute(jobs_[i], i + 1 < count_ ? jobs_[i + 1] : jobs_[i], thread); });
+    for (const Job* job = jobs_; job < jobs_ + count_; job++) {
+      for (int r = 0; job->slots && r < job->tokens * group_; r++) {
+        const float* slot = job->slots + r * (a_.head_size + 2);
+        if (!range(position(*job, r), job->split).empty()) merge(*job, r, job->split, slot + 2, slot[0], slot[1]);
+      }
+    }
+    count_ = 0;
+  }
+
+  const char* first_keys(const Job& job, int split) const {
+    const int first = most(split * kSplitTokens, oldest(position(job, 0)));
+    return reinterpret_cast<const char*>(keys_in<W>(pages_.block(*job.span, first), a_, job.kv_head));
+  }
+
+  void compute(const Job& job, const Job& next, int thread) const {
+    const int size = a_.head_size, rows = job.tokens * group_, end = job.split + job.splits;
+    float* const queries = queries_ + size_t(thread) * job_tokens_ * group_ * padded_;
+    for (int r = 0; r < rows; r++) {
+      const size_t row = job.span->row + job.token + r / group_;
+      const float* query = qkv_ + (row * (a_.heads + 2 * a_.kv_heads) + job.kv_head * group_ + r % group_) * size;
+      const int first = r / kTileRows * kTileRows;
+      put_row(queries + first * padded_, least(kTileRows, rows - first), r - first, query, size, a_.scale, nullptr);
+    }
+    for (int s = job.split; s < end; s++) {
+      Split<W> split{size, {}, s + 1 < end ? first_keys(job, s + 1) : first_keys(next, next.split)};
+      const int low = range(position(job, 0), s).low, high = range(position(job, rows - 1), s).high;
+      for (int b = low / kBlockTokens; b < ceil_div(high, kBlockTokens); b++) {
+        split.values[b] = values_in<W>(pages_.block(*job.span, s * kSplitTokens + b * kBlockTokens), a_, job.kv_head);
+      }
+      for (int first = 0; first < rows; first += kTileRows) {
+        const int count = least(kTileRows, rows - first);
+        Range ranges[kTileRows];
+        Partial partials[kTileRows];
+        for (int r = 0; r < count; r++) ranges[r] = range(position(job, first + r), s);
+        attend_split(split, queries + first * padded_, ranges, count, a_.softcap, partials);
+        for (int r = 0; r < count; r++) {
+          if (!ranges[r].empty()) deliver(job, first + r, s, partials[r]);
+        }
+      }
+    }
+  }
+
+  void deliver(const Job& job, int r, int split, const Partial& partial) const {
+    if (!job.slots) return merge(job, r, split, partial.sums, partial.peak, partial.mass);
+    float* slot = job.slots + r * (a_.head_size + 2);
+    slot[0] = partial.peak, slot[1] = partial.mass;
+    memcpy(slot + 2, partial.sums, a_.head_size * sizeof(float));
+  }
+
+  // The output holds a row's running sums until its last split divides them by their mass.
+  void merge(const Job& job, int r, int split, const float* sums, float peak, float mass) const {
+    const int size = a_.head_size, at = position(job, r);
+    const size_t head = size_t(job.span->row + job.token + r / group_) * a_.heads + job.kv_head * group_ + r % group_;
+    float *const out = out_ + head * size, *const total = totals_ + 2 * head;
+    const bool first = split == oldest(at) / kSplitTokens;
+    float keep = 1, add = 1;
+    if (!first) {
+      (peak > total[0] ? keep : add) = exp(splat(-fabsf(peak - total[0])))[0];
+      peak = most(peak, total[0]);
+      mass = total[1] * keep + mass * add;
+    }
+    total[0] = peak, total[1] = mass;
+    const float scale = split == at / kSplitTokens ? 1.f / mass : 1.f;
+    for (int i = 0; i < size; i += kLanes) {
+      const vf value = load(sums + i, size - i);
+      store(out + i, (first ? value : fma(load(out + i, size - i), splat(keep), value * add)) * scale, size - i);
+    }
+  }
+
+  const Attention& a_;
+  const Pages& pages_;
+  const float* const qkv_;
+  float* const out_;
+  const int threads_, group_, job_tokens_, padded_;
+  float *totals_, *queries_;  // each row's peak and mass so far; each thread's tiles of queries
+  Job* jobs_ = nullptr;
+  int count_ = 0;
+};
+
+void attention(const Attention& a, const Pages& pages, const float* qkv, float* out, Workspace workspace, int threads) {
+  with_type(a.dtype, [&](auto type) { PagedAttention<decltype(type)>(a, pages, qkv, out, threads).run(workspace); });
+}
+
+}  // namespace

@@ -1,0 +1,145 @@
+// Attention of a few query rows over one split of the cache, read in place.
+//
+// Splits are fixed by absolute position, and a row's arithmetic does not depend on the rows beside it.
+#pragma once
+
+#include "rope.h"
+
+namespace {
+
+constexpr int kSplitTokens = 256;
+constexpr int kValueRows = 6, kValueVectors = kRegisters == 32 ? 4 : 2, kValueWidth = kValueVectors * kLanes;
+constexpr int kScoreStride = kSplitTokens + 16;  // keeps the rows out of each other's cache sets
+
+// Positions, counted from the split's start.
+struct Range {
+  int low, high;
+  bool empty() const { return low >= high; }
+};
+
+// One row's result for one split.
+struct alignas(64) Partial {
+  float sums[kMaxHeadSize];
+  float peak, mass;
+};
+
+template <class W> struct Split {
+  int head_size;
+  const W* values[kSplitTokens / kBlockTokens];  // of each block that a row sees; its keys follow
+  const char* next;                              // the first keys of what comes after this split
+
+  const W* keys(int block) const { return values[block] + kBlockTokens * head_size; }
+};
+
+template <int Rows, class W>
+__attribute__((noinline)) void score(const Split<W>& split, const float* queries, Range all, float* scores) {
+  const int first = all.low / kBlockTokens, last = (all.high - 1) / kBlockTokens;
+  for (int at = all.low / kPanel * kPanel; at < all.high; at += kPanel) {
+    const int block = at / kBlockTokens, column = at % kBlockTokens;
+    const W* next = block < last ? split.keys(block + 1) : split.values[first];
+    const Ahead ahead{reinterpret_cast<const char*>(next + column * split.head_size), 2 * kPanel * sizeof(W)};
+    vf sums[Rows][2];
+    multiply<kBlockTokens>(queries, split.keys(block) + column * kPack<W>, 0, split.head_size / 2, ahead, sums);
+    UNROLL for (int r = 0; r < Rows; r++) {
+      store(scores + r * kScoreStride + at, sums[r][0]);
+      store(scores + r * kScoreStride + at + kLanes, sums[r][1]);
+    }
+  }
+}
+
+// Turns one row's scores into weights. Lanes outside its range may hold anything, and are replaced.
+INLINE void soften(float* scores, Range range, float softcap, Partial& partial) {
+  const int begin = range.low / kLanes * kLanes, last = (range.high - 1) / kLanes * kLanes;
+  if (softcap) {
+    for (int i = begin; i <= last; i += kLanes) store(scores + i, tanh(load(scores + i) * (1.f / softcap)) * softcap);
+  }
+  store(scores + begin, lane_numbers() + begin >= range.low ? load(scores + begin) : splat(-INFINITY));
+  store(scores + last, lane_numbers() + last < range.high ? load(scores + last) : splat(-INFINITY));
+  vf peaks = load(scores + last), others = peaks, masses{};
+  for (int i = begin; i < last; i += 2 * kLanes) {
+    peaks = larger(peaks, load(scores + i));
+    others = larger(others, load(scores + i + kLanes));
+  }
+  const float peak = largest(larger(peaks, others));
+  for (int i = begin; i <= last; i += kLanes) {
+    const vf weights = exp(load(scores + i) - peak);
+    masses += weights;
+    store(scores + i, weights);
+  }
+  partial.peak = peak;
+  partial.mass = sum(masses);
+}
+
+// Adds weighted values to the rows' sums, token by token. Lanes past the head's end are never used; they read on
+// into the block's keys. With bfloat16, each two vectors of sums hold the even dimensions, then the odd.
+template <int Rows, class W>
+__attribute__((noinline)) void weigh(const Split<W>& split, const float* weights, Range range, Partial* partials) {
+  const int size = split.head_size;
+  for (int low = range.low, high; low < range.high; low = high) {
+    const int block = low / kBlockTokens;
+    high = least(range.high, (block + 1) * kBlockTokens);
+    const char* next = high < range.high ? reinterpret_cast<const char*>(split.values[block + 1]) : split.next;
+    for (int at = 0; at < size; at += kValueWidth) {
+      vf sums[Rows][kValueVectors];
+      UNROLL for (int r = 0; r < Rows; r++) {
+        UNROLL for (int v = 0; v < kValueVectors; v++) sums[r][v] = load(partials[r].sums + at + v * kLanes);
+      }
+      const W* row = split.values[block] + low % kBlockTokens * size + at;
+      Ahead ahead{next + at * kBlockTokens * sizeof(W), kValueWidth * sizeof(W)};
+      for (int token = low; token < high; token++, row += size, ahead.at += ahead.step) {
+        ahead.fetch<kValueWidth * sizeof(W)>();
+        vf values[kValueVectors];
+        UNROLL for (int v = 0; v < kValueVectors; v += 2) {
+          values[v] = column<0, kLanes>(row + v * kLanes, 0);
+          values[v + 1] = column<1, kLanes>(row + v * kLanes, 0);
+        }
+        UNROLL for (int r = 0; r < Rows; r++) {
+          const vf weight = splat(weights[r * kScoreStride + token]);
+          UNROLL for (int v = 0; v < kValueVectors; v++) sums[r][v] = fma(weight, values[v], sums[r][v]);
+        }
+      }
+      UNROLL for (int r = 0; r < Rows; r++) {
+        UNROLL for (int v = 0; v < kValueVectors; v++) store(partials[r].sums + at + v * kLanes, sums[r][v]);
+      }
+    }
+  }
+}
+
+INLINE void interleave(float* sums) {
+  float mixed[kPanel];
+  UNROLL for (int i = 0; i < kLanes; i++) mixed[2 * i] = sums[i], mixed[2 * i + 1] = sums[kLanes + i];
+  memcpy(sums, mixed, sizeof mixed);
+}
+
+// Fills the partial of each row whose range is not empty. Neither end of the ranges falls from row to row.
+template <class W>
+void attend_split(const Split<W>& split, const float* queries, const Range* ranges, int rows, float softcap,
+                  Partial* partials) {
+  alignas(64) float scores[kTileRows * kScoreStride];
+  const Range all{ranges[0].low, ranges[rows - 1].high};
+  if (all.empty()) return;
+  with_count<kTileRows>(rows, [&](auto count) { score<count.value>(split, queries, all, scores); });
+  for (int r = 0; r < rows; r++) {
+    for (int i = 0; i < round_up(split.head_size, kValueWidth); i += kLanes) store(partials[r].sums + i, vf{});
+    if (!ranges[r].empty()) soften(scores + r * kScoreStride, ranges[r], softcap, partials[r]);
+  }
+  for (int first = 0; first < rows; first += kValueRows) {
+    // The rows go together over the positions that all of them see, and each alone before and after.
+    const int count = least(kValueRows, rows - first);
+    const Range common{ranges[first + count - 1].low, ranges[first].high};
+    const auto alone = [&](int r, Range part) {
+      if (!part.empty()) weigh<1>(split, scores + r * kScoreStride, part, partials + r);
+    };
+    for (int r = first; r < first + count; r++) alone(r, common.empty() ? ranges[r] : Range{ranges[r].low, common.low});
+    if (common.empty()) continue;
+    with_count<kValueRows>(count, [&](auto n) { weigh<n.value>(split, scores + first * kScoreStride, common, partials + first); });
+    for (int r = first; r < first + count; r++) alone(r, {common.high, ranges[r].high});
+  }
+  if constexpr (kPack<W> == 2) {
+    for (int r = 0; r < rows; r++) {
+      for (int i = 0; i < split.head_size; i += kPanel) interleave(partials[r].sums + i);
+    }
+  }
+}
+
+}  // namespace

@@ -1,0 +1,34 @@
+// The instruction sets that this processor can run.
+#pragma once
+
+#include <vector>
+
+#include "abi.h"
+
+namespace octavo {
+
+namespace portable { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+namespace avx512bf16 { extern const Kernels kernels; }
+
+// The fastest first.
+inline std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> sets;
+#if defined(__x86_64__)
+  // Every processor with AVX2 has F16C, which not every compiler can ask for.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512bf16::kernels);
+  if (has_avx512) sets.push_back(&avx512::kernels);
+  if (has_avx2) sets.push_back(&avx2::kernels);
+#elif defined(__aarch64__)
+  sets.push_back(&neon::kernels);
+#endif
+  sets.push_back(&portable::kernels);
+  return sets;
+}
+
+}  // namespace octavo

@@ -1,0 +1,14 @@
+// All the kernels. The build compiles this file once for each instruction set, named by OCTAVO_ISA.
+#include "attention.h"
+#include "linear.h"
+#include "sample.h"
+
+#define QUOTE(name) #name
+#define NAME(name) QUOTE(name)
+
+namespace octavo::OCTAVO_ISA {
+
+extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, pack, linear, embed, norm, rope_and_store, attention,
+                                sample, logprobs};
+
+}  // namespace octavo::OCTAVO_ISA

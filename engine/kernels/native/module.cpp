@@ -1,0 +1,119 @@
+// The Python module. Buffers arrive as addresses; cpu.py owns them and vouches for their sizes.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "dispatch.h"
+
+namespace nb = nanobind;
+using namespace octavo;
+
+namespace {
+
+using Address = uintptr_t;
+using NormAt = std::pair<Address, float>;
+using Top = std::vector<std::pair<int, float>>;
+
+template <class T = float> T* at(Address address) { return reinterpret_cast<T*>(address); }
+Norm to_norm(NormAt norm) { return {at(norm.first), norm.second}; }
+
+// One instruction set's kernels on a number of threads.
+struct Device {
+  const Kernels* kernels;
+  int threads;
+};
+
+// The same for every instruction set, and for a position in any batch.
+void rotation(Address positions, int rows, Address frequencies, int half, float scale, Address out) {
+  for (size_t row = 0; row < size_t(rows); row++) {
+    for (int i = 0; i < half; i++) {
+      const float angle = float(at<int32_t>(positions)[row]) * at(frequencies)[i];
+      at(out)[2 * row * half + i] = std::cos(angle) * scale;
+      at(out)[(2 * row + 1) * half + i] = std::sin(angle) * scale;
+    }
+  }
+}
+
+std::vector<int> sample(const Device& d, Address logits, int width, int vocabulary,
+                        const std::vector<std::tuple<int, float, int, float, float, uint64_t>>& asked) {
+  std::vector<Draw> draws;
+  for (const auto& [row, temperature, top_k, top_p, min_p, key] : asked) draws.push_back({row, temperature, top_k, top_p, min_p, key});
+  std::vector<int> tokens(draws.size());
+  d.kernels->sample({at(logits), width, vocabulary}, draws.data(), draws.size(), tokens.data(), d.threads);
+  return tokens;
+}
+
+std::vector<std::pair<float, Top>> logprobs(const Device& d, Address logits, int width, int vocabulary,
+                                            const std::vector<std::tuple<int, int, int>>& asked) {
+  std::vector<std::pair<float, Top>> answers(asked.size());
+  std::vector<std::vector<int>> tokens(asked.size());
+  std::vector<std::vector<float>> values(asked.size());
+  std::vector<Score> scores;
+  for (const auto& [row, token, wanted] : asked) {
+    const int i = scores.size(), count = std::min(wanted, vocabulary);
+    tokens[i].resize(count), values[i].resize(count);
+    scores.push_back({row, token, count, &answers[i].first, tokens[i].data(), values[i].data()});
+  }
+  d.kernels->logprobs({at(logits), width, vocabulary}, scores.data(), scores.size(), d.threads);
+  for (size_t i = 0; i < asked.size(); i++) {
+    for (size_t j = 0; j < tokens[i].size(); j++) answers[i].second.emplace_back(tokens[i][j], values[i][j]);
+  }
+  return answers;
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+#ifdef _OPENMP
+  m.attr("THREADED") = true;
+#else
+  m.attr("THREADED") = false;
+#endif
+  m.def("instruction_sets", [] {
+    std::vector<const char*> names;
+    for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  m.def("rotation", rotation);
+
+  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, Address bias, int dtype, int gate, int inputs, int outputs) {
+    *self = {nullptr, at(bias), DType(dtype), Gate(gate), inputs, outputs};
+  });
+  nb::class_<Attention>(m, "Attention")
+      .def("__init__", [](Attention* self, int heads, int kv_heads, int head_size, int dtype, int window, float scale,
+                          float softcap, NormAt query_norm, NormAt key_norm) {
+        *self = {heads, kv_heads, head_size, DType(dtype), window, scale, softcap, to_norm(query_norm), to_norm(key_norm)};
+      });
+  nb::class_<Pages>(m, "Pages").def("__init__", [](Pages* self, Address spans, int count, Address blocks, Address addresses, int64_t offset) {
+    *self = {at<Span>(spans), count, at<int32_t>(blocks), at<int64_t>(addresses), offset};
+  });
+
+  nb::class_<Device>(m, "Device")
+      .def("__init__", [](Device* self, size_t instruction_set, int threads) { *self = {runnable_kernels().at(instruction_set), threads}; })
+      .def("packed_bytes", [](const Device& d, const Matrix& matrix) { return d.kernels->packed_bytes(matrix); })
+      .def("pack", [](const Device& d, Matrix& matrix, Address source, Address target) {
+        matrix.data = at(target);
+        d.kernels->pack(matrix, at(source), d.threads);
+      })
+      .def("linear", [](const Device& d, const Matrix& matrix, Address x, int rows, NormAt norm, Address out, bool add) {
+        d.kernels->linear(matrix, at(x), rows, to_norm(norm), at(out), add, d.threads);
+      })
+      .def("embed", [](const Device& d, const Matrix& matrix, Address tokens, int rows, Address out) {
+        d.kernels->embed(matrix, at<int32_t>(tokens), rows, at(out), d.threads);
+      })
+      .def("norm", [](const Device& d, Address x, int rows, int size, NormAt norm, Address out) {
+        d.kernels->norm(at(x), rows, size, to_norm(norm), at(out), d.threads);
+      })
+      .def("rope_and_store", [](const Device& d, const Attention& layer, const Pages& pages, Address qkv, Address rotation, int dims) {
+        d.kernels->rope_and_store(layer, pages, at(qkv), at(rotation), dims, d.threads);
+      })
+      .def("attention", [](const Device& d, const Attention& layer, const Pages& pages, Address qkv, Address out, Address workspace, size_t floats) {
+        d.kernels->attention(layer, pages, at(qkv), at(out), {at(workspace), floats}, d.threads);
+      })
+      .def("sample", sample)
+      .def("logprobs", logprobs);
+}

@@ -1,0 +1,73 @@
+// RoPE, and the write of keys and values to the cache. gather.py describes a block's format.
+#pragma once
+
+#include "norm.h"
+#include "tile.h"
+
+namespace {
+
+constexpr int kMaxHeadSize = 256;
+
+template <class W> INLINE W* values_in(char* block, const Attention& a, int kv_head) {
+  return reinterpret_cast<W*>(block) + kv_head * 2 * kBlockTokens * a.head_size;
+}
+template <class W> INLINE W* keys_in(char* block, const Attention& a, int kv_head) {
+  return values_in<W>(block, a, kv_head) + kBlockTokens * a.head_size;
+}
+
+INLINE void rotate(float* head, const float* rotation, int half) {
+  for (int i = 0; i < half; i += kLanes) {
+    const int n = half - i;
+    const vf cos = load(rotation + i, n), sin = load(rotation + half + i, n);
+    const vf low = load(head + i, n), high = load(head + half + i, n);
+    store(head + i, low * cos - high * sin, n);
+    store(head + half + i, high * cos + low * sin, n);
+  }
+}
+
+template <class W> INLINE void store_head(const Attention& a, const float* key, const float* value, char* block,
+                                          int kv_head, int token) {
+  const int size = a.head_size;
+  W narrow[kMaxHeadSize];
+  for (int i = 0; i < size; i += kLanes) store(narrow + i, load(value + i, size - i));
+  memcpy(values_in<W>(block, a, kv_head) + token * size, narrow, size * sizeof(W));
+  for (int i = 0; i < size; i += kLanes) store(narrow + i, load(key + i, size - i));
+  W* keys = keys_in<W>(block, a, kv_head) + token * kPack<W>;
+  for (int i = 0; i < size; i += kPack<W>) memcpy(keys + i * kBlockTokens, narrow + i, kPack<W> * sizeof(W));
+}
+
+INLINE const Span& span_of(const Pages& pages, int row) {
+  int low = 0, high = pages.span_count - 1;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    pages.spans[middle].row <= row ? low = middle : high = middle - 1;
+  }
+  return pages.spans[low];
+}
+
+INLINE int row_count(const Pages& pages) {
+  const Span& last = pages.spans[pages.span_count - 1];
+  return last.row + last.width;
+}
+
+void rope_and_store(const Attention& a, const Pages& pages, float* qkv, const float* rotation, int dims, int threads) {
+  const int size = a.head_size;
+  for_rows(row_count(pages), threads, [&](size_t row) {
+    float* const heads = qkv + row * (a.heads + 2 * a.kv_heads) * size;
+    for (int h = 0; h < a.heads + a.kv_heads; h++) {
+      const Norm norm = h < a.heads ? a.query_norm : a.key_norm;
+      if (norm.weight) normalize(heads + h * size, size, norm, heads + h * size);
+      if (rotation) rotate(heads + h * size, rotation + row * dims, dims / 2);
+    }
+    const Span& span = span_of(pages, row);
+    const int position = span.start + row - span.row;
+    with_type(a.dtype, [&](auto type) {
+      for (int h = 0; h < a.kv_heads; h++) {
+        const float* key = heads + (a.heads + h) * size;
+        store_head<decltype(type)>(a, key, key + a.kv_heads * size, pages.block(span, position), h, position % kBlockTokens);
+      }
+    });
+  });
+}
+
+}  // namespace

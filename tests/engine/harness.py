@@ -1,0 +1,111 @@
+"""Small seeded models, and an engine driven in this process."""
+
+from dataclasses import dataclass, field
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from config.settings import Settings
+from engine.core import Engine
+from engine.messages import Sampling, Start, Submit
+from engine.models.families import read_spec
+
+VOCABULARY = 211
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 52,
+    "intermediate_size": 75,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 18,
+    "max_position_embeddings": 1024,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def random_model(folder, model_type="llama", seed=0, dtype=torch.float32, shard="1GB", **config):
+    """Saves a model whose every weight matters, norms and biases too, and returns it in float32."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SMALL | config))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+            else:
+                parameter.normal_(std=1.2 * parameter.shape[-1] ** -0.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    return load_oracle(folder)
+
+
+def load_oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def oracle_logprobs(model, tokens):
+    """Row i is transformers' distribution of the token after tokens[i]."""
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+
+
+def make_engine(folder, tokenizer_size=None, **settings):
+    settings = Settings(**{"paged_slab_blocks": "7", "threads": 2} | settings)
+    spec = read_spec(folder)
+    return Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size))
+
+
+def engine_with_blocks(folder, blocks, **settings):
+    plan = make_engine(folder, **settings).plan
+    return make_engine(folder, kv_cache_budget=plan.reserve_bytes + blocks * plan.layout.block_bytes, **settings)
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    finish: str | None = None
+    error: str | None = None
+    cached_tokens: int | None = field(default=None, compare=False)
+
+
+def generate(engine, requests):
+    """Runs (prompt, sampling fields) pairs together, and returns a reply for each choice of each."""
+    replies = {}
+    for request, (prompt, fields) in enumerate(requests):
+        sampling = Sampling(**fields)
+        engine.scheduler.submit(Submit(request, list(prompt), sampling))
+        replies |= {(request, choice): Reply() for choice in range(sampling.n)}
+    while engine.busy:
+        with torch.inference_mode():
+            step = engine.step()
+        for output in step.outputs:
+            reply = replies[output.request, output.choice]
+            reply.tokens += output.tokens
+            reply.logprobs += output.logprobs or []
+            reply.finish = output.finish
+            if output.cached_tokens is not None:
+                reply.cached_tokens, reply.prompt_logprobs = output.cached_tokens, output.prompt_logprobs
+        for failure in step.failures:
+            replies[failure.request, 0].error = failure.message
+    assert engine.stats().used_blocks == 0
+    return list(replies.values())
+
+
+def one_by_one(engine, requests):
+    return [reply for request in requests for reply in generate(engine, [request])]
+
+
+def worst_error(oracle, prompt, reply):
+    """The largest distance of any of the reply's logprobs from transformers', which runs this row alone."""
+    tokens = [*prompt, *reply.tokens]
+    expected = oracle_logprobs(oracle, tokens[:-1])
+    logprobs = [*(reply.prompt_logprobs or []), *reply.logprobs]
+    errors = [
+        abs(value - row[token].item())
+        for row, chosen, logprob in zip(expected[-len(logprobs) :], tokens[-len(logprobs) :], logprobs, strict=True)
+        for token, value in [(chosen, logprob.value), *logprob.top]
+    ]
+    return torch.tensor(errors).max().item()
