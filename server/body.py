@@ -16,6 +16,7 @@ from server.errors import ApiError
 Body = TypeVar("Body", bound=BaseModel)
 
 _PARSE_IN_LOOP_BYTES = 1 << 16  # below this, parsing is quicker than a trip to a thread
+_MAX_CONTAINERS = 50_000  # 16 MiB of empty messages would take most of a minute and a gigabyte to refuse
 _SOUND_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..", re.IGNORECASE)
 _LONE_SURROGATE = re.compile(rb"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -57,8 +58,7 @@ def parse_body(data: bytes, model: type[Body], max_depth: int) -> Body:
 def _parse_object(data: bytes, max_depth: int) -> dict[str, Any]:
     try:
         data = data.decode(json.detect_encoding(data)).encode()
-        if _is_deeper(data, max_depth):
-            raise ApiError(400, f"The request body nests more than {max_depth} levels deep (max-json-depth).")
+        _check_structure(data, max_depth)
         content = msgspec.json.decode(data)  # refuses NaN, infinities and lone surrogates
     except UnicodeError as error:
         raise ApiError(400, f"The request body is not valid UTF-8 or UTF-16 text: {error}.") from None
@@ -71,10 +71,13 @@ def _parse_object(data: bytes, max_depth: int) -> dict[str, Any]:
     return content
 
 
-def _is_deeper(data: bytes, most: int) -> bool:
-    """Counts the brackets outside strings, before any parser recurses into them."""
-    if data.count(b"[") + data.count(b"{") <= most:
-        return False
+def _check_structure(data: bytes, max_depth: int) -> None:
+    """Counts the brackets outside strings, before any parser recurses into them or builds what they enclose."""
+    if data.count(b"[") + data.count(b"{") <= min(max_depth, _MAX_CONTAINERS):
+        return
     marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    return bool(np.cumsum(_DEPTH_STEP[marks[~in_string]], dtype=np.int32).max(initial=0) > most)
+    steps = _DEPTH_STEP[marks[~np.logical_xor.accumulate(marks == ord('"'))]]
+    if np.cumsum(steps, dtype=np.int32).max(initial=0) > max_depth:
+        raise ApiError(400, f"The request body nests more than {max_depth} levels deep (max-json-depth).")
+    if np.count_nonzero(steps > 0) > _MAX_CONTAINERS:
+        raise ApiError(400, f"The request body holds more than {_MAX_CONTAINERS} objects and arrays.")

@@ -3,11 +3,7 @@
 import json
 from pathlib import Path
 
-import structlog
-
 from config.errors import StartupError
-
-log = structlog.get_logger()
 
 _INDEX = "model.safetensors.index.json"
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
@@ -72,35 +68,10 @@ def _from_hub(name: str, weights: bool) -> Path:
         if not weights or (has_tokenizer and not _missing_weights(folder)):
             return folder
 
-    log.info("model_download", message=f"Fetching {name} from the Hugging Face Hub.", model=name)
+    from server.download import download_small_files, download_weights
+
     # The weights come last, so that their presence shows that a download is complete.
-    folder = _download(name, _SMALL_FILES)
-    if weights and (folder / "config.json").is_file() and (missing := _missing_weights(folder)):
-        folder = _download(name, missing)
+    folder = download_small_files(name, _SMALL_FILES)
+    if weights and (folder / "config.json").is_file():
+        download_weights(name, folder.name, _missing_weights(folder))
     return folder
-
-
-def _download(name: str, files: list[str]) -> Path:
-    from huggingface_hub import constants, errors, snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=files))
-    except errors.GatedRepoError as error:
-        raise StartupError(
-            f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name}, then set HF_TOKEN or run `hf auth login`."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise StartupError(
-            f"No folder or Hugging Face model is named {name}. Check the spelling; a private model needs HF_TOKEN."
-        ) from error
-    except Exception as error:  # the hub's client lets the errors of its HTTP library and of the disk through
-        cause = error.__cause__ or error
-        if constants.HF_HUB_OFFLINE:
-            reason = "it is not in the cache and HF_HUB_OFFLINE is set"
-        elif isinstance(cause, errors.HfHubHTTPError):
-            reason = f"{constants.ENDPOINT} answered with HTTP {cause.response.status_code}. Check the model's name"
-        elif isinstance(error, errors.LocalEntryNotFoundError):
-            reason = f"{constants.ENDPOINT} cannot be reached. Check the network, or serve a local folder"
-        else:
-            reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        raise StartupError(f"Cannot download {name}: {reason}.") from error

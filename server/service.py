@@ -98,7 +98,7 @@ class Service:
 
     def _tokenize(self, prompt: Prompt, request: GenerationRequest) -> list[int]:
         if isinstance(prompt, str):
-            self._check_could_fit(prompt, request)
+            self._check_could_fit(len(prompt), request)
             return self._tokenizer.encode(prompt, request.add_special_tokens)
         if not isinstance(prompt, Conversation):
             return prompt
@@ -109,12 +109,14 @@ class Service:
                 "or use /v1/completions.",
                 request.prompt_param,
             )
+        # A template may drop the model's own earlier thinking, so only the other messages surely count.
+        self._check_could_fit(sum(len(each.content) for each in prompt.messages if each.role != "assistant"), request)
         rendered = self._template.render(prompt)
-        self._check_could_fit(rendered, request)
+        self._check_could_fit(len(rendered), request)
         return self._template.encode(rendered)
 
-    def _check_could_fit(self, text: str, request: GenerationRequest) -> None:
-        if (fewest := self._tokenizer.fewest_tokens(len(text))) > self.max_model_len:
+    def _check_could_fit(self, characters: int, request: GenerationRequest) -> None:
+        if (fewest := self._tokenizer.fewest_tokens(characters)) > self.max_model_len:
             raise self._too_long(f"at least {fewest}", request)
 
     def _too_long(self, count: str, request: GenerationRequest) -> ApiError:

@@ -55,6 +55,11 @@ def test_depth_is_limited_exactly_and_brackets_in_strings_do_not_count():
     assert "max-json-depth" in refusal(parse_body, b"[" * 1_000_000, CompletionBody, 128).message
 
 
+def test_a_flood_of_tiny_objects_is_refused_before_they_are_built():
+    assert request_of(CompletionBody, prompt="a", x=[{}] * 49_998).prompts == ["a"]
+    assert "objects and arrays" in refusal(request_of, CompletionBody, prompt="a", x=[{}] * 49_999).message
+
+
 def test_null_means_absent_and_unknown_fields_are_ignored():
     nulls = dict.fromkeys([*ChatBody.model_fields, *ChatBody.unsupported_fields])
     assert request_of(ChatBody, **nulls | {"messages": HELLO, "num_ctx": 4}) == request_of(ChatBody, messages=HELLO)

@@ -41,6 +41,8 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(404, "{}", {"X-Error-Code": "RepoNotFound"})
         elif "/gated/resolve/" in path:
             self.answer(401, "{}", {"X-Error-Code": "GatedRepo"})
+        elif "/pickled/resolve/" in path and path.endswith(".safetensors"):
+            self.answer(404, "{}", {"X-Error-Code": "EntryNotFound"})
         elif "/resolve/" in path:
             content = FILES[path.split("/", 5)[5]]
             self.answer(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content.encode()).hexdigest()})
@@ -79,13 +81,13 @@ def fetch(port, home, *names):
     env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(home), "no_proxy": "127.0.0.1"}
     done = subprocess.run([sys.executable, "-c", FETCH, *names], env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-    return [line[3:] for line in done.stdout.splitlines() if line.startswith("=> ")], done.stderr
+    return [line[3:] for line in done.stdout.splitlines() if line.startswith("=> ")], done.stdout
 
 
 def test_a_download_shows_progress_takes_only_what_is_needed_and_is_not_repeated(hub, tmp_path):
     [folder], progress = fetch(hub.server_port, tmp_path, "acme/model")
     assert {path.name: path.read_text() for path in (tmp_path / folder).iterdir()} == NEEDED
-    assert "100%" in progress
+    assert "download_progress" in progress
     hub.asked.clear()
     assert fetch(hub.server_port, tmp_path, "acme/model")[0] == [folder]
     assert hub.asked == []

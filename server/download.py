@@ -1,0 +1,68 @@
+"""Downloads files from the Hugging Face Hub, with visible progress and one clear line for each failure."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import structlog
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
+
+from config.errors import StartupError
+from config.sizes import format_size
+
+log = structlog.get_logger()
+
+
+class _LoggedProgress(tqdm):
+    """The hub's client shows no bytes at all away from a terminal, as in a container's log."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"disable": False, "mininterval": 5, "file": io.StringIO()})  # type: ignore[no-untyped-call]
+
+    def display(self, *_: Any, **__: Any) -> None:
+        if self.total:
+            message = f"{self.desc}: {format_size(int(self.n))} of {format_size(int(self.total))}."
+            log.info("download_progress", message=message, bytes=self.n, total_bytes=self.total)
+
+
+def download_small_files(name: str, patterns: list[str]) -> Path:
+    log.info("model_download", message=f"Fetching {name} from the Hugging Face Hub.", model=name)
+    with _explaining(name), disable_progress_bars():
+        return Path(snapshot_download(name, allow_patterns=patterns))
+
+
+def download_weights(name: str, revision: str, files: list[str]) -> None:
+    """One file after another in this thread: the client's own pool would hold Ctrl-C up until a file is complete."""
+    progress = None if sys.stderr.isatty() else _LoggedProgress
+    with _explaining(name), contextlib.suppress(errors.RemoteEntryNotFoundError):  # the caller says what is missing
+        for file in files:
+            hf_hub_download(name, file, revision=revision, tqdm_class=progress)
+
+
+@contextlib.contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise StartupError(
+            f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name}, then set HF_TOKEN or run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"No folder or Hugging Face model is named {name}. Check the spelling; a private model needs HF_TOKEN."
+        ) from error
+    except Exception as error:  # the hub's client lets the errors of its HTTP library and of the disk through
+        cause = error.__cause__ or error
+        if constants.HF_HUB_OFFLINE:
+            reason = "it is not in the cache and HF_HUB_OFFLINE is set"
+        elif isinstance(cause, errors.HfHubHTTPError):
+            reason = f"{constants.ENDPOINT} answered with HTTP {cause.response.status_code}. Check the model's name"
+        elif isinstance(error, errors.LocalEntryNotFoundError):
+            reason = f"{constants.ENDPOINT} cannot be reached. Check the network, or serve a local folder"
+        else:
+            reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        raise StartupError(f"Cannot download {name}: {reason}.") from error
