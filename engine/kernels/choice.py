@@ -14,16 +14,16 @@ def choose_backend(settings: Settings, threads: int, reserve_bytes: int) -> Back
     if settings.kernels == "reference":
         return _reference(threads, "The kernels setting asks for it.")
     try:
-        from engine.kernels import _native
+        import engine.kernels._native as native
     except ImportError as error:
-        missing = error.name in ("engine.kernels", "engine.kernels._native") and "cannot import" in str(error)
+        missing = isinstance(error, ModuleNotFoundError)
         reason = "The native kernels were not built." if missing else f"The native kernels do not load ({error})."
         if settings.kernels != "auto":
             raise StartupError(f"kernels is {settings.kernels}. {reason} {_REINSTALL}") from error
         return _reference(threads, f"{reason} {_REINSTALL}")
     from engine.kernels.cpu import CpuBackend
 
-    runnable = _native.instruction_sets()
+    runnable = native.instruction_sets()
     chosen = runnable[0] if settings.kernels == "auto" else settings.kernels
     if chosen not in runnable:
         raise StartupError(f"kernels is {chosen}, but this processor can run only {', '.join(runnable)}.")
@@ -31,7 +31,7 @@ def choose_backend(settings: Settings, threads: int, reserve_bytes: int) -> Back
         _slower(chosen, f"Using {chosen} kernels, as the kernels setting asks, where {runnable[0]} would be faster.")
     if settings.attention == "gather":
         _slower("gather", "Attention copies keys and values out of the cache, as the attention setting asks.")
-    if threads > 1 and not _native.THREADED:
+    if threads > 1 and not native.THREADED:
         threads = 1
         _slower("one_thread", "The kernels use one thread, because the compiler that built them has no OpenMP.")
     _announce(CpuBackend.name, chosen, threads)

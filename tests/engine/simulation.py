@@ -1,0 +1,141 @@
+"""A made-up model for scheduler tests. Its cache holds a fingerprint of each token's whole prefix."""
+
+import math
+from collections import Counter
+from itertools import accumulate
+
+from cache.layout import BLOCK_TOKENS, AttentionKind, lay_out
+from cache.paged import PagedCache
+from cache.pool import BlockPool
+from engine.messages import Logprob
+from engine.scheduler import Scheduler
+from engine.sequence import Drawn, Result
+
+
+def fingerprints(tokens):
+    return list(accumulate(tokens, lambda before, token: hash((before, token)), initial=0))[1:]
+
+
+def next_token(fingerprint, choice):
+    return hash((fingerprint, choice)) % 50
+
+
+def expected_tokens(submit, choice):
+    fingerprint, tokens = fingerprints(submit.prompt)[-1], []
+    while len(tokens) < submit.sampling.max_tokens and not set(tokens[-1:]) & submit.sampling.stop_token_ids:
+        tokens.append(next_token(fingerprint, choice))
+        fingerprint = hash((fingerprint, tokens[-1]))
+    return tokens
+
+
+class Memory:
+    short_beyond = fails_beyond = math.inf
+
+    def __init__(self):
+        self.blocks = []
+
+    def grow(self, blocks, insist):
+        size = len(self.blocks) + blocks
+        if size > self.fails_beyond or (size > self.short_beyond and not insist):
+            return False
+        self.blocks += [[None] * BLOCK_TOKENS for _ in range(blocks)]
+        return True
+
+
+class Simulation:
+    def __init__(self, kinds, blocks=None, slab_blocks=3, max_sequences=8, max_tokens=512, context=160):
+        self.context, self.limits = context, (max_sequences, max_tokens)
+        self.layout = lay_out(kinds, context, max_tokens)
+        self.memory = Memory()
+        self.pool = BlockPool(blocks, slab_blocks, self.memory)
+        self.scheduler = Scheduler(PagedCache(self.layout, self.pool), max_sequences, max_tokens)
+        self.requests, self.tokens, self.cached_tokens = {}, {}, {}
+        self.finished, self.aborted, self.failures = set(), set(), []
+
+    @classmethod
+    def at_random(cls, rng):
+        kinds = rng.choice([[AttentionKind(64)], [AttentionKind(64), AttentionKind(32), AttentionKind(32)]])
+        context, max_tokens = rng.choice([32, 70, 160]), rng.choice([3, 17, 64, 512])
+        least = lay_out(kinds, context, max_tokens).peak_blocks(context)
+        blocks = rng.choice([None, least, least + 1, 2 * least, 5 * least])
+        simulation = cls(kinds, blocks, rng.randint(1, 5), rng.choice([1, 3, 8]), max_tokens, context)
+        if blocks is None:
+            simulation.memory.short_beyond = rng.choice([0, least, math.inf])
+        return simulation
+
+    def submit(self, submit):
+        self.requests[submit.request] = submit
+        self.tokens |= {(submit.request, choice): [] for choice in range(submit.sampling.n)}
+        self.scheduler.submit(submit)
+
+    def abort(self, request, choice):
+        self.aborted |= {key for key in self.tokens if key[0] == request and choice in (None, key[1])}
+        self.scheduler.abort(request, choice)
+        self.check_blocks()
+
+    def drain(self):
+        for _ in range(20000):
+            if not self.scheduler.running and not self.scheduler.waiting:
+                return
+            self.step()
+        raise AssertionError("the requests never end")
+
+    def step(self):
+        oldest = [*self.scheduler.running, *self.scheduler.waiting][:1]
+        schedule = self.scheduler.schedule()
+        assert schedule.failures or [window.sequence for window in schedule.windows[:1]] == oldest
+        assert len(schedule.windows) <= self.limits[0]
+        assert sum(len(window.tokens) for window in schedule.windows) <= self.limits[1]
+        self.check_blocks()
+        for source, target in schedule.copies:
+            self.memory.blocks[target] = self.memory.blocks[source].copy()
+        prints = [fingerprints(w.sequence.tokens[: w.start] + w.tokens) for w in schedule.windows]
+        for act in (self.write, self.read):  # all writes first, so that a wrongly shared block shows
+            for window, own in zip(schedule.windows, prints, strict=True):
+                for group, table in enumerate(window.sequence.holding.tables):
+                    act(window, own, group, table)
+        results = [self.result(window, own) for window, own in zip(schedule.windows, prints, strict=True)]
+        outputs, failures = self.scheduler.commit(schedule, results)
+        self.failures += failures
+        for output in outputs:
+            self.record(output)
+        self.check_blocks()
+        return schedule
+
+    def slots(self, table, position):
+        assert position // BLOCK_TOKENS >= table.first
+        return self.memory.blocks[table.blocks[position // BLOCK_TOKENS - table.first]]
+
+    def write(self, window, own, group, table):
+        for position in range(window.start, len(own)):
+            self.slots(table, position)[position % BLOCK_TOKENS] = (group, own[position])
+
+    def read(self, window, own, group, table):
+        for position in range(len(own)):
+            assert self.slots(table, position)[position % BLOCK_TOKENS] == (group, own[position])
+
+    def result(self, window, own):
+        sequence = window.sequence
+        result = Result(prompt_logprobs=[Logprob(p, []) for p in sequence.unscored if window.start <= p < window.end])
+        for chooser in [sequence, *sequence.followers] if window.draws else []:
+            result.drawn[chooser] = Drawn([next_token(own[-1], chooser.choice)])
+        return result
+
+    def record(self, output):
+        key, submit = (output.request, output.choice), self.requests[output.request]
+        assert key not in self.finished | self.aborted
+        if output.request not in self.cached_tokens:
+            assert output.cached_tokens is not None
+            self.cached_tokens[output.request] = output.cached_tokens
+            if submit.sampling.prompt_logprobs is not None:
+                assert [logprob.value for logprob in output.prompt_logprobs] == list(range(len(submit.prompt) - 1))
+        self.tokens[key] += output.tokens
+        if output.finish:
+            self.finished.add(key)
+
+    def check_blocks(self):
+        held = Counter(block for sequence in self.scheduler.running for block in sequence.holding.blocks())
+        assert not any(sequence.holding.tables for sequence in self.scheduler.waiting)
+        assert {b: n for b in range(len(self.memory.blocks)) if (n := self.pool.holders(b))} == held
+        assert self.pool.used == len(held)
+        assert len(self.memory.blocks) <= (self.pool.capacity or math.inf)
