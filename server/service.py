@@ -53,7 +53,7 @@ class Service:
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
         if self._preparing + self.link.waiting >= (most := self.settings.max_waiting_requests):
-            message = f"The queue is full: {most} requests are waiting (max-waiting-requests). Try again shortly."
+            message = f"The queue is at its limit of {most} (max-waiting-requests). Try again shortly."
             raise ApiError(429, message, code="queue_full")
         self._preparing += 1
         try:
