@@ -12,10 +12,11 @@ enable_language(CXX)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-find_package(OpenMP COMPONENTS CXX)
+find_package(Threads REQUIRED)
 include(engine/kernels/native/instruction_sets.cmake)
 
-nanobind_add_module(_native NOMINSIZE engine/kernels/native/module.cpp)
+nanobind_add_module(_native NOMINSIZE engine/kernels/native/module.cpp engine/kernels/native/team.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
 foreach(name IN LISTS OCTAVO_INSTRUCTION_SETS)
   octavo_add_kernels(_native ${name} ${OCTAVO_FLAGS_${name}})
 endforeach()

@@ -6,8 +6,6 @@ from typing import TypeAlias
 Address: TypeAlias = int
 Norm: TypeAlias = tuple[Address, float]
 
-THREADED: bool
-
 def instruction_sets() -> list[str]: ...
 def rotation(positions: Address, rows: int, frequencies: Address, half: int, scale: float, out: Address, /) -> None: ...
 

@@ -31,9 +31,6 @@ def choose_backend(settings: Settings, threads: int, reserve_bytes: int) -> Back
         _slower(chosen, f"Using {chosen} kernels, as the kernels setting asks, where {runnable[0]} would be faster.")
     if settings.attention == "gather":
         _slower("gather", "Attention copies keys and values out of the cache, as the attention setting asks.")
-    if threads > 1 and not native.THREADED:
-        threads = 1
-        _slower("one_thread", "The kernels use one thread, because the compiler that built them has no OpenMP.")
     _announce(CpuBackend.name, chosen, threads)
     return CpuBackend(chosen, threads, reserve_bytes, fused=settings.attention == "fused")
 

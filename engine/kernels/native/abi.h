@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "team.h"
+
 namespace octavo {
 
 constexpr int kBlockTokens = 32;
@@ -78,14 +80,14 @@ struct Logits {
 struct Kernels {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
-  void (*pack)(const Matrix&, const void* source, int threads);
-  void (*linear)(const Matrix&, const float* x, int rows, Norm, float* out, bool add, int threads);
-  void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* out, int threads);
-  void (*norm)(const float* x, int rows, int size, Norm, float* out, int threads);
-  void (*rope_and_store)(const Attention&, const Pages&, float* qkv, const float* rotation, int dims, int threads);
-  void (*attention)(const Attention&, const Pages&, const float* qkv, float* out, Workspace, int threads);
-  void (*sample)(Logits, const Draw*, int count, int* tokens, int threads);
-  void (*logprobs)(Logits, const Score*, int count, int threads);
+  void (*pack)(const Matrix&, const void* source, Team&);
+  void (*linear)(const Matrix&, const float* x, int rows, Norm, float* out, bool add, Team&);
+  void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* out, Team&);
+  void (*norm)(const float* x, int rows, int size, Norm, float* out, Team&);
+  void (*rope_and_store)(const Attention&, const Pages&, float* qkv, const float* rotation, int dims, Team&);
+  void (*attention)(const Attention&, const Pages&, const float* qkv, float* out, Workspace, Team&);
+  void (*sample)(Logits, const Draw*, int count, int* tokens, Team&);
+  void (*logprobs)(Logits, const Score*, int count, Team&);
 };
 
 }  // namespace octavo

@@ -20,12 +20,12 @@ struct Job {
 
 template <class W> class PagedAttention {
  public:
-  PagedAttention(const Attention& a, const Pages& pages, const float* qkv, float* out, int threads)
-      : a_(a), pages_(pages), qkv_(qkv), out_(out), threads_(threads), group_(a.heads / a.kv_heads),
+  PagedAttention(const Attention& a, const Pages& pages, const float* qkv, float* out, Team& team)
+      : a_(a), pages_(pages), qkv_(qkv), out_(out), team_(team), group_(a.heads / a.kv_heads),
         job_tokens_(most(1, kJobRows / group_)), padded_(round_up(a.head_size, kChunk<float>)) {
     static thread_local Scratch<float> totals, queries;
     totals_ = totals.get(size_t(2) * row_count(pages) * a.heads);
-    queries_ = queries.get(size_t(threads) * job_tokens_ * group_ * padded_);
+    queries_ = queries.get(size_t(team.size) * job_tokens_ * group_ * padded_);
   }
 
   void run(Workspace workspace) {
@@ -37,8 +37,8 @@ template <class W> class PagedAttention {
     size_t used = 0;
     each_job([&](Job job) {
       const size_t floats = job.tokens * slot_floats();
-      const bool is_long = int64_t(job.tokens) * job.splits * threads_ * kJobsPerThread > cost;
-      if (threads_ == 1 || job.splits == 1 || !is_long || floats * threads_ > workspace.floats) {
+      const bool is_long = int64_t(job.tokens) * job.splits * team_.size * kJobsPerThread > cost;
+      if (team_.size == 1 || job.splits == 1 || !is_long || floats * team_.size > workspace.floats) {
         jobs_[count_++] = job;
         return;
       }
@@ -76,7 +76,7 @@ template <class W> class PagedAttention {
   }
 
   void run_wave() {
-    parallel_for(count_, threads_, [&](int i, int thread) { compute(jobs_[i], i + 1 < count_ ? jobs_[i + 1] : jobs_[i], thread); });
+    parallel_for(count_, team_, [&](int i, int thread) { compute(jobs_[i], i + 1 < count_ ? jobs_[i + 1] : jobs_[i], thread); });
     for (const Job* job = jobs_; job < jobs_ + count_; job++) {
       for (int r = 0; job->slots && r < job->tokens * group_; r++) {
         const float* slot = job->slots + r * (a_.head_size + 2);
@@ -150,14 +150,15 @@ template <class W> class PagedAttention {
   const Pages& pages_;
   const float* const qkv_;
   float* const out_;
-  const int threads_, group_, job_tokens_, padded_;
+  Team& team_;
+  const int group_, job_tokens_, padded_;
   float *totals_, *queries_;  // each row's peak and mass so far; each thread's tiles of queries
   Job* jobs_ = nullptr;
   int count_ = 0;
 };
 
-void attention(const Attention& a, const Pages& pages, const float* qkv, float* out, Workspace workspace, int threads) {
-  with_type(a.dtype, [&](auto type) { PagedAttention<decltype(type)>(a, pages, qkv, out, threads).run(workspace); });
+void attention(const Attention& a, const Pages& pages, const float* qkv, float* out, Workspace workspace, Team& team) {
+  with_type(a.dtype, [&](auto type) { PagedAttention<decltype(type)>(a, pages, qkv, out, team).run(workspace); });
 }
 
 }  // namespace

@@ -49,7 +49,7 @@ __attribute__((noinline)) void linear_tile(const Matrix& m, const A* tile, int p
   }
 }
 
-template <class W> void linear_as(const Matrix& m, const float* x, int rows, Norm norm, float* out, bool add, int threads) {
+template <class W> void linear_as(const Matrix& m, const float* x, int rows, Norm norm, float* out, bool add, Team& team) {
   using A = Activation<W>;
   static thread_local Scratch<A> scratch;
   const size_t padded = round_up(m.inputs, kChunk<A>), panel_bytes = panel_size(m) * sizeof(W);
@@ -58,7 +58,7 @@ template <class W> void linear_as(const Matrix& m, const float* x, int rows, Nor
   const auto first_row = [&](int tile) { return size_t(rows) * tile / tiles; };  // tiles of nearly equal height
   const auto panel_at = [&](int p) { return static_cast<const char*>(m.data) + p * panel_bytes; };
 
-  parallel_for(tiles, threads, [&](int tile, int) {
+  parallel_for(tiles, team, [&](int tile, int) {
     const size_t first = first_row(tile), height = first_row(tile + 1) - first;
     for (size_t r = 0; r < height; r++) {
       const float* row = x + (first + r) * m.inputs;
@@ -70,14 +70,14 @@ template <class W> void linear_as(const Matrix& m, const float* x, int rows, Nor
   constexpr int kPairBytes = 2 * kPanel * sizeof(W);
   if (rows <= kWideRows) {  // bound by memory, which two streams keep busier than one
     return with_count<kWideRows>(rows, [&](auto height) {
-      parallel_for(panels / 2, threads, [&](int task, int) {
+      parallel_for(panels / 2, team, [&](int task, int) {
         const Ahead ahead{panel_at(2 * task) + kStreamAheadBytes, kPairBytes};
         linear_tile<height.value, 2, A, W>(m, packed, 2 * task, ahead, out, add);
       });
     });
   }
   const int bands = ceil_div(tiles, most<int>(kLeastBandTiles, kBandBytes / (kTileRows * padded * sizeof(A))));
-  parallel_for(bands * panels, threads, [&](int task, int) {
+  parallel_for(bands * panels, team, [&](int task, int) {
     const int band = task / panels, p = task % panels;
     const int begin = tiles * band / bands, count = tiles * (band + 1) / bands - begin;
     for (int i = 0; i < count; i++) {
@@ -94,9 +94,9 @@ template <class W> void linear_as(const Matrix& m, const float* x, int rows, Nor
   });
 }
 
-void linear(const Matrix& m, const float* x, int rows, Norm norm, float* out, bool add, int threads) {
+void linear(const Matrix& m, const float* x, int rows, Norm norm, float* out, bool add, Team& team) {
   static_assert(kWideRows < (kTileRows + 1) / 2, "no tile of a taller batch is as low as kWideRows");
-  if (rows) with_type(m.dtype, [&](auto type) { linear_as<decltype(type)>(m, x, rows, norm, out, add, threads); });
+  if (rows) with_type(m.dtype, [&](auto type) { linear_as<decltype(type)>(m, x, rows, norm, out, add, team); });
 }
 
 }  // namespace

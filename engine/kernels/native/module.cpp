@@ -23,8 +23,10 @@ Norm to_norm(NormAt norm) { return {at(norm.first), norm.second}; }
 
 // One instruction set's kernels on a number of threads.
 struct Device {
+  Device(size_t instruction_set, int threads) : kernels(runnable_kernels().at(instruction_set)), team(threads) {}
+
   const Kernels* kernels;
-  int threads;
+  Team team;
 };
 
 // The same for every instruction set, and for a position in any batch.
@@ -38,16 +40,16 @@ void rotation(Address positions, int rows, Address frequencies, int half, float 
   }
 }
 
-std::vector<int> sample(const Device& d, Address logits, int width, int vocabulary,
+std::vector<int> sample(Device& d, Address logits, int width, int vocabulary,
                         const std::vector<std::tuple<int, float, int, float, float, uint64_t>>& asked) {
   std::vector<Draw> draws;
   for (const auto& [row, temperature, top_k, top_p, min_p, key] : asked) draws.push_back({row, temperature, top_k, top_p, min_p, key});
   std::vector<int> tokens(draws.size());
-  d.kernels->sample({at(logits), width, vocabulary}, draws.data(), draws.size(), tokens.data(), d.threads);
+  d.kernels->sample({at(logits), width, vocabulary}, draws.data(), draws.size(), tokens.data(), d.team);
   return tokens;
 }
 
-std::vector<std::pair<float, Top>> logprobs(const Device& d, Address logits, int width, int vocabulary,
+std::vector<std::pair<float, Top>> logprobs(Device& d, Address logits, int width, int vocabulary,
                                             const std::vector<std::tuple<int, int, int>>& asked) {
   std::vector<std::pair<float, Top>> answers(asked.size());
   std::vector<std::vector<int>> tokens(asked.size());
@@ -58,7 +60,7 @@ std::vector<std::pair<float, Top>> logprobs(const Device& d, Address logits, int
     tokens[i].resize(count), values[i].resize(count);
     scores.push_back({row, token, count, &answers[i].first, tokens[i].data(), values[i].data()});
   }
-  d.kernels->logprobs({at(logits), width, vocabulary}, scores.data(), scores.size(), d.threads);
+  d.kernels->logprobs({at(logits), width, vocabulary}, scores.data(), scores.size(), d.team);
   for (size_t i = 0; i < asked.size(); i++) {
     for (size_t j = 0; j < tokens[i].size(); j++) answers[i].second.emplace_back(tokens[i][j], values[i][j]);
   }
@@ -68,11 +70,6 @@ std::vector<std::pair<float, Top>> logprobs(const Device& d, Address logits, int
 }  // namespace
 
 NB_MODULE(_native, m) {
-#ifdef _OPENMP
-  m.attr("THREADED") = true;
-#else
-  m.attr("THREADED") = false;
-#endif
   m.def("instruction_sets", [] {
     std::vector<const char*> names;
     for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
@@ -93,26 +90,26 @@ NB_MODULE(_native, m) {
   });
 
   nb::class_<Device>(m, "Device")
-      .def("__init__", [](Device* self, size_t instruction_set, int threads) { *self = {runnable_kernels().at(instruction_set), threads}; })
-      .def("packed_bytes", [](const Device& d, const Matrix& matrix) { return d.kernels->packed_bytes(matrix); })
-      .def("pack", [](const Device& d, Matrix& matrix, Address source, Address target) {
+      .def(nb::init<size_t, int>())
+      .def("packed_bytes", [](Device& d, const Matrix& matrix) { return d.kernels->packed_bytes(matrix); })
+      .def("pack", [](Device& d, Matrix& matrix, Address source, Address target) {
         matrix.data = at(target);
-        d.kernels->pack(matrix, at(source), d.threads);
+        d.kernels->pack(matrix, at(source), d.team);
       })
-      .def("linear", [](const Device& d, const Matrix& matrix, Address x, int rows, NormAt norm, Address out, bool add) {
-        d.kernels->linear(matrix, at(x), rows, to_norm(norm), at(out), add, d.threads);
+      .def("linear", [](Device& d, const Matrix& matrix, Address x, int rows, NormAt norm, Address out, bool add) {
+        d.kernels->linear(matrix, at(x), rows, to_norm(norm), at(out), add, d.team);
       })
-      .def("embed", [](const Device& d, const Matrix& matrix, Address tokens, int rows, Address out) {
-        d.kernels->embed(matrix, at<int32_t>(tokens), rows, at(out), d.threads);
+      .def("embed", [](Device& d, const Matrix& matrix, Address tokens, int rows, Address out) {
+        d.kernels->embed(matrix, at<int32_t>(tokens), rows, at(out), d.team);
       })
-      .def("norm", [](const Device& d, Address x, int rows, int size, NormAt norm, Address out) {
-        d.kernels->norm(at(x), rows, size, to_norm(norm), at(out), d.threads);
+      .def("norm", [](Device& d, Address x, int rows, int size, NormAt norm, Address out) {
+        d.kernels->norm(at(x), rows, size, to_norm(norm), at(out), d.team);
       })
-      .def("rope_and_store", [](const Device& d, const Attention& layer, const Pages& pages, Address qkv, Address rotation, int dims) {
-        d.kernels->rope_and_store(layer, pages, at(qkv), at(rotation), dims, d.threads);
+      .def("rope_and_store", [](Device& d, const Attention& layer, const Pages& pages, Address qkv, Address rotation, int dims) {
+        d.kernels->rope_and_store(layer, pages, at(qkv), at(rotation), dims, d.team);
       })
-      .def("attention", [](const Device& d, const Attention& layer, const Pages& pages, Address qkv, Address out, Address workspace, size_t floats) {
-        d.kernels->attention(layer, pages, at(qkv), at(out), {at(workspace), floats}, d.threads);
+      .def("attention", [](Device& d, const Attention& layer, const Pages& pages, Address qkv, Address out, Address workspace, size_t floats) {
+        d.kernels->attention(layer, pages, at(qkv), at(out), {at(workspace), floats}, d.team);
       })
       .def("sample", sample)
       .def("logprobs", logprobs);

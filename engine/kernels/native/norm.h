@@ -21,8 +21,8 @@ INLINE void normalize(const float* x, int size, Norm norm, float* out) {
   }
 }
 
-void norm(const float* x, int rows, int size, Norm norm, float* out, int threads) {
-  for_rows(rows, threads, [&](size_t row) { normalize(x + row * size, size, norm, out + row * size); });
+void norm(const float* x, int rows, int size, Norm norm, float* out, Team& team) {
+  for_rows(rows, team, [&](size_t row) { normalize(x + row * size, size, norm, out + row * size); });
 }
 
 }  // namespace

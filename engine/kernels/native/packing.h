@@ -20,10 +20,10 @@ template <class W> INLINE size_t place_in_panel(int input, int column) {
 size_t packed_bytes(const Matrix& m) { return panel_count(m) * panel_size(m) * (m.dtype == kFloat32 ? 4 : 2); }
 
 // The matrix's memory starts as zeros, which is what its padding has to be.
-void pack(const Matrix& m, const void* source, int threads) {
+void pack(const Matrix& m, const void* source, Team& team) {
   with_type(m.dtype, [&](auto type) {
     using W = decltype(type);
-    parallel_for(panel_count(m), threads, [&](int p, int) {
+    parallel_for(panel_count(m), team, [&](int p, int) {
       W* panel = static_cast<W*>(m.data) + p * panel_size(m);
       for (int column = 0; column < kPanel; column++) {
         const int output = p * panel_outputs(m) + column % panel_outputs(m);
@@ -37,10 +37,10 @@ void pack(const Matrix& m, const void* source, int threads) {
   });
 }
 
-void embed(const Matrix& m, const int32_t* tokens, int rows, float* out, int threads) {
+void embed(const Matrix& m, const int32_t* tokens, int rows, float* out, Team& team) {
   with_type(m.dtype, [&](auto type) {
     using W = decltype(type);
-    for_rows(rows, threads, [&](size_t row) {
+    for_rows(rows, team, [&](size_t row) {
       const W* panel = static_cast<const W*>(m.data) + tokens[row] / kPanel * panel_size(m);
       for (int i = 0; i < m.inputs; i++) {
         out[row * m.inputs + i] = to_float(panel[place_in_panel<W>(i, tokens[row] % kPanel)]);

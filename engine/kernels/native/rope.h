@@ -50,9 +50,9 @@ INLINE int row_count(const Pages& pages) {
   return last.row + last.width;
 }
 
-void rope_and_store(const Attention& a, const Pages& pages, float* qkv, const float* rotation, int dims, int threads) {
+void rope_and_store(const Attention& a, const Pages& pages, float* qkv, const float* rotation, int dims, Team& team) {
   const int size = a.head_size;
-  for_rows(row_count(pages), threads, [&](size_t row) {
+  for_rows(row_count(pages), team, [&](size_t row) {
     float* const heads = qkv + row * (a.heads + 2 * a.kv_heads) * size;
     for (int h = 0; h < a.heads + a.kv_heads; h++) {
       const Norm norm = h < a.heads ? a.query_norm : a.key_norm;

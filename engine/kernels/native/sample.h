@@ -131,20 +131,20 @@ int draw_token(const float* logits, int size, const Draw& draw, float* weights, 
   }
 }
 
-void sample(Logits logits, const Draw* draws, int count, int* tokens, int threads) {
+void sample(Logits logits, const Draw* draws, int count, int* tokens, Team& team) {
   static thread_local Scratch<float> weight_scratch;
   static thread_local Scratch<int> heap_scratch;
-  const size_t padded = round_up(logits.vocabulary, kLanes), lanes = least(threads, count);
+  const size_t padded = round_up(logits.vocabulary, kLanes), lanes = team.size;
   float* const weights = weight_scratch.get(lanes * padded);
   int* const heaps = heap_scratch.get(lanes * padded);
-  parallel_for(count, threads, [&](int i, int thread) {
+  parallel_for(count, team, [&](int i, int thread) {
     const float* row = logits.data + size_t(draws[i].row) * logits.width;
     tokens[i] = draw_token(row, logits.vocabulary, draws[i], weights + thread * padded, heaps + thread * padded);
   });
 }
 
-void logprobs(Logits logits, const Score* scores, int count, int threads) {
-  parallel_for(count, threads, [&](int index, int) {
+void logprobs(Logits logits, const Score* scores, int count, Team& team) {
+  parallel_for(count, team, [&](int index, int) {
     const Score& score = scores[index];
     const int width = logits.width;
     const float* row = logits.data + size_t(score.row) * width;
