@@ -13,7 +13,7 @@ from config.machine import default_threads, free_memory
 from config.settings import Settings
 from engine.kernels.choice import choose_backend
 from engine.messages import Start, Stats, Step
-from engine.models.decoder import Decoder
+from engine.models.loading import load_model
 from engine.planning import log_plan, plan_memory
 from engine.runner import Runner
 from engine.scheduler import Scheduler
@@ -26,7 +26,8 @@ class Engine:
         torch.set_num_threads(threads)
         self.plan = plan = plan_memory(settings, spec, threads, free_memory())
         self.backend = choose_backend(settings, threads, plan.reserve_bytes)
-        model = Decoder(spec, Path(start.folder), plan.dtype, plan.max_model_len, plan.layout, self.backend)
+        layers = [(kind, plan.layout.place(i)) for i, kind in enumerate(spec.layer_kinds(plan.dtype))]
+        model = load_model(spec, Path(start.folder), plan.dtype, plan.max_model_len, layers, self.backend)
         self.storage = SlabStorage(plan.layout.block_bytes, self._may_grow)
         self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
         cache = PagedCache(plan.layout, self.pool)

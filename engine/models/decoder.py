@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from cache.layout import CacheLayout
+from cache.layout import LayerKind, LayerPlace
 from engine.kernels.batch import Batch
 from engine.kernels.interface import AttentionLayer, Backend, Linear, Norm
 from engine.models.checkpoint import Checkpoint
@@ -27,7 +27,13 @@ class Block:
 
 class Decoder:
     def __init__(
-        self, spec: ModelSpec, folder: Path, dtype: DType, context: int, layout: CacheLayout, backend: Backend
+        self,
+        spec: ModelSpec,
+        folder: Path,
+        dtype: DType,
+        context: int,
+        layers: list[tuple[LayerKind, LayerPlace]],
+        backend: Backend,
     ) -> None:
         checkpoint, kind, hidden = Checkpoint(folder), getattr(torch, dtype), spec.hidden_size
         queries, keys, inner = spec.heads * spec.head_size, spec.kv_heads * spec.head_size, spec.intermediate_size
@@ -45,7 +51,7 @@ class Decoder:
             scale = spec.head_size**-0.5
             return Block(
                 spec.layers[index].rope,
-                AttentionLayer(spec.heads, spec.kv_heads, spec.head_size, scale, kind, layout.place(index)),
+                AttentionLayer(spec.heads, spec.kv_heads, spec.head_size, scale, kind, layers[index][1]),
                 norm(at + "input_layernorm"),
                 backend.linear(torch.cat(qkv)),
                 backend.linear(weight(at + "self_attn.o_proj", hidden, queries)),

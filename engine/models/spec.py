@@ -38,7 +38,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     def resolve_dtype(self, setting: Literal["auto"] | DType) -> DType:
         return self.dtype if setting == "auto" else setting
 
-    def layer_kinds(self, dtype: DType) -> list[LayerKind]:
+    def layer_kinds(self, dtype: DType, rollback: int = 0) -> list[LayerKind]:
         """What each layer keeps in the cache."""
         return [AttentionKind(2 * self.kv_heads * self.head_size * DTYPE_BYTES[dtype]) for _ in self.layers]
 
