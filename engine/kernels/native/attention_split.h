@@ -95,7 +95,7 @@ __attribute__((noinline)) void weigh(const Split<W>& split, const float* weights
         }
         UNROLL for (int r = 0; r < Rows; r++) {
           const vf weight = splat(weights[r * kScoreStride + token]);
-          UNROLL for (int v = 0; v < kValueVectors; v++) sums[r][v] = fma(weight, values[v], sums[r][v]);
+          UNROLL for (int v = 0; v < kValueVectors; v++) sums[r][v] = accumulate(sums[r][v], weight, values[v]);
         }
       }
       UNROLL for (int r = 0; r < Rows; r++) {

@@ -118,6 +118,16 @@ INLINE vf load(const f16* from) {
 }
 #endif
 
+// sum += a * b, in the sum's own register: left to itself, GCC shuffles a full tile's accumulators about.
+INLINE vf accumulate(vf sum, vf a, vf b) {
+#if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
 // A 32-bit lane holds two neighbouring bfloat16 values, and one operation widens either.
 template <int Half> INLINE vf widen(vu pairs) { return vf(Half ? pairs & 0xFFFF0000u : pairs << 16); }
 

@@ -52,7 +52,7 @@ INLINE void add_input(const float* x, const W* pair, size_t gap, vf (&sums)[Rows
   UNROLL for (int v = 0; v < Vectors; v++) w[v] = column<Half, Stride>(pair + v / 2 * gap, v % 2);
   UNROLL for (int r = 0; r < Rows; r++) {
     const vf value = splat(x[r * kChunk<float> + Half]);
-    UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = fma(value, w[v], sums[r][v]);
+    UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = accumulate(sums[r][v], value, w[v]);
   }
 }
 
