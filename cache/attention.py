@@ -19,9 +19,17 @@ class AttentionTable(Table):
         self.blocks: list[int] = []
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        return next((i for i in range(limit) if self._cached(hashes[i]) is None), limit)
+        # A hit needs every block of its window, so a missing block rules out each boundary whose window holds it.
+        hit = limit
+        while True:
+            window = range(self._kind.oldest_block(hit * BLOCK_TOKENS), hit)
+            missing = next((i for i in window if self._cached(hashes[i]) is None), None)
+            if missing is None:
+                return hit
+            hit = missing
 
     def resume(self, hashes: list[bytes], blocks: int) -> None:
+        self.first = self._kind.oldest_block(blocks * BLOCK_TOKENS)
         self.blocks = [self._share_cached(digest) for digest in hashes[self.first : blocks]]
         self._published = blocks
 
@@ -38,6 +46,11 @@ class AttentionTable(Table):
         for index in range(self._published, computed // BLOCK_TOKENS):
             self._pool.index.publish((self._group, hashes[index]), self.blocks[index - self.first])
         self._published = computed // BLOCK_TOKENS
+        while self.first + len(self.blocks) > blocks_for(computed):  # held rejected drafts alone
+            self._pool.release(self.blocks.pop())
+        while self.first < self._kind.oldest_block(computed):
+            self._pool.release(self.blocks.pop(0))
+            self.first += 1
 
     def held(self) -> Iterator[tuple[int, int]]:
         return enumerate(self.blocks, self.first)

@@ -29,20 +29,52 @@ class LayerKind(Protocol):
 
 @dataclass(frozen=True)
 class AttentionKind:
-    """Keys and values of every token."""
+    """Keys and values of every token, or of the last `window`."""
 
     token_bytes: int
+    window: int | None = None
 
     @property
     def name(self) -> str:
-        return "full attention"
+        return "full attention" if self.window is None else f"sliding attention over {self.window} tokens"
 
     @property
     def layer_bytes(self) -> int:
         return BLOCK_TOKENS * self.token_bytes
 
     def peak_blocks(self, tokens: int, step_tokens: int) -> int:
-        return blocks_for(tokens)
+        if self.window is None:
+            return blocks_for(tokens)
+        # What a step reads and writes may begin at a block's last position.
+        return blocks_for(min(tokens, BLOCK_TOKENS - 1 + self.window - 1 + step_tokens))
+
+    def oldest_block(self, position: int) -> int:
+        """The first block that the token at this position reads."""
+        return 0 if self.window is None else max(0, position - self.window + 1) // BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class RollingKind:
+    """The last few raw inputs: the `history` that the layer reads, and room to take back `rollback` drafts."""
+
+    row_bytes: int
+    history: int
+    rollback: int
+
+    @property
+    def width(self) -> int:
+        return max(1, self.history + self.rollback)
+
+    @property
+    def name(self) -> str:
+        return f"rolling window of {self.width} tokens"
+
+    @property
+    def layer_bytes(self) -> int:
+        return self.width * self.row_bytes
+
+    def peak_blocks(self, tokens: int, step_tokens: int) -> int:
+        return 1
 
 
 @dataclass(frozen=True)
@@ -65,9 +97,9 @@ class CacheLayout:
     block_bytes: int
     step_tokens: int  # the widest window that a sequence gets in one step
 
-    def place(self, layer: int) -> LayerPlace:
+    def layer(self, layer: int) -> tuple[LayerKind, LayerPlace]:
         index, group = next((i, group) for i, group in enumerate(self.groups) if layer in group.layers)
-        return LayerPlace(index, group.layers.index(layer) * _aligned(group.kind))
+        return group.kind, LayerPlace(index, group.layers.index(layer) * _aligned(group.kind))
 
     def peak_blocks(self, tokens: int) -> int:
         """The most blocks that one sequence of this length holds at a time, in all groups."""

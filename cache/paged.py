@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cache.attention import AttentionTable
-from cache.layout import BLOCK_TOKENS, AttentionKind, CacheLayout
+from cache.layout import BLOCK_TOKENS, AttentionKind, CacheLayout, RollingKind
 from cache.pool import BlockPool
 from cache.prefix import extend_hashes
+from cache.rolling import RollingTable
 from cache.table import Copy, Table
 
-_MANAGERS: dict[type, Callable[[BlockPool, int, Any], Table]] = {AttentionKind: AttentionTable}
+_MANAGERS: dict[type, Callable[[BlockPool, int, Any], Table]] = {
+    AttentionKind: AttentionTable,
+    RollingKind: RollingTable,
+}
 
 
 @dataclass(slots=True)
@@ -19,6 +23,7 @@ class Holding:
 
     tables: list[Table] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
+    junction: int = 0  # where it parts from an earlier sequence, and so where a later one is likely to resume
 
     def blocks(self) -> list[int]:
         """Tails before heads, which is the order to evict them in."""
@@ -34,7 +39,8 @@ class PagedCache:
         """Takes hold of the longest cached prefix within `tokens[:reusable]`, and returns its length."""
         extend_hashes(holding.hashes, tokens, reusable)
         holding.tables = [_MANAGERS[type(g.kind)](self.pool, i, g.kind) for i, g in enumerate(self.layout.groups)]
-        hit = reusable // BLOCK_TOKENS
+        hit = max(table.longest_hit(holding.hashes, reusable // BLOCK_TOKENS) for table in holding.tables)
+        holding.junction = hit * BLOCK_TOKENS
         # A group that can resume at one boundary need not be able to at an earlier one, so ask until all agree.
         while (agreed := min(table.longest_hit(holding.hashes, hit) for table in holding.tables)) < hit:
             hit = agreed
@@ -54,6 +60,10 @@ class PagedCache:
         for table in holding.tables:
             table.extend(start, end, copies)
         return True
+
+    def use_spare_blocks(self, holding: Holding, copies: list[Copy]) -> None:
+        for table in holding.tables:
+            table.use_spare_blocks(holding.junction, copies)
 
     def commit(self, holding: Holding, tokens: list[int], computed: int) -> None:
         extend_hashes(holding.hashes, tokens, computed)

@@ -10,6 +10,10 @@ from cache.pool import BlockPool
 Copy = tuple[int, int]  # source and target block, to be copied in order before the step runs
 
 
+class RefusalError(Exception):
+    """A table cannot serve the window that it was asked for. The text gives the figures."""
+
+
 class Table(ABC):
     def __init__(self, pool: BlockPool, group: int) -> None:
         self._pool = pool
@@ -25,11 +29,14 @@ class Table(ABC):
 
     @abstractmethod
     def needed(self, start: int, end: int) -> int:
-        """How many blocks `extend` cannot do without."""
+        """How many blocks `extend` cannot do without. Changes nothing, and may raise RefusalError."""
 
     @abstractmethod
     def extend(self, start: int, end: int, copies: list[Copy]) -> None:
         """Makes positions `start` to `end` writable. The needed blocks have been reserved."""
+
+    def use_spare_blocks(self, junction: int, copies: list[Copy]) -> None:  # noqa: B027
+        """Takes blocks that only help later requests, once the step has all that it needs."""
 
     @abstractmethod
     def commit(self, hashes: list[bytes], computed: int) -> None:

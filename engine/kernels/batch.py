@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from cache.attention import AttentionTable
+from cache.rolling import RollingTable
 from cache.storage import SlabStorage
 from cache.table import Table
 
@@ -35,6 +36,7 @@ class Batch:
         self.tokens = _int32([token for span in spans for token in span.tokens])
         self.positions = _int32([p for span in spans for p in range(span.start, span.start + len(span.tokens))])
         self._pages: dict[int, Pages] = {}
+        self._rolls: dict[int, torch.Tensor] = {}
 
     def pages(self, group: int) -> Pages:
         if group not in self._pages:
@@ -47,6 +49,18 @@ class Batch:
                 blocks += table.blocks
             self._pages[group] = Pages(_int32(spans).view(-1, 4), _int32(blocks))
         return self._pages[group]
+
+    def rolls(self, group: int) -> torch.Tensor:
+        """int32 [spans, 8]: first row, width, start, block, tokens, base, a snapshot's block (or -1) and position."""
+        if group not in self._rolls:
+            rolls: list[int] = []
+            for span, row in zip(self.spans, self.first_rows, strict=False):
+                table = span.tables[group]
+                assert isinstance(table, RollingTable) and table.block is not None
+                rolls += (row, len(span.tokens), span.start, table.block, *table.promise_at(span.start))
+                rolls += table.snapshot or (-1, 0)
+            self._rolls[group] = _int32(rolls).view(-1, 8)
+        return self._rolls[group]
 
 
 def _int32(values: list[int]) -> torch.Tensor:

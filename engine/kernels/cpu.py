@@ -6,12 +6,16 @@ from cache.storage import allocate
 from engine.kernels import _native
 from engine.kernels.batch import Batch
 from engine.kernels.gather import gather_attention
-from engine.kernels.interface import Activation, AttentionLayer, Draw, Norm
+from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Norm
 from engine.messages import Logprob
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _GATES = {None: 0, "silu": 1, "gelu_tanh": 2}
 _ARENA_BYTES = 256 << 20
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _norm(norm: Norm | None) -> tuple[int, float]:
@@ -45,8 +49,9 @@ class CpuLinear:
         self._device = device
         self._inputs, self._outputs = weight.shape[1], weight.shape[0] // (2 if gate else 1)
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
-        bias_address = 0 if self._bias is None else self._bias.data_ptr()
-        self._matrix = _native.Matrix(bias_address, _DTYPES[weight.dtype], _GATES[gate], self._inputs, self._outputs)
+        self._matrix = _native.Matrix(
+            _address(self._bias), _DTYPES[weight.dtype], _GATES[gate], self._inputs, self._outputs
+        )
         self._packed = arena.take(device.packed_bytes(self._matrix))
         device.pack(self._matrix, weight.data_ptr(), self._packed.data_ptr())
 
@@ -56,9 +61,9 @@ class CpuLinear:
         self._device.linear(self._matrix, x.data_ptr(), rows, _norm(norm), out.data_ptr(), add_to is not None)
         return out
 
-    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+    def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
         out = torch.empty(len(tokens), self._inputs)
-        self._device.embed(self._matrix, tokens.data_ptr(), len(tokens), out.data_ptr())
+        self._device.embed(self._matrix, tokens.data_ptr(), len(tokens), scale, out.data_ptr())
         return out
 
 
@@ -78,9 +83,9 @@ class CpuBackend:
     ) -> CpuLinear:
         return CpuLinear(self._device, self._arena, weight, bias, gate)
 
-    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
-        out = torch.empty_like(x)
-        self._device.norm(x.data_ptr(), x.shape[0], x.shape[1], _norm(norm), out.data_ptr())
+    def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        out = torch.empty_like(x) if add_to is None else add_to
+        self._device.norm(x.data_ptr(), x.shape[0], x.shape[1], _norm(norm), out.data_ptr(), add_to is not None)
         return out
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
@@ -102,6 +107,15 @@ class CpuBackend:
         out = torch.empty(qkv.shape[0], layer.heads * layer.head_size)
         workspace = self.workspace.data_ptr(), self.workspace.numel()
         self._device.attention(self._layer(layer), _pages(layer, batch), qkv.data_ptr(), out.data_ptr(), *workspace)
+        return out
+
+    def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
+        taps, channels = layer.weight.shape
+        conv = _native.Conv(layer.weight.data_ptr(), _address(layer.bias), taps, channels, layer.kind.width)
+        rolls, addresses = batch.rolls(layer.place.group).data_ptr(), batch.storage.addresses.data_ptr()
+        windows = _native.Windows(rolls, len(batch.spans), addresses, layer.place.offset)
+        out = torch.empty(bcx.shape[0], channels)
+        self._device.short_conv(conv, windows, bcx.data_ptr(), out.data_ptr())
         return out
 
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import torch
 
-from cache.layout import LayerPlace
+from cache.layout import LayerPlace, RollingKind
 from engine.kernels.batch import Batch
 from engine.messages import Logprob
 
@@ -34,6 +34,14 @@ class AttentionLayer:
     key_norm: Norm | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class ConvLayer:
+    weight: torch.Tensor  # float32 [taps, channels]; the last tap is the token's own
+    bias: torch.Tensor | None
+    kind: RollingKind
+    place: LayerPlace
+
+
 class Draw(NamedTuple):
     """How to choose a token from one row of logits."""
 
@@ -51,7 +59,7 @@ class Linear(Protocol):
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
         """Multiplies the rows, normalized first if asked. With `add_to`, adds the result to it in place."""
 
-    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+    def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
         """Rows of the matrix, so that a tied head and its embeddings are stored once."""
 
 
@@ -62,7 +70,7 @@ class Backend(Protocol):
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None = None, gate: Activation | None = None) -> Linear:
         """Packs `weight` [outputs, inputs]. With `gate`, the result is gate(first half) times the second half."""
 
-    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor: ...
+    def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor: ...
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
         """RoPE's [rows, 2 * frequencies] table: cosines, then sines."""
@@ -74,6 +82,9 @@ class Backend(Protocol):
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
         """Causal attention of the queries in `qkv` over the cache: [rows, heads * head_size]."""
+
+    def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
+        """C * conv(B * x) for rows of [B, C, x]. Reads its history from the rolling window, and advances that."""
 
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
         """One token below `vocabulary` for each draw, or -1 where the row has NaN or allows no token."""

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from engine.kernels.batch import Batch
 from engine.kernels.gather import gather_attention, store
-from engine.kernels.interface import Activation, AttentionLayer, Draw, Norm
+from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Norm
 from engine.messages import Logprob
 
 _WIDEN_ELEMENTS = 1 << 20  # 16-bit weights become float32 a piece at a time
@@ -36,8 +36,8 @@ class ReferenceLinear:
             y = (functional.silu(gate) if self.gate == "silu" else functional.gelu(gate, approximate="tanh")) * up
         return y if add_to is None else add_to.add_(y)
 
-    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.weight[tokens].float()
+    def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+        return self.weight[tokens].float() * scale
 
 
 class ReferenceBackend:
@@ -51,8 +51,8 @@ class ReferenceBackend:
     ) -> ReferenceLinear:
         return ReferenceLinear(weight, bias, gate)
 
-    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
-        return _rms_norm(x, norm)
+    def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        return _rms_norm(x, norm) if add_to is None else add_to.add_(_rms_norm(x, norm))
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
         angles = positions[:, None].float() * frequencies
@@ -76,6 +76,23 @@ class ReferenceBackend:
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
         self.launches["gather"] += 1
         return gather_attention(qkv, layer, batch)
+
+    def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
+        def window(block: int) -> torch.Tensor:
+            data = batch.storage.blocks[block].narrow(0, layer.place.offset, layer.kind.layer_bytes)
+            return data.view(torch.float32).view(layer.kind.width, -1)
+
+        (b, c, x), history, slots = bcx.chunk(3, dim=1), layer.kind.history, layer.kind.width
+        outputs = []
+        for row, width, start, block, tokens, base, snapshot, boundary in batch.rolls(layer.place.group).tolist():
+            kept = window(block)[slots - (tokens - base) : slots - (tokens - start)]
+            run = torch.cat([kept, (b * x)[row : row + width]])  # from position `base`
+            padded = functional.pad(run, (0, 0, history, 0))  # zeros stand before position 0
+            outputs.append((padded[start - base :].unfold(0, history + 1, 1) * layer.weight.T).sum(-1))
+            window(block)[-len(run) :] = run[-slots:]
+            if snapshot >= 0 and start < boundary <= start + width:
+                window(snapshot)[slots - history :] = padded[boundary - base : boundary - base + history]
+        return c * (torch.cat(outputs) + (0 if layer.bias is None else layer.bias))
 
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
         return [_draw(logits[draw.row, :vocabulary], draw) for draw in draws]

@@ -12,7 +12,7 @@ NARROW, WIDE = AttentionKind(token_bytes=128), AttentionKind(token_bytes=256)
 def test_like_layers_share_one_block_without_padding():
     layout = lay_out([NARROW] * 3, context=1000, step_tokens=64)
     assert (layout.block_bytes, layout.least_blocks, layout.padding_share(1000)) == (12_288, 1, 0)
-    assert [layout.place(i) for i in range(3)] == [LayerPlace(0, 0), LayerPlace(0, 4096), LayerPlace(0, 8192)]
+    assert [layout.layer(i)[1] for i in range(3)] == [LayerPlace(0, 0), LayerPlace(0, 4096), LayerPlace(0, 8192)]
 
 
 def test_unlike_layers_are_split_into_groups_of_equal_bytes():
@@ -43,7 +43,7 @@ def test_every_layer_has_its_own_aligned_place_inside_a_block(kinds):
     layout = lay_out(kinds, context=1000, step_tokens=64)
     assert sorted(layer for group in layout.groups for layer in group.layers) == list(range(len(kinds)))
     for index, group in enumerate(layout.groups):
-        places = [layout.place(layer) for layer in group.layers]
+        places = [layout.layer(layer)[1] for layer in group.layers]
         assert all(kinds[layer] == group.kind for layer in group.layers)
         assert all(place.group == index and place.offset % 64 == 0 for place in places)
         edges = [*sorted(place.offset for place in places), layout.block_bytes]

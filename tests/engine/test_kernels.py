@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from cache.attention import AttentionTable
-from cache.layout import AttentionKind, LayerPlace
+from cache.layout import AttentionKind, LayerPlace, RollingKind
 from cache.pool import BlockPool
+from cache.rolling import RollingTable
 from cache.storage import SlabStorage
 from engine.kernels import _native
 from engine.kernels.batch import Batch, Span
 from engine.kernels.cpu import CpuBackend
-from engine.kernels.interface import AttentionLayer, Draw, Norm
+from engine.kernels.interface import AttentionLayer, ConvLayer, Draw, Norm
 from engine.kernels.reference import ReferenceBackend
 from engine.kernels.workspace import reserve_bytes
 
@@ -62,13 +63,14 @@ def test_a_batch_of_several_bands_gives_each_row_its_own_result(cpu):
 def test_embeddings_come_back_exactly_from_the_packed_matrix(cpu, dtype):
     weight = (torch.randn(77, 35) * torch.logspace(-7, 3, 35)).to(dtype)
     tokens = torch.randperm(77).int()
-    assert torch.equal(cpu.linear(weight).embed(tokens), weight[tokens].float())
+    assert torch.equal(cpu.linear(weight).embed(tokens, 1.5), weight[tokens].float() * 1.5)
 
 
 @pytest.mark.parametrize("size", [1, 15, 64, 131])
 def test_norm_matches_the_reference(cpu, size):
     x, norm = torch.randn(9, size) * 30, Norm(torch.randn(size), 1e-6)
     close(cpu.norm(x, norm), reference.norm(x, norm))
+    close(cpu.norm(x, norm, x.clone()), reference.norm(x, norm, x.clone()))
 
 
 def test_rotation_matches_the_reference_at_far_positions(cpu):
@@ -194,3 +196,50 @@ def test_logprobs_match_the_reference_with_ties_in_token_order(cpu):
         assert ours.value == pytest.approx(theirs.value, abs=1e-5)
         assert list(dict(ours.top)) == list(dict(theirs.top))
         assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-5)
+
+
+def convolve(backend, layer, sequences, seed):
+    """Runs the sequences in random windows that end in rejected drafts. All padding is NaN before each step."""
+    storage, rng = SlabStorage(layer.place.offset + layer.kind.layer_bytes, lambda *_: True), random.Random(seed)
+    pool, outputs = BlockPool(None, 2, storage), [[] for _ in sequences]
+    tables, done = [RollingTable(pool, 0, layer.kind) for _ in sequences], [0] * len(sequences)
+    hashes = [[bytes([i, block]) for block in range(9)] for i in range(len(sequences))]
+    while rows := [i for i, x in enumerate(sequences) if done[i] < len(x)]:
+        rows, copies = rng.sample(rows, rng.randint(1, len(rows))), []
+        inputs = [sequences[i][done[i] : done[i] + rng.choice([1, 1, 2, 9, 40])] for i in rows]
+        drafted = [torch.cat([x, torch.randn(rng.randint(0, layer.kind.rollback), x.shape[1])]) for x in inputs]
+        for i, x in zip(rows, drafted, strict=True):
+            table = tables[i]
+            pool.reserve(table.needed(done[i], done[i] + len(x)))
+            table.extend(done[i], done[i] + len(x), copies)
+            padding = layer.kind.width - (table.promise.tokens - table.promise.base)
+            storage.blocks[table.block][: layer.place.offset + padding * layer.kind.row_bytes] = 0xFF
+            table.use_spare_blocks(0, copies)
+        for source, target in copies:
+            storage.copy(source, target)
+        batch = Batch([Span([0] * len(x), done[i], [tables[i]]) for i, x in zip(rows, drafted, strict=True)], storage)
+        results = backend.short_conv(torch.cat(drafted), layer, batch).split([len(x) for x in drafted])
+        for i, x, result in zip(rows, inputs, results, strict=True):
+            outputs[i] += result[: len(x)]
+            done[i] += len(x)
+            tables[i].commit(hashes[i], done[i])
+            if (hit := done[i] // 32) and pool.index.find((0, hashes[i][hit - 1])) is not None and rng.random() < 0.3:
+                pool.release(tables[i].block)  # as if preempted, and resumed from its snapshot
+                tables[i].resume(hashes[i], hit)
+                done[i], outputs[i] = hit * 32, outputs[i][: hit * 32]
+    return torch.stack([row for output in outputs for row in output])
+
+
+@pytest.mark.parametrize(("taps", "channels", "biased"), [(3, 64, False), (4, 37, True), (1, 5, True)])
+def test_short_conv_never_reads_padding_and_rolls_back_exactly(cpu, taps, channels, biased):
+    weight, bias = torch.randn(taps, channels), torch.randn(channels) if biased else None
+    layer = ConvLayer(weight, bias, RollingKind(4 * channels, taps - 1, 8), LayerPlace(0, 64))
+    sequences = [torch.randn(length, 3 * channels) for length in (1, 9, 75, 140)]
+    expected = []
+    for b, c, x in (sequence.chunk(3, dim=1) for sequence in sequences):
+        mixed = torch.nn.functional.conv1d((b * x).T, weight.T[:, None], bias, padding=taps - 1, groups=channels)
+        expected.append(c * mixed.T[: len(c)])
+    ours = convolve(cpu, layer, sequences, seed=0)
+    close(ours, torch.cat(expected))
+    close(convolve(reference, layer, sequences, seed=1), ours)
+    assert torch.equal(convolve(cpu, layer, sequences, seed=2), ours)

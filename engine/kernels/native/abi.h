@@ -52,6 +52,25 @@ struct Attention {
   Norm query_norm, key_norm;
 };
 
+// One span's rolling window, as it is before the step.
+struct Roll {
+  int32_t row, width, start, block, tokens, base;
+  int32_t snapshot, snapshot_end;  // a block, or -1 for none
+};
+
+// One layer's view of the rolling windows for one batch.
+struct Windows {
+  const Roll* rolls;
+  int count;
+  const int64_t* addresses;
+  int64_t offset;
+};
+
+struct Conv {
+  const float *weight, *bias;  // [taps][channels]; null for no bias
+  int taps, channels, width;
+};
+
 struct Workspace {
   float* data;
   size_t floats;
@@ -82,10 +101,11 @@ struct Kernels {
   size_t (*packed_bytes)(const Matrix&);
   void (*pack)(const Matrix&, const void* source, Team&);
   void (*linear)(const Matrix&, const float* x, int rows, Norm, float* out, bool add, Team&);
-  void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* out, Team&);
-  void (*norm)(const float* x, int rows, int size, Norm, float* out, Team&);
+  void (*embed)(const Matrix&, const int32_t* tokens, int rows, float scale, float* out, Team&);
+  void (*norm)(const float* x, int rows, int size, Norm, float* out, bool add, Team&);
   void (*rope_and_store)(const Attention&, const Pages&, float* qkv, const float* rotation, int dims, Team&);
   void (*attention)(const Attention&, const Pages&, const float* qkv, float* out, Workspace, Team&);
+  void (*short_conv)(const Conv&, const Windows&, const float* bcx, float* out, Team&);
   void (*sample)(Logits, const Draw*, int count, int* tokens, Team&);
   void (*logprobs)(Logits, const Score*, int count, Team&);
 };

@@ -24,7 +24,7 @@ template <class W> class PagedAttention {
       : a_(a), pages_(pages), qkv_(qkv), out_(out), team_(team), group_(a.heads / a.kv_heads),
         job_tokens_(most(1, kJobRows / group_)), padded_(round_up(a.head_size, kChunk<float>)) {
     static thread_local Scratch<float> totals, queries;
-    totals_ = totals.get(size_t(2) * row_count(pages) * a.heads);
+    totals_ = totals.get(size_t(2) * row_count(pages.spans, pages.span_count) * a.heads);
     queries_ = queries.get(size_t(team.size) * job_tokens_ * group_ * padded_);
   }
 

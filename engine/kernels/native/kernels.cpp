@@ -1,5 +1,6 @@
 // All the kernels. The build compiles this file once for each instruction set, named by OCTAVO_ISA.
 #include "attention.h"
+#include "conv.h"
 #include "linear.h"
 #include "sample.h"
 
@@ -9,6 +10,6 @@
 namespace octavo::OCTAVO_ISA {
 
 extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, pack, linear, embed, norm, rope_and_store, attention,
-                                sample, logprobs};
+                                short_conv, sample, logprobs};
 
 }  // namespace octavo::OCTAVO_ISA

@@ -88,6 +88,12 @@ NB_MODULE(_native, m) {
   nb::class_<Pages>(m, "Pages").def("__init__", [](Pages* self, Address spans, int count, Address blocks, Address addresses, int64_t offset) {
     *self = {at<Span>(spans), count, at<int32_t>(blocks), at<int64_t>(addresses), offset};
   });
+  nb::class_<Conv>(m, "Conv").def("__init__", [](Conv* self, Address weight, Address bias, int taps, int channels, int width) {
+    *self = {at(weight), at(bias), taps, channels, width};
+  });
+  nb::class_<Windows>(m, "Windows").def("__init__", [](Windows* self, Address rolls, int count, Address addresses, int64_t offset) {
+    *self = {at<Roll>(rolls), count, at<int64_t>(addresses), offset};
+  });
 
   nb::class_<Device>(m, "Device")
       .def(nb::init<size_t, int>())
@@ -99,17 +105,20 @@ NB_MODULE(_native, m) {
       .def("linear", [](Device& d, const Matrix& matrix, Address x, int rows, NormAt norm, Address out, bool add) {
         d.kernels->linear(matrix, at(x), rows, to_norm(norm), at(out), add, d.team);
       })
-      .def("embed", [](Device& d, const Matrix& matrix, Address tokens, int rows, Address out) {
-        d.kernels->embed(matrix, at<int32_t>(tokens), rows, at(out), d.team);
+      .def("embed", [](Device& d, const Matrix& matrix, Address tokens, int rows, float scale, Address out) {
+        d.kernels->embed(matrix, at<int32_t>(tokens), rows, scale, at(out), d.team);
       })
-      .def("norm", [](Device& d, Address x, int rows, int size, NormAt norm, Address out) {
-        d.kernels->norm(at(x), rows, size, to_norm(norm), at(out), d.team);
+      .def("norm", [](Device& d, Address x, int rows, int size, NormAt norm, Address out, bool add) {
+        d.kernels->norm(at(x), rows, size, to_norm(norm), at(out), add, d.team);
       })
       .def("rope_and_store", [](Device& d, const Attention& layer, const Pages& pages, Address qkv, Address rotation, int dims) {
         d.kernels->rope_and_store(layer, pages, at(qkv), at(rotation), dims, d.team);
       })
       .def("attention", [](Device& d, const Attention& layer, const Pages& pages, Address qkv, Address out, Address workspace, size_t floats) {
         d.kernels->attention(layer, pages, at(qkv), at(out), {at(workspace), floats}, d.team);
+      })
+      .def("short_conv", [](Device& d, const Conv& layer, const Windows& windows, Address bcx, Address out) {
+        d.kernels->short_conv(layer, windows, at(bcx), at(out), d.team);
       })
       .def("sample", sample)
       .def("logprobs", logprobs);

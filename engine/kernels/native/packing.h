@@ -37,13 +37,13 @@ void pack(const Matrix& m, const void* source, Team& team) {
   });
 }
 
-void embed(const Matrix& m, const int32_t* tokens, int rows, float* out, Team& team) {
+void embed(const Matrix& m, const int32_t* tokens, int rows, float scale, float* out, Team& team) {
   with_type(m.dtype, [&](auto type) {
     using W = decltype(type);
     for_rows(rows, team, [&](size_t row) {
       const W* panel = static_cast<const W*>(m.data) + tokens[row] / kPanel * panel_size(m);
       for (int i = 0; i < m.inputs; i++) {
-        out[row * m.inputs + i] = to_float(panel[place_in_panel<W>(i, tokens[row] % kPanel)]);
+        out[row * m.inputs + i] = to_float(panel[place_in_panel<W>(i, tokens[row] % kPanel)]) * scale;
       }
     });
   });

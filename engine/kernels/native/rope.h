@@ -36,30 +36,16 @@ template <class W> INLINE void store_head(const Attention& a, const float* key, 
   for (int i = 0; i < size; i += kPack<W>) memcpy(keys + i * kBlockTokens, narrow + i, kPack<W> * sizeof(W));
 }
 
-INLINE const Span& span_of(const Pages& pages, int row) {
-  int low = 0, high = pages.span_count - 1;
-  while (low < high) {
-    const int middle = (low + high + 1) / 2;
-    pages.spans[middle].row <= row ? low = middle : high = middle - 1;
-  }
-  return pages.spans[low];
-}
-
-INLINE int row_count(const Pages& pages) {
-  const Span& last = pages.spans[pages.span_count - 1];
-  return last.row + last.width;
-}
-
 void rope_and_store(const Attention& a, const Pages& pages, float* qkv, const float* rotation, int dims, Team& team) {
   const int size = a.head_size;
-  for_rows(row_count(pages), team, [&](size_t row) {
+  for_rows(row_count(pages.spans, pages.span_count), team, [&](size_t row) {
     float* const heads = qkv + row * (a.heads + 2 * a.kv_heads) * size;
     for (int h = 0; h < a.heads + a.kv_heads; h++) {
       const Norm norm = h < a.heads ? a.query_norm : a.key_norm;
       if (norm.weight) normalize(heads + h * size, size, norm, heads + h * size);
       if (rotation) rotate(heads + h * size, rotation + row * dims, dims / 2);
     }
-    const Span& span = span_of(pages, row);
+    const Span& span = span_of(pages.spans, pages.span_count, row);
     const int position = span.start + row - span.row;
     with_type(a.dtype, [&](auto type) {
       for (int h = 0; h < a.kv_heads; h++) {

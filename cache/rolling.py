@@ -1,0 +1,98 @@
+"""Manages the rolling window: a short run of a layer's raw inputs, at one fixed width and anchored at its end.
+
+Slot `width - 1` holds position `tokens - 1`. Slots before `base` are padding, and are never read. A rollback moves
+nothing: the next step resumes at an earlier position, and writes the window anew.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cache.layout import BLOCK_TOKENS, RollingKind
+from cache.pool import BlockPool
+from cache.table import Copy, RefusalError, Table
+
+
+class Promise(NamedTuple):
+    """The window holds the positions from `base` up to `tokens`. That may be fewer than its width."""
+
+    tokens: int = 0
+    base: int = 0
+
+    def check(self, kind: RollingKind, position: int) -> None:
+        if self.base < self.tokens - kind.width:
+            raise RefusalError(
+                f"it promises a run of {self.tokens - self.base} tokens (tokens {self.tokens}, base {self.base}), "
+                f"but the rolling window is {kind.width} wide"
+            )
+        oldest = max(0, position - kind.history)
+        if oldest < self.base or position > self.tokens:
+            raise RefusalError(
+                f"resuming at position {position} needs history from {oldest}, "
+                f"but the rolling window holds base {self.base} up to tokens {self.tokens}"
+            )
+
+    def after(self, end: int, kind: RollingKind) -> "Promise":
+        return Promise(end, max(self.base, end - kind.width))
+
+
+class Snapshot(NamedTuple):
+    """A block in which a step leaves the history that resuming at `position` needs."""
+
+    block: int
+    position: int
+
+
+class RollingTable(Table):
+    def __init__(self, pool: BlockPool, group: int, kind: RollingKind) -> None:
+        super().__init__(pool, group)
+        self._kind = kind
+        self._start = self._end = 0  # of the step's window
+        self.promise = Promise()
+        self.block: int | None = None
+        self.snapshot: Snapshot | None = None
+
+    def promise_at(self, position: int) -> Promise:
+        """What the window holds once this step has come to `position`: a draft model writes it token by token."""
+        return self.promise if position == self._start else self.promise.after(position, self._kind)
+
+    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+        return next((i for i in range(limit, 0, -1) if self._cached(hashes[i - 1]) is not None), 0)
+
+    def resume(self, hashes: list[bytes], blocks: int) -> None:
+        self.block = self._share_cached(hashes[blocks - 1])
+        self.promise = Promise(blocks * BLOCK_TOKENS, max(0, blocks * BLOCK_TOKENS - self._kind.history))
+
+    def needed(self, start: int, end: int) -> int:
+        self.promise.check(self._kind, start)
+        return self.block is None or self._pool.holders(self.block) > 1
+
+    def extend(self, start: int, end: int, copies: list[Copy]) -> None:
+        self._start, self._end = start, end
+        if self.block is None:
+            self.block = self._pool.take()
+        elif self._pool.holders(self.block) > 1:
+            self.block = self._private_copy(self.block, copies)
+
+    def use_spare_blocks(self, junction: int, copies: list[Copy]) -> None:
+        assert self.block is not None
+        if self.block in self._pool.index:  # the snapshot that we resumed from, and are about to overwrite
+            if self._pool.reserve(1):
+                self.block = self._private_copy(self.block, copies)
+            else:
+                self._pool.index.withdraw(self.block)
+        position = junction if self._start < junction <= self._end else self._end - self._end % BLOCK_TOKENS
+        if position > self._start and self._pool.reserve(1):
+            self.snapshot = Snapshot(self._pool.take(), position)
+
+    def commit(self, hashes: list[bytes], computed: int) -> None:
+        self.promise = self.promise.after(self._end, self._kind)
+        if self.snapshot is not None:
+            (block, position), self.snapshot = self.snapshot, None
+            if position <= computed:
+                self._pool.index.publish((self._group, hashes[position // BLOCK_TOKENS - 1]), block)
+            self._pool.release(block)
+
+    def held(self) -> Iterator[tuple[int, int]]:
+        for block in (self.block, None if self.snapshot is None else self.snapshot.block):
+            if block is not None:
+                yield self.promise.tokens // BLOCK_TOKENS, block
