@@ -64,7 +64,16 @@ class Settings(BaseSettings):
     attention: Literal["fused", "gather"] = _setting(
         "fused", "`fused` reads cache blocks in place; `gather` copies them first, and is slower."
     )
-    speculative: Literal["off"] = _setting("off", "Speculative decoding.")
+    speculative: Annotated[str, BeforeValidator(values.speculative)] = _setting(
+        "ngram",
+        "Where draft tokens come from: the sequence's own text, nowhere, or a smaller model. Replies stay the same.",
+        "ngram, off, or a draft model's hub name or folder",
+    )
+    speculative_tokens: Literal["auto"] | Annotated[int, Field(ge=1, le=16)] = _setting(
+        "auto",
+        "Draft tokens for each step; `auto` adapts to each sequence's acceptance and to the batch.",
+        "auto, or an integer from 1 to 16",
+    )
 
     max_model_len: int | None = _count(
         None, "The most tokens in a prompt and its reply together. Unset: the model's context."

@@ -46,6 +46,10 @@ def device(value: object) -> object:
     return value
 
 
+def speculative(value: object) -> object:
+    return value.lower() if isinstance(value, str) and value.lower() in ("ngram", "off") else value
+
+
 def sampling_defaults(value: object) -> dict[str, Any]:
     try:
         parsed = json.loads(value) if isinstance(value, str) else value

@@ -13,26 +13,35 @@ from config.machine import default_threads, free_memory
 from config.settings import Settings
 from engine.kernels.choice import choose_backend
 from engine.messages import Start, Stats, Step
+from engine.models.interface import Model
 from engine.models.loading import load_model
+from engine.models.spec import ModelSpec
 from engine.planning import log_plan, plan_memory
 from engine.runner import Runner
-from engine.scheduler import Scheduler
+from engine.sampler import Sampler
+from engine.scheduler import Drafter, Scheduler
 from engine.sequence import Result
+from engine.speculation.draft_model import ModelDrafter
+from engine.speculation.ngram import NgramDrafter
+from engine.speculation.pace import most_drafts
 
 
 class Engine:
     def __init__(self, settings: Settings, start: Start) -> None:
-        spec, threads = start.spec, settings.threads or default_threads()
+        threads, draft = settings.threads or default_threads(), start.draft
         torch.set_num_threads(threads)
-        self.plan = plan = plan_memory(settings, spec, threads, free_memory())
+        self.plan = plan = plan_memory(settings, start.spec, threads, free_memory(), draft.spec if draft else None)
         self.backend = choose_backend(settings, threads, plan.reserve_bytes)
-        layers = [(kind, plan.layout.place(i)) for i, kind in enumerate(spec.layer_kinds(plan.dtype))]
-        model = load_model(spec, Path(start.folder), plan.dtype, plan.max_model_len, layers, self.backend)
         self.storage = SlabStorage(plan.layout.block_bytes, self._may_grow)
         self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
+        model = self._load(settings, start.spec, start.folder, first_layer=0)
+        drafter = self._drafter(settings, start)
         cache = PagedCache(plan.layout, self.pool)
-        self.scheduler = Scheduler(cache, settings.max_num_seqs, settings.max_num_batched_tokens)
-        self._runner = Runner(model, self.backend, self.storage, min(spec.vocab_size, start.tokenizer_size))
+        self.scheduler = Scheduler(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter)
+        vocabulary = min(start.spec.vocab_size, start.tokenizer_size)
+        model_drafter = drafter if isinstance(drafter, ModelDrafter) else None
+        self._runner = Runner(model, self.backend, self.storage, vocabulary, model_drafter)
+        self.pool.reserve(1)  # the first request should not wait for the first slab
         log_plan(plan)
 
     @property
@@ -60,10 +69,25 @@ class Engine:
             cached_blocks=self.pool.cached,
             slabs=self.pool.slabs,
             preemptions=self.scheduler.preemptions,
-            draft_tokens=0,
-            accepted_draft_tokens=0,
+            draft_tokens=self.scheduler.draft_tokens,
+            accepted_draft_tokens=self.scheduler.accepted_draft_tokens,
             attention_launches=dict(self.backend.launches),
         )
+
+    def _load(self, settings: Settings, spec: ModelSpec, folder: str, first_layer: int) -> Model:
+        layers = [self.plan.layout.layer(first_layer + i) for i in range(len(spec.layers))]
+        dtype = spec.resolve_dtype(settings.dtype)
+        return load_model(spec, Path(folder), dtype, self.plan.max_model_len, layers, self.backend)
+
+    def _drafter(self, settings: Settings, start: Start) -> Drafter | None:
+        most, pinned = most_drafts(settings), settings.speculative_tokens != "auto"
+        if start.draft is None:
+            return NgramDrafter(most, pinned) if most else None
+        spec = start.draft.spec
+        model = self._load(settings, spec, start.draft.folder, first_layer=len(start.spec.layers))
+        sampler = Sampler(self.backend, min(spec.vocab_size, start.spec.vocab_size, start.tokenizer_size))
+        cost = spec.weight_bytes(self.plan.dtype) / start.spec.weight_bytes(self.plan.dtype)
+        return ModelDrafter(model, sampler, self.storage, cost, most, pinned)
 
     def _may_grow(self, committed_bytes: int, more_bytes: int) -> bool:
         return self.plan.blocks is not None or self.plan.may_grow(committed_bytes, more_bytes, free_memory())

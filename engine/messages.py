@@ -32,11 +32,17 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None  # the same for the prompt
 
 
+class DraftModel(msgspec.Struct):
+    spec: ModelSpec
+    folder: str
+
+
 class Start(msgspec.Struct, tag=True):
     settings: dict[str, Any]  # Settings.to_wire()
     spec: ModelSpec
     folder: str  # holds the weights
     tokenizer_size: int  # ids from here up are never sampled
+    draft: DraftModel | None = None
 
 
 class Submit(msgspec.Struct, tag=True):

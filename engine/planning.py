@@ -10,14 +10,15 @@ from typing import Any
 import structlog
 
 from cache.budget import Budget, SlabSize, resolve_budget, resolve_slab
-from cache.layout import BLOCK_TOKENS, CacheLayout, lay_out
+from cache.layout import BLOCK_TOKENS, CacheLayout, blocks_for, lay_out
 from config.errors import StartupError
 from config.settings import Settings, accepted, variable
 from config.sizes import format_size
 from engine.kernels.workspace import reserve_bytes
 from engine.models.spec import DType, ModelSpec
+from engine.speculation.pace import most_drafts
 
-EXTRA_LOGIT_ROWS = 64  # beyond one for each sequence, for scoring prompts
+SCORED_ROWS = 64  # of a prompt's logits at a time
 _PROCESS_BYTES = 640 * 2**20  # the interpreters and libraries of both processes
 _HEADROOM_DIVISOR = 20
 _GROWTH_MARGIN_BYTES = 256 * 2**20  # stays free when an unbounded pool grows
@@ -70,8 +71,12 @@ class MemoryPlan:
 
     @property
     def tokens(self) -> int | None:
-        """How many tokens a bounded pool holds in all layers."""
-        return None if self.blocks is None else self.blocks // self.layout.least_blocks * BLOCK_TOKENS
+        """How many tokens a bounded pool holds, in sequences of the full context."""
+        if self.blocks is None:
+            return None
+        return (
+            self.blocks * blocks_for(self.max_model_len) // self.layout.peak_blocks(self.max_model_len) * BLOCK_TOKENS
+        )
 
     @property
     def sequences(self) -> int | None:
@@ -97,21 +102,30 @@ class MemoryPlan:
         return within_limit and more_bytes + _GROWTH_MARGIN_BYTES <= free_bytes
 
 
-def plan_memory(settings: Settings, spec: ModelSpec, lanes: int, free_bytes: int) -> MemoryPlan:
+def plan_memory(
+    settings: Settings, spec: ModelSpec, lanes: int, free_bytes: int, draft: ModelSpec | None = None
+) -> MemoryPlan:
     """`lanes` is the device's parallelism, and `free_bytes` is measured before the weights are loaded."""
     wanted = settings.max_model_len or spec.context
     if wanted > spec.context:
         raise StartupError(f"max-model-len is {wanted}, but the model's context is only {spec.context} tokens.")
     dtype = spec.resolve_dtype(settings.dtype)
-    layout = lay_out(spec.layer_kinds(dtype), wanted, settings.max_num_batched_tokens)
+    if draft is not None and wanted > draft.context:
+        raise StartupError(
+            f"The draft model's context is only {draft.context} tokens. Set max-model-len to that or less."
+        )
+    models = {"weights": spec} | ({} if draft is None else {"draft weights": draft})
+    rollback = most_drafts(settings)
+    kinds = [kind for m in models.values() for kind in m.layer_kinds(m.resolve_dtype(settings.dtype), rollback)]
+    layout = lay_out(kinds, wanted, settings.max_num_batched_tokens)
     available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
     parts = (
-        Part("weights", spec.weight_bytes(dtype)),
+        *(Part(name, m.weight_bytes(m.resolve_dtype(settings.dtype))) for name, m in models.items()),
         Part("activations", _activation_bytes(settings, spec)),
         Part("headroom", _PROCESS_BYTES + available // _HEADROOM_DIVISOR),
     )
     room = available - sum(part.bytes for part in parts)
-    reserve = reserve_bytes(lanes, spec.heads, spec.kv_heads, spec.head_size)
+    reserve = max(reserve_bytes(lanes, m.heads, m.kv_heads, m.head_size) for m in models.values())
     budget = resolve_budget(settings.kv_cache_budget, room, reserve, layout)
     length = wanted if budget.blocks is None else layout.longest_sequence(budget.blocks, wanted)
     slab = resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks)
@@ -154,7 +168,8 @@ def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     """One layer's float32 rows for the widest step, which all layers reuse, and the logits."""
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
     row = 3 * spec.hidden_size + attention + 3 * spec.intermediate_size
-    return 4 * (settings.max_num_batched_tokens * row + (settings.max_num_seqs + EXTRA_LOGIT_ROWS) * spec.vocab_size)
+    drawing = min(settings.max_num_seqs * (1 + most_drafts(settings)), settings.max_num_batched_tokens)
+    return 4 * (settings.max_num_batched_tokens * row + (drawing + SCORED_ROWS) * spec.vocab_size)
 
 
 def _warnings(plan: MemoryPlan) -> Iterator[Notice]:

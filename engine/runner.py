@@ -1,6 +1,7 @@
 """Executes a schedule: the model over all its windows, then scoring and sampling."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -8,17 +9,34 @@ from cache.storage import SlabStorage
 from engine.kernels.batch import Batch, Span
 from engine.kernels.interface import Backend
 from engine.models.interface import Model
+from engine.planning import SCORED_ROWS
 from engine.sampler import Sampler, Turn
 from engine.scheduler import Schedule
-from engine.sequence import Drawn, Result, Window
+from engine.sequence import Drawn, Result, Sequence, Window
+from engine.speculation.draft_model import ModelDrafter
 
-_SCORED_ROWS = 64  # of a prompt's logits at a time
 _NOT_FINITE = "The model's logits are not finite numbers, so no token can be chosen."
 
 
+class _Entrant(NamedTuple):
+    """A sequence that draws in this step, from its first row of logits on."""
+
+    row: int
+    sequence: Sequence
+    drafts: list[int]
+    result: Result
+
+    @property
+    def drawn(self) -> Drawn:
+        return self.result.drawn[self.sequence]
+
+
 class Runner:
-    def __init__(self, model: Model, backend: Backend, storage: SlabStorage, vocabulary: int) -> None:
+    def __init__(
+        self, model: Model, backend: Backend, storage: SlabStorage, vocabulary: int, drafter: ModelDrafter | None
+    ) -> None:
         self._model = model
+        self._drafter = drafter
         self._backend = backend
         self._storage = storage
         self._sampler = Sampler(backend, vocabulary)
@@ -27,59 +45,70 @@ class Runner:
         windows = schedule.windows
         for source, target in schedule.copies:
             self._storage.copy(source, target)
+        if self._drafter is not None:
+            self._drafter.fill(windows)
         batch = Batch([Span(w.tokens, w.start, w.sequence.holding.tables) for w in windows], self._storage)
 
         rows: list[int] = []  # of the batch, whose hidden state is wanted
         scoring: list[tuple[int, Window, Result]] = []  # with the window's first place in `rows`
-        drawing: list[tuple[int, Window, Result]] = []
+        drawing: list[int] = []  # places in `rows`
+        entrants: list[_Entrant] = []
         results = [Result() for _ in windows]
         for window, result, first_row in zip(windows, results, batch.first_rows, strict=False):
+            origin = first_row - window.start
             if positions := _to_score(window):
                 scoring.append((len(rows), window, result))
-                rows += (first_row + position - window.start for position in positions)
+                rows += range(origin + positions.start, origin + positions.stop)
             if window.draws:
-                drawing.append((len(rows), window, result))
-                rows.append(first_row + window.end - 1 - window.start)
+                for sequence in (window.sequence, *window.sequence.followers):
+                    result.drawn[sequence] = Drawn()
+                    entrants.append(_Entrant(len(drawing), sequence, window.drafts, result))
+                drawing += range(len(rows), len(rows) + len(window.drafts) + 1)
+                rows += range(origin + window.known_end - 1, origin + window.end)
 
         hidden = self._model.forward(batch, rows)
         for place, window, result in scoring:
             self._score(hidden[place:], window, result)
         if drawing:
-            logits = self._model.logits(hidden[[place for place, _, _ in drawing]] if scoring else hidden)
-            self._draw(logits, [(window, result) for _, window, result in drawing])
+            logits = self._model.logits(hidden[drawing] if scoring else hidden)
+            self._draw(logits, entrants)
+            self._add_logprobs(logits, entrants)
         return results
 
     def _score(self, hidden: torch.Tensor, window: Window, result: Result) -> None:
         sequence, positions = window.sequence, _to_score(window)
         count = sequence.sampling.prompt_logprobs or 0
-        for first in range(0, len(positions), _SCORED_ROWS):
-            chunk = positions[first : first + _SCORED_ROWS]
+        for first in range(0, len(positions), SCORED_ROWS):
+            chunk = positions[first : first + SCORED_ROWS]
             logits = self._model.logits(hidden[first : first + len(chunk)])
             asks = [(row, sequence.tokens[position + 1], count) for row, position in enumerate(chunk)]
             result.prompt_logprobs += self._backend.logprobs(logits, self._sampler.vocabulary, asks)
         if not all(math.isfinite(logprob.value) for logprob in result.prompt_logprobs):
             result.error = _NOT_FINITE
 
-    def _draw(self, logits: torch.Tensor, drawing: list[tuple[Window, Result]]) -> None:
-        turns: list[Turn] = []
-        results: list[Result] = []
-        for row, (window, result) in enumerate(drawing):
-            for sequence in (window.sequence, *window.sequence.followers):
-                result.drawn[sequence] = Drawn()
-                turns.append(Turn(row, sequence, result.drawn[sequence].tokens))
-                results.append(result)
-        asks, asking = [], []
-        for turn, result, token in zip(turns, results, self._sampler.draw(logits, turns), strict=True):
-            if token < 0:
-                result.error = _NOT_FINITE
-                continue
-            turn.fresh.append(token)
-            if (count := turn.sequence.sampling.logprobs) is not None:
-                asks.append((turn.row, token, count))
-                asking.append(result.drawn[turn.sequence])
-        if asks:
-            for drawn, logprob in zip(asking, self._backend.logprobs(logits, self._sampler.vocabulary, asks)):
-                drawn.logprobs.append(logprob)
+    def _draw(self, logits: torch.Tensor, entrants: list[_Entrant]) -> None:
+        """Draws in rounds. A sequence goes on to its next row only if the token that it drew is its draft."""
+        depth = 0
+        while entrants:
+            turns = [Turn(e.row + depth, e.sequence, e.drawn.tokens) for e in entrants]
+            accepted = []
+            for entrant, token in zip(entrants, self._sampler.draw(logits, turns), strict=True):
+                if token < 0:
+                    entrant.result.error = _NOT_FINITE
+                    continue
+                entrant.drawn.tokens.append(token)
+                if (
+                    entrant.drafts[depth : depth + 1] == [token]
+                    and token not in entrant.sequence.sampling.stop_token_ids
+                ):
+                    accepted.append(entrant)
+            entrants, depth = accepted, depth + 1
+
+    def _add_logprobs(self, logits: torch.Tensor, entrants: list[_Entrant]) -> None:
+        for entrant in entrants:
+            if (count := entrant.sequence.sampling.logprobs) is not None:
+                asks = [(row, token, count) for row, token in enumerate(entrant.drawn.tokens, entrant.row)]
+                entrant.drawn.logprobs = self._backend.logprobs(logits, self._sampler.vocabulary, asks)
 
 
 def _to_score(window: Window) -> range:

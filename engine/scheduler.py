@@ -5,9 +5,10 @@ There is no prefill or decode phase: each sequence gets a window of any width un
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from cache.paged import PagedCache
-from cache.table import Copy
+from cache.table import Copy, RefusalError
 from engine.messages import Failure, Output, Submit
 from engine.sequence import Drawn, Result, Sequence, Window
 
@@ -21,12 +22,18 @@ class Schedule:
     failures: list[Failure] = field(default_factory=list)
 
 
+class Drafter(Protocol):
+    def propose(self, sequence: Sequence, room: int, sequences: int) -> list[int]:
+        """At most `room` guesses at the sequence's next tokens, in a step of this many sequences."""
+
+
 class Scheduler:
-    def __init__(self, cache: PagedCache, max_sequences: int, max_tokens: int) -> None:
+    def __init__(self, cache: PagedCache, max_sequences: int, max_tokens: int, drafter: Drafter | None = None) -> None:
         self.cache = cache
         self.running: list[Sequence] = []  # oldest first, and all older than the waiting ones
         self.waiting: deque[Sequence] = deque()
-        self.preemptions = 0
+        self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
+        self._drafter = drafter
         self._max_sequences = min(max_sequences, max_tokens)
         self._max_tokens = max_tokens
 
@@ -51,6 +58,8 @@ class Scheduler:
         budget = self._advance_running(schedule)
         if preemptions == self.preemptions:
             self._admit(schedule, budget)
+        for window in schedule.windows:
+            self.cache.use_spare_blocks(window.sequence.holding, schedule.copies)
         return schedule
 
     def commit(self, schedule: Schedule, results: list[Result]) -> tuple[list[Output], list[Failure]]:
@@ -70,15 +79,18 @@ class Scheduler:
         budget = self._max_tokens
         while (place := len(schedule.windows)) < (seats := min(len(self.running), self._max_sequences)):
             sequence = self.running[place]
-            # A long prompt leaves one token for each sequence behind it.
-            window = self._next_window(sequence, budget - (seats - place - 1))
-            alone = len(self.running) == 1
-            if self._add(schedule, window, insist=alone):
-                budget -= window.end - window.start
-            elif alone:
-                self._fail_for_memory(schedule, sequence)
-            else:
-                self._preempt_newest()
+            room = budget - (seats - place - 1)  # leaves one token for each sequence behind this one
+            window = self._next_window(sequence, room)
+            if self._drafter is not None and sequence.generated and window.start == len(sequence.tokens) - 1:
+                most = min(room, sequence.sampling.max_tokens - sequence.generated) - 1
+                window.drafts = self._drafter.propose(sequence, most, seats)
+            try:
+                if self._add(schedule, window, alone=len(self.running) == 1):
+                    budget -= window.end - window.start
+                else:
+                    self._preempt_newest()
+            except RefusalError as refusal:
+                self._fail(schedule, sequence, refusal)
         return budget
 
     def _admit(self, schedule: Schedule, budget: int) -> None:
@@ -88,25 +100,32 @@ class Scheduler:
             sequence.computed = self.cache.open(sequence.holding, sequence.tokens, sequence.reusable)
             window = self._next_window(sequence, budget)
             fits = alone or self.cache.has_room(sequence.holding, len(sequence.tokens), spare)
-            if fits and self._add(schedule, window, insist=alone):
-                self.running.append(self.waiting.popleft())
-                budget -= window.end - window.start
-                if sequence.cached_tokens is None:
-                    sequence.cached_tokens = sequence.computed
-            elif alone:
-                self._fail_for_memory(schedule, sequence)
-            else:
-                self.cache.close(sequence.holding)
-                return
+            try:
+                if not (fits and self._add(schedule, window, alone)):
+                    self.cache.close(sequence.holding)
+                    return
+            except RefusalError as refusal:
+                self._fail(schedule, sequence, refusal)
+                continue
+            self.running.append(self.waiting.popleft())
+            budget -= window.end - window.start
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
 
     def _next_window(self, sequence: Sequence, budget: int) -> Window:
         return Window(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget))
 
-    def _add(self, schedule: Schedule, window: Window, insist: bool) -> bool:
-        fits = self.cache.extend(window.sequence.holding, window.start, window.end, schedule.copies, insist)
-        if fits:
-            schedule.windows.append(window)
-        return fits
+    def _add(self, schedule: Schedule, window: Window, alone: bool) -> bool:
+        """Finds blocks for the window. Drafts never push anyone out, and a sequence that is alone cannot wait."""
+        holding = window.sequence.holding
+        if not (window.drafts and self.cache.extend(holding, window.start, window.end, schedule.copies)):
+            window.drafts = []
+            if not self.cache.extend(holding, window.start, window.end, schedule.copies, insist=alone):
+                if alone:
+                    raise RefusalError(f"the system has no memory for the blocks of {window.end} tokens")
+                return False
+        schedule.windows.append(window)
+        return True
 
     def _preempt_newest(self) -> None:
         sequence = self.running.pop()
@@ -114,39 +133,45 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _fail_for_memory(self, schedule: Schedule, sequence: Sequence) -> None:
-        message = f"The system has no memory for the KV cache of a sequence of {len(sequence.tokens)} tokens."
-        schedule.failures.append(Failure(sequence.request, message))
-        self.abort(sequence.request)
+    def _fail(self, schedule: Schedule, sequence: Sequence, refusal: RefusalError) -> None:
+        request = sequence.request
+        message = f"The KV cache refused the row of request {request}, choice {sequence.choice}: {refusal}."
+        schedule.failures.append(Failure(request, message))
+        schedule.windows = [window for window in schedule.windows if window.sequence.request != request]
+        self.abort(request)
 
     def _commit_window(self, window: Window, result: Result) -> list[Output]:
-        sequence = window.sequence
+        """Each sequence keeps its own accepted drafts. The cache rolls the rest back."""
+        sequence, first, reaches_end = window.sequence, window.sequence.generated == 0, window.reaches_end
+        drawn = result.drawn.get(sequence) or Drawn()
+        accepted = max(0, len(drawn.tokens) - 1)
+        self.draft_tokens += len(window.drafts)
+        self.accepted_draft_tokens += accepted
         sequence.prompt_logprobs += result.prompt_logprobs
-        sequence.computed = window.end
+        sequence.tokens += drawn.tokens
+        sequence.computed = window.known_end + accepted
         self.cache.commit(sequence.holding, sequence.tokens, sequence.computed)
-        if not window.reaches_end:
+        if not reaches_end:
             return []
-        first = sequence.generated == 0
-        outputs = [self._append(s, result.drawn.get(s) or Drawn()) for s in [sequence, *self._fork(sequence)]]
+        outputs = [self._report(s, result.drawn.get(s) or Drawn()) for s in [sequence, *self._fork(sequence, result)]]
         if first:
             outputs[0].cached_tokens = sequence.cached_tokens
             if sequence.sampling.prompt_logprobs is not None:
                 outputs[0].prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         return outputs
 
-    def _fork(self, leader: Sequence) -> list[Sequence]:
+    def _fork(self, leader: Sequence, result: Result) -> list[Sequence]:
         """Starts the other choices on the leader's blocks, which are copied only when someone writes to them."""
         followers, leader.followers = leader.followers, []
         for follower in followers:
-            follower.tokens, follower.computed = leader.tokens.copy(), leader.computed
-            follower.holding = self.cache.fork(leader.holding)
+            follower.tokens = follower.tokens + (result.drawn.get(follower) or Drawn()).tokens
+            follower.computed, follower.holding = leader.computed, self.cache.fork(leader.holding)
         if followers:
             behind = self.running.index(leader) + 1
             self.running[behind:behind] = followers
         return followers
 
-    def _append(self, sequence: Sequence, drawn: Drawn) -> Output:
-        sequence.tokens += drawn.tokens
+    def _report(self, sequence: Sequence, drawn: Drawn) -> Output:
         if finish := sequence.finish:
             self.cache.close(sequence.holding)
             self.running.remove(sequence)

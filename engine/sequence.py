@@ -6,7 +6,7 @@ from cache.paged import Holding
 from engine.messages import FinishReason, Logprob, Sampling, Submit
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     request: int
     choice: int
@@ -53,20 +53,25 @@ class Sequence:
 
 @dataclass(slots=True)
 class Window:
-    """The positions from `start` to `end` that a sequence computes in one step."""
+    """The positions from `start` to `end` that a sequence computes in one step. The last ones may be drafts."""
 
     sequence: Sequence
     start: int
-    end: int
+    known_end: int
+    drafts: list[int] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.known_end + len(self.drafts)
 
     @property
     def tokens(self) -> list[int]:
-        return self.sequence.tokens[self.start : self.end]
+        return self.sequence.tokens[self.start : self.known_end] + self.drafts
 
     @property
     def reaches_end(self) -> bool:
         """Whether the window leaves none of the sequence's tokens uncomputed."""
-        return self.end >= len(self.sequence.tokens)
+        return self.known_end == len(self.sequence.tokens)
 
     @property
     def draws(self) -> bool:
@@ -75,7 +80,7 @@ class Window:
 
 @dataclass(slots=True)
 class Drawn:
-    """The tokens that a step chose for one sequence."""
+    """The tokens that a step chose for one sequence: the drafts that it accepted, and one more."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)

@@ -12,6 +12,7 @@ from config.settings import Settings
 from config.sizes import format_size
 from engine.models.families import read_spec
 from engine.planning import MemoryPlan, log_warnings, plan_memory
+from server.draft_model import fetch_draft_model
 from server.hub import fetch_model
 
 
@@ -19,7 +20,8 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     """Prints the plan on standard output and logs its warnings. Raises StartupError where `serve` would."""
     spec = read_spec(fetch_model(settings.model, weights=False))
     threads = settings.threads or default_threads()
-    plan = plan_memory(settings, spec, threads, free_memory())
+    draft = fetch_draft_model(settings, None)
+    plan = plan_memory(settings, spec, threads, free_memory(), None if draft is None else draft.spec)
     log_warnings(plan)
     if as_json:
         print(json.dumps(_report(settings, plan, threads), indent=2))

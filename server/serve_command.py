@@ -40,12 +40,14 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -> None:
     # Each import stands where it is first needed, so that the worker never waits for a later one.
+    from server.draft_model import fetch_draft_model
     from server.tokenizer import load_tokenizer
 
     folder = fetch_model(settings.model, weights=True)
     spec = read_spec(folder)
     tokenizer = load_tokenizer(folder)
-    worker.start(Start(settings.to_wire(), spec, str(folder), min(tokenizer.size, spec.vocab_size)))
+    draft = fetch_draft_model(settings, tokenizer)
+    worker.start(Start(settings.to_wire(), spec, str(folder), min(tokenizer.size, spec.vocab_size), draft))
 
     from server.app import build_app
     from server.chat_template import load_chat_template

@@ -1,13 +1,14 @@
 """Small seeded models, and an engine driven in this process."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import Sampling, Start, Submit
+from engine.messages import DraftModel, Sampling, Start, Submit
 from engine.models.families import read_spec
 
 VOCABULARY = 211
@@ -53,7 +54,10 @@ def oracle_logprobs(model, tokens):
 def make_engine(folder, tokenizer_size=None, **settings):
     settings = Settings(**{"paged_slab_blocks": "7", "threads": 2} | settings)
     spec = read_spec(folder)
-    return Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size))
+    draft = None
+    if settings.speculative not in ("ngram", "off"):
+        draft = DraftModel(read_spec(Path(settings.speculative)), settings.speculative)
+    return Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft))
 
 
 def engine_with_blocks(folder, blocks, **settings):

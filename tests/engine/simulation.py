@@ -1,10 +1,11 @@
 """A made-up model for scheduler tests. Its cache holds a fingerprint of each token's whole prefix."""
 
 import math
+import random
 from collections import Counter
 from itertools import accumulate
 
-from cache.layout import BLOCK_TOKENS, AttentionKind, lay_out
+from cache.layout import BLOCK_TOKENS, AttentionKind, RollingKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
 from engine.messages import Logprob
@@ -28,6 +29,20 @@ def expected_tokens(submit, choice):
     return tokens
 
 
+class NoisyOracle:
+    """Drafts the right tokens, each with some chance."""
+
+    def __init__(self, seed, accuracy, most=4):
+        self.rng, self.accuracy, self.most = random.Random(seed), accuracy, most
+
+    def propose(self, sequence, room, sequences):
+        fingerprint, drafts = fingerprints(sequence.tokens)[-1], []
+        for _ in range(min(room, self.rng.randint(0, self.most))):
+            drafts.append(next_token(fingerprint, sequence.choice) + (self.rng.random() > self.accuracy))
+            fingerprint = hash((fingerprint, drafts[-1]))
+        return drafts
+
+
 class Memory:
     short_beyond = fails_beyond = math.inf
 
@@ -43,22 +58,24 @@ class Memory:
 
 
 class Simulation:
-    def __init__(self, kinds, blocks=None, slab_blocks=3, max_sequences=8, max_tokens=512, context=160):
+    def __init__(self, kinds, blocks=None, slab_blocks=3, max_sequences=8, max_tokens=512, context=160, drafter=None):
         self.context, self.limits = context, (max_sequences, max_tokens)
         self.layout = lay_out(kinds, context, max_tokens)
         self.memory = Memory()
         self.pool = BlockPool(blocks, slab_blocks, self.memory)
-        self.scheduler = Scheduler(PagedCache(self.layout, self.pool), max_sequences, max_tokens)
+        self.scheduler = Scheduler(PagedCache(self.layout, self.pool), max_sequences, max_tokens, drafter)
         self.requests, self.tokens, self.cached_tokens = {}, {}, {}
         self.finished, self.aborted, self.failures = set(), set(), []
 
     @classmethod
     def at_random(cls, rng):
-        kinds = rng.choice([[AttentionKind(64)], [AttentionKind(64), AttentionKind(32), AttentionKind(32)]])
+        kinds = [AttentionKind(64), AttentionKind(32, 40), AttentionKind(64, 7), RollingKind(64, 2, 4)]
+        kinds = rng.choices(kinds, k=rng.choice([1, 2, 4]))
+        drafter = rng.choice([None, NoisyOracle(rng.random(), 0.7)])
         context, max_tokens = rng.choice([32, 70, 160]), rng.choice([3, 17, 64, 512])
         least = lay_out(kinds, context, max_tokens).peak_blocks(context)
         blocks = rng.choice([None, least, least + 1, 2 * least, 5 * least])
-        simulation = cls(kinds, blocks, rng.randint(1, 5), rng.choice([1, 3, 8]), max_tokens, context)
+        simulation = cls(kinds, blocks, rng.randint(1, 5), rng.choice([1, 3, 8]), max_tokens, context, drafter)
         if blocks is None:
             simulation.memory.short_beyond = rng.choice([0, least, math.inf])
         return simulation
@@ -90,10 +107,11 @@ class Simulation:
         for source, target in schedule.copies:
             self.memory.blocks[target] = self.memory.blocks[source].copy()
         prints = [fingerprints(w.sequence.tokens[: w.start] + w.tokens) for w in schedule.windows]
-        for act in (self.write, self.read):  # all writes first, so that a wrongly shared block shows
+        for acts in ((self.write, self.roll), (self.read, None)):  # writes first, so that a wrongly shared block shows
             for window, own in zip(schedule.windows, prints, strict=True):
                 for group, table in enumerate(window.sequence.holding.tables):
-                    act(window, own, group, table)
+                    if act := acts[isinstance(self.layout.groups[group].kind, RollingKind)]:
+                        act(window, own, group, table)
         results = [self.result(window, own) for window, own in zip(schedule.windows, prints, strict=True)]
         outputs, failures = self.scheduler.commit(schedule, results)
         self.failures += failures
@@ -111,14 +129,32 @@ class Simulation:
             self.slots(table, position)[position % BLOCK_TOKENS] = (group, own[position])
 
     def read(self, window, own, group, table):
-        for position in range(len(own)):
+        reach = self.layout.groups[group].kind.window or len(own)
+        for position in range(max(0, window.start - reach + 1), len(own)):
             assert self.slots(table, position)[position % BLOCK_TOKENS] == (group, own[position])
+
+    def roll(self, window, own, group, table):
+        """Checks the whole promise and the history, then writes the window and any snapshot, amid padding."""
+        kind, (tokens, base) = self.layout.groups[group].kind, table.promise
+        run = [(group, fingerprint) for fingerprint in own]
+        assert tokens - kind.width <= base <= max(0, window.start - kind.history)
+        for position in range(base, window.start):
+            assert self.memory.blocks[table.block][position - tokens] == run[position]
+        self.memory.blocks[table.block] = [None] * BLOCK_TOKENS + run[max(base, len(run) - kind.width) :]
+        if table.snapshot:
+            block, position = table.snapshot
+            self.memory.blocks[block] = [None] * BLOCK_TOKENS + run[position - kind.history : position]
 
     def result(self, window, own):
         sequence = window.sequence
         result = Result(prompt_logprobs=[Logprob(p, []) for p in sequence.unscored if window.start <= p < window.end])
         for chooser in [sequence, *sequence.followers] if window.draws else []:
-            result.drawn[chooser] = Drawn([next_token(own[-1], chooser.choice)])
+            tokens = []
+            for fingerprint, draft in zip(own[window.known_end - 1 :], [*window.drafts, None], strict=True):
+                tokens.append(next_token(fingerprint, chooser.choice))
+                if tokens[-1] != draft or draft in sequence.sampling.stop_token_ids:
+                    break
+            result.drawn[chooser] = Drawn(tokens)
         return result
 
     def record(self, output):

@@ -95,7 +95,7 @@ def test_auto_without_room_blames_the_model_and_not_the_reserve(shortage):
     assert plan.blocks is None
     assert (warning["event"], warning["directive"]) == ("kv_budget_zero_blocks", "auto")
     assert warning["model_bytes"] > 269_000_000 > warning["available_bytes"] == 100 * MIB
-    assert f"needs {warning['model_bytes'] / MIB:.1f} MiB" in warning["message"]
+    assert f"needs {warning['model_bytes'] / 2**30:.1f} GiB" in warning["message"]
     assert "100.0 MiB of memory is available" in warning["message"]
     assert "reserve" not in str(warning)
 

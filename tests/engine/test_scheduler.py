@@ -19,7 +19,7 @@ def widths(schedule):
     return [window.end - window.start for window in schedule.windows]
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(500))
 def test_every_request_ends_with_its_own_answer_and_no_block_leaks(seed):
     rng = random.Random(seed)
     simulation = Simulation.at_random(rng)

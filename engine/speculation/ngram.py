@@ -1,0 +1,68 @@
+"""Drafts by finding the sequence's last few tokens earlier in its own text."""
+
+from weakref import WeakKeyDictionary
+
+from engine.sequence import Sequence
+from engine.speculation.pace import Acceptance, break_even
+
+_LONG_MATCH = 8
+_PRIORS = (0.15, 0.3, 0.5, 0.8)  # for matches of 1, 2 to 3, 4 to 7, and more tokens
+_REACH = 32768  # tokens that a search looks back over
+
+
+class _Lookup:
+    """Follows the best earlier match of one sequence's ending.
+
+    Every new token shows whether the match would have guessed it, so acceptance is known without sending drafts.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._text = "".join(map(chr, tokens))  # one character for each token, for the speed of str.rfind
+        self._rates = [Acceptance(prior) for prior in _PRIORS]
+        self._source = self._match = 0  # the `_match` tokens before `_source` equal the text's last ones
+        self._search()
+
+    def catch_up(self, tokens: list[int]) -> None:
+        for character in map(chr, tokens[len(self._text) :]):
+            right = self._match > 0 and self._text[self._source] == character
+            if self._match:
+                self._acceptance(self._match).update(right, 1)
+            self._source, self._match = (self._source + 1, self._match + 1) if right else (0, 0)
+            self._text += character
+            self._search()
+
+    def draft(self, most: int, worth: float) -> list[int]:
+        drafts: list[int] = []
+        chance, period = 1.0, len(self._text) - self._source
+        while self._match and len(drafts) < most:
+            chance *= self._acceptance(self._match + len(drafts)).rate
+            if chance < worth:
+                break
+            drafts.append(ord(self._text[self._source + len(drafts) % period]))
+        return drafts
+
+    def _search(self) -> None:
+        """Moves to the latest of the longest matches, unless the present one is long already."""
+        text, end = self._text, len(self._text) - 1
+        while self._match < _LONG_MATCH:
+            found = text.rfind(text[-self._match - 1 :], max(0, len(text) - _REACH), end)
+            if found < 0:
+                return
+            self._match += 1
+            self._source = end = found + self._match
+
+    def _acceptance(self, match: int) -> Acceptance:
+        return self._rates[min(match, _LONG_MATCH).bit_length() - 1]
+
+
+class NgramDrafter:
+    def __init__(self, most: int, pinned: bool) -> None:
+        self._most = most
+        self._pinned = pinned
+        self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
+
+    def propose(self, sequence: Sequence, room: int, sequences: int) -> list[int]:
+        if (lookup := self._lookups.get(sequence)) is None:
+            lookup = self._lookups[sequence] = _Lookup(sequence.tokens)
+        lookup.catch_up(sequence.tokens)
+        return lookup.draft(min(room, self._most), 0.0 if self._pinned else break_even(sequences))
