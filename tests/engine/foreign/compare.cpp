@@ -1,0 +1,136 @@
+// Runs every kernel of one instruction set (`tested`) beside the portable ones, which the Python tests hold to the
+// reference. For instruction sets that Python cannot reach on this machine. Prints the worst difference of each.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "abi.h"
+
+namespace octavo {
+namespace portable { extern const Kernels kernels; }
+namespace tested { extern const Kernels kernels; }
+}  // namespace octavo
+
+using namespace octavo;
+using Floats = std::vector<float>;
+
+namespace {
+
+std::mt19937 random_bits;
+Team team(2);
+
+Floats noise(size_t count, float spread = 1) {
+  Floats values(count);
+  for (float& value : values) value = spread * (random_bits() % 2001 / 1000.f - 1);
+  return values;
+}
+
+// Weights of either sign, from 1/32 to 1/8.
+std::vector<uint32_t> weights(size_t count, DType dtype) {
+  std::vector<uint32_t> words(count);
+  for (uint32_t& word : words) {
+    const uint32_t bits = random_bits();
+    word = dtype == kFloat32    ? (bits & 0x80FFFFFF) | 0x3D000000
+           : dtype == kBFloat16 ? (bits & 0x80FF80FF) | 0x3D003D00
+                                : (bits & 0x87FF87FF) | 0x28002800;
+  }
+  return words;
+}
+
+float distance(const Floats& a, const Floats& b) {
+  float worst = 0;
+  for (size_t i = 0; i < a.size(); i++) worst = std::isnan(a[i] - b[i]) ? INFINITY : std::max(worst, std::abs(a[i] - b[i]));
+  return worst;
+}
+
+// `run(kernels, chunk)` computes all its rows, at most `chunk` at a time.
+template <class Run> void compare(const char* kernel, const char* format, Run run) {
+  const auto seeded = [&](const Kernels& kernels, int chunk) { return random_bits.seed(1), run(kernels, chunk); };
+  const Floats whole = seeded(tested::kernels, 1000);
+  float drift = 0;
+  for (int chunk : {1, 7}) drift = std::max(drift, distance(whole, seeded(tested::kernels, chunk)));
+  printf("%s %s %g %g\n", kernel, format, distance(whole, seeded(portable::kernels, 1000)), drift);
+}
+
+Floats run_linear(const Kernels& k, int chunk, DType dtype, Gate gate) {
+  const int inputs = 131, outputs = 75, rows = 29;
+  const auto source = weights(2 * inputs * outputs, dtype);
+  const Floats bias = noise(2 * outputs), scales = noise(inputs), x = noise(rows * inputs);
+  Floats out = noise(rows * (outputs + 2 * inputs));
+  Matrix matrix{nullptr, bias.data(), dtype, gate, inputs, outputs};
+  std::vector<char> packed(k.packed_bytes(matrix));
+  matrix.data = packed.data();
+  k.pack(matrix, source.data(), team);
+  for (int row = 0; row < rows; row += chunk) {
+    k.linear(matrix, &x[row * inputs], std::min(chunk, rows - row), {scales.data(), 1e-5f}, &out[row * outputs], true, team);
+  }
+  k.norm(x.data(), rows, inputs, {scales.data(), 1e-5f}, &out[rows * outputs], true, team);
+  const int32_t tokens[] = {0, 74, 33};
+  if (!gate) k.embed(matrix, tokens, 3, 2, &out[rows * (outputs + inputs)], team);
+  return out;
+}
+
+Floats run_attention(const Kernels& k, int chunk, DType dtype, int window) {
+  const int heads = 3, size = 38, rows = 300, dims = 20, stride = (heads + 2) * size;
+  const Floats scales = noise(size, 2), rotation = noise(rows * dims);
+  Floats qkv = noise(rows * stride), out(rows * heads * size), workspace(4096);
+  std::vector<Floats> memory(10, Floats(2 * kBlockTokens * size, NAN));
+  std::vector<int64_t> addresses;
+  for (Floats& block : memory) addresses.push_back(int64_t(block.data()));
+  const int32_t blocks[] = {4, 0, 9, 2, 7, 1, 8, 3, 6, 5};
+  const Norm norm{scales.data(), 1e-6f};
+  const Attention layer{heads, 1, size, dtype, window, 0.2f, window ? 5.f : 0.f, norm, norm};
+  for (int row = 0; row < rows; row += chunk) {
+    const Span span{0, std::min(chunk, rows - row), row, 0};
+    const Pages pages{&span, 1, blocks, addresses.data(), 0};
+    k.rope_and_store(layer, pages, &qkv[row * stride], &rotation[row * dims], dims, team);
+    k.attention(layer, pages, &qkv[row * stride], &out[row * heads * size], {workspace.data(), workspace.size()}, team);
+  }
+  return out;
+}
+
+Floats run_conv(const Kernels& k, int chunk) {
+  const int channels = 37, rows = 30, width = 11;
+  const Floats weight = noise(3 * channels), bias = noise(channels), bcx = noise(rows * 3 * channels);
+  Floats window(width * channels, NAN), out(rows * channels);
+  const int64_t address = int64_t(window.data());
+  for (int row = 0; row < rows; row += chunk) {
+    const Roll roll{0, std::min(chunk, rows - row), row, 0, row, std::max(0, row - width), -1, 0};
+    k.short_conv({weight.data(), bias.data(), 3, channels, width}, {&roll, 1, &address, 0}, &bcx[row * 3 * channels],
+                 &out[row * channels], team);
+  }
+  return out;
+}
+
+Floats run_sampling(const Kernels& k, int) {
+  const Floats logits = noise(1003, 6);
+  Floats out;
+  for (int i = 0; i < 40; i++) {
+    const Draw draw{0, i % 4 * 0.5f, i % 3 * 20, i % 5 ? 0.8f : 1.f, i % 7 ? 0.f : 0.1f, random_bits() * 0x100000001u};
+    int token, top_tokens[3];
+    float values[4];
+    k.sample({logits.data(), 1003, 999}, &draw, 1, &token, team);
+    const Score score{0, token, 3, values, top_tokens, values + 1};
+    k.logprobs({logits.data(), 1003, 999}, &score, 1, team);
+    out.insert(out.end(), {float(token), float(top_tokens[2]), values[0], values[3]});
+  }
+  return out;
+}
+
+}  // namespace
+
+int main() {
+  const char* names[] = {"float32", "bfloat16", "float16"};
+  for (DType dtype : {kFloat32, kBFloat16, kFloat16}) {
+    for (Gate gate : {kNoGate, kSilu, kGeluTanh}) {
+      compare("linear", names[dtype], [&](const Kernels& k, int chunk) { return run_linear(k, chunk, dtype, gate); });
+    }
+    for (int window : {0, 45}) {
+      compare("attention", names[dtype], [&](const Kernels& k, int chunk) { return run_attention(k, chunk, dtype, window); });
+    }
+  }
+  compare("conv", "float32", run_conv);
+  compare("sampling", "float32", run_sampling);
+}
