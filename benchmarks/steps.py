@@ -3,8 +3,6 @@
 python -m benchmarks.steps [MODEL] [any flag of octavo serve]
 """
 
-import argparse
-import random
 import statistics
 import time
 from collections import Counter
@@ -13,12 +11,10 @@ from typing import Any
 
 import torch
 
-from config.settings import add_flags, load_settings
+from benchmarks.engine_driver import open_engine, random_tokens, read_settings, start_decoding
 from engine.core import Engine
 from engine.kernels import _native
-from engine.messages import Sampling, Start, Submit
-from engine.models.families import read_spec
-from server.hub import fetch_model
+from engine.messages import Sampling, Submit
 
 # Name: rows, tokens that they share, tokens of their own, temperature.
 DECODES = {
@@ -63,29 +59,20 @@ def measure(engine: Engine, name: str, steps: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_flags(parser)
-    settings = load_settings(parser.parse_args()).model_copy(update={"speculative": "off"})
-    for name in ("linear", "embed", "norm", "rope_and_store", "attention", "sample"):
+    for name in ("linear", "embed", "norm", "rope_and_store", "attention", "short_conv", "sample"):
         setattr(TimedDevice, name, _timed(name))
     vars(_native)["Device"] = TimedDevice
-    folder = fetch_model(settings.model, weights=True)
-    spec = read_spec(folder)
-    engine = Engine(settings, Start({}, spec, str(folder), spec.vocab_size))
-    ids, rng = range(spec.vocab_size), random.Random(0)
+    settings = read_settings(__doc__)
+    engine = open_engine(settings, speculative="off")
 
-    prompt = rng.choices(ids, k=2048)
+    prompt = random_tokens(2048)
     engine.scheduler.submit(Submit(0, prompt, Sampling(max_tokens=1)))
     chunk = settings.max_num_batched_tokens
     measure(engine, f"{chunk} of a 2,048 prompt", -(-len(prompt) // chunk))
     for name, (rows, shared, own, temperature) in DECODES.items():
-        for row in range(rows):
-            sampling = Sampling(max_tokens=999, temperature=temperature, top_p=0.95, seed=row)
-            engine.scheduler.submit(Submit(1, prompt[:shared] + rng.choices(ids, k=own), sampling))
-        while engine.scheduler.waiting or not all(sequence.generated for sequence in engine.scheduler.running):
-            engine.step()
+        start_decoding(engine, [prompt[:shared] + random_tokens(own) for _ in range(rows)], temperature)
         measure(engine, name, STEPS)
-        engine.scheduler.abort(1)
+        engine.scheduler.abort(0)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,42 @@
+"""An engine in this process, for benchmarks that look beneath HTTP."""
+
+import argparse
+import random
+
+from config.settings import Settings, add_flags, load_settings
+from engine.core import Engine
+from engine.messages import Sampling, Start, Submit
+from engine.models.families import read_spec
+from server.draft_model import fetch_draft_model
+from server.hub import fetch_model
+from server.tokenizer import load_tokenizer
+
+_ORDINARY_IDS = range(1000, 30000)
+_rng = random.Random(0)
+
+
+def read_settings(description: str | None) -> Settings:
+    """Takes the arguments of `octavo serve`."""
+    parser = argparse.ArgumentParser(description=description)
+    add_flags(parser)
+    return load_settings(parser.parse_args())
+
+
+def open_engine(settings: Settings, **changes: object) -> Engine:
+    settings = settings.model_copy(update=changes)
+    folder = fetch_model(settings.model, weights=True)
+    spec, draft = read_spec(folder), fetch_draft_model(settings, load_tokenizer(folder))
+    return Engine(settings, Start({}, spec, str(folder), spec.vocab_size, draft))
+
+
+def random_tokens(count: int) -> list[int]:
+    return _rng.choices(_ORDINARY_IDS, k=count)
+
+
+def start_decoding(engine: Engine, prompts: list[list[int]], temperature: float = 0.0) -> None:
+    """Submits the prompts as request 0, and steps until all have been read."""
+    for seed, prompt in enumerate(prompts):
+        sampling = Sampling(max_tokens=999, temperature=temperature, top_p=0.95, seed=seed)
+        engine.scheduler.submit(Submit(0, prompt, sampling))
+    while engine.scheduler.waiting or not all(sequence.generated for sequence in engine.scheduler.running):
+        engine.step()
