@@ -43,6 +43,9 @@ class Settings(BaseSettings):
     )
 
     model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", "The model to serve.", "a hub name or a local folder")
+    embedding_model: str | None = _setting(
+        None, "A model for `/v1/embeddings`, run beside the main one.", "a hub name or a local folder"
+    )
     host: str = _setting("127.0.0.1", "The address to listen on.", "a host name or an IP address")
     port: int = _setting(
         8000, "The port to listen on; 0 takes any free one.", "an integer from 0 to 65535", ge=0, le=65535
@@ -114,6 +117,10 @@ class Settings(BaseSettings):
     max_json_depth: int = _count(128, "The deepest nesting in a request body; a deeper one gets 400.")
     max_choices: int = _count(256, "The most that `n` times the number of prompts may be; more gets 400.")
     max_waiting_requests: int = _count(1024, "The most requests that wait for their turn; one more gets 429.")
+
+    response_store_bytes: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
+        "64MiB", "Memory for stored `/v1/responses`; the least recently used go first, and 0 stores none.", _SIZE
+    )
 
     log_format: Literal["console", "json"] = _setting("console", "The format of the log on standard error.")
     log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "The least severe events to log.")
