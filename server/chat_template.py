@@ -14,7 +14,7 @@ from server.tokenizer import Tokenizer
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str) -> None:
         self._tokenizer = tokenizer
-        self._source = source
+        self.source = source
         self._control = ControlTokens(tokenizer, source)
         user, assistant, system = Message("user", "u"), Message("assistant", "a"), Message("system", "probe-4e1f")
         self._takes_first_system = self._shows(system, [system, user])
@@ -24,7 +24,7 @@ class ChatTemplate:
         """The prompt, with callers' text escaped: it is fit only for `encode`."""
         escape = self._control.escape
         messages = [
-            Message(each.role, escape(each.content, each.role == "assistant"), _escaped(each.extras, self._control))
+            replace(each, content=escape(each.content, each.role == "assistant"), name=escape(each.name))
             for each in self._place_system(conversation.messages)
         ]
         try:
@@ -37,8 +37,8 @@ class ChatTemplate:
 
     def _apply(self, conversation: Conversation) -> str:
         rendered: str = self._tokenizer.pretrained.apply_chat_template(
-            [{"role": message.role, "content": message.content, **message.extras} for message in conversation.messages],
-            chat_template=self._source,
+            [{"role": message.role, "content": message.content, "name": message.name} for message in conversation.messages],
+            chat_template=self.source,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             tokenize=False,
@@ -71,11 +71,7 @@ class ChatTemplate:
                 turns[-1][1].append(message)
             else:
                 turns.append((role, [message]))
-        return [Message(role, "\n\n".join(part.content for part in parts), parts[0].extras) for role, parts in turns]
-
-
-def _escaped(extras: dict[str, str], control: ControlTokens) -> dict[str, str]:
-    return {name: control.escape(value) for name, value in extras.items()}
+        return [Message(role, "\n\n".join(part.content for part in parts), parts[0].name) for role, parts in turns]
 
 
 def load_chat_template(tokenizer: Tokenizer, override: str | None) -> ChatTemplate | None:

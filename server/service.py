@@ -35,8 +35,8 @@ class Service:
         self.max_model_len = link.ready.max_model_len
         self.started = int(time.time())
         self._vocab_size = vocab_size
-        self._tokenizer = tokenizer
-        self._template = template
+        self.tokenizer = tokenizer
+        self.template = template
         self._defaults = defaults
         self._preparing = 0
 
@@ -60,7 +60,14 @@ class Service:
             jobs = await asyncio.to_thread(self._make_jobs, request)
         finally:
             self._preparing -= 1
-        return Generation(request, jobs, self._tokenizer, self.link)
+        return Generation(request, jobs, self.tokenizer, self.link)
+
+    async def tokenize(self, prompt: Prompt, param: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids that generating from this prompt would start with, whether or not they fit the context."""
+        request = GenerationRequest(
+            model=None, prompts=[], prompt_param=param, sampling={}, max_tokens=0, add_special_tokens=add_special_tokens
+        )
+        return await asyncio.to_thread(self._tokenize, prompt, request)
 
     def _make_jobs(self, request: GenerationRequest) -> list[Job]:
         self._check_ids(request.logit_bias, "logit_bias")
@@ -99,10 +106,10 @@ class Service:
     def _tokenize(self, prompt: Prompt, request: GenerationRequest) -> list[int]:
         if isinstance(prompt, str):
             self._check_could_fit(len(prompt), request)
-            return self._tokenizer.encode(prompt, request.add_special_tokens)
+            return self.tokenizer.encode(prompt, request.add_special_tokens)
         if not isinstance(prompt, Conversation):
             return prompt
-        if self._template is None:
+        if self.template is None:
             raise ApiError(
                 400,
                 f"{self.model_name} has no chat template. Start the server with --chat-template FILE to supply one, "
@@ -111,12 +118,12 @@ class Service:
             )
         # A template may drop the model's own earlier thinking, so only the other messages surely count.
         self._check_could_fit(sum(len(each.content) for each in prompt.messages if each.role != "assistant"), request)
-        rendered = self._template.render(prompt)
+        rendered = self.template.render(prompt)
         self._check_could_fit(len(rendered), request)
-        return self._template.encode(rendered)
+        return self.template.encode(rendered)
 
     def _check_could_fit(self, characters: int, request: GenerationRequest) -> None:
-        if (fewest := self._tokenizer.fewest_tokens(characters)) > self.max_model_len:
+        if (fewest := self.tokenizer.fewest_tokens(characters)) > self.max_model_len:
             raise self._too_long(f"at least {fewest}", request)
 
     def _too_long(self, count: str, request: GenerationRequest) -> ApiError:

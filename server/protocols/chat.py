@@ -57,8 +57,7 @@ class ChatMessage(Fields):
             if text is None:
                 raise ApiError(400, f"{where!r} holds no text.", where)
             texts.append(text)
-        extras = {name: value for name in ("name", "tool_call_id") if (value := getattr(self, name))}
-        return Message("system" if self.role == "developer" else self.role, "\n".join(texts), extras)
+        return Message("system" if self.role == "developer" else self.role, "\n".join(texts), self.name or "")
 
 
 class ChatBody(GenerationBody):
