@@ -66,6 +66,12 @@ class BlockPool:
         else:
             self._free.append(block)
 
+    def drop_cached(self) -> int:
+        """Frees the cached blocks and counts them. Held ones stay with their holders, but nobody else finds them."""
+        idle = self.index.clear()
+        self._free += idle
+        return len(idle)
+
     def _grow(self, insist: bool) -> bool:
         size = len(self._holders)
         blocks = self.slab_blocks if self.capacity is None else min(self.slab_blocks, self.capacity - size)

@@ -39,6 +39,13 @@ class PrefixIndex:
     def withdraw(self, block: int) -> None:
         del self._blocks[self._keys.pop(block)]
 
+    def clear(self) -> list[int]:
+        """Withdraws every block, and returns those that were idle."""
+        idle = list(self.idle)
+        for table in (self._blocks, self._keys, self.idle):
+            table.clear()
+        return idle
+
     def evict(self) -> int:
         block, _ = self.idle.popitem(last=False)
         self.withdraw(block)

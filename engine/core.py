@@ -1,5 +1,6 @@
 """Puts the plan, the cache, the scheduler and the model together, and takes one step at a time."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from cache.pool import BlockPool
 from cache.storage import SlabStorage
 from config.machine import default_threads, free_memory
 from config.settings import Settings
+from engine.embedding.queue import EmbeddingQueue
 from engine.kernels.choice import choose_backend
-from engine.messages import Start, Stats, Step
+from engine.messages import Abort, Embed, ResetCache, Start, Stats, Step, Submit
 from engine.models.interface import Model
 from engine.models.loading import load_model
 from engine.models.spec import ModelSpec
@@ -24,13 +26,15 @@ from engine.sequence import Result
 from engine.speculation.draft_model import ModelDrafter
 from engine.speculation.ngram import NgramDrafter
 from engine.speculation.pace import most_drafts
+from engine.structured.compiler import GrammarCompiler
 
 
 class Engine:
-    def __init__(self, settings: Settings, start: Start) -> None:
-        threads, draft = settings.threads or default_threads(), start.draft
+    def __init__(self, settings: Settings, start: Start, wake: Callable[[], object] = lambda: None) -> None:
+        """Another thread calls `wake` when a step has work to do although the engine is not busy."""
+        threads, draft = settings.threads or default_threads(), start.draft.spec if start.draft else None
         torch.set_num_threads(threads)
-        self.plan = plan = plan_memory(settings, start.spec, threads, free_memory(), draft.spec if draft else None)
+        self.plan = plan = plan_memory(settings, start.spec, threads, free_memory(), draft, start.encoder)
         self.backend = choose_backend(settings, threads, plan.reserve_bytes)
         self.storage = SlabStorage(plan.layout.block_bytes, self._may_grow)
         self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
@@ -41,14 +45,40 @@ class Engine:
         vocabulary = min(start.spec.vocab_size, start.tokenizer_size)
         model_drafter = drafter if isinstance(drafter, ModelDrafter) else None
         self._runner = Runner(model, self.backend, self.storage, vocabulary, model_drafter)
+        self._grammars = GrammarCompiler(start.vocabulary, vocabulary, wake) if start.vocabulary else None
+        self._embeddings = self._embedding_queue(settings, start)
+        self._dropped_blocks: list[int] = []
         self.pool.reserve(1)  # the first request should not wait for the first slab
         log_plan(plan)
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._embeddings)
+
+    def receive(self, message: Submit | Embed | ResetCache | Abort) -> None:
+        match message:
+            case Submit() if message.sampling.grammar is not None:
+                assert self._grammars is not None
+                self._grammars.submit(message, message.sampling.grammar)
+            case Submit():
+                self.scheduler.submit(message)
+            case Embed():
+                assert self._embeddings is not None
+                self._embeddings.submit(message)
+            case ResetCache():
+                self._dropped_blocks.append(self.pool.drop_cached())
+            case Abort():
+                self.scheduler.abort(message.request, message.choice)
+                if self._grammars:
+                    self._grammars.abort(message.request, message.choice)
+                if self._embeddings:
+                    self._embeddings.abort(message.request)
 
     def step(self) -> Step:
+        """Takes one step of generation, and one piece of the embeddings if it is their turn."""
+        uncompiled = self._grammars.admit(self.scheduler) if self._grammars else []
+        contested = bool(self.scheduler.running or self.scheduler.waiting)
+        embedded, unembedded = self._embeddings.step(contested) if self._embeddings else ([], [])
         schedule = self.scheduler.schedule()
         try:
             results = self._runner.execute(schedule) if schedule.windows else []
@@ -56,7 +86,8 @@ class Engine:
             structlog.get_logger().exception("step_failed", message="A step failed, and its requests with it.")
             results = [Result(error=f"The model's step failed: {error!r}") for _ in schedule.windows]
         outputs, failures = self.scheduler.commit(schedule, results)
-        return Step(outputs, failures, self.stats())
+        dropped, self._dropped_blocks = self._dropped_blocks, []
+        return Step(outputs, uncompiled + unembedded + failures, self.stats(), embedded, dropped)
 
     def cache_fields(self) -> dict[str, Any]:
         return self.plan.cache_fields() | {"blocks": self.pool.capacity, "slab_blocks": self.pool.slab_blocks}
@@ -64,7 +95,7 @@ class Engine:
     def stats(self) -> Stats:
         return Stats(
             running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting),
+            waiting=len(self.scheduler.waiting) + len(self._grammars or ()) + len(self._embeddings or ()),
             used_blocks=self.pool.used,
             cached_blocks=self.pool.cached,
             slabs=self.pool.slabs,
@@ -88,6 +119,13 @@ class Engine:
         sampler = Sampler(self.backend, min(spec.vocab_size, start.spec.vocab_size, start.tokenizer_size))
         cost = spec.weight_bytes(self.plan.dtype) / start.spec.weight_bytes(self.plan.dtype)
         return ModelDrafter(model, sampler, self.storage, cost, most, pinned)
+
+    def _embedding_queue(self, settings: Settings, start: Start) -> EmbeddingQueue | None:
+        if start.encoder is None:
+            return None
+        from engine.embedding.encoder import Encoder  # imports transformers, which takes seconds
+
+        return EmbeddingQueue(Encoder(start.encoder, self.backend).encode, settings.max_num_batched_tokens)
 
     def _may_grow(self, committed_bytes: int, more_bytes: int) -> bool:
         return self.plan.blocks is not None or self.plan.may_grow(committed_bytes, more_bytes, free_memory())

@@ -1,13 +1,14 @@
 """What the front end and the worker say to each other.
 
 The front end sends `Start` once and the worker answers `Ready` or `StartFailed`. From then on the front end sends
-`Submit` and `Abort`, and the worker sends one `Step` for each step, or whenever its statistics changed.
+requests, and the worker sends one `Step` for each step, or whenever its statistics changed.
 """
 
 from typing import Any, Literal
 
 import msgspec
 
+from engine.embedding.spec import EncoderSpec
 from engine.models.spec import ModelSpec
 
 FinishReason = Literal["stop", "length"]
@@ -28,6 +29,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     stop_token_ids: frozenset[int] = frozenset()  # the model's EOS ids among them, unless the request ignores those
+    min_tokens: int = 0  # no stop token is drawn before this many others, unless a grammar allows nothing else
+    grammar: str | None = None  # llguidance's; the choice ends with "stop" only where it accepts, and once it is spent
     logprobs: int | None = None  # how many alternatives to give for each new token; None gives no logprobs
     prompt_logprobs: int | None = None  # the same for the prompt
 
@@ -37,18 +40,37 @@ class DraftModel(msgspec.Struct):
     folder: str
 
 
+class Vocabulary(msgspec.Struct):
+    """What grammars need of the tokenizer."""
+
+    tokenizer_json: str
+    eos_id: int | None
+
+
 class Start(msgspec.Struct, tag=True):
     settings: dict[str, Any]  # Settings.to_wire()
     spec: ModelSpec
     folder: str  # holds the weights
     tokenizer_size: int  # ids from here up are never sampled
     draft: DraftModel | None = None
+    vocabulary: Vocabulary | None = None  # without it, no request may have a grammar
+    encoder: EncoderSpec | None = None
 
 
 class Submit(msgspec.Struct, tag=True):
     request: int
     prompt: list[int]  # never empty
     sampling: Sampling
+
+
+class Embed(msgspec.Struct, tag=True):
+    request: int
+    inputs: list[list[int]]  # at least one, and none empty or too long
+    unpooled: int = 0  # the leading tokens of each input that pooling leaves out
+
+
+class ResetCache(msgspec.Struct, tag=True):
+    """Makes the prefix cache forget all that it holds. The next `Step` answers it."""
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -76,6 +98,11 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     # These two come with a request's first output only.
     cached_tokens: int | None = None
     prompt_logprobs: list[Logprob] | None = None  # for prompt[1:]
+
+
+class Embedded(msgspec.Struct):
+    request: int
+    vectors: bytes  # float32, one row for each input
 
 
 class Failure(msgspec.Struct):
@@ -111,7 +138,9 @@ class Step(msgspec.Struct, tag=True):
     outputs: list[Output]
     failures: list[Failure]
     stats: Stats
+    embedded: list[Embedded] = []
+    dropped_blocks: list[int] = []  # for each ResetCache since the last step
 
 
-ToWorker = Start | Submit | Abort
+ToWorker = Start | Submit | Embed | ResetCache | Abort
 FromWorker = Ready | StartFailed | Step

@@ -14,6 +14,7 @@ from cache.layout import BLOCK_TOKENS, CacheLayout, blocks_for, lay_out
 from config.errors import StartupError
 from config.settings import Settings, accepted, variable
 from config.sizes import format_size
+from engine.embedding.spec import EncoderSpec
 from engine.kernels.workspace import reserve_bytes
 from engine.models.spec import DType, ModelSpec
 from engine.speculation.pace import most_drafts
@@ -103,12 +104,15 @@ class MemoryPlan:
 
 
 def plan_memory(
-    settings: Settings, spec: ModelSpec, lanes: int, free_bytes: int, draft: ModelSpec | None = None
+    settings: Settings,
+    spec: ModelSpec,
+    lanes: int,
+    free_bytes: int,
+    draft: ModelSpec | None = None,
+    encoder: EncoderSpec | None = None,
 ) -> MemoryPlan:
     """`lanes` is the device's parallelism, and `free_bytes` is measured before the weights are loaded."""
-    wanted = settings.max_model_len or spec.context
-    if wanted > spec.context:
-        raise StartupError(f"max-model-len is {wanted}, but the model's context is only {spec.context} tokens.")
+    wanted = spec.resolve_context(settings.max_model_len)
     dtype = spec.resolve_dtype(settings.dtype)
     if draft is not None and wanted > draft.context:
         raise StartupError(
@@ -122,6 +126,7 @@ def plan_memory(
     parts = (
         *(Part(name, m.weight_bytes(m.resolve_dtype(settings.dtype))) for name, m in models.items()),
         Part("activations", _activation_bytes(settings, spec)),
+        *_encoder_parts(settings, encoder),
         Part("headroom", _PROCESS_BYTES + available // _HEADROOM_DIVISOR),
     )
     room = available - sum(part.bytes for part in parts)
@@ -170,6 +175,12 @@ def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     row = 3 * spec.hidden_size + attention + 3 * spec.intermediate_size
     drawing = min(settings.max_num_seqs * (1 + most_drafts(settings)), settings.max_num_batched_tokens)
     return 4 * (settings.max_num_batched_tokens * row + (drawing + SCORED_ROWS) * spec.vocab_size)
+
+
+def _encoder_parts(settings: Settings, encoder: EncoderSpec | None) -> Iterator[Part]:
+    if encoder is not None:
+        yield Part("embedding weights", encoder.weight_bytes)
+        yield Part("embedding activations", encoder.activation_bytes(settings.max_num_batched_tokens))
 
 
 def _warnings(plan: MemoryPlan) -> Iterator[Notice]:

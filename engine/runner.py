@@ -14,6 +14,7 @@ from engine.sampler import Sampler, Turn
 from engine.scheduler import Schedule
 from engine.sequence import Drawn, Result, Sequence, Window
 from engine.speculation.draft_model import ModelDrafter
+from engine.structured.matchers import GrammarError
 
 _NOT_FINITE = "The model's logits are not finite numbers, so no token can be chosen."
 
@@ -29,6 +30,30 @@ class _Entrant(NamedTuple):
     @property
     def drawn(self) -> Drawn:
         return self.result.drawn[self.sequence]
+
+    def turn(self, depth: int) -> Turn | None:
+        constraint = self.sequence.constraint
+        try:
+            mask = constraint.mask(self.sequence.generated + depth) if constraint else None
+        except GrammarError as error:
+            self.result.error = str(error)
+            return None
+        return Turn(self.row + depth, self.sequence, self.drawn.tokens, mask)
+
+    def take(self, token: int, depth: int) -> bool:
+        """Keeps the token, and tells whether the sequence goes on to its next row."""
+        if token < 0:
+            self.result.error = _NOT_FINITE
+            return False
+        self.drawn.tokens.append(token)
+        if constraint := self.sequence.constraint:
+            try:
+                constraint.advance(token)
+            except GrammarError as error:
+                self.result.error = str(error)
+            if constraint.complete or self.result.error:
+                return False
+        return self.drafts[depth : depth + 1] == [token] and token not in self.sequence.sampling.stop_token_ids
 
 
 class Runner:
@@ -90,19 +115,10 @@ class Runner:
         """Draws in rounds. A sequence goes on to its next row only if the token that it drew is its draft."""
         depth = 0
         while entrants:
-            turns = [Turn(e.row + depth, e.sequence, e.drawn.tokens) for e in entrants]
-            accepted = []
-            for entrant, token in zip(entrants, self._sampler.draw(logits, turns), strict=True):
-                if token < 0:
-                    entrant.result.error = _NOT_FINITE
-                    continue
-                entrant.drawn.tokens.append(token)
-                if (
-                    entrant.drafts[depth : depth + 1] == [token]
-                    and token not in entrant.sequence.sampling.stop_token_ids
-                ):
-                    accepted.append(entrant)
-            entrants, depth = accepted, depth + 1
+            turns = [(entrant, turn) for entrant in entrants if (turn := entrant.turn(depth))]
+            tokens = self._sampler.draw(logits, [turn for _, turn in turns])
+            entrants = [e for (e, _), token in zip(turns, tokens, strict=True) if e.take(token, depth)]
+            depth += 1
 
     def _add_logprobs(self, logits: torch.Tensor, entrants: list[_Entrant]) -> None:
         for entrant in entrants:

@@ -4,6 +4,7 @@ There is no prefill or decode phase: each sequence gets a window of any width un
 """
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from cache.paged import PagedCache
 from cache.table import Copy, RefusalError
 from engine.messages import Failure, Output, Submit
 from engine.sequence import Drawn, Result, Sequence, Window
+from engine.structured.constraint import Constraint
 
 _WATERMARK = 0.01  # of a bounded pool: admission leaves it to the running sequences
 
@@ -37,8 +39,8 @@ class Scheduler:
         self._max_sequences = min(max_sequences, max_tokens)
         self._max_tokens = max_tokens
 
-    def submit(self, submit: Submit) -> None:
-        self.waiting.append(Sequence.of(submit))
+    def submit(self, submit: Submit, constraints: Iterable[Constraint] = ()) -> None:
+        self.waiting.append(Sequence.of(submit, constraints))
 
     def abort(self, request: int, choice: int | None = None) -> None:
         for queue in (self.waiting, self.running):

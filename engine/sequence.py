@@ -1,9 +1,11 @@
 """One choice of one request, and its part in a step."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from cache.paged import Holding
 from engine.messages import FinishReason, Logprob, Sampling, Submit
+from engine.structured.constraint import Constraint
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -18,11 +20,14 @@ class Sequence:
     followers: list["Sequence"] = field(default_factory=list)  # choices that fork from this one after the prompt
     cached_tokens: int | None = None  # the prefix hit at first admission
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+    constraint: Constraint | None = None
 
     @classmethod
-    def of(cls, submit: Submit) -> "Sequence":
+    def of(cls, submit: Submit, constraints: Iterable[Constraint] = ()) -> "Sequence":
+        """With a grammar, there is one constraint for each choice."""
+        each = iter(constraints)
         leader, *followers = (
-            cls(submit.request, choice, submit.sampling, submit.prompt, len(submit.prompt))
+            cls(submit.request, choice, submit.sampling, submit.prompt, len(submit.prompt), constraint=next(each, None))
             for choice in range(submit.sampling.n)
         )
         leader.tokens, leader.followers = submit.prompt.copy(), followers
@@ -47,6 +52,8 @@ class Sequence:
     @property
     def finish(self) -> FinishReason | None:
         if self.generated and self.tokens[-1] in self.sampling.stop_token_ids:
+            return "stop"
+        if self.constraint and self.constraint.complete:
             return "stop"
         return "length" if self.generated == self.sampling.max_tokens else None
 

@@ -17,7 +17,7 @@ from config.errors import StartupError
 from config.logs import configure_logs
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import Abort, Ready, Start, StartFailed, Submit, ToWorker
+from engine.messages import Ready, Start, StartFailed, ToWorker
 from engine.wire import Unframer, frame
 
 _READ_BYTES = 1 << 20
@@ -27,18 +27,26 @@ class Inbox:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._unframer: Unframer[ToWorker] = Unframer(ToWorker)
+        self._alarm, self._bell = os.pipe()
+
+    def wake(self) -> None:
+        """Ends the wait in `receive`, or the next one. Any thread may call it."""
+        os.write(self._bell, b"!")
 
     def receive(self, wait: bool) -> list[ToWorker]:
-        """All that has arrived, and with `wait` at least one message."""
+        """All that has arrived, and with `wait` at least one message, unless `wake` comes first."""
         messages: list[ToWorker] = []
-        while True:
-            try:
-                data = self._connection.recv(_READ_BYTES, 0 if wait and not messages else socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                return messages
+        while ready := select.select([self._connection, self._alarm], [], [], None if wait else 0)[0]:
+            if self._alarm in ready:
+                os.read(self._alarm, _READ_BYTES)
+                wait = False
+                continue
+            data = self._connection.recv(_READ_BYTES)
             if not data:
                 raise ConnectionResetError
             messages += self._unframer.feed(data)
+            wait = wait and not messages
+        return messages
 
 
 def _exit_on_hangup(connection: socket.socket) -> None:
@@ -56,7 +64,7 @@ def _serve(connection: socket.socket) -> int:
     settings = Settings.from_wire(start.settings)
     configure_logs(settings)
     try:
-        engine = Engine(settings, start)
+        engine = Engine(settings, start, inbox.wake)
     except StartupError as error:
         connection.sendall(frame(StartFailed(str(error))))
         return 1
@@ -64,11 +72,8 @@ def _serve(connection: socket.socket) -> int:
     connection.sendall(frame(Ready(engine.plan.max_model_len, engine.cache_fields(), engine.stats())))
     while True:
         for message in inbox.receive(wait=not engine.busy):
-            match message:
-                case Submit():
-                    engine.scheduler.submit(message)
-                case Abort():
-                    engine.scheduler.abort(message.request, message.choice)
+            assert not isinstance(message, Start)
+            engine.receive(message)
         connection.sendall(frame(engine.step()))
 
 

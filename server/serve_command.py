@@ -41,13 +41,15 @@ def _listen(host: str, port: int) -> socket.socket:
 def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -> None:
     # Each import stands where it is first needed, so that the worker never waits for a later one.
     from server.draft_model import fetch_draft_model
+    from server.grammar_check import vocabulary_of
     from server.tokenizer import load_tokenizer
 
+    spec = read_spec(fetch_model(settings.model, weights=False))  # a refusal should not wait for a download
     folder = fetch_model(settings.model, weights=True)
-    spec = read_spec(folder)
     tokenizer = load_tokenizer(folder)
     draft = fetch_draft_model(settings, tokenizer)
-    worker.start(Start(settings.to_wire(), spec, str(folder), min(tokenizer.size, spec.vocab_size), draft))
+    size = min(tokenizer.size, spec.vocab_size)
+    worker.start(Start(settings.to_wire(), spec, str(folder), size, draft, vocabulary_of(tokenizer)))
 
     from server.app import build_app
     from server.chat_template import load_chat_template

@@ -2,11 +2,12 @@
 
 import asyncio
 import itertools
-from typing import Protocol, cast
+from collections import deque
+from typing import Any, Protocol, cast
 
 import structlog
 
-from engine.messages import Abort, Output, Ready, Sampling, Step, Submit
+from engine.messages import Abort, Embed, Output, Ready, ResetCache, Sampling, Step, Submit
 from engine.wire import frame
 from server.errors import ApiError
 from server.worker_process import WorkerProcess
@@ -20,6 +21,16 @@ class Listener(Protocol):
     def fail(self, error: ApiError) -> None: ...
 
 
+def _settle(future: asyncio.Future[Any] | None, outcome: object) -> None:
+    """Does nothing if whoever waited has left."""
+    if future is None or future.done():
+        return
+    if isinstance(outcome, ApiError):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
+
+
 class WorkerLink(asyncio.Protocol):
     _transport: asyncio.Transport
 
@@ -30,6 +41,8 @@ class WorkerLink(asyncio.Protocol):
         self._ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
         self._unanswered: set[int] = set()
+        self._embeddings: dict[int, asyncio.Future[bytes]] = {}
+        self._resets: deque[asyncio.Future[int]] = deque()
         self._closed_because: str | None = None
 
     async def connect(self) -> None:
@@ -37,8 +50,8 @@ class WorkerLink(asyncio.Protocol):
 
     @property
     def waiting(self) -> int:
-        """Prompts without a first token yet. The worker's own count would lag behind a burst."""
-        return len(self._unanswered)
+        """Prompts without a first token yet, and embeddings. The worker's own count would lag behind a burst."""
+        return len(self._unanswered) + len(self._embeddings)
 
     def check_open(self) -> None:
         if self._closed_because:
@@ -51,6 +64,26 @@ class WorkerLink(asyncio.Protocol):
         self._listeners[request] = listener
         self._unanswered.add(request)
         return request
+
+    async def embed(self, inputs: list[list[int]], unpooled: int) -> bytes:
+        """A float32 row for each input. Cancelling this stops the worker's part too."""
+        self.check_open()
+        request = next(self._ids)
+        self._transport.write(frame(Embed(request, inputs, unpooled)))
+        vectors = self._embeddings[request] = asyncio.get_running_loop().create_future()
+        try:
+            return await vectors
+        finally:
+            del self._embeddings[request]
+            if vectors.cancelled() and not self._transport.is_closing():
+                self._transport.write(frame(Abort(request)))
+
+    async def reset_cache(self) -> int:
+        """Empties the prefix cache, and gives the number of blocks that this freed."""
+        self.check_open()
+        self._transport.write(frame(ResetCache()))
+        self._resets.append(dropped := asyncio.get_running_loop().create_future())
+        return await dropped
 
     def abort(self, request: int, choice: int | None = None) -> None:
         if request in self._listeners and not self._transport.is_closing():
@@ -66,6 +99,8 @@ class WorkerLink(asyncio.Protocol):
         self._transport.abort()
         for listener in set(self._listeners.values()):
             listener.fail(ApiError(503, reason))
+        for future in (*self._embeddings.values(), *self._resets):
+            _settle(future, ApiError(503, reason))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -85,10 +120,15 @@ class WorkerLink(asyncio.Protocol):
             for failure in step.failures:
                 if listener := self._listeners.get(failure.request):
                     listener.fail(ApiError(500, failure.message))
+                _settle(self._embeddings.get(failure.request), ApiError(500, failure.message))
+            for embedded in step.embedded:
+                _settle(self._embeddings.get(embedded.request), embedded.vectors)
+            for blocks in step.dropped_blocks:
+                _settle(self._resets.popleft(), blocks)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._closed_because:
-            failed = len(set(self._listeners.values()))
+            failed = len(set(self._listeners.values())) + len(self._embeddings)
             self.close("The model's worker process has died. The server must be restarted.")
             asyncio.get_running_loop().run_in_executor(None, self._log_death, failed)
 

@@ -1,0 +1,72 @@
+"""Cuts embedding requests into pieces, and shares the worker's time between them and generation. Needs no torch."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import structlog
+
+from engine.messages import Embed, Embedded, Failure
+
+# From inputs, each with the number of its leading tokens that pooling leaves out, to their vectors.
+Encode = Callable[[list[tuple[list[int], int]]], list[bytes]]
+
+
+@dataclass(slots=True, eq=False)
+class _Job:
+    embed: Embed
+    left: list[int]  # places among the inputs, the longest last, so that neighbours need little padding
+    vectors: dict[int, bytes] = field(default_factory=dict)
+
+
+class EmbeddingQueue:
+    def __init__(self, encode: Encode, piece_tokens: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._encode = encode
+        self._piece_tokens = piece_tokens
+        self._clock = clock
+        self._jobs: OrderedDict[int, _Job] = OrderedDict()  # in the order of their turns
+        self._rest_until = 0.0
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def submit(self, embed: Embed) -> None:
+        places = sorted(range(len(embed.inputs)), key=lambda place: len(embed.inputs[place]))
+        self._jobs[embed.request] = _Job(embed, places)
+
+    def abort(self, request: int) -> None:
+        self._jobs.pop(request, None)
+
+    def step(self, contested: bool) -> tuple[list[Embedded], list[Failure]]:
+        """Encodes one piece. While the worker is `contested`, generation then gets as much time as that took."""
+        started = self._clock()
+        if not self._jobs or (contested and started < self._rest_until):
+            return [], []
+        piece = self._take_piece()
+        jobs = {job.embed.request: job for job, _ in piece}
+        try:
+            vectors = self._encode([(job.embed.inputs[place], job.embed.unpooled) for job, place in piece])
+        except Exception as error:
+            structlog.get_logger().exception("step_failed", message="An embedding step failed, and its requests too.")
+            for request in jobs:
+                self.abort(request)
+            return [], [Failure(request, f"The embedding model's step failed: {error!r}") for request in jobs]
+        self._rest_until = 2 * self._clock() - started
+        for (job, place), vector in zip(piece, vectors, strict=True):
+            job.vectors[place] = vector
+        done = [self._jobs.pop(request) for request, job in jobs.items() if not job.left]
+        return [Embedded(j.embed.request, b"".join(j.vectors[p] for p in sorted(j.vectors))) for j in done], []
+
+    def _take_piece(self) -> list[tuple[_Job, int]]:
+        """As many inputs as fit, padding included, and at least one. Whoever is served goes to the back."""
+        piece: list[tuple[_Job, int]] = []
+        width = 0
+        for request, job in list(self._jobs.items()):
+            while job.left:
+                width = max(width, len(job.embed.inputs[job.left[-1]]))
+                if piece and width * (len(piece) + 1) > self._piece_tokens:
+                    return piece
+                piece.append((job, job.left.pop()))
+                self._jobs.move_to_end(request)
+        return piece

@@ -1,0 +1,65 @@
+"""Keeps a request out of the scheduler while another thread compiles its grammar."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from engine.messages import Failure, Submit, Vocabulary
+from engine.scheduler import Scheduler
+from engine.structured.constraint import Constraint
+from engine.structured.matchers import GrammarError, Matchers
+
+_THREADS = 2  # so that one slow grammar does not hold up the others
+
+
+@dataclass(slots=True)
+class _Pending:
+    submit: Submit
+    constraints: Future[list[Constraint]]
+    aborted: set[int] = field(default_factory=set)  # choices
+
+
+class GrammarCompiler:
+    def __init__(self, vocabulary: Vocabulary, size: int, wake: Callable[[], object]) -> None:
+        """Ids from `size` up are never sampled. Another thread calls `wake` when `admit` has something to do."""
+        self._matchers = Matchers(lambda: vocabulary)
+        self._size = size
+        self._wake = wake
+        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
+        self._pending: dict[int, _Pending] = {}
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def submit(self, submit: Submit, grammar: str) -> None:
+        def constrain() -> list[Constraint]:
+            matchers, sampling = self._matchers, submit.sampling
+            return [
+                Constraint(matchers.start(grammar), matchers.tokenizer, sampling, self._size) for _ in range(sampling.n)
+            ]
+
+        future = self._threads.submit(constrain)
+        self._pending[submit.request] = _Pending(submit, future)
+        future.add_done_callback(lambda done: done.cancelled() or self._wake())
+
+    def abort(self, request: int, choice: int | None) -> None:
+        if request not in self._pending:
+            return
+        if choice is None:
+            self._pending.pop(request).constraints.cancel()
+        else:
+            self._pending[request].aborted.add(choice)
+
+    def admit(self, scheduler: Scheduler) -> list[Failure]:
+        """Hands on each request whose grammar is ready."""
+        failures = []
+        for request in [request for request, pending in self._pending.items() if pending.constraints.done()]:
+            pending = self._pending.pop(request)
+            if error := pending.constraints.exception():
+                known = isinstance(error, GrammarError)
+                failures.append(Failure(request, str(error) if known else f"Compiling the grammar failed: {error!r}"))
+                continue
+            scheduler.submit(pending.submit, pending.constraints.result())
+            for choice in pending.aborted:
+                scheduler.abort(request, choice)
+        return failures

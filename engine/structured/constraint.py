@@ -1,0 +1,54 @@
+"""Holds one choice to its grammar."""
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from engine.messages import Sampling
+from engine.structured.matchers import GrammarError, describe_error
+
+
+class Constraint:
+    """It advances only by tokens that are final, so neither drafts nor preemption ever roll it back."""
+
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, sampling: Sampling, vocabulary: int) -> None:
+        self.complete = False  # the output is valid, and the grammar lets nothing follow
+        self._matcher = matcher
+        self._sampling = sampling
+        self._eos = tokenizer.eos_token
+        self._stops = [token for token in sampling.stop_token_ids if token < vocabulary]
+        self._bits = np.zeros((max(vocabulary, tokenizer.vocab_size) + 31) // 32 * 4, np.uint8)
+        self._target = self._bits.ctypes.data, (tokenizer.vocab_size + 31) // 32 * 4
+
+    def mask(self, generated: int) -> NDArray[np.uint8]:
+        """A bit for each token that may come next, the lowest bit first.
+
+        A stop token is allowed only where the output is valid. `min_tokens` and the lack of any stop token put the
+        end off for as long as the grammar can go on, and no longer.
+        """
+        bits = self._bits
+        bits[self._target[1] :] = 0
+        self._matcher.unsafe_compute_mask_ptr(*self._target)
+        self._check()
+        for token in (self._eos, *self._stops):
+            bits[token >> 3] &= 0xFF ^ (1 << (token & 7))
+        stuck = not bits.any()
+        if not self._matcher.is_accepting():
+            if stuck:
+                raise GrammarError("The grammar allows no next token, other than one that would stop the reply.")
+        elif stuck or generated >= self._sampling.min_tokens:
+            for token in self._stops or [self._eos] * stuck:
+                bits[token >> 3] |= 1 << (token & 7)
+        return bits
+
+    def advance(self, token: int) -> None:
+        if token == self._eos or token in self._sampling.stop_token_ids:
+            self.complete = True
+            return
+        self._matcher.consume_token(token)
+        self._check()
+        self.complete = self._matcher.is_stopped() and self._matcher.is_accepting()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise GrammarError(f"The grammar could not be followed any further: {describe_error(self._matcher)}")

@@ -1,0 +1,5 @@
+"""OpenAI's embeddings protocol."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
