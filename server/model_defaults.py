@@ -62,7 +62,8 @@ def read_defaults(folder: Path, tokenizer_eos: int | None, vocab_size: int, over
 
     eos_ids = set()
     config = _read_object(folder / "config.json")
-    for listed in (tokenizer_eos, config.get("eos_token_id"), generation_config.get("eos_token_id")):
+    configs = config, config.get("text_config") or {}, generation_config
+    for listed in (tokenizer_eos, *(each.get("eos_token_id") for each in configs)):
         for token in listed if isinstance(listed, list) else [listed]:
             if isinstance(token, int) and 0 <= token < vocab_size:
                 eos_ids.add(token)

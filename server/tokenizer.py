@@ -1,5 +1,6 @@
 """A model's tokenizer: text to ids, and each id to the bytes that it stands for."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -80,4 +81,9 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         raise StartupError(f"Cannot load the tokenizer in {folder}, which needs a tokenizer.json: {reason}") from error
     if tokenizer.size <= len(tokenizer.added):  # without its files, transformers builds an empty tokenizer
         raise StartupError(f"{folder} holds no tokenizer. It needs a tokenizer.json.")
+    if not tokenizer.pretrained.chat_template and (path := folder / "chat_template.json").is_file():
+        try:  # a multimodal checkpoint may keep the template with its processor
+            tokenizer.pretrained.chat_template = json.loads(path.read_bytes())["chat_template"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise StartupError(f"Cannot read a chat template from {path}: {error!r}") from error
     return tokenizer

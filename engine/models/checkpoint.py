@@ -21,12 +21,18 @@ class Checkpoint:
         for shard in sorted(set(shards)):
             try:
                 with safe_open(folder / shard, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), folder / shard)
+                    for name in file.keys():  # noqa: SIM118
+                        self._files[name] = folder / shard
+                        stored = file.get_slice(name).get_dtype()
+                        if name.endswith("weight") and stored not in ("BF16", "F16", "F32", "F64"):
+                            raise StartupError(f"{name} is stored as {stored}, a quantization that cannot be read.")
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"Cannot read the weights in {folder / shard}: {error}") from error
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+    def find(self, ending: str) -> str | None:
+        """The name that ends so, whatever the text model's prefix is. Other towers' tensors are passed over."""
+        names = [name for name in self._files if f".{name}".endswith(f".{ending}")]
+        return min(names, key=lambda name: ("language_model" not in name, len(name)), default=None)
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor maps the file, and its pages stop counting as ours once it is dropped."""

@@ -1,9 +1,16 @@
-"""Reads a model's spec from its transformers config. Needs no torch."""
+"""Reads a model's spec from its transformers config, and decides on its path. Needs no torch."""
 
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from config.errors import StartupError
-from engine.models.spec import DTYPE_BYTES, Layer, ModelSpec, Rope
+from engine.models.refusals import check_config, check_heads, first_line, refusal
+from engine.models.spec import DTYPE_BYTES, Generic, Layer, ModelSpec, Rope
+from engine.models.tuned import FAMILIES, WITH_PARTIAL_ROPE, WITHOUT_WINDOWS, NotTunedError
+
+_ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}  # that the tuned decoder takes
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -12,24 +19,93 @@ def read_spec(folder: Path) -> ModelSpec:
 
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read the model's config in {folder}: {error}".splitlines()[0]) from error
-    if config.model_type != "llama":
-        raise StartupError(f"Models of type {config.model_type!r} are not supported.")
-    dtype = str(config.dtype).removeprefix("torch.")
-    rope = Rope(config.rope_parameters["rope_type"], float(config.rope_parameters["rope_theta"]), config.head_dim)
+        text = config.get_text_config()
+        check_config(config, text)
+        spec = _shape(config, text)
+    except StartupError:
+        raise
+    except Exception as error:  # each config class checks its fields in its own way
+        detail = " ".join(str(error).split("\n\n")[0].split()) or first_line(error)
+        raise StartupError(f"Cannot read the model's config in {folder}: {detail}") from error
+    try:
+        return _tuned(spec, text)
+    except NotTunedError as reason:
+        if any(layer.taps for layer in spec.layers):
+            raise refusal(spec.family, f"{reason}, and the generic path lacks convolutions") from reason
+        text.tie_word_embeddings = spec.tied_head
+        return replace(spec, generic=Generic(str(reason), text.to_json_string(use_diff=False)))
+
+
+def rope_parameters(config: Any) -> dict[str | None, dict[str, Any]]:
+    """The config's own dictionaries: one for each type of layer, or a single one under None."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    if "rope_type" in parameters:
+        return {None: parameters}
+    return {layer_type: values for layer_type, values in parameters.items() if isinstance(values, dict)}
+
+
+def _shape(config: Any, text: Any) -> ModelSpec:
+    """What both paths need."""
+    heads = text.num_attention_heads
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    check_heads(text.model_type, heads, kv_heads, head_size)
+    ropes = {values.get("rope_type"): values for values in rope_parameters(text).values()}
+    context = text.max_position_embeddings
+    if (yarn := ropes.get("yarn")) and yarn.get("factor") and "dynamic" not in ropes:
+        # Model cards tell users to add YaRN to the config, and to leave max_position_embeddings as it is.
+        context = max(context, int(yarn["original_max_position_embeddings"] * yarn["factor"]))
+    dtype = str(config.dtype or text.dtype).removeprefix("torch.")
+    inner = getattr(text, "intermediate_size", None)
     return ModelSpec(
-        family=config.model_type,
+        family=text.model_type,
         dtype=dtype if dtype in DTYPE_BYTES else "float32",
-        context=config.max_position_embeddings,
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=config.head_dim,
-        layers=(Layer(rope),) * config.num_hidden_layers,
-        norm_eps=config.rms_norm_eps,
-        activation=config.hidden_act,
-        tied_head=config.tie_word_embeddings,
+        context=context,
+        vocab_size=text.vocab_size,
+        hidden_size=text.hidden_size,
+        intermediate_size=inner if isinstance(inner, int) else 4 * text.hidden_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        layers=tuple(_layer(text, layer_type, context) for layer_type in _layer_types(text)),
+        tied_head=any(getattr(each, "tie_word_embeddings", False) for each in (config, text)),
+        dynamic_rope="dynamic" in ropes,
+        long_rope_from=ropes.get("longrope", {}).get("original_max_position_embeddings"),
     )
+
+
+def _layer_types(text: Any) -> list[str]:
+    return getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+
+
+def _layer(text: Any, layer_type: str, context: int) -> Layer:
+    if layer_type == "conv":
+        return Layer(taps=text.conv_L_cache)
+    slides = layer_type == "sliding_attention" and text.model_type not in WITHOUT_WINDOWS
+    window = getattr(text, "sliding_window", None) if slides else None
+    if window is not None and window < 1:
+        raise refusal(text.model_type, f"its sliding window is {window} tokens wide")
+    return Layer(window=window if window and window < context else None)
+
+
+def _tuned(spec: ModelSpec, text: Any) -> ModelSpec:
+    if spec.family not in FAMILIES:
+        raise NotTunedError(f"{spec.family} is not one of the tuned families")
+    layers = tuple(
+        layer if layer.taps else replace(layer, rope=_rope(spec, text, layer_type))
+        for layer, layer_type in zip(spec.layers, _layer_types(text), strict=True)
+    )
+    return replace(spec, layers=layers, **FAMILIES[spec.family](text))
+
+
+def _rope(spec: ModelSpec, text: Any, layer_type: str) -> Rope:
+    ropes = rope_parameters(text)
+    key = None if None in ropes else layer_type
+    kind, share = ropes[key]["rope_type"], ropes[key].get("partial_rotary_factor", 1.0)
+    if kind not in _ROPE_TYPES:
+        raise NotTunedError(f"the tuned decoder lacks RoPE of the type {kind!r}")
+    if not 0 < share <= 1:
+        raise refusal(spec.family, f"its partial_rotary_factor is {share}, which is not a share of a head")
+    if share != 1 and spec.family not in WITH_PARTIAL_ROPE:
+        raise NotTunedError(f"the tuned decoder does not take a partial_rotary_factor in {spec.family}")
+    return Rope(kind, float(ropes[key]["rope_theta"]), int(spec.head_size * share), key)

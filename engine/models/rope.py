@@ -1,17 +1,53 @@
-"""RoPE's frequencies, fixed at start."""
+"""RoPE's frequencies, fixed at start, so that a cached key never depends on later tokens or on other rows."""
 
 from pathlib import Path
+from typing import Any
 
+import structlog
 import torch
 
-from engine.models.spec import Rope
+from engine.models.families import rope_parameters
+from engine.models.refusals import first_line, refusal
+from engine.models.spec import ModelSpec, Rope
 
 
 def frequencies(rope: Rope, folder: Path, context: int) -> tuple[torch.Tensor, float]:
     """Radians per position for each pair of dimensions, and the factor on cosines and sines."""
-    if rope.type == "default":  # spares most models the seconds that importing transformers takes
+    if rope.type in ("default", "dynamic"):  # the same within the context; spares the import of transformers
         return 1.0 / rope.theta ** (torch.arange(0, rope.dims, 2, dtype=torch.float32) / rope.dims), 1.0
     from transformers import AutoConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    return ROPE_INIT_FUNCTIONS[rope.type](AutoConfig.from_pretrained(folder), seq_len=context)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    pin_long_rope(config, context)
+    try:
+        values, scale = ROPE_INIT_FUNCTIONS[rope.type](config, layer_type=rope.layer_type)
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise refusal(config.model_type, f"its {rope.type} RoPE parameters are faulty ({first_line(error)})") from error
+    return values.float().contiguous(), float(scale)
+
+
+def pin_long_rope(config: Any, context: int) -> None:
+    """Gives both of long RoPE's settings the chosen value: transformers would switch on the batch's last position."""
+    for values in rope_parameters(config).values():
+        if values.get("rope_type") == "longrope":
+            chosen = _factors(values["original_max_position_embeddings"], context)
+            for name in ("factor", "mscale"):
+                if f"{chosen}_{name}" in values:
+                    values[f"short_{name}"] = values[f"long_{name}"] = values[f"{chosen}_{name}"]
+
+
+def log_long_rope(spec: ModelSpec, context: int) -> None:
+    if (original := spec.long_rope_from) is None:
+        return
+    factors = _factors(original, context)
+    message = f"Long RoPE uses its {factors} factors for every request, since the context is {context} tokens."
+    if factors == "long":
+        message += f" A max-model-len of {original} or less selects the short ones, which suit short texts better."
+    structlog.get_logger().info(
+        "long_rope_chosen", message=message, factors=factors, max_model_len=context, original_length=original
+    )
+
+
+def _factors(original: int, context: int) -> str:
+    return "long" if context > original else "short"

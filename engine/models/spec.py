@@ -4,7 +4,9 @@ from typing import Literal
 
 import msgspec
 
-from cache.layout import AttentionKind, LayerKind
+from cache.layout import AttentionKind, LayerKind, RollingKind
+from config.errors import StartupError
+from engine.models.census import count_parameters
 
 DType = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -14,14 +16,38 @@ class Rope(msgspec.Struct, frozen=True):
     type: str  # transformers' rope_type
     theta: float
     dims: int  # the leading dimensions of each head that rotate
+    layer_type: str | None = None  # its key in the config, where layers of each type have their own
 
 
 class Layer(msgspec.Struct, frozen=True):
-    rope: Rope
+    rope: Rope | None = None  # None where the tuned decoder rotates nothing
+    window: int | None = None
+    taps: int | None = None  # of a short convolution that stands in attention's place
+
+
+class Names(msgspec.Struct, frozen=True, kw_only=True):
+    """What a family's checkpoints call the parts of a layer. None is a part that it lacks. The defaults are Llama's."""
+
+    mixer_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, if fused
+    head_norms: tuple[str, str] | None = None  # of queries and keys
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+    post_norms: tuple[str, str] | None = None  # of the mixer's and the MLP's results
+    final_norm: str = "norm"
+
+
+class Generic(msgspec.Struct, frozen=True):
+    """Marks a model that runs as transformers' own code."""
+
+    reason: str
+    config: str  # the text model's, as JSON
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
-    family: str  # transformers' model_type
+    family: str  # transformers' model_type, of the text model
     dtype: DType  # of the checkpoint
     context: int
     vocab_size: int
@@ -31,19 +57,59 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     kv_heads: int
     head_size: int
     layers: tuple[Layer, ...]
-    norm_eps: float
-    activation: str
     tied_head: bool
+    dynamic_rope: bool = False
+    long_rope_from: int | None = None  # the longest context that long RoPE's short factors serve
+    generic: Generic | None = None
+
+    # The rest drives the tuned decoder.
+    names: Names = Names()
+    norm_eps: float = 0.0
+    norm_offset: float = 0.0  # added to the stored weights of every norm
+    activation: str = "silu"
+    attention_scale: float | None = None  # None is the usual head_size ** -0.5
+    embedding_scale: float = 1.0
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+    conv_bias: bool = False
 
     def resolve_dtype(self, setting: Literal["auto"] | DType) -> DType:
         return self.dtype if setting == "auto" else setting
 
+    def resolve_context(self, setting: int | None) -> int:
+        if setting is not None and setting > self.context:
+            why = " Beyond that, its dynamic RoPE would change keys that are already cached." * self.dynamic_rope
+            raise StartupError(
+                f"max-model-len is {setting}, but the model's context is only {self.context} tokens.{why}"
+            )
+        return setting or self.context
+
     def layer_kinds(self, dtype: DType, rollback: int = 0) -> list[LayerKind]:
-        """What each layer keeps in the cache."""
-        return [AttentionKind(2 * self.kv_heads * self.head_size * DTYPE_BYTES[dtype]) for _ in self.layers]
+        """What each layer keeps in the cache, where up to `rollback` tokens may be taken back."""
+        token_bytes = 2 * self.kv_heads * self.head_size * DTYPE_BYTES[dtype]
+        return [
+            RollingKind(4 * self.hidden_size, layer.taps - 1, rollback)
+            if layer.taps
+            else AttentionKind(token_bytes, layer.window)
+            for layer in self.layers
+        ]
 
     def weight_bytes(self, dtype: DType) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        layer = self.hidden_size * (attention + 3 * self.intermediate_size + 2)
-        embeddings = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
-        return (len(self.layers) * layer + embeddings) * DTYPE_BYTES[dtype]
+        """Packed matrices are held in `dtype`, and all other parameters in float32."""
+        packed, others = count_parameters(self.generic.config) if self.generic else self._tuned_parameters()
+        return packed * DTYPE_BYTES[dtype] + others * 4
+
+    def _tuned_parameters(self) -> tuple[int, int]:
+        hidden, inner, queries = self.hidden_size, self.intermediate_size, self.heads * self.head_size
+        qkv = queries + 2 * self.kv_heads * self.head_size
+        packed, others = (1 if self.tied_head else 2) * self.vocab_size * hidden, hidden
+        for layer in self.layers:
+            packed += hidden * (3 * inner + (4 * hidden if layer.taps else qkv + queries))
+            others += (4 if self.names.post_norms else 2) * hidden + self.mlp_bias * (2 * inner + hidden)
+            if layer.taps:
+                others += (layer.taps + 5 * self.conv_bias) * hidden
+            else:
+                others += self.qkv_bias * qkv + self.attention_out_bias * hidden
+                others += 2 * self.head_size if self.names.head_norms else 0
+        return packed, others

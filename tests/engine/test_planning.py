@@ -23,6 +23,7 @@ SMOLLM2_135M = ModelSpec(
     tied_head=True,
 )
 BLOCK = 737_280  # 30 layers, keys and values, 3 heads of 64, 32 tokens, 2 bytes
+NORMS = 61 * 576  # parameters that are float32 in every dtype
 # With 2 lanes the reserve is far below one block, and with 512 far above.
 RESERVE = {2: 50_688, 512: 12_976_128}
 
@@ -78,7 +79,7 @@ def test_auto_gives_the_cache_all_that_the_other_parts_leave():
     parts = {part.name: part.bytes for part in plan.parts}
     assert warnings == []
     assert list(parts) == ["weights", "activations", "headroom"]
-    assert parts["weights"] == pytest.approx(2 * 134_515_008, rel=1e-4)  # the checkpoint's parameters
+    assert parts["weights"] == 2 * 134_515_008 + 2 * NORMS  # the checkpoint's parameters
     assert 0 <= 4 * GIB - sum(parts.values()) - RESERVE[2] - plan.blocks * BLOCK < BLOCK
 
 
@@ -113,7 +114,7 @@ def test_a_budget_beyond_the_memory_is_used_with_a_warning():
 def test_float32_doubles_the_blocks_and_the_weights():
     half, full = planned()[0], planned(dtype="float32")[0]
     assert (half.dtype, full.dtype, full.layout.block_bytes) == ("bfloat16", "float32", 2 * BLOCK)
-    assert full.parts[0].bytes == 2 * half.parts[0].bytes
+    assert full.parts[0].bytes == 2 * half.parts[0].bytes - 4 * NORMS
 
 
 def test_the_context_is_capped_to_the_pool_and_the_warning_names_a_budget_that_is_enough():

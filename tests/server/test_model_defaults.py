@@ -28,3 +28,8 @@ def test_a_models_impossible_default_is_ignored_with_a_warning(tmp_path):
 def test_eos_ids_are_gathered_from_all_three_places(tmp_path):
     folder = folder_with(tmp_path, config={"eos_token_id": 3}, generation_config={"eos_token_id": [4, 5, 10]})
     assert read_defaults(folder, 2, 10, {}).eos_ids == {2, 3, 4, 5}
+
+
+def test_eos_ids_are_found_in_a_nested_text_config(tmp_path):
+    folder = folder_with(tmp_path, config={"text_config": {"eos_token_id": [6, 7]}})
+    assert read_defaults(folder, None, 10, {}).eos_ids == {6, 7}

@@ -1,0 +1,1 @@
+"""The generic path: transformers' own model code, around our paged attention and packed matrices."""

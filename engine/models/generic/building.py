@@ -1,0 +1,68 @@
+"""Has transformers build a model: on the meta device to count its parameters, or with its weights."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers.utils import logging
+
+from config.errors import StartupError
+from engine.models.checkpoint import Checkpoint
+from engine.models.generic.packing import packed_parameters
+from engine.models.refusals import first_line, refusal
+
+
+def parse_config(text: str) -> Any:
+    logging.set_verbosity(logging.ERROR)  # what matters in its reports, we check and say ourselves
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    return AutoConfig.for_model(**json.loads(text))
+
+
+def count_on_meta(config_text: str) -> tuple[int, int]:
+    config = parse_config(config_text)
+    kind = _model_class(config)
+    try:
+        with torch.device("meta"):
+            model = kind(config)
+    except Exception as error:
+        raise refusal(config.model_type, f"transformers cannot build it ({first_line(error)})") from error
+    packed = sum(parameter.numel() for parameter in packed_parameters(model))
+    return packed, sum(parameter.numel() for parameter in model.parameters()) - packed
+
+
+def load_pretrained(config: Any, folder: Path, dtype: torch.dtype) -> Any:
+    """The text model alone, with weights in `dtype`, which map the checkpoint's files where that has the same."""
+    kind, checkpoint = _model_class(config), Checkpoint(folder)
+    renames = {}
+    if "language_model" in (embeddings := checkpoint.find("embed_tokens.weight") or ""):
+        renames[f"^{re.escape(embeddings.removesuffix('embed_tokens.weight'))}"] = f"{kind.base_model_prefix}."
+        renames[r"^language_model\.lm_head\."] = "lm_head."
+    try:
+        model, report = kind.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            attn_implementation="eager",
+            key_mapping=renames or None,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,  # only so that the report names them
+            output_loading_info=True,
+        )
+    except Exception as error:
+        raise refusal(config.model_type, f"transformers cannot load it ({first_line(error)})") from error
+    if report["missing_keys"]:  # transformers fills them with random numbers
+        raise StartupError(f"The checkpoint in {folder} has no tensor named {min(report['missing_keys'])}.")
+    if report["mismatched_keys"]:
+        name, stored, implied = min(report["mismatched_keys"])
+        raise StartupError(f"{name} has the shape {list(stored)}, but the config implies {list(implied)}.")
+    return model.eval().requires_grad_(False)
+
+
+def _model_class(config: Any) -> Any:
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not kind._can_set_attn_implementation():
+        raise refusal(config.model_type, "its code in transformers does not let paged attention replace its own")
+    return kind

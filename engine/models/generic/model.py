@@ -1,0 +1,53 @@
+"""Runs a flat batch through transformers' code, with attention over the paged cache."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cache.layout import LayerPlace
+from engine.kernels.batch import Batch
+from engine.kernels.interface import AttentionLayer, Backend
+from engine.models.generic.building import load_pretrained, parse_config
+from engine.models.generic.packing import pack
+from engine.models.generic.probe import probe
+from engine.models.generic.split import SplitModel
+from engine.models.rope import pin_long_rope
+from engine.models.spec import DType, ModelSpec
+
+
+class GenericModel:
+    def __init__(
+        self, spec: ModelSpec, folder: Path, dtype: DType, context: int, places: list[LayerPlace], backend: Backend
+    ) -> None:
+        assert spec.generic is not None
+        config, kind = parse_config(spec.generic.config), getattr(torch, dtype)
+        pin_long_rope(config, context)
+        model = load_pretrained(config, folder, kind)
+        pack(model, kind, backend)
+        if backend.name == "cpu":
+            torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
+        self._backend = backend
+        self._model = SplitModel(model)
+        asked = probe(self._model, spec, context, tolerance=1e-3 if dtype == "float32" else 0.05)
+        self._layers = [
+            AttentionLayer(spec.heads, spec.kv_heads, spec.head_size, scale, kind, place, layer.window, softcap)
+            for (scale, softcap), layer, place in zip(asked, spec.layers, places, strict=True)
+        ]
+
+    def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
+        backend, layers = self._backend, iter(self._layers)
+
+        def attend(
+            _: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *__: Any, **___: Any
+        ) -> torch.Tensor:
+            layer = next(layers)
+            qkv = torch.cat([x[0].transpose(0, 1) for x in (query, key, value)], dim=1).flatten(1).float().contiguous()
+            backend.rope_and_store(qkv, None, layer, batch)
+            return backend.attention(qkv, layer, batch).view(1, -1, layer.heads, layer.head_size)
+
+        hidden = self._model.body(batch.tokens, batch.positions, attend)
+        return hidden[rows] if len(rows) < len(hidden) else hidden
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._model.head(hidden)

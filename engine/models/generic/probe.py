@@ -1,0 +1,127 @@
+"""Proves at start, on a few tokens, that a model computes the same with paged attention as with its own.
+
+That holds if each layer asks once for attention of a form that we have, and if nothing else carries anything from
+one row to another. The probe answers for attention with a function of each row alone, so that all of the model
+must be one too.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from config.errors import StartupError
+from engine.models.generic.split import IMPLEMENTATION, SplitModel, dispatch
+from engine.models.refusals import first_line, refusal
+from engine.models.spec import ModelSpec
+
+_WITH_MASKS = "octavo_probe"
+_UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "dropout", "position_ids", "use_cache"}
+_FEATURES = {"s_aux": "sinks", "alibi": "ALiBi biases", "position_bias": "position biases"}
+
+
+class Scores(NamedTuple):
+    """How a layer turns products of queries and keys into scores."""
+
+    scale: float
+    softcap: float | None
+
+
+def _distances(context: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """An early, a middle and the last position as queries, and every position as keys."""
+    return torch.tensor([[0], [context // 2], [context - 1]]), torch.arange(context)[None]
+
+
+def _sampled_mask(context: int) -> Callable[..., torch.Tensor]:
+    def build(mask_function: Callable[..., torch.Tensor], **_: Any) -> torch.Tensor:
+        zero = torch.tensor(0)
+        return mask_function(zero, zero, *_distances(context))[None, None]
+
+    return build
+
+
+class _Witness:
+    """Stands in for attention during one pass."""
+
+    def __init__(self, spec: ModelSpec, context: int, masks: bool) -> None:
+        self._spec, self._context, self._masks = spec, context, masks
+        self.scores: list[Scores] = []
+
+    def __call__(
+        self,
+        module: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        **options: Any,
+    ) -> torch.Tensor:
+        spec, rows = self._spec, query.shape[2]
+        shapes = [list(x.shape) for x in (query, key, value)]
+        expected = [[1, heads, rows, spec.head_size] for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        if shapes != expected:
+            raise refusal(spec.family, f"its queries, keys and values have the shapes {shapes}, not {expected}")
+        if reason := self._objection(module, attention_mask, options):
+            raise refusal(spec.family, reason)
+        scale = options.get("scaling")
+        self.scores.append(Scores(spec.head_size**-0.5 if scale is None else float(scale), options.get("softcap")))
+        key, value = (x.repeat_interleave(spec.heads // spec.kv_heads, dim=1) for x in (key, value))
+        return (value + (query.tanh() + key.tanh()) * value.abs().mean(-1, keepdim=True)).transpose(1, 2).contiguous()
+
+    def _objection(self, module: Any, mask: torch.Tensor | None, options: dict[str, Any]) -> str | None:
+        for name, option in options.items():
+            if name not in _UNDERSTOOD and option is not None and option is not False:
+                return f"its attention takes {_FEATURES.get(name, f'the argument {name!r}')}, unlike paged attention"
+        if options.get("is_causal") is False or not getattr(module, "is_causal", True):
+            return "its attention is not causal"
+        index, context = len(self.scores), self._context
+        if index >= len(self._spec.layers):
+            return f"its {index} layers ask for attention more than once each"
+        window = min(self._spec.layers[index].window or context, context)
+        queries, keys = _distances(context)
+        visible = (keys <= queries) & (keys > queries - window)
+        masked_alike = mask is None or (self._masks and torch.equal(mask, visible[None, None]))
+        if not masked_alike or min(options.get("sliding_window") or window, context) != window:
+            return f"layer {index} masks attention otherwise than causally over the last {window} tokens"
+        return None
+
+
+def probe(model: SplitModel, spec: ModelSpec, context: int, tolerance: float) -> list[Scores]:
+    """Returns what each layer asks of attention, or raises StartupError."""
+    try:
+        return _probe(model, spec, context, tolerance)
+    except StartupError:
+        raise
+    except Exception as error:
+        raise refusal(spec.family, f"its code fails on a flat batch ({first_line(error)})") from error
+
+
+def _probe(model: SplitModel, spec: ModelSpec, context: int, tolerance: float) -> list[Scores]:
+    def logits(tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return model.head(model.body(tokens, positions.clamp(0, context - 1), _Witness(spec, context, masks=False)))
+
+    def differ(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        return bool(((ours - theirs).std(1) > tolerance * theirs.std(1)).any())
+
+    tokens = torch.arange(1, 7) * spec.vocab_size // 8
+    AttentionInterface.register(_WITH_MASKS, dispatch)
+    AttentionMaskInterface.register(_WITH_MASKS, _sampled_mask(context))
+    model.whole.config._attn_implementation = _WITH_MASKS
+    model.attend = witness = _Witness(spec, context, masks=True)
+    own = model.whole(input_ids=tokens[None, : min(3, context)], use_cache=False).logits[0]
+    model.whole.config._attn_implementation = IMPLEMENTATION
+
+    if len(witness.scores) != len(spec.layers):
+        raise refusal(spec.family, f"only {len(witness.scores)} of its {len(spec.layers)} layers use attention")
+    if own.shape[1] != spec.vocab_size:
+        raise refusal(spec.family, f"it gives {own.shape[1]} logits for a vocabulary of {spec.vocab_size}")
+    if not own.isfinite().all():
+        raise refusal(spec.family, "its logits are not finite numbers once its matrices are packed")
+    if differ(logits(tokens[: len(own)], torch.arange(len(own))), own):
+        raise refusal(spec.family, "it computes otherwise when it is given positions and its head runs apart")
+    # The same sequence without its first token, between two others, of which one is at the context's end.
+    mixed = logits(tokens[[3, 4, 1, 2, 5]], torch.tensor([context - 2, context - 1, 1, 2, 0]))
+    if differ(mixed[2 : 1 + len(own)], own[1:]):
+        raise refusal(spec.family, "tokens in one batch affect one another outside attention")
+    return witness.scores

@@ -1,0 +1,76 @@
+"""What a config alone shows that we cannot serve correctly. Needs no torch."""
+
+from typing import Any
+
+from config.errors import StartupError
+from engine.models.tuned import FAMILIES, WITH_CONVOLUTIONS
+
+_MAX_HEAD_SIZE = 256
+_HEAD_SHAPE = {"num_attention_heads", "num_key_value_heads", "head_dim"}
+_OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering")
+_RECURRENT = {"linear_attention", "hybrid", "hybrid_sliding", "mamba", "recurrent"}
+
+
+def refusal(family: str, reason: str) -> StartupError:
+    return StartupError(f"Cannot serve this {family} model: {reason}.")
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0].rstrip(".")
+
+
+def check_config(config: Any, text: Any) -> None:
+    """`text` is the config of the text model, which may be `config` itself."""
+    if reason := _quantization(config) or _quantization(text) or _purpose(config, text) or _layers(text):
+        raise refusal(config.model_type, reason)
+
+
+def check_heads(family: str, heads: int, kv_heads: int, head_size: int) -> None:
+    if head_size % 2 or not 0 < head_size <= _MAX_HEAD_SIZE:
+        raise refusal(family, f"its head size is {head_size}, and attention needs an even one up to {_MAX_HEAD_SIZE}")
+    if not 0 < kv_heads <= heads or heads % kv_heads:
+        raise refusal(family, f"its {heads} query heads do not divide among its {kv_heads} key-value heads")
+
+
+def _quantization(config: Any) -> str | None:
+    if scheme := getattr(config, "quantization_config", None) or getattr(config, "quantization", None):
+        method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
+        return f"its weights are quantized with {method}, and only bfloat16, float16 and float32 ones can be read"
+    return None
+
+
+def _purpose(config: Any, text: Any) -> str | None:
+    if config.is_encoder_decoder:
+        return "it is an encoder-decoder, and only decoders are supported"
+    if getattr(text, "add_cross_attention", False) or getattr(text, "cross_attention_layers", None):
+        return "it has cross-attention layers"
+    if getattr(text, "use_bidirectional_attention", False) is True or not getattr(text, "is_causal", True):
+        return "its attention is not causal"
+    for architecture in config.architectures or []:
+        if architecture.endswith(_OTHER_HEADS):
+            return f"it is a {architecture}, which does not predict the next token"
+    if text.model_type not in FAMILIES:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        if text.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return f"transformers has no causal language model of the type {text.model_type!r}"
+    return None
+
+
+def _layers(text: Any) -> str | None:
+    if varying := _HEAD_SHAPE & (text.per_layer_attributes or set()):
+        return f"its layers differ in {' and '.join(sorted(varying))}, and paged attention needs them alike"
+    kinds = set(getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or [])
+    kinds -= {"attention", "full_attention", "sliding_attention"}
+    kinds -= {"conv"} if text.model_type in WITH_CONVOLUTIONS else set()
+    if kinds & _RECURRENT or not getattr(text, "num_attention_heads", None):
+        return "it has recurrent layers, whose state the cache cannot hold or roll back"
+    if kinds:
+        return f"it has layers of the type {', '.join(sorted(kinds))}, which paged attention cannot stand in for"
+    if getattr(text, "kv_lora_rank", None):
+        return "it uses latent attention, whose keys and values paged attention cannot hold"
+    if getattr(text, "alibi", False) or text.model_type in ("bloom", "mpt"):
+        return "its attention uses ALiBi biases"
+    if (getattr(text, "max_position_embeddings", None) or 0) < 1:
+        return "its config gives no context length (max_position_embeddings)"
+    return None

@@ -1,0 +1,75 @@
+"""A small random model of every family, and of each detail that real checkpoints have."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.engine.harness import random_model
+
+WINDOW = 40
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+def long_rope(pairs, steps=(0.1, 0.9), **parameters):
+    short, long = ([1 + step * i for i in range(pairs)] for step in steps)
+    values = rope("longrope", short_factor=short, long_factor=long, original_max_position_embeddings=64, **parameters)
+    return values | {"original_max_position_embeddings": 64}
+
+
+LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256)
+GEMMA = {"sliding_window": WINDOW, "layer_types": [SLIDING, FULL, SLIDING], "query_pre_attn_scalar": 11}
+GEMMA3_ROPES = {
+    SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+    FULL: {"rope_type": "linear", "rope_theta": 9000.0, "factor": 8.0},
+}
+LFM2 = {"layer_types": ["conv", FULL, "conv", "conv"], "num_hidden_layers": 4, "block_multiple_of": 7}
+MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 21, "mlp_only_layers": [1]}
+
+TUNED = {
+    "llama": ("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": WINDOW}),
+    "qwen2": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1, "tie_word_embeddings": True},
+    ),
+    "qwen3": ("qwen3", YARN),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA3_ROPES}),
+    "phi3": ("phi3", rope("default", partial_rotary_factor=0.75) | {"sliding_window": WINDOW}),
+    "lfm2": ("lfm2", LFM2 | {"conv_bias": True}),
+}
+GENERIC = {
+    "gpt2": (
+        "gpt2",
+        {"head_dim": 14, "hidden_size": 56, "num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
+    ),
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.15, "logits_scaling": 2.0},
+    ),
+    "olmo2": ("olmo2", {}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
+}
+
+
+def family_model(folder, name, **more):
+    model_type, config = (TUNED | GENERIC)[name]
+    return random_model(folder, model_type, **json.loads(json.dumps(config)) | more)
+
+
+def edit_config(folder, edit):
+    path = folder / "config.json"
+    path.write_text(json.dumps(edit(json.loads(path.read_text()))))
+
+
+def edit_weights(folder, edit):
+    path = folder / "model.safetensors"
+    weights = edit({name: torch.clone(tensor) for name, tensor in load_file(path).items()})
+    path.unlink()  # an oracle may still map it
+    save_file(weights, path, metadata={"format": "pt"})

@@ -1,0 +1,130 @@
+"""What cannot be served correctly is refused at start, with the reason."""
+
+import json
+
+import pytest
+import torch
+
+from config.errors import StartupError
+from engine.models.families import read_spec
+from tests.engine.families import LFM2, edit_config, edit_weights, family_model, rope
+from tests.engine.harness import SMALL, make_engine, random_model
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "mamba"}, "recurrent layers"),
+        ({"model_type": "jamba"}, "recurrent layers"),
+        ({"model_type": "qwen3_next"}, "recurrent layers"),
+        ({"model_type": "recurrent_gemma"}, "recurrent layers"),
+        ({"model_type": "t5"}, "encoder-decoder"),
+        ({"model_type": "bart"}, "encoder-decoder"),
+        ({"model_type": "vit"}, "no causal language model of the type 'vit'"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "cross-attention"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "not causal"),
+        ({"model_type": "llama4_text"}, "layers of the type chunked_attention"),
+        ({"model_type": "deepseek_v3"}, "latent attention"),
+        ({"model_type": "gemma4_text"}, "layers differ in head_dim"),
+        ({"model_type": "bloom"}, "ALiBi"),
+        ({"model_type": "falcon", "alibi": True}, "ALiBi"),
+        ({"model_type": "xglm"}, "does not let paged attention replace its own"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"model_type": "llama", "quantization": {"bits": 4}}, "quantized with an unnamed method"),
+        ({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, "does not predict the next"),
+        ({"model_type": "llama", "head_dim": 258}, "head size is 258"),
+        ({"model_type": "gpt2", "n_embd": 60, "n_head": 4}, "head size is 15"),
+        ({"model_type": "llama", "num_key_value_heads": 5}, "32 query heads do not divide among its 5"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding window is 0 tokens"),
+        ({"model_type": "llama"} | rope("spiral"), "spiral"),
+        ({"model_type": "lfm2"} | LFM2 | rope("proportional"), "the generic path lacks convolutions"),
+        ({"model_type": "llama", "hidden_size": "wide"}, "Cannot read the model's config .*hidden_size"),
+        ({"model_type": "homemade"}, "Cannot read the model's config .*homemade"),
+    ],
+)
+def test_a_model_is_refused_on_its_config_before_any_weights_are_read(tmp_path, config, reason):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=reason):
+        read_spec(tmp_path).weight_bytes("float32")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "reason"),
+    [
+        ("gpt_oss", {"num_local_experts": 4, "sliding_window": 8}, "its attention takes sinks"),
+        ("bert", {"hidden_size": 48, "head_dim": 12, "num_key_value_heads": 4}, "not causal"),
+        ("diffllama", {}, "have the shapes|more than once"),
+        ("olmo2", {"sliding_window": 8}, "layer 0 masks attention otherwise than causally over the last 8 tokens"),
+    ],
+)
+def test_attention_that_ours_cannot_stand_in_for_is_refused(tmp_path, model_type, config, reason):
+    random_model(tmp_path, model_type, **config)
+    with pytest.raises(StartupError, match=reason):
+        make_engine(tmp_path)
+
+
+def mixes_rows(forward, self, x, **options):
+    return forward(self, x + 0.1 * x.cumsum(1), **options)
+
+
+def ignores_positions(forward, self, x, **options):
+    return forward(self, x + 0.1 * torch.arange(x.shape[1])[:, None], **options)
+
+
+def skips_attention(forward, self, x, **options):
+    return x if self.self_attn.layer_idx == 1 else forward(self, x, **options)
+
+
+def attends_twice(forward, self, x, **options):
+    return forward(self, forward(self, x, **options), **options)
+
+
+def reads_a_matrix_itself(forward, self, x, **options):
+    return forward(self, x + self.mlp.up_proj.weight[0], **options)
+
+
+def builds_its_own_mask(forward, self, x, **options):
+    return forward(self, x, **options | {"attention_mask": torch.zeros(1, 1, x.shape[1], x.shape[1])})
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (mixes_rows, "affect one another outside attention"),
+        (ignores_positions, "affect one another outside attention"),
+        (skips_attention, "only 2 of its 3 layers use attention"),
+        (attends_twice, "more than once"),
+        (reads_a_matrix_itself, "not finite"),
+        (builds_its_own_mask, "masks attention otherwise"),
+    ],
+)
+def test_the_probe_catches_a_layer_that_a_flat_batch_would_break(tmp_path, monkeypatch, layer, reason):
+    kind = type(family_model(tmp_path, "olmo2").model.layers[0])
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x, **options: layer(forward, self, x, **options))
+    with pytest.raises(StartupError, match=reason):
+        make_engine(tmp_path)
+
+
+def test_dynamic_rope_is_refused_beyond_its_original_length(tmp_path):
+    random_model(tmp_path, **rope("dynamic", factor=4.0))
+    context = SMALL["max_position_embeddings"]
+    assert make_engine(tmp_path, max_model_len=context).plan.max_model_len == context
+    with pytest.raises(StartupError, match=f"only {context} tokens.*dynamic RoPE would change keys"):
+        make_engine(tmp_path, max_model_len=context + 1)
+
+
+@pytest.mark.parametrize("family", ["mistral", "olmo2"])
+def test_a_checkpoint_that_does_not_fit_its_config_is_refused(tmp_path, family):
+    name = "model.layers.1.mlp.up_proj.weight"
+    family_model(tmp_path, family)
+    edit_config(tmp_path, lambda config: config | {"intermediate_size": 76})
+    with pytest.raises(StartupError, match=r"mlp.* has the shape \[.*75.*\], but the config implies \[.*76.*\]"):
+        make_engine(tmp_path)
+    edit_config(tmp_path, lambda config: config | {"intermediate_size": 75})
+    edit_weights(tmp_path, lambda weights: weights | {name: weights[name].to(torch.int8)})
+    with pytest.raises(StartupError, match=f"{name} is stored as I8, a quantization"):
+        make_engine(tmp_path)
+    edit_weights(tmp_path, lambda weights: {key: tensor for key, tensor in weights.items() if key != name})
+    with pytest.raises(StartupError, match=f"has no tensor named {name}"):
+        make_engine(tmp_path)
