@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import structlog
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from config.errors import StartupError
@@ -41,6 +41,11 @@ def download_weights(name: str, revision: str, files: list[str]) -> None:
     with _explaining(name), contextlib.suppress(errors.RemoteEntryNotFoundError):  # the caller says what is missing
         for file in files:
             hf_hub_download(name, file, revision=revision, tqdm_class=progress)
+
+
+def remote_bytes(name: str, revision: str, file: str) -> int:
+    with _explaining(name):
+        return get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).size or 0
 
 
 @contextlib.contextmanager

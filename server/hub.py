@@ -6,7 +6,7 @@ from pathlib import Path
 from config.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
-_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -15,6 +15,7 @@ _SMALL_FILES = [
     "added_tokens.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
     _INDEX,
     *_VOCABULARIES,
@@ -44,14 +45,40 @@ def fetch_model(name: str, weights: bool) -> Path:
     return folder
 
 
-def _missing_weights(folder: Path) -> list[str]:
+def fetch_files(name: str, folder: Path, files: list[str]) -> None:
+    """Adds to a hub model's folder those of the files that the model has."""
+    if Path(name).expanduser().is_dir():
+        return
+    from huggingface_hub import try_to_load_from_cache
+
+    for file in files:
+        if try_to_load_from_cache(name, file, revision=folder.name) is None:  # the cache also knows what is absent
+            from server.download import download_weights
+
+            download_weights(name, folder.name, [file])
+
+
+def stored_bytes(name: str, folder: Path, file: str) -> int:
+    """A file's size, whether it has been downloaded or not."""
+    if (folder / file).is_file() or Path(name).expanduser().is_dir():
+        return (folder / file).stat().st_size
+    from server.download import remote_bytes
+
+    return remote_bytes(name, folder.name, file)
+
+
+def weight_files(folder: Path) -> list[str]:
     names = ["model.safetensors"]
     if (index := folder / _INDEX).is_file():
         try:
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise StartupError(f"{index} is not a valid safetensors index.") from error
-    return [name for name in names if not (folder / name).is_file()]
+    return names
+
+
+def _missing_weights(folder: Path) -> list[str]:
+    return [name for name in weight_files(folder) if not (folder / name).is_file()]
 
 
 def _from_hub(name: str, weights: bool) -> Path:

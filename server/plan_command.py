@@ -13,6 +13,7 @@ from config.sizes import format_size
 from engine.models.families import read_spec
 from engine.planning import MemoryPlan, log_warnings, plan_memory
 from server.draft_model import fetch_draft_model
+from server.embedding_model import fetch_embedding_model
 from server.hub import fetch_model
 
 
@@ -21,7 +22,9 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     spec = read_spec(fetch_model(settings.model, weights=False))
     threads = settings.threads or default_threads()
     draft = fetch_draft_model(settings, None)
-    plan = plan_memory(settings, spec, threads, free_memory(), None if draft is None else draft.spec)
+    embedding = fetch_embedding_model(settings, weights=False)
+    others = draft.spec if draft else None, embedding.spec if embedding else None
+    plan = plan_memory(settings, spec, threads, free_memory(), *others)
     log_warnings(plan)
     if as_json:
         print(json.dumps(_report(settings, plan, threads), indent=2))

@@ -41,6 +41,7 @@ def _listen(host: str, port: int) -> socket.socket:
 def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -> None:
     # Each import stands where it is first needed, so that the worker never waits for a later one.
     from server.draft_model import fetch_draft_model
+    from server.embedding_model import fetch_embedding_model
     from server.grammar_check import vocabulary_of
     from server.tokenizer import load_tokenizer
 
@@ -48,11 +49,14 @@ def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -
     folder = fetch_model(settings.model, weights=True)
     tokenizer = load_tokenizer(folder)
     draft = fetch_draft_model(settings, tokenizer)
+    embedding = fetch_embedding_model(settings, weights=True)
+    encoder = embedding.spec if embedding else None
     size = min(tokenizer.size, spec.vocab_size)
-    worker.start(Start(settings.to_wire(), spec, str(folder), size, draft, vocabulary_of(tokenizer)))
+    worker.start(Start(settings.to_wire(), spec, str(folder), size, draft, vocabulary_of(tokenizer), encoder))
 
     from server.app import build_app
     from server.chat_template import load_chat_template
+    from server.embedder import Embedder
     from server.http_server import HttpServer
     from server.model_defaults import read_defaults
     from server.service import Service
@@ -63,6 +67,7 @@ def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -
     app = build_app()
     link = WorkerLink(worker, worker.wait_until_ready())
     service = app.state.service = Service(settings, spec.vocab_size, tokenizer, template, defaults, link)
+    app.state.embedder = Embedder(embedding, link, settings.max_waiting_requests) if embedding else None
 
     def announce() -> None:
         host, port = listener.getsockname()[:2]

@@ -42,7 +42,8 @@ def random_model(folder, model_type="llama", seed=0, dtype=torch.float32, shard=
 
 
 def load_oracle(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain).eval()
 
 
 def oracle_logprobs(model, tokens):
@@ -51,13 +52,13 @@ def oracle_logprobs(model, tokens):
         return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
 
 
-def make_engine(folder, tokenizer_size=None, **settings):
+def make_engine(folder, tokenizer_size=None, vocabulary=None, **settings):
     settings = Settings(**{"paged_slab_blocks": "7", "threads": 2} | settings)
     spec = read_spec(folder)
     draft = None
     if settings.speculative not in ("ngram", "off"):
         draft = DraftModel(read_spec(Path(settings.speculative)), settings.speculative)
-    return Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft))
+    return Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft, vocabulary))
 
 
 def engine_with_blocks(folder, blocks, **settings):
@@ -80,9 +81,9 @@ def generate(engine, requests):
     replies = {}
     for request, (prompt, fields) in enumerate(requests):
         sampling = Sampling(**fields)
-        engine.scheduler.submit(Submit(request, list(prompt), sampling))
+        engine.receive(Submit(request, list(prompt), sampling))
         replies |= {(request, choice): Reply() for choice in range(sampling.n)}
-    while engine.busy:
+    while engine.busy or engine.stats().waiting:  # a grammar may still be compiling
         with torch.inference_mode():
             step = engine.step()
         for output in step.outputs:
