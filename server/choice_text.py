@@ -10,9 +10,11 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Holds back the bytes of an incomplete character. Bytes that can never be one become U+FFFD."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special: bool, starts_text: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, skip_special: bool, starts_text: bool, kept: frozenset[int] = frozenset()
+    ) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._skipped = tokenizer.special_ids - kept if skip_special else frozenset()
         self._padded = starts_text and tokenizer.pads_start
         self._decode = _Utf8Decoder("replace").decode
 
@@ -38,17 +40,20 @@ class StopStrings:
         self._include_stop = include_stop
         self._held = ""
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, armed: bool = True) -> str:
+        """A stop string counts only if the text that completes it is `armed`."""
         if not self._stops or not text:
             return text
+        old = len(self._held)
         text, self._held = self._held + text, ""
-        if found := [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]:
+        starts = ((text.find(stop, max(old - len(stop) + 1, 0)), len(stop), stop) for stop in self._stops)
+        if armed and (found := [each for each in starts if each[0] >= 0]):
             start, length, self.matched = min(found)
             return text[: start + length if self._include_stop else start]
         for start in range(len(text)):
             tail = text[start:]
             for stop in self._stops:
-                if stop.startswith(tail):
+                if stop.startswith(tail) and stop != tail:
                     self._held = tail
                     return text[:start]
         return text

@@ -7,6 +7,7 @@ caller's text gets the very ids that it would get if the tokenizer did not know 
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import tokenizers
 from tokenizers import normalizers
@@ -55,6 +56,14 @@ class ControlTokens:
         """The model's earlier replies keep the tags that it can write as text: templates look for `</think>` there."""
         starts = self._special if from_model else self._any
         return starts.sub(rf"\g<0>{_MARK}", text.replace(_MARK, _MARK + _LITERAL))
+
+    def escape_within(self, value: Any) -> Any:
+        """Escapes every string in a JSON value, keys too."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape_within(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape_within(item) for item in value]
+        return self.escape(value) if isinstance(value, str) else value
 
     def encode(self, rendered: str) -> list[int]:
         """Tokenizes what a template made of escaped text."""

@@ -3,10 +3,12 @@
 import asyncio
 from dataclasses import dataclass
 
-from engine.messages import FinishReason, Logprob, Output, Sampling
+from engine.messages import Logprob, Output, Sampling
 from server.choice_text import Detokenizer, StopStrings
 from server.errors import ApiError
-from server.request import Conversation, Delta, GenerationRequest, Usage
+from server.parsing.parser import Syntax
+from server.parsing.parts import Parts
+from server.request import Conversation, Delta, Finish, GenerationRequest, Usage
 from server.tokenizer import Tokenizer
 from server.worker_link import WorkerLink
 
@@ -17,6 +19,7 @@ class Job:
 
     tokens: list[int]
     sampling: Sampling
+    syntax: Syntax | None = None  # None where a reply is all text
     prompt_logprobs: list[Logprob] | None = None  # for tokens[1:]; there by the time of the prompt's first delta
 
 
@@ -26,20 +29,44 @@ class _Choice:
         self._index = index
         self._detokenizer = detokenizer
         self._stops = stops
+        self._length = 0
+        self._parts = Parts(index)
+        self._parser = job.syntax and job.syntax.parser(self._parts)
 
-    def advance(self, output: Output) -> Delta:
-        """Goes token by token, so that a stop string ends the choice at the same token however they were grouped."""
-        stops, text, count = self._stops, "", 0
+    def advance(self, output: Output, usage: Usage) -> list[Delta]:
+        """Goes token by token, so that the reply and its counts are the same however the tokens were grouped."""
+        stops, parser, parts, sampling = self._stops, self._parser, self._parts, self.job.sampling
+        text, count = "", 0
         for token in output.tokens:
             count += 1
-            if token not in self.job.sampling.stop_token_ids:
-                text += stops.push(self._detokenizer.push(token))
+            if token not in sampling.stop_token_ids:
+                piece = stops.push(self._detokenizer.push(token), self._length + count > sampling.min_tokens)
+                if parser:
+                    was_thinking = parts.thinking
+                    parser.push(piece)
+                    usage.reasoning_tokens += was_thinking or parts.thinking
+                else:
+                    text += piece
             if stops.matched:
                 break
+        self._length += count
+        usage.completion_tokens += count
         if output.finish and not stops.matched:
             text += stops.push(self._detokenizer.flush()) + stops.flush()
-        finish: FinishReason | None = "stop" if stops.matched else output.finish
-        return Delta(self._index, text, output.tokens[:count], (output.logprobs or [])[:count], finish)
+        finish: Finish | None = "stop" if stops.matched else output.finish
+        tokens, logprobs = output.tokens[:count], (output.logprobs or [])[:count]
+        if not parser:
+            return [Delta(self._index, text, tokens, logprobs, finish, stop_string=stops.matched)]
+        if finish:
+            parser.push(text)
+            parser.end(cut=finish == "length" or bool(stops.matched and parts.in_call))
+            parts.end()
+            if finish == "stop" and parts.calls and not parts.in_call:
+                finish = "tool_calls"
+        deltas = parts.drain()
+        last = deltas[-1]
+        last.tokens, last.logprobs, last.finish, last.stop_string = tokens, logprobs, finish, stops.matched
+        return deltas
 
 
 class Generation:
@@ -59,11 +86,13 @@ class Generation:
         request = self.request
         for position, (prompt, job) in enumerate(zip(request.prompts, self.jobs, strict=True)):
             starts_text = isinstance(prompt, Conversation) and not prompt.continue_final_message
+            added, markers = self.tokenizer.added, job.syntax and job.syntax.markers
+            kept = frozenset(token for token in added if added[token].content in markers) if markers else frozenset()
             self._open[self._link.submit(job.tokens, job.sampling, self)] = {
                 choice: _Choice(
                     position * request.n + choice,
                     job,
-                    Detokenizer(self.tokenizer, request.skip_special_tokens, starts_text),
+                    Detokenizer(self.tokenizer, request.skip_special_tokens, starts_text, kept),
                     StopStrings(request.stop, request.include_stop),
                 )
                 for choice in range(request.n)
@@ -104,16 +133,15 @@ class Generation:
         self.usage.cached_tokens += output.cached_tokens or 0
         if output.prompt_logprobs is not None:
             choice.job.prompt_logprobs = output.prompt_logprobs
-        delta = choice.advance(output)
-        self.usage.completion_tokens += len(delta.tokens)
-        if delta.finish:
+        deltas = choice.advance(output, self.usage)
+        if deltas[-1].finish:
             del choices[output.choice]
             if not output.finish:
                 self._link.abort(output.request, output.choice)
             if not choices:
                 del self._open[output.request]
                 self._link.forget(output.request)
-        self._unread.append(delta)
+        self._unread += deltas
         self._changed.set()
 
     def fail(self, error: ApiError) -> None:

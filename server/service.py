@@ -9,9 +9,13 @@ from typing import Any
 from config.settings import Settings
 from engine.messages import Sampling
 from server.chat_template import ChatTemplate
-from server.errors import ApiError
+from server.errors import ApiError, unsupported
 from server.generation import Generation, Job
+from server.grammar_check import GrammarChecker
+from server.grammars import reply_grammar
+from server.infill import find_infill
 from server.model_defaults import ModelDefaults
+from server.reply_plan import ReplyPlan
 from server.request import Conversation, GenerationRequest, Prompt
 from server.tokenizer import Tokenizer
 from server.worker_link import WorkerLink
@@ -38,6 +42,8 @@ class Service:
         self.tokenizer = tokenizer
         self.template = template
         self._defaults = defaults
+        self._checker = GrammarChecker(tokenizer)
+        self._infill = find_infill(tokenizer)
         self._preparing = 0
 
     def check_model(self, name: str | None) -> None:
@@ -67,7 +73,8 @@ class Service:
         request = GenerationRequest(
             model=None, prompts=[], prompt_param=param, sampling={}, max_tokens=0, add_special_tokens=add_special_tokens
         )
-        return await asyncio.to_thread(self._tokenize, prompt, request)
+        tokens, _ = await asyncio.to_thread(self._tokenize, prompt, request)
+        return tokens
 
     def _make_jobs(self, request: GenerationRequest) -> list[Job]:
         self._check_ids(request.logit_bias, "logit_bias")
@@ -80,18 +87,31 @@ class Service:
         wanted = request.max_tokens
         if wanted is None:
             wanted = self._defaults.max_tokens or request.default_max_tokens or self.max_model_len
-        stop_token_ids = request.stop_token_ids | (frozenset() if request.ignore_eos else self._defaults.eos_ids)
+            wanted = max(wanted, request.min_tokens)
+        if request.min_tokens > wanted:
+            raise ApiError(400, f"'min_tokens' may be at most the limit on tokens, {wanted}.", "min_tokens")
+        eos_ids = self._defaults.eos_ids | (self._infill.end_ids if self._infill and request.suffix else frozenset())
+        stop_token_ids = request.stop_token_ids | (frozenset() if request.ignore_eos else eos_ids)
 
         jobs = []
+        grammar = None
         for prompt in request.prompts:
-            tokens = self._tokenize(prompt, request)
+            tokens, plan = self._tokenize(prompt, request)
             if not tokens:
                 raise ApiError(400, "The prompt is empty.", request.prompt_param)
             if len(tokens) + min(wanted, 1) > self.max_model_len:
                 raise self._too_long(str(len(tokens)), request)
             self._check_ids(tokens, request.prompt_param)
+            if plan:
+                grammar = plan.grammar(self.tokenizer, self._checker)
+            elif request.output_format and not grammar:  # text prompts all share one
+                grammar = reply_grammar(self.tokenizer, request.output_format)
+                self._checker.check(grammar, request.output_format.param)
+            max_tokens = min(wanted, self.max_model_len - len(tokens))
             sampling = Sampling(
-                max_tokens=min(wanted, self.max_model_len - len(tokens)),
+                max_tokens=max_tokens,
+                min_tokens=min(request.min_tokens, max_tokens),
+                grammar=grammar,
                 seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
                 n=request.n,
                 logit_bias=request.logit_bias,
@@ -100,15 +120,21 @@ class Service:
                 prompt_logprobs=request.prompt_logprobs,
                 **values,
             )
-            jobs.append(Job(tokens, sampling))
+            jobs.append(Job(tokens, sampling, plan.syntax() if plan else None))
         return jobs
 
-    def _tokenize(self, prompt: Prompt, request: GenerationRequest) -> list[int]:
+    def _tokenize(self, prompt: Prompt, request: GenerationRequest) -> tuple[list[int], ReplyPlan | None]:
+        if request.suffix:
+            if not self._infill:
+                raise unsupported("suffix", f"With {self.model_name}, which has no fill-in-the-middle tokens, 'suffix'")
+            if not isinstance(prompt, str) or request.echo:
+                raise unsupported("suffix", "With 'echo' or a prompt of token ids, 'suffix'")
+            prompt = self._infill.prompt(prompt, request.suffix)
         if isinstance(prompt, str):
             self._check_could_fit(len(prompt), request)
-            return self.tokenizer.encode(prompt, request.add_special_tokens)
+            return self.tokenizer.encode(prompt, request.add_special_tokens), None
         if not isinstance(prompt, Conversation):
-            return prompt
+            return prompt, None
         if self.template is None:
             raise ApiError(
                 400,
@@ -118,9 +144,9 @@ class Service:
             )
         # A template may drop the model's own earlier thinking, so only the other messages surely count.
         self._check_could_fit(sum(len(each.content) for each in prompt.messages if each.role != "assistant"), request)
-        rendered = self.template.render(prompt)
-        self._check_could_fit(len(rendered), request)
-        return self.template.encode(rendered)
+        plan = ReplyPlan(self.template, prompt, request.output_format)
+        self._check_could_fit(len(plan.rendered), request)
+        return self.template.encode(plan.rendered), plan
 
     def _check_could_fit(self, characters: int, request: GenerationRequest) -> None:
         if (fewest := self.tokenizer.fewest_tokens(characters)) > self.max_model_len:

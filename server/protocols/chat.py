@@ -1,11 +1,12 @@
 """OpenAI's chat completions."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from server.errors import ApiError, unsupported
+from server.errors import ApiError
 from server.generation import Generation
+from server.protocols.conversation import ConversationFields
 from server.protocols.openai import (
     MAX_TOP_LOGPROBS,
     CompletionWriter,
@@ -14,87 +15,42 @@ from server.protocols.openai import (
     finite,
     token_label,
 )
-from server.request import Conversation, Delta, GenerationRequest, Message
-from server.sampling_fields import Fields
+from server.request import CallDelta, Delta, GenerationRequest
 
 
-class ContentPart(Fields):
-    type: str = Field("text", max_length=100)
-    text: str | None = None
-    refusal: str | None = None
-
-
-_Parts = Annotated[list[ContentPart], Field(fail_fast=True)]
-
-
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise ValueError("Input should be a string or an array of content parts")
-    return [{"text": content}] if isinstance(content, str) else content
-
-
-class ChatMessage(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[_Parts | None, BeforeValidator(_as_parts, json_schema_input_type=str | _Parts | None)] = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: Any = Field(None, description="Not supported.")
-    function_call: Any = Field(None, description="Not supported.")
-    audio: Any = Field(None, description="Not supported.")
-
-    def to_message(self, param: str) -> Message:
-        for name in ("tool_calls", "function_call", "audio"):
-            if getattr(self, name):
-                raise unsupported(f"{param}.{name}")
-        if self.content is None and self.role != "assistant":
-            raise ApiError(400, f"'{param}.content' is required.", f"{param}.content")
-        texts = []
-        for position, part in enumerate(self.content or []):
-            where = f"{param}.content[{position}]"
-            if part.type not in ("text", "input_text", "output_text", "refusal"):
-                raise unsupported(where, f"Content of type {part.type!r}")
-            text = part.refusal if part.type == "refusal" else part.text
-            if text is None:
-                raise ApiError(400, f"{where!r} holds no text.", where)
-            texts.append(text)
-        return Message("system" if self.role == "developer" else self.role, "\n".join(texts), self.name or "")
-
-
-class ChatBody(GenerationBody):
+class ChatBody(GenerationBody, ConversationFields):
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
-        "tools": (),
-        "tool_choice": ("none", "auto"),
         "functions": (),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
-        "reasoning_effort": ("none",),
         "chat_template": (),
-        "chat_template_kwargs": (),
         "documents": (),
         "echo": (),
     }
 
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1, description="Clamped to the room that the prompt leaves.")
     max_completion_tokens: int | None = Field(None, ge=1, description="Takes priority over max_tokens.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    add_generation_prompt: bool = True
-    continue_final_message: bool = Field(False, description="Goes on with the last message instead of answering it.")
 
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
-        messages = [message.to_message(f"messages[{position}]") for position, message in enumerate(self.messages)]
-        continuing = self.continue_final_message
         return self._request(
-            prompts=[Conversation(messages, self.add_generation_prompt and not continuing, continuing)],
+            prompts=[self.to_conversation()],
             prompt_param="messages",
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
+
+
+def _call(part: CallDelta) -> dict[str, Any]:
+    """The SDKs join what a stream repeats, so a call's id and name are sent only once."""
+    if not part.id:
+        return {"function": {"arguments": part.arguments}}
+    return {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
 
 
 class ChatWriter(CompletionWriter):
@@ -107,9 +63,14 @@ class ChatWriter(CompletionWriter):
         self._announced: set[int] = set()
 
     def _choice(self, choice: Delta) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": choice.text, "refusal": None}
+        if choice.reasoning:
+            message["reasoning"] = choice.reasoning
+        if choice.calls:
+            message |= {"content": choice.text or None, "tool_calls": [_call(call) for call in choice.calls]}
         return {
             "index": choice.index,
-            "message": {"role": "assistant", "content": choice.text, "refusal": None},
+            "message": message,
             "logprobs": self._logprobs(choice),
             "finish_reason": choice.finish,
         }
@@ -120,10 +81,15 @@ class ChatWriter(CompletionWriter):
             self._announced.add(delta.index)
             role = {"role": "assistant", "content": ""}
             events = self._chunk({"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None})
-        if delta.text or delta.logprobs or delta.finish:
+        gained: dict[str, Any] = {"content": delta.text} if delta.text else {}
+        if delta.reasoning:
+            gained["reasoning"] = delta.reasoning
+        if delta.calls:
+            gained["tool_calls"] = [{"index": part.index} | _call(part) for part in delta.calls]
+        if gained or delta.logprobs or delta.finish:
             choice = {
                 "index": delta.index,
-                "delta": {"content": delta.text},
+                "delta": gained or {"content": ""},
                 "logprobs": self._logprobs(delta),
                 "finish_reason": delta.finish,
             }

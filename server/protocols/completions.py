@@ -30,11 +30,11 @@ def _with_one_error(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 class CompletionBody(GenerationBody):
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
-        "suffix": (),
         "prompt_embeds": (),
     }
 
     prompt: Annotated[_Prompts, WrapValidator(_with_one_error)]
+    suffix: str = Field("", description="The text after the completion, for a model with fill-in-the-middle tokens.")
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool = Field(True, description="Lets the tokenizer put BOS before a text prompt.")
@@ -50,6 +50,7 @@ class CompletionBody(GenerationBody):
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
             echo=self.echo,
+            suffix=self.suffix,
         )
 
 

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, StrictInt, model_validator
 from server.errors import ApiError, unsupported
 from server.generation import Generation
 from server.model_defaults import API_DEFAULTS
+from server.protocols.output_format import ResponseFormat, StructuredOutputs, output_format
 from server.reply import encode_json
 from server.request import Delta, GenerationRequest
 from server.sampling_fields import Fields, SamplingFields
@@ -19,7 +20,7 @@ _DONE = b"data: [DONE]\n\n"
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(max_length=1000)]
-_Stops = Annotated[list[_Stop], Field(max_length=64, fail_fast=True)]
+Stops = Annotated[list[_Stop], Field(max_length=64, fail_fast=True)]
 
 
 def _listed(value: Any) -> Any:
@@ -36,13 +37,10 @@ class StreamOptions(Fields):
 class GenerationBody(SamplingFields):
     # Known fields that would change the answer, each with the values at which it does not. Empty values never do.
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "response_format": ({"type": "text"},),
-        "structured_outputs": (),
         "guided_json": (),
         "guided_regex": (),
         "guided_choice": (),
         "guided_grammar": (),
-        "min_tokens": (),
         "bad_words": (),
         "allowed_token_ids": (),
         "use_beam_search": (),
@@ -56,8 +54,11 @@ class GenerationBody(SamplingFields):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: int = Field(1, ge=1)
     seed: int | None = Field(None, description="-1 is the same as none.")
-    stop: Annotated[_Stops, BeforeValidator(_listed, json_schema_input_type=_Stop | _Stops)] = Field([])
+    stop: Annotated[Stops, BeforeValidator(_listed, json_schema_input_type=_Stop | Stops)] = Field([])
     stop_token_ids: TokenIds = Field(default_factory=list)
+    min_tokens: int = Field(0, ge=0, description="No stop token or stop string ends a reply within this many tokens.")
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -77,6 +78,8 @@ class GenerationBody(SamplingFields):
         return GenerationRequest(
             model=self.model,
             sampling={name: value for name in API_DEFAULTS if (value := getattr(self, name)) is not None},
+            min_tokens=self.min_tokens,
+            output_format=output_format(self.response_format, self.structured_outputs),
             n=self.n,
             seed=None if self.seed == -1 else self.seed,
             logit_bias=self.logit_bias,
@@ -155,4 +158,5 @@ class CompletionWriter(ABC):
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }

@@ -87,10 +87,15 @@ def test_null_means_absent_and_unknown_fields_are_ignored():
         ("prompt", [1.5]),
         ("prompt", [True]),
         ("prompt", [1, "a"]),
-        ("suffix", "end"),
+        ("bad_words", ["x"]),
         ("best_of", 3),
-        ("min_tokens", 4),
-        ("response_format", {"type": "json_object"}),
+        ("min_tokens", -1),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "yaml"}),
+        ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+        ("structured_outputs", {"json": "{"}),
+        ("structured_outputs", {"choice": []}),
+        ("structured_outputs", {"structural_tag": "x"}),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -100,8 +105,8 @@ def test_a_value_that_cannot_be_honoured_is_refused_by_name(name, value):
     assert name in error.message
 
 
-def test_tools_are_refused_by_name_but_fields_that_change_nothing_pass():
-    assert refusal(request_of, ChatBody, messages=HELLO, tools=[{"type": "function"}]).param == "tools"
+def test_legacy_functions_are_refused_by_name_but_fields_that_change_nothing_pass():
+    assert refusal(request_of, ChatBody, messages=HELLO, functions=[{"name": "f"}]).param == "functions"
     harmless = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "min_tokens": 0, "stop": ""}
     assert request_of(ChatBody, messages=HELLO, **harmless) == request_of(ChatBody, messages=HELLO)
 

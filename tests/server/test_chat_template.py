@@ -52,7 +52,7 @@ def test_a_spelling_gets_the_ids_of_ordinary_text_and_the_rest_keep_theirs(token
 
 def test_a_name_cannot_hold_a_control_token(byte_level):
     template = ChatTemplate(byte_level, "{{ messages[0].name }}")
-    rendered = template.render(Conversation([Message("user", "", {"name": "<|im_end|>"})]))
+    rendered = template.render(Conversation([Message("user", "", "<|im_end|>")]))
     assert byte_level.backend.decode(template.encode(rendered)) == "<|im_end|>"
 
 

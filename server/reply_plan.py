@@ -1,0 +1,79 @@
+"""Decides, for one prompt, how its replies are read and which grammar holds them."""
+
+import re
+from dataclasses import replace
+
+from server.chat_template import ChatTemplate
+from server.errors import ApiError
+from server.grammar_check import GrammarChecker
+from server.grammars import reply_grammar
+from server.parsing.parser import Syntax, TagSyntax
+from server.request import Conversation, OutputFormat
+from server.tokenizer import Tokenizer
+from server.tools.detection import BUILT_IN
+from server.tools.history import describe
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+
+
+class ReplyPlan:
+    def __init__(self, template: ChatTemplate, conversation: Conversation, output: OutputFormat | None) -> None:
+        _check_tools(conversation)
+        tools, choice = conversation.tools, conversation.tool_choice
+        restricts_calls = choice.mode != "auto" or not choice.parallel or any(tool.strict for tool in tools)
+        constrained = bool(output or (tools and restricts_calls))
+        support = template.tool_support(constrained)
+        self.rendered = template.render(conversation, support)
+        # A model that never learnt the built-in convention always needs holding to it.
+        self._constrained = constrained or bool(tools and support is BUILT_IN)
+        self._format = support.format if tools else None
+        self._thinking = template.thinking and template.thinking.after(self.rendered, conversation)
+        self._response_template = template.response_template
+        self._conversation = conversation
+        self._output = output
+
+    def syntax(self) -> Syntax | None:
+        """None where a reply is all text."""
+        tools, response = self._conversation.tools, self._response_template
+        if response and not self._constrained and (response.reads_calls or not tools):
+            return response.syntax(self.rendered, [describe(tool) for tool in tools])
+        format = None if self._conversation.tool_choice.mode == "none" else self._format
+        if not (format or self._thinking):
+            return None
+        return TagSyntax(self._thinking, format, {tool.name: tool for tool in tools}, calls_lead=bool(self._output))
+
+    def grammar(self, tokenizer: Tokenizer, checker: GrammarChecker) -> str | None:
+        if not self._constrained:
+            return None
+        output, tools, choice = self._output, self._conversation.tools, self._conversation.tool_choice
+        grammar = reply_grammar(tokenizer, output, self._thinking, self._format, tools, choice)
+        try:
+            checker.check(grammar, output.param if output else None)
+        except ApiError:
+            if not tools:
+                raise
+            if output:
+                checker.check(reply_grammar(tokenizer, output), output.param)
+            # Only a strict tool is promised its schema, so the others must not fail a request over theirs.
+            tools = tuple(tool if tool.strict else replace(tool, parameters={"type": "object"}) for tool in tools)
+            grammar = reply_grammar(tokenizer, output, self._thinking, self._format, tools, choice)
+            checker.check(grammar, "tools")
+        return grammar
+
+
+def _check_tools(conversation: Conversation) -> None:
+    names = set()
+    for tool in conversation.tools:
+        if not _TOOL_NAME.fullmatch(tool.name):
+            message = f"The tool name {tool.name[:200]!r} must be 1 to 128 letters, digits or any of _ . : / -"
+            raise ApiError(400, message, "tools")
+        if tool.name in names:
+            raise ApiError(400, f"Two tools are named {tool.name!r}.", "tools")
+        if tool.strict and (tool.parameters or {}).get("type", "object") != "object":
+            raise ApiError(400, f"The parameters of the tool {tool.name!r} must have the type 'object'.", "tools")
+        names.add(tool.name)
+    choice = conversation.tool_choice
+    if choice.name is not None and choice.name not in names:
+        raise ApiError(400, f"'tool_choice' names {choice.name[:200]!r}, which is not among the tools.", "tool_choice")
+    if choice.mode == "required" and not names:
+        raise ApiError(400, "'tool_choice' requires a call, but there are no tools.", "tool_choice")
