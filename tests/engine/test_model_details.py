@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 
+import msgspec
 import pytest
 import torch
 from structlog.testing import capture_logs
 from transformers import AutoConfig
 
+from engine.messages import Start
 from engine.models.families import read_spec
 from server.hub import fetch_model
 from server.tokenizer import load_tokenizer
@@ -161,9 +163,15 @@ def test_a_chat_template_kept_with_the_processor_is_found(tmp_path):
     assert load_tokenizer(tmp_path).pretrained.chat_template == "{{ messages }}"
 
 
-def test_the_worker_starts_without_transformers():
-    code = "import sys, engine.worker; sys.exit('transformers' in sys.modules)"
-    assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
+def test_the_worker_loads_a_tuned_model_without_importing_transformers(tmp_path):
+    family_model(tmp_path, "lfm2")
+    start = msgspec.json.encode(Start({}, read_spec(tmp_path), str(tmp_path), 100))
+    code = (
+        "import sys, msgspec; from engine.worker import Engine, Settings, Start;"
+        "Engine(Settings(paged_slab_blocks='7'), msgspec.json.decode(sys.stdin.read(), type=Start));"
+        "sys.exit('transformers' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-P", "-c", code], input=start, env=clean_environment()).returncode == 0
 
 
 def test_a_generic_draft_model_serves_a_tuned_target(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from logging import ERROR
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from engine.models.refusals import first_line, refusal
 
 
 def parse_config(text: str) -> Any:
-    logging.set_verbosity(logging.ERROR)  # what matters in its reports, we check and say ourselves
+    logging.set_verbosity(ERROR)  # what matters in its reports, we check and say ourselves
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     return AutoConfig.for_model(**json.loads(text))
 
