@@ -106,7 +106,8 @@ def _adjust(logits: NDArray[np.float32], turn: Turn) -> None:
     if sampling.repetition_penalty != 1:
         seen = drawable(sequence.tokens + turn.fresh)
         values, penalty = logits[seen].astype(np.float64), sampling.repetition_penalty
-        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+        with np.errstate(over="ignore"):
+            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
     if sampling.presence_penalty or sampling.frequency_penalty:
         seen, counts = np.unique(drawable(sequence.tokens[sequence.prompt_length :] + turn.fresh), return_counts=True)
         logits[seen] -= counts * sampling.frequency_penalty + sampling.presence_penalty

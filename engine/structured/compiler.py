@@ -1,5 +1,6 @@
 """Keeps a request out of the scheduler while another thread compiles its grammar."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from engine.messages import Failure, Submit, Vocabulary
 from engine.scheduler import Scheduler
 from engine.structured.constraint import Constraint
-from engine.structured.matchers import GrammarError, Matchers
+from engine.structured.matchers import STACK_BYTES, GrammarError, Matchers
 
 _THREADS = 2  # so that one slow grammar does not hold up the others
 
@@ -22,9 +23,10 @@ class _Pending:
 class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, size: int, wake: Callable[[], object]) -> None:
         """Ids from `size` up are never sampled. Another thread calls `wake` when `admit` has something to do."""
-        self._matchers = Matchers(lambda: vocabulary)
+        self._matchers = Matchers(vocabulary)
         self._size = size
         self._wake = wake
+        threading.stack_size(STACK_BYTES)  # some systems' default is far less
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self._pending: dict[int, _Pending] = {}
 

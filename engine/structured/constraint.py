@@ -1,11 +1,16 @@
 """Holds one choice to its grammar."""
 
+import time
+
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from engine.messages import Sampling
 from engine.structured.matchers import GrammarError, describe_error
+
+# The processor time that a choice's masks may take, since every other request waits for them.
+_SECONDS_AT_ONCE, _SECONDS_PER_TOKEN = 1.0, 0.02
 
 
 class Constraint:
@@ -15,6 +20,7 @@ class Constraint:
         self.complete = False  # the output is valid, and the grammar lets nothing follow
         self._matcher = matcher
         self._sampling = sampling
+        self._allowance = _SECONDS_AT_ONCE
         self._eos = tokenizer.eos_token
         self._stops = [token for token in sampling.stop_token_ids if token < vocabulary]
         self._bits = np.zeros((max(vocabulary, tokenizer.vocab_size) + 31) // 32 * 4, np.uint8)
@@ -28,8 +34,14 @@ class Constraint:
         """
         bits = self._bits
         bits[self._target[1] :] = 0
+        started = time.thread_time()
         self._matcher.unsafe_compute_mask_ptr(*self._target)
         self._check()
+        self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _SECONDS_AT_ONCE) - (time.thread_time() - started)
+        if self._allowance < 0:
+            raise GrammarError(
+                "The grammar takes too long to follow, and would hold other requests up. Is it ambiguous?"
+            )
         for token in (self._eos, *self._stops):
             bits[token >> 3] &= 0xFF ^ (1 << (token & 7))
         stuck = not bits.any()

@@ -2,12 +2,12 @@
 
 import functools
 import threading
-from collections.abc import Callable
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from engine.messages import Vocabulary
 
+STACK_BYTES = 8 << 20  # for a thread that compiles
 _CACHED_GRAMMARS = 16
 _ERROR_CHARACTERS = 500
 
@@ -17,13 +17,14 @@ class GrammarError(Exception):
 
 
 def describe_error(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:_ERROR_CHARACTERS]
+    error = matcher.get_error().replace("<non-verbose/>", "").replace("NoExtensionBias", "it leads on to no text")
+    return " ".join(error.split())[:_ERROR_CHARACTERS]
 
 
 class Matchers:
     """Safe to use from several threads."""
 
-    def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._tokenizer: LLTokenizer | None = None
         self._building = threading.Lock()
@@ -34,9 +35,8 @@ class Matchers:
     def tokenizer(self) -> LLTokenizer:
         with self._building:
             if self._tokenizer is None:
-                vocabulary = self._vocabulary()
                 try:
-                    self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, eos_token=vocabulary.eos_id)
+                    self._tokenizer = LLTokenizer(self._vocabulary.tokenizer_json, eos_token=self._vocabulary.eos_id)
                 except ValueError as error:
                     raise GrammarError(f"This model's tokenizer cannot be used with a grammar: {error}") from error
             return self._tokenizer

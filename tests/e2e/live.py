@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 OCTAVO = [sys.executable, "-P", "-m", "server"]
 PATIENCE = 300  # seconds; reached only when something hangs, or by a first download
 
@@ -75,6 +76,14 @@ class LiveServer:
 
         http = openai.DefaultHttpxClient(trust_env=False)
         client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, http_client=http)
+        return self._cleanup.enter_context(client)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        http = anthropic.DefaultHttpxClient(trust_env=False)
+        client = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0, http_client=http)
         return self._cleanup.enter_context(client)
 
     def events(self, name=None):

@@ -1,8 +1,10 @@
 """Grammars, min_tokens and the cache reset, in an engine whose random model knows nothing of either."""
 
+import itertools
 import json
 import re
 import threading
+import time
 
 import jsonschema
 import pytest
@@ -126,18 +128,21 @@ def test_a_reply_stops_only_where_it_is_valid_and_always_where_the_grammar_ends(
 
 def test_a_grammar_that_fails_fails_its_own_request_alone(engine, alone):
     cornered = ask(regex("x,y"), stop_token_ids=frozenset([ID[","]]))
-    # Each x makes the parser's row of ways to have read them longer.
-    tangled = ask(
-        "start: a\na: " + " | ".join(f'a a "{n}"?' for n in range(40)) + ' | "x"',
-        logit_bias={ID["x"]: 100.0},
-        min_tokens=90,
-    )
+    # Only after six characters does the parser meet more alternatives than it has room for.
+    tangled = ask("start: /[xy]{6}/ (" + " | ".join(f'"{n}" "z"' for n in range(2500)) + ")")
     *failed, other = generate(engine, [ask("start: nowhere"), cornered, tangled, MIXED[1]])
     assert [reply.finish for reply in failed] == [None] * 3
     assert re.match("The grammar cannot be compiled.*nowhere", failed[0].error)
     assert "allows no next token" in failed[1].error
     assert "could not be followed any further" in failed[2].error
     assert other == alone[18]
+
+
+def test_a_grammar_that_keeps_the_worker_busy_for_too_long_fails(engine, monkeypatch):
+    monkeypatch.setattr(time, "thread_time", itertools.count(step=0.3).__next__)
+    [reply] = generate(engine, [ask(regex("x{50}"))])
+    assert text(reply) == "xxx"
+    assert "takes too long" in reply.error
 
 
 def test_others_run_while_a_grammar_compiles_and_its_request_can_be_aborted_meanwhile(engine, monkeypatch):
