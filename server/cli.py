@@ -7,11 +7,14 @@ import sys
 from config.errors import StartupError
 from config.logs import configure_logs
 from config.settings import SettingError, add_flags, load_settings, log_ignored_settings
+from server.chat_command import add_chat_flags, run_chat
 
 
 def main() -> int:
     args = _parser().parse_args()
     try:
+        if args.command == "chat":
+            return run_chat(args, args.url or _local_url())
         settings = load_settings(args)
         configure_logs(settings)
         log_ignored_settings(settings)
@@ -37,7 +40,15 @@ def _parser() -> argparse.ArgumentParser:
     plan = commands.add_parser("plan", help="Show where the memory would go, without loading weights.")
     plan.add_argument("--json", action="store_true", help="Print the plan as JSON.")
     add_flags(plan)
+    add_chat_flags(commands.add_parser("chat", help="Talk to a running server."))
     return parser
+
+
+def _local_url() -> str:
+    """Where `octavo serve` would listen, by the variables and `.env`."""
+    settings = load_settings(argparse.Namespace(model_argument=None))
+    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
+    return f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
 
 
 def _keep_torch_out() -> None:

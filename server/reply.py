@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from server.errors import ApiError
 from server.generation import Generation
 from server.request import Delta
+from server.request_log import log_fields
 
 log = structlog.get_logger()
 
@@ -58,7 +59,7 @@ class Reply(Response):
         try:
             self._generation.start()
             if self._stream:
-                await self._send_stream(send)
+                await self._send_stream(send, log_fields(scope))
             else:
                 response = await self._fold()
                 await response(scope, receive, send)
@@ -67,6 +68,12 @@ class Reply(Response):
             if self._timer:
                 self._timer.cancel()
             self._generation.fail(ApiError(500, "The reply was abandoned."))
+            usage = self._generation.usage
+            log_fields(scope).update(
+                prompt_tokens=usage.prompt_tokens,
+                cached_tokens=usage.cached_tokens,
+                completion_tokens=usage.completion_tokens,
+            )
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -79,7 +86,7 @@ class Reply(Response):
             return JsonResponse(self._writer.whole(choices))
         return JsonResponse(await asyncio.to_thread(self._writer.whole, choices))  # may be a million entries
 
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, send: Send, logged: dict[str, Any]) -> None:
         generation, writer, now = self._generation, self._writer, asyncio.get_running_loop().time
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if self._keep_alive:
@@ -93,9 +100,11 @@ class Reply(Response):
                     await send({"type": "http.response.body", "body": body or b": keep-alive\n\n", "more_body": True})
             last = writer.ending()
         except ApiError as error:
+            logged["status"] = error.status  # the header said 200, but the log tells how it ended
             last = writer.failure(error)
         except Exception:
-            log.exception("stream_failed", message="A stream ended on an internal error.")
+            logged["status"] = 500
+            log.exception("stream_failed", message="A stream ended on an internal error.", **logged)
             last = writer.failure(ApiError(500, "The server met an internal error."))
         await send({"type": "http.response.body", "body": last})
 

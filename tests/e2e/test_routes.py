@@ -27,7 +27,7 @@ def test_a_serving_server_is_healthy_and_its_statistics_hold_the_logged_plan(ser
 def test_only_the_worker_loads_torch_and_the_log_is_all_json(server):
     assert "libtorch" in Path(f"/proc/{server.worker_pid}/maps").read_text()
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
-    assert len(server.events()) == len(server.lines)
+    assert all("event" in json.loads(line) for line in list(server.lines))
     assert "PyTorch was not found" not in "".join(server.lines)
 
 
@@ -76,11 +76,3 @@ def test_a_callers_mistake_is_a_4xx_in_openais_shape(server, path, body, status,
 
 def test_a_body_of_undeclared_length_is_limited_too(server):
     assert server.http.post(TEXT, content=(b" " * 2**20 for _ in range(17))).status_code == 413
-
-
-def test_the_openapi_document_describes_the_bodies(server):
-    document = server.http.get("/openapi.json").json()
-    reference = document["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
-    schema = document["components"]["schemas"][reference.rpartition("/")[2]]
-    assert schema["required"] == ["messages"]
-    assert "top_logprobs" in schema["properties"]

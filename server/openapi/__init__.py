@@ -1,0 +1,87 @@
+"""Completes FastAPI's OpenAPI document. The routes read and write their own JSON, so it knows none of their shapes."""
+
+from http import HTTPStatus
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from server.openapi import block_shapes as blocks
+from server.openapi import shapes
+from server.protocols.chat import ChatBody
+from server.protocols.completions import CompletionBody
+from server.protocols.embeddings import EmbeddingBody
+from server.protocols.messages import CountTokensBody, MessagesBody
+from server.protocols.responses import ResponsesBody
+from server.routes.tokens import DetokenizeBody, TokenizeBody
+
+Shape = type[BaseModel]
+
+
+class Operation(NamedTuple):
+    reply: Shape
+    errors: tuple[int, ...] = ()
+    body: Shape | None = None
+    events: tuple[Shape, ...] = ()
+    error: Shape = shapes.ErrorReply
+
+
+_READING = (400, 404, 413)
+_RUNNING = (*_READING, 429, 500, 503)
+_MESSAGE_EVENTS = (blocks.MessageEvent, blocks.MessagesError)
+
+OPERATIONS = {  # by the name of the route's function
+    "create_chat_completion": Operation(shapes.ChatReply, _RUNNING, ChatBody, (shapes.ChatChunk, shapes.ErrorReply)),
+    "create_completion": Operation(shapes.TextReply, _RUNNING, CompletionBody, (shapes.TextReply, shapes.ErrorReply)),
+    "create_response": Operation(blocks.Response, _RUNNING, ResponsesBody, (blocks.ResponseEvent,)),
+    "get_response": Operation(blocks.Response, (400, 404)),
+    "delete_response": Operation(blocks.DeletedResponse, (404,)),
+    "create_message": Operation(blocks.Message, _RUNNING, MessagesBody, _MESSAGE_EVENTS, blocks.MessagesError),
+    "count_tokens": Operation(blocks.TokenCount, _READING, CountTokensBody, error=blocks.MessagesError),
+    "create_embeddings": Operation(shapes.Embeddings, _RUNNING, EmbeddingBody),
+    "tokenize": Operation(shapes.Tokenized, _READING, TokenizeBody),
+    "detokenize": Operation(shapes.Detokenized, _READING, DetokenizeBody),
+    "tokenizer_info": Operation(shapes.TokenizerInfo),
+    "list_models": Operation(shapes.ModelList),
+    "get_model": Operation(shapes.Model, (404,)),
+    "cache_stats": Operation(shapes.CacheStats, (503,)),
+    "reset_cache": Operation(shapes.CacheReset, (503,)),
+    "health": Operation(shapes.Health, (503,)),
+    "liveness": Operation(shapes.Health),
+}
+
+_REFERENCE = "#/components/schemas/{model}"
+_DESCRIPTION = (
+    "An inference server that speaks OpenAI's and Anthropic's protocols. In a request, null means absent and unknown "
+    "fields are ignored. Every reply has an `x-request-id` header."
+)
+_SUCCESS = (
+    "The reply or, with `stream`, server-sent events. The schema of a stream is that of each event's data, apart from "
+    "the `[DONE]` that ends a stream of completions."
+)
+
+
+def describe(document: dict[str, Any]) -> dict[str, Any]:
+    used = {shape for op in OPERATIONS.values() for shape in (op.reply, op.error, op.body, *op.events) if shape}
+    found, schemas = models_json_schema([(shape, "validation") for shape in used], ref_template=_REFERENCE)
+
+    def as_json(shape: Shape) -> dict[str, Any]:
+        return {"application/json": {"schema": found[shape, "validation"]}}
+
+    for methods in document["paths"].values():
+        for entry in methods.values():
+            operation = OPERATIONS[entry["operationId"]]
+            if operation.body:
+                entry["requestBody"] = {"required": True, "content": as_json(operation.body)}
+            success: dict[str, Any] = {"description": "The reply.", "content": as_json(operation.reply)}
+            if events := [found[shape, "validation"] for shape in operation.events]:
+                success["description"] = _SUCCESS
+                success["content"]["text/event-stream"] = {"schema": {"anyOf": events}}
+            entry["responses"] = {"200": success} | {
+                str(status): {"description": HTTPStatus(status).phrase, "content": as_json(operation.error)}
+                for status in operation.errors
+            }
+    document["info"] |= {"version": version("octavo"), "description": _DESCRIPTION}
+    document["components"] = {"schemas": schemas["$defs"]}
+    return document

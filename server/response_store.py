@@ -1,0 +1,57 @@
+"""Keeps the latest responses in memory, within a bound on their bytes."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from config.sizes import format_size
+from server.errors import ApiError
+
+ENTRY_BYTES = 400  # a key, two bytes objects and their place in the table
+
+
+class Stored(NamedTuple):
+    """Both are JSON. Each entry stands alone, so that losing a response never breaks a later one."""
+
+    response: bytes
+    history: bytes  # every item up to and including the response's output
+
+    @property
+    def size(self) -> int:
+        return ENTRY_BYTES + len(self.response) + len(self.history)
+
+
+class ResponseStore:
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._bytes = 0
+        self._entries: OrderedDict[str, Stored] = OrderedDict()  # the least recently used first
+
+    def put(self, response_id: str, entry: Stored) -> bool:
+        """Whether it was kept. One that could never fit pushes nothing out."""
+        if entry.size > self._most_bytes:
+            return False
+        self._entries[response_id] = entry
+        self._bytes += entry.size
+        while self._bytes > self._most_bytes:
+            self._bytes -= self._entries.popitem(last=False)[1].size
+        return True
+
+    def get(self, response_id: str, param: str | None = None) -> Stored:
+        if response_id not in self._entries:
+            raise self._missing(response_id, param)
+        self._entries.move_to_end(response_id)
+        return self._entries[response_id]
+
+    def delete(self, response_id: str) -> None:
+        self._bytes -= self.get(response_id).size
+        del self._entries[response_id]
+
+    def _missing(self, response_id: str, param: str | None) -> ApiError:
+        reason = "This server stores no responses (response-store-bytes is 0)."
+        if self._most_bytes:
+            reason = (
+                "It has expired, was deleted, is still running, or was never stored. Responses stay in memory until "
+                f"the server stops or newer ones fill {format_size(self._most_bytes)} (response-store-bytes)."
+            )
+        code = "previous_response_not_found" if param == "previous_response_id" else "response_not_found"
+        return ApiError(404, f"Response {response_id[:100]!r} was not found. {reason}", param, code)

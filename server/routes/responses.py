@@ -1,0 +1,47 @@
+"""OpenAI's Responses, and the stored ones."""
+
+from fastapi import APIRouter, Request, Response
+
+from server.body import read_body
+from server.errors import unsupported
+from server.protocols.responses import ResponsesBody
+from server.protocols.responses_writer import ResponseWriter
+from server.reply import JsonResponse, Reply
+from server.response_store import ResponseStore
+from server.routes import service_of
+
+router = APIRouter()
+
+
+@router.post("/v1/responses")
+async def create_response(request: Request) -> Response:
+    """A reply to `input`, which may go on from a stored response."""
+    service, store = service_of(request), _store(request)
+    body = await read_body(request, ResponsesBody, service.settings)
+    history = body.history(store)
+    generation = await service.prepare(body.to_request(history))
+    writer = ResponseWriter(generation, service.model_name, body, history, store)
+    return Reply(generation, writer, body.stream, service.settings.sse_keep_alive)
+
+
+@router.get("/v1/responses/{response_id}")
+async def get_response(request: Request, response_id: str) -> Response:
+    """A stored response."""
+    if request.query_params.get("stream") == "true":
+        raise unsupported("stream", "Streaming a stored response")
+    return Response(_store(request).get(response_id).response, media_type=JsonResponse.media_type)
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(request: Request, response_id: str) -> Response:
+    """Forgets a stored response. Those that went on from it keep their own copy of the conversation."""
+    _store(request).delete(response_id)
+    return JsonResponse({"id": response_id, "object": "response", "deleted": True})
+
+
+def _store(request: Request) -> ResponseStore:
+    state = request.app.state
+    if not hasattr(state, "responses"):  # the app is built before the service, which has the settings
+        state.responses = ResponseStore(service_of(request).settings.response_store_bytes)
+    store: ResponseStore = state.responses
+    return store

@@ -1,0 +1,66 @@
+"""The served models, the cache, and health."""
+
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from server.reply import JsonResponse
+from server.routes import service_of
+
+router = APIRouter()
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    """The served model, then the embedding model if there is one."""
+    return JsonResponse({"object": "list", "data": _model_cards(request)})
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(request: Request, name: str) -> Response:
+    """One of the listed models."""
+    cards = _model_cards(request)
+    if not (named := [card for card in cards if card["id"] == name]):
+        service_of(request).check_model(name)
+    return JsonResponse((named or cards)[0])
+
+
+@router.get("/v1/cache/stats")
+async def cache_stats(request: Request) -> Response:
+    """The memory plan, and the pool's state after the latest step."""
+    link = service_of(request).link
+    link.check_open()
+    return JsonResponse(link.ready.cache | msgspec.structs.asdict(link.stats))
+
+
+@router.post("/v1/cache/reset")
+async def reset_cache(request: Request) -> Response:
+    """Forgets the cached prefixes. Running requests keep their blocks."""
+    return JsonResponse({"dropped_blocks": await service_of(request).link.reset_cache()})
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health")
+async def health(request: Request) -> Response:
+    """200 when requests can be served, and otherwise 503."""
+    service_of(request).link.check_open()
+    return JsonResponse({"status": "ok"})
+
+
+@router.head("/health/live", include_in_schema=False)
+@router.get("/health/live")
+async def liveness() -> Response:
+    """200 as long as the HTTP server runs."""
+    return JsonResponse({"status": "ok"})
+
+
+def _model_cards(request: Request) -> list[dict[str, Any]]:
+    service = service_of(request)
+    models = [(service.model_name, service.max_model_len)]
+    if embedder := request.app.state.embedder:
+        models.append((embedder.model_name, embedder.max_tokens))
+    return [
+        {"id": name, "object": "model", "created": service.started, "owned_by": "octavo", "max_model_len": context}
+        for name, context in models
+    ]

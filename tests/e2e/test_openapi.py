@@ -1,0 +1,97 @@
+"""/openapi.json: real replies are held to it, and Schemathesis makes requests from it."""
+
+from collections import Counter
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import (
+    content_type_conformance,
+    response_schema_conformance,
+    status_code_conformance,
+)
+
+from server.openapi import OPERATIONS
+from tests.e2e.documented import streamed, whole
+from tests.e2e.live import EMBEDDING_MODEL, PATIENCE, LiveServer
+from tests.e2e.test_process import tiny  # noqa: F401
+from tests.server.scripted import TEMPLATE, ScriptedServer, call
+
+EXAMPLES = 25  # for each operation, of valid requests and of invalid ones
+HI = [{"role": "user", "content": "hi"}]
+
+
+@pytest.fixture(scope="module")
+def fuzzed(tiny):  # noqa: F811
+    flags = ["--chat-template", TEMPLATE, "--max-model-len", 256, "--max-choices", 4]
+    flags += ["--embedding-model", EMBEDDING_MODEL, "--override-generation-config", '{"max_new_tokens": 8}']
+    with LiveServer(tiny, flags) as server:
+        server.schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+        yield server
+
+
+def test_the_document_is_valid_lists_every_operation_and_promises_no_422(fuzzed):
+    fuzzed.schema.validate()
+    entries = [entry for methods in fuzzed.schema.raw_schema["paths"].values() for entry in methods.values()]
+    assert {entry["operationId"] for entry in entries} == OPERATIONS.keys()
+    assert not any("422" in entry["responses"] for entry in entries)
+    assert fuzzed.http.get("/docs").status_code == fuzzed.http.get("/redoc").status_code == 404
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_generated_requests_get_documented_replies_and_never_a_5xx(fuzzed, name):
+    operation, statuses = fuzzed.schema.find_operation_by_id(name), Counter()
+    modes = list(GenerationMode) if OPERATIONS[name].body else [GenerationMode.POSITIVE]
+    for mode in modes:
+
+        @seed(0)
+        @settings(
+            max_examples=EXAMPLES,
+            database=None,
+            deadline=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(operation.as_strategy(generation_mode=mode))
+        def send(case):
+            if isinstance(case.body, dict):  # made-up names would end most requests at a 404
+                for field in ("model", "previous_response_id"):
+                    case.body.pop(field, None)
+            response = case.call(base_url=fuzzed.url, timeout=PATIENCE, proxies={"http": ""})
+            statuses[response.status_code] += 1
+            checks = [not_a_server_error, status_code_conformance, content_type_conformance]
+            if "event-stream" not in response.headers["content-type"][0]:
+                checks.append(response_schema_conformance)
+            case.validate_response(response, checks=checks)
+            assert b'"server_error"' not in response.content and b'"api_error"' not in response.content
+
+        send()
+    assert statuses[404 if "{" in operation.path else 200], statuses
+    assert fuzzed.post("/v1/completions", prompt=[5], max_tokens=1)["usage"]["completion_tokens"] == 1
+    assert not [event for event in fuzzed.events() if event["level"] == "error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [("list_models", "/v1/models"), ("cache_stats", "/v1/cache/stats"), ("tokenizer_info", "/tokenizer_info")],
+)
+def test_a_small_reply_has_no_undocumented_field(fuzzed, name, path):
+    OPERATIONS[name].reply.model_validate(fuzzed.http.get(path).json(), strict=True, extra="forbid")
+
+
+@pytest.mark.parametrize("read", [whole, streamed])
+def test_completions_with_logprobs_have_no_undocumented_field(fuzzed, read):
+    usage = {"max_tokens": 2, "stream_options": {"include_usage": True}}
+    assert read(fuzzed, "create_completion", "/v1/completions", prompt="a b", echo=True, logprobs=1, **usage)
+    chat = {"messages": HI, "logprobs": True, "top_logprobs": 1}
+    assert read(fuzzed, "create_chat_completion", "/v1/chat/completions", **chat, **usage)
+
+
+@pytest.mark.parametrize("read", [whole, streamed])
+def test_a_chat_with_reasoning_and_calls_has_no_undocumented_field(byte_level, read):
+    body = {"messages": HI, "tools": [{"type": "function", "function": {"name": "add"}}], "reasoning_effort": "low"}
+    with ScriptedServer(byte_level) as scripted:
+        scripted.will_say("Hmm.</think>Well." + call("add", '{"a": 1}'))
+        assert "tool_calls" in str(read(scripted, "create_chat_completion", "/v1/chat/completions", **body))

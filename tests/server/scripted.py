@@ -1,0 +1,84 @@
+"""The real HTTP server in a thread, with a worker that says what the test tells it to."""
+
+import contextlib
+import queue
+import socket
+import threading
+from types import SimpleNamespace
+
+import httpx
+import msgspec
+
+from config.settings import Settings
+from engine.messages import Failure, FromWorker, Output, Ready, Stats, Step, Submit, ToWorker
+from engine.wire import Unframer, frame
+from server.app import build_app
+from server.chat_template import load_chat_template
+from server.http_server import HttpServer
+from server.model_defaults import API_DEFAULTS, ModelDefaults
+from server.service import Service
+from server.worker_link import WorkerLink
+from tests.e2e.live import PATIENCE, LiveServer
+
+STATS = msgspec.convert(dict.fromkeys(Stats.__struct_fields__, 0) | {"attention_launches": {}}, Stats)
+TEMPLATE = (
+    "{% for tool in tools or [] %}TOOL {{ tool.function.name }} {{ tool.function.description }}\n{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<tool_call>\n"
+    '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
+    "{% endfor %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% if enable_thinking %}<think>{% endif %}{% endif %}"
+)
+
+
+def call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+class ScriptedServer(LiveServer):
+    def __init__(self, tokenizer, **settings):
+        super().__init__("scripted")
+        self.prompts = []  # as text, in the order that the worker got them
+        self._tokenizer = tokenizer
+        self._settings = Settings(model=self.model, **settings)
+        self._script = queue.SimpleQueue()
+
+    def will_say(self, text, finish="stop"):
+        """Queues the reply to one request. A finish of None fails the request after the text."""
+        self._script.put((text, finish))
+
+    def __enter__(self):
+        ours, theirs = map(self._cleanup.enter_context, socket.socketpair())
+        link = WorkerLink(SimpleNamespace(socket=ours, unframer=Unframer(FromWorker)), Ready(2048, {}, STATS))
+        tokenizer, app, ready = self._tokenizer, build_app(), threading.Event()
+        defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id}))
+        template = load_chat_template(tokenizer, TEMPLATE)
+        app.state.service = Service(self._settings, tokenizer.size, tokenizer, template, defaults, link)
+        listener = self._cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server = HttpServer(app, link, ready.set)
+        for work, argument in [(self._work, theirs), (server.run, [listener])]:
+            thread = threading.Thread(target=work, args=[argument], daemon=True)
+            thread.start()
+            self._cleanup.callback(thread.join, PATIENCE)
+        self._cleanup.callback(server.handle_exit, 0, None)
+        assert ready.wait(PATIENCE)
+        self.http = self._cleanup.enter_context(httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False))
+        return self
+
+    def _work(self, link):
+        unframer = Unframer(ToWorker)
+        with contextlib.suppress(ConnectionError):
+            while data := link.recv(1 << 16):
+                for message in unframer.feed(data):
+                    if isinstance(message, Submit):
+                        link.sendall(frame(self._answer(message)))
+
+    def _answer(self, submit):
+        self.prompts.append(self._tokenizer.backend.decode(submit.prompt, skip_special_tokens=False))
+        text, finish = ("", None) if self._script.empty() else self._script.get()
+        outputs = [Output(submit.request, 0, [token], None) for token in self._tokenizer.encode(text, False)]
+        if finish is None:
+            return Step(outputs, [Failure(submit.request, "Out of memory.")], STATS)
+        return Step([*outputs, Output(submit.request, 0, [], finish)], [], STATS)
