@@ -17,7 +17,7 @@ from server.openapi import OPERATIONS
 from tests.e2e.documented import streamed, whole
 from tests.e2e.live import EMBEDDING_MODEL, PATIENCE, LiveServer
 from tests.e2e.test_process import tiny  # noqa: F401
-from tests.server.scripted import TEMPLATE, ScriptedServer, call
+from tests.server.scripted import TEMPLATE
 
 EXAMPLES = 25  # for each operation, of valid requests and of invalid ones
 HI = [{"role": "user", "content": "hi"}]
@@ -87,11 +87,3 @@ def test_completions_with_logprobs_have_no_undocumented_field(fuzzed, read):
     assert read(fuzzed, "create_completion", "/v1/completions", prompt="a b", echo=True, logprobs=1, **usage)
     chat = {"messages": HI, "logprobs": True, "top_logprobs": 1}
     assert read(fuzzed, "create_chat_completion", "/v1/chat/completions", **chat, **usage)
-
-
-@pytest.mark.parametrize("read", [whole, streamed])
-def test_a_chat_with_reasoning_and_calls_has_no_undocumented_field(byte_level, read):
-    body = {"messages": HI, "tools": [{"type": "function", "function": {"name": "add"}}], "reasoning_effort": "low"}
-    with ScriptedServer(byte_level) as scripted:
-        scripted.will_say("Hmm.</think>Well." + call("add", '{"a": 1}'))
-        assert "tool_calls" in str(read(scripted, "create_chat_completion", "/v1/chat/completions", **body))

@@ -79,6 +79,14 @@ def test_a_turn_reads_the_same_stored_replayed_bare_or_by_reference(scripted):
         )
 
 
+@pytest.mark.parametrize("read", [whole, streamed])
+def test_the_same_turn_as_a_chat_completion_has_no_undocumented_field(scripted, read):
+    body = {"messages": [{"role": "user", "content": "hi"}], "tools": [{"function": TOOLS[0]}]}
+    scripted.will_say(BUSY)
+    reply = str(read(scripted, "create_chat_completion", "/v1/chat/completions", **body, reasoning_effort="low"))
+    assert "'tool_calls':" in reply and "'reasoning':" in reply
+
+
 def test_a_call_cut_off_by_the_limit_is_incomplete(scripted):
     scripted.will_say('<tool_call>\n{"name": "add", "arguments": {"a": ', "length")
     last = streamed(scripted, *ROUTE, input="hi", tools=TOOLS)[-1]
