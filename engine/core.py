@@ -14,7 +14,7 @@ from config.machine import default_threads, free_memory
 from config.settings import Settings
 from engine.embedding.queue import EmbeddingQueue
 from engine.kernels.choice import choose_backend
-from engine.messages import Abort, Embed, ResetCache, Start, Stats, Step, Submit
+from engine.messages import Abort, Embed, ResetCache, Start, Stats, Step, Submit, Vocabulary
 from engine.models.interface import Model
 from engine.models.loading import load_model
 from engine.models.spec import ModelSpec
@@ -45,7 +45,8 @@ class Engine:
         vocabulary = min(start.spec.vocab_size, start.tokenizer_size)
         model_drafter = drafter if isinstance(drafter, ModelDrafter) else None
         self._runner = Runner(model, self.backend, self.storage, vocabulary, model_drafter)
-        self._grammars = GrammarCompiler(start.vocabulary, vocabulary, wake) if start.vocabulary else None
+        self._vocabulary_size, self._wake = vocabulary, wake
+        self._grammars: GrammarCompiler | None = None
         self._embeddings = self._embedding_queue(settings, start)
         self._dropped_blocks: list[int] = []
         self.pool.reserve(1)  # the first request should not wait for the first slab
@@ -55,8 +56,10 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._embeddings)
 
-    def receive(self, message: Submit | Embed | ResetCache | Abort) -> None:
+    def receive(self, message: Vocabulary | Submit | Embed | ResetCache | Abort) -> None:
         match message:
+            case Vocabulary():
+                self._grammars = GrammarCompiler(message, self._vocabulary_size, self._wake)
             case Submit() if message.sampling.grammar is not None:
                 assert self._grammars is not None
                 self._grammars.submit(message, message.sampling.grammar)

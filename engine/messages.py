@@ -40,8 +40,8 @@ class DraftModel(msgspec.Struct):
     folder: str
 
 
-class Vocabulary(msgspec.Struct):
-    """What grammars need of the tokenizer."""
+class Vocabulary(msgspec.Struct, tag=True):
+    """What grammars need of the tokenizer. It is megabytes long, so it is sent only before the first grammar."""
 
     tokenizer_json: str
     eos_id: int | None
@@ -53,7 +53,6 @@ class Start(msgspec.Struct, tag=True):
     folder: str  # holds the weights
     tokenizer_size: int  # ids from here up are never sampled
     draft: DraftModel | None = None
-    vocabulary: Vocabulary | None = None  # without it, no request may have a grammar
     encoder: EncoderSpec | None = None
 
 
@@ -142,5 +141,5 @@ class Step(msgspec.Struct, tag=True):
     dropped_blocks: list[int] = []  # for each ResetCache since the last step
 
 
-ToWorker = Start | Submit | Embed | ResetCache | Abort
+ToWorker = Start | Vocabulary | Submit | Embed | ResetCache | Abort
 FromWorker = Ready | StartFailed | Step

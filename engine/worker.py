@@ -36,7 +36,7 @@ class Inbox:
     def receive(self, wait: bool) -> list[ToWorker]:
         """All that has arrived, and with `wait` at least one message, unless `wake` comes first."""
         messages: list[ToWorker] = []
-        while ready := select.select([self._connection, self._alarm], [], [], None if wait else 0)[0]:
+        while ready := select.select([self._connection.fileno(), self._alarm], [], [], None if wait else 0)[0]:
             if self._alarm in ready:
                 os.read(self._alarm, _READ_BYTES)
                 wait = False

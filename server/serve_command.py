@@ -42,7 +42,6 @@ def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -
     # Each import stands where it is first needed, so that the worker never waits for a later one.
     from server.draft_model import fetch_draft_model
     from server.embedding_model import fetch_embedding_model
-    from server.grammar_check import vocabulary_of
     from server.tokenizer import load_tokenizer
 
     spec = read_spec(fetch_model(settings.model, weights=False))  # a refusal should not wait for a download
@@ -52,11 +51,12 @@ def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -
     embedding = fetch_embedding_model(settings, weights=True)
     encoder = embedding.spec if embedding else None
     size = min(tokenizer.size, spec.vocab_size)
-    worker.start(Start(settings.to_wire(), spec, str(folder), size, draft, vocabulary_of(tokenizer), encoder))
+    worker.start(Start(settings.to_wire(), spec, str(folder), size, draft, encoder))
 
     from server.app import build_app
     from server.chat_template import load_chat_template
     from server.embedder import Embedder
+    from server.grammar_check import vocabulary_of
     from server.http_server import HttpServer
     from server.model_defaults import read_defaults
     from server.service import Service
@@ -65,7 +65,7 @@ def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -
     defaults = read_defaults(folder, tokenizer.eos_id, spec.vocab_size, settings.override_generation_config)
     template = load_chat_template(tokenizer, settings.chat_template)
     app = build_app()
-    link = WorkerLink(worker, worker.wait_until_ready())
+    link = WorkerLink(worker, worker.wait_until_ready(), lambda: vocabulary_of(tokenizer))
     service = app.state.service = Service(settings, spec.vocab_size, tokenizer, template, defaults, link)
     app.state.embedder = Embedder(embedding, link, settings.max_waiting_requests) if embedding else None
 

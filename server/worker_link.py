@@ -3,11 +3,12 @@
 import asyncio
 import itertools
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 import structlog
 
-from engine.messages import Abort, Embed, Output, Ready, ResetCache, Sampling, Step, Submit
+from engine.messages import Abort, Embed, Output, Ready, ResetCache, Sampling, Step, Submit, Vocabulary
 from engine.wire import frame
 from server.errors import ApiError
 from server.worker_process import WorkerProcess
@@ -34,10 +35,11 @@ def _settle(future: asyncio.Future[Any] | None, outcome: object) -> None:
 class WorkerLink(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, worker: WorkerProcess, ready: Ready) -> None:
+    def __init__(self, worker: WorkerProcess, ready: Ready, vocabulary: Callable[[], Vocabulary] | None = None) -> None:
         self.ready = ready
         self.stats = ready.stats
         self._worker = worker
+        self._unsent_vocabulary = vocabulary
         self._ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
         self._unanswered: set[int] = set()
@@ -60,6 +62,9 @@ class WorkerLink(asyncio.Protocol):
     def submit(self, prompt: list[int], sampling: Sampling, listener: Listener) -> int:
         self.check_open()
         request = next(self._ids)
+        if sampling.grammar is not None and self._unsent_vocabulary:
+            self._transport.write(frame(self._unsent_vocabulary()))
+            self._unsent_vocabulary = None
         self._transport.write(frame(Submit(request, prompt, sampling)))
         self._listeners[request] = listener
         self._unanswered.add(request)
@@ -70,7 +75,7 @@ class WorkerLink(asyncio.Protocol):
         self.check_open()
         request = next(self._ids)
         self._transport.write(frame(Embed(request, inputs, unpooled)))
-        vectors = self._embeddings[request] = asyncio.get_running_loop().create_future()
+        vectors = self._embeddings[request] = asyncio.Future[bytes]()
         try:
             return await vectors
         finally:
@@ -82,7 +87,7 @@ class WorkerLink(asyncio.Protocol):
         """Empties the prefix cache, and gives the number of blocks that this freed."""
         self.check_open()
         self._transport.write(frame(ResetCache()))
-        self._resets.append(dropped := asyncio.get_running_loop().create_future())
+        self._resets.append(dropped := asyncio.Future[int]())
         return await dropped
 
     def abort(self, request: int, choice: int | None = None) -> None:
@@ -99,7 +104,8 @@ class WorkerLink(asyncio.Protocol):
         self._transport.abort()
         for listener in set(self._listeners.values()):
             listener.fail(ApiError(503, reason))
-        for future in (*self._embeddings.values(), *self._resets):
+        futures: list[asyncio.Future[Any]] = [*self._embeddings.values(), *self._resets]
+        for future in futures:
             _settle(future, ApiError(503, reason))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -58,7 +58,10 @@ def make_engine(folder, tokenizer_size=None, vocabulary=None, **settings):
     draft = None
     if settings.speculative not in ("ngram", "off"):
         draft = DraftModel(read_spec(Path(settings.speculative)), settings.speculative)
-    return Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft, vocabulary))
+    engine = Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft))
+    if vocabulary:
+        engine.receive(vocabulary)
+    return engine
 
 
 def engine_with_blocks(folder, blocks, **settings):
