@@ -76,8 +76,9 @@ class Encoder:
 
 
 def _load(folder: Path, backend: Backend) -> Any:
-    logging.set_verbosity_error()  # what matters in its report is checked below
-    logging.disable_progress_bar()
+    # What matters in its report is checked below.
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.dtype = None  # so that the weights stay as they are stored, which is what the plan counts
     config.use_cache = False
