@@ -5,15 +5,12 @@ python -m benchmarks.steps [MODEL] [any flag of octavo serve]
 
 import statistics
 import time
-from collections import Counter
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from benchmarks.engine_driver import open_engine, random_tokens, read_settings, start_decoding
 from engine.core import Engine
-from engine.kernels import _native
+from engine.kernels.cpu import CpuBackend
 from engine.messages import Sampling, Submit
 
 # Name: rows, tokens that they share, tokens of their own, temperature.
@@ -26,42 +23,23 @@ DECODES = {
     "16 rows after 2,048 shared": (16, 2048, 8, 0.0),
 }
 STEPS = 12
-spent: Counter[str] = Counter()
-
-
-class TimedDevice(_native.Device):
-    """Adds the microseconds of each native call to `spent`."""
-
-
-def _timed(name: str) -> Callable[..., Any]:
-    kernel = getattr(_native.Device, name)
-
-    def call(*arguments: Any) -> Any:
-        started = time.perf_counter_ns()
-        result = kernel(*arguments)
-        spent[name] += (time.perf_counter_ns() - started) // 1000
-        return result
-
-    return call
 
 
 def measure(engine: Engine, name: str, steps: int) -> None:
-    spent.clear()
-    times = []
+    assert isinstance(engine.backend, CpuBackend)
+    before, times = engine.backend.device.seconds, []
     for _ in range(steps):
         started = time.perf_counter()
         engine.step()
         times.append(1000 * (time.perf_counter() - started))
-    kernels = {kernel: micros / 1000 / steps for kernel, micros in spent.most_common()}
+    after = engine.backend.device.seconds
+    kernels = {kernel: 1000 * (seconds - before.get(kernel, 0)) / steps for kernel, seconds in after.items()}
     kernels["python"] = statistics.mean(times) - sum(kernels.values())
     parts = "  ".join(f"{kernel} {ms:.1f}" for kernel, ms in kernels.items())
     print(f"{name:28} {statistics.mean(times):7.1f} ms (best {min(times):.1f})  {parts}", flush=True)
 
 
 def main() -> None:
-    for name in ("linear", "embed", "norm", "rope_and_store", "attention", "short_conv", "sample"):
-        setattr(TimedDevice, name, _timed(name))
-    vars(_native)["Device"] = TimedDevice
     settings = read_settings(__doc__)
     engine = open_engine(settings, speculative="off")
 

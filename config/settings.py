@@ -58,12 +58,16 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _setting(
         "auto", "The type of the weights and the cache; `auto` follows the checkpoint."
     )
+    quantization: Literal["int8", "int4"] | None = _setting(
+        None, "Quantizes the weights as they load. Unset: they keep `dtype`.", "int8 or int4"
+    )
+    kv_cache_dtype: Literal["auto", "int8"] = _setting("auto", "The type of keys and values; `auto` is `dtype`.")
     threads: int | None = _count(
         None, "Compute threads. Unset: the physical cores that the affinity mask and the CPU quota allow.", 1024
     )
-    kernels: Literal["auto", "avx512bf16", "avx512", "avx2", "neon", "portable", "reference"] = _setting(
-        "auto", "Forces an instruction set, or the `reference` back end in plain torch."
-    )
+    kernels: Literal[
+        "auto", "avx512bf16", "avx512vnni", "avx512", "avx2", "neondot", "neon", "portable", "reference"
+    ] = _setting("auto", "Forces an instruction set, or the `reference` back end in plain torch.")
     attention: Literal["fused", "gather"] = _setting(
         "fused", "`fused` reads cache blocks in place; `gather` copies them first, and is slower."
     )

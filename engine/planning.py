@@ -16,7 +16,8 @@ from config.settings import Settings, accepted, variable
 from config.sizes import format_size
 from engine.embedding.spec import EncoderSpec
 from engine.kernels.workspace import reserve_bytes
-from engine.models.spec import DType, ModelSpec
+from engine.models.precision import Precision
+from engine.models.spec import ModelSpec
 from engine.speculation.pace import most_drafts
 
 SCORED_ROWS = 64  # of a prompt's logits at a time
@@ -42,7 +43,7 @@ class Notice:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
-    dtype: DType
+    precision: Precision
     layout: CacheLayout
     available_bytes: int
     memory_limit: int | None
@@ -113,18 +114,17 @@ def plan_memory(
 ) -> MemoryPlan:
     """`lanes` is the device's parallelism, and `free_bytes` is measured before the weights are loaded."""
     wanted = spec.resolve_context(settings.max_model_len)
-    dtype = spec.resolve_dtype(settings.dtype)
     if draft is not None and wanted > draft.context:
         raise StartupError(
             f"The draft model's context is only {draft.context} tokens. Set max-model-len to that or less."
         )
     models = {"weights": spec} | ({} if draft is None else {"draft weights": draft})
     rollback = most_drafts(settings)
-    kinds = [kind for m in models.values() for kind in m.layer_kinds(m.resolve_dtype(settings.dtype), rollback)]
+    kinds = [kind for m in models.values() for kind in m.layer_kinds(m.resolve_precision(settings), rollback)]
     layout = lay_out(kinds, wanted, settings.max_num_batched_tokens)
     available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
     parts = (
-        *(Part(name, m.weight_bytes(m.resolve_dtype(settings.dtype))) for name, m in models.items()),
+        *(Part(name, m.weight_bytes(m.resolve_precision(settings))) for name, m in models.items()),
         Part("activations", _activation_bytes(settings, spec)),
         *_encoder_parts(settings, encoder),
         Part("headroom", _PROCESS_BYTES + available // _HEADROOM_DIVISOR),
@@ -142,7 +142,7 @@ def plan_memory(
             f"but only {format_size(free_bytes)} of memory is free."
         )
     return MemoryPlan(
-        dtype=dtype,
+        precision=spec.resolve_precision(settings),
         layout=layout,
         available_bytes=available,
         memory_limit=settings.memory_limit,

@@ -30,7 +30,7 @@ def run_plan(settings: Settings, as_json: bool) -> int:
         print(json.dumps(_report(settings, plan, threads), indent=2))
     else:
         console = Console(markup=False, emoji=False, highlight=False)
-        console.print(f"{settings.model} in {plan.dtype} on {_counted(threads, 'thread')}", soft_wrap=True)
+        console.print(f"{settings.model} in {plan.precision} on {_counted(threads, 'thread')}", soft_wrap=True)
         for table in _memory_table(plan), _cache_table(plan), _capacity_table(settings, plan):
             console.print()
             console.print(table)
@@ -40,7 +40,9 @@ def run_plan(settings: Settings, as_json: bool) -> int:
 def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any]:
     return plan.cache_fields() | {
         "model": settings.model,
-        "dtype": plan.dtype,
+        "dtype": plan.precision.dtype,
+        "quantization": plan.precision.quantization,
+        "kv_cache_dtype": plan.precision.cache_dtype,
         "threads": threads,
         "available_bytes": plan.available_bytes,
         "parts": {part.name: part.bytes for part in plan.parts},

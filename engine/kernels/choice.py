@@ -12,7 +12,7 @@ _REINSTALL = "Install a C++ compiler (g++ or clang++) and then install Octavo ag
 
 def choose_backend(settings: Settings, threads: int, reserve_bytes: int) -> Backend:
     if settings.kernels == "reference":
-        return _reference(threads, "The kernels setting asks for it.")
+        return _reference(settings, threads, "The kernels setting asks for it.")
     try:
         import engine.kernels._native as native
     except ImportError as error:
@@ -20,7 +20,7 @@ def choose_backend(settings: Settings, threads: int, reserve_bytes: int) -> Back
         reason = "The native kernels were not built." if missing else f"The native kernels do not load ({error})."
         if settings.kernels != "auto":
             raise StartupError(f"kernels is {settings.kernels}. {reason} {_REINSTALL}") from error
-        return _reference(threads, f"{reason} {_REINSTALL}")
+        return _reference(settings, threads, f"{reason} {_REINSTALL}")
     from engine.kernels.cpu import CpuBackend
 
     runnable = native.instruction_sets()
@@ -35,7 +35,9 @@ def choose_backend(settings: Settings, threads: int, reserve_bytes: int) -> Back
     return CpuBackend(chosen, threads, reserve_bytes, fused=settings.attention == "fused")
 
 
-def _reference(threads: int, reason: str) -> Backend:
+def _reference(settings: Settings, threads: int, reason: str) -> Backend:
+    if settings.quantization:
+        raise StartupError(f"quantization is {settings.quantization}, which the reference back end lacks. {reason}")
     _slower("reference", f"Running on the slow reference back end, whose results vary with the batch. {reason}")
     _announce(ReferenceBackend.name, None, threads)
     return ReferenceBackend()

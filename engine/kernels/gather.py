@@ -1,46 +1,70 @@
 """The format of keys and values in a block, and attention that gathers them into plain tensors first.
 
 A layer's part of a block is [kv_heads][values, keys]. Values are [token][dimension]. Keys are
-[dimension / P][token][P], which is a panel of the matrix kernel: P is 2 for bfloat16 and 1 otherwise.
+[dimension / P][token][P], which is a panel of the matrix kernel: P is 2 for bfloat16 and 1 otherwise. In an int8
+cache each head ends with a float32 scale for each token: those of the values, then those of the keys.
 """
+
+from typing import NamedTuple
 
 import torch
 
-from cache.layout import BLOCK_TOKENS, blocks_for
+from cache.layout import BLOCK_TOKENS
 from engine.kernels.batch import Batch
 from engine.kernels.interface import AttentionLayer
 
 
-def _views(block: torch.Tensor, layer: AttentionLayer) -> tuple[torch.Tensor, torch.Tensor]:
-    """A block's keys and values, both as [token, kv_heads, head_size / P, P]."""
-    pair = 2 if layer.dtype == torch.bfloat16 else 1
-    size = layer.kv_heads * 2 * BLOCK_TOKENS * layer.head_size * layer.dtype.itemsize
-    values, keys = block.narrow(0, layer.place.offset, size).view(layer.dtype).view(layer.kv_heads, 2, -1).unbind(1)
+class _Piece(NamedTuple):
+    """A view of some tokens' keys or values in one block."""
+
+    data: torch.Tensor  # [token, kv_heads, head_size / P, P]
+    scales: torch.Tensor | None  # [token, kv_heads, 1, 1]
+
+    def read(self) -> torch.Tensor:
+        return self.data.float() if self.scales is None else self.data * self.scales
+
+    def write(self, rows: torch.Tensor) -> None:
+        rows = rows.reshape(self.data.shape)
+        if self.scales is not None:
+            self.scales.copy_(rows.abs().amax((2, 3), keepdim=True) / 127)
+            rows = (rows / self.scales).nan_to_num().round()
+        self.data.copy_(rows)
+
+
+def _views(block: torch.Tensor, layer: AttentionLayer, tokens: slice) -> tuple[_Piece, _Piece]:
+    pair, scaled = 2 if layer.dtype == torch.bfloat16 else 1, layer.dtype == torch.int8
+    data_bytes = 2 * BLOCK_TOKENS * layer.head_size * layer.dtype.itemsize
+    size = layer.kv_heads * (data_bytes + scaled * 2 * BLOCK_TOKENS * 4)
+    heads = block.narrow(0, layer.place.offset, size).view(layer.kv_heads, -1)
+    values, keys = heads[:, :data_bytes].view(layer.dtype).chunk(2, dim=1)
+    value_scales = key_scales = None
+    if scaled:
+        value_scales, key_scales = (
+            x[tokens, :, None, None] for x in heads[:, data_bytes:].view(torch.float32).T.chunk(2)
+        )
     return (
-        keys.unflatten(1, (-1, BLOCK_TOKENS, pair)).permute(2, 0, 1, 3),
-        values.unflatten(1, (BLOCK_TOKENS, -1, pair)).transpose(0, 1),
+        _Piece(keys.unflatten(1, (-1, BLOCK_TOKENS, pair)).permute(2, 0, 1, 3)[tokens], key_scales),
+        _Piece(values.unflatten(1, (BLOCK_TOKENS, -1, pair)).transpose(0, 1)[tokens], value_scales),
     )
 
 
-def _pieces(
-    layer: AttentionLayer, batch: Batch, origin: int, start: int, end: int
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Views of the keys and values from position `start` to `end`, one pair for each block."""
-    pieces = []
+def _pieces(layer: AttentionLayer, batch: Batch, origin: int, start: int, end: int) -> list[tuple[_Piece, _Piece]]:
+    """The keys and values from position `start` to `end`, one pair for each block."""
     table = batch.pages(layer.place.group).blocks
-    for index in range(start // BLOCK_TOKENS, blocks_for(end)):
-        keys, values = _views(batch.storage.blocks[int(table[origin + index])], layer)
-        part = slice(max(0, start - index * BLOCK_TOKENS), end - index * BLOCK_TOKENS)
-        pieces.append((keys[part], values[part]))
-    return pieces
+    return [
+        _views(
+            batch.storage.blocks[int(table[origin + at // BLOCK_TOKENS])], layer, slice(max(0, start - at), end - at)
+        )
+        for at in range(start - start % BLOCK_TOKENS, end, BLOCK_TOKENS)
+    ]
 
 
 def store(keys: torch.Tensor, values: torch.Tensor, layer: AttentionLayer, batch: Batch) -> None:
     for row, width, start, origin in batch.pages(layer.place.group).spans.tolist():
         for key_piece, value_piece in _pieces(layer, batch, origin, start, start + width):
-            rows = slice(row, row + len(key_piece))
-            key_piece.copy_(keys[rows].reshape(key_piece.shape))
-            value_piece.copy_(values[rows].reshape(value_piece.shape))
+            rows = slice(row, row + len(key_piece.data))
+            key_piece.write(keys[rows])
+            value_piece.write(values[rows])
             row = rows.stop
 
 
@@ -52,7 +76,7 @@ def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> 
         window = layer.window or end
         oldest = max(0, start - window + 1)
         keys, values = (
-            torch.cat(pieces).flatten(2).transpose(0, 1).float()
+            torch.cat([piece.read() for piece in pieces]).flatten(2).transpose(0, 1)
             for pieces in zip(*_pieces(layer, batch, origin, oldest, end), strict=True)
         )
         distance = torch.arange(start, end)[:, None] - torch.arange(oldest, end)

@@ -1,5 +1,6 @@
 """What a back end provides. Activations are contiguous float32 rows; weights and the cache have the model's dtype."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -10,6 +11,8 @@ from engine.kernels.batch import Batch
 from engine.messages import Logprob
 
 Activation = Literal["silu", "gelu_tanh"]
+# Layers of a model: they update their first input, the hidden rows, in place, and return it.
+Layers = Callable[[Batch, list[torch.Tensor]], torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +29,7 @@ class AttentionLayer:
     kv_heads: int
     head_size: int
     scale: float
-    dtype: torch.dtype  # of the cache
+    dtype: torch.dtype  # of the cache; int8 has a scale for each token and head
     place: LayerPlace
     window: int | None = None  # a token sees this many positions, its own included
     softcap: float | None = None
@@ -67,8 +70,23 @@ class Backend(Protocol):
     name: str
     launches: dict[str, int]  # of attention, by path
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None = None, gate: Activation | None = None) -> Linear:
-        """Packs `weight` [outputs, inputs]. With `gate`, the result is gate(first half) times the second half."""
+    def linear(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        gate: Activation | None = None,
+        bits: int | None = None,
+    ) -> Linear:
+        """Packs `weight` [outputs, inputs]. With `gate`, the result is gate(first half) times the second half.
+
+        With `bits`, 8 or 4, the matrix is quantized.
+        """
+
+    def replayed(self, layers: Layers) -> Layers:
+        """The same function, perhaps with less overhead. Its result is good until the next call.
+
+        `layers` must make the same back-end calls for every batch, and touch its tensors in no other way.
+        """
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor: ...
 

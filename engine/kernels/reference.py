@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from engine.kernels.batch import Batch
 from engine.kernels.gather import gather_attention, store
-from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Norm
+from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
 from engine.messages import Logprob
 
 _WIDEN_ELEMENTS = 1 << 20  # 16-bit weights become float32 a piece at a time
@@ -47,9 +47,17 @@ class ReferenceBackend:
         self.launches = {"fused": 0, "gather": 0}
 
     def linear(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, gate: Activation | None = None
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        gate: Activation | None = None,
+        bits: int | None = None,
     ) -> ReferenceLinear:
+        assert bits is None, "choose_backend refuses it"
         return ReferenceLinear(weight, bias, gate)
+
+    def replayed(self, layers: Layers) -> Layers:
+        return layers
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
         return _rms_norm(x, norm) if add_to is None else add_to.add_(_rms_norm(x, norm))

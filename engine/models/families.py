@@ -6,8 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from config.errors import StartupError
+from engine.models.precision import DTYPE_BYTES
 from engine.models.refusals import check_config, check_heads, first_line, refusal
-from engine.models.spec import DTYPE_BYTES, Generic, Layer, ModelSpec, Rope
+from engine.models.spec import Generic, Layer, ModelSpec, Rope
 from engine.models.tuned import FAMILIES, WITH_PARTIAL_ROPE, WITHOUT_WINDOWS, NotTunedError
 
 _ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}  # that the tuned decoder takes

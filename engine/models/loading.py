@@ -8,14 +8,15 @@ from cache.layout import LayerKind, LayerPlace
 from engine.kernels.interface import Backend
 from engine.models.decoder import Decoder
 from engine.models.interface import Model
+from engine.models.precision import Precision
 from engine.models.rope import log_long_rope
-from engine.models.spec import DType, ModelSpec
+from engine.models.spec import ModelSpec
 
 
 def load_model(
     spec: ModelSpec,
     folder: Path,
-    dtype: DType,
+    precision: Precision,
     context: int,
     layers: list[tuple[LayerKind, LayerPlace]],
     backend: Backend,
@@ -24,17 +25,17 @@ def load_model(
     log, family = structlog.get_logger(), spec.family
     model: Model
     if spec.generic is None:
-        model = Decoder(spec, folder, dtype, context, layers, backend)
-        message = f"Loaded a {family} model in {dtype} on the tuned path."
-        log.info("model_loaded", message=message, path="tuned", family=family, dtype=dtype)
+        model = Decoder(spec, folder, precision, context, layers, backend)
+        message = f"Loaded a {family} model in {precision} on the tuned path."
+        log.info("model_loaded", message=message, path="tuned", family=family, dtype=precision.dtype)
     else:
         from engine.models.generic.model import GenericModel  # imports transformers, which takes seconds
 
-        model = GenericModel(spec, folder, dtype, context, [place for _, place in layers], backend)
+        model = GenericModel(spec, folder, precision, context, [place for _, place in layers], backend)
         message = (
-            f"Loaded a {family} model in {dtype} on the generic path, because {spec.generic.reason}. "
+            f"Loaded a {family} model in {precision} on the generic path, because {spec.generic.reason}. "
             "That path is slower, and the last digits of its results can vary with the batch."
         )
-        log.warning("slower_path", message=message, path="generic", family=family, dtype=dtype)
+        log.warning("slower_path", message=message, path="generic", family=family, dtype=precision.dtype)
     log_long_rope(spec, context)
     return model

@@ -1,15 +1,12 @@
 """A model described in plain values: enough to plan its memory and, for a tuned family, to run it."""
 
-from typing import Literal
-
 import msgspec
 
 from cache.layout import AttentionKind, LayerKind, RollingKind
 from config.errors import StartupError
+from config.settings import Settings
 from engine.models.census import count_parameters
-
-DType = Literal["bfloat16", "float16", "float32"]
-DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+from engine.models.precision import DType, Precision
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -74,8 +71,9 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     conv_bias: bool = False
 
-    def resolve_dtype(self, setting: Literal["auto"] | DType) -> DType:
-        return self.dtype if setting == "auto" else setting
+    def resolve_precision(self, settings: Settings) -> Precision:
+        dtype = self.dtype if settings.dtype == "auto" else settings.dtype
+        return Precision(dtype, settings.quantization, settings.kv_cache_dtype == "int8")
 
     def resolve_context(self, setting: int | None) -> int:
         if setting is not None and setting > self.context:
@@ -85,9 +83,9 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
             )
         return setting or self.context
 
-    def layer_kinds(self, dtype: DType, rollback: int = 0) -> list[LayerKind]:
+    def layer_kinds(self, precision: Precision, rollback: int = 0) -> list[LayerKind]:
         """What each layer keeps in the cache, where up to `rollback` tokens may be taken back."""
-        token_bytes = 2 * self.kv_heads * self.head_size * DTYPE_BYTES[dtype]
+        token_bytes = 2 * self.kv_heads * precision.head_bytes(self.head_size)
         return [
             RollingKind(4 * self.hidden_size, layer.taps - 1, rollback)
             if layer.taps
@@ -95,10 +93,12 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
             for layer in self.layers
         ]
 
-    def weight_bytes(self, dtype: DType) -> int:
-        """Packed matrices are held in `dtype`, and all other parameters in float32."""
+    def weight_bytes(self, precision: Precision) -> int:
+        """Packed matrices are held at this precision, and all other parameters in float32."""
         packed, others = count_parameters(self.generic.config) if self.generic else self._tuned_parameters()
-        return packed * DTYPE_BYTES[dtype] + others * 4
+        vocabulary = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
+        matrices = (packed - vocabulary, precision.bits), (vocabulary, precision.vocabulary_bits)
+        return sum(precision.matrix_bytes(count, bits, self.hidden_size) for count, bits in matrices) + others * 4
 
     def _tuned_parameters(self) -> tuple[int, int]:
         hidden, inner, queries = self.hidden_size, self.intermediate_size, self.heads * self.head_size

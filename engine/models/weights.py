@@ -9,7 +9,8 @@ import torch
 from cache.layout import LayerKind, LayerPlace, RollingKind
 from engine.kernels.interface import Activation, AttentionLayer, Backend, ConvLayer, Linear, Norm
 from engine.models.checkpoint import Checkpoint
-from engine.models.spec import DType, ModelSpec
+from engine.models.precision import Precision
+from engine.models.spec import ModelSpec
 
 _EMBEDDINGS = "embed_tokens.weight"
 
@@ -28,9 +29,10 @@ class Block:
 
 
 class Weights:
-    def __init__(self, spec: ModelSpec, folder: Path, dtype: DType, backend: Backend) -> None:
+    def __init__(self, spec: ModelSpec, folder: Path, precision: Precision, backend: Backend) -> None:
         self._spec = spec
-        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._dtype: torch.dtype = getattr(torch, precision.dtype)
+        self._precision = precision
         self._backend = backend
         self._checkpoint = Checkpoint(folder)
         self._prefix = (self._checkpoint.find(_EMBEDDINGS) or f"model.{_EMBEDDINGS}").removesuffix(_EMBEDDINGS)
@@ -39,14 +41,14 @@ class Weights:
         """As in transformers, a stored head that differs from the embeddings wins over a config that ties them."""
         shape = self._spec.vocab_size, self._spec.hidden_size
         table = self._checkpoint.read(self._prefix + _EMBEDDINGS, *shape)
-        embeddings = self._backend.linear(table.to(self._dtype))
+        embeddings = self._backend.linear(table.to(self._dtype), bits=self._precision.vocabulary_bits)
         name = self._checkpoint.find("lm_head.weight")
         if self._spec.tied_head and name is None:
             return embeddings, embeddings
         head = self._checkpoint.read(name or "lm_head.weight", *shape)
         if self._spec.tied_head and torch.equal(head, table):
             return embeddings, embeddings
-        return embeddings, self._backend.linear(head.to(self._dtype))
+        return embeddings, self._backend.linear(head.to(self._dtype), bits=self._precision.vocabulary_bits)
 
     def norm(self, name: str, size: int | None = None) -> Norm:
         weight = self._floats(name + ".weight", size or self._spec.hidden_size)
@@ -76,11 +78,10 @@ class Weights:
     def _attention(self, at: str, window: int | None, place: LayerPlace) -> tuple[AttentionLayer, Linear, Linear]:
         spec, names, size = self._spec, self._spec.names, self._spec.head_size
         queries, keys, scale = spec.heads * size, spec.kv_heads * size, spec.attention_scale or size**-0.5
+        cache = getattr(torch, self._precision.cache_dtype)
         query_norm, key_norm = self._norms(at, names.head_norms, size)
         return (
-            AttentionLayer(
-                spec.heads, spec.kv_heads, size, scale, self._dtype, place, window, None, query_norm, key_norm
-            ),
+            AttentionLayer(spec.heads, spec.kv_heads, size, scale, cache, place, window, None, query_norm, key_norm),
             self._linear(at, names.qkv, [queries, keys, keys], spec.hidden_size, spec.qkv_bias),
             self._linear(at, (names.attention_out,), [spec.hidden_size], queries, spec.attention_out_bias),
         )
@@ -108,7 +109,7 @@ class Weights:
         weights = [self._checkpoint.read(f"{self._prefix}{at}{n}.weight", size, inputs) for n, size in parts]
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         bias = torch.cat([self._floats(f"{at}{n}.bias", size) for n, size in parts]) if biased else None
-        return self._backend.linear(weight.to(self._dtype), bias, gate)
+        return self._backend.linear(weight.to(self._dtype), bias, gate, self._precision.bits)
 
     def _norms(self, at: str, names: tuple[str, str] | None, size: int) -> tuple[Norm | None, Norm | None]:
         return (self.norm(at + names[0], size), self.norm(at + names[1], size)) if names else (None, None)

@@ -38,7 +38,7 @@ def test_a_sharded_checkpoint_matches_transformers_on_every_path(llama, kernels,
 def test_a_16_bit_checkpoint_runs_in_its_own_dtype(tmp_path, dtype, tolerance):
     oracle = random_model(tmp_path, dtype=dtype)
     engine = make_engine(tmp_path)
-    assert getattr(torch, engine.plan.dtype) == dtype
+    assert getattr(torch, engine.plan.precision.dtype) == dtype
     assert worst_error(oracle, PROMPT, generate(engine, [(PROMPT, SCORED)])[0]) < tolerance
 
 

@@ -11,7 +11,7 @@ from engine.kernels import _native
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[1] / "engine" / "kernels" / "native"
-FLAGS = ["-std=c++17", "-O1", "-ffp-contract=off", f"-I{NATIVE}"]
+FLAGS = ["-std=c++17", "-O0", "-ffp-contract=off", f"-I{NATIVE}"]
 AVX512 = ["-DOCTAVO_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
 X86 = platform.machine() == "x86_64"
 
@@ -35,24 +35,28 @@ def compare(folder, compiler, flags, emulator=()):
 
 
 def tolerance(kernel, form):
-    # A key that differs in its last bit can round to another 16-bit value.
-    return 1e-2 if kernel == "attention" and form != "float32" else 5e-5
+    """A value that differs in its last bit can round to another narrow one."""
+    if kernel == "linear":
+        return {"int8": 5e-3, "int4": 2e-2}.get(form, 5e-5)
+    return 5e-5 if form == "float32" else 1e-2
 
 
 @pytest.mark.skipif(
     not (X86 and shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="needs g++-aarch64-linux-gnu and qemu-user",
 )
-def test_neon_agrees_with_the_portable_kernels_in_any_chunks(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["-march=armv8.2-a+dotprod"]], ids=["neon", "neondot"])
+def test_neon_agrees_with_the_portable_kernels_in_any_chunks(tmp_path, flags):
+    emulator = ["qemu-aarch64", "-cpu", "neoverse-n1"]
     for kernel, form, distance, drift in compare(
-        tmp_path, "aarch64-linux-gnu-g++", ["-DOCTAVO_NEON"], ["qemu-aarch64"]
+        tmp_path, "aarch64-linux-gnu-g++", ["-DOCTAVO_NEON", *flags], emulator
     ):
         assert (distance < tolerance(kernel, form), drift) == (True, 0), (kernel, form, distance)
 
 
 @pytest.mark.skipif(_native.instruction_sets()[0] != "avx512", reason="needs AVX-512 without its extensions")
-def test_the_avx512bf16_kernels_agree_with_their_instructions_emulated(tmp_path):
-    for kernel, form, distance, drift in compare(tmp_path, "c++", [*AVX512, "-DOCTAVO_BF16"]):
+def test_the_bfloat16_and_vnni_kernels_agree_with_their_instructions_emulated(tmp_path):
+    for kernel, form, distance, drift in compare(tmp_path, "c++", [*AVX512, "-DOCTAVO_BF16", "-DOCTAVO_VNNI"]):
         rounds_activations = (kernel, form) == ("linear", "bfloat16")
         assert (distance < (2e-2 if rounds_activations else tolerance(kernel, form)), drift) == (True, 0), (
             kernel,

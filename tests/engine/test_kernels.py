@@ -54,8 +54,39 @@ def test_linear_matches_the_reference_and_ignores_the_other_rows(cpu, isa, dtype
         assert torch.equal(layer(x[3 : 3 + rows], norm, residual[3 : 3 + rows].clone()), whole[3 : 3 + rows])
 
 
-def test_a_batch_of_several_bands_gives_each_row_its_own_result(cpu):
-    layer, x = cpu.linear(torch.randn(70, 3000).bfloat16()), torch.randn(211, 3000)
+@pytest.mark.parametrize(("bits", "loss"), [(8, 0.009), (4, 0.08)])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("inputs", "outputs"), [(33, 17), (64, 64), (331, 203)])
+def test_quantized_linear_loses_only_rounding_and_ignores_the_other_rows(cpu, bits, loss, dtype, inputs, outputs):
+    def error(actual, expected):
+        return (actual - expected).norm() / expected.norm()
+
+    weight = (torch.randn(2 * outputs, inputs) / inputs**0.5).to(dtype)
+    weight[3], weight[:, 5] = 0, 0
+    bias, norm, x = torch.randn(len(weight)), Norm(torch.rand(inputs) + 0.5, 1e-5), torch.randn(61, inputs)
+    x[7] = 0
+    plain, gated = cpu.linear(weight, bits=bits), cpu.linear(weight, bias, "silu", bits)
+    stored = plain.embed(torch.arange(len(weight)).int())
+    assert loss / 4 < error(stored, weight.float()) < loss
+    assert error(plain(x), x @ stored.T) < 0.015  # what rounding the activations to 7 bits may cost
+    whole = gated(x, norm)
+    assert error(whole, reference.linear(stored, bias, "silu")(x, norm)) < 0.02
+    for rows in [*range(15), 25, 37]:
+        assert torch.equal(gated(x[3 : 3 + rows], norm), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_integer_sums_do_not_saturate_at_the_extremes(cpu, bits):
+    """One nonzero input in each 64 is what the Hadamard transform turns into the largest value everywhere."""
+    weight, x = torch.zeros(2, 512), torch.zeros(3, 512)
+    weight[:, ::64], x[:, ::64] = torch.tensor([[1.0], [-1.0]]), torch.tensor([[2.0], [-2.0], [torch.nan]])
+    expected = torch.tensor([[16, -16], [-16, 16], [torch.nan] * 2])
+    torch.testing.assert_close(cpu.linear(weight, bits=bits)(x), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_a_batch_of_several_bands_gives_each_row_its_own_result(cpu, bits):
+    layer, x = cpu.linear(torch.randn(70, 3000).bfloat16(), bits=bits), torch.randn(211, 3000)
     assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
 
 
@@ -83,7 +114,7 @@ class Cache:
 
     def __init__(self, backend, layer, sequences):
         self.backend, self.layer = backend, layer
-        kind = AttentionKind(2 * layer.kv_heads * layer.head_size * layer.dtype.itemsize)
+        kind = AttentionKind(2 * layer.kv_heads * (layer.head_size * layer.dtype.itemsize + 4))
         self.storage = SlabStorage(layer.place.offset + kind.layer_bytes, lambda *_: True)
         pool = BlockPool(None, 3, self.storage)
         self.tables = [AttentionTable(pool, 0, kind) for _ in sequences]
@@ -120,14 +151,14 @@ def attention_case(dtype, norms=False, **shape):
     return layer, [torch.randn(length, (layer.heads + 2 * layer.kv_heads) * size) for length in (1, 33, 257, 590)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8])
 @pytest.mark.parametrize("shape", ATTENTION)
 def test_attention_matches_the_reference_across_slabs(cpu, dtype, shape):
     layer, sequences = attention_case(dtype, **shape)
     whole = [(i, 0, len(qkv)) for i, qkv in enumerate(sequences)]
     ours, theirs = Cache(cpu, layer, sequences), Cache(reference, layer, sequences)
     outputs = torch.cat(ours.attend(whole))
-    # A key that differs in its last bit can round to another 16-bit value, so compare on our own cache too.
+    # A key that differs in its last bit can round to another narrow value, so compare on our own cache too.
     close(outputs, torch.cat(theirs.attend(whole)), 1e-4 if dtype == torch.float32 else 1e-2)
     cpu._fused = False
     close(outputs, torch.cat(ours.attend(whole)))
@@ -151,6 +182,22 @@ def test_attention_is_the_same_in_any_windows_and_on_any_threads(isa, shape):
                 done[i] = end
         if layer.window is None or layer.window > 256:
             assert backend.workspace.any(), "rows longer than a split go through the workspace"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+def test_reading_shared_prefixes_once_changes_no_bit(cpu, dtype):
+    layer, _ = attention_case(dtype, heads=6, kv_heads=2, head_size=24)
+    stem, shared = torch.randn(800, 240), [800, 800, 544, 544, 256, 224, 0]
+    sequences = [torch.cat([stem[:length], torch.randn(40, 240)]) for length in shared]
+    cache = Cache(cpu, layer, sequences)
+    expected = cache.attend([(i, 0, len(x)) for i, x in enumerate(sequences)])
+    for table, length in zip(cache.tables, shared, strict=True):
+        table.blocks[: length // 32] = cache.tables[0].blocks[: length // 32]
+    windows = [
+        (i, len(x) - width, len(x)) for (i, x), width in zip(enumerate(sequences), [1, 9, 1, 30, 2, 1, 1], strict=True)
+    ]
+    for (i, start, end), output in zip(windows, cache.attend(windows), strict=True):
+        assert torch.equal(output, expected[i][start:end])
 
 
 @pytest.mark.parametrize("vocabulary", [1, 7, 1003])

@@ -113,7 +113,7 @@ def test_a_budget_beyond_the_memory_is_used_with_a_warning():
 
 def test_float32_doubles_the_blocks_and_the_weights():
     half, full = planned()[0], planned(dtype="float32")[0]
-    assert (half.dtype, full.dtype, full.layout.block_bytes) == ("bfloat16", "float32", 2 * BLOCK)
+    assert (half.precision.dtype, full.precision.dtype, full.layout.block_bytes) == ("bfloat16", "float32", 2 * BLOCK)
     assert full.parts[0].bytes == 2 * half.parts[0].bytes - 4 * NORMS
 
 

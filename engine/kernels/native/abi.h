@@ -10,7 +10,7 @@ namespace octavo {
 
 constexpr int kBlockTokens = 32;
 
-enum DType : int { kFloat32, kBFloat16, kFloat16 };
+enum DType : int { kFloat32, kBFloat16, kFloat16, kInt8 };  // kInt8 is for the cache alone
 enum Gate : int { kNoGate, kSilu, kGeluTanh };
 
 struct Norm {
@@ -25,6 +25,7 @@ struct Matrix {
   DType dtype;
   Gate gate;
   int inputs, outputs;
+  int bits;  // 8 or 4 to quantize it, or 0
 };
 
 struct Span {

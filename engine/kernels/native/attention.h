@@ -4,18 +4,19 @@
 // and from the workspace where threads share a long row.
 #pragma once
 
-#include "attention_split.h"
+#include "sharing.h"
 
 namespace {
 
 constexpr int kJobRows = 48;    // that use a split while it is in the cache
 constexpr int kJobsPerThread = 8;  // with fewer than this, long rows are shared out
 
-// Some neighbouring tokens of one sequence, for the query heads of one KV head, over some splits.
+// Some tokens, of one sequence or of several that share these splits, for the query heads of one KV head.
 struct Job {
   const Span* span;
-  int kv_head, token, tokens, split, splits;
-  float* slots;  // where the partials wait to be merged, or null to merge them at once
+  const Token* first;
+  int kv_head, tokens, split, splits;
+  float* slots = nullptr;  // where the partials wait to be merged, or null to merge them at once
 };
 
 template <class W> class PagedAttention {
@@ -29,6 +30,40 @@ template <class W> class PagedAttention {
   }
 
   void run(Workspace workspace) {
+    static thread_local Scratch<Token> scratch;
+    Token* const tokens = scratch.get(row_count(pages_.spans, pages_.span_count));
+    const Span *const spans = pages_.spans, *const spans_end = spans + pages_.span_count;
+    for (const Span* span = spans; span < spans_end; span++) {
+      for (int i = 0; i < span->width; i++) tokens[span->row + i] = {span->row + i, span->start + i};
+    }
+    Sharing sharing(pages_);
+    while (!a_.window && sharing.next_round()) {
+      run_jobs(workspace, [&](int kv_head, auto add) {
+        const int most_tokens = most(1, kTileRows / group_);  // one tile each, so that there are jobs for all threads
+        for (const Share& share : sharing) {
+          for (int i = 0; i < share.count; i += most_tokens) {
+            add(Job{share.span, share.tokens + i, kv_head, least(most_tokens, share.count - i), share.split, share.splits});
+          }
+        }
+      });
+    }
+    run_jobs(workspace, [&](int kv_head, auto add) {
+      for (const Span* span = spans; span < spans_end; span++) {
+        for (int i = 0; i < span->width; i += job_tokens_) {
+          const int count = least(job_tokens_, span->width - i), start = span->start + i;
+          const int split = most(sharing.taken(span), oldest(start) / kSplitTokens);
+          add(Job{span, tokens + span->row + i, kv_head, count, split, ceil_div(start + count, kSplitTokens) - split});
+        }
+      }
+    });
+  }
+
+ private:
+  // `list(kv_head, add)` names the jobs of one KV head.
+  template <class List> void run_jobs(Workspace workspace, List list) {
+    const auto each_job = [&](auto add) {
+      for (int kv_head = 0; kv_head < a_.kv_heads; kv_head++) list(kv_head, add);
+    };
     static thread_local Scratch<Job> scratch;
     int64_t cost = 0;
     size_t whole_jobs = 0;
@@ -52,27 +87,13 @@ template <class W> class PagedAttention {
     run_wave();
   }
 
- private:
   size_t slot_floats() const { return size_t(group_) * (a_.head_size + 2); }
   int oldest(int position) const { return a_.window ? most(0, position - a_.window + 1) : 0; }
-  int position(const Job& job, int r) const { return job.span->start + job.token + r / group_; }
+  int position(const Job& job, int r) const { return job.first[r / group_].position; }
 
   Range range(int position, int split) const {
     const auto clamp = [&](int p) { return most(0, least(kSplitTokens, p - split * kSplitTokens)); };
     return {clamp(oldest(position)), clamp(position + 1)};
-  }
-
-  // Head by head, so that sequences which share a prefix find it in the processor's cache.
-  template <class Body> void each_job(Body body) const {
-    for (int kv_head = 0; kv_head < a_.kv_heads; kv_head++) {
-      for (const Span* span = pages_.spans; span < pages_.spans + pages_.span_count; span++) {
-        for (int token = 0; token < span->width; token += job_tokens_) {
-          const int tokens = least(job_tokens_, span->width - token), start = span->start + token;
-          const int split = oldest(start) / kSplitTokens;
-          body(Job{span, kv_head, token, tokens, split, ceil_div(start + tokens, kSplitTokens) - split, nullptr});
-        }
-      }
-    }
   }
 
   void run_wave() {
@@ -95,10 +116,10 @@ template <class W> class PagedAttention {
     const int size = a_.head_size, rows = job.tokens * group_, end = job.split + job.splits;
     float* const queries = queries_ + size_t(thread) * job_tokens_ * group_ * padded_;
     for (int r = 0; r < rows; r++) {
-      const size_t row = job.span->row + job.token + r / group_;
+      const size_t row = job.first[r / group_].row;
       const float* query = qkv_ + (row * (a_.heads + 2 * a_.kv_heads) + job.kv_head * group_ + r % group_) * size;
       const int first = r / kTileRows * kTileRows;
-      put_row(queries + first * padded_, least(kTileRows, rows - first), r - first, query, size, a_.scale, nullptr);
+      put_tile_row(queries + first * padded_, least(kTileRows, rows - first), r - first, query, size, a_.scale, nullptr);
     }
     for (int s = job.split; s < end; s++) {
       Split<W> split{size, {}, s + 1 < end ? first_keys(job, s + 1) : first_keys(next, next.split)};
@@ -129,7 +150,7 @@ template <class W> class PagedAttention {
   // The output holds a row's running sums until its last split divides them by their mass.
   void merge(const Job& job, int r, int split, const float* sums, float peak, float mass) const {
     const int size = a_.head_size, at = position(job, r);
-    const size_t head = size_t(job.span->row + job.token + r / group_) * a_.heads + job.kv_head * group_ + r % group_;
+    const size_t head = size_t(job.first[r / group_].row) * a_.heads + job.kv_head * group_ + r % group_;
     float *const out = out_ + head * size, *const total = totals_ + 2 * head;
     const bool first = split == oldest(at) / kSplitTokens;
     float keep = 1, add = 1;
@@ -158,7 +179,7 @@ template <class W> class PagedAttention {
 };
 
 void attention(const Attention& a, const Pages& pages, const float* qkv, float* out, Workspace workspace, Team& team) {
-  with_type(a.dtype, [&](auto type) { PagedAttention<decltype(type)>(a, pages, qkv, out, team).run(workspace); });
+  with_cache_type(a.dtype, [&](auto type) { PagedAttention<decltype(type)>(a, pages, qkv, out, team).run(workspace); });
 }
 
 }  // namespace

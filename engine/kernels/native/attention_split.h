@@ -29,6 +29,12 @@ template <class W> struct Split {
   const char* next;                              // the first keys of what comes after this split
 
   const W* keys(int block) const { return values[block] + kBlockTokens * head_size; }
+
+  // Of an int8 cache, for the values or the keys of the positions from `at` on.
+  vf scales(int at, bool of_keys) const {
+    const float* first = reinterpret_cast<const float*>(keys(at / kBlockTokens) + kBlockTokens * head_size);
+    return load(first + of_keys * kBlockTokens + at % kBlockTokens);
+  }
 };
 
 template <int Rows, class W>
@@ -41,14 +47,16 @@ __attribute__((noinline)) void score(const Split<W>& split, const float* queries
     vf sums[Rows][2];
     multiply<kBlockTokens>(queries, split.keys(block) + column * kPack<W>, 0, split.head_size / 2, ahead, sums);
     UNROLL for (int r = 0; r < Rows; r++) {
-      store(scores + r * kScoreStride + at, sums[r][0]);
-      store(scores + r * kScoreStride + at + kLanes, sums[r][1]);
+      UNROLL for (int v = 0; v < 2; v++) {
+        const int place = at + v * kLanes;
+        store(scores + r * kScoreStride + place, kScaled<W> ? sums[r][v] * split.scales(place, true) : sums[r][v]);
+      }
     }
   }
 }
 
 // Turns one row's scores into weights. Lanes outside its range may hold anything, and are replaced.
-INLINE void soften(float* scores, Range range, float softcap, Partial& partial) {
+template <class W> INLINE void soften(const Split<W>& split, float* scores, Range range, float softcap, Partial& partial) {
   const int begin = range.low / kLanes * kLanes, last = (range.high - 1) / kLanes * kLanes;
   if (softcap) {
     for (int i = begin; i <= last; i += kLanes) store(scores + i, tanh(load(scores + i) * (1.f / softcap)) * softcap);
@@ -64,7 +72,7 @@ INLINE void soften(float* scores, Range range, float softcap, Partial& partial) 
   for (int i = begin; i <= last; i += kLanes) {
     const vf weights = exp(load(scores + i) - peak);
     masses += weights;
-    store(scores + i, weights);
+    store(scores + i, kScaled<W> ? weights * split.scales(i, false) : weights);
   }
   partial.peak = peak;
   partial.mass = sum(masses);
@@ -121,7 +129,7 @@ void attend_split(const Split<W>& split, const float* queries, const Range* rang
   with_count<kTileRows>(rows, [&](auto count) { score<count.value>(split, queries, all, scores); });
   for (int r = 0; r < rows; r++) {
     for (int i = 0; i < round_up(split.head_size, kValueWidth); i += kLanes) store(partials[r].sums + i, vf{});
-    if (!ranges[r].empty()) soften(scores + r * kScoreStride, ranges[r], softcap, partials[r]);
+    if (!ranges[r].empty()) soften(split, scores + r * kScoreStride, ranges[r], softcap, partials[r]);
   }
   for (int first = 0; first < rows; first += kValueRows) {
     // The rows go together over the positions that all of them see, and each alone before and after.

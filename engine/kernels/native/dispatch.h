@@ -5,12 +5,18 @@
 
 #include "abi.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace octavo {
 
 namespace portable { extern const Kernels kernels; }
 namespace neon { extern const Kernels kernels; }
+namespace neondot { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace avx512vnni { extern const Kernels kernels; }
 namespace avx512bf16 { extern const Kernels kernels; }
 
 // The fastest first.
@@ -21,10 +27,17 @@ inline std::vector<const Kernels*> runnable_kernels() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512bf16::kernels);
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512bf16::kernels);
+  if (has_vnni) sets.push_back(&avx512vnni::kernels);
   if (has_avx512) sets.push_back(&avx512::kernels);
   if (has_avx2) sets.push_back(&avx2::kernels);
 #elif defined(__aarch64__)
+#if defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neondot::kernels);
+#elif defined(__APPLE__)
+  sets.push_back(&neondot::kernels);
+#endif
   sets.push_back(&neon::kernels);
 #endif
   sets.push_back(&portable::kernels);

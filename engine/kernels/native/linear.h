@@ -1,7 +1,6 @@
 // Linear layers, with the norm before them and the bias, gated activation and residual after them.
 #pragma once
 
-#include "norm.h"
 #include "packing.h"
 
 namespace {
@@ -30,64 +29,65 @@ INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool
   put(at + kLanes, second);
 }
 
-template <int Rows, int Panels, class A, class W>
-__attribute__((noinline)) void linear_tile(const Matrix& m, const A* tile, int p, Ahead ahead, float* out, bool add) {
-  vf sums[Rows][2 * Panels], kept[Rows][2 * Panels];
-  const W* panel = static_cast<const W*>(m.data) + p * panel_size(m);
+template <class Format, int Rows, int Panels>
+__attribute__((noinline)) void linear_tile(const Matrix& m, const char* tile, const char* panel, int p, Ahead ahead,
+                                           float* out, bool add) {
   for (int r = 0; r < Rows; r++) {
     for (int i = 0; i < Panels * panel_outputs(m); i += 16) {
       __builtin_prefetch(out + size_t(r) * m.outputs + p * panel_outputs(m) + i, 1);
     }
   }
-  multiply<kPanel>(tile, panel, panel_size(m), ceil_div(m.inputs, 2), ahead, sums);
-  UNROLL for (int r = 0; r < Rows; r++) {  // only `kept` is indexed at run time, so `sums` can stay in registers
-    UNROLL for (int v = 0; v < 2 * Panels; v++) kept[r][v] = sums[r][v];
-  }
+  vf totals[Rows][2 * Panels];
+  Format::product(m, tile, panel, ahead, totals);
   for (int i = 0; i < Rows * Panels; i++) {
     const int r = i / Panels, q = i % Panels;
-    finish(m, p + q, kept[r][2 * q], kept[r][2 * q + 1], out + size_t(r) * m.outputs, add);
+    finish(m, p + q, totals[r][2 * q], totals[r][2 * q + 1], out + size_t(r) * m.outputs, add);
   }
 }
 
-template <class W> void linear_as(const Matrix& m, const float* x, int rows, Norm norm, float* out, bool add, Team& team) {
-  using A = Activation<W>;
-  static thread_local Scratch<A> scratch;
-  const size_t padded = round_up(m.inputs, kChunk<A>), panel_bytes = panel_size(m) * sizeof(W);
-  A* const packed = scratch.get(rows * padded);
-  const int tiles = ceil_div(rows, kTileRows), panels = panel_count(m);
+template <class Format>
+void linear_as(const Matrix& m, const float* x, int rows, Norm norm, float* out, bool add, Team& team) {
+  static thread_local Scratch<char> tile_scratch, panel_scratch;
+  const size_t row_bytes = Format::row_bytes(m), panel_bytes = Format::panel_bytes(m);
+  char* const packed = tile_scratch.get(rows * row_bytes);
+  const int tiles = ceil_div(rows, kTileRows), panels = panel_count(m), turn_bytes = panel_bytes / Format::turns(m);
   const auto first_row = [&](int tile) { return size_t(rows) * tile / tiles; };  // tiles of nearly equal height
-  const auto panel_at = [&](int p) { return static_cast<const char*>(m.data) + p * panel_bytes; };
 
   parallel_for(tiles, team, [&](int tile, int) {
     const size_t first = first_row(tile), height = first_row(tile + 1) - first;
-    for (size_t r = 0; r < height; r++) {
-      const float* row = x + (first + r) * m.inputs;
-      const float scale = norm.weight ? norm_scale(row, m.inputs, norm.eps) : 1.f;
-      put_row(packed + first * padded, height, r, row, m.inputs, scale, norm.weight);
-    }
+    for (size_t r = 0; r < height; r++) Format::put_row(m, packed + first * row_bytes, height, r, x + (first + r) * m.inputs, norm);
   });
 
-  constexpr int kPairBytes = 2 * kPanel * sizeof(W);
   if (rows <= kWideRows) {  // bound by memory, which two streams keep busier than one
     return with_count<kWideRows>(rows, [&](auto height) {
       parallel_for(panels / 2, team, [&](int task, int) {
-        const Ahead ahead{panel_at(2 * task) + kStreamAheadBytes, kPairBytes};
-        linear_tile<height.value, 2, A, W>(m, packed, 2 * task, ahead, out, add);
+        const char* panel = panel_at<Format>(m, 2 * task);
+        const Ahead ahead{panel + kStreamAheadBytes, turn_bytes};
+        for (int i = 0; i < kStreamAheadBytes; i += 64) __builtin_prefetch(panel + panel_bytes + i, 0, 2);
+        linear_tile<Format, height.value, 2>(m, packed, panel, 2 * task, ahead, out, add);
       });
     });
   }
-  const int bands = ceil_div(tiles, most<int>(kLeastBandTiles, kBandBytes / (kTileRows * padded * sizeof(A))));
-  parallel_for(bands * panels, team, [&](int task, int) {
+
+  using Opened = typename Format::Opened;
+  constexpr bool kOpens = !std::is_same_v<Opened, Format>;
+  char* const opened = kOpens ? panel_scratch.get(team.size * Opened::panel_bytes(m)) : nullptr;
+  const int bands = ceil_div(tiles, most<int>(kLeastBandTiles, kBandBytes / (kTileRows * row_bytes)));
+  parallel_for(bands * panels, team, [&](int task, int thread) {
     const int band = task / panels, p = task % panels;
     const int begin = tiles * band / bands, count = tiles * (band + 1) / bands - begin;
+    const char* const stored = panel_at<Format>(m, p);
+    char* const panel = kOpens ? opened + thread * Opened::panel_bytes(m) : panel_at<Format>(m, p);
+    if constexpr (kOpens) Format::open(m, stored, panel);
     for (int i = 0; i < count; i++) {
       // While the band's tiles take turns on this panel, each fetches its share of the next.
-      const Ahead ahead = count == 1 ? Ahead{panel_at(p) + 2 * kStreamAheadBytes, kPairBytes}
-                                     : Ahead{panel_at(p + 1) + panel_bytes * i / count, ceil_div(kPairBytes, count)};
+      const Ahead ahead = count == 1 && !kOpens
+                              ? Ahead{stored + 2 * kStreamAheadBytes, turn_bytes}
+                              : Ahead{stored + panel_bytes + panel_bytes * i / count, ceil_div(turn_bytes, count)};
       const size_t first = first_row(begin + i);
       with_count<kTileRows>(first_row(begin + i + 1) - first, [&](auto height) {
         if constexpr (height.value > kWideRows) {
-          linear_tile<height.value, 1, A, W>(m, packed + first * padded, p, ahead, out + first * m.outputs, add);
+          linear_tile<Opened, height.value, 1>(m, packed + first * row_bytes, panel, p, ahead, out + first * m.outputs, add);
         }
       });
     }
@@ -96,7 +96,7 @@ template <class W> void linear_as(const Matrix& m, const float* x, int rows, Nor
 
 void linear(const Matrix& m, const float* x, int rows, Norm norm, float* out, bool add, Team& team) {
   static_assert(kWideRows < (kTileRows + 1) / 2, "no tile of a taller batch is as low as kWideRows");
-  if (rows) with_type(m.dtype, [&](auto type) { linear_as<decltype(type)>(m, x, rows, norm, out, add, team); });
+  if (rows) with_format(m, [&](auto format) { linear_as<decltype(format)>(m, x, rows, norm, out, add, team); });
 }
 
 }  // namespace

@@ -1,11 +1,16 @@
 // The Python module. Buffers arrive as addresses; cpu.py owns them and vouches for their sizes.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
+#include <functional>
+#include <map>
 
 #include "dispatch.h"
 
@@ -21,13 +26,37 @@ using Top = std::vector<std::pair<int, float>>;
 template <class T = float> T* at(Address address) { return reinterpret_cast<T*>(address); }
 Norm to_norm(NormAt norm) { return {at(norm.first), norm.second}; }
 
+// Calls that can be made again, on any number of rows, without Python in between.
+struct Recording {
+  std::vector<std::function<void(int rows)>> calls;
+};
+
 // One instruction set's kernels on a number of threads.
 struct Device {
   Device(size_t instruction_set, int threads) : kernels(runnable_kernels().at(instruction_set)), team(threads) {}
 
+  template <class Call> void run(const char* kernel, int rows, Call call) {
+    const auto timed = [=, total = &seconds[kernel]](int rows) {
+      const auto started = std::chrono::steady_clock::now();
+      call(rows);
+      *total += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+    };
+    timed(rows);
+    if (recording) recording->calls.emplace_back(timed);
+  }
+
   const Kernels* kernels;
   Team team;
+  std::map<int, Pages> pages;  // the batch, for each layer group: a recorded call reads the present one
+  std::map<int, Windows> windows;
+  std::map<std::string, double> seconds;  // spent in each kernel
+  Recording* recording = nullptr;
 };
+
+template <class View> View placed(View view, int64_t offset) {
+  view.offset = offset;
+  return view;
+}
 
 // The same for every instruction set, and for a position in any batch.
 void rotation(Address positions, int rows, Address frequencies, int half, float scale, Address out) {
@@ -45,7 +74,9 @@ std::vector<int> sample(Device& d, Address logits, int width, int vocabulary,
   std::vector<Draw> draws;
   for (const auto& [row, temperature, top_k, top_p, min_p, key] : asked) draws.push_back({row, temperature, top_k, top_p, min_p, key});
   std::vector<int> tokens(draws.size());
-  d.kernels->sample({at(logits), width, vocabulary}, draws.data(), draws.size(), tokens.data(), d.team);
+  d.run("sample", draws.size(), [&](int count) {
+    d.kernels->sample({at(logits), width, vocabulary}, draws.data(), count, tokens.data(), d.team);
+  });
   return tokens;
 }
 
@@ -77,22 +108,19 @@ NB_MODULE(_native, m) {
   });
   m.def("rotation", rotation);
 
-  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, Address bias, int dtype, int gate, int inputs, int outputs) {
-    *self = {nullptr, at(bias), DType(dtype), Gate(gate), inputs, outputs};
+  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, Address bias, int dtype, int gate, int inputs, int outputs, int bits) {
+    *self = {nullptr, at(bias), DType(dtype), Gate(gate), inputs, outputs, bits};
   });
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, int heads, int kv_heads, int head_size, int dtype, int window, float scale,
                           float softcap, NormAt query_norm, NormAt key_norm) {
         *self = {heads, kv_heads, head_size, DType(dtype), window, scale, softcap, to_norm(query_norm), to_norm(key_norm)};
       });
-  nb::class_<Pages>(m, "Pages").def("__init__", [](Pages* self, Address spans, int count, Address blocks, Address addresses, int64_t offset) {
-    *self = {at<Span>(spans), count, at<int32_t>(blocks), at<int64_t>(addresses), offset};
-  });
   nb::class_<Conv>(m, "Conv").def("__init__", [](Conv* self, Address weight, Address bias, int taps, int channels, int width) {
     *self = {at(weight), at(bias), taps, channels, width};
   });
-  nb::class_<Windows>(m, "Windows").def("__init__", [](Windows* self, Address rolls, int count, Address addresses, int64_t offset) {
-    *self = {at<Roll>(rolls), count, at<int64_t>(addresses), offset};
+  nb::class_<Recording>(m, "Recording").def(nb::init<>()).def("replay", [](const Recording& recording, int rows) {
+    for (const auto& call : recording.calls) call(rows);
   });
 
   nb::class_<Device>(m, "Device")
@@ -102,23 +130,35 @@ NB_MODULE(_native, m) {
         matrix.data = at(target);
         d.kernels->pack(matrix, at(source), d.team);
       })
-      .def("linear", [](Device& d, const Matrix& matrix, Address x, int rows, NormAt norm, Address out, bool add) {
-        d.kernels->linear(matrix, at(x), rows, to_norm(norm), at(out), add, d.team);
+      .def_ro("seconds", &Device::seconds)
+      .def("record", [](Device& d, Recording* into) { d.recording = into; }, nb::arg().none())
+      .def("bind_pages", [](Device& d, int group, Address spans, int count, Address blocks, Address addresses) {
+        d.pages[group] = {at<Span>(spans), count, at<int32_t>(blocks), at<int64_t>(addresses), 0};
       })
-      .def("embed", [](Device& d, const Matrix& matrix, Address tokens, int rows, float scale, Address out) {
-        d.kernels->embed(matrix, at<int32_t>(tokens), rows, scale, at(out), d.team);
+      .def("bind_windows", [](Device& d, int group, Address rolls, int count, Address addresses) {
+        d.windows[group] = {at<Roll>(rolls), count, at<int64_t>(addresses), 0};
+      })
+      .def("linear", [](Device& d, Matrix matrix, Address x, int rows, NormAt norm, Address out, bool add) {
+        d.run("linear", rows, [=, &d](int rows) { d.kernels->linear(matrix, at(x), rows, to_norm(norm), at(out), add, d.team); });
+      })
+      .def("embed", [](Device& d, Matrix matrix, Address tokens, int rows, float scale, Address out) {
+        d.run("embed", rows, [=, &d](int rows) { d.kernels->embed(matrix, at<int32_t>(tokens), rows, scale, at(out), d.team); });
       })
       .def("norm", [](Device& d, Address x, int rows, int size, NormAt norm, Address out, bool add) {
-        d.kernels->norm(at(x), rows, size, to_norm(norm), at(out), add, d.team);
+        d.run("norm", rows, [=, &d](int rows) { d.kernels->norm(at(x), rows, size, to_norm(norm), at(out), add, d.team); });
       })
-      .def("rope_and_store", [](Device& d, const Attention& layer, const Pages& pages, Address qkv, Address rotation, int dims) {
-        d.kernels->rope_and_store(layer, pages, at(qkv), at(rotation), dims, d.team);
+      .def("rope_and_store", [](Device& d, Attention layer, int group, int64_t offset, Address qkv, Address rotation, int dims) {
+        d.run("rope_and_store", 0, [=, &d](int) {
+          d.kernels->rope_and_store(layer, placed(d.pages.at(group), offset), at(qkv), at(rotation), dims, d.team);
+        });
       })
-      .def("attention", [](Device& d, const Attention& layer, const Pages& pages, Address qkv, Address out, Address workspace, size_t floats) {
-        d.kernels->attention(layer, pages, at(qkv), at(out), {at(workspace), floats}, d.team);
+      .def("attention", [](Device& d, Attention layer, int group, int64_t offset, Address qkv, Address out, Address workspace, size_t floats) {
+        d.run("attention", 0, [=, &d](int) {
+          d.kernels->attention(layer, placed(d.pages.at(group), offset), at(qkv), at(out), {at(workspace), floats}, d.team);
+        });
       })
-      .def("short_conv", [](Device& d, const Conv& layer, const Windows& windows, Address bcx, Address out) {
-        d.kernels->short_conv(layer, windows, at(bcx), at(out), d.team);
+      .def("short_conv", [](Device& d, Conv layer, int group, int64_t offset, Address bcx, Address out) {
+        d.run("short_conv", 0, [=, &d](int) { d.kernels->short_conv(layer, placed(d.windows.at(group), offset), at(bcx), at(out), d.team); });
       })
       .def("sample", sample)
       .def("logprobs", logprobs);

@@ -8,8 +8,10 @@ namespace {
 
 constexpr int kMaxHeadSize = 256;
 
+template <class W> constexpr bool kScaled = std::is_same_v<W, i8>;
+
 template <class W> INLINE W* values_in(char* block, const Attention& a, int kv_head) {
-  return reinterpret_cast<W*>(block) + kv_head * 2 * kBlockTokens * a.head_size;
+  return reinterpret_cast<W*>(block) + kv_head * 2 * kBlockTokens * (a.head_size + kScaled<W> * sizeof(float));
 }
 template <class W> INLINE W* keys_in(char* block, const Attention& a, int kv_head) {
   return values_in<W>(block, a, kv_head) + kBlockTokens * a.head_size;
@@ -25,15 +27,28 @@ INLINE void rotate(float* head, const float* rotation, int half) {
   }
 }
 
+// An int8 head has a scale of its own, which this returns.
+template <class W> INLINE float narrow_head(const float* head, int size, W* narrow) {
+  const float scale = kScaled<W> ? magnitude(head, size) / 127 : 1.f, inverse = reciprocal(scale);
+  for (int i = 0; i < size; i += kLanes) {
+    store(narrow + i, kScaled<W> ? nearest(load(head + i, size - i) * inverse) : load(head + i, size - i));
+  }
+  return scale;
+}
+
 template <class W> INLINE void store_head(const Attention& a, const float* key, const float* value, char* block,
                                           int kv_head, int token) {
   const int size = a.head_size;
   W narrow[kMaxHeadSize];
-  for (int i = 0; i < size; i += kLanes) store(narrow + i, load(value + i, size - i));
+  const float value_scale = narrow_head(value, size, narrow);
   memcpy(values_in<W>(block, a, kv_head) + token * size, narrow, size * sizeof(W));
-  for (int i = 0; i < size; i += kLanes) store(narrow + i, load(key + i, size - i));
+  const float key_scale = narrow_head(key, size, narrow);
   W* keys = keys_in<W>(block, a, kv_head) + token * kPack<W>;
   for (int i = 0; i < size; i += kPack<W>) memcpy(keys + i * kBlockTokens, narrow + i, kPack<W> * sizeof(W));
+  if constexpr (kScaled<W>) {
+    float* scales = reinterpret_cast<float*>(keys_in<W>(block, a, kv_head) + kBlockTokens * size);
+    scales[token] = value_scale, scales[kBlockTokens + token] = key_scale;
+  }
 }
 
 void rope_and_store(const Attention& a, const Pages& pages, float* qkv, const float* rotation, int dims, Team& team) {
@@ -47,7 +62,7 @@ void rope_and_store(const Attention& a, const Pages& pages, float* qkv, const fl
     }
     const Span& span = span_of(pages.spans, pages.span_count, row);
     const int position = span.start + row - span.row;
-    with_type(a.dtype, [&](auto type) {
+    with_cache_type(a.dtype, [&](auto type) {
       for (int h = 0; h < a.kv_heads; h++) {
         const float* key = heads + (a.heads + h) * size;
         store_head<decltype(type)>(a, key, key + a.kv_heads * size, pages.block(span, position), h, position % kBlockTokens);

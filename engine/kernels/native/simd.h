@@ -36,6 +36,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 typedef float vf __attribute__((vector_size(4 * kLanes)));
 typedef int32_t vi __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t vu __attribute__((vector_size(4 * kLanes)));
+typedef int8_t vb __attribute__((vector_size(kLanes)));
 typedef uint16_t vh __attribute__((vector_size(2 * kLanes)));
 
 struct bf16 {
@@ -43,6 +44,10 @@ struct bf16 {
 };
 struct f16 {
   uint16_t bits;
+};
+
+struct i8 {
+  int8_t value;
 };
 
 template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
@@ -131,6 +136,17 @@ INLINE vf accumulate(vf sum, vf a, vf b) {
 // A 32-bit lane holds two neighbouring bfloat16 values, and one operation widens either.
 template <int Half> INLINE vf widen(vu pairs) { return vf(Half ? pairs & 0xFFFF0000u : pairs << 16); }
 
+INLINE vf load(const bf16* from) { return vf(__builtin_convertvector(load_as<vh>(from), vu) << 16); }
+INLINE vf load(const i8* from) {
+#if defined(OCTAVO_AVX512)  // GCC's own code for this takes several steps
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
+#elif defined(OCTAVO_AVX2)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from))));
+#else
+  return __builtin_convertvector(__builtin_convertvector(load_as<vb>(from), vi), vf);
+#endif
+}
+
 INLINE float to_float(float value) { return value; }
 INLINE float to_float(bf16 value) {
   const uint32_t bits = uint32_t(value.bits) << 16;
@@ -157,6 +173,33 @@ INLINE void store(f16* to, vf value) {
   memcpy(to, &narrow, sizeof narrow);
 }
 
+// Stores the low byte of each whole number.
+INLINE void store(i8* to, vf whole) {
+#if defined(OCTAVO_AVX2)
+  const __m256i low = __m256i(__builtin_convertvector(whole, vi) & 0xFF);
+  const __m128i words = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  const int64_t narrow = _mm_cvtsi128_si64(_mm_packus_epi16(words, words));
+#else
+  const vb narrow = __builtin_convertvector(__builtin_convertvector(whole, vi), vb);
+#endif
+  memcpy(to, &narrow, sizeof narrow);
+}
+
+INLINE vf nearest(vf x) { return x + 0x1.8p23f - 0x1.8p23f; }
+
+// The largest absolute value, or NaN if any value is not finite.
+INLINE float magnitude(const float* x, int size) {
+  vf peaks{}, zeros{};
+  for (int i = 0; i < size; i += kLanes) {
+    const vf value = load(x + i, size - i);
+    peaks = larger(peaks, vf(vu(value) & 0x7FFFFFFF)), zeros += value - value;
+  }
+  return largest(peaks) + sum(zeros);
+}
+
+// Of a quantization scale. Values too small to have one become zeros.
+INLINE float reciprocal(float scale) { return scale > 1e-37f ? 1.f / scale : 0.f; }
+
 // e^x for x up to 88. Exactly 0 below -87, so that a masked score adds nothing and no result is subnormal.
 INLINE vf exp(vf x) {
   const vf magic = splat(0x1.8p23f), shifted = fma(x, splat(1.44269504f), magic), n = shifted - magic;
@@ -179,6 +222,10 @@ INLINE vf tanh(vf x) {
 // Calls `body` with a value of the type that `dtype` names.
 template <class Body> INLINE void with_type(DType dtype, Body body) {
   dtype == kBFloat16 ? body(bf16{}) : dtype == kFloat16 ? body(f16{}) : body(float{});
+}
+
+template <class Body> INLINE void with_cache_type(DType dtype, Body body) {
+  dtype == kInt8 ? body(i8{}) : with_type(dtype, body);
 }
 
 template <int N> struct Count {

@@ -19,7 +19,7 @@ template <class W> constexpr int kPack = std::is_same_v<W, bf16> ? 2 : 1;
 template <class A> constexpr int kChunk = 64 / sizeof(A);
 
 // Copies a row, scaled and weighted, into its place in a tile of `rows`. The last chunk is filled with zeros.
-template <class A> INLINE void put_row(A* tile, int rows, int row, const float* x, int size, float scale,
+template <class A> INLINE void put_tile_row(A* tile, int rows, int row, const float* x, int size, float scale,
                                        const float* weight) {
   for (int i = 0; i < round_up(size, kChunk<A>); i += kLanes) {
     vf value = load(x + i, size - i) * scale;
@@ -28,7 +28,7 @@ template <class A> INLINE void put_row(A* tile, int rows, int row, const float* 
   }
 }
 
-// Memory to ask for while computing: `step` bytes, at most `Bytes`, for each pair of inputs.
+// Memory to ask for while computing: `step` bytes, at most `Bytes`, for each turn of the innermost loop.
 struct Ahead {
   const char* at;
   int step;

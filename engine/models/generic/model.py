@@ -12,26 +12,34 @@ from engine.models.generic.building import load_pretrained, parse_config
 from engine.models.generic.packing import pack
 from engine.models.generic.probe import probe
 from engine.models.generic.split import SplitModel
+from engine.models.precision import Precision
 from engine.models.rope import pin_long_rope
-from engine.models.spec import DType, ModelSpec
+from engine.models.spec import ModelSpec
 
 
 class GenericModel:
     def __init__(
-        self, spec: ModelSpec, folder: Path, dtype: DType, context: int, places: list[LayerPlace], backend: Backend
+        self,
+        spec: ModelSpec,
+        folder: Path,
+        precision: Precision,
+        context: int,
+        places: list[LayerPlace],
+        backend: Backend,
     ) -> None:
         assert spec.generic is not None
-        config, kind = parse_config(spec.generic.config), getattr(torch, dtype)
+        config, kind = parse_config(spec.generic.config), getattr(torch, precision.dtype)
         pin_long_rope(config, context)
         model = load_pretrained(config, folder, kind)
-        pack(model, kind, backend)
+        pack(model, kind, backend, precision.bits, precision.vocabulary_bits)
         if backend.name == "cpu":
             torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
         self._backend = backend
         self._model = SplitModel(model)
-        asked = probe(self._model, spec, context, tolerance=1e-3 if dtype == "float32" else 0.05)
+        exact = precision.dtype == "float32" and not precision.quantization
+        asked, cache = probe(self._model, spec, context, 1e-3 if exact else 0.05), getattr(torch, precision.cache_dtype)
         self._layers = [
-            AttentionLayer(spec.heads, spec.kv_heads, spec.head_size, scale, kind, place, layer.window, softcap)
+            AttentionLayer(spec.heads, spec.kv_heads, spec.head_size, scale, cache, place, layer.window, softcap)
             for (scale, softcap), layer, place in zip(asked, spec.layers, places, strict=True)
         ]
 

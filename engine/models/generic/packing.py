@@ -24,14 +24,16 @@ def packed_parameters(model: Any) -> set[torch.Tensor]:
     return {getattr(module, name) for module, names in _matrices(model) for name in names}
 
 
-def pack(model: Any, dtype: torch.dtype, backend: Backend) -> None:
+def pack(
+    model: Any, dtype: torch.dtype, backend: Backend, bits: int | None = None, vocabulary_bits: int | None = None
+) -> None:
     """Each matrix is dropped as soon as it is packed, so loading takes little more memory than serving."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = type(head) is nn.Linear and head.weight is embeddings.weight
     packed: dict[nn.Module, Linear] = {}
     for module, names in _matrices(model):
         if module is embeddings:
-            table = packed[head] if tied else backend.linear(module.weight.to(dtype))
+            table = packed[head] if tied else backend.linear(module.weight.to(dtype), bits=vocabulary_bits)
             kind = type(module)  # a subclass keeps its own forward, which scales what ours looks up
             module.__class__ = (
                 _PackedEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, _PackedEmbedding), {})
@@ -39,10 +41,11 @@ def pack(model: Any, dtype: torch.dtype, backend: Backend) -> None:
             module.packed = table
         elif names == ["weight"]:
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            packed[module] = backend.linear(weight.to(dtype), None if module.bias is None else module.bias.float())
+            bias = None if module.bias is None else module.bias.float()
+            packed[module] = backend.linear(weight.to(dtype), bias, bits=vocabulary_bits if module is head else bits)
             module.forward = partial(_multiply, packed[module])
         else:
-            up, down = (_pack_experts(module, name, dtype, backend) for name in names)
+            up, down = (_pack_experts(module, name, dtype, backend, bits) for name in names)
             module.forward = partial(_mix_experts, module, up, down)
         for name in names:
             # Code may still ask for its shape and dtype. Code that reads it gets NaN, which the probe notices.
@@ -70,10 +73,10 @@ def _multiply(linear: Linear, x: torch.Tensor) -> torch.Tensor:
     return result.view(*x.shape[:-1], result.shape[1])
 
 
-def _pack_experts(module: Any, name: str, dtype: torch.dtype, backend: Backend) -> list[Linear]:
+def _pack_experts(module: Any, name: str, dtype: torch.dtype, backend: Backend, bits: int | None) -> list[Linear]:
     weights = getattr(module, name).mT if module.is_transposed else getattr(module, name)
     biases = getattr(module, f"{name}_bias").float() if module.has_bias else [None] * len(weights)
-    return [backend.linear(weight.to(dtype), bias) for weight, bias in zip(weights, biases, strict=True)]
+    return [backend.linear(weight.to(dtype), bias, bits=bits) for weight, bias in zip(weights, biases, strict=True)]
 
 
 def _mix_experts(

@@ -54,12 +54,12 @@ template <class Run> void compare(const char* kernel, const char* format, Run ru
   printf("%s %s %g %g\n", kernel, format, distance(whole, seeded(portable::kernels, 1000)), drift);
 }
 
-Floats run_linear(const Kernels& k, int chunk, DType dtype, Gate gate) {
+Floats run_linear(const Kernels& k, int chunk, DType dtype, Gate gate, int bits = 0) {
   const int inputs = 131, outputs = 75, rows = 29;
   const auto source = weights(2 * inputs * outputs, dtype);
   const Floats bias = noise(2 * outputs), scales = noise(inputs), x = noise(rows * inputs);
   Floats out = noise(rows * (outputs + 2 * inputs));
-  Matrix matrix{nullptr, bias.data(), dtype, gate, inputs, outputs};
+  Matrix matrix{nullptr, bias.data(), dtype, gate, inputs, outputs, bits};
   std::vector<char> packed(k.packed_bytes(matrix));
   matrix.data = packed.data();
   k.pack(matrix, source.data(), team);
@@ -131,6 +131,10 @@ int main() {
       compare("attention", names[dtype], [&](const Kernels& k, int chunk) { return run_attention(k, chunk, dtype, window); });
     }
   }
+  for (int bits : {8, 4}) {
+    compare("linear", bits == 8 ? "int8" : "int4", [&](const Kernels& k, int chunk) { return run_linear(k, chunk, kBFloat16, kNoGate, bits); });
+  }
+  compare("attention", "int8", [&](const Kernels& k, int chunk) { return run_attention(k, chunk, kInt8, 0); });
   compare("conv", "float32", run_conv);
   compare("sampling", "float32", run_sampling);
 }

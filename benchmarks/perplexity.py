@@ -1,0 +1,47 @@
+"""Perplexity at each precision, and its ratio to that of the unquantized model.
+
+python -m benchmarks.perplexity [MODEL] [any flag of octavo serve]
+
+The text, prose.txt, is ordinary English that a language model wrote for this test, so no model was trained on it.
+"""
+
+import math
+import statistics
+from pathlib import Path
+
+import torch
+
+from benchmarks.engine_driver import open_engine, read_settings
+from engine.core import Engine
+from engine.messages import Sampling, Submit
+from server.hub import fetch_model
+from server.tokenizer import load_tokenizer
+
+PRECISIONS: dict[str, dict[str, str]] = {
+    "int8 weights": {"quantization": "int8"},
+    "int4 weights": {"quantization": "int4"},
+    "int8 cache": {"kv_cache_dtype": "int8"},
+}
+
+
+def perplexity(engine: Engine, tokens: list[int]) -> float:
+    engine.scheduler.submit(Submit(0, tokens, Sampling(max_tokens=0, prompt_logprobs=0)))
+    while not (outputs := engine.step().outputs):
+        assert engine.busy, "the request failed"
+    return math.exp(-statistics.fmean(logprob.value for logprob in outputs[0].prompt_logprobs or []))
+
+
+def main() -> None:
+    settings = read_settings(__doc__)
+    text = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+    tokens = load_tokenizer(fetch_model(settings.model, weights=True)).encode(text, add_special_tokens=True)
+    plain = perplexity(open_engine(settings), tokens)
+    print(f"{'unquantized':14} {plain:.3f} on {len(tokens)} tokens", flush=True)
+    for name, changes in PRECISIONS.items():
+        value = perplexity(open_engine(settings, **changes), tokens)
+        print(f"{name:14} {value:.3f}, {value / plain:.3f} times", flush=True)
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()

@@ -1,0 +1,42 @@
+"""The types in which a model's matrices and its cache are held."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DType = Literal["bfloat16", "float16", "float32"]
+DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+_INT4_BYTES = 0.5 + 2 / 32  # with a step and an offset for each 32 weights
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: DType
+    quantization: Literal["int8", "int4"] | None = None
+    int8_cache: bool = False
+
+    def __str__(self) -> str:
+        return (self.quantization or self.dtype) + " with an int8 cache" * self.int8_cache
+
+    @property
+    def bits(self) -> int | None:
+        """Of the layers' matrices, where they are quantized."""
+        return {None: None, "int8": 8, "int4": 4}[self.quantization]
+
+    @property
+    def vocabulary_bits(self) -> int | None:
+        """Of the embeddings and the head, which lose too much at 4."""
+        return 8 if self.quantization else None
+
+    @property
+    def cache_dtype(self) -> str:
+        return "int8" if self.int8_cache else self.dtype
+
+    def head_bytes(self, head_size: int) -> int:
+        """One token's key, or its value, in one head."""
+        return head_size + 4 if self.int8_cache else head_size * DTYPE_BYTES[self.dtype]
+
+    def matrix_bytes(self, weights: int, bits: int | None, hidden_size: int) -> int:
+        """A quantized matrix has a float for each row and each column. Nearly all have `hidden_size` of one."""
+        if bits is None:
+            return weights * DTYPE_BYTES[self.dtype]
+        return int(weights * ((1 if bits == 8 else _INT4_BYTES) + 6 / hidden_size))
