@@ -1,5 +1,6 @@
 """Puts the plan, the cache, the scheduler and the model together, and takes one step at a time."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from engine.models.interface import Model
 from engine.models.loading import load_model
 from engine.models.spec import ModelSpec
 from engine.planning import log_plan, plan_memory
+from engine.prompt_pace import PromptPace
 from engine.runner import Runner
 from engine.sampler import Sampler
 from engine.scheduler import Drafter, Scheduler
@@ -48,6 +50,8 @@ class Engine:
         self._vocabulary_size, self._wake = vocabulary, wake
         self._grammars: GrammarCompiler | None = None
         self._embeddings = self._embedding_queue(settings, start)
+        self.clock: Callable[[], float] = time.perf_counter
+        self._pace = PromptPace()
         self._dropped_blocks: list[int] = []
         self.pool.reserve(1)  # the first request should not wait for the first slab
         log_plan(plan)
@@ -82,12 +86,14 @@ class Engine:
         uncompiled = self._grammars.admit(self.scheduler) if self._grammars else []
         contested = bool(self.scheduler.running or self.scheduler.waiting)
         embedded, unembedded = self._embeddings.step(contested) if self._embeddings else ([], [])
-        schedule = self.scheduler.schedule()
+        schedule, started = self.scheduler.schedule(self._pace.allowance), self.clock()
         try:
             results = self._runner.execute(schedule) if schedule.windows else []
         except Exception as error:  # nothing of the step has been published, so the other requests can go on
             structlog.get_logger().exception("step_failed", message="A step failed, and its requests with it.")
             results = [Result(error=f"The model's step failed: {error!r}") for _ in schedule.windows]
+        rows = sum(window.end - window.start for window in schedule.windows)
+        self._pace.observe(self.clock() - started, rows, schedule.prompt_tokens)
         outputs, failures = self.scheduler.commit(schedule, results)
         dropped, self._dropped_blocks = self._dropped_blocks, []
         return Step(outputs, uncompiled + unembedded + failures, self.stats(), embedded, dropped)
@@ -110,8 +116,8 @@ class Engine:
 
     def _load(self, settings: Settings, spec: ModelSpec, folder: str, first_layer: int) -> Model:
         layers = [self.plan.layout.layer(first_layer + i) for i in range(len(spec.layers))]
-        dtype = spec.resolve_dtype(settings.dtype)
-        return load_model(spec, Path(folder), dtype, self.plan.max_model_len, layers, self.backend)
+        precision = spec.resolve_precision(settings)
+        return load_model(spec, Path(folder), precision, self.plan.max_model_len, layers, self.backend)
 
     def _drafter(self, settings: Settings, start: Start) -> Drafter | None:
         most, pinned = most_drafts(settings), settings.speculative_tokens != "auto"
@@ -120,7 +126,7 @@ class Engine:
         spec = start.draft.spec
         model = self._load(settings, spec, start.draft.folder, first_layer=len(start.spec.layers))
         sampler = Sampler(self.backend, min(spec.vocab_size, start.spec.vocab_size, start.tokenizer_size))
-        cost = spec.weight_bytes(self.plan.dtype) / start.spec.weight_bytes(self.plan.dtype)
+        cost = spec.weight_bytes(self.plan.precision) / start.spec.weight_bytes(self.plan.precision)
         return ModelDrafter(model, sampler, self.storage, cost, most, pinned)
 
     def _embedding_queue(self, settings: Settings, start: Start) -> EmbeddingQueue | None:

@@ -22,6 +22,7 @@ class Schedule:
     windows: list[Window] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    prompt_tokens: int = 0  # those of its tokens that are read in chunks, recomputed ones included
 
 
 class Drafter(Protocol):
@@ -37,7 +38,7 @@ class Scheduler:
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         self._drafter = drafter
         self._max_sequences = min(max_sequences, max_tokens)
-        self._max_tokens = max_tokens
+        self._max_tokens = self._prompt_room = max_tokens
 
     def submit(self, submit: Submit, constraints: Iterable[Constraint] = ()) -> None:
         self.waiting.append(Sequence.of(submit, constraints))
@@ -54,7 +55,10 @@ class Scheduler:
                     self.cache.close(sequence.holding)
                     queue.remove(sequence)
 
-    def schedule(self) -> Schedule:
+    def schedule(self, prompt_allowance: int | None = None) -> Schedule:
+        """While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget."""
+        paced = any(sequence.decoding for sequence in self.running)
+        self._prompt_room = prompt_allowance if paced and prompt_allowance else self._max_tokens
         schedule = Schedule()
         preemptions = self.preemptions
         budget = self._advance_running(schedule)
@@ -82,8 +86,8 @@ class Scheduler:
         while (place := len(schedule.windows)) < (seats := min(len(self.running), self._max_sequences)):
             sequence = self.running[place]
             room = budget - (seats - place - 1)  # leaves one token for each sequence behind this one
-            window = self._next_window(sequence, room)
-            if self._drafter is not None and sequence.generated and window.start == len(sequence.tokens) - 1:
+            window = self._next_window(schedule, sequence, room)
+            if self._drafter is not None and sequence.decoding:
                 most = min(room, sequence.sampling.max_tokens - sequence.generated) - 1
                 window.drafts = self._drafter.propose(sequence, most, seats)
             try:
@@ -98,10 +102,14 @@ class Scheduler:
     def _admit(self, schedule: Schedule, budget: int) -> None:
         spare = int((self.cache.pool.capacity or 0) * _WATERMARK)
         while self.waiting and budget and len(self.running) < self._max_sequences:
+            if schedule.prompt_tokens >= self._prompt_room:
+                return
             sequence, alone = self.waiting[0], not self.running
             sequence.computed = self.cache.open(sequence.holding, sequence.tokens, sequence.reusable)
-            window = self._next_window(sequence, budget)
+            window = self._next_window(schedule, sequence, budget)
             fits = alone or self.cache.has_room(sequence.holding, len(sequence.tokens), spare)
+            if any(other.computes_next_block_of(sequence) for other in schedule.windows):
+                fits = False  # a step later, that block is a hit
             try:
                 if not (fits and self._add(schedule, window, alone)):
                     self.cache.close(sequence.holding)
@@ -114,7 +122,8 @@ class Scheduler:
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
 
-    def _next_window(self, sequence: Sequence, budget: int) -> Window:
+    def _next_window(self, schedule: Schedule, sequence: Sequence, budget: int) -> Window:
+        budget = min(budget, max(1, self._prompt_room - schedule.prompt_tokens))
         return Window(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget))
 
     def _add(self, schedule: Schedule, window: Window, alone: bool) -> bool:
@@ -127,6 +136,8 @@ class Scheduler:
                     raise RefusalError(f"the system has no memory for the blocks of {window.end} tokens")
                 return False
         schedule.windows.append(window)
+        if not window.sequence.decoding:
+            schedule.prompt_tokens += window.end - window.start
         return True
 
     def _preempt_newest(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from cache.layout import BLOCK_TOKENS
 from cache.paged import Holding
 from engine.messages import FinishReason, Logprob, Sampling, Submit
 from engine.structured.constraint import Constraint
@@ -36,6 +37,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def decoding(self) -> bool:
+        """Whether all that it has to compute is the token that it drew last."""
+        return self.prompt_length <= self.computed == len(self.tokens) - 1
 
     @property
     def unscored(self) -> range:
@@ -83,6 +89,13 @@ class Window:
     @property
     def draws(self) -> bool:
         return self.reaches_end and self.sequence.sampling.max_tokens > 0
+
+    def computes_next_block_of(self, other: Sequence) -> bool:
+        """Whether this window completes the first block that `other` missed in the prefix cache."""
+        block = other.computed // BLOCK_TOKENS
+        if not self.start < (block + 1) * BLOCK_TOKENS <= min(self.known_end, other.reusable):
+            return False
+        return self.sequence.holding.hashes[block : block + 1] == other.holding.hashes[block : block + 1]
 
 
 @dataclass(slots=True)

@@ -58,6 +58,8 @@ class Memory:
 
 
 class Simulation:
+    prompt_allowance = None
+
     def __init__(self, kinds, blocks=None, slab_blocks=3, max_sequences=8, max_tokens=512, context=160, drafter=None):
         self.context, self.limits = context, (max_sequences, max_tokens)
         self.layout = lay_out(kinds, context, max_tokens)
@@ -76,6 +78,7 @@ class Simulation:
         least = lay_out(kinds, context, max_tokens).peak_blocks(context)
         blocks = rng.choice([None, least, least + 1, 2 * least, 5 * least])
         simulation = cls(kinds, blocks, rng.randint(1, 5), rng.choice([1, 3, 8]), max_tokens, context, drafter)
+        simulation.prompt_allowance = rng.choice([None, 8])
         if blocks is None:
             simulation.memory.short_beyond = rng.choice([0, least, math.inf])
         return simulation
@@ -99,7 +102,7 @@ class Simulation:
 
     def step(self):
         oldest = [*self.scheduler.running, *self.scheduler.waiting][:1]
-        schedule = self.scheduler.schedule()
+        schedule = self.scheduler.schedule(self.prompt_allowance)
         assert schedule.failures or [window.sequence for window in schedule.windows[:1]] == oldest
         assert len(schedule.windows) <= self.limits[0]
         assert sum(len(window.tokens) for window in schedule.windows) <= self.limits[1]

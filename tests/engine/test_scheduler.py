@@ -6,6 +6,7 @@ import pytest
 
 from cache.layout import AttentionKind
 from engine.messages import Sampling, Submit
+from engine.prompt_pace import PromptPace
 from tests.engine.simulation import Simulation, expected_tokens
 
 FULL = AttentionKind(64)
@@ -131,3 +132,34 @@ def test_a_failed_allocation_fails_only_the_sequence_that_needed_it():
     [failure] = simulation.failures
     assert (failure.request, simulation.finished) == (0, {(1, 0)})
     assert "no memory" in failure.message
+
+
+def test_a_prefix_that_many_bring_at_once_is_computed_once():
+    simulation = Simulation([FULL])
+    for request in range(4):
+        submit(simulation, request, [*range(100), 200 + request], max_tokens=2)
+    assert [widths(simulation.step()) for _ in range(2)] == [[101], [1, 5, 5, 5]]
+
+
+def test_the_prompt_allowance_holds_only_while_someone_is_decoding():
+    simulation = Simulation([FULL])
+    simulation.prompt_allowance = 20
+    submit(simulation, 0, range(50), max_tokens=3)
+    steps = [widths(simulation.step())]
+    submit(simulation, 1, range(100, 130), max_tokens=1)
+    submit(simulation, 2, range(200, 300), max_tokens=1)
+    assert steps + [widths(simulation.step()) for _ in range(3)] == [[50], [1, 20], [1, 10, 10], [90]]
+
+
+@pytest.mark.parametrize(("reading", "row"), [(0.04, 0.005), (0.012, 0.001), (0.004, 0.0006)])
+def test_prompt_chunks_shrink_as_attention_grows_so_that_no_pause_is_long(reading, row):
+    """A step costs the reading of the weights, or its rows' arithmetic, which doubles along the prompt."""
+    pace, position, pauses = PromptPace(), 0, []
+    pace.observe(32 * row, 32, 32)
+    pace.observe(reading, 1, 0)
+    while position < 4096:
+        chunk = pace.allowance
+        pauses.append(max(reading, (chunk + 1) * row * (1 + position / 4096)))
+        pace.observe(pauses[-1], chunk + 1, chunk)
+        position += chunk
+    assert 4 * reading < min(pauses) <= max(pauses) < 6 * reading

@@ -1,0 +1,26 @@
+"""How many prompt tokens a step may read while other sequences wait for their next token.
+
+Chunking changes no result, so this is free to follow the clock.
+"""
+
+_PAUSE = 5  # a step with a prompt in it aims to take this many times as long as one without
+_LEAST_TOKENS = 8
+_FIRST_TOKENS = 64
+
+
+class PromptPace:
+    def __init__(self) -> None:
+        self._usual_seconds = 0.0  # of a step that only decodes
+        self._row_seconds = 0.0  # in the last step with a prompt, which knows how far into it attention has to read
+
+    @property
+    def allowance(self) -> int:
+        if not (self._usual_seconds and self._row_seconds):
+            return _FIRST_TOKENS
+        return max(_LEAST_TOKENS, int(_PAUSE * self._usual_seconds / self._row_seconds))
+
+    def observe(self, seconds: float, rows: int, prompt_tokens: int) -> None:
+        if prompt_tokens >= _LEAST_TOKENS:
+            self._row_seconds = seconds / rows
+        elif rows and not prompt_tokens:  # quick to fall and slow to rise, so that one slow step allows no long pause
+            self._usual_seconds = min(seconds, 0.8 * (self._usual_seconds or seconds) + 0.2 * seconds)
