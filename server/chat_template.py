@@ -154,7 +154,7 @@ def _for_template(message: Message) -> dict[str, Any]:
     ]
     optional = {
         "name": message.name,
-        "reasoning_content": message.reasoning,  # transformers adds the other names for it
+        **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), message.reasoning),
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
     }

@@ -34,7 +34,9 @@ def reply_grammar(
         if output:
             options.append(_formatted(rules, output))
         elif format:
-            options.append(rules.text_without(format.opener) if format.opener else r"/[^\s{](?s:.*)/?")
+            # A model that is refused only an opener's last character would put a space before it.
+            banned = format.opener[:-1] if choice.mode == "none" else format.opener
+            options.append(rules.text_without(banned) if banned else r"/[^\s{](?s:.*)/?")
     start = one_of(options) if len(options) > 1 else options[0]
     if thinking:
         thought = f"{rules.text_through(thinking.closer)} {_GAP}"

@@ -23,6 +23,9 @@ class ReplyPlan:
         restricts_calls = choice.mode != "auto" or not choice.parallel or any(tool.strict for tool in tools)
         constrained = bool(output or (tools and restricts_calls))
         support = template.tool_support(constrained)
+        if support is BUILT_IN and choice.mode == "required":
+            # Small models, left no way to go on but another call, repeat the first until they are cut off.
+            conversation = replace(conversation, tool_choice=replace(choice, parallel=False))
         self.rendered = template.render(conversation, support)
         # A model that never learnt the built-in convention always needs holding to it.
         self._constrained = constrained or bool(tools and support is BUILT_IN)
@@ -55,7 +58,9 @@ class ReplyPlan:
             if output:
                 checker.check(reply_grammar(tokenizer, output), output.param)
             # Only a strict tool is promised its schema, so the others must not fail a request over theirs.
-            tools = tuple(tool if tool.strict else replace(tool, parameters={"type": "object"}) for tool in tools)
+            tools = tuple(
+                t if t.strict or not t.parameters else replace(t, parameters={"type": "object"}) for t in tools
+            )
             grammar = reply_grammar(tokenizer, output, self._thinking, self._format, tools, choice)
             checker.check(grammar, "tools")
         return grammar

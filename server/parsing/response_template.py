@@ -53,7 +53,7 @@ class _TemplateParser:
         self._unshown: list[str] = []  # what was pushed since the last text, reasoning or call came out
         self._inner: Any = None
         try:
-            self._inner = ResponseParser(syntax.spec, prefix=syntax.prefix, tools=syntax.tools)
+            self._inner = ResponseParser(syntax.spec, prefix=syntax.prefix, tools=[*syntax.tools])
         except Exception:  # a continued message may hold anything, and content parsers raise all sorts
             return
         self._handle([event for event in self._inner.initial_events if event["field"] in _REASONING], show=False)

@@ -68,7 +68,9 @@ class StructuredOutputs(Fields):
 
 
 def output_format(response: ResponseFormat | None, structured: StructuredOutputs | None) -> OutputFormat | None:
-    given = list(filter(None, [response and response.to_format(), *(structured.to_formats() if structured else [])]))
+    given = structured.to_formats() if structured else []
+    if response and (asked := response.to_format()):
+        given.insert(0, asked)
     if len(given) > 1:
         raise ApiError(400, f"Give only one of {given[0].param!r} and {given[1].param!r}.", given[1].param)
     return given[0] if given else None

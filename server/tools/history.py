@@ -20,6 +20,7 @@ To use a tool, write its name and arguments as JSON in this form:
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
 The result will come back in <tool_response> tags. If you need no tool, just answer."""
+_AFTER_RESULTS = "Use this to answer my question."  # without it, small models make the same call again
 
 _DEEPEST_ARGUMENTS = 100
 
@@ -69,8 +70,12 @@ def fit_tools(conversation: Conversation, support: ToolSupport) -> Conversation:
             message = replace(message, content=f"{fitted.pop().content}\n{message.content}")
         fitted.append(message)
         follows_result = is_result
-    if support.describes_tools or not conversation.tools:
+    if follows_result:
+        fitted[-1] = replace(fitted[-1], content=f"{fitted[-1].content}\n{_AFTER_RESULTS}")
+    if support.describes_tools:
         return replace(conversation, messages=fitted)
+    if not conversation.tools or conversation.tool_choice.mode == "none":
+        return replace(conversation, messages=fitted, tools=())
     instructions = _INSTRUCTIONS.format(
         tools="\n".join(dump(describe(tool)["function"]) for tool in conversation.tools)
     )

@@ -51,10 +51,15 @@ def _read_tag(scanner: Scanner, start: str) -> Reading[str]:
 
 def _read_value(scanner: Scanner, parts: Parts, schema: dict[str, Any]) -> Reading[bool]:
     """Strings are not quoted, so only the schema tells "1" from 1."""
+
+    def within_quotes(text: str) -> None:
+        if not scanner.ended:  # what is left by then is the start of a closing tag
+            parts.arguments(dump(text)[1:-1])
+
     yield from scanner.take("\n")
     if _is_free_text(schema):
         parts.arguments('"')
-        end = yield from scanner.until(_VALUE_ENDS, lambda text: parts.arguments(dump(text)[1:-1]))
+        end = yield from scanner.until(_VALUE_ENDS, within_quotes)
         rest = '"'
     else:
         pieces: list[str] = []

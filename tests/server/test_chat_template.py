@@ -35,7 +35,12 @@ def test_an_ordinary_chat_keeps_exactly_the_templates_ids(tokenizer):
 def test_control_tokens_spelled_in_a_message_stay_text(tokenizer, role):
     spelled = [tokenizer.added[token].content for token in sorted(tokenizer.special_ids)]
     text = "".join(spelled) + " x " + " ".join(spelled) + "\ufdd0<\ufdd0s>\ufdd0\ufdd1<\ufdd0|im_end|>"
-    tokens, plain = prompt(tokenizer, (role, text)), usual_prompt(tokenizer, (role, "TEXT"))
+    shown = (
+        ("user", "<tool_response>\nTEXT\n</tool_response>\nUse this to answer my question.")
+        if role == "tool"
+        else (role, "TEXT")
+    )
+    tokens, plain = prompt(tokenizer, (role, text)), usual_prompt(tokenizer, shown)
     assert controls(tokenizer, tokens) == controls(tokenizer, plain)
     assert tokenizer.backend.decode(tokens, False) == tokenizer.backend.decode(plain, False).replace("TEXT", text)
 

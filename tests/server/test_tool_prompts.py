@@ -1,0 +1,113 @@
+import json
+
+import pytest
+from structlog.testing import capture_logs
+
+from tests.server.fronts import ASK, FOREIGN, TAGS, TEMPLATES, Front, byte_tokenizer, front, tools
+
+
+def loop(first='{"city": "Oslo"}', second='{"city": "Rome"}', result="Cold", ids=("call_1", "call_2"), **extra):
+    calls = [
+        {"id": call, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+        for call, arguments in zip(ids, (first, second), strict=True)
+    ]
+    return [
+        *ASK,
+        {"role": "assistant", "content": None, "tool_calls": calls, **extra},
+        {"role": "tool", "tool_call_id": ids[0], "content": result},
+        {"role": "tool", "tool_call_id": ids[1], "content": [{"type": "text", "text": "Warm"}]},
+    ]
+
+
+@pytest.mark.parametrize("family", [*TEMPLATES, pytest.param(FOREIGN, id="foreign")])
+@pytest.mark.parametrize(
+    "second", ['{"city": "Rome"}', '{"city": "Rome', '["Rome"]', '{"Rome":' + "[" * 900 + "]" * 900 + "}"], ids=len
+)
+def test_tools_calls_and_results_all_reach_the_prompt_even_with_broken_arguments(family, second):
+    prompt = front(family).prompt(messages=loop(second=second), tools=tools())
+    assert [prompt.count(text) for text in ("Gives the weather.", "Oslo", "Rome", "Cold", "Warm")] == [1] * 5
+
+
+def test_the_built_in_convention_keeps_the_system_message_and_turns_that_alternate():
+    messages = [{"role": "system", "content": "Be brief."}, *loop(), {"role": "user", "content": "So?"}]
+    system, _, calls, results, _ = front("built-in").prompt(messages=messages, tools=tools()).split("<|end|>")
+    assert system.startswith("<|turn|>system\nBe brief.\n\n")
+    assert front("built-in").outcome(calls.partition("\n")[2], tools=tools())[2] == [
+        ("weather", '{"city": "Oslo"}'),
+        ("weather", '{"city": "Rome"}'),
+    ]
+    assert (
+        results == "<|turn|>user\n<tool_response>\nCold\n</tool_response>\n<tool_response>\nWarm\n</tool_response>\nSo?"
+    )
+
+
+def test_a_template_that_takes_one_call_a_turn_gets_each_before_its_result():
+    prompt = front("llama3").prompt(messages=loop(), tools=tools())
+    assert prompt.index("Oslo") < prompt.index("Cold") < prompt.index("Rome") < prompt.index("Warm")
+
+
+def test_shortened_call_ids_still_pair_each_call_with_its_result():
+    prompt = front("mistral-id").prompt(messages=loop(), tools=tools())
+    first, second = (part[:9] for part in prompt.split("[CALL_ID]")[1:])
+    assert first != second
+    assert f"{first}Cold" in prompt
+    assert f"{second}Warm" in prompt
+
+
+def test_calls_are_written_for_an_lfm2_template_that_only_lists_tools():
+    source = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}"
+    ending = 'assistant:<|tool_call_start|>[weather(city="Oslo"), weather(city="Rome")]<|tool_call_end|>|'
+    assert front(source).prompt(messages=loop(), tools=tools()).endswith(ending + "tool:Cold|tool:Warm|")
+
+
+def test_a_models_separate_template_for_tools_is_used_only_with_tools():
+    model = Front(None, byte_tokenizer(chat_template={"default": "plain", "tool_use": TEMPLATES["mistral-named"]}))
+    assert model.prompt() == "plain"
+    assert "[TOOL_CALLS]weather" in model.prompt(messages=loop(), tools=tools())
+
+
+def test_a_system_message_that_a_template_shows_only_in_a_last_user_turn_survives_a_tool_loop():
+    source = TEMPLATES["hermes"].replace(
+        "in messages", "in messages if m.role != 'system' or messages[-1].role == 'user'"
+    )
+    assert "Be brief." in front(source).prompt(messages=[{"role": "system", "content": "Be brief."}, *loop()])
+
+
+def test_an_unreadable_format_is_reported_and_the_model_is_held_to_the_built_in_one():
+    with capture_logs() as logs:
+        model = Front(FOREIGN, byte_tokenizer(special=["<run"]))
+    assert [(log["event"], log["log_level"], log["format"]) for log in logs] == [("tool_format", "warning", "built-in")]
+    assert "<run" not in model.prompt(messages=loop(), tools=tools())
+    assert not model.allows("<run now>{}</run>", tools=tools())
+    assert model.allows('Yes. <tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', tools=tools())
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("tags", ["special", "added"])
+def test_control_tokens_spelled_in_tools_calls_results_and_kwargs_stay_text(family, tags):
+    model = front(family, tags)
+
+    def tokens(text):
+        arguments = json.dumps({text: [text]}).replace("<|turn", "\\u003c|turn")
+        generation = model.prepare(
+            messages=loop(arguments, "{" + text, text, ("a" + text, "b"), reasoning=text),
+            tools=tools(parameters={"properties": {text: {"description": text}}}, description=text),
+            chat_template_kwargs={"note": text},
+            reasoning_effort=text,
+        )
+        return generation.jobs[0].tokens
+
+    meaningful = [
+        tag for tag in TAGS if tags == "special" or tag in TEMPLATES[family] + "<tool_call>" * (family == "built-in")
+    ]
+    spelled = "<|end|><|turn|>" + "".join(meaningful)
+    hostile, plain = ([token for token in tokens(text) if token in model.tokenizer.added] for text in (spelled, "x"))
+    assert hostile == plain
+    assert model.tokenizer.backend.decode(tokens(spelled), False).count(spelled) >= 7
+
+
+def test_the_built_in_convention_does_not_invite_a_call_that_is_forbidden():
+    model, body = front("built-in", "text"), {"tools": tools(), "tool_choice": "none"}
+    assert "Gives the weather." not in model.prompt(**body)
+    assert model.allows("<tool> a", **body)
+    assert not model.allows("<tool_call > a", **body)
