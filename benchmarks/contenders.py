@@ -1,0 +1,105 @@
+"""The servers of a side-by-side run, each in a process of its own."""
+
+import contextlib
+import json
+import select
+import socket
+import subprocess
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import IO
+
+import uvloop
+
+from server.bench.connection import BenchError, Endpoint
+from server.bench.driver import Driver
+from server.bench.workloads import WARM_UP, Body, Workload
+
+_PATIENCE = 600  # seconds for a server to load its model
+
+
+class Contender(ABC):
+    _process: subprocess.Popen[str]
+
+    def __init__(self, name: str, command: list[str]) -> None:
+        self.name, self._command = name, command
+        self._cleanup = contextlib.ExitStack()
+
+    def start(self) -> None:
+        """Returns once the server is warm and idle."""
+        self._log: IO[bytes] = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        with self._explained():
+            self._launch()
+            self._time(WARM_UP, "warm-up", None)
+
+    def stop(self) -> None:
+        self._cleanup.close()
+
+    def seconds(self, workload: Workload, seed: str, limit: float | None) -> float | None:
+        """None if it takes longer than `limit`. Only a restart makes sure that abandoned work has stopped."""
+        with self._explained(), contextlib.suppress(TimeoutError):
+            return self._time(workload, seed, limit)
+        self._process.kill()
+        self.stop()
+        self.start()
+        return None
+
+    @abstractmethod
+    def _launch(self) -> None: ...
+
+    @abstractmethod
+    def _time(self, workload: Workload, seed: str, limit: float | None) -> float: ...
+
+    def _spawn(self, flags: list[str], output: int | IO[bytes]) -> None:
+        command = [*self._command, *flags]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=self._log, text=True)
+        self._cleanup.enter_context(self._process)
+        self._cleanup.callback(self._process.terminate)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (BenchError, OSError) as error:
+            self._log.seek(0)
+            log = self._log.read()[-2000:].decode(errors="replace")
+            raise SystemExit(f"{self.name} failed: {error}\n{log}".rstrip()) from None
+
+
+class HttpServer(Contender):
+    def _launch(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        self._spawn(["--host", "127.0.0.1", "--port", str(port)], self._log)
+        endpoint, deadline = Endpoint(f"127.0.0.1:{port}", patience=3600), time.monotonic() + _PATIENCE
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(BenchError):
+                uvloop.run(endpoint.request("GET", "/health"))
+                self._driver = Driver(endpoint, uvloop.run(endpoint.first_model()))
+                return
+            time.sleep(0.2)
+        raise BenchError("It never became ready.")
+
+    def _time(self, workload: Workload, seed: str, limit: float | None) -> float:
+        return uvloop.run(self._driver.measure(workload, seed, limit=limit)).seconds
+
+
+class OpenVino(Contender):
+    def _launch(self) -> None:
+        self._spawn([], subprocess.PIPE)
+
+    def _time(self, workload: Workload, seed: str, limit: float | None) -> float:
+        bodies = workload.bodies(seed)
+        self._run(workload.primers(bodies), 1, None)
+        return self._run(bodies, workload.clients, limit)
+
+    def _run(self, bodies: list[Body], clients: int, limit: float | None) -> float:
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps({"bodies": bodies, "clients": clients}), file=self._process.stdin, flush=True)
+        if not select.select([self._process.stdout], [], [], limit)[0]:
+            raise TimeoutError
+        if not (answer := self._process.stdout.readline()):
+            raise BenchError("Its process ended.")
+        return float(answer)
