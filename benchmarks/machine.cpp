@@ -90,7 +90,9 @@ double peak(int element_bytes, Step step) {
 #pragma GCC unroll 24
       for (int i = 0; i < kSums; ++i) {
         OPAQUE(a);
-        sums[i] = Bits(step(sums[i], a, b));
+        Bits sum = Bits(step(sums[i], a, b));
+        OPAQUE(sum);  // or the compiler keeps each sum in two types, and runs out of registers
+        sums[i] = sum;
       }
 #pragma GCC unroll 24
     for (int i = 0; i < kSums; ++i) a ^= sums[i];
