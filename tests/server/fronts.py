@@ -13,7 +13,7 @@ from engine.messages import Output
 from engine.structured.matchers import Matchers
 from server.body import parse_body
 from server.chat_template import load_chat_template
-from server.grammar_check import vocabulary_of
+from server.grammar_check import GrammarChecker, vocabulary_of
 from server.model_defaults import API_DEFAULTS, ModelDefaults
 from server.protocols.chat import ChatBody, ChatWriter
 from server.protocols.completions import CompletionBody, TextWriter
@@ -93,6 +93,9 @@ def byte_tokenizer(special=(), added=(), **options):
     return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", **options))
 
 
+_checker = functools.cache(GrammarChecker)  # each starts a process, so fronts with one vocabulary share it
+
+
 class Front:
     def __init__(self, source, tokenizer):
         self.tokenizer = tokenizer
@@ -102,6 +105,7 @@ class Front:
         defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id}))
         self.template = load_chat_template(tokenizer, source)
         self._service = Service(Settings(), tokenizer.size, tokenizer, self.template, defaults, link)
+        self._service._checker = _checker(tokenizer)
 
     def prepare(self, **body):
         model, body = (CompletionBody, body) if "prompt" in body else (ChatBody, {"messages": ASK} | body)
@@ -137,6 +141,11 @@ class Front:
 
 
 @functools.cache
+def _vocabulary(tags):
+    return byte_tokenizer(**({} if tags == "text" else {tags: TAGS}))
+
+
+@functools.cache
 def front(family, tags="special"):
     """`tags` says what the vocabulary makes of TAGS: special tokens, other added tokens, or text."""
-    return Front(TEMPLATES.get(family, family), byte_tokenizer(**({} if tags == "text" else {tags: TAGS})))
+    return Front(TEMPLATES.get(family, family), _vocabulary(tags))
