@@ -100,7 +100,7 @@ def run_chat(args: argparse.Namespace, url: str) -> int:
         else:
             for line in filter(str.strip, sys.stdin):
                 chat.say(line.rstrip("\r\n"))
-    except ChatError as error:
+    except (ChatError, UnicodeError) as error:  # the second: input or output in an encoding that cannot hold it
         _report(error)
         return 1
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -139,7 +139,7 @@ def _reason(error: urllib.error.HTTPError) -> str:
         return error.reason
 
 
-def _report(error: ChatError) -> None:
+def _report(error: Exception) -> None:
     _write(sys.stderr, f"octavo: {' '.join(str(error).split())}\n")
 
 

@@ -7,6 +7,7 @@ import sys
 from config.errors import StartupError
 from config.logs import configure_logs
 from config.settings import SettingError, add_flags, load_settings, log_ignored_settings
+from server.bench.command import add_bench_flags, run_bench
 from server.chat_command import add_chat_flags, run_chat
 
 
@@ -15,6 +16,9 @@ def main() -> int:
     try:
         if args.command == "chat":
             return run_chat(args, args.url or _local_url())
+        if args.command == "bench":
+            args.url = args.url or _local_url()
+            return run_bench(args)
         settings = load_settings(args)
         configure_logs(settings)
         log_ignored_settings(settings)
@@ -41,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--json", action="store_true", help="Print the plan as JSON.")
     add_flags(plan)
     add_chat_flags(commands.add_parser("chat", help="Talk to a running server."))
+    add_bench_flags(commands.add_parser("bench", help="Measure the speed of a running server."))
     return parser
 
 

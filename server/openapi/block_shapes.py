@@ -75,7 +75,7 @@ class Response(BaseModel):
     error: ResponseError | None
     incomplete_details: IncompleteDetails | None
     output: list[ReasoningItem | MessageItem | FunctionCallItem]
-    usage: ResponseUsage | None
+    usage: ResponseUsage | None = Field(None, description="Absent until the response has ended.")
     store: bool = Field(description="Once the response has ended: whether it really was stored.")
     instructions: str | None
     previous_response_id: str | None

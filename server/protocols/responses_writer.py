@@ -41,7 +41,6 @@ class ResponseWriter(BlockWriter):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "usage": None,
         }
 
     def whole(self, choices: list[Delta]) -> dict[str, Any]:

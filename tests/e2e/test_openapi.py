@@ -19,8 +19,18 @@ from tests.e2e.live import EMBEDDING_MODEL, PATIENCE, LiveServer
 from tests.e2e.test_process import tiny  # noqa: F401
 from tests.server.scripted import TEMPLATE
 
-EXAMPLES = 25  # for each operation, of valid requests and of invalid ones
+EXAMPLES = 10  # for each operation, of valid requests and of invalid ones
 HI = [{"role": "user", "content": "hi"}]
+SOUND = {
+    "create_chat_completion": {"messages": HI},
+    "create_completion": {"prompt": "hi"},
+    "create_response": {"input": "hi"},
+    "create_message": {"messages": HI},
+    "count_tokens": {"messages": HI},
+    "create_embeddings": {"input": "hi"},
+    "tokenize": {"messages": HI},
+    "detokenize": {"tokens": [5]},
+}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +54,19 @@ def test_the_document_is_valid_lists_every_operation_and_promises_no_422(fuzzed)
 def test_generated_requests_get_documented_replies_and_never_a_5xx(fuzzed, name):
     operation, statuses = fuzzed.schema.find_operation_by_id(name), Counter()
     modes = list(GenerationMode) if OPERATIONS[name].body else [GenerationMode.POSITIVE]
+
+    def send(case):
+        response = case.call(base_url=fuzzed.url, timeout=PATIENCE, proxies={"http": ""})
+        statuses[response.status_code] += 1
+        checks = [not_a_server_error, status_code_conformance, content_type_conformance]
+        if "event-stream" in response.headers["content-type"][0]:
+            assert b'"server_error"' not in response.content and b'"api_error"' not in response.content
+        else:
+            checks.append(response_schema_conformance)
+        case.validate_response(response, checks=checks)
+
+    if name in SOUND:
+        send(operation.Case(body=SOUND[name], media_type="application/json"))
     for mode in modes:
 
         @seed(0)
@@ -55,19 +78,14 @@ def test_generated_requests_get_documented_replies_and_never_a_5xx(fuzzed, name)
             suppress_health_check=list(HealthCheck),
         )
         @given(operation.as_strategy(generation_mode=mode))
-        def send(case):
-            if isinstance(case.body, dict):  # made-up names would end most requests at a 404
-                for field in ("model", "previous_response_id"):
-                    case.body.pop(field, None)
-            response = case.call(base_url=fuzzed.url, timeout=PATIENCE, proxies={"http": ""})
-            statuses[response.status_code] += 1
-            checks = [not_a_server_error, status_code_conformance, content_type_conformance]
-            if "event-stream" not in response.headers["content-type"][0]:
-                checks.append(response_schema_conformance)
-            case.validate_response(response, checks=checks)
-            assert b'"server_error"' not in response.content and b'"api_error"' not in response.content
+        def explore(case):
+            send(case)
+            # A body that is random throughout rarely gets past its first check, so each field is also tried alone.
+            if isinstance(case.body, dict):
+                for field in sorted(case.body.keys() & OPERATIONS[name].body.model_fields.keys()):
+                    send(operation.Case(body=SOUND[name] | {field: case.body[field]}, media_type="application/json"))
 
-        send()
+        explore()
     assert statuses[404 if "{" in operation.path else 200], statuses
     assert fuzzed.post("/v1/completions", prompt=[5], max_tokens=1)["usage"]["completion_tokens"] == 1
     assert not [event for event in fuzzed.events() if event["level"] == "error"]

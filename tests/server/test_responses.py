@@ -107,6 +107,13 @@ def test_a_failure_ends_the_stream_with_response_failed_and_finishes_no_item(scr
     assert (stored.status, stored.error.message, stored.output_text) == ("failed", "Out of memory.", said)
 
 
+def test_an_internal_error_is_a_500_that_still_has_a_request_id(scripted, monkeypatch):
+    monkeypatch.setattr("server.service.Service.prepare", None)
+    response = scripted.http.post(ROUTE[1], json={"input": "hi"}, headers={"x-request-id": "mine"})
+    assert (response.status_code, response.headers["x-request-id"]) == (500, "mine")
+    assert response.json()["error"]["type"] == "server_error"
+
+
 def test_hosted_tools_are_skipped_and_a_namespaces_functions_are_offered(scripted):
     tools = [{"type": "web_search"}, {"type": "namespace", "name": "math", "description": "", "tools": TOOLS}]
     scripted.will_say(call("math__add", "{}"))
