@@ -97,7 +97,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         """Packed matrices are held at this precision, and all other parameters in float32."""
         packed, others = count_parameters(self.generic.config) if self.generic else self._tuned_parameters()
         vocabulary = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
-        matrices = (packed - vocabulary, precision.bits), (vocabulary, precision.vocabulary_bits)
+        matrices = [(vocabulary, precision.vocabulary_bits)]
+        for layer in range(0 if self.generic else len(self.layers)):
+            mlp = self.hidden_size * self.intermediate_size
+            matrices += zip((2 * mlp, mlp), precision.mlp_bits(layer, len(self.layers)), strict=True)
+        matrices.append((packed - sum(count for count, _ in matrices), precision.bits))
         return sum(precision.matrix_bytes(count, bits, self.hidden_size) for count, bits in matrices) + others * 4
 
     def _tuned_parameters(self) -> tuple[int, int]:

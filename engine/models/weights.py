@@ -63,6 +63,8 @@ class Weights:
             else self._attention(at, spec.layers[index].window, place)
         )
         mixer_post_norm, mlp_post_norm = self._norms(at, names.post_norms, hidden)
+        up_bits, down_bits = self._precision.mlp_bits(index, len(spec.layers))
+        activation = cast(Activation, spec.activation)
         return Block(
             mixer,
             self.norm(at + names.mixer_norm),
@@ -70,8 +72,8 @@ class Weights:
             mixer_out,
             mixer_post_norm,
             self.norm(at + names.mlp_norm),
-            self._linear(at, names.gate_up, [inner, inner], hidden, spec.mlp_bias, cast(Activation, spec.activation)),
-            self._linear(at, (names.down,), [hidden], inner, spec.mlp_bias),
+            self._linear(at, names.gate_up, [inner, inner], hidden, spec.mlp_bias, activation, up_bits),
+            self._linear(at, (names.down,), [hidden], inner, spec.mlp_bias, bits=down_bits),
             mlp_post_norm,
         )
 
@@ -103,13 +105,14 @@ class Weights:
         inputs: int,
         biased: bool,
         gate: Activation | None = None,
+        bits: int | None = None,
     ) -> Linear:
         """One matrix of several parts, which the checkpoint holds apart or fused."""
         parts = list(zip(names, outputs if len(names) > 1 else [sum(outputs)], strict=True))
         weights = [self._checkpoint.read(f"{self._prefix}{at}{n}.weight", size, inputs) for n, size in parts]
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         bias = torch.cat([self._floats(f"{at}{n}.bias", size) for n, size in parts]) if biased else None
-        return self._backend.linear(weight.to(self._dtype), bias, gate, self._precision.bits)
+        return self._backend.linear(weight.to(self._dtype), bias, gate, bits or self._precision.bits)
 
     def _norms(self, at: str, names: tuple[str, str] | None, size: int) -> tuple[Norm | None, Norm | None]:
         return (self.norm(at + names[0], size), self.norm(at + names[1], size)) if names else (None, None)

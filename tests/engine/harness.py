@@ -1,5 +1,6 @@
 """Small seeded models, and an engine driven in this process."""
 
+import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -59,6 +60,7 @@ def make_engine(folder, tokenizer_size=None, vocabulary=None, **settings):
     if settings.speculative not in ("ngram", "off"):
         draft = DraftModel(read_spec(Path(settings.speculative)), settings.speculative)
     engine = Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft))
+    engine.clock = itertools.count().__next__  # prompt chunks follow the clock, and tests should not
     if vocabulary:
         engine.receive(vocabulary)
     return engine

@@ -71,6 +71,16 @@ def test_the_plan_knows_what_the_weights_take(models, family, quantization):
     assert engine.plan.parts[0].bytes == pytest.approx(engine.backend.arena.used_bytes, rel=0.02)
 
 
+def test_int4_keeps_the_most_sensitive_matrices_of_a_deep_model_in_int8(models, tmp_path):
+    random_model(tmp_path, **WIDE | {"num_hidden_layers": 16})
+    shallow, deep = (make_engine(folder, quantization="int4") for folder in (models["llama"][0], tmp_path))
+    assert deep.plan.parts[0].bytes == pytest.approx(deep.backend.arena.used_bytes, rel=0.02)
+    vocabulary = 2 * (1024 * 256 + 4 * (1024 + 256))
+    layer = (shallow.backend.arena.used_bytes - vocabulary) // 2
+    # Three down matrices and one of gate and up, each at 8 bits for 4.5.
+    assert deep.backend.arena.used_bytes == vocabulary + 16 * layer + 5 * 256 * 512 * 7 // 16
+
+
 def test_an_int8_block_holds_a_byte_for_each_value_and_a_scale_for_each_head(models):
     plan = make_engine(models["llama"][0], kv_cache_dtype="int8").plan
     assert plan.layout.block_bytes == 17408  # 2 layers, 2 heads, 32 tokens, keys and values, 64 + 4 bytes
