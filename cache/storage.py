@@ -38,7 +38,7 @@ class SlabStorage:
         except (OSError, OverflowError):
             return False
         slab[:: mmap.PAGESIZE] = 0  # commits it now, so that the next look at free memory counts it
-        self.blocks += slab.split(self._block_bytes)
+        self.blocks += torch.split(slab, self._block_bytes)
         self.addresses = torch.cat([self.addresses, slab.data_ptr() + torch.arange(0, size, self._block_bytes)])
         return True
 

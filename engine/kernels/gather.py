@@ -43,8 +43,8 @@ def _views(block: torch.Tensor, layer: AttentionLayer, tokens: slice) -> tuple[_
             x[tokens, :, None, None] for x in heads[:, data_bytes:].view(torch.float32).T.chunk(2)
         )
     return (
-        _Piece(keys.unflatten(1, (-1, BLOCK_TOKENS, pair)).permute(2, 0, 1, 3)[tokens], key_scales),
-        _Piece(values.unflatten(1, (BLOCK_TOKENS, -1, pair)).transpose(0, 1)[tokens], value_scales),
+        _Piece(torch.unflatten(keys, 1, (-1, BLOCK_TOKENS, pair)).permute(2, 0, 1, 3)[tokens], key_scales),
+        _Piece(torch.unflatten(values, 1, (BLOCK_TOKENS, -1, pair)).transpose(0, 1)[tokens], value_scales),
     )
 
 

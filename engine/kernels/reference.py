@@ -27,7 +27,7 @@ class ReferenceLinear:
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
         if norm is not None:
             x = _rms_norm(x, norm)
-        pieces = self.weight.split(max(1, _WIDEN_ELEMENTS // self.weight.shape[1]))
+        pieces = torch.split(self.weight, max(1, _WIDEN_ELEMENTS // self.weight.shape[1]))
         y = torch.cat([x @ piece.float().T for piece in pieces], dim=1)
         if self.bias is not None:
             y += self.bias
