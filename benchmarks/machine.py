@@ -19,7 +19,7 @@ from server.bench.workloads import STANDARD, Workload
 from server.hub import fetch_model
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# Precision: bits for each weight of the layers (int4 has a 16-bit scale for every 32), and of the output head.
+# Precision: bits for each weight of the layers (int4 has 16 more bits for every 32), and of the output head.
 BITS = {"16-bit": (16.0, 16.0), "int8": (8.0, 8.0), "int4": (4.5, 8.0)}
 
 

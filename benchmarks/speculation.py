@@ -86,7 +86,8 @@ def main() -> None:
         print(
             f"{name:17} off {plain.made / plain.seconds:.1f}, on {fast.made / fast.seconds:.1f} tokens/s: "
             f"{plain.seconds / fast.seconds:.2f} times; accepted "
-            f"{after.accepted_draft_tokens - before.accepted_draft_tokens} of {after.draft_tokens - before.draft_tokens}"
+            f"{after.accepted_draft_tokens - before.accepted_draft_tokens} of "
+            f"{after.draft_tokens - before.draft_tokens}"
             f" drafts in {fast.made} tokens; {'same' if plain.replies == fast.replies else 'DIFFERENT'} replies",
             flush=True,
         )
