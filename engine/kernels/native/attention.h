@@ -42,7 +42,8 @@ template <class W> class PagedAttention {
         const int most_tokens = most(1, kTileRows / group_);  // one tile each, so that there are jobs for all threads
         for (const Share& share : sharing) {
           for (int i = 0; i < share.count; i += most_tokens) {
-            add(Job{share.span, share.tokens + i, kv_head, least(most_tokens, share.count - i), share.split, share.splits});
+            add(Job{share.span, share.tokens + i, kv_head, least(most_tokens, share.count - i), share.split,
+                    share.splits});
           }
         }
       });
@@ -97,7 +98,9 @@ template <class W> class PagedAttention {
   }
 
   void run_wave() {
-    parallel_for(count_, team_, [&](int i, int thread) { compute(jobs_[i], i + 1 < count_ ? jobs_[i + 1] : jobs_[i], thread); });
+    parallel_for(count_, team_, [&](int i, int thread) {
+      compute(jobs_[i], i + 1 < count_ ? jobs_[i + 1] : jobs_[i], thread);
+    });
     for (const Job* job = jobs_; job < jobs_ + count_; job++) {
       for (int r = 0; job->slots && r < job->tokens * group_; r++) {
         const float* slot = job->slots + r * (a_.head_size + 2);
@@ -119,7 +122,8 @@ template <class W> class PagedAttention {
       const size_t row = job.first[r / group_].row;
       const float* query = qkv_ + (row * (a_.heads + 2 * a_.kv_heads) + job.kv_head * group_ + r % group_) * size;
       const int first = r / kTileRows * kTileRows;
-      put_tile_row(queries + first * padded_, least(kTileRows, rows - first), r - first, query, size, a_.scale, nullptr);
+      put_tile_row(queries + first * padded_, least(kTileRows, rows - first), r - first, query, size, a_.scale,
+                   nullptr);
     }
     for (int s = job.split; s < end; s++) {
       Split<W> split{size, {}, s + 1 < end ? first_keys(job, s + 1) : first_keys(next, next.split)};

@@ -56,7 +56,8 @@ __attribute__((noinline)) void score(const Split<W>& split, const float* queries
 }
 
 // Turns one row's scores into weights. Lanes outside its range may hold anything, and are replaced.
-template <class W> INLINE void soften(const Split<W>& split, float* scores, Range range, float softcap, Partial& partial) {
+template <class W>
+INLINE void soften(const Split<W>& split, float* scores, Range range, float softcap, Partial& partial) {
   const int begin = range.low / kLanes * kLanes, last = (range.high - 1) / kLanes * kLanes;
   if (softcap) {
     for (int i = begin; i <= last; i += kLanes) store(scores + i, tanh(load(scores + i) * (1.f / softcap)) * softcap);
@@ -140,7 +141,9 @@ void attend_split(const Split<W>& split, const float* queries, const Range* rang
     };
     for (int r = first; r < first + count; r++) alone(r, common.empty() ? ranges[r] : Range{ranges[r].low, common.low});
     if (common.empty()) continue;
-    with_count<kValueRows>(count, [&](auto n) { weigh<n.value>(split, scores + first * kScoreStride, common, partials + first); });
+    with_count<kValueRows>(count, [&](auto n) {
+      weigh<n.value>(split, scores + first * kScoreStride, common, partials + first);
+    });
     for (int r = first; r < first + count; r++) alone(r, {common.high, ranges[r].high});
   }
   if constexpr (kPack<W> == 2) {

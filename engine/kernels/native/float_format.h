@@ -21,7 +21,8 @@ template <class W> struct FloatFormat {
   }
 
   template <int Rows, int Vectors>
-  static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead, vf (&totals)[Rows][Vectors]) {
+  static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead,
+                             vf (&totals)[Rows][Vectors]) {
     vf sums[Rows][Vectors];  // never indexed at run time, unlike `totals`, so they can stay in registers
     multiply<kPanel>(reinterpret_cast<const A*>(tile), reinterpret_cast<const W*>(panel), panel_bytes(m) / sizeof(W),
                      turns(m), ahead, sums);
@@ -36,7 +37,9 @@ template <class W> struct FloatFormat {
     const W* from = static_cast<const W*>(source) + row * m.inputs;
     W* to = reinterpret_cast<W*>(panel);
     const int inputs = m.inputs;
-    for (int i = 0; i + kPack<W> <= inputs; i += kPack<W>) memcpy(to + place(i, column), from + i, kPack<W> * sizeof(W));
+    for (int i = 0; i + kPack<W> <= inputs; i += kPack<W>) {
+      memcpy(to + place(i, column), from + i, kPack<W> * sizeof(W));
+    }
     to[place(inputs - 1, column)] = from[inputs - 1];
   }
 
@@ -45,7 +48,9 @@ template <class W> struct FloatFormat {
   }
 
  private:
-  static size_t place(size_t input, int column) { return (input / kPack<W> * kPanel + column) * kPack<W> + input % kPack<W>; }
+  static size_t place(size_t input, int column) {
+    return (input / kPack<W> * kPanel + column) * kPack<W> + input % kPack<W>;
+  }
 };
 
 }  // namespace

@@ -49,7 +49,9 @@ INLINE void mix(float* x, int size) {
 // Finds the step and lowest byte that fit a group's values, from 0 to 255, with the least squared error.
 INLINE void fit_group(const float* values, int& step, int& lowest, int32_t* nibbles) {
   vf highs = load(values), lows = -highs;
-  for (int i = kLanes; i < kGroup; i += kLanes) highs = larger(highs, load(values + i)), lows = larger(lows, -load(values + i));
+  for (int i = kLanes; i < kGroup; i += kLanes) {
+    highs = larger(highs, load(values + i)), lows = larger(lows, -load(values + i));
+  }
   const float high = largest(highs), low = -largest(lows);
   const auto nibble = [](vf steps) { return nearest(larger(-larger(-steps, splat(-15)), vf{})); };
   const auto allowed = [](float base, int step) { return most(0, least(255 - 15 * step, int(base + 0.5f))); };
@@ -108,7 +110,9 @@ template <int Bits> struct IntegerFormat {
     return kScaleBytes + size_t(padded(m) / kGroup) * (Bits == 8 ? 8 * kQuadBytes : kGroupBytes);
   }
   // A tile is [inputs / 64][rows][64] bytes, then [segments][rows] of Segment.
-  static size_t row_bytes(const Matrix& m) { return padded(m) + round_up(ceil_div(m.inputs, kSegment) * sizeof(Segment), 64); }
+  static size_t row_bytes(const Matrix& m) {
+    return padded(m) + round_up(ceil_div(m.inputs, kSegment) * sizeof(Segment), 64);
+  }
 
   static void put_row(const Matrix& m, char* tile, int rows, int row, const float* x, Norm norm) {
     const float scale = norm.weight ? norm_scale(x, m.inputs, norm.eps) : 1.f;
@@ -134,7 +138,8 @@ template <int Bits> struct IntegerFormat {
   }
 
   template <int Rows, int Vectors>
-  static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead, vf (&totals)[Rows][Vectors]) {
+  static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead,
+                             vf (&totals)[Rows][Vectors]) {
     const size_t gap = panel_bytes(m);
     const Segment* segment = reinterpret_cast<const Segment*>(tile + size_t(Rows) * padded(m));
     const char* at = panel + kScaleBytes;
@@ -163,7 +168,8 @@ template <int Bits> struct IntegerFormat {
   static void open(const Matrix& m, const char* panel, char* opened) {
     memcpy(opened, panel, kScaleBytes);
     opened += kScaleBytes;
-    for (const char* group = panel + kScaleBytes; group < panel + panel_bytes(m); group += kGroupBytes, opened += 8 * kQuadBytes) {
+    for (const char* group = panel + kScaleBytes; group < panel + panel_bytes(m);
+         group += kGroupBytes, opened += 8 * kQuadBytes) {
       UNROLL for (int v = 0; v < 2; v++) {
         const Nibbles nibbles(group, v);
         UNROLL for (int i = 0; i < 4; i++) {
@@ -186,7 +192,9 @@ template <int Bits> struct IntegerFormat {
       alignas(64) float values[kWidth] = {}, squares[kWidth] = {};
       for (size_t row = 0; row < size_t(rows); row++) {
         widen_row(m.dtype, source, row * m.inputs + begin, size, values);
-        for (int i = 0; i < size; i += kLanes) store(squares + i, fma(load(values + i), load(values + i), load(squares + i)));
+        for (int i = 0; i < size; i += kLanes) {
+          store(squares + i, fma(load(values + i), load(values + i), load(squares + i)));
+        }
       }
       for (int i = 0; i < size; i++) balance[begin + i] = sqrtf(squares[i] / rows);
     });
@@ -208,14 +216,17 @@ template <int Bits> struct IntegerFormat {
       char* const group = panel + group_at(i);
       if constexpr (Bits == 8) {
         i8 bytes[kGroup];
-        for (int j = 0; j < kGroup; j += kLanes) store(bytes + j, nearest(load(values + i + j)) + float(kWeightBias - 128));
+        for (int j = 0; j < kGroup; j += kLanes) {
+          store(bytes + j, nearest(load(values + i + j)) + float(kWeightBias - 128));
+        }
         for (int j = 0; j < 8; j++) memcpy(group + j * kQuadBytes + 4 * column, bytes + 4 * j, 4);
       } else {
         int32_t step, lowest, nibbles[kGroup];
         fit_group(values + i, step, lowest, nibbles);
         group[2 * column] = step, group[2 * column + 1] = lowest + kWeightBias - 128;
         for (int j = 0; j < 16; j++) {
-          group[2 * kPanel + j / 4 * kQuadBytes + 4 * column + j % 4] = nibbles[j / 4 * 8 + j % 4] | nibbles[j / 4 * 8 + 4 + j % 4] << 4;
+          group[2 * kPanel + j / 4 * kQuadBytes + 4 * column + j % 4] =
+              nibbles[j / 4 * 8 + j % 4] | nibbles[j / 4 * 8 + 4 + j % 4] << 4;
         }
       }
     }
@@ -227,18 +238,23 @@ template <int Bits> struct IntegerFormat {
       alignas(64) float values[kMix];
       for (int i = 0; i < kMix; i++) values[i] = int8_t(byte_at(panel, begin + i, column) - kWeightBias) * scale;
       mix(values, kMix);
-      for (int i = begin; i < least(m.inputs, begin + kMix); i++) out[i] = values[i - begin] * static_cast<const float*>(m.data)[i];
+      for (int i = begin; i < least(m.inputs, begin + kMix); i++) {
+        out[i] = values[i - begin] * static_cast<const float*>(m.data)[i];
+      }
     }
   }
 
  private:
-  static size_t group_at(int input) { return kScaleBytes + size_t(input / kGroup) * (Bits == 8 ? 8 * kQuadBytes : kGroupBytes); }
+  static size_t group_at(int input) {
+    return kScaleBytes + size_t(input / kGroup) * (Bits == 8 ? 8 * kQuadBytes : kGroupBytes);
+  }
 
   static int byte_at(const char* panel, int input, int column) {
     const uint8_t* group = reinterpret_cast<const uint8_t*>(panel + group_at(input));
     const int quad = input % kGroup / 4, place = 4 * column + input % 4;
     if (Bits == 8) return group[quad * kQuadBytes + place];
-    return group[2 * column + 1] + group[2 * column] * (group[2 * kPanel + quad / 2 * kQuadBytes + place] >> quad % 2 * 4 & 15);
+    const int nibble = group[2 * kPanel + quad / 2 * kQuadBytes + place] >> quad % 2 * 4 & 15;
+    return group[2 * column + 1] + group[2 * column] * nibble;
   }
 
   template <int Rows, int Vectors>

@@ -55,7 +55,9 @@ void linear_as(const Matrix& m, const float* x, int rows, Norm norm, float* out,
 
   parallel_for(tiles, team, [&](int tile, int) {
     const size_t first = first_row(tile), height = first_row(tile + 1) - first;
-    for (size_t r = 0; r < height; r++) Format::put_row(m, packed + first * row_bytes, height, r, x + (first + r) * m.inputs, norm);
+    for (size_t r = 0; r < height; r++) {
+      Format::put_row(m, packed + first * row_bytes, height, r, x + (first + r) * m.inputs, norm);
+    }
   });
 
   if (rows <= kWideRows) {  // bound by memory, which two streams keep busier than one
@@ -87,7 +89,8 @@ void linear_as(const Matrix& m, const float* x, int rows, Norm norm, float* out,
       const size_t first = first_row(begin + i);
       with_count<kTileRows>(first_row(begin + i + 1) - first, [&](auto height) {
         if constexpr (height.value > kWideRows) {
-          linear_tile<Opened, height.value, 1>(m, packed + first * row_bytes, panel, p, ahead, out + first * m.outputs, add);
+          linear_tile<Opened, height.value, 1>(m, packed + first * row_bytes, panel, p, ahead, out + first * m.outputs,
+                                               add);
         }
       });
     }

@@ -72,7 +72,9 @@ void rotation(Address positions, int rows, Address frequencies, int half, float 
 std::vector<int> sample(Device& d, Address logits, int width, int vocabulary,
                         const std::vector<std::tuple<int, float, int, float, float, uint64_t>>& asked) {
   std::vector<Draw> draws;
-  for (const auto& [row, temperature, top_k, top_p, min_p, key] : asked) draws.push_back({row, temperature, top_k, top_p, min_p, key});
+  for (const auto& [row, temperature, top_k, top_p, min_p, key] : asked) {
+    draws.push_back({row, temperature, top_k, top_p, min_p, key});
+  }
   std::vector<int> tokens(draws.size());
   d.run("sample", draws.size(), [&](int count) {
     d.kernels->sample({at(logits), width, vocabulary}, draws.data(), count, tokens.data(), d.team);
@@ -108,15 +110,18 @@ NB_MODULE(_native, m) {
   });
   m.def("rotation", rotation);
 
-  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, Address bias, int dtype, int gate, int inputs, int outputs, int bits) {
+  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, Address bias, int dtype, int gate, int inputs,
+                                                     int outputs, int bits) {
     *self = {nullptr, at(bias), DType(dtype), Gate(gate), inputs, outputs, bits};
   });
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, int heads, int kv_heads, int head_size, int dtype, int window, float scale,
                           float softcap, NormAt query_norm, NormAt key_norm) {
-        *self = {heads, kv_heads, head_size, DType(dtype), window, scale, softcap, to_norm(query_norm), to_norm(key_norm)};
+        *self = {heads, kv_heads, head_size, DType(dtype), window, scale, softcap, to_norm(query_norm),
+                 to_norm(key_norm)};
       });
-  nb::class_<Conv>(m, "Conv").def("__init__", [](Conv* self, Address weight, Address bias, int taps, int channels, int width) {
+  nb::class_<Conv>(m, "Conv").def("__init__", [](Conv* self, Address weight, Address bias, int taps, int channels,
+                                                 int width) {
     *self = {at(weight), at(bias), taps, channels, width};
   });
   nb::class_<Recording>(m, "Recording").def(nb::init<>()).def("replay", [](const Recording& recording, int rows) {
@@ -139,26 +144,37 @@ NB_MODULE(_native, m) {
         d.windows[group] = {at<Roll>(rolls), count, at<int64_t>(addresses), 0};
       })
       .def("linear", [](Device& d, Matrix matrix, Address x, int rows, NormAt norm, Address out, bool add) {
-        d.run("linear", rows, [=, &d](int rows) { d.kernels->linear(matrix, at(x), rows, to_norm(norm), at(out), add, d.team); });
+        d.run("linear", rows, [=, &d](int rows) {
+          d.kernels->linear(matrix, at(x), rows, to_norm(norm), at(out), add, d.team);
+        });
       })
       .def("embed", [](Device& d, Matrix matrix, Address tokens, int rows, float scale, Address out) {
-        d.run("embed", rows, [=, &d](int rows) { d.kernels->embed(matrix, at<int32_t>(tokens), rows, scale, at(out), d.team); });
+        d.run("embed", rows, [=, &d](int rows) {
+          d.kernels->embed(matrix, at<int32_t>(tokens), rows, scale, at(out), d.team);
+        });
       })
       .def("norm", [](Device& d, Address x, int rows, int size, NormAt norm, Address out, bool add) {
-        d.run("norm", rows, [=, &d](int rows) { d.kernels->norm(at(x), rows, size, to_norm(norm), at(out), add, d.team); });
+        d.run("norm", rows, [=, &d](int rows) {
+          d.kernels->norm(at(x), rows, size, to_norm(norm), at(out), add, d.team);
+        });
       })
-      .def("rope_and_store", [](Device& d, Attention layer, int group, int64_t offset, Address qkv, Address rotation, int dims) {
+      .def("rope_and_store", [](Device& d, Attention layer, int group, int64_t offset, Address qkv, Address rotation,
+                                int dims) {
         d.run("rope_and_store", 0, [=, &d](int) {
           d.kernels->rope_and_store(layer, placed(d.pages.at(group), offset), at(qkv), at(rotation), dims, d.team);
         });
       })
-      .def("attention", [](Device& d, Attention layer, int group, int64_t offset, Address qkv, Address out, Address workspace, size_t floats) {
+      .def("attention", [](Device& d, Attention layer, int group, int64_t offset, Address qkv, Address out,
+                           Address workspace, size_t floats) {
         d.run("attention", 0, [=, &d](int) {
-          d.kernels->attention(layer, placed(d.pages.at(group), offset), at(qkv), at(out), {at(workspace), floats}, d.team);
+          d.kernels->attention(layer, placed(d.pages.at(group), offset), at(qkv), at(out), {at(workspace), floats},
+                               d.team);
         });
       })
       .def("short_conv", [](Device& d, Conv layer, int group, int64_t offset, Address bcx, Address out) {
-        d.run("short_conv", 0, [=, &d](int) { d.kernels->short_conv(layer, placed(d.windows.at(group), offset), at(bcx), at(out), d.team); });
+        d.run("short_conv", 0, [=, &d](int) {
+          d.kernels->short_conv(layer, placed(d.windows.at(group), offset), at(bcx), at(out), d.team);
+        });
       })
       .def("sample", sample)
       .def("logprobs", logprobs);

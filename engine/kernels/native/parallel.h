@@ -44,7 +44,9 @@ template <class Body> void for_rows(int rows, Team& team, Body body) {
   });
 }
 
-template <class S> INLINE int row_count(const S* spans, int count) { return spans[count - 1].row + spans[count - 1].width; }
+template <class S> INLINE int row_count(const S* spans, int count) {
+  return spans[count - 1].row + spans[count - 1].width;
+}
 
 template <class S> INLINE const S& span_of(const S* spans, int count, int row) {
   int low = 0, high = count - 1;

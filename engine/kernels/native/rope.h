@@ -65,7 +65,8 @@ void rope_and_store(const Attention& a, const Pages& pages, float* qkv, const fl
     with_cache_type(a.dtype, [&](auto type) {
       for (int h = 0; h < a.kv_heads; h++) {
         const float* key = heads + (a.heads + h) * size;
-        store_head<decltype(type)>(a, key, key + a.kv_heads * size, pages.block(span, position), h, position % kBlockTokens);
+        store_head<decltype(type)>(a, key, key + a.kv_heads * size, pages.block(span, position), h,
+                                   position % kBlockTokens);
       }
     });
   });

@@ -53,7 +53,9 @@ class Largest {
   }
 
  private:
-  bool below(int i, int j) const { return x_[heap_[i]] != x_[heap_[j]] ? x_[heap_[i]] < x_[heap_[j]] : heap_[i] > heap_[j]; }
+  bool below(int i, int j) const {
+    return x_[heap_[i]] != x_[heap_[j]] ? x_[heap_[i]] < x_[heap_[j]] : heap_[i] > heap_[j];
+  }
   void swap(int i, int j) {
     const int token = heap_[i];
     heap_[i] = heap_[j], heap_[j] = token;
@@ -113,7 +115,9 @@ int draw_token(const float* logits, int size, const Draw& draw, float* weights, 
   if (draw.temperature == 0 || peak == INFINITY) return first_at(logits, size, peak);
   const int padded = round_up(size, kLanes);
   const float coldness = 1.f / draw.temperature;
-  for (int i = 0; i < size; i += kLanes) store(weights + i, exp((load(logits + i, size - i, -INFINITY) - peak) * coldness));
+  for (int i = 0; i < size; i += kLanes) {
+    store(weights + i, exp((load(logits + i, size - i, -INFINITY) - peak) * coldness));
+  }
   const auto mass_above = [&](float floor) {
     return total(padded, [&](int i) { return load(weights + i) > floor ? load(weights + i) : vf{}; });
   };

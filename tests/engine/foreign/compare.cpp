@@ -41,7 +41,9 @@ std::vector<uint32_t> weights(size_t count, DType dtype) {
 
 float distance(const Floats& a, const Floats& b) {
   float worst = 0;
-  for (size_t i = 0; i < a.size(); i++) worst = std::isnan(a[i] - b[i]) ? INFINITY : std::max(worst, std::abs(a[i] - b[i]));
+  for (size_t i = 0; i < a.size(); i++) {
+    worst = std::isnan(a[i] - b[i]) ? INFINITY : std::max(worst, std::abs(a[i] - b[i]));
+  }
   return worst;
 }
 
@@ -64,7 +66,8 @@ Floats run_linear(const Kernels& k, int chunk, DType dtype, Gate gate, int bits 
   matrix.data = packed.data();
   k.pack(matrix, source.data(), team);
   for (int row = 0; row < rows; row += chunk) {
-    k.linear(matrix, &x[row * inputs], std::min(chunk, rows - row), {scales.data(), 1e-5f}, &out[row * outputs], true, team);
+    k.linear(matrix, &x[row * inputs], std::min(chunk, rows - row), {scales.data(), 1e-5f}, &out[row * outputs], true,
+             team);
   }
   k.norm(x.data(), rows, inputs, {scales.data(), 1e-5f}, &out[rows * outputs], true, team);
   const int32_t tokens[] = {0, 74, 33};
@@ -128,11 +131,15 @@ int main() {
       compare("linear", names[dtype], [&](const Kernels& k, int chunk) { return run_linear(k, chunk, dtype, gate); });
     }
     for (int window : {0, 45}) {
-      compare("attention", names[dtype], [&](const Kernels& k, int chunk) { return run_attention(k, chunk, dtype, window); });
+      compare("attention", names[dtype], [&](const Kernels& k, int chunk) {
+        return run_attention(k, chunk, dtype, window);
+      });
     }
   }
   for (int bits : {8, 4}) {
-    compare("linear", bits == 8 ? "int8" : "int4", [&](const Kernels& k, int chunk) { return run_linear(k, chunk, kBFloat16, kNoGate, bits); });
+    compare("linear", bits == 8 ? "int8" : "int4", [&](const Kernels& k, int chunk) {
+      return run_linear(k, chunk, kBFloat16, kNoGate, bits);
+    });
   }
   compare("attention", "int8", [&](const Kernels& k, int chunk) { return run_attention(k, chunk, kInt8, 0); });
   compare("conv", "float32", run_conv);
