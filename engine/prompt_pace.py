@@ -3,7 +3,8 @@
 Chunking changes no result, so this is free to follow the clock.
 """
 
-_PAUSE = 5  # a step with a prompt in it aims to take this many times as long as one without
+# A step with a prompt in it aims at this many times the length of one without. A shared machine can double that.
+_PAUSE = 4
 _LEAST_TOKENS = 8
 _FIRST_TOKENS = 64
 

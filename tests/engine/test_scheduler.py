@@ -162,4 +162,4 @@ def test_prompt_chunks_shrink_as_attention_grows_so_that_no_pause_is_long(readin
         pauses.append(max(reading, (chunk + 1) * row * (1 + position / 4096)))
         pace.observe(pauses[-1], chunk + 1, chunk)
         position += chunk
-    assert 4 * reading < min(pauses) <= max(pauses) < 6 * reading
+    assert 3 * reading < min(pauses) <= max(pauses) < 5 * reading
