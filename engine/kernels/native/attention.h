@@ -81,7 +81,7 @@ template <class W> class PagedAttention {
       const int end = job.split + job.splits;
       for (job.splits = 1; job.split < end; job.split++, used += floats) {
         if (used + floats > workspace.floats) run_wave(), used = 0;
-        job.slots = workspace.data + used;
+        job.slots = workspace.data + used, slotted_ = true;
         jobs_[count_++] = job;
       }
     });
@@ -101,13 +101,21 @@ template <class W> class PagedAttention {
     parallel_for(count_, team_, [&](int i, int thread) {
       compute(jobs_[i], i + 1 < count_ ? jobs_[i + 1] : jobs_[i], thread);
     });
-    for (const Job* job = jobs_; job < jobs_ + count_; job++) {
-      for (int r = 0; job->slots && r < job->tokens * group_; r++) {
-        const float* slot = job->slots + r * (a_.head_size + 2);
-        if (!range(position(*job, r), job->split).empty()) merge(*job, r, job->split, slot + 2, slot[0], slot[1]);
-      }
+    const auto same_rows = [&](int i, int j) {
+      return jobs_[i].first == jobs_[j].first && jobs_[i].kv_head == jobs_[j].kv_head;
+    };
+    parallel_for(slotted_ ? count_ : 0, team_, [&](int first, int) {
+      if (!jobs_[first].slots || (first && same_rows(first - 1, first))) return;
+      for (int i = first; i < count_ && same_rows(first, i); i++) merge_slots(jobs_[i]);
+    });
+    count_ = 0, slotted_ = false;
+  }
+
+  void merge_slots(const Job& job) const {
+    for (int r = 0; r < job.tokens * group_; r++) {
+      const float* slot = job.slots + r * (a_.head_size + 2);
+      if (!range(position(job, r), job.split).empty()) merge(job, r, job.split, slot + 2, slot[0], slot[1]);
     }
-    count_ = 0;
   }
 
   const char* first_keys(const Job& job, int split) const {
@@ -180,6 +188,7 @@ template <class W> class PagedAttention {
   float *totals_, *queries_;  // each row's peak and mass so far; each thread's tiles of queries
   Job* jobs_ = nullptr;
   int count_ = 0;
+  bool slotted_ = false;  // whether any job of the wave uses the workspace
 };
 
 void attention(const Attention& a, const Pages& pages, const float* qkv, float* out, Workspace workspace, Team& team) {

@@ -37,15 +37,15 @@ struct Team::State {
 
   // Works through the thread's own run, and then helps with the others'.
   void work(int thread) {
-    int done = 0;
     const auto is_open = [](uint64_t tasks) { return uint32_t(tasks) < tasks >> 32; };
     for (size_t i = 0; i < runs.size(); i++) {
       auto& tasks = runs[(thread + i) % runs.size()].tasks;
+      int done = 0;
       for (uint64_t claim; is_open(tasks.load(std::memory_order_relaxed)) && is_open(claim = tasks++); done++) {
         task(context, uint32_t(claim), thread);
       }
+      if (done) pending -= done;
     }
-    if (done) pending -= done;
   }
 
   void serve(int thread) {
