@@ -22,8 +22,8 @@ def allocate(size: int) -> torch.Tensor:
 class SlabStorage:
     """Kernels find block `i` at `addresses[i]`, so they read across slabs and growing copies nothing."""
 
-    def __init__(self, block_bytes: int, may_grow: Callable[[int, int], bool]) -> None:
-        """`may_grow` is asked with the bytes committed and the bytes to add."""
+    def __init__(self, block_bytes: int, may_grow: Callable[[int, int], bool] | None = None) -> None:
+        """Where no budget bounds the pool, `may_grow` is asked with the bytes committed and the bytes to add."""
         self._block_bytes = block_bytes
         self._may_grow = may_grow
         self.blocks: list[torch.Tensor] = []
@@ -31,13 +31,17 @@ class SlabStorage:
 
     def grow(self, blocks: int, insist: bool) -> bool:
         size = blocks * self._block_bytes
-        if not insist and not self._may_grow(len(self.blocks) * self._block_bytes, size):
+        may_grow = None if insist else self._may_grow
+        if may_grow and not may_grow(len(self.blocks) * self._block_bytes, size):
             return False
         try:
             slab = allocate(size)
         except (OSError, OverflowError):
             return False
-        slab[:: mmap.PAGESIZE] = 0  # commits it now, so that the next look at free memory counts it
+        # The next look at free memory has to count this slab. Otherwise its pages can wait for their first use,
+        # which stalls no step, and lets a sequence that insists take no more than it needs.
+        if may_grow:
+            slab[:: mmap.PAGESIZE] = 0
         self.blocks += torch.split(slab, self._block_bytes)
         self.addresses = torch.cat([self.addresses, slab.data_ptr() + torch.arange(0, size, self._block_bytes)])
         return True

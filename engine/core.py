@@ -38,7 +38,7 @@ class Engine:
         torch.set_num_threads(threads)
         self.plan = plan = plan_memory(settings, start.spec, threads, free_memory(), draft, start.encoder)
         self.backend = choose_backend(settings, threads, plan.reserve_bytes)
-        self.storage = SlabStorage(plan.layout.block_bytes, self._may_grow)
+        self.storage = SlabStorage(plan.layout.block_bytes, self._may_grow if plan.blocks is None else None)
         self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
         model = self._load(settings, start.spec, start.folder, first_layer=0)
         drafter = self._drafter(settings, start)
@@ -53,7 +53,8 @@ class Engine:
         self.clock: Callable[[], float] = time.perf_counter
         self._pace = PromptPace()
         self._dropped_blocks: list[int] = []
-        self.pool.reserve(1)  # the first request should not wait for the first slab
+        if self.backend.name == "cpu" and settings.attention == "fused":
+            torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
         log_plan(plan)
 
     @property
@@ -137,4 +138,4 @@ class Engine:
         return EmbeddingQueue(Encoder(start.encoder, self.backend).encode, settings.max_num_batched_tokens)
 
     def _may_grow(self, committed_bytes: int, more_bytes: int) -> bool:
-        return self.plan.blocks is not None or self.plan.may_grow(committed_bytes, more_bytes, free_memory())
+        return self.plan.may_grow(committed_bytes, more_bytes, free_memory())

@@ -134,7 +134,7 @@ def plan_memory(
     budget = resolve_budget(settings.kv_cache_budget, room, reserve, layout)
     length = wanted if budget.blocks is None else layout.longest_sequence(budget.blocks, wanted)
     slab = resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks)
-    # The first slab is committed whatever is free, and the kernel would answer this one by killing the worker.
+    # The system would refuse such a slab, and so every request would fail.
     first_slab = min(slab.blocks, budget.blocks or slab.blocks) * layout.block_bytes
     if slab.origin == "set" and first_slab > free_bytes:
         raise StartupError(

@@ -44,8 +44,6 @@ class Encoder:
             trial = self._vectors([([1, 2, 3], 0), ([1], 0)])
         except Exception as error:
             raise StartupError(f"Cannot run the embedding model in {spec.folder}: {first_line(error)}") from error
-        if backend.name == "cpu":
-            torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
         if not trial.isfinite().all():
             raise StartupError(f"Cannot run the embedding model in {spec.folder}: its vectors are not finite numbers.")
         structlog.get_logger().info(

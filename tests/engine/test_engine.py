@@ -1,6 +1,8 @@
 """Loading, sampling rules and failures, on a small random Llama."""
 
+import mmap
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,6 +47,16 @@ def test_a_16_bit_checkpoint_runs_in_its_own_dtype(tmp_path, dtype, tolerance):
 def test_the_reserve_is_the_workspace_that_attention_allocates(llama):
     engine = make_engine(llama[0])
     assert engine.backend.workspace.nbytes == engine.plan.reserve_bytes
+
+
+def test_a_sequence_that_insists_on_a_slab_takes_up_only_the_pages_that_it_writes(llama):
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    engine = make_engine(llama[0], memory_limit="1m", paged_slab_blocks="9000")
+    before = resident_bytes()
+    assert generate(engine, [(PROMPT, {"max_tokens": 2})])[0].finish == "length"
+    assert resident_bytes() - before < 9000 * engine.plan.layout.block_bytes / 4
 
 
 def test_bias_and_penalties_follow_their_definitions(llama):

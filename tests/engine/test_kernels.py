@@ -115,7 +115,7 @@ class Cache:
     def __init__(self, backend, layer, sequences):
         self.backend, self.layer = backend, layer
         kind = AttentionKind(2 * layer.kv_heads * (layer.head_size * layer.dtype.itemsize + 4))
-        self.storage = SlabStorage(layer.place.offset + kind.layer_bytes, lambda *_: True)
+        self.storage = SlabStorage(layer.place.offset + kind.layer_bytes)
         pool = BlockPool(None, 3, self.storage)
         self.tables = [AttentionTable(pool, 0, kind) for _ in sequences]
         for table, qkv in zip(self.tables, sequences, strict=True):
@@ -247,7 +247,7 @@ def test_logprobs_match_the_reference_with_ties_in_token_order(cpu):
 
 def convolve(backend, layer, sequences, seed):
     """Runs the sequences in random windows that end in rejected drafts. All padding is NaN before each step."""
-    storage, rng = SlabStorage(layer.place.offset + layer.kind.layer_bytes, lambda *_: True), random.Random(seed)
+    storage, rng = SlabStorage(layer.place.offset + layer.kind.layer_bytes), random.Random(seed)
     pool, outputs = BlockPool(None, 2, storage), [[] for _ in sequences]
     tables, done = [RollingTable(pool, 0, layer.kind) for _ in sequences], [0] * len(sequences)
     hashes = [[bytes([i, block]) for block in range(9)] for i in range(len(sequences))]

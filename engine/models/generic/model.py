@@ -32,8 +32,6 @@ class GenericModel:
         pin_long_rope(config, context)
         model = load_pretrained(config, folder, kind)
         pack(model, kind, backend, precision.bits, precision.vocabulary_bits)
-        if backend.name == "cpu":
-            torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
         self._backend = backend
         self._model = SplitModel(model)
         exact = precision.dtype == "float32" and not precision.quantization
