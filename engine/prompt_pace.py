@@ -6,7 +6,6 @@ Chunking changes no result, so this is free to follow the clock.
 # A step with a prompt in it aims at this many times the length of one without. A shared machine can double that.
 _PAUSE = 4
 _LEAST_TOKENS = 8
-_FIRST_TOKENS = 64
 
 
 class PromptPace:
@@ -16,12 +15,14 @@ class PromptPace:
 
     @property
     def allowance(self) -> int:
-        if not (self._usual_seconds and self._row_seconds):
-            return _FIRST_TOKENS
-        return max(_LEAST_TOKENS, int(_PAUSE * self._usual_seconds / self._row_seconds))
+        if not self._usual_seconds:
+            return 1  # such a step shows the usual length
+        return max(_LEAST_TOKENS, int(_PAUSE * self._usual_seconds / self._row_seconds) if self._row_seconds else 0)
 
     def observe(self, seconds: float, rows: int, prompt_tokens: int) -> None:
         if prompt_tokens >= _LEAST_TOKENS:
             self._row_seconds = seconds / rows
-        elif rows and not prompt_tokens:  # quick to fall and slow to rise, so that one slow step allows no long pause
+        if rows == prompt_tokens:  # nobody is decoding, and the next who do will have a pace of their own
+            self._usual_seconds = 0.0
+        elif prompt_tokens <= 1:  # quick to fall and slow to rise, so that one slow step allows no long pause
             self._usual_seconds = min(seconds, 0.8 * (self._usual_seconds or seconds) + 0.2 * seconds)
