@@ -29,6 +29,8 @@ class ControlTokens:
         }
         self._any = _starts_of(self._spellings.values())
         self._special = _starts_of(text for token, text in self._spellings.items() if token in tokenizer.special_ids)
+        self._beginnings = {text[:size] for text in self._spellings.values() for size in range(2, len(text))}
+        self._longest = max(map(len, self._beginnings), default=0)
 
         original = tokenizer.backend
         self._twin = tokenizers.Tokenizer(original.model)  # shares the vocabulary
@@ -55,7 +57,10 @@ class ControlTokens:
     def escape(self, text: str, from_model: bool = False) -> str:
         """The model's earlier replies keep the tags that it can write as text: templates look for `</think>` there."""
         starts = self._special if from_model else self._any
-        return starts.sub(rf"\g<0>{_MARK}", text.replace(_MARK, _MARK + _LITERAL))
+        escaped = starts.sub(rf"\g<0>{_MARK}", text.replace(_MARK, _MARK + _LITERAL))
+        # What the template writes next could complete a spelling, as in <parameter={{ name }}>.
+        unfinished = any(text[-size:] in self._beginnings for size in range(2, min(len(text), self._longest) + 1))
+        return escaped + _MARK * unfinished
 
     def escape_within(self, value: Any) -> Any:
         """Escapes every string in a JSON value, keys too."""

@@ -111,3 +111,12 @@ def test_the_built_in_convention_does_not_invite_a_call_that_is_forbidden():
     assert "Gives the weather." not in model.prompt(**body)
     assert model.allows("<tool> a", **body)
     assert not model.allows("<tool_call > a", **body)
+
+
+def test_a_name_that_the_templates_next_character_would_make_a_control_token_stays_text():
+    model = front("qwen-xml")
+    hostile, plain = (
+        model.prepare(messages=loop(json.dumps({key: 1})), tools=tools()).jobs[0].tokens for key in ("<|end|", "x")
+    )
+    assert hostile.count(model.tokenizer.eos_id) == plain.count(model.tokenizer.eos_id)
+    assert "<parameter=<|end|>" in model.tokenizer.backend.decode(hostile, False)
