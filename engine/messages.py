@@ -109,6 +109,7 @@ class Failure(msgspec.Struct):
 
     request: int
     message: str
+    callers_fault: bool = False  # sending the request again would fail again
 
 
 class Stats(msgspec.Struct):

@@ -36,7 +36,7 @@ class _Entrant(NamedTuple):
         try:
             mask = constraint.mask(self.sequence.generated + depth) if constraint else None
         except GrammarError as error:
-            self.result.error = str(error)
+            self.result.error, self.result.callers_fault = str(error), True
             return None
         return Turn(self.row + depth, self.sequence, self.drawn.tokens, mask)
 
@@ -50,7 +50,7 @@ class _Entrant(NamedTuple):
             try:
                 constraint.advance(token)
             except GrammarError as error:
-                self.result.error = str(error)
+                self.result.error, self.result.callers_fault = str(error), True
             if constraint.complete or self.result.error:
                 return False
         return self.drafts[depth : depth + 1] == [token] and token not in self.sequence.sampling.stop_token_ids

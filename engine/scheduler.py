@@ -70,15 +70,16 @@ class Scheduler:
 
     def commit(self, schedule: Schedule, results: list[Result]) -> tuple[list[Output], list[Failure]]:
         outputs: list[Output] = []
-        errors: dict[int, str] = {}
+        errors: dict[int, Failure] = {}
         for window, result in zip(schedule.windows, results, strict=True):
             if result.error is None:
                 outputs += self._commit_window(window, result)
             else:
-                errors[window.sequence.request] = result.error
+                request = window.sequence.request
+                errors[request] = Failure(request, result.error, result.callers_fault)
         for request in errors:
             self.abort(request)
-        return outputs, schedule.failures + [Failure(request, message) for request, message in errors.items()]
+        return outputs, schedule.failures + list(errors.values())
 
     def _advance_running(self, schedule: Schedule) -> int:
         """Gives each running sequence a window, oldest first, and returns what is left of the token budget."""

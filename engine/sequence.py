@@ -113,3 +113,4 @@ class Result:
     drawn: dict[Sequence, Drawn] = field(default_factory=dict)  # for the sequence and its followers
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     error: str | None = None
+    callers_fault: bool = False

@@ -125,7 +125,7 @@ class WorkerLink(asyncio.Protocol):
                         listener.fail(ApiError(500, "The server could not turn the model's output into text."))
             for failure in step.failures:
                 if listener := self._listeners.get(failure.request):
-                    listener.fail(ApiError(500, failure.message))
+                    listener.fail(ApiError(400 if failure.callers_fault else 500, failure.message))
                 _settle(self._embeddings.get(failure.request), ApiError(500, failure.message))
             for embedded in step.embedded:
                 _settle(self._embeddings.get(embedded.request), embedded.vectors)

@@ -59,7 +59,8 @@ class GrammarCompiler:
             pending = self._pending.pop(request)
             if error := pending.constraints.exception():
                 known = isinstance(error, GrammarError)
-                failures.append(Failure(request, str(error) if known else f"Compiling the grammar failed: {error!r}"))
+                message = str(error) if known else f"Compiling the grammar failed: {error!r}"
+                failures.append(Failure(request, message, callers_fault=known))
                 continue
             scheduler.submit(pending.submit, pending.constraints.result())
             for choice in pending.aborted:

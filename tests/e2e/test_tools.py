@@ -102,3 +102,11 @@ def test_two_streamed_calls_after_reasoning_have_the_shape_that_sdks_need():
     assert ["".join(part["function"]["arguments"] for part in each) for each in calls] == ['{"city": "Oslo"}', "{}"]
     assert [(each[0]["type"], each[0]["function"]["name"]) for each in calls] == [("function", "weather")] * 2
     assert len({each[0]["id"] for each in calls}) == sum("id" in part for part in parts) == 2
+
+
+def test_a_grammar_that_the_callers_own_stop_token_corners_is_a_400(server):
+    [comma] = server.http.post("/tokenize", json={"prompt": ","}).json()["tokens"]
+    body = {"prompt": "a", "structured_outputs": {"regex": ","}, "stop_token_ids": [comma]}
+    reply = server.http.post("/v1/completions", json=body)
+    assert reply.status_code == 400
+    assert "allows no next token" in reply.json()["error"]["message"]
