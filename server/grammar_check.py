@@ -22,6 +22,12 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     return Vocabulary(tokenizer.backend.to_str(), tokenizer.eos_id)
 
 
+def check_length(grammar: str, param: str | None) -> None:
+    if len(grammar) > _MAX_CHARACTERS:
+        message = f"The grammar or schema has {len(grammar)} characters, and may have at most {_MAX_CHARACTERS}."
+        raise ApiError(400, message, param)
+
+
 class GrammarChecker:
     """Safe to use from several threads. Its trial process starts with the first grammar, and again after it ends."""
 
@@ -34,9 +40,7 @@ class GrammarChecker:
 
     def check(self, grammar: str, param: str | None = None) -> None:
         """Blocks while it compiles, so call it from a thread. `param` is the field to blame."""
-        if len(grammar) > _MAX_CHARACTERS:
-            message = f"The grammar or schema has {len(grammar)} characters, and may have at most {_MAX_CHARACTERS}."
-            raise ApiError(400, message, param)
+        check_length(grammar, param)
         key = hashlib.sha256(grammar.encode()).digest()
         if (fault := self._faults.get(key)) is None:  # a known grammar never waits behind a slow one
             with self._lock:

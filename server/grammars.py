@@ -3,6 +3,7 @@
 import json
 
 from server.errors import ApiError
+from server.grammar_check import check_length
 from server.grammar_rules import Rules, literal, one_of
 from server.parsing.thinking import Thinking
 from server.request import OutputFormat, Tool, ToolChoice
@@ -46,7 +47,7 @@ def reply_grammar(
 
 def _formatted(rules: Rules, output: OutputFormat) -> str:
     from llguidance import LLMatcher
-    from llguidance.gbnf_to_lark import any_to_lark
+    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
     if output.kind == "json":
         return rules.json(output.value)
@@ -54,7 +55,10 @@ def _formatted(rules: Rules, output: OutputFormat) -> str:
         return rules.lark(f"start: {one_of([literal(text) for text in output.value])}")
     if output.kind == "regex":
         return rules.lark(json.loads(LLMatcher.grammar_from_regex(output.value))["grammars"][0]["lark_grammar"])
+    check_length(output.value, output.param)
+    # llguidance's test is quadratic in blank lines, and would hold the interpreter all that time.
+    is_lark = is_lark_syntax("\n".join(line for line in output.value.split("\n") if line.strip()))
     try:
-        return rules.lark(any_to_lark(output.value))
+        return rules.lark(output.value if is_lark else gbnf_to_lark(output.value))
     except Exception as error:  # the converter raises plain Exception
         raise ApiError(400, f"{output.param!r} is not a Lark or GBNF grammar: {error}"[:500], output.param) from None

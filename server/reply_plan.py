@@ -8,7 +8,7 @@ from server.errors import ApiError
 from server.grammar_check import GrammarChecker
 from server.grammars import reply_grammar
 from server.parsing.parser import Syntax, TagSyntax
-from server.request import Conversation, OutputFormat
+from server.request import Conversation, OutputFormat, Tool, ToolChoice
 from server.tokenizer import Tokenizer
 from server.tools.detection import BUILT_IN
 from server.tools.history import describe
@@ -20,7 +20,7 @@ class ReplyPlan:
     def __init__(self, template: ChatTemplate, conversation: Conversation, output: OutputFormat | None) -> None:
         _check_tools(conversation)
         tools, choice = conversation.tools, conversation.tool_choice
-        restricts_calls = choice.mode != "auto" or not choice.parallel or any(tool.strict for tool in tools)
+        restricts_calls = choice != ToolChoice() or any(tool.strict for tool in tools)
         constrained = bool(output or (tools and restricts_calls))
         support = template.tool_support(constrained)
         if support is BUILT_IN and choice.mode == "required":
@@ -31,6 +31,10 @@ class ReplyPlan:
         self._constrained = constrained or bool(tools and support is BUILT_IN)
         self._format = support.format if tools else None
         self._thinking = template.thinking and template.thinking.after(self.rendered, conversation)
+        begun = conversation.continue_final_message and conversation.messages[-1].content.strip()
+        if output and begun and not self._thinking:
+            message = f"{output.param!r} holds a reply from its first character, so it cannot go on with a begun one."
+            raise ApiError(400, message, output.param)
         self._response_template = template.response_template
         self._conversation = conversation
         self._output = output
@@ -57,13 +61,20 @@ class ReplyPlan:
                 raise
             if output:
                 checker.check(reply_grammar(tokenizer, output), output.param)
-            # Only a strict tool is promised its schema, so the others must not fail a request over theirs.
-            tools = tuple(
-                t if t.strict or not t.parameters else replace(t, parameters={"type": "object"}) for t in tools
-            )
+            tools = tuple(self._enforceable(tool, tokenizer, checker) for tool in tools)
             grammar = reply_grammar(tokenizer, output, self._thinking, self._format, tools, choice)
             checker.check(grammar, "tools")
         return grammar
+
+    def _enforceable(self, tool: Tool, tokenizer: Tokenizer, checker: GrammarChecker) -> Tool:
+        """Only a strict tool is promised its schema, so the others must not fail a request over theirs."""
+        if tool.strict or not tool.parameters:
+            return tool
+        try:
+            checker.check(reply_grammar(tokenizer, None, None, self._format, (tool,), ToolChoice("required")))
+        except ApiError:
+            return replace(tool, parameters={"type": "object"})
+        return tool
 
 
 def _check_tools(conversation: Conversation) -> None:

@@ -19,6 +19,7 @@ class ToolChoice:
     mode: Literal["auto", "required", "none"] = "auto"
     name: str | None = None  # with "required": exactly one call, of this tool
     parallel: bool = True  # whether a reply may hold several calls
+    narrowed: bool = False  # the caller has ruled out some of its tools, which the history may still show
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from config.settings import Settings
@@ -21,6 +22,7 @@ from server.tokenizer import Tokenizer
 from server.worker_link import WorkerLink
 
 _COLDEST = 1e-5  # dividing logits by less could overflow, and the result is greedy anyway
+_GRAMMAR_THREADS = 16
 
 
 class Service:
@@ -43,6 +45,8 @@ class Service:
         self.template = template
         self._defaults = defaults
         self._checker = GrammarChecker(tokenizer)
+        # Waiting for a slow grammar must not use up the threads that prepare plain requests.
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._infill = find_infill(tokenizer)
         self._preparing = 0
 
@@ -61,9 +65,11 @@ class Service:
         if self._preparing + self.link.waiting >= (most := self.settings.max_waiting_requests):
             message = f"The queue is at its limit of {most} (max-waiting-requests). Try again shortly."
             raise ApiError(429, message, code="queue_full")
+        has_tools = any(isinstance(prompt, Conversation) and prompt.tools for prompt in request.prompts)
+        threads = self._grammar_threads if request.output_format or has_tools else None
         self._preparing += 1
         try:
-            jobs = await asyncio.to_thread(self._make_jobs, request)
+            jobs = await asyncio.get_running_loop().run_in_executor(threads, self._make_jobs, request)
         finally:
             self._preparing -= 1
         return Generation(request, jobs, self.tokenizer, self.link)

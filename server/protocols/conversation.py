@@ -114,5 +114,6 @@ class ConversationFields(Fields):
             return functions, ToolChoice("required", given.function.name)
         if given.type == "allowed_tools" and (allowed := given.allowed_tools):
             names = {tool.function.name for tool in allowed.tools}
-            return [each for each in functions if each.name in names], ToolChoice(allowed.mode, parallel=parallel)
+            choice = ToolChoice(allowed.mode, parallel=parallel, narrowed=True)
+            return [each for each in functions if each.name in names], choice
         raise ApiError(400, f"'tool_choice.{given.type}' is required.", f"tool_choice.{given.type}")

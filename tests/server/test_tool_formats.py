@@ -1,6 +1,8 @@
+import asyncio
 import json
 import random
 import sys
+import threading
 
 import jsonschema
 import numpy as np
@@ -8,7 +10,8 @@ import pytest
 
 from server.errors import ApiError
 from server.parsing.parts import Parts
-from tests.server.fronts import TAGS, TEMPLATES, WEATHER, front, tools
+from server.protocols.chat import ChatBody
+from tests.server.fronts import ASK, TAGS, TEMPLATES, WEATHER, front, tools
 
 CITY = 'O"slo, {é}] <b> \\ 🦜'
 GIVEN = json.dumps({"city": CITY, "days": 2, "place": [True, None]}, ensure_ascii=False)
@@ -180,6 +183,8 @@ def test_tool_choice_and_single_calls_are_enforced_by_grammar(family, tags):
     assert allowed(structured_outputs={"json": schema}) == {"json", "one", "two"}
     only_weather = {"mode": "required", "tools": [{"type": "function", "function": {"name": "weather"}}]}
     assert allowed(tool_choice={"type": "allowed_tools", "allowed_tools": only_weather}) == set()
+    may_call = {"type": "allowed_tools", "allowed_tools": only_weather | {"mode": "auto"}}
+    assert allowed(tool_choice=may_call) == text
 
 
 def test_text_around_calls_is_kept_and_what_names_no_tool_stays_text():
@@ -218,6 +223,41 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(fami
     assert (refusal.value.status, refusal.value.param) == (400, "tools")
 
 
+def test_one_tools_broken_schema_leaves_the_others_enforced():
+    broken = {"function": {"name": "odd", "parameters": {"properties": {"a": {"type": "text"}}}}}
+    sound = {"function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}, "required": ["a"]}}}
+
+    def allows(name, arguments):
+        call = f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+        return front("hermes").allows(call, tools=[broken, sound], tool_choice="required")
+
+    assert [allows("odd", "{}"), allows("add", '{"a": 1}'), allows("add", "{}")] == [True, True, False]
+
+
+def test_a_grammar_of_very_many_blank_lines_is_read():
+    assert front("hermes").allows("a", structured_outputs={"grammar": "\n" * 200_000 + 'root ::= "a"'})
+
+
+def test_requests_that_wait_for_a_slow_grammar_hold_up_no_plain_one(monkeypatch):
+    service, gate = front("hermes")._service, threading.Event()
+    monkeypatch.setattr(service._checker, "check", lambda *_: gate.wait(60))
+
+    async def run():
+        plain, formatted = (
+            ChatBody.model_validate({"messages": ASK} | body).to_request()
+            for body in ({}, {"response_format": {"type": "json_object"}})
+        )
+        slow = [asyncio.create_task(service.prepare(formatted)) for _ in range(40)]
+        await asyncio.sleep(0)
+        await service.prepare(plain)
+        finished = sum(task.done() for task in slow)
+        gate.set()
+        await asyncio.gather(*slow)
+        return finished
+
+    assert asyncio.run(run()) == 0
+
+
 def test_a_rule_over_the_whole_object_is_enforced_or_refused_where_arguments_are_written_singly():
     body = {"tools": tools(True, {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]})}
     call = '<|tool_call_start|>[weather(**{"b": 1})]<|tool_call_end|>'
@@ -239,6 +279,14 @@ def test_a_rule_over_the_whole_object_is_enforced_or_refused_where_arguments_are
         ({"tools": tools(), "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         ({"tools": tools(), "tool_choice": {"type": "function"}}, "tool_choice.function"),
         ({"tools": tools(), "structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+        (
+            {
+                "messages": [*ASK, {"role": "assistant", "content": '{"name":'}],
+                "continue_final_message": True,
+                "structured_outputs": {"regex": "a"},
+            },
+            "structured_outputs.regex",
+        ),
         ({"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs"),
     ],
 )
