@@ -80,7 +80,7 @@ def to_messages(items: list[InputItem]) -> list[Message]:
             text = "\n".join(part.content for part in parts if part.content)
             reasoning = "\n".join(part.reasoning for part in parts if part.reasoning)
             calls = tuple(call for part in parts for call in part.tool_calls)
-            parts = [Message(role, text, reasoning=reasoning, tool_calls=calls)] if text or calls else []
+            parts = [Message(role, text, reasoning=reasoning, tool_calls=calls)]
         messages += parts
     return messages
 
@@ -230,7 +230,7 @@ class ResponsesBody(GenerationBody):
             case "allowed_tools":
                 allowed = {each.name for each in chosen.tools}
                 functions = [entry for entry in functions if entry[2].name in allowed]
-                choice = replace(choice, mode=chosen.mode)
+                choice = replace(choice, mode=chosen.mode, narrowed=True)
             case other:
                 raise unsupported("tool_choice", f"A 'tool_choice' of {other!r}")
         return tuple(Tool(name, each.description, each.parameters, each.strict) for name, _, each in functions), choice

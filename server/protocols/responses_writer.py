@@ -121,7 +121,8 @@ class ResponseWriter(BlockWriter):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         if response["store"]:
-            history = self._history + to_messages([InputItem.model_validate(item) for item in output])
+            turn = to_messages([InputItem.model_validate(item) for item in output])
+            history = self._history + (turn or [Message("assistant", "")])  # some templates insist that turns alternate
             response["store"] = self._store.put(self._id, Stored(encode_json(response), encode_json(history)))
         return response
 

@@ -20,6 +20,8 @@ async def list_models(request: Request) -> Response:
 @router.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
     """One of the listed models."""
+    if not name:  # the list, with a slash at its end
+        return await list_models(request)
     cards = _model_cards(request)
     if not (named := [card for card in cards if card["id"] == name]):
         service_of(request).check_model(name)

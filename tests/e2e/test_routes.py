@@ -11,6 +11,7 @@ def test_the_model_is_listed_with_its_context_and_another_is_a_404(server):
     [model] = server.openai.models.list().data
     assert (model.id, model.max_model_len) == (server.model, 8192)
     assert server.openai.models.retrieve(server.model) == model
+    assert server.http.get("/v1/models/").json() == server.http.get("/v1/models").json()
     with pytest.raises(openai.NotFoundError, match=server.model):
         server.openai.chat.completions.create(model="another", messages=[{"role": "user", "content": "hi"}])
 

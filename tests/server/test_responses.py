@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from server.errors import ApiError
+from server.protocols.responses import InputItem, to_messages
 from server.response_store import ENTRY_BYTES, ResponseStore, Stored
 from tests.e2e.documented import streamed, whole
 from tests.server.scripted import ScriptedServer, call
@@ -189,3 +190,10 @@ def test_a_store_of_no_bytes_keeps_nothing_and_says_so():
     assert not store.put("a", Stored(b"", b""))
     with pytest.raises(ApiError, match="stores no responses"):
         store.get("a")
+
+
+def test_a_turn_that_ended_while_thinking_still_parts_the_users_turns():
+    user = {"role": "user", "content": "Hi"}
+    thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]}
+    messages = to_messages([InputItem.model_validate(item) for item in (user, thought, user)])
+    assert [message.role for message in messages] == ["user", "assistant", "user"]
