@@ -130,10 +130,20 @@ double int8_peak() {
   });
 }
 
+// Zero where the kernels do not use it.
+double int16_peak() {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  return peak(2, [](Bits sum, Bits a, Bits b) { return _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)); });
+#else
+  return 0;
+#endif
+}
+
 int main(int, char** arguments) {
   threads = std::atoi(arguments[1]);
   const double read = bandwidth();
   const double float32 = peak(4, [](Bits sum, Bits a, Bits b) { return Floats(sum) + Floats(a) * Floats(b); });
-  std::printf("{\"read_gb_s\": %.1f, \"float32_gflops\": %.1f, \"bfloat16_gflops\": %.1f, \"int8_gops\": %.1f}\n",
-              read / 1e9, float32 / 1e9, bfloat16_peak() / 1e9, int8_peak() / 1e9);
+  std::printf("{\"read_gb_s\": %.1f, \"float32_gflops\": %.1f, \"bfloat16_gflops\": %.1f, \"int8_gops\": %.1f, "
+              "\"int16_gops\": %.1f}\n",
+              read / 1e9, float32 / 1e9, bfloat16_peak() / 1e9, int8_peak() / 1e9, int16_peak() / 1e9);
 }

@@ -29,11 +29,13 @@ class Machine:
     float32_gflops: float
     bfloat16_gflops: float  # 0 without the instruction
     int8_gops: float
+    int16_gops: float = 0.0  # 0 except on AVX2
 
     def __str__(self) -> str:
         bfloat16 = f", {self.bfloat16_gflops:.0f} in bfloat16" if self.bfloat16_gflops else ""
         arithmetic = f"{self.float32_gflops:.0f} GFLOP/s in float32{bfloat16}, {self.int8_gops:.0f} GOP/s in int8"
-        return f"{self.read_gb_s:.1f} GB/s, {arithmetic}"
+        int16 = f", {self.int16_gops:.0f} in int16" if self.int16_gops else ""
+        return f"{self.read_gb_s:.1f} GB/s, {arithmetic}{int16}"
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def limit(machine: Machine, shape: Shape, precision: str, workload: Workload) ->
         outputs += output
         pairs += computed * (workload.shared_prefix + (computed + 1) / 2)  # of a query and a key
     float_rate = 1e9 * max(machine.float32_gflops, machine.bfloat16_gflops)
-    matrix_rate = float_rate if precision == "16-bit" else 1e9 * machine.int8_gops
+    matrix_rate = max(float_rate, 1e9 * machine.int16_gops) if precision == "16-bit" else 1e9 * machine.int8_gops
     arithmetic = 2 * (positions * shape.layer_weights + outputs * shape.head_weights) / matrix_rate
     arithmetic += 4 * pairs * shape.attention_width / float_rate
     layer_bits, head_bits = BITS[precision]

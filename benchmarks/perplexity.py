@@ -1,4 +1,4 @@
-"""Perplexity at each precision, and its ratio to that of the unquantized model.
+"""Perplexity at each precision, and its ratio to that in bfloat16.
 
 python -m benchmarks.perplexity [MODEL] [any flag of octavo serve]
 
@@ -18,6 +18,7 @@ from server.hub import fetch_model
 from server.tokenizer import load_tokenizer
 
 PRECISIONS: dict[str, dict[str, str]] = {
+    "dtype auto": {},
     "int8 weights": {"quantization": "int8"},
     "int4 weights": {"quantization": "int4"},
     "int8 cache": {"kv_cache_dtype": "int8"},
@@ -35,8 +36,8 @@ def main() -> None:
     settings = read_settings(__doc__)
     text = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
     tokens = load_tokenizer(fetch_model(settings.model, weights=True)).encode(text, add_special_tokens=True)
-    plain = perplexity(open_engine(settings), tokens)
-    print(f"{'unquantized':14} {plain:.3f} on {len(tokens)} tokens", flush=True)
+    plain = perplexity(open_engine(settings, dtype="bfloat16"), tokens)
+    print(f"{'bfloat16':14} {plain:.3f} on {len(tokens)} tokens", flush=True)
     for name, changes in PRECISIONS.items():
         value = perplexity(open_engine(settings, **changes), tokens)
         print(f"{name:14} {value:.3f}, {value / plain:.3f} times", flush=True)

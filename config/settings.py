@@ -56,7 +56,9 @@ class Settings(BaseSettings):
         "auto", "Where the model runs."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _setting(
-        "auto", "The type of the weights and the cache; `auto` follows the checkpoint."
+        "auto",
+        "The type of the weights and the cache. `auto` follows the checkpoint, but on AVX2 multiplies bfloat16 "
+        "matrices as 16-bit integers, which is faster.",
     )
     quantization: Literal["int8", "int4"] | None = _setting(
         None, "Quantizes the weights as they load. Unset: they keep `dtype`.", "int8 or int4"

@@ -37,7 +37,7 @@ class Engine:
         threads, draft = settings.threads or default_threads(), start.draft.spec if start.draft else None
         torch.set_num_threads(threads)
         self.plan = plan = plan_memory(settings, start.spec, threads, free_memory(), draft, start.encoder)
-        self.backend = choose_backend(settings, threads, plan.reserve_bytes)
+        self.backend = choose_backend(settings, plan.precision, threads, plan.reserve_bytes)
         self.storage = SlabStorage(plan.layout.block_bytes, self._may_grow if plan.blocks is None else None)
         self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
         model = self._load(settings, start.spec, start.folder, first_layer=0)

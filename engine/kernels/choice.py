@@ -6,11 +6,13 @@ from config.errors import StartupError
 from config.settings import Settings
 from engine.kernels.interface import Backend
 from engine.kernels.reference import ReferenceBackend
+from engine.models.precision import Precision
 
 _REINSTALL = "Install a C++ compiler (g++ or clang++) and then install Octavo again."
+_WORDS = " Matrices are multiplied as 16-bit integers; --dtype bfloat16 keeps the checkpoint's own bits, more slowly."
 
 
-def choose_backend(settings: Settings, threads: int, reserve_bytes: int) -> Backend:
+def choose_backend(settings: Settings, precision: Precision, threads: int, reserve_bytes: int) -> Backend:
     if settings.kernels == "reference":
         return _reference(settings, threads, "The kernels setting asks for it.")
     try:
@@ -31,8 +33,9 @@ def choose_backend(settings: Settings, threads: int, reserve_bytes: int) -> Back
         _slower(chosen, f"Using {chosen} kernels, as the kernels setting asks, where {runnable[0]} would be faster.")
     if settings.attention == "gather":
         _slower("gather", "Attention copies keys and values out of the cache, as the attention setting asks.")
-    _announce(CpuBackend.name, chosen, threads)
-    return CpuBackend(chosen, threads, reserve_bytes, fused=settings.attention == "fused")
+    words = (chosen, settings.dtype, precision.dtype, precision.bits) == ("avx2", "auto", "bfloat16", None)
+    _announce(CpuBackend.name, chosen, threads, _WORDS * words)
+    return CpuBackend(chosen, threads, reserve_bytes, fused=settings.attention == "fused", words=words)
 
 
 def _reference(settings: Settings, threads: int, reason: str) -> Backend:
@@ -47,11 +50,11 @@ def _slower(path: str, message: str) -> None:
     structlog.get_logger().warning("slower_path", message=message, path=path)
 
 
-def _announce(backend: str, instruction_set: str | None, threads: int) -> None:
+def _announce(backend: str, instruction_set: str | None, threads: int, remark: str = "") -> None:
     kernels = f" with {instruction_set} kernels" if instruction_set else ""
     structlog.get_logger().info(
         "backend_ready",
-        message=f"Using the {backend} back end{kernels} on {threads} thread{'s' * (threads > 1)}.",
+        message=f"Using the {backend} back end{kernels} on {threads} thread{'s' * (threads > 1)}.{remark}",
         backend=backend,
         instruction_set=instruction_set,
         threads=threads,

@@ -14,12 +14,15 @@ from engine.messages import Logprob
 class CpuBackend:
     name = "cpu"
 
-    def __init__(self, instruction_set: str, threads: int, reserve_bytes: int, fused: bool = True) -> None:
+    def __init__(
+        self, instruction_set: str, threads: int, reserve_bytes: int, fused: bool = True, words: bool = False
+    ) -> None:
+        """With `words`, which only AVX2 has, bfloat16 matrices are held and multiplied as 16-bit integers."""
         self.device = CpuDevice(instruction_set, threads)
         self.launches = self.device.launches
         self.workspace = torch.zeros(reserve_bytes // 4)
         self.arena = WeightArena()
-        self._fused = fused
+        self._fused, self._words = fused, words
         self._layers: dict[AttentionLayer, tuple[_native.Attention, int, int]] = {}
 
     def linear(
@@ -29,6 +32,8 @@ class CpuBackend:
         gate: Activation | None = None,
         bits: int | None = None,
     ) -> CpuLinear:
+        if bits is None and self._words and weight.dtype == torch.bfloat16:
+            bits = 16
         return CpuLinear(self.device, self.arena, weight, bias, gate, bits)
 
     def replayed(self, layers: Layers) -> Layers:

@@ -84,6 +84,45 @@ def test_integer_sums_do_not_saturate_at_the_extremes(cpu, bits):
     torch.testing.assert_close(cpu.linear(weight, bits=bits)(x), expected, equal_nan=True)
 
 
+@pytest.fixture
+def words():
+    if "avx2" not in _native.instruction_sets():
+        pytest.skip("only AVX2 multiplies 16-bit integers")
+    torch.manual_seed(0)
+    return CpuBackend("avx2", 2, 1 << 16, words=True)
+
+
+@pytest.mark.parametrize("outliers", [1, 3000])
+@pytest.mark.parametrize(("inputs", "outputs"), [(33, 17), (512, 64), (1131, 203), (8192, 40)])
+def test_16_bit_integers_lose_less_than_bfloat16_activations_and_ignore_the_other_rows(
+    words, inputs, outputs, outliers
+):
+    def error(actual, expected):
+        return (actual - expected).norm() / expected.norm()
+
+    weight, x = torch.randn(2 * outputs, inputs) / inputs**0.5, torch.randn(61, inputs)
+    x[:, 9], weight[:, 9] = x[:, 9] * outliers, weight[:, 9] / outliers  # a huge input that counts for little
+    x[:, 20] *= outliers**0.5  # and one that counts for much
+    weight[3], weight[:, 5], x[7] = 0, 0, 0
+    weight, bias, norm = weight.bfloat16(), torch.randn(2 * outputs), Norm(torch.rand(inputs) + 0.5, 1e-5)
+    plain, gated = words.linear(weight), words.linear(weight, bias, "silu")
+    exact = x.double() @ weight.double().T
+    assert 0 < error(plain(x), exact) < error(x.bfloat16().double() @ weight.double().T, exact) / 5
+    assert error(plain.embed(torch.arange(len(weight)).int()), weight.float()) < 2e-4
+    whole = gated(x, norm)
+    assert error(whole, reference.linear(weight, bias, "silu")(x, norm)) < 3e-4
+    for rows in [*range(15), 25, 37]:
+        assert torch.equal(gated(x[3 : 3 + rows], norm), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize("terms", [1, 2, 3, 512, 2000])
+def test_sums_of_16_bit_integers_do_not_overflow_when_a_row_points_along_a_column(words, terms):
+    weight, x = torch.zeros(2, 2000), torch.zeros(3, 2000)
+    weight[:, :terms], x[:, :terms] = torch.tensor([[1.0], [-1.0]]), torch.tensor([[2.0], [-2.0], [torch.inf]])
+    expected = terms * torch.tensor([[2, -2], [-2, 2], [torch.nan] * 2])
+    torch.testing.assert_close(words.linear(weight.bfloat16())(x), expected, rtol=5e-4, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("bits", [None, 8, 4])
 def test_a_batch_of_several_bands_gives_each_row_its_own_result(cpu, bits):
     layer, x = cpu.linear(torch.randn(70, 3000).bfloat16(), bits=bits), torch.randn(211, 3000)

@@ -1,8 +1,10 @@
 """SmolLM2 through the whole engine: against transformers, and against itself under every kind of load."""
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
+from engine.kernels import _native
 from server.hub import fetch_model
 from tests.engine.harness import engine_with_blocks, generate, load_oracle, make_engine, one_by_one, worst_error
 
@@ -57,6 +59,24 @@ def test_float32_logprobs_are_within_0_002_of_transformers(folder, story, settin
     for prompt, reply in zip(prompts, replies, strict=True):
         assert len(reply.prompt_logprobs) == len(prompt) - 1
         assert worst_error(oracle, prompt, reply) < 0.002
+
+
+@pytest.mark.skipif("avx2" not in _native.instruction_sets(), reason="only AVX2 multiplies 16-bit integers")
+def test_16_bit_integers_are_closer_to_float32_than_transformers_is_in_bfloat16(folder, story):
+    def theirs(model):
+        with torch.no_grad():
+            rows = model(torch.tensor([prompt])).logits[0, :-1].float().log_softmax(-1)
+        return rows[range(len(rows)), prompt[1:]]
+
+    def ours(dtype):
+        engine = make_engine(folder, kernels="avx2", dtype=dtype)
+        [reply] = generate(engine, [(prompt, {"max_tokens": 1, "prompt_logprobs": 0})])
+        return torch.tensor([logprob.value for logprob in reply.prompt_logprobs])
+
+    prompt, oracle = story[:48], load_oracle(folder)
+    exact, rounded, integers = theirs(oracle), theirs(oracle.bfloat16()), ours("auto")
+    assert (integers - exact).norm() < (rounded - exact).norm() / 2
+    assert not torch.equal(integers, ours("bfloat16"))
 
 
 def test_a_batch_and_then_a_warm_cache_give_the_same_bits(folder, requests, alone):

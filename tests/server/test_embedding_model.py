@@ -18,6 +18,7 @@ from config.settings import Settings
 from engine.embedding.encoder import Encoder
 from engine.embedding.spec import POOLINGS
 from engine.kernels.choice import choose_backend
+from engine.models.precision import Precision
 from server.embedder import Embedder, EmbeddingRequest
 from server.embedding_model import fetch_embedding_model
 from server.plan_command import run_plan
@@ -55,7 +56,7 @@ def change(path, **options):
 def load(folder):
     settings = Settings(embedding_model=str(folder))
     model = fetch_embedding_model(settings, weights=True)
-    return model, Encoder(model.spec, choose_backend(settings, 2, 0))
+    return model, Encoder(model.spec, choose_backend(settings, Precision("float32"), 2, 0))
 
 
 def assert_same_vectors(folder, prompt_name=None):

@@ -25,7 +25,7 @@ struct Matrix {
   DType dtype;
   Gate gate;
   int inputs, outputs;
-  int bits;  // 8 or 4 to quantize it, or 0
+  int bits;  // 8 or 4 to quantize it, 16 for AVX2's integers, or 0
 };
 
 struct Span {

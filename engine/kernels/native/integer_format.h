@@ -11,9 +11,9 @@
 
 #include <initializer_list>
 
+#include "balance.h"
 #include "integer_dot.h"
 #include "norm.h"
-#include "panels.h"
 
 namespace {
 
@@ -120,10 +120,7 @@ template <int Bits> struct IntegerFormat {
     for (int begin = 0; begin < padded(m); begin += kSegment, segment += rows) {
       const int size = least(kSegment, padded(m) - begin);
       alignas(64) float values[kSegment];
-      for (int i = begin; i < begin + size; i += kLanes) {
-        vf value = load(x + i, m.inputs - i) * scale * load(static_cast<const float*>(m.data) + i);
-        store(values + i - begin, norm.weight ? value * load(norm.weight + i, m.inputs - i) : value);
-      }
+      balance_activations(m, x, scale, norm, begin, size, values);
       mix(values, size);
       segment->scale = magnitude(values, size) / kActivationPeak;
       const float inverse = reciprocal(segment->scale);
@@ -182,32 +179,11 @@ template <int Bits> struct IntegerFormat {
     }
   }
 
-  // Makes each column's root mean square the same. Summed in a fixed order, so that threads change nothing.
-  static void put_header(const Matrix& m, const void* source, Team& team) {
-    constexpr int kWidth = 256;
-    float* const balance = static_cast<float*>(m.data);
-    const int rows = m.outputs * (m.gate ? 2 : 1);
-    parallel_for(ceil_div(m.inputs, kWidth), team, [&](int task, int) {
-      const int begin = task * kWidth, size = least(kWidth, m.inputs - begin);
-      alignas(64) float values[kWidth] = {}, squares[kWidth] = {};
-      for (size_t row = 0; row < size_t(rows); row++) {
-        widen_row(m.dtype, source, row * m.inputs + begin, size, values);
-        for (int i = 0; i < size; i += kLanes) {
-          store(squares + i, fma(load(values + i), load(values + i), load(squares + i)));
-        }
-      }
-      for (int i = 0; i < size; i++) balance[begin + i] = sqrtf(squares[i] / rows);
-    });
-  }
+  static void put_header(const Matrix& m, const void* source, Team& team) { put_balance(m, source, team); }
 
   static void put_column(const Matrix& m, char* panel, int column, const void* source, size_t row, float* values) {
     const int size = padded(m);
-    const float* const balance = static_cast<const float*>(m.data);
-    widen_row(m.dtype, source, row * m.inputs, m.inputs, values);
-    for (int i = 0; i < size; i += kLanes) {
-      const vf by = load(balance + i);
-      store(values + i, by > 0 ? load(values + i, m.inputs - i) / by * (1.f / kMix) : vf{});
-    }
+    balance_weights(m, source, row, 1.f / kMix, values, size);
     mix(values, size);
     const float scale = reinterpret_cast<float*>(panel)[column] = magnitude(values, size) / 127;
     const float inverse = reciprocal(scale);

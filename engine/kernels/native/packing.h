@@ -3,10 +3,16 @@
 
 #include "float_format.h"
 #include "integer_format.h"
+#ifdef OCTAVO_AVX2
+#include "word_format.h"
+#endif
 
 namespace {
 
 template <class Body> INLINE void with_format(const Matrix& m, Body body) {
+#ifdef OCTAVO_AVX2
+  if (m.bits == 16) return body(WordFormat{});
+#endif
   if (m.bits) return m.bits == 8 ? body(IntegerFormat<8>{}) : body(IntegerFormat<4>{});
   with_type(m.dtype, [&](auto type) { body(FloatFormat<decltype(type)>{}); });
 }
