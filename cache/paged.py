@@ -24,6 +24,7 @@ class Holding:
     tables: list[Table] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
     junction: int = 0  # where it parts from an earlier sequence, and so where a later one is likely to resume
+    scope: bytes = b""  # only sequences of the same scope find each other's blocks
 
     def blocks(self) -> list[int]:
         """Tails before heads, which is the order to evict them in."""

@@ -33,6 +33,12 @@ class BlockPool:
     def holders(self, block: int) -> int:
         return self._holders[block]
 
+    def states(self) -> bytes:
+        """A byte for each committed block: 0 free, 1 cached, 2 held by one sequence, 3 shared."""
+        return bytes(
+            min(holders + 1, 3) if holders else block in self.index for block, holders in enumerate(self._holders)
+        )
+
     def has_room(self, count: int) -> bool:
         """Whether `count` more blocks could be held. Only an unbounded pool has to grow to find out."""
         return self.reserve(count) if self.capacity is None else self.used + count <= self.capacity

@@ -16,6 +16,21 @@ from config.settings import Settings
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _BARE = re.compile(r"[\w./:@+-]+")
+_kept_warnings: list[EventDict] = []
+_starting = True
+
+
+def startup_warnings() -> list[dict[str, Any]]:
+    """The warnings that this process logged before the first call."""
+    global _starting
+    _starting = False
+    return [dict(event) for event in _kept_warnings]
+
+
+def _keep_warning(_logger: Any, method: str, event: EventDict) -> EventDict:
+    if _starting and method == "warning" and event["event"] != "library_log":
+        _kept_warnings.append(dict(event))
+    return event
 
 
 class _RootOnlyLogger(logging.Logger):
@@ -44,6 +59,7 @@ def configure_logs(settings: Settings) -> None:
     renderer: Processor = structlog.processors.JSONRenderer() if settings.log_format == "json" else _render_console
     structlog.configure(
         processors=[
+            _keep_warning,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.processors.format_exc_info,  # without local variables, which may hold prompts

@@ -52,6 +52,16 @@ class Settings(BaseSettings):
     )
     served_model_name: str | None = _setting(None, "The model's name in the API. Unset: `model` as given.", "any name")
 
+    api_key: Annotated[tuple[str, ...], BeforeValidator(values.comma_list)] = _setting(
+        (), "Closes every route that is not public to callers without one of these keys.", "keys, with commas between"
+    )
+    api_key_file: str | None = _setting(None, "A file of further keys, such as a Docker secret.", "a path")
+    public_metrics: bool = _setting(False, "Opens `/metrics` to callers without a key.", "true or false")
+    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(values.comma_list)] = _setting(
+        (), "Other origins whose pages may call the server from a browser.", "origins, with commas between, or *"
+    )
+    trust_remote_code: bool = _setting(False, "Lets a model's own Python code run.", "true or false")
+
     device: Annotated[Literal["auto", "cpu"], BeforeValidator(values.device)] = _setting(
         "auto", "Where the model runs."
     )
@@ -123,6 +133,16 @@ class Settings(BaseSettings):
     max_json_depth: int = _count(128, "The deepest nesting in a request body; a deeper one gets 400.")
     max_choices: int = _count(256, "The most that `n` times the number of prompts may be; more gets 400.")
     max_waiting_requests: int = _count(1024, "The most requests that wait for their turn; one more gets 429.")
+
+    slow_client_timeout: float = _setting(
+        300, "Seconds that a client may take to send its request, or leave a reply unread.", "a number above 0", gt=0
+    )
+    stall_timeout: float = _setting(
+        120, "Seconds without progress after which a busy worker is replaced.", "a number above 0", gt=0
+    )
+    shutdown_timeout: float = _setting(
+        30, "Seconds that running requests get to finish after SIGTERM or Ctrl-C.", "a number from 0 up", ge=0
+    )
 
     response_store_bytes: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
         "64MiB", "Memory for stored `/v1/responses`; the least recently used go first, and 0 stores none.", _SIZE

@@ -30,6 +30,10 @@ class _SamplingDefaults(BaseModel):
 SAMPLING_KEYS = tuple(_SamplingDefaults.model_fields)
 
 
+def comma_list(value: object) -> object:
+    return tuple(filter(None, map(str.strip, value.split(",")))) if isinstance(value, str) else value
+
+
 def size(value: object) -> object:
     return parse_size(value) if isinstance(value, str) else value
 

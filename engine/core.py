@@ -15,7 +15,7 @@ from config.machine import default_threads, free_memory
 from config.settings import Settings
 from engine.embedding.queue import EmbeddingQueue
 from engine.kernels.choice import choose_backend
-from engine.messages import Abort, Embed, ResetCache, Start, Stats, Step, Submit, Vocabulary
+from engine.messages import Abort, Embed, MapBlocks, ResetCache, Start, Stats, Step, Submit, Vocabulary
 from engine.models.interface import Model
 from engine.models.loading import load_model
 from engine.models.spec import ModelSpec
@@ -53,6 +53,7 @@ class Engine:
         self.clock: Callable[[], float] = time.perf_counter
         self._pace = PromptPace()
         self._dropped_blocks: list[int] = []
+        self._map_wanted = False
         if self.backend.name == "cpu" and settings.attention == "fused":
             torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
         log_plan(plan)
@@ -61,7 +62,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._embeddings)
 
-    def receive(self, message: Vocabulary | Submit | Embed | ResetCache | Abort) -> None:
+    def receive(self, message: Vocabulary | Submit | Embed | ResetCache | MapBlocks | Abort) -> None:
         match message:
             case Vocabulary():
                 self._grammars = GrammarCompiler(message, self._vocabulary_size, self._wake)
@@ -75,6 +76,8 @@ class Engine:
                 self._embeddings.submit(message)
             case ResetCache():
                 self._dropped_blocks.append(self.pool.drop_cached())
+            case MapBlocks():
+                self._map_wanted = True
             case Abort():
                 self.scheduler.abort(message.request, message.choice)
                 if self._grammars:
@@ -97,7 +100,8 @@ class Engine:
         self._pace.observe(self.clock() - started, rows, schedule.prompt_tokens)
         outputs, failures = self.scheduler.commit(schedule, results)
         dropped, self._dropped_blocks = self._dropped_blocks, []
-        return Step(outputs, uncompiled + unembedded + failures, self.stats(), embedded, dropped)
+        block_map, self._map_wanted = self.pool.states() if self._map_wanted else None, False
+        return Step(outputs, uncompiled + unembedded + failures, self.stats(), embedded, dropped, block_map)
 
     def cache_fields(self) -> dict[str, Any]:
         return self.plan.cache_fields() | {"blocks": self.pool.capacity, "slab_blocks": self.pool.slab_blocks}

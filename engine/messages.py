@@ -35,6 +35,14 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None  # the same for the prompt
 
 
+class Caller(msgspec.Struct, frozen=True):
+    """Whose request it is. This decides when it runs and whose cached blocks it may find, never what it says."""
+
+    tenant: str = ""  # the public name of an API key; empty where the server has none
+    priority: int = 0  # lower goes first
+    cache_scope: bytes = b""  # prefixes are shared only within one scope
+
+
 class DraftModel(msgspec.Struct):
     spec: ModelSpec
     folder: str
@@ -60,16 +68,22 @@ class Submit(msgspec.Struct, tag=True):
     request: int
     prompt: list[int]  # never empty
     sampling: Sampling
+    caller: Caller = Caller()
 
 
 class Embed(msgspec.Struct, tag=True):
     request: int
     inputs: list[list[int]]  # at least one, and none empty or too long
     unpooled: int = 0  # the leading tokens of each input that pooling leaves out
+    caller: Caller = Caller()
 
 
 class ResetCache(msgspec.Struct, tag=True):
     """Makes the prefix cache forget all that it holds. The next `Step` answers it."""
+
+
+class MapBlocks(msgspec.Struct, tag=True):
+    """Asks what each of the pool's blocks is doing. The next `Step` answers it."""
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -128,6 +142,8 @@ class Ready(msgspec.Struct, tag=True):
     max_model_len: int
     cache: dict[str, Any]  # the fields of the kv_cache_ready event
     stats: Stats
+    memory: dict[str, Any] = {}  # `MemoryPlan.memory_fields()`
+    warnings: list[dict[str, Any]] = []  # the events that the worker logged as warnings while it started
 
 
 class StartFailed(msgspec.Struct, tag=True):
@@ -140,7 +156,8 @@ class Step(msgspec.Struct, tag=True):
     stats: Stats
     embedded: list[Embedded] = []
     dropped_blocks: list[int] = []  # for each ResetCache since the last step
+    block_map: bytes | None = None  # `BlockPool.states()`, if a MapBlocks came since the last step
 
 
-ToWorker = Start | Vocabulary | Submit | Embed | ResetCache | Abort
+ToWorker = Start | Vocabulary | Submit | Embed | ResetCache | MapBlocks | Abort
 FromWorker = Ready | StartFailed | Step

@@ -97,6 +97,9 @@ class MemoryPlan:
             "slab_blocks": self.slab_blocks,
         }
 
+    def memory_fields(self) -> dict[str, Any]:
+        return {"available_bytes": self.available_bytes, "parts": {part.name: part.bytes for part in self.parts}}
+
     def may_grow(self, committed_bytes: int, more_bytes: int, free_bytes: int) -> bool:
         """Whether an unbounded pool that holds `committed_bytes` may take more, with `free_bytes` free just now."""
         total = self.parts_bytes + self.reserve_bytes + committed_bytes + more_bytes

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from cache.layout import BLOCK_TOKENS
 from cache.paged import Holding
-from engine.messages import FinishReason, Logprob, Sampling, Submit
+from engine.messages import Caller, FinishReason, Logprob, Sampling, Submit
 from engine.structured.constraint import Constraint
 
 
@@ -22,6 +22,7 @@ class Sequence:
     cached_tokens: int | None = None  # the prefix hit at first admission
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     constraint: Constraint | None = None
+    caller: Caller = field(default_factory=Caller)
 
     @classmethod
     def of(cls, submit: Submit, constraints: Iterable[Constraint] = ()) -> "Sequence":
@@ -31,6 +32,8 @@ class Sequence:
             cls(submit.request, choice, submit.sampling, submit.prompt, len(submit.prompt), constraint=next(each, None))
             for choice in range(submit.sampling.n)
         )
+        for sequence in (leader, *followers):
+            sequence.caller, sequence.holding.scope = submit.caller, submit.caller.cache_scope
         leader.tokens, leader.followers = submit.prompt.copy(), followers
         return leader
 

@@ -14,7 +14,7 @@ import threading
 import torch
 
 from config.errors import StartupError
-from config.logs import configure_logs
+from config.logs import configure_logs, startup_warnings
 from config.settings import Settings
 from engine.core import Engine
 from engine.messages import Ready, Start, StartFailed, ToWorker
@@ -69,7 +69,9 @@ def _serve(connection: socket.socket) -> int:
         connection.sendall(frame(StartFailed(str(error))))
         return 1
     gc.freeze()  # or each full collection would walk all of torch's objects in the middle of a step
-    connection.sendall(frame(Ready(engine.plan.max_model_len, engine.cache_fields(), engine.stats())))
+    plan = engine.plan
+    ready = Ready(plan.max_model_len, engine.cache_fields(), engine.stats(), plan.memory_fields(), startup_warnings())
+    connection.sendall(frame(ready))
     while True:
         for message in inbox.receive(wait=not engine.busy):
             assert not isinstance(message, Start)

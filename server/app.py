@@ -10,7 +10,7 @@ from server.errors import ApiError
 from server.protocols import embeddings, messages_writer, openai
 from server.reply import JsonResponse
 from server.request_log import RequestLog, log_fields
-from server.routes import completions, messages, responses, status, tokens
+from server.routes import completions, messages, monitoring, page, responses, status, tokens
 
 
 class _App(FastAPI):
@@ -37,7 +37,7 @@ def build_app() -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.embedder = None
-    for module in (completions, responses, messages, embeddings, tokens, status):
+    for module in (completions, responses, messages, embeddings, tokens, status, monitoring, page):
         app.include_router(module.router)
     return app
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.embedding.spec import Normalize
+from engine.messages import Caller
 from server.embedding_model import EmbeddingModel
 from server.errors import ApiError
 from server.tokenizer import load_tokenizer
@@ -53,7 +54,7 @@ class Embedder:
             inputs, unpooled = await asyncio.to_thread(self._tokenize, request)
         finally:
             self._preparing -= 1
-        vectors = np.frombuffer(await self._link.embed(inputs, unpooled), np.float32).reshape(len(inputs), -1)
+        vectors = np.frombuffer(await self._link.embed(inputs, unpooled, Caller()), np.float32).reshape(len(inputs), -1)
         if not np.isfinite(vectors).all():
             raise ApiError(500, "The embedding model's output is not finite numbers.")
         vectors = vectors[:, : request.dimensions or self._text.truncate_dim]
@@ -73,7 +74,7 @@ class Embedder:
             names = ", ".join(map(repr, self._text.prompts)) or "none"
             raise ApiError(400, f"'prompt_name' is not one of this model's prompts, which are: {names}.", "prompt_name")
         self._link.check_open()
-        if self._preparing + self._link.waiting >= self._max_waiting:
+        if self._preparing + self._link.waiting.total() >= self._max_waiting:
             message = f"The queue is at its limit of {self._max_waiting} (max-waiting-requests). Try again shortly."
             raise ApiError(429, message, code="queue_full")
 

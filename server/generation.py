@@ -3,9 +3,10 @@
 import asyncio
 from dataclasses import dataclass
 
-from engine.messages import Logprob, Output, Sampling
+from engine.messages import Caller, Logprob, Output, Sampling
 from server.choice_text import Detokenizer, StopStrings
 from server.errors import ApiError
+from server.metrics import Meter
 from server.parsing.parser import Syntax
 from server.parsing.parts import Parts
 from server.request import Conversation, Delta, Finish, GenerationRequest, Usage
@@ -70,12 +71,20 @@ class _Choice:
 
 
 class Generation:
-    def __init__(self, request: GenerationRequest, jobs: list[Job], tokenizer: Tokenizer, link: WorkerLink) -> None:
+    def __init__(
+        self,
+        request: GenerationRequest,
+        jobs: list[Job],
+        tokenizer: Tokenizer,
+        link: WorkerLink,
+        caller: Caller,
+        meter: Meter,
+    ) -> None:
         self.request = request
         self.jobs = jobs
         self.tokenizer = tokenizer
         self.usage = Usage(prompt_tokens=sum(len(job.tokens) for job in jobs))
-        self._link = link
+        self._link, self._caller, self._meter = link, caller, meter
         self._open: dict[int, dict[int, _Choice]] = {}  # by the worker's request id, then by choice
         self._unread: list[Delta] = []
         self._error: ApiError | None = None
@@ -84,11 +93,12 @@ class Generation:
     def start(self) -> None:
         """Whoever calls this must see to it that the generation is read to its end or failed."""
         request = self.request
+        self._meter.accepted()
         for position, (prompt, job) in enumerate(zip(request.prompts, self.jobs, strict=True)):
             starts_text = isinstance(prompt, Conversation) and not prompt.continue_final_message
             added, markers = self.tokenizer.added, job.syntax and job.syntax.markers
             kept = frozenset(token for token in added if added[token].content in markers) if markers else frozenset()
-            self._open[self._link.submit(job.tokens, job.sampling, self)] = {
+            self._open[self._link.submit(job.tokens, job.sampling, self._caller, self)] = {
                 choice: _Choice(
                     position * request.n + choice,
                     job,
@@ -130,10 +140,13 @@ class Generation:
         choice = choices.get(output.choice)
         if choice is None:  # made before the worker saw our Abort
             return
-        self.usage.cached_tokens += output.cached_tokens or 0
+        if output.cached_tokens is not None:
+            self.usage.cached_tokens += output.cached_tokens
+            self._meter.prompt_read(len(choice.job.tokens), output.cached_tokens)
         if output.prompt_logprobs is not None:
             choice.job.prompt_logprobs = output.prompt_logprobs
         deltas = choice.advance(output, self.usage)
+        self._meter.made(deltas[-1].index, len(deltas[-1].tokens), deltas[-1].finish)
         if deltas[-1].finish:
             del choices[output.choice]
             if not output.finish:
@@ -147,6 +160,7 @@ class Generation:
     def fail(self, error: ApiError) -> None:
         """Stops whatever still runs. Does nothing to a generation that has ended."""
         if self._open:
+            self._meter.failed(sum(map(len, self._open.values())), error)
             for request in self._open:
                 self._link.abort(request)
                 self._link.forget(request)

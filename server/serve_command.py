@@ -8,6 +8,7 @@ import socket
 import structlog
 
 from config.errors import StartupError
+from config.logs import startup_warnings
 from config.settings import Settings
 from engine.messages import Start
 from engine.models.families import read_spec
@@ -70,6 +71,7 @@ def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -
     app.state.embedder = Embedder(embedding, link, settings.max_waiting_requests) if embedding else None
 
     def announce() -> None:
+        startup_warnings()  # closes the list
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info(

@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from config.settings import Settings
-from engine.messages import Sampling
+from engine.messages import Caller, Sampling
 from server.chat_template import ChatTemplate
 from server.errors import ApiError, unsupported
 from server.generation import Generation, Job
 from server.grammar_check import GrammarChecker
 from server.grammars import reply_grammar
 from server.infill import find_infill
+from server.metrics import Meter, Metrics
 from server.model_defaults import ModelDefaults
 from server.reply_plan import ReplyPlan
 from server.request import Conversation, GenerationRequest, Prompt
@@ -38,6 +39,7 @@ class Service:
         self.settings = settings
         self.link = link
         self.model_name = settings.served_model_name or settings.model
+        self.metrics = Metrics(self.model_name, link)
         self.max_model_len = link.ready.max_model_len
         self.started = int(time.time())
         self._vocab_size = vocab_size
@@ -57,12 +59,14 @@ class Service:
 
     async def prepare(self, request: GenerationRequest) -> Generation:
         """Raises every refusal there can be. The generation has not been started."""
+        caller = Caller()
+        meter = Meter(self.metrics, caller.tenant)
         self.check_model(request.model)
         self.link.check_open()
         if request.n * len(request.prompts) > (most := self.settings.max_choices):
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
-        if self._preparing + self.link.waiting >= (most := self.settings.max_waiting_requests):
+        if self._preparing + self.link.waiting.total() >= (most := self.settings.max_waiting_requests):
             message = f"The queue is at its limit of {most} (max-waiting-requests). Try again shortly."
             raise ApiError(429, message, code="queue_full")
         has_tools = any(isinstance(prompt, Conversation) and prompt.tools for prompt in request.prompts)
@@ -72,7 +76,7 @@ class Service:
             jobs = await asyncio.get_running_loop().run_in_executor(threads, self._make_jobs, request)
         finally:
             self._preparing -= 1
-        return Generation(request, jobs, self.tokenizer, self.link)
+        return Generation(request, jobs, self.tokenizer, self.link, caller, meter)
 
     async def tokenize(self, prompt: Prompt, param: str, add_special_tokens: bool = True) -> list[int]:
         """The ids that generating from this prompt would start with, whether or not they fit the context."""

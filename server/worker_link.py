@@ -2,13 +2,25 @@
 
 import asyncio
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 import structlog
 
-from engine.messages import Abort, Embed, Output, Ready, ResetCache, Sampling, Step, Submit, Vocabulary
+from engine.messages import (
+    Abort,
+    Caller,
+    Embed,
+    MapBlocks,
+    Output,
+    Ready,
+    ResetCache,
+    Sampling,
+    Step,
+    Submit,
+    Vocabulary,
+)
 from engine.wire import frame
 from server.errors import ApiError
 from server.worker_process import WorkerProcess
@@ -42,7 +54,9 @@ class WorkerLink(asyncio.Protocol):
         self._unsent_vocabulary = vocabulary
         self._ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
-        self._unanswered: set[int] = set()
+        self.restarts = 0
+        self._unanswered: dict[int, str] = {}  # the tenant of each
+        self._maps: list[asyncio.Future[bytes]] = []
         self._embeddings: dict[int, asyncio.Future[bytes]] = {}
         self._resets: deque[asyncio.Future[int]] = deque()
         self._closed_because: str | None = None
@@ -51,35 +65,40 @@ class WorkerLink(asyncio.Protocol):
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._worker.socket)
 
     @property
-    def waiting(self) -> int:
-        """Prompts without a first token yet, and embeddings. The worker's own count would lag behind a burst."""
-        return len(self._unanswered) + len(self._embeddings)
+    def waiting(self) -> Counter[str]:
+        """Each tenant's prompts without a first token yet, and embeddings. The worker's count would lag a burst."""
+        return Counter(self._unanswered.values())
+
+    @property
+    def healthy(self) -> bool:
+        return not self._closed_because
 
     def check_open(self) -> None:
         if self._closed_because:
             raise ApiError(503, self._closed_because)
 
-    def submit(self, prompt: list[int], sampling: Sampling, listener: Listener) -> int:
+    def submit(self, prompt: list[int], sampling: Sampling, caller: Caller, listener: Listener) -> int:
         self.check_open()
         request = next(self._ids)
         if sampling.grammar is not None and self._unsent_vocabulary:
             self._transport.write(frame(self._unsent_vocabulary()))
             self._unsent_vocabulary = None
-        self._transport.write(frame(Submit(request, prompt, sampling)))
+        self._transport.write(frame(Submit(request, prompt, sampling, caller)))
         self._listeners[request] = listener
-        self._unanswered.add(request)
+        self._unanswered[request] = caller.tenant
         return request
 
-    async def embed(self, inputs: list[list[int]], unpooled: int) -> bytes:
+    async def embed(self, inputs: list[list[int]], unpooled: int, caller: Caller) -> bytes:
         """A float32 row for each input. Cancelling this stops the worker's part too."""
         self.check_open()
         request = next(self._ids)
-        self._transport.write(frame(Embed(request, inputs, unpooled)))
+        self._transport.write(frame(Embed(request, inputs, unpooled, caller)))
+        self._unanswered[request] = caller.tenant
         vectors = self._embeddings[request] = asyncio.Future[bytes]()
         try:
             return await vectors
         finally:
-            del self._embeddings[request]
+            del self._embeddings[request], self._unanswered[request]
             if vectors.cancelled() and not self._transport.is_closing():
                 self._transport.write(frame(Abort(request)))
 
@@ -90,13 +109,20 @@ class WorkerLink(asyncio.Protocol):
         self._resets.append(dropped := asyncio.Future[int]())
         return await dropped
 
+    async def block_map(self) -> bytes:
+        """`BlockPool.states()` after the next step."""
+        self.check_open()
+        self._transport.write(frame(MapBlocks()))
+        self._maps.append(states := asyncio.Future[bytes]())
+        return await states
+
     def abort(self, request: int, choice: int | None = None) -> None:
         if request in self._listeners and not self._transport.is_closing():
             self._transport.write(frame(Abort(request, choice)))
 
     def forget(self, request: int) -> None:
         self._listeners.pop(request, None)
-        self._unanswered.discard(request)
+        self._unanswered.pop(request, None)
 
     def close(self, reason: str) -> None:
         """Fails every request in flight, and all later ones, with the reason."""
@@ -104,7 +130,7 @@ class WorkerLink(asyncio.Protocol):
         self._transport.abort()
         for listener in set(self._listeners.values()):
             listener.fail(ApiError(503, reason))
-        futures: list[asyncio.Future[Any]] = [*self._embeddings.values(), *self._resets]
+        futures: list[asyncio.Future[Any]] = [*self._embeddings.values(), *self._resets, *self._maps]
         for future in futures:
             _settle(future, ApiError(503, reason))
 
@@ -117,7 +143,7 @@ class WorkerLink(asyncio.Protocol):
             self.stats = step.stats
             for output in step.outputs:
                 if listener := self._listeners.get(output.request):
-                    self._unanswered.discard(output.request)
+                    self._unanswered.pop(output.request, None)
                     try:
                         listener.on_output(output)
                     except Exception:  # escaping from here would close the socket under every other request
@@ -131,6 +157,8 @@ class WorkerLink(asyncio.Protocol):
                 _settle(self._embeddings.get(embedded.request), embedded.vectors)
             for blocks in step.dropped_blocks:
                 _settle(self._resets.popleft(), blocks)
+            while step.block_map is not None and self._maps:
+                _settle(self._maps.pop(), step.block_map)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._closed_because:

@@ -47,6 +47,7 @@ OPERATIONS = {  # by the name of the route's function
     "get_model": Operation(shapes.Model, (404,)),
     "cache_stats": Operation(shapes.CacheStats, (503,)),
     "reset_cache": Operation(shapes.CacheReset, (503,)),
+    "usage": Operation(shapes.KeyUsage),
     "health": Operation(shapes.Health, (503,)),
     "liveness": Operation(shapes.Health),
 }

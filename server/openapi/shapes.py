@@ -209,6 +209,14 @@ class CacheStats(BaseModel):
     attention_launches: dict[str, int]
 
 
+class KeyUsage(BaseModel):
+    key: str | None = Field(description="The key's public name. Null on a server without keys.")
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
 class CacheReset(BaseModel):
     dropped_blocks: int
 

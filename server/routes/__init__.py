@@ -8,3 +8,8 @@ from server.service import Service
 def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
+
+
+def tenant_of(request: Request) -> str:
+    """The public name of the caller's API key, or "" where the server has none."""
+    return str(request.scope.get("octavo.tenant", ""))

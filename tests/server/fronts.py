@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+from collections import Counter
 from types import SimpleNamespace
 
 import tokenizers
@@ -100,7 +101,7 @@ class Front:
     def __init__(self, source, tokenizer):
         self.tokenizer = tokenizer
         self.matchers = Matchers(vocabulary_of(tokenizer))
-        link = SimpleNamespace(ready=SimpleNamespace(max_model_len=1 << 20), waiting=0, submit=lambda *_: 0)
+        link = SimpleNamespace(ready=SimpleNamespace(max_model_len=1 << 20), waiting=Counter(), submit=lambda *_: 0)
         link.check_open = link.abort = link.forget = lambda *_: None
         defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id}))
         self.template = load_chat_template(tokenizer, source)

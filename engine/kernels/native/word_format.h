@@ -1,7 +1,7 @@
 // Weights and activations as 16-bit integers, which AVX2 multiplies faster than float32.
 //
 // Each segment of a column, and of a row of activations, is scaled to a length below the square root of 2^31, so their
-// dot product fits 32 bits whatever its terms. Rounding both costs about an eighth of what rounding the activations to
+// dot product fits 32 bits whatever its terms. Rounding both costs under a fifth of what rounding the activations to
 // bfloat16 would.
 //
 // A matrix is its inputs' balance, then its panels. A panel is a scale for each column, then [inputs / 2][columns][2].

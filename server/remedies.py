@@ -1,0 +1,19 @@
+"""What an operator can do about each warning that start-up may log."""
+
+from typing import Any
+
+_MORE_MEMORY = "Give the server more memory, or make the model smaller with --quantization int8."
+_REMEDIES = {
+    "kv_budget_zero_blocks": "Raise --kv-cache-budget to at least the minimum, or set it to auto.",
+    "kv_budget_zero_blocks/auto": _MORE_MEMORY,
+    "kv_budget_exceeds_memory": "Lower --kv-cache-budget, or set it to auto.",
+    "max_model_len_capped": "Raise --kv-cache-budget, use --kv-cache-dtype int8, or lower --max-model-len.",
+    "setting_ignored": "Correct the setting, or remove it.",
+    "slower_path": "Remove the cause that the message names, if you can. The server works meanwhile.",
+}
+
+
+def explain(event: dict[str, Any]) -> dict[str, Any]:
+    name = event["event"]
+    remedy = _REMEDIES.get(f"{name}/{event.get('directive')}") or _REMEDIES.get(name)
+    return {"event": name, "message": event.get("message", ""), "remedy": remedy}

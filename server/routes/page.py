@@ -1,0 +1,5 @@
+"""The web page and its files."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
