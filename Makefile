@@ -13,7 +13,7 @@ run: $(INSTALLED)
 	@exec $(BIN)/octavo serve
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
