@@ -15,7 +15,7 @@ from config.machine import default_threads, free_memory
 from config.settings import Settings
 from engine.embedding.queue import EmbeddingQueue
 from engine.kernels.choice import choose_backend
-from engine.messages import Abort, Embed, MapBlocks, ResetCache, Start, Stats, Step, Submit, Vocabulary
+from engine.messages import Abort, Embed, Machine, MapBlocks, ResetCache, Start, Stats, Step, Submit, Vocabulary
 from engine.models.interface import Model
 from engine.models.loading import load_model
 from engine.models.spec import ModelSpec
@@ -34,9 +34,10 @@ from engine.structured.compiler import GrammarCompiler
 class Engine:
     def __init__(self, settings: Settings, start: Start, wake: Callable[[], object] = lambda: None) -> None:
         """Another thread calls `wake` when a step has work to do although the engine is not busy."""
-        threads, draft = settings.threads or default_threads(), start.draft.spec if start.draft else None
+        self.machine = machine = start.machine or Machine(free_memory(), settings.threads or default_threads())
+        threads, draft = machine.threads, start.draft.spec if start.draft else None
         torch.set_num_threads(threads)
-        self.plan = plan = plan_memory(settings, start.spec, threads, free_memory(), draft, start.encoder)
+        self.plan = plan = plan_memory(settings, start.spec, threads, machine.free_bytes, draft, start.encoder)
         self.backend = choose_backend(settings, plan.precision, threads, plan.reserve_bytes)
         self.storage = SlabStorage(plan.layout.block_bytes, self._may_grow if plan.blocks is None else None)
         self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
@@ -49,6 +50,7 @@ class Engine:
         self._runner = Runner(model, self.backend, self.storage, vocabulary, model_drafter)
         self._vocabulary_size, self._wake = vocabulary, wake
         self._grammars: GrammarCompiler | None = None
+        self._encoder_calls = 0
         self._embeddings = self._embedding_queue(settings, start)
         self.clock: Callable[[], float] = time.perf_counter
         self._pace = PromptPace()
@@ -56,11 +58,21 @@ class Engine:
         self._map_wanted = False
         if self.backend.name == "cpu" and settings.attention == "fused":
             torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
-        log_plan(plan)
+        if start.machine is None:  # a successor's plan is no news
+            log_plan(plan)
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._embeddings)
+
+    @property
+    def compiling(self) -> bool:
+        return bool(self._grammars)
+
+    @property
+    def progress(self) -> int:
+        """Grows layer by layer within a step. Any thread may read it."""
+        return sum(list(self.backend.launches.values())) + self._runner.scored_chunks + self._encoder_calls
 
     def receive(self, message: Vocabulary | Submit | Embed | ResetCache | MapBlocks | Abort) -> None:
         match message:
@@ -139,6 +151,10 @@ class Engine:
             return None
         from engine.embedding.encoder import Encoder  # imports transformers, which takes seconds
 
+        def count(*_: object) -> None:
+            self._encoder_calls += 1
+
+        torch.nn.modules.module.register_module_forward_hook(count)  # the encoder launches none of our attention
         return EmbeddingQueue(Encoder(start.encoder, self.backend).encode, settings.max_num_batched_tokens)
 
     def _may_grow(self, committed_bytes: int, more_bytes: int) -> bool:

@@ -1,7 +1,8 @@
 """What the front end and the worker say to each other.
 
 The front end sends `Start` once and the worker answers `Ready` or `StartFailed`. From then on the front end sends
-requests, and the worker sends one `Step` for each step, or whenever its statistics changed.
+requests, and the worker sends one `Step` for each step, or whenever its statistics changed. Between steps
+that lie far apart it sends a `Pulse`.
 """
 
 from typing import Any, Literal
@@ -55,6 +56,13 @@ class Vocabulary(msgspec.Struct, tag=True):
     eos_id: int | None
 
 
+class Machine(msgspec.Struct, frozen=True):
+    """What a worker measured, and planned its memory by."""
+
+    free_bytes: int
+    threads: int
+
+
 class Start(msgspec.Struct, tag=True):
     settings: dict[str, Any]  # Settings.to_wire()
     spec: ModelSpec
@@ -62,6 +70,14 @@ class Start(msgspec.Struct, tag=True):
     tokenizer_size: int  # ids from here up are never sampled
     draft: DraftModel | None = None
     encoder: EncoderSpec | None = None
+    machine: Machine | None = None  # the first worker's, so that its successors have the same context and pool
+
+
+class Resumed(msgspec.Struct):
+    """One choice that goes on from output made earlier. Its sampling has an `n` of 1 and no prompt logprobs."""
+
+    choice: int
+    output: list[int]
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -69,6 +85,7 @@ class Submit(msgspec.Struct, tag=True):
     prompt: list[int]  # never empty
     sampling: Sampling
     caller: Caller = Caller()
+    resumed: Resumed | None = None
 
 
 class Embed(msgspec.Struct, tag=True):
@@ -144,10 +161,15 @@ class Ready(msgspec.Struct, tag=True):
     stats: Stats
     memory: dict[str, Any] = {}  # `MemoryPlan.memory_fields()`
     warnings: list[dict[str, Any]] = []  # the events that the worker logged as warnings while it started
+    machine: Machine | None = None
 
 
 class StartFailed(msgspec.Struct, tag=True):
     message: str
+
+
+class Pulse(msgspec.Struct, tag=True):
+    """The worker is advancing through a long step, or compiling a grammar."""
 
 
 class Step(msgspec.Struct, tag=True):
@@ -160,4 +182,4 @@ class Step(msgspec.Struct, tag=True):
 
 
 ToWorker = Start | Vocabulary | Submit | Embed | ResetCache | MapBlocks | Abort
-FromWorker = Ready | StartFailed | Step
+FromWorker = Ready | StartFailed | Pulse | Step

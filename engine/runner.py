@@ -60,6 +60,7 @@ class Runner:
     def __init__(
         self, model: Model, backend: Backend, storage: SlabStorage, vocabulary: int, drafter: ModelDrafter | None
     ) -> None:
+        self.scored_chunks = 0
         self._model = model
         self._drafter = drafter
         self._backend = backend
@@ -106,6 +107,7 @@ class Runner:
         for first in range(0, len(positions), SCORED_ROWS):
             chunk = positions[first : first + SCORED_ROWS]
             logits = self._model.logits(hidden[first : first + len(chunk)])
+            self.scored_chunks += 1
             asks = [(row, sequence.tokens[position + 1], count) for row, position in enumerate(chunk)]
             result.prompt_logprobs += self._backend.logprobs(logits, self._sampler.vocabulary, asks)
         if not all(math.isfinite(logprob.value) for logprob in result.prompt_logprobs):

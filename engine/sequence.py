@@ -35,6 +35,9 @@ class Sequence:
         for sequence in (leader, *followers):
             sequence.caller, sequence.holding.scope = submit.caller, submit.caller.cache_scope
         leader.tokens, leader.followers = submit.prompt.copy(), followers
+        if submit.resumed:  # from here on it is like a sequence that was preempted
+            leader.choice = submit.resumed.choice
+            leader.tokens += submit.resumed.output
         return leader
 
     @property

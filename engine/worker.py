@@ -10,6 +10,7 @@ import select
 import socket
 import sys
 import threading
+import time
 
 import torch
 
@@ -17,7 +18,8 @@ from config.errors import StartupError
 from config.logs import configure_logs, startup_warnings
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import Ready, Start, StartFailed, ToWorker
+from engine.messages import FromWorker, Pulse, Ready, Start, StartFailed, ToWorker
+from engine.pulse import start_pulse
 from engine.wire import Unframer, frame
 
 _READ_BYTES = 1 << 20
@@ -58,7 +60,16 @@ def _exit_on_hangup(connection: socket.socket) -> None:
 
 
 def _serve(connection: socket.socket) -> int:
-    inbox = Inbox(connection)
+    inbox, sending, idle = Inbox(connection), threading.Lock(), False
+
+    def send(message: FromWorker) -> None:
+        with sending:
+            connection.sendall(frame(message))
+
+    def progress() -> float:
+        # Compiling shows no progress, but the front end has seen each grammar compile within a limit.
+        return time.monotonic() if idle and engine.compiling else engine.progress
+
     [start] = inbox.receive(wait=True)
     assert isinstance(start, Start)
     settings = Settings.from_wire(start.settings)
@@ -66,17 +77,20 @@ def _serve(connection: socket.socket) -> int:
     try:
         engine = Engine(settings, start, inbox.wake)
     except StartupError as error:
-        connection.sendall(frame(StartFailed(str(error))))
+        send(StartFailed(str(error)))
         return 1
     gc.freeze()  # or each full collection would walk all of torch's objects in the middle of a step
-    plan = engine.plan
-    ready = Ready(plan.max_model_len, engine.cache_fields(), engine.stats(), plan.memory_fields(), startup_warnings())
-    connection.sendall(frame(ready))
+    plan, cache = engine.plan, engine.cache_fields()
+    send(Ready(plan.max_model_len, cache, engine.stats(), plan.memory_fields(), startup_warnings(), engine.machine))
+    start_pulse(progress, lambda: send(Pulse()), settings.stall_timeout)
     while True:
-        for message in inbox.receive(wait=not engine.busy):
+        idle = not engine.busy
+        messages = inbox.receive(wait=idle)
+        idle = False
+        for message in messages:
             assert not isinstance(message, Start)
             engine.receive(message)
-        connection.sendall(frame(engine.step()))
+        send(engine.step())
 
 
 def main() -> int:

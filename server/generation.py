@@ -13,6 +13,8 @@ from server.request import Conversation, Delta, Finish, GenerationRequest, Usage
 from server.tokenizer import Tokenizer
 from server.worker_link import WorkerLink
 
+_BACKLOG_TOKENS = 1024  # unread, beyond which a generation leaves the worker until its reader has caught up
+
 
 @dataclass
 class Job:
@@ -87,6 +89,8 @@ class Generation:
         self._link, self._caller, self._meter = link, caller, meter
         self._open: dict[int, dict[int, _Choice]] = {}  # by the worker's request id, then by choice
         self._unread: list[Delta] = []
+        self._backlog = 0
+        self._reader_waits = self._paused = False
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
 
@@ -116,11 +120,16 @@ class Generation:
     async def read(self) -> list[Delta]:
         """Waits for the next deltas, and gives none if `wake` came first. An error comes after all earlier deltas."""
         if not (self._unread or self._error):
-            await self._changed.wait()
+            self._resume()
+            self._reader_waits = True
+            try:
+                await self._changed.wait()
+            finally:
+                self._reader_waits = False
         self._changed.clear()
         if self._error and not self._unread:
             raise self._error
-        deltas, self._unread = self._unread, []
+        deltas, self._unread, self._backlog = self._unread, [], 0
         return deltas
 
     def wake(self) -> None:
@@ -155,6 +164,9 @@ class Generation:
                 del self._open[output.request]
                 self._link.forget(output.request)
         self._unread += deltas
+        self._backlog += len(output.tokens) + len(output.prompt_logprobs or ())
+        if self._backlog > _BACKLOG_TOKENS and not self._reader_waits:
+            self._pause()
         self._changed.set()
 
     def fail(self, error: ApiError) -> None:
@@ -167,3 +179,14 @@ class Generation:
             self._open.clear()
             self._error = error
             self._changed.set()
+
+    def _pause(self) -> None:
+        self._paused = True
+        for request in self._open:
+            self._link.pause(request)
+
+    def _resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            for request in self._open:
+                self._link.resume(request)

@@ -1,21 +1,27 @@
-"""uvicorn, tied to the life of the link to the worker."""
+"""uvicorn, tied to the life of the app that it serves."""
 
+import asyncio
+import functools
 import socket
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
 
-from server.worker_link import WorkerLink
+from server.client_connection import ClientConnection
+from server.served_app import ServedApp
+
+_FAREWELL_SECONDS = 2  # for clients to read their last event
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, link: WorkerLink, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: ServedApp, on_ready: Callable[[], None]) -> None:
+        connection: Any = functools.partial(ClientConnection, patience=app.settings.slow_client_timeout)
         config = uvicorn.Config(
             app,
             loop="uvloop",
-            http="httptools",
+            http=connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -27,17 +33,25 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=5,
         )
         super().__init__(config)
-        self._link = link
+        self._app = app
         self._on_ready = on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._link.connect()
+        await self._app.start()
         await super().startup(sockets)
         self._on_ready()
 
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._app.failure is not None
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._link.close("The server is shutting down.")
+        await self._app.drain(lambda: self.force_exit)  # the port stays open meanwhile, so that probes see 503
+        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's own, does not raise the signal again afterwards: a requested stop is a clean exit."""

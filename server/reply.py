@@ -52,6 +52,7 @@ class Reply(Response):
         self._keep_alive = keep_alive
         self._last_sent = 0.0
         self._comment_due = False
+        self._echoed: set[int] = set()  # choices
         self._timer: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,7 +95,7 @@ class Reply(Response):
             self._check_silence()
         try:
             while not generation.finished:
-                body = b"".join([writer.events(delta) for delta in await generation.read()])
+                body = await self._word(await generation.read())
                 if body or self._comment_due:
                     self._last_sent, self._comment_due = now(), False
                     await send({"type": "http.response.body", "body": body or b": keep-alive\n\n", "more_body": True})
@@ -107,6 +108,16 @@ class Reply(Response):
             log.exception("stream_failed", message="A stream ended on an internal error.", **logged)
             last = writer.failure(ApiError(500, "The server met an internal error."))
         await send({"type": "http.response.body", "body": last})
+
+    async def _word(self, deltas: list[Delta]) -> bytes:
+        def events() -> bytes:
+            return b"".join([self._writer.events(delta) for delta in deltas])
+
+        # A choice's first delta brings the echo of its whole prompt, perhaps with logprobs.
+        if self._generation.request.echo and (fresh := {delta.index for delta in deltas} - self._echoed):
+            self._echoed |= fresh
+            return await asyncio.to_thread(events)
+        return events()
 
     def _check_silence(self) -> None:
         """One timer for each interval, rather than a timeout around each chunk."""

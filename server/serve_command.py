@@ -1,4 +1,4 @@
-"""`octavo serve`: starts the worker and the HTTP server, overlapping their slow imports."""
+"""`octavo serve`: serves the app on a port until a signal comes, or the worker cannot be replaced."""
 
 import errno
 import gc
@@ -10,9 +10,7 @@ import structlog
 from config.errors import StartupError
 from config.logs import startup_warnings
 from config.settings import Settings
-from engine.messages import Start
-from engine.models.families import read_spec
-from server.hub import fetch_model
+from server.assembly import assemble
 from server.worker_process import WorkerProcess
 
 log = structlog.get_logger()
@@ -40,35 +38,12 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -> None:
-    # Each import stands where it is first needed, so that the worker never waits for a later one.
-    from server.draft_model import fetch_draft_model
-    from server.embedding_model import fetch_embedding_model
-    from server.tokenizer import load_tokenizer
+    app, service = assemble(settings, worker)
 
-    spec = read_spec(fetch_model(settings.model, weights=False))  # a refusal should not wait for a download
-    folder = fetch_model(settings.model, weights=True)
-    tokenizer = load_tokenizer(folder)
-    draft = fetch_draft_model(settings, tokenizer)
-    embedding = fetch_embedding_model(settings, weights=True)
-    encoder = embedding.spec if embedding else None
-    size = min(tokenizer.size, spec.vocab_size)
-    worker.start(Start(settings.to_wire(), spec, str(folder), size, draft, encoder))
+    from server.http_server import HttpServer  # these would have kept the worker waiting
+    from server.keys import warn_if_open
 
-    from server.app import build_app
-    from server.chat_template import load_chat_template
-    from server.embedder import Embedder
-    from server.grammar_check import vocabulary_of
-    from server.http_server import HttpServer
-    from server.model_defaults import read_defaults
-    from server.service import Service
-    from server.worker_link import WorkerLink
-
-    defaults = read_defaults(folder, tokenizer.eos_id, spec.vocab_size, settings.override_generation_config)
-    template = load_chat_template(tokenizer, settings.chat_template)
-    app = build_app()
-    link = WorkerLink(worker, worker.wait_until_ready(), lambda: vocabulary_of(tokenizer))
-    service = app.state.service = Service(settings, spec.vocab_size, tokenizer, template, defaults, link)
-    app.state.embedder = Embedder(embedding, link, settings.max_waiting_requests) if embedding else None
+    warn_if_open(settings, listener.getsockname()[0])
 
     def announce() -> None:
         startup_warnings()  # closes the list
@@ -84,6 +59,7 @@ def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -
             worker_pid=worker.pid,
         )
 
-    defaults.log()
     gc.freeze()  # a full collection would otherwise walk every imported module in the middle of a stream
-    HttpServer(app, link, announce).run([listener])
+    HttpServer(app, announce).run([listener])
+    if app.failure:
+        raise StartupError(app.failure)

@@ -1,10 +1,12 @@
 """Starts and ends the worker process, and holds the conversation that precedes serving."""
 
 import contextlib
+import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 from typing import Self
 
 from config.errors import StartupError
@@ -12,6 +14,7 @@ from engine.messages import FromWorker, Ready, Start, StartFailed
 from engine.wire import Unframer, frame
 
 _EXIT_SECONDS = 5
+_KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class WorkerProcess:
@@ -27,16 +30,38 @@ class WorkerProcess:
                 start_new_session=True,
             )
         self.pid = self._process.pid
+        self.load_seconds = self._started = 0.0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.end()
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether it is known to have ended by a signal that others send, rather than by a fault of its own."""
+        return -(self._process.returncode or 0) in _KILLS
+
+    @property
+    def is_stopped(self) -> bool:
+        """As by SIGSTOP."""
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        except (ChildProcessError, AttributeError):  # it has ended, or the system cannot tell
+            return False
+
+    def kill(self) -> None:
         self._process.kill()  # it holds nothing to save, and may be deep in an import or a long step
-        self._process.wait()
+
+    def end(self) -> None:
+        self.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a process that hangs in the kernel outlives SIGKILL
+            self._process.wait(_EXIT_SECONDS)
         self.socket.close()
 
     def start(self, message: Start) -> None:
+        self._started = time.monotonic()
         with contextlib.suppress(ConnectionError):  # wait_until_ready reports how it ended
             self.socket.sendall(frame(message))
 
@@ -47,6 +72,7 @@ class WorkerProcess:
                     if isinstance(message, StartFailed):
                         raise StartupError(message.message)
                     if isinstance(message, Ready):
+                        self.load_seconds = time.monotonic() - self._started
                         return message
         raise StartupError(f"The worker process {self.describe_end()} while loading the model.")
 

@@ -36,9 +36,12 @@ class GrammarCompiler:
     def submit(self, submit: Submit, grammar: str) -> None:
         def constrain() -> list[Constraint]:
             matchers, sampling = self._matchers, submit.sampling
-            return [
+            constraints = [
                 Constraint(matchers.start(grammar), matchers.tokenizer, sampling, self._size) for _ in range(sampling.n)
             ]
+            for token in submit.resumed.output if submit.resumed else ():
+                constraints[0].advance(token)
+            return constraints
 
         future = self._threads.submit(constrain)
         self._pending[submit.request] = _Pending(submit, future)

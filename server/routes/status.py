@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from server.errors import ApiError
 from server.reply import JsonResponse
 from server.routes import service_of
 
@@ -32,7 +33,6 @@ async def get_model(request: Request, name: str) -> Response:
 async def cache_stats(request: Request) -> Response:
     """The memory plan, and the pool's state after the latest step."""
     link = service_of(request).link
-    link.check_open()
     return JsonResponse(link.ready.cache | msgspec.structs.asdict(link.stats))
 
 
@@ -46,7 +46,10 @@ async def reset_cache(request: Request) -> Response:
 @router.get("/health")
 async def health(request: Request) -> Response:
     """200 when requests can be served, and otherwise 503."""
-    service_of(request).link.check_open()
+    link = service_of(request).link
+    link.check_open()
+    if not link.healthy:
+        raise ApiError(503, "The model's worker process is being replaced. Requests wait for the new one.")
     return JsonResponse({"status": "ok"})
 
 

@@ -16,6 +16,7 @@ from server.app import build_app
 from server.chat_template import load_chat_template
 from server.http_server import HttpServer
 from server.model_defaults import API_DEFAULTS, ModelDefaults
+from server.served_app import ServedApp
 from server.service import Service
 from server.worker_link import WorkerLink
 from tests.e2e.live import PATIENCE, LiveServer
@@ -57,7 +58,7 @@ class ScriptedServer(LiveServer):
         app.state.service = Service(self._settings, tokenizer.size, tokenizer, template, defaults, link)
         listener = self._cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = HttpServer(app, link, ready.set)
+        server = HttpServer(ServedApp(app, link, self._settings, None), ready.set)
         for work, argument in [(self._work, theirs), (server.run, [listener])]:
             thread = threading.Thread(target=work, args=[argument], daemon=True)
             thread.start()

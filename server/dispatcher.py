@@ -1,0 +1,90 @@
+"""Decides which requests are in the worker, and sends it the others when their time comes."""
+
+import itertools
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from engine.messages import Abort, Submit, Vocabulary
+from server.flights import Flight
+from server.worker_channel import WorkerChannel
+
+
+class Dispatcher:
+    """A flight is in the worker, or held until it can go there, or withdrawn until somebody offers it again."""
+
+    def __init__(self, vocabulary: Callable[[], Vocabulary] | None) -> None:
+        # New for each sending, since outputs under an old id may be on their way. The worker ranks requests by them.
+        self._ids = itertools.count()
+        self.runs: dict[int, Flight] = {}  # by the id that the worker knows
+        self._vocabulary = self._unsent_vocabulary = vocabulary
+        self._channel: WorkerChannel | None = None
+        self._held: set[Flight] = set()
+        self._on_trial: Flight | None = None  # the one suspect that is in the worker
+
+    def attach(self, channel: WorkerChannel) -> None:
+        self._channel, self._unsent_vocabulary = channel, self._vocabulary
+        self.dispatch()
+
+    def detach(self) -> list[Flight]:
+        """Holds the flights that the worker had, and gives them."""
+        flights = list(dict.fromkeys(self.runs.values()))
+        self._channel = self._on_trial = None
+        self.runs.clear()
+        for flight in flights:
+            flight.runs.clear()
+        self._held.update(flights)
+        return flights
+
+    def offer(self, flight: Flight) -> None:
+        if not flight.runs:
+            self._held.add(flight)
+            self.dispatch()
+
+    def abort(self, flight: Flight, choice: int | None) -> None:
+        if self._channel:
+            for run in flight.runs:
+                self._channel.send(Abort(run, choice))
+
+    def remove(self, flight: Flight) -> None:
+        """From here on, whatever the worker still says about the flight is ignored."""
+        self._held.discard(flight)
+        while flight.runs:
+            del self.runs[flight.runs.pop()]
+        if flight is self._on_trial:
+            self._on_trial = None
+            self.dispatch()
+
+    def withdraw(self, flight: Flight) -> None:
+        self.abort(flight, None)
+        self.remove(flight)
+
+    def dispatch(self) -> None:
+        """Nobody overtakes a suspect that waits for its trial, or a busy server would never get round to it."""
+        if self._on_trial and not self._on_trial.suspicion.suspect:
+            self._on_trial = None
+        channel = self._channel
+        if not (self._held and channel and channel.writable):
+            return
+        for flight in sorted(self._held, key=lambda flight: flight.order):
+            trial = self._on_trial
+            if not channel.writable or (trial and (trial.suspicion.runs_alone or flight.suspicion.suspect)):
+                return
+            if flight.suspicion.runs_alone:
+                for other in set(self.runs.values()):
+                    self.withdraw(other)
+                    self._held.add(other)
+            if flight.suspicion.suspect:
+                self._on_trial = flight
+            self._send(flight, channel)
+
+    def _send(self, flight: Flight, channel: WorkerChannel) -> None:
+        self._held.remove(flight)
+        for message in flight.remainder():
+            if isinstance(message, Submit) and message.sampling.grammar is not None and self._unsent_vocabulary:
+                channel.send(self._unsent_vocabulary())
+                self._unsent_vocabulary = None
+            run = next(self._ids)
+            channel.send(replace(message, request=run))
+            flight.runs.append(run)
+            self.runs[run] = flight

@@ -1,0 +1,51 @@
+"""What the front end keeps of each request, so that any worker can take it up where it stands."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from engine.messages import Embed, Output, Resumed, Submit
+from server.errors import ApiError
+from server.suspicion import Suspicion
+
+
+class Listener(Protocol):
+    def on_output(self, output: Output) -> None: ...
+
+    def fail(self, error: ApiError) -> None: ...
+
+
+@dataclass(eq=False)
+class Flight:
+    message: Submit | Embed
+    listener: Listener
+    outputs: dict[int, list[int]] = field(default_factory=dict)  # so far, of each choice that has not ended
+    begun: bool = False  # its first output has come
+    runs: list[int] = field(default_factory=list)  # its ids in the worker; none while it is not there
+    suspicion: Suspicion = field(default_factory=Suspicion)
+
+    @property
+    def order(self) -> tuple[bool, bool, int]:
+        """The likeliest culprit goes first, when there is nobody to take out for it, and then the open streams."""
+        return not self.suspicion.runs_alone, not self.begun, self.message.request
+
+    def remainder(self) -> list[Submit | Embed]:
+        """The work that is left. Choices that have parted ways can only be resumed one by one."""
+        message = self.message
+        if isinstance(message, Embed) or not self.begun:
+            return [message]
+        sampling = replace(message.sampling, n=1, prompt_logprobs=None)
+        return [replace(message, sampling=sampling, resumed=Resumed(*each)) for each in self.outputs.items()]
+
+    def record(self, output: Output) -> None:
+        """Also makes the output read as if the request had been sent only once."""
+        output.request = self.message.request
+        if self.begun:
+            output.cached_tokens = None
+        self.begun = True
+        self.suspicion.progressed(len(output.tokens))
+        if output.finish:
+            self.outputs.pop(output.choice, None)
+        elif output.choice in self.outputs:
+            self.outputs[output.choice] += output.tokens
