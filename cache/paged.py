@@ -38,7 +38,7 @@ class PagedCache:
 
     def open(self, holding: Holding, tokens: list[int], reusable: int) -> int:
         """Takes hold of the longest cached prefix within `tokens[:reusable]`, and returns its length."""
-        extend_hashes(holding.hashes, tokens, reusable)
+        extend_hashes(holding.hashes, tokens, reusable, holding.scope)
         holding.tables = [_MANAGERS[type(g.kind)](self.pool, i, g.kind) for i, g in enumerate(self.layout.groups)]
         hit = max(table.longest_hit(holding.hashes, reusable // BLOCK_TOKENS) for table in holding.tables)
         holding.junction = hit * BLOCK_TOKENS
@@ -67,12 +67,12 @@ class PagedCache:
             table.use_spare_blocks(holding.junction, copies)
 
     def commit(self, holding: Holding, tokens: list[int], computed: int) -> None:
-        extend_hashes(holding.hashes, tokens, computed)
+        extend_hashes(holding.hashes, tokens, computed, holding.scope)
         for table in holding.tables:
             table.commit(holding.hashes, computed)
 
     def fork(self, holding: Holding) -> Holding:
-        return Holding([table.fork() for table in holding.tables], holding.hashes.copy())
+        return Holding([table.fork() for table in holding.tables], holding.hashes.copy(), scope=holding.scope)
 
     def close(self, holding: Holding) -> None:
         for block in holding.blocks():

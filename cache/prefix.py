@@ -9,10 +9,10 @@ from cache.layout import BLOCK_TOKENS
 Key = tuple[int, bytes]  # a layer group, and the hash of all tokens up to the block's end
 
 
-def extend_hashes(hashes: list[bytes], tokens: list[int], upto: int) -> None:
-    """Adds the chained hash of each further full block within `tokens[:upto]`."""
+def extend_hashes(hashes: list[bytes], tokens: list[int], upto: int, scope: bytes) -> None:
+    """Adds the chained hash of each further full block within `tokens[:upto]`. The chain starts from the scope."""
     for start in range(len(hashes) * BLOCK_TOKENS, upto - BLOCK_TOKENS + 1, BLOCK_TOKENS):
-        parent = hashes[-1] if hashes else bytes(32)
+        parent = hashes[-1] if hashes else hashlib.sha256(b"scope:" + scope).digest()
         hashes.append(hashlib.sha256(parent + array("I", tokens[start : start + BLOCK_TOKENS]).tobytes()).digest())
 
 

@@ -1,15 +1,16 @@
 """Decides which tokens each step computes.
 
 There is no prefill or decode phase: each sequence gets a window of any width under one token budget.
+`FairQueue` ranks the sequences. The first always advances, and the last is the one to be preempted.
 """
 
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from cache.paged import PagedCache
 from cache.table import Copy, RefusalError
+from engine.fair_queue import FairQueue
 from engine.messages import Failure, Output, Submit
 from engine.sequence import Drawn, Result, Sequence, Window
 from engine.structured.constraint import Constraint
@@ -33,15 +34,15 @@ class Drafter(Protocol):
 class Scheduler:
     def __init__(self, cache: PagedCache, max_sequences: int, max_tokens: int, drafter: Drafter | None = None) -> None:
         self.cache = cache
-        self.running: list[Sequence] = []  # oldest first, and all older than the waiting ones
-        self.waiting: deque[Sequence] = deque()
+        self._max_sequences = min(max_sequences, max_tokens)
+        self.running: list[Sequence] = []  # by rank; any beyond the seats keep their blocks and pause
+        self.waiting = FairQueue(cache, self._max_sequences)
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         self._drafter = drafter
-        self._max_sequences = min(max_sequences, max_tokens)
         self._max_tokens = self._prompt_room = max_tokens
 
     def submit(self, submit: Submit, constraints: Iterable[Constraint] = ()) -> None:
-        self.waiting.append(Sequence.of(submit, constraints))
+        self.waiting.add(Sequence.of(submit, constraints))
 
     def abort(self, request: int, choice: int | None = None) -> None:
         for queue in (self.waiting, self.running):
@@ -51,9 +52,10 @@ class Scheduler:
                     sequence.followers = rest
                 elif rest:  # the prompt is still wanted, so the next choice takes this one's place
                     sequence.choice, sequence.followers = rest[0].choice, rest[1:]
+                elif queue is self.running:
+                    self._end(sequence)
                 else:
-                    self.cache.close(sequence.holding)
-                    queue.remove(sequence)
+                    self.waiting.remove(sequence)
 
     def schedule(self, prompt_allowance: int | None = None) -> Schedule:
         """While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget."""
@@ -61,6 +63,9 @@ class Scheduler:
         self._prompt_room = prompt_allowance if paced and prompt_allowance else self._max_tokens
         schedule = Schedule()
         preemptions = self.preemptions
+        self.waiting.sort(self.running)
+        if self.waiting.contested:
+            self._claim_share()
         budget = self._advance_running(schedule)
         if preemptions == self.preemptions:
             self._admit(schedule, budget)
@@ -81,12 +86,33 @@ class Scheduler:
             self.abort(request)
         return outputs, schedule.failures + list(errors.values())
 
+    def _claim_share(self) -> None:
+        """Starts one waiting sequence ahead of other tenants' running ones, which might leave it nothing for long."""
+        running, seats = self.running, self._max_sequences
+        sequence = self.waiting.first(running, without=self._reading_tenants())
+        if sequence is None or all(other.caller.tenant == sequence.caller.tenant for other in running):
+            return
+        if len(running) >= seats and not self.waiting.outranks(sequence, running, seats - 1):
+            return
+        sequence.computed = self.cache.open(sequence.holding, sequence.tokens, sequence.reusable)
+        while not self._has_room(sequence):
+            if not self.waiting.may_preempt(sequence, running):
+                self.cache.close(sequence.holding)
+                return
+            self._preempt_last()
+        self._start(sequence)
+        self.waiting.sort(running)
+
     def _advance_running(self, schedule: Schedule) -> int:
-        """Gives each running sequence a window, oldest first, and returns what is left of the token budget."""
+        """Gives each running sequence that has a seat a window, and returns what is left of the token budget."""
         budget = self._max_tokens
+        unserved = self._reading_tenants()
         while (place := len(schedule.windows)) < (seats := min(len(self.running), self._max_sequences)):
             sequence = self.running[place]
             room = budget - (seats - place - 1)  # leaves one token for each sequence behind this one
+            if unserved and not sequence.decoding:  # tenants split the prompt tokens, each for its first prompt
+                part = min(room, self._prompt_room - schedule.prompt_tokens) // len(unserved)
+                room = max(1, part) if sequence.caller.tenant in unserved else 1
             window = self._next_window(schedule, sequence, room)
             if self._drafter is not None and sequence.decoding:
                 most = min(room, sequence.sampling.max_tokens - sequence.generated) - 1
@@ -94,21 +120,22 @@ class Scheduler:
             try:
                 if self._add(schedule, window, alone=len(self.running) == 1):
                     budget -= window.end - window.start
+                    if not sequence.decoding:
+                        unserved.discard(sequence.caller.tenant)
                 else:
-                    self._preempt_newest()
+                    self._preempt_last()
             except RefusalError as refusal:
                 self._fail(schedule, sequence, refusal)
         return budget
 
     def _admit(self, schedule: Schedule, budget: int) -> None:
-        spare = int((self.cache.pool.capacity or 0) * _WATERMARK)
-        while self.waiting and budget and len(self.running) < self._max_sequences:
-            if schedule.prompt_tokens >= self._prompt_room:
+        while budget and len(self.running) < self._max_sequences and schedule.prompt_tokens < self._prompt_room:
+            if (sequence := self.waiting.first(self.running)) is None:
                 return
-            sequence, alone = self.waiting[0], not self.running
+            alone = not self.running
             sequence.computed = self.cache.open(sequence.holding, sequence.tokens, sequence.reusable)
             window = self._next_window(schedule, sequence, budget)
-            fits = alone or self.cache.has_room(sequence.holding, len(sequence.tokens), spare)
+            fits = alone or self._has_room(sequence)
             if any(other.computes_next_block_of(sequence) for other in schedule.windows):
                 fits = False  # a step later, that block is a hit
             try:
@@ -118,10 +145,26 @@ class Scheduler:
             except RefusalError as refusal:
                 self._fail(schedule, sequence, refusal)
                 continue
-            self.running.append(self.waiting.popleft())
+            self._start(sequence)
             budget -= window.end - window.start
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = sequence.computed
+
+    def _reading_tenants(self) -> set[str]:
+        return {sequence.caller.tenant for sequence in self.running[: self._max_sequences] if not sequence.decoding}
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        spare = int((self.cache.pool.capacity or 0) * _WATERMARK)
+        return self.cache.has_room(sequence.holding, len(sequence.tokens), spare)
+
+    def _start(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+
+    def _end(self, sequence: Sequence) -> None:
+        self.cache.close(sequence.holding)
+        self.running.remove(sequence)
+        self.waiting.end_turn(sequence.caller.tenant)
 
     def _next_window(self, schedule: Schedule, sequence: Sequence, budget: int) -> Window:
         budget = min(budget, max(1, self._prompt_room - schedule.prompt_tokens))
@@ -141,10 +184,10 @@ class Scheduler:
             schedule.prompt_tokens += window.end - window.start
         return True
 
-    def _preempt_newest(self) -> None:
+    def _preempt_last(self) -> None:
         sequence = self.running.pop()
         self.cache.close(sequence.holding)
-        self.waiting.appendleft(sequence)
+        self.waiting.add(sequence)
         self.preemptions += 1
 
     def _fail(self, schedule: Schedule, sequence: Sequence, refusal: RefusalError) -> None:
@@ -187,7 +230,6 @@ class Scheduler:
 
     def _report(self, sequence: Sequence, drawn: Drawn) -> Output:
         if finish := sequence.finish:
-            self.cache.close(sequence.holding)
-            self.running.remove(sequence)
+            self._end(sequence)
         logprobs = None if sequence.sampling.logprobs is None else drawn.logprobs
         return Output(sequence.request, sequence.choice, drawn.tokens, finish, logprobs)

@@ -26,6 +26,8 @@ class EmbeddingQueue:
         self._piece_tokens = piece_tokens
         self._clock = clock
         self._jobs: OrderedDict[int, _Job] = OrderedDict()  # in the order of their turns
+        self._turns: dict[str, int] = {}  # for each tenant, the last piece that it was first in
+        self._pieces = 0
         self._rest_until = 0.0
 
     def __len__(self) -> int:
@@ -44,6 +46,8 @@ class EmbeddingQueue:
         if not self._jobs or (contested and started < self._rest_until):
             return [], []
         piece = self._take_piece()
+        self._pieces += 1
+        self._turns[piece[0][0].embed.caller.tenant] = self._pieces
         jobs = {job.embed.request: job for job, _ in piece}
         try:
             vectors = self._encode([(job.embed.inputs[place], job.embed.unpooled) for job, place in piece])
@@ -62,11 +66,16 @@ class EmbeddingQueue:
         """As many inputs as fit, padding included, and at least one. Whoever is served goes to the back."""
         piece: list[tuple[_Job, int]] = []
         width = 0
-        for request, job in list(self._jobs.items()):
+        for job in sorted(self._jobs.values(), key=self._rank):
             while job.left:
                 width = max(width, len(job.embed.inputs[job.left[-1]]))
                 if piece and width * (len(piece) + 1) > self._piece_tokens:
                     return piece
                 piece.append((job, job.left.pop()))
-                self._jobs.move_to_end(request)
+                self._jobs.move_to_end(job.embed.request)
         return piece
+
+    def _rank(self, job: _Job) -> tuple[int, str, int]:
+        """Tenants take turns, and a priority counts only within one."""
+        caller = job.embed.caller
+        return self._turns.get(caller.tenant, 0), caller.tenant, caller.priority

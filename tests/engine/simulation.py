@@ -13,8 +13,9 @@ from engine.scheduler import Scheduler
 from engine.sequence import Drawn, Result
 
 
-def fingerprints(tokens):
-    return list(accumulate(tokens, lambda before, token: hash((before, token)), initial=0))[1:]
+def fingerprints(tokens, scope=b""):
+    """They differ by scope, so that reading another scope's block shows."""
+    return list(accumulate(tokens, lambda before, token: hash((before, token)), initial=int.from_bytes(scope)))[1:]
 
 
 def next_token(fingerprint, choice):
@@ -22,7 +23,7 @@ def next_token(fingerprint, choice):
 
 
 def expected_tokens(submit, choice):
-    fingerprint, tokens = fingerprints(submit.prompt)[-1], []
+    fingerprint, tokens = fingerprints(submit.prompt, submit.caller.cache_scope)[-1], []
     while len(tokens) < submit.sampling.max_tokens and not set(tokens[-1:]) & submit.sampling.stop_token_ids:
         tokens.append(next_token(fingerprint, choice))
         fingerprint = hash((fingerprint, tokens[-1]))
@@ -36,7 +37,7 @@ class NoisyOracle:
         self.rng, self.accuracy, self.most = random.Random(seed), accuracy, most
 
     def propose(self, sequence, room, sequences):
-        fingerprint, drafts = fingerprints(sequence.tokens)[-1], []
+        fingerprint, drafts = fingerprints(sequence.tokens, sequence.caller.cache_scope)[-1], []
         for _ in range(min(room, self.rng.randint(0, self.most))):
             drafts.append(next_token(fingerprint, sequence.choice) + (self.rng.random() > self.accuracy))
             fingerprint = hash((fingerprint, drafts[-1]))
@@ -101,15 +102,21 @@ class Simulation:
         raise AssertionError("the requests never end")
 
     def step(self):
-        oldest = [*self.scheduler.running, *self.scheduler.waiting][:1]
+        live = [*self.scheduler.running, *self.scheduler.waiting]
         schedule = self.scheduler.schedule(self.prompt_allowance)
-        assert schedule.failures or [window.sequence for window in schedule.windows[:1]] == oldest
+        assert schedule.failures or schedule.windows or not live
+        if live and len({submit.caller for submit in self.requests.values()}) == 1:
+            oldest = min(live, key=lambda sequence: (sequence.request, sequence.choice))
+            assert schedule.failures or schedule.windows[0].sequence is oldest
         assert len(schedule.windows) <= self.limits[0]
         assert sum(len(window.tokens) for window in schedule.windows) <= self.limits[1]
         self.check_blocks()
         for source, target in schedule.copies:
             self.memory.blocks[target] = self.memory.blocks[source].copy()
-        prints = [fingerprints(w.sequence.tokens[: w.start] + w.tokens) for w in schedule.windows]
+        prints = [
+            fingerprints(w.sequence.tokens[: w.start] + w.tokens, w.sequence.caller.cache_scope)
+            for w in schedule.windows
+        ]
         for acts in ((self.write, self.roll), (self.read, None)):  # writes first, so that a wrongly shared block shows
             for window, own in zip(schedule.windows, prints, strict=True):
                 for group, table in enumerate(window.sequence.holding.tables):

@@ -1,7 +1,7 @@
 """How embedding requests are cut into pieces, and how they share the worker with generation."""
 
 from engine.embedding.queue import EmbeddingQueue
-from engine.messages import Embed, Embedded
+from engine.messages import Caller, Embed, Embedded
 
 
 class Bench:
@@ -32,6 +32,13 @@ def test_small_requests_share_a_piece_and_do_not_wait_for_a_large_one():
     assert bench.queue.step(contested=False) == ([Embedded(1, b"\1"), Embedded(2, b"\2")], [])
     bench.queue.abort(0)
     assert not bench.queue
+
+
+def test_tenants_take_turns_and_priority_orders_only_a_tenants_own_requests():
+    bench = Bench()
+    for request, caller in enumerate([Caller("a", -1), Caller("a", -1), Caller("a", -2), Caller("b", 9)]):
+        bench.queue.submit(Embed(request, [[0] * 12], caller=caller))
+    assert [bench.queue.step(contested=False)[0][0].request for _ in range(4)] == [2, 3, 0, 1]
 
 
 def test_generation_gets_as_much_time_as_the_embeddings():

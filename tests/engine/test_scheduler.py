@@ -5,26 +5,28 @@ import random
 import pytest
 
 from cache.layout import AttentionKind
-from engine.messages import Sampling, Submit
+from engine.messages import Caller, Sampling, Submit
 from engine.prompt_pace import PromptPace
 from tests.engine.simulation import Simulation, expected_tokens
 
 FULL = AttentionKind(64)
 
 
-def submit(simulation, request, prompt, **sampling):
-    simulation.submit(Submit(request, list(prompt), Sampling(**sampling)))
+def submit(simulation, request, prompt, tenant="", priority=0, **sampling):
+    caller = Caller(tenant, priority, tenant.encode())
+    simulation.submit(Submit(request, list(prompt), Sampling(**sampling), caller))
 
 
 def widths(schedule):
     return [window.end - window.start for window in schedule.windows]
 
 
-@pytest.mark.parametrize("seed", range(500))
+@pytest.mark.parametrize("seed", range(600))
 def test_every_request_ends_with_its_own_answer_and_no_block_leaks(seed):
     rng = random.Random(seed)
     simulation = Simulation.at_random(rng)
     stems = [[rng.randrange(50) for _ in range(200)] for _ in range(2)]
+    tenants, priorities = rng.choice(["a", "a", "ab", "aaabc"]), rng.choice([[0], [0], [-1, 0, 5]])
     for request in range(rng.randint(1, 14)):
         length = rng.randint(1, simulation.context - 1)
         prompt = rng.choice(stems)[: rng.choice([length, length // 2])]
@@ -33,6 +35,8 @@ def test_every_request_ends_with_its_own_answer_and_no_block_leaks(seed):
             simulation,
             request,
             prompt,
+            rng.choice(tenants),
+            rng.choice(priorities),
             max_tokens=rng.randint(0, min(70, simulation.context - length)),
             n=rng.choice([1, 1, 1, 2, 5]),
             stop_token_ids=frozenset(rng.sample(range(50), rng.randint(0, 1))),
