@@ -6,22 +6,27 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from server.error_reply import error_reply
 from server.errors import ApiError
-from server.protocols import embeddings, messages_writer, openai
+from server.keys import KeyCheck
+from server.origins import OriginCheck
+from server.protocols import embeddings
 from server.reply import JsonResponse
-from server.request_log import RequestLog, log_fields
+from server.request_log import RequestLog
 from server.routes import completions, messages, monitoring, page, responses, status, tokens
 
 
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        return RequestLog(super().build_middleware_stack())
+        service = self.state.service  # this runs at the first request
+        keyed = KeyCheck(super().build_middleware_stack(), service.settings)
+        return RequestLog(OriginCheck(keyed, service.settings), service.metrics.count_reply)
 
     def openapi(self) -> dict[str, Any]:
         from server.openapi import describe  # most servers are never asked
 
         if self.openapi_schema is None:
-            self.openapi_schema = describe(super().openapi())
+            self.openapi_schema = describe(super().openapi(), self.state.service.settings)
         return self.openapi_schema
 
 
@@ -43,15 +48,9 @@ def build_app() -> FastAPI:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    path, headers = request.scope["path"], dict[str, str]()
     if isinstance(error, HTTPException):
-        headers |= error.headers or {}
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {path[:200]}")
-    elif not isinstance(error, ApiError):
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        return error_reply(request.scope, ApiError(error.status_code, message), error.headers)
+    if not isinstance(error, ApiError):
         error = ApiError(500, "The server met an internal error.")  # RequestLog logs the traceback
-    if error.status == 429:
-        headers["retry-after"] = "1"
-    if error.code:
-        log_fields(request.scope)["code"] = error.code
-    word = messages_writer.error_body if path.startswith("/v1/messages") else openai.error_body
-    return JsonResponse(word(error), error.status, headers)
+    return error_reply(request.scope, error)

@@ -12,6 +12,7 @@ from engine.embedding.spec import Normalize
 from engine.messages import Caller
 from server.embedding_model import EmbeddingModel
 from server.errors import ApiError
+from server.queue_limit import QueueLimit
 from server.tokenizer import load_tokenizer
 from server.worker_link import WorkerLink
 
@@ -33,28 +34,24 @@ class EmbeddingRequest:
 
 
 class Embedder:
-    def __init__(self, model: EmbeddingModel, link: WorkerLink, max_waiting: int) -> None:
+    def __init__(self, model: EmbeddingModel, link: WorkerLink, queue: QueueLimit) -> None:
         self.model_name = model.name
         self.max_tokens = model.spec.max_tokens
         self._spec, self._text = model.spec, model.text
         self._link = link
-        self._max_waiting = max_waiting
-        self._preparing = 0
-        self._tokenizer = load_tokenizer(Path(model.spec.folder))
+        self._queue = queue
+        self._tokenizer = load_tokenizer(Path(model.spec.folder), model.spec.trusted)
         sample = self._tokenizer.backend.encode("a")
         own = [place for place, special in enumerate(sample.special_tokens_mask) if not special]
         self._opening: list[int] = sample.ids[: own[0]]
         self._closing: list[int] = sample.ids[own[-1] + 1 :]
 
-    async def embed(self, request: EmbeddingRequest) -> tuple[NDArray[np.float32], int]:
+    async def embed(self, request: EmbeddingRequest, caller: Caller) -> tuple[NDArray[np.float32], int]:
         """A row for each input, and the count of their tokens."""
         self._check(request)
-        self._preparing += 1
-        try:
+        with self._queue.place(caller.tenant):
             inputs, unpooled = await asyncio.to_thread(self._tokenize, request)
-        finally:
-            self._preparing -= 1
-        vectors = np.frombuffer(await self._link.embed(inputs, unpooled, Caller()), np.float32).reshape(len(inputs), -1)
+        vectors = np.frombuffer(await self._link.embed(inputs, unpooled, caller), np.float32).reshape(len(inputs), -1)
         if not np.isfinite(vectors).all():
             raise ApiError(500, "The embedding model's output is not finite numbers.")
         vectors = vectors[:, : request.dimensions or self._text.truncate_dim]
@@ -74,9 +71,6 @@ class Embedder:
             names = ", ".join(map(repr, self._text.prompts)) or "none"
             raise ApiError(400, f"'prompt_name' is not one of this model's prompts, which are: {names}.", "prompt_name")
         self._link.check_open()
-        if self._preparing + self._link.waiting.total() >= self._max_waiting:
-            message = f"The queue is at its limit of {self._max_waiting} (max-waiting-requests). Try again shortly."
-            raise ApiError(429, message, code="queue_full")
 
     def _tokenize(self, request: EmbeddingRequest) -> tuple[list[list[int]], int]:
         """The inputs' ids, and how many at the start of each are a prompt that the pooling leaves out."""

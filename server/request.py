@@ -87,6 +87,8 @@ class GenerationRequest:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     echo: bool = False  # the reply starts with the prompt
+    priority: int = 0
+    cache_salt: str = ""
 
 
 Finish = Literal["stop", "length", "tool_calls"]

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import structlog
@@ -24,8 +25,9 @@ def log_fields(scope: Scope) -> dict[str, Any]:
 class RequestLog:
     """The outermost middleware, so that even the reply to an internal error carries the id."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, count_reply: Callable[[str, int], None]) -> None:
         self._app = app
+        self._count_reply = count_reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()
@@ -45,6 +47,7 @@ class RequestLog:
             await self._app(scope, receive, send_with_id)
         except Exception:
             log.exception("request_failed", message="A request met an internal error.", request_id=fields["request_id"])
+        self._count_reply(getattr(scope.get("route"), "path", "other"), fields["status"])
         method, path = scope["method"], scope["path"][:200]
         routine = method in ("GET", "HEAD") and fields["status"] == 200  # probes and polls would drown the rest
         log.log(

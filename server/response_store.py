@@ -1,6 +1,7 @@
-"""Keeps the latest responses in memory, within a bound on their bytes."""
+"""Keeps the latest responses in memory, each key's apart, within one bound on all their bytes."""
 
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from config.sizes import format_size
@@ -20,20 +21,36 @@ class Stored(NamedTuple):
         return ENTRY_BYTES + len(self.response) + len(self.history)
 
 
-class ResponseStore:
+class ResponseStores:
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
+        self._stores: dict[str, ResponseStore] = {}
+
+    def of(self, tenant: str) -> "ResponseStore":
+        if tenant not in self._stores:
+            self._stores[tenant] = ResponseStore(self._most_bytes, self._stores.values())
+        return self._stores[tenant]
+
+
+class ResponseStore:
+    """One key's responses. Whichever of the `sharers` holds most makes room, so a flood evicts only its own."""
+
+    def __init__(self, most_bytes: int, sharers: Collection["ResponseStore"] = ()) -> None:
+        self._most_bytes = most_bytes
+        self._sharers = sharers
         self._bytes = 0
         self._entries: OrderedDict[str, Stored] = OrderedDict()  # the least recently used first
 
     def put(self, response_id: str, entry: Stored) -> bool:
-        """Whether it was kept. One that could never fit pushes nothing out."""
-        if entry.size > self._most_bytes:
+        """Whether it was kept. One that would itself have to go pushes nothing out."""
+        others = [store for store in self._sharers if store is not self]
+        if entry.size + sum(min(store._bytes, entry.size) for store in others) > self._most_bytes:
             return False
         self._entries[response_id] = entry
         self._bytes += entry.size
-        while self._bytes > self._most_bytes:
-            self._bytes -= self._entries.popitem(last=False)[1].size
+        while self._bytes + sum(store._bytes for store in others) > self._most_bytes:
+            largest = max([self, *others], key=lambda store: store._bytes)
+            largest._bytes -= largest._entries.popitem(last=False)[1].size
         return True
 
     def get(self, response_id: str, param: str | None = None) -> Stored:

@@ -1,6 +1,8 @@
 """Checks an internal request against the model and the limits, and makes it ready for the worker, which trusts it."""
 
 import asyncio
+import hashlib
+import json
 import secrets
 import time
 from collections.abc import Collection
@@ -17,13 +19,20 @@ from server.grammars import reply_grammar
 from server.infill import find_infill
 from server.metrics import Meter, Metrics
 from server.model_defaults import ModelDefaults
+from server.queue_limit import QueueLimit
 from server.reply_plan import ReplyPlan
 from server.request import Conversation, GenerationRequest, Prompt
+from server.response_store import ResponseStores
 from server.tokenizer import Tokenizer
 from server.worker_link import WorkerLink
 
 _COLDEST = 1e-5  # dividing logits by less could overflow, and the result is greedy anyway
 _GRAMMAR_THREADS = 16
+
+
+def _cache_scope(tenant: str, salt: str) -> bytes:
+    """JSON keeps the two apart, so that no salt can spell another key's scope."""
+    return hashlib.sha256(json.dumps([tenant, salt]).encode()).digest()
 
 
 class Service:
@@ -50,32 +59,29 @@ class Service:
         # Waiting for a slow grammar must not use up the threads that prepare plain requests.
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._infill = find_infill(tokenizer)
-        self._preparing = 0
+        self.queue = QueueLimit(settings, link)
+        self.responses = ResponseStores(settings.response_store_bytes)
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
             message = f"The model {name[:200]!r} does not exist. This server serves {self.model_name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def prepare(self, request: GenerationRequest) -> Generation:
+    async def prepare(self, request: GenerationRequest, tenant: str = "") -> Generation:
         """Raises every refusal there can be. The generation has not been started."""
-        caller = Caller()
-        meter = Meter(self.metrics, caller.tenant)
+        meter = Meter(self.metrics, tenant)
         self.check_model(request.model)
         self.link.check_open()
         if request.n * len(request.prompts) > (most := self.settings.max_choices):
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
-        if self._preparing + self.link.waiting.total() >= (most := self.settings.max_waiting_requests):
-            message = f"The queue is at its limit of {most} (max-waiting-requests). Try again shortly."
-            raise ApiError(429, message, code="queue_full")
         has_tools = any(isinstance(prompt, Conversation) and prompt.tools for prompt in request.prompts)
         threads = self._grammar_threads if request.output_format or has_tools else None
-        self._preparing += 1
-        try:
-            jobs = await asyncio.get_running_loop().run_in_executor(threads, self._make_jobs, request)
-        finally:
-            self._preparing -= 1
+        with self.queue.place(tenant, len(request.prompts)):
+            jobs, scope = await asyncio.get_running_loop().run_in_executor(
+                threads, lambda: (self._make_jobs(request), _cache_scope(tenant, request.cache_salt))
+            )
+        caller = Caller(tenant, request.priority, scope)
         return Generation(request, jobs, self.tokenizer, self.link, caller, meter)
 
     async def tokenize(self, prompt: Prompt, param: str, add_special_tokens: bool = True) -> list[int]:
@@ -141,7 +147,7 @@ class Service:
                 raise unsupported("suffix", "With 'echo' or a prompt of token ids, 'suffix'")
             prompt = self._infill.prompt(prompt, request.suffix)
         if isinstance(prompt, str):
-            self._check_could_fit(len(prompt), request)
+            self._check_could_fit(self.tokenizer.fewest_tokens_in(prompt, self.max_model_len), request)
             return self.tokenizer.encode(prompt, request.add_special_tokens), None
         if not isinstance(prompt, Conversation):
             return prompt, None
@@ -153,13 +159,14 @@ class Service:
                 request.prompt_param,
             )
         # A template may drop the model's own earlier thinking, so only the other messages surely count.
-        self._check_could_fit(sum(len(each.content) for each in prompt.messages if each.role != "assistant"), request)
+        characters = sum(len(each.content) for each in prompt.messages if each.role != "assistant")
+        self._check_could_fit(self.tokenizer.fewest_tokens(characters), request)
         plan = ReplyPlan(self.template, prompt, request.output_format)
-        self._check_could_fit(len(plan.rendered), request)
+        self._check_could_fit(self.tokenizer.fewest_tokens_in(plan.rendered, self.max_model_len), request)
         return self.template.encode(plan.rendered), plan
 
-    def _check_could_fit(self, characters: int, request: GenerationRequest) -> None:
-        if (fewest := self.tokenizer.fewest_tokens(characters)) > self.max_model_len:
+    def _check_could_fit(self, fewest: int, request: GenerationRequest) -> None:
+        if fewest > self.max_model_len:
             raise self._too_long(f"at least {fewest}", request)
 
     def _too_long(self, count: str, request: GenerationRequest) -> ApiError:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from config.settings import Settings
+from server.keys import is_public
 from server.openapi import block_shapes as blocks
 from server.openapi import shapes
 from server.protocols.chat import ChatBody
@@ -27,8 +29,8 @@ class Operation(NamedTuple):
     error: Shape = shapes.ErrorReply
 
 
-_READING = (400, 404, 413)
-_RUNNING = (*_READING, 429, 500, 503)
+_READING = (400, 404, 408, 413, 429)
+_RUNNING = (*_READING, 500, 503)
 _MESSAGE_EVENTS = (blocks.MessageEvent, blocks.MessagesError)
 
 OPERATIONS = {  # by the name of the route's function
@@ -52,6 +54,10 @@ OPERATIONS = {  # by the name of the route's function
     "liveness": Operation(shapes.Health),
 }
 
+_SECURITY = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
 _REFERENCE = "#/components/schemas/{model}"
 _DESCRIPTION = (
     "An inference server that speaks OpenAI's and Anthropic's protocols. In a request, null means absent and unknown "
@@ -63,16 +69,19 @@ _SUCCESS = (
 )
 
 
-def describe(document: dict[str, Any]) -> dict[str, Any]:
+def describe(document: dict[str, Any], settings: Settings) -> dict[str, Any]:
     used = {shape for op in OPERATIONS.values() for shape in (op.reply, op.error, op.body, *op.events) if shape}
     found, schemas = models_json_schema([(shape, "validation") for shape in used], ref_template=_REFERENCE)
 
     def as_json(shape: Shape) -> dict[str, Any]:
         return {"application/json": {"schema": found[shape, "validation"]}}
 
-    for methods in document["paths"].values():
+    for path, methods in document["paths"].items():
         for entry in methods.values():
             operation = OPERATIONS[entry["operationId"]]
+            refusals = {403} if is_public(path, settings) else {401, 403}
+            if 401 in refusals:  # the empty requirement says that a caller may do without
+                entry["security"] = [{name: []} for name in _SECURITY] + ([] if settings.api_key else [{}])
             if operation.body:
                 entry["requestBody"] = {"required": True, "content": as_json(operation.body)}
             success: dict[str, Any] = {"description": "The reply.", "content": as_json(operation.reply)}
@@ -81,8 +90,8 @@ def describe(document: dict[str, Any]) -> dict[str, Any]:
                 success["content"]["text/event-stream"] = {"schema": {"anyOf": events}}
             entry["responses"] = {"200": success} | {
                 str(status): {"description": HTTPStatus(status).phrase, "content": as_json(operation.error)}
-                for status in operation.errors
+                for status in sorted({*operation.errors, *refusals})
             }
     document["info"] |= {"version": version("octavo"), "description": _DESCRIPTION}
-    document["components"] = {"schemas": schemas["$defs"]}
+    document["components"] = {"schemas": schemas["$defs"], "securitySchemes": _SECURITY}
     return document

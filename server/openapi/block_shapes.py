@@ -249,7 +249,15 @@ class TokenCount(BaseModel):
 
 
 class MessagesErrorDetail(BaseModel):
-    type: Literal["invalid_request_error", "not_found_error", "request_too_large", "rate_limit_error", "api_error"]
+    type: Literal[
+        "invalid_request_error",
+        "authentication_error",
+        "permission_error",
+        "not_found_error",
+        "request_too_large",
+        "rate_limit_error",
+        "api_error",
+    ]
     message: str
 
 

@@ -1,8 +1,10 @@
 """The replies of completions, embeddings and the small routes, for the document. The tests hold real ones to them."""
 
-from typing import Literal
+from typing import Literal, get_type_hints
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
+
+from engine.messages import Stats
 
 
 class Error(BaseModel):
@@ -190,7 +192,7 @@ class ModelList(BaseModel):
     data: list[Model]
 
 
-class CacheStats(BaseModel):
+class _CachePlan(BaseModel):
     directive: Literal["auto", "bytes", "none"]
     budget_bytes: int | None
     reserve_bytes: int
@@ -198,15 +200,9 @@ class CacheStats(BaseModel):
     block_tokens: int
     blocks: int | None = Field(description="Null when the pool is unbounded.")
     slab_blocks: int
-    running: int
-    waiting: int
-    used_blocks: int
-    cached_blocks: int
-    slabs: int
-    preemptions: int
-    draft_tokens: int
-    accepted_draft_tokens: int
-    attention_launches: dict[str, int]
+
+
+CacheStats = create_model("CacheStats", __base__=_CachePlan, **get_type_hints(Stats))
 
 
 class KeyUsage(BaseModel):

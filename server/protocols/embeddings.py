@@ -9,12 +9,15 @@ from fastapi import APIRouter, Request, Response
 from numpy.typing import NDArray
 from pydantic import Field, StrictInt, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
+from engine.messages import Caller
 from server.body import read_body
 from server.embedder import Embedder, EmbeddingRequest
 from server.errors import ApiError
+from server.metrics import Meter
+from server.protocols.caller_fields import PriorityField
 from server.reply import JsonResponse
 from server.request_log import log_fields
-from server.sampling_fields import Fields
+from server.routes import service_of, tenant_of
 
 _MAX_INPUTS = 2048  # the protocol's own limit
 _ENCODE_IN_LOOP_VALUES = 1 << 14  # below this, writing the reply is quicker than a trip to a thread
@@ -25,7 +28,7 @@ _BATCH = Field(min_length=1, max_length=_MAX_INPUTS, fail_fast=True)
 router = APIRouter()
 
 
-class EmbeddingBody(Fields):
+class EmbeddingBody(PriorityField):
     model: str | None = None
     input: str | Annotated[list[str], _BATCH] | _Ids | Annotated[list[_Ids], _BATCH]
     encoding_format: Literal["float", "base64"] = "float"
@@ -60,12 +63,13 @@ class EmbeddingBody(Fields):
 @router.post("/v1/embeddings")
 async def create_embeddings(request: Request) -> Response:
     """Vectors from the model that `--embedding-model` names."""
-    body = await read_body(request, EmbeddingBody, request.app.state.service.settings)
+    service, tenant = service_of(request), tenant_of(request)
+    body = await read_body(request, EmbeddingBody, service.settings)
     embedder: Embedder | None = request.app.state.embedder
     if embedder is None:
         message = "This server has no embedding model. Start it with --embedding-model NAME to serve embeddings."
         raise ApiError(400, message, "model")
-    work = asyncio.create_task(embedder.embed(body.to_request(embedder.max_tokens)))
+    work = asyncio.create_task(embedder.embed(body.to_request(embedder.max_tokens), Caller(tenant, body.priority)))
     watcher = asyncio.create_task(_wait_for_disconnect(request))
     try:
         await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
@@ -75,6 +79,9 @@ async def create_embeddings(request: Request) -> Response:
         work.cancel()
         watcher.cancel()
     vectors, tokens = work.result()
+    meter = Meter(service.metrics, tenant)
+    meter.accepted()
+    meter.prompt_read(tokens, cached=0)
     log_fields(request.scope)["prompt_tokens"] = tokens
     if vectors.size < _ENCODE_IN_LOOP_VALUES:
         return _reply(embedder.model_name, vectors, tokens, body.encoding_format)

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from server.errors import unsupported
 from server.model_defaults import API_DEFAULTS
+from server.protocols.caller_fields import CallerFields
 from server.protocols.content import Content, text_of
 from server.protocols.openai import Stops
 from server.request import Conversation, GenerationRequest, Message, OutputFormat, Tool, ToolCall, ToolChoice
@@ -149,7 +150,7 @@ class CountTokensBody(Fields):
         )
 
 
-class MessagesBody(CountTokensBody, SamplingFields):
+class MessagesBody(CountTokensBody, SamplingFields, CallerFields):
     max_tokens: int | None = Field(None, ge=1, description="Clamped to the room that the prompt leaves.")
     stop_sequences: Stops = Field([])
     stream: bool = False
@@ -164,4 +165,6 @@ class MessagesBody(CountTokensBody, SamplingFields):
             max_tokens=self.max_tokens,
             stop=tuple(filter(None, self.stop_sequences)),
             output_format=OutputFormat("json", wanted.json_schema, "output_config.format.schema") if wanted else None,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
         )

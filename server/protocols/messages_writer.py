@@ -12,7 +12,13 @@ from server.generation import Generation
 from server.protocols.blocks import Block, BlockWriter, Event
 from server.request import Delta
 
-_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty; none is ever checked here
 

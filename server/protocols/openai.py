@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, StrictInt, model_validator
 from server.errors import ApiError, unsupported
 from server.generation import Generation
 from server.model_defaults import API_DEFAULTS
+from server.protocols.caller_fields import CallerFields
 from server.protocols.output_format import ResponseFormat, StructuredOutputs, output_format
 from server.reply import encode_json
 from server.request import Delta, GenerationRequest
@@ -34,7 +35,7 @@ class StreamOptions(Fields):
     )
 
 
-class GenerationBody(SamplingFields):
+class GenerationBody(SamplingFields, CallerFields):
     # Known fields that would change the answer, each with the values at which it does not. Empty values never do.
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = {
         "guided_json": (),
@@ -46,7 +47,6 @@ class GenerationBody(SamplingFields):
         "use_beam_search": (),
         "truncate_prompt_tokens": (),
         "prompt_logprobs": (),
-        "cache_salt": (),
     }
 
     model: str | None = None
@@ -88,6 +88,8 @@ class GenerationBody(SamplingFields):
             include_stop=self.include_stop_str_in_output,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
             **specific,
         )
 

@@ -4,6 +4,8 @@ from starlette.requests import Request
 
 from server.service import Service
 
+TENANT = "octavo.tenant"  # where the key check leaves it in the scope
+
 
 def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
@@ -12,4 +14,4 @@ def service_of(request: Request) -> Service:
 
 def tenant_of(request: Request) -> str:
     """The public name of the caller's API key, or "" where the server has none."""
-    return str(request.scope.get("octavo.tenant", ""))
+    return str(request.scope.get(TENANT, ""))

@@ -8,7 +8,7 @@ from server.protocols.responses import ResponsesBody
 from server.protocols.responses_writer import ResponseWriter
 from server.reply import JsonResponse, Reply
 from server.response_store import ResponseStore
-from server.routes import service_of
+from server.routes import service_of, tenant_of
 
 router = APIRouter()
 
@@ -19,7 +19,7 @@ async def create_response(request: Request) -> Response:
     service, store = service_of(request), _store(request)
     body = await read_body(request, ResponsesBody, service.settings)
     history = body.history(store)
-    generation = await service.prepare(body.to_request(history))
+    generation = await service.prepare(body.to_request(history), tenant_of(request))
     writer = ResponseWriter(generation, service.model_name, body, history, store)
     return Reply(generation, writer, body.stream, service.settings.sse_keep_alive)
 
@@ -40,8 +40,4 @@ async def delete_response(request: Request, response_id: str) -> Response:
 
 
 def _store(request: Request) -> ResponseStore:
-    state = request.app.state
-    if not hasattr(state, "responses"):  # the app is built before the service, which has the settings
-        state.responses = ResponseStore(service_of(request).settings.response_store_bytes)
-    store: ResponseStore = state.responses
-    return store
+    return service_of(request).responses.of(tenant_of(request))

@@ -12,7 +12,7 @@ from server.errors import ApiError
 from server.protocols.conversation import ChatMessage, ConversationFields
 from server.protocols.openai import TokenIds
 from server.reply import JsonResponse
-from server.routes import service_of
+from server.routes import service_of, tenant_of
 from server.sampling_fields import Fields
 from server.tokenizer import Tokenizer
 
@@ -42,13 +42,14 @@ async def tokenize(request: Request) -> Response:
     service.check_model(body.model)
     if (body.prompt is None) == (not body.messages):
         raise ApiError(400, "Give either 'prompt' or 'messages'.", "prompt")
-    if body.prompt is None:
-        tokens = await service.tokenize(body.to_conversation(), "messages")
-    else:
-        tokens = await service.tokenize(body.prompt, "prompt", body.add_special_tokens)
-    pieces = None
-    if body.return_token_strs:
-        pieces = await asyncio.to_thread(list, map(service.tokenizer.backend.id_to_token, tokens))
+    with service.queue.place(tenant_of(request)):
+        if body.prompt is None:
+            tokens = await service.tokenize(body.to_conversation(), "messages")
+        else:
+            tokens = await service.tokenize(body.prompt, "prompt", body.add_special_tokens)
+        pieces = None
+        if body.return_token_strs:
+            pieces = await asyncio.to_thread(list, map(service.tokenizer.backend.id_to_token, tokens))
     reply = {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": pieces}
     return JsonResponse(reply)
 
@@ -62,7 +63,8 @@ async def detokenize(request: Request) -> Response:
     # Each id may spell dozens of characters, so a full body would make a reply of hundreds of megabytes.
     if len(body.tokens) > (most := 16 * service.max_model_len):
         raise ApiError(400, f"'tokens' may hold at most {most} ids, which is 16 times the context.", "tokens")
-    return JsonResponse({"prompt": await asyncio.to_thread(_spell, service.tokenizer, body.tokens)})
+    with service.queue.place(tenant_of(request)):
+        return JsonResponse({"prompt": await asyncio.to_thread(_spell, service.tokenizer, body.tokens)})
 
 
 @router.get("/tokenizer_info")

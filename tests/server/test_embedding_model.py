@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,10 +19,12 @@ from config.settings import Settings
 from engine.embedding.encoder import Encoder
 from engine.embedding.spec import POOLINGS
 from engine.kernels.choice import choose_backend
+from engine.messages import Caller
 from engine.models.precision import Precision
 from server.embedder import Embedder, EmbeddingRequest
 from server.embedding_model import fetch_embedding_model
 from server.plan_command import run_plan
+from server.queue_limit import QueueLimit
 from tests.e2e.live import MODEL
 
 WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "find", "keep", ":", "the", "cat", "sat", "down", "Cat"]
@@ -62,14 +65,15 @@ def load(folder):
 def assert_same_vectors(folder, prompt_name=None):
     model, encoder = load(folder)
 
-    async def embed(inputs, unpooled):
+    async def embed(inputs, unpooled, caller):
         return b"".join(encoder.encode([(tokens, unpooled) for tokens in inputs]))
 
-    embedder = Embedder(model, SimpleNamespace(embed=embed, check_open=lambda: None, waiting=0), 1)
+    link = SimpleNamespace(embed=embed, check_open=lambda: None, waiting=Counter())
+    embedder = Embedder(model, link, QueueLimit(Settings(), link))
     request = EmbeddingRequest(model=None, inputs=TEXTS, dimensions=None, prompt_name=prompt_name, truncate=None)
     oracle = SentenceTransformer(str(folder), device="cpu")
     expected = oracle.encode(TEXTS, prompt_name=prompt_name)
-    np.testing.assert_allclose(asyncio.run(embedder.embed(request))[0], expected, atol=1e-5)
+    np.testing.assert_allclose(asyncio.run(embedder.embed(request, Caller()))[0], expected, atol=1e-5)
     assert embedder.max_tokens == oracle.max_seq_length == 20
 
 
