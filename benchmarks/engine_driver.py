@@ -3,7 +3,8 @@
 import argparse
 import random
 
-from config.settings import Settings, add_flags, load_settings
+from config.loading import add_flags, load_settings
+from config.settings import Settings
 from engine.core import Engine
 from engine.messages import Sampling, Start, Submit
 from engine.models.families import read_spec

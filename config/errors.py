@@ -1,4 +1,8 @@
-"""The error that stops Octavo from starting."""
+"""The errors that stop Octavo from starting."""
+
+
+class SettingError(Exception):
+    """One line that names a setting, its value and what is accepted."""
 
 
 class StartupError(Exception):

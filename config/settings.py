@@ -1,30 +1,14 @@
-"""Declares each setting once, and reads them from flags, variables and `.env`.
+"""Declares each setting once. `Settings(...)` takes only its arguments: `config.loading` reads the environment."""
 
-A command calls `add_flags(parser)`, then `load_settings(args)` (exit status 2 on `SettingError`), then
-`config.logs.configure_logs(settings)` and `log_ignored_settings(settings)`. Only `load_settings` reads the
-environment: `Settings(...)` takes its arguments and the defaults.
-"""
-
-import argparse
 from typing import Annotated, Any, Literal, Self, cast, get_args
 
-import structlog
-from pydantic import BeforeValidator, Field, NonNegativeInt, PrivateAttr, ValidationError
-from pydantic_settings import (
-    BaseSettings,
-    DotEnvSettingsSource,
-    EnvSettingsSource,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from config import values
 
+PREFIX = "OCTAVO_"
 _SIZE = "a size such as 1073741824, 512MiB, 2GB or 1.5g"
-
-
-class SettingError(Exception):
-    """One line that names a setting, its value and what is accepted."""
 
 
 def _setting(default: object, description: str, accepts: str = "", **limits: Any) -> Any:
@@ -39,7 +23,7 @@ def _count(default: int | None, description: str, most: int | None = None) -> An
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="OCTAVO_", enable_decoding=False, coerce_numbers_to_str=True, allow_inf_nan=False, frozen=True
+        hide_input_in_errors=True, coerce_numbers_to_str=True, allow_inf_nan=False, frozen=True
     )
 
     model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", "The model to serve.", "a hub name or a local folder")
@@ -52,15 +36,26 @@ class Settings(BaseSettings):
     )
     served_model_name: str | None = _setting(None, "The model's name in the API. Unset: `model` as given.", "any name")
 
-    api_key: Annotated[tuple[str, ...], BeforeValidator(values.comma_list)] = _setting(
-        (), "Closes every route that is not public to callers without one of these keys.", "keys, with commas between"
+    # Once loaded, it holds the key file's keys too.
+    api_key: Annotated[tuple[str, ...], BeforeValidator(values.keys)] = _setting(
+        (),
+        "Closes every route that is not public to callers without one of these keys.",
+        "keys of printable ASCII, with commas between",
+        repr=False,
+        exclude=True,
     )
-    api_key_file: str | None = _setting(None, "A file of further keys, such as a Docker secret.", "a path")
+    api_key_file: str | None = _setting(
+        None, "Further keys, such as a Docker secret.", "the path of a file of keys, on lines or with commas between"
+    )
     public_metrics: bool = _setting(False, "Opens `/metrics` to callers without a key.", "true or false")
-    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(values.comma_list)] = _setting(
-        (), "Other origins whose pages may call the server from a browser.", "origins, with commas between, or *"
+    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(values.origins)] = _setting(
+        (),
+        "Other origins whose pages may call the server from a browser.",
+        "origins such as http://localhost:3000, with commas between or as a JSON list, or *",
     )
-    trust_remote_code: bool = _setting(False, "Lets a model's own Python code run.", "true or false")
+    trust_remote_code: bool = _setting(
+        False, "Lets the Python that comes with a model be downloaded and run.", "true or false"
+    )
 
     device: Annotated[Literal["auto", "cpu"], BeforeValidator(values.device)] = _setting(
         "auto", "Where the model runs."
@@ -151,8 +146,6 @@ class Settings(BaseSettings):
     log_format: Literal["console", "json"] = _setting("console", "The format of the log on standard error.")
     log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "The least severe events to log.")
 
-    _injected_port: str | None = PrivateAttr(None)
-
     @classmethod
     def settings_customise_sources(
         cls,
@@ -165,6 +158,7 @@ class Settings(BaseSettings):
         return (init_settings,)
 
     def to_wire(self) -> dict[str, Any]:
+        """For the worker, and so without the keys."""
         return self.model_dump()
 
     @classmethod
@@ -177,7 +171,7 @@ def flag(name: str) -> str:
 
 
 def variable(name: str) -> str:
-    return f"OCTAVO_{name.upper()}"
+    return PREFIX + name.upper()
 
 
 def accepted(name: str) -> str:
@@ -186,72 +180,3 @@ def accepted(name: str) -> str:
         return accepts
     *others, last = get_args(field.annotation)
     return f"{', '.join(others)} or {last}" if others else str(last)
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="The same as --model.")
-    group = parser.add_argument_group(
-        "settings", "Each is also a variable and a line in .env: --max-model-len is OCTAVO_MAX_MODEL_LEN."
-    )
-    for name, field in Settings.model_fields.items():
-        default = f" Default: {field.default}." if field.default else ""
-        text = f"{field.description} Accepts {accepted(name)}.{default}"
-        group.add_argument(flag(name), metavar="VALUE", help=text.replace("`", ""))
-
-
-def load_settings(args: argparse.Namespace) -> Settings:
-    """Takes each setting from the first of its flag, its variable and `.env` that is not empty."""
-    flags = _given(vars(args))
-    if args.model_argument and flags.setdefault("model", args.model_argument) != args.model_argument:
-        raise SettingError(f"The model is given twice: {args.model_argument!r} and --model {flags['model']!r}.")
-    variables = _given(EnvSettingsSource(Settings)())
-    # Kubernetes sets this in every pod beside a Service named "octavo".
-    injected_port = variables.pop("port") if variables.get("port", "").startswith("tcp://") else None
-    given = _read_dotenv() | variables | flags
-    try:
-        settings = Settings(**given)
-    except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
-        origin = flag(name) if name in flags else variable(name) + ("" if name in variables else " in .env")
-        raise SettingError(
-            f"Invalid {flag(name)[2:]} {given[name]!r} (from {origin}){_reason(error)}. Accepted: {accepted(name)}."
-        ) from None
-    settings._injected_port = injected_port
-    return settings
-
-
-def log_ignored_settings(settings: Settings) -> None:
-    if settings._injected_port is not None:
-        port = f"port {settings.port}" if settings.port else "any free port"
-        structlog.get_logger().warning(
-            "setting_ignored",
-            message=f"Ignoring OCTAVO_PORT={settings._injected_port!r}, a Kubernetes service address; using {port}.",
-            setting=variable("port"),
-            value=settings._injected_port,
-            using=settings.port,
-        )
-
-
-def _given(source: dict[str, Any]) -> dict[str, Any]:
-    stripped = {name: text.strip() for name in Settings.model_fields if (text := source.get(name))}
-    # White space at the ends of a template is part of every prompt.
-    return {name: source[name] if name == "chat_template" else text for name, text in stripped.items() if text}
-
-
-def _read_dotenv() -> dict[str, Any]:
-    try:
-        return _given(DotEnvSettingsSource(Settings, ".env", "utf-8-sig", dotenv_filtering="only_existing")())
-    except (OSError, UnicodeError) as error:
-        raise SettingError(f"Cannot read .env: {error}.") from None
-
-
-def _reason(error: ValidationError) -> str:
-    """What the list of accepted values would not tell: a parser's own remark, or the key at fault in an object."""
-    problem = error.errors()[0]
-    if problem["type"] == "value_error":
-        remark = str(problem["ctx"]["error"])
-        return f": {remark}" if remark else ""
-    name, *keys = problem["loc"]
-    if name == "override_generation_config" and keys:
-        return f": {keys[0]!r}: {problem['msg'].lower()}"
-    return ""

@@ -6,9 +6,12 @@ shown beside what the setting accepts.
 
 import json
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from pydantic import BaseModel, ConfigDict, Field
 
 from config.sizes import parse_size
@@ -28,10 +31,48 @@ class _SamplingDefaults(BaseModel):
 
 
 SAMPLING_KEYS = tuple(_SamplingDefaults.model_fields)
+_KEY = re.compile(r"[!-~]+")
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
+_USUAL_PORTS = {"http": 80, "https": 443}
 
 
-def comma_list(value: object) -> object:
-    return tuple(filter(None, map(str.strip, value.split(",")))) if isinstance(value, str) else value
+def keys(value: str | Sequence[str]) -> tuple[str, ...]:
+    """No error quotes a key."""
+    found = _items(value)
+    if isinstance(value, str) and not found:
+        raise ValueError("it holds no key")
+    for number, key in enumerate(found, 1):
+        if not _KEY.fullmatch(key):
+            raise ValueError(f"key {number} holds a space or a character that is not printable ASCII")
+        if key[0] in "'\"" or key[-1] in "'\"":  # docker's --env-file keeps them
+            raise ValueError(f"key {number} starts or ends with a quote")
+    return tuple(dict.fromkeys(found))
+
+
+def origins(value: str | Sequence[str]) -> tuple[str, ...]:
+    """Each as a browser spells it in its Origin header."""
+    return tuple(dict.fromkeys(map(_origin, _items(value))))
+
+
+def _origin(text: str) -> str:
+    if text == "*":
+        return text
+    match = _ORIGIN.fullmatch(text.lower())
+    if match is None or int(match[3] or 0) > 65535:
+        raise ValueError(f"{text!r} is not scheme://host or scheme://host:port")
+    scheme, host, port = match.groups()
+    suffix = f":{int(port)}" if port and int(port) != _USUAL_PORTS.get(scheme) else ""
+    return f"{scheme}://{host.encode('idna').decode()}{suffix}"
+
+
+def _items(value: str | Sequence[str]) -> list[str]:
+    """A list with commas or line ends between its items, or a JSON one, as vLLM takes."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        try:
+            value = msgspec.json.decode(value, type=list[str])
+        except msgspec.DecodeError:
+            raise ValueError("it is in brackets, but is not a JSON list of strings") from None
+    return list(filter(None, map(str.strip, re.split("[,\n]", value) if isinstance(value, str) else value)))
 
 
 def size(value: object) -> object:
@@ -68,7 +109,7 @@ def template_text(value: object) -> object:
         return value
     path = os.path.expanduser(value)
     try:
-        text = Path(path).read_text(encoding="utf-8") if os.path.exists(path) else value
+        text = Path(path).read_text(encoding="utf-8-sig") if os.path.exists(path) else value
     except (OSError, UnicodeError) as error:
         raise ValueError(f"the file cannot be read: {error}") from None
     if "{{" not in text and "{%" not in text:

@@ -21,7 +21,9 @@ class ChatError(Exception):
 
 def add_chat_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help="The server. Default: where `octavo serve` would listen.")
-    parser.add_argument("--api-key", metavar="KEY", help="Sent as a bearer token.")
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="Sent as a bearer token. Default: the local server's, for it alone."
+    )
     parser.add_argument("--system-prompt", metavar="TEXT", help="Starts the conversation.")
     parser.add_argument("--temperature", type=float, help="Default: the server's.")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="For each reply. Default: the server's.")
@@ -34,6 +36,8 @@ class _Chat:
         self._options = {"stream": True, "temperature": args.temperature, "max_tokens": args.max_tokens}
         self._headers = {"content-type": "application/json"}
         if args.api_key:
+            if not (args.api_key.isascii() and args.api_key.isprintable()):  # http.client's error would quote it
+                raise ChatError("The API key holds a character that is not printable ASCII.")
             self._headers["authorization"] = f"Bearer {args.api_key}"
         self._system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
         self.history: list[dict[str, str]] = []
@@ -78,7 +82,10 @@ class _Chat:
     def _open(self, path: str, data: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy cannot reach this machine
         try:
-            with direct.open(urllib.request.Request(self.url + path, data, self._headers)) as response:
+            request = urllib.request.Request(self.url + path, data)
+            for name, value in self._headers.items():
+                request.add_unredirected_header(name, value)  # a redirect must not carry the key elsewhere
+            with direct.open(request) as response:
                 yield response
         except urllib.error.HTTPError as error:
             raise ChatError(f"The server at {self.url} answered {error.code}: {_reason(error)}") from None

@@ -2,31 +2,47 @@
 
 import argparse
 import os
+import re
 import sys
+from typing import NoReturn
 
-from config.errors import StartupError
+from config.errors import SettingError, StartupError
+from config.loading import add_flags, read_settings, spell_out_switches
 from config.logs import configure_logs
-from config.settings import SettingError, add_flags, load_settings, log_ignored_settings
+from config.report import log_changed_settings, log_ignored_settings
 from server.bench.command import add_bench_flags, run_bench
 from server.chat_command import add_chat_flags, run_chat
+from server.local_server import aim_at_server
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """What follows a misspelt flag may be a key, so only the flags are named."""
+        if message.startswith("unrecognized arguments:"):
+            message = re.sub(r"(?<=:).*", _only_flags, message, count=1, flags=re.DOTALL)
+        super().error(re.sub(r"(?<=^ambiguous option: )([^=]*)=.*(?= could match)", r"\1", message))
+
+
+def _only_flags(words: re.Match[str]) -> str:
+    return "".join(f" {word.partition('=')[0]}" if word.startswith("--") else " ..." for word in words[0].split())
 
 
 def main() -> int:
-    args = _parser().parse_args()
+    args = _parser().parse_args(spell_out_switches(sys.argv[1:]))
     try:
-        if args.command == "chat":
-            return run_chat(args, args.url or _local_url())
-        if args.command == "bench":
-            args.url = args.url or _local_url()
-            return run_bench(args)
-        settings = load_settings(args)
+        if args.command in ("chat", "bench"):
+            aim_at_server(args)
+            return run_chat(args, args.url) if args.command == "chat" else run_bench(args)
+        loaded = read_settings(args)
+        settings = loaded.settings
         configure_logs(settings)
-        log_ignored_settings(settings)
-        _keep_torch_out()
+        log_ignored_settings(loaded)
+        _prepare_transformers(with_torch=settings.trust_remote_code)  # a model's own code may import it
         if args.command == "plan":
             from server.plan_command import run_plan
 
             return run_plan(settings, args.json)
+        log_changed_settings(loaded)
         from server.serve_command import run_serve
 
         return run_serve(settings)
@@ -38,7 +54,7 @@ def main() -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("octavo", description="An OpenAI-compatible inference server.")
+    parser = _Parser("octavo", description="An OpenAI-compatible inference server.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     add_flags(commands.add_parser("serve", help="Serve a model from the Hugging Face Hub or a local folder."))
     plan = commands.add_parser("plan", help="Show where the memory would go, without loading weights.")
@@ -49,15 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _local_url() -> str:
-    """Where `octavo serve` would listen, by the variables and `.env`."""
-    settings = load_settings(argparse.Namespace(model_argument=None))
-    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
-    return f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
-
-
-def _keep_torch_out() -> None:
+def _prepare_transformers(with_torch: bool) -> None:
     """transformers imports torch wherever it finds it, which would cost this process seconds and hundreds of MB."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    if not with_torch:
+        sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it says that PyTorch was not found
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores belong to the kernels

@@ -45,7 +45,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("workloads", nargs="*", type=_name, metavar="WORKLOAD", help=f"{', '.join(_NAMES)}. Default: the first five.")
     add("--url", help="The server. Default: where `octavo serve` would listen.")
-    add("--api-key", metavar="KEY", help="Sent as a bearer token.")
+    add("--api-key", metavar="KEY", help="Sent as a bearer token. Default: the local server's, for it alone.")
     add("--model", help="Default: the first that the server lists.")
     add("--seed", help="Chooses the prompts' tokens. Default: new ones, which no cache holds.")
     add("--timeout", type=positive, default=600, metavar="SECONDS", help="Of silence in one request. Default: 600.")

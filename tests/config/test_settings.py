@@ -1,31 +1,15 @@
 import argparse
-import os
 from pathlib import Path
 
 import msgspec
 import pytest
 from structlog.testing import capture_logs
 
+from config.errors import SettingError
+from config.loading import add_flags
 from config.reference import with_current_table
-from config.settings import SettingError, Settings, add_flags, load_settings, log_ignored_settings
-
-
-@pytest.fixture
-def load(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def load(*flags, dotenv=None, **variables):
-        for name in [name for name in os.environ if name.startswith("OCTAVO_")]:
-            monkeypatch.delenv(name)
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        if dotenv is not None:
-            Path(".env").write_text(dotenv)
-        parser = argparse.ArgumentParser()
-        add_flags(parser)
-        return load_settings(parser.parse_args(flags))
-
-    return load
+from config.report import log_ignored_settings
+from config.settings import Settings
 
 
 def refusal(load, *flags, **sources):
@@ -64,7 +48,7 @@ def test_another_programs_lines_in_dotenv_are_left_alone(load):
 
 
 def test_a_dotenv_that_is_not_text_is_one_clear_error(load):
-    Path(".env").write_bytes(b"\xff\xfeO\x00")
+    Path(".env").write_bytes(b"\xff\xfeO\x00C")
     assert "Cannot read .env" in refusal(load)
 
 
@@ -117,14 +101,14 @@ def test_a_refusal_says_where_the_value_came_from(load):
 @pytest.mark.parametrize(
     ("flags", "dotenv", "port"), [((), "", 8000), ((), "OCTAVO_PORT=3", 3), (("--port=1",), "", 1)]
 )
-def test_the_port_that_kubernetes_injects_is_ignored_with_a_warning(load, flags, dotenv, port):
-    settings = load(*flags, dotenv=dotenv, OCTAVO_PORT="tcp://10.0.0.1:80")
+def test_the_port_that_kubernetes_injects_is_ignored_with_a_warning(read, flags, dotenv, port):
+    loaded = read(*flags, dotenv=dotenv, OCTAVO_PORT="tcp://10.0.0.1:80")
     with capture_logs() as events:
-        log_ignored_settings(settings)
-        log_ignored_settings(load(OCTAVO_PORT="80"))
+        log_ignored_settings(loaded)
+        log_ignored_settings(read(OCTAVO_PORT="80"))
     (event,) = events
     assert (event["event"], event["setting"], event["value"]) == ("setting_ignored", "OCTAVO_PORT", "tcp://10.0.0.1:80")
-    assert event["using"] == settings.port == port
+    assert event["using"] == loaded.settings.port == port
 
 
 def test_a_chat_template_is_kept_exactly_whether_text_or_a_file(load):

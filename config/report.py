@@ -1,0 +1,59 @@
+"""Tells the operator which settings took effect, and what was passed over."""
+
+import difflib
+import json
+
+import structlog
+
+from config.loading import Loaded
+from config.settings import PREFIX, Settings, flag, variable
+
+_TEMPLATE_CHARACTERS = 60
+
+
+def log_ignored_settings(loaded: Loaded) -> None:
+    log, port = structlog.get_logger(), loaded.settings.port
+    if loaded.injected_port is not None:
+        using = f"port {port}" if port else "any free port"
+        log.warning(
+            "setting_ignored",
+            message=f"Ignoring OCTAVO_PORT={loaded.injected_port!r}, a Kubernetes service address; using {using}.",
+            setting=variable("port"),
+            value=loaded.injected_port,
+            using=port,
+        )
+    for name, place in loaded.unknown:  # never with its value, which may be a key
+        nearest = _nearest(name)
+        advice = f"Did you mean {nearest}?" if nearest else "`octavo serve --help` lists the settings."
+        message = f"Ignoring {name} in {place}, which is not a setting. {advice}"
+        log.warning("setting_unknown", message=message, setting=name, source=place, nearest=nearest)
+    for line in loaded.skipped_lines:
+        log.warning("env_line_ignored", message=f"Ignoring line {line} of .env, which is not NAME=value.", line=line)
+
+
+def log_changed_settings(loaded: Loaded) -> None:
+    defaults = Settings()
+    for name in Settings.model_fields:
+        if getattr(loaded.settings, name) != getattr(defaults, name):
+            setting, value, source = flag(name)[2:], _shown(loaded.settings, name), loaded.sources[name]
+            text = value if isinstance(value, str) else json.dumps(value)
+            # The memory plan may yet replace a slab size, and says so itself.
+            verb = "is given as" if name == "paged_slab_blocks" else "is"
+            message = f"{setting} {verb} {text} (from {source})."
+            structlog.get_logger().info("setting", message=message, setting=setting, value=value, source=source)
+
+
+def _shown(settings: Settings, name: str) -> object:
+    value = getattr(settings, name)
+    if name == "api_key":
+        return f"{len(value)} hidden key{'s' * (len(value) > 1)}"
+    if name == "chat_template" and len(value) > _TEMPLATE_CHARACTERS:
+        return f"{value[:_TEMPLATE_CHARACTERS]}... ({len(value)} characters)"
+    return value
+
+
+def _nearest(unknown: str) -> str | None:
+    """Compares without the prefix, which would make all names look alike."""
+    typed, names = unknown.removeprefix(PREFIX).lower(), list(Settings.model_fields)
+    close = difflib.get_close_matches(typed, names, 1) or [name for name in names if typed in name.split("_")]
+    return variable(close[0]) if close else None

@@ -1,0 +1,23 @@
+"""Points `octavo chat` and `octavo bench` at the server that `octavo serve` would start here."""
+
+import argparse
+
+from config.errors import SettingError
+from config.loading import load_settings
+
+
+def aim_at_server(args: argparse.Namespace) -> None:
+    """Fills in `url` and `api_key` from the variables and `.env`. The local key goes to no other address."""
+    try:
+        settings = load_settings(argparse.Namespace(model_argument=None))
+    except SettingError:
+        if args.url:  # the local settings may have nothing to do with that server
+            return
+        raise
+    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
+    address = f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
+    args.url = args.url or f"http://{address}"
+    asked = args.url.removeprefix("http://").rstrip("/").removesuffix("/v1")
+    is_local = asked == address or (host == "127.0.0.1" and asked == f"localhost:{settings.port}")
+    if is_local and args.api_key is None and settings.api_key:
+        args.api_key = settings.api_key[0]
