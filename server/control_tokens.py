@@ -74,7 +74,8 @@ class ControlTokens:
         """Tokenizes what a template made of escaped text."""
         if _MARK not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False)
-        encoding = self._twin.encode_batch([rendered], add_special_tokens=False)[0]
+        with self._tokenizer.turn(rendered):
+            encoding = self._twin.encode_batch([rendered], add_special_tokens=False)[0]
         ids = []
         for twin_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             token = self._original_id.get(twin_id, twin_id)

@@ -12,10 +12,11 @@ def fetch_draft_model(settings: Settings, target: Tokenizer | None) -> DraftMode
     """Without the target's tokenizer this only reads the config, which is all that a plan needs."""
     if settings.speculative in ("ngram", "off"):
         return None
+    trust = settings.trust_remote_code
     try:
-        folder = fetch_model(settings.speculative, weights=target is not None)
-        draft = DraftModel(read_spec(folder), str(folder))
-        if target is not None and load_tokenizer(folder).backend.get_vocab() != target.backend.get_vocab():
+        folder = fetch_model(settings.speculative, weights=target is not None, code=trust)
+        draft = DraftModel(read_spec(folder, trust), str(folder))
+        if target is not None and load_tokenizer(folder, trust).backend.get_vocab() != target.backend.get_vocab():
             raise StartupError(f"Its vocabulary is not that of {settings.model}.")
     except StartupError as error:
         raise StartupError(

@@ -10,7 +10,8 @@ import msgspec
 from config.errors import StartupError
 from config.settings import Settings
 from engine.embedding.spec import ACTIVATIONS, POOLINGS, Dense, EncoderSpec, Normalize
-from server.hub import fetch_files, fetch_model, stored_bytes, weight_files
+from engine.models.own_code import untrusted
+from server.hub import fetch_files, fetch_model, own_classes, stored_bytes, weight_files
 
 _MODULES, _TRANSFORMER, _MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 # Older files have a switch for each pooling, in the order of POOLINGS.
@@ -49,14 +50,15 @@ class EmbeddingModel:
 def fetch_embedding_model(settings: Settings, weights: bool) -> EmbeddingModel | None:
     if (name := settings.embedding_model) is None:
         return None
+    trust = settings.trust_remote_code
     try:
-        return _read(name, fetch_model(name, weights), weights)
-    except (StartupError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        return _read(name, fetch_model(name, weights, trust), weights, trust)
+    except (StartupError, OSError, ValueError, LookupError, TypeError, AttributeError, ImportError) as error:
         reason = error if isinstance(error, StartupError) else f"Its files cannot be read: {error!r}"
         raise StartupError(f"embedding-model is {name!r}, which cannot be served. {reason}") from error
 
 
-def _read(name: str, folder: Path, weights: bool) -> EmbeddingModel:
+def _read(name: str, folder: Path, weights: bool, trust: bool) -> EmbeddingModel:
     fetch_files(name, folder, [_MODULES, _TRANSFORMER, _MODEL])
     if not (folder / _MODULES).is_file():
         raise StartupError(f"It has no {_MODULES}, in which a sentence-transformers model says how to pool.")
@@ -78,7 +80,7 @@ def _read(name: str, folder: Path, weights: bool) -> EmbeddingModel:
     text = msgspec.convert(transformer | pooling | _options(folder / _MODEL), EmbeddingText)
     if text.default_prompt_name not in (None, *text.prompts):
         raise StartupError(f"Its default prompt {text.default_prompt_name!r} is not among its prompts.")
-    config = _config(folder)
+    config = _config(folder, trust)
     spec = EncoderSpec(
         folder=str(folder),
         vocab_size=config.vocab_size,
@@ -89,6 +91,7 @@ def _read(name: str, folder: Path, weights: bool) -> EmbeddingModel:
         weight_bytes=sum(stored_bytes(name, folder, file) for file in weight_files(folder) + dense_weights),
         poolings=_poolings(pooling),
         head=tuple(_layer(kind, folder / path) for kind, path in modules[2:]),
+        trusted=trust,
     )
     return EmbeddingModel(name, spec, text)
 
@@ -106,14 +109,15 @@ def _options(path: Path) -> dict[str, Any]:
     return options
 
 
-def _config(folder: Path) -> Any:
+def _config(folder: Path, trust: bool) -> Any:
     from transformers import AutoConfig
 
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    classes = own_classes(folder / "config.json")
+    if not trust and isinstance(classes, dict) and classes.get("AutoModel"):
+        raise untrusted("It")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     if config.is_encoder_decoder or config.model_type in ("t5", "mt5", "umt5"):
         raise StartupError(f"Encoder-decoder models, such as this {config.model_type}, are not supported.")
-    if getattr(config, "auto_map", {}).get("AutoModel"):
-        raise StartupError("It needs code of its own, which Octavo never runs.")
     return config
 
 

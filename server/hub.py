@@ -1,12 +1,15 @@
 """Finds a model's files: in a local folder, in the Hugging Face cache, or by downloading them."""
 
 import json
+import re
 from pathlib import Path
 
 from config.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
+_MODULE = re.compile(r'"(\w+)\.\w+"')  # transformers itself fetches a class of another repository: owner/name--...
+_SIBLING = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -22,8 +25,8 @@ _SMALL_FILES = [
 ]
 
 
-def fetch_model(name: str, weights: bool) -> Path:
-    """The folder that holds the model's config and tokenizer, and its weights if asked for.
+def fetch_model(name: str, weights: bool, code: bool = False) -> Path:
+    """The folder that holds the model's config and tokenizer, and its weights and its Python if asked for.
 
     A model that is already in the cache costs no network call.
     """
@@ -42,6 +45,8 @@ def fetch_model(name: str, weights: bool) -> Path:
         if (folder / _INDEX).is_file():
             raise StartupError(f"{name} lacks {missing[0]}, which its {_INDEX} lists.")
         raise StartupError(f"{name} has no model.safetensors. Octavo reads only safetensors weights.")
+    if code:
+        _fetch_code(name, folder)
     return folder
 
 
@@ -75,6 +80,25 @@ def weight_files(folder: Path) -> list[str]:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise StartupError(f"{index} is not a valid safetensors index.") from error
     return names
+
+
+def own_classes(path: Path) -> object:
+    """The auto_map of a config file. Whatever else is wrong with the file, the code that loads it says."""
+    try:
+        return json.loads(path.read_bytes()).get("auto_map")
+    except (OSError, ValueError, AttributeError):
+        return None
+
+
+def _fetch_code(name: str, folder: Path) -> None:
+    """The modules that the configs name, and those that they import."""
+    classes = [own_classes(folder / file) for file in ("config.json", "tokenizer_config.json")]
+    wanted, seen = set(_MODULE.findall(json.dumps(classes))), set[str]()
+    while wanted := wanted - seen:
+        seen.add(module := wanted.pop())
+        fetch_files(name, folder, [f"{module}.py"])
+        if (path := folder / f"{module}.py").is_file():
+            wanted |= {"".join(match) for match in _SIBLING.findall(path.read_text("utf-8", "replace"))}
 
 
 def _missing_weights(folder: Path) -> list[str]:

@@ -19,7 +19,8 @@ from server.hub import fetch_model
 
 def run_plan(settings: Settings, as_json: bool) -> int:
     """Prints the plan on standard output and logs its warnings. Raises StartupError where `serve` would."""
-    spec = read_spec(fetch_model(settings.model, weights=False))
+    trust = settings.trust_remote_code
+    spec = read_spec(fetch_model(settings.model, weights=False, code=trust), trust)
     threads = settings.threads or default_threads()
     draft = fetch_draft_model(settings, None)
     embedding = fetch_embedding_model(settings, weights=False)

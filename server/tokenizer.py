@@ -2,13 +2,19 @@
 
 import json
 import re
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from config.errors import StartupError
+from engine.models.own_code import untrusted
+from server.hub import own_classes
 
+_LONG_TEXT, _SLICE = 1 << 20, 1 << 16  # characters; tokenizing takes hundreds of bytes for each
+_SAMPLE = "Hello, World!  It's 12345 o'clock.\n\tcafé 世界"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -37,15 +43,31 @@ class Tokenizer:
         self._byte_fallback = self._decode(["a", "<0x41>"]) == "aA"
         self.pads_start = self._decode(["▁a"]) == "a"  # the space in a text's first token is not part of the text
         self._bytes: dict[int, bytes] = {}
+        self._long_texts = threading.Lock()
 
     def fewest_tokens(self, characters: int) -> int:
         """A lower bound on the tokens in a text of this length."""
         return -(-characters // self._longest_piece)
 
+    def fewest_tokens_in(self, text: str, enough: int) -> int:
+        """A closer bound for a very long text, from tokenizing slices of it until the bound is above `enough`."""
+        fewest, counted = self.fewest_tokens(len(text)), 0
+        if len(text) > _LONG_TEXT:
+            for start in range(0, len(text), _SLICE):
+                if fewest > enough:
+                    break
+                counted += len(self.encode(text[start : start + _SLICE], add_special_tokens=False))
+                fewest = max(fewest, counted // 4)  # cuts and escapes add tokens, but never so many
+        return fewest
+
+    def turn(self, text: str) -> AbstractContextManager[object]:
+        """Long texts are tokenized one at a time, so that their memory does not grow with the number of threads."""
+        return self._long_texts if len(text) > 4 * _SLICE else nullcontext()
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Control tokens' spellings become control tokens."""
-        # Only the batch methods release the GIL.
-        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        with self.turn(text):  # only the batch methods release the GIL
+            ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         if add_special_tokens and ids[:2] == [self._bos_id] * 2 and not text.startswith(self.pretrained.bos_token * 2):
             del ids[0]  # the text brought its own
         return ids
@@ -71,12 +93,19 @@ class Tokenizer:
         return str(decoder.decode(pieces)) if decoder else " ".join(pieces)
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Path, trust: bool = False) -> Tokenizer:
+    """`trust` lets the model's own tokenizer class run."""
     from transformers import AutoTokenizer
 
+    own = bool(own_classes(folder / "tokenizer_config.json"))
     try:
-        tokenizer = Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust and own)
+        if trust and own:
+            _check_own_class(pretrained)
+        tokenizer = Tokenizer(pretrained)
     except Exception as error:  # the Rust library raises plain Exception
+        if own and not trust:
+            raise untrusted(f"The tokenizer in {folder}") from error
         reason = " ".join(str(error).split())
         raise StartupError(f"Cannot load the tokenizer in {folder}, which needs a tokenizer.json: {reason}") from error
     if tokenizer.size <= len(tokenizer.added):  # without its files, transformers builds an empty tokenizer
@@ -87,3 +116,10 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise StartupError(f"Cannot read a chat template from {path}: {error!r}") from error
     return tokenizer
+
+
+def _check_own_class(pretrained: Any) -> None:
+    """Only the back end that a class sets up is used from here on, so its Python must add nothing to the ids."""
+    backend = getattr(pretrained, "backend_tokenizer", None)
+    if backend is None or backend.encode(_SAMPLE).ids != pretrained.encode(_SAMPLE):
+        raise ValueError(f"its own class {type(pretrained).__name__} tokenizes in Python, which Octavo cannot follow.")

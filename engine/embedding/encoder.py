@@ -38,7 +38,7 @@ class Encoder:
     def __init__(self, spec: EncoderSpec, backend: Backend) -> None:
         self._poolings = [_POOLINGS[name] for name in spec.poolings]
         try:
-            self._model = _load(Path(spec.folder), backend)
+            self._model = _load(Path(spec.folder), spec.trusted, backend)
             self._head = [_load_layer(layer, backend) for layer in spec.head]
             self._padding = getattr(self._model.config, "pad_token_id", None) or 0
             trial = self._vectors([([1, 2, 3], 0), ([1], 0)])
@@ -75,15 +75,15 @@ class Encoder:
         return vectors
 
 
-def _load(folder: Path, backend: Backend) -> Any:
+def _load(folder: Path, trust: bool, backend: Backend) -> Any:
     # What matters in its report is checked below.
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     config.dtype = None  # so that the weights stay as they are stored, which is what the plan counts
     config.use_cache = False
     model, report = AutoModel.from_pretrained(
-        folder, config=config, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        folder, config=config, dtype="auto", use_safetensors=True, trust_remote_code=trust, output_loading_info=True
     )
     # transformers fills them with random numbers. BERT's own pooler plays no part in an embedding.
     if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:

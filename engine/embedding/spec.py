@@ -28,6 +28,7 @@ class EncoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     weight_bytes: int
     poolings: tuple[str, ...]  # their results are laid end to end
     head: tuple[Dense | Normalize, ...]  # what follows the pooling
+    trusted: bool = False  # whether the Python that comes with the model may run
 
     @property
     def dimensions(self) -> int:

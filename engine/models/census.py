@@ -9,13 +9,14 @@ from config.errors import StartupError
 
 
 @cache
-def count_parameters(config: str) -> tuple[int, int]:
+def count_parameters(config: str, code: str | None = None) -> tuple[int, int]:
     """Those in packed matrices, and the others."""
     if sys.modules.get("torch", True) is not None:
         from engine.models.generic.building import count_on_meta
 
-        return count_on_meta(config)
-    child = subprocess.run([sys.executable, "-P", "-m", __name__], input=config, capture_output=True, text=True)
+        return count_on_meta(config, code)
+    command = [sys.executable, "-P", "-m", __name__, *([code] if code else [])]
+    child = subprocess.run(command, input=config, capture_output=True, text=True)
     if child.returncode:
         lines = child.stderr.strip().splitlines()
         raise StartupError(lines[-1] if lines else f"Counting the model's weights ended in status {child.returncode}.")
@@ -25,6 +26,6 @@ def count_parameters(config: str) -> tuple[int, int]:
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(count_parameters(sys.stdin.read())))
+        print(json.dumps(count_parameters(sys.stdin.read(), *sys.argv[1:])))
     except StartupError as error:
         sys.exit(str(error))

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from config.errors import StartupError
+from engine.models.own_code import runs_own_code
 from engine.models.precision import DTYPE_BYTES
 from engine.models.refusals import check_config, check_heads, first_line, refusal
 from engine.models.spec import Generic, Layer, ModelSpec, Rope
@@ -14,14 +15,18 @@ from engine.models.tuned import FAMILIES, WITH_PARTIAL_ROPE, WITHOUT_WINDOWS, No
 _ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}  # that the tuned decoder takes
 
 
-def read_spec(folder: Path) -> ModelSpec:
-    """Reads `config.json` in the folder, or raises StartupError with the reason why the model cannot be served."""
+def read_spec(folder: Path, trust: bool = False) -> ModelSpec:
+    """Reads `config.json` in the folder, or raises StartupError with the reason why the model cannot be served.
+
+    `trust` lets the Python that comes with the model run.
+    """
     from transformers import AutoConfig
 
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        own_code = runs_own_code(folder, trust)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
         text = config.get_text_config()
-        check_config(config, text)
+        check_config(config, text, own_code)
         spec = _shape(config, text)
     except StartupError:
         raise
@@ -29,12 +34,15 @@ def read_spec(folder: Path) -> ModelSpec:
         detail = " ".join(str(error).split("\n\n")[0].split()) or first_line(error)
         raise StartupError(f"Cannot read the model's config in {folder}: {detail}") from error
     try:
+        if own_code:
+            raise NotTunedError("it runs code of its own")
         return _tuned(spec, text)
     except NotTunedError as reason:
         if any(layer.taps for layer in spec.layers):
             raise refusal(spec.family, f"{reason}, and the generic path lacks convolutions") from reason
         text.tie_word_embeddings = spec.tied_head
-        return replace(spec, generic=Generic(str(reason), text.to_json_string(use_diff=False)))
+        code = str(folder) if own_code else None
+        return replace(spec, generic=Generic(str(reason), text.to_json_string(use_diff=False), code))
 
 
 def rope_parameters(config: Any) -> dict[str | None, dict[str, Any]]:

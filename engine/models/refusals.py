@@ -3,6 +3,7 @@
 from typing import Any
 
 from config.errors import StartupError
+from engine.models.own_code import MODEL_CLASS
 from engine.models.tuned import FAMILIES, WITH_CONVOLUTIONS
 
 _MAX_HEAD_SIZE = 256
@@ -19,9 +20,11 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".strip().splitlines()[0].rstrip(".")
 
 
-def check_config(config: Any, text: Any) -> None:
+def check_config(config: Any, text: Any, own_code: bool) -> None:
     """`text` is the config of the text model, which may be `config` itself."""
-    if reason := _quantization(config) or _quantization(text) or _purpose(config, text) or _layers(text):
+    if reason := _quantization(config) or _quantization(text) or _purpose(config, text):
+        raise refusal(config.model_type, reason)
+    if reason := (_own_class(config, text) if own_code else _known_class(text)) or _layers(text):
         raise refusal(config.model_type, reason)
 
 
@@ -49,6 +52,16 @@ def _purpose(config: Any, text: Any) -> str | None:
     for architecture in config.architectures or []:
         if architecture.endswith(_OTHER_HEADS):
             return f"it is a {architecture}, which does not predict the next token"
+    return None
+
+
+def _own_class(config: Any, text: Any) -> str | None:
+    if MODEL_CLASS not in config.auto_map:
+        return f"its own code has no causal language model (auto_map names no {MODEL_CLASS})"
+    return None if text is config else "its own code wraps the text model in another, which cannot be taken apart"
+
+
+def _known_class(text: Any) -> str | None:
     if text.model_type not in FAMILIES:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

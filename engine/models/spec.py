@@ -37,10 +37,11 @@ class Names(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Generic(msgspec.Struct, frozen=True):
-    """Marks a model that runs as transformers' own code."""
+    """Marks a model that runs as transformers' code, or as its own."""
 
     reason: str
     config: str  # the text model's, as JSON
+    code: str | None = None  # the folder with the model's own Python, where that is needed and trusted
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -95,7 +96,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     def weight_bytes(self, precision: Precision) -> int:
         """Packed matrices are held at this precision, and all other parameters in float32."""
-        packed, others = count_parameters(self.generic.config) if self.generic else self._tuned_parameters()
+        generic = self.generic
+        packed, others = count_parameters(generic.config, generic.code) if generic else self._tuned_parameters()
         vocabulary = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
         matrices = [(vocabulary, precision.vocabulary_bits)]
         for layer in range(0 if self.generic else len(self.layers)):

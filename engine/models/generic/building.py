@@ -7,24 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
 
 from config.errors import StartupError
 from engine.models.checkpoint import Checkpoint
 from engine.models.generic.packing import packed_parameters
+from engine.models.own_code import MODEL_CLASS
 from engine.models.refusals import first_line, refusal
 
 
-def parse_config(text: str) -> Any:
+def parse_config(text: str, code: str | None) -> Any:
+    """`code`, here and below, is the folder with the model's own Python, if that is to run."""
     logging.set_verbosity(ERROR)  # what matters in its reports, we check and say ourselves
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    if code:
+        return AutoConfig.from_pretrained(code, trust_remote_code=True)
     return AutoConfig.for_model(**json.loads(text))
 
 
-def count_on_meta(config_text: str) -> tuple[int, int]:
-    config = parse_config(config_text)
-    kind = _model_class(config)
+def count_on_meta(config_text: str, code: str | None) -> tuple[int, int]:
+    config = parse_config(config_text, code)
+    kind = _model_class(config, code)
     try:
         with torch.device("meta"):
             model = kind(config)
@@ -34,9 +39,9 @@ def count_on_meta(config_text: str) -> tuple[int, int]:
     return packed, sum(parameter.numel() for parameter in model.parameters()) - packed
 
 
-def load_pretrained(config: Any, folder: Path, dtype: torch.dtype) -> Any:
+def load_pretrained(config: Any, folder: Path, dtype: torch.dtype, code: str | None) -> Any:
     """The text model alone, with weights in `dtype`, which map the checkpoint's files where that has the same."""
-    kind, checkpoint = _model_class(config), Checkpoint(folder)
+    kind, checkpoint = _model_class(config, code), Checkpoint(folder)
     renames = {}
     if "language_model" in (embeddings := checkpoint.find("embed_tokens.weight") or ""):
         renames[f"^{re.escape(embeddings.removesuffix('embed_tokens.weight'))}"] = f"{kind.base_model_prefix}."
@@ -49,6 +54,7 @@ def load_pretrained(config: Any, folder: Path, dtype: torch.dtype) -> Any:
             attn_implementation="eager",
             key_mapping=renames or None,
             use_safetensors=True,
+            trust_remote_code=False,  # or it may import the folder's own way to generate
             ignore_mismatched_sizes=True,  # only so that the report names them
             output_loading_info=True,
         )
@@ -62,8 +68,19 @@ def load_pretrained(config: Any, folder: Path, dtype: torch.dtype) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _model_class(config: Any) -> Any:
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+def _model_class(config: Any, code: str | None) -> Any:
+    kind: Any = _own_class(config, code) if code else MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not kind._can_set_attn_implementation():
-        raise refusal(config.model_type, "its code in transformers does not let paged attention replace its own")
+        whose = "own code" if code else "code in transformers"
+        raise refusal(config.model_type, f"its {whose} does not let paged attention replace its own")
+    return kind
+
+
+def _own_class(config: Any, code: str) -> Any:
+    try:
+        kind = get_class_from_dynamic_module(config.auto_map[MODEL_CLASS], code)
+    except Exception as error:
+        raise refusal(config.model_type, f"its own code cannot be imported ({first_line(error)})") from error
+    if not (isinstance(kind, type) and issubclass(kind, PreTrainedModel)):
+        raise refusal(config.model_type, "its own class is not a transformers model")
     return kind

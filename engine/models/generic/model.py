@@ -28,9 +28,9 @@ class GenericModel:
         backend: Backend,
     ) -> None:
         assert spec.generic is not None
-        config, kind = parse_config(spec.generic.config), getattr(torch, precision.dtype)
+        config, kind = parse_config(spec.generic.config, spec.generic.code), getattr(torch, precision.dtype)
         pin_long_rope(config, context)
-        model = load_pretrained(config, folder, kind)
+        model = load_pretrained(config, folder, kind, spec.generic.code)
         pack(model, kind, backend, precision.bits, precision.vocabulary_bits)
         self._backend = backend
         self._model = SplitModel(model)
