@@ -139,10 +139,11 @@ def plan_memory(
     slab = resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks)
     # The system would refuse such a slab, and so every request would fail.
     first_slab = min(slab.blocks, budget.blocks or slab.blocks) * layout.block_bytes
-    if slab.origin == "set" and first_slab > free_bytes:
+    left = max(0, free_bytes - sum(part.bytes for part in parts if part.name.endswith("weights")))
+    if slab.origin == "set" and first_slab > left:
         raise StartupError(
             f"paged-slab-blocks is {settings.paged_slab_blocks}, which makes a slab of {format_size(first_slab)}, "
-            f"but only {format_size(free_bytes)} of memory is free."
+            f"but only {format_size(left)} of memory is free beside the weights."
         )
     return MemoryPlan(
         precision=spec.resolve_precision(settings),

@@ -149,9 +149,10 @@ def test_a_typo_in_the_slab_setting_warns_with_the_size_really_used():
 
 def test_a_slab_beyond_free_memory_stops_the_start_unless_the_pool_cuts_it_short():
     assert planned(paged_slab_blocks="1000000")[0].slab_blocks == 1_000_000
-    assert planned(free=2000 * BLOCK, paged_slab_blocks="2000", kv_cache_budget="none")[0].slab_blocks == 2000
+    free = 2000 * BLOCK + planned()[0].memory_fields()["parts"]["weights"]
+    assert planned(free=free, paged_slab_blocks="2000", kv_cache_budget="none")[0].slab_blocks == 2000
     with pytest.raises(StartupError, match="paged-slab-blocks is 2001"):
-        planned(free=2000 * BLOCK, paged_slab_blocks="2001", kv_cache_budget="none")
+        planned(free=free, paged_slab_blocks="2001", kv_cache_budget="none")
 
 
 def test_an_unbounded_pool_grows_only_while_a_margin_stays_free():
