@@ -1,8 +1,9 @@
-"""Reads a request's body as JSON, whatever its Content-Type, within the limits on size and depth."""
+"""Reads a request's body as JSON, whatever its Content-Type, within the limits on size, depth and time."""
 
 import asyncio
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,35 +12,68 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from config.settings import Settings
+from server.body_memory import BodyMemory
 from server.errors import ApiError
+from server.routes import tenant_of
 
 Body = TypeVar("Body", bound=BaseModel)
 
-_PARSE_IN_LOOP_BYTES = 1 << 16  # below this, parsing is quicker than a trip to a thread
+_SMALL_BYTES = 1 << 16  # below this, parsing is quicker than a trip to a thread, and a socket's buffers hold more
 _MAX_CONTAINERS = 50_000  # 16 MiB of empty messages would take most of a minute and a gigabyte to refuse
+_MAX_VALUES = 1 << 21  # parsing holds the GIL and takes up to 100 bytes for each
+_COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 _SOUND_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..", re.IGNORECASE)
 _LONE_SURROGATE = re.compile(rb"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
+_memory = BodyMemory()
+# Parsing takes many times a body's size, and holds the GIL, so more threads would only add memory.
+_parser = ThreadPoolExecutor(1, "body")
 
 
 async def read_body(request: Request, model: type[Body], settings: Settings) -> Body:
-    most = settings.max_body_bytes
-    too_large = ApiError(413, f"The request body is larger than {most} bytes (max-body-bytes).")
-    if int(request.headers.get("content-length", 0)) > most:
-        raise too_large
     data = bytearray()
     try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > most:
-                raise too_large
+        await _receive(request, data, settings)
+        if len(data) < _SMALL_BYTES:
+            return parse_body(bytes(data), model, settings.max_json_depth)
+        parsed = await asyncio.get_running_loop().run_in_executor(_parser, _try, data, model, settings.max_json_depth)
+    finally:
+        data.clear()  # an error's traceback may keep this frame until the next collection
+    if isinstance(parsed, ApiError):
+        raise parsed
+    return parsed
+
+
+async def _receive(request: Request, data: bytearray, settings: Settings) -> None:
+    most, seconds = settings.max_body_bytes, settings.slow_client_timeout
+    too_large = f"The request body is larger than {most} bytes (max-body-bytes)."
+    if int(request.headers.get("content-length", 0)) > most:
+        raise ApiError(413, too_large)
+    if (coding := request.headers.get("content-encoding", "").lower()) in _COMPRESSIONS:
+        raise ApiError(415, f"The request body is compressed with {coding}. Send it uncompressed.")
+    try:
+        async with asyncio.timeout(seconds):
+            async for chunk in request.stream():
+                if (size := len(data) + len(chunk)) > most:
+                    raise ApiError(413, too_large)
+                if size >= _SMALL_BYTES:
+                    _memory.hold(size, tenant_of(request), most)
+                data += chunk
     except ClientDisconnect:
         raise ApiError(400, "The client left before it had sent the whole body.") from None
-    if len(data) < _PARSE_IN_LOOP_BYTES:
-        return parse_body(bytes(data), model, settings.max_json_depth)
-    return await asyncio.to_thread(parse_body, bytes(data), model, settings.max_json_depth)
+    except TimeoutError:
+        message = f"The request body did not arrive within {seconds:g} seconds (slow-client-timeout)."
+        raise ApiError(408, message, code="request_timeout") from None
+
+
+def _try(data: bytearray, model: type[Body], max_depth: int) -> Body | ApiError:
+    """Returns a refusal without its traceback, whose frames hold all that was parsed."""
+    try:
+        return parse_body(bytes(data), model, max_depth)
+    except ApiError as error:
+        return ApiError(error.status, error.message, error.param, error.code)
 
 
 def parse_body(data: bytes, model: type[Body], max_depth: int) -> Body:
@@ -72,11 +106,14 @@ def _parse_object(data: bytes, max_depth: int) -> dict[str, Any]:
 
 
 def _check_structure(data: bytes, max_depth: int) -> None:
-    """Counts the brackets outside strings, before any parser recurses into them or builds what they enclose."""
-    if data.count(b"[") + data.count(b"{") <= min(max_depth, _MAX_CONTAINERS):
+    """Counts the brackets and commas outside strings, before any parser recurses or builds what they mark."""
+    if data.count(b"[") + data.count(b"{") <= min(max_depth, _MAX_CONTAINERS) and data.count(b",") < _MAX_VALUES:
         return
     marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
-    steps = _DEPTH_STEP[marks[~np.logical_xor.accumulate(marks == ord('"'))]]
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    if np.count_nonzero(marks == ord(",")) >= _MAX_VALUES:
+        raise ApiError(400, f"The request body holds more than {_MAX_VALUES} values.")
+    steps = _DEPTH_STEP[marks]
     if np.cumsum(steps, dtype=np.int32).max(initial=0) > max_depth:
         raise ApiError(400, f"The request body nests more than {max_depth} levels deep (max-json-depth).")
     if np.count_nonzero(steps > 0) > _MAX_CONTAINERS:

@@ -1,0 +1,40 @@
+"""Bounds the memory of all the large request bodies in the server together."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+from server.errors import ApiError
+
+FULL_BODIES = 8
+
+
+class BodyMemory:
+    """Bytes count as they arrive, so a length that is only declared takes nothing from others.
+
+    They count until the request's task ends, since what was parsed from them lives as long.
+    """
+
+    def __init__(self) -> None:
+        self._by_task: dict[asyncio.Task[Any], int] = {}
+        self._by_owner = Counter[str]()
+
+    def hold(self, size: int, owner: str, largest: int) -> None:
+        """Raises the current request's share to `size`. Each owner has room for one body, whatever others hold."""
+        task = asyncio.current_task()
+        assert task is not None
+        if task not in self._by_task:
+            self._by_task[task] = 0
+            task.add_done_callback(lambda done: self._by_owner.subtract({owner: self._by_task.pop(done)}))
+        more, most = size - self._by_task[task], FULL_BODIES * largest
+        if self._by_owner.total() + more > most and self._by_owner[owner] + more > largest:
+            # Given back at once, or every body that is arriving would be refused along with this one.
+            self._by_owner[owner] -= self._by_task[task]
+            self._by_task[task] = 0
+            message = (
+                f"Large request bodies are at their limit of {most} bytes together "
+                f"({FULL_BODIES} times max-body-bytes). Try again shortly."
+            )
+            raise ApiError(429, message, code="queue_full")
+        self._by_task[task] = size
+        self._by_owner[owner] += more
