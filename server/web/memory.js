@@ -23,7 +23,7 @@ export function showMemory({ memory, cache, stats, max_model_len: context }) {
     { name: cache.blocks ? "KV blocks" : "KV blocks so far", size: blocks * cache.block_bytes, colour: "var(--used)" },
   );
   const spare = memory.available_bytes - parts.reduce((sum, part) => sum + part.size, 0);
-  const rest = { name: spare < 0 ? "Over what is available" : "Unplanned", size: Math.abs(spare) };
+  const rest = { name: spare < 0 ? "Over what is available" : "Spare", size: Math.abs(spare) };
   rest.colour = spare < 0 ? "var(--bad)" : "var(--uncommitted)";
 
   setText(byId("memory-available"), `${size(memory.available_bytes)} available at start-up`);

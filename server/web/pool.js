@@ -39,7 +39,7 @@ export function showPoolIsStale() {
 function redraw() {
   legend.forEach(({ swatch }, state) => drawSwatch(swatch, state));
   const notes = latest && map.clientWidth ? drawBlocks(latest, map.clientWidth) : [];
-  if (map.classList.contains("stale")) notes.unshift("The worker is not answering, so the map is out of date.");
+  if (map.classList.contains("stale")) notes.unshift("The map is out of date until the worker answers.");
   setText(byId("map-note"), notes.join(" "));
 }
 

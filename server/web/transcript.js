@@ -13,6 +13,13 @@ function following(change) {
   if (atEnd) transcript.scrollTop = transcript.scrollHeight;
 }
 
+// The same when the transcript shrinks, as it does when the options or a phone's keyboard open.
+let height = 0;
+new ResizeObserver(() => {
+  if (transcript.scrollHeight - transcript.scrollTop - height < NEAR_END_PX) transcript.scrollTop = transcript.scrollHeight;
+  height = transcript.clientHeight;
+}).observe(transcript);
+
 export const clearTranscript = () => transcript.replaceChildren();
 
 export function showPrompt(text) {

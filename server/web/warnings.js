@@ -2,9 +2,12 @@
 
 import { byId, element, setChildren } from "./dom.js";
 
+// A flag that is broken across lines is easily mistyped.
+const withFlags = (text) => text.split(/(--[a-z-]+)/).map((part, index) => (index % 2 ? element("code", {}, part) : part));
+
 function notice({ event, message, remedy }) {
   const made = element("div", { className: "notice" }, element("h2", {}, `Warning: ${event}`), element("p", {}, message));
-  if (remedy) made.append(element("p", {}, element("b", {}, "What to do: "), remedy));
+  if (remedy) made.append(element("p", {}, element("b", {}, "What to do: "), ...withFlags(remedy)));
   return made;
 }
 
