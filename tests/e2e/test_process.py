@@ -1,46 +1,25 @@
 """Starting, stopping and dying, and the settings that need a server of their own. All on a tiny random model."""
 
-import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
-from server.hub import fetch_model
-from tests.e2e.live import MODEL, OCTAVO, PATIENCE, LiveServer, clean_environment, is_running, wait_until
+from tests.e2e.live import OCTAVO, PATIENCE, LiveServer, clean_environment, is_running, wait_until
+from tests.e2e.tiny_model import CONTEXT, TOKENIZER_SIZE, write_tiny_model
 
 TEXT = "/v1/completions"
-TOKENIZER_SIZE, CONTEXT = 49152, 200_000
 ENDLESS = {"prompt": [5], "max_tokens": CONTEXT, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """Has no chat template, three EOS ids, and an output layer wider than its tokenizer."""
-    folder, width, vocab = tmp_path_factory.mktemp("tiny"), 64, TOKENIZER_SIZE + 128
-    shutil.copy(fetch_model(MODEL, weights=True) / "tokenizer.json", folder)
-    config = {"model_type": "llama", "dtype": "float32", "vocab_size": vocab, "max_position_embeddings": CONTEXT}
-    config |= {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1, "num_attention_heads": 1}
-    files = {
-        "config": config | {"tie_word_embeddings": True, "eos_token_id": 300},
-        "generation_config": {"eos_token_id": [400], "temperature": 0.5, "top_k": 1},
-        "tokenizer_config": {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|im_end|>"},
-    }
-    for name, content in files.items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
-    linears = [f"self_attn.{kind}_proj" for kind in "qkvo"] + [f"mlp.{kind}_proj" for kind in ("gate", "up", "down")]
-    shapes = {f"layers.0.{name}": (width, width) for name in linears} | {"embed_tokens": (vocab, width)}
-    shapes |= dict.fromkeys(["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"], (width,))
-    rng = np.random.default_rng(0)
-    weights = {f"model.{name}.weight": rng.normal(0, 0.2, shape).astype(np.float32) for name, shape in shapes.items()}
-    save_file(weights, folder / "model.safetensors")
-    return folder
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="module")
@@ -107,25 +86,6 @@ def test_a_full_queue_is_a_429_until_a_queued_client_leaves(narrow):
     assert narrow.post(TEXT, prompt=[5], max_tokens=1)["usage"]["completion_tokens"] == 1
 
 
-def test_when_the_worker_dies_every_request_gets_an_error_and_health_turns_503(tiny):
-    with LiveServer(tiny, ["--max-num-seqs", 1]) as server, ThreadPoolExecutor(1) as pool:
-        with server.http.stream("POST", TEXT, json=ENDLESS | {"stream": True}) as running:
-            lines = running.iter_lines()
-            next(lines)
-            queued = pool.submit(server.http.post, TEXT, json=ENDLESS)
-            wait_until(lambda: server.stats()["waiting"], "the second request to queue")
-            os.kill(server.worker_pid, signal.SIGKILL)
-            *chunks, last = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
-        assert "worker" in last["error"]["message"]
-        assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
-        assert queued.result().status_code == 503
-        assert server.http.post(TEXT, json=ENDLESS | {"stream": True}).status_code == 503
-        assert (server.http.get("/health").status_code, server.http.get("/health/live").status_code) == (503, 200)
-        assert "SIGKILL" in server.wait_for("worker_died")["message"]
-        server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(PATIENCE) == 0
-
-
 def test_when_the_front_end_is_killed_the_worker_exits(tiny):
     with LiveServer(tiny) as server, server.open_completion(**ENDLESS):
         wait_until(lambda: server.stats()["running"], "the request to start")
@@ -134,15 +94,24 @@ def test_when_the_front_end_is_killed_the_worker_exits(tiny):
         wait_until(lambda: not is_running(server.worker_pid), "the worker to exit")
 
 
-def test_sigterm_tells_running_streams_exits_0_and_leaves_no_process(tiny):
-    with LiveServer(tiny) as server:
-        with server.http.stream("POST", TEXT, json=ENDLESS | {"stream": True}) as running:
-            lines = running.iter_lines()
-            next(lines)
-            server.process.terminate()
-            assert "shutting down" in [line for line in lines if line.startswith("data: {")][-1]
+def test_sigterm_finishes_running_requests_refuses_new_ones_exits_0_and_leaves_no_process(tiny):
+    with LiveServer(tiny, ["--shutdown-timeout", PATIENCE]) as server, ThreadPoolExecutor(1) as pool:
+        server.post(TEXT, prompt=[5], structured_outputs={"regex": "a+"})  # starts the process that tries grammars
+        tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
+        children = [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
+        assert len(children) == 2
+        os.kill(server.worker_pid, signal.SIGSTOP)
+        running = pool.submit(server.stream, TEXT, prompt=[5], max_tokens=50, ignore_eos=True)
+        wait_until(lambda: server.http.get("/v1/usage").json()["requests"] == 2, "the request to be accepted")
+        server.process.terminate()
+        server.wait_for("draining")
+        assert (server.http.get("/health").status_code, server.http.get("/health/live").status_code) == (503, 200)
+        refused = server.http.post(TEXT, json={"prompt": [5]})
+        assert (refused.status_code, refused.json()["error"]["message"]) == (503, "The server is shutting down.")
+        os.kill(server.worker_pid, signal.SIGCONT)
+        assert running.result()[-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(PATIENCE) == 0
-        assert not is_running(server.worker_pid)
+        assert not any(map(is_running, children))
     assert [event for event in server.events() if event["level"] == "error"] == []
 
 

@@ -46,7 +46,7 @@ class ScriptedServer(LiveServer):
         self._script = queue.SimpleQueue()
 
     def will_say(self, text, finish="stop"):
-        """Queues the reply to one request. A finish of None fails the request after the text."""
+        """Queues the reply to one request. A finish of None fails the request after the text; "never" hangs."""
         self._script.put((text, finish))
 
     def __enter__(self):
@@ -63,7 +63,8 @@ class ScriptedServer(LiveServer):
             thread = threading.Thread(target=work, args=[argument], daemon=True)
             thread.start()
             self._cleanup.callback(thread.join, PATIENCE)
-        self._cleanup.callback(server.handle_exit, 0, None)
+        self.signal = lambda: server.handle_exit(0, None)
+        self._cleanup.callback(self.signal)
         assert ready.wait(PATIENCE)
         self.http = self._cleanup.enter_context(httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False))
         return self
@@ -80,6 +81,8 @@ class ScriptedServer(LiveServer):
         self.prompts.append(self._tokenizer.backend.decode(submit.prompt, skip_special_tokens=False))
         text, finish = ("", None) if self._script.empty() else self._script.get()
         outputs = [Output(submit.request, 0, [token], None) for token in self._tokenizer.encode(text, False)]
+        if finish == "never":
+            return Step(outputs, [], STATS)
         if finish is None:
             return Step(outputs, [Failure(submit.request, "Out of memory.")], STATS)
         return Step([*outputs, Output(submit.request, 0, [], finish)], [], STATS)

@@ -1,0 +1,46 @@
+"""On a server's PYTHONPATH, makes its real worker misbehave: on certain prompts, and by files in $SABOTAGE."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+CRASH, HANG_ONCE, CRAWL = 666, 667, 668  # a prompt's first token
+
+
+def sabotage(folder):
+    if (folder / "no-start").exists():
+        os._exit(3)
+
+    from engine import core
+    from engine.runner import Runner
+
+    execute, trap, hung = Runner.execute, folder / "kill-among", folder / "hung"
+    if (folder / "little-memory").exists():
+        core.free_memory = lambda: 700 << 20
+
+    def sabotaged(runner, schedule):
+        firsts = {window.sequence.tokens[0] for window in schedule.windows}
+        if CRASH in firsts:
+            os._exit(70)
+        if HANG_ONCE in firsts and not hung.exists():
+            hung.touch()
+            time.sleep(3600)
+        if CRAWL in firsts:  # a long step, whose layers advance
+            until = time.monotonic() + float((folder / "crawl-seconds").read_text())
+            while time.monotonic() < until:
+                execute(runner, schedule)
+                time.sleep(0.05)
+        if trap.exists():  # dies once this many sequences are well under way, and dawdles until then
+            if sum(window.sequence.generated > 5 for window in schedule.windows) >= int(trap.read_text()):
+                trap.unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(0.1)
+        return execute(runner, schedule)
+
+    Runner.execute = sabotaged
+
+
+if "engine.worker" in sys.orig_argv:
+    sabotage(Path(os.environ["SABOTAGE"]))
