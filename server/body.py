@@ -21,10 +21,11 @@ Body = TypeVar("Body", bound=BaseModel)
 _SMALL_BYTES = 1 << 16  # below this, parsing is quicker than a trip to a thread, and a socket's buffers hold more
 _MAX_CONTAINERS = 50_000  # 16 MiB of empty messages would take most of a minute and a gigabyte to refuse
 _MAX_VALUES = 1 << 21  # parsing holds the GIL and takes up to 100 bytes for each
+_MAX_FIELDS = 300_000  # dearer still; enough for a logit_bias over the largest vocabularies
 _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 _SOUND_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..", re.IGNORECASE)
 _LONE_SURROGATE = re.compile(rb"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
 _memory = BodyMemory()
@@ -106,13 +107,16 @@ def _parse_object(data: bytes, max_depth: int) -> dict[str, Any]:
 
 
 def _check_structure(data: bytes, max_depth: int) -> None:
-    """Counts the brackets and commas outside strings, before any parser recurses or builds what they mark."""
-    if data.count(b"[") + data.count(b"{") <= min(max_depth, _MAX_CONTAINERS) and data.count(b",") < _MAX_VALUES:
+    """Counts the punctuation outside strings, before any parser recurses or builds what it marks."""
+    separators = data.count(b",") + data.count(b":")
+    if data.count(b"[") + data.count(b"{") <= min(max_depth, _MAX_CONTAINERS) and separators <= _MAX_FIELDS:
         return
     marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
     if np.count_nonzero(marks == ord(",")) >= _MAX_VALUES:
         raise ApiError(400, f"The request body holds more than {_MAX_VALUES} values.")
+    if np.count_nonzero(marks == ord(":")) > _MAX_FIELDS:
+        raise ApiError(400, f"The request body holds more than {_MAX_FIELDS} fields.")
     steps = _DEPTH_STEP[marks]
     if np.cumsum(steps, dtype=np.int32).max(initial=0) > max_depth:
         raise ApiError(400, f"The request body nests more than {max_depth} levels deep (max-json-depth).")

@@ -60,6 +60,13 @@ def test_a_flood_of_tiny_objects_is_refused_before_they_are_built():
     assert "objects and arrays" in refusal(request_of, CompletionBody, prompt="a", x=[{}] * 49_999).message
 
 
+def test_a_flood_of_fields_is_refused_but_punctuation_in_text_is_not():
+    fields = b'{"prompt": "a"' + b', "x": 1' * 299_999
+    assert parse_body(fields + b"}", CompletionBody, 128).prompt == "a"
+    assert "fields" in refusal(parse_body, fields + b', "x": 1}', CompletionBody, 128).message
+    assert len(request_of(CompletionBody, prompt=",:" * 2**21).prompts[0]) == 2**22
+
+
 def test_null_means_absent_and_unknown_fields_are_ignored():
     nulls = dict.fromkeys([*ChatBody.model_fields, *ChatBody.unsupported_fields])
     assert request_of(ChatBody, **nulls | {"messages": HELLO, "num_ctx": 4}) == request_of(ChatBody, messages=HELLO)
