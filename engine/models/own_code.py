@@ -18,13 +18,12 @@ def untrusted(what: str) -> StartupError:
 
 def runs_own_code(folder: Path, trust: bool) -> bool:
     """Many models still carry code that transformers has since taken in. Its copy is used, and needs no trust."""
-    from transformers import PreTrainedConfig
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     config: dict[str, Any] = PreTrainedConfig.get_config_dict(folder)[0]
     if not (classes := config.get("auto_map")):
         return False
-    if (family := config.get("model_type")) not in CONFIG_MAPPING_NAMES:
+    if (family := config.get("model_type", "unnamed")) not in CONFIG_MAPPING:
         if not trust:
             raise untrusted(f"The {family} model in {folder}")
         return True
