@@ -89,7 +89,9 @@ class WorkerLink:
     def stats(self) -> Stats:
         """Counters run on from worker to worker. A request that is kept out of the worker counts as waiting."""
         stats = self._worker_stats
-        return replace(stats, waiting=stats.waiting + sum(not flight.runs for flight in self._flights.values()))
+        outside = sum(not flight.runs for flight in self._flights.values())
+        unseated = len(self._flights) - outside - stats.running  # the worker may not have reported the latest yet
+        return replace(stats, waiting=max(stats.waiting, unseated) + outside)
 
     @property
     def waiting(self) -> Counter[str]:

@@ -113,10 +113,12 @@ def test_a_request_that_keeps_crashing_the_worker_fails_alone(server):
 def test_a_client_that_does_not_read_leaves_the_worker_and_later_gets_the_same_text(server):
     body = PLAIN | {"max_tokens": 2000, "logprobs": 10, "temperature": 0}
     data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
+    made = server.http.get("/v1/usage").json()["completion_tokens"]
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(("127.0.0.1", server.port))
         client.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+        wait_until(lambda: server.http.get("/v1/usage").json()["completion_tokens"] > made, "the first token")
         gauges = itemgetter("waiting", "running", "used_blocks")
         wait_until(lambda: gauges(server.stats()) == (1, 0, 0), "the request to leave the worker")
         with client.makefile("rb") as lines:

@@ -169,6 +169,7 @@ def test_between_workers_health_is_down_new_requests_wait_and_counters_carry_on(
         await until(lambda: link.healthy)
         await settle()
         assert [submit.prompt for submit in boss.worker.heard()] == [[5], [6]]
+        assert (link.stats.running, link.stats.waiting) == (0, 2)
         boss.worker.say([], replace(STATS, preemptions=1))
         await until(lambda: link.stats.preemptions == 3)
 
