@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
@@ -34,7 +34,7 @@ class Metrics(Collector):
         self._link = link
         self._labels = labels = {"model_name": model_name, "engine": "0"}
 
-        def histogram(name: str, text: str, buckets: tuple[float, ...] | list[int] = _SECONDS) -> Histogram:
+        def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
             return Histogram(f"vllm:{name}", text, labels, registry=self.registry, buckets=buckets).labels(**labels)
 
         self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
@@ -104,7 +104,7 @@ class Metrics(Collector):
         kind: type[GaugeMetricFamily | CounterMetricFamily],
         name: str,
         text: str,
-        values: list[tuple[dict[str, str], int]] | list[tuple[dict[str, str], float]],
+        values: Sequence[tuple[dict[str, str], float]],
     ) -> Metric:
         family = kind(name, text, labels=[*self._labels, *(values[0][0] if values else ())])
         for labels, value in values:

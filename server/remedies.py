@@ -9,6 +9,11 @@ _REMEDIES = {
     "kv_budget_exceeds_memory": "Lower --kv-cache-budget, or set it to auto.",
     "max_model_len_capped": "Raise --kv-cache-budget, use --kv-cache-dtype int8, or lower --max-model-len.",
     "setting_ignored": "Correct the setting, or remove it.",
+    "setting_unknown": "Correct the variable's name, or remove it.",
+    "env_line_ignored": "Write the line as NAME=value, or remove it.",
+    "own_code_ignored": "If you trust the model's own code, add --trust-remote-code.",
+    "tool_format": "If tools matter, give --chat-template a template whose tool calls Octavo can read.",
+    "no_api_key": "Set --api-key, or keep the server behind a proxy that checks callers.",
     "slower_path": "Remove the cause that the message names, if you can. The server works meanwhile.",
 }
 
