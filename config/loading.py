@@ -62,6 +62,13 @@ def spell_out_switches(words: Sequence[str]) -> list[str]:
     return spelled
 
 
+def refuse_loose_keys(words: Sequence[str]) -> None:
+    """vLLM takes `--api-key ONE TWO`. Here the second would be the MODEL, and so be logged and sent to the hub."""
+    for word, after_next in zip(words, words[2:], strict=False):
+        if word == "--api-key" and not (after_next.startswith("-") or "/" in after_next or os.path.isdir(after_next)):
+            raise SettingError("--api-key takes one word. Put commas between keys, and MODEL before --api-key.")
+
+
 def load_settings(args: argparse.Namespace) -> Settings:
     return read_settings(args).settings
 

@@ -12,8 +12,8 @@ from cache.paged import PagedCache
 from engine.sequence import Sequence
 
 
-def _precedence(sequence: Sequence) -> tuple[int, int, int]:
-    return sequence.caller.priority, sequence.request, sequence.choice  # requests are numbered as they arrive
+def _precedence(sequence: Sequence) -> tuple[int, int, int, int]:
+    return sequence.caller.priority, sequence.arrival, sequence.request, sequence.choice
 
 
 class FairQueue:
@@ -63,6 +63,9 @@ class FairQueue:
 
     def sort(self, running: list[Sequence]) -> None:
         running.sort(key=_precedence)
+        if self.contested:
+            present = {*self._queues, *(sequence.caller.tenant for sequence in running)}
+            self._turns = {tenant: turn for tenant, turn in self._turns.items() if tenant in present}
         if self.contested:
             shares: dict[str, float] = {}
             ranks = {}

@@ -86,6 +86,7 @@ class Submit(msgspec.Struct, tag=True):
     sampling: Sampling
     caller: Caller = Caller()
     resumed: Resumed | None = None
+    arrival: int = 0  # its place in the queue, which it keeps when it is sent again under another id
 
 
 class Embed(msgspec.Struct, tag=True):

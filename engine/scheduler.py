@@ -55,6 +55,7 @@ class Scheduler:
                 elif queue is self.running:
                     self._end(sequence)
                 else:
+                    self.cache.close(sequence.holding)  # open if it was refused as it was being admitted
                     self.waiting.remove(sequence)
 
     def schedule(self, prompt_allowance: int | None = None) -> Schedule:

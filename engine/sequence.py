@@ -23,6 +23,7 @@ class Sequence:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     constraint: Constraint | None = None
     caller: Caller = field(default_factory=Caller)
+    arrival: int = 0
 
     @classmethod
     def of(cls, submit: Submit, constraints: Iterable[Constraint] = ()) -> "Sequence":
@@ -33,7 +34,8 @@ class Sequence:
             for choice in range(submit.sampling.n)
         )
         for sequence in (leader, *followers):
-            sequence.caller, sequence.holding.scope = submit.caller, submit.caller.cache_scope
+            sequence.caller, sequence.arrival = submit.caller, submit.arrival
+            sequence.holding.scope = submit.caller.cache_scope
         leader.tokens, leader.followers = submit.prompt.copy(), followers
         if submit.resumed:  # from here on it is like a sequence that was preempted
             leader.choice = submit.resumed.choice

@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from config.errors import SettingError, StartupError
-from config.loading import add_flags, read_settings, spell_out_switches
+from config.loading import add_flags, read_settings, refuse_loose_keys, spell_out_switches
 from config.logs import configure_logs
 from config.report import log_changed_settings, log_ignored_settings
 from server.bench.command import add_bench_flags, run_bench
@@ -30,6 +30,7 @@ def _only_flags(words: re.Match[str]) -> str:
 def main() -> int:
     args = _parser().parse_args(spell_out_switches(sys.argv[1:]))
     try:
+        refuse_loose_keys(sys.argv[1:])
         if args.command in ("chat", "bench"):
             aim_at_server(args)
             return run_chat(args, args.url) if args.command == "chat" else run_bench(args)

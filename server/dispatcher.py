@@ -14,13 +14,14 @@ class Dispatcher:
     """A flight is in the worker, or held until it can go there, or withdrawn until somebody offers it again."""
 
     def __init__(self, vocabulary: Callable[[], Vocabulary] | None) -> None:
-        # New for each sending, since outputs under an old id may be on their way. The worker ranks requests by them.
+        # New for each sending, since outputs under an old id may be on their way.
         self._ids = itertools.count()
         self.runs: dict[int, Flight] = {}  # by the id that the worker knows
         self._vocabulary = self._unsent_vocabulary = vocabulary
         self._channel: WorkerChannel | None = None
         self._held: set[Flight] = set()
         self._on_trial: Flight | None = None  # the one suspect that is in the worker
+        self._last_trials: dict[str, int] = {}  # when each tenant had its latest
 
     def attach(self, channel: WorkerChannel) -> None:
         self._channel, self._unsent_vocabulary = channel, self._vocabulary
@@ -60,23 +61,32 @@ class Dispatcher:
         self.remove(flight)
 
     def dispatch(self) -> None:
-        """Nobody overtakes a suspect that waits for its trial, or a busy server would never get round to it."""
+        """Tenants take turns at trials, and none overtakes a suspect of its own, or it might never have one."""
         if self._on_trial and not self._on_trial.suspicion.suspect:
             self._on_trial = None
         channel = self._channel
         if not (self._held and channel and channel.writable):
             return
-        for flight in sorted(self._held, key=lambda flight: flight.order):
-            trial = self._on_trial
-            if not channel.writable or (trial and (trial.suspicion.runs_alone or flight.suspicion.suspect)):
+        blocked: set[str] = set()
+        for flight in sorted(self._held, key=self._order):
+            trial, tenant = self._on_trial, flight.message.caller.tenant
+            if not channel.writable or (trial and trial.suspicion.runs_alone):
                 return
+            if tenant in blocked or (trial and flight.suspicion.suspect):
+                blocked.add(tenant)
+                continue
             if flight.suspicion.runs_alone:
                 for other in set(self.runs.values()):
                     self.withdraw(other)
                     self._held.add(other)
             if flight.suspicion.suspect:
-                self._on_trial = flight
+                self._on_trial, self._last_trials[tenant] = flight, next(self._ids)
             self._send(flight, channel)
+
+    def _order(self, flight: Flight) -> tuple[bool, int, bool, int]:
+        """The likeliest culprit goes first, while there is nobody to take out for it. So do open streams."""
+        turn = self._last_trials.get(flight.message.caller.tenant, -1)
+        return not flight.suspicion.runs_alone, turn, not flight.begun, flight.message.request
 
     def _send(self, flight: Flight, channel: WorkerChannel) -> None:
         self._held.remove(flight)

@@ -49,7 +49,7 @@ class Embedder:
     async def embed(self, request: EmbeddingRequest, caller: Caller) -> tuple[NDArray[np.float32], int]:
         """A row for each input, and the count of their tokens."""
         self._check(request)
-        with self._queue.place(caller.tenant):
+        async with self._queue.place(caller.tenant):
             inputs, unpooled = await asyncio.to_thread(self._tokenize, request)
         vectors = np.frombuffer(await self._link.embed(inputs, unpooled, caller), np.float32).reshape(len(inputs), -1)
         if not np.isfinite(vectors).all():

@@ -25,11 +25,6 @@ class Flight:
     runs: list[int] = field(default_factory=list)  # its ids in the worker; none while it is not there
     suspicion: Suspicion = field(default_factory=Suspicion)
 
-    @property
-    def order(self) -> tuple[bool, bool, int]:
-        """The likeliest culprit goes first, when there is nobody to take out for it, and then the open streams."""
-        return not self.suspicion.runs_alone, not self.begun, self.message.request
-
     def remainder(self) -> list[Submit | Embed]:
         """The work that is left. Choices that have parted ways can only be resumed one by one."""
         message = self.message

@@ -77,7 +77,7 @@ class Service:
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
         has_tools = any(isinstance(prompt, Conversation) and prompt.tools for prompt in request.prompts)
         threads = self._grammar_threads if request.output_format or has_tools else None
-        with self.queue.place(tenant, len(request.prompts)):
+        async with self.queue.place(tenant, len(request.prompts)):
             jobs, scope = await asyncio.get_running_loop().run_in_executor(
                 threads, lambda: (self._make_jobs(request), _cache_scope(tenant, request.cache_salt))
             )

@@ -119,9 +119,10 @@ class WorkerLink:
             raise ApiError(503, SHUTTING_DOWN)
 
     def submit(self, prompt: list[int], sampling: Sampling, caller: Caller, listener: Listener) -> int:
-        message = Submit(next(self._ids), prompt, sampling, caller)
+        request = next(self._ids)
+        message = Submit(request, prompt, sampling, caller, arrival=request)
         self._add(Flight(message, listener, {choice: [] for choice in range(sampling.n)}))
-        return message.request
+        return request
 
     async def embed(self, inputs: list[list[int]], unpooled: int, caller: Caller) -> bytes:
         """A float32 row for each input. Cancelling this stops the worker's part too."""

@@ -27,5 +27,5 @@ async def count_tokens(request: Request) -> Response:
     service = service_of(request)
     body = await read_body(request, CountTokensBody, service.settings)
     service.check_model(body.model)
-    with service.queue.place(tenant_of(request)):
+    async with service.queue.place(tenant_of(request)):
         return JsonResponse({"input_tokens": len(await service.tokenize(body.to_conversation(), "messages"))})

@@ -42,7 +42,7 @@ async def tokenize(request: Request) -> Response:
     service.check_model(body.model)
     if (body.prompt is None) == (not body.messages):
         raise ApiError(400, "Give either 'prompt' or 'messages'.", "prompt")
-    with service.queue.place(tenant_of(request)):
+    async with service.queue.place(tenant_of(request)):
         if body.prompt is None:
             tokens = await service.tokenize(body.to_conversation(), "messages")
         else:
@@ -63,7 +63,7 @@ async def detokenize(request: Request) -> Response:
     # Each id may spell dozens of characters, so a full body would make a reply of hundreds of megabytes.
     if len(body.tokens) > (most := 16 * service.max_model_len):
         raise ApiError(400, f"'tokens' may hold at most {most} ids, which is 16 times the context.", "tokens")
-    with service.queue.place(tenant_of(request)):
+    async with service.queue.place(tenant_of(request)):
         return JsonResponse({"prompt": await asyncio.to_thread(_spell, service.tokenizer, body.tokens)})
 
 

@@ -112,13 +112,16 @@ def test_a_large_batch_starves_nobody_and_ends_when_its_client_leaves(live):
     assert live.stats()["waiting"] == 0
 
 
-def test_a_full_queue_is_a_429_and_the_workers_death_a_503_for_all_that_wait(live):
+def test_a_full_queue_is_a_429_and_all_that_wait_outlast_the_workers_death(live):
+    body = {"input": ["a " * 254] * 3}
+    undisturbed = live.post("/v1/embeddings", **body)
+    os.kill(live.worker_pid, signal.SIGSTOP)
     with ThreadPoolExecutor(3) as clients:
-        body = {"input": ["a " * 254] * 400}
-        replies = [clients.submit(live.http.post, "/v1/embeddings", json=body) for _ in range(3)]
-        wait_until(lambda: live.stats()["waiting"] == 3, "the batches to arrive")
-        with pytest.raises(openai.RateLimitError):
-            embed(live, "a")
-        os.kill(live.worker_pid, signal.SIGKILL)
-    assert [reply.result().status_code for reply in replies] == [503] * 3
-    assert live.http.post("/v1/embeddings", json={"input": "a"}).status_code == 503
+        try:
+            replies = [clients.submit(live.http.post, "/v1/embeddings", json=body) for _ in range(3)]
+            wait_until(lambda: live.stats()["waiting"] == 3, "the batches to arrive")
+            with pytest.raises(openai.RateLimitError):
+                embed(live, "a")
+        finally:
+            os.kill(live.worker_pid, signal.SIGKILL)
+    assert [reply.result().json()["data"] for reply in replies] == [undisturbed["data"]] * 3

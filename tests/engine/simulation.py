@@ -106,7 +106,7 @@ class Simulation:
         schedule = self.scheduler.schedule(self.prompt_allowance)
         assert schedule.failures or schedule.windows or not live
         if live and len({submit.caller for submit in self.requests.values()}) == 1:
-            oldest = min(live, key=lambda sequence: (sequence.request, sequence.choice))
+            oldest = min(live, key=lambda sequence: (sequence.arrival, sequence.request, sequence.choice))
             assert schedule.failures or schedule.windows[0].sequence is oldest
         assert len(schedule.windows) <= self.limits[0]
         assert sum(len(window.tokens) for window in schedule.windows) <= self.limits[1]

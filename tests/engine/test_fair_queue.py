@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from engine.messages import Sampling, Submit
 from tests.engine.simulation import Simulation
 from tests.engine.test_scheduler import FULL, submit
 
@@ -88,3 +89,10 @@ def test_a_prefix_is_found_only_within_its_scope():
         submit(simulation, request, range(70), tenant, max_tokens=1)
         simulation.drain()
     assert simulation.cached_tokens == {0: 0, 1: 0, 2: 64, 3: 64}
+
+
+def test_a_request_that_is_sent_again_keeps_its_place():
+    simulation = Simulation([FULL], max_sequences=1)
+    for request, arrival in [(5, 3), (6, 1)]:
+        simulation.submit(Submit(request, [1, 2], Sampling(max_tokens=1), arrival=arrival))
+    assert [window.sequence.request for window in simulation.step().windows] == [6]

@@ -138,6 +138,16 @@ def test_a_failed_allocation_fails_only_the_sequence_that_needed_it():
     assert "no memory" in failure.message
 
 
+def test_a_request_that_is_refused_at_admission_lets_go_of_its_cached_prefix():
+    simulation = Simulation([FULL], slab_blocks=2)
+    simulation.memory.fails_beyond = 2
+    for request, length in enumerate([40, 200]):
+        submit(simulation, request, range(length), max_tokens=1)
+        simulation.drain()
+    assert [failure.request for failure in simulation.failures] == [1]
+    assert simulation.pool.used == 0
+
+
 def test_a_prefix_that_many_bring_at_once_is_computed_once():
     simulation = Simulation([FULL])
     for request in range(4):

@@ -1,10 +1,10 @@
 """API keys, what each has to itself, and requests from browsers, over real sockets."""
 
+import asyncio
 import json
 import re
 import socket
 from collections import Counter
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import anthropic
@@ -191,14 +191,26 @@ def test_only_the_first_key_resets_the_cache(server, path, monkeypatch):
 
 def test_one_key_may_fill_the_queue_and_another_still_has_its_share():
     queue = QueueLimit(Settings(api_key="a,b", max_waiting_requests=6), SimpleNamespace(waiting=Counter(a=1)))
-    with ExitStack() as held:
-        for tenant, requests in [("a", [3, 1, 1]), ("b", [1, 1, 1])]:
-            for prompts in requests:
-                held.enter_context(queue.place(tenant, prompts))
-            with pytest.raises(ApiError, match="its share of 3"):
-                held.enter_context(queue.place(tenant))
-    with queue.place("a"):
-        pass
+    inside, leave = [], asyncio.Event()
+
+    async def prepare(tenant, prompts=1):
+        async with queue.place(tenant, prompts):
+            inside.append(tenant)
+            await leave.wait()
+
+    async def run():
+        async with asyncio.TaskGroup() as held:
+            for tenant, requests in [("a", [3, 1, 1]), ("b", [1, 1, 1])]:
+                for prompts in requests:
+                    held.create_task(prepare(tenant, prompts))
+                await asyncio.sleep(0)
+                with pytest.raises(ApiError, match="its share of 3"):
+                    await asyncio.wait_for(prepare(tenant), 5)
+            assert inside == ["a", "a", "b", "b"]  # each key's third waits for a thread
+            leave.set()
+        await prepare("a")
+
+    asyncio.run(run())
 
 
 def test_a_full_queue_refuses_the_flooding_key_on_every_route_that_does_work(server, monkeypatch):

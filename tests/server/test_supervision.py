@@ -72,9 +72,9 @@ class Worker:
 
 
 class Request:
-    def __init__(self, link, prompt, n=1):
+    def __init__(self, link, prompt, n=1, tenant=""):
         self.link, self.outputs, self.error = link, [], None
-        self.id = link.submit(prompt, Sampling(max_tokens=9999, n=n, prompt_logprobs=0), Caller(), self)
+        self.id = link.submit(prompt, Sampling(max_tokens=9999, n=n, prompt_logprobs=0), Caller(tenant), self)
 
     def on_output(self, output):
         self.outputs.append(output)
@@ -207,6 +207,21 @@ def test_random_kills_convict_none_of_200_requests(supervised, kills, steps):
             for request in pending:
                 if len(request.outputs) > kills * steps:
                     request.fail(None)
+
+    supervised(test)
+
+
+def test_one_keys_suspects_hold_up_no_other_key(supervised):
+    async def test(link, boss, kill):
+        flood = [Request(link, [place], tenant="a") for place in range(50)]
+        other = Request(link, [50], tenant="b")
+        await kill()
+        await kill()
+        late, running = Request(link, [51], tenant="c"), {}
+        for _ in range(2):
+            await serve(boss.worker, running, seats=8)
+        assert late.outputs and other.outputs
+        assert sum(bool(request.outputs) for request in flood) == 1
 
     supervised(test)
 
