@@ -7,7 +7,7 @@ COMPILER := $(shell command -v $(lastword $(CXX)) || command -v c++ || command -
 INSTALLED := .venv/installed-$(if $(COMPILER),native,reference)
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/kernels/native engine/kernels/native/*)
 
-.PHONY: run test lint format install settings-doc
+.PHONY: run test test-deploy lint format install settings-doc
 
 run: $(INSTALLED)
 	@exec $(BIN)/octavo serve
@@ -15,7 +15,10 @@ run: $(INSTALLED)
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-lint: $(INSTALLED)
+test-deploy: $(INSTALLED)
+	$(BIN)/pytest -m deploy tests/deploy
+
+lint: $(INSTALLED) .venv/ray-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -43,4 +46,9 @@ $(INSTALLED): $(SOURCES) | $(BIN)/pip
 	@rm -f .venv/installed-*
 	$(PIP) --quiet scikit-build-core nanobind cmake ninja
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[dev]'
+	@touch $@
+
+# Apart from the rest, so that `make run` does without it.
+.venv/ray-installed: constraints.txt | $(INSTALLED)
+	$(PIP) --quiet 'ray[serve]'
 	@touch $@
