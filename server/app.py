@@ -1,11 +1,13 @@
 """The HTTP application: its routers, its middleware, and the reply to an error."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from config.settings import Settings
 from server.error_reply import error_reply
 from server.errors import ApiError
 from server.keys import KeyCheck
@@ -16,11 +18,15 @@ from server.request_log import RequestLog
 from server.routes import completions, messages, monitoring, page, responses, status, tokens
 
 
+def guard(app: ASGIApp, settings: Settings, count_reply: Callable[[str, int], None]) -> ASGIApp:
+    """What every request passes before any of its body is read."""
+    return RequestLog(OriginCheck(KeyCheck(app, settings), settings), count_reply)
+
+
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        service = self.state.service  # this runs at the first request
-        keyed = KeyCheck(super().build_middleware_stack(), service.settings)
-        return RequestLog(OriginCheck(keyed, service.settings), service.metrics.count_reply)
+        service, routes = self.state.service, super().build_middleware_stack()  # this runs at the first request
+        return guard(routes, service.settings, service.metrics.count_reply) if self.state.guarded else routes
 
     def openapi(self) -> dict[str, Any]:
         from server.openapi import describe  # most servers are never asked
@@ -30,7 +36,7 @@ class _App(FastAPI):
         return self.openapi_schema
 
 
-def build_app() -> FastAPI:
+def build_app(guarded: bool = True) -> FastAPI:
     """The caller sets `app.state.service` before it serves, and `app.state.embedder` if there is one."""
     app = _App(
         title="Octavo",
@@ -41,7 +47,7 @@ def build_app() -> FastAPI:
         exception_handlers={ApiError: _on_error, HTTPException: _on_error, Exception: _on_error},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.embedder = None
+    app.state.embedder, app.state.guarded = None, guarded
     for module in (completions, responses, messages, embeddings, tokens, status, monitoring, page):
         app.include_router(module.router)
     return app

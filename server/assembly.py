@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from server.service import Service
 
 
-def assemble(settings: Settings, worker: WorkerProcess) -> tuple["ServedApp", "Service"]:
-    """Blocks until the worker is ready."""
+def assemble(settings: Settings, worker: WorkerProcess, guarded: bool = True) -> tuple["ServedApp", "Service"]:
+    """Blocks until the worker is ready. Without `guarded`, the host checks keys and origins and logs requests."""
     # Each import stands where it is first needed, so that the worker never waits for a later one.
     from server.draft_model import fetch_draft_model
     from server.embedding_model import fetch_embedding_model
@@ -44,7 +44,7 @@ def assemble(settings: Settings, worker: WorkerProcess) -> tuple["ServedApp", "S
 
     defaults = read_defaults(folder, tokenizer.eos_id, spec.vocab_size, settings.override_generation_config)
     template = load_chat_template(tokenizer, settings.chat_template)
-    app = build_app()
+    app = build_app(guarded)
     link = WorkerLink(worker, worker.wait_until_ready(), lambda: vocabulary_of(tokenizer))
     service = app.state.service = Service(settings, spec.vocab_size, tokenizer, template, defaults, link)
     app.state.embedder = Embedder(embedding, link, service.queue) if embedding else None

@@ -18,7 +18,7 @@ from server.routes import tenant_of
 
 Body = TypeVar("Body", bound=BaseModel)
 
-_SMALL_BYTES = 1 << 16  # below this, parsing is quicker than a trip to a thread, and a socket's buffers hold more
+SMALL_BYTES = 1 << 16  # below this, parsing is quicker than a trip to a thread, and a socket's buffers hold more
 _MAX_CONTAINERS = 50_000  # 16 MiB of empty messages would take most of a minute and a gigabyte to refuse
 _MAX_VALUES = 1 << 21  # parsing holds the GIL and takes up to 100 bytes for each
 _MAX_FIELDS = 300_000  # dearer still; enough for a logit_bias over the largest vocabularies
@@ -36,8 +36,8 @@ _parser = ThreadPoolExecutor(1, "body")
 async def read_body(request: Request, model: type[Body], settings: Settings) -> Body:
     data = bytearray()
     try:
-        await _receive(request, data, settings)
-        if len(data) < _SMALL_BYTES:
+        await receive_body(request, data, settings)
+        if len(data) < SMALL_BYTES:
             return parse_body(bytes(data), model, settings.max_json_depth)
         parsed = await asyncio.get_running_loop().run_in_executor(_parser, _try, data, model, settings.max_json_depth)
     finally:
@@ -47,7 +47,7 @@ async def read_body(request: Request, model: type[Body], settings: Settings) -> 
     return parsed
 
 
-async def _receive(request: Request, data: bytearray, settings: Settings) -> None:
+async def receive_body(request: Request, data: bytearray, settings: Settings) -> None:
     most, seconds = settings.max_body_bytes, settings.slow_client_timeout
     too_large = f"The request body is larger than {most} bytes (max-body-bytes)."
     if int(request.headers.get("content-length", 0)) > most:
@@ -59,7 +59,7 @@ async def _receive(request: Request, data: bytearray, settings: Settings) -> Non
             async for chunk in request.stream():
                 if (size := len(data) + len(chunk)) > most:
                     raise ApiError(413, too_large)
-                if size >= _SMALL_BYTES:
+                if size >= SMALL_BYTES:
                     _memory.hold(size, tenant_of(request), most)
                 data += chunk
     except ClientDisconnect:

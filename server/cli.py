@@ -1,7 +1,6 @@
 """The `octavo` command. Nothing heavy is imported until the settings have been accepted."""
 
 import argparse
-import os
 import re
 import sys
 from typing import NoReturn
@@ -13,6 +12,8 @@ from config.report import log_changed_settings, log_ignored_settings
 from server.bench.command import add_bench_flags, run_bench
 from server.chat_command import add_chat_flags, run_chat
 from server.local_server import aim_at_server
+from server.replicas.command import add_ray_flags, run_ray
+from server.transformers_import import prepare_transformers
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,12 +39,14 @@ def main() -> int:
         settings = loaded.settings
         configure_logs(settings)
         log_ignored_settings(loaded)
-        _prepare_transformers(with_torch=settings.trust_remote_code)  # a model's own code may import it
+        prepare_transformers(with_torch=settings.trust_remote_code)  # a model's own code may import it
         if args.command == "plan":
             from server.plan_command import run_plan
 
             return run_plan(settings, args.json)
         log_changed_settings(loaded)
+        if args.command == "ray":
+            return run_ray(settings, args)
         from server.serve_command import run_serve
 
         return run_serve(settings)
@@ -61,14 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     plan = commands.add_parser("plan", help="Show where the memory would go, without loading weights.")
     plan.add_argument("--json", action="store_true", help="Print the plan as JSON.")
     add_flags(plan)
+    ray = commands.add_parser("ray", help="Serve many replicas behind one endpoint, on Ray Serve.")
+    add_ray_flags(ray)
+    add_flags(ray)
     add_chat_flags(commands.add_parser("chat", help="Talk to a running server."))
     add_bench_flags(commands.add_parser("bench", help="Measure the speed of a running server."))
     return parser
-
-
-def _prepare_transformers(with_torch: bool) -> None:
-    """transformers imports torch wherever it finds it, which would cost this process seconds and hundreds of MB."""
-    if not with_torch:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it says that PyTorch was not found
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the cores belong to the kernels

@@ -10,13 +10,13 @@ from typing import Any
 import uvicorn
 
 from server.client_connection import ClientConnection
-from server.served_app import ServedApp
+from server.served_app import HostedApp
 
 _FAREWELL_SECONDS = 2  # for clients to read their last event
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ServedApp, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: HostedApp, on_ready: Callable[[], None]) -> None:
         connection: Any = functools.partial(ClientConnection, patience=app.settings.slow_client_timeout)
         config = uvicorn.Config(
             app,

@@ -15,6 +15,8 @@ from server.worker_link import WorkerLink
 _SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
 
 @dataclass
 class Account:
@@ -26,9 +28,12 @@ class Account:
     completion_tokens: int = 0
 
 
+def reply_counter(registry: CollectorRegistry) -> Counter:
+    return Counter("octavo:http_requests", "Replies, by how they ended.", ["route", "status"], registry=registry)
+
+
 class Metrics(Collector):
     def __init__(self, model_name: str, link: WorkerLink) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry(auto_describe=False)
         self.accounts: defaultdict[str, Account] = defaultdict(Account)
         self._link = link
@@ -46,9 +51,7 @@ class Metrics(Collector):
         self._ends = Counter(
             "vllm:request_success", "Choices that have ended.", [*labels, "finished_reason"], registry=self.registry
         )
-        self._replies = Counter(
-            "octavo:http_requests", "Replies, by how they ended.", ["route", "status"], registry=self.registry
-        )
+        self._replies = reply_counter(self.registry)
         for reason in ("stop", "length", "abort", "error"):
             self.count_ends(reason, 0)
         ProcessCollector(registry=self.registry)

@@ -13,12 +13,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 log = structlog.get_logger()
 
 _PLAIN_ID = re.compile(rb"[\w.:/=+@-]{1,128}")  # nothing that means anything to a header, a terminal or a page
-_FIELDS = "octavo.log"
+LOG_FIELDS = "octavo.log"
 
 
 def log_fields(scope: Scope) -> dict[str, Any]:
     """What the request's line in the log will hold. A route may add to it, but never a caller's text."""
-    fields: dict[str, Any] = scope[_FIELDS]
+    fields: dict[str, Any] = scope[LOG_FIELDS]
     return fields
 
 
@@ -34,7 +34,7 @@ class RequestLog:
         request_id = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
         if not _PLAIN_ID.fullmatch(request_id):
             request_id = b"req_" + uuid.uuid4().hex.encode()
-        fields = scope[_FIELDS] = {"request_id": request_id.decode(), "status": 500}
+        fields = scope[LOG_FIELDS] = {"request_id": request_id.decode(), "status": 500}
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

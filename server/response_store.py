@@ -1,11 +1,13 @@
 """Keeps the latest responses in memory, each key's apart, within one bound on all their bytes."""
 
 from collections import OrderedDict
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple, TypeVar
 
 from config.sizes import format_size
 from server.errors import ApiError
+
+Result = TypeVar("Result")
 
 ENTRY_BYTES = 400  # a key, two bytes objects and their place in the table
 
@@ -40,6 +42,10 @@ class ResponseStore:
         self._sharers = sharers
         self._bytes = 0
         self._entries: OrderedDict[str, Stored] = OrderedDict()  # the least recently used first
+
+    async def consult(self, work: Callable[["ResponseStore"], Result]) -> Result:
+        """Runs `work` on this store. A store in another process does so off the event loop."""
+        return work(self)
 
     def put(self, response_id: str, entry: Stored) -> bool:
         """Whether it was kept. One that would itself have to go pushes nothing out."""

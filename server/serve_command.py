@@ -19,7 +19,7 @@ log = structlog.get_logger()
 def run_serve(settings: Settings) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the HTTP server takes both signals over
     try:
-        with _listen(settings.host, settings.port) as listener, WorkerProcess() as worker:
+        with listen(settings.host, settings.port) as listener, WorkerProcess() as worker:
             _serve(settings, listener, worker)
     except KeyboardInterrupt:
         pass
@@ -27,7 +27,7 @@ def run_serve(settings: Settings) -> int:
     return 0
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
         return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=host == "::")
@@ -35,6 +35,13 @@ def _listen(host: str, port: int) -> socket.socket:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise StartupError(f"Port {port} on {host} is already in use. Choose another with --port.") from error
         raise StartupError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from error
+
+
+def announce(listener: socket.socket, model: str, **fields: int) -> None:
+    startup_warnings()  # closes the list
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.info("ready", message=f"Serving {model} at {url}", url=url, port=port, model=model, **fields)
 
 
 def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -> None:
@@ -45,21 +52,8 @@ def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -
 
     warn_if_open(settings, listener.getsockname()[0])
 
-    def announce() -> None:
-        startup_warnings()  # closes the list
-        host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        log.info(
-            "ready",
-            message=f"Serving {service.model_name} at {url}",
-            url=url,
-            port=port,
-            model=service.model_name,
-            max_model_len=service.max_model_len,
-            worker_pid=worker.pid,
-        )
-
     gc.freeze()  # a full collection would otherwise walk every imported module in the middle of a stream
-    HttpServer(app, announce).run([listener])
+    fields = {"max_model_len": service.max_model_len, "worker_pid": worker.pid}
+    HttpServer(app, lambda: announce(listener, service.model_name, **fields)).run([listener])
     if app.failure:
         raise StartupError(app.failure)

@@ -18,7 +18,7 @@ async def create_response(request: Request) -> Response:
     """A reply to `input`, which may go on from a stored response."""
     service, store = service_of(request), _store(request)
     body = await read_body(request, ResponsesBody, service.settings)
-    history = body.history(store)
+    history = await store.consult(body.history)
     generation = await service.prepare(body.to_request(history), tenant_of(request))
     writer = ResponseWriter(generation, service.model_name, body, history, store)
     return Reply(generation, writer, body.stream, service.settings.sse_keep_alive)
@@ -29,13 +29,14 @@ async def get_response(request: Request, response_id: str) -> Response:
     """A stored response."""
     if request.query_params.get("stream") == "true":
         raise unsupported("stream", "Streaming a stored response")
-    return Response(_store(request).get(response_id).response, media_type=JsonResponse.media_type)
+    stored = await _store(request).consult(lambda store: store.get(response_id))
+    return Response(stored.response, media_type=JsonResponse.media_type)
 
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(request: Request, response_id: str) -> Response:
     """Forgets a stored response. Those that went on from it keep their own copy of the conversation."""
-    _store(request).delete(response_id)
+    await _store(request).consult(lambda store: store.delete(response_id))
     return JsonResponse({"id": response_id, "object": "response", "deleted": True})
 
 

@@ -1,0 +1,98 @@
+"""The file that `octavo ray` reads, and each replica's share of a host."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from config.errors import SettingError, StartupError
+from config.settings import Settings
+from config.sizes import format_size
+from config.text_file import read_text
+
+
+class Autoscaling(BaseModel):
+    """Ray Serve checks the fields that are not named here."""
+
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
+
+    min_replicas: int = Field(2, ge=1)
+    max_replicas: int = Field(2, ge=1)
+    target_ongoing_requests: float = Field(16, gt=0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(f"min_replicas, {self.min_replicas}, is above max_replicas, {self.max_replicas}")
+        return self
+
+
+class RayConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    address: str | None = None
+    name: str = Field("octavo", pattern=r"^[\w-]+$")
+    autoscaling_config: Autoscaling = Field(default_factory=lambda: Autoscaling.model_validate({}))
+    imbalanced_threshold: int = Field(8, ge=0)
+
+
+def read_ray_config(path: str | None, address: str | None, replicas: int | None) -> RayConfig:
+    """The flags take priority over the file."""
+    import yaml
+
+    if replicas is not None and replicas < 1:
+        raise SettingError(f"Invalid replicas {replicas}. Accepted: a positive integer.")
+    try:
+        fields: Any = (yaml.safe_load(read_text(Path(path).expanduser())) if path else None) or {}
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise SettingError(f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}.") from None
+    except ValueError as error:
+        raise SettingError(f"Cannot read {path}: {error}.") from None
+    try:
+        config = RayConfig.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = "it should be a mapping" if problem["type"] == "model_type" else problem["msg"]
+        if problem["type"] == "extra_forbidden":
+            reason = f"the fields are {', '.join(RayConfig.model_fields)}; settings are flags, variables or in .env"
+        place = ".".join(map(str, problem["loc"])) or "content"
+        raise SettingError(f"Invalid {place} in {path}: {reason.removeprefix('Value error, ')}.") from None
+    config.address = address or config.address
+    if replicas:
+        config.autoscaling_config.min_replicas = config.autoscaling_config.max_replicas = replicas
+    return config
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a host offers, or what a replica takes."""
+
+    cores: int
+    memory: int
+
+    def holds(self, share: "Resources") -> int:
+        return min(self.cores // share.cores, self.memory // max(1, share.memory))
+
+
+def divide(hosts: Sequence[Resources], replicas: int, settings: Settings) -> Resources:
+    """`threads` and `memory-limit` where they are set, or else the equal share that lets all the replicas fit."""
+    if not hosts:
+        if settings.threads is None or settings.memory_limit is None:
+            raise StartupError("The Ray cluster has no node with CPUs yet. Set --threads and --memory-limit.")
+        return Resources(settings.threads, settings.memory_limit)
+    each = math.ceil(replicas / len(hosts))
+    cores = settings.threads or max(1, min(host.cores for host in hosts) // each)
+    memory = min(host.memory for host in hosts) // each if settings.memory_limit is None else settings.memory_limit
+    return Resources(cores, memory)
+
+
+def check_memory(host: Resources, replicas: int, share: Resources) -> None:
+    if replicas * share.memory > host.memory:
+        raise StartupError(
+            f"{replicas} replicas with a memory-limit of {format_size(share.memory)} each do not fit in the "
+            f"{format_size(host.memory)} that is free beside Ray. Lower the limit, or the number of replicas."
+        )

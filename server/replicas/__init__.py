@@ -1,0 +1,1 @@
+"""Many replicas behind one endpoint, on Ray Serve."""

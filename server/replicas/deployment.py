@@ -1,0 +1,109 @@
+"""Describes the replicas to Ray Serve, which places, scales, checks and replaces them."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from pydantic import ValidationError
+from ray import serve
+from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+from ray.serve.exceptions import RayServeException
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from config.errors import SettingError, StartupError
+from config.replicas import RayConfig, Resources
+from config.settings import Settings
+from engine.models.families import read_spec
+from server.hub import fetch_model
+from server.replicas.cluster import connected, divided
+from server.replicas.exchange import Handle
+from server.replicas.replica import Replica
+from server.replicas.routing import TREE, ConversationRouter, PrefixTreeActor
+from server.replicas.shared_store import STORE, StoreKeeper
+
+_SPARE_REQUESTS = 64  # Ray's limit stays above the replica's own, which answers 429 and lets probes through
+
+
+@contextlib.contextmanager
+def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, Any]]:
+    """The replicas and the response store, once `min_replicas` are ready. They last as long as the context."""
+    autoscaling = _autoscaling(config)
+    if not config.address:  # one download with a progress bar, and a refusal before Ray starts
+        trust = settings.trust_remote_code
+        read_spec(fetch_model(settings.model, weights=False, code=trust), trust)
+        fetch_model(settings.model, weights=True, code=trust)
+    with divided(settings, config) as share:
+        try:
+            store = _actor(ray.remote(StoreKeeper), STORE, settings.response_store_bytes)
+            tree = _actor(PrefixTreeActor, TREE)
+        except ValueError:
+            message = f"This cluster already serves {config.name!r}. Add --join, or give the config file another name."
+            raise StartupError(message) from None
+        # Ray's own proxy would take in whole bodies before any key or limit had been checked.
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+        try:
+            yield _run(settings, config, autoscaling, share), store
+        finally:
+            if config.address:
+                serve.delete(config.name)
+            del tree  # it lives as long as its handle
+
+
+@contextlib.contextmanager
+def joined(_settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, Any]]:
+    with connected(config):
+        try:
+            found = serve.get_app_handle(config.name), ray.get_actor(STORE)
+        except (RayServeException, ValueError):
+            message = f"This cluster does not serve {config.name!r}. Start it first, without --join."
+            raise StartupError(message) from None
+        yield found
+
+
+def _autoscaling(config: RayConfig) -> AutoscalingConfig:
+    fields = config.autoscaling_config.model_dump()
+    if unknown := fields.keys() - AutoscalingConfig.model_fields.keys():
+        raise SettingError(f"Invalid autoscaling_config: Ray Serve has no field {min(unknown)!r}.")
+    try:
+        return AutoscalingConfig(**fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(["autoscaling_config", *map(str, problem["loc"])])
+        raise SettingError(f"Invalid {place}: {problem['msg']}.") from None
+
+
+def _actor(kind: Any, name: str, *arguments: Any) -> Any:
+    """On this node, so that losing another cannot take it. If it dies, it comes back empty."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": here}
+    return kind.options(name=name, **options).remote(*arguments)
+
+
+def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, share: Resources) -> Handle:
+    routing = {"imbalanced_threshold": config.imbalanced_threshold}
+    deployment = serve.deployment(
+        Replica,
+        autoscaling_config=autoscaling,
+        ray_actor_options={"num_cpus": share.cores, "memory": share.memory},
+        request_router_config=RequestRouterConfig(
+            request_router_class=ConversationRouter, request_router_kwargs=routing
+        ),
+        max_ongoing_requests=settings.max_num_seqs + settings.max_waiting_requests + _SPARE_REQUESTS,
+        max_queued_requests=settings.max_waiting_requests,
+        max_constructor_retry_count=1,  # only until one has started; a replacement is tried for ever
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.5,
+        graceful_shutdown_timeout_s=max(settings.shutdown_timeout, 1),
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )
+    fields = settings.to_wire() | {"threads": share.cores, "memory_limit": share.memory}
+    fields["api_key"] = ("checked-by-the-endpoint",) if settings.api_key else ()  # /openapi.json says that there is one
+    try:
+        # Without a route, no proxy that the cluster may have leads past the key check.
+        return serve.run(deployment.bind(fields, os.getcwd()), name=config.name, route_prefix=None)
+    except RuntimeError as error:
+        causes = re.findall(r"StartupError: (.*)", str(error))
+        raise StartupError(causes[-1] if causes else f"The replicas did not start. {error}") from error

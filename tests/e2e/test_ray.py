@@ -1,0 +1,282 @@
+"""Two replicas on a real Ray, beside a single server. The tests share them, and the last ones kill and stop them."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from config.machine import default_threads, free_memory
+from tests.e2e.live import PATIENCE, LiveServer, is_running, wait_until
+from tests.e2e.namespace import Namespace
+from tests.e2e.tiny_model import write_tiny_model
+
+KEYS = ["first-secret-key", "second-secret-key"]
+SECOND_KEY = {"authorization": f"Bearer {KEYS[1]}"}
+TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}[assistant]"
+FLAGS = ["--api-key", ",".join(KEYS), "--chat-template", TEMPLATE, "--served-model-name", "tiny"]
+FLAGS += ["--max-body-bytes", "1MiB", "--shutdown-timeout", "300"]
+SYSTEM = "You answer every question briefly and with care. " * 6
+ENDLESS = {"prompt": "Once", "max_tokens": 190_000, "ignore_eos": True}
+REPLICA = "x-octavo-replica"
+
+
+class LiveRay(LiveServer):
+    def __init__(self, namespace, model, flags, port=8000, env=None, cwd=None):
+        environment = {"RAY_TMPDIR": namespace.folder, "RAY_AUTH_TOKEN": "only-for-this-test"} | (env or {})
+        environment |= {f"RAY_SERVE_{who}_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "0.5" for who in ("HANDLE", "REPLICA")}
+        super().__init__(model, [*flags, "--port", port], environment, cwd)
+        self._command = [*namespace.enter, *("ray" if word == "serve" else word for word in self._command)]
+        self.namespace, self.socket_path = namespace, namespace.socket_path(port)
+
+    def __enter__(self):
+        super().__enter__()
+        transport = httpx.HTTPTransport(uds=self.socket_path)
+        self.http = self._cleanup.enter_context(httpx.Client(base_url=self.url, timeout=PATIENCE, transport=transport))
+        return self
+
+    def wait_for(self, name):
+        return {"worker_pid": None} | super().wait_for(name)
+
+    def replicas(self):
+        return self.stats()["replicas"]
+
+    def started(self, replica):
+        return wait_until(lambda: [e for e in self.events("replica_ready") if e["replica"] == replica], "its log")[0]
+
+    @contextlib.contextmanager
+    def connect(self, head, body=b""):
+        with socket.socket(socket.AF_UNIX) as client:
+            client.settimeout(PATIENCE)
+            client.connect(self.socket_path)
+            client.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{head}\r\n\r\n".encode() + body)
+            yield client
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ray")
+    (folder / "model").mkdir()
+    write_tiny_model(folder / "model")
+    for name in "config", "server":
+        (folder / f"{name}.py").write_text("raise SystemExit('imported from the current folder')")
+    scaling = {"min_replicas": 2, "max_replicas": 3, "target_ongoing_requests": 4, "look_back_period_s": 1}
+    scaling |= {"upscale_delay_s": 1, "downscale_delay_s": 1, "metrics_interval_s": 0.5}
+    (folder / "ray.yaml").write_text(json.dumps({"autoscaling_config": scaling, "imbalanced_threshold": 8}))
+    with contextlib.ExitStack() as stack:
+        namespace = stack.enter_context(Namespace())
+        if namespace.unavailable:
+            pytest.skip(f"Ray runs only in a network namespace, and none can be made: {namespace.unavailable}")
+        single = LiveServer("./model", [*FLAGS, "--threads", 1], cwd=folder)
+        ray = LiveRay(
+            namespace, "./model", [*FLAGS, "--config", "ray.yaml"], env={"OCTAVO_API_KEY": KEYS[0]}, cwd=folder
+        )
+        with ThreadPoolExecutor() as pool:
+            for server in pool.map(stack.enter_context, [ray, single]):
+                server.http.headers["authorization"] = f"Bearer {KEYS[0]}"
+        yield ray, single
+
+
+@pytest.fixture
+def ray(servers):
+    return servers[0]
+
+
+def ask(server, protocol, messages, previous=None):
+    """The reply's text, its cached tokens, its replica and its id."""
+    path, body = {
+        "chat": ("/v1/chat/completions", {"messages": [{"role": "system", "content": SYSTEM}, *messages]}),
+        "messages": ("/v1/messages", {"system": SYSTEM, "messages": messages}),
+        "responses": ("/v1/responses", {"instructions": SYSTEM, "input": messages[-1:]}),
+    }[protocol]
+    extra = {"previous_response_id": previous} if protocol == "responses" else {}
+    response = server.http.post(path, json=body | extra | {"max_tokens": 6})
+    assert response.status_code == 200, response.text
+    reply, replica = response.json(), response.headers.get(REPLICA)
+    usage = reply["usage"]
+    if protocol == "chat":
+        text, cached = reply["choices"][0]["message"]["content"], usage["prompt_tokens_details"]["cached_tokens"]
+    elif protocol == "messages":
+        text, cached = reply["content"][0]["text"], usage["cache_read_input_tokens"]
+    else:
+        text, cached = reply["output"][0]["content"][0]["text"], usage["input_tokens_details"]["cached_tokens"]
+    return text, cached, replica, reply["id"]
+
+
+def converse(server, protocols, turns, at_once):
+    """Interleaved conversations with one system prompt: for each turn, what `ask` gave each of them."""
+    histories, rounds = [[] for _ in protocols], []
+
+    def take_turn(number):
+        history = histories[number]
+        history.append({"role": "user", "content": f"Topic {number}, part {len(history)}, is worth a word. " * 12})
+        answer = ask(server, protocols[number], history, rounds[-1][number][3] if rounds else None)
+        history.append({"role": "assistant", "content": answer[0]})
+        return answer
+
+    with ThreadPoolExecutor(at_once) as pool:
+        for _ in range(turns):
+            rounds.append(list(pool.map(take_turn, range(len(protocols)))))
+    return rounds
+
+
+def test_replicas_give_a_single_servers_answers(servers):
+    def answers(server):
+        found = []
+        for number in range(4):
+            body = {"prompt": f"Story {number}", "max_tokens": 12, "logprobs": 2, "seed": number, "top_k": 50}
+            found.append(server.post("/v1/completions", **body)["choices"])
+            found.append("".join(chunk["choices"][0]["text"] for chunk in server.stream("/v1/completions", **body)))
+        found.append(server.post("/tokenize", prompt="Hello there"))
+        gets = [server.http.get(path) for path in ("/", "/static/main.js", "/openapi.json", "/health", "/nothing")]
+        posts = [server.http.post(path, content=b"{") for path in ("/v1/messages", "/v1/responses", "/health")]
+        return found + [(each.status_code, each.headers["content-type"], each.text) for each in gets + posts]
+
+    ray, single = servers
+    assert answers(ray) == answers(single)
+    assert all(each["cached_blocks"] + each["slabs"] for each in ray.replicas().values()), "one replica did it all"
+
+
+def test_later_turns_hit_the_cache_nine_tenths_as_often_as_on_a_single_server(servers):
+    ours, theirs = (converse(server, ["chat", "messages", "responses"] * 3, 4, at_once=3) for server in servers)
+    assert [[each[0] for each in turn] for turn in ours] == [[each[0] for each in turn] for turn in theirs]
+    hit, expected = (sum(each[1] for turn in rounds[1:] for each in turn) for rounds in (ours, theirs))
+    print(f"Cached tokens in later turns: {hit} on two replicas, {expected} on a single server")
+    assert expected > 27 * 200, "later turns must find more than the system prompt"
+    assert hit >= 0.9 * expected
+    assert len({each[2] for each in ours[0]}) == 2, "a shared system prompt must not draw all to one replica"
+
+
+def test_replicas_divide_the_cores_and_the_memory(ray):
+    [share] = ray.events("replica_share")
+    assert share["threads"] == max(1, default_threads() // 3)
+    assert share["memory_limit"] < free_memory() / 2
+    assert ray.http.get("/v1/overview").json()["memory"]["available_bytes"] == 2 * share["memory_limit"]
+    assert {event["threads"] for event in ray.events() if "instruction_set" in event} == {share["threads"]}
+
+
+def test_any_replica_finds_a_stored_response_but_only_for_its_key(ray):
+    made = ray.post("/v1/responses", input="Remember this.", max_output_tokens=4)
+    path, seen = f"/v1/responses/{made['id']}", {}
+
+    def fetch():
+        response = ray.http.get(path)
+        seen[response.headers[REPLICA]] = response.json()
+        return len(seen) == 2
+
+    wait_until(fetch, "both replicas to answer")
+    assert list(seen.values()) == [made, made]
+    assert ray.http.get(path, headers=SECOND_KEY).status_code == 404
+    assert ray.http.delete(path).json()["deleted"]
+    refused = ray.http.post("/v1/responses", json={"input": "And?", "previous_response_id": made["id"]})
+    assert (refused.status_code, refused.json()["error"]["code"]) == (404, "previous_response_not_found")
+
+
+@pytest.mark.parametrize(("key", "status"), [("wrong", b"401"), (KEYS[0], b"413")])
+def test_keys_and_limits_are_checked_before_the_body_is_sent(ray, key, status):
+    with ray.connect(f"x-api-key: {key}\r\nContent-Length: 2000000") as client:
+        assert client.recv(1000).split()[1] == status
+
+
+def test_usage_metrics_and_the_cache_routes_cover_every_replica(ray):
+    seen, replies = set(), []
+
+    def complete():
+        body = {"prompt": f"{os.urandom(8).hex()} " * 9, "max_tokens": 1}
+        replies.append(reply := ray.http.post("/v1/completions", json=body, headers=SECOND_KEY))
+        seen.add(reply.headers[REPLICA])
+        return len(seen) == 2
+
+    wait_until(complete, "both replicas to answer")
+    assert ray.http.get("/v1/usage", headers=SECOND_KEY).json()["requests"] == len(replies)
+    families = {each.name: each.samples for each in text_string_to_metric_families(ray.http.get("/metrics").text)}
+    assert {sample.labels["replica"] for sample in families["vllm:generation_tokens"]} == seen
+    assert families["octavo:replicas"][0].value == 2
+    assert {"200", "401"} <= {sample.labels["status"] for sample in families["octavo:http_requests"]}
+    cached = [each["cached_blocks"] for each in ray.replicas().values()]
+    assert all(cached)
+    assert ray.http.post("/v1/cache/reset", headers=SECOND_KEY).status_code == 403
+    assert ray.post("/v1/cache/reset") == {"dropped_blocks": sum(cached)}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_disconnect_frees_the_blocks(ray, stream):
+    body = json.dumps(ENDLESS | {"stream": stream}).encode()
+    before = ray.http.get("/v1/usage").json()["completion_tokens"]
+    with ray.connect(f"x-api-key: {KEYS[0]}\r\nContent-Length: {len(body)}", body):
+        wait_until(lambda: ray.stats()["used_blocks"], "the request to run")
+    wait_until(lambda: not ray.stats()["used_blocks"], "its blocks")
+    assert ray.http.get("/v1/usage").json()["completion_tokens"] - before < ENDLESS["max_tokens"]
+
+
+def test_ray_keeps_to_loopback_and_never_sees_a_key(ray):
+    loopbacks = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
+    assert ray.namespace.listening_addresses() <= loopbacks
+    files = [path for path in Path(ray.namespace.folder).rglob("*") if path.is_file()]
+    assert any(path.name.startswith("gcs_server") for path in files)
+    files.append(Path(f"/proc/{ray.process.pid}/cmdline"))  # which Ray publishes
+    files += [Path(f"/proc/{ray.started(replica)['pid']}/environ") for replica in ray.replicas()]
+    assert [path for path in files if b"secret-key" in path.read_bytes()] == []
+    assert "secret-key" not in "".join(ray.lines)
+
+
+def test_a_killed_replica_fails_its_stream_and_is_replaced_while_new_requests_succeed(ray):
+    before = set(ray.replicas())
+    conversation = {"input": "Before the fault.", "max_output_tokens": 4}
+    first = ray.http.post("/v1/responses", json=conversation)
+    victim = ray.started(first.headers[REPLICA])
+    going_on = {"input": "After it.", "previous_response_id": first.json()["id"], "max_output_tokens": 4}
+    expected = ray.post("/v1/responses", **going_on)
+    endless = going_on | {"max_output_tokens": 190_000, "ignore_eos": True, "stream": True}
+    with ray.http.stream("POST", "/v1/responses", json=endless) as stream:
+        assert stream.headers[REPLICA] == victim["replica"]
+        os.kill(victim["pid"], signal.SIGKILL)
+        again = ray.post("/v1/responses", **going_on)
+        last = json.loads([line for line in stream.iter_lines() if line.startswith("data: ")][-1][6:])
+    assert (last["type"], last["code"]) == ("error", "replica_lost")
+    assert again["output"][0]["content"] == expected["output"][0]["content"]
+    assert again["usage"]["input_tokens"] == expected["usage"]["input_tokens"]
+    wait_until(lambda: not is_running(victim["worker_pid"]), "the orphan to end")
+
+    def reaches_a_new_replica():
+        assert ray.http.get("/health").status_code == 200
+        response = ray.http.post("/v1/completions", json={"prompt": os.urandom(8).hex(), "max_tokens": 1})
+        assert response.status_code == 200, response.text
+        return response.headers[REPLICA] not in before
+
+    wait_until(reaches_a_new_replica, "the replacement")
+    assert len(ray.replicas()) == 2
+
+
+def test_load_adds_a_replica_and_quiet_removes_it(ray):
+    before = len(ray.events("replica_ready"))
+    with contextlib.ExitStack() as stack:
+        for number in range(12):
+            body = json.dumps(ENDLESS | {"prompt": f"Load {number}"}).encode()
+            stack.enter_context(ray.connect(f"x-api-key: {KEYS[0]}\r\nContent-Length: {len(body)}", body))
+        wait_until(lambda: len(ray.events("replica_ready")) > before, "a third replica")
+        wait_until(lambda: len(ray.replicas()) == 3, "it to answer")
+        started = [ray.started(replica) for replica in ray.replicas()]
+    wait_until(lambda: sum(is_running(each["worker_pid"]) for each in started) == 2, "one worker to end")
+    assert len(ray.replicas()) == 2
+
+
+def test_a_signal_drains_a_second_one_stops_and_no_process_is_left(ray):
+    started = [ray.started(replica) for replica in ray.replicas()]
+    with ray.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
+        ray.process.send_signal(signal.SIGTERM)
+        ray.wait_for("draining")
+        assert [ray.http.get(path).status_code for path in ("/health", "/health/live")] == [503, 200]
+        assert ray.stats()["running"] == 1
+        ray.process.send_signal(signal.SIGTERM)
+        *_, last, done = [line[6:] for line in stream.iter_lines() if line.startswith("data: ")]
+    assert (json.loads(last)["error"]["message"], done) == ("The server is shutting down.", "[DONE]")
+    assert ray.process.wait(PATIENCE) == 0
+    pids = [each[name] for each in started for name in ("pid", "worker_pid")]
+    wait_until(lambda: not any(map(is_running, pids)), "the replicas to end")
