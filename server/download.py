@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import structlog
-from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    model_info,
+    snapshot_download,
+)
+from huggingface_hub.utils import httpx
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from config.errors import StartupError
@@ -32,6 +41,9 @@ class _LoggedProgress(tqdm):
 def download_small_files(name: str, patterns: list[str]) -> Path:
     log.info("model_download", message=f"Fetching {name} from the Hugging Face Hub.", model=name)
     with _explaining(name), disable_progress_bars():
+        # snapshot_download asks the same with no time limit. A refusal is left for it to meet and explain.
+        with contextlib.suppress(errors.HfHubHTTPError):
+            model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return Path(snapshot_download(name, allow_patterns=patterns))
 
 
@@ -66,7 +78,7 @@ def _explaining(name: str) -> Iterator[None]:
             reason = "it is not in the cache and HF_HUB_OFFLINE is set"
         elif isinstance(cause, errors.HfHubHTTPError):
             reason = f"{constants.ENDPOINT} answered with HTTP {cause.response.status_code}. Check the model's name"
-        elif isinstance(error, errors.LocalEntryNotFoundError):
+        elif isinstance(error, errors.LocalEntryNotFoundError | httpx.NetworkError | httpx.TimeoutException):
             reason = f"{constants.ENDPOINT} cannot be reached. Check the network, or serve a local folder"
         else:
             reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__

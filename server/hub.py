@@ -57,7 +57,8 @@ def fetch_files(name: str, folder: Path, files: list[str]) -> None:
     from huggingface_hub import try_to_load_from_cache
 
     for file in files:
-        if try_to_load_from_cache(name, file, revision=folder.name) is None:  # the cache also knows what is absent
+        # The cache also knows the files that were asked for and are absent.
+        if try_to_load_from_cache(name, file, revision=folder.name) is None and _may_have(name, folder.name, file):
             from server.download import download_weights
 
             download_weights(name, folder.name, [file])
@@ -99,6 +100,17 @@ def _fetch_code(name: str, folder: Path) -> None:
         fetch_files(name, folder, [f"{module}.py"])
         if (path := folder / f"{module}.py").is_file():
             wanted |= {"".join(match) for match in _SIBLING.findall(path.read_text("utf-8", "replace"))}
+
+
+def _may_have(name: str, revision: str, file: str) -> bool:
+    """By the cache's list of the model's files, where it has one."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        return any(each.path == file for each in get_cached_repo_tree(name, revision=revision))
+    except CachedRepoTreeNotFoundError:
+        return True
 
 
 def _missing_weights(folder: Path) -> list[str]:
