@@ -8,7 +8,10 @@ from engine.kernels.interface import Backend
 from engine.kernels.reference import ReferenceBackend
 from engine.models.precision import Precision
 
-_REINSTALL = "Install a C++ compiler (g++ or clang++) and then install Octavo again."
+_REINSTALL = (
+    "Install a C++ compiler (g++ or clang++), and then run make again, or pip install Octavo from its source with "
+    "--force-reinstall --no-deps --no-cache-dir so that pip does not reuse its earlier build."
+)
 _WORDS = " Matrices are multiplied as 16-bit integers; --dtype bfloat16 keeps the checkpoint's own bits, more slowly."
 
 
