@@ -105,5 +105,7 @@ def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, 
         # Without a route, no proxy that the cluster may have leads past the key check.
         return serve.run(deployment.bind(fields, os.getcwd()), name=config.name, route_prefix=None)
     except RuntimeError as error:
-        causes = re.findall(r"StartupError: (.*)", str(error))
+        status = serve.status().applications.get(config.name)
+        reports = [each.message for each in status.deployments.values()] if status else []
+        causes = re.findall(r"StartupError: (.*)", "\n".join(reports))
         raise StartupError(causes[-1] if causes else f"The replicas did not start. {error}") from error
