@@ -17,7 +17,7 @@ from huggingface_hub import (
     model_info,
     snapshot_download,
 )
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # whichever HTTP library the client uses
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from config.errors import StartupError
