@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 import structlog
-from ray._raylet import setproctitle
+from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
 from config.errors import StartupError
 from config.machine import default_threads, free_memory
@@ -46,7 +46,7 @@ def divided(settings: Settings, config: RayConfig) -> Iterator[Resources]:
     most = config.autoscaling_config.max_replicas
     if config.address:
         with connected(config):
-            offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
             hosts = [Resources(int(each["CPU"]), int(each.get("memory", 0))) for each in offers if each.get("CPU")]
             share = divide(hosts, most, settings)
             _announce(share, most, hosts, "The others wait until it has more nodes.")

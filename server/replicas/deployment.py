@@ -83,14 +83,13 @@ def _actor(kind: Any, name: str, *arguments: Any) -> Any:
 
 
 def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, share: Resources) -> Handle:
-    routing = {"imbalanced_threshold": config.imbalanced_threshold}
+    options = {"imbalanced_threshold": config.imbalanced_threshold}
+    routing: dict[str, Any] = {"request_router_class": ConversationRouter, "request_router_kwargs": options}
     deployment = serve.deployment(
         Replica,
         autoscaling_config=autoscaling,
         ray_actor_options={"num_cpus": share.cores, "memory": share.memory},
-        request_router_config=RequestRouterConfig(
-            request_router_class=ConversationRouter, request_router_kwargs=routing
-        ),
+        request_router_config=RequestRouterConfig(**routing),
         max_ongoing_requests=settings.max_num_seqs + settings.max_waiting_requests + _SPARE_REQUESTS,
         max_queued_requests=settings.max_waiting_requests,
         max_constructor_retry_count=1,  # only until one has started; a replacement is tried for ever

@@ -39,7 +39,7 @@ class Replica:
         self._running: set[asyncio.Task[None]] = set()
         with contextlib.suppress(OSError):  # another host may not have it
             os.chdir(folder)  # where the operator's relative paths start
-        if ray.util.get_node_ip_address() == "127.0.0.1":
+        if ray.util.get_node_ip_address() == "127.0.0.1":  # type: ignore[no-untyped-call]
             _keep_to_loopback()
         configure_logs(settings)
         prepare_transformers(with_torch=settings.trust_remote_code)
