@@ -1,74 +1,79 @@
 """The format of keys and values in a block, and attention that gathers them into plain tensors first.
 
 A layer's part of a block is [kv_heads][values, keys]. Values are [token][dimension]. Keys are
-[dimension / P][token][P], which is a panel of the matrix kernel: P is 2 for bfloat16 and 1 otherwise. In an int8
-cache each head ends with a float32 scale for each token: those of the values, then those of the keys.
+[dimension / P][token][P]. On a CPU that is a panel of the matrix kernel: P is 2 for bfloat16 and 1 otherwise. The GPU's
+kernels give `panel`, a P of their own. In an int8 cache each head ends with a float32 scale for each token: those of
+the values, then those of the keys.
 """
 
 from typing import NamedTuple
 
 import torch
 
-from cache.layout import BLOCK_TOKENS
+from cache.layout import BLOCK_TOKENS, blocks_for
 from engine.kernels.batch import Batch
 from engine.kernels.interface import AttentionLayer
 
 
-class _Piece(NamedTuple):
-    """A view of some tokens' keys or values in one block."""
+class _View(NamedTuple):
+    """The keys or the values in some blocks."""
 
-    data: torch.Tensor  # [token, kv_heads, head_size / P, P]
-    scales: torch.Tensor | None  # [token, kv_heads, 1, 1]
+    data: torch.Tensor  # [block, token, kv_heads, head_size / P, P]
+    scales: torch.Tensor | None  # [block, token, kv_heads, 1, 1]
 
-    def read(self) -> torch.Tensor:
-        return self.data.float() if self.scales is None else self.data * self.scales
+    def read(self, dtype: torch.dtype) -> torch.Tensor:
+        """[token, kv_heads, head_size]"""
+        data = self.data if self.scales is None else self.data * self.scales
+        return data.to(dtype, memory_format=torch.contiguous_format).contiguous().flatten(3).flatten(0, 1)
 
-    def write(self, rows: torch.Tensor) -> None:
-        rows = rows.reshape(self.data.shape)
+    def write(self, tokens: slice, rows: torch.Tensor) -> None:
+        """To the first block."""
+        rows = rows.reshape(self.data[0, tokens].shape)
         if self.scales is not None:
-            self.scales.copy_(rows.abs().amax((2, 3), keepdim=True) / 127)
-            rows = (rows / self.scales).nan_to_num().round()
-        self.data.copy_(rows)
+            self.scales[0, tokens] = rows.float().abs().amax((2, 3), keepdim=True) / 127
+            rows = (rows / self.scales[0, tokens]).nan_to_num().round()
+        self.data[0, tokens] = rows
 
 
-def _views(block: torch.Tensor, layer: AttentionLayer, tokens: slice) -> tuple[_Piece, _Piece]:
-    pair, scaled = 2 if layer.dtype == torch.bfloat16 else 1, layer.dtype == torch.int8
-    data_bytes = 2 * BLOCK_TOKENS * layer.head_size * layer.dtype.itemsize
-    size = layer.kv_heads * (data_bytes + scaled * 2 * BLOCK_TOKENS * 4)
-    heads = block.narrow(0, layer.place.offset, size).view(layer.kv_heads, -1)
-    values, keys = heads[:, :data_bytes].view(layer.dtype).chunk(2, dim=1)
+def _views(parts: torch.Tensor, layer: AttentionLayer, panel: int | None) -> tuple[_View, _View]:
+    """The keys and the values in `parts`, which is [block, bytes]."""
+    panel = panel or (2 if layer.dtype == torch.bfloat16 else 1)
+    heads, data_bytes = parts.view(len(parts), layer.kv_heads, -1), _data_bytes(layer)
+    values, keys = heads[..., :data_bytes].view(layer.dtype).chunk(2, dim=2)
     value_scales = key_scales = None
-    if scaled:
-        value_scales, key_scales = (
-            x[tokens, :, None, None] for x in heads[:, data_bytes:].view(torch.float32).T.chunk(2)
-        )
+    if layer.dtype == torch.int8:
+        value_scales, key_scales = heads[..., data_bytes:].view(torch.float32).mT[..., None, None].chunk(2, dim=1)
     return (
-        _Piece(torch.unflatten(keys, 1, (-1, BLOCK_TOKENS, pair)).permute(2, 0, 1, 3)[tokens], key_scales),
-        _Piece(torch.unflatten(values, 1, (BLOCK_TOKENS, -1, pair)).transpose(0, 1)[tokens], value_scales),
+        _View(torch.unflatten(keys, 2, (-1, BLOCK_TOKENS, panel)).permute(0, 3, 1, 2, 4), key_scales),
+        _View(torch.unflatten(values, 2, (BLOCK_TOKENS, -1, panel)).transpose(1, 2), value_scales),
     )
 
 
-def _pieces(layer: AttentionLayer, batch: Batch, origin: int, start: int, end: int) -> list[tuple[_Piece, _Piece]]:
-    """The keys and values from position `start` to `end`, one pair for each block."""
-    table = batch.pages(layer.place.group).blocks
-    return [
-        _views(
-            batch.storage.blocks[int(table[origin + at // BLOCK_TOKENS])], layer, slice(max(0, start - at), end - at)
-        )
-        for at in range(start - start % BLOCK_TOKENS, end, BLOCK_TOKENS)
-    ]
+def _data_bytes(layer: AttentionLayer) -> int:
+    return 2 * BLOCK_TOKENS * layer.head_size * layer.dtype.itemsize
 
 
-def store(keys: torch.Tensor, values: torch.Tensor, layer: AttentionLayer, batch: Batch) -> None:
+def _parts(layer: AttentionLayer, batch: Batch, origin: int, start: int, end: int) -> list[torch.Tensor]:
+    """The layer's bytes in each block that holds a position from `start` to `end`."""
+    size = layer.kv_heads * (_data_bytes(layer) + (layer.dtype == torch.int8) * 2 * BLOCK_TOKENS * 4)
+    blocks = batch.pages(layer.place.group).blocks[origin + start // BLOCK_TOKENS : origin + blocks_for(end)]
+    return [batch.storage.blocks[block].narrow(0, layer.place.offset, size) for block in blocks.tolist()]
+
+
+def store(
+    keys: torch.Tensor, values: torch.Tensor, layer: AttentionLayer, batch: Batch, panel: int | None = None
+) -> None:
     for row, width, start, origin in batch.pages(layer.place.group).spans.tolist():
-        for key_piece, value_piece in _pieces(layer, batch, origin, start, start + width):
-            rows = slice(row, row + len(key_piece.data))
-            key_piece.write(keys[rows])
-            value_piece.write(values[rows])
-            row = rows.stop
+        end, first = row + width, start % BLOCK_TOKENS
+        for part in _parts(layer, batch, origin, start, start + width):
+            count = min(BLOCK_TOKENS - first, end - row)
+            for view, rows in zip(_views(part[None], layer, panel), (keys, values), strict=True):
+                view.write(slice(first, first + count), rows[row : row + count])
+            row, first = row + count, 0
 
 
-def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
+def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch, panel: int | None = None) -> torch.Tensor:
+    """On the device of `qkv`, and in its dtype."""
     queries = qkv.view(len(qkv), -1, layer.head_size)[:, : layer.heads]
     outputs = []
     for row, width, start, origin in batch.pages(layer.place.group).spans.tolist():
@@ -76,10 +81,11 @@ def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> 
         window = layer.window or end
         oldest = max(0, start - window + 1)
         keys, values = (
-            torch.cat([piece.read() for piece in pieces]).flatten(2).transpose(0, 1)
-            for pieces in zip(*_pieces(layer, batch, origin, oldest, end), strict=True)
+            view.read(qkv.dtype).narrow(0, oldest % BLOCK_TOKENS, end - oldest).transpose(0, 1)
+            for view in _views(torch.stack(_parts(layer, batch, origin, oldest, end)), layer, panel)
         )
-        distance = torch.arange(start, end)[:, None] - torch.arange(oldest, end)
+        positions = torch.arange(oldest, end, device=qkv.device)
+        distance = positions[-width:, None] - positions
         visible = (distance >= 0) & (distance < window)
         output = _attend(queries[row : row + width].transpose(0, 1), keys, values, visible, layer)
         outputs.append(output.transpose(0, 1).flatten(1))
@@ -91,9 +97,21 @@ def _attend(
 ) -> torch.Tensor:
     """All of [heads, tokens, head_size]."""
     if layer.softcap is None:
+        if queries.is_cuda:  # there, only the slowest kernel takes a mask together with grouped heads
+            return _attend_as_rows(queries, keys, values, visible, layer.scale)
         return torch.nn.functional.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=layer.scale, enable_gqa=True
         )[0]
-    keys, values = (x.repeat_interleave(layer.heads // layer.kv_heads, dim=0) for x in (keys, values))
-    scores = torch.tanh(queries @ keys.mT * (layer.scale / layer.softcap)) * layer.softcap
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values
+    keys, values = (x.repeat_interleave(layer.heads // layer.kv_heads, dim=0).float() for x in (keys, values))
+    scores = torch.tanh(queries.float() @ keys.mT * (layer.scale / layer.softcap)) * layer.softcap
+    return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values).to(queries.dtype)
+
+
+def _attend_as_rows(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """The heads of a group become further rows of their KV head. A lone token sees all that was gathered for it."""
+    rows = queries.reshape(1, len(keys), -1, queries.shape[2])
+    mask = visible.repeat(len(queries) // len(keys), 1) if len(visible) > 1 else None
+    output = torch.nn.functional.scaled_dot_product_attention(rows, keys[None], values[None], mask, scale=scale)
+    return output.reshape(queries.shape)

@@ -1,0 +1,156 @@
+"""Paged attention on a GPU: prepares each step's inputs on the host, and launches the kernels."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from engine.kernels.batch import Batch
+from engine.kernels.cuda import workspace
+from engine.kernels.cuda.attention_kernel import attend
+from engine.kernels.cuda.attention_plan import Demand, rough_history, tile_rows
+from engine.kernels.cuda.pages import PageTable, StepInputs
+from engine.kernels.cuda.rope import rotate_and_store
+from engine.kernels.interface import AttentionLayer
+
+_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.int8: tl.int8}
+_NO_WINDOW = 1 << 30
+_KEY_TILE_BYTES = 16 << 10  # so that the tiles in flight, of keys and values, fit in any card's shared memory
+_MERGED_FLOATS = 8 << 10  # loaded at once, into registers
+# Addresses are loaded ahead of the tiles that they lead to, and the compiler shares the stages between the two.
+_STAGES = 5
+
+
+class _Kind(NamedTuple):
+    """Layers that agree in these share a step's inputs."""
+
+    group: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None
+    float32: bool
+
+
+class PagedAttention:
+    def __init__(self, device: torch.device, multiprocessors: int, reserve_bytes: int) -> None:
+        """With less than the reserve that workspace.py gives, rows are split less."""
+        counters = workspace.counters(multiprocessors)
+        self.workspace = torch.zeros(max(reserve_bytes // 4, counters + 1), device=device)
+        self._counters, self._slots = self.workspace[:counters].view(torch.int32), self.workspace[counters:]
+        self._device = device
+        self._programs = multiprocessors * workspace.SLOTS_PER_MULTIPROCESSOR
+        self._tables: dict[int, PageTable] = {}
+        self._inputs: dict[tuple[_Kind, int | None], StepInputs] = {}
+        self._batch: Batch | None = None
+        self._fixed_rows: int | None = None
+        self._bound: dict[_Kind, tuple[AttentionLayer, StepInputs]] = {}
+
+    @property
+    def bound_layers(self) -> list[AttentionLayer]:
+        """Enough layers to stand for all that have been used with this batch."""
+        return [layer for layer, _ in self._bound.values()]
+
+    def bind(self, batch: Batch, fixed_rows: int | None = None, layers: Iterable[AttentionLayer] = ()) -> None:
+        """Makes this the batch that launches work on. Inputs for `layers` are sent now, and others' at first use.
+
+        With `fixed_rows`, a batch of one-token spans is padded to that many rows. Every launch then has the same
+        arguments whatever the batch, so a graph of them can be replayed once its layers have been bound.
+        """
+        if batch is not self._batch or fixed_rows != self._fixed_rows:
+            if fixed_rows is not None and not batch.first_rows[-1] == len(batch.spans) <= fixed_rows:
+                shape = f"{batch.first_rows[-1]} tokens in {len(batch.spans)} spans"
+                raise ValueError(f"{shape} are not a decode batch of up to {fixed_rows} rows.")
+            self._batch, self._fixed_rows, self._bound = batch, fixed_rows, {}
+        for layer in layers:
+            self._prepared(layer)
+
+    def rope_and_store(self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer) -> None:
+        places, group = self._prepared(layer).places, layer.heads // layer.kv_heads
+        norms = layer.query_norm, layer.key_norm
+        rotate_and_store[len(places), layer.kv_heads](
+            qkv,
+            places,
+            rotation,
+            *(norm.weight if norm else None for norm in norms),
+            *(norm.eps if norm else 0.0 for norm in norms),
+            layer.place.offset,
+            kv_heads=layer.kv_heads,
+            group=group,
+            padded_group=_padded(group),
+            size=layer.head_size,
+            padded_size=_padded(layer.head_size),
+            rotated=0 if rotation is None else rotation.shape[1],
+            cache=_DTYPES[layer.dtype],
+            num_warps=1 if group * layer.head_size <= 1024 else 4,
+        )
+
+    def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+        """In the dtype of `qkv`. Padding rows are left unwritten."""
+        inputs, size = self._prepared(layer), max(16, _padded(layer.head_size))
+        assert inputs.demand is not None
+        rows = inputs.demand.tile_rows
+        out = qkv.new_empty(len(qkv), layer.heads * layer.head_size)
+        operands = layer.dtype
+        if operands == torch.int8:  # either 16-bit type holds its values exactly
+            operands = torch.bfloat16 if qkv.dtype == torch.bfloat16 else torch.float16
+        merged_rows = 4 if rows == workspace.NARROW_TILE else 16  # few rows come with many splits
+        attend[(len(inputs.items) * layer.kv_heads,)](
+            qkv,
+            out,
+            inputs.spans,
+            inputs.items,
+            self._counters,
+            self._slots,
+            layer.place.offset,
+            min(layer.window or _NO_WINDOW, _NO_WINDOW),
+            float(layer.scale),
+            float(layer.softcap or 0),
+            kv_heads=layer.kv_heads,
+            group=layer.heads // layer.kv_heads,
+            size=layer.head_size,
+            padded_size=size,
+            cache=_DTYPES[layer.dtype],
+            operands=_DTYPES[operands],
+            capped=bool(layer.softcap),
+            tile_rows=rows,
+            tile_keys=_tile_keys(rows, size * operands.itemsize),
+            merged_rows=merged_rows,
+            merged_splits=min(16, _MERGED_FLOATS // (merged_rows * size)),
+            num_warps=4,
+            num_stages=_STAGES,
+        )
+        return out
+
+    def _prepared(self, layer: AttentionLayer) -> StepInputs:
+        float32 = layer.dtype == torch.float32
+        kind = _Kind(layer.place.group, layer.heads, layer.kv_heads, layer.head_size, layer.window, float32)
+        if kind not in self._bound:
+            assert self._batch is not None, "bind comes first"
+            if kind.group not in self._tables:
+                self._tables[kind.group] = PageTable(self._device, kind.group)
+            if (kind, self._fixed_rows) not in self._inputs:
+                self._inputs[kind, self._fixed_rows] = StepInputs(self._device, self._fixed_rows)
+            inputs = self._inputs[kind, self._fixed_rows]
+            inputs.set_rows(*self._tables[kind.group].update(self._batch))
+            inputs.set_plan(self._demand(kind, self._batch))
+            self._bound[kind] = layer, inputs
+        return self._bound[kind][1]
+
+    def _demand(self, kind: _Kind, batch: Batch) -> Demand:
+        spans = tuple((len(span.tokens), rough_history(span.start, kind.window)) for span in batch.spans)
+        group = kind.heads // kind.kv_heads
+        rows = tile_rows(max((width for width, _ in spans), default=1), group, kind.float32)
+        slots = min(self._programs, len(self._slots) // workspace.slot_floats(rows, kind.head_size))
+        return Demand(spans, group, kind.window, rows, slots // kind.kv_heads)
+
+
+def _tile_keys(rows: int, head_bytes: int) -> int:
+    """The queries are kept in shared memory too, so a large tile of them leaves less for keys."""
+    room = _KEY_TILE_BYTES if rows * head_bytes <= _KEY_TILE_BYTES else _KEY_TILE_BYTES // 2
+    return min(64, room // head_bytes)
+
+
+def _padded(count: int) -> int:
+    return 1 << (count - 1).bit_length()

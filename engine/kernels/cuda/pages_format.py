@@ -1,0 +1,24 @@
+"""Where a token's key and value lie in a block on a GPU.
+
+This is the format in kernels/gather.py with a panel as wide as the head: keys are [token][dimension], like values.
+So a token is written in one piece, and a tile is read in whole, aligned lines.
+"""
+
+import triton
+import triton.language as tl
+
+from cache.layout import BLOCK_TOKENS
+
+TOKENS = tl.constexpr(BLOCK_TOKENS)
+
+
+@triton.jit
+def locate(blocks, tokens, offset, kv_head, size: tl.constexpr, dtype: tl.constexpr):
+    """Pointers to the keys, the values, and the scales of each, of `tokens` in the blocks at the addresses `blocks`."""
+    data_bytes: tl.constexpr = 2 * TOKENS * size * dtype.primitive_bitwidth // 8
+    head_bytes: tl.constexpr = data_bytes + 2 * TOKENS * 4 * (dtype == tl.int8)
+    heads = blocks + (offset + kv_head * head_bytes)
+    # Without the hint, loads take one element at a time. It must be on the pointer: the cast would drop it.
+    values = tl.multiple_of(heads.to(tl.pointer_type(dtype)), 16) + tokens * size
+    scales = (heads + data_bytes).to(tl.pointer_type(tl.float32)) + tokens
+    return values + TOKENS * size, values, scales + TOKENS, scales

@@ -1,0 +1,81 @@
+"""The kernel that normalizes and rotates queries and keys, and writes keys and values to the cache.
+
+A program takes one token's KV head, and the query heads of its group.
+"""
+
+import triton
+import triton.language as tl
+
+from engine.kernels.cuda.pages_format import TOKENS, locate
+
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # a float32 this large has no fraction, so adding it rounds half to even
+
+
+@triton.jit
+def rotate_and_store(
+    qkv,
+    places,
+    rotation,
+    query_norm,
+    key_norm,
+    query_eps,
+    key_eps,
+    offset,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    padded_group: tl.constexpr,
+    size: tl.constexpr,
+    padded_size: tl.constexpr,
+    rotated: tl.constexpr,
+    cache: tl.constexpr,
+):
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    place = tl.load(places + row)
+    if place == 0:
+        return
+    members, dims = tl.arange(0, padded_group)[:, None], tl.arange(0, padded_size)[None, :]
+    live, members_live = dims < size, (members < group) & (dims < size)
+    qkv += row * (group + 2) * kv_heads * size
+    queries_at = qkv + (kv_head * group + members) * size
+    key_at = qkv + (kv_heads * group + kv_head) * size
+    value = tl.load(key_at + kv_heads * size + dims, live, 0.0).to(tl.float32)
+    key = _transformed(key_at, dims, live, key_norm, key_eps, rotation, row, size, rotated)
+    if rotation is not None or query_norm is not None or key_norm is not None:
+        queries = _transformed(queries_at, dims, members_live, query_norm, query_eps, rotation, row, size, rotated)
+        tl.debug_barrier()  # another thread reads each element as its partner
+        tl.store(queries_at + dims, queries, members_live)
+        tl.store(key_at + dims, key, live)
+
+    token = place % TOKENS
+    key_to, value_to, key_scale, value_scale = locate(place - token, token, offset, kv_head, size, cache)
+    _store(key_to + dims, key_scale, key, live, cache)
+    _store(value_to + dims, value_scale, value, live, cache)
+
+
+@triton.jit
+def _transformed(heads, dims, live, norm, eps, rotation, row, size: tl.constexpr, rotated: tl.constexpr):
+    """The heads that begin at `heads`, in float32, after the norm and the rotation if there are any."""
+    x = tl.load(heads + dims, live, 0.0).to(tl.float32)
+    if norm is not None:
+        inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / size + eps)
+        x *= inverse * tl.load(norm + dims, dims < size, 0.0)
+    if rotation is not None:
+        half: tl.constexpr = rotated // 2
+        turns, partners = dims < rotated, tl.where(dims < half, dims + half, dims - half)
+        partner = tl.load(heads + partners, live & turns, 0.0).to(tl.float32)
+        if norm is not None:
+            partner *= inverse * tl.load(norm + partners, turns, 0.0)
+        angles = rotation + row * rotated + dims % half
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + half, turns, 0.0)
+        x = x * cos + partner * tl.where(dims < half, -sin, sin)
+    return x
+
+
+@triton.jit
+def _store(target, scale_at, x, live, cache: tl.constexpr):
+    if cache == tl.int8:
+        # The maximum passes NaN over. The sum brings it back, so that a broken row stays visibly broken.
+        scale = tl.div_rn(tl.max(tl.abs(x)), 127.0) + tl.sum(x * 0.0)
+        tl.store(scale_at, scale)
+        x = tl.where(scale > 0, tl.div_rn(x, tl.where(scale > 0, scale, 1.0)) + _ROUNDER - _ROUNDER, 0.0)
+    tl.store(target, x.to(cache), live)
