@@ -6,19 +6,32 @@ PIP := $(BIN)/pip install --disable-pip-version-check --no-compile --constraint 
 COMPILER := $(shell command -v $(lastword $(CXX)) || command -v c++ || command -v clang++)
 INSTALLED := .venv/installed-$(if $(COMPILER),native,reference)
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/kernels/native engine/kernels/native/*)
+# What the GPU's tests need besides torch and Triton.
+GPU_PACKAGES := llguidance msgspec pydantic-settings pytest safetensors structlog transformers
 
-.PHONY: run test test-deploy lint format install settings-doc
+.PHONY: run test test-deploy test-cuda-kernels test-gpu gpu-wheels lint format install settings-doc
 
 run: $(INSTALLED)
 	@exec $(BIN)/octavo serve
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-cuda-kernels: $(INSTALLED) .venv/triton-installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cuda
+
+test-gpu:
+	@if $(PYTHON) -c 'import torch, triton' 2>/dev/null; then python=$(PYTHON); \
+		else $(MAKE) .venv/triton-installed || exit; python=$(BIN)/python; fi; \
+		tests/cuda/on_gpu.sh "$$python" $(GPU_PACKAGES)
+
+gpu-wheels: | $(BIN)/pip
+	$(BIN)/pip download --quiet --constraint constraints.txt --only-binary :all: --dest build/wheels pip $(GPU_PACKAGES)
 
 test-deploy: $(INSTALLED)
 	$(BIN)/pytest -m deploy tests/deploy
 
-lint: $(INSTALLED) .venv/ray-installed
+lint: $(INSTALLED) .venv/ray-installed .venv/triton-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -48,7 +61,11 @@ $(INSTALLED): $(SOURCES) | $(BIN)/pip
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[dev]'
 	@touch $@
 
-# Apart from the rest, so that `make run` does without it.
+# Apart from the rest, so that `make run` does without them.
 .venv/ray-installed: constraints.txt | $(INSTALLED)
 	$(PIP) --quiet 'ray[serve]'
+	@touch $@
+
+.venv/triton-installed: constraints.txt | $(INSTALLED)
+	$(PIP) --quiet triton
 	@touch $@

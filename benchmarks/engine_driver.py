@@ -24,7 +24,7 @@ def read_settings(description: str | None) -> Settings:
 
 
 def open_engine(settings: Settings, **changes: object) -> Engine:
-    settings = settings.model_copy(update=changes)
+    settings = settings.model_copy(update={"device": "cpu"} | changes)
     folder = fetch_model(settings.model, weights=True)
     spec, draft = read_spec(folder), fetch_draft_model(settings, load_tokenizer(folder))
     return Engine(settings, Start({}, spec, str(folder), spec.vocab_size, draft))

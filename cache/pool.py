@@ -21,6 +21,7 @@ class BlockPool:
         self._memory = memory
         self._holders: list[int] = []
         self._free: list[int] = []
+        self._short = False  # the last slab was refused
 
     @property
     def cached(self) -> int:
@@ -40,8 +41,8 @@ class BlockPool:
         )
 
     def has_room(self, count: int) -> bool:
-        """Whether `count` more blocks could be held. Only an unbounded pool has to grow to find out."""
-        return self.reserve(count) if self.capacity is None else self.used + count <= self.capacity
+        """Whether `count` more blocks could be held. A budget is believed, unless the memory has fallen short of it."""
+        return self.reserve(count) if self.capacity is None or self._short else self.used + count <= self.capacity
 
     def reserve(self, count: int, insist: bool = False) -> bool:
         """Sees to it that the next `count` calls of `take` succeed.
@@ -81,7 +82,8 @@ class BlockPool:
     def _grow(self, insist: bool) -> bool:
         size = len(self._holders)
         blocks = self.slab_blocks if self.capacity is None else min(self.slab_blocks, self.capacity - size)
-        if not blocks or not self._memory.grow(blocks, insist):
+        self._short = bool(blocks) and not self._memory.grow(blocks, insist)
+        if not blocks or self._short:
             return False
         self._holders += [0] * blocks
         self._free[:0] = reversed(range(size, size + blocks))

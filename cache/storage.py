@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 _HUGE_PAGE = 2 << 20
+_HOST = torch.device("cpu")
 
 
 def allocate(size: int) -> torch.Tensor:
@@ -22,25 +23,28 @@ def allocate(size: int) -> torch.Tensor:
 class SlabStorage:
     """Kernels find block `i` at `addresses[i]`, so they read across slabs and growing copies nothing."""
 
-    def __init__(self, block_bytes: int, may_grow: Callable[[int, int], bool] | None = None) -> None:
-        """Where no budget bounds the pool, `may_grow` is asked with the bytes committed and the bytes to add."""
+    def __init__(
+        self, block_bytes: int, may_grow: Callable[[int, int], bool] | None = None, device: torch.device = _HOST
+    ) -> None:
+        """`may_grow` is asked with the bytes committed and the bytes to add. `addresses` stays on the host."""
         self._block_bytes = block_bytes
         self._may_grow = may_grow
+        self._device = device
         self.blocks: list[torch.Tensor] = []
         self.addresses = torch.empty(0, dtype=torch.int64)
 
     def grow(self, blocks: int, insist: bool) -> bool:
-        size = blocks * self._block_bytes
+        size, on_host = blocks * self._block_bytes, self._device == _HOST
         may_grow = None if insist else self._may_grow
         if may_grow and not may_grow(len(self.blocks) * self._block_bytes, size):
             return False
         try:
-            slab = allocate(size)
-        except (OSError, OverflowError):
+            slab = allocate(size) if on_host else torch.zeros(size, dtype=torch.uint8, device=self._device)
+        except (OSError, OverflowError, torch.OutOfMemoryError):
             return False
         # The next look at free memory has to count this slab. Otherwise its pages can wait for their first use,
         # which stalls no step, and lets a sequence that insists take no more than it needs.
-        if may_grow:
+        if may_grow and on_host:
             slab[:: mmap.PAGESIZE] = 0
         self.blocks += torch.split(slab, self._block_bytes)
         self.addresses = torch.cat([self.addresses, slab.data_ptr() + torch.arange(0, size, self._block_bytes)])

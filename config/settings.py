@@ -57,8 +57,8 @@ class Settings(BaseSettings):
         False, "Lets the Python that comes with a model be downloaded and run.", "true or false"
     )
 
-    device: Annotated[Literal["auto", "cpu"], BeforeValidator(values.device)] = _setting(
-        "auto", "Where the model runs."
+    device: Literal["auto", "cpu", "cuda"] = _setting(
+        "auto", "Where the model runs. `auto` takes an NVIDIA GPU if there is one that can serve these settings."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _setting(
         "auto",

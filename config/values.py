@@ -85,12 +85,6 @@ def budget(value: object) -> object:
     return size(value)
 
 
-def device(value: object) -> object:
-    if value == "cuda":
-        raise ValueError("the cuda back end is not available yet")
-    return value
-
-
 def speculative(value: object) -> object:
     return value.lower() if isinstance(value, str) and value.lower() in ("ngram", "off") else value
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import structlog
@@ -10,19 +9,12 @@ import torch
 
 from cache.paged import PagedCache
 from cache.pool import BlockPool
-from cache.storage import SlabStorage
-from config.machine import default_threads, free_memory
 from config.settings import Settings
+from engine.device_choice import build_parts
 from engine.embedding.queue import EmbeddingQueue
-from engine.kernels.choice import choose_backend
-from engine.messages import Abort, Embed, Machine, MapBlocks, ResetCache, Start, Stats, Step, Submit, Vocabulary
-from engine.models.interface import Model
-from engine.models.loading import load_model
-from engine.models.spec import ModelSpec
-from engine.planning import log_plan, plan_memory
+from engine.messages import Abort, Embed, MapBlocks, ResetCache, Start, Stats, Step, Submit, Vocabulary
+from engine.planning import log_plan
 from engine.prompt_pace import PromptPace
-from engine.runner import Runner
-from engine.sampler import Sampler
 from engine.scheduler import Drafter, Scheduler
 from engine.sequence import Result
 from engine.speculation.draft_model import ModelDrafter
@@ -34,30 +26,24 @@ from engine.structured.compiler import GrammarCompiler
 class Engine:
     def __init__(self, settings: Settings, start: Start, wake: Callable[[], object] = lambda: None) -> None:
         """Another thread calls `wake` when a step has work to do although the engine is not busy."""
-        self.machine = machine = start.machine or Machine(free_memory(), settings.threads or default_threads())
-        threads, draft = machine.threads, start.draft.spec if start.draft else None
-        torch.set_num_threads(threads)
-        self.plan = plan = plan_memory(settings, start.spec, threads, machine.free_bytes, draft, start.encoder)
-        self.backend = choose_backend(settings, plan.precision, threads, plan.reserve_bytes)
-        self.storage = SlabStorage(plan.layout.block_bytes, self._may_grow if plan.blocks is None else None)
+        self._parts = parts = build_parts(settings, start)
+        self.machine, self.plan, self.backend, self.storage = parts.machine, parts.plan, parts.backend, parts.storage
+        plan = parts.plan
         self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
-        model = self._load(settings, start.spec, start.folder, first_layer=0)
         drafter = self._drafter(settings, start)
         cache = PagedCache(plan.layout, self.pool)
         self.scheduler = Scheduler(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter)
         vocabulary = min(start.spec.vocab_size, start.tokenizer_size)
         model_drafter = drafter if isinstance(drafter, ModelDrafter) else None
-        self._runner = Runner(model, self.backend, self.storage, vocabulary, model_drafter)
+        self._runner = parts.runner(parts.models.target, self.backend, self.storage, vocabulary, model_drafter)
         self._vocabulary_size, self._wake = vocabulary, wake
         self._grammars: GrammarCompiler | None = None
         self._encoder_calls = 0
-        self._embeddings = self._embedding_queue(settings, start)
+        self._embeddings = self._embedding_queue(settings)
         self.clock: Callable[[], float] = time.perf_counter
         self._pace = PromptPace()
         self._dropped_blocks: list[int] = []
         self._map_wanted = False
-        if self.backend.name == "cpu" and settings.attention == "fused":
-            torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
         if start.machine is None:  # a successor's plan is no news
             log_plan(plan)
 
@@ -102,10 +88,13 @@ class Engine:
         uncompiled = self._grammars.admit(self.scheduler) if self._grammars else []
         contested = bool(self.scheduler.running or self.scheduler.waiting)
         embedded, unembedded = self._embeddings.step(contested) if self._embeddings else ([], [])
+        if unembedded:
+            self._parts.check_device()
         schedule, started = self.scheduler.schedule(self._pace.allowance), self.clock()
         try:
             results = self._runner.execute(schedule) if schedule.windows else []
         except Exception as error:  # nothing of the step has been published, so the other requests can go on
+            self._parts.check_device()  # a broken GPU ends the worker, whose successor takes the requests up
             structlog.get_logger().exception("step_failed", message="A step failed, and its requests with it.")
             results = [Result(error=f"The model's step failed: {error!r}") for _ in schedule.windows]
         rows = sum(window.end - window.start for window in schedule.windows)
@@ -131,31 +120,21 @@ class Engine:
             attention_launches=dict(self.backend.launches),
         )
 
-    def _load(self, settings: Settings, spec: ModelSpec, folder: str, first_layer: int) -> Model:
-        layers = [self.plan.layout.layer(first_layer + i) for i in range(len(spec.layers))]
-        precision = spec.resolve_precision(settings)
-        return load_model(spec, Path(folder), precision, self.plan.max_model_len, layers, self.backend)
-
     def _drafter(self, settings: Settings, start: Start) -> Drafter | None:
         most, pinned = most_drafts(settings), settings.speculative_tokens != "auto"
-        if start.draft is None:
+        if start.draft is None or (model := self._parts.models.draft) is None:
             return NgramDrafter(most, pinned) if most else None
         spec = start.draft.spec
-        model = self._load(settings, spec, start.draft.folder, first_layer=len(start.spec.layers))
-        sampler = Sampler(self.backend, min(spec.vocab_size, start.spec.vocab_size, start.tokenizer_size))
+        sampler = self._parts.sampler(self.backend, min(spec.vocab_size, start.spec.vocab_size, start.tokenizer_size))
         cost = spec.weight_bytes(self.plan.precision) / start.spec.weight_bytes(self.plan.precision)
         return ModelDrafter(model, sampler, self.storage, cost, most, pinned)
 
-    def _embedding_queue(self, settings: Settings, start: Start) -> EmbeddingQueue | None:
-        if start.encoder is None:
+    def _embedding_queue(self, settings: Settings) -> EmbeddingQueue | None:
+        if (encode := self._parts.models.encode) is None:
             return None
-        from engine.embedding.encoder import Encoder  # imports transformers, which takes seconds
 
         def count(*_: object) -> None:
             self._encoder_calls += 1
 
         torch.nn.modules.module.register_module_forward_hook(count)  # the encoder launches none of our attention
-        return EmbeddingQueue(Encoder(start.encoder, self.backend).encode, settings.max_num_batched_tokens)
-
-    def _may_grow(self, committed_bytes: int, more_bytes: int) -> bool:
-        return self.plan.may_grow(committed_bytes, more_bytes, free_memory())
+        return EmbeddingQueue(encode, settings.max_num_batched_tokens)

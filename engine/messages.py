@@ -56,11 +56,20 @@ class Vocabulary(msgspec.Struct, tag=True):
     eos_id: int | None
 
 
+class Gpu(msgspec.Struct, frozen=True, tag=True):
+    name: str
+    multiprocessors: int
+    free_bytes: int  # before anything is loaded
+    interpreted: bool = False  # the host stands in for it, under Triton's interpreter
+    profiled_free_bytes: int | None = None  # with the weights, the reserve, the graphs and the widest step in memory
+
+
 class Machine(msgspec.Struct, frozen=True):
     """What a worker measured, and planned its memory by."""
 
     free_bytes: int
     threads: int
+    gpu: Gpu | None = None  # where the model runs on one
 
 
 class Start(msgspec.Struct, tag=True):

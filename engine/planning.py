@@ -1,4 +1,4 @@
-"""Decides where the memory goes, before any weights are loaded. Needs no torch.
+"""Decides where the memory goes, before any weights are loaded, and on a GPU again after. Needs no torch.
 
 The worker, its log and `octavo plan` all read the one `MemoryPlan`, so they cannot disagree.
 """
@@ -15,7 +15,9 @@ from config.errors import StartupError
 from config.settings import Settings, accepted, variable
 from config.sizes import format_size
 from engine.embedding.spec import EncoderSpec
-from engine.kernels.workspace import reserve_bytes
+from engine.kernels import workspace
+from engine.kernels.cuda import workspace as cuda_workspace
+from engine.messages import Gpu
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 from engine.speculation.pace import most_drafts
@@ -23,7 +25,7 @@ from engine.speculation.pace import most_drafts
 SCORED_ROWS = 64  # of a prompt's logits at a time
 _PROCESS_BYTES = 640 * 2**20  # the interpreters and libraries of both processes
 _HEADROOM_DIVISOR = 20
-_GROWTH_MARGIN_BYTES = 256 * 2**20  # stays free when an unbounded pool grows
+_GROWTH_MARGIN_BYTES = 256 * 2**20  # stays free when a pool that has to ask grows
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class MemoryPlan:
     slab_setting: str | None
     wanted_model_len: int
     max_model_len: int
+    gpu: Gpu | None = None  # whose memory this is
 
     @property
     def blocks(self) -> int | None:
@@ -101,9 +104,9 @@ class MemoryPlan:
         return {"available_bytes": self.available_bytes, "parts": {part.name: part.bytes for part in self.parts}}
 
     def may_grow(self, committed_bytes: int, more_bytes: int, free_bytes: int) -> bool:
-        """Whether an unbounded pool that holds `committed_bytes` may take more, with `free_bytes` free just now."""
+        """Whether a pool that holds `committed_bytes` may take more, with `free_bytes` free just now."""
         total = self.parts_bytes + self.reserve_bytes + committed_bytes + more_bytes
-        within_limit = self.memory_limit is None or total <= self.memory_limit
+        within_limit = self.blocks is not None or self.memory_limit is None or total <= self.memory_limit
         return within_limit and more_bytes + _GROWTH_MARGIN_BYTES <= free_bytes
 
 
@@ -114,8 +117,9 @@ def plan_memory(
     free_bytes: int,
     draft: ModelSpec | None = None,
     encoder: EncoderSpec | None = None,
+    gpu: Gpu | None = None,
 ) -> MemoryPlan:
-    """`lanes` is the device's parallelism, and `free_bytes` is measured before the weights are loaded."""
+    """`lanes` is the device's parallelism, and `free_bytes` its memory before the weights are loaded."""
     wanted = spec.resolve_context(settings.max_model_len)
     if draft is not None and wanted > draft.context:
         raise StartupError(
@@ -126,14 +130,22 @@ def plan_memory(
     kinds = [kind for m in models.values() for kind in m.layer_kinds(m.resolve_precision(settings), rollback)]
     layout = lay_out(kinds, wanted, settings.max_num_batched_tokens)
     available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
+    reserve_bytes = workspace.reserve_bytes if gpu is None else cuda_workspace.reserve_bytes
+    reserve = max(reserve_bytes(lanes, m.heads, m.kv_heads, m.head_size) for m in models.values())
+    weights = [Part(name, m.weight_bytes(m.resolve_precision(settings))) for name, m in models.items()]
+    activations = _activation_bytes(settings, spec)
+    if gpu is not None and gpu.profiled_free_bytes is not None:
+        # All that went besides the weights and the reserve. Never less than the estimate, so that the context cannot
+        # outgrow the one that the model was loaded for.
+        loaded = sum(part.bytes for part in weights) + (encoder.weight_bytes if encoder else 0)
+        activations = max(activations, free_bytes - gpu.profiled_free_bytes - loaded - reserve)
     parts = (
-        *(Part(name, m.weight_bytes(m.resolve_precision(settings))) for name, m in models.items()),
-        Part("activations", _activation_bytes(settings, spec)),
+        *weights,
+        Part("activations", activations),
         *_encoder_parts(settings, encoder),
-        Part("headroom", _PROCESS_BYTES + available // _HEADROOM_DIVISOR),
+        Part("headroom", (_PROCESS_BYTES if gpu is None else _GROWTH_MARGIN_BYTES) + available // _HEADROOM_DIVISOR),
     )
     room = available - sum(part.bytes for part in parts)
-    reserve = max(reserve_bytes(lanes, m.heads, m.kv_heads, m.head_size) for m in models.values())
     budget = resolve_budget(settings.kv_cache_budget, room, reserve, layout)
     length = wanted if budget.blocks is None else layout.longest_sequence(budget.blocks, wanted)
     slab = resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks)
@@ -156,7 +168,13 @@ def plan_memory(
         slab_setting=settings.paged_slab_blocks,
         wanted_model_len=wanted,
         max_model_len=length,
+        gpu=gpu,
     )
+
+
+def drawn_rows(settings: Settings) -> int:
+    """The most rows that one step draws from: every sequence with its longest draft."""
+    return min(settings.max_num_seqs * (1 + most_drafts(settings)), settings.max_num_batched_tokens)
 
 
 def log_plan(plan: MemoryPlan) -> None:
@@ -177,8 +195,7 @@ def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     """One layer's float32 rows for the widest step, which all layers reuse, and the logits."""
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
     row = 3 * spec.hidden_size + attention + 3 * spec.intermediate_size
-    drawing = min(settings.max_num_seqs * (1 + most_drafts(settings)), settings.max_num_batched_tokens)
-    return 4 * (settings.max_num_batched_tokens * row + (drawing + SCORED_ROWS) * spec.vocab_size)
+    return 4 * (settings.max_num_batched_tokens * row + (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size)
 
 
 def _encoder_parts(settings: Settings, encoder: EncoderSpec | None) -> Iterator[Part]:

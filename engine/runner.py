@@ -1,6 +1,7 @@
 """Executes a schedule: the model over all its windows, then scoring and sampling."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,9 +18,10 @@ from engine.speculation.draft_model import ModelDrafter
 from engine.structured.matchers import GrammarError
 
 _NOT_FINITE = "The model's logits are not finite numbers, so no token can be chosen."
+Scoring = tuple[int, Window, Result]  # a prompt to score, after its first row of the hidden state
 
 
-class _Entrant(NamedTuple):
+class Entrant(NamedTuple):
     """A sequence that draws in this step, from its first row of logits on."""
 
     row: int
@@ -76,9 +78,9 @@ class Runner:
         batch = Batch([Span(w.tokens, w.start, w.sequence.holding.tables) for w in windows], self._storage)
 
         rows: list[int] = []  # of the batch, whose hidden state is wanted
-        scoring: list[tuple[int, Window, Result]] = []  # with the window's first place in `rows`
+        scoring: list[Scoring] = []
         drawing: list[int] = []  # places in `rows`
-        entrants: list[_Entrant] = []
+        entrants: list[Entrant] = []
         results = [Result() for _ in windows]
         for window, result, first_row in zip(windows, results, batch.first_rows, strict=False):
             origin = first_row - window.start
@@ -88,32 +90,37 @@ class Runner:
             if window.draws:
                 for sequence in (window.sequence, *window.sequence.followers):
                     result.drawn[sequence] = Drawn()
-                    entrants.append(_Entrant(len(drawing), sequence, window.drafts, result))
+                    entrants.append(Entrant(len(drawing), sequence, window.drafts, result))
                 drawing += range(len(rows), len(rows) + len(window.drafts) + 1)
                 rows += range(origin + window.known_end - 1, origin + window.end)
 
-        hidden = self._model.forward(batch, rows)
+        self._conclude(self._model.forward(batch, rows), scoring, drawing, entrants)
+        return results
+
+    def _conclude(
+        self, hidden: torch.Tensor, scoring: list[Scoring], drawing: list[int], entrants: list[Entrant]
+    ) -> None:
         for place, window, result in scoring:
-            self._score(hidden[place:], window, result)
+            count = window.sequence.sampling.prompt_logprobs or 0
+            for logits, tokens in self._prompt_logits(hidden[place:], window):
+                asks = [(row, token, count) for row, token in enumerate(tokens)]
+                result.prompt_logprobs += self._backend.logprobs(logits, self._sampler.vocabulary, asks)
+            check_scores(result)
         if drawing:
             logits = self._model.logits(hidden[drawing] if scoring else hidden)
             self._draw(logits, entrants)
             self._add_logprobs(logits, entrants)
-        return results
 
-    def _score(self, hidden: torch.Tensor, window: Window, result: Result) -> None:
-        sequence, positions = window.sequence, _to_score(window)
-        count = sequence.sampling.prompt_logprobs or 0
+    def _prompt_logits(self, hidden: torch.Tensor, window: Window) -> Iterator[tuple[torch.Tensor, list[int]]]:
+        """A few rows at a time, with the token that follows each."""
+        positions = _to_score(window)
         for first in range(0, len(positions), SCORED_ROWS):
             chunk = positions[first : first + SCORED_ROWS]
             logits = self._model.logits(hidden[first : first + len(chunk)])
             self.scored_chunks += 1
-            asks = [(row, sequence.tokens[position + 1], count) for row, position in enumerate(chunk)]
-            result.prompt_logprobs += self._backend.logprobs(logits, self._sampler.vocabulary, asks)
-        if not all(math.isfinite(logprob.value) for logprob in result.prompt_logprobs):
-            result.error = _NOT_FINITE
+            yield logits, window.sequence.tokens[chunk.start + 1 : chunk.stop + 1]
 
-    def _draw(self, logits: torch.Tensor, entrants: list[_Entrant]) -> None:
+    def _draw(self, logits: torch.Tensor, entrants: list[Entrant]) -> None:
         """Draws in rounds. A sequence goes on to its next row only if the token that it drew is its draft."""
         depth = 0
         while entrants:
@@ -122,11 +129,16 @@ class Runner:
             entrants = [e for (e, _), token in zip(turns, tokens, strict=True) if e.take(token, depth)]
             depth += 1
 
-    def _add_logprobs(self, logits: torch.Tensor, entrants: list[_Entrant]) -> None:
+    def _add_logprobs(self, logits: torch.Tensor, entrants: list[Entrant]) -> None:
         for entrant in entrants:
             if (count := entrant.sequence.sampling.logprobs) is not None:
                 asks = [(row, token, count) for row, token in enumerate(entrant.drawn.tokens, entrant.row)]
                 entrant.drawn.logprobs = self._backend.logprobs(logits, self._sampler.vocabulary, asks)
+
+
+def check_scores(result: Result) -> None:
+    if not all(math.isfinite(logprob.value) for logprob in result.prompt_logprobs):
+        result.error = _NOT_FINITE
 
 
 def _to_score(window: Window) -> range:

@@ -11,10 +11,14 @@ from config.machine import default_threads, free_memory
 from config.settings import Settings
 from config.sizes import format_size
 from engine.models.families import read_spec
+from engine.placement import plan_on_gpu
 from engine.planning import MemoryPlan, log_warnings, plan_memory
 from server.draft_model import fetch_draft_model
 from server.embedding_model import fetch_embedding_model
+from server.gpu_probe import probe_gpu
 from server.hub import fetch_model
+
+_ESTIMATE = "This is an estimate. The server measures the GPU's memory after a profiling step, and may find less room."
 
 
 def run_plan(settings: Settings, as_json: bool) -> int:
@@ -25,13 +29,17 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     draft = fetch_draft_model(settings, None)
     embedding = fetch_embedding_model(settings, weights=False)
     others = draft.spec if draft else None, embedding.spec if embedding else None
-    plan = plan_memory(settings, spec, threads, free_memory(), *others)
+    plan = plan_on_gpu(settings, probe_gpu(settings), spec, *others)
+    plan = plan or plan_memory(settings, spec, threads, free_memory(), *others)
     log_warnings(plan)
     if as_json:
         print(json.dumps(_report(settings, plan, threads), indent=2))
     else:
         console = Console(markup=False, emoji=False, highlight=False)
-        console.print(f"{settings.model} in {plan.precision} on {_counted(threads, 'thread')}", soft_wrap=True)
+        place = plan.gpu.name if plan.gpu else _counted(threads, "thread")
+        console.print(f"{settings.model} in {plan.precision} on {place}", soft_wrap=True)
+        if plan.gpu:
+            console.print(_ESTIMATE, soft_wrap=True)
         for table in _memory_table(plan), _cache_table(plan), _capacity_table(settings, plan):
             console.print()
             console.print(table)
@@ -45,6 +53,8 @@ def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any
         "quantization": plan.precision.quantization,
         "kv_cache_dtype": plan.precision.cache_dtype,
         "threads": threads,
+        "device": "cuda" if plan.gpu else "cpu",
+        "estimate": plan.gpu is not None,
         "available_bytes": plan.available_bytes,
         "parts": {part.name: part.bytes for part in plan.parts},
         "groups": [
@@ -59,7 +69,8 @@ def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any
 
 def _memory_table(plan: MemoryPlan) -> Table:
     table = _table("Memory")
-    table.add_row("available", format_size(plan.available_bytes), "the least of host, cgroup and memory-limit")
+    sources = "the GPU's free memory" if plan.gpu else "host, cgroup"
+    table.add_row("available", format_size(plan.available_bytes), f"the least of {sources} and memory-limit")
     for part in plan.parts:
         table.add_row(part.name, format_size(part.bytes))
     table.add_row("reserve", format_size(plan.reserve_bytes), "attention's workspace, paid from the budget")

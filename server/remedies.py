@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_MORE_MEMORY = "Give the server more memory, or make the model smaller with --quantization int8."
+_MORE_MEMORY = "Give the server more memory, or on the CPU make the model smaller with --quantization int8."
 _REMEDIES = {
     "kv_budget_zero_blocks": "Raise --kv-cache-budget to at least the minimum, or set it to auto.",
     "kv_budget_zero_blocks/auto": _MORE_MEMORY,

@@ -2,6 +2,8 @@ import pytest
 
 from tests.e2e.live import LiveServer
 
+collect_ignore = ["cuda"]  # `make test-cuda-kernels` names that folder itself
+
 
 @pytest.fixture(scope="session")
 def server():

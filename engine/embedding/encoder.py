@@ -19,7 +19,7 @@ from engine.models.refusals import first_line
 
 
 def _weighted_mean(rows: torch.Tensor, first: int) -> torch.Tensor:
-    weights = torch.arange(first + 1.0, first + len(rows) + 1)
+    weights = torch.arange(first + 1.0, first + len(rows) + 1, device=rows.device)
     return weights @ rows / weights.sum()
 
 
@@ -37,11 +37,14 @@ _POOLINGS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
 class Encoder:
     def __init__(self, spec: EncoderSpec, backend: Backend) -> None:
         self._poolings = [_POOLINGS[name] for name in spec.poolings]
+        self._device = backend.torch_device
         try:
             self._model = _load(Path(spec.folder), spec.trusted, backend)
             self._head = [_load_layer(layer, backend) for layer in spec.head]
             self._padding = getattr(self._model.config, "pad_token_id", None) or 0
             trial = self._vectors([([1, 2, 3], 0), ([1], 0)])
+        except torch.OutOfMemoryError:
+            raise  # no fault of the model's, and the CPU may still do
         except Exception as error:
             raise StartupError(f"Cannot run the embedding model in {spec.folder}: {first_line(error)}") from error
         if not trial.isfinite().all():
@@ -56,14 +59,14 @@ class Encoder:
 
     def encode(self, inputs: list[tuple[list[int], int]]) -> list[bytes]:
         """Each input comes with the number of its leading tokens that pooling leaves out."""
-        return [vector.tobytes() for vector in self._vectors(inputs).numpy()]
+        return [vector.tobytes() for vector in self._vectors(inputs).cpu().numpy()]
 
     def _vectors(self, inputs: list[tuple[list[int], int]]) -> torch.Tensor:
         lengths = torch.tensor([len(tokens) for tokens, _ in inputs])
         width = int(lengths.max())
         ids = torch.tensor([tokens + [self._padding] * (width - len(tokens)) for tokens, _ in inputs])
         mask = (torch.arange(width) < lengths[:, None]).long()
-        hidden = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
+        hidden = self._model(input_ids=ids.to(self._device), attention_mask=mask.to(self._device)).last_hidden_state
         vectors = torch.stack(
             [
                 torch.cat([pool(rows[first : len(tokens)], first) for pool in self._poolings])

@@ -1,4 +1,4 @@
-"""Chooses the back end, and says which it is."""
+"""Chooses the back end for the CPU, and says which it is."""
 
 import structlog
 
@@ -8,6 +8,7 @@ from engine.kernels.interface import Backend
 from engine.kernels.reference import ReferenceBackend
 from engine.models.precision import Precision
 
+GATHER_ASKED = "Attention copies keys and values out of the cache, as the attention setting asks."
 _REINSTALL = (
     "Install a C++ compiler (g++ or clang++), and then run make again, or pip install Octavo from its source with "
     "--force-reinstall --no-deps --no-cache-dir so that pip does not reuse its earlier build."
@@ -33,9 +34,11 @@ def choose_backend(settings: Settings, precision: Precision, threads: int, reser
     if chosen not in runnable:
         raise StartupError(f"kernels is {chosen}, but this processor can run only {', '.join(runnable)}.")
     if chosen != runnable[0]:
-        _slower(chosen, f"Using {chosen} kernels, as the kernels setting asks, where {runnable[0]} would be faster.")
+        log_slower_path(
+            chosen, f"Using {chosen} kernels, as the kernels setting asks, where {runnable[0]} would be faster."
+        )
     if settings.attention == "gather":
-        _slower("gather", "Attention copies keys and values out of the cache, as the attention setting asks.")
+        log_slower_path("gather", GATHER_ASKED)
     words = (chosen, settings.dtype, precision.dtype, precision.bits) == ("avx2", "auto", "bfloat16", None)
     _announce(CpuBackend.name, chosen, threads, _WORDS * words)
     return CpuBackend(chosen, threads, reserve_bytes, fused=settings.attention == "fused", words=words)
@@ -44,12 +47,12 @@ def choose_backend(settings: Settings, precision: Precision, threads: int, reser
 def _reference(settings: Settings, threads: int, reason: str) -> Backend:
     if settings.quantization:
         raise StartupError(f"quantization is {settings.quantization}, which the reference back end lacks. {reason}")
-    _slower("reference", f"Running on the slow reference back end, whose results vary with the batch. {reason}")
+    log_slower_path("reference", f"Running on the slow reference back end, whose results vary with the batch. {reason}")
     _announce(ReferenceBackend.name, None, threads)
     return ReferenceBackend()
 
 
-def _slower(path: str, message: str) -> None:
+def log_slower_path(path: str, message: str) -> None:
     structlog.get_logger().warning("slower_path", message=message, path=path)
 
 

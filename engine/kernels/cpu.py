@@ -13,6 +13,7 @@ from engine.messages import Logprob
 
 class CpuBackend:
     name = "cpu"
+    torch_device = torch.device("cpu")
 
     def __init__(
         self, instruction_set: str, threads: int, reserve_bytes: int, fused: bool = True, words: bool = False
@@ -31,6 +32,7 @@ class CpuBackend:
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
+        for_attention: bool = False,
     ) -> CpuLinear:
         if bits is None and self._words and weight.dtype == torch.bfloat16:
             bits = 16

@@ -1,4 +1,7 @@
-"""What a back end provides. Activations are contiguous float32 rows; weights and the cache have the model's dtype."""
+"""What a back end provides. Activations are contiguous float32 rows; weights and the cache have the model's dtype.
+
+A back end may narrow the rows that only its own calls read: gated results, and attention's input and output.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,6 +71,7 @@ class Linear(Protocol):
 
 class Backend(Protocol):
     name: str
+    torch_device: torch.device  # of activations, norms and the cache; a batch stays on the host
     launches: dict[str, int]  # of attention, by path
 
     def linear(
@@ -76,10 +80,11 @@ class Backend(Protocol):
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
+        for_attention: bool = False,
     ) -> Linear:
         """Packs `weight` [outputs, inputs]. With `gate`, the result is gate(first half) times the second half.
 
-        With `bits`, 8 or 4, the matrix is quantized.
+        With `bits`, 8 or 4, the matrix is quantized. With `for_attention`, only attention reads the result.
         """
 
     def replayed(self, layers: Layers) -> Layers:

@@ -42,6 +42,7 @@ class ReferenceLinear:
 
 class ReferenceBackend:
     name = "reference"
+    torch_device = torch.device("cpu")
 
     def __init__(self) -> None:
         self.launches = {"fused": 0, "gather": 0}
@@ -52,6 +53,7 @@ class ReferenceBackend:
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
+        for_attention: bool = False,
     ) -> ReferenceLinear:
         assert bits is None, "choose_backend refuses it"
         return ReferenceLinear(weight, bias, gate)

@@ -26,7 +26,8 @@ class Decoder:
         weights = Weights(spec, folder, precision, backend)
         ropes = list(dict.fromkeys(layer.rope for layer in spec.layers if layer.rope))
         self._backend = backend
-        self._ropes = [frequencies(rope, folder, context) for rope in ropes]
+        tables = (frequencies(rope, folder, context) for rope in ropes)
+        self._ropes = [(values.to(backend.torch_device), scale) for values, scale in tables]
         self._embeddings, self._head = weights.embeddings_and_head()
         # Rounded to the weights' dtype, as it is in transformers.
         self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=getattr(torch, precision.dtype)).item()

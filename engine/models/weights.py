@@ -84,7 +84,7 @@ class Weights:
         query_norm, key_norm = self._norms(at, names.head_norms, size)
         return (
             AttentionLayer(spec.heads, spec.kv_heads, size, scale, cache, place, window, None, query_norm, key_norm),
-            self._linear(at, names.qkv, [queries, keys, keys], spec.hidden_size, spec.qkv_bias),
+            self._linear(at, names.qkv, [queries, keys, keys], spec.hidden_size, spec.qkv_bias, for_attention=True),
             self._linear(at, (names.attention_out,), [spec.hidden_size], queries, spec.attention_out_bias),
         )
 
@@ -106,16 +106,18 @@ class Weights:
         biased: bool,
         gate: Activation | None = None,
         bits: int | None = None,
+        for_attention: bool = False,
     ) -> Linear:
         """One matrix of several parts, which the checkpoint holds apart or fused."""
         parts = list(zip(names, outputs if len(names) > 1 else [sum(outputs)], strict=True))
         weights = [self._checkpoint.read(f"{self._prefix}{at}{n}.weight", size, inputs) for n, size in parts]
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         bias = torch.cat([self._floats(f"{at}{n}.bias", size) for n, size in parts]) if biased else None
-        return self._backend.linear(weight.to(self._dtype), bias, gate, bits or self._precision.bits)
+        return self._backend.linear(weight.to(self._dtype), bias, gate, bits or self._precision.bits, for_attention)
 
     def _norms(self, at: str, names: tuple[str, str] | None, size: int) -> tuple[Norm | None, Norm | None]:
         return (self.norm(at + names[0], size), self.norm(at + names[1], size)) if names else (None, None)
 
     def _floats(self, name: str, *shape: int) -> torch.Tensor:
-        return self._checkpoint.read(self._prefix + name, *shape).to(torch.float32, copy=True)
+        tensor = self._checkpoint.read(self._prefix + name, *shape)
+        return tensor.to(self._backend.torch_device, torch.float32, copy=True)

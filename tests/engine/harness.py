@@ -54,7 +54,7 @@ def oracle_logprobs(model, tokens):
 
 
 def make_engine(folder, tokenizer_size=None, vocabulary=None, **settings):
-    settings = Settings(**{"paged_slab_blocks": "7", "threads": 2} | settings)
+    settings = Settings(**{"device": "cpu", "paged_slab_blocks": "7", "threads": 2} | settings)
     spec = read_spec(folder)
     draft = None
     if settings.speculative not in ("ngram", "off"):

@@ -163,13 +163,13 @@ def test_a_chat_template_kept_with_the_processor_is_found(tmp_path):
     assert load_tokenizer(tmp_path).pretrained.chat_template == "{{ messages }}"
 
 
-def test_the_worker_loads_a_tuned_model_without_importing_transformers(tmp_path):
+def test_the_worker_loads_a_tuned_model_without_importing_transformers_or_triton(tmp_path):
     family_model(tmp_path, "lfm2")
     start = msgspec.json.encode(Start({}, read_spec(tmp_path), str(tmp_path), 100))
     code = (
         "import sys, msgspec; from engine.worker import Engine, Settings, Start;"
         "Engine(Settings(paged_slab_blocks='7'), msgspec.json.decode(sys.stdin.read(), type=Start));"
-        "sys.exit('transformers' in sys.modules)"
+        "sys.exit('transformers' in sys.modules or 'triton' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-P", "-c", code], input=start, env=clean_environment()).returncode == 0
 

@@ -35,7 +35,9 @@ class GenericModel:
         self._backend = backend
         self._model = SplitModel(model)
         exact = precision.dtype == "float32" and not precision.quantization
-        asked, cache = probe(self._model, spec, context, 1e-3 if exact else 0.05), getattr(torch, precision.cache_dtype)
+        with backend.torch_device:  # where the probe's inputs are made
+            asked = probe(self._model, spec, context, 1e-3 if exact else 0.05)
+        cache = getattr(torch, precision.cache_dtype)
         self._layers = [
             AttentionLayer(spec.heads, spec.kv_heads, spec.head_size, scale, cache, place, layer.window, softcap)
             for (scale, softcap), layer, place in zip(asked, spec.layers, places, strict=True)
@@ -52,7 +54,8 @@ class GenericModel:
             backend.rope_and_store(qkv, None, layer, batch)
             return backend.attention(qkv, layer, batch).view(1, -1, layer.heads, layer.head_size)
 
-        hidden = self._model.body(batch.tokens, batch.positions, attend)
+        device = backend.torch_device
+        hidden = self._model.body(batch.tokens.to(device), batch.positions.to(device), attend)
         return hidden[rows] if len(rows) < len(hidden) else hidden
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -51,10 +51,11 @@ def pack(
             # Code may still ask for its shape and dtype. Code that reads it gets NaN, which the probe notices.
             shape = getattr(module, name).shape
             delattr(module, name)
-            setattr(module, name, torch.tensor(torch.nan).expand(shape))
+            setattr(module, name, torch.tensor(torch.nan, device=backend.torch_device).expand(shape))
     for tensor in (*model.parameters(), *model.buffers()):
         # A copy, or it would keep the checkpoint's file mapped.
-        tensor.data = tensor.data.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+        kept = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        tensor.data = tensor.data.to(backend.torch_device, kept, copy=True)
 
 
 def _matrices(model: Any) -> Iterator[tuple[Any, list[str]]]:

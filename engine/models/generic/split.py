@@ -43,7 +43,7 @@ class SplitModel:
         """Runs the whole model with a body that only returns `hidden`: soft-capping and scaling live around it."""
         self._body.forward = partial(_answer, self._output(last_hidden_state=hidden[None]))
         try:
-            tokens = torch.zeros(1, len(hidden), dtype=torch.int64)
+            tokens = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
             logits: torch.Tensor = self.whole(input_ids=tokens, use_cache=False).logits[0]
         finally:
             del self._body.forward

@@ -13,12 +13,12 @@ def sabotage(folder):
     if (folder / "no-start").exists():
         os._exit(3)
 
-    from engine import core
+    from engine import device_choice, parts
     from engine.runner import Runner
 
     execute, trap, hung = Runner.execute, folder / "kill-among", folder / "hung"
     if (folder / "little-memory").exists():
-        core.free_memory = lambda: 700 << 20
+        device_choice.free_memory = parts.free_memory = lambda: 700 << 20
 
     def sabotaged(runner, schedule):
         firsts = {window.sequence.tokens[0] for window in schedule.windows}

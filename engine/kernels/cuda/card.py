@@ -1,0 +1,82 @@
+"""Finds the GPU, and reads its memory. As a program, it describes the GPU to a process that keeps torch out."""
+
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass
+
+import msgspec
+import torch
+
+from config.machine import free_memory
+from engine.messages import Gpu
+from engine.models.refusals import first_line
+from engine.placement import NoGpu
+
+_INTERPRETER_LANES = 2
+_OLDEST = (8, 0)  # the first with bfloat16
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU, or under Triton's interpreter the host in its place."""
+
+    device: torch.device
+    name: str
+    multiprocessors: int
+
+    @property
+    def interpreted(self) -> bool:
+        return self.device.type == "cpu"
+
+    def describe(self) -> Gpu:
+        return Gpu(self.name, self.multiprocessors, self.free_bytes(), self.interpreted)
+
+    def free_bytes(self) -> int:
+        return free_memory() if self.interpreted else torch.cuda.mem_get_info(self.device)[0]
+
+    def cached_bytes(self) -> int:
+        """What torch has taken from the device and is not using just now."""
+        if self.interpreted:
+            return 0
+        return torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+
+    def release_cached(self) -> None:
+        if not self.interpreted:
+            torch.cuda.empty_cache()
+
+    def wait(self) -> None:
+        """Returns once all that was launched has run. After a kernel's fault it raises, for as long as we live."""
+        if not self.interpreted:
+            torch.cuda.synchronize(self.device)
+
+
+def find_card(may_interpret: bool = True) -> Card | NoGpu:
+    """The first visible GPU, or why there is none to use."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if not (interpreted and may_interpret) and not torch.cuda.is_available():
+        if torch.version.cuda is None:
+            return NoGpu(f"this build of torch, {torch.__version__}, has no CUDA", present=False)
+        return NoGpu("torch finds no NVIDIA GPU; check the driver and CUDA_VISIBLE_DEVICES", present=False)
+    if importlib.util.find_spec("triton") is None:
+        return NoGpu("Triton is not installed; in Octavo's folder, run pip install '.[cuda]'")
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # its default, of which newer versions warn if it is unset
+    if interpreted:
+        card = Card(torch.device("cpu"), "Triton's interpreter", _INTERPRETER_LANES)
+        return card if may_interpret else NoGpu("TRITON_INTERPRET is set")
+    if torch.version.cuda is None:
+        return NoGpu("the GPU is not NVIDIA's")
+    device = torch.device("cuda", 0)
+    try:
+        found = torch.cuda.get_device_properties(device)
+        torch.cuda.mem_get_info(device)  # the first call to need a context, which a full or exclusive GPU refuses
+    except RuntimeError as error:
+        return NoGpu(f"the GPU cannot be opened ({first_line(error)})")
+    if (found.major, found.minor) < _OLDEST:
+        return NoGpu(f"the {found.name} has compute capability {found.major}.{found.minor}, and 8.0 is the least")
+    return Card(device, found.name, found.multi_processor_count)
+
+
+if __name__ == "__main__":
+    answer = find_card(may_interpret=sys.argv[1] == "cuda")
+    print(msgspec.json.encode(answer.describe() if isinstance(answer, Card) else answer).decode())

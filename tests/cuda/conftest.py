@@ -1,0 +1,42 @@
+"""These tests use the GPU where there is one, and otherwise Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+from engine.kernels.cuda.card import Card, find_card
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
+
+
+@pytest.fixture(scope="session")
+def card():
+    found = find_card()
+    assert isinstance(found, Card), found.reason
+    return found
+
+
+@pytest.fixture(scope="session")
+def device(card):
+    return card.device
+
+
+@pytest.fixture
+def backend(card):
+    from engine.kernels.cuda.backend import CudaBackend
+
+    return CudaBackend(card, 0, 4)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Spares an engine its self-check, which test_start.py covers."""
+    for name in ("check_kernels", "check_attention", "check_graphs"):
+        monkeypatch.setattr(f"engine.kernels.cuda.check.{name}", lambda *_: None)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:  # the interpreter computes with numpy, which remarks on infinities that the kernels intend
+        item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning"))
