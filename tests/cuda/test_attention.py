@@ -163,9 +163,10 @@ def test_a_group_may_have_more_heads_than_a_tile_has_rows(device):
 
 
 def test_more_splits_than_are_merged_at_once_keep_their_weights(device):
-    twins = Twins(device, [2250], 5, 1, 16, F32)
+    twins = Twins(device, [2310], 5, 1, 16, F32)
     qkv, batch = twins.step([1])
-    qkv[:, : 5 * 16] *= 30  # so that one split outweighs the others, and a plain exp would overflow
+    qkv[:, :16] = qkv[:, 80:96] * 30  # along the newest key, so that the last split outweighs all before it
+    qkv[:, 16:80] *= 30  # a plain exp would overflow
     fused, gathered = twins.paged.attention(qkv, twins.layer), gather.gather_attention(qkv, twins.layer, batch, 16)
     torch.testing.assert_close(fused, gathered, atol=2e-4, rtol=2e-4)
 
