@@ -18,7 +18,13 @@ from config.settings import PREFIX, Settings
 log = structlog.get_logger()
 
 # Ray reads these as it is imported. An operator's own values stand.
-_RAY_DEFAULTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_DISABLE_WORKER_LOG_PREFIX": "1"}
+_RAY_DEFAULTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+    "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "0.5",  # for so long, a frozen replica still gets requests
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # or a frozen one holds its share for as long as a scale-down may
+}
 
 
 def add_ray_flags(parser: argparse.ArgumentParser) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,10 +22,12 @@ from server.hub import fetch_model
 from server.replicas.cluster import connected, divided
 from server.replicas.exchange import Handle
 from server.replicas.replica import Replica
-from server.replicas.routing import TREE, ConversationRouter, PrefixTreeActor
+from server.replicas.routing import TREE, ConversationRouter, ConversationTree
 from server.replicas.shared_store import STORE, StoreKeeper
 
 _SPARE_REQUESTS = 64  # Ray's limit stays above the replica's own, which answers 429 and lets probes through
+_SCALE_DOWN_SECONDS = 1800  # at most: Ray stops a replica as soon as it is idle
+_REMOVAL_SECONDS = 5  # enough for idle replicas
 
 
 @contextlib.contextmanager
@@ -37,8 +40,8 @@ def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, An
         fetch_model(settings.model, weights=True, code=trust)
     with divided(settings, config) as share:
         try:
-            store = _actor(ray.remote(StoreKeeper), STORE, settings.response_store_bytes)
-            tree = _actor(PrefixTreeActor, TREE)
+            store = _actor(StoreKeeper, STORE, settings.response_store_bytes)
+            tree = _actor(ConversationTree, TREE)
         except ValueError:
             message = f"This cluster already serves {config.name!r}. Add --join, or give the config file another name."
             raise StartupError(message) from None
@@ -48,7 +51,7 @@ def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, An
             yield _run(settings, config, autoscaling, share), store
         finally:
             if config.address:
-                serve.delete(config.name)
+                _remove(config.name, max(settings.shutdown_timeout, _REMOVAL_SECONDS))
             del tree  # it lives as long as its handle
 
 
@@ -61,6 +64,14 @@ def joined(_settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, Any
             message = f"This cluster does not serve {config.name!r}. Start it first, without --join."
             raise StartupError(message) from None
         yield found
+
+
+def _remove(name: str, seconds: float) -> None:
+    """Endpoints that joined may still have requests. They cancel those once this process, and so the store, is gone."""
+    serve.delete(name, _blocking=False)
+    deadline = time.monotonic() + seconds
+    while name in serve.status().applications and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def _autoscaling(config: RayConfig) -> AutoscalingConfig:
@@ -79,7 +90,7 @@ def _actor(kind: Any, name: str, *arguments: Any) -> Any:
     """On this node, so that losing another cannot take it. If it dies, it comes back empty."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": here}
-    return kind.options(name=name, **options).remote(*arguments)
+    return ray.remote(kind).options(name=name, **options).remote(*arguments)
 
 
 def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, share: Resources) -> Handle:
@@ -94,8 +105,9 @@ def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, 
         max_queued_requests=settings.max_waiting_requests,
         max_constructor_retry_count=1,  # only until one has started; a replacement is tried for ever
         health_check_period_s=2,
+        health_check_timeout_s=10,  # three in a row
         graceful_shutdown_wait_loop_s=0.5,
-        graceful_shutdown_timeout_s=max(settings.shutdown_timeout, 1),
+        graceful_shutdown_timeout_s=max(settings.shutdown_timeout, _SCALE_DOWN_SECONDS),
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )
     fields = settings.to_wire() | {"threads": share.cores, "memory_limit": share.memory}

@@ -39,7 +39,7 @@ _OF_ALL = {
     *((method, "/health") for method in ("GET", "HEAD")),
     ("POST", "/v1/cache/reset"),
 }
-_PROBE_SECONDS, _ASK_SECONDS, _WATCH_SECONDS = 2, 10, 2
+_PROBE_SECONDS, _ASK_SECONDS, _WATCH_SECONDS = 2, 5, 2  # Prometheus gives a scrape 10 seconds
 
 
 class Endpoint(HostedApp):
@@ -123,14 +123,13 @@ class Endpoint(HostedApp):
     async def _of_all(self, request: Request) -> Response:
         path, call = request.scope["path"], Call.of(request.scope)
         call.scope["headers"] = []  # so that every scrape comes as plain text
-        outcomes = await self._ask_all(call, _PROBE_SECONDS if path == "/health" else _ASK_SECONDS)
-        answers = {each.replica: each.body for each in outcomes if isinstance(each, Piece) and each.status == 200}
+        answers, asked = await self._ask_all(call, probe=path == "/health")
         if path == "/metrics":
             return await asyncio.to_thread(self._metrics, answers, request.headers.get("accept", ""))
         if not answers:
             raise ApiError(503, "No replica is ready.", code="no_replica")
-        if path == "/v1/cache/reset" and len(answers) < len(outcomes):
-            raise ApiError(503, f"Only {len(answers)} of {len(outcomes)} replicas have reset their cache. Try again.")
+        if path == "/v1/cache/reset" and len(answers) < asked:
+            raise ApiError(503, f"Only {len(answers)} of {asked} replicas have reset their cache. Try again.")
         values = {replica: msgspec.json.decode(answers[replica]) for replica in sorted(answers)}
         total = add_up(list(values.values()))
         if path == "/v1/cache/stats":
@@ -139,12 +138,24 @@ class Endpoint(HostedApp):
             total["warnings"] = [*map(explain, startup_warnings()), *total["warnings"]]
         return JsonResponse(total)
 
-    async def _ask_all(self, call: Call, seconds: float) -> list[Piece | Exception]:
+    async def _ask_all(self, call: Call, probe: bool) -> tuple[dict[str, bytes], int]:
+        """The good answers that came in time, by replica, and how many were asked. A probe needs only one."""
+        answers: dict[str, bytes] = {}
+        replies: list[asyncio.Task[Piece]] = []
         with contextlib.suppress(TimeoutError, RayError, RayServeException):
-            async with asyncio.timeout(seconds + 1):
-                asked = self._replicas.broadcast("whole", call)
-                return list(await asked.results_async(timeout_s=seconds, return_exceptions=True))
-        return []
+            async with asyncio.timeout(_PROBE_SECONDS if probe else _ASK_SECONDS):
+                # The public `results_async` gives nothing at all if one replica is late.
+                results = await self._replicas.broadcast("whole", call)._fetch_replica_results_async()
+                replies = [asyncio.create_task(result.get_async()) for result in results]
+                for reply in asyncio.as_completed(replies):
+                    with contextlib.suppress(RayError, RayServeException):
+                        if (piece := await reply).status == 200:
+                            answers[piece.replica] = piece.body
+                    if probe and answers:
+                        break
+        for task in replies:
+            task.cancel()
+        return answers, len(replies)
 
     def _metrics(self, scrapes: dict[str, bytes], accept: str) -> Response:
         count = GaugeMetricFamily("octavo:replicas", "Replicas that answered this scrape.", len(scrapes))

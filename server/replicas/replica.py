@@ -48,7 +48,8 @@ class Replica:
 
         from server.replicas.shared_store import STORE, SharedStores
 
-        service.responses = SharedStores(ray.get_actor(STORE), settings.response_store_bytes)
+        # This actor's own namespace is that of whoever first started Serve on the cluster.
+        service.responses = SharedStores(ray.get_actor(STORE, context.app_name), settings.response_store_bytes)
         await self._app.start()
         startup_warnings()  # closes the list
         gc.freeze()
@@ -95,7 +96,9 @@ class Replica:
             except Exception:
                 request_id = log_fields(scope)["request_id"]
                 log.exception("request_failed", message="A request met an internal error.", request_id=request_id)
-            piece.logged = log_fields(scope)
+            piece.logged = fields = log_fields(scope)
+            if "prompt_tokens" in fields:  # the endpoint never learns the counts if its client leaves before the end
+                log.info("replica_usage", message=f"{scope['method']} {scope['path']}", replica=self._name, **fields)
             grown.set()
 
         del log_fields(scope)["status"]  # from here on, it is there only if a stream fails

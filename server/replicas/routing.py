@@ -1,26 +1,71 @@
 """Ray's own prefix-aware router, set up for the texts of `affinity.py`."""
 
+import asyncio
+import time
+from dataclasses import replace
 from typing import Any
 
 import ray
 
 # Its public name is in ray.serve.llm, whose import needs pyarrow and more of ray[llm].
 from ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router import PrefixCacheAffinityRouter
-from ray.llm._internal.serve.routing_policies.prefix_aware.prefix_tree import PrefixTreeActor
-
-__all__ = ["TREE", "ConversationRouter", "PrefixTreeActor"]
+from ray.llm._internal.serve.routing_policies.prefix_aware.prefix_tree import PrefixTree
+from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 TREE = "prefixes"  # the actor's name
 _REMEMBERED = 20_000  # turns, for each replica
+_EVICTION_SECONDS = 10
+
+
+class ConversationTree(PrefixTree):
+    """The actor. Ray's router sets its tree up only once, so this one sets itself up, and works after a restart."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.start_eviction_loop(_REMEMBERED, _REMEMBERED * 9 // 10, _EVICTION_SECONDS)
+
+    def prefix_match(self, text: str, available_tenants: list[str] | None = None) -> tuple[str, list[str] | None]:
+        self.add_tenants(
+            [each for each in available_tenants or () if each not in self.tenant_to_char_count], time.time()
+        )
+        return super().prefix_match(text, available_tenants)
 
 
 class ConversationRouter(PrefixCacheAffinityRouter):
     def initialize_state(self, **options: Any) -> None:  # type: ignore[override]
         super().initialize_state(
             match_rate_threshold=1e-9,  # any match is of the same conversation; with none, the emptiest replica gets it
-            do_eviction=True,
-            eviction_threshold_chars=_REMEMBERED,
-            eviction_target_chars=_REMEMBERED * 9 // 10,
-            tree_actor=ray.get_actor(TREE),  # Ray's default would outlive us, and is never restarted
+            tree_actor=ray.get_actor(TREE, self._deployment_id.app_name),  # Ray's would outlive us, and never restart
             **options,
         )
+
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        """Ray would wait for a frozen choice for ever. One that is only busy gets a second and longer try."""
+        chosen = await super().choose_replicas(candidate_replicas, pending_request)
+        return [*chosen, *chosen, candidate_replicas]
+
+    def on_send_request(self, replica_id: ReplicaID) -> None:
+        self._adjust_load(replica_id, 1)
+
+    def decrement_queue_len_cache(self, replica_id: ReplicaID) -> None:
+        self._adjust_load(replica_id, -1)
+
+    def _adjust_load(self, replica_id: ReplicaID, change: int) -> None:
+        """Keeps the figure's age. Ray would renew it with every health probe, and take an expired one for 0."""
+        loads = self._replica_queue_len_cache._cache
+        if load := loads.get(replica_id):
+            loads[replica_id] = replace(load, queue_len=max(0, load.queue_len + change))
+
+    async def _choose_replica_for_request(
+        self, pending_request: PendingRequest, *, is_retry: bool = False
+    ) -> RunningReplica:
+        try:
+            return await super()._choose_replica_for_request(pending_request, is_retry=is_retry)
+        except asyncio.CancelledError:  # Ray would keep the request, with its body, until a replica is up
+            for queue in self._pending_requests_to_fulfill, self._pending_requests_to_route:
+                waiting = [each for each in queue if not each.future.done()]
+                queue.clear()
+                queue.extend(waiting)
+            raise

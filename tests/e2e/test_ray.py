@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -86,6 +87,15 @@ def servers(tmp_path_factory):
 @pytest.fixture
 def ray(servers):
     return servers[0]
+
+
+@contextlib.contextmanager
+def frozen(*pids):
+    with contextlib.ExitStack() as stack:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+            stack.callback(os.kill, pid, signal.SIGCONT)
+        yield
 
 
 def ask(server, protocol, messages, previous=None):
@@ -206,13 +216,15 @@ def test_usage_metrics_and_the_cache_routes_cover_every_replica(ray):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_disconnect_frees_the_blocks(ray, stream):
+def test_a_disconnect_frees_the_blocks_and_its_tokens_are_logged(ray, stream):
     body = json.dumps(ENDLESS | {"stream": stream}).encode()
     before = ray.http.get("/v1/usage").json()["completion_tokens"]
-    with ray.connect(f"x-api-key: {KEYS[0]}\r\nContent-Length: {len(body)}", body):
-        wait_until(lambda: ray.stats()["used_blocks"], "the request to run")
+    with ray.connect(f"x-api-key: {KEYS[0]}\r\nx-request-id: left-{stream}\r\nContent-Length: {len(body)}", body):
+        wait_until(lambda: ray.http.get("/v1/usage").json()["completion_tokens"] > before, "the request to run")
+        assert ray.stats()["used_blocks"]
     wait_until(lambda: not ray.stats()["used_blocks"], "its blocks")
-    assert ray.http.get("/v1/usage").json()["completion_tokens"] - before < ENDLESS["max_tokens"]
+    [line] = wait_until(lambda: [e for e in ray.events("replica_usage") if e["request_id"] == f"left-{stream}"], "it")
+    assert 0 < line["completion_tokens"] < ENDLESS["max_tokens"]
 
 
 def test_ray_keeps_to_loopback_and_never_sees_a_key(ray):
@@ -226,7 +238,7 @@ def test_ray_keeps_to_loopback_and_never_sees_a_key(ray):
     assert "secret-key" not in "".join(ray.lines)
 
 
-def test_a_killed_replica_fails_its_stream_and_is_replaced_while_new_requests_succeed(ray):
+def test_a_frozen_replica_is_passed_over_and_a_killed_one_fails_its_stream_and_is_replaced(ray):
     before = set(ray.replicas())
     conversation = {"input": "Before the fault.", "max_output_tokens": 4}
     first = ray.http.post("/v1/responses", json=conversation)
@@ -236,6 +248,11 @@ def test_a_killed_replica_fails_its_stream_and_is_replaced_while_new_requests_su
     endless = going_on | {"max_output_tokens": 190_000, "ignore_eos": True, "stream": True}
     with ray.http.stream("POST", "/v1/responses", json=endless) as stream:
         assert stream.headers[REPLICA] == victim["replica"]
+        with frozen(victim["pid"]):
+            time.sleep(1)  # the router trusts a replica's last word for half of that
+            assert ray.http.get("/health").status_code == 200
+            assert ray.http.post("/v1/responses", json=going_on).headers[REPLICA] in before - {victim["replica"]}
+            assert is_running(victim["pid"]), "the request waited until Ray had removed the replica"
         os.kill(victim["pid"], signal.SIGKILL)
         again = ray.post("/v1/responses", **going_on)
         last = json.loads([line for line in stream.iter_lines() if line.startswith("data: ")][-1][6:])
@@ -254,17 +271,36 @@ def test_a_killed_replica_fails_its_stream_and_is_replaced_while_new_requests_su
     assert len(ray.replicas()) == 2
 
 
-def test_load_adds_a_replica_and_quiet_removes_it(ray):
-    before = len(ray.events("replica_ready"))
-    with contextlib.ExitStack() as stack:
-        for number in range(12):
-            body = json.dumps(ENDLESS | {"prompt": f"Load {number}"}).encode()
-            stack.enter_context(ray.connect(f"x-api-key: {KEYS[0]}\r\nContent-Length: {len(body)}", body))
-        wait_until(lambda: len(ray.events("replica_ready")) > before, "a third replica")
-        wait_until(lambda: len(ray.replicas()) == 3, "it to answer")
-        started = [ray.started(replica) for replica in ray.replicas()]
-    wait_until(lambda: sum(is_running(each["worker_pid"]) for each in started) == 2, "one worker to end")
-    assert len(ray.replicas()) == 2
+def test_load_spills_over_and_adds_a_replica_and_quiet_removes_it_after_its_stream(ray):
+    def loads():
+        return sorted(each["running"] + each["waiting"] for each in ray.replicas().values())
+
+    before, ready = set(ray.replicas()), len(ray.events("replica_ready"))
+    body = json.dumps(ENDLESS | {"prompt": "One conversation"}).encode()
+    with contextlib.ExitStack() as streams, contextlib.ExitStack() as load:
+        for count in range(1, 13):
+            load.enter_context(ray.connect(f"x-api-key: {KEYS[0]}\r\nContent-Length: {len(body)}", body))
+            wait_until(lambda count=count: sum(loads()) == count, "the request to arrive")
+            assert count != 4 or loads() == [0, 4], "below the threshold, a conversation keeps to its replica"
+        assert loads()[-2] > 0, "above it, load decides"
+        with frozen(*(ray.started(replica)["worker_pid"] for replica in before)):  # leaves the cores to the new one
+            wait_until(lambda: len(ray.events("replica_ready")) > ready, "a third replica")
+        [added] = wait_until(lambda: set(ray.replicas()) - before, "it to answer")
+        worker = ray.started(added)["worker_pid"]
+
+        def stream_on_it():
+            body = ENDLESS | {"prompt": os.urandom(8).hex(), "max_tokens": 600, "stream": True}
+            stream = streams.enter_context(ray.http.stream("POST", "/v1/completions", json=body))
+            return stream if stream.headers[REPLICA] == added else stream.close()
+
+        stream = wait_until(stream_on_it, "a stream on the third replica")
+        with frozen(worker):  # so that the stream outlasts the scale-down
+            load.close()
+            wait_until(lambda: set(ray.replicas()) == before, "the newest replica to be taken out")
+            assert stream.headers["x-request-id"] not in {each["request_id"] for each in ray.events("replica_usage")}
+        *_, last, done = [line[6:] for line in stream.iter_lines() if line.startswith("data: ")]
+    assert (json.loads(last)["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+    wait_until(lambda: not is_running(worker), "its worker to end")
 
 
 def test_a_signal_drains_a_second_one_stops_and_no_process_is_left(ray):
