@@ -118,8 +118,8 @@ def _announce(backend: CudaBackend, threads: int) -> None:
     card = backend.card
     structlog.get_logger().info(
         "backend_ready",
-        message=f"Using the cuda back end on {card.name}. This back end is untested on a GPU, apart from the "
-        "self-check just now. The last digits of its results can vary with the batch.",
+        message=f"Using the cuda back end on {card.name}. It has passed its self-check, but is otherwise untested "
+        "on a GPU. The last digits of its results can vary with the batch.",
         backend=backend.name,
         instruction_set=None,
         threads=threads,

@@ -21,7 +21,7 @@ from engine.models.spec import ModelSpec
 
 GRAPH_ROWS = 4
 _SIZE, _VOCABULARY = 48, 9001
-# The most that an output may be off, as a share of its largest value. Rounding stays well below, and faults far above.
+# The most that a row may be off, as a share of its largest value. Rounding stays well below, and faults far above.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _INT8_TOLERANCE = 5e-2
 _BLOCKS = [[3, 0, 5, 6, 7, 8, 9, 10, 11], [1], [4, 2]]  # of three sequences, in two slabs
@@ -126,7 +126,7 @@ def _compare(run: Callable[[Backend], Outputs], backend: CudaBackend, tolerance:
     except Exception as error:  # such as Triton finding no C compiler
         return first_line(error)
     for name, theirs in expected.items():
-        allowed = tolerance * theirs.abs().max() if theirs.is_floating_point() else 0
+        allowed = tolerance * theirs.abs().amax(-1, keepdim=True) if theirs.is_floating_point() else 0
         if not ((found[name] - theirs).abs() <= allowed).all():
             return f"the result of {name} differs from the reference"
     return None

@@ -1,5 +1,6 @@
 """Decode steps on inputs of a few fixed sizes, each captured once as a CUDA graph and then replayed."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -34,9 +35,13 @@ class GraphCapture:
             launch()
         torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
-        # Our other threads never use the device, but a library's might.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            launch()
+        gc.disable()  # collecting an older graph would spoil this capture
+        try:
+            # Our other threads never use the device, but a library's might.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                launch()
+        finally:
+            gc.enable()
         return graph.replay
 
 
@@ -63,6 +68,7 @@ class FixedDecode:
         self._groups: list[AttentionLayer] = []  # one layer of each group of the cache
         self._attention_calls = 0
 
+    @torch.inference_mode()  # whatever the caller's mode, since buffers that were made in it can change only in it
     def __call__(self, batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
         rows = len(inputs[0])
         size = next((size for size in self._sizes if size >= rows), None)
