@@ -47,7 +47,9 @@ def _cgroup_room(root: Path) -> Iterator[int]:
                 # The two file lists leave out shared memory and tmpfs, which the kernel cannot drop.
                 stat = _counters(group / "memory.stat")
                 reclaimable = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
-                yield int(limit) - max(0, int(_read(group / usage_file) or 0) - reclaimable)
+                # In v1, this tells of a limit on a parent that a container cannot see.
+                least = min(int(limit), stat.get("hierarchical_memory_limit", int(limit)))
+                yield least - max(0, int(_read(group / usage_file) or 0) - reclaimable)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -36,6 +36,7 @@ class InputBlock(Fields):
     tool_use_id: str = ""
     content: Content = None
     is_error: bool = False
+    status: Any = Field(None, description="Of a tool's result: failed means the same as is_error.")
 
     @model_validator(mode="before")
     @classmethod
@@ -68,7 +69,8 @@ def _turn(role: str, blocks: list[tuple[str, InputBlock]]) -> list[Message]:
                 calls.append(ToolCall(block.id, block.name, json.dumps(block.input, ensure_ascii=False)))
             case "tool_result", "user":
                 text = text_of(block.content, f"{param}.content")
-                results.append(Message("tool", "Error: " * block.is_error + text, tool_call_id=block.tool_use_id))
+                failed = block.is_error or block.status == "failed"
+                results.append(Message("tool", "Error: " * failed + text, tool_call_id=block.tool_use_id))
             case kind, _ if not _is_skipped(kind):
                 raise unsupported(param, f"Content of type {kind!r} in a message of the {role}")
     if results and not texts:
@@ -97,7 +99,7 @@ class MessagesToolChoice(Fields):
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
 
 
 class SchemaFormat(Fields):
@@ -151,7 +153,7 @@ class CountTokensBody(Fields):
 
 
 class MessagesBody(CountTokensBody, SamplingFields, CallerFields):
-    max_tokens: int | None = Field(None, ge=1, description="Clamped to the room that the prompt leaves.")
+    max_tokens: int | None = Field(None, ge=0, description="Clamped to the room left. 0 only caches the prompt.")
     stop_sequences: Stops = Field([])
     stream: bool = False
 

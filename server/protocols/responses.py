@@ -155,6 +155,10 @@ def _as_choice(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
+class CacheOptions(Fields):
+    prewarm: bool = Field(False, description="Only reads the prompt into the cache.")
+
+
 class ResponsesBody(GenerationBody):
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
         "background": (),
@@ -172,6 +176,7 @@ class ResponsesBody(GenerationBody):
     metadata: dict[str, str] = Field({}, max_length=16)
     include: list[str] = Field([], fail_fast=True)
     max_output_tokens: int | None = Field(None, ge=1, description="Clamped to the room that the prompt leaves.")
+    prompt_cache_options: CacheOptions = Field(default_factory=lambda: CacheOptions(prewarm=False))
     n: int = Field(1, ge=1, le=1)
     tools: list[ResponsesTool] = Field([], fail_fast=True)
     tool_choice: Annotated[
@@ -214,7 +219,7 @@ class ResponsesBody(GenerationBody):
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning.effort,
         )
-        most = self.max_output_tokens or self.max_tokens or None
+        most = 0 if self.prompt_cache_options.prewarm else self.max_output_tokens or self.max_tokens or None
         request = self._request(prompts=[conversation], prompt_param="input", max_tokens=most)
         return replace(request, output_format=self._output_format() or request.output_format)
 

@@ -62,6 +62,11 @@ def test_free_memory_is_the_lesser_of_the_cgroups_and_the_hosts(machine, own, me
     assert free_memory(machine(HOST | own, memory("pod/app", limit, usage))) == free
 
 
+def test_a_v1_limit_on_a_parent_out_of_sight_counts(machine):
+    own = v1_memory("pod/app", 9223372036854771712, 500, "hierarchical_memory_limit 9000\n")
+    assert free_memory(machine(HOST | V1, own)) == 8500
+
+
 @each_memory
 def test_a_parent_that_other_containers_have_filled_is_the_limit(machine, own, memory):
     assert free_memory(machine(HOST | own, memory("pod/app", 9000, 1000) | memory("pod", 20000, 17000))) == 3000

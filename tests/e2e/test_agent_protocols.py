@@ -105,3 +105,10 @@ def test_a_changing_billing_header_does_not_defeat_the_prefix_cache(server):
 
     assert cached("a1") == 0
     assert cached("b2") >= 32
+
+
+def test_prewarming_caches_the_prompt_and_generates_nothing(server):
+    ask = {"input": "Warm these words up for later. " * 12}
+    assert server.post("/v1/responses", prompt_cache_options={"prewarm": True}, **ask)["usage"]["output_tokens"] == 0
+    usage = server.post("/v1/responses", max_output_tokens=1, **ask)["usage"]
+    assert usage["input_tokens_details"]["cached_tokens"] > usage["input_tokens"] - 33

@@ -121,3 +121,13 @@ def test_an_error_has_anthropics_shape(scripted, body, status, kind, cause):
     assert (error.status_code, error.body["type"], error.body["error"]["type"]) == (status, "error", kind)
     assert cause in error.body["error"]["message"]
     assert error.request_id.startswith("req_")
+
+
+def test_a_failed_tool_result_reads_as_an_error_in_a_request_that_only_warms_the_cache(scripted):
+    use = {"type": "tool_use", "id": "t", "name": "add", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "t", "content": "overflow", "status": "failed"}
+    messages = [*HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    scripted.will_say("", "length")
+    reply = scripted.post(ROUTE[1], messages=messages, tools=TOOLS, max_tokens=0, thinking={"type": "between_tools"})
+    assert "[tool]Error: overflow" in scripted.prompts[-1]
+    assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == ("max_tokens", 0)
