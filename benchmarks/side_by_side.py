@@ -68,7 +68,8 @@ def read_arguments() -> argparse.Namespace:
 def contenders(args: argparse.Namespace, precision: str) -> list[Contender]:
     """OpenVINO comes before llama.cpp, which is the likelier to be given up."""
     threads = str(args.threads)
-    command = [sys.executable, "-m", "server", "serve", args.model, "--speculative", "off", "--threads", threads]
+    command = [sys.executable, "-m", "server", "serve", args.model, "--device", "cpu", "--threads", threads]
+    command += ["--speculative", "off"]
     command += [] if precision == "16-bit" else ["--quantization", precision]
     field: list[Contender] = [HttpServer(OURS, command + shlex.split(args.octavo_flags))]
     if folder := dict(args.openvino_model).get(precision):

@@ -76,6 +76,7 @@ class Soak:
     async def run(self) -> Report:
         plan = self._plan
         flags = ["--port", "0", "--log-format", "json", "--kv-cache-budget", plan.kv_cache_budget]
+        flags += ["--device", "cpu"]  # only there is an answer the same under any load
         command = [sys.executable, "-P", "-m", "server", "serve", plan.model, *flags, "--host", "127.0.0.1"]
         own = {name: value for name, value in os.environ.items() if not name.startswith("OCTAVO_")}
         server = await asyncio.create_subprocess_exec(

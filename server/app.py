@@ -10,8 +10,8 @@ from starlette.types import ASGIApp
 from config.settings import Settings
 from server.error_reply import error_reply
 from server.errors import ApiError
-from server.keys import KeyCheck
-from server.origins import OriginCheck
+from server.guards.keys import KeyCheck
+from server.guards.origins import OriginCheck
 from server.protocols import embeddings
 from server.reply import JsonResponse
 from server.request_log import RequestLog

@@ -39,7 +39,7 @@ def assemble(settings: Settings, worker: WorkerProcess, guarded: bool = True) ->
     from server.model_defaults import read_defaults
     from server.served_app import ServedApp
     from server.service import Service
-    from server.supervisor import Supervisor
+    from server.supervision.supervisor import Supervisor
     from server.worker_link import WorkerLink
 
     defaults = read_defaults(folder, tokenizer.eos_id, spec.vocab_size, settings.override_generation_config)

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from config.settings import Settings
-from server.body_memory import BodyMemory
 from server.errors import ApiError
+from server.guards.body_memory import BodyMemory
 from server.routes import tenant_of
 
 Body = TypeVar("Body", bound=BaseModel)

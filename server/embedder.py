@@ -12,7 +12,7 @@ from engine.embedding.spec import Normalize
 from engine.messages import Caller
 from server.embedding_model import EmbeddingModel
 from server.errors import ApiError
-from server.queue_limit import QueueLimit
+from server.guards.queue_limit import QueueLimit
 from server.tokenizer import load_tokenizer
 from server.worker_link import WorkerLink
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import uvicorn
 
-from server.client_connection import ClientConnection
+from server.guards.client_connection import ClientConnection
 from server.served_app import HostedApp
 
 _FAREWELL_SECONDS = 2  # for clients to read their last event

@@ -47,8 +47,8 @@ def announce(listener: socket.socket, model: str, **fields: int) -> None:
 def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -> None:
     app, service = assemble(settings, worker)
 
+    from server.guards.keys import warn_if_open
     from server.http_server import HttpServer  # these would have kept the worker waiting
-    from server.keys import warn_if_open
 
     warn_if_open(settings, listener.getsockname()[0])
 

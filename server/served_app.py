@@ -9,7 +9,7 @@ import structlog
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from config.settings import Settings
-from server.supervisor import Supervisor
+from server.supervision.supervisor import Supervisor
 from server.worker_link import SHUTTING_DOWN, WorkerLink
 
 log = structlog.get_logger()

@@ -16,10 +16,10 @@ from server.errors import ApiError, unsupported
 from server.generation import Generation, Job
 from server.grammar_check import GrammarChecker
 from server.grammars import reply_grammar
+from server.guards.queue_limit import QueueLimit
 from server.infill import find_infill
 from server.metrics import Meter, Metrics
 from server.model_defaults import ModelDefaults
-from server.queue_limit import QueueLimit
 from server.reply_plan import ReplyPlan
 from server.request import Conversation, GenerationRequest, Prompt
 from server.response_store import ResponseStores

@@ -22,12 +22,12 @@ from engine.messages import (
     Submit,
     Vocabulary,
 )
-from server.dispatcher import Dispatcher
 from server.errors import ApiError
-from server.flights import Flight, Listener
-from server.worker_channel import WorkerChannel
+from server.supervision.dispatcher import Dispatcher
+from server.supervision.flights import Flight, Listener
+from server.supervision.worker_channel import WorkerChannel
+from server.supervision.worker_stats import accumulated, emptied
 from server.worker_process import WorkerProcess
-from server.worker_stats import accumulated, emptied
 
 log = structlog.get_logger()
 

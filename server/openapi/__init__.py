@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from config.settings import Settings
-from server.keys import is_public
+from server.guards.keys import is_public
 from server.openapi import block_shapes as blocks
 from server.openapi import shapes
 from server.protocols.chat import ChatBody

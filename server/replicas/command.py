@@ -64,8 +64,8 @@ def _prepare_environment(local: bool) -> None:
 
 
 def _serve(settings: Settings, config: RayConfig, join: bool, listener: socket.socket) -> None:
+    from server.guards.keys import warn_if_open
     from server.http_server import HttpServer
-    from server.keys import warn_if_open
     from server.replicas.deployment import deployed, joined
     from server.replicas.endpoint import Endpoint
     from server.serve_command import announce

@@ -23,8 +23,8 @@ from engine.messages import Caller
 from engine.models.precision import Precision
 from server.embedder import Embedder, EmbeddingRequest
 from server.embedding_model import fetch_embedding_model
+from server.guards.queue_limit import QueueLimit
 from server.plan_command import run_plan
-from server.queue_limit import QueueLimit
 from tests.e2e.live import MODEL
 
 WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "find", "keep", ":", "the", "cat", "sat", "down", "Cat"]

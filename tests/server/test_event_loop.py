@@ -8,10 +8,10 @@ import threading
 import pytest
 
 from server.body import parse_body
-from server.body_memory import BodyMemory
 from server.chat_template import ChatTemplate, load_chat_template
 from server.errors import ApiError
 from server.grammar_check import GrammarChecker
+from server.guards.body_memory import BodyMemory
 from server.protocols.chat import ChatBody
 from server.request import Conversation, Message
 from server.tokenizer import Tokenizer

@@ -15,8 +15,8 @@ from structlog.testing import capture_logs
 from config.settings import Settings
 from server.app import build_app
 from server.errors import ApiError
-from server.keys import is_public, warn_if_open
-from server.queue_limit import QueueLimit
+from server.guards.keys import is_public, warn_if_open
+from server.guards.queue_limit import QueueLimit
 from server.response_store import ENTRY_BYTES, ResponseStores, Stored
 from server.worker_link import WorkerLink
 from tests.e2e.live import PATIENCE

@@ -23,8 +23,8 @@ from engine.messages import (
     ToWorker,
 )
 from engine.wire import Unframer, frame
-from server import supervisor
 from server.errors import ApiError
+from server.supervision import supervisor
 from server.worker_link import WorkerLink
 from tests.server.scripted import STATS
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from engine.messages import Abort, Submit, Vocabulary
-from server.flights import Flight
-from server.worker_channel import WorkerChannel
+from server.supervision.flights import Flight
+from server.supervision.worker_channel import WorkerChannel
 
 
 class Dispatcher:

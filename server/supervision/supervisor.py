@@ -8,7 +8,7 @@ import structlog
 
 from config.errors import StartupError
 from engine.messages import Ready, Start
-from server.worker_channel import WorkerChannel
+from server.supervision.worker_channel import WorkerChannel
 from server.worker_link import WorkerLink
 from server.worker_process import WorkerProcess
 

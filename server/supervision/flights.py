@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engine.messages import Embed, Output, Resumed, Submit
 from server.errors import ApiError
-from server.suspicion import Suspicion
+from server.supervision.suspicion import Suspicion
 
 
 class Listener(Protocol):

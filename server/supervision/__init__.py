@@ -1,0 +1,1 @@
+"""What lets a request outlast the worker process that was running it."""
