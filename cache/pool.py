@@ -50,8 +50,9 @@ class BlockPool:
         A bounded pool fills its budget before it evicts. An unbounded one grows only for live sequences.
         """
         evictable = self.cached if self.capacity is None else 0
-        while len(self._free) + evictable < count and self._grow(insist):
-            pass
+        while len(self._free) + evictable < count:
+            if not self._grow(insist and len(self._free) + self.cached < count):  # not for the cache's sake
+                break
         return len(self._free) + self.cached >= count
 
     def take(self) -> int:

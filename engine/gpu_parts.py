@@ -18,6 +18,7 @@ from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.logprobs import score
 from engine.kernels.cuda.scratch import scratch_tables
+from engine.kernels.interface import Draw
 from engine.messages import Machine, Sampling, Start
 from engine.models.interface import Model
 from engine.models.precision import Precision
@@ -45,7 +46,8 @@ def parts_on_gpu(settings: Settings, start: Start, machine: Machine, estimate: M
     _announce(backend, machine.threads)
     models = load_models(settings, start, estimate, backend)
     card.release_cached()
-    for spec, model in zip(specs, (models.target, models.draft), strict=False):
+    # The target goes last, since capturing a graph frees the memory that an earlier step left cached.
+    for spec, model in reversed(list(zip(specs, (models.target, models.draft), strict=False))):
         assert model is not None
         vocabulary = min(spec.vocab_size, start.spec.vocab_size, start.tokenizer_size)
         _profile(settings, model, vocabulary, estimate, backend, spec.generic is None)
@@ -112,6 +114,7 @@ def _profile(
     turns = [Turn(row, sequence, []) for row in range(min(len(logits), SCORED_ROWS))]
     drawn = DeviceSampler(backend, vocabulary).launch(logits, turns)
     score(logits[: len(turns)].clone(), vocabulary, drawn, 1)
+    backend.sample(logits, vocabulary, [Draw(0, 0.0, 0, 1.0, 0.0, 0)])  # plain rows compile a kernel of their own
 
 
 def _announce(backend: CudaBackend, threads: int) -> None:

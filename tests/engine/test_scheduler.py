@@ -127,6 +127,15 @@ def test_a_shortage_of_memory_counts_as_a_full_pool_but_the_oldest_may_grow():
     assert simulation.finished == {(0, 0), (1, 0)}
 
 
+def test_a_bounded_pool_that_is_short_of_memory_evicts_before_it_insists():
+    simulation = Simulation([FULL], blocks=20, slab_blocks=2)
+    simulation.memory.short_beyond = 2
+    for request in range(3):
+        submit(simulation, request, range(100 * request, 100 * request + 40), max_tokens=1)
+        simulation.drain()
+    assert (simulation.pool.slabs, len(simulation.finished)) == (1, 3)
+
+
 def test_a_failed_allocation_fails_only_the_sequence_that_needed_it():
     simulation = Simulation([FULL], slab_blocks=2)
     simulation.memory.fails_beyond = 2

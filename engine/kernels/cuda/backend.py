@@ -21,6 +21,8 @@ class CudaBackend:
 
     def __init__(self, card: Card, reserve_bytes: int, most_rows: int, fused: bool = True, graphs: bool = True) -> None:
         """Steps of up to `most_rows` rows are replayed as graphs, which only fused attention allows."""
+        matmul = torch.backends.cuda.matmul  # by default, cuBLAS may round partial sums to 16 bits
+        matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
         self.card, self.torch_device, self.fused = card, card.device, fused
         self.buckets = buckets(most_rows) if fused and graphs else []
         self._plain = ReferenceBackend()  # its torch runs on any device

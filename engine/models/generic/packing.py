@@ -90,7 +90,7 @@ def _mix_experts(
 ) -> torch.Tensor:
     """Sorts the (row, expert) pairs by expert, so that each expert's matrices are read once."""
     experts, order = top_k_index.flatten().sort(stable=True)
-    used, counts = (values.tolist() for values in torch.unique_consecutive(experts, return_counts=True))
+    used, counts = (values.tolist() for values in torch.unique_consecutive(experts.cpu(), return_counts=True))
 
     def through(linears: list[Linear], x: torch.Tensor) -> torch.Tensor:
         pieces = torch.split(x.float().contiguous(), counts)
