@@ -1,12 +1,17 @@
-"""Groups a model's layers so that blocks of one size serve them all."""
+"""Groups a model's layers so that blocks of one size serve them all.
 
+A layer, here, keeps one kind of thing. A model's layer that keeps several is listed once for each.
+"""
+
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 BLOCK_TOKENS = 32
 _ALIGNMENT = 64  # a cache line
 _FAIR_PADDING = 0.05
+_SHORT_TOKENS = 4096
 
 
 def blocks_for(tokens: int) -> int:
@@ -78,6 +83,43 @@ class RollingKind:
 
 
 @dataclass(frozen=True)
+class CompressedKind:
+    """One row for each finished group of `rate` tokens. Rows are few, so a block spans more tokens than others do."""
+
+    row_bytes: int
+    rate: int
+    stretch: int = 1
+
+    @property
+    def block_tokens(self) -> int:
+        """It ends on a group's boundary, and on one of the prefix index's."""
+        return self.stretch * math.lcm(BLOCK_TOKENS, self.rate)
+
+    @property
+    def block_rows(self) -> int:
+        return self.block_tokens // self.rate
+
+    @property
+    def name(self) -> str:
+        return f"a compressed row for every {self.rate} tokens, {self.block_tokens:,} tokens in a block"
+
+    @property
+    def layer_bytes(self) -> int:
+        return self.block_rows * self.row_bytes
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+    def peak_blocks(self, tokens: int, step_tokens: int) -> int:
+        return self.blocks_for(tokens)
+
+    def stretched(self, room_bytes: int, context: int) -> "CompressedKind":
+        """With as many rows as fit in a layer's part of a block, and as the context has a use for."""
+        fitting = room_bytes // _ALIGNMENT * _ALIGNMENT // self.layer_bytes
+        return replace(self, stretch=self.stretch * min(fitting, self.blocks_for(context)))
+
+
+@dataclass(frozen=True)
 class LayerGroup:
     kind: LayerKind
     layers: tuple[int, ...]
@@ -89,6 +131,9 @@ class LayerPlace:
 
     group: int
     offset: int
+
+
+Places = list[tuple[LayerKind, LayerPlace]]  # what one model keeps in the cache and where, layer by layer
 
 
 @dataclass(frozen=True)
@@ -142,12 +187,18 @@ def lay_out(kinds: Sequence[LayerKind], context: int, step_tokens: int) -> Cache
         groups = []
         for kind, members in layers.items():
             room = block_bytes // _aligned(kind)
-            groups += [LayerGroup(kind, tuple(members[i : i + room])) for i in range(0, len(members), room)]
+            for i in range(0, len(members), room):
+                own = tuple(members[i : i + room])
+                fitted = kind.stretched(block_bytes // len(own), context) if isinstance(kind, CompressedKind) else kind
+                groups.append(LayerGroup(fitted, own))
         return CacheLayout(tuple(groups), block_bytes, step_tokens)
 
+    # Compressed rows fill a block of any size, so in a long sequence they hide what all else wastes in a short one.
+    stretching = any(isinstance(kind, CompressedKind) for kind in layers)
+    lengths = [context, min(context, _SHORT_TOKENS)] if stretching else [context]
     return min(
         (grouped(size) for size in sorted(sizes) if size >= smallest),
-        key=lambda layout: (max(layout.padding_share(context), _FAIR_PADDING), len(layout.groups)),
+        key=lambda layout: (max(_FAIR_PADDING, *map(layout.padding_share, lengths)), len(layout.groups)),
     )
 
 

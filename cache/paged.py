@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cache.attention import AttentionTable
-from cache.layout import BLOCK_TOKENS, AttentionKind, CacheLayout, RollingKind
+from cache.compressed import CompressedTable
+from cache.layout import BLOCK_TOKENS, AttentionKind, CacheLayout, CompressedKind, RollingKind
 from cache.pool import BlockPool
 from cache.prefix import extend_hashes
 from cache.rolling import RollingTable
@@ -14,6 +15,7 @@ from cache.table import Copy, Table
 _MANAGERS: dict[type, Callable[[BlockPool, int, Any], Table]] = {
     AttentionKind: AttentionTable,
     RollingKind: RollingTable,
+    CompressedKind: CompressedTable,
 }
 
 

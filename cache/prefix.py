@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 from cache.layout import BLOCK_TOKENS
 
-Key = tuple[int, bytes]  # a layer group, and the hash of all tokens up to the block's end
+Key = tuple[int, bytes]  # a layer group, and the hash of all tokens up to a boundary in the block
 
 
 def extend_hashes(hashes: list[bytes], tokens: list[int], upto: int, scope: bytes) -> None:
@@ -21,7 +21,7 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self._blocks: dict[Key, int] = {}
-        self._keys: dict[int, Key] = {}
+        self._keys: dict[int, list[Key]] = {}  # several for a block of compressed rows
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     def __contains__(self, block: int) -> bool:
@@ -34,10 +34,11 @@ class PrefixIndex:
         """The first block to be published under a key keeps it."""
         if key not in self._blocks:
             self._blocks[key] = block
-            self._keys[block] = key
+            self._keys.setdefault(block, []).append(key)
 
     def withdraw(self, block: int) -> None:
-        del self._blocks[self._keys.pop(block)]
+        for key in self._keys.pop(block):
+            del self._blocks[key]
 
     def clear(self) -> list[int]:
         """Withdraws every block, and returns those that were idle."""

@@ -61,7 +61,10 @@ class Table(ABC):
         return block
 
     def _private_copy(self, block: int, copies: list[Copy]) -> int:
-        target = self._pool.take()
-        copies.append((block, target))
+        """A block's only holder needs no spare one: at worst it evicts the original, and so gets that back."""
         self._pool.release(block)
+        self._pool.reserve(1)  # a bounded pool would rather grow than evict
+        target = self._pool.take()
+        if target != block:
+            copies.append((block, target))
         return target

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from cache.layout import Places
 from cache.storage import SlabStorage
 from config.machine import free_memory
 from config.settings import Settings
@@ -56,12 +57,11 @@ def parts_on_cpu(settings: Settings, start: Start, machine: Machine) -> Parts:
 
 
 def load_models(settings: Settings, start: Start, plan: MemoryPlan, backend: Backend) -> Models:
-    def load(spec: ModelSpec, folder: str, first_layer: int) -> Model:
-        layers = [plan.layout.layer(first_layer + i) for i in range(len(spec.layers))]
-        return load_model(spec, Path(folder), spec.resolve_precision(settings), plan.max_model_len, layers, backend)
+    def load(spec: ModelSpec, folder: str, places: Places) -> Model:
+        return load_model(spec, Path(folder), spec.resolve_precision(settings), plan.max_model_len, places, backend)
 
-    target = load(start.spec, start.folder, first_layer=0)
-    draft = load(start.draft.spec, start.draft.folder, first_layer=len(start.spec.layers)) if start.draft else None
+    target = load(start.spec, start.folder, plan.places[0])
+    draft = load(start.draft.spec, start.draft.folder, plan.places[1]) if start.draft else None
     if start.encoder is None:
         return Models(target, draft, None)
     from engine.embedding.encoder import Encoder  # imports transformers, which takes seconds

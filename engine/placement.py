@@ -8,7 +8,7 @@ from config.settings import Settings
 from config.sizes import format_size
 from engine.embedding.spec import EncoderSpec
 from engine.messages import Gpu
-from engine.models.spec import ModelSpec
+from engine.models.spec import DEEPSEEK_V4, ModelSpec
 from engine.planning import MemoryPlan, plan_memory
 
 
@@ -59,6 +59,7 @@ def _lacking(settings: Settings, gpu: Gpu, models: list[ModelSpec]) -> list[str]
         f"quantized weights (quantization is {settings.quantization})": settings.quantization,
         f"the CPU's kernels (kernels is {settings.kernels})": settings.kernels != "auto",
         "convolution layers, which LFM2 has": any(layer.taps for model in models for layer in model.layers),
+        "compressed attention, which DeepSeek V4 has": any(model.family == DEEPSEEK_V4 for model in models),
         "bfloat16 under Triton's interpreter (set dtype to float16 or float32)": gpu.interpreted and bfloat16,
     }
     return [name for name, wanted in features.items() if wanted]

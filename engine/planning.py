@@ -5,12 +5,13 @@ The worker, its log and `octavo plan` all read the one `MemoryPlan`, so they can
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import structlog
 
 from cache.budget import Budget, SlabSize, resolve_budget, resolve_slab
-from cache.layout import BLOCK_TOKENS, CacheLayout, blocks_for, lay_out
+from cache.layout import BLOCK_TOKENS, CacheLayout, Places, blocks_for, lay_out
 from config.errors import StartupError
 from config.settings import Settings, accepted, variable
 from config.sizes import format_size
@@ -18,6 +19,7 @@ from engine.embedding.spec import EncoderSpec
 from engine.kernels import workspace
 from engine.kernels.cuda import workspace as cuda_workspace
 from engine.messages import Gpu
+from engine.models.deepseek.shape import gathering_bytes
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 from engine.speculation.pace import most_drafts
@@ -47,6 +49,7 @@ class Notice:
 class MemoryPlan:
     precision: Precision
     layout: CacheLayout
+    places: tuple[Places, ...]  # of the model, and then of any draft model
     available_bytes: int
     memory_limit: int | None
     parts: tuple[Part, ...]  # all that lies outside the cache's budget
@@ -127,13 +130,14 @@ def plan_memory(
         )
     models = {"weights": spec} | ({} if draft is None else {"draft weights": draft})
     rollback = most_drafts(settings)
-    kinds = [kind for m in models.values() for kind in m.layer_kinds(m.resolve_precision(settings), rollback)]
-    layout = lay_out(kinds, wanted, settings.max_num_batched_tokens)
+    kinds = [m.layer_kinds(m.resolve_precision(settings), rollback) for m in models.values()]
+    layout = lay_out([kind for own in kinds for kind in own], wanted, settings.max_num_batched_tokens)
+    every_place = map(layout.layer, count())
     available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
     reserve_bytes = workspace.reserve_bytes if gpu is None else cuda_workspace.reserve_bytes
     reserve = max(reserve_bytes(lanes, m.heads, m.kv_heads, m.head_size) for m in models.values())
     weights = [Part(name, m.weight_bytes(m.resolve_precision(settings))) for name, m in models.items()]
-    activations = _activation_bytes(settings, spec)
+    activations = _activation_bytes(settings, spec) + max(gathering_bytes(m, wanted) for m in models.values())
     if gpu is not None and gpu.profiled_free_bytes is not None:
         # All that went besides the weights and the reserve. Never less than the estimate, so that the context cannot
         # outgrow the one that the model was loaded for.
@@ -160,6 +164,7 @@ def plan_memory(
     return MemoryPlan(
         precision=spec.resolve_precision(settings),
         layout=layout,
+        places=tuple([next(every_place) for _ in own] for own in kinds),
         available_bytes=available,
         memory_limit=settings.memory_limit,
         parts=parts,
@@ -194,7 +199,7 @@ def log_warnings(plan: MemoryPlan) -> None:
 def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     """One layer's float32 rows for the widest step, which all layers reuse, and the logits."""
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
-    row = 3 * spec.hidden_size + attention + 3 * spec.intermediate_size
+    row = 3 * spec.streams * spec.hidden_size + attention + 3 * spec.intermediate_size
     return 4 * (settings.max_num_batched_tokens * row + (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-from cache.layout import BLOCK_TOKENS
+from cache.layout import BLOCK_TOKENS, CompressedKind
 from config.machine import default_threads, free_memory
 from config.settings import Settings
 from config.sizes import format_size
@@ -93,7 +93,8 @@ def _cache_table(plan: MemoryPlan) -> Table:
             format_size(budget.budget_bytes),
             origin + (", which is zero blocks" if budget.zero_blocks else ""),
         )
-    table.add_row("block", format_size(layout.block_bytes), _counted(BLOCK_TOKENS, "token"))
+    more = ", or more as compressed rows" * any(isinstance(group.kind, CompressedKind) for group in layout.groups)
+    table.add_row("block", format_size(layout.block_bytes), _counted(BLOCK_TOKENS, "token") + more)
     origin = "as set" if plan.slab.origin == "set" else "derived"
     table.add_row(
         "slab", format_size(plan.slab_blocks * layout.block_bytes), f"{_counted(plan.slab_blocks, 'block')}, {origin}"

@@ -9,6 +9,7 @@ from torch.nn import functional
 from engine.kernels.batch import Batch
 from engine.kernels.gather import gather_attention, store
 from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
+from engine.kernels.rolling import roll
 from engine.messages import Logprob
 
 _WIDEN_ELEMENTS = 1 << 20  # 16-bit weights become float32 a piece at a time
@@ -88,20 +89,11 @@ class ReferenceBackend:
         return gather_attention(qkv, layer, batch)
 
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
-        def window(block: int) -> torch.Tensor:
-            data = batch.storage.blocks[block].narrow(0, layer.place.offset, layer.kind.layer_bytes)
-            return data.view(torch.float32).view(layer.kind.width, -1)
-
-        (b, c, x), history, slots = bcx.chunk(3, dim=1), layer.kind.history, layer.kind.width
+        (b, c, x), history = bcx.chunk(3, dim=1), layer.kind.history
         outputs = []
-        for row, width, start, block, tokens, base, snapshot, boundary in batch.rolls(layer.place.group).tolist():
-            kept = window(block)[slots - (tokens - base) : slots - (tokens - start)]
-            run = torch.cat([kept, (b * x)[row : row + width]])  # from position `base`
+        for span, (base, run) in zip(batch.spans, roll(b * x, layer.kind, layer.place, batch), strict=True):
             padded = functional.pad(run, (0, 0, history, 0))  # zeros stand before position 0
-            outputs.append((padded[start - base :].unfold(0, history + 1, 1) * layer.weight.T).sum(-1))
-            window(block)[-len(run) :] = run[-slots:]
-            if snapshot >= 0 and start < boundary <= start + width:
-                window(snapshot)[slots - history :] = padded[boundary - base : boundary - base + history]
+            outputs.append((padded[span.start - base :].unfold(0, history + 1, 1) * layer.weight.T).sum(-1))
         return c * (torch.cat(outputs) + (0 if layer.bias is None else layer.bias))
 
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from cache.layout import LayerKind, LayerPlace
+from cache.layout import Places
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Backend, ConvLayer
 from engine.models.precision import Precision
@@ -20,7 +20,7 @@ class Decoder:
         folder: Path,
         precision: Precision,
         context: int,
-        layers: list[tuple[LayerKind, LayerPlace]],
+        places: Places,
         backend: Backend,
     ) -> None:
         weights = Weights(spec, folder, precision, backend)
@@ -33,7 +33,7 @@ class Decoder:
         self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=getattr(torch, precision.dtype)).item()
         self._final_norm = weights.norm(spec.names.final_norm)
         self._blocks = [
-            (weights.block(index, *layers[index]), ropes.index(layer.rope) if layer.rope else 0)
+            (weights.block(index, *places[index]), ropes.index(layer.rope) if layer.rope else 0)
             for index, layer in enumerate(spec.layers)
         ]
         self._replayed = backend.replayed(self._run_blocks)

@@ -6,10 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from config.errors import StartupError
+from engine.models.deepseek.shape import with_compression
 from engine.models.own_code import runs_own_code
 from engine.models.precision import DTYPE_BYTES
 from engine.models.refusals import check_config, check_heads, first_line, refusal
-from engine.models.spec import Generic, Layer, ModelSpec, Rope
+from engine.models.spec import DEEPSEEK_V4, Generic, Layer, ModelSpec, Rope
 from engine.models.tuned import FAMILIES, WITH_PARTIAL_ROPE, WITHOUT_WINDOWS, NotTunedError
 
 _ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}  # that the tuned decoder takes
@@ -28,6 +29,10 @@ def read_spec(folder: Path, trust: bool = False) -> ModelSpec:
         text = config.get_text_config()
         check_config(config, text, own_code)
         spec = _shape(config, text)
+        if spec.family == DEEPSEEK_V4:
+            spec = with_compression(spec, text, own_code)
+        else:
+            check_heads(spec.family, spec.heads, spec.kv_heads, spec.head_size)
     except StartupError:
         raise
     except Exception as error:  # each config class checks its fields in its own way
@@ -58,7 +63,6 @@ def _shape(config: Any, text: Any) -> ModelSpec:
     heads = text.num_attention_heads
     kv_heads = getattr(text, "num_key_value_heads", None) or heads
     head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    check_heads(text.model_type, heads, kv_heads, head_size)
     ropes = {values.get("rope_type"): values for values in rope_parameters(text).values()}
     context = text.max_position_embeddings
     if (yarn := ropes.get("yarn")) and yarn.get("factor") and "dynamic" not in ropes:

@@ -4,11 +4,13 @@ from typing import Any
 
 from config.errors import StartupError
 from engine.models.own_code import MODEL_CLASS
+from engine.models.spec import DEEPSEEK_V4
 from engine.models.tuned import FAMILIES, WITH_CONVOLUTIONS
 
 _MAX_HEAD_SIZE = 256
 _HEAD_SHAPE = {"num_attention_heads", "num_key_value_heads", "head_dim"}
 _OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering")
+_COMPRESSED = {"compressed_sparse_attention", "heavily_compressed_attention"}
 _RECURRENT = {"linear_attention", "hybrid", "hybrid_sliding", "mamba", "recurrent"}
 
 
@@ -76,6 +78,7 @@ def _layers(text: Any) -> str | None:
     kinds = set(getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or [])
     kinds -= {"attention", "full_attention", "sliding_attention"}
     kinds -= {"conv"} if text.model_type in WITH_CONVOLUTIONS else set()
+    kinds -= _COMPRESSED if text.model_type == DEEPSEEK_V4 else set()
     if kinds & _RECURRENT or not getattr(text, "num_attention_heads", None):
         return "it has recurrent layers, whose state the cache cannot hold or roll back"
     if kinds:

@@ -2,11 +2,13 @@
 
 import msgspec
 
-from cache.layout import AttentionKind, LayerKind, RollingKind
+from cache.layout import AttentionKind, CompressedKind, LayerKind, RollingKind
 from config.errors import StartupError
 from config.settings import Settings
 from engine.models.census import count_parameters
 from engine.models.precision import DType, Precision
+
+DEEPSEEK_V4 = "deepseek_v4"  # the family whose attention is in engine/models/deepseek
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -16,10 +18,25 @@ class Rope(msgspec.Struct, frozen=True):
     layer_type: str | None = None  # its key in the config, where layers of each type have their own
 
 
+class Compression(msgspec.Struct, frozen=True):
+    """Beside its window, a layer attends to one pooled row for each `rate` tokens."""
+
+    rate: int
+    groups: int  # that a row pools: its own, or the one before it too
+    sizes: tuple[int, ...]  # of a row's key for attention, and of any for an indexer that chooses among rows
+    index_heads: int = 0
+
+    @property
+    def raw_size(self) -> int:
+        """A token's values and gates, for each row that it goes into."""
+        return 2 * self.groups * sum(self.sizes)
+
+
 class Layer(msgspec.Struct, frozen=True):
     rope: Rope | None = None  # None where the tuned decoder rotates nothing
     window: int | None = None
     taps: int | None = None  # of a short convolution that stands in attention's place
+    compression: Compression | None = None
 
 
 class Names(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,6 +75,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     tied_head: bool
     dynamic_rope: bool = False
     long_rope_from: int | None = None  # the longest context that long RoPE's short factors serve
+    keys_are_values: bool = False
+    streams: int = 1  # of the residual
     generic: Generic | None = None
 
     # The rest drives the tuned decoder.
@@ -85,14 +104,21 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return setting or self.context
 
     def layer_kinds(self, precision: Precision, rollback: int = 0) -> list[LayerKind]:
-        """What each layer keeps in the cache, where up to `rollback` tokens may be taken back."""
-        token_bytes = 2 * self.kv_heads * precision.head_bytes(self.head_size)
-        return [
-            RollingKind(4 * self.hidden_size, layer.taps - 1, rollback)
-            if layer.taps
-            else AttentionKind(token_bytes, layer.window)
-            for layer in self.layers
-        ]
+        """What the layers keep in the cache, in order, where up to `rollback` tokens may be taken back.
+
+        A compressed layer keeps three things: its window, its raw tail and its finished rows.
+        """
+        token_bytes = (1 if self.keys_are_values else 2) * self.kv_heads * precision.head_bytes(self.head_size)
+        kinds: list[LayerKind] = []
+        for layer in self.layers:
+            if layer.taps:
+                kinds.append(RollingKind(4 * self.hidden_size, layer.taps - 1, rollback))
+            else:
+                kinds.append(AttentionKind(token_bytes, layer.window))
+            if pooled := layer.compression:
+                kinds.append(RollingKind(4 * pooled.raw_size, pooled.groups * pooled.rate - 1, rollback))
+                kinds.append(CompressedKind(sum(map(precision.head_bytes, pooled.sizes)), pooled.rate))
+        return kinds
 
     def weight_bytes(self, precision: Precision) -> int:
         """Packed matrices are held at this precision, and all other parameters in float32."""

@@ -56,6 +56,30 @@ GENERIC = {
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
 }
+SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+DEEPSEEK_V4 = {
+    "num_hidden_layers": 4,
+    "layer_types": [HEAVY, SPARSE, SLIDING, SPARSE],
+    "mlp_layer_types": ["hash_moe", "moe", "hash_moe", "moe"],
+    "sliding_window": WINDOW,
+    "num_key_value_heads": 1,
+    "head_dim": 22,
+    "partial_rotary_factor": 0.37,
+    "q_lora_rank": 20,
+    "o_groups": 2,
+    "o_lora_rank": 24,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "hc_mult": 2,
+    "hc_sinkhorn_iters": 2,
+    "index_head_dim": 14,
+    "index_n_heads": 32,  # with few, scores tie at 0, and transformers leaves the choice among those to chance
+    "index_topk": 6,
+}
+
+
+def deepseek_model(folder, **more):
+    return random_model(folder, "deepseek_v4", **json.loads(json.dumps(DEEPSEEK_V4 | more)))
 
 
 def family_model(folder, name, **more):

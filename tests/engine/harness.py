@@ -38,6 +38,9 @@ def random_model(folder, model_type="llama", seed=0, dtype=torch.float32, shard=
                 parameter.add_(torch.randn_like(parameter) * 0.2)
             else:
                 parameter.normal_(std=1.2 * parameter.shape[-1] ** -0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("tid2eid"):  # each token's own experts, where routing is by a table
+                buffer.copy_(torch.rand(len(buffer), model.config.n_routed_experts).topk(buffer.shape[1]).indices)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return load_oracle(folder)
 

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from itertools import accumulate
 
-from cache.layout import BLOCK_TOKENS, AttentionKind, RollingKind, lay_out
+from cache.layout import BLOCK_TOKENS, AttentionKind, CompressedKind, RollingKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
 from engine.messages import Logprob
@@ -73,6 +73,7 @@ class Simulation:
     @classmethod
     def at_random(cls, rng):
         kinds = [AttentionKind(64), AttentionKind(32, 40), AttentionKind(64, 7), RollingKind(64, 2, 4)]
+        kinds += [CompressedKind(128, 4), CompressedKind(640, 48)]
         kinds = rng.choices(kinds, k=rng.choice([1, 2, 4]))
         drafter = rng.choice([None, NoisyOracle(rng.random(), 0.7)])
         context, max_tokens = rng.choice([32, 70, 160]), rng.choice([3, 17, 64, 512])
@@ -117,10 +118,12 @@ class Simulation:
             fingerprints(w.sequence.tokens[: w.start] + w.tokens, w.sequence.caller.cache_scope)
             for w in schedule.windows
         ]
-        for acts in ((self.write, self.roll), (self.read, None)):  # writes first, so that a wrongly shared block shows
+        writes = {AttentionKind: self.write, RollingKind: self.roll, CompressedKind: self.compress}
+        reads = {AttentionKind: self.read, CompressedKind: self.read_compressed}
+        for acts in (writes, reads):  # writes first, so that a wrongly shared block shows
             for window, own in zip(schedule.windows, prints, strict=True):
                 for group, table in enumerate(window.sequence.holding.tables):
-                    if act := acts[isinstance(self.layout.groups[group].kind, RollingKind)]:
+                    if act := acts.get(type(self.layout.groups[group].kind)):
                         act(window, own, group, table)
         results = [self.result(window, own) for window, own in zip(schedule.windows, prints, strict=True)]
         outputs, failures = self.scheduler.commit(schedule, results)
@@ -142,6 +145,21 @@ class Simulation:
         reach = self.layout.groups[group].kind.window or len(own)
         for position in range(max(0, window.start - reach + 1), len(own)):
             assert self.slots(table, position)[position % BLOCK_TOKENS] == (group, own[position])
+
+    def compressed_rows(self, own, group, table, since):
+        """The slots, the slot and the right content of each row that is finished after position `since`."""
+        kind = self.layout.groups[group].kind
+        for row in range(since // kind.rate, len(own) // kind.rate):
+            slots = self.memory.blocks[table.blocks[row // kind.block_rows]]
+            slots += [None] * (kind.block_rows - len(slots))
+            yield slots, row % kind.block_rows, (group, own[(row + 1) * kind.rate - 1])
+
+    def compress(self, window, own, group, table):
+        for slots, slot, content in self.compressed_rows(own, group, table, window.start):
+            slots[slot] = content
+
+    def read_compressed(self, window, own, group, table):
+        assert all(slots[slot] == content for slots, slot, content in self.compressed_rows(own, group, table, 0))
 
     def roll(self, window, own, group, table):
         """Checks the whole promise and the history, then writes the window and any snapshot, amid padding."""

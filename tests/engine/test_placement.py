@@ -22,6 +22,7 @@ LACKS = [
     ({"quantization": "int8"}, BIG, None, "quantized weights"),
     ({"kernels": "avx2"}, BIG, None, "kernels is avx2"),
     ({}, BIG, CONVOLUTIONS, "convolution layers"),
+    ({}, BIG, replace(SMOLLM2_135M, family="deepseek_v4"), "compressed attention, which DeepSeek V4 has"),
     ({}, NoGpu("Triton is not installed"), None, "Triton is not installed"),
     ({"paged_slab_blocks": "9999999", "kv_cache_budget": "none"}, BIG, None, "paged-slab-blocks"),
 ]

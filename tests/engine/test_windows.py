@@ -1,8 +1,8 @@
-"""Sliding layers and the rolling window, in the scheduler's simulation."""
+"""Sliding layers, the rolling window and compressed rows, in the scheduler's simulation."""
 
 import pytest
 
-from cache.layout import AttentionKind, RollingKind
+from cache.layout import AttentionKind, CompressedKind, RollingKind
 from cache.rolling import Promise
 from cache.table import RefusalError
 from tests.engine.simulation import NoisyOracle, Simulation, expected_tokens
@@ -128,3 +128,13 @@ def test_each_row_commits_its_own_accepted_count():
     assert len({window.sequence.generated for window in schedule.windows}) > 2
     simulation.drain()
     assert right_answers(simulation) == set(range(6))
+
+
+@pytest.mark.parametrize(("blocks", "hit"), [(2, 128), (1, 64)])
+def test_a_hit_inside_a_compressed_block_copies_it_or_without_room_takes_it_over(blocks, hit):
+    simulation = Simulation([CompressedKind(64, rate=4, stretch=5)], blocks=blocks)
+    for request, prompt in enumerate([range(140), [*range(70), *range(500, 560)], range(140)]):
+        submit(simulation, request, prompt, max_tokens=3)
+        simulation.drain()
+    assert simulation.cached_tokens == {0: 0, 1: 64, 2: hit}
+    assert right_answers(simulation) == {0, 1, 2}

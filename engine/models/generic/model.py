@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cache.layout import LayerPlace
+from cache.layout import Places
 from engine.kernels.batch import Batch
 from engine.kernels.interface import AttentionLayer, Backend
 from engine.models.generic.building import load_pretrained, parse_config
@@ -24,7 +24,7 @@ class GenericModel:
         folder: Path,
         precision: Precision,
         context: int,
-        places: list[LayerPlace],
+        places: Places,
         backend: Backend,
     ) -> None:
         assert spec.generic is not None
@@ -40,7 +40,7 @@ class GenericModel:
         cache = getattr(torch, precision.cache_dtype)
         self._layers = [
             AttentionLayer(spec.heads, spec.kv_heads, spec.head_size, scale, cache, place, layer.window, softcap)
-            for (scale, softcap), layer, place in zip(asked, spec.layers, places, strict=True)
+            for (scale, softcap), layer, (_, place) in zip(asked, spec.layers, places, strict=True)
         ]
 
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:

@@ -1,0 +1,68 @@
+"""Manages the blocks of compressed rows.
+
+A row counts once its whole group is computed and accepted. So a rollback across a group's boundary withdraws the row
+by the count alone, and the step that finishes the group again writes over it.
+
+A block spans several of the prefix index's boundaries, and is published under each as it fills. Only the sequence that
+filled it may go on in place: any other would write over rows that later boundaries promise.
+"""
+
+from collections.abc import Iterator
+from typing import Self
+
+from cache.layout import BLOCK_TOKENS, CompressedKind
+from cache.pool import BlockPool
+from cache.table import Copy, Table
+
+
+class CompressedTable(Table):
+    first = 0  # no row is ever dropped
+
+    def __init__(self, pool: BlockPool, group: int, kind: CompressedKind) -> None:
+        super().__init__(pool, group)
+        self._kind = kind
+        self._boundaries = kind.block_tokens // BLOCK_TOKENS  # in one block
+        self._published = 0
+        self._borrowed = False  # the last block came from a hit
+        self.blocks: list[int] = []
+
+    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+        whole, each = 0, self._boundaries
+        while whole + each <= limit and self._cached(hashes[whole + each - 1]) is not None:
+            whole += each
+        within = range(min(limit, whole + each - 1), whole, -1)
+        return next((i for i in within if self._cached(hashes[i - 1]) is not None), whole)
+
+    def resume(self, hashes: list[bytes], blocks: int) -> None:
+        ends = [*range(self._boundaries, blocks, self._boundaries), blocks]
+        self.blocks = [self._share_cached(hashes[end - 1]) for end in ends]
+        self._published, self._borrowed = blocks, True
+
+    def needed(self, start: int, end: int) -> int:
+        return self._kind.blocks_for(end) - len(self.blocks) + self._shares_open_block(start)
+
+    def extend(self, start: int, end: int, copies: list[Copy]) -> None:
+        if self._shares_open_block(start) or (self._borrowed and start % self._kind.block_tokens):
+            self.blocks[-1] = self._private_copy(self.blocks[-1], copies)
+            self._published -= self._published % self._boundaries  # the original may have been evicted for it
+        self._borrowed = False
+        while len(self.blocks) < self._kind.blocks_for(end):
+            self.blocks.append(self._pool.take())
+
+    def commit(self, hashes: list[bytes], computed: int) -> None:
+        for index in range(self._published, computed // BLOCK_TOKENS):
+            self._pool.index.publish((self._group, hashes[index]), self.blocks[index // self._boundaries])
+        self._published = computed // BLOCK_TOKENS
+        while len(self.blocks) > self._kind.blocks_for(computed):  # held rejected drafts alone
+            self._pool.release(self.blocks.pop())
+
+    def held(self) -> Iterator[tuple[int, int]]:
+        return ((index * self._boundaries, block) for index, block in enumerate(self.blocks))
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin.blocks = self.blocks.copy()
+        return twin
+
+    def _shares_open_block(self, start: int) -> bool:
+        return start % self._kind.block_tokens != 0 and self._pool.holders(self.blocks[-1]) > 1

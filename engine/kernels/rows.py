@@ -1,0 +1,54 @@
+"""Paged rows that only plain torch reads. A layer's part of a block is [row][bytes].
+
+A vector has the cache's dtype. In int8 it ends with its float32 scale.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from cache.attention import AttentionTable
+from cache.compressed import CompressedTable
+from cache.layout import LayerPlace
+from engine.kernels.batch import Batch, Span
+
+
+def encode(vectors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """float32 [rows, size] as bytes."""
+    if dtype != torch.int8:
+        return vectors.to(dtype).contiguous().view(torch.uint8)
+    scales = vectors.abs().amax(1, keepdim=True) / 127
+    return torch.cat([(vectors / scales).nan_to_num().round().to(dtype).view(torch.uint8), scales.view(torch.uint8)], 1)
+
+
+def decode(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype != torch.int8:
+        return data.view(dtype).float()
+    scales = data[:, -4:].clone(memory_format=torch.contiguous_format)  # a float must be aligned
+    return data[:, :-4].view(dtype) * scales.view(torch.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class PagedRows:
+    place: LayerPlace
+    block_rows: int
+    row_bytes: int
+
+    def read(self, batch: Batch, span: Span, first: int, end: int) -> torch.Tensor:
+        return torch.cat(self._pieces(batch, span, first, end))
+
+    def write(self, batch: Batch, span: Span, first: int, rows: torch.Tensor) -> None:
+        pieces = self._pieces(batch, span, first, first + len(rows))
+        for piece, part in zip(pieces, torch.split(rows, [len(piece) for piece in pieces]), strict=True):
+            piece.copy_(part)
+
+    def _pieces(self, batch: Batch, span: Span, first: int, end: int) -> list[torch.Tensor]:
+        """Views of the sequence's rows from `first` to `end`, of which there is at least one."""
+        table, each = span.tables[self.place.group], self.block_rows
+        assert isinstance(table, AttentionTable | CompressedTable)
+        pieces = []
+        for at in range(first - first % each, end, each):
+            block = batch.storage.blocks[table.blocks[at // each - table.first]]
+            rows = block.narrow(0, self.place.offset, each * self.row_bytes).view(each, self.row_bytes)
+            pieces.append(rows[max(0, first - at) : end - at])
+        return pieces

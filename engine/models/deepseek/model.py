@@ -1,0 +1,57 @@
+"""Runs a flat batch through transformers' DeepSeek V4."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+
+from cache.layout import Places
+from engine.kernels.batch import Batch
+from engine.kernels.interface import Backend
+from engine.models.deepseek.attention import Attention
+from engine.models.generic.building import load_pretrained, parse_config
+from engine.models.generic.packing import pack
+from engine.models.precision import Precision
+from engine.models.rope import pin_long_rope
+from engine.models.spec import ModelSpec
+
+_IMPLEMENTATION = "octavo_compressed"
+
+
+def _attend(
+    module: Any, query: torch.Tensor, key: torch.Tensor, *_: Any, batch: Batch, **__: Any
+) -> tuple[torch.Tensor, None]:
+    return module.paged(query[0].transpose(0, 1), key[0, 0], batch)[None], None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+
+
+class DeepseekModel:
+    def __init__(
+        self, spec: ModelSpec, folder: Path, precision: Precision, context: int, places: Places, backend: Backend
+    ) -> None:
+        assert spec.generic is not None
+        config, dtype = parse_config(spec.generic.config, None), getattr(torch, precision.dtype)
+        pin_long_rope(config, context)
+        self._model = load_pretrained(config, folder, dtype, None)
+        pack(self._model, dtype, backend, precision.bits, precision.vocabulary_bits)
+        self._model.config._attn_implementation = _IMPLEMENTATION
+        unclaimed = iter(places)
+        for block, layer in zip(self._model.model.layers, spec.layers, strict=True):
+            block.self_attn.paged = Attention(block.self_attn, layer, unclaimed, precision, backend)
+
+    def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
+        hidden: torch.Tensor = self._model.model(
+            input_ids=batch.tokens[None].long(),  # which also choose the experts of the first layers
+            position_ids=batch.positions[None].long(),
+            attention_mask={"sliding_attention": None},  # so that transformers builds none
+            use_cache=False,
+            batch=batch,
+        ).last_hidden_state[0]
+        return hidden[rows] if len(rows) < len(hidden) else hidden
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self._model.lm_head(hidden)
+        return logits
