@@ -115,8 +115,8 @@ def test_a_bounded_pool_that_runs_out_of_device_memory_is_full(tiny, card, monke
     monkeypatch.setattr(type(card), "free_bytes", lambda _: 2**34 * (engine.pool.slabs < 2))
     monkeypatch.setattr(type(card), "cached_bytes", lambda _: 0)
     assert [reply.tokens for reply in generate(engine, requests)] == on_cpu(tiny[0], requests)
-    # The third slab is the oldest sequence's, which only a failed allocation stops.
-    assert engine.pool.capacity > 100 and (engine.stats().slabs, engine.stats().preemptions) == (3, 1)
+    # The oldest sequence takes the preempted one's cached block, and so needs no third slab.
+    assert engine.pool.capacity > 100 and (engine.stats().slabs, engine.stats().preemptions) == (2, 1)
 
 
 def test_an_embedding_model_gives_the_vectors_of_transformers(tmp_path, backend):
