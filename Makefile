@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --disable-pip-version-check --no-compile --constraint constraints.txt
+PIP := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
 
 # The stamp's name tells whether there was a compiler, so that installing one rebuilds the kernels.
 COMPILER := $(shell command -v $(lastword $(CXX)) || command -v c++ || command -v clang++)

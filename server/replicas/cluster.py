@@ -1,8 +1,10 @@
 """Starts a Ray of our own or connects to one, and works out what each replica may take of it."""
 
 import contextlib
+import io
 import logging
 import signal
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,10 @@ _RAY_BYTES = (1 << 30) + _OBJECT_STORE_BYTES  # with Ray's own processes and the
 @contextlib.contextmanager
 def connected(config: RayConfig, **options: Any) -> Iterator[None]:
     setproctitle("octavo ray")  # Ray publishes its driver's command line, which may hold a key
+    # Ray prints replicas' lines from a thread. Under PYTHONUNBUFFERED, ours could land between one and its newline.
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
     try:
         # Ray puts this folder first in its workers' imports, and the operator's may hold a config.py.
         with contextlib.chdir(Path(__file__).parents[2]):
