@@ -1,4 +1,4 @@
-"""Decode attention and a one-row step on a GPU, each beside its aim, for a random-weight model of Llama 3 8B's shape.
+"""Attention, steps and a prompt on a GPU, beside its limits and transformers, for random weights of Llama 3 8B's shape.
 
 python -m benchmarks.gpu [--tiny]
 """
@@ -9,18 +9,16 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.random_model import SHAPES, llama, random_engine, start_after
 from cache.attention import AttentionTable
 from cache.layout import AttentionKind, LayerPlace, blocks_for
 from cache.pool import BlockPool
 from cache.storage import SlabStorage
 from config.errors import StartupError
-from config.settings import Settings
 from engine.core import Engine
 from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda.card import Card, find_card
@@ -28,11 +26,12 @@ from engine.kernels.cuda.graphs import GraphCapture, uncaptured
 from engine.kernels.cuda.workspace import reserve_bytes
 from engine.kernels.gather import gather_attention
 from engine.kernels.interface import AttentionLayer
-from engine.messages import Sampling, Start, Submit
-from engine.models.precision import DType
-from engine.models.spec import Layer, ModelSpec, Rope
+from engine.messages import Sampling, Submit
+from engine.models.precision import DTYPE_BYTES
+from engine.models.spec import ModelSpec
 
 ATTENTION_SHARE, GATHER_RATIO, STEP_SHARE = 0.80, 3.0, 0.75
+_SHORT = 32  # tokens before a short row
 _SLAB_BLOCKS = 500  # so that rows cross slabs
 
 
@@ -40,29 +39,12 @@ class Shape(NamedTuple):
     spec: ModelSpec
     rows: int  # of decode attention
     tokens: int  # in each of them
-    prompt: int  # before the one-row steps
+    prompt: int
     repeats: int
 
 
-def _llama(dtype: DType, layers: int, heads: int, head_size: int, inner: int, vocabulary: int) -> ModelSpec:
-    return ModelSpec(
-        family="llama",
-        dtype=dtype,
-        context=8192,
-        vocab_size=vocabulary,
-        hidden_size=heads * head_size,
-        intermediate_size=inner,
-        heads=heads,
-        kv_heads=heads // 4,
-        head_size=head_size,
-        layers=(Layer(Rope("default", 500_000.0, head_size)),) * layers,
-        tied_head=False,
-        norm_eps=1e-5,
-    )
-
-
-FULL = Shape(_llama("bfloat16", 32, 32, 128, 14_336, 128_256), rows=32, tokens=4096, prompt=128, repeats=20)
-TINY = Shape(_llama("float16", 1, 4, 16, 64, 64), rows=2, tokens=70, prompt=2, repeats=1)
+FULL = Shape(SHAPES["llama-3-8b"], rows=32, tokens=4096, prompt=2048, repeats=20)
+TINY = Shape(llama("float16", 1, 4, 1, 16, 64, 64, tied=False), rows=2, tokens=64, prompt=4, repeats=1)
 
 
 def median_seconds(card: Card, work: Callable[[], object], repeats: int) -> float:
@@ -126,47 +108,104 @@ def attention_seconds(card: Card, shape: Shape) -> tuple[int, float, float]:
     return shape.rows * shape.tokens * kind.token_bytes, fused, gather
 
 
-class RandomCheckpoint:
-    """Makes up each tensor that is asked for, on the device."""
-
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
-
-    def find(self, ending: str) -> None:
-        return None
-
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        tensor = torch.ones(shape, dtype=self._dtype, device=self._device)
-        return tensor if len(shape) == 1 else tensor.normal_(std=shape[1] ** -0.5)
+def matrix_rate(card: Card, shape: Shape) -> float:
+    """Operations a second in one large product."""
+    size = 64 if card.interpreted else 8192
+    a, b = torch.randn(2, size, size, dtype=getattr(torch, shape.spec.dtype), device=card.device)
+    rate = 2 * size**3 / median_seconds(card, lambda: a @ b.T, shape.repeats)
+    print(f"A large matrix product: {rate / 1e12:.0f} TFLOP/s.")
+    return rate
 
 
-def step_seconds(card: Card, shape: Shape) -> tuple[int, float]:
-    """The bytes that a one-row step must read, and the time of the whole step: scheduling, the model and sampling."""
-    spec = shape.spec
-    settings = Settings(
-        device="cuda",
-        speculative="off",
-        max_num_seqs=1,
-        max_num_batched_tokens=shape.prompt,
-        max_model_len=shape.tokens,
-    )
-    with patch("engine.models.weights.Checkpoint", lambda _: RandomCheckpoint(getattr(torch, spec.dtype), card.device)):
-        engine = Engine(settings, Start({}, spec, str(Path()), spec.vocab_size, None))
-    prompt = random.choices(range(spec.vocab_size), k=shape.prompt)
-    engine.receive(Submit(0, prompt, Sampling(max_tokens=shape.tokens - shape.prompt, temperature=0.0)))
-
-    def step() -> None:
-        if failures := engine.step().failures:
-            sys.exit(f"A step failed: {failures[0].message}")
-        assert engine.busy, "the request outlasts the measurement"
-
-    seconds = median_seconds(card, step, shape.repeats)
+def step(engine: Engine) -> None:
+    if failures := engine.step().failures:
+        sys.exit(f"A step failed: {failures[0].message}")
     if engine.backend.name != "cuda" or engine.backend.launches["gather"]:
         sys.exit("The engine fell back from the CUDA kernels, for the reason in its warning above.")
-    precision = engine.plan.precision
-    embeddings = spec.vocab_size * spec.hidden_size * getattr(torch, spec.dtype).itemsize  # one row is read
-    cache = blocks_for(shape.prompt) * sum(kind.layer_bytes for kind in spec.layer_kinds(precision))
-    return spec.weight_bytes(precision) - embeddings + cache, seconds
+
+
+def decode_seconds(card: Card, engine: Engine, rows: int, history: int, repeats: int, **sampling: Any) -> float:
+    """Of the whole step: scheduling, the model and sampling."""
+    start_after(engine, rows, history, **sampling)
+    while engine.scheduler.waiting:
+        step(engine)
+    seconds = median_seconds(card, lambda: step(engine), repeats)
+    assert len(engine.scheduler.running) == rows, "the requests outlast the measurement"
+    engine.scheduler.abort(0)
+    return seconds
+
+
+def decode_bytes(engine: Engine, spec: ModelSpec, rows: int, history: int) -> int:
+    """The least that a step must read. Of the embeddings, that is a row for each sequence."""
+    embeddings = (not spec.tied_head) * spec.vocab_size * spec.hidden_size * DTYPE_BYTES[spec.dtype]
+    cache = rows * blocks_for(history) * engine.plan.layout.block_bytes
+    return spec.weight_bytes(engine.plan.precision) - embeddings + cache
+
+
+def prompt_seconds(card: Card, engine: Engine, shape: Shape) -> float:
+    def read() -> None:
+        prompt = random.choices(range(shape.spec.vocab_size), k=shape.prompt)
+        engine.receive(Submit(0, prompt, Sampling(max_tokens=1)))
+        while engine.busy:
+            step(engine)
+
+    return median_seconds(card, read, min(3, shape.repeats))
+
+
+def prompt_operations(spec: ModelSpec, tokens: int) -> int:
+    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
+    return len(spec.layers) * 2 * tokens * (weights + tokens * queries)
+
+
+def peer_seconds(card: Card, shape: Shape) -> tuple[float, float]:
+    """transformers' own Llama, with its default attention and cache: a one-row step, and the prompt."""
+    from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
+
+    spec = shape.spec
+    config = LlamaConfig(
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.hidden_size,
+        intermediate_size=spec.intermediate_size,
+        num_hidden_layers=len(spec.layers),
+        num_attention_heads=spec.heads,
+        num_key_value_heads=spec.kv_heads,
+    )
+    with card.device:
+        model = AutoModelForCausalLM.from_config(config, dtype=spec.dtype)  # type: ignore[no-untyped-call]
+        prompt, cache = torch.randint(spec.vocab_size, (1, shape.prompt)), DynamicCache()
+
+    def token(tokens: torch.Tensor, cache: DynamicCache) -> int:
+        return int(model(tokens, cache=cache, logits_to_keep=1).logits.argmax())
+
+    token(prompt[:, :_SHORT], cache)
+    one_row = median_seconds(card, lambda: token(prompt[:, :1], cache), min(5, shape.repeats))
+    return one_row, median_seconds(card, lambda: token(prompt, DynamicCache()), min(3, shape.repeats))
+
+
+def measure_steps(card: Card, shape: Shape, limit: float) -> None:
+    spec, rate = shape.spec, matrix_rate(card, shape)
+    peer_step, peer_prompt = peer_seconds(card, shape)
+    card.release_cached()
+    small = {"max_num_seqs": shape.rows, "max_num_batched_tokens": shape.prompt} if card.interpreted else {}
+    engine = random_engine(spec, card.device, device="cuda", **small)
+
+    seconds, size = decode_seconds(card, engine, 1, _SHORT, shape.repeats), decode_bytes(engine, spec, 1, _SHORT)
+    print(f"One-row step over {size / 1e9:.2f} GB: {seconds * 1e3:.2f} ms, {1 / seconds:.1f} tokens/s.")
+    report("share of the bandwidth limit", size / seconds / limit, STEP_SHARE, ".1%")
+    print(f"  {'times as fast as transformers':34} {peer_step / seconds:6.2f}")
+    for history, sampling in (_SHORT, {}), (_SHORT, {"temperature": 0.8, "top_p": 0.95}), (shape.tokens // 2, {}):
+        seconds = decode_seconds(card, engine, shape.rows, history, shape.repeats, **sampling)
+        share = decode_bytes(engine, spec, shape.rows, history) / seconds / limit
+        print(f"{shape.rows} rows after {history:,} tokens{', sampled' * bool(sampling)}: ", end="")
+        print(f"{seconds * 1e3:.2f} ms, {shape.rows / seconds:.0f} tokens/s, {share:.1%} of the bandwidth limit.")
+    seconds = prompt_seconds(card, engine, shape)
+    share = prompt_operations(spec, shape.prompt) / seconds / rate
+    print(
+        f"A prompt of {shape.prompt:,} tokens: {seconds * 1e3:.1f} ms, {shape.prompt / seconds:.0f} tokens/s, ", end=""
+    )
+    print(f"{share:.1%} of the large product's rate.")
+    print(f"  {'times as fast as transformers':34} {peer_prompt / seconds:6.2f}")
 
 
 def report(name: str, value: float, aim: float, form: str) -> None:
@@ -199,11 +238,9 @@ def main(arguments: list[str] | None = None) -> None:
 
     card.release_cached()
     try:
-        size, step = step_seconds(card, shape)
+        measure_steps(card, shape, limit)
     except StartupError as error:
         sys.exit(str(error))
-    print(f"One-row step over {size / 1e9:.2f} GB: {step * 1e3:.2f} ms, {1 / step:.1f} tokens/s.")
-    report("share of the bandwidth limit", size / step / limit, STEP_SHARE, ".1%")
 
 
 if __name__ == "__main__":

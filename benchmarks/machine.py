@@ -77,14 +77,14 @@ def limit(machine: Machine, shape: Shape, precision: str, workload: Workload) ->
 
 
 @contextlib.contextmanager
-def built_probe(threads: int) -> Iterator[Callable[[], Machine]]:
-    """Compiles the probe for this processor. Each call of it then takes about two seconds."""
+def built_probe() -> Iterator[Callable[[int], Machine]]:
+    """Compiles the probe for this processor. Each call of it, with a number of threads, takes about two seconds."""
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "probe"), Path(__file__).with_suffix(".cpp")
         native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
         flags = ["-std=c++17", "-O3", native, "-ffp-contract=fast", "-pthread"]
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
-        yield lambda: Machine(**json.loads(subprocess.check_output([program, str(threads)])))
+        yield lambda threads: Machine(**json.loads(subprocess.check_output([program, str(threads)])))
 
 
 def main() -> None:
@@ -93,8 +93,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     args = parser.parse_args()
     shape = Shape.of(args.model)
-    with built_probe(args.threads) as probe:
-        machine = probe()
+    with built_probe() as probe:
+        machine = probe(args.threads)
     print(f"{args.threads} threads: {machine}\nThe limit for {args.model}, in tokens/s:")
     print(" " * 6, *(f"{name:>8}" for name in STANDARD))
     for precision in BITS:

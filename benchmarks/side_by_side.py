@@ -93,7 +93,7 @@ def time_limit(args: argparse.Namespace, precision: str, workload: str, server: 
     return args.give_up_after * STANDARD[workload].counted_tokens() / max(speeds) if speeds else None
 
 
-def compare(args: argparse.Namespace, precision: str, probe: Callable[[], Machine]) -> None:
+def compare(args: argparse.Namespace, precision: str, probe: Callable[[int], Machine]) -> None:
     shape, field = Shape.of(args.model), contenders(args, precision)
     names = args.workloads or (list(STANDARD) if precision == "16-bit" else QUANTIZED_WORKLOADS)
     with contextlib.ExitStack() as running:
@@ -101,7 +101,7 @@ def compare(args: argparse.Namespace, precision: str, probe: Callable[[], Machin
             running.callback(contender.stop)
             contender.start()
         for name in names * args.rounds:
-            workload, seed, machine = STANDARD[name], str(time.time_ns()), probe()
+            workload, seed, machine = STANDARD[name], str(time.time_ns()), probe(args.threads)
             print(f"{precision} {name}: {machine}", file=sys.stderr)
             for contender in field:
                 allowed = time_limit(args, precision, name, contender.name)
@@ -120,7 +120,7 @@ def main() -> None:
     if not args.report:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no server is left behind
         args.file.touch()
-        with built_probe(args.threads) as probe:
+        with built_probe() as probe:
             for precision in args.precisions:
                 compare(args, precision, probe)
     print(results.markdown(results.read(args.file)))

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 from benchmarks import gpu
@@ -9,9 +10,17 @@ from engine.models.precision import Precision
 
 
 def test_the_benchmark_prints_each_figure_beside_its_aim(unchecked, capsys):
+    """A toy shape reads a few kilobytes in a launch, so it cannot come near any device's bandwidth."""
     with torch.inference_mode():
         gpu.main(["--tiny"])
-    assert re.findall(r"\d%? +aim (\S+) +(?:met|MISSED)", capsys.readouterr().out) == ["80.0%", "3.00", "75.0%"]
+    verdicts = dict(re.findall(r"\d%? +aim (\S+) +(\w+)", capsys.readouterr().out))
+    assert list(verdicts) == ["80.0%", "3.00", "75.0%"] and verdicts["80.0%"] == verdicts["75.0%"] == "MISSED"
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(0.799, "MISSED"), (0.8, "met")])
+def test_an_aim_is_met_from_its_own_value_up(capsys, value, verdict):
+    gpu.report("share", value, 0.8, ".1%")
+    assert capsys.readouterr().out.split()[-1] == verdict
 
 
 def test_the_full_shape_is_that_of_llama_3_8b():

@@ -1,0 +1,82 @@
+"""Engines with random weights in a published model's shape, for machines that cannot download one."""
+
+import sys
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from config.settings import Settings
+from engine.core import Engine
+from engine.messages import Sampling, Start, Submit
+from engine.models.precision import DType
+from engine.models.spec import Layer, ModelSpec, Rope
+
+_NOISE = 1_000_003  # a prime, so that no two rows of a matrix are alike
+
+
+def llama(
+    dtype: DType, layers: int, heads: int, kv_heads: int, head_size: int, inner: int, vocabulary: int, tied: bool
+) -> ModelSpec:
+    return ModelSpec(
+        family="llama",
+        dtype=dtype,
+        context=8192,
+        vocab_size=vocabulary,
+        hidden_size=heads * head_size,
+        intermediate_size=inner,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        layers=(Layer(Rope("default", 500_000.0, head_size)),) * layers,
+        tied_head=tied,
+        norm_eps=1e-5,
+    )
+
+
+SHAPES = {
+    "smollm2-360m": llama("bfloat16", 32, 15, 5, 64, 2560, 49_152, tied=True),
+    "smollm2-1.7b": llama("bfloat16", 24, 32, 32, 64, 8192, 49_152, tied=True),
+    "llama-3-8b": llama("bfloat16", 32, 32, 8, 128, 14_336, 128_256, tied=False),
+}
+
+
+class _RandomCheckpoint:
+    """Makes up each tensor that is asked for."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._noise = torch.randn(_NOISE, dtype=dtype, device=device)
+
+    def find(self, ending: str) -> None:
+        return None
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        if len(shape) == 1:
+            return self._noise.new_ones(shape)
+        rows, columns = shape
+        noise: torch.Tensor = self._noise.roll(hash(name) % _NOISE) * columns**-0.5
+        return noise.repeat(rows * columns // _NOISE + 1)[: rows * columns].view(shape)
+
+
+def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> Engine:
+    with patch("engine.models.weights.Checkpoint", lambda _: _RandomCheckpoint(getattr(torch, spec.dtype), made_on)):
+        return Engine(Settings(speculative="off", **settings), Start({}, spec, str(Path()), spec.vocab_size))
+
+
+def start_after(engine: Engine, sequences: int, history: int, unread: int = 1, **sampling: Any) -> None:
+    """Submits sequences, as request 0, whose first `history` tokens hit made-up blocks: reading them takes too long."""
+    engine.pool.drop_cached()
+    cache, length, dtype = engine.scheduler.cache, history + unread, getattr(torch, engine.plan.precision.dtype)
+    noise = torch.randn(engine.plan.layout.block_bytes // dtype.itemsize, dtype=dtype).to(engine.backend.torch_device)
+    for seed in range(sequences):
+        fields = Sampling(max_tokens=engine.plan.max_model_len - length, seed=seed, **sampling)
+        engine.scheduler.submit(Submit(0, [seed] * length, fields))
+    for sequence in engine.scheduler.waiting:
+        cache.open(sequence.holding, sequence.tokens, 0)
+        if not cache.extend(sequence.holding, 0, history, []):
+            sys.exit("There is no room for the benchmark's cache.")
+        for block in sequence.holding.blocks():
+            engine.storage.blocks[block].view(dtype).copy_(noise)
+        cache.commit(sequence.holding, sequence.tokens, history)
+        cache.close(sequence.holding)

@@ -1,0 +1,74 @@
+"""How the CPU kernels scale: single steps on 1, 2, 4 and more threads, beside what the machine itself gains.
+
+python -m benchmarks.scaling [SHAPE ...] [--threads N ...] [--quantization int4]
+"""
+
+import argparse
+import statistics
+import time
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.machine import built_probe
+from benchmarks.random_model import SHAPES, random_engine, start_after
+from config.logs import configure_logs
+from config.machine import default_threads
+from config.settings import Settings
+from engine.core import Engine
+from engine.kernels.cpu import CpuBackend
+
+_SECONDS = 0.5  # of steps for each figure, after one that warms up
+_MOST_STEPS, _PROMPT_STEPS = 30, 2
+
+
+class Load(NamedTuple):
+    sequences: int
+    history: int  # the tokens that each has in the cache
+    prompt: int = 0  # tokens that it reads in each step, where it does not decode
+
+
+LOADS = {"1 row": Load(1, 64), "1 row at 7,168": Load(1, 7168), "32 rows": Load(32, 96), "prompt": Load(1, 512, 256)}
+
+
+def step_milliseconds(engine: Engine, load: Load) -> dict[str, float]:
+    """The median step, and the mean of each kernel."""
+    assert isinstance(engine.backend, CpuBackend)
+    start_after(engine, load.sequences, load.history, load.prompt * (_PROMPT_STEPS + 1) or 1)
+    engine.step()
+    before, times = engine.backend.device.seconds, list[float]()
+    while len(times) < (_PROMPT_STEPS if load.prompt else _MOST_STEPS) and (len(times) < 2 or sum(times) < _SECONDS):
+        started = time.perf_counter()
+        engine.step()
+        times.append(time.perf_counter() - started)
+    after = engine.backend.device.seconds
+    engine.scheduler.abort(0)
+    kernels = {name: 1000 * (after[name] - before.get(name, 0)) / len(times) for name in ("linear", "attention")}
+    return {"all": 1000 * statistics.median(times)} | kernels
+
+
+def main() -> None:
+    most = default_threads()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"any of {', '.join(SHAPES)}; default: the first")
+    parser.add_argument("--threads", type=int, nargs="+", default=sorted({min(most, 2**i) for i in range(11)}))
+    parser.add_argument("--quantization", choices=["int8", "int4"])
+    args = parser.parse_args()
+    configure_logs(Settings(log_level="warning"))
+    with built_probe() as probe:
+        for threads in args.threads:
+            print(f"{threads:3} threads: {probe(threads)}", flush=True)
+    for shape in args.shapes or list(SHAPES)[:1]:
+        print(f"{shape}, {args.quantization or '16-bit'}: ms for a step (of them linear layers, attention)")
+        print("threads", *(f"{name:>24}" for name in LOADS))
+        for threads in args.threads:
+            settings = {"threads": threads, "quantization": args.quantization, "max_num_batched_tokens": 256}
+            engine = random_engine(SHAPES[shape], torch.device("cpu"), device="cpu", **settings)
+            steps = (step_milliseconds(engine, load) for load in LOADS.values())
+            cells = ["{all:.1f} ({linear:.1f}, {attention:.1f})".format_map(step) for step in steps]
+            print(f"{threads:7}", *(f"{cell:>24}" for cell in cells), flush=True)
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()
