@@ -7,7 +7,8 @@ COMPILER := $(shell command -v $(lastword $(CXX)) || command -v c++ || command -
 INSTALLED := .venv/installed-$(if $(COMPILER),native,reference)
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/kernels/native engine/kernels/native/*)
 # What the GPU's tests need besides torch and Triton.
-GPU_PACKAGES := llguidance msgspec pydantic-settings pytest safetensors structlog transformers
+GPU_PACKAGES := fastapi httptools httpx jinja2 llguidance msgspec prometheus-client pydantic-settings pytest-xdist rich \
+	safetensors structlog transformers uvicorn uvloop
 
 .PHONY: run test test-deploy test-cuda-kernels test-gpu gpu-wheels lint format install settings-doc
 
@@ -21,12 +22,16 @@ test-cuda-kernels: $(INSTALLED) .venv/triton-installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cuda
 
 test-gpu:
-	@if $(PYTHON) -c 'import torch, triton' 2>/dev/null; then python=$(PYTHON); \
-		else $(MAKE) .venv/triton-installed || exit; python=$(BIN)/python; fi; \
-		tests/cuda/on_gpu.sh "$$python" $(GPU_PACKAGES)
+	@if $(PYTHON) -c 'import torch, triton' 2>/dev/null; then \
+		test -d build/wheels || $(MAKE) gpu-wheels || exit; tests/cuda/on_gpu.sh $(PYTHON) build/wheels; \
+		else $(MAKE) .venv/triton-installed && tests/cuda/on_gpu.sh $(BIN)/python; fi
 
+# numpy stays the host's, like torch and Triton, which were built against it.
 gpu-wheels: | $(BIN)/pip
-	$(BIN)/pip download --quiet --constraint constraints.txt --only-binary :all: --dest build/wheels pip $(GPU_PACKAGES)
+	rm -rf build/wheels build/gpu-packages
+	$(BIN)/pip download --quiet --constraint constraints.txt --only-binary :all: --dest build/wheels \
+		$(if $(GPU_PYTHON),--python-version $(GPU_PYTHON)) pip $(GPU_PACKAGES) || { rm -rf build/wheels; exit 1; }
+	rm build/wheels/numpy-*
 
 test-deploy: $(INSTALLED)
 	$(BIN)/pytest -m deploy tests/deploy

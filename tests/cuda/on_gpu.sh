@@ -1,29 +1,26 @@
 #!/usr/bin/env bash
-# The body of `make test-gpu`: on_gpu.sh PYTHON PACKAGE...
-# It leaves that Python's torch and Triton as they are, builds nothing, and needs no network if build/wheels exists.
+# The body of `make test-gpu`: on_gpu.sh PYTHON [WHEELS]
+# It leaves that Python's own packages as they are, builds nothing, and needs no network.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=$1
-shift
 unset TRITON_INTERPRET
-export PYTHONPATH=$PWD:$PWD/build/gpu-packages${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
 "$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else f"torch {torch.__version__} finds no GPU.")'
 
-if ! "$python" -c 'import pytest, engine.core, tests.engine.harness' 2>/dev/null; then
-    pip=(-m pip)
-    source=()
-    if [[ -d build/wheels ]]; then
-        pip=(build/wheels/pip-*.whl) # a wheel of pip runs as it is, where the Python has none
-        pip=("${pip[0]}/pip")
-        source=(--no-index --find-links build/wheels)
+if (($# > 1)); then
+    if [[ ! -d build/gpu-packages ]]; then
+        pip=("$2"/pip-*.whl) # a wheel of pip runs as it is, where the Python has none
+        "$python" "${pip[0]}/pip" install --quiet --no-index --no-deps --no-compile --root-user-action ignore \
+            --target build/gpu-packages "$2"/*.whl || {
+            echo "The wheels in $2 do not suit $("$python" --version). Run make gpu-wheels with GPU_PYTHON set." >&2
+            exit 1
+        }
     fi
-    "$python" "${pip[@]}" install --quiet --upgrade --target build/gpu-packages --constraint constraints.txt \
-        "${source[@]}" "$@" || {
-        echo "Cannot install $*. Without a network, run make gpu-wheels elsewhere and bring build/wheels along." >&2
-        exit 1
-    }
+    PYTHONPATH=$PWD/build/gpu-packages:$PYTHONPATH
 fi
 
-"$python" -m pytest --confcutdir tests/cuda tests/cuda
+# Most of the time goes into compiling kernels. Each process takes about 1 GiB of the GPU.
+OMP_NUM_THREADS=2 "$python" -m pytest --numprocesses auto --maxprocesses 12 --confcutdir tests/cuda tests/cuda
 "$python" -m benchmarks.gpu

@@ -1,11 +1,12 @@
 """A small random model of every family, and of each detail that real checkpoints have."""
 
 import json
+import random
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine.harness import random_model
+from tests.engine.harness import VOCABULARY, generate, random_model, worst_error
 
 WINDOW = 40
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -97,3 +98,23 @@ def edit_weights(folder, edit):
     weights = edit({name: torch.clone(tensor) for name, tensor in load_file(path).items()})
     path.unlink()  # an oracle may still map it
     save_file(weights, path, metadata={"format": "pt"})
+
+
+LENGTHS = [1, 2, 9, 31, 33, WINDOW + 21, 3 * WINDOW + 7, 5 * WINDOW]
+SETTINGS = {"dtype": "float32", "max_model_len": 256, "max_num_batched_tokens": 96, "speculative_tokens": 3}
+
+
+def eight_requests():
+    """Replies keep to three tokens, so that drafts from their own text are sometimes right."""
+    rng = random.Random(0)
+    fields = {"max_tokens": 48, "logprobs": 3, "temperature": 1.0, "logit_bias": dict.fromkeys([11, 12, 13], 15.0)}
+    return [([rng.randrange(VOCABULARY) for _ in range(n)], fields | {"seed": n}) for n in LENGTHS]
+
+
+def check_against_transformers(engine, oracle, requests):
+    replies = generate(engine, requests)
+    assert [(reply.finish, len(reply.tokens)) for reply in replies] == [("length", 48)] * 8
+    assert 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
+    for (prompt, _), reply in zip(requests, replies, strict=True):
+        assert worst_error(oracle, prompt, reply) < 0.002
+    return replies

@@ -1,6 +1,5 @@
 """Every family under a ragged, speculating batch, against transformers run one row at a time."""
 
-import random
 from pathlib import Path
 
 import pytest
@@ -9,36 +8,24 @@ from structlog.testing import capture_logs
 
 from server.hub import fetch_model
 from tests.e2e.live import LiveServer
-from tests.engine.families import GENERIC, TUNED, WINDOW, family_model
+from tests.engine.families import (
+    GENERIC,
+    LENGTHS,
+    SETTINGS,
+    TUNED,
+    check_against_transformers,
+    eight_requests,
+    family_model,
+)
 from tests.engine.harness import (
-    VOCABULARY,
     generate,
     load_oracle,
     make_engine,
     one_by_one,
     oracle_logprobs,
-    worst_error,
 )
 
 DISTILGPT2 = "distilbert/distilgpt2"
-LENGTHS = [1, 2, 9, 31, 33, WINDOW + 21, 3 * WINDOW + 7, 5 * WINDOW]
-SETTINGS = {"dtype": "float32", "max_model_len": 256, "max_num_batched_tokens": 96, "speculative_tokens": 3}
-
-
-def eight_requests():
-    """Replies keep to three tokens, so that drafts from their own text are sometimes right."""
-    rng = random.Random(0)
-    fields = {"max_tokens": 48, "logprobs": 3, "temperature": 1.0, "logit_bias": dict.fromkeys([11, 12, 13], 15.0)}
-    return [([rng.randrange(VOCABULARY) for _ in range(n)], fields | {"seed": n}) for n in LENGTHS]
-
-
-def check_against_transformers(engine, oracle, requests):
-    replies = generate(engine, requests)
-    assert [(reply.finish, len(reply.tokens)) for reply in replies] == [("length", 48)] * 8
-    assert 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
-    for (prompt, _), reply in zip(requests, replies, strict=True):
-        assert worst_error(oracle, prompt, reply) < 0.002
-    return replies
 
 
 @pytest.mark.parametrize("family", [*TUNED, *GENERIC])
