@@ -1,30 +1,45 @@
 PYTHON ?= python3
+# Where torch's small CPU build comes from, on a machine without an NVIDIA GPU. Empty takes the usual, CUDA build.
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+# The Python versions that constraints.txt has wheels for.
+OLDEST_PYTHON := 3.11
+NEWEST_PYTHON := 3.14
+
 BIN := .venv/bin
 PIP := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
+# The build tools live in .venv, so that they are pinned too and a rebuild compiles only what changed.
+BUILD := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable
 
 # The stamp's name tells whether there was a compiler, so that installing one rebuilds the kernels.
 COMPILER := $(shell command -v $(lastword $(CXX)) || command -v c++ || command -v clang++)
 INSTALLED := .venv/installed-$(if $(COMPILER),native,reference)
+TOOLS := .venv/tools-installed
+NVIDIA := $(wildcard /dev/nvidiactl /proc/driver/nvidia /usr/lib/wsl/lib/libcuda.so.1)
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/kernels/native engine/kernels/native/*)
-# What the GPU's tests need besides torch and Triton.
+# What the GPU's tests need besides torch, Triton and numpy.
 GPU_PACKAGES := fastapi httptools httpx jinja2 llguidance msgspec prometheus-client pydantic-settings pytest-xdist rich \
 	safetensors structlog transformers uvicorn uvloop
 
-.PHONY: run test test-deploy test-cuda-kernels test-gpu gpu-wheels lint format install settings-doc
+.PHONY: run install test test-pins test-deploy test-image test-cuda-kernels test-gpu gpu-wheels lint format settings-doc
 
 run: $(INSTALLED)
 	@exec $(BIN)/octavo serve
 
+install: $(INSTALLED)
+
 test: lint
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-cuda-kernels: $(INSTALLED) .venv/triton-installed
+test-pins test-deploy test-image: test-%: $(TOOLS)
+	$(BIN)/pytest -m $* tests/deploy
+
+test-cuda-kernels: $(TOOLS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cuda
 
 test-gpu:
 	@if $(PYTHON) -c 'import torch, triton' 2>/dev/null; then \
 		test -d build/wheels || $(MAKE) gpu-wheels || exit; tests/cuda/on_gpu.sh $(PYTHON) build/wheels; \
-		else $(MAKE) .venv/triton-installed && tests/cuda/on_gpu.sh $(BIN)/python; fi
+		else $(MAKE) $(TOOLS) && tests/cuda/on_gpu.sh $(BIN)/python; fi
 
 # numpy stays the host's, like torch and Triton, which were built against it.
 gpu-wheels: | $(BIN)/pip
@@ -33,44 +48,41 @@ gpu-wheels: | $(BIN)/pip
 		$(if $(GPU_PYTHON),--python-version $(GPU_PYTHON)) pip $(GPU_PACKAGES) || { rm -rf build/wheels; exit 1; }
 	rm build/wheels/numpy-*
 
-test-deploy: $(INSTALLED)
-	$(BIN)/pytest -m deploy tests/deploy
-
-lint: $(INSTALLED) .venv/ray-installed .venv/triton-installed
+lint: $(TOOLS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: $(INSTALLED)
+format: $(TOOLS)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-
-install: $(INSTALLED)
 
 settings-doc: $(INSTALLED)
 	$(BIN)/python -m config.reference docs/settings.md
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-		echo "Octavo needs Python 3.11 or newer, but $(PYTHON) is $$($(PYTHON) --version 2>/dev/null || echo missing)." \
-			"Name another one, as in: make run PYTHON=python3.12" >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(not "$(OLDEST_PYTHON)" <= "%d.%02d" % sys.version_info[:2] <= "$(NEWEST_PYTHON)")' \
+		2>/dev/null || { echo "The pinned packages need Python $(OLDEST_PYTHON) to $(NEWEST_PYTHON), but $(PYTHON) is" \
+		"$$($(PYTHON) --version 2>/dev/null || echo missing). Name another one, as in: make run PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
-# The build tools live in .venv, so that they are pinned too and a rebuild compiles only what changed.
 $(INSTALLED): $(SOURCES) | $(BIN)/pip
 	@test -n "$(COMPILER)" || echo "No C++ compiler was found, so Octavo will run on its slow reference kernels." \
 		"Install g++ or clang++ and run make again to build the native ones." >&2
 	@rm -f .venv/installed-*
+ifeq ($(NVIDIA),)
+ifneq ($(TORCH_CPU_INDEX),)
+	$(PIP) --no-deps --index-url $(TORCH_CPU_INDEX) --retries 1 --timeout 15 torch || echo \
+		"torch's CPU build could not be had from $(TORCH_CPU_INDEX), so its CUDA build, of several GB, is installed." \
+		"That serves on the CPU just as well." >&2
+endif
+endif
 	$(PIP) --quiet scikit-build-core nanobind cmake ninja
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[dev]'
+	$(BUILD) .
 	@touch $@
 
-# Apart from the rest, so that `make run` does without them.
-.venv/ray-installed: constraints.txt | $(INSTALLED)
-	$(PIP) --quiet 'ray[serve]'
-	@touch $@
-
-.venv/triton-installed: constraints.txt | $(INSTALLED)
-	$(PIP) --quiet triton
+# What only the tests and the linters need.
+$(TOOLS): pyproject.toml constraints.txt $(INSTALLED)
+	$(BUILD) '.[dev,ray,cuda]' --quiet
 	@touch $@
