@@ -3,21 +3,42 @@
 An event is logged as `structlog.get_logger().info("event_name", message="A sentence.", field=value)`.
 """
 
+import atexit
+import functools
 import json
 import logging
 import re
 import sys
+import threading
 from typing import Any
 
 import structlog
 from structlog.typing import EventDict, Processor
 
+from config.log_writer import LogWriter
 from config.settings import Settings
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _BARE = re.compile(r"[\w./:@+-]+")
 _kept_warnings: list[EventDict] = []
 _starting = True
+_renderers: list[Processor] = []
+
+
+@functools.cache
+def log_writer() -> LogWriter:
+    """This process's one way to standard error."""
+    # A process that starts without that has no sys.stderr, and its descriptor 2 may be any file.
+    writer = LogWriter(-1 if sys.stderr is None else 2, _word_drops)
+    atexit.register(writer.flush)
+    return writer
+
+
+def _word_drops(count: int, cause: str) -> str:
+    message = f"{count} line{'s' * (count > 1)} of the log {'were' if count > 1 else 'was'} dropped, because {cause}."
+    event: Any = {"event": "log_lines_dropped", "message": message, "lines": count}
+    for render in _renderers:
+        event = render(None, "warning", event)
+    return str(event)
 
 
 def startup_warnings() -> list[dict[str, Any]]:
@@ -57,18 +78,18 @@ class _Forwarder(logging.Handler):
 def configure_logs(settings: Settings) -> None:
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     renderer: Processor = structlog.processors.JSONRenderer() if settings.log_format == "json" else _render_console
+    _renderers[:] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.format_exc_info,  # without local variables, which may hold prompts
+        renderer,
+    ]
     structlog.configure(
-        processors=[
-            _keep_warning,
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.format_exc_info,  # without local variables, which may hold prompts
-            renderer,
-        ],
+        processors=[_keep_warning, *_renderers],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        # One write for each line, so that the lines of the two processes never mix.
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: log_writer(),
     )
+    threading.excepthook = log_thread_failure
     logging.setLoggerClass(_RootOnlyLogger)
     for logger in logging.root.manager.loggerDict.values():
         if isinstance(logger, logging.Logger):
@@ -79,13 +100,23 @@ def configure_logs(settings: Settings) -> None:
     logging.captureWarnings(True)
 
 
+def log_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    name = failure.thread.name if failure.thread else "unnamed"
+    message = f"The background thread {name!r} ended on an internal error."
+    structlog.get_logger().error("task_failed", message=message, task=name, exc_info=failure.exc_value)
+
+
 def _render_console(_logger: Any, _method: str, event: EventDict) -> str:
     time, level, name = event.pop("timestamp")[:19], event.pop("level"), event.pop("event")
     message, traceback = event.pop("message", ""), event.pop("exception", None)
     fields = "".join(f" {key}={_field_text(value)}" for key, value in event.items())
-    line = f"{time}Z {level:<7} {message}  [{name}{fields}]"
-    line = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], line)  # no value can forge a line or move the cursor
-    return f"{line}\n{traceback}" if traceback else line
+    lines = [f"{time}Z {level:<7} {message}  [{name}{fields}]", *(traceback.split("\n") if traceback else ())]
+    return "\n".join(map(_printable, lines))
+
+
+def _printable(text: str) -> str:
+    """No value can forge a line, move the cursor, hide itself or reverse what follows it."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _field_text(value: object) -> str:

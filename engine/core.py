@@ -1,10 +1,10 @@
 """Puts the plan, the cache, the scheduler and the model together, and takes one step at a time."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import structlog
 import torch
 
 from cache.paged import PagedCache
@@ -12,20 +12,24 @@ from cache.pool import BlockPool
 from config.settings import Settings
 from engine.device_choice import build_parts
 from engine.embedding.queue import EmbeddingQueue
-from engine.messages import Abort, Embed, MapBlocks, ResetCache, Start, Stats, Step, Submit, Vocabulary
+from engine.failed_step import log_failed_step
+from engine.mask_pace import MaskPace
+from engine.messages import Abort, Embed, MapBlocks, ResetCache, Start, Stats, Step, Submit
 from engine.planning import log_plan
 from engine.prompt_pace import PromptPace
-from engine.scheduler import Drafter, Scheduler
+from engine.scheduler import Drafter, Schedule, Scheduler
 from engine.sequence import Result
 from engine.speculation.draft_model import ModelDrafter
 from engine.speculation.ngram import NgramDrafter
 from engine.speculation.pace import most_drafts
 from engine.structured.compiler import GrammarCompiler
+from engine.structured.matchers import Matchers
 
 
 class Engine:
     def __init__(self, settings: Settings, start: Start, wake: Callable[[], object] = lambda: None) -> None:
         """Another thread calls `wake` when a step has work to do although the engine is not busy."""
+        matchers = start.vocabulary and Matchers(start.vocabulary)  # first, so that the free memory allows for it
         self._parts = parts = build_parts(settings, start)
         self.machine, self.plan, self.backend, self.storage = parts.machine, parts.plan, parts.backend, parts.storage
         plan = parts.plan
@@ -36,12 +40,11 @@ class Engine:
         vocabulary = min(start.spec.vocab_size, start.tokenizer_size)
         model_drafter = drafter if isinstance(drafter, ModelDrafter) else None
         self._runner = parts.runner(parts.models.target, self.backend, self.storage, vocabulary, model_drafter)
-        self._vocabulary_size, self._wake = vocabulary, wake
-        self._grammars: GrammarCompiler | None = None
+        self._grammars = GrammarCompiler(matchers, vocabulary, wake) if matchers else None
         self._encoder_calls = 0
         self._embeddings = self._embedding_queue(settings)
         self.clock: Callable[[], float] = time.perf_counter
-        self._pace = PromptPace()
+        self._pace, self._mask_pace = PromptPace(), MaskPace()
         self._dropped_blocks: list[int] = []
         self._map_wanted = False
         if start.machine is None:  # a successor's plan is no news
@@ -60,10 +63,8 @@ class Engine:
         """Grows layer by layer within a step. Any thread may read it."""
         return sum(list(self.backend.launches.values())) + self._runner.scored_chunks + self._encoder_calls
 
-    def receive(self, message: Vocabulary | Submit | Embed | ResetCache | MapBlocks | Abort) -> None:
+    def receive(self, message: Submit | Embed | ResetCache | MapBlocks | Abort) -> None:
         match message:
-            case Vocabulary():
-                self._grammars = GrammarCompiler(message, self._vocabulary_size, self._wake)
             case Submit() if message.sampling.grammar is not None:
                 assert self._grammars is not None
                 self._grammars.submit(message, message.sampling.grammar)
@@ -90,15 +91,10 @@ class Engine:
         embedded, unembedded = self._embeddings.step(contested) if self._embeddings else ([], [])
         if unembedded:
             self._parts.check_device()
-        schedule, started = self.scheduler.schedule(self._pace.allowance), self.clock()
-        try:
-            results = self._runner.execute(schedule) if schedule.windows else []
-        except Exception as error:  # nothing of the step has been published, so the other requests can go on
-            self._parts.check_device()  # a broken GPU ends the worker, whose successor takes the requests up
-            structlog.get_logger().exception("step_failed", message="A step failed, and its requests with it.")
-            results = [Result(error=f"The model's step failed: {error!r}") for _ in schedule.windows]
-        rows = sum(window.end - window.start for window in schedule.windows)
-        self._pace.observe(self.clock() - started, rows, schedule.prompt_tokens)
+        resting = self._mask_pace.resting([sequence.request for sequence in self.scheduler.seated])
+        schedule, started = self.scheduler.schedule(self._pace.allowance, resting), self.clock()
+        results = self._execute(schedule) if schedule.windows else []
+        self._observe(schedule, self.clock() - started)
         outputs, failures = self.scheduler.commit(schedule, results)
         dropped, self._dropped_blocks = self._dropped_blocks, []
         block_map, self._map_wanted = self.pool.states() if self._map_wanted else None, False
@@ -119,6 +115,27 @@ class Engine:
             accepted_draft_tokens=self.scheduler.accepted_draft_tokens,
             attention_launches=dict(self.backend.launches),
         )
+
+    def _execute(self, schedule: Schedule) -> list[Result]:
+        try:
+            return self._runner.execute(schedule)
+        except Exception as error:  # nothing of the step has been published, so the worker can go on
+            self._parts.check_device()  # a broken GPU ends the worker, whose successor takes the requests up
+            requests = len({window.sequence.request for window in schedule.windows})
+            log_failed_step(requests)
+            failed = Result(error=f"The model's step failed: {error!r}", among_others=requests > 1)
+            return [failed] * len(schedule.windows)
+
+    def _observe(self, schedule: Schedule, seconds: float) -> None:
+        masks: defaultdict[int, float] = defaultdict(float)
+        for window in schedule.windows:
+            for sequence in (window.sequence, *window.sequence.followers):
+                if constraint := sequence.constraint:
+                    masks[sequence.request] += constraint.seconds
+                    constraint.seconds = 0.0
+        self._mask_pace.observe(seconds, masks)
+        rows = sum(window.end - window.start for window in schedule.windows)
+        self._pace.observe(seconds, rows, schedule.prompt_tokens)
 
     def _drafter(self, settings: Settings, start: Start) -> Drafter | None:
         most, pinned = most_drafts(settings), settings.speculative_tokens != "auto"

@@ -19,7 +19,7 @@ from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.logprobs import score
 from engine.kernels.cuda.scratch import scratch_tables
 from engine.kernels.interface import Draw
-from engine.messages import Machine, Sampling, Start
+from engine.messages import Machine, Sampling, Start, Submit
 from engine.models.interface import Model
 from engine.models.precision import Precision
 from engine.models.refusals import first_line
@@ -110,7 +110,7 @@ def _profile(
     width = min(tokens, plan.max_model_len)
     widest = batch([min(width, tokens - first) for first in range(0, tokens, width)])
     logits = model.logits(model.forward(widest, list(range(tokens)))[: drawn_rows(settings)])
-    sequence = Sequence(0, 0, _HEAVY_SAMPLING, [0], 1)
+    [sequence] = Sequence.of(Submit(0, [0], _HEAVY_SAMPLING))
     turns = [Turn(row, sequence, []) for row in range(min(len(logits), SCORED_ROWS))]
     drawn = DeviceSampler(backend, vocabulary).launch(logits, turns)
     score(logits[: len(turns)].clone(), vocabulary, drawn, 1)

@@ -5,14 +5,19 @@ requests, and the worker sends one `Step` for each step, or whenever its statist
 that lie far apart it sends a `Pulse`.
 """
 
-from typing import Any, Literal
+import struct
+from collections.abc import Iterable
+from itertools import starmap
+from typing import Any, Literal, Self
 
 import msgspec
 
 from engine.embedding.spec import EncoderSpec
 from engine.models.spec import ModelSpec
+from engine.token_lists import TokenBias, TokenSet
 
 FinishReason = Literal["stop", "length"]
+_PAIR = struct.Struct("<if")
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,8 +33,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
-    stop_token_ids: frozenset[int] = frozenset()  # the model's EOS ids among them, unless the request ignores those
+    logit_bias: TokenBias = TokenBias()
+    stop_token_ids: TokenSet = TokenSet()  # the model's EOS ids among them, unless the request ignores those
     min_tokens: int = 0  # no stop token is drawn before this many others, unless a grammar allows nothing else
     grammar: str | None = None  # llguidance's; the choice ends with "stop" only where it accepts, and once it is spent
     logprobs: int | None = None  # how many alternatives to give for each new token; None gives no logprobs
@@ -49,8 +54,8 @@ class DraftModel(msgspec.Struct):
     folder: str
 
 
-class Vocabulary(msgspec.Struct, tag=True):
-    """What grammars need of the tokenizer. It is megabytes long, so it is sent only before the first grammar."""
+class Vocabulary(msgspec.Struct, frozen=True):
+    """What grammars need of the tokenizer."""
 
     tokenizer_json: str
     eos_id: int | None
@@ -79,14 +84,8 @@ class Start(msgspec.Struct, tag=True):
     tokenizer_size: int  # ids from here up are never sampled
     draft: DraftModel | None = None
     encoder: EncoderSpec | None = None
+    vocabulary: Vocabulary | None = None
     machine: Machine | None = None  # the first worker's, so that its successors have the same context and pool
-
-
-class Resumed(msgspec.Struct):
-    """One choice that goes on from output made earlier. Its sampling has an `n` of 1 and no prompt logprobs."""
-
-    choice: int
-    output: list[int]
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -94,8 +93,14 @@ class Submit(msgspec.Struct, tag=True):
     prompt: list[int]  # never empty
     sampling: Sampling
     caller: Caller = Caller()
-    resumed: Resumed | None = None
+    # Where it is sent again: the output so far of each choice that goes on. Its sampling then has no prompt logprobs.
+    resumed: dict[int, list[int]] | None = None
     arrival: int = 0  # its place in the queue, which it keeps when it is sent again under another id
+
+    @property
+    def outputs(self) -> dict[int, list[int]]:
+        """So far, of each choice that is wanted."""
+        return {choice: [] for choice in range(self.sampling.n)} if self.resumed is None else self.resumed
 
 
 class Embed(msgspec.Struct, tag=True):
@@ -124,7 +129,16 @@ class Logprob(msgspec.Struct, array_like=True, gc=False):
     """The model's own log-probability of a token, before any bias, penalty, temperature or truncation."""
 
     value: float
-    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+    packed_top: bytes = b""  # a reply may hold millions of pairs, and as objects each would take 14 times as much
+
+    @classmethod
+    def of(cls, value: float, top: Iterable[tuple[int, float]]) -> Self:
+        return cls(value, b"".join(starmap(_PAIR.pack, top)))
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        """Tokens with their logprobs, likeliest first."""
+        return list(_PAIR.iter_unpack(self.packed_top))
 
 
 class Output(msgspec.Struct, array_like=True, gc=False):
@@ -135,8 +149,9 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     tokens: list[int]
     finish: FinishReason | None = None
     logprobs: list[Logprob] | None = None  # one for each of `tokens`
-    # These two come with a request's first output only.
+    # These three come with a request's first output only.
     cached_tokens: int | None = None
+    started: float | None = None  # when it was first scheduled, by time.monotonic(), which both processes share
     prompt_logprobs: list[Logprob] | None = None  # for prompt[1:]
 
 
@@ -151,6 +166,7 @@ class Failure(msgspec.Struct):
     request: int
     message: str
     callers_fault: bool = False  # sending the request again would fail again
+    among_others: bool = False  # a step failed that it shared, so it may be innocent, and should be sent again
 
 
 class Stats(msgspec.Struct):
@@ -189,7 +205,8 @@ class Step(msgspec.Struct, tag=True):
     embedded: list[Embedded] = []
     dropped_blocks: list[int] = []  # for each ResetCache since the last step
     block_map: bytes | None = None  # `BlockPool.states()`, if a MapBlocks came since the last step
+    dropped_log_lines: int = 0  # by this worker, so far
 
 
-ToWorker = Start | Vocabulary | Submit | Embed | ResetCache | MapBlocks | Abort
+ToWorker = Start | Submit | Embed | ResetCache | MapBlocks | Abort
 FromWorker = Ready | StartFailed | Pulse | Step

@@ -130,10 +130,15 @@ class Runner:
             depth += 1
 
     def _add_logprobs(self, logits: torch.Tensor, entrants: list[Entrant]) -> None:
-        for entrant in entrants:
-            if (count := entrant.sequence.sampling.logprobs) is not None:
-                asks = [(row, token, count) for row, token in enumerate(entrant.drawn.tokens, entrant.row)]
-                entrant.drawn.logprobs = self._backend.logprobs(logits, self._sampler.vocabulary, asks)
+        asks = [
+            (entrant.drawn, (row, token, count))
+            for entrant in entrants
+            if (count := entrant.sequence.sampling.logprobs) is not None
+            for row, token in enumerate(entrant.drawn.tokens, entrant.row)
+        ]
+        answers = self._backend.logprobs(logits, self._sampler.vocabulary, [ask for _, ask in asks])
+        for (drawn, _), logprob in zip(asks, answers, strict=True):
+            drawn.logprobs.append(logprob)
 
 
 def check_scores(result: Result) -> None:

@@ -1,14 +1,14 @@
 """Chooses tokens from logits, by each request's own rules and random numbers."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.kernels.interface import Backend, Draw
+from engine.kernels.interface import Adjustment, Backend, Draw
 from engine.sequence import Sequence
+from engine.token_lists import Mask
 
 _MASK = 2**64 - 1
 _COLDEST, _HOTTEST = 1e-6, 1e6  # beyond these, a temperature overflows float32 and changes nothing
@@ -23,7 +23,7 @@ class Turn(NamedTuple):
     row: int
     sequence: Sequence
     fresh: list[int]  # tokens that follow the sequence's own and are not yet part of it
-    mask: NDArray[np.uint8] | None = None  # a bit for each token that a grammar allows
+    mask: Mask | None = None  # the tokens that a grammar allows
 
     @property
     def too_early(self) -> bool:
@@ -32,9 +32,8 @@ class Turn(NamedTuple):
 
     @property
     def adjusts(self) -> bool:
-        sampling = self.sequence.sampling
-        penalized = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        return bool(self.mask is not None or penalized or sampling.logit_bias or self.too_early)
+        sequence = self.sequence
+        return bool(self.mask is not None or sequence.counts or sequence.sampling.logit_bias or self.too_early)
 
 
 def random_key(seed: int, choice: int, position: int) -> int:
@@ -64,7 +63,7 @@ class Sampler:
         for first in range(0, len(adjusted), _SCRATCH_ROWS):
             draws = {}
             for row, place in enumerate(adjusted[first : first + _SCRATCH_ROWS]):
-                self._fill(self._scratch[row], logits.numpy(), turns[place])
+                _apply(self._adjustment(turns[place]), logits.numpy()[:, : self.vocabulary], self._scratch[row])
                 draws[place] = self._how(row, turns[place])
             tokens |= self._sample(torch.from_numpy(self._scratch), draws)
         return [tokens[place] for place in range(len(turns))]
@@ -73,15 +72,18 @@ class Sampler:
         tokens = self._backend.sample(logits, self.vocabulary, list(draws.values())) if draws else []
         return dict(zip(draws, tokens, strict=True))
 
-    def _fill(self, scratch: NDArray[np.float32], logits: NDArray[np.float32], turn: Turn) -> None:
-        """Works on a copy of the row, since logprobs and a prompt's other choices read the original."""
-        row, original = scratch[: self.vocabulary], logits[turn.row, : self.vocabulary]
-        if turn.mask is None:
-            row[:] = original
-        else:
-            _CEILINGS.take(turn.mask[: len(scratch) // 8], axis=0, out=scratch.reshape(-1, 8), mode="clip")
-            np.minimum(row, original, out=row)
-        _adjust(row, turn)
+    def _adjustment(self, turn: Turn) -> Adjustment:
+        """Repetition counts the prompt too; presence and frequency count the output alone."""
+        sequence, sampling, mask = turn.sequence, turn.sequence.sampling, turn.mask
+        if turn.too_early:
+            mask = ~sampling.stop_token_ids.mask(self.vocabulary, -(-self.vocabulary // 8))
+        if sequence.counts is None:
+            return Adjustment(turn.row, mask, sampling.logit_bias)
+        sequence.counts = sequence.counts.after(sequence.tokens[sequence.counts.length :])
+        _, tokens, counts = sequence.counts.after(turn.fresh)
+        counts = counts[: tokens.searchsorted(self.vocabulary)]
+        less = np.where(counts, counts * sampling.frequency_penalty + sampling.presence_penalty, 0.0)
+        return Adjustment(turn.row, mask, sampling.logit_bias, tokens[: len(counts)], sampling.repetition_penalty, less)
 
     def _how(self, row: int, turn: Turn) -> Draw:
         sequence, sampling = turn.sequence, turn.sequence.sampling
@@ -92,24 +94,18 @@ class Sampler:
         return Draw(row, min(sampling.temperature, _HOTTEST), top_k, sampling.top_p, sampling.min_p, key)
 
 
-def _adjust(logits: NDArray[np.float32], turn: Turn) -> None:
-    """Repetition counts the prompt too; presence and frequency count the output alone. What is masked stays so."""
-    sequence, sampling = turn.sequence, turn.sequence.sampling
-
-    def drawable(tokens: Iterable[int]) -> NDArray[np.int64]:
-        ids = np.fromiter(tokens, np.int64)
-        return ids[ids < len(logits)]
-
-    if sampling.logit_bias:
-        biased = drawable(sampling.logit_bias)
-        logits[biased] += np.array([sampling.logit_bias[token] for token in biased.tolist()], np.float32)
-    if sampling.repetition_penalty != 1:
-        seen = drawable(sequence.tokens + turn.fresh)
-        values, penalty = logits[seen].astype(np.float64), sampling.repetition_penalty
+def _apply(adjustment: Adjustment, logits: NDArray[np.float32], scratch: NDArray[np.float32]) -> None:
+    """Works on a copy of the row, since logprobs and a prompt's other choices read the original."""
+    original = logits[adjustment.row]
+    row = scratch[: len(original)]
+    if adjustment.mask is None:
+        row[:] = original
+    else:
+        _CEILINGS.take(adjustment.mask[: len(scratch) // 8], axis=0, out=scratch.reshape(-1, 8), mode="clip")
+        np.minimum(row, original, out=row)
+    if adjustment.bias:
+        row += adjustment.bias.row(len(row))
+    if len(tokens := adjustment.penalized):
+        values, penalty = row[tokens].astype(np.float64), adjustment.repetition
         with np.errstate(over="ignore"):
-            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        seen, counts = np.unique(drawable(sequence.tokens[sequence.prompt_length :] + turn.fresh), return_counts=True)
-        logits[seen] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-    if turn.too_early:
-        logits[drawable(sampling.stop_token_ids)] = -np.inf
+            row[tokens] = np.where(values > 0, values / penalty, values * penalty).astype(np.float32) - adjustment.less

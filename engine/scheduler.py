@@ -4,7 +4,8 @@ There is no prefill or decode phase: each sequence gets a window of any width un
 `FairQueue` ranks the sequences. The first always advances, and the last is the one to be preempted.
 """
 
-from collections.abc import Iterable
+import time
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -41,8 +42,13 @@ class Scheduler:
         self._drafter = drafter
         self._max_tokens = self._prompt_room = max_tokens
 
+    @property
+    def seated(self) -> list[Sequence]:
+        return self.running[: self._max_sequences]
+
     def submit(self, submit: Submit, constraints: Iterable[Constraint] = ()) -> None:
-        self.waiting.add(Sequence.of(submit, constraints))
+        for sequence in Sequence.of(submit, constraints):
+            self.waiting.add(sequence)
 
     def abort(self, request: int, choice: int | None = None) -> None:
         for queue in (self.waiting, self.running):
@@ -58,8 +64,11 @@ class Scheduler:
                     self.cache.close(sequence.holding)  # open if it was refused as it was being admitted
                     self.waiting.remove(sequence)
 
-    def schedule(self, prompt_allowance: int | None = None) -> Schedule:
-        """While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget."""
+    def schedule(self, prompt_allowance: int | None = None, resting: Container[int] = ()) -> Schedule:
+        """While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget.
+
+        The `resting` requests keep their seats and their blocks, but get no window.
+        """
         paced = any(sequence.decoding for sequence in self.running)
         self._prompt_room = prompt_allowance if paced and prompt_allowance else self._max_tokens
         schedule = Schedule()
@@ -67,7 +76,7 @@ class Scheduler:
         self.waiting.sort(self.running)
         if self.waiting.contested:
             self._claim_share()
-        budget = self._advance_running(schedule)
+        budget = self._advance_running(schedule, resting)
         if preemptions == self.preemptions:
             self._admit(schedule, budget)
         for window in schedule.windows:
@@ -82,7 +91,7 @@ class Scheduler:
                 outputs += self._commit_window(window, result)
             else:
                 request = window.sequence.request
-                errors[request] = Failure(request, result.error, result.callers_fault)
+                errors[request] = Failure(request, result.error, result.callers_fault, result.among_others)
         for request in errors:
             self.abort(request)
         return outputs, schedule.failures + list(errors.values())
@@ -104,12 +113,15 @@ class Scheduler:
         self._start(sequence)
         self.waiting.sort(running)
 
-    def _advance_running(self, schedule: Schedule) -> int:
+    def _advance_running(self, schedule: Schedule, resting: Container[int]) -> int:
         """Gives each running sequence that has a seat a window, and returns what is left of the token budget."""
-        budget = self._max_tokens
+        budget, rested = self._max_tokens, 0
         unserved = self._reading_tenants()
-        while (place := len(schedule.windows)) < (seats := min(len(self.running), self._max_sequences)):
+        while (place := len(schedule.windows) + rested) < (seats := min(len(self.running), self._max_sequences)):
             sequence = self.running[place]
+            if sequence.request in resting:
+                rested += 1
+                continue
             room = budget - (seats - place - 1)  # leaves one token for each sequence behind this one
             if unserved and not sequence.decoding:  # tenants split the prompt tokens, each for its first prompt
                 part = min(room, self._prompt_room - schedule.prompt_tokens) // len(unserved)
@@ -150,7 +162,7 @@ class Scheduler:
             budget -= window.end - window.start
 
     def _reading_tenants(self) -> set[str]:
-        return {sequence.caller.tenant for sequence in self.running[: self._max_sequences] if not sequence.decoding}
+        return {sequence.caller.tenant for sequence in self.seated if not sequence.decoding}
 
     def _has_room(self, sequence: Sequence) -> bool:
         spare = int((self.cache.pool.capacity or 0) * _WATERMARK)
@@ -160,7 +172,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens, sequence.started = sequence.computed, time.monotonic()
 
     def _end(self, sequence: Sequence) -> None:
         self.cache.close(sequence.holding)
@@ -213,7 +225,7 @@ class Scheduler:
             return []
         outputs = [self._report(s, result.drawn.get(s) or Drawn()) for s in [sequence, *self._fork(sequence, result)]]
         if first:
-            outputs[0].cached_tokens = sequence.cached_tokens
+            outputs[0].cached_tokens, outputs[0].started = sequence.cached_tokens, sequence.started
             if sequence.sampling.prompt_logprobs is not None:
                 outputs[0].prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         return outputs

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from cache.layout import BLOCK_TOKENS
 from cache.paged import Holding
+from cache.prefix import extend_hashes
 from engine.messages import Caller, FinishReason, Logprob, Sampling, Submit
 from engine.structured.constraint import Constraint
+from engine.token_counts import TokenCounts
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -24,23 +26,29 @@ class Sequence:
     constraint: Constraint | None = None
     caller: Caller = field(default_factory=Caller)
     arrival: int = 0
+    started: float | None = None  # the time of its first admission
+    counts: TokenCounts | None = None  # where it has penalties. The sampler brings them up to date.
 
     @classmethod
-    def of(cls, submit: Submit, constraints: Iterable[Constraint] = ()) -> "Sequence":
-        """With a grammar, there is one constraint for each choice."""
-        each = iter(constraints)
-        leader, *followers = (
-            cls(submit.request, choice, submit.sampling, submit.prompt, len(submit.prompt), constraint=next(each, None))
-            for choice in range(submit.sampling.n)
-        )
-        for sequence in (leader, *followers):
+    def of(cls, submit: Submit, constraints: Iterable[Constraint] = ()) -> list["Sequence"]:
+        """The sequences to queue. With a grammar, each choice has a constraint, in the order of `outputs`."""
+        each, prompt, counts = iter(constraints), submit.prompt, TokenCounts.of(submit.prompt, submit.sampling)
+        outputs, hashes = submit.outputs, list[bytes]()
+        extend_hashes(hashes, prompt, len(prompt), submit.caller.cache_scope)
+        leader, *others = choices = [
+            cls(
+                submit.request, choice, submit.sampling, prompt, len(prompt), constraint=next(each, None), counts=counts
+            )
+            for choice in outputs
+        ]
+        for sequence in choices:
             sequence.caller, sequence.arrival = submit.caller, submit.arrival
-            sequence.holding.scope = submit.caller.cache_scope
-        leader.tokens, leader.followers = submit.prompt.copy(), followers
-        if submit.resumed:  # from here on it is like a sequence that was preempted
-            leader.choice = submit.resumed.choice
-            leader.tokens += submit.resumed.output
-        return leader
+        if submit.resumed is None:  # otherwise each is like a sequence that was preempted
+            leader.followers, choices = others, [leader]
+        for sequence in choices:
+            sequence.tokens = prompt + outputs[sequence.choice]
+            sequence.holding = Holding(hashes=hashes.copy(), scope=submit.caller.cache_scope)
+        return choices
 
     @property
     def generated(self) -> int:
@@ -122,3 +130,4 @@ class Result:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     error: str | None = None
     callers_fault: bool = False
+    among_others: bool = False

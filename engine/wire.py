@@ -1,13 +1,20 @@
 """Frames messages for the socket pair: four bytes of length, then MessagePack."""
 
-from typing import Any, Generic, TypeVar
+import functools
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
 Message = TypeVar("Message")
 
 _HEADER = 4
-_encoder = msgspec.msgpack.Encoder()
+_encoder = msgspec.msgpack.Encoder(enc_hook=lambda packed: packed.data)
+
+
+@functools.lru_cache(8)
+def _unpack(kind: type, data: bytes) -> object:
+    """A request's prompts come one by one with the same lists of tokens, and so get to share them."""
+    return kind(data)
 
 
 def frame(message: msgspec.Struct) -> bytes:
@@ -19,7 +26,7 @@ class Unframer(Generic[Message]):
     """Turns bytes, however they were cut, back into messages."""
 
     def __init__(self, union: Any) -> None:
-        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(union)
+        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(union, dec_hook=cast(Any, _unpack))
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:

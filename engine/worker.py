@@ -15,14 +15,14 @@ import time
 import torch
 
 from config.errors import StartupError
-from config.logs import configure_logs, startup_warnings
+from config.logs import configure_logs, log_thread_failure, log_writer, startup_warnings
 from config.settings import Settings
 from engine.core import Engine
 from engine.messages import FromWorker, Pulse, Ready, Start, StartFailed, ToWorker
 from engine.pulse import start_pulse
 from engine.wire import Unframer, frame
 
-_READ_BYTES = 1 << 20
+_READ_BYTES, _FLOOD_BYTES = 1 << 20, 2 << 20
 
 
 class Inbox:
@@ -30,15 +30,22 @@ class Inbox:
         self._connection = connection
         self._unframer: Unframer[ToWorker] = Unframer(ToWorker)
         self._alarm, self._bell = os.pipe()
+        self._poller = select.poll()  # select() takes no descriptor above 1,023
+        for source in (connection, self._alarm):
+            self._poller.register(source, select.POLLIN)
 
     def wake(self) -> None:
         """Ends the wait in `receive`, or the next one. Any thread may call it."""
         os.write(self._bell, b"!")
 
     def receive(self, wait: bool) -> list[ToWorker]:
-        """All that has arrived, and with `wait` at least one message, unless `wake` comes first."""
+        """All that has arrived, and with `wait` at least one message, unless `wake` comes first.
+
+        A flood is taken in a little at a time, with a step after each.
+        """
         messages: list[ToWorker] = []
-        while ready := select.select([self._connection.fileno(), self._alarm], [], [], None if wait else 0)[0]:
+        read = 0
+        while (wait or read < _FLOOD_BYTES) and (ready := dict(self._poller.poll(None if wait else 0))):
             if self._alarm in ready:
                 os.read(self._alarm, _READ_BYTES)
                 wait = False
@@ -46,6 +53,7 @@ class Inbox:
             data = self._connection.recv(_READ_BYTES)
             if not data:
                 raise ConnectionResetError
+            read += len(data)
             messages += self._unframer.feed(data)
             wait = wait and not messages
         return messages
@@ -57,6 +65,13 @@ def _exit_on_hangup(connection: socket.socket) -> None:
     poller.register(connection, select.POLLHUP)
     poller.poll()
     os._exit(0)
+
+
+def _exit_on_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    """Without its pulse or its watch on the front end, this worker is better replaced."""
+    log_thread_failure(failure)
+    log_writer().flush()
+    os._exit(1)
 
 
 def _serve(connection: socket.socket) -> int:
@@ -74,8 +89,12 @@ def _serve(connection: socket.socket) -> int:
     assert isinstance(start, Start)
     settings = Settings.from_wire(start.settings)
     configure_logs(settings)
+    threading.excepthook = _exit_on_thread_failure
     try:
-        engine = Engine(settings, start, inbox.wake)
+        try:
+            engine = Engine(settings, start, inbox.wake)
+        finally:
+            log_writer().flush()  # so that these lines come before the front end's, and before it ends this process
     except StartupError as error:
         send(StartFailed(str(error)))
         return 1
@@ -90,7 +109,9 @@ def _serve(connection: socket.socket) -> int:
         for message in messages:
             assert not isinstance(message, Start)
             engine.receive(message)
-        send(engine.step())
+        step = engine.step()
+        step.dropped_log_lines = log_writer().dropped
+        send(step)
 
 
 def main() -> int:

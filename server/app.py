@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from config.settings import Settings
 from server.error_reply import error_reply
 from server.errors import ApiError
+from server.guards.connection_limit import refuse_crowded
 from server.guards.keys import KeyCheck
 from server.guards.origins import OriginCheck
 from server.protocols import embeddings
@@ -20,7 +21,7 @@ from server.routes import completions, messages, monitoring, page, responses, st
 
 def guard(app: ASGIApp, settings: Settings, count_reply: Callable[[str, int], None]) -> ASGIApp:
     """What every request passes before any of its body is read."""
-    return RequestLog(OriginCheck(KeyCheck(app, settings), settings), count_reply)
+    return RequestLog(OriginCheck(KeyCheck(refuse_crowded(app), settings), settings), count_reply)
 
 
 class _App(FastAPI):

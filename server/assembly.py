@@ -29,13 +29,13 @@ def assemble(settings: Settings, worker: WorkerProcess, guarded: bool = True) ->
     draft = fetch_draft_model(settings, tokenizer)
     embedding = fetch_embedding_model(settings, weights=True)
     encoder = embedding.spec if embedding else None
-    start = Start(settings.to_wire(), spec, str(folder), min(tokenizer.size, spec.vocab_size), draft, encoder)
+    size = min(tokenizer.size, spec.vocab_size)
+    start = Start(settings.to_wire(), spec, str(folder), size, draft, encoder, tokenizer.vocabulary)
     worker.start(start)
 
     from server.app import build_app
     from server.chat_template import load_chat_template
     from server.embedder import Embedder
-    from server.grammar_check import vocabulary_of
     from server.model_defaults import read_defaults
     from server.served_app import ServedApp
     from server.service import Service
@@ -45,7 +45,7 @@ def assemble(settings: Settings, worker: WorkerProcess, guarded: bool = True) ->
     defaults = read_defaults(folder, tokenizer.eos_id, spec.vocab_size, settings.override_generation_config)
     template = load_chat_template(tokenizer, settings.chat_template)
     app = build_app(guarded)
-    link = WorkerLink(worker, worker.wait_until_ready(), lambda: vocabulary_of(tokenizer))
+    link = WorkerLink(worker, worker.wait_until_ready())
     service = app.state.service = Service(settings, spec.vocab_size, tokenizer, template, defaults, link)
     app.state.embedder = Embedder(embedding, link, service.queue) if embedding else None
     defaults.log()

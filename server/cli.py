@@ -7,8 +7,9 @@ from typing import NoReturn
 
 from config.errors import SettingError, StartupError
 from config.loading import add_flags, read_settings, refuse_loose_keys, spell_out_switches
-from config.logs import configure_logs
+from config.logs import configure_logs, log_writer
 from config.report import log_changed_settings, log_ignored_settings
+from config.version import __version__
 from server.bench.command import add_bench_flags, run_bench
 from server.chat_command import add_chat_flags, run_chat
 from server.local_server import aim_at_server
@@ -31,10 +32,10 @@ def _only_flags(words: re.Match[str]) -> str:
 def main() -> int:
     args = _parser().parse_args(spell_out_switches(sys.argv[1:]))
     try:
-        refuse_loose_keys(sys.argv[1:])
         if args.command in ("chat", "bench"):
             aim_at_server(args)
             return run_chat(args, args.url) if args.command == "chat" else run_bench(args)
+        refuse_loose_keys(sys.argv[1:])
         loaded = read_settings(args)
         settings = loaded.settings
         configure_logs(settings)
@@ -51,7 +52,7 @@ def main() -> int:
 
         return run_serve(settings)
     except (SettingError, StartupError) as error:
-        print(f"octavo: {error}", file=sys.stderr)
+        log_writer().write(f"octavo: {error}")  # after the log's last lines, and without waiting for a full pipe
         return 2 if isinstance(error, SettingError) else 1
     except KeyboardInterrupt:
         return 130
@@ -59,6 +60,7 @@ def main() -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser("octavo", description="An OpenAI-compatible inference server.")
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     add_flags(commands.add_parser("serve", help="Serve a model from the Hugging Face Hub or a local folder."))
     plan = commands.add_parser("plan", help="Show where the memory would go, without loading weights.")

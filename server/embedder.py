@@ -1,6 +1,5 @@
 """Checks and tokenizes inputs for the embedding model, and has the worker turn them into vectors."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from engine.embedding.spec import Normalize
 from engine.messages import Caller
+from server.background import in_thread
 from server.embedding_model import EmbeddingModel
 from server.errors import ApiError
 from server.guards.queue_limit import QueueLimit
@@ -50,7 +50,7 @@ class Embedder:
         """A row for each input, and the count of their tokens."""
         self._check(request)
         async with self._queue.place(caller.tenant):
-            inputs, unpooled = await asyncio.to_thread(self._tokenize, request)
+            inputs, unpooled = await in_thread(self._tokenize, request)
         vectors = np.frombuffer(await self._link.embed(inputs, unpooled, caller), np.float32).reshape(len(inputs), -1)
         if not np.isfinite(vectors).all():
             raise ApiError(500, "The embedding model's output is not finite numbers.")

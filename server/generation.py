@@ -149,6 +149,8 @@ class Generation:
         choice = choices.get(output.choice)
         if choice is None:  # made before the worker saw our Abort
             return
+        if output.started is not None:
+            self._meter.prompt_started(output.started)
         if output.cached_tokens is not None:
             self.usage.cached_tokens += output.cached_tokens
             self._meter.prompt_read(len(choice.job.tokens), output.cached_tokens)

@@ -1,25 +1,26 @@
 """Refuses a broken or huge grammar before the worker sees it, and before the first byte of a reply."""
 
+import asyncio
 import contextlib
 import hashlib
+import itertools
+import multiprocessing
+import queue
 import signal
 import subprocess
 import sys
 import threading
 import weakref
-
-import msgspec
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
 
 from engine.messages import Vocabulary
 from server.errors import ApiError
-from server.tokenizer import Tokenizer
 
 _MAX_CHARACTERS = 1 << 20
 _REMEMBERED_VERDICTS = 1024
 
-
-def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
-    return Vocabulary(tokenizer.backend.to_str(), tokenizer.eos_id)
+_Outcome = tuple[int | None, str | None]  # an exit status, and the fault if the trial came to an answer
 
 
 def check_length(grammar: str, param: str | None) -> None:
@@ -28,55 +29,108 @@ def check_length(grammar: str, param: str | None) -> None:
         raise ApiError(400, message, param)
 
 
+class _TrialProcess:
+    """Talks to `engine.structured.trial` from two threads, since that reads nothing while it builds its tokenizer."""
+
+    def __init__(self, vocabulary: Vocabulary, seconds: float) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "engine.structured.trial", str(theirs.fileno()), str(seconds)]
+            self.process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
+            )
+        self.ended = False
+        self._numbers = itertools.count()
+        self._pending: dict[int, Future[_Outcome]] = {}
+        self._unsent = queue.SimpleQueue[object]()
+        self._unsent.put(vocabulary)
+        for work in (self._write, self._read):
+            threading.Thread(target=work, name="grammar trials", daemon=True).start()
+
+    def submit(self, grammar: str) -> Future[_Outcome]:
+        """Cancelling the result withdraws the grammar, even in the middle of its trial."""
+        number = next(self._numbers)
+
+        def done(outcome: Future[_Outcome]) -> None:
+            del self._pending[number]
+            if outcome.cancelled():
+                self._unsent.put((number, None))
+
+        outcome = self._pending[number] = Future()
+        outcome.add_done_callback(done)
+        self._unsent.put((number, grammar))
+        if self.ended:  # just now, so that the reader may have missed this one
+            self._settle(number, self.process.returncode, None)
+        return outcome
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while message := self._unsent.get():
+                self._connection.send(message)
+
+    def _read(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    self._settle(*self._connection.recv())
+        finally:
+            self.process.kill()
+            status, self.ended = self.process.wait(), True
+            self._unsent.put(None)
+            for number in list(self._pending):
+                self._settle(number, status, None)
+
+    def _settle(self, number: int, status: int | None, fault: str | None) -> None:
+        with contextlib.suppress(KeyError, InvalidStateError):  # it was withdrawn
+            self._pending[number].set_result((status, fault))
+
+
+@dataclass
+class _Trial:
+    outcome: asyncio.Future[_Outcome]
+    waiters: int = 0
+
+
 class GrammarChecker:
-    """Safe to use from several threads. Its trial process starts with the first grammar, and again after it ends."""
+    """Its trial process starts with the first grammar, and again after it has ended."""
 
-    def __init__(self, tokenizer: Tokenizer, seconds: float = 5) -> None:
-        self._seconds = seconds
-        self._tokenizer = tokenizer
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._faults: dict[bytes, str] = {}  # by the grammar's hash, oldest first; empty for a sound one
+    def __init__(self, vocabulary: Vocabulary, seconds: float = 5) -> None:
+        self._vocabulary, self._seconds = vocabulary, seconds
+        self._process: _TrialProcess | None = None
+        self._trials: dict[bytes, _Trial] = {}  # by the grammar's hash
+        self._faults: dict[bytes, str] = {}  # likewise, oldest first; empty for a sound grammar
 
-    def check(self, grammar: str, param: str | None = None) -> None:
-        """Blocks while it compiles, so call it from a thread. `param` is the field to blame."""
+    async def check(self, grammar: str, param: str | None = None) -> None:
+        """`param` is the field to blame. A trial stops once all who wait for it have been cancelled."""
         check_length(grammar, param)
         key = hashlib.sha256(grammar.encode()).digest()
-        if (fault := self._faults.get(key)) is None:  # a known grammar never waits behind a slow one
-            with self._lock:
-                if key not in self._faults:
-                    self._faults[key] = self._try(grammar)
-                fault = self._faults[key]
-                if len(self._faults) > _REMEMBERED_VERDICTS:
-                    del self._faults[next(iter(self._faults))]
+        if (fault := self._faults.get(key)) is None:
+            fault = self._faults[key] = self._word(*await self._try(key, grammar))
+            if len(self._faults) > _REMEMBERED_VERDICTS:
+                del self._faults[next(iter(self._faults))]
         if fault:
             raise ApiError(400, fault, param)
 
-    def _try(self, grammar: str) -> str:
-        lines: list[object] = [grammar]
-        if self._process is None or self._process.poll() is not None:
-            command = [sys.executable, "-P", "-m", "engine.structured.trial", str(self._seconds)]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-            )
-            self._end = weakref.finalize(self, _end, self._process)
-            lines.insert(0, vocabulary_of(self._tokenizer))
-        process = self._process
-        assert process.stdin and process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(msgspec.json.Encoder().encode_lines(lines))
-            process.stdin.flush()
-        if answer := process.stdout.readline():
-            return msgspec.json.decode(answer) or ""
-        status = process.wait()
-        self._end()
+    async def _try(self, key: bytes, grammar: str) -> _Outcome:
+        if self._process is None or self._process.ended:
+            self._process = _TrialProcess(self._vocabulary, self._seconds)
+            weakref.finalize(self, self._process.process.kill)
+        if key not in self._trials:
+            self._trials[key] = _Trial(asyncio.wrap_future(self._process.submit(grammar)))
+        trial = self._trials[key]
+        trial.waiters += 1
+        try:
+            return await asyncio.shield(trial.outcome)
+        finally:
+            trial.waiters -= 1
+            if not trial.waiters:
+                self._trials.pop(key).outcome.cancel()
+
+    def _word(self, status: int | None, fault: str | None) -> str:
+        if fault is not None:
+            return fault
         if status == -signal.SIGPROF:
             return f"The grammar or schema is too large: compiling it takes more than {self._seconds} seconds."
         if status in (-signal.SIGSEGV, -signal.SIGBUS):
             return "The grammar or schema is too deep: its chain of references or rules overflows the compiler's stack."
         raise ApiError(500, f"The process that checks grammars ended with status {status}.")
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
-        process.kill()

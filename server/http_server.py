@@ -10,6 +10,7 @@ from typing import Any
 import uvicorn
 
 from server.guards.client_connection import ClientConnection
+from server.guards.connection_limit import ConnectionLimit, raise_descriptor_limit
 from server.served_app import HostedApp
 
 _FAREWELL_SECONDS = 2  # for clients to read their last event
@@ -17,7 +18,8 @@ _FAREWELL_SECONDS = 2  # for clients to read their last event
 
 class HttpServer(uvicorn.Server):
     def __init__(self, app: HostedApp, on_ready: Callable[[], None]) -> None:
-        connection: Any = functools.partial(ClientConnection, patience=app.settings.slow_client_timeout)
+        limit = ConnectionLimit(raise_descriptor_limit())
+        connection: Any = functools.partial(ClientConnection, patience=app.settings.slow_client_timeout, limit=limit)
         config = uvicorn.Config(
             app,
             loop="uvloop",

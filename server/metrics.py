@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from config.logs import log_writer
 from server.errors import ApiError
 from server.worker_link import WorkerLink
 
@@ -36,12 +37,14 @@ class Metrics(Collector):
     def __init__(self, model_name: str, link: WorkerLink) -> None:
         self.registry = CollectorRegistry(auto_describe=False)
         self.accounts: defaultdict[str, Account] = defaultdict(Account)
+        self._embedded_tokens = 0  # among the accounts' prompt tokens
         self._link = link
         self._labels = labels = {"model_name": model_name, "engine": "0"}
 
         def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
             return Histogram(f"vllm:{name}", text, labels, registry=self.registry, buckets=buckets).labels(**labels)
 
+        self.queue_time = histogram("request_queue_time_seconds", "From a prompt's acceptance to its first step.")
         self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.between_tokens = histogram("inter_token_latency_seconds", "Between two outputs of one choice.")
         self.per_token = histogram("request_time_per_output_token_seconds", "A choice's mean time for a later token.")
@@ -64,6 +67,12 @@ class Metrics(Collector):
         """`route` is a route's pattern, never a caller's path."""
         self._replies.labels(route, status).inc()
 
+    def count_embedding(self, tenant: str, tokens: int) -> None:
+        self.accounts[tenant].requests += 1
+        self.accounts[tenant].prompt_tokens += tokens
+        self._embedded_tokens += tokens
+        self.prompt_length.observe(tokens)
+
     def total(self) -> Account:
         return Account(*map(sum, zip(*(asdict(each).values() for each in self.accounts.values()), strict=True)))
 
@@ -84,15 +93,17 @@ class Metrics(Collector):
         config = {"block_size": str(cache["block_tokens"]), "num_gpu_blocks": str(blocks)}
         config |= {"enable_prefix_caching": "True"}
         yield self._family(GaugeMetricFamily, "vllm:cache_config_info", "The size of the pool.", [(config, 1)])
+        looked_up = total.prompt_tokens - self._embedded_tokens
         for name, text, value in [
             ("vllm:prompt_tokens", "Tokens of the prompts that were read.", total.prompt_tokens),
             ("vllm:generation_tokens", "Tokens generated.", total.completion_tokens),
-            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", total.prompt_tokens),
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", looked_up),
             ("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.", total.cached_tokens),
             ("vllm:num_preemptions", "Sequences that gave their blocks up, to be recomputed.", stats.preemptions),
             ("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.", stats.draft_tokens),
             ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", stats.accepted_draft_tokens),
             ("octavo:worker_restarts", "Times that the worker process was replaced.", link.restarts),
+            ("octavo:log_lines_dropped", "Lines that the log lost.", log_writer().dropped + link.dropped_log_lines),
         ]:
             yield self._family(CounterMetricFamily, name, text, [({}, value)])
         launches = [({"path": path}, count) for path, count in stats.attention_launches.items()]
@@ -121,11 +132,15 @@ class Meter:
     def __init__(self, metrics: Metrics, tenant: str) -> None:
         self._metrics = metrics
         self._account = metrics.accounts[tenant]
-        self._arrived = time.monotonic()
+        self._arrived = self._accepted = time.monotonic()
         self._choices: dict[int, tuple[float, float, int]] = {}  # the time of the first and latest output; tokens
 
     def accepted(self) -> None:
         self._account.requests += 1
+        self._accepted = time.monotonic()
+
+    def prompt_started(self, when: float) -> None:
+        self._metrics.queue_time.observe(max(0.0, when - self._accepted))
 
     def prompt_read(self, tokens: int, cached: int) -> None:
         self._account.prompt_tokens += tokens

@@ -1,13 +1,15 @@
 """Sends a generation to its client, streamed or whole, and stops it when the client leaves."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
 import msgspec
 import structlog
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from server.background import client_leaves, spawn
 from server.errors import ApiError
 from server.generation import Generation
 from server.request import Delta
@@ -17,6 +19,8 @@ log = structlog.get_logger()
 
 encode_json = msgspec.json.Encoder().encode
 
+_BUFFERED_BYTES, _CHUNK_BYTES = 4 << 20, 64 << 10
+_JSON_HEADER = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,13 +38,14 @@ class JsonResponse(Response):
 class Writer(Protocol):
     """A protocol's wording of one generation. All but `whole` give server-sent events."""
 
-    def whole(self, choices: list[Delta]) -> Any: ...
+    def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
+        """The JSON of the reply, in pieces."""
 
-    def events(self, delta: Delta) -> bytes: ...
+    async def events(self, delta: Delta) -> bytes: ...
 
-    def ending(self) -> bytes: ...
+    async def ending(self) -> bytes: ...
 
-    def failure(self, error: ApiError) -> bytes: ...
+    async def failure(self, error: ApiError) -> bytes: ...
 
 
 class Reply(Response):
@@ -52,18 +57,17 @@ class Reply(Response):
         self._keep_alive = keep_alive
         self._last_sent = 0.0
         self._comment_due = False
-        self._echoed: set[int] = set()  # choices
+        self._departure: ApiError | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        watcher = spawn("client watch", self._watch(receive), lambda why: self._generation.fail(ApiError(500, why)))
         try:
             self._generation.start()
             if self._stream:
                 await self._send_stream(send, log_fields(scope))
             else:
-                response = await self._fold()
-                await response(scope, receive, send)
+                await self._send_whole(send)
         finally:
             watcher.cancel()
             if self._timer:
@@ -77,47 +81,58 @@ class Reply(Response):
             )
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._generation.fail(ApiError(499, "The client closed the connection."))
+        self._departure = await client_leaves(receive)
+        self._generation.fail(self._departure)
 
-    async def _fold(self) -> Response:
-        choices = await self._generation.fold()
-        if self._generation.request.logprobs is None:
-            return JsonResponse(self._writer.whole(choices))
-        return JsonResponse(await asyncio.to_thread(self._writer.whole, choices))  # may be a million entries
+    async def _send_whole(self, send: Send) -> None:
+        """Logprobs can make it gigabytes long. It then goes in chunks, each made when the client has taken the last."""
+        start: Message | None = {"type": "http.response.start", "status": 200, "headers": [_JSON_HEADER]}
+        body = bytearray()
+        async for piece in self._writer.whole(await self._generation.fold()):
+            body += piece
+            if len(body) > _BUFFERED_BYTES:
+                if self._departure:
+                    break
+                if start:
+                    await send(start)
+                await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+                start, body = None, bytearray()
+        if start:
+            await send({**start, "headers": [(b"content-length", b"%d" % len(body)), _JSON_HEADER]})
+        await send({"type": "http.response.body", "body": bytes(body)})
 
     async def _send_stream(self, send: Send, logged: dict[str, Any]) -> None:
         generation, writer, now = self._generation, self._writer, asyncio.get_running_loop().time
+
+        async def flush(body: bytes) -> None:
+            self._last_sent, self._comment_due = now(), False
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if self._keep_alive:
             self._last_sent = now()
             self._check_silence()
         try:
             while not generation.finished:
-                body = await self._word(await generation.read())
+                body = b""
+                for delta in await generation.read():
+                    body += await writer.events(delta)
+                    if len(body) > _CHUNK_BYTES:  # as where each of many choices echoes its prompt
+                        if self._departure:
+                            raise self._departure
+                        await flush(body)
+                        body = b""
                 if body or self._comment_due:
-                    self._last_sent, self._comment_due = now(), False
-                    await send({"type": "http.response.body", "body": body or b": keep-alive\n\n", "more_body": True})
-            last = writer.ending()
+                    await flush(body or b": keep-alive\n\n")
+            last = await writer.ending()
         except ApiError as error:
             logged["status"] = error.status  # the header said 200, but the log tells how it ended
-            last = writer.failure(error)
+            last = await writer.failure(error)
         except Exception:
             logged["status"] = 500
             log.exception("stream_failed", message="A stream ended on an internal error.", **logged)
-            last = writer.failure(ApiError(500, "The server met an internal error."))
+            last = await writer.failure(ApiError(500, "The server met an internal error."))
         await send({"type": "http.response.body", "body": last})
-
-    async def _word(self, deltas: list[Delta]) -> bytes:
-        def events() -> bytes:
-            return b"".join([self._writer.events(delta) for delta in deltas])
-
-        # A choice's first delta brings the echo of its whole prompt, perhaps with logprobs.
-        if self._generation.request.echo and (fresh := {delta.index for delta in deltas} - self._echoed):
-            self._echoed |= fresh
-            return await asyncio.to_thread(events)
-        return events()
 
     def _check_silence(self) -> None:
         """One timer for each interval, rather than a timeout around each chunk."""

@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
+from server.background import in_thread
 from server.chat_template import ChatTemplate
 from server.errors import ApiError
 from server.grammar_check import GrammarChecker
@@ -49,32 +51,32 @@ class ReplyPlan:
             return None
         return TagSyntax(self._thinking, format, {tool.name: tool for tool in tools}, calls_lead=bool(self._output))
 
-    def grammar(self, tokenizer: Tokenizer, checker: GrammarChecker) -> str | None:
+    async def grammar(self, tokenizer: Tokenizer, checker: GrammarChecker) -> str | None:
+        async def checked(param: str | None, *parts: Any) -> str:
+            await checker.check(grammar := await in_thread(reply_grammar, tokenizer, *parts), param)
+            return grammar
+
+        async def enforceable(tool: Tool) -> Tool:
+            """Only a strict tool is promised its schema, so the others must not fail a request over theirs."""
+            try:
+                if tool.parameters and not tool.strict:
+                    await checked(None, None, None, self._format, (tool,), ToolChoice("required"))
+            except ApiError:
+                return replace(tool, parameters={"type": "object"})
+            return tool
+
         if not self._constrained:
             return None
         output, tools, choice = self._output, self._conversation.tools, self._conversation.tool_choice
-        grammar = reply_grammar(tokenizer, output, self._thinking, self._format, tools, choice)
         try:
-            checker.check(grammar, output.param if output else None)
+            return await checked(output.param if output else None, output, self._thinking, self._format, tools, choice)
         except ApiError:
             if not tools:
                 raise
-            if output:
-                checker.check(reply_grammar(tokenizer, output), output.param)
-            tools = tuple(self._enforceable(tool, tokenizer, checker) for tool in tools)
-            grammar = reply_grammar(tokenizer, output, self._thinking, self._format, tools, choice)
-            checker.check(grammar, "tools")
-        return grammar
-
-    def _enforceable(self, tool: Tool, tokenizer: Tokenizer, checker: GrammarChecker) -> Tool:
-        """Only a strict tool is promised its schema, so the others must not fail a request over theirs."""
-        if tool.strict or not tool.parameters:
-            return tool
-        try:
-            checker.check(reply_grammar(tokenizer, None, None, self._format, (tool,), ToolChoice("required")))
-        except ApiError:
-            return replace(tool, parameters={"type": "object"})
-        return tool
+        if output:
+            await checked(output.param, output)
+        tools = tuple([await enforceable(tool) for tool in tools])
+        return await checked("tools", output, self._thinking, self._format, tools, choice)
 
 
 def _check_tools(conversation: Conversation) -> None:

@@ -1,7 +1,6 @@
 """An ASGI application with its worker, from start to drain. It needs neither uvicorn nor a listening socket."""
 
 import asyncio
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -9,6 +8,7 @@ import structlog
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from config.settings import Settings
+from server.background import spawn
 from server.supervision.supervisor import Supervisor
 from server.worker_link import SHUTTING_DOWN, WorkerLink
 
@@ -69,7 +69,7 @@ class ServedApp(HostedApp):
     async def start(self) -> None:
         channel = await self.link.connect()
         if self._supervisor:
-            self._supervising = asyncio.create_task(self._supervisor.run(channel))
+            self._supervising = spawn("supervisor", self._supervisor.run(channel), self._supervisor.give_up)
 
     async def drain(self, hurry: Callable[[], bool] = lambda: False) -> None:
         """Ends the worker too."""
@@ -80,5 +80,4 @@ class ServedApp(HostedApp):
             self.link.close(SHUTTING_DOWN)
             if self._supervising:
                 self._supervising.cancel()
-                with contextlib.suppress(asyncio.CancelledError):
-                    await self._supervising
+                await asyncio.wait([self._supervising])

@@ -1,16 +1,18 @@
 """Checks an internal request against the model and the limits, and makes it ready for the worker, which trusts it."""
 
-import asyncio
 import hashlib
 import json
 import secrets
 import time
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+from msgspec.structs import replace
 
 from config.settings import Settings
 from engine.messages import Caller, Sampling
+from engine.token_lists import TokenBias, TokenSet
+from server.background import in_thread
 from server.chat_template import ChatTemplate
 from server.errors import ApiError, unsupported
 from server.generation import Generation, Job
@@ -27,7 +29,6 @@ from server.tokenizer import Tokenizer
 from server.worker_link import WorkerLink
 
 _COLDEST = 1e-5  # dividing logits by less could overflow, and the result is greedy anyway
-_GRAMMAR_THREADS = 16
 
 
 def _cache_scope(tenant: str, salt: str) -> bytes:
@@ -55,9 +56,7 @@ class Service:
         self.tokenizer = tokenizer
         self.template = template
         self._defaults = defaults
-        self._checker = GrammarChecker(tokenizer)
-        # Waiting for a slow grammar must not use up the threads that prepare plain requests.
-        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
+        self._checker = GrammarChecker(tokenizer.vocabulary)
         self._infill = find_infill(tokenizer)
         self.queue = QueueLimit(settings, link)
         self.responses = ResponseStores(settings.response_store_bytes)
@@ -75,12 +74,13 @@ class Service:
         if request.n * len(request.prompts) > (most := self.settings.max_choices):
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
-        has_tools = any(isinstance(prompt, Conversation) and prompt.tools for prompt in request.prompts)
-        threads = self._grammar_threads if request.output_format or has_tools else None
         async with self.queue.place(tenant, len(request.prompts)):
-            jobs, scope = await asyncio.get_running_loop().run_in_executor(
-                threads, lambda: (self._make_jobs(request), _cache_scope(tenant, request.cache_salt))
+            jobs, plan, scope = await in_thread(
+                lambda: (*self._make_jobs(request), _cache_scope(tenant, request.cache_salt))
             )
+            if grammar := await self._grammar(request, plan):
+                for job in jobs:
+                    job.sampling = replace(job.sampling, grammar=grammar)
         caller = Caller(tenant, request.priority, scope)
         return Generation(request, jobs, self.tokenizer, self.link, caller, meter)
 
@@ -89,10 +89,20 @@ class Service:
         request = GenerationRequest(
             model=None, prompts=[], prompt_param=param, sampling={}, max_tokens=0, add_special_tokens=add_special_tokens
         )
-        tokens, _ = await asyncio.to_thread(self._tokenize, prompt, request)
+        tokens, _ = await in_thread(self._tokenize, prompt, request)
         return tokens
 
-    def _make_jobs(self, request: GenerationRequest) -> list[Job]:
+    async def _grammar(self, request: GenerationRequest, plan: ReplyPlan | None) -> str | None:
+        if plan:
+            return await plan.grammar(self.tokenizer, self._checker)
+        if not request.output_format:
+            return None
+        grammar = await in_thread(reply_grammar, self.tokenizer, request.output_format)
+        await self._checker.check(grammar, request.output_format.param)
+        return grammar
+
+    def _make_jobs(self, request: GenerationRequest) -> tuple[list[Job], ReplyPlan | None]:
+        """Without their grammar. The plan is a conversation's, which is always its request's only prompt."""
         self._check_ids(request.logit_bias, "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
         values: dict[str, Any] = self._defaults.sampling | request.sampling
@@ -107,10 +117,10 @@ class Service:
         if request.min_tokens > wanted:
             raise ApiError(400, f"'min_tokens' may be at most the limit on tokens, {wanted}.", "min_tokens")
         eos_ids = self._defaults.eos_ids | (self._infill.end_ids if self._infill and request.suffix else frozenset())
-        stop_token_ids = request.stop_token_ids | (frozenset() if request.ignore_eos else eos_ids)
+        stop_token_ids = TokenSet.of(request.stop_token_ids | (frozenset() if request.ignore_eos else eos_ids))
+        logit_bias = TokenBias.of(request.logit_bias)
 
-        jobs = []
-        grammar = None
+        jobs, plan = [], None
         for prompt in request.prompts:
             tokens, plan = self._tokenize(prompt, request)
             if not tokens:
@@ -118,26 +128,20 @@ class Service:
             if len(tokens) + min(wanted, 1) > self.max_model_len:
                 raise self._too_long(str(len(tokens)), request)
             self._check_ids(tokens, request.prompt_param)
-            if plan:
-                grammar = plan.grammar(self.tokenizer, self._checker)
-            elif request.output_format and not grammar:  # text prompts all share one
-                grammar = reply_grammar(self.tokenizer, request.output_format)
-                self._checker.check(grammar, request.output_format.param)
             max_tokens = min(wanted, self.max_model_len - len(tokens))
             sampling = Sampling(
                 max_tokens=max_tokens,
                 min_tokens=min(request.min_tokens, max_tokens),
-                grammar=grammar,
                 seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
                 n=request.n,
-                logit_bias=request.logit_bias,
+                logit_bias=logit_bias,
                 stop_token_ids=stop_token_ids,
                 logprobs=request.logprobs,
                 prompt_logprobs=request.prompt_logprobs,
                 **values,
             )
             jobs.append(Job(tokens, sampling, plan.syntax() if plan else None))
-        return jobs
+        return jobs, plan
 
     def _tokenize(self, prompt: Prompt, request: GenerationRequest) -> tuple[list[int], ReplyPlan | None]:
         if request.suffix:

@@ -4,12 +4,14 @@ import json
 import re
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from config.errors import StartupError
+from engine.messages import Vocabulary
 from engine.models.own_code import untrusted
 from server.hub import own_classes
 
@@ -44,6 +46,10 @@ class Tokenizer:
         self.pads_start = self._decode(["▁a"]) == "a"  # the space in a text's first token is not part of the text
         self._bytes: dict[int, bytes] = {}
         self._long_texts = threading.Lock()
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.backend.to_str(), self.eos_id)
 
     def fewest_tokens(self, characters: int) -> int:
         """A lower bound on the tokens in a text of this length."""

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable
 from typing import Any
 
 import structlog
@@ -20,7 +19,6 @@ from engine.messages import (
     Stats,
     Step,
     Submit,
-    Vocabulary,
 )
 from server.errors import ApiError
 from server.supervision.dispatcher import Dispatcher
@@ -55,13 +53,15 @@ class _Vectors(asyncio.Future[bytes]):
 
 
 class WorkerLink:
-    def __init__(self, worker: WorkerProcess, ready: Ready, vocabulary: Callable[[], Vocabulary] | None = None) -> None:
+    def __init__(self, worker: WorkerProcess, ready: Ready) -> None:
         self.ready = ready  # the first worker's; later ones keep to its plan
         self.restarts = 0
         self.answers = 0  # grows whenever a request gets anything
+        self.dropped_log_lines = 0  # by all workers
+        self._earlier_drops = 0
         self._first_worker = worker
         self._channel: WorkerChannel | None = None
-        self._dispatcher = Dispatcher(vocabulary)
+        self._dispatcher = Dispatcher()
         self._ids = itertools.count()
         self._flights: dict[int, Flight] = {}
         self._witnesses: list[Flight] = []  # of the latest death
@@ -71,6 +71,7 @@ class WorkerLink:
         self._resets: deque[list[asyncio.Future[int]]] = deque()  # those who wait for each ResetCache
         self._draining = False
         self._closed_because: str | None = None
+        self._closed = asyncio.Event()
 
     async def connect(self, successor: WorkerProcess | None = None, ready: Ready | None = None) -> WorkerChannel:
         """To the first worker, or to one that takes up what the last one left."""
@@ -78,7 +79,7 @@ class WorkerLink:
         channel = WorkerChannel(worker.unframer, self._on_step, self._dispatcher.dispatch, self._on_lost)
         await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=worker.socket)
         if ready:
-            self.restarts += 1
+            self.restarts, self._earlier_drops = self.restarts + 1, self.dropped_log_lines
             self._earlier_stats, self._latest_stats = self._worker_stats, ready.stats
         if not channel.lost.is_set():
             self._channel = channel
@@ -89,14 +90,15 @@ class WorkerLink:
     def stats(self) -> Stats:
         """Counters run on from worker to worker. A request that is kept out of the worker counts as waiting."""
         stats = self._worker_stats
-        outside = sum(not flight.runs for flight in self._flights.values())
+        outside = sum(flight.run is None for flight in self._flights.values())
         unseated = len(self._flights) - outside - stats.running  # the worker may not have reported the latest yet
         return replace(stats, waiting=max(stats.waiting, unseated) + outside)
 
     @property
     def waiting(self) -> Counter[str]:
         """Each tenant's requests without a first token or out of the worker. The worker's count would lag a burst."""
-        return Counter(each.message.caller.tenant for each in self._flights.values() if not (each.begun and each.runs))
+        unserved = (each for each in self._flights.values() if not each.begun or each.run is None)
+        return Counter(each.message.caller.tenant for each in unserved)
 
     @property
     def busy(self) -> bool:
@@ -121,7 +123,7 @@ class WorkerLink:
     def submit(self, prompt: list[int], sampling: Sampling, caller: Caller, listener: Listener) -> int:
         request = next(self._ids)
         message = Submit(request, prompt, sampling, caller, arrival=request)
-        self._add(Flight(message, listener, {choice: [] for choice in range(sampling.n)}))
+        self._add(Flight(message, listener, message.outputs))
         return request
 
     async def embed(self, inputs: list[list[int]], unpooled: int, caller: Caller) -> bytes:
@@ -192,11 +194,17 @@ class WorkerLink:
     def close(self, reason: str) -> None:
         """Fails every request in flight, and all later ones, with the reason."""
         self._closed_because = self._closed_because or reason
+        self._closed.set()
         if self._channel:
             self._channel.close()
         for flight in list(self._flights.values()):
             flight.listener.fail(ApiError(503, reason))
         self._answer_questions(ApiError(503, reason), ApiError(503, reason))
+
+    async def closes(self) -> ApiError:
+        """Waits for `close`, for work that is no flight yet."""
+        await self._closed.wait()
+        return ApiError(503, self._closed_because or SHUTTING_DOWN)
 
     @property
     def _worker_stats(self) -> Stats:
@@ -213,6 +221,7 @@ class WorkerLink:
 
     def _on_step(self, step: Step) -> None:
         self._latest_stats, runs = step.stats, self._dispatcher.runs
+        self.dropped_log_lines = self._earlier_drops + step.dropped_log_lines
         self.answers += len(step.outputs) + len(step.embedded)
         for output in step.outputs:
             if flight := runs.get(output.request):
@@ -223,7 +232,10 @@ class WorkerLink:
                     log.exception("output_failed", message="Could not turn a request's tokens into text.")
                     flight.listener.fail(ApiError(500, "The server could not turn the model's output into text."))
         for failure in step.failures:
-            if flight := runs.get(failure.request):
+            if (flight := runs.get(failure.request)) and failure.among_others:
+                flight.suspicion.witnessed_failed_step()
+                self._dispatcher.retry(flight)
+            elif flight:
                 flight.listener.fail(ApiError(400 if failure.callers_fault else 500, failure.message))
         for embedded in step.embedded:
             if (flight := runs.get(embedded.request)) and isinstance(flight.listener, _Vectors):

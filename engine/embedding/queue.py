@@ -5,8 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import structlog
-
+from engine.failed_step import log_failed_step
 from engine.messages import Embed, Embedded, Failure
 
 # From inputs, each with the number of its leading tokens that pooling leaves out, to their vectors.
@@ -52,10 +51,11 @@ class EmbeddingQueue:
         try:
             vectors = self._encode([(job.embed.inputs[place], job.embed.unpooled) for job, place in piece])
         except Exception as error:
-            structlog.get_logger().exception("step_failed", message="An embedding step failed, and its requests too.")
+            log_failed_step(len(jobs))
             for request in jobs:
                 self.abort(request)
-            return [], [Failure(request, f"The embedding model's step failed: {error!r}") for request in jobs]
+            message = f"The embedding model's step failed: {error!r}"
+            return [], [Failure(request, message, among_others=len(jobs) > 1) for request in jobs]
         self._rest_until = 2 * self._clock() - started
         for (job, place), vector in zip(piece, vectors, strict=True):
             job.vectors[place] = vector

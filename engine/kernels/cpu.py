@@ -81,7 +81,7 @@ class CpuBackend:
 
     def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
         answers = self.device.logprobs(logits.data_ptr(), logits.shape[1], vocabulary, asks)
-        return [Logprob(value, top) for value, top in answers]
+        return [Logprob.of(value, top) for value, top in answers]
 
     def _bound(self, layer: AttentionLayer, batch: Batch) -> tuple[_native.Attention, int, int]:
         self.device.bind(batch, layer.place.group, rolling=False)

@@ -7,11 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from cache.layout import LayerPlace, RollingKind
 from engine.kernels.batch import Batch
 from engine.messages import Logprob
+from engine.token_lists import Mask, TokenBias
 
 Activation = Literal["silu", "gelu_tanh"]
 # Layers of a model: they update their first input, the hidden rows, in place, and return it.
@@ -57,6 +60,17 @@ class Draw(NamedTuple):
     top_p: float
     min_p: float
     key: int  # 64 bits that fix the random numbers
+
+
+class Adjustment(NamedTuple):
+    """What is done to a copy of one row of logits before a draw, in this order."""
+
+    row: int
+    mask: Mask | None  # the other tokens become -inf
+    bias: TokenBias
+    penalized: NDArray[np.int64] = np.empty(0, np.int64)  # no token twice
+    repetition: float = 1.0  # divides their positive logits, and multiplies the negative
+    less: NDArray[np.float64] = np.empty(0)  # is then taken off each
 
 
 class Linear(Protocol):

@@ -104,7 +104,7 @@ class ReferenceBackend:
         for row, token, count in asks:
             values = logits[row].log_softmax(0)
             top = values[:vocabulary].argsort(descending=True, stable=True)[:count].tolist() if count else []
-            answers.append(Logprob(values[token].item(), [(i, values[i].item()) for i in top]))
+            answers.append(Logprob.of(values[token].item(), [(i, values[i].item()) for i in top]))
         return answers
 
 

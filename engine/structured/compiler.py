@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import takewhile
 
-from engine.messages import Failure, Submit, Vocabulary
+from engine.messages import Failure, Submit
 from engine.scheduler import Scheduler
 from engine.structured.constraint import Constraint
 from engine.structured.matchers import STACK_BYTES, GrammarError, Matchers
@@ -17,13 +18,14 @@ _THREADS = 2  # so that one slow grammar does not hold up the others
 class _Pending:
     submit: Submit
     constraints: Future[list[Constraint]]
+    abandoned: threading.Event
     aborted: set[int] = field(default_factory=set)  # choices
 
 
 class GrammarCompiler:
-    def __init__(self, vocabulary: Vocabulary, size: int, wake: Callable[[], object]) -> None:
+    def __init__(self, matchers: Matchers, size: int, wake: Callable[[], object]) -> None:
         """Ids from `size` up are never sampled. Another thread calls `wake` when `admit` has something to do."""
-        self._matchers = Matchers(vocabulary)
+        self._matchers = matchers
         self._size = size
         self._wake = wake
         threading.stack_size(STACK_BYTES)  # some systems' default is far less
@@ -35,23 +37,23 @@ class GrammarCompiler:
 
     def submit(self, submit: Submit, grammar: str) -> None:
         def constrain() -> list[Constraint]:
-            matchers, sampling = self._matchers, submit.sampling
-            constraints = [
-                Constraint(matchers.start(grammar), matchers.tokenizer, sampling, self._size) for _ in range(sampling.n)
-            ]
-            for token in submit.resumed.output if submit.resumed else ():
-                constraints[0].advance(token)
+            matchers, constraints = self._matchers, []
+            for output in takewhile(lambda _: not abandoned.is_set(), submit.outputs.values()):
+                constraints.append(Constraint(matchers.start(grammar), matchers.tokenizer, submit.sampling, self._size))
+                for token in output:
+                    constraints[-1].advance(token)
             return constraints
 
+        abandoned = threading.Event()
         future = self._threads.submit(constrain)
-        self._pending[submit.request] = _Pending(submit, future)
-        future.add_done_callback(lambda done: done.cancelled() or self._wake())
+        self._pending[submit.request] = _Pending(submit, future, abandoned)
+        future.add_done_callback(lambda _: self._wake())
 
     def abort(self, request: int, choice: int | None) -> None:
         if request not in self._pending:
             return
         if choice is None:
-            self._pending.pop(request).constraints.cancel()
+            self._pending.pop(request).abandoned.set()
         else:
             self._pending[request].aborted.add(choice)
 

@@ -4,10 +4,10 @@ import time
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
 
 from engine.messages import Sampling
 from engine.structured.matchers import GrammarError, describe_error
+from engine.token_lists import Mask
 
 # The processor time that a choice's masks may take, since every other request waits for them.
 _SECONDS_AT_ONCE, _SECONDS_PER_TOKEN = 1.0, 0.02
@@ -18,15 +18,16 @@ class Constraint:
 
     def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, sampling: Sampling, vocabulary: int) -> None:
         self.complete = False  # the output is valid, and the grammar lets nothing follow
+        self.seconds = 0.0  # that its masks have taken, until whoever reads this clears it
         self._matcher = matcher
         self._sampling = sampling
         self._allowance = _SECONDS_AT_ONCE
         self._eos = tokenizer.eos_token
-        self._stops = [token for token in sampling.stop_token_ids if token < vocabulary]
         self._bits = np.zeros((max(vocabulary, tokenizer.vocab_size) + 31) // 32 * 4, np.uint8)
         self._target = self._bits.ctypes.data, (tokenizer.vocab_size + 31) // 32 * 4
+        self._stops = sampling.stop_token_ids.mask(vocabulary, len(self._bits))
 
-    def mask(self, generated: int) -> NDArray[np.uint8]:
+    def mask(self, generated: int) -> Mask:
         """A bit for each token that may come next, the lowest bit first.
 
         A stop token is allowed only where the output is valid. `min_tokens` and the lack of any stop token put the
@@ -37,20 +38,24 @@ class Constraint:
         started = time.thread_time()
         self._matcher.unsafe_compute_mask_ptr(*self._target)
         self._check()
-        self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _SECONDS_AT_ONCE) - (time.thread_time() - started)
+        seconds = time.thread_time() - started
+        self.seconds += seconds
+        self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _SECONDS_AT_ONCE) - seconds
         if self._allowance < 0:
             raise GrammarError(
                 "The grammar takes too long to follow, and would hold other requests up. Is it ambiguous?"
             )
-        for token in (self._eos, *self._stops):
-            bits[token >> 3] &= 0xFF ^ (1 << (token & 7))
+        eos_byte, eos_bit = self._eos >> 3, 1 << (self._eos & 7)
+        bits &= ~self._stops
+        bits[eos_byte] &= 0xFF ^ eos_bit
         stuck = not bits.any()
         if not self._matcher.is_accepting():
             if stuck:
                 raise GrammarError("The grammar allows no next token, other than one that would stop the reply.")
         elif stuck or generated >= self._sampling.min_tokens:
-            for token in self._stops or [self._eos] * stuck:
-                bits[token >> 3] |= 1 << (token & 7)
+            bits |= self._stops
+            if not bits.any():
+                bits[eos_byte] = eos_bit
         return bits
 
     def advance(self, token: int) -> None:

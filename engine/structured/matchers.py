@@ -25,21 +25,20 @@ class Matchers:
     """Safe to use from several threads."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._tokenizer: LLTokenizer | None = None
-        self._building = threading.Lock()
+        """Holds the GIL for as long as several seconds, so it is made before there is anyone to hold up."""
+        self._tokenizer: LLTokenizer | str
+        try:
+            self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, eos_token=vocabulary.eos_id)
+        except BaseException as error:  # a panic in Rust is no Exception. Requests without a grammar do not mind.
+            self._tokenizer = f"This model's tokenizer cannot be used with a grammar: {error}"
         self._copying = threading.Lock()
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     @property
     def tokenizer(self) -> LLTokenizer:
-        with self._building:
-            if self._tokenizer is None:
-                try:
-                    self._tokenizer = LLTokenizer(self._vocabulary.tokenizer_json, eos_token=self._vocabulary.eos_id)
-                except ValueError as error:
-                    raise GrammarError(f"This model's tokenizer cannot be used with a grammar: {error}") from error
-            return self._tokenizer
+        if isinstance(self._tokenizer, str):
+            raise GrammarError(self._tokenizer)
+        return self._tokenizer
 
     def start(self, grammar: str) -> LLMatcher:
         """A matcher of the caller's own, at the start of the grammar."""

@@ -1,13 +1,13 @@
 """Completes FastAPI's OpenAPI document. The routes read and write their own JSON, so it knows none of their shapes."""
 
 from http import HTTPStatus
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from config.settings import Settings
+from config.version import __version__
 from server.guards.keys import is_public
 from server.openapi import block_shapes as blocks
 from server.openapi import shapes
@@ -50,6 +50,7 @@ OPERATIONS = {  # by the name of the route's function
     "cache_stats": Operation(shapes.CacheStats, (503,)),
     "reset_cache": Operation(shapes.CacheReset, (503,)),
     "usage": Operation(shapes.KeyUsage),
+    "get_version": Operation(shapes.Version),
     "health": Operation(shapes.Health, (503,)),
     "liveness": Operation(shapes.Health),
 }
@@ -92,6 +93,6 @@ def describe(document: dict[str, Any], settings: Settings) -> dict[str, Any]:
                 str(status): {"description": HTTPStatus(status).phrase, "content": as_json(operation.error)}
                 for status in sorted({*operation.errors, *refusals})
             }
-    document["info"] |= {"version": version("octavo"), "description": _DESCRIPTION}
+    document["info"] |= {"version": __version__, "description": _DESCRIPTION}
     document["components"] = {"schemas": schemas["$defs"], "securitySchemes": _SECURITY}
     return document

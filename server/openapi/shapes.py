@@ -217,5 +217,9 @@ class CacheReset(BaseModel):
     dropped_blocks: int
 
 
+class Version(BaseModel):
+    version: str
+
+
 class Health(BaseModel):
     status: Literal["ok"]

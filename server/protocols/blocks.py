@@ -45,7 +45,7 @@ class BlockWriter(ABC):
     @abstractmethod
     def _closed(self, block: Block) -> list[Event]: ...
 
-    def events(self, delta: Delta) -> bytes:
+    async def events(self, delta: Delta) -> bytes:
         return self._encode(self._advance(delta))
 
     def _advance(self, delta: Delta) -> list[Event]:

@@ -75,7 +75,7 @@ class ChatWriter(CompletionWriter):
             "finish_reason": choice.finish,
         }
 
-    def events(self, delta: Delta) -> bytes:
+    def _events(self, delta: Delta) -> bytes:
         events = b""
         if delta.index not in self._announced:
             self._announced.add(delta.index)

@@ -1,7 +1,9 @@
 """OpenAI's text completions."""
 
+from collections import Counter
 from typing import Annotated, Any, ClassVar
 
+from msgspec import Raw
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from engine.messages import Logprob
@@ -16,8 +18,10 @@ from server.protocols.openai import (
     finite,
     token_label,
 )
+from server.reply import encode_json
 from server.request import Delta, GenerationRequest
 
+_Columns = dict[str, bytes]  # the lists of a `logprobs` object, each as JSON without its brackets
 _Prompts = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
 
 
@@ -76,38 +80,50 @@ class TextWriter(CompletionWriter):
     def __init__(self, generation: Generation, model: str, options: StreamOptions) -> None:
         super().__init__(generation, model, options)
         self._offsets: dict[int, _Offsets] = {}  # for each choice that has begun
+        self._echoes: dict[int, tuple[str, _Columns]] = {}  # for each prompt, while some of its choices have not
+        self._echoed = Counter[int]()
 
-    def events(self, delta: Delta) -> bytes:
+    def _is_long(self, delta: Delta) -> bool:
+        return super()._is_long(delta) or (self._generation.request.echo and delta.index not in self._offsets)
+
+    def _events(self, delta: Delta) -> bytes:
         choice = self._choice(delta)
         return self._chunk(choice) if choice["text"] or delta.logprobs or delta.finish else b""
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
         request, tokenizer = self._generation.request, self._generation.tokenizer
-        text, logprobs = "", None
+        text, echoed, logprobs = "", _Columns(), None
         if delta.index not in self._offsets:
             if request.echo:
-                text, logprobs = self._echo(delta.index // request.n)
+                text, echoed = self._shared_echo(delta.index // request.n)
             detokenizer = Detokenizer(tokenizer, request.skip_special_tokens, starts_text=False)
             self._offsets[delta.index] = _Offsets(detokenizer, len(text))
         if request.logprobs is not None:
             new = self._logprobs(delta.tokens, [*delta.logprobs], self._offsets[delta.index])
-            logprobs = {name: logprobs[name] + new[name] for name in new} if logprobs else new
+            logprobs = {name: Raw(b"[%b]" % b",".join(filter(None, [echoed.get(name), new[name]]))) for name in new}
         return {"index": delta.index, "text": text + delta.text, "logprobs": logprobs, "finish_reason": delta.finish}
 
-    def _echo(self, position: int) -> tuple[str, dict[str, list[Any]] | None]:
+    def _shared_echo(self, position: int) -> tuple[str, _Columns]:
+        if position not in self._echoes:
+            self._echoes[position] = self._echo(position)
+        self._echoed[position] += 1
+        last = self._echoed[position] == self._generation.request.n
+        return self._echoes.pop(position) if last else self._echoes[position]
+
+    def _echo(self, position: int) -> tuple[str, _Columns]:
         generation = self._generation
         job, prompt = generation.jobs[position], generation.request.prompts[position]
         detokenizer = Detokenizer(generation.tokenizer, skip_special=False, starts_text=True)
         spelled = "".join(map(detokenizer.push, job.tokens)) + detokenizer.flush()
         text = prompt if isinstance(prompt, str) else spelled
         if generation.request.prompt_logprobs is None:
-            return text, None
+            return text, {}
         # What the tokenizer put before the caller's text, such as BOS, takes no room in the echo.
         offsets = _Offsets(Detokenizer(generation.tokenizer, False, True), -max(spelled.rfind(text), 0))
         return text, self._logprobs(job.tokens, [None, *(job.prompt_logprobs or [])], offsets)
 
-    def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], offsets: _Offsets) -> dict[str, list[Any]]:
-        return {
+    def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], offsets: _Offsets) -> _Columns:
+        columns = {
             "tokens": [self._label(token) for token in tokens],
             "token_logprobs": [logprob and finite(logprob.value) for logprob in logprobs],
             "top_logprobs": [
@@ -115,6 +131,7 @@ class TextWriter(CompletionWriter):
             ],
             "text_offset": offsets.of(tokens),
         }
+        return {name: encode_json(values)[1:-1] for name, values in columns.items()}
 
     def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Where two have the same text, the chosen or the likelier counts."""

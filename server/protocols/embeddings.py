@@ -1,6 +1,5 @@
 """OpenAI's embeddings protocol."""
 
-import asyncio
 import base64
 from typing import Annotated, Any, Literal
 
@@ -10,14 +9,14 @@ from numpy.typing import NDArray
 from pydantic import Field, StrictInt, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from engine.messages import Caller
+from server.background import in_thread
 from server.body import read_body
 from server.embedder import Embedder, EmbeddingRequest
 from server.errors import ApiError
-from server.metrics import Meter
 from server.protocols.caller_fields import PriorityField
 from server.reply import JsonResponse
 from server.request_log import log_fields
-from server.routes import service_of, tenant_of
+from server.routes import service_of, tenant_of, while_wanted
 
 _MAX_INPUTS = 2048  # the protocol's own limit
 _ENCODE_IN_LOOP_VALUES = 1 << 14  # below this, writing the reply is quicker than a trip to a thread
@@ -69,28 +68,13 @@ async def create_embeddings(request: Request) -> Response:
     if embedder is None:
         message = "This server has no embedding model. Start it with --embedding-model NAME to serve embeddings."
         raise ApiError(400, message, "model")
-    work = asyncio.create_task(embedder.embed(body.to_request(embedder.max_tokens), Caller(tenant, body.priority)))
-    watcher = asyncio.create_task(_wait_for_disconnect(request))
-    try:
-        await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
-        if not work.done():
-            raise ApiError(499, "The client closed the connection.")
-    finally:
-        work.cancel()
-        watcher.cancel()
-    vectors, tokens = work.result()
-    meter = Meter(service.metrics, tenant)
-    meter.accepted()
-    meter.prompt_read(tokens, cached=0)
+    asked, caller = body.to_request(embedder.max_tokens), Caller(tenant, body.priority)
+    vectors, tokens = await while_wanted(request, embedder.embed(asked, caller))
+    service.metrics.count_embedding(tenant, tokens)
     log_fields(request.scope)["prompt_tokens"] = tokens
     if vectors.size < _ENCODE_IN_LOOP_VALUES:
         return _reply(embedder.model_name, vectors, tokens, body.encoding_format)
-    return await asyncio.to_thread(_reply, embedder.model_name, vectors, tokens, body.encoding_format)
-
-
-async def _wait_for_disconnect(request: Request) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
+    return await in_thread(_reply, embedder.model_name, vectors, tokens, body.encoding_format)
 
 
 def _reply(model: str, vectors: NDArray[np.float32], tokens: int, encoding: str) -> Response:

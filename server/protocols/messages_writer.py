@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import pydantic_core
 from server.errors import ApiError
 from server.generation import Generation
 from server.protocols.blocks import Block, BlockWriter, Event
+from server.reply import encode_json
 from server.request import Delta
 
 _ERROR_TYPES = {
@@ -37,16 +39,16 @@ class MessageWriter(BlockWriter):
         self._shows_thinking = shows_thinking
         self._envelope = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
 
-    def whole(self, choices: list[Delta]) -> dict[str, Any]:
+    async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
         self._advance(choices[0])
         content = [_content(block) for block in self._blocks]
-        return self._envelope | {"content": content, "usage": self._usage()} | self._stop()
+        yield encode_json(self._envelope | {"content": content, "usage": self._usage()} | self._stop())
 
-    def ending(self) -> bytes:
+    async def ending(self) -> bytes:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         return self._encode([last, {"type": "message_stop"}])
 
-    def failure(self, error: ApiError) -> bytes:
+    async def failure(self, error: ApiError) -> bytes:
         return self._encode([error_body(error)])
 
     def _advance(self, delta: Delta) -> list[Event]:

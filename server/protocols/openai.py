@@ -1,12 +1,15 @@
 """What OpenAI's two completion protocols share: request fields, the envelope of a reply, and the shape of errors."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
+from server.background import in_thread
 from server.errors import ApiError, unsupported
 from server.generation import Generation
 from server.model_defaults import API_DEFAULTS
@@ -17,6 +20,7 @@ from server.request import Delta, GenerationRequest
 from server.sampling_fields import Fields, SamplingFields
 
 MAX_TOP_LOGPROBS = 20
+_FEW_LOGPROBS = 17  # a step's tokens with all its drafts
 _DONE = b"data: [DONE]\n\n"
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -134,17 +138,34 @@ class CompletionWriter(ABC):
     def _choice(self, choice: Delta) -> dict[str, Any]: ...
 
     @abstractmethod
-    def events(self, delta: Delta) -> bytes: ...
+    def _events(self, delta: Delta) -> bytes: ...
 
-    def whole(self, choices: list[Delta]) -> dict[str, Any]:
-        listed = [self._choice(choice) for choice in choices]
-        return self._envelope | {"object": self.whole_object, "choices": listed, "usage": self._usage()}
+    async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
+        yield encode_json(self._envelope | {"object": self.whole_object})[:-1] + b',"choices":['
+        for place, choice in enumerate(choices):
+            yield b"," * bool(place) + await self._paced(lambda each: encode_json(self._choice(each)), choice)
+        yield b'],"usage":' + encode_json(self._usage()) + b"}"
 
-    def ending(self) -> bytes:
+    async def events(self, delta: Delta) -> bytes:
+        return await self._paced(self._events, delta)
+
+    async def ending(self) -> bytes:
         return self._chunk_start + self._end_with_usage() + _DONE if self._options.include_usage else _DONE
 
-    def failure(self, error: ApiError) -> bytes:
+    async def failure(self, error: ApiError) -> bytes:
         return b"data: " + encode_json(error_body(error)) + b"\n\n" + _DONE
+
+    def _is_long(self, delta: Delta) -> bool:
+        return len(delta.logprobs) > _FEW_LOGPROBS
+
+    async def _paced(self, word: Callable[[Delta], bytes], delta: Delta) -> bytes:
+        """Long wording leaves the loop, and then rests as long as it took, since it shares cores with the worker."""
+        if not self._is_long(delta):
+            return word(delta)
+        started = time.monotonic()
+        worded = await in_thread(word, delta)
+        await asyncio.sleep(time.monotonic() - started)
+        return worded
 
     def _chunk(self, choice: dict[str, Any]) -> bytes:
         continuous = self._options.continuous_usage_stats and self._options.include_usage

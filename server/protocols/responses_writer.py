@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from collections.abc import AsyncIterator
 from typing import Any
 
 from server.errors import ApiError
@@ -43,20 +44,21 @@ class ResponseWriter(BlockWriter):
             "output": [],
         }
 
-    def whole(self, choices: list[Delta]) -> dict[str, Any]:
+    async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
         self._advance(choices[0])
-        return self._conclude(self._outcome())
+        yield encode_json(await self._conclude(self._outcome()))
 
-    def ending(self) -> bytes:
-        response = self._conclude(self._outcome())
+    async def ending(self) -> bytes:
+        response = await self._conclude(self._outcome())
         return self._encode([self._event(response["status"], response=response)])
 
-    def failure(self, error: ApiError) -> bytes:
+    async def failure(self, error: ApiError) -> bytes:
         """An item that was under way gets no `done` events: a client must not act on half a call."""
         events = [] if self._last else self._started()
         if self._current:
             self._current.cut_off = True
-        response = self._conclude({"status": "failed", "error": {"code": "server_error", "message": error.message}})
+        problem = {"code": "server_error", "message": error.message}
+        response = await self._conclude({"status": "failed", "error": problem})
         return self._encode([*events, self._event("failed", response=response)])
 
     def _started(self) -> list[Event]:
@@ -109,7 +111,7 @@ class ResponseWriter(BlockWriter):
             return {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return {"status": "completed", "completed_at": int(time.time())}
 
-    def _conclude(self, outcome: dict[str, Any]) -> dict[str, Any]:
+    async def _conclude(self, outcome: dict[str, Any]) -> dict[str, Any]:
         """Stores the response before the client hears of its end, so that the next turn always finds it."""
         usage, output = self._generation.usage, [self._ended_item(block) for block in self._blocks]
         response = self._response | outcome | {"output": output}
@@ -123,7 +125,8 @@ class ResponseWriter(BlockWriter):
         if response["store"]:
             turn = to_messages([InputItem.model_validate(item) for item in output])
             history = self._history + (turn or [Message("assistant", "")])  # some templates insist that turns alternate
-            response["store"] = self._store.put(self._id, Stored(encode_json(response), encode_json(history)))
+            entry = Stored(encode_json(response), encode_json(history))
+            response["store"] = await self._store.consult(lambda store: store.put(self._id, entry))
         return response
 
 

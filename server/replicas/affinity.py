@@ -36,7 +36,7 @@ class Affinity:
     prompt: str  # the name that the router looks for
 
 
-def affinity_of(path: str, data: bytes, tenant: str, store: ResponseStore, max_depth: int) -> Affinity | None:
+def affinity_of(path: str, data: bytes, tenant: str, max_depth: int, store: ResponseStore) -> Affinity | None:
     """None for a request that the replica is going to refuse."""
     try:
         body = parse_body(data, BODIES[path], max_depth)

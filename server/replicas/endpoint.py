@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 from config.logs import startup_warnings
 from config.settings import Settings
 from server.app import guard
+from server.background import in_thread, spawn
 from server.body import SMALL_BYTES, receive_body
 from server.error_reply import error_reply
 from server.errors import ApiError
@@ -58,7 +60,7 @@ class Endpoint(HostedApp):
         return self._failure
 
     async def start(self) -> None:
-        self._watching = asyncio.create_task(self._watch())
+        self._watching = spawn("cluster watch", self._watch(), self._fail)
 
     async def drain(self, hurry: Callable[[], bool] = lambda: False) -> None:
         self._draining = True
@@ -69,13 +71,18 @@ class Endpoint(HostedApp):
             for relay in self._relays:
                 relay.stop(ApiError(503, SHUTTING_DOWN))
 
+    def _fail(self, reason: str) -> None:
+        self._failure = reason
+
     async def _watch(self) -> None:
         """The store dies for good only with Ray, or with the command that deployed the replicas."""
         while not self._failure:
             try:
                 await self._store.ping.remote()
             except ActorDiedError:
-                self._failure = "The replicas are gone: Ray, or the `octavo ray` that deployed them, has stopped."
+                self._fail("The replicas are gone: Ray, or the `octavo ray` that deployed them, has stopped.")
+            except RayError:  # it is restarting, or cannot be reached just now
+                pass
             await asyncio.sleep(_WATCH_SECONDS)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -115,10 +122,10 @@ class Endpoint(HostedApp):
         path, tenant = request.scope["path"], tenant_of(request)
         if path not in BODIES:
             return None
-        threads = self._large_bodies if len(body) >= SMALL_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(
-            threads, affinity_of, path, body, tenant, self._stores.of(tenant), self.settings.max_json_depth
-        )
+        store, find = self._stores.of(tenant), partial(affinity_of, path, body, tenant, self.settings.max_json_depth)
+        if len(body) >= SMALL_BYTES:
+            return await asyncio.get_running_loop().run_in_executor(self._large_bodies, find, store)
+        return await (store.consult(find) if path == "/v1/responses" else in_thread(find, store))
 
     async def _of_all(self, request: Request) -> Response:
         path, call = request.scope["path"], Call.of(request.scope)

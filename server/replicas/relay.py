@@ -8,6 +8,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.types import Receive, Scope, Send
 
+from server.background import client_leaves, spawn
 from server.error_reply import error_reply
 from server.errors import ApiError
 from server.protocols import messages_writer, openai
@@ -37,7 +38,8 @@ class Relay:
             self._stopped.set_result(reason)
 
     async def run(self, call: Call, affinity: Affinity | None, receive: Receive) -> None:
-        watcher, carrier = asyncio.create_task(self._watch(receive)), asyncio.create_task(self._carry(call, affinity))
+        watcher = spawn("client watch", self._watch(receive), lambda why: self.stop(ApiError(500, why)))
+        carrier = asyncio.create_task(self._carry(call, affinity))
         try:
             awaited: list[asyncio.Future[Any]] = [carrier, self._stopped]
             await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
@@ -55,9 +57,7 @@ class Relay:
             await self._send({"type": "http.response.body", "body": self._last_event(error)})
 
     async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self.stop(ApiError(499, "The client closed the connection."))
+        self.stop(await client_leaves(receive))
 
     async def _carry(self, call: Call, affinity: Affinity | None) -> ApiError | None:
         for _ in range(_ATTEMPTS):

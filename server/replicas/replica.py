@@ -16,6 +16,7 @@ from starlette.types import Message
 from config.logs import configure_logs, startup_warnings
 from config.settings import Settings
 from server.assembly import assemble
+from server.background import spawn
 from server.replicas.exchange import Call, Piece
 from server.request_log import log_fields
 from server.transformers_import import prepare_transformers
@@ -36,7 +37,6 @@ class Replica:
         """Ray Serve awaits this. The worker ends with this process, however that ends, as its socket closes."""
         settings, context = Settings.from_wire(fields), serve.get_replica_context()
         self._name = context.replica_id.unique_id
-        self._running: set[asyncio.Task[None]] = set()
         with contextlib.suppress(OSError):  # another host may not have it
             os.chdir(folder)  # where the operator's relative paths start
         if ray.util.get_node_ip_address() == "127.0.0.1":  # type: ignore[no-untyped-call]
@@ -96,14 +96,17 @@ class Replica:
             except Exception:
                 request_id = log_fields(scope)["request_id"]
                 log.exception("request_failed", message="A request met an internal error.", request_id=request_id)
-            piece.logged = fields = log_fields(scope)
-            if "prompt_tokens" in fields:  # the endpoint never learns the counts if its client leaves before the end
+            # The endpoint never learns the counts if its client leaves before the end.
+            if "prompt_tokens" in (fields := log_fields(scope)):
                 log.info("replica_usage", message=f"{scope['method']} {scope['path']}", replica=self._name, **fields)
+            end()
+
+        def end() -> None:
+            piece.logged = log_fields(scope)
             grown.set()
 
         del log_fields(scope)["status"]  # from here on, it is there only if a stream fails
-        self._running.add(task := asyncio.create_task(run()))
-        task.add_done_callback(self._running.discard)
+        spawn("request", run(), lambda _: end())
         try:
             while True:
                 # What comes while one piece is on its way joins the next, since Ray's cost is by the piece.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ray.exceptions import RayError
@@ -14,6 +15,7 @@ Result = TypeVar("Result")
 
 STORE = "responses"  # the actor's name
 _PATIENCE_SECONDS = 5
+_threads = ThreadPoolExecutor(32, "store")  # they only wait, and a store that is frozen holds up no other work
 
 
 class StoreKeeper:
@@ -48,10 +50,9 @@ class SharedStore(ResponseStore):
         self._keeper, self._tenant = keeper, tenant
 
     async def consult(self, work: Callable[[ResponseStore], Result]) -> Result:
-        return await asyncio.to_thread(work, self)  # one request may refer to thousands of items
+        return await asyncio.get_running_loop().run_in_executor(_threads, work, self)
 
     def put(self, response_id: str, entry: Stored) -> bool:
-        """Holds up the loop for one round trip, since a reply must not end before the next turn can find it."""
         with contextlib.suppress(ApiError):
             return entry.size <= self._most_bytes and bool(self._call("put", response_id, entry))
         return False

@@ -1,8 +1,14 @@
 """The HTTP routes, one router for each family."""
 
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
 from starlette.requests import Request
 
+from server.background import client_leaves, unless
 from server.service import Service
+
+Result = TypeVar("Result")
 
 TENANT = "octavo.tenant"  # where the key check leaves it in the scope
 
@@ -15,3 +21,8 @@ def service_of(request: Request) -> Service:
 def tenant_of(request: Request) -> str:
     """The public name of the caller's API key, or "" where the server has none."""
     return str(request.scope.get(TENANT, ""))
+
+
+async def while_wanted(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
+    """Gives the work up if the client leaves, or the server's time to stop runs out. The body must have been read."""
+    return await unless(work, client_leaves(request.receive), service_of(request).link.closes())

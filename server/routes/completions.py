@@ -7,7 +7,7 @@ from server.protocols.chat import ChatBody, ChatWriter
 from server.protocols.completions import CompletionBody, TextWriter
 from server.protocols.openai import CompletionWriter
 from server.reply import Reply
-from server.routes import service_of, tenant_of
+from server.routes import service_of, tenant_of, while_wanted
 
 router = APIRouter()
 
@@ -26,6 +26,6 @@ async def create_completion(request: Request) -> Response:
 
 async def _complete(request: Request, body: ChatBody | CompletionBody, writer: type[CompletionWriter]) -> Response:
     service = service_of(request)
-    generation = await service.prepare(body.to_request(), tenant_of(request))
+    generation = await while_wanted(request, service.prepare(body.to_request(), tenant_of(request)))
     wording = writer(generation, service.model_name, body.stream_options)
     return Reply(generation, wording, body.stream, service.settings.sse_keep_alive)

@@ -6,7 +6,7 @@ from server.body import read_body
 from server.protocols.messages import CountTokensBody, MessagesBody
 from server.protocols.messages_writer import MessageWriter
 from server.reply import JsonResponse, Reply
-from server.routes import service_of, tenant_of
+from server.routes import service_of, tenant_of, while_wanted
 
 router = APIRouter()
 
@@ -16,7 +16,7 @@ async def create_message(request: Request) -> Response:
     """A reply to `messages`, in Anthropic's protocol."""
     service = service_of(request)
     body = await read_body(request, MessagesBody, service.settings)
-    generation = await service.prepare(body.to_request(), tenant_of(request))
+    generation = await while_wanted(request, service.prepare(body.to_request(), tenant_of(request)))
     writer = MessageWriter(generation, service.model_name, body.thinks)
     return Reply(generation, writer, body.stream, service.settings.sse_keep_alive)
 

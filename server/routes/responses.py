@@ -8,7 +8,7 @@ from server.protocols.responses import ResponsesBody
 from server.protocols.responses_writer import ResponseWriter
 from server.reply import JsonResponse, Reply
 from server.response_store import ResponseStore
-from server.routes import service_of, tenant_of
+from server.routes import service_of, tenant_of, while_wanted
 
 router = APIRouter()
 
@@ -19,7 +19,7 @@ async def create_response(request: Request) -> Response:
     service, store = service_of(request), _store(request)
     body = await read_body(request, ResponsesBody, service.settings)
     history = await store.consult(body.history)
-    generation = await service.prepare(body.to_request(history), tenant_of(request))
+    generation = await while_wanted(request, service.prepare(body.to_request(history), tenant_of(request)))
     writer = ResponseWriter(generation, service.model_name, body, history, store)
     return Reply(generation, writer, body.stream, service.settings.sse_keep_alive)
 

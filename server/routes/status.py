@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from config.version import __version__
 from server.errors import ApiError
 from server.reply import JsonResponse
 from server.routes import service_of
@@ -40,6 +41,12 @@ async def cache_stats(request: Request) -> Response:
 async def reset_cache(request: Request) -> Response:
     """Forgets the cached prefixes. Running requests keep their blocks."""
     return JsonResponse({"dropped_blocks": await service_of(request).link.reset_cache()})
+
+
+@router.get("/version")
+async def get_version() -> Response:
+    """Octavo's version."""
+    return JsonResponse({"version": __version__})
 
 
 @router.head("/health", include_in_schema=False)

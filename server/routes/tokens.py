@@ -1,11 +1,11 @@
 """The model's tokenizer, in vLLM's shapes."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from server.background import in_thread
 from server.body import read_body
 from server.choice_text import Detokenizer
 from server.errors import ApiError
@@ -49,7 +49,7 @@ async def tokenize(request: Request) -> Response:
             tokens = await service.tokenize(body.prompt, "prompt", body.add_special_tokens)
         pieces = None
         if body.return_token_strs:
-            pieces = await asyncio.to_thread(list, map(service.tokenizer.backend.id_to_token, tokens))
+            pieces = await in_thread(lambda: list(map(service.tokenizer.backend.id_to_token, tokens)))
     reply = {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": pieces}
     return JsonResponse(reply)
 
@@ -64,7 +64,7 @@ async def detokenize(request: Request) -> Response:
     if len(body.tokens) > (most := 16 * service.max_model_len):
         raise ApiError(400, f"'tokens' may hold at most {most} ids, which is 16 times the context.", "tokens")
     async with service.queue.place(tenant_of(request)):
-        return JsonResponse({"prompt": await asyncio.to_thread(_spell, service.tokenizer, body.tokens)})
+        return JsonResponse({"prompt": await in_thread(_spell, service.tokenizer, body.tokens)})
 
 
 @router.get("/tokenizer_info")

@@ -1,11 +1,10 @@
 """Decides which requests are in the worker, and sends it the others when their time comes."""
 
 import itertools
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from engine.messages import Abort, Submit, Vocabulary
+from engine.messages import Abort
 from server.supervision.flights import Flight
 from server.supervision.worker_channel import WorkerChannel
 
@@ -13,45 +12,44 @@ from server.supervision.worker_channel import WorkerChannel
 class Dispatcher:
     """A flight is in the worker, or held until it can go there, or withdrawn until somebody offers it again."""
 
-    def __init__(self, vocabulary: Callable[[], Vocabulary] | None) -> None:
+    def __init__(self) -> None:
         # New for each sending, since outputs under an old id may be on their way.
         self._ids = itertools.count()
         self.runs: dict[int, Flight] = {}  # by the id that the worker knows
-        self._vocabulary = self._unsent_vocabulary = vocabulary
         self._channel: WorkerChannel | None = None
         self._held: set[Flight] = set()
         self._on_trial: Flight | None = None  # the one suspect that is in the worker
         self._last_trials: dict[str, int] = {}  # when each tenant had its latest
 
     def attach(self, channel: WorkerChannel) -> None:
-        self._channel, self._unsent_vocabulary = channel, self._vocabulary
+        self._channel = channel
         self.dispatch()
 
     def detach(self) -> list[Flight]:
         """Holds the flights that the worker had, and gives them."""
-        flights = list(dict.fromkeys(self.runs.values()))
+        flights = list(self.runs.values())
         self._channel = self._on_trial = None
         self.runs.clear()
         for flight in flights:
-            flight.runs.clear()
+            flight.run = None
         self._held.update(flights)
         return flights
 
     def offer(self, flight: Flight) -> None:
-        if not flight.runs:
+        if flight.run is None:
             self._held.add(flight)
             self.dispatch()
 
     def abort(self, flight: Flight, choice: int | None) -> None:
-        if self._channel:
-            for run in flight.runs:
-                self._channel.send(Abort(run, choice))
+        if self._channel and flight.run is not None:
+            self._channel.send(Abort(flight.run, choice))
 
     def remove(self, flight: Flight) -> None:
         """From here on, whatever the worker still says about the flight is ignored."""
         self._held.discard(flight)
-        while flight.runs:
-            del self.runs[flight.runs.pop()]
+        if flight.run is not None:
+            del self.runs[flight.run]
+            flight.run = None
         if flight is self._on_trial:
             self._on_trial = None
             self.dispatch()
@@ -59,6 +57,13 @@ class Dispatcher:
     def withdraw(self, flight: Flight) -> None:
         self.abort(flight, None)
         self.remove(flight)
+
+    def retry(self, flight: Flight) -> None:
+        """For a flight that the worker has dropped. It goes again at the next `dispatch`."""
+        if flight is self._on_trial:
+            self._on_trial = None
+        self.remove(flight)
+        self._held.add(flight)
 
     def dispatch(self) -> None:
         """Tenants take turns at trials, and none overtakes a suspect of its own, or it might never have one."""
@@ -76,7 +81,7 @@ class Dispatcher:
                 blocked.add(tenant)
                 continue
             if flight.suspicion.runs_alone:
-                for other in set(self.runs.values()):
+                for other in list(self.runs.values()):
                     self.withdraw(other)
                     self._held.add(other)
             if flight.suspicion.suspect:
@@ -90,11 +95,6 @@ class Dispatcher:
 
     def _send(self, flight: Flight, channel: WorkerChannel) -> None:
         self._held.remove(flight)
-        for message in flight.remainder():
-            if isinstance(message, Submit) and message.sampling.grammar is not None and self._unsent_vocabulary:
-                channel.send(self._unsent_vocabulary())
-                self._unsent_vocabulary = None
-            run = next(self._ids)
-            channel.send(replace(message, request=run))
-            flight.runs.append(run)
-            self.runs[run] = flight
+        flight.run = next(self._ids)
+        self.runs[flight.run] = flight
+        channel.send(replace(flight.remainder(), request=flight.run))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from engine.messages import Embed, Output, Resumed, Submit
+from engine.messages import Embed, Output, Submit
 from server.errors import ApiError
 from server.supervision.suspicion import Suspicion
 
@@ -22,22 +22,21 @@ class Flight:
     listener: Listener
     outputs: dict[int, list[int]] = field(default_factory=dict)  # so far, of each choice that has not ended
     begun: bool = False  # its first output has come
-    runs: list[int] = field(default_factory=list)  # its ids in the worker; none while it is not there
+    run: int | None = None  # its id in the worker, while it is there
     suspicion: Suspicion = field(default_factory=Suspicion)
 
-    def remainder(self) -> list[Submit | Embed]:
-        """The work that is left. Choices that have parted ways can only be resumed one by one."""
+    def remainder(self) -> Submit | Embed:
+        """The work that is left."""
         message = self.message
         if isinstance(message, Embed) or not self.begun:
-            return [message]
-        sampling = replace(message.sampling, n=1, prompt_logprobs=None)
-        return [replace(message, sampling=sampling, resumed=Resumed(*each)) for each in self.outputs.items()]
+            return message
+        return replace(message, sampling=replace(message.sampling, prompt_logprobs=None), resumed=self.outputs)
 
     def record(self, output: Output) -> None:
         """Also makes the output read as if the request had been sent only once."""
         output.request = self.message.request
         if self.begun:
-            output.cached_tokens = None
+            output.cached_tokens = output.started = None
         self.begun = True
         self.suspicion.progressed(len(output.tokens))
         if output.finish:

@@ -40,10 +40,10 @@ class Supervisor:
                 await self._see_out(channel)
                 channel = await self._replace()
         except StartupError as error:
-            self._give_up(str(error))
+            self.give_up(str(error))
         except Exception as error:  # with nobody to watch the worker, requests could wait for ever
             log.exception("supervisor_failed", message="Supervising the worker met an internal error.")
-            self._give_up(f"Supervising the worker process failed: {error!r}")
+            self.give_up(f"Supervising the worker process failed: {error!r}")
         finally:
             self.worker.end()
             self._thread.shutdown(wait=False)
@@ -126,7 +126,7 @@ class Supervisor:
         if self._patience <= 0:
             raise StartupError(reason)
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         self.failure = reason
-        log.error("worker_abandoned", message=f"{reason} The server stops.")
         self._link.close("The model's worker process failed and could not be replaced, so the server is stopping.")
+        log.error("worker_abandoned", message=f"{reason} The server stops.")

@@ -1,19 +1,20 @@
-"""How far one request is suspected of killing the worker.
+"""How far one request is suspected of killing the worker, or of making its steps fail.
 
-Each death counts against every request that the worker held, and a request's own progress clears it. Suspects go to
-the worker one at a time, then with nobody beside them, and only a death while alone convicts.
+Each such fault counts against every request that was there, and a request's own progress clears it. Suspects go to
+the worker one at a time, then with nobody beside them, and only a fault while alone convicts.
 """
 
 from dataclasses import dataclass
 
 _SUSPECT, _ALONE, _GUILTY = 2, 4, 6
 # A request that gets a little further each time could otherwise cost one worker for each of its tokens.
-_MANY_DEATHS, _TOKENS_AFTER_MANY = 10, 256
+_MANY_FAULTS, _TOKENS_AFTER_MANY = 10, 256
 
 
 @dataclass(slots=True)
 class Suspicion:
     deaths: int = 0
+    _faults: int = 0
     _strikes: int = 0
     _tokens_to_clear: int = 0
 
@@ -34,6 +35,14 @@ class Suspicion:
         """Whether this convicts the request. A kill counts half: it may be for lack of memory, or anybody's doing."""
         was_alone = self.runs_alone
         self.deaths += 1
-        self._strikes += 1 if from_outside else 2
-        self._tokens_to_clear = _TOKENS_AFTER_MANY if self.deaths > _MANY_DEATHS else 1
+        self._strike(1 if from_outside else 2)
         return was_alone and self._strikes >= _GUILTY
+
+    def witnessed_failed_step(self) -> None:
+        """Never convicts: the worker itself fails a request that is alone in such a step."""
+        self._strike(2)
+
+    def _strike(self, strikes: int) -> None:
+        self._faults += 1
+        self._strikes += strikes
+        self._tokens_to_clear = _TOKENS_AFTER_MANY if self._faults > _MANY_FAULTS else 1

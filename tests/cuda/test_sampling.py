@@ -7,9 +7,10 @@ import torch
 from engine.device_sampler import DeviceSampler
 from engine.kernels.interface import Draw
 from engine.kernels.reference import ReferenceBackend
-from engine.messages import Sampling
+from engine.messages import Submit
 from engine.sampler import Sampler, Turn
 from engine.sequence import Sequence
+from tests.engine.simulation import make_sampling
 
 REFERENCE = ReferenceBackend()
 
@@ -54,7 +55,7 @@ def test_penalties_biases_and_masks_choose_as_on_the_host(backend, device, monke
     rng, logits, turns = random.Random(0), torch.randn(4, 16), []
     logits[3, 0] = torch.nan
     for seed in range(40):
-        sampling = Sampling(
+        sampling = make_sampling(
             max_tokens=9,
             seed=seed,
             temperature=rng.choice([0, 0, 0.7]),
@@ -66,7 +67,8 @@ def test_penalties_biases_and_masks_choose_as_on_the_host(backend, device, monke
             stop_token_ids=frozenset(rng.sample(range(16), 8)),
             min_tokens=rng.choice([0, 8]),
         )
-        sequence = Sequence(0, seed % 2, sampling, rng.choices(range(15), k=9), 4)
+        resumed = {seed % 2: rng.choices(range(15), k=5)}
+        [sequence] = Sequence.of(Submit(0, rng.choices(range(15), k=4), sampling, resumed=resumed))
         mask = rng.choice([None, np.array([rng.randrange(256) & 0xFE, 0xF2, 0, 0], np.uint8)])
         turns.append(Turn(seed % 4, sequence, rng.choices(range(13), k=2), mask))
     there = logits.to(device, copy=True)

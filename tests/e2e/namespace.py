@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 PORTS = (8000, 8001)
 _SET_FLAGS, _UP = 0x8914, 1
@@ -46,6 +47,13 @@ class Namespace:
 
     def socket_path(self, port):
         return f"{self.folder}/{port}"
+
+    def pids(self):
+        ours, found = Path(f"/proc/{self._holder.pid}/ns/net").readlink(), []
+        for link in Path("/proc").glob("[0-9]*/ns/net"):
+            with contextlib.suppress(OSError):
+                found += [int(link.parts[2])] * (link.readlink() == ours)
+        return found
 
     def listening_addresses(self):
         """In the kernel's hexadecimal."""

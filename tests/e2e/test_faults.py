@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.live import PATIENCE, LiveServer, is_running, wait_until
-from tests.e2e.sabotage.sitecustomize import CRASH, CRAWL, HANG_ONCE
+from tests.e2e.sabotage.sitecustomize import CRASH, CRAWL, HANG_ONCE, LOSE_THREAD, RAISE
 from tests.e2e.tiny_model import CONTEXT, write_tiny_model
 
 TEXT, CHAT, STALL_SECONDS = "/v1/completions", "/v1/chat/completions", 3
@@ -108,6 +108,29 @@ def test_a_request_that_keeps_crashing_the_worker_fails_alone(server):
         assert "exited with status 70" in poison.result().text
         assert innocent.result()["choices"] == expected
     assert [event["failed_requests"] for event in server.events("worker_died")[deaths:]] == [0, 0, 1]
+
+
+def test_an_exception_in_a_shared_step_fails_only_the_request_that_causes_it(server, switches):
+    server.post("/v1/cache/reset")
+    expected, deaths = [streamed(server, *request) for request in MIXED], len(server.events("worker_died"))
+    server.post("/v1/cache/reset")
+    (switches / "dawdle").touch()
+    with ThreadPoolExecutor(len(MIXED)) as pool:
+        replies = [pool.submit(streamed, server, *request) for request in MIXED]
+        wait_until(lambda: server.stats()["running"] == 7, "the innocent requests to run")
+        poison = server.http.post(TEXT, json=PLAIN | {"prompt": [RAISE]})
+        (switches / "dawdle").unlink()
+        assert [reply.result() for reply in replies] == expected
+    assert poison.status_code == 500 and "ValueError('sabotaged')" in poison.text
+    wait_until(lambda: server.events("step_failed")[-1]["requests"] == 1, "the step that it failed alone")
+    assert server.events("step_failed")[0]["requests"] == len(MIXED) + 1
+    assert len(server.events("worker_died")) == deaths and server.stats()["used_blocks"] == 0
+
+
+def test_a_worker_that_loses_a_thread_says_so_and_is_replaced(server):
+    assert server.post(TEXT, **PLAIN | {"prompt": [LOSE_THREAD]})["usage"]["completion_tokens"] == 200
+    assert "ZeroDivisionError" in server.wait_for("task_failed")["exception"]
+    assert "status 1" in server.events("worker_died")[-1]["message"]
 
 
 def test_a_client_that_does_not_read_leaves_the_worker_and_later_gets_the_same_text(server):

@@ -188,6 +188,21 @@ def test_any_replica_finds_a_stored_response_but_only_for_its_key(ray):
     assert (refused.status_code, refused.json()["error"]["code"]) == (404, "previous_response_not_found")
 
 
+def test_a_replica_that_waits_for_the_store_goes_on_answering(ray):
+    def made():
+        return ray.http.get("/v1/usage").json()["completion_tokens"]
+
+    [keeper] = [pid for pid in ray.namespace.pids() if b"ray::StoreKeeper" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    earlier, before = ray.post("/v1/responses", input="One.", max_output_tokens=1), made()
+    with ThreadPoolExecutor(2) as pool:
+        with frozen(keeper):
+            fetching = pool.submit(ray.http.get, f"/v1/responses/{earlier['id']}")
+            storing = pool.submit(ray.post, "/v1/responses", input="Two.", max_output_tokens=1)
+            wait_until(lambda: made() == before + 1, "the token")
+            assert len(ray.replicas()) == 2 and not (fetching.done() or storing.done())
+        assert fetching.result().json() == earlier and storing.result()["store"]
+
+
 @pytest.mark.parametrize(("key", "status"), [("wrong", b"401"), (KEYS[0], b"413")])
 def test_keys_and_limits_are_checked_before_the_body_is_sent(ray, key, status):
     with ray.connect(f"x-api-key: {key}\r\nContent-Length: 2000000") as client:

@@ -9,8 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import DraftModel, Sampling, Start, Submit
+from engine.messages import DraftModel, Start, Submit
 from engine.models.families import read_spec
+from tests.engine.simulation import make_sampling
 
 VOCABULARY = 211
 SMALL = {
@@ -62,10 +63,8 @@ def make_engine(folder, tokenizer_size=None, vocabulary=None, **settings):
     draft = None
     if settings.speculative not in ("ngram", "off"):
         draft = DraftModel(read_spec(Path(settings.speculative)), settings.speculative)
-    engine = Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft))
+    engine = Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft, None, vocabulary))
     engine.clock = itertools.count().__next__  # prompt chunks follow the clock, and tests should not
-    if vocabulary:
-        engine.receive(vocabulary)
     return engine
 
 
@@ -88,7 +87,7 @@ def generate(engine, requests):
     """Runs (prompt, sampling fields) pairs together, and returns a reply for each choice of each."""
     replies = {}
     for request, (prompt, fields) in enumerate(requests):
-        sampling = Sampling(**fields)
+        sampling = make_sampling(**fields)
         engine.receive(Submit(request, list(prompt), sampling))
         replies |= {(request, choice): Reply() for choice in range(sampling.n)}
     while engine.busy or engine.stats().waiting:  # a grammar may still be compiling

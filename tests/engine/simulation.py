@@ -8,9 +8,14 @@ from itertools import accumulate
 from cache.layout import BLOCK_TOKENS, AttentionKind, CompressedKind, RollingKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
-from engine.messages import Logprob
+from engine.messages import Logprob, Sampling
 from engine.scheduler import Scheduler
 from engine.sequence import Drawn, Result
+from engine.token_lists import TokenBias, TokenSet
+
+
+def make_sampling(logit_bias=None, stop_token_ids=(), **fields):
+    return Sampling(logit_bias=TokenBias.of(logit_bias or {}), stop_token_ids=TokenSet.of(stop_token_ids), **fields)
 
 
 def fingerprints(tokens, scope=b""):
@@ -24,7 +29,7 @@ def next_token(fingerprint, choice):
 
 def expected_tokens(submit, choice):
     fingerprint, tokens = fingerprints(submit.prompt, submit.caller.cache_scope)[-1], []
-    while len(tokens) < submit.sampling.max_tokens and not set(tokens[-1:]) & submit.sampling.stop_token_ids:
+    while len(tokens) < submit.sampling.max_tokens and not (tokens and tokens[-1] in submit.sampling.stop_token_ids):
         tokens.append(next_token(fingerprint, choice))
         fingerprint = hash((fingerprint, tokens[-1]))
     return tokens
@@ -175,12 +180,12 @@ class Simulation:
 
     def result(self, window, own):
         sequence = window.sequence
-        result = Result(prompt_logprobs=[Logprob(p, []) for p in sequence.unscored if window.start <= p < window.end])
+        result = Result(prompt_logprobs=[Logprob(p) for p in sequence.unscored if window.start <= p < window.end])
         for chooser in [sequence, *sequence.followers] if window.draws else []:
             tokens = []
             for fingerprint, draft in zip(own[window.known_end - 1 :], [*window.drafts, None], strict=True):
                 tokens.append(next_token(fingerprint, chooser.choice))
-                if tokens[-1] != draft or draft in sequence.sampling.stop_token_ids:
+                if tokens[-1] != draft or tokens[-1] in sequence.sampling.stop_token_ids:
                     break
             result.drawn[chooser] = Drawn(tokens)
         return result

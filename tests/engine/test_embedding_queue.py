@@ -52,7 +52,12 @@ def test_generation_gets_as_much_time_as_the_embeddings():
 def test_a_failed_piece_fails_only_the_requests_in_it():
     bench = Bench([[300] * 12, [1]], [[7]])
     done, [failure] = bench.queue.step(contested=False)
-    assert (done, failure.request) == ([], 0)
+    assert (done, failure.request, failure.among_others) == ([], 0, False)
     assert "ValueError" in failure.message
     assert bench.queue.step(contested=False) == ([Embedded(1, b"\7")], [])
     assert not bench.queue
+
+
+def test_requests_that_shared_a_failed_piece_are_to_be_sent_again():
+    _, failures = Bench([[300]], [[7]]).queue.step(contested=False)
+    assert [failure.among_others for failure in failures] == [True, True]

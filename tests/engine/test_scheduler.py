@@ -5,16 +5,16 @@ import random
 import pytest
 
 from cache.layout import AttentionKind
-from engine.messages import Caller, Sampling, Submit
+from engine.messages import Caller, Submit
 from engine.prompt_pace import PromptPace
-from tests.engine.simulation import Simulation, expected_tokens
+from tests.engine.simulation import Simulation, expected_tokens, make_sampling
 
 FULL = AttentionKind(64)
 
 
 def submit(simulation, request, prompt, tenant="", priority=0, **sampling):
     caller = Caller(tenant, priority, tenant.encode())
-    simulation.submit(Submit(request, list(prompt), Sampling(**sampling), caller))
+    simulation.submit(Submit(request, list(prompt), make_sampling(**sampling), caller))
 
 
 def widths(schedule):

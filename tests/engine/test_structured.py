@@ -1,5 +1,6 @@
 """Grammars, min_tokens and the cache reset, in an engine whose random model knows nothing of either."""
 
+import copy
 import itertools
 import json
 import re
@@ -13,8 +14,10 @@ import torch
 from llguidance import LLMatcher
 
 from engine.messages import Abort, ResetCache, Sampling, Submit, Vocabulary
+from engine.structured.constraint import Constraint
 from engine.structured.matchers import Matchers
 from tests.engine.harness import VOCABULARY, engine_with_blocks, generate, make_engine, one_by_one, random_model
+from tests.engine.simulation import make_sampling
 
 EOS, END_OF_TURN = 0, 1
 # As in a byte-level vocabulary, Ġ is a space. The model's head is wider than this.
@@ -143,6 +146,49 @@ def test_a_grammar_that_keeps_the_worker_busy_for_too_long_fails(engine, monkeyp
     [reply] = generate(engine, [ask(regex("x{50}"))])
     assert text(reply) == "xxx"
     assert "takes too long" in reply.error
+
+
+def test_dear_masks_take_less_than_half_of_the_time_beside_another_request_and_change_no_reply(engine, monkeypatch):
+    """On a made-up clock, where a step takes 4 ms and each mask 10."""
+    requests = [ask(regex("[xy]{40}"), n=4, temperature=1.0), ask(max_tokens=100, stop_token_ids=())]
+    expected, now, ends = generate(engine, requests), [0.0], []
+    mask, execute = Constraint.mask, engine._runner.execute
+
+    def slow_mask(constraint, generated):
+        now[0] += 0.01
+        constraint.seconds += 0.01
+        return mask(constraint, generated)
+
+    def slow_execute(schedule):
+        now[0] += 0.004
+        ends.extend(now[0] for window in schedule.windows if window.sequence.request == 1)
+        return execute(schedule)
+
+    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
+    monkeypatch.setattr(Constraint, "mask", slow_mask)
+    monkeypatch.setattr(engine._runner, "execute", slow_execute)
+    monkeypatch.setattr(engine, "clock", lambda: now[0])
+    assert generate(engine, requests) == expected
+    assert 1.5 * 100 * 0.004 < ends[-1] < 2 * 100 * 0.004
+
+
+def test_the_grammars_tokenizer_is_built_before_any_request_and_a_useless_one_fails_only_grammars(folder, monkeypatch):
+    sound, useless = make_engine(folder, **WORDS), make_engine(folder, vocabulary=Vocabulary("{}", EOS))
+    monkeypatch.delattr("engine.structured.matchers.LLTokenizer")
+    assert text(generate(sound, [ask(regex("xyz"))])[0]) == "xyz"
+    held, plain = generate(useless, [ask(regex("xyz")), ask(max_tokens=1)])
+    assert "tokenizer cannot be used with a grammar" in held.error and plain.finish
+
+
+def test_choices_that_are_resumed_together_go_on_as_they_would_have(engine, alone):
+    prompt, fields = MIXED[0]
+    tokens = {choice: alone[choice].tokens[:cut] for choice, cut in [(1, 5), (4, 0), (17, 9)]}
+    engine.receive(Submit(0, list(prompt), make_sampling(**fields), resumed=copy.deepcopy(tokens)))
+    while engine.busy or engine.compiling:
+        with torch.inference_mode():
+            for output in engine.step().outputs:
+                tokens[output.choice] += output.tokens
+    assert tokens == {choice: alone[choice].tokens for choice in tokens}
 
 
 def test_others_run_while_a_grammar_compiles_and_its_request_can_be_aborted_meanwhile(engine, monkeypatch):

@@ -14,7 +14,7 @@ from engine.messages import Output
 from engine.structured.matchers import Matchers
 from server.body import parse_body
 from server.chat_template import load_chat_template
-from server.grammar_check import GrammarChecker, vocabulary_of
+from server.grammar_check import GrammarChecker
 from server.model_defaults import API_DEFAULTS, ModelDefaults
 from server.protocols.chat import ChatBody, ChatWriter
 from server.protocols.completions import CompletionBody, TextWriter
@@ -100,13 +100,13 @@ _checker = functools.cache(GrammarChecker)  # each starts a process, so fronts w
 class Front:
     def __init__(self, source, tokenizer):
         self.tokenizer = tokenizer
-        self.matchers = Matchers(vocabulary_of(tokenizer))
+        self.matchers = Matchers(tokenizer.vocabulary)
         link = SimpleNamespace(ready=SimpleNamespace(max_model_len=1 << 20), waiting=Counter(), submit=lambda *_: 0)
         link.check_open = link.abort = link.forget = lambda *_: None
         defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id}))
         self.template = load_chat_template(tokenizer, source)
         self._service = Service(Settings(), tokenizer.size, tokenizer, self.template, defaults, link)
-        self._service._checker = _checker(tokenizer)
+        self._service._checker = _checker(tokenizer.vocabulary)
 
     def prepare(self, **body):
         model, body = (CompletionBody, body) if "prompt" in body else (ChatBody, {"messages": ASK} | body)
@@ -131,7 +131,11 @@ class Front:
                 if place <= len(run) and generation._open:
                     generation.on_output(Output(0, choice, run[place : place + 1], None if run[place:] else finish))
         writer = (TextWriter if "prompt" in body else ChatWriter)(generation, "model", StreamOptions())
-        return writer.whole(asyncio.run(generation.fold()))
+
+        async def whole():
+            return b"".join([piece async for piece in writer.whole(await generation.fold())])
+
+        return json.loads(asyncio.run(whole()))
 
     def outcome(self, said, **body):
         """The reasoning, text, calls and finish reason of one choice."""

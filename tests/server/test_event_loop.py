@@ -7,10 +7,10 @@ import threading
 
 import pytest
 
+from server import reply_plan
 from server.body import parse_body
 from server.chat_template import ChatTemplate, load_chat_template
 from server.errors import ApiError
-from server.grammar_check import GrammarChecker
 from server.guards.body_memory import BodyMemory
 from server.protocols.chat import ChatBody
 from server.request import Conversation, Message
@@ -20,7 +20,7 @@ from tests.server.fronts import ASK, front
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(Tokenizer, "encode"), (ChatTemplate, "render"), (GrammarChecker, "check")]
+    ("owner", "step"), [(Tokenizer, "encode"), (ChatTemplate, "render"), (reply_plan, "reply_grammar")]
 )
 def test_the_loop_runs_while_a_step_of_preparation_is_held(monkeypatch, owner, step):
     prepare, real = front("hermes")._service.prepare, getattr(owner, step)

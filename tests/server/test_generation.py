@@ -54,7 +54,7 @@ def chunks(response):
 
 
 def scored(choice, tokens, finish=None):
-    return Output(0, choice, tokens, finish, [Logprob(-1.0 - place, []) for place in range(len(tokens))])
+    return Output(0, choice, tokens, finish, [Logprob(-1.0 - place) for place in range(len(tokens))])
 
 
 def test_a_stop_string_inside_a_run_of_tokens_cuts_text_logprobs_and_usage_there(exchange, byte_level):
@@ -101,7 +101,7 @@ def test_a_silent_stream_gets_comments_unless_they_are_turned_off(exchange, inte
 
 
 def test_an_infinite_logprob_is_still_a_number(exchange):
-    response, _ = exchange({"logprobs": 0}, [Output(0, 0, [9], "length", [Logprob(float("-inf"), [])])])
+    response, _ = exchange({"logprobs": 0}, [Output(0, 0, [9], "length", [Logprob(float("-inf"))])])
     assert response.json()["choices"][0]["logprobs"]["token_logprobs"] == [-9999.0]
 
 

@@ -21,7 +21,7 @@ TURNS = [{"role": ("user", "assistant")[place % 2], "content": f"Turn {place}"} 
 
 
 def text(path="chat/completions", tenant="key-1", store=None, **body):
-    found = affinity_of(f"/v1/{path}", json.dumps(body).encode(), tenant, store or ResponseStore(0), 128)
+    found = affinity_of(f"/v1/{path}", json.dumps(body).encode(), tenant, 128, store or ResponseStore(0))
     return found and found.prompt
 
 

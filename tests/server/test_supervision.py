@@ -16,7 +16,6 @@ from engine.messages import (
     FromWorker,
     Output,
     Ready,
-    Resumed,
     Sampling,
     Step,
     Submit,
@@ -141,9 +140,9 @@ def test_only_unfinished_choices_and_embeddings_are_sent_again(supervised):
         await until(lambda: request.outputs)
         link.abort(request.id, 2)
         await kill()
-        first, last, embed = boss.worker.heard()
-        assert (first.resumed, last.resumed) == (Resumed(0, [10]), Resumed(3, [13, 14]))
-        assert (last.sampling.n, last.sampling.prompt_logprobs, type(embed)) == (1, None, Embed)
+        last, embed = boss.worker.heard()  # the prompt goes once, however many choices there are
+        assert (last.prompt, last.resumed) == ([5], {0: [10], 3: [13, 14]})
+        assert (last.sampling.prompt_logprobs, type(embed)) == (None, Embed)
         boss.worker.say([Output(last.request, 3, [15], cached_tokens=16)], embedded=[Embedded(embed.request, b"ok")])
         assert await vectors == b"ok"
         assert request.outputs[-1] == Output(request.id, 3, [15])

@@ -2,7 +2,6 @@ import asyncio
 import json
 import random
 import sys
-import threading
 
 import jsonschema
 import numpy as np
@@ -239,8 +238,8 @@ def test_a_grammar_of_very_many_blank_lines_is_read():
 
 
 def test_requests_that_wait_for_a_slow_grammar_hold_up_no_plain_one(monkeypatch):
-    service, gate = front("hermes")._service, threading.Event()
-    monkeypatch.setattr(service._checker, "check", lambda *_: gate.wait(60))
+    service, gate = front("hermes")._service, asyncio.Event()
+    monkeypatch.setattr(service._checker, "check", lambda *_: gate.wait())
 
     async def run():
         plain, formatted = (

@@ -10,14 +10,15 @@ import torch
 from cache.layout import BLOCK_TOKENS, LayerPlace
 from cache.storage import SlabStorage
 from engine.kernels.batch import Batch, Span
-from engine.kernels.cuda.adjust import Adjustment, adjusted
+from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.scratch import scratch_tables
-from engine.kernels.interface import Activation, AttentionLayer, Backend, Draw, Norm
+from engine.kernels.interface import Activation, Adjustment, AttentionLayer, Backend, Draw, Norm
 from engine.kernels.reference import ReferenceBackend
 from engine.models.precision import Precision
 from engine.models.refusals import first_line
 from engine.models.spec import ModelSpec
+from engine.token_lists import TokenBias
 
 GRAPH_ROWS = 4
 _SIZE, _VOCABULARY = 48, 9001
@@ -74,7 +75,8 @@ def _adjust(backend: Backend, logits: torch.Tensor, vocabulary: int) -> torch.Te
     """Allows the even tokens of a row. Token 2 gains 9, is halved and loses 1."""
     if isinstance(backend, CudaBackend):
         mask = np.full(vocabulary, 0b01010101, np.uint8)
-        return adjusted(logits, vocabulary, [Adjustment(1, mask, np.array([[2.0, 9, 2, 1]]))])[0]
+        adjustment = Adjustment(1, mask, TokenBias.of({2: 9}), np.array([2]), 2.0, np.ones(1))
+        return adjusted(logits, vocabulary, [adjustment])[0]
     row = logits[1, :vocabulary].clone()
     row[1::2], row[2] = -torch.inf, (row[2] + 9) / 2 - 1
     return row

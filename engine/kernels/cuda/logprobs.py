@@ -17,6 +17,6 @@ def score(logits: torch.Tensor, vocabulary: int, tokens: torch.Tensor, count: in
 def read_scores(scores: list[Any], counts: list[int]) -> list[Logprob]:
     """From what `score` gave, once it is downloaded. Each row keeps its own count, and equals go by token."""
     return [
-        Logprob(value, sorted(zip(tokens, values, strict=True), key=lambda pair: (-pair[1], pair[0]))[:count])
+        Logprob.of(value, sorted(zip(tokens, values, strict=True), key=lambda pair: (-pair[1], pair[0]))[:count])
         for value, tokens, values, count in zip(*scores, counts, strict=True)
     ]

@@ -3,10 +3,11 @@
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
-CRASH, HANG_ONCE, CRAWL = 666, 667, 668  # a prompt's first token
+CRASH, HANG_ONCE, CRAWL, RAISE, LOSE_THREAD = 666, 667, 668, 669, 670  # a prompt's first token
 
 
 def sabotage(folder):
@@ -24,6 +25,15 @@ def sabotage(folder):
         firsts = {window.sequence.tokens[0] for window in schedule.windows}
         if CRASH in firsts:
             os._exit(70)
+        if any(window.sequence.tokens[0] == RAISE and window.sequence.generated > 3 for window in schedule.windows):
+            execute(runner, schedule)  # so that the others' grammars and windows have moved on
+            raise ValueError("sabotaged")
+        if LOSE_THREAD in firsts and not (lost := folder / "lost").exists():
+            lost.touch()
+            threading.Thread(target=lambda: 1 / 0, name="doomed").start()
+            time.sleep(3600)
+        if (folder / "dawdle").exists():
+            time.sleep(0.02)
         if HANG_ONCE in firsts and not hung.exists():
             hung.touch()
             time.sleep(3600)

@@ -1,0 +1,65 @@
+"""Work beside a request's own task: in a task that cannot die unnoticed, in a thread, or until the client leaves."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import structlog
+from starlette.types import Receive
+
+from server.errors import ApiError
+
+log = structlog.get_logger()
+
+Result = TypeVar("Result")
+
+_running: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
+_threads = ThreadPoolExecutor(thread_name_prefix="request")
+
+
+def spawn(name: str, work: Coroutine[Any, Any, None], on_failure: Callable[[str], object]) -> asyncio.Task[None]:
+    """For a task that nobody awaits. `on_failure` gets a sentence, and must release whoever depends on the task."""
+
+    def ended(task: asyncio.Task[None]) -> None:
+        _running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            message = f"The background task {name!r} ended on an internal error."
+            log.error("task_failed", message=message, task=name, exc_info=error)
+            on_failure(message)
+
+    _running.add(task := asyncio.create_task(work, name=name))
+    task.add_done_callback(ended)
+    return task
+
+
+async def in_thread(work: Callable[..., Result], *arguments: Any) -> Result:
+    """Once begun, the work is awaited even if this is cancelled: leaving frees no place while a thread runs."""
+    job = _threads.submit(work, *arguments)
+    try:
+        return await asyncio.wrap_future(job)
+    except asyncio.CancelledError:
+        if not job.cancel():
+            await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
+        raise
+
+
+async def client_leaves(receive: Receive) -> ApiError:
+    """Waits for that. The request's body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return ApiError(499, "The client closed the connection.")
+
+
+async def unless(work: Coroutine[Any, Any, Result], *interruptions: Coroutine[Any, Any, ApiError]) -> Result:
+    """The work's result. If an interruption comes first, the work is cancelled and that error is raised."""
+    task, others = asyncio.create_task(work), [asyncio.create_task(each) for each in interruptions]
+    tasks: list[asyncio.Task[Any]] = [task, *others]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            return task.result()
+        raise next(each.result() for each in others if each.done())
+    finally:
+        for each in tasks:
+            each.cancel()
