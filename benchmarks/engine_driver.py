@@ -6,11 +6,8 @@ import random
 from config.loading import add_flags, load_settings
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import Sampling, Start, Submit
-from engine.models.families import read_spec
-from server.draft_model import fetch_draft_model
-from server.hub import fetch_model
-from server.tokenizer import load_tokenizer
+from engine.messages import Sampling, Submit
+from server.model_set import ModelSet
 
 _ORDINARY_IDS = range(1000, 30000)
 _rng = random.Random(0)
@@ -25,9 +22,7 @@ def read_settings(description: str | None) -> Settings:
 
 def open_engine(settings: Settings, **changes: object) -> Engine:
     settings = settings.model_copy(update={"device": "cpu"} | changes)
-    folder = fetch_model(settings.model, weights=True)
-    spec, draft = read_spec(folder), fetch_draft_model(settings, load_tokenizer(folder))
-    return Engine(settings, Start({}, spec, str(folder), spec.vocab_size, draft))
+    return Engine(settings, ModelSet(settings, serving=True).fetch())
 
 
 def random_tokens(count: int) -> list[int]:

@@ -27,6 +27,20 @@ class Settings(BaseSettings):
     )
 
     model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", "The model to serve.", "a hub name or a local folder")
+    revision: str | None = _setting(
+        None, "The version of `model` on the hub. Unset: its main branch.", "a branch, a tag or a whole commit hash"
+    )
+    tokenizer: str | None = _setting(
+        None, "Where the tokenizer and its chat template come from. Unset: `model`.", "a hub name or a local folder"
+    )
+    tokenizer_revision: str | None = _setting(
+        None,
+        "The version of `tokenizer` on the hub. Unset: `revision` for the model's own, and otherwise the main branch.",
+        "a branch, a tag or a whole commit hash",
+    )
+    download_dir: str | None = _setting(
+        None, "Where all models from the hub are kept. Unset: the Hugging Face cache.", "the path of a folder"
+    )
     embedding_model: str | None = _setting(
         None, "A model for `/v1/embeddings`, run beside the main one.", "a hub name or a local folder"
     )

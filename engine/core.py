@@ -15,7 +15,7 @@ from engine.embedding.queue import EmbeddingQueue
 from engine.failed_step import log_failed_step
 from engine.mask_pace import MaskPace
 from engine.messages import Abort, Embed, MapBlocks, ResetCache, Start, Stats, Step, Submit
-from engine.planning import log_plan
+from engine.plan_log import log_plan
 from engine.prompt_pace import PromptPace
 from engine.scheduler import Drafter, Schedule, Scheduler
 from engine.sequence import Result

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-import structlog
-
 from cache.budget import Budget, SlabSize, resolve_budget, resolve_slab
 from cache.layout import BLOCK_TOKENS, CacheLayout, Places, blocks_for, lay_out
 from config.errors import StartupError
-from config.settings import Settings, accepted, variable
+from config.settings import Settings
 from config.sizes import format_size
 from engine.embedding.spec import EncoderSpec
 from engine.kernels import workspace
@@ -36,23 +34,16 @@ class Part:
     bytes: int
 
 
-@dataclass(frozen=True)
-class Notice:
-    """A warning, as it is logged."""
-
-    event: str
-    message: str
-    fields: dict[str, Any]
-
-
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
     precision: Precision
     layout: CacheLayout
     places: tuple[Places, ...]  # of the model, and then of any draft model
+    free_bytes: int
     available_bytes: int
     memory_limit: int | None
     parts: tuple[Part, ...]  # all that lies outside the cache's budget
+    savings: dict[str, int]  # of each quantization that could be asked for instead
     budget: Budget
     slab: SlabSize
     slab_setting: str | None
@@ -91,6 +82,15 @@ class MemoryPlan:
         """How many sequences of the full context a bounded pool holds."""
         return None if self.blocks is None else self.blocks // self.layout.peak_blocks(self.max_model_len)
 
+    def budget_for(self, tokens: int) -> int:
+        """The least that holds one sequence of this length."""
+        return self.reserve_bytes + self.layout.peak_blocks(tokens) * self.layout.block_bytes
+
+    def memory_for(self, tokens: int) -> int:
+        """What must be available for `auto` to give that budget. The headroom grows with it."""
+        fixed = self.parts_bytes - self.available_bytes // _HEADROOM_DIVISOR + self.budget_for(tokens)
+        return -(-fixed * _HEADROOM_DIVISOR // (_HEADROOM_DIVISOR - 1))
+
     def cache_fields(self) -> dict[str, Any]:
         """The fields of the kv_cache_ready event."""
         return {
@@ -123,11 +123,7 @@ def plan_memory(
     gpu: Gpu | None = None,
 ) -> MemoryPlan:
     """`lanes` is the device's parallelism, and `free_bytes` its memory before the weights are loaded."""
-    wanted = spec.resolve_context(settings.max_model_len)
-    if draft is not None and wanted > draft.context:
-        raise StartupError(
-            f"The draft model's context is only {draft.context} tokens. Set max-model-len to that or less."
-        )
+    wanted = wanted_context(settings, spec, draft)
     models = {"weights": spec} | ({} if draft is None else {"draft weights": draft})
     rollback = most_drafts(settings)
     kinds = [m.layer_kinds(m.resolve_precision(settings), rollback) for m in models.values()]
@@ -165,9 +161,11 @@ def plan_memory(
         precision=spec.resolve_precision(settings),
         layout=layout,
         places=tuple([next(every_place) for _ in own] for own in kinds),
+        free_bytes=free_bytes,
         available_bytes=available,
         memory_limit=settings.memory_limit,
         parts=parts,
+        savings={} if gpu or settings.kernels == "reference" else _savings(settings, list(models.values())),
         budget=budget,
         slab=slab,
         slab_setting=settings.paged_slab_blocks,
@@ -177,23 +175,18 @@ def plan_memory(
     )
 
 
+def wanted_context(settings: Settings, spec: ModelSpec, draft: ModelSpec | None) -> int:
+    wanted = spec.resolve_context(settings.max_model_len)
+    if draft is not None and wanted > draft.context:
+        raise StartupError(
+            f"The draft model's context is only {draft.context} tokens. Set max-model-len to that or less."
+        )
+    return wanted
+
+
 def drawn_rows(settings: Settings) -> int:
     """The most rows that one step draws from: every sequence with its longest draft."""
     return min(settings.max_num_seqs * (1 + most_drafts(settings)), settings.max_num_batched_tokens)
-
-
-def log_plan(plan: MemoryPlan) -> None:
-    log_warnings(plan)
-    size = "is unbounded"
-    if plan.blocks is not None:
-        size = f"holds up to {plan.blocks} blocks ({format_size(plan.blocks * plan.layout.block_bytes)})"
-    message = f"The KV cache {size}, committed in slabs of {plan.slab_blocks} blocks of {BLOCK_TOKENS} tokens."
-    structlog.get_logger().info("kv_cache_ready", message=message, **plan.cache_fields())
-
-
-def log_warnings(plan: MemoryPlan) -> None:
-    for notice in _warnings(plan):
-        structlog.get_logger().warning(notice.event, message=notice.message, **notice.fields)
 
 
 def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
@@ -203,62 +196,15 @@ def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     return 4 * (settings.max_num_batched_tokens * row + (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size)
 
 
+def _savings(settings: Settings, models: list[ModelSpec]) -> dict[str, int]:
+    def size(quantization: str | None) -> int:
+        changed = settings.model_copy(update={"quantization": quantization})
+        return sum(model.weight_bytes(model.resolve_precision(changed)) for model in models)
+
+    return {name: saved for name in ("int8", "int4") if (saved := size(settings.quantization) - size(name)) > 0}
+
+
 def _encoder_parts(settings: Settings, encoder: EncoderSpec | None) -> Iterator[Part]:
     if encoder is not None:
         yield Part("embedding weights", encoder.weight_bytes)
         yield Part("embedding activations", encoder.activation_bytes(settings.max_num_batched_tokens))
-
-
-def _warnings(plan: MemoryPlan) -> Iterator[Notice]:
-    budget = plan.budget
-    room = max(0, plan.available_bytes - plan.parts_bytes)
-    if budget.zero_blocks:
-        yield _no_room(plan) if budget.directive == "auto" else _budget_too_small(budget)
-    elif budget.budget_bytes is not None and budget.budget_bytes > room:
-        yield Notice(
-            "kv_budget_exceeds_memory",
-            f"The KV cache budget of {format_size(budget.budget_bytes)} is more than the {format_size(room)} that the "
-            "model leaves available. It is used as given, so the server may run out of memory as the cache fills.",
-            {"budget_bytes": budget.budget_bytes, "room_bytes": room},
-        )
-    if plan.max_model_len < plan.wanted_model_len:
-        needed = budget.reserve_bytes + plan.layout.peak_blocks(plan.wanted_model_len) * plan.layout.block_bytes
-        yield Notice(
-            "max_model_len_capped",
-            f"The context is capped at {plan.max_model_len} tokens, the most that the KV cache can hold. "
-            f"{plan.wanted_model_len} tokens need a kv-cache-budget of {needed} bytes.",
-            {"requested": plan.wanted_model_len, "max_model_len": plan.max_model_len, "needed_budget_bytes": needed},
-        )
-    if plan.slab.origin == "malformed":
-        name = variable("paged_slab_blocks")
-        yield Notice(
-            "setting_ignored",
-            f"Ignoring {name}={plan.slab_setting!r}, which is not {accepted('paged_slab_blocks')}; "
-            f"using the derived size of {plan.slab_blocks} blocks.",
-            {"setting": name, "value": plan.slab_setting, "using": plan.slab_blocks},
-        )
-
-
-def _budget_too_small(budget: Budget) -> Notice:
-    return Notice(
-        "kv_budget_zero_blocks",
-        f"The KV cache budget gives zero blocks: {budget.budget_bytes} bytes were requested, {budget.reserve_bytes} "
-        f"are reserved for attention's workspace, and the minimum usable budget is {budget.minimum_bytes}. "
-        "The cache is unbounded instead.",
-        {
-            "directive": budget.directive,
-            "budget_bytes": budget.budget_bytes,
-            "reserve_bytes": budget.reserve_bytes,
-            "minimum_budget_bytes": budget.minimum_bytes,
-        },
-    )
-
-
-def _no_room(plan: MemoryPlan) -> Notice:
-    parts = ", ".join(f"{part.name} {format_size(part.bytes)}" for part in plan.parts)
-    return Notice(
-        "kv_budget_zero_blocks",
-        f"The model leaves no room for a KV cache: it needs {format_size(plan.parts_bytes)} ({parts}) and "
-        f"{format_size(plan.available_bytes)} of memory is available. The cache is unbounded instead.",
-        {"directive": plan.budget.directive, "model_bytes": plan.parts_bytes, "available_bytes": plan.available_bytes},
-    )

@@ -5,9 +5,6 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from config.settings import Settings
-from engine.messages import Start
-from engine.models.families import read_spec
-from server.hub import fetch_model
 from server.worker_process import WorkerProcess
 
 if TYPE_CHECKING:
@@ -18,19 +15,10 @@ if TYPE_CHECKING:
 def assemble(settings: Settings, worker: WorkerProcess, guarded: bool = True) -> tuple["ServedApp", "Service"]:
     """Blocks until the worker is ready. Without `guarded`, the host checks keys and origins and logs requests."""
     # Each import stands where it is first needed, so that the worker never waits for a later one.
-    from server.draft_model import fetch_draft_model
-    from server.embedding_model import fetch_embedding_model
-    from server.tokenizer import load_tokenizer
+    from server.model_set import ModelSet
 
-    trust = settings.trust_remote_code
-    spec = read_spec(fetch_model(settings.model, weights=False, code=trust), trust)  # a refusal needs no download
-    folder = fetch_model(settings.model, weights=True, code=trust)
-    tokenizer = load_tokenizer(folder, trust)
-    draft = fetch_draft_model(settings, tokenizer)
-    embedding = fetch_embedding_model(settings, weights=True)
-    encoder = embedding.spec if embedding else None
-    size = min(tokenizer.size, spec.vocab_size)
-    start = Start(settings.to_wire(), spec, str(folder), size, draft, encoder, tokenizer.vocabulary)
+    models = ModelSet(settings, serving=True)
+    start = models.fetch()
     worker.start(start)
 
     from server.app import build_app
@@ -42,6 +30,7 @@ def assemble(settings: Settings, worker: WorkerProcess, guarded: bool = True) ->
     from server.supervision.supervisor import Supervisor
     from server.worker_link import WorkerLink
 
+    spec, folder, tokenizer, embedding = start.spec, models.target.files.folder, models.tokenizer, models.embedding
     defaults = read_defaults(folder, tokenizer.eos_id, spec.vocab_size, settings.override_generation_config)
     template = load_chat_template(tokenizer, settings.chat_template)
     app = build_app(guarded)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from huggingface_hub import (
     hf_hub_download,
     hf_hub_url,
     model_info,
+    parse_safetensors_file_metadata,
     snapshot_download,
 )
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # whichever HTTP library the client uses
@@ -38,21 +40,36 @@ class _LoggedProgress(tqdm):
             log.info("download_progress", message=message, bytes=self.n, total_bytes=self.total)
 
 
-def download_small_files(name: str, patterns: list[str]) -> Path:
+def download_small_files(name: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:
     log.info("model_download", message=f"Fetching {name} from the Hugging Face Hub.", model=name)
-    with _explaining(name), disable_progress_bars():
+    with _explaining(name, revision), disable_progress_bars():
         # snapshot_download asks the same with no time limit. A refusal is left for it to meet and explain.
         with contextlib.suppress(errors.HfHubHTTPError):
-            model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        return Path(snapshot_download(name, allow_patterns=patterns))
+            model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return Path(snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns))
 
 
-def download_weights(name: str, revision: str, files: list[str]) -> None:
+def download_files(name: str, revision: str, cache: str | None, files: list[str]) -> None:
     """One file after another in this thread: the client's own pool would hold Ctrl-C up until a file is complete."""
-    progress = None if sys.stderr.isatty() else _LoggedProgress
-    with _explaining(name), contextlib.suppress(errors.RemoteEntryNotFoundError):  # the caller says what is missing
-        for file in files:
-            hf_hub_download(name, file, revision=revision, tqdm_class=progress)
+    progress = None if sys.stderr and sys.stderr.isatty() else _LoggedProgress
+    for file in files:
+        with _explaining(name), contextlib.suppress(errors.RemoteEntryNotFoundError):  # the caller says what is missing
+            hf_hub_download(name, file, revision=revision, cache_dir=cache, tqdm_class=progress)
+
+
+def write_hollow_weights(name: str, revision: str, file: str, target: Path) -> None:
+    """A sparse file with the header of a safetensors file on the hub. All its values are zero."""
+    with _explaining(name):
+        found = parse_safetensors_file_metadata(name, file, revision=revision)
+    tensors = {
+        tensor: {"dtype": info.dtype, "shape": info.shape, "data_offsets": info.data_offsets}
+        for tensor, info in found.tensors.items()
+    }
+    header = json.dumps(tensors | {"__metadata__": found.metadata}).encode()
+    header += b" " * (-len(header) % 8)
+    with target.open("wb") as hollow:
+        hollow.write(len(header).to_bytes(8, "little") + header)
+        hollow.truncate(hollow.tell() + max((info.data_offsets[1] for info in found.tensors.values()), default=0))
 
 
 def remote_bytes(name: str, revision: str, file: str) -> int:
@@ -61,13 +78,15 @@ def remote_bytes(name: str, revision: str, file: str) -> int:
 
 
 @contextlib.contextmanager
-def _explaining(name: str) -> Iterator[None]:
+def _explaining(name: str, revision: str | None = None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
         raise StartupError(
             f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name}, then set HF_TOKEN or run `hf auth login`."
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"{name} has no branch, tag or commit named {revision or 'main'!r}.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise StartupError(
             f"No folder or Hugging Face model is named {name}. Check the spelling; a private model needs HF_TOKEN."
@@ -78,6 +97,7 @@ def _explaining(name: str) -> Iterator[None]:
             reason = "it is not in the cache and HF_HUB_OFFLINE is set"
         elif isinstance(cause, errors.HfHubHTTPError):
             reason = f"{constants.ENDPOINT} answered with HTTP {cause.response.status_code}. Check the model's name"
+            reason += f" and the revision {revision!r}" if revision else ""
         elif isinstance(error, errors.LocalEntryNotFoundError | httpx.NetworkError | httpx.TimeoutException):
             reason = f"{constants.ENDPOINT} cannot be reached. Check the network, or serve a local folder"
         else:

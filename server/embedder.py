@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,6 @@ from server.background import in_thread
 from server.embedding_model import EmbeddingModel
 from server.errors import ApiError
 from server.guards.queue_limit import QueueLimit
-from server.tokenizer import load_tokenizer
 from server.worker_link import WorkerLink
 
 # Normalizers drop characters, so no length proves that a text cannot fit. Beyond this one, it is not tokenized.
@@ -35,12 +33,12 @@ class EmbeddingRequest:
 
 class Embedder:
     def __init__(self, model: EmbeddingModel, link: WorkerLink, queue: QueueLimit) -> None:
-        self.model_name = model.name
+        self.model_name = model.files.name
         self.max_tokens = model.spec.max_tokens
         self._spec, self._text = model.spec, model.text
         self._link = link
         self._queue = queue
-        self._tokenizer = load_tokenizer(Path(model.spec.folder), model.spec.trusted)
+        self._tokenizer = model.tokenizer
         sample = self._tokenizer.backend.encode("a")
         own = [place for place, special in enumerate(sample.special_tokens_mask) if not special]
         self._opening: list[int] = sample.ids[: own[0]]

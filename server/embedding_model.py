@@ -1,6 +1,8 @@
 """Reads an embedding model's sentence-transformers files, and refuses at start what could not be honoured."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,10 @@ from typing import Any
 import msgspec
 
 from config.errors import StartupError
-from config.settings import Settings
 from engine.embedding.spec import ACTIVATIONS, POOLINGS, Dense, EncoderSpec, Normalize
 from engine.models.own_code import untrusted
-from server.hub import fetch_files, fetch_model, own_classes, stored_bytes, weight_files
+from server.hub import ModelFiles, own_classes
+from server.tokenizer import Tokenizer, load_tokenizer
 
 _MODULES, _TRANSFORMER, _MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 # Older files have a switch for each pooling, in the order of POOLINGS.
@@ -42,24 +44,30 @@ class EmbeddingText(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class EmbeddingModel:
-    name: str
+    files: ModelFiles
+    weight_files: list[str]
     spec: EncoderSpec
     text: EmbeddingText
+    tokenizer: Tokenizer
+
+    def fetch_weights(self) -> None:
+        self.files.fetch_weights()
+        self.files.fetch(self.weight_files)
 
 
-def fetch_embedding_model(settings: Settings, weights: bool) -> EmbeddingModel | None:
-    if (name := settings.embedding_model) is None:
-        return None
-    trust = settings.trust_remote_code
+@contextlib.contextmanager
+def explaining_embedding(name: str) -> Iterator[None]:
     try:
-        return _read(name, fetch_model(name, weights, trust), weights, trust)
+        yield
     except (StartupError, OSError, ValueError, LookupError, TypeError, AttributeError, ImportError) as error:
         reason = error if isinstance(error, StartupError) else f"Its files cannot be read: {error!r}"
         raise StartupError(f"embedding-model is {name!r}, which cannot be served. {reason}") from error
 
 
-def _read(name: str, folder: Path, weights: bool, trust: bool) -> EmbeddingModel:
-    fetch_files(name, folder, [_MODULES, _TRANSFORMER, _MODEL])
+def read_embedding_model(files: ModelFiles, trust: bool) -> EmbeddingModel:
+    """Downloads no weights."""
+    folder = files.folder
+    files.fetch([_MODULES, _TRANSFORMER, _MODEL])
     if not (folder / _MODULES).is_file():
         raise StartupError(f"It has no {_MODULES}, in which a sentence-transformers model says how to pool.")
     modules = [(_kind(each["type"]), each["path"]) for each in json.loads((folder / _MODULES).read_bytes())]
@@ -71,16 +79,17 @@ def _read(name: str, folder: Path, weights: bool, trust: bool) -> EmbeddingModel
         )
     dense_weights = [f"{path}/model.safetensors" for kind, path in modules if kind == "Dense"]
     configs = [f"{path}/config.json" for kind, path in modules[1:] if kind != "Normalize"]
-    fetch_files(name, folder, configs + dense_weights * weights)
-    for file in configs + dense_weights * weights:
-        if not (folder / file).is_file():
+    files.fetch(configs)
+    files.check_weights()
+    for file in configs + dense_weights:
+        if files.has(file) is False:
             raise StartupError(f"It has no {file}.")
 
     pooling, transformer = _options(folder / configs[0]), _options(folder / _TRANSFORMER)
     text = msgspec.convert(transformer | pooling | _options(folder / _MODEL), EmbeddingText)
     if text.default_prompt_name not in (None, *text.prompts):
         raise StartupError(f"Its default prompt {text.default_prompt_name!r} is not among its prompts.")
-    config = _config(folder, trust)
+    config, weight_files = _config(folder, trust), files.weight_files() + dense_weights
     spec = EncoderSpec(
         folder=str(folder),
         vocab_size=config.vocab_size,
@@ -88,12 +97,12 @@ def _read(name: str, folder: Path, weights: bool, trust: bool) -> EmbeddingModel
         intermediate_size=getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
         heads=config.num_attention_heads,
         max_tokens=_max_tokens(folder, config, transformer),
-        weight_bytes=sum(stored_bytes(name, folder, file) for file in weight_files(folder) + dense_weights),
+        weight_bytes=sum(map(files.size, weight_files)),
         poolings=_poolings(pooling),
         head=tuple(_layer(kind, folder / path) for kind, path in modules[2:]),
         trusted=trust,
     )
-    return EmbeddingModel(name, spec, text)
+    return EmbeddingModel(files, weight_files, spec, text, load_tokenizer(folder, trust))
 
 
 def _kind(module: str) -> str:

@@ -10,25 +10,21 @@ from cache.layout import BLOCK_TOKENS, CompressedKind
 from config.machine import default_threads, free_memory
 from config.settings import Settings
 from config.sizes import format_size
-from engine.models.families import read_spec
 from engine.placement import plan_on_gpu
-from engine.planning import MemoryPlan, log_warnings, plan_memory
-from server.draft_model import fetch_draft_model
-from server.embedding_model import fetch_embedding_model
+from engine.plan_log import log_warnings
+from engine.planning import MemoryPlan, plan_memory
 from server.gpu_probe import probe_gpu
-from server.hub import fetch_model
+from server.model_set import ModelSet
 
 _ESTIMATE = "This is an estimate. The server measures the GPU's memory after a profiling step, and may find less room."
 
 
 def run_plan(settings: Settings, as_json: bool) -> int:
     """Prints the plan on standard output and logs its warnings. Raises StartupError where `serve` would."""
-    trust = settings.trust_remote_code
-    spec = read_spec(fetch_model(settings.model, weights=False, code=trust), trust)
-    threads = settings.threads or default_threads()
-    draft = fetch_draft_model(settings, None)
-    embedding = fetch_embedding_model(settings, weights=False)
-    others = draft.spec if draft else None, embedding.spec if embedding else None
+    models = ModelSet(settings, serving=False)
+    models.rehearse()
+    spec, threads = models.target.spec, settings.threads or default_threads()
+    others = models.draft, models.embedding.spec if models.embedding else None
     plan = plan_on_gpu(settings, probe_gpu(settings), spec, *others)
     plan = plan or plan_memory(settings, spec, threads, free_memory(), *others)
     log_warnings(plan)

@@ -13,6 +13,7 @@ from engine.models.refusals import check_config, check_heads, first_line, refusa
 from engine.models.spec import DEEPSEEK_V4, Generic, Layer, ModelSpec, Rope
 from engine.models.tuned import FAMILIES, WITH_PARTIAL_ROPE, WITHOUT_WINDOWS, NotTunedError
 
+_TOWERS = {"vision_config": "images", "audio_config": "audio"}
 _ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}  # that the tuned decoder takes
 
 
@@ -84,6 +85,7 @@ def _shape(config: Any, text: Any) -> ModelSpec:
         tied_head=any(getattr(each, "tie_word_embeddings", False) for each in (config, text)),
         dynamic_rope="dynamic" in ropes,
         long_rope_from=ropes.get("longrope", {}).get("original_max_position_embeddings"),
+        towers=tuple(takes for name, takes in _TOWERS.items() if getattr(config, name, None)),
     )
 
 

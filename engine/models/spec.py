@@ -78,6 +78,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     keys_are_values: bool = False
     streams: int = 1  # of the residual
     generic: Generic | None = None
+    towers: tuple[str, ...] = ()  # what else the checkpoint takes in, such as images, which is not served
 
     # The rest drives the tuned decoder.
     names: Names = Names()

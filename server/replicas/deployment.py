@@ -17,8 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from config.errors import SettingError, StartupError
 from config.replicas import RayConfig, Resources
 from config.settings import Settings
-from engine.models.families import read_spec
-from server.hub import fetch_model
+from server.model_set import ModelSet
 from server.replicas.cluster import connected, divided
 from server.replicas.exchange import Handle
 from server.replicas.replica import Replica
@@ -35,9 +34,7 @@ def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, An
     """The replicas and the response store, once `min_replicas` are ready. They last as long as the context."""
     autoscaling = _autoscaling(config)
     if not config.address:  # one download with a progress bar, and a refusal before Ray starts
-        trust = settings.trust_remote_code
-        read_spec(fetch_model(settings.model, weights=False, code=trust), trust)
-        fetch_model(settings.model, weights=True, code=trust)
+        ModelSet(settings, serving=True).fetch()
     with divided(settings, config) as share:
         try:
             store = _actor(StoreKeeper, STORE, settings.response_store_bytes)

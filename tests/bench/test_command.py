@@ -1,6 +1,7 @@
 import argparse
 import json
 import socket
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -8,7 +9,7 @@ import pytest
 
 from server.bench.command import add_bench_flags, chosen_workloads, run_bench
 from tests.bench.test_timing import event, text
-from tests.e2e.live import PATIENCE
+from tests.e2e.live import OCTAVO, PATIENCE
 
 
 def parse(*flags):
@@ -98,6 +99,11 @@ def test_workloads_that_ended_before_a_failure_are_reported(foreign, capsys, ans
     printed = capsys.readouterr()
     assert {name: each["tokens"] for name, each in json.loads(printed.out)["workloads"].items()} == {"prefill": 6144}
     assert complaint in printed.err
+
+
+def test_a_workload_may_follow_the_key(foreign):
+    command = [*OCTAVO, "bench", *map(str, foreign.flags[:2]), "--api-key", "wrong", "solo"]
+    assert "answered 401" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_a_servers_error_is_one_harmless_line(foreign, capsys):

@@ -83,6 +83,8 @@ def test_the_budget_is_a_word_or_a_size_in_any_case(load, text, budget):
         ("override-generation-config", "{temperature: 1}", "not JSON"),
         ("override-generation-config", "[1]", "a JSON object"),
         ("override-generation-config", '{"top_p": 2}', "'top_p': input should be less than or equal to 1"),
+        ("override-generation-config", '{"temperature": 500}', "less than or equal to 100"),
+        ("override-generation-config", '{"repetition_penalty": 500}', "less than or equal to 100"),
         ("override-generation-config", '{"temprature": 1}', "'temprature': extra"),
     ],
 )

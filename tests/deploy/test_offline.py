@@ -12,8 +12,8 @@ from tests.e2e.live import MODEL, LiveServer, clean_environment
 
 FETCH = """
 import sys
-from server.hub import fetch_files, fetch_model
-fetch_files("acme/model", fetch_model("acme/model", weights=True), sys.argv[1:])
+from server.hub import find_files
+find_files("acme/model", weights=True, tokenizer=True).fetch(sys.argv[1:])
 """
 COMMIT = "1" * 40
 

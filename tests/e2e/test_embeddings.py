@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from tests.e2e.live import EMBEDDING_MODEL, LiveServer, wait_until
+from tests.e2e.test_metrics import scrape
 
 TEXTS = ["The cat sat on the mat.", "tides " * 254, "Ünïcödé, 猫 and 🙂", " ", "a", "Bread needs time. " * 20]
 
@@ -46,6 +47,13 @@ def test_vectors_and_token_counts_are_those_of_sentence_transformers(live, oracl
     vectors, usage = embed(live, TEXTS, **options)
     np.testing.assert_allclose(vectors, oracle.encode(TEXTS), atol=1e-5)
     assert usage.prompt_tokens == usage.total_tokens == sum(map(len, oracle.tokenizer(TEXTS).input_ids))
+
+
+def test_embedded_tokens_are_prompt_tokens_but_no_queries_of_the_prefix_cache(live):
+    before = scrape(live)
+    tokens = embed(live, TEXTS)[1].prompt_tokens
+    grown = scrape(live) - before
+    assert (grown["vllm:prompt_tokens_total"], grown["vllm:prefix_cache_queries_total"]) == (tokens, 0)
 
 
 def test_one_text_and_the_models_own_token_ids_give_the_same_vector(live, oracle):

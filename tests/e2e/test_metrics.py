@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -34,6 +35,7 @@ def test_counters_grow_by_what_the_replies_say_was_used(server):
         "vllm:generation_tokens_total": 15,
         "vllm:request_success_totallength": 3,
         "vllm:request_success_totalstop": 0,
+        "vllm:request_queue_time_seconds_count": 2,
         "vllm:time_to_first_token_seconds_count": 3,
         "vllm:e2e_request_latency_seconds_count": 3,
         "vllm:request_generation_tokens_sum": 15,
@@ -65,6 +67,19 @@ def test_the_gauges_that_routers_read_follow_a_request_and_need_no_step(server):
     assert idle["octavo:kv_cache_cached_blocks"] >= 3
     assert idle["vllm:kv_cache_usage_perc"] == 0
     assert idle["vllm:request_success_totalabort"] == aborts + 1
+
+
+def test_the_queue_time_counts_the_wait_for_a_worker_that_stands_still(server):
+    before = scrape(server)["vllm:request_queue_time_seconds_sum"]
+    os.kill(server.worker_pid, signal.SIGSTOP)
+    with server.open_completion(prompt=[5], max_tokens=1) as client:
+        try:
+            wait_until(lambda: server.stats()["waiting"], "the request to be accepted")
+            time.sleep(0.3)
+        finally:
+            os.kill(server.worker_pid, signal.SIGCONT)
+        assert client.recv(99).startswith(b"HTTP/1.1 200")
+    assert scrape(server)["vllm:request_queue_time_seconds_sum"] - before >= 0.3
 
 
 def test_the_block_map_agrees_with_the_statistics(server):

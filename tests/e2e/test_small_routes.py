@@ -1,12 +1,19 @@
 import re
+import subprocess
 import uuid
+from importlib.metadata import version
 
 import pytest
 
 from tests.e2e.documented import whole
-from tests.e2e.live import wait_until
+from tests.e2e.live import OCTAVO, wait_until
 
 TEXT = "/v1/completions"
+
+
+def test_the_command_and_the_route_give_the_installed_version(server):
+    assert subprocess.check_output([*OCTAVO, "--version"], text=True) == version("octavo") + "\n"
+    assert server.http.get("/version").json() == {"version": version("octavo")}
 
 
 def test_tokens_make_the_round_trip_without_a_model_name(server):

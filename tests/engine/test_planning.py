@@ -1,10 +1,13 @@
+import re
+
 import pytest
 from structlog.testing import capture_logs
 
 from config.errors import StartupError
 from config.settings import Settings
 from engine.models.spec import Layer, ModelSpec, Rope
-from engine.planning import log_plan, plan_memory
+from engine.plan_log import log_plan
+from engine.planning import plan_memory
 
 MIB, GIB = 2**20, 2**30
 SMOLLM2_135M = ModelSpec(
@@ -99,6 +102,46 @@ def test_auto_without_room_blames_the_model_and_not_the_reserve(shortage):
     assert f"needs {warning['model_bytes'] / 2**30:.1f} GiB" in warning["message"]
     assert "100.0 MiB of memory is available" in warning["message"]
     assert "reserve" not in str(warning)
+
+
+def test_the_budget_that_the_warning_advises_gives_a_useful_context():
+    [advised] = re.findall(r"Raise --kv-cache-budget to (\d+)MiB", planned(kv_cache_budget=1)[1][0]["message"])
+    assert planned(kv_cache_budget=f"{int(advised) - 1}MiB")[0].max_model_len < 4096
+    assert planned(kv_cache_budget=f"{advised}MiB")[0].max_model_len >= 4096
+
+
+@pytest.mark.parametrize(
+    ("shortage", "limit", "memory"),
+    [
+        ({"memory_limit": "100m"}, True, False),
+        ({"free": 100 * MIB}, False, True),
+        ({"free": 100 * MIB, "memory_limit": "8g"}, False, True),
+        ({"free": 200 * MIB, "memory_limit": "100m"}, True, True),
+    ],
+)
+def test_auto_without_room_names_each_cause_and_no_other(shortage, limit, memory):
+    message = planned(**shortage)[1][0]["message"]
+    assert ("--memory-limit" in message, "more memory" in message, "quantization" in message) == (limit, memory, False)
+
+
+def test_the_limit_that_the_warning_advises_gives_a_useful_context():
+    [advised] = re.findall(r"--memory-limit to (\d+)MiB", planned(memory_limit="100m")[1][0]["message"])
+    assert planned(memory_limit=f"{int(advised) - 1}MiB")[0].max_model_len < 4096
+    assert planned(memory_limit=f"{advised}MiB")[0].max_model_len >= 4096
+
+
+@pytest.mark.parametrize("given", [None, "int8", "int4"])
+def test_quantization_is_advised_just_where_it_makes_room(given):
+    advised = set()
+    for free in range(800 * MIB, 1100 * MIB, 10 * MIB):
+        plan, warnings = planned(free=free, quantization=given)
+        if plan.blocks is None:
+            advice = re.findall(r"--quantization (\w+), which leaves room for ([\d,]+)", warnings[0]["message"])
+            assert bool(advice) == bool(planned(free=free, quantization="int4")[0].blocks)
+            for name, tokens in advice:
+                assert f"{planned(free=free, quantization=name)[0].max_model_len:,}" == tokens
+                advised.add(name)
+    assert advised == {None: {"int8", "int4"}, "int8": {"int4"}, "int4": set()}[given]
 
 
 def test_none_is_unbounded_without_a_warning():

@@ -22,8 +22,9 @@ from engine.kernels.choice import choose_backend
 from engine.messages import Caller
 from engine.models.precision import Precision
 from server.embedder import Embedder, EmbeddingRequest
-from server.embedding_model import fetch_embedding_model
+from server.embedding_model import explaining_embedding, read_embedding_model
 from server.guards.queue_limit import QueueLimit
+from server.hub import ModelFiles
 from server.plan_command import run_plan
 from tests.e2e.live import MODEL
 
@@ -57,9 +58,9 @@ def change(path, **options):
 
 
 def load(folder):
-    settings = Settings(embedding_model=str(folder))
-    model = fetch_embedding_model(settings, weights=True)
-    return model, Encoder(model.spec, choose_backend(settings, Precision("float32"), 2, 0))
+    with explaining_embedding(folder.name):
+        model = read_embedding_model(ModelFiles(folder.name, folder), trust=False)
+    return model, Encoder(model.spec, choose_backend(Settings(), Precision("float32"), 2, 0))
 
 
 def assert_same_vectors(folder, prompt_name=None):

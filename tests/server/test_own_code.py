@@ -11,7 +11,7 @@ from config.settings import Settings
 from engine.embedding.encoder import Encoder
 from engine.models.families import read_spec
 from server import hub
-from server.embedding_model import fetch_embedding_model
+from server.embedding_model import read_embedding_model
 from server.tokenizer import load_tokenizer
 from tests.e2e.live import LiveServer
 from tests.engine.harness import make_engine, oracle_logprobs, random_model
@@ -147,18 +147,19 @@ def test_an_embedding_models_code_runs_only_when_trusted(folder):
     (folder / "pool").mkdir()
     (folder / "pool/config.json").write_text("{}")
     with pytest.raises(StartupError, match="--trust-remote-code"):
-        fetch_embedding_model(Settings(embedding_model=str(folder)), weights=True)
+        read_embedding_model(hub.ModelFiles("own", folder), trust=False)
     assert not ran(folder)
-    model = fetch_embedding_model(Settings(embedding_model=str(folder), trust_remote_code=True), weights=True)
+    model = read_embedding_model(hub.ModelFiles("own", folder), trust=True)
     assert len(Encoder(model.spec, backend).encode([([1, 2], 0)])[0]) == 32 * 4
     assert ran(folder) == {"own_encoder"}
 
 
 def test_python_is_fetched_only_when_asked_for_with_the_modules_that_it_imports(folder, monkeypatch):
     asked = []
-    monkeypatch.setattr(hub, "fetch_files", lambda name, folder, files: asked.extend(files))
+    monkeypatch.setattr(hub.ModelFiles, "fetch", lambda _, files: asked.extend(files))
     change(folder / "config.json", auto_map={"AutoModelForCausalLM": "own_model.OwnModel", "AutoModel": "a/b--c.D"})
     hub.fetch_model(str(folder), weights=True)
-    assert not asked
-    hub.fetch_model(str(folder), weights=True, code=True)
+    assert asked == ["model.safetensors"]
+    asked.clear()
+    hub.ModelFiles("own", folder).fetch_code()
     assert asked == ["own_model.py", "own_config.py"]

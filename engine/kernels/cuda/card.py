@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from config.machine import free_memory
+from engine.kernels.cuda.driver import explain_absence
 from engine.messages import Gpu
 from engine.models.refusals import first_line
 from engine.placement import NoGpu
@@ -55,9 +56,7 @@ def find_card(may_interpret: bool = True) -> Card | NoGpu:
     """The first visible GPU, or why there is none to use."""
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not (interpreted and may_interpret) and not torch.cuda.is_available():
-        if torch.version.cuda is None:
-            return NoGpu(f"this build of torch, {torch.__version__}, has no CUDA", present=False)
-        return NoGpu("torch finds no NVIDIA GPU; check the driver and CUDA_VISIBLE_DEVICES", present=False)
+        return explain_absence(torch.__version__, torch.version.cuda)
     if importlib.util.find_spec("triton") is None:
         return NoGpu("Triton is not installed; in Octavo's folder, run pip install '.[cuda]'")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # its default, of which newer versions warn if it is unset

@@ -1,0 +1,82 @@
+"""How much a dear request slows a stream beside it, against a plain request of the same size, on a running server.
+
+python -m benchmarks.neighbours [CASE ...] [--url URL]
+
+Serve a model of at least 49,000 tokens with --speculative off. The aim is a ratio of at most 2.
+"""
+
+import argparse
+import asyncio
+import random
+import time
+from itertools import pairwise
+
+import msgspec
+import uvloop
+
+from server.bench.connection import BenchError, Endpoint
+from server.bench.driver import Driver
+from server.bench.workloads import Body, Workload
+
+_STREAM = Workload(1, 1, (4, 4), (64, 64), temperature=1.0)
+# Name: the prompt's length, the fields of both requests, and those of the dear one alone.
+CASES: dict[str, tuple[int, Body, Body]] = {
+    "bias": (8, {"n": 16, "max_tokens": 48}, {"logit_bias": dict.fromkeys(range(49_000), 0.5)}),
+    "stops": (
+        8,
+        {"n": 16, "max_tokens": 48, "min_tokens": 48},
+        {"stop_token_ids": list(range(9000, 49_000)), "structured_outputs": {"regex": "[a-z ]{900}"}},
+    ),
+    "penalties": (4000, {"n": 32, "max_tokens": 24}, {"repetition_penalty": 1.1, "frequency_penalty": 0.5}),
+    "echo": (1000, {"n": 256, "max_tokens": 1}, {"echo": True, "logprobs": 20}),
+    "masks": (8, {"n": 16, "max_tokens": 12}, {"structured_outputs": {"regex": "([a-zA-Z]{1,40} ?){1,300}[0-9]{99}"}}),
+}
+
+
+async def beside(driver: Driver, body: Body) -> tuple[float, float]:
+    """The stream's tokens a second while the request runs, and its longest gap."""
+    encoded, arrivals, sent = msgspec.json.encode(body), list[float](), time.perf_counter()
+
+    async def other() -> float:
+        await driver.endpoint.request("POST", "/v1/completions", encoded)
+        return time.perf_counter()
+
+    ending = asyncio.create_task(other())
+    while not ending.done():
+        # With logprobs, a token that has no text still makes a chunk.
+        reply = await driver.complete(_STREAM.bodies(str(time.time_ns()))[0] | {"logprobs": 0})
+        arrivals += [arrival.time for arrival in reply.arrivals]
+    ended = ending.result()
+    during = [each for each in arrivals if each <= ended]
+    return len(during) / (ended - sent), max(b - a for a, b in pairwise([sent, *during, ended]))
+
+
+async def run(url: str, names: list[str]) -> None:
+    endpoint = Endpoint(url)
+    driver = Driver(endpoint, await endpoint.first_model())
+    for name in names:
+        length, shared, dear = CASES[name]
+        body = shared | {"prompt": random.choices(range(1000, 30_000), k=length), "ignore_eos": True}
+        if "echo" not in dear:  # which reads its prompt again whatever the cache holds
+            await endpoint.request("POST", "/v1/completions", msgspec.json.encode(body | {"n": 1, "min_tokens": 0}))
+        plain, plain_gap = await beside(driver, body | {"cache_salt": name} if "echo" in dear else body)
+        slowed, gap = await beside(driver, body | dear)
+        figures = f"{plain:.1f} and {slowed:.1f} tokens/s, longest gaps {plain_gap:.2f} and {gap:.2f} s"
+        print(f"{name:10} {figures}: {plain / slowed:.2f} times as slow", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Any of {', '.join(CASES)}. Default: all.")
+    parser.add_argument("--url", default="http://127.0.0.1:8000")
+    args = parser.parse_args()
+    if set(args.cases) - set(CASES):
+        parser.error(f"the cases are {', '.join(CASES)}")
+    try:
+        uvloop.run(run(args.url, args.cases or list(CASES)))
+    except BenchError as error:
+        raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""A process that reads an embedding model's spec as JSON, and exits with the reason if the model cannot be run."""
+
+import sys
+from typing import Any
+
+import msgspec
+import torch
+
+from config.errors import StartupError
+from engine.embedding.encoder import Encoder
+from engine.embedding.spec import EncoderSpec
+from engine.kernels.reference import ReferenceBackend, ReferenceLinear
+
+
+class _Weightless(ReferenceBackend):
+    """Reads no value of a matrix, and keeps none."""
+
+    def linear(self, weight: torch.Tensor, *arguments: Any, **options: Any) -> ReferenceLinear:
+        return super().linear(torch.zeros(1).expand(weight.shape), *arguments, **options)
+
+
+if __name__ == "__main__":
+    try:
+        with torch.inference_mode():
+            Encoder(msgspec.json.decode(sys.stdin.buffer.read(), type=EncoderSpec), _Weightless())
+    except StartupError as error:
+        sys.exit(str(error))
