@@ -18,7 +18,8 @@ from server.bench.connection import BenchError, Endpoint
 from server.bench.driver import Driver
 from server.bench.workloads import Body, Workload
 
-_STREAM = Workload(1, 1, (4, 4), (64, 64), temperature=1.0)
+_STREAM = Workload(1, 1, (4, 4), (256, 256), temperature=1.0)  # long, since a new one would queue behind a prompt
+_LETTER_BY_LETTER = 'start: letter+ "ZZZZZZ"\nletter: /[a-z]/ | " "'
 # Name: the prompt's length, the fields of both requests, and those of the dear one alone.
 CASES: dict[str, tuple[int, Body, Body]] = {
     "bias": (8, {"n": 16, "max_tokens": 48}, {"logit_bias": dict.fromkeys(range(49_000), 0.5)}),
@@ -29,7 +30,7 @@ CASES: dict[str, tuple[int, Body, Body]] = {
     ),
     "penalties": (4000, {"n": 32, "max_tokens": 24}, {"repetition_penalty": 1.1, "frequency_penalty": 0.5}),
     "echo": (1000, {"n": 256, "max_tokens": 1}, {"echo": True, "logprobs": 20}),
-    "masks": (8, {"n": 16, "max_tokens": 12}, {"structured_outputs": {"regex": "([a-zA-Z]{1,40} ?){1,300}[0-9]{99}"}}),
+    "masks": (8, {"n": 32, "max_tokens": 12}, {"structured_outputs": {"grammar": _LETTER_BY_LETTER}}),
 }
 
 
@@ -57,9 +58,10 @@ async def run(url: str, names: list[str]) -> None:
     for name in names:
         length, shared, dear = CASES[name]
         body = shared | {"prompt": random.choices(range(1000, 30_000), k=length), "ignore_eos": True}
-        if "echo" not in dear:  # which reads its prompt again whatever the cache holds
-            await endpoint.request("POST", "/v1/completions", msgspec.json.encode(body | {"n": 1, "min_tokens": 0}))
-        plain, plain_gap = await beside(driver, body | {"cache_salt": name} if "echo" in dear else body)
+        if "echo" not in dear:  # caches the prompt, which an echo would read again, and compiles any grammar
+            primer = body | dear | {"n": 1, "min_tokens": 0, "max_tokens": 1}
+            await endpoint.request("POST", "/v1/completions", msgspec.json.encode(primer))
+        plain, plain_gap = await beside(driver, body)
         slowed, gap = await beside(driver, body | dear)
         figures = f"{plain:.1f} and {slowed:.1f} tokens/s, longest gaps {plain_gap:.2f} and {gap:.2f} s"
         print(f"{name:10} {figures}: {plain / slowed:.2f} times as slow", flush=True)
