@@ -15,7 +15,7 @@ COMPILER := $(shell command -v $(lastword $(CXX)) || command -v c++ || command -
 INSTALLED := .venv/installed-$(if $(COMPILER),native,reference)
 TOOLS := .venv/tools-installed
 NVIDIA := $(wildcard /dev/nvidiactl /proc/driver/nvidia /usr/lib/wsl/lib/libcuda.so.1)
-SOURCES := pyproject.toml constraints.txt CMakeLists.txt config/version.py $(wildcard engine/kernels/native engine/kernels/native/*)
+SOURCES := pyproject.toml constraints.txt CMakeLists.txt config/version.py $(wildcard engine/kernels/cpu/native engine/kernels/cpu/native/*)
 # What the GPU's tests need besides torch, Triton and numpy.
 GPU_PACKAGES := fastapi httptools httpx jinja2 llguidance msgspec prometheus-client pydantic-settings pytest-xdist rich \
 	safetensors structlog transformers uvicorn uvloop

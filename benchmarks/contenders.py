@@ -13,9 +13,9 @@ from typing import IO
 
 import uvloop
 
-from server.bench.connection import BenchError, Endpoint
-from server.bench.driver import Driver
-from server.bench.workloads import WARM_UP, Body, Workload
+from server.commands.bench.connection import BenchError, Endpoint
+from server.commands.bench.driver import Driver
+from server.commands.bench.workloads import WARM_UP, Body, Workload
 
 _PATIENCE = 600  # seconds for a server to load its model
 

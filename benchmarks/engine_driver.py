@@ -6,8 +6,9 @@ import random
 from config.loading import add_flags, load_settings
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import Sampling, Submit
-from server.model_set import ModelSet
+from engine.messages import Submit
+from engine.sampling import Sampling
+from server.startup.model_set import ModelSet
 
 _ORDINARY_IDS = range(1000, 30000)
 _rng = random.Random(0)

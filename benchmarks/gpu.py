@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -24,11 +24,12 @@ from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda.card import Card, find_card
 from engine.kernels.cuda.graphs import GraphCapture, uncaptured
 from engine.kernels.cuda.workspace import reserve_bytes
-from engine.kernels.gather import gather_attention
 from engine.kernels.interface import AttentionLayer
-from engine.messages import Sampling, Submit
+from engine.kernels.reference.gather import gather_attention
+from engine.messages import Submit
 from engine.models.precision import DTYPE_BYTES
 from engine.models.spec import ModelSpec
+from engine.sampling import Sampling
 
 ATTENTION_SHARE, GATHER_RATIO, STEP_SHARE = 0.80, 3.0, 0.75
 _SHORT = 32  # tokens before a short row
@@ -124,9 +125,9 @@ def step(engine: Engine) -> None:
         sys.exit("The engine fell back from the CUDA kernels, for the reason in its warning above.")
 
 
-def decode_seconds(card: Card, engine: Engine, rows: int, history: int, repeats: int, **sampling: Any) -> float:
+def decode_seconds(card: Card, engine: Engine, rows: int, history: int, repeats: int, temperature: float = 0) -> float:
     """Of the whole step: scheduling, the model and sampling."""
-    start_after(engine, rows, history, **sampling)
+    start_after(engine, rows, history, temperature=temperature)
     while engine.scheduler.waiting:
         step(engine)
     seconds = median_seconds(card, lambda: step(engine), repeats)
@@ -145,7 +146,7 @@ def decode_bytes(engine: Engine, spec: ModelSpec, rows: int, history: int) -> in
 def prompt_seconds(card: Card, engine: Engine, shape: Shape) -> float:
     def read() -> None:
         prompt = random.choices(range(shape.spec.vocab_size), k=shape.prompt)
-        engine.receive(Submit(0, prompt, Sampling(max_tokens=1)))
+        engine.receive(Submit(0, prompt, Sampling(max_tokens=1, temperature=0.0)))
         while engine.busy:
             step(engine)
 
@@ -194,10 +195,10 @@ def measure_steps(card: Card, shape: Shape, limit: float) -> None:
     print(f"One-row step over {size / 1e9:.2f} GB: {seconds * 1e3:.2f} ms, {1 / seconds:.1f} tokens/s.")
     report("share of the bandwidth limit", size / seconds / limit, STEP_SHARE, ".1%")
     print(f"  {'times as fast as transformers':34} {peer_step / seconds:6.2f}")
-    for history, sampling in (_SHORT, {}), (_SHORT, {"temperature": 0.8, "top_p": 0.95}), (shape.tokens // 2, {}):
-        seconds = decode_seconds(card, engine, shape.rows, history, shape.repeats, **sampling)
+    for history, temperature in (_SHORT, 0.0), (_SHORT, 0.8), (shape.tokens // 2, 0.0):
+        seconds = decode_seconds(card, engine, shape.rows, history, shape.repeats, temperature)
         share = decode_bytes(engine, spec, shape.rows, history) / seconds / limit
-        print(f"{shape.rows} rows after {history:,} tokens{', sampled' * bool(sampling)}: ", end="")
+        print(f"{shape.rows} rows after {history:,} tokens{', sampled' * bool(temperature)}: ", end="")
         print(f"{seconds * 1e3:.2f} ms, {shape.rows / seconds:.0f} tokens/s, {share:.1%} of the bandwidth limit.")
     seconds = prompt_seconds(card, engine, shape)
     share = prompt_operations(spec, shape.prompt) / seconds / rate

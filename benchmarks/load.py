@@ -18,9 +18,9 @@ from itertools import pairwise
 
 import uvloop
 
-from server.bench.connection import BenchError, Endpoint
-from server.bench.driver import Driver
-from server.bench.workloads import STANDARD, WARM_UP, Workload
+from server.commands.bench.connection import BenchError, Endpoint
+from server.commands.bench.driver import Driver
+from server.commands.bench.workloads import STANDARD, WARM_UP, Workload
 
 CHECKS = ["pauses", "clients", "reply"]
 USUAL_TOKENS = 48

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from config.machine import default_threads
-from server.bench.workloads import STANDARD, Workload
-from server.hub import fetch_model
+from server.commands.bench.workloads import STANDARD, Workload
+from server.startup.hub import fetch_model
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Precision: bits for each weight of the layers (int4 has 16 more bits for every 32), and of the output head.

@@ -14,9 +14,9 @@ from itertools import pairwise
 import msgspec
 import uvloop
 
-from server.bench.connection import BenchError, Endpoint
-from server.bench.driver import Driver
-from server.bench.workloads import Body, Workload
+from server.commands.bench.connection import BenchError, Endpoint
+from server.commands.bench.driver import Driver
+from server.commands.bench.workloads import Body, Workload
 
 _STREAM = Workload(1, 1, (4, 4), (256, 256), temperature=1.0)  # long, since a new one would queue behind a prompt
 _LETTER_BY_LETTER = 'start: letter+ "ZZZZZZ"\nletter: /[a-z]/ | " "'

@@ -11,12 +11,14 @@ import time
 from cache.layout import AttentionKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
-from engine.messages import Sampling, Submit
-from engine.scheduler import Scheduler
-from engine.sequence import Drawn, Result
-from server.choice_text import Detokenizer, StopStrings
-from server.hub import fetch_model
-from server.tokenizer import Tokenizer, load_tokenizer
+from engine.messages import Submit
+from engine.sampling import Sampling
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Drawn, Result
+from server.startup.hub import fetch_model
+from server.startup.tokenizer_files import load_tokenizer
+from server.text.choice_text import Detokenizer, StopStrings
+from server.text.tokenizer import Tokenizer
 
 SEQUENCES, REPLY_TOKENS = (32, 320), (128, 1280)
 PROMPT_TOKENS, STEP_TOKENS, TRIES = 32, 512, 3

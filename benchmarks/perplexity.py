@@ -13,9 +13,10 @@ import torch
 
 from benchmarks.engine_driver import open_engine, read_settings
 from engine.core import Engine
-from engine.messages import Sampling, Submit
-from server.hub import fetch_model
-from server.tokenizer import load_tokenizer
+from engine.messages import Submit
+from engine.sampling import Sampling
+from server.startup.hub import fetch_model
+from server.startup.tokenizer_files import load_tokenizer
 
 PRECISIONS: dict[str, dict[str, str]] = {
     "dtype auto": {},

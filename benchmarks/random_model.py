@@ -9,9 +9,10 @@ import torch
 
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import Sampling, Start, Submit
+from engine.messages import Start, Submit
 from engine.models.precision import DType
 from engine.models.spec import Layer, ModelSpec, Rope
+from engine.sampling import Sampling
 
 _NOISE = 1_000_003  # a prime, so that no two rows of a matrix are alike
 
@@ -64,13 +65,13 @@ def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> En
         return Engine(Settings(speculative="off", **settings), Start({}, spec, str(Path()), spec.vocab_size))
 
 
-def start_after(engine: Engine, sequences: int, history: int, unread: int = 1, **sampling: Any) -> None:
+def start_after(engine: Engine, sequences: int, history: int, unread: int = 1, temperature: float = 0.0) -> None:
     """Submits sequences, as request 0, whose first `history` tokens hit made-up blocks: reading them takes too long."""
     engine.pool.drop_cached()
     cache, length, dtype = engine.scheduler.cache, history + unread, getattr(torch, engine.plan.precision.dtype)
     noise = torch.randn(engine.plan.layout.block_bytes // dtype.itemsize, dtype=dtype).to(engine.backend.torch_device)
     for seed in range(sequences):
-        fields = Sampling(max_tokens=engine.plan.max_model_len - length, seed=seed, **sampling)
+        fields = Sampling(max_tokens=engine.plan.max_model_len - length, seed=seed, temperature=temperature, top_p=0.95)
         engine.scheduler.submit(Submit(0, [seed] * length, fields))
     for sequence in engine.scheduler.waiting:
         cache.open(sequence.holding, sequence.tokens, 0)

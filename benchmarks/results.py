@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.machine import BITS, Machine, Shape, limit
-from server.bench.workloads import STANDARD
+from server.commands.bench.workloads import STANDARD
 
 OURS, OPENVINO, LLAMA = SERVERS = ("Octavo", "OpenVINO", "llama.cpp")
 

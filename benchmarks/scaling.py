@@ -16,7 +16,7 @@ from config.logs import configure_logs
 from config.machine import default_threads
 from config.settings import Settings
 from engine.core import Engine
-from engine.kernels.cpu import CpuBackend
+from engine.kernels.cpu.backend import CpuBackend
 
 _SECONDS = 0.5  # of steps for each figure, after one that warms up
 _MOST_STEPS, _PROMPT_STEPS = 30, 2

@@ -22,7 +22,7 @@ from benchmarks.contenders import Contender, HttpServer, OpenVino
 from benchmarks.machine import BITS, MODEL, Machine, Shape, built_probe
 from benchmarks.results import LLAMA, OPENVINO, OURS, Measurement, Speed
 from config.machine import default_threads
-from server.bench.workloads import STANDARD
+from server.commands.bench.workloads import STANDARD
 
 QUANTIZED_WORKLOADS = ["solo", "batch", "prefill"]
 LLAMA_FLAGS = "-np 32 -c 81920 --no-kv-unified"

@@ -13,10 +13,11 @@ import torch
 
 from benchmarks.engine_driver import open_engine, read_settings
 from engine.core import Engine
-from engine.messages import Sampling, Submit
+from engine.messages import Submit
+from engine.sampling import Sampling
 from engine.token_lists import TokenSet
-from server.hub import fetch_model
-from server.tokenizer import load_tokenizer
+from server.startup.hub import fetch_model
+from server.startup.tokenizer_files import load_tokenizer
 
 CODE = '''def restock(items, threshold):
     """Return an order for each item that is running low."""
@@ -78,7 +79,7 @@ def main() -> None:
         before = fast.engine.stats()
         for request, message in enumerate(messages):
             chat = tokenizer.apply_chat_template([{"role": "user", "content": message}], add_generation_prompt=True)
-            sampling = Sampling(max_tokens=most, stop_token_ids=TokenSet.of([tokenizer.eos_token_id]))
+            sampling = Sampling(max_tokens=most, temperature=0.0, stop_token_ids=TokenSet.of([tokenizer.eos_token_id]))
             for engine in engines:
                 engine.scheduler.submit(Submit(request, chat["input_ids"], sampling))
         while busy := [run for run in runs if run.engine.busy]:

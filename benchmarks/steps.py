@@ -10,8 +10,9 @@ import torch
 
 from benchmarks.engine_driver import open_engine, random_tokens, read_settings, start_decoding
 from engine.core import Engine
-from engine.kernels.cpu import CpuBackend
-from engine.messages import Sampling, Submit
+from engine.kernels.cpu.backend import CpuBackend
+from engine.messages import Submit
+from engine.sampling import Sampling
 
 # Name: rows, tokens that they share, tokens of their own, temperature.
 DECODES = {
@@ -44,7 +45,7 @@ def main() -> None:
     engine = open_engine(settings, speculative="off")
 
     prompt = random_tokens(2048)
-    engine.scheduler.submit(Submit(0, prompt, Sampling(max_tokens=1)))
+    engine.scheduler.submit(Submit(0, prompt, Sampling(max_tokens=1, temperature=0.0)))
     chunk = settings.max_num_batched_tokens
     measure(engine, f"{chunk} of a 2,048 prompt", -(-len(prompt) // chunk))
     for name, (rows, shared, own, temperature) in DECODES.items():

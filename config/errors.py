@@ -7,3 +7,7 @@ class SettingError(Exception):
 
 class StartupError(Exception):
     """A cause that the operator can mend. Its text is shown as it is, without a traceback."""
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0].rstrip(".")

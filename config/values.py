@@ -12,24 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field, create_model
 
+from config.sampling import OPTIONAL_RULES
 from config.sizes import parse_size
 
-
-class _SamplingDefaults(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, gt=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    max_new_tokens: int | None = Field(None, ge=1)
-
-
+_SamplingDefaults = create_model(
+    "SamplingDefaults",
+    __config__=ConfigDict(extra="forbid", strict=True, allow_inf_nan=False),
+    **OPTIONAL_RULES,
+    max_new_tokens=(int | None, Field(None, ge=1)),
+)
 SAMPLING_KEYS = tuple(_SamplingDefaults.model_fields)
 _KEY = re.compile(r"[!-~]+")
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
@@ -94,7 +87,7 @@ def sampling_defaults(value: object) -> dict[str, Any]:
         parsed = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise ValueError("it is not JSON") from None
-    return _SamplingDefaults.model_validate(parsed).model_dump(exclude_none=True)
+    return dict(_SamplingDefaults.model_validate(parsed).model_dump(exclude_none=True))
 
 
 def template_text(value: object) -> object:

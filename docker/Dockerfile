@@ -26,7 +26,7 @@ RUN python -m venv /opt/octavo \
 COPY --from=wheel /build/wheel /build/wheel
 # An install without kernels, or with the wrong torch, would succeed. An image must not.
 RUN /opt/octavo/bin/pip install --constraint /build/constraints.txt /build/wheel/*.whl \
-    && /opt/octavo/bin/python -P -c "import engine.kernels._native, torch; assert torch.version.cuda is None"
+    && /opt/octavo/bin/python -P -c "import engine.kernels.cpu._native, torch; assert torch.version.cuda is None"
 
 
 # torch brings CUDA's libraries and the host brings the driver, so this needs no base image of NVIDIA's.
@@ -35,7 +35,7 @@ COPY constraints.txt /build/
 COPY --from=wheel /build/wheel /build/wheel
 RUN python -m venv /opt/octavo \
     && /opt/octavo/bin/pip install --constraint /build/constraints.txt "$(echo /build/wheel/*.whl)[cuda]" \
-    && /opt/octavo/bin/python -P -c "import engine.kernels._native, torch, triton; assert torch.version.cuda"
+    && /opt/octavo/bin/python -P -c "import engine.kernels.cpu._native, torch, triton; assert torch.version.cuda"
 
 
 FROM base AS runtime

@@ -10,18 +10,18 @@ import torch
 from cache.paged import PagedCache
 from cache.pool import BlockPool
 from config.settings import Settings
-from engine.device_choice import build_parts
 from engine.embedding.queue import EmbeddingQueue
 from engine.failed_step import log_failed_step
-from engine.mask_pace import MaskPace
 from engine.messages import Abort, Embed, MapBlocks, ResetCache, Start, Stats, Step, Submit
-from engine.plan_log import log_plan
-from engine.prompt_pace import PromptPace
-from engine.scheduler import Drafter, Schedule, Scheduler
-from engine.sequence import Result
+from engine.scheduling.mask_pace import MaskPace
+from engine.scheduling.prompt_pace import PromptPace
+from engine.scheduling.scheduler import Drafter, Schedule, Scheduler
+from engine.scheduling.sequence import Result
 from engine.speculation.draft_model import ModelDrafter
 from engine.speculation.ngram import NgramDrafter
 from engine.speculation.pace import most_drafts
+from engine.startup.device_choice import build_parts
+from engine.startup.plan_log import log_plan
 from engine.structured.compiler import GrammarCompiler
 from engine.structured.matchers import Matchers
 
@@ -86,7 +86,11 @@ class Engine:
 
     def step(self) -> Step:
         """Takes one step of generation, and one piece of the embeddings if it is their turn."""
-        uncompiled = self._grammars.admit(self.scheduler) if self._grammars else []
+        compiled, uncompiled = self._grammars.take() if self._grammars else ([], [])
+        for submit, constraints, aborted in compiled:
+            self.scheduler.submit(submit, constraints)
+            for choice in aborted:
+                self.scheduler.abort(submit.request, choice)
         contested = bool(self.scheduler.running or self.scheduler.waiting)
         embedded, unembedded = self._embeddings.step(contested) if self._embeddings else ([], [])
         if unembedded:

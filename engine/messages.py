@@ -5,40 +5,16 @@ requests, and the worker sends one `Step` for each step, or whenever its statist
 that lie far apart it sends a `Pulse`.
 """
 
-import struct
-from collections.abc import Iterable
-from itertools import starmap
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import msgspec
 
-from engine.embedding.spec import EncoderSpec
+from engine.kernels.gpu import Gpu
+from engine.models.encoder_spec import EncoderSpec
 from engine.models.spec import ModelSpec
-from engine.token_lists import TokenBias, TokenSet
+from engine.sampling import Logprob, Sampling
 
 FinishReason = Literal["stop", "length"]
-_PAIR = struct.Struct("<if")
-
-
-class Sampling(msgspec.Struct, frozen=True, kw_only=True):
-    """How to continue a prompt. The front end has checked every value and filled in every default."""
-
-    max_tokens: int  # 0 only reads the prompt; prompt plus max_tokens never exceeds the context
-    seed: int = 0  # 0 to 2**64 - 1
-    n: int = 1
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 is off
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: TokenBias = TokenBias()
-    stop_token_ids: TokenSet = TokenSet()  # the model's EOS ids among them, unless the request ignores those
-    min_tokens: int = 0  # no stop token is drawn before this many others, unless a grammar allows nothing else
-    grammar: str | None = None  # llguidance's; the choice ends with "stop" only where it accepts, and once it is spent
-    logprobs: int | None = None  # how many alternatives to give for each new token; None gives no logprobs
-    prompt_logprobs: int | None = None  # the same for the prompt
 
 
 class Caller(msgspec.Struct, frozen=True):
@@ -59,14 +35,6 @@ class Vocabulary(msgspec.Struct, frozen=True):
 
     tokenizer_json: str
     eos_id: int | None
-
-
-class Gpu(msgspec.Struct, frozen=True, tag=True):
-    name: str
-    multiprocessors: int
-    free_bytes: int  # before anything is loaded
-    interpreted: bool = False  # the host stands in for it, under Triton's interpreter
-    profiled_free_bytes: int | None = None  # with the weights, the reserve, the graphs and the widest step in memory
 
 
 class Machine(msgspec.Struct, frozen=True):
@@ -123,22 +91,6 @@ class Abort(msgspec.Struct, tag=True):
 
     request: int
     choice: int | None = None
-
-
-class Logprob(msgspec.Struct, array_like=True, gc=False):
-    """The model's own log-probability of a token, before any bias, penalty, temperature or truncation."""
-
-    value: float
-    packed_top: bytes = b""  # a reply may hold millions of pairs, and as objects each would take 14 times as much
-
-    @classmethod
-    def of(cls, value: float, top: Iterable[tuple[int, float]]) -> Self:
-        return cls(value, b"".join(starmap(_PAIR.pack, top)))
-
-    @property
-    def top(self) -> list[tuple[int, float]]:
-        """Tokens with their logprobs, likeliest first."""
-        return list(_PAIR.iter_unpack(self.packed_top))
 
 
 class Output(msgspec.Struct, array_like=True, gc=False):

@@ -10,12 +10,11 @@ import torch
 from transformers import AutoConfig, AutoModel
 from transformers.utils import logging
 
-from config.errors import StartupError
-from engine.embedding.spec import Dense, EncoderSpec, Normalize
+from config.errors import StartupError, first_line
 from engine.kernels.interface import Backend
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.safetensors import Checkpoint
+from engine.models.encoder_spec import Dense, EncoderSpec, Normalize
 from engine.models.generic.packing import pack
-from engine.models.refusals import first_line
 
 
 def _weighted_mean(rows: torch.Tensor, first: int) -> torch.Tensor:

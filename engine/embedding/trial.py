@@ -8,8 +8,8 @@ import torch
 
 from config.errors import StartupError
 from engine.embedding.encoder import Encoder
-from engine.embedding.spec import EncoderSpec
-from engine.kernels.reference import ReferenceBackend, ReferenceLinear
+from engine.kernels.reference.backend import ReferenceBackend, ReferenceLinear
+from engine.models.encoder_spec import EncoderSpec
 
 
 class _Weightless(ReferenceBackend):

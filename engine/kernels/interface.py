@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cache.layout import LayerPlace, RollingKind
 from engine.kernels.batch import Batch
-from engine.messages import Logprob
+from engine.sampling import Logprob
 from engine.token_lists import Mask, TokenBias
 
 Activation = Literal["silu", "gelu_tanh"]

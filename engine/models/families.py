@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from config.errors import StartupError
+from config.errors import StartupError, first_line
 from engine.models.deepseek.shape import with_compression
 from engine.models.own_code import runs_own_code
 from engine.models.precision import DTYPE_BYTES
-from engine.models.refusals import check_config, check_heads, first_line, refusal
+from engine.models.refusals import check_config, check_heads, refusal
 from engine.models.spec import DEEPSEEK_V4, Generic, Layer, ModelSpec, Rope
 from engine.models.tuned import FAMILIES, WITH_PARTIAL_ROPE, WITHOUT_WINDOWS, NotTunedError
 

@@ -18,10 +18,6 @@ def refusal(family: str, reason: str) -> StartupError:
     return StartupError(f"Cannot serve this {family} model: {reason}.")
 
 
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0].rstrip(".")
-
-
 def check_config(config: Any, text: Any, own_code: bool) -> None:
     """`text` is the config of the text model, which may be `config` itself."""
     if reason := _quantization(config) or _quantization(text) or _purpose(config, text):

@@ -6,8 +6,9 @@ from typing import Any
 import structlog
 import torch
 
+from config.errors import first_line
 from engine.models.families import rope_parameters
-from engine.models.refusals import first_line, refusal
+from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec, Rope
 
 

@@ -5,7 +5,7 @@ import msgspec
 from cache.layout import AttentionKind, CompressedKind, LayerKind, RollingKind
 from config.errors import StartupError
 from config.settings import Settings
-from engine.models.census import count_parameters
+from engine.models.parameter_count import count_parameters
 from engine.models.precision import DType, Precision
 
 DEEPSEEK_V4 = "deepseek_v4"  # the family whose attention is in engine/models/deepseek

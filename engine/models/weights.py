@@ -8,7 +8,7 @@ import torch
 
 from cache.layout import LayerKind, LayerPlace, RollingKind
 from engine.kernels.interface import Activation, AttentionLayer, Backend, ConvLayer, Linear, Norm
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoints.safetensors import Checkpoint
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from cache.storage import SlabStorage
+from engine.execution.sampler import Sampler, Turn
 from engine.kernels.batch import Batch, Span
 from engine.models.interface import Model
-from engine.sampler import Sampler, Turn
-from engine.sequence import Sequence, Window
+from engine.scheduling.sequence import Sequence, Window
 from engine.speculation.pace import Acceptance, break_even
 
 

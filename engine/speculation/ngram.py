@@ -2,7 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
-from engine.sequence import Sequence
+from engine.scheduling.sequence import Sequence
 from engine.speculation.pace import Acceptance, break_even
 
 _LONG_MATCH = 8

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import NamedTuple
 
 from engine.messages import Failure, Submit
-from engine.scheduler import Scheduler
 from engine.structured.constraint import Constraint
 from engine.structured.matchers import STACK_BYTES, GrammarError, Matchers
 
@@ -22,9 +22,15 @@ class _Pending:
     aborted: set[int] = field(default_factory=set)  # choices
 
 
+class Compiled(NamedTuple):
+    submit: Submit
+    constraints: list[Constraint]
+    aborted: set[int]
+
+
 class GrammarCompiler:
     def __init__(self, matchers: Matchers, size: int, wake: Callable[[], object]) -> None:
-        """Ids from `size` up are never sampled. Another thread calls `wake` when `admit` has something to do."""
+        """Ids from `size` up are never sampled. Another thread calls `wake` when `take` has something to do."""
         self._matchers = matchers
         self._size = size
         self._wake = wake
@@ -57,9 +63,9 @@ class GrammarCompiler:
         else:
             self._pending[request].aborted.add(choice)
 
-    def admit(self, scheduler: Scheduler) -> list[Failure]:
-        """Hands on each request whose grammar is ready."""
-        failures = []
+    def take(self) -> tuple[list[Compiled], list[Failure]]:
+        """The requests whose grammars have come to an end."""
+        compiled, failures = [], []
         for request in [request for request, pending in self._pending.items() if pending.constraints.done()]:
             pending = self._pending.pop(request)
             if error := pending.constraints.exception():
@@ -67,7 +73,5 @@ class GrammarCompiler:
                 message = str(error) if known else f"Compiling the grammar failed: {error!r}"
                 failures.append(Failure(request, message, callers_fault=known))
                 continue
-            scheduler.submit(pending.submit, pending.constraints.result())
-            for choice in pending.aborted:
-                scheduler.abort(request, choice)
-        return failures
+            compiled.append(Compiled(pending.submit, pending.constraints.result(), pending.aborted))
+        return compiled, failures

@@ -5,7 +5,7 @@ import time
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from engine.messages import Sampling
+from engine.sampling import Sampling
 from engine.structured.matchers import GrammarError, describe_error
 from engine.token_lists import Mask
 

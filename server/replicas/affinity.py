@@ -10,14 +10,15 @@ from dataclasses import dataclass
 
 import msgspec
 
-from server.body import parse_body
+from server.api.chat.body import ChatBody
+from server.api.completions.body import CompletionBody
+from server.api.messages.body import MessagesBody
+from server.api.responses.body import ResponsesBody
 from server.errors import ApiError
-from server.protocols.chat import ChatBody
-from server.protocols.completions import CompletionBody
-from server.protocols.messages import MessagesBody
-from server.protocols.responses import ResponsesBody
-from server.request import Conversation, GenerationRequest, Prompt
-from server.response_store import ResponseStore
+from server.http.body import parse_body
+from server.inference.request import GenerationRequest, Prompt
+from server.inference.response_store import ResponseStore
+from server.text.conversation import Conversation
 
 BODIES: dict[str, type[ChatBody | CompletionBody | MessagesBody | ResponsesBody]] = {
     "/v1/chat/completions": ChatBody,

@@ -17,12 +17,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from config.errors import SettingError, StartupError
 from config.replicas import RayConfig, Resources
 from config.settings import Settings
-from server.model_set import ModelSet
 from server.replicas.cluster import connected, divided
 from server.replicas.exchange import Handle
 from server.replicas.replica import Replica
 from server.replicas.routing import TREE, ConversationRouter, ConversationTree
 from server.replicas.shared_store import STORE, StoreKeeper
+from server.startup.model_set import ModelSet
 
 _SPARE_REQUESTS = 64  # Ray's limit stays above the replica's own, which answers 429 and lets probes through
 _SCALE_DOWN_SECONDS = 1800  # at most: Ray stops a replica as soon as it is idle

@@ -19,22 +19,22 @@ from starlette.types import Receive, Scope, Send
 
 from config.logs import startup_warnings
 from config.settings import Settings
-from server.app import guard
+from server.api.remedies import explain
 from server.background import in_thread, spawn
-from server.body import SMALL_BYTES, receive_body
-from server.error_reply import error_reply
 from server.errors import ApiError
-from server.metrics import reply_counter
-from server.remedies import explain
+from server.http.body import SMALL_BYTES, receive_body
+from server.http.error_reply import error_reply
+from server.http.guards import guard
+from server.http.reply import JsonResponse
+from server.http.scope import tenant_of
+from server.http.served_app import HostedApp
+from server.inference.metrics import reply_counter
 from server.replicas.affinity import BODIES, Affinity, affinity_of
 from server.replicas.exchange import Call, Handle, Piece
 from server.replicas.relay import Relay, note_route
 from server.replicas.shared_store import SharedStores
 from server.replicas.totals import LabelledMetrics, add_up
-from server.reply import JsonResponse
-from server.routes import tenant_of
-from server.served_app import HostedApp
-from server.worker_link import SHUTTING_DOWN
+from server.worker.link import SHUTTING_DOWN
 
 _OF_ALL = {
     *(("GET", path) for path in ("/metrics", "/v1/usage", "/v1/cache/stats", "/v1/overview", "/v1/overview/blocks")),

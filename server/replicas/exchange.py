@@ -5,8 +5,8 @@ from typing import Any
 
 from starlette.types import Scope
 
-from server.request_log import LOG_FIELDS
-from server.routes import TENANT
+from server.http.request_log import LOG_FIELDS
+from server.http.scope import TENANT
 
 Handle = Any  # Ray Serve's DeploymentHandle
 

@@ -9,13 +9,12 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.types import Receive, Scope, Send
 
 from server.background import client_leaves, spawn
-from server.error_reply import error_reply
 from server.errors import ApiError
-from server.protocols import messages_writer, openai
+from server.http.error_reply import error_reply, messages_error, openai_error
+from server.http.reply import encode_json
+from server.http.request_log import log_fields
 from server.replicas.affinity import Affinity
 from server.replicas.exchange import Call, Handle, Piece
-from server.reply import encode_json
-from server.request_log import log_fields
 
 _ATTEMPTS = 3  # the router may not have heard of a death yet
 
@@ -106,9 +105,9 @@ class Relay:
 
     def _last_event(self, error: ApiError) -> bytes:
         """A piece holds only whole events, so this one can always follow."""
-        path, body = self._scope["path"], openai.error_body(error)
+        path, body = self._scope["path"], openai_error(error)
         if path.startswith("/v1/messages"):
-            body = messages_writer.error_body(error)
+            body = messages_error(error)
         elif path.startswith("/v1/responses"):  # flat as specified, and nested as the SDKs need in order to raise
             body |= body["error"] | {"type": "error", "sequence_number": self._events}
         else:

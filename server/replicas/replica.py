@@ -15,12 +15,12 @@ from starlette.types import Message
 
 from config.logs import configure_logs, startup_warnings
 from config.settings import Settings
-from server.assembly import assemble
 from server.background import spawn
+from server.http.request_log import log_fields
 from server.replicas.exchange import Call, Piece
-from server.request_log import log_fields
-from server.transformers_import import prepare_transformers
-from server.worker_process import WorkerProcess
+from server.startup.assembly import assemble
+from server.startup.transformers_import import prepare_transformers
+from server.worker.process import WorkerProcess
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ray.exceptions import RayError
 
 from server.errors import ApiError
-from server.response_store import ResponseStore, ResponseStores, Stored
+from server.inference.response_store import ResponseStore, ResponseStores, Stored
 
 Result = TypeVar("Result")
 

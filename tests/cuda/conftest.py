@@ -34,7 +34,7 @@ def backend(card):
 def unchecked(monkeypatch):
     """Spares an engine its self-check, which test_start.py covers."""
     for name in ("check_kernels", "check_attention", "check_graphs"):
-        monkeypatch.setattr(f"engine.kernels.cuda.check.{name}", lambda *_: None)
+        monkeypatch.setattr(f"engine.startup.self_check.{name}", lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):

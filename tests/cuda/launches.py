@@ -10,8 +10,8 @@ from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
-from engine.kernels.cuda.check import exercise
 from engine.kernels.interface import AttentionLayer, Norm
+from engine.startup.self_check import exercise
 
 F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
 # The rows' dtype, the cache's, query heads for each KV head, the head size, the window's width, and norms and a cap.

@@ -7,12 +7,11 @@ from cache.attention import AttentionTable
 from cache.layout import AttentionKind, LayerPlace
 from cache.pool import BlockPool
 from cache.storage import SlabStorage
-from engine.kernels import gather
 from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda import attention, pages, workspace
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.interface import AttentionLayer, Norm
-from engine.kernels.reference import ReferenceBackend
+from engine.kernels.reference.backend import ReferenceBackend, gather
 
 F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
 TOLERANCES = {F32: 2e-5, F16: 4e-3, BF16: 3e-2}

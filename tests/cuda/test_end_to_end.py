@@ -4,10 +4,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import BertConfig, BertModel
 
-from engine import device_runner
 from engine.embedding.encoder import Encoder
-from engine.embedding.spec import EncoderSpec
+from engine.execution import device_runner
 from engine.messages import Vocabulary
+from engine.models.encoder_spec import EncoderSpec
 from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
 from tests.engine.families import FULL, SLIDING, family_model
 from tests.engine.harness import generate, make_engine, random_model, worst_error
@@ -23,7 +23,7 @@ PROMPTS = [list(range(3, 33)), [9, 8, 7], [50, 60]]
 @pytest.fixture(autouse=True)
 def unprofiled(monkeypatch):
     """Each graph is then captured by its first step. test_start.py covers the profiling step."""
-    monkeypatch.setattr("engine.gpu_parts._profile", lambda *_: None)
+    monkeypatch.setattr("engine.startup.gpu._profile", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from engine.kernels.interface import Norm
-from engine.kernels.reference import ReferenceBackend
+from engine.kernels.reference.backend import ReferenceBackend
 
 TYPES = {torch.float32: 1e-5, torch.float16: 2e-3} | ({torch.bfloat16: 2e-2} if torch.cuda.is_available() else {})
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from engine.device_sampler import DeviceSampler
+from engine.execution.device_sampler import DeviceSampler
+from engine.execution.sampler import Sampler, Turn
 from engine.kernels.interface import Draw
-from engine.kernels.reference import ReferenceBackend
+from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import Submit
-from engine.sampler import Sampler, Turn
-from engine.sequence import Sequence
+from engine.scheduling.sequence import Sequence
 from tests.engine.simulation import make_sampling
 
 REFERENCE = ReferenceBackend()
@@ -50,7 +50,7 @@ def test_logprobs_count_the_padding_of_the_head_but_never_list_it(backend, devic
 
 
 def test_penalties_biases_and_masks_choose_as_on_the_host(backend, device, monkeypatch):
-    monkeypatch.setattr("engine.device_sampler._ROWS", 16)
+    monkeypatch.setattr("engine.execution.device_sampler._ROWS", 16)
     torch.manual_seed(0)
     rng, logits, turns = random.Random(0), torch.randn(4, 16), []
     logits[3, 0] = torch.nan

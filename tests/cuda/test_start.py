@@ -7,7 +7,6 @@ from structlog.testing import capture_logs
 
 from config.errors import StartupError
 from config.settings import Settings
-from engine import gpu_parts
 from engine.core import Engine
 from engine.kernels.cuda import graphs, linear
 from engine.kernels.cuda.attention import PagedAttention
@@ -15,6 +14,7 @@ from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
 from engine.messages import Start
 from engine.models.families import read_spec
+from engine.startup import gpu as gpu_parts
 from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
 from tests.engine.harness import generate, random_model, worst_error
 
@@ -39,7 +39,7 @@ def started(model, **settings):
 
 def skip_checks(monkeypatch, *names):
     for name in names:
-        monkeypatch.setattr(f"engine.kernels.cuda.check.check_{name}", lambda *_: None)
+        monkeypatch.setattr(f"engine.startup.self_check.check_{name}", lambda *_: None)
 
 
 def test_sound_kernels_pass_the_self_check_and_are_called_untested(model):
@@ -109,7 +109,7 @@ def test_auto_takes_what_the_profiling_step_leaves_and_a_successor_keeps_to_it(m
     settings, spec = Settings(device="cuda", paged_slab_blocks="7", **SMALL_STEPS | LEAST), read_spec(model[0])
     start = Start({}, spec, str(model[0]), spec.vocab_size, machine=first.machine)
     assert Engine(settings, start).cache_fields() == first.cache_fields() and len(free) == 3
-    monkeypatch.setattr("engine.kernels.cuda.check.check_kernels", lambda *_: "wrong")
+    monkeypatch.setattr("engine.startup.self_check.check_kernels", lambda *_: "wrong")
     with pytest.raises(StartupError, match="no longer passes"):
         Engine(settings, start)
 
@@ -118,7 +118,7 @@ def test_auto_takes_what_the_profiling_step_leaves_and_a_successor_keeps_to_it(m
 @pytest.mark.parametrize(("error", "told"), [(torch.OutOfMemoryError, "ran out of memory"), (OSError, "OSError")])
 def test_a_failure_while_loading_stops_cuda_and_sends_auto_to_the_cpu(model, card, monkeypatch, error, told):
     monkeypatch.setattr(CudaBackend, "linear", fail(error))
-    monkeypatch.setattr("engine.device_choice.find_card", lambda may_interpret: card)
+    monkeypatch.setattr("engine.startup.device_choice.find_card", lambda may_interpret: card)
     with pytest.raises(StartupError, match=f"device is cuda, but .*{told}"):
         cuda_engine(model[0], **LEAST)
     with capture_logs() as log:

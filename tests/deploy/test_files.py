@@ -7,7 +7,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from config.settings import Settings, variable
-from server.guards.keys import is_public
+from server.http.keys import is_public
 from tests.deploy.dockerfile import instructions
 from tests.deploy.files import COMPOSE, DASHBOARD, DOCKER, QUERIES, ROOT
 

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from server.hub import fetch_model
+from server.startup.hub import fetch_model
 from tests.e2e.live import MODEL, LiveServer, clean_environment
 
 FETCH = """
 import sys
-from server.hub import find_files
+from server.startup.hub import find_files
 find_files("acme/model", weights=True, tokenizer=True).fetch(sys.argv[1:])
 """
 COMMIT = "1" * 40

@@ -4,7 +4,7 @@ import json
 
 from pydantic import TypeAdapter
 
-from server.openapi import OPERATIONS
+from server.api.openapi import OPERATIONS
 
 
 def whole(server, operation, path, **body):

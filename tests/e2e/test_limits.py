@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from server.hub import fetch_model
-from server.tokenizer import load_tokenizer
+from server.startup.hub import fetch_model
+from server.startup.tokenizer_files import load_tokenizer
 from tests.e2e.live import MODEL, PATIENCE, LiveServer, wait_until
 from tests.engine.harness import random_model
 

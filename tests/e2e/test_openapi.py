@@ -13,7 +13,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from server.openapi import OPERATIONS
+from server.api.openapi import OPERATIONS
 from tests.e2e.documented import streamed, whole
 from tests.e2e.live import EMBEDDING_MODEL, PATIENCE, LiveServer
 from tests.e2e.test_process import tiny  # noqa: F401

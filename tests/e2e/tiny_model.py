@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 from safetensors.numpy import save_file
 
-from server.hub import fetch_model
+from server.startup.hub import fetch_model
 from tests.e2e.live import MODEL
 
 TOKENIZER_SIZE, CONTEXT = 49152, 200_000

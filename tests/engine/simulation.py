@@ -8,14 +8,19 @@ from itertools import accumulate
 from cache.layout import BLOCK_TOKENS, AttentionKind, CompressedKind, RollingKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
-from engine.messages import Logprob, Sampling
-from engine.scheduler import Scheduler
-from engine.sequence import Drawn, Result
+from engine.sampling import Logprob, Sampling
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Drawn, Result
 from engine.token_lists import TokenBias, TokenSet
 
 
-def make_sampling(logit_bias=None, stop_token_ids=(), **fields):
-    return Sampling(logit_bias=TokenBias.of(logit_bias or {}), stop_token_ids=TokenSet.of(stop_token_ids), **fields)
+def make_sampling(logit_bias=None, stop_token_ids=(), temperature=0.0, **fields):
+    return Sampling(
+        temperature=temperature,
+        logit_bias=TokenBias.of(logit_bias or {}),
+        stop_token_ids=TokenSet.of(stop_token_ids),
+        **fields,
+    )
 
 
 def fingerprints(tokens, scope=b""):

@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 
 import engine.kernels
 from config.errors import StartupError
-from engine.kernels import _native
+from engine.kernels.cpu import _native
 from tests.engine.harness import generate, make_engine, oracle_logprobs, random_model, worst_error
 
 PROMPT = [(7 * i) % 200 for i in range(45)]
@@ -125,7 +125,7 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(llama):
 
 def test_without_native_kernels_it_says_why_it_is_slow_and_serves(llama, monkeypatch):
     monkeypatch.delattr(engine.kernels, "_native")
-    monkeypatch.setitem(sys.modules, "engine.kernels._native", None)
+    monkeypatch.setitem(sys.modules, "engine.kernels.cpu._native", None)
     with capture_logs() as events:
         slow = make_engine(llama[0])
     [warning] = [event for event in events if event["event"] == "slower_path"]

@@ -2,8 +2,9 @@ import pytest
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from server.hub import fetch_model
-from server.tokenizer import Tokenizer, load_tokenizer
+from server.startup.hub import fetch_model
+from server.startup.tokenizer_files import load_tokenizer
+from server.text.tokenizer import Tokenizer
 from tests.e2e.live import MODEL
 
 

@@ -12,15 +12,17 @@ from tokenizers import decoders, pre_tokenizers
 from config.settings import Settings
 from engine.messages import Output
 from engine.structured.matchers import Matchers
-from server.body import parse_body
-from server.chat_template import load_chat_template
-from server.grammar_check import GrammarChecker
-from server.model_defaults import API_DEFAULTS, ModelDefaults
-from server.protocols.chat import ChatBody, ChatWriter
-from server.protocols.completions import CompletionBody, TextWriter
-from server.protocols.openai import StreamOptions
-from server.service import Service
-from server.tokenizer import Tokenizer
+from server.api.chat.body import ChatBody
+from server.api.chat.writer import ChatWriter
+from server.api.completions.body import CompletionBody
+from server.api.completions.writer import TextWriter
+from server.api.generation_body import StreamOptions
+from server.http.body import parse_body
+from server.inference.model_defaults import API_DEFAULTS, ModelDefaults
+from server.inference.service import Service
+from server.text.chat_template import load_chat_template
+from server.text.grammar_check import GrammarChecker
+from server.text.tokenizer import Tokenizer
 
 TAGS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call_start|>", "<|tool_call_end|>"),
@@ -130,7 +132,7 @@ class Front:
             for choice, run in enumerate(runs):
                 if place <= len(run) and generation._open:
                     generation.on_output(Output(0, choice, run[place : place + 1], None if run[place:] else finish))
-        writer = (TextWriter if "prompt" in body else ChatWriter)(generation, "model", StreamOptions())
+        writer = (TextWriter if "prompt" in body else ChatWriter)(generation, StreamOptions())
 
         async def whole():
             return b"".join([piece async for piece in writer.whole(await generation.fold())])

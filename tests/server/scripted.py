@@ -12,13 +12,13 @@ import msgspec
 from config.settings import Settings
 from engine.messages import Failure, FromWorker, Output, Ready, Stats, Step, Submit, ToWorker
 from engine.wire import Unframer, frame
-from server.app import build_app
-from server.chat_template import load_chat_template
-from server.http_server import HttpServer
-from server.model_defaults import API_DEFAULTS, ModelDefaults
-from server.served_app import ServedApp
-from server.service import Service
-from server.worker_link import WorkerLink
+from server.api.app import build_app
+from server.http.http_server import HttpServer
+from server.http.served_app import ServedApp
+from server.inference.model_defaults import API_DEFAULTS, ModelDefaults
+from server.inference.service import Service
+from server.text.chat_template import load_chat_template
+from server.worker.link import WorkerLink
 from tests.e2e.live import PATIENCE, LiveServer
 
 STATS = msgspec.convert(dict.fromkeys(Stats.__struct_fields__, 0) | {"attention_launches": {}}, Stats)

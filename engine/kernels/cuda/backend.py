@@ -12,8 +12,8 @@ from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.cuda.sample import sample
 from engine.kernels.cuda.transfer import download, upload
 from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
-from engine.kernels.reference import ReferenceBackend
-from engine.messages import Logprob
+from engine.kernels.reference.backend import ReferenceBackend
+from engine.sampling import Logprob
 
 
 class CudaBackend:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import msgspec
 import torch
 
+from config.errors import first_line
 from config.machine import free_memory
 from engine.kernels.cuda.driver import explain_absence
-from engine.messages import Gpu
-from engine.models.refusals import first_line
-from engine.placement import NoGpu
+from engine.kernels.gpu import Gpu, NoGpu
 
 _INTERPRETER_LANES = 2
 _OLDEST = (8, 0)  # the first with bfloat16

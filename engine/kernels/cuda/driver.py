@@ -2,7 +2,7 @@
 
 import ctypes
 
-from engine.placement import NoGpu
+from engine.kernels.gpu import NoGpu
 
 _LIBRARY = "libcuda.so.1"
 _STUB, _NO_DEVICE = 34, 100  # of cuInit

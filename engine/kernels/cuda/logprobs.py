@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from engine.messages import Logprob
+from engine.sampling import Logprob
 
 
 def score(logits: torch.Tensor, vocabulary: int, tokens: torch.Tensor, count: int) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ import torch
 from cache.layout import BLOCK_TOKENS, LayerKind, LayerPlace
 from engine.kernels.batch import Batch, Span
 from engine.kernels.interface import Backend
-from engine.kernels.rows import PagedRows, decode, encode
+from engine.kernels.reference.rows import PagedRows, decode, encode
 from engine.models.deepseek.compressor import Compressor
 from engine.models.deepseek.shape import TILE_SCORES
 from engine.models.precision import Precision

@@ -13,8 +13,8 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_po
 
 from cache.layout import CompressedKind, LayerKind, LayerPlace, RollingKind
 from engine.kernels.batch import Batch, Span
-from engine.kernels.rolling import roll
-from engine.kernels.rows import PagedRows, decode, encode
+from engine.kernels.reference.rolling import roll
+from engine.kernels.reference.rows import PagedRows, decode, encode
 from engine.models.precision import Precision
 from engine.models.spec import Compression
 

@@ -11,11 +11,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedMode
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
 
-from config.errors import StartupError
-from engine.models.checkpoint import Checkpoint
+from config.errors import StartupError, first_line
+from engine.models.checkpoints.safetensors import Checkpoint
 from engine.models.generic.packing import packed_parameters
 from engine.models.own_code import MODEL_CLASS
-from engine.models.refusals import first_line, refusal
+from engine.models.refusals import refusal
 
 
 def parse_config(text: str, code: str | None) -> Any:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from config.errors import StartupError
+from config.errors import StartupError, first_line
 from engine.models.generic.split import IMPLEMENTATION, SplitModel, dispatch
-from engine.models.refusals import first_line, refusal
+from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec
 
 _WITH_MASKS = "octavo_probe"

@@ -14,8 +14,9 @@ def sabotage(folder):
     if (folder / "no-start").exists():
         os._exit(3)
 
-    from engine import device_choice, parts
-    from engine.runner import Runner
+    from engine.execution.runner import Runner
+    from engine.startup import components as parts
+    from engine.startup import device_choice
 
     execute, trap, hung = Runner.execute, folder / "kill-among", folder / "hung"
     if (folder / "little-memory").exists():

@@ -1,0 +1,1 @@
+"""The back end of native CPU kernels. The arithmetic is in native/."""

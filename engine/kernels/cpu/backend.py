@@ -1,0 +1,93 @@
+"""The back end of native CPU kernels. The arithmetic is in native/."""
+
+import torch
+
+from engine.kernels.batch import Batch
+from engine.kernels.cpu import _native
+from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
+from engine.kernels.cpu.linear import CpuLinear, WeightArena
+from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
+from engine.kernels.reference.gather import gather_attention
+from engine.sampling import Logprob
+
+
+class CpuBackend:
+    name = "cpu"
+    torch_device = torch.device("cpu")
+
+    def __init__(
+        self, instruction_set: str, threads: int, reserve_bytes: int, fused: bool = True, words: bool = False
+    ) -> None:
+        """With `words`, which only AVX2 has, bfloat16 matrices are held and multiplied as 16-bit integers."""
+        self.device = CpuDevice(instruction_set, threads)
+        self.launches = self.device.launches
+        self.workspace = torch.zeros(reserve_bytes // 4)
+        self.arena = WeightArena()
+        self._fused, self._words = fused, words
+        self._layers: dict[AttentionLayer, tuple[_native.Attention, int, int]] = {}
+
+    def linear(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        gate: Activation | None = None,
+        bits: int | None = None,
+        for_attention: bool = False,
+    ) -> CpuLinear:
+        if bits is None and self._words and weight.dtype == torch.bfloat16:
+            bits = 16
+        return CpuLinear(self.device, self.arena, weight, bias, gate, bits)
+
+    def replayed(self, layers: Layers) -> Layers:
+        return self.device.replayed(layers) if self._fused else layers
+
+    def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        rows, size = x.shape
+        out = self.device.empty(rows, size) if add_to is None else add_to
+        self.device.norm(x.data_ptr(), rows, size, norm_at(norm), out.data_ptr(), add_to is not None)
+        return out
+
+    def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
+        rows, half = len(positions), len(frequencies)
+        out = torch.empty(rows, 2 * half)
+        _native.rotation(positions.data_ptr(), rows, frequencies.data_ptr(), half, scale, out.data_ptr())
+        return out
+
+    def rope_and_store(
+        self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer, batch: Batch
+    ) -> None:
+        table, dims = (0, 0) if rotation is None else (rotation.data_ptr(), rotation.shape[1])
+        self.device.rope_and_store(*self._bound(layer, batch), qkv.data_ptr(), table, dims)
+
+    def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
+        self.launches["fused" if self._fused else "gather"] += 1
+        if not self._fused:
+            return gather_attention(qkv, layer, batch)
+        out = self.device.empty(qkv.shape[0], layer.heads * layer.head_size)
+        workspace = self.workspace.data_ptr(), self.workspace.numel()
+        self.device.attention(*self._bound(layer, batch), qkv.data_ptr(), out.data_ptr(), *workspace)
+        return out
+
+    def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
+        taps, channels = layer.weight.shape
+        conv = _native.Conv(layer.weight.data_ptr(), address(layer.bias), taps, channels, layer.kind.width)
+        out = self.device.empty(bcx.shape[0], channels)
+        self.device.bind(batch, layer.place.group, rolling=True)
+        self.device.short_conv(conv, layer.place.group, layer.place.offset, bcx.data_ptr(), out.data_ptr())
+        return out
+
+    def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
+        return self.device.sample(logits.data_ptr(), logits.shape[1], vocabulary, draws)
+
+    def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
+        answers = self.device.logprobs(logits.data_ptr(), logits.shape[1], vocabulary, asks)
+        return [Logprob.of(value, top) for value, top in answers]
+
+    def _bound(self, layer: AttentionLayer, batch: Batch) -> tuple[_native.Attention, int, int]:
+        self.device.bind(batch, layer.place.group, rolling=False)
+        if layer not in self._layers:
+            shape = layer.heads, layer.kv_heads, layer.head_size, DTYPES[layer.dtype], layer.window or 0
+            norms = norm_at(layer.query_norm), norm_at(layer.key_norm)
+            native = _native.Attention(*shape, layer.scale, layer.softcap or 0.0, *norms)
+            self._layers[layer] = native, layer.place.group, layer.place.offset
+        return self._layers[layer]

@@ -1,0 +1,106 @@
+"""The native kernels' device: the buffers and the batch that their calls point into, and the replay of calls.
+
+A decode step makes some two hundred short calls, and each finds the interpreter pushed out of the processor's
+caches by the weights before it. So the calls are recorded once, and from then on made without Python.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+
+from engine.kernels.batch import Batch
+from engine.kernels.cpu import _native
+from engine.kernels.interface import Layers, Norm
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+_REPLAYED_ROWS = 128  # beyond this, Python's share of a step is too small to be worth the buffers
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def norm_at(norm: Norm | None) -> tuple[int, float]:
+    return (0, 0.0) if norm is None else (norm.weight.data_ptr(), norm.eps)
+
+
+@dataclass
+class _Tape:
+    calls: _native.Recording = field(default_factory=_native.Recording)
+    buffers: dict[torch.Tensor, weakref.ref[torch.Tensor]] = field(default_factory=dict)  # with the view handed out
+    groups: dict[int, bool] = field(default_factory=dict)  # whether each is a rolling window
+    inputs: list[torch.Tensor] = field(default_factory=list)
+    launches: int = 0
+
+    def empty(self, rows: int, width: int) -> torch.Tensor:
+        """Reuses a buffer that is no longer in use, so that all layers work in the same few."""
+        free = (buffer for buffer, view in self.buffers.items() if buffer.shape[1] == width and view() is None)
+        if (buffer := next(free, None)) is None:
+            buffer = torch.empty(_REPLAYED_ROWS, width)
+        view = buffer[:rows]
+        self.buffers[buffer] = weakref.ref(view)
+        return view
+
+
+class CpuDevice(_native.Device):
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        super().__init__(_native.instruction_sets().index(instruction_set), threads)
+        self.launches = {"fused": 0, "gather": 0}
+        self._bound: dict[int, Batch] = {}
+        self._tape: _Tape | None = None
+
+    def empty(self, rows: int, width: int) -> torch.Tensor:
+        return torch.empty(rows, width) if self._tape is None else self._tape.empty(rows, width)
+
+    def bind(self, batch: Batch, group: int, rolling: bool) -> None:
+        """Points the calls for this layer group at the batch."""
+        if self._tape is not None:
+            self._tape.groups[group] = rolling
+        if self._bound.get(group) is batch:
+            return
+        self._bound[group] = batch
+        count, addresses = len(batch.spans), batch.storage.addresses.data_ptr()
+        if rolling:
+            self.bind_windows(group, batch.rolls(group).data_ptr(), count, addresses)
+        else:
+            pages = batch.pages(group)
+            self.bind_pages(group, pages.spans.data_ptr(), count, pages.blocks.data_ptr(), addresses)
+
+    def replayed(self, layers: Layers) -> Layers:
+        tape: _Tape | None = None
+
+        def run(batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
+            nonlocal tape
+            rows = inputs[0].shape[0]
+            if rows > _REPLAYED_ROWS:
+                return layers(batch, inputs)
+            if tape is None:
+                tape = self._record(layers, batch, inputs)
+            else:
+                self._replay(tape, batch, inputs)
+            return tape.inputs[0][:rows]
+
+        return run
+
+    def _record(self, layers: Layers, batch: Batch, inputs: list[torch.Tensor]) -> _Tape:
+        tape, launches = _Tape(), self.launches["fused"]
+        tape.inputs = [torch.empty(_REPLAYED_ROWS, x.shape[1]) for x in inputs]
+        self._tape = tape
+        self.record(tape.calls)
+        try:
+            layers(batch, [kept[: len(x)].copy_(x) for kept, x in zip(tape.inputs, inputs, strict=True)])
+        finally:
+            self._tape = None
+            self.record(None)
+        tape.launches = self.launches["fused"] - launches
+        return tape
+
+    def _replay(self, tape: _Tape, batch: Batch, inputs: list[torch.Tensor]) -> None:
+        rows = inputs[0].shape[0]
+        for kept, x in zip(tape.inputs, inputs, strict=True):
+            kept[:rows] = x
+        for group, rolling in tape.groups.items():
+            self.bind(batch, group, rolling)
+        self.launches["fused"] += tape.launches
+        tape.calls.replay(rows)

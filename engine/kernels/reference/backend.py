@@ -1,0 +1,135 @@
+"""The kernels in plain torch: the tests' oracle, and the last resort where the native ones were not built."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from engine.kernels.batch import Batch
+from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
+from engine.kernels.reference.gather import gather_attention, store
+from engine.kernels.reference.rolling import roll
+from engine.sampling import Logprob
+
+_WIDEN_ELEMENTS = 1 << 20  # 16-bit weights become float32 a piece at a time
+
+
+def _rms_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+@dataclass(frozen=True)
+class ReferenceLinear:
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    gate: Activation | None
+
+    def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        if norm is not None:
+            x = _rms_norm(x, norm)
+        pieces = torch.split(self.weight, max(1, _WIDEN_ELEMENTS // self.weight.shape[1]))
+        y = torch.cat([x @ piece.float().T for piece in pieces], dim=1)
+        if self.bias is not None:
+            y += self.bias
+        if self.gate is not None:
+            gate, up = y.chunk(2, dim=1)
+            y = (functional.silu(gate) if self.gate == "silu" else functional.gelu(gate, approximate="tanh")) * up
+        return y if add_to is None else add_to.add_(y)
+
+    def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+        return self.weight[tokens].float() * scale
+
+
+class ReferenceBackend:
+    name = "reference"
+    torch_device = torch.device("cpu")
+
+    def __init__(self) -> None:
+        self.launches = {"fused": 0, "gather": 0}
+
+    def linear(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        gate: Activation | None = None,
+        bits: int | None = None,
+        for_attention: bool = False,
+    ) -> ReferenceLinear:
+        assert bits is None, "choose_backend refuses it"
+        return ReferenceLinear(weight, bias, gate)
+
+    def replayed(self, layers: Layers) -> Layers:
+        return layers
+
+    def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        return _rms_norm(x, norm) if add_to is None else add_to.add_(_rms_norm(x, norm))
+
+    def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+    def rope_and_store(
+        self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer, batch: Batch
+    ) -> None:
+        heads = qkv.view(len(qkv), -1, layer.head_size)
+        queries, keys, values = heads.tensor_split([layer.heads, layer.heads + layer.kv_heads], dim=1)
+        for x, norm in ((queries, layer.query_norm), (keys, layer.key_norm)):
+            if norm is not None:
+                x.copy_(_rms_norm(x, norm))
+            if rotation is not None:
+                cos, sin = rotation[:, None].chunk(2, dim=-1)
+                rotated = x[..., : rotation.shape[1]]
+                low, high = rotated.chunk(2, dim=-1)
+                rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+        store(keys, values, layer, batch)
+
+    def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
+        self.launches["gather"] += 1
+        return gather_attention(qkv, layer, batch)
+
+    def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
+        (b, c, x), history = bcx.chunk(3, dim=1), layer.kind.history
+        outputs = []
+        for span, (base, run) in zip(batch.spans, roll(b * x, layer.kind, layer.place, batch), strict=True):
+            padded = functional.pad(run, (0, 0, history, 0))  # zeros stand before position 0
+            outputs.append((padded[span.start - base :].unfold(0, history + 1, 1) * layer.weight.T).sum(-1))
+        return c * (torch.cat(outputs) + (0 if layer.bias is None else layer.bias))
+
+    def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
+        return [_draw(logits[draw.row, :vocabulary], draw) for draw in draws]
+
+    def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
+        answers = []
+        for row, token, count in asks:
+            values = logits[row].log_softmax(0)
+            top = values[:vocabulary].argsort(descending=True, stable=True)[:count].tolist() if count else []
+            answers.append(Logprob.of(values[token].item(), [(i, values[i].item()) for i in top]))
+        return answers
+
+
+def _draw(logits: torch.Tensor, draw: Draw) -> int:
+    """The token whose weight, over its own exponential noise, is the largest. Ties at a cut-off all stay in."""
+    peak = logits.max()
+    if peak.isnan() or peak == -torch.inf:
+        return -1
+    if not draw.temperature or peak == torch.inf:
+        return int(logits.argmax())
+    weights = ((logits - peak) / draw.temperature).exp().double()
+    ranked = weights.sort(descending=True).values
+    if 0 < draw.top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[draw.top_k - 1]]
+    if draw.top_p < 1:
+        ranked = ranked[: 1 + int((ranked.cumsum(0) < draw.top_p * ranked.sum()).sum())]
+    weights[weights < max(ranked[-1].item(), draw.min_p)] = 0
+    return int((weights / _exponential_noise(draw.key, len(weights))).argmax())
+
+
+def _exponential_noise(key: int, count: int) -> torch.Tensor:
+    """A function of the key and the token alone, and the same one on every back end."""
+    bits = np.arange(count, dtype=np.uint32)
+    for half in (key & 0xFFFFFFFF, key >> 32):
+        bits = (bits ^ np.uint32(half)) * np.uint32(0x9E3779B1)
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+        bits ^= bits >> 13
+    return torch.from_numpy(-np.log1p(-((bits >> 1) + 0.5) / 2**31))

@@ -1,0 +1,45 @@
+"""How tokens are to be chosen, and what is told of one that was."""
+
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import starmap
+from typing import Self
+
+import msgspec
+
+from config.sampling import SamplingRules
+from engine.token_lists import TokenBias, TokenSet
+
+_PAIR = struct.Struct("<if")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(SamplingRules):
+    """How to continue a prompt. The front end has checked every value and filled in every default."""
+
+    max_tokens: int  # 0 only reads the prompt; prompt plus max_tokens never exceeds the context
+    seed: int = 0  # 0 to 2**64 - 1
+    n: int = 1
+    logit_bias: TokenBias = field(default_factory=TokenBias)
+    stop_token_ids: TokenSet = field(default_factory=TokenSet)  # with the EOS ids, unless the request ignores those
+    min_tokens: int = 0  # no stop token is drawn before this many others, unless a grammar allows nothing else
+    grammar: str | None = None  # llguidance's; the choice ends with "stop" only where it accepts, and once it is spent
+    logprobs: int | None = None  # how many alternatives to give for each new token; None gives no logprobs
+    prompt_logprobs: int | None = None  # the same for the prompt
+
+
+class Logprob(msgspec.Struct, array_like=True, gc=False):
+    """The model's own log-probability of a token, before any bias, penalty, temperature or truncation."""
+
+    value: float
+    packed_top: bytes = b""  # a reply may hold millions of pairs, and as objects each would take 14 times as much
+
+    @classmethod
+    def of(cls, value: float, top: Iterable[tuple[int, float]]) -> Self:
+        return cls(value, b"".join(starmap(_PAIR.pack, top)))
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        """Tokens with their logprobs, likeliest first."""
+        return list(_PAIR.iter_unpack(self.packed_top))

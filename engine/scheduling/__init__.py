@@ -1,0 +1,1 @@
+"""Sequences, their queues, and the scheduler. None of it needs torch."""

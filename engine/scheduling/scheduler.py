@@ -1,0 +1,248 @@
+"""Decides which tokens each step computes.
+
+There is no prefill or decode phase: each sequence gets a window of any width under one token budget.
+`FairQueue` ranks the sequences. The first always advances, and the last is the one to be preempted.
+"""
+
+import time
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from cache.paged import PagedCache
+from cache.table import Copy, RefusalError
+from engine.messages import Failure, Output, Submit
+from engine.scheduling.fair_queue import FairQueue
+from engine.scheduling.sequence import Drawn, Result, Sequence, Window
+from engine.structured.constraint import Constraint
+
+_WATERMARK = 0.01  # of a bounded pool: admission leaves it to the running sequences
+
+
+@dataclass(slots=True)
+class Schedule:
+    windows: list[Window] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    prompt_tokens: int = 0  # those of its tokens that are read in chunks, recomputed ones included
+
+
+class Drafter(Protocol):
+    def propose(self, sequence: Sequence, room: int, sequences: int) -> list[int]:
+        """At most `room` guesses at the sequence's next tokens, in a step of this many sequences."""
+
+
+class Scheduler:
+    def __init__(self, cache: PagedCache, max_sequences: int, max_tokens: int, drafter: Drafter | None = None) -> None:
+        self.cache = cache
+        self._max_sequences = min(max_sequences, max_tokens)
+        self.running: list[Sequence] = []  # by rank; any beyond the seats keep their blocks and pause
+        self.waiting = FairQueue(cache, self._max_sequences)
+        self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
+        self._drafter = drafter
+        self._max_tokens = self._prompt_room = max_tokens
+
+    @property
+    def seated(self) -> list[Sequence]:
+        return self.running[: self._max_sequences]
+
+    def submit(self, submit: Submit, constraints: Iterable[Constraint] = ()) -> None:
+        for sequence in Sequence.of(submit, constraints):
+            self.waiting.add(sequence)
+
+    def abort(self, request: int, choice: int | None = None) -> None:
+        for queue in (self.waiting, self.running):
+            for sequence in [s for s in queue if s.request == request]:
+                rest = [s for s in sequence.followers if choice not in (None, s.choice)]
+                if choice not in (None, sequence.choice):
+                    sequence.followers = rest
+                elif rest:  # the prompt is still wanted, so the next choice takes this one's place
+                    sequence.choice, sequence.followers = rest[0].choice, rest[1:]
+                elif queue is self.running:
+                    self._end(sequence)
+                else:
+                    self.cache.close(sequence.holding)  # open if it was refused as it was being admitted
+                    self.waiting.remove(sequence)
+
+    def schedule(self, prompt_allowance: int | None = None, resting: Container[int] = ()) -> Schedule:
+        """While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget.
+
+        The `resting` requests keep their seats and their blocks, but get no window.
+        """
+        paced = any(sequence.decoding for sequence in self.running)
+        self._prompt_room = prompt_allowance if paced and prompt_allowance else self._max_tokens
+        schedule = Schedule()
+        preemptions = self.preemptions
+        self.waiting.sort(self.running)
+        if self.waiting.contested:
+            self._claim_share()
+        budget = self._advance_running(schedule, resting)
+        if preemptions == self.preemptions:
+            self._admit(schedule, budget)
+        for window in schedule.windows:
+            self.cache.use_spare_blocks(window.sequence.holding, schedule.copies)
+        return schedule
+
+    def commit(self, schedule: Schedule, results: list[Result]) -> tuple[list[Output], list[Failure]]:
+        outputs: list[Output] = []
+        errors: dict[int, Failure] = {}
+        for window, result in zip(schedule.windows, results, strict=True):
+            if result.error is None:
+                outputs += self._commit_window(window, result)
+            else:
+                request = window.sequence.request
+                errors[request] = Failure(request, result.error, result.callers_fault, result.among_others)
+        for request in errors:
+            self.abort(request)
+        return outputs, schedule.failures + list(errors.values())
+
+    def _claim_share(self) -> None:
+        """Starts one waiting sequence ahead of other tenants' running ones, which might leave it nothing for long."""
+        running, seats = self.running, self._max_sequences
+        sequence = self.waiting.first(running, without=self._reading_tenants())
+        if sequence is None or all(other.caller.tenant == sequence.caller.tenant for other in running):
+            return
+        if len(running) >= seats and not self.waiting.outranks(sequence, running, seats - 1):
+            return
+        sequence.computed = self.cache.open(sequence.holding, sequence.tokens, sequence.reusable)
+        while not self._has_room(sequence):
+            if not self.waiting.may_preempt(sequence, running):
+                self.cache.close(sequence.holding)
+                return
+            self._preempt_last()
+        self._start(sequence)
+        self.waiting.sort(running)
+
+    def _advance_running(self, schedule: Schedule, resting: Container[int]) -> int:
+        """Gives each running sequence that has a seat a window, and returns what is left of the token budget."""
+        budget, rested = self._max_tokens, 0
+        unserved = self._reading_tenants()
+        while (place := len(schedule.windows) + rested) < (seats := min(len(self.running), self._max_sequences)):
+            sequence = self.running[place]
+            if sequence.request in resting:
+                rested += 1
+                continue
+            room = budget - (seats - place - 1)  # leaves one token for each sequence behind this one
+            if unserved and not sequence.decoding:  # tenants split the prompt tokens, each for its first prompt
+                part = min(room, self._prompt_room - schedule.prompt_tokens) // len(unserved)
+                room = max(1, part) if sequence.caller.tenant in unserved else 1
+            window = self._next_window(schedule, sequence, room)
+            if self._drafter is not None and sequence.decoding:
+                most = min(room, sequence.sampling.max_tokens - sequence.generated) - 1
+                window.drafts = self._drafter.propose(sequence, most, seats)
+            try:
+                if self._add(schedule, window, alone=len(self.running) == 1):
+                    budget -= window.end - window.start
+                    if not sequence.decoding:
+                        unserved.discard(sequence.caller.tenant)
+                else:
+                    self._preempt_last()
+            except RefusalError as refusal:
+                self._fail(schedule, sequence, refusal)
+        return budget
+
+    def _admit(self, schedule: Schedule, budget: int) -> None:
+        while budget and len(self.running) < self._max_sequences and schedule.prompt_tokens < self._prompt_room:
+            if (sequence := self.waiting.first(self.running)) is None:
+                return
+            alone = not self.running
+            sequence.computed = self.cache.open(sequence.holding, sequence.tokens, sequence.reusable)
+            window = self._next_window(schedule, sequence, budget)
+            fits = alone or self._has_room(sequence)
+            if any(other.computes_next_block_of(sequence) for other in schedule.windows):
+                fits = False  # a step later, that block is a hit
+            try:
+                if not (fits and self._add(schedule, window, alone)):
+                    self.cache.close(sequence.holding)
+                    return
+            except RefusalError as refusal:
+                self._fail(schedule, sequence, refusal)
+                continue
+            self._start(sequence)
+            budget -= window.end - window.start
+
+    def _reading_tenants(self) -> set[str]:
+        return {sequence.caller.tenant for sequence in self.seated if not sequence.decoding}
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        spare = int((self.cache.pool.capacity or 0) * _WATERMARK)
+        return self.cache.has_room(sequence.holding, len(sequence.tokens), spare)
+
+    def _start(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens, sequence.started = sequence.computed, time.monotonic()
+
+    def _end(self, sequence: Sequence) -> None:
+        self.cache.close(sequence.holding)
+        self.running.remove(sequence)
+        self.waiting.end_turn(sequence.caller.tenant)
+
+    def _next_window(self, schedule: Schedule, sequence: Sequence, budget: int) -> Window:
+        budget = min(budget, max(1, self._prompt_room - schedule.prompt_tokens))
+        return Window(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget))
+
+    def _add(self, schedule: Schedule, window: Window, alone: bool) -> bool:
+        """Finds blocks for the window. Drafts never push anyone out, and a sequence that is alone cannot wait."""
+        holding = window.sequence.holding
+        if not (window.drafts and self.cache.extend(holding, window.start, window.end, schedule.copies)):
+            window.drafts = []
+            if not self.cache.extend(holding, window.start, window.end, schedule.copies, insist=alone):
+                if alone:
+                    raise RefusalError(f"the system has no memory for the blocks of {window.end} tokens")
+                return False
+        schedule.windows.append(window)
+        if not window.sequence.decoding:
+            schedule.prompt_tokens += window.end - window.start
+        return True
+
+    def _preempt_last(self) -> None:
+        sequence = self.running.pop()
+        self.cache.close(sequence.holding)
+        self.waiting.add(sequence)
+        self.preemptions += 1
+
+    def _fail(self, schedule: Schedule, sequence: Sequence, refusal: RefusalError) -> None:
+        request = sequence.request
+        message = f"The KV cache refused the row of request {request}, choice {sequence.choice}: {refusal}."
+        schedule.failures.append(Failure(request, message))
+        schedule.windows = [window for window in schedule.windows if window.sequence.request != request]
+        self.abort(request)
+
+    def _commit_window(self, window: Window, result: Result) -> list[Output]:
+        """Each sequence keeps its own accepted drafts. The cache rolls the rest back."""
+        sequence, first, reaches_end = window.sequence, window.sequence.generated == 0, window.reaches_end
+        drawn = result.drawn.get(sequence) or Drawn()
+        accepted = max(0, len(drawn.tokens) - 1)
+        self.draft_tokens += len(window.drafts)
+        self.accepted_draft_tokens += accepted
+        sequence.prompt_logprobs += result.prompt_logprobs
+        sequence.tokens += drawn.tokens
+        sequence.computed = window.known_end + accepted
+        self.cache.commit(sequence.holding, sequence.tokens, sequence.computed)
+        if not reaches_end:
+            return []
+        outputs = [self._report(s, result.drawn.get(s) or Drawn()) for s in [sequence, *self._fork(sequence, result)]]
+        if first:
+            outputs[0].cached_tokens, outputs[0].started = sequence.cached_tokens, sequence.started
+            if sequence.sampling.prompt_logprobs is not None:
+                outputs[0].prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
+        return outputs
+
+    def _fork(self, leader: Sequence, result: Result) -> list[Sequence]:
+        """Starts the other choices on the leader's blocks, which are copied only when someone writes to them."""
+        followers, leader.followers = leader.followers, []
+        for follower in followers:
+            follower.tokens = follower.tokens + (result.drawn.get(follower) or Drawn()).tokens
+            follower.computed, follower.holding = leader.computed, self.cache.fork(leader.holding)
+        if followers:
+            behind = self.running.index(leader) + 1
+            self.running[behind:behind] = followers
+        return followers
+
+    def _report(self, sequence: Sequence, drawn: Drawn) -> Output:
+        if finish := sequence.finish:
+            self._end(sequence)
+        logprobs = None if sequence.sampling.logprobs is None else drawn.logprobs
+        return Output(sequence.request, sequence.choice, drawn.tokens, finish, logprobs)

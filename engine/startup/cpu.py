@@ -1,0 +1,67 @@
+"""Chooses the back end for the CPU, and says which it is."""
+
+import structlog
+
+from config.errors import StartupError
+from config.settings import Settings
+from engine.kernels.interface import Backend
+from engine.kernels.reference.backend import ReferenceBackend
+from engine.models.precision import Precision
+
+GATHER_ASKED = "Attention copies keys and values out of the cache, as the attention setting asks."
+_REINSTALL = (
+    "Install a C++ compiler (g++ or clang++), and then run make again, or pip install Octavo from its source with "
+    "--force-reinstall --no-deps --no-cache-dir so that pip does not reuse its earlier build."
+)
+_WORDS = " Matrices are multiplied as 16-bit integers; --dtype bfloat16 keeps the checkpoint's own bits, more slowly."
+
+
+def choose_backend(settings: Settings, precision: Precision, threads: int, reserve_bytes: int) -> Backend:
+    if settings.kernels == "reference":
+        return _reference(settings, threads, "The kernels setting asks for it.")
+    try:
+        import engine.kernels.cpu._native as native
+    except ImportError as error:
+        missing = isinstance(error, ModuleNotFoundError)
+        reason = "The native kernels were not built." if missing else f"The native kernels do not load ({error})."
+        if settings.kernels != "auto":
+            raise StartupError(f"kernels is {settings.kernels}. {reason} {_REINSTALL}") from error
+        return _reference(settings, threads, f"{reason} {_REINSTALL}")
+    from engine.kernels.cpu.backend import CpuBackend
+
+    runnable = native.instruction_sets()
+    chosen = runnable[0] if settings.kernels == "auto" else settings.kernels
+    if chosen not in runnable:
+        raise StartupError(f"kernels is {chosen}, but this processor can run only {', '.join(runnable)}.")
+    if chosen != runnable[0]:
+        log_slower_path(
+            chosen, f"Using {chosen} kernels, as the kernels setting asks, where {runnable[0]} would be faster."
+        )
+    if settings.attention == "gather":
+        log_slower_path("gather", GATHER_ASKED)
+    words = (chosen, settings.dtype, precision.dtype, precision.bits) == ("avx2", "auto", "bfloat16", None)
+    _announce(CpuBackend.name, chosen, threads, _WORDS * words)
+    return CpuBackend(chosen, threads, reserve_bytes, fused=settings.attention == "fused", words=words)
+
+
+def _reference(settings: Settings, threads: int, reason: str) -> Backend:
+    if settings.quantization:
+        raise StartupError(f"quantization is {settings.quantization}, which the reference back end lacks. {reason}")
+    log_slower_path("reference", f"Running on the slow reference back end, whose results vary with the batch. {reason}")
+    _announce(ReferenceBackend.name, None, threads)
+    return ReferenceBackend()
+
+
+def log_slower_path(path: str, message: str) -> None:
+    structlog.get_logger().warning("slower_path", message=message, path=path)
+
+
+def _announce(backend: str, instruction_set: str | None, threads: int, remark: str = "") -> None:
+    kernels = f" with {instruction_set} kernels" if instruction_set else ""
+    structlog.get_logger().info(
+        "backend_ready",
+        message=f"Using the {backend} back end{kernels} on {threads} thread{'s' * (threads > 1)}.{remark}",
+        backend=backend,
+        instruction_set=instruction_set,
+        threads=threads,
+    )

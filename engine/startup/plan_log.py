@@ -1,0 +1,121 @@
+"""What the log says of a memory plan."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+
+from cache.layout import BLOCK_TOKENS
+from config.settings import accepted, variable
+from config.sizes import format_size
+from engine.startup.planning import MemoryPlan
+
+_USEFUL_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning, as it is logged."""
+
+    event: str
+    message: str
+    fields: dict[str, Any]
+
+
+def log_plan(plan: MemoryPlan) -> None:
+    log_warnings(plan)
+    size = "is unbounded"
+    if plan.blocks is not None:
+        size = f"holds up to {plan.blocks} blocks ({format_size(plan.blocks * plan.layout.block_bytes)})"
+    message = f"The KV cache {size}, committed in slabs of {plan.slab_blocks} blocks of {BLOCK_TOKENS} tokens."
+    structlog.get_logger().info("kv_cache_ready", message=message, **plan.cache_fields())
+
+
+def log_warnings(plan: MemoryPlan) -> None:
+    for notice in _warnings(plan):
+        structlog.get_logger().warning(notice.event, message=notice.message, **notice.fields)
+
+
+def _warnings(plan: MemoryPlan) -> Iterator[Notice]:
+    budget = plan.budget
+    room = max(0, plan.available_bytes - plan.parts_bytes)
+    if budget.zero_blocks:
+        yield _no_room(plan) if budget.directive == "auto" else _budget_too_small(plan)
+    elif budget.budget_bytes is not None and budget.budget_bytes > room:
+        yield Notice(
+            "kv_budget_exceeds_memory",
+            f"The KV cache budget of {format_size(budget.budget_bytes)} is more than the {format_size(room)} that the "
+            "model leaves available. It is used as given, so the server may run out of memory as the cache fills.",
+            {"budget_bytes": budget.budget_bytes, "room_bytes": room},
+        )
+    if plan.max_model_len < plan.wanted_model_len:
+        needed = plan.budget_for(plan.wanted_model_len)
+        yield Notice(
+            "max_model_len_capped",
+            f"The context is capped at {plan.max_model_len} tokens, the most that the KV cache can hold. "
+            f"{plan.wanted_model_len} tokens need a kv-cache-budget of {needed} bytes.",
+            {"requested": plan.wanted_model_len, "max_model_len": plan.max_model_len, "needed_budget_bytes": needed},
+        )
+    if plan.slab.origin == "malformed":
+        name = variable("paged_slab_blocks")
+        yield Notice(
+            "setting_ignored",
+            f"Ignoring {name}={plan.slab_setting!r}, which is not {accepted('paged_slab_blocks')}; "
+            f"using the derived size of {plan.slab_blocks} blocks.",
+            {"setting": name, "value": plan.slab_setting, "using": plan.slab_blocks},
+        )
+
+
+def _budget_too_small(plan: MemoryPlan) -> Notice:
+    budget, tokens = plan.budget, min(_USEFUL_TOKENS, plan.wanted_model_len)
+    return Notice(
+        "kv_budget_zero_blocks",
+        f"The KV cache budget gives zero blocks: {budget.budget_bytes} bytes were requested, {budget.reserve_bytes} "
+        f"are reserved for attention's workspace, and the minimum usable budget is {budget.minimum_bytes}. "
+        f"The cache is unbounded instead. That minimum holds only one short sequence. Raise --kv-cache-budget to "
+        f"{_setting(plan.budget_for(tokens))} or more for a context of {tokens:,} tokens, or set it to auto.",
+        {
+            "directive": budget.directive,
+            "budget_bytes": budget.budget_bytes,
+            "reserve_bytes": budget.reserve_bytes,
+            "minimum_budget_bytes": budget.minimum_bytes,
+        },
+    )
+
+
+def _no_room(plan: MemoryPlan) -> Notice:
+    parts = ", ".join(f"{part.name} {format_size(part.bytes)}" for part in plan.parts)
+    return Notice(
+        "kv_budget_zero_blocks",
+        f"The model leaves no room for a KV cache: it needs {format_size(plan.parts_bytes)} ({parts}) and "
+        f"{format_size(plan.available_bytes)} of memory is available. The cache is unbounded instead. "
+        + _make_room(plan),
+        {"directive": plan.budget.directive, "model_bytes": plan.parts_bytes, "available_bytes": plan.available_bytes},
+    )
+
+
+def _make_room(plan: MemoryPlan) -> str:
+    tokens = min(_USEFUL_TOKENS, plan.wanted_model_len)
+    needed = plan.memory_for(tokens)
+    steps = []
+    if plan.memory_limit is not None and plan.memory_limit < needed:
+        steps.append(f"raise --memory-limit to {_setting(needed)}")
+    if plan.free_bytes < needed:
+        more = format_size(needed - plan.free_bytes)
+        steps.append(f"free {more} more on the GPU" if plan.gpu else f"give the server {more} more memory")
+    advice = f"For a context of {tokens:,} tokens, {' and '.join(steps)}."
+    room, reached = plan.available_bytes - plan.parts_bytes, dict[str, int]()
+    for name, saved in plan.savings.items():
+        if room + saved >= plan.budget.minimum_bytes:
+            blocks = (room + saved - plan.reserve_bytes) // plan.layout.block_bytes
+            reached[name] = plan.layout.longest_sequence(blocks, plan.wanted_model_len)
+    if reached:
+        name = max(reached, key=lambda name: min(reached[name], tokens))  # of equals, the one that loses least
+        advice += f" Or set --quantization {name}, which leaves room for {reached[name]:,} tokens."
+    return advice
+
+
+def _setting(size: int) -> str:
+    """Rounded up, and as a flag takes it."""
+    return f"{-(-size // 2**20)}MiB"

@@ -1,0 +1,210 @@
+"""Decides where the memory goes, before any weights are loaded, and on a GPU again after. Needs no torch.
+
+The worker, its log and `octavo plan` all read the one `MemoryPlan`, so they cannot disagree.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from cache.budget import Budget, SlabSize, resolve_budget, resolve_slab
+from cache.layout import BLOCK_TOKENS, CacheLayout, Places, blocks_for, lay_out
+from config.errors import StartupError
+from config.settings import Settings
+from config.sizes import format_size
+from engine.execution.step import SCORED_ROWS
+from engine.kernels.cpu import workspace
+from engine.kernels.cuda import workspace as cuda_workspace
+from engine.kernels.gpu import Gpu
+from engine.models.deepseek.shape import gathering_bytes
+from engine.models.encoder_spec import EncoderSpec
+from engine.models.precision import Precision
+from engine.models.spec import ModelSpec
+from engine.speculation.pace import most_drafts
+
+_PROCESS_BYTES = 640 * 2**20  # the interpreters and libraries of both processes
+_HEADROOM_DIVISOR = 20
+_GROWTH_MARGIN_BYTES = 256 * 2**20  # stays free when a pool that has to ask grows
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    precision: Precision
+    layout: CacheLayout
+    places: tuple[Places, ...]  # of the model, and then of any draft model
+    free_bytes: int
+    available_bytes: int
+    memory_limit: int | None
+    parts: tuple[Part, ...]  # all that lies outside the cache's budget
+    savings: dict[str, int]  # of each quantization that could be asked for instead
+    budget: Budget
+    slab: SlabSize
+    slab_setting: str | None
+    wanted_model_len: int
+    max_model_len: int
+    gpu: Gpu | None = None  # whose memory this is
+
+    @property
+    def blocks(self) -> int | None:
+        """None is unbounded."""
+        return self.budget.blocks
+
+    @property
+    def slab_blocks(self) -> int:
+        return self.slab.blocks
+
+    @property
+    def reserve_bytes(self) -> int:
+        return self.budget.reserve_bytes
+
+    @property
+    def parts_bytes(self) -> int:
+        return sum(part.bytes for part in self.parts)
+
+    @property
+    def tokens(self) -> int | None:
+        """How many tokens a bounded pool holds, in sequences of the full context."""
+        if self.blocks is None:
+            return None
+        return (
+            self.blocks * blocks_for(self.max_model_len) // self.layout.peak_blocks(self.max_model_len) * BLOCK_TOKENS
+        )
+
+    @property
+    def sequences(self) -> int | None:
+        """How many sequences of the full context a bounded pool holds."""
+        return None if self.blocks is None else self.blocks // self.layout.peak_blocks(self.max_model_len)
+
+    def budget_for(self, tokens: int) -> int:
+        """The least that holds one sequence of this length."""
+        return self.reserve_bytes + self.layout.peak_blocks(tokens) * self.layout.block_bytes
+
+    def memory_for(self, tokens: int) -> int:
+        """What must be available for `auto` to give that budget. The headroom grows with it."""
+        fixed = self.parts_bytes - self.available_bytes // _HEADROOM_DIVISOR + self.budget_for(tokens)
+        return -(-fixed * _HEADROOM_DIVISOR // (_HEADROOM_DIVISOR - 1))
+
+    def cache_fields(self) -> dict[str, Any]:
+        """The fields of the kv_cache_ready event."""
+        return {
+            "directive": self.budget.directive,
+            "budget_bytes": self.budget.budget_bytes,
+            "reserve_bytes": self.reserve_bytes,
+            "block_bytes": self.layout.block_bytes,
+            "block_tokens": BLOCK_TOKENS,
+            "blocks": self.blocks,
+            "slab_blocks": self.slab_blocks,
+        }
+
+    def memory_fields(self) -> dict[str, Any]:
+        return {"available_bytes": self.available_bytes, "parts": {part.name: part.bytes for part in self.parts}}
+
+    def may_grow(self, committed_bytes: int, more_bytes: int, free_bytes: int) -> bool:
+        """Whether a pool that holds `committed_bytes` may take more, with `free_bytes` free just now."""
+        total = self.parts_bytes + self.reserve_bytes + committed_bytes + more_bytes
+        within_limit = self.blocks is not None or self.memory_limit is None or total <= self.memory_limit
+        return within_limit and more_bytes + _GROWTH_MARGIN_BYTES <= free_bytes
+
+
+def plan_memory(
+    settings: Settings,
+    spec: ModelSpec,
+    lanes: int,
+    free_bytes: int,
+    draft: ModelSpec | None = None,
+    encoder: EncoderSpec | None = None,
+    gpu: Gpu | None = None,
+) -> MemoryPlan:
+    """`lanes` is the device's parallelism, and `free_bytes` its memory before the weights are loaded."""
+    wanted = wanted_context(settings, spec, draft)
+    models = {"weights": spec} | ({} if draft is None else {"draft weights": draft})
+    rollback = most_drafts(settings)
+    kinds = [m.layer_kinds(m.resolve_precision(settings), rollback) for m in models.values()]
+    layout = lay_out([kind for own in kinds for kind in own], wanted, settings.max_num_batched_tokens)
+    every_place = map(layout.layer, count())
+    available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
+    reserve_bytes = workspace.reserve_bytes if gpu is None else cuda_workspace.reserve_bytes
+    reserve = max(reserve_bytes(lanes, m.heads, m.kv_heads, m.head_size) for m in models.values())
+    weights = [Part(name, m.weight_bytes(m.resolve_precision(settings))) for name, m in models.items()]
+    activations = _activation_bytes(settings, spec) + max(gathering_bytes(m, wanted) for m in models.values())
+    if gpu is not None and gpu.profiled_free_bytes is not None:
+        # All that went besides the weights and the reserve. Never less than the estimate, so that the context cannot
+        # outgrow the one that the model was loaded for.
+        loaded = sum(part.bytes for part in weights) + (encoder.weight_bytes if encoder else 0)
+        activations = max(activations, free_bytes - gpu.profiled_free_bytes - loaded - reserve)
+    parts = (
+        *weights,
+        Part("activations", activations),
+        *_encoder_parts(settings, encoder),
+        Part("headroom", (_PROCESS_BYTES if gpu is None else _GROWTH_MARGIN_BYTES) + available // _HEADROOM_DIVISOR),
+    )
+    room = available - sum(part.bytes for part in parts)
+    budget = resolve_budget(settings.kv_cache_budget, room, reserve, layout)
+    length = wanted if budget.blocks is None else layout.longest_sequence(budget.blocks, wanted)
+    slab = resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks)
+    # The system would refuse such a slab, and so every request would fail.
+    first_slab = min(slab.blocks, budget.blocks or slab.blocks) * layout.block_bytes
+    left = max(0, free_bytes - sum(part.bytes for part in parts if part.name.endswith("weights")))
+    if slab.origin == "set" and first_slab > left:
+        raise StartupError(
+            f"paged-slab-blocks is {settings.paged_slab_blocks}, which makes a slab of {format_size(first_slab)}, "
+            f"but only {format_size(left)} of memory is free beside the weights."
+        )
+    return MemoryPlan(
+        precision=spec.resolve_precision(settings),
+        layout=layout,
+        places=tuple([next(every_place) for _ in own] for own in kinds),
+        free_bytes=free_bytes,
+        available_bytes=available,
+        memory_limit=settings.memory_limit,
+        parts=parts,
+        savings={} if gpu or settings.kernels == "reference" else _savings(settings, list(models.values())),
+        budget=budget,
+        slab=slab,
+        slab_setting=settings.paged_slab_blocks,
+        wanted_model_len=wanted,
+        max_model_len=length,
+        gpu=gpu,
+    )
+
+
+def wanted_context(settings: Settings, spec: ModelSpec, draft: ModelSpec | None) -> int:
+    wanted = spec.resolve_context(settings.max_model_len)
+    if draft is not None and wanted > draft.context:
+        raise StartupError(
+            f"The draft model's context is only {draft.context} tokens. Set max-model-len to that or less."
+        )
+    return wanted
+
+
+def drawn_rows(settings: Settings) -> int:
+    """The most rows that one step draws from: every sequence with its longest draft."""
+    return min(settings.max_num_seqs * (1 + most_drafts(settings)), settings.max_num_batched_tokens)
+
+
+def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
+    """One layer's float32 rows for the widest step, which all layers reuse, and the logits."""
+    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
+    row = 3 * spec.streams * spec.hidden_size + attention + 3 * spec.intermediate_size
+    return 4 * (settings.max_num_batched_tokens * row + (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size)
+
+
+def _savings(settings: Settings, models: list[ModelSpec]) -> dict[str, int]:
+    def size(quantization: str | None) -> int:
+        changed = settings.model_copy(update={"quantization": quantization})
+        return sum(model.weight_bytes(model.resolve_precision(changed)) for model in models)
+
+    return {name: saved for name in ("int8", "int4") if (saved := size(settings.quantization) - size(name)) > 0}
+
+
+def _encoder_parts(settings: Settings, encoder: EncoderSpec | None) -> Iterator[Part]:
+    if encoder is not None:
+        yield Part("embedding weights", encoder.weight_bytes)
+        yield Part("embedding activations", encoder.activation_bytes(settings.max_num_batched_tokens))

@@ -1,0 +1,1 @@
+"""The routes. Each protocol has a folder with its routes, its body and its writer."""

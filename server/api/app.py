@@ -1,0 +1,57 @@
+"""The HTTP application: its routers, its middleware, and the reply to an error."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from server.api import monitoring, page, status, tokens
+from server.api.chat import routes as chat
+from server.api.completions import routes as completions
+from server.api.embeddings import routes as embeddings
+from server.api.messages import routes as messages
+from server.api.responses import routes as responses
+from server.errors import ApiError
+from server.http.error_reply import error_reply
+from server.http.guards import guard
+from server.http.reply import JsonResponse
+
+
+class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        service, routes = self.state.service, super().build_middleware_stack()  # this runs at the first request
+        return guard(routes, service.settings, service.metrics.count_reply) if self.state.guarded else routes
+
+    def openapi(self) -> dict[str, Any]:
+        from server.api.openapi import describe  # most servers are never asked
+
+        if self.openapi_schema is None:
+            self.openapi_schema = describe(super().openapi(), self.state.service.settings)
+        return self.openapi_schema
+
+
+def build_app(guarded: bool = True) -> FastAPI:
+    """The caller sets `app.state.service` before it serves, and `app.state.embedder` if there is one."""
+    app = _App(
+        title="Octavo",
+        docs_url=None,  # both pages load scripts from elsewhere
+        redoc_url=None,
+        default_response_class=JsonResponse,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={ApiError: _on_error, HTTPException: _on_error, Exception: _on_error},
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.embedder, app.state.guarded = None, guarded
+    for module in (chat, completions, responses, messages, embeddings, tokens, status, monitoring, page):
+        app.include_router(module.router)
+    return app
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        return error_reply(request.scope, ApiError(error.status_code, message), error.headers)
+    if not isinstance(error, ApiError):
+        error = ApiError(500, "The server met an internal error.")  # RequestLog logs the traceback
+    return error_reply(request.scope, error)

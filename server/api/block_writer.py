@@ -1,0 +1,86 @@
+"""What Responses and Messages share: a reply is a row of blocks, each opened, filled and closed in turn."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from server.http.reply import encode_json
+from server.text.delta import Delta
+
+Event = dict[str, Any]
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    cut_off: bool = False  # by the token limit or a failure
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockWriter(ABC):
+    """Words one choice. A reply that is not streamed takes the same steps, and its events are dropped."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Block] = []
+        self._current: Block | None = None
+        self._last: Delta | None = None
+
+    @abstractmethod
+    def _started(self) -> list[Event]: ...
+
+    @abstractmethod
+    def _opened(self, block: Block) -> list[Event]: ...
+
+    @abstractmethod
+    def _grown(self, block: Block, piece: str) -> list[Event]: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> list[Event]: ...
+
+    async def events(self, delta: Delta) -> bytes:
+        return self._encode(self._advance(delta))
+
+    def _advance(self, delta: Delta) -> list[Event]:
+        events = [] if self._last else self._started()
+        self._last = delta
+        if delta.reasoning:
+            events += self._add("reasoning", delta.reasoning)
+        if delta.text:
+            events += self._add("text", delta.text)
+        for call in delta.calls:
+            events += self._add("call", call.arguments, call.id, call.name)
+        if delta.finish:
+            if not self._blocks:  # clients read the first block without looking
+                events += self._add("text", "")
+            events += self._close(cut_off=delta.finish == "length")
+        return events
+
+    def _add(self, kind: Kind, piece: str, call_id: str = "", name: str = "") -> list[Event]:
+        events = []
+        if self._current is None or self._current.kind != kind or call_id:
+            events = self._close(cut_off=False)
+            self._current = Block(kind, len(self._blocks), call_id, name)
+            self._blocks.append(self._current)
+            events += self._opened(self._current)
+        if piece:
+            self._current.pieces.append(piece)
+            events += self._grown(self._current, piece)
+        return events
+
+    def _close(self, cut_off: bool) -> list[Event]:
+        block, self._current = self._current, None
+        if block is None:
+            return []
+        block.cut_off = cut_off
+        return self._closed(block)
+
+    def _encode(self, events: list[Event]) -> bytes:
+        return b"".join([b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode_json(event)) for event in events])

@@ -1,0 +1,103 @@
+"""Words the reply of OpenAI's text completions."""
+
+from collections import Counter
+from typing import Any
+
+from msgspec import Raw
+
+from engine.sampling import Logprob
+from server.api.completion_writer import CompletionWriter, finite, token_label
+from server.api.generation_body import StreamOptions
+from server.http.reply import encode_json
+from server.inference.generation import Generation
+from server.text.choice_text import Detokenizer
+from server.text.delta import Delta
+
+_Columns = dict[str, bytes]  # the lists of a `logprobs` object, each as JSON without its brackets
+
+
+class _Offsets:
+    """Where each token starts in a choice's text."""
+
+    def __init__(self, detokenizer: Detokenizer, start: int) -> None:
+        self._detokenizer = detokenizer
+        self._next = start
+
+    def of(self, tokens: list[int]) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(max(self._next, 0))
+            self._next += len(self._detokenizer.push(token))
+        return offsets
+
+
+class TextWriter(CompletionWriter):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, generation: Generation, options: StreamOptions) -> None:
+        super().__init__(generation, options)
+        self._offsets: dict[int, _Offsets] = {}  # for each choice that has begun
+        self._echoes: dict[int, tuple[str, _Columns]] = {}  # for each prompt, while some of its choices have not
+        self._echoed = Counter[int]()
+
+    def _is_long(self, delta: Delta) -> bool:
+        return super()._is_long(delta) or (self._generation.request.echo and delta.index not in self._offsets)
+
+    def _events(self, delta: Delta) -> bytes:
+        choice = self._choice(delta)
+        return self._chunk(choice) if choice["text"] or delta.logprobs or delta.finish else b""
+
+    def _choice(self, delta: Delta) -> dict[str, Any]:
+        request, tokenizer = self._generation.request, self._generation.tokenizer
+        text, echoed, logprobs = "", _Columns(), None
+        if delta.index not in self._offsets:
+            if request.echo:
+                text, echoed = self._shared_echo(delta.index // request.n)
+            detokenizer = Detokenizer(tokenizer, request.skip_special_tokens, starts_text=False)
+            self._offsets[delta.index] = _Offsets(detokenizer, len(text))
+        if request.logprobs is not None:
+            new = self._logprobs(delta.tokens, [*delta.logprobs], self._offsets[delta.index])
+            logprobs = {name: Raw(b"[%b]" % b",".join(filter(None, [echoed.get(name), new[name]]))) for name in new}
+        return {"index": delta.index, "text": text + delta.text, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def _shared_echo(self, position: int) -> tuple[str, _Columns]:
+        if position not in self._echoes:
+            self._echoes[position] = self._echo(position)
+        self._echoed[position] += 1
+        last = self._echoed[position] == self._generation.request.n
+        return self._echoes.pop(position) if last else self._echoes[position]
+
+    def _echo(self, position: int) -> tuple[str, _Columns]:
+        generation = self._generation
+        job, prompt = generation.jobs[position], generation.request.prompts[position]
+        detokenizer = Detokenizer(generation.tokenizer, skip_special=False, starts_text=True)
+        spelled = "".join(map(detokenizer.push, job.tokens)) + detokenizer.flush()
+        text = prompt if isinstance(prompt, str) else spelled
+        if generation.request.prompt_logprobs is None:
+            return text, {}
+        # What the tokenizer put before the caller's text, such as BOS, takes no room in the echo.
+        offsets = _Offsets(Detokenizer(generation.tokenizer, False, True), -max(spelled.rfind(text), 0))
+        return text, self._logprobs(job.tokens, [None, *(job.prompt_logprobs or [])], offsets)
+
+    def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], offsets: _Offsets) -> _Columns:
+        columns = {
+            "tokens": [self._label(token) for token in tokens],
+            "token_logprobs": [logprob and finite(logprob.value) for logprob in logprobs],
+            "top_logprobs": [
+                logprob and self._top(token, logprob) for token, logprob in zip(tokens, logprobs, strict=True)
+            ],
+            "text_offset": offsets.of(tokens),
+        }
+        return {name: encode_json(values)[1:-1] for name, values in columns.items()}
+
+    def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
+        """The likeliest tokens and the chosen one. Where two have the same text, the chosen or the likelier counts."""
+        top: dict[str, float] = {}
+        for other, value in logprob.top:
+            top.setdefault(self._label(other), finite(value))
+        top[self._label(token)] = finite(logprob.value)
+        return top
+
+    def _label(self, token: int) -> str:
+        return token_label(self._generation.tokenizer.token_bytes(token))

@@ -1,0 +1,45 @@
+"""The request of OpenAI's embeddings."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictInt, ValidationError, ValidatorFunctionWrapHandler, field_validator
+
+from server.api.fields import PriorityField
+from server.inference.embedder import EmbeddingRequest
+
+_MAX_INPUTS = 2048  # the protocol's own limit
+
+_Ids = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
+_BATCH = Field(min_length=1, max_length=_MAX_INPUTS, fail_fast=True)
+
+
+class EmbeddingBody(PriorityField):
+    model: str | None = None
+    input: str | Annotated[list[str], _BATCH] | _Ids | Annotated[list[_Ids], _BATCH]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, description="Keeps the leading values, normalized again if they were.")
+    prompt_name: str | None = Field(None, description="One of the model's own prompts, such as `query`.")
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1, description="Keeps this many tokens of each input. -1 keeps as many as the model takes."
+    )
+
+    @field_validator("input", mode="wrap")
+    @classmethod
+    def _name_the_shapes(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(
+                f"Input should be a string or a list of token ids, or a list of 1 to {_MAX_INPUTS} of either, "
+                "and none of them empty"
+            ) from None
+
+    def to_request(self, max_tokens: int) -> EmbeddingRequest:
+        given: Any = self.input
+        return EmbeddingRequest(
+            model=self.model,
+            inputs=[given] if isinstance(given, str) or isinstance(given[0], int) else given,
+            dimensions=self.dimensions,
+            prompt_name=self.prompt_name,
+            truncate=max_tokens if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens or None,
+        )

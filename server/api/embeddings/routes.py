@@ -1,0 +1,49 @@
+"""OpenAI's embeddings."""
+
+import base64
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from numpy.typing import NDArray
+
+from engine.messages import Caller
+from server.api.embeddings.body import EmbeddingBody
+from server.background import in_thread
+from server.errors import ApiError
+from server.http.body import read_body
+from server.http.reply import JsonResponse
+from server.http.request_log import log_fields
+from server.http.scope import service_of, tenant_of, while_wanted
+from server.inference.embedder import Embedder
+
+_ENCODE_IN_LOOP_VALUES = 1 << 14  # below this, writing the reply is quicker than a trip to a thread
+
+router = APIRouter()
+
+
+@router.post("/v1/embeddings")
+async def create_embeddings(request: Request) -> Response:
+    """Vectors from the model that `--embedding-model` names."""
+    service, tenant = service_of(request), tenant_of(request)
+    body = await read_body(request, EmbeddingBody)
+    embedder: Embedder | None = request.app.state.embedder
+    if embedder is None:
+        message = "This server has no embedding model. Start it with --embedding-model NAME to serve embeddings."
+        raise ApiError(400, message, "model")
+    asked, caller = body.to_request(embedder.max_tokens), Caller(tenant, body.priority)
+    vectors, tokens = await while_wanted(request, embedder.embed(asked, caller))
+    service.metrics.count_embedding(tenant, tokens)
+    log_fields(request.scope)["prompt_tokens"] = tokens
+    if vectors.size < _ENCODE_IN_LOOP_VALUES:
+        return _reply(embedder.model_name, vectors, tokens, body.encoding_format)
+    return await in_thread(_reply, embedder.model_name, vectors, tokens, body.encoding_format)
+
+
+def _reply(model: str, vectors: NDArray[np.float32], tokens: int, encoding: str) -> Response:
+    def spell(vector: NDArray[np.float32]) -> Any:
+        return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+    data = [{"object": "embedding", "index": index, "embedding": spell(row)} for index, row in enumerate(vectors)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return JsonResponse({"object": "list", "data": data, "model": model, "usage": usage})

@@ -1,0 +1,36 @@
+"""The fields that the bodies of all protocols share."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+
+from config.sampling import OPTIONAL_RULES
+
+
+class Fields(BaseModel):
+    """Part of a request's body: null means absent, unknown fields are ignored, and numbers are finite."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+_Rules: Any = create_model("Rules", __base__=Fields, **OPTIONAL_RULES)
+
+
+class SamplingFields(_Rules):  # type: ignore[misc]
+    max_tokens: int | None = Field(None, ge=0, description="Clamped to the room that the prompt leaves.")
+
+    def given_rules(self) -> dict[str, float]:
+        return {name: value for name in OPTIONAL_RULES if (value := getattr(self, name)) is not None}
+
+
+class PriorityField(Fields):
+    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first, among one API key's requests.")
+
+
+class CallerFields(PriorityField):
+    cache_salt: str = Field("", description="Only requests with the same salt and API key share cached prefixes.")

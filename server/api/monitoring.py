@@ -1,0 +1,55 @@
+"""Metrics, each key's usage, and the live view that the web page draws."""
+
+from dataclasses import asdict
+from itertools import groupby
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from prometheus_client.exposition import choose_encoder
+
+from config.logs import startup_warnings
+from server.api.remedies import explain
+from server.http.reply import JsonResponse
+from server.http.scope import service_of, tenant_of
+
+router = APIRouter()
+
+
+@router.get("/metrics", include_in_schema=False)
+async def metrics(request: Request) -> Response:
+    encode, content_type = choose_encoder(request.headers.get("accept", ""))
+    return Response(encode(service_of(request).metrics.registry), headers={"content-type": content_type})
+
+
+@router.get("/v1/usage")
+async def usage(request: Request) -> Response:
+    """What the caller's API key has used since the server started."""
+    tenant = tenant_of(request)
+    return JsonResponse({"key": tenant or None} | asdict(service_of(request).metrics.accounts[tenant]))
+
+
+@router.get("/v1/overview", include_in_schema=False)  # the web page's own, and free to change with it
+async def overview(request: Request) -> Response:
+    service = service_of(request)
+    link = service.link
+    return JsonResponse(
+        {
+            "model": service.model_name,
+            "max_model_len": service.max_model_len,
+            "chat": service.template is not None,
+            "healthy": link.healthy,
+            "restarts": link.restarts,
+            "memory": link.ready.memory,
+            "cache": link.ready.cache,
+            "stats": msgspec.structs.asdict(link.stats),
+            "totals": asdict(service.metrics.total()),
+            "warnings": [explain(event) for event in [*startup_warnings(), *link.ready.warnings]],
+        }
+    )
+
+
+@router.get("/v1/overview/blocks", include_in_schema=False)
+async def block_map(request: Request) -> Response:
+    """Runs of [state, count] over the committed blocks. This waits for the worker's next step."""
+    states = await service_of(request).link.block_map()
+    return JsonResponse({"runs": [(state, sum(1 for _ in run)) for state, run in groupby(states)]})

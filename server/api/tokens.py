@@ -1,0 +1,92 @@
+"""The model's tokenizer, in vLLM's shapes."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from server.api.chat.conversation import ChatMessage, ConversationFields
+from server.api.fields import Fields
+from server.api.generation_body import TokenIds
+from server.background import in_thread
+from server.errors import ApiError
+from server.http.body import read_body
+from server.http.reply import JsonResponse
+from server.http.scope import service_of, tenant_of
+from server.text.choice_text import Detokenizer
+from server.text.tokenizer import Tokenizer
+
+router = APIRouter()
+
+
+class TokenizeBody(ConversationFields):
+    """Holds either `prompt` or `messages`."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[ChatMessage] = Field([], fail_fast=True)
+    add_special_tokens: bool = Field(True, description="Lets the tokenizer put BOS before `prompt`.")
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Fields):
+    model: str | None = None
+    tokens: TokenIds
+
+
+@router.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    """The ids that a completion of `prompt`, or a chat of `messages`, would start from."""
+    service = service_of(request)
+    body = await read_body(request, TokenizeBody)
+    service.check_model(body.model)
+    if (body.prompt is None) == (not body.messages):
+        raise ApiError(400, "Give either 'prompt' or 'messages'.", "prompt")
+    async with service.queue.place(tenant_of(request)):
+        if body.prompt is None:
+            tokens = await service.tokenize(body.to_conversation(), "messages")
+        else:
+            tokens = await service.tokenize(body.prompt, "prompt", body.add_special_tokens)
+        pieces = None
+        if body.return_token_strs:
+            pieces = await in_thread(lambda: list(map(service.tokenizer.backend.id_to_token, tokens)))
+    reply = {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": pieces}
+    return JsonResponse(reply)
+
+
+@router.post("/detokenize")
+async def detokenize(request: Request) -> Response:
+    """The text of token ids, with control tokens spelled out."""
+    service = service_of(request)
+    body = await read_body(request, DetokenizeBody)
+    service.check_model(body.model)
+    # Each id may spell dozens of characters, so a full body would make a reply of hundreds of megabytes.
+    if len(body.tokens) > (most := 16 * service.max_model_len):
+        raise ApiError(400, f"'tokens' may hold at most {most} ids, which is 16 times the context.", "tokens")
+    async with service.queue.place(tenant_of(request)):
+        return JsonResponse({"prompt": await in_thread(_spell, service.tokenizer, body.tokens)})
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(request: Request) -> Response:
+    """The tokenizer's special tokens, and the chat template in use."""
+    service = service_of(request)
+    pretrained = service.tokenizer.pretrained
+    info: dict[str, Any] = {
+        f"{kind}_token": getattr(pretrained, f"{kind}_token") for kind in ("bos", "eos", "pad", "unk")
+    }
+    info |= {
+        "tokenizer_class": type(pretrained).__name__,
+        "vocab_size": service.tokenizer.size,
+        "model_max_length": service.max_model_len,
+        "chat_template": service.template and service.template.source,
+    }
+    return JsonResponse(info)
+
+
+def _spell(tokenizer: Tokenizer, tokens: list[int]) -> str:
+    if (wrong := next((token for token in tokens if not 0 <= token < tokenizer.size), None)) is not None:
+        message = f"'tokens' holds the token id {wrong}, but this tokenizer's run from 0 to {tokenizer.size - 1}."
+        raise ApiError(400, message, "tokens")
+    detokenizer = Detokenizer(tokenizer, skip_special=False, starts_text=True)
+    return "".join(map(detokenizer.push, tokens)) + detokenizer.flush()

@@ -1,0 +1,54 @@
+"""Sends a workload's requests: from a fixed number of clients, or at a fixed rate."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from server.commands.bench.connection import Endpoint
+from server.commands.bench.timing import Figures, Reply, read_reply
+from server.commands.bench.workloads import Body, Workload
+
+
+@dataclass(frozen=True)
+class Driver:
+    endpoint: Endpoint
+    model: str
+
+    async def complete(self, body: Body, due: float | None = None) -> Reply:
+        """A request that is `due` at some time is timed from then, so a late client hides no wait."""
+        encoded = msgspec.json.encode(body | {"model": self.model})
+        sent = time.perf_counter() if due is None else due
+        return read_reply(sent, await self.endpoint.request("POST", "/v1/completions", encoded), body["max_tokens"])
+
+    async def measure(
+        self, workload: Workload, seed: str, on_reply: Callable[[], None] = lambda: None, limit: float | None = None
+    ) -> Figures:
+        """Raises TimeoutError once the timed part has taken `limit` seconds."""
+        bodies = workload.bodies(seed)
+        for primer in workload.primers(bodies):
+            await self.complete(primer)
+        seats = asyncio.Semaphore(workload.clients)
+
+        async def send(place: int) -> Reply:
+            if workload.rate:
+                due = started + place / workload.rate
+                while (early := due - time.perf_counter()) > 0:
+                    await asyncio.sleep(early)
+                reply = await self.complete(bodies[place], due)
+            else:
+                async with seats:
+                    reply = await self.complete(bodies[place])
+            on_reply()
+            return reply
+
+        started = time.perf_counter()
+        try:
+            async with asyncio.timeout(limit), asyncio.TaskGroup() as group:
+                tasks = [group.create_task(send(place)) for place in range(len(bodies))]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        seconds = time.perf_counter() - started
+        return Figures.of([task.result() for task in tasks], workload.counted_tokens(), seconds)

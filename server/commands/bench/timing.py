@@ -1,0 +1,131 @@
+"""When a streamed reply's tokens came, and the figures of many replies."""
+
+import heapq
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+
+from server.commands.bench.connection import BenchError, Piece, error_message
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: int
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
+@dataclass
+class Arrival:
+    time: float
+    tokens: int = 0
+    characters: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    sent: float
+    arrivals: list[Arrival]
+
+    @property
+    def first_token(self) -> float:
+        return self.arrivals[0].time - self.sent
+
+    def gaps(self) -> Iterator[float]:
+        """One for each token after the first arrival. Tokens that came together share their wait."""
+        for before, arrival in pairwise(self.arrivals):
+            yield from [(arrival.time - before.time) / arrival.tokens] * arrival.tokens
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    p99: float
+
+    @classmethod
+    def in_ms(cls, seconds: list[float]) -> "Spread | None":
+        if not seconds:
+            return None
+        p99 = sorted(seconds)[math.ceil(len(seconds) * 99 / 100) - 1]
+        return cls(round(1000 * statistics.median(seconds), 2), round(1000 * p99, 2))
+
+
+@dataclass(frozen=True)
+class Figures:
+    requests: int
+    tokens: int
+    seconds: float
+    tokens_per_s: float
+    first_token_ms: Spread | None
+    between_tokens_ms: Spread | None
+
+    @classmethod
+    def of(cls, replies: list[Reply], tokens: int, seconds: float) -> "Figures":
+        first = Spread.in_ms([reply.first_token for reply in replies])
+        between = Spread.in_ms([gap for reply in replies for gap in reply.gaps()])
+        return cls(len(replies), tokens, round(seconds, 3), round(tokens / seconds, 1), first, between)
+
+
+def read_reply(sent: float, pieces: list[Piece], tokens: int) -> Reply:
+    """Refuses a reply of any other length than `tokens`, since its server did other work than was asked."""
+    choices, made = [], None
+    for time, chunk in _chunks(pieces):
+        choices += [(time, choice) for choice in chunk.choices or []]
+        made = chunk.usage.completion_tokens if chunk.usage else made
+    if made is None or not choices:
+        raise BenchError("A reply is not a completion stream with `usage`, so its tokens cannot be counted.")
+    if made != tokens:
+        raise BenchError(f"A reply has {made} tokens where {tokens} were asked for. The server must obey ignore_eos.")
+    carriers = [(time, choice) for time, choice in choices if choice.text or not choice.finish_reason]
+    if len(carriers) != tokens:  # not one chunk for each token, so an empty one may be a mere sign of life
+        carriers = [(time, choice) for time, choice in choices if choice.text][-tokens:] or choices[-1:]
+    arrivals: dict[float, Arrival] = {}
+    for time, choice in carriers:
+        arrival = arrivals.setdefault(time, Arrival(time))
+        arrival.tokens += 1
+        arrival.characters += len(choice.text or "")
+    reply = Reply(sent, list(arrivals.values()))
+    _share_out(tokens - len(carriers), reply.arrivals)
+    return reply
+
+
+def _chunks(pieces: list[Piece]) -> Iterator[tuple[float, _Chunk]]:
+    rest = b""
+    for time, data in pieces:
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            if not line.startswith(b"data:") or (event := line[5:].strip()) == b"[DONE]":
+                continue
+            try:
+                chunk = _decode_chunk(event)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise BenchError(f"A streamed chunk is not a completion ({error}): {event[:100]!r}") from None
+            if chunk.error:
+                raise BenchError(f"A stream ended with an error: {error_message(event)}")
+            yield time, chunk
+
+
+def _share_out(tokens: int, arrivals: list[Arrival]) -> None:
+    """Chunks do not say how many tokens they hold, so each spare one goes where the text per token is longest."""
+    queue = [(-arrival.characters / arrival.tokens, place) for place, arrival in enumerate(arrivals)]
+    heapq.heapify(queue)
+    for _ in range(tokens):
+        arrival = arrivals[place := queue[0][1]]
+        arrival.tokens += 1
+        heapq.heapreplace(queue, (-arrival.characters / arrival.tokens, place))

@@ -1,0 +1,74 @@
+"""The `octavo` command. Nothing heavy is imported until the settings have been accepted."""
+
+import argparse
+import re
+import sys
+from typing import NoReturn
+
+from config.errors import SettingError, StartupError
+from config.loading import add_flags, read_settings, refuse_loose_keys, spell_out_switches
+from config.logs import configure_logs, log_writer
+from config.report import log_changed_settings, log_ignored_settings
+from config.version import __version__
+from server.commands.bench.command import add_bench_flags, run_bench
+from server.commands.chat import add_chat_flags, run_chat
+from server.commands.local_server import aim_at_server
+from server.commands.ray import add_ray_flags, run_ray
+from server.startup.transformers_import import prepare_transformers
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """What follows a misspelt flag may be a key, so only the flags are named."""
+        if message.startswith("unrecognized arguments:"):
+            message = re.sub(r"(?<=:).*", _only_flags, message, count=1, flags=re.DOTALL)
+        super().error(re.sub(r"(?<=^ambiguous option: )([^=]*)=.*(?= could match)", r"\1", message))
+
+
+def _only_flags(words: re.Match[str]) -> str:
+    return "".join(f" {word.partition('=')[0]}" if word.startswith("--") else " ..." for word in words[0].split())
+
+
+def main() -> int:
+    args = _parser().parse_args(spell_out_switches(sys.argv[1:]))
+    try:
+        if args.command in ("chat", "bench"):
+            aim_at_server(args)
+            return run_chat(args, args.url) if args.command == "chat" else run_bench(args)
+        refuse_loose_keys(sys.argv[1:])
+        loaded = read_settings(args)
+        settings = loaded.settings
+        configure_logs(settings)
+        log_ignored_settings(loaded)
+        prepare_transformers(with_torch=settings.trust_remote_code)  # a model's own code may import it
+        if args.command == "plan":
+            from server.commands.plan import run_plan
+
+            return run_plan(settings, args.json)
+        log_changed_settings(loaded)
+        if args.command == "ray":
+            return run_ray(settings, args)
+        from server.commands.serve import run_serve
+
+        return run_serve(settings)
+    except (SettingError, StartupError) as error:
+        log_writer().write(f"octavo: {error}")  # after the log's last lines, and without waiting for a full pipe
+        return 2 if isinstance(error, SettingError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("octavo", description="An OpenAI-compatible inference server.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    add_flags(commands.add_parser("serve", help="Serve a model from the Hugging Face Hub or a local folder."))
+    plan = commands.add_parser("plan", help="Show where the memory would go, without loading weights.")
+    plan.add_argument("--json", action="store_true", help="Print the plan as JSON.")
+    add_flags(plan)
+    ray = commands.add_parser("ray", help="Serve many replicas behind one endpoint, on Ray Serve.")
+    add_ray_flags(ray)
+    add_flags(ray)
+    add_chat_flags(commands.add_parser("chat", help="Talk to a running server."))
+    add_bench_flags(commands.add_parser("bench", help="Measure the speed of a running server."))
+    return parser

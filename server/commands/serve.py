@@ -1,0 +1,59 @@
+"""`octavo serve`: serves the app on a port until a signal comes, or the worker cannot be replaced."""
+
+import errno
+import gc
+import signal
+import socket
+
+import structlog
+
+from config.errors import StartupError
+from config.logs import startup_warnings
+from config.settings import Settings
+from server.startup.assembly import assemble
+from server.worker.process import WorkerProcess
+
+log = structlog.get_logger()
+
+
+def run_serve(settings: Settings) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the HTTP server takes both signals over
+    try:
+        with listen(settings.host, settings.port) as listener, WorkerProcess() as worker:
+            _serve(settings, listener, worker)
+    except KeyboardInterrupt:
+        pass
+    log.info("stopped", message="Stopped.")
+    return 0
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
+        return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {port} on {host} is already in use. Choose another with --port.") from error
+        raise StartupError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from error
+
+
+def announce(listener: socket.socket, model: str, **fields: int) -> None:
+    startup_warnings()  # closes the list
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.info("ready", message=f"Serving {model} at {url}", url=url, port=port, model=model, **fields)
+
+
+def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -> None:
+    app, service = assemble(settings, worker)
+
+    from server.http.http_server import HttpServer  # these would have kept the worker waiting
+    from server.http.keys import warn_if_open
+
+    warn_if_open(settings, listener.getsockname()[0])
+
+    gc.freeze()  # a full collection would otherwise walk every imported module in the middle of a stream
+    fields = {"max_model_len": service.max_model_len, "worker_pid": worker.pid}
+    HttpServer(app, lambda: announce(listener, service.model_name, **fields)).run([listener])
+    if app.failure:
+        raise StartupError(app.failure)

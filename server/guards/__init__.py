@@ -1,1 +1,0 @@
-"""Who may call the server, and how much of it each caller may hold."""

@@ -1,0 +1,1 @@
+"""uvicorn, the guards, bodies, replies, errors and the request log."""

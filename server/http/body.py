@@ -1,0 +1,124 @@
+"""Reads a request's body as JSON, whatever its Content-Type, within the limits on size, depth and time."""
+
+import asyncio
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect, Request
+
+from config.settings import Settings
+from server.errors import ApiError
+from server.http.body_memory import BodyMemory
+from server.http.scope import service_of, tenant_of
+
+Body = TypeVar("Body", bound=BaseModel)
+
+SMALL_BYTES = 1 << 16  # below this, parsing is quicker than a trip to a thread, and a socket's buffers hold more
+_MAX_CONTAINERS = 50_000  # 16 MiB of empty messages would take most of a minute and a gigabyte to refuse
+_MAX_VALUES = 1 << 21  # parsing holds the GIL and takes up to 100 bytes for each
+_MAX_FIELDS = 300_000  # dearer still; enough for a logit_bias over the largest vocabularies
+_COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
+_SOUND_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..", re.IGNORECASE)
+_LONE_SURROGATE = re.compile(rb"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_DEPTH_STEP = np.zeros(256, np.int8)
+_DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
+_memory = BodyMemory()
+# Parsing takes many times a body's size, and holds the GIL, so more threads would only add memory.
+_parser = ThreadPoolExecutor(1, "body")
+
+
+async def read_body(request: Request, model: type[Body]) -> Body:
+    data, settings = bytearray(), service_of(request).settings
+    try:
+        await receive_body(request, data, settings)
+        if len(data) < SMALL_BYTES:
+            return parse_body(bytes(data), model, settings.max_json_depth)
+        parsed = await asyncio.get_running_loop().run_in_executor(_parser, _try, data, model, settings.max_json_depth)
+    finally:
+        data.clear()  # an error's traceback may keep this frame until the next collection
+    if isinstance(parsed, ApiError):
+        raise parsed
+    return parsed
+
+
+async def receive_body(request: Request, data: bytearray, settings: Settings) -> None:
+    most, seconds = settings.max_body_bytes, settings.slow_client_timeout
+    too_large = f"The request body is larger than {most} bytes (max-body-bytes)."
+    if int(request.headers.get("content-length", 0)) > most:
+        raise ApiError(413, too_large)
+    if (coding := request.headers.get("content-encoding", "").lower()) in _COMPRESSIONS:
+        raise ApiError(415, f"The request body is compressed with {coding}. Send it uncompressed.")
+    try:
+        async with asyncio.timeout(seconds):
+            async for chunk in request.stream():
+                if (size := len(data) + len(chunk)) > most:
+                    raise ApiError(413, too_large)
+                if size >= SMALL_BYTES:
+                    _memory.hold(size, tenant_of(request), most)
+                data += chunk
+    except ClientDisconnect:
+        raise ApiError(400, "The client left before it had sent the whole body.") from None
+    except TimeoutError:
+        message = f"The request body did not arrive within {seconds:g} seconds (slow-client-timeout)."
+        raise ApiError(408, message, code="request_timeout") from None
+
+
+def _try(data: bytearray, model: type[Body], max_depth: int) -> Body | ApiError:
+    """Returns a refusal without its traceback, whose frames hold all that was parsed."""
+    try:
+        return parse_body(bytes(data), model, max_depth)
+    except ApiError as error:
+        return ApiError(error.status, error.message, error.param, error.code)
+
+
+def parse_body(data: bytes, model: type[Body], max_depth: int) -> Body:
+    try:
+        return model.model_validate(_parse_object(data, max_depth))
+    except ValidationError as error:
+        problem = error.errors(include_url=False, include_input=False)[0]
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in problem["loc"])
+        param = path.removeprefix(".").removesuffix(".[key]")
+        if problem["type"] == "missing":
+            raise ApiError(400, f"{param!r} is required.", param, "missing_required_parameter") from None
+        reason = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+        raise ApiError(400, f"Invalid {param!r}: {reason.removeprefix('Value error, ')}.", param) from None
+
+
+def _parse_object(data: bytes, max_depth: int) -> dict[str, Any]:
+    try:
+        data = data.decode(json.detect_encoding(data)).encode()
+        _check_structure(data, max_depth)
+        content = msgspec.json.decode(data)  # refuses NaN, infinities and lone surrogates
+    except UnicodeError as error:
+        raise ApiError(400, f"The request body is not valid UTF-8 or UTF-16 text: {error}.") from None
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        lone = _LONE_SURROGATE.search(_SOUND_ESCAPE.sub(b"", data))  # the parser may call this truncated input
+        reason = f"{lone[0].decode()} is half of a surrogate pair" if lone else error
+        raise ApiError(400, f"The request body is not valid JSON: {reason}.") from None
+    if not isinstance(content, dict):
+        raise ApiError(400, "The request body must be a JSON object.")
+    return content
+
+
+def _check_structure(data: bytes, max_depth: int) -> None:
+    """Counts the punctuation outside strings, before any parser recurses or builds what it marks."""
+    separators = data.count(b",") + data.count(b":")
+    if data.count(b"[") + data.count(b"{") <= min(max_depth, _MAX_CONTAINERS) and separators <= _MAX_FIELDS:
+        return
+    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    if np.count_nonzero(marks == ord(",")) >= _MAX_VALUES:
+        raise ApiError(400, f"The request body holds more than {_MAX_VALUES} values.")
+    if np.count_nonzero(marks == ord(":")) > _MAX_FIELDS:
+        raise ApiError(400, f"The request body holds more than {_MAX_FIELDS} fields.")
+    steps = _DEPTH_STEP[marks]
+    if np.cumsum(steps, dtype=np.int32).max(initial=0) > max_depth:
+        raise ApiError(400, f"The request body nests more than {max_depth} levels deep (max-json-depth).")
+    if np.count_nonzero(steps > 0) > _MAX_CONTAINERS:
+        raise ApiError(400, f"The request body holds more than {_MAX_CONTAINERS} objects and arrays.")

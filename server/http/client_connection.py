@@ -1,0 +1,98 @@
+"""uvicorn's HTTP connection, with bounds on what a slow or silent client can hold."""
+
+import asyncio
+import contextlib
+import socket
+from typing import Any, cast
+
+import structlog
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from server.http.connection_limit import CROWDED, ConnectionLimit
+
+log = structlog.get_logger()
+
+_LOOKS = 4  # for each timeout
+_UNSENT_BYTES = 64 << 10  # in the kernel, which would otherwise take megabytes for a client that does not read
+_HEADER_BYTES = 256 << 10
+
+
+class ClientConnection(HttpToolsProtocol):
+    def __init__(self, *arguments: Any, patience: float, limit: ConnectionLimit, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._patience, self._limit = patience, limit
+        self._unread_looks = self._unsent_looks = 0
+        self._buffered = 0  # at the last look
+        self._header_bytes: int | None = None  # None outside a request's headers
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        with contextlib.suppress(OSError, AttributeError):  # not every system has it
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        self._timer = self.loop.call_later(self._patience / _LOOKS, self._look)
+        self._limit.opened(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        self._limit.closed(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._limit.heard(self)
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+        super().data_received(data)
+        if (self._header_bytes or 0) > _HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are longer than {_HEADER_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        self._header_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes, self._unsent_looks = None, 0
+        if self.parser.get_method() == b"POST" and not self._limit.admits_work():
+            cast(Scope, self.scope)[CROWDED] = True
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if self.cycle and not self.cycle.response_complete:  # a refusal may come before the body
+            self._limit.asked(self)
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline:
+            self._report_idle()
+        super().on_response_complete()
+
+    def shed(self) -> None:
+        self.transport.abort()
+
+    def resume_writing(self) -> None:
+        self._unread_looks = 0
+        super().resume_writing()
+
+    def _report_idle(self) -> None:
+        if not self.transport.get_write_buffer_size():  # shedding it would lose the reply's end
+            self._limit.answered(self)
+
+    def _look(self) -> None:
+        before, self._buffered = self._buffered, self.transport.get_write_buffer_size()
+        if self.cycle and self.cycle.response_complete:
+            self._report_idle()
+        self._unread_looks = self._unread_looks + 1 if 0 < before <= self._buffered else 0
+        # Between requests uvicorn has a timer of its own, but the next byte cancels it.
+        expected = (self.cycle is None or self.cycle.response_complete) and self.timeout_keep_alive_task is None
+        self._unsent_looks = self._unsent_looks + 1 if expected and not self._buffered else 0
+        if self._unread_looks >= _LOOKS:
+            self._drop("left its reply unread")
+        elif self._unsent_looks > _LOOKS:
+            self._drop("sent no whole request")
+        else:
+            self._timer = self.loop.call_later(self._patience / _LOOKS, self._look)
+
+    def _drop(self, what: str) -> None:
+        message = f"Dropped a client that {what} for {self._patience:g} seconds (slow-client-timeout)."
+        log.info("client_dropped", message=message)
+        self.transport.abort()

@@ -1,0 +1,15 @@
+"""What every request passes before any of its body is read."""
+
+from collections.abc import Callable
+
+from starlette.types import ASGIApp
+
+from config.settings import Settings
+from server.http.connection_limit import refuse_crowded
+from server.http.keys import KeyCheck
+from server.http.origins import OriginCheck
+from server.http.request_log import RequestLog
+
+
+def guard(app: ASGIApp, settings: Settings, count_reply: Callable[[str, int], None]) -> ASGIApp:
+    return RequestLog(OriginCheck(KeyCheck(refuse_crowded(app), settings), settings), count_reply)

@@ -1,0 +1,61 @@
+"""uvicorn, tied to the life of the app that it serves."""
+
+import asyncio
+import functools
+import socket
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from server.http.client_connection import ClientConnection
+from server.http.connection_limit import ConnectionLimit, raise_descriptor_limit
+from server.http.served_app import HostedApp
+
+_FAREWELL_SECONDS = 2  # for clients to read their last event
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: HostedApp, on_ready: Callable[[], None]) -> None:
+        limit = ConnectionLimit(raise_descriptor_limit())
+        connection: Any = functools.partial(ClientConnection, patience=app.settings.slow_client_timeout, limit=limit)
+        config = uvicorn.Config(
+            app,
+            loop="uvloop",
+            http=connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            # Longer than clients and proxies keep an idle connection, or a request could meet one that is closing.
+            timeout_keep_alive=120,
+            timeout_graceful_shutdown=5,
+        )
+        super().__init__(config)
+        self._app = app
+        self._on_ready = on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._app.start()
+        await super().startup(sockets)
+        self._on_ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._app.failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._app.drain(lambda: self.force_exit)  # the port stays open meanwhile, so that probes see 503
+        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's own, does not raise the signal again afterwards: a requested stop is a clean exit."""
+        self.force_exit = self.should_exit
+        self.should_exit = True

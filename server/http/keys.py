@@ -1,0 +1,75 @@
+"""Closes every route that is not public to callers without an API key, and names the tenant of the others."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+
+import structlog
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from config.settings import Settings
+from server.errors import ApiError
+from server.http.error_reply import error_reply
+from server.http.request_log import log_fields
+from server.http.scope import TENANT
+
+log = structlog.get_logger()
+
+_PUBLIC = re.compile(r"/|/health|/health/live|/static(/[\w-][\w.-]*)+")  # no segment can be ".."
+_OPERATOR = "key-1"
+
+
+def is_public(path: str, settings: Settings) -> bool:
+    return bool(_PUBLIC.fullmatch(path)) or (settings.public_metrics and path == "/metrics")
+
+
+def warn_if_open(settings: Settings, address: str) -> None:
+    """`address` is the one that the socket is really bound to."""
+    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+        message = (
+            f"Listening on {address} without an API key, so anyone who can reach the port can use the server. "
+            "Set --api-key or --api-key-file, or listen on --host 127.0.0.1."
+        )
+        log.warning("no_api_key", message=message, host=address)
+
+
+class KeyCheck:
+    """Runs before routing and reads no body, so a new route is closed without knowing it."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._settings = settings
+        # Digests are all one length, so comparing them does not even show a key's length. A name is only a position,
+        # since anything derived from the key would let a reader of the logs test guesses at it.
+        self._tenants: dict[bytes, str] = {}
+        for key in settings.api_key:
+            digest = hashlib.sha256(key.encode()).digest()
+            self._tenants.setdefault(digest, f"key-{len(self._tenants) + 1}")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if self._tenants and not (scope["method"] in ("GET", "HEAD") and is_public(scope["path"], self._settings)):
+            try:
+                tenant = scope[TENANT] = log_fields(scope)["key"] = self._identify(Headers(scope=scope))
+                # A prefix, since the router also takes the path with a newline after it.
+                if scope["path"].startswith("/v1/cache/reset") and tenant != _OPERATOR:
+                    message = "Only the server's first API key may reset the cache, which holds every key's prefixes."
+                    raise ApiError(403, message, code="first_key_only")
+            except ApiError as error:
+                app = error_reply(scope, error)
+        await app(scope, receive, send)
+
+    def _identify(self, headers: Headers) -> str:
+        """Some clients fill both headers, one of them with a placeholder."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [hashlib.sha256(key).digest() for each in given if (key := each.encode("latin-1").strip())]
+        if not digests:
+            message = "This server needs an API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            raise ApiError(401, message, code="missing_api_key")
+        found = [name for each in digests for key, name in self._tenants.items() if hmac.compare_digest(each, key)]
+        if not found:
+            raise ApiError(401, "The API key is not one of this server's.", code="invalid_api_key")
+        return found[0]

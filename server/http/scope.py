@@ -1,0 +1,34 @@
+"""What a route finds through its request: the service, the tenant, and whether the reply is still wanted."""
+
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+
+from server.background import client_leaves, unless
+from server.inference.generation import Generation
+from server.inference.request import GenerationRequest
+from server.inference.service import Service
+
+Result = TypeVar("Result")
+
+TENANT = "octavo.tenant"  # where the key check leaves it in the scope
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def tenant_of(request: Request) -> str:
+    """The public name of the caller's API key, or "" where the server has none."""
+    return str(request.scope.get(TENANT, ""))
+
+
+async def while_wanted(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
+    """Gives the work up if the client leaves, or the server's time to stop runs out. The body must have been read."""
+    return await unless(work, client_leaves(request.receive), service_of(request).link.closes())
+
+
+async def prepare(request: Request, asked: GenerationRequest) -> Generation:
+    return await while_wanted(request, service_of(request).prepare(asked, tenant_of(request)))

@@ -1,0 +1,83 @@
+"""An ASGI application with its worker, from start to drain. It needs neither uvicorn nor a listening socket."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import structlog
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from config.settings import Settings
+from server.background import spawn
+from server.worker.link import SHUTTING_DOWN, WorkerLink
+from server.worker.supervisor import Supervisor
+
+log = structlog.get_logger()
+
+_POLL_SECONDS = 0.05
+
+
+class HostedApp(ABC):
+    """Its host awaits `start`, serves it until told to stop or until `failure` is set, and then awaits `drain`."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self.settings = settings
+        self._app = app
+        self._unfinished = 0
+
+    @property
+    @abstractmethod
+    def failure(self) -> str | None:
+        """Why nothing can be served any more."""
+
+    @abstractmethod
+    async def start(self) -> None: ...
+
+    @abstractmethod
+    async def drain(self, hurry: Callable[[], bool] = lambda: False) -> None:
+        """Refuses new work, lets the rest finish until the deadline or `hurry`, and fails what is left."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_work = scope.get("method") == "POST"  # probes and polls must not prolong a drain
+        self._unfinished += is_work
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._unfinished -= is_work
+
+    async def _let_work_finish(self, hurry: Callable[[], bool]) -> None:
+        now, seconds = asyncio.get_running_loop().time, self.settings.shutdown_timeout
+        deadline = now() + seconds
+        if self._unfinished and not self.failure:
+            message = f"Stopping. Running requests have {seconds:g} seconds to finish; a second signal stops at once."
+            log.info("draining", message=message, requests=self._unfinished)
+        while self._unfinished and now() < deadline and not (hurry() or self.failure):
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+class ServedApp(HostedApp):
+    def __init__(self, app: ASGIApp, link: WorkerLink, settings: Settings, supervisor: Supervisor | None) -> None:
+        super().__init__(app, settings)
+        self.link = link
+        self._supervisor = supervisor
+        self._supervising: asyncio.Task[None] | None = None
+
+    @property
+    def failure(self) -> str | None:
+        return self._supervisor.failure if self._supervisor else None
+
+    async def start(self) -> None:
+        channel = await self.link.connect()
+        if self._supervisor:
+            self._supervising = spawn("supervisor", self._supervisor.run(channel), self._supervisor.give_up)
+
+    async def drain(self, hurry: Callable[[], bool] = lambda: False) -> None:
+        """Ends the worker too."""
+        self.link.drain()
+        try:
+            await self._let_work_finish(hurry)
+        finally:
+            self.link.close(SHUTTING_DOWN)
+            if self._supervising:
+                self._supervising.cancel()
+                await asyncio.wait([self._supervising])

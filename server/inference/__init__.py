@@ -1,0 +1,1 @@
+"""The internal request, and its way to the worker and back."""

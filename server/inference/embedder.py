@@ -1,0 +1,144 @@
+"""Checks and tokenizes inputs for the embedding model, and has the worker turn them into vectors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.messages import Caller
+from engine.models.encoder_spec import EncoderSpec, Normalize
+from server.background import in_thread
+from server.errors import ApiError
+from server.inference.queue_limit import QueueLimit
+from server.text.tokenizer import Tokenizer
+from server.worker.link import WorkerLink
+
+# Normalizers drop characters, so no length proves that a text cannot fit. Beyond this one, it is not tokenized.
+_CHARACTERS_PER_TOKEN = 128
+_FOREIGN_IDS = (
+    "Token ids must come from this model's own tokenizer, so it is best to send text. "
+    "LangChain's OpenAIEmbeddings does that with check_embedding_ctx_length=False."
+)
+
+
+class EmbeddingText(msgspec.Struct, frozen=True):
+    """How the model wants its inputs prepared, and its vectors cut."""
+
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
+    include_prompt: bool = True  # in the pooling
+    do_lower_case: bool = False
+    truncate_dim: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingRequest:
+    model: str | None
+    inputs: Sequence[str | list[int]]
+    dimensions: int | None
+    prompt_name: str | None
+    truncate: int | None  # the most tokens to keep of each input; None refuses one that is too long
+
+
+class Embedder:
+    def __init__(
+        self,
+        name: str,
+        spec: EncoderSpec,
+        text: EmbeddingText,
+        tokenizer: Tokenizer,
+        link: WorkerLink,
+        queue: QueueLimit,
+    ) -> None:
+        self.model_name, self.max_tokens = name, spec.max_tokens
+        self._spec, self._text, self._tokenizer = spec, text, tokenizer
+        self._link, self._queue = link, queue
+        sample = self._tokenizer.backend.encode("a")
+        own = [place for place, special in enumerate(sample.special_tokens_mask) if not special]
+        self._opening: list[int] = sample.ids[: own[0]]
+        self._closing: list[int] = sample.ids[own[-1] + 1 :]
+
+    async def embed(self, request: EmbeddingRequest, caller: Caller) -> tuple[NDArray[np.float32], int]:
+        """A row for each input, and the count of their tokens."""
+        self._check(request)
+        async with self._queue.place(caller.tenant):
+            inputs, unpooled = await in_thread(self._tokenize, request)
+        vectors = np.frombuffer(await self._link.embed(inputs, unpooled, caller), np.float32).reshape(len(inputs), -1)
+        if not np.isfinite(vectors).all():
+            raise ApiError(500, "The embedding model's output is not finite numbers.")
+        vectors = vectors[:, : request.dimensions or self._text.truncate_dim]
+        if request.dimensions and self._spec.head[-1:] == (Normalize(),):
+            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors, sum(map(len, inputs))
+
+    def _check(self, request: EmbeddingRequest) -> None:
+        if request.model and request.model != self.model_name:
+            message = (
+                f"The embedding model {request.model[:200]!r} does not exist. This server's is {self.model_name!r}."
+            )
+            raise ApiError(404, message, "model", "model_not_found")
+        if (request.dimensions or 0) > (most := self._spec.dimensions):
+            raise ApiError(400, f"'dimensions' is {request.dimensions}, but this model has only {most}.", "dimensions")
+        if request.prompt_name not in (None, *self._text.prompts):
+            names = ", ".join(map(repr, self._text.prompts)) or "none"
+            raise ApiError(400, f"'prompt_name' is not one of this model's prompts, which are: {names}.", "prompt_name")
+        self._link.check_open()
+
+    def _tokenize(self, request: EmbeddingRequest) -> tuple[list[list[int]], int]:
+        """The inputs' ids, and how many at the start of each are a prompt that the pooling leaves out."""
+        prompt = ""
+        if isinstance(request.inputs[0], str):
+            prompt = self._text.prompts.get(request.prompt_name or self._text.default_prompt_name or "") or ""
+        elif request.prompt_name is not None:
+            raise ApiError(400, "'prompt_name' applies to text, and not to token ids.", "prompt_name")
+        unpooled = len(self._opening + self._encode(prompt)) if prompt and not self._text.include_prompt else 0
+        room = min(request.truncate or self.max_tokens, self.max_tokens) - len(self._opening + self._closing)
+        if request.truncate and room < 1:
+            message = "'truncate_prompt_tokens' leaves no room beside the model's special tokens."
+            raise ApiError(400, message, "truncate_prompt_tokens")
+        inputs = []
+        for place, given in enumerate(request.inputs):
+            param = f"input[{place}]"
+            if not given:
+                raise ApiError(400, f"{param!r} is empty.", param)
+            if not isinstance(given, str):
+                own = self._unwrap(given, param)
+            elif len(given) <= (most := self.max_tokens * _CHARACTERS_PER_TOKEN) or request.truncate:
+                own = self._encode(prompt + given[:most])
+            else:
+                raise self._too_long(param, f"{len(given)} characters")
+            if len(own) > room and not request.truncate:
+                raise self._too_long(param, f"{len(self._opening + own + self._closing)} tokens")
+            inputs.append(self._opening + own[:room] + self._closing)
+            if len(inputs[-1]) <= unpooled:
+                raise ApiError(400, f"{param!r} has no tokens to embed.", param)
+        return inputs, unpooled
+
+    def _encode(self, text: str) -> list[int]:
+        ids = self._tokenizer.encode(text.lower() if self._text.do_lower_case else text, add_special_tokens=False)
+        if max(ids, default=0) >= self._spec.vocab_size:
+            raise ApiError(400, "The input spells a token that the embedding model has no weights for.", "input")
+        return ids
+
+    def _unwrap(self, ids: list[int], param: str) -> list[int]:
+        """Another tokenizer's ids would give meaningless vectors. The lack of our special tokens gives them away."""
+        if not 0 <= min(ids) <= max(ids) < self._spec.vocab_size:
+            wrong = min(ids) if min(ids) < 0 else max(ids)
+            message = (
+                f"{param!r} holds the token id {wrong}, but this model's run from 0 to {self._spec.vocab_size - 1}."
+            )
+            raise ApiError(400, f"{message} {_FOREIGN_IDS}", param)
+        own = ids[len(self._opening) : len(ids) - len(self._closing)]
+        if self._opening + own + self._closing != ids:
+            shape = ", ".join(map(str, [*self._opening, "...", *self._closing]))
+            raise ApiError(400, f"{param!r} lacks this model's special tokens, as in [{shape}]. {_FOREIGN_IDS}", param)
+        return own
+
+    def _too_long(self, param: str, size: str) -> ApiError:
+        message = (
+            f"This model's maximum context length is {self.max_tokens} tokens. However, {param!r} has {size}. "
+            "Please shorten it, or set 'truncate_prompt_tokens' to -1."
+        )
+        return ApiError(400, message, param, "context_length_exceeded")

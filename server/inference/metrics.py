@@ -1,0 +1,169 @@
+"""What Prometheus scrapes, under vLLM's names where it has one. A scrape never asks the worker."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from config.logs import log_writer
+from server.errors import ApiError
+from server.worker.link import WorkerLink
+
+_SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+@dataclass
+class Account:
+    """What one API key has used since the server started."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+def reply_counter(registry: CollectorRegistry) -> Counter:
+    return Counter("octavo:http_requests", "Replies, by how they ended.", ["route", "status"], registry=registry)
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str, link: WorkerLink) -> None:
+        self.registry = CollectorRegistry(auto_describe=False)
+        self.accounts: defaultdict[str, Account] = defaultdict(Account)
+        self._embedded_tokens = 0  # among the accounts' prompt tokens
+        self._link = link
+        self._labels = labels = {"model_name": model_name, "engine": "0"}
+
+        def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(f"vllm:{name}", text, labels, registry=self.registry, buckets=buckets).labels(**labels)
+
+        self.queue_time = histogram("request_queue_time_seconds", "From a prompt's acceptance to its first step.")
+        self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
+        self.between_tokens = histogram("inter_token_latency_seconds", "Between two outputs of one choice.")
+        self.per_token = histogram("request_time_per_output_token_seconds", "A choice's mean time for a later token.")
+        self.whole_request = histogram("e2e_request_latency_seconds", "From a request's arrival to a choice's end.")
+        self.prompt_length = histogram("request_prompt_tokens", "The length of a prompt.", _TOKENS)
+        self.reply_length = histogram("request_generation_tokens", "The length of a finished choice.", _TOKENS)
+        self._ends = Counter(
+            "vllm:request_success", "Choices that have ended.", [*labels, "finished_reason"], registry=self.registry
+        )
+        self._replies = reply_counter(self.registry)
+        for reason in ("stop", "length", "abort", "error"):
+            self.count_ends(reason, 0)
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def count_ends(self, reason: str, choices: int) -> None:
+        self._ends.labels(**self._labels, finished_reason=reason).inc(choices)
+
+    def count_reply(self, route: str, status: int) -> None:
+        """`route` is a route's pattern, never a caller's path."""
+        self._replies.labels(route, status).inc()
+
+    def count_embedding(self, tenant: str, tokens: int) -> None:
+        self.accounts[tenant].requests += 1
+        self.accounts[tenant].prompt_tokens += tokens
+        self._embedded_tokens += tokens
+        self.prompt_length.observe(tokens)
+
+    def total(self) -> Account:
+        return Account(*map(sum, zip(*(asdict(each).values() for each in self.accounts.values()), strict=True)))
+
+    def collect(self) -> Iterator[Metric]:
+        link, stats, cache, total = self._link, self._link.stats, self._link.ready.cache, self.total()
+        # An unbounded pool is measured against what it has committed so far.
+        blocks = cache["blocks"] or stats.slabs * cache["slab_blocks"]
+        for name, text, value in [
+            ("vllm:num_requests_running", "Sequences in the running batch.", stats.running),
+            ("vllm:num_requests_waiting", "Requests that wait for their turn.", stats.waiting),
+            ("vllm:kv_cache_usage_perc", "The share of blocks in use, 0 to 1.", stats.used_blocks / max(1, blocks)),
+            ("octavo:kv_cache_used_blocks", "Blocks that live sequences hold.", stats.used_blocks),
+            ("octavo:kv_cache_cached_blocks", "Blocks that only the prefix cache holds.", stats.cached_blocks),
+            ("octavo:kv_cache_slabs", "Slabs of blocks committed.", stats.slabs),
+            ("octavo:ready", "1 while /health is 200.", link.healthy),
+        ]:
+            yield self._family(GaugeMetricFamily, name, text, [({}, value)])
+        config = {"block_size": str(cache["block_tokens"]), "num_gpu_blocks": str(blocks)}
+        config |= {"enable_prefix_caching": "True"}
+        yield self._family(GaugeMetricFamily, "vllm:cache_config_info", "The size of the pool.", [(config, 1)])
+        looked_up = total.prompt_tokens - self._embedded_tokens
+        for name, text, value in [
+            ("vllm:prompt_tokens", "Tokens of the prompts that were read.", total.prompt_tokens),
+            ("vllm:generation_tokens", "Tokens generated.", total.completion_tokens),
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", looked_up),
+            ("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.", total.cached_tokens),
+            ("vllm:num_preemptions", "Sequences that gave their blocks up, to be recomputed.", stats.preemptions),
+            ("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.", stats.draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", stats.accepted_draft_tokens),
+            ("octavo:worker_restarts", "Times that the worker process was replaced.", link.restarts),
+            ("octavo:log_lines_dropped", "Lines that the log lost.", log_writer().dropped + link.dropped_log_lines),
+        ]:
+            yield self._family(CounterMetricFamily, name, text, [({}, value)])
+        launches = [({"path": path}, count) for path, count in stats.attention_launches.items()]
+        yield self._family(CounterMetricFamily, "octavo:attention_launches", "Calls of attention, by path.", launches)
+        for field in asdict(total):
+            values = [({"key": key}, getattr(account, field)) for key, account in self.accounts.items() if key]
+            text = f"The {field.replace('_', ' ')} of each API key."
+            yield self._family(CounterMetricFamily, f"octavo:key_{field}", text, values)
+
+    def _family(
+        self,
+        kind: type[GaugeMetricFamily | CounterMetricFamily],
+        name: str,
+        text: str,
+        values: Sequence[tuple[dict[str, str], float]],
+    ) -> Metric:
+        family = kind(name, text, labels=[*self._labels, *(values[0][0] if values else ())])
+        for labels, value in values:
+            family.add_metric([*self._labels.values(), *labels.values()], value)
+        return family
+
+
+class Meter:
+    """Counts one request, from its arrival. Tokens count once, however often the worker had to compute them."""
+
+    def __init__(self, metrics: Metrics, tenant: str) -> None:
+        self._metrics = metrics
+        self._account = metrics.accounts[tenant]
+        self._arrived = self._accepted = time.monotonic()
+        self._choices: dict[int, tuple[float, float, int]] = {}  # the time of the first and latest output; tokens
+
+    def accepted(self) -> None:
+        self._account.requests += 1
+        self._accepted = time.monotonic()
+
+    def prompt_started(self, when: float) -> None:
+        self._metrics.queue_time.observe(max(0.0, when - self._accepted))
+
+    def prompt_read(self, tokens: int, cached: int) -> None:
+        self._account.prompt_tokens += tokens
+        self._account.cached_tokens += cached
+        self._metrics.prompt_length.observe(tokens)
+
+    def made(self, choice: int, tokens: int, finish: str | None) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        self._account.completion_tokens += tokens
+        if choice in self._choices:
+            first, latest, length = self._choices[choice]
+            metrics.between_tokens.observe(now - latest)
+        else:
+            first, length = now, 0
+            metrics.first_token.observe(now - self._arrived)
+        length += tokens
+        self._choices[choice] = first, now, length
+        if finish:
+            metrics.count_ends("length" if finish == "length" else "stop", 1)
+            metrics.whole_request.observe(now - self._arrived)
+            metrics.reply_length.observe(length)
+            if length > 1:
+                metrics.per_token.observe((now - first) / (length - 1))
+
+    def failed(self, choices: int, error: ApiError) -> None:
+        self._metrics.count_ends("abort" if error.status == 499 else "error", choices)

@@ -1,0 +1,39 @@
+"""The one bound on work that has been accepted and has not begun, and each key's share of it."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from config.settings import Settings
+from server.errors import ApiError
+from server.worker.link import WorkerLink
+
+_THREADS_FOR_A_KEY = 2  # where there are several, so that one's long texts leave threads for the others
+
+
+class QueueLimit:
+    """Any key may fill the queue, but a full one refuses only the keys that have their equal share waiting."""
+
+    def __init__(self, settings: Settings, link: WorkerLink) -> None:
+        self._most = settings.max_waiting_requests
+        self._share = max(1, self._most // max(1, len(set(settings.api_key))))
+        self._link = link
+        self._preparing: Counter[str] = Counter()
+        threads = _THREADS_FOR_A_KEY if len(set(settings.api_key)) > 1 else self._most
+        self._threads: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
+
+    @asynccontextmanager
+    async def place(self, tenant: str, prompts: int = 1) -> AsyncIterator[None]:
+        """Counts a request while a thread works on it. Once it is submitted, the link counts it."""
+        waiting = self._preparing + self._link.waiting
+        if waiting.total() >= self._most and waiting[tenant] >= self._share:
+            whose = f", and this key has its share of {self._share}" if self._share < self._most else ""
+            message = f"The queue is at its limit of {self._most} (max-waiting-requests){whose}. Try again shortly."
+            raise ApiError(429, message, code="queue_full")
+        self._preparing[tenant] += prompts
+        try:
+            async with self._threads[tenant]:
+                yield
+        finally:
+            self._preparing[tenant] -= prompts

@@ -1,0 +1,44 @@
+"""The one internal request that every protocol is translated to."""
+
+from dataclasses import dataclass, field
+
+from server.text.conversation import Conversation, OutputFormat
+
+Prompt = str | list[int] | Conversation
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    """Each value is within its range. What depends on the model or on a setting has not been checked yet."""
+
+    model: str | None
+    prompts: list[Prompt]
+    prompt_param: str  # the protocol's name for the prompts, for errors
+    sampling: dict[str, float]  # those of `model_defaults.API_DEFAULTS` that the caller gave
+    max_tokens: int | None
+    default_max_tokens: int | None = None  # the protocol's own; None fills the context
+    min_tokens: int = 0
+    output_format: OutputFormat | None = None
+    suffix: str = ""  # the text that follows the reply to a text prompt
+    n: int = 1
+    seed: int | None = None
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    include_stop: bool = False
+    ignore_eos: bool = False
+    add_special_tokens: bool = True  # to text prompts
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    echo: bool = False  # the reply starts with the prompt
+    priority: int = 0
+    cache_salt: str = ""
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0  # part of completion_tokens

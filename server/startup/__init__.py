@@ -1,0 +1,1 @@
+"""Finds, downloads and checks the models, and puts the application together."""

@@ -1,0 +1,141 @@
+"""The models that the settings name. Whatever can be refused is refused before any of their weights is downloaded."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import structlog
+
+from config.errors import StartupError
+from config.settings import Settings
+from engine.messages import DraftModel, Start
+from engine.models.families import read_spec
+from engine.models.spec import ModelSpec
+from engine.startup.planning import wanted_context
+from server.startup.embedding_model import EmbeddingModel, explaining_embedding, read_embedding_model
+from server.startup.encoder_trial import try_encoder
+from server.startup.hub import HubFiles, ModelFiles, find_files
+from server.startup.tokenizer_files import load_tokenizer
+from server.text.tokenizer import Tokenizer
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    files: ModelFiles
+    spec: ModelSpec
+
+
+class ModelSet:
+    def __init__(self, settings: Settings, serving: bool) -> None:
+        """Reads the configs. Without `serving`, the cache need hold no more than those."""
+        self._settings, self._serving = settings, serving
+        self._own_tokenizer = settings.tokenizer in (None, settings.model)
+        self._own_tokenizer &= settings.tokenizer_revision in (None, settings.revision)
+        self.target = self._decoder(settings.model, settings.revision, self._own_tokenizer)
+        self._draft = None
+        if settings.speculative not in ("ngram", "off"):
+            with self._explaining_draft():
+                self._draft = self._decoder(settings.speculative, None, tokenizer=True)
+        self.embedding: EmbeddingModel | None = None
+        if name := settings.embedding_model:
+            with explaining_embedding(name):
+                self.embedding = read_embedding_model(self._find(name, None, True), settings.trust_remote_code)
+
+    @property
+    def draft(self) -> ModelSpec | None:
+        return self._draft.spec if self._draft else None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        settings, files = self._settings, self.target.files
+        if self._own_tokenizer:
+            return load_tokenizer(files.folder, settings.trust_remote_code)
+        name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
+        try:
+            files = find_files(name, revision, settings.download_dir, weights=False, tokenizer=True)
+            _warn_of_unused_revision(files, "tokenizer-revision", revision)
+            if settings.trust_remote_code:
+                files.fetch_code()
+            return load_tokenizer(files.folder, settings.trust_remote_code)
+        except StartupError as error:
+            raise StartupError(f"tokenizer is {name!r}, which cannot be used. {error}") from error
+
+    def rehearse(self) -> None:
+        """Raises what the worker would, as far as that shows without the weights. It can take seconds."""
+        wanted_context(self._settings, self.target.spec, self.draft)
+        self.target.spec.weight_bytes(self.target.spec.resolve_precision(self._settings))
+        if self.draft:
+            with self._explaining_draft():
+                self.draft.weight_bytes(self.draft.resolve_precision(self._settings))
+        if self.embedding:
+            with explaining_embedding(self.embedding.files.name):
+                try_encoder(self.embedding)
+
+    def fetch(self) -> Start:
+        """Downloads the weights, and returns what the worker needs to load them."""
+        target, draft, embedding, tokenizer = self.target, self._draft, self.embedding, self.tokenizer
+        if draft:
+            with self._explaining_draft():
+                theirs = load_tokenizer(draft.files.folder, self._settings.trust_remote_code)
+                if theirs.backend.get_vocab() != tokenizer.backend.get_vocab():
+                    raise StartupError(f"Its vocabulary is not that of {self._settings.model}.")
+        sources = [each.files for each in (target, draft, embedding) if each]
+        if any(files.absent(files.weight_files()) for files in sources):
+            self.rehearse()
+        if embedding:
+            with explaining_embedding(embedding.files.name):
+                embedding.fetch_weights()
+        if draft:
+            with self._explaining_draft():
+                draft.files.fetch_weights()
+        target.files.fetch_weights()
+        return Start(
+            self._settings.to_wire(),
+            target.spec,
+            str(target.files.folder),
+            min(tokenizer.size, target.spec.vocab_size),
+            DraftModel(draft.spec, str(draft.files.folder)) if draft else None,
+            embedding.spec if embedding else None,
+            tokenizer.vocabulary,
+        )
+
+    def _decoder(self, name: str, revision: str | None, tokenizer: bool) -> _Decoder:
+        files = self._find(name, revision, tokenizer)
+        spec = read_spec(files.folder, self._settings.trust_remote_code)
+        if self._serving or isinstance(files, HubFiles):  # a plan can be made for a folder with only a config
+            files.check_weights()
+        if spec.towers:
+            message = f"{name} also takes {' and '.join(spec.towers)}, but only its text model is served."
+            log.warning("tower_ignored", message=message, model=name, towers=spec.towers)
+        return _Decoder(files, spec)
+
+    def _find(self, name: str, revision: str | None, tokenizer: bool) -> ModelFiles:
+        settings, serving = self._settings, self._serving
+        files = find_files(name, revision, settings.download_dir, weights=serving, tokenizer=tokenizer and serving)
+        files.check_config()
+        if tokenizer:
+            files.check_tokenizer()
+        if settings.trust_remote_code:
+            files.fetch_code()
+        _warn_of_unused_revision(files, "revision", revision)
+        if files.has("adapter_config.json"):
+            message = f"{name} holds an adapter (adapter_config.json), which is not applied. Its base model is served."
+            log.warning("adapter_ignored", message=message, model=name)
+        return files
+
+    @contextlib.contextmanager
+    def _explaining_draft(self) -> Iterator[None]:
+        try:
+            yield
+        except StartupError as error:
+            wrong = f"speculative is {self._settings.speculative!r}, which is not ngram, off or a usable draft model."
+            raise StartupError(f"{wrong} {error}") from error
+
+
+def _warn_of_unused_revision(files: ModelFiles, setting: str, revision: str | None) -> None:
+    if revision and not isinstance(files, HubFiles):
+        message = f"Ignoring {setting} {revision!r}, since {files.name} is a local folder; using the files there."
+        log.warning("setting_ignored", message=message, setting=setting, value=revision, using=None)

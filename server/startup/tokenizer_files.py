@@ -1,0 +1,44 @@
+"""Loads a model's tokenizer, and its chat template with it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from config.errors import StartupError
+from engine.models.own_code import untrusted
+from server.startup.hub import own_classes
+from server.text.tokenizer import Tokenizer
+
+_SAMPLE = "Hello, World!  It's 12345 o'clock.\n\tcafé 世界"
+
+
+def load_tokenizer(folder: Path, trust: bool = False) -> Tokenizer:
+    """`trust` lets the model's own tokenizer class run."""
+    from transformers import AutoTokenizer
+
+    own = bool(own_classes(folder / "tokenizer_config.json"))
+    try:
+        pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust and own)
+        if trust and own:
+            _check_own_class(pretrained)
+        tokenizer = Tokenizer(pretrained)
+    except Exception as error:  # the Rust library raises plain Exception
+        if own and not trust:
+            raise untrusted(f"The tokenizer in {folder}") from error
+        reason = " ".join(str(error).split())
+        raise StartupError(f"Cannot load the tokenizer in {folder}, which needs a tokenizer.json: {reason}") from error
+    if tokenizer.size <= len(tokenizer.added):  # without its files, transformers builds an empty tokenizer
+        raise StartupError(f"{folder} holds no tokenizer. It needs a tokenizer.json.")
+    if not tokenizer.pretrained.chat_template and (path := folder / "chat_template.json").is_file():
+        try:  # a multimodal checkpoint may keep the template with its processor
+            tokenizer.pretrained.chat_template = json.loads(path.read_bytes())["chat_template"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise StartupError(f"Cannot read a chat template from {path}: {error!r}") from error
+    return tokenizer
+
+
+def _check_own_class(pretrained: Any) -> None:
+    """Only the back end that a class sets up is used from here on, so its Python must add nothing to the ids."""
+    backend = getattr(pretrained, "backend_tokenizer", None)
+    if backend is None or backend.encode(_SAMPLE).ids != pretrained.encode(_SAMPLE):
+        raise ValueError(f"its own class {type(pretrained).__name__} tokenizes in Python, which Octavo cannot follow.")

@@ -1,1 +1,0 @@
-"""What lets a request outlast the worker process that was running it."""

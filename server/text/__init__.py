@@ -1,0 +1,1 @@
+"""The tokenizer, templates, grammars, parsers and tool formats."""

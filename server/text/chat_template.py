@@ -1,0 +1,171 @@
+"""Turns a conversation into a prompt with the model's Jinja template."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import jinja2
+import structlog
+
+from config.errors import StartupError
+from server.errors import ApiError
+from server.text.control_tokens import ControlTokens
+from server.text.conversation import Conversation, Message, Tool, ToolCall
+from server.text.parsing.response_template import ResponseTemplate
+from server.text.parsing.thinking import find_thinking
+from server.text.tokenizer import Tokenizer
+from server.text.tools.arguments import dump
+from server.text.tools.detection import BUILT_IN, ToolSupport, detect
+from server.text.tools.history import arguments_of, describe, fit_tools
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, source: str, tool_source: str | None = None) -> None:
+        """`tool_source` is the second template that some models have, for conversations with tools."""
+        self.source = source
+        self._tool_source = tool_source
+        self._tokenizer = tokenizer
+        self._reserved = {"messages", *inspect.signature(tokenizer.pretrained.apply_chat_template).parameters}
+        user, assistant, system = Message("user", "u"), Message("assistant", "a"), Message("system", "probe-4e1f")
+        self._takes_first_system = system.content in self._probe(Conversation([system, user]))
+        self._takes_system_in_reply = system.content in self._probe(Conversation([system, user, assistant], False))
+        self._takes_later_system = system.content in self._probe(Conversation([user, assistant, system, user]))
+
+        added = " ".join(token.content for token in tokenizer.added.values())
+        self._own_tools = detect(self._probe, added)
+        given = getattr(tokenizer.pretrained, "response_template", None)
+        self.response_template = response = ResponseTemplate(given) if given else None
+        self.thinking = (response and response.thinking) or find_thinking(source, added)
+        format = self.tool_support(constrained=True).format
+        self._control = ControlTokens(
+            tokenizer, f"{source} {tool_source} {format and format.markers} <tool_response> </tool_response>"
+        )
+
+    def tool_support(self, constrained: bool) -> ToolSupport:
+        """A format of which we know no grammar serves only where none is needed, and a response template reads it."""
+        readable = self.response_template and self.response_template.reads_calls and not constrained
+        return self._own_tools if self._own_tools.format or readable else BUILT_IN
+
+    def log(self) -> None:
+        own, log = self._own_tools, structlog.get_logger()
+        if own.format and own is not BUILT_IN:
+            name, message = own.format.name, f"Tool calls use the model's own format, {own.format.name}."
+        elif own is BUILT_IN:
+            name, message = "built-in", "The chat template knows nothing of tools, so they use the built-in convention."
+        elif self.tool_support(constrained=False) is own:
+            name = "response-template"
+            message = (
+                "The model's response template reads tool calls. Under a grammar they use the built-in convention."
+            )
+        else:
+            message = (
+                "Octavo cannot read the tool calls of this chat template, so tools use the built-in convention, "
+                "which the model may follow less well than its own."
+            )
+            log.warning("tool_format", message=message, format="built-in")
+            return
+        log.info("tool_format", message=message, format=name)
+
+    def render(self, conversation: Conversation, support: ToolSupport | None = None) -> str:
+        """The prompt, with callers' text escaped: it is fit only for `encode`."""
+        if taken := self._reserved & conversation.template_kwargs.keys():
+            message = f"'chat_template_kwargs' cannot set {min(taken)!r}, which is not one of the template's options."
+            raise ApiError(400, message, "chat_template_kwargs")
+        fitted = fit_tools(self._escaped(conversation), support or self.tool_support(constrained=False))
+        try:
+            return self._apply(replace(fitted, messages=self._place_system(fitted.messages)))
+        except Exception as error:  # a template is a program, and refuses by raising anything at all
+            raise ApiError(400, f"The model's chat template refused these messages: {error}", "messages") from error
+
+    def encode(self, rendered: str) -> list[int]:
+        return self._control.encode(rendered)
+
+    def _escaped(self, conversation: Conversation) -> Conversation:
+        escape, within = self._control.escape, self._control.escape_within
+        messages = [
+            Message(
+                each.role,
+                escape(each.content, from_model=each.role == "assistant"),
+                escape(each.name),
+                escape(each.reasoning),
+                # Arguments are decoded first, since JSON has more than one way to spell a character.
+                tuple(ToolCall(escape(c.id), escape(c.name), dump(within(arguments_of(c)))) for c in each.tool_calls),
+                escape(each.tool_call_id),
+            )
+            for each in conversation.messages
+        ]
+        tools = (Tool(escape(t.name), escape(t.description), within(t.parameters)) for t in conversation.tools)
+        kwargs = conversation.template_kwargs
+        if effort := conversation.reasoning_effort:
+            kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | kwargs
+        return replace(conversation, messages=messages, tools=tuple(tools), template_kwargs=within(kwargs))
+
+    def _apply(self, conversation: Conversation) -> str:
+        tools = [describe(tool) for tool in conversation.tools]
+        source = self._tool_source if tools or any(each.tool_calls for each in conversation.messages) else None
+        rendered: str = self._tokenizer.pretrained.apply_chat_template(
+            [_for_template(message) for message in conversation.messages],
+            tools=tools if tools or source else None,
+            chat_template=source or self.source,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+            tokenize=False,
+            **conversation.template_kwargs,
+        )
+        return rendered
+
+    def _probe(self, conversation: Conversation) -> str:
+        try:
+            return self._apply(conversation)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template has an error on line {error.lineno}: {error.message} "
+                "Supply a working one with --chat-template."
+            ) from error
+        except Exception:
+            return ""
+
+    def _place_system(self, messages: list[Message]) -> list[Message]:
+        """Where the template would refuse or drop a system message, its text joins the neighbouring turn."""
+        turns: list[tuple[str, list[Message]]] = []
+        moved = False
+        # Some templates put the system text in the last message, and only if that is a user's.
+        takes_first = self._takes_first_system and (self._takes_system_in_reply or messages[-1].role == "user")
+        for message in messages:
+            role, follows_moved = message.role, moved
+            leading = not turns or (len(turns) == 1 and turns[0][0] == "system")
+            moved = role == "system" and not (self._takes_later_system if turns else takes_first)
+            if moved and not (leading and takes_first):
+                role = "user"
+            if (moved or follows_moved) and turns and turns[-1][0] == role:
+                turns[-1][1].append(message)
+            else:
+                turns.append((role, [message]))
+        return [
+            replace(parts[0], role=role, content="\n\n".join(part.content for part in parts)) for role, parts in turns
+        ]
+
+
+def _for_template(message: Message) -> dict[str, Any]:
+    """Templates ask whether a field is there, so an empty one is left out."""
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
+        for call in message.tool_calls
+    ]
+    optional = {
+        "name": message.name,
+        **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), message.reasoning),
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+    }
+    return {"role": message.role, "content": message.content} | {key: each for key, each in optional.items() if each}
+
+
+def load_chat_template(tokenizer: Tokenizer, override: str | None) -> ChatTemplate | None:
+    given = override or tokenizer.pretrained.chat_template
+    sources = given if isinstance(given, dict) else {"default": given}
+    if not sources.get("default"):
+        return None
+    template = ChatTemplate(tokenizer, sources["default"], sources.get("tool_use"))
+    template.log()
+    return template

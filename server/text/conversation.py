@@ -1,0 +1,57 @@
+"""What a prompt is made of, whichever protocol brought it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None  # a JSON schema; None takes no arguments
+    strict: bool = False  # a grammar holds the arguments to the schema
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "required", "none"] = "auto"
+    name: str | None = None  # with "required": exactly one call, of this tool
+    parallel: bool = True  # whether a reply may hold several calls
+    narrowed: bool = False  # the caller has ruled out some of its tools, which the history may still show
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text, which in a history may be broken
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    content: str
+    name: str = ""  # the speaker's; a tool result's is otherwise found from its call
+    reasoning: str = ""  # an assistant's
+    tool_calls: tuple[ToolCall, ...] = ()  # an assistant's
+    tool_call_id: str = ""  # the call that a tool message answers
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
+    reasoning_effort: str | None = None  # also sets enable_thinking, unless template_kwargs does: "none" turns it off
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """What the reply's text must match. Any JSON object is the schema {"type": "object"}."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a JSON schema as a dict, a pattern, a list of strings, or a Lark or GBNF grammar
+    param: str  # the protocol's name for it, for errors

@@ -1,0 +1,48 @@
+"""What a reply gains in one step."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.sampling import Logprob
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True)
+class CallDelta:
+    """Part of a tool call. Calls never interleave: one is over when another call, or text, follows it."""
+
+    index: int  # counts a choice's calls from 0
+    arguments: str  # the next piece of JSON text
+    id: str = ""  # the id and the whole name come in a call's first part, and only there
+    name: str = ""
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice gained, in the order reasoning, text, calls. All may lag behind tokens, while still ambiguous."""
+
+    index: int  # the prompt's position times n, plus the choice
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprob]  # one for each token, or none if not asked for
+    finish: Finish | None
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()  # at most one part of each call, so a folded stream holds whole calls
+    stop_string: str | None = None  # the one that ended the choice
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        for part in later.calls:
+            self.add_call(part)
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.finish = later.finish
+        self.stop_string = later.stop_string
+
+    def add_call(self, part: CallDelta) -> None:
+        if self.calls and (last := self.calls[-1]).index == part.index:
+            self.calls = (*self.calls[:-1], CallDelta(last.index, last.arguments + part.arguments, last.id, last.name))
+        else:
+            self.calls += (part,)

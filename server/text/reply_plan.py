@@ -1,0 +1,97 @@
+"""Decides, for one prompt, how its replies are read and which grammar holds them."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from server.background import in_thread
+from server.errors import ApiError
+from server.text.chat_template import ChatTemplate
+from server.text.conversation import Conversation, OutputFormat, Tool, ToolChoice
+from server.text.grammar_check import GrammarChecker
+from server.text.grammars import reply_grammar
+from server.text.parsing.parser import Syntax, TagSyntax
+from server.text.tokenizer import Tokenizer
+from server.text.tools.detection import BUILT_IN
+from server.text.tools.history import describe
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+
+
+class ReplyPlan:
+    def __init__(self, template: ChatTemplate, conversation: Conversation, output: OutputFormat | None) -> None:
+        _check_tools(conversation)
+        tools, choice = conversation.tools, conversation.tool_choice
+        restricts_calls = choice != ToolChoice() or any(tool.strict for tool in tools)
+        constrained = bool(output or (tools and restricts_calls))
+        support = template.tool_support(constrained)
+        if support is BUILT_IN and choice.mode == "required":
+            # Small models, left no way to go on but another call, repeat the first until they are cut off.
+            conversation = replace(conversation, tool_choice=replace(choice, parallel=False))
+        self.rendered = template.render(conversation, support)
+        # A model that never learnt the built-in convention always needs holding to it.
+        self._constrained = constrained or bool(tools and support is BUILT_IN)
+        self._format = support.format if tools else None
+        self._thinking = template.thinking and template.thinking.after(self.rendered, conversation)
+        begun = conversation.continue_final_message and conversation.messages[-1].content.strip()
+        if output and begun and not self._thinking:
+            message = f"{output.param!r} holds a reply from its first character, so it cannot go on with a begun one."
+            raise ApiError(400, message, output.param)
+        self._response_template = template.response_template
+        self._conversation = conversation
+        self._output = output
+
+    def syntax(self) -> Syntax | None:
+        """None where a reply is all text."""
+        tools, response = self._conversation.tools, self._response_template
+        if response and not self._constrained and (response.reads_calls or not tools):
+            return response.syntax(self.rendered, [describe(tool) for tool in tools])
+        format = None if self._conversation.tool_choice.mode == "none" else self._format
+        if not (format or self._thinking):
+            return None
+        return TagSyntax(self._thinking, format, {tool.name: tool for tool in tools}, calls_lead=bool(self._output))
+
+    async def grammar(self, tokenizer: Tokenizer, checker: GrammarChecker) -> str | None:
+        async def checked(param: str | None, *parts: Any) -> str:
+            await checker.check(grammar := await in_thread(reply_grammar, tokenizer, *parts), param)
+            return grammar
+
+        async def enforceable(tool: Tool) -> Tool:
+            """Only a strict tool is promised its schema, so the others must not fail a request over theirs."""
+            try:
+                if tool.parameters and not tool.strict:
+                    await checked(None, None, None, self._format, (tool,), ToolChoice("required"))
+            except ApiError:
+                return replace(tool, parameters={"type": "object"})
+            return tool
+
+        if not self._constrained:
+            return None
+        output, tools, choice = self._output, self._conversation.tools, self._conversation.tool_choice
+        try:
+            return await checked(output.param if output else None, output, self._thinking, self._format, tools, choice)
+        except ApiError:
+            if not tools:
+                raise
+        if output:
+            await checked(output.param, output)
+        tools = tuple([await enforceable(tool) for tool in tools])
+        return await checked("tools", output, self._thinking, self._format, tools, choice)
+
+
+def _check_tools(conversation: Conversation) -> None:
+    names = set()
+    for tool in conversation.tools:
+        if not _TOOL_NAME.fullmatch(tool.name):
+            message = f"The tool name {tool.name[:200]!r} must be 1 to 128 letters, digits or any of _ . : / -"
+            raise ApiError(400, message, "tools")
+        if tool.name in names:
+            raise ApiError(400, f"Two tools are named {tool.name!r}.", "tools")
+        if tool.strict and (tool.parameters or {}).get("type", "object") != "object":
+            raise ApiError(400, f"The parameters of the tool {tool.name!r} must have the type 'object'.", "tools")
+        names.add(tool.name)
+    choice = conversation.tool_choice
+    if choice.name is not None and choice.name not in names:
+        raise ApiError(400, f"'tool_choice' names {choice.name[:200]!r}, which is not among the tools.", "tool_choice")
+    if choice.mode == "required" and not names:
+        raise ApiError(400, "'tool_choice' requires a call, but there are no tools.", "tool_choice")

@@ -1,0 +1,93 @@
+"""A model's tokenizer: text to ids, and each id to the bytes that it stands for."""
+
+import re
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from engine.messages import Vocabulary
+
+_LONG_TEXT, _SLICE = 1 << 20, 1 << 16  # characters; tokenizing takes hundreds of bytes for each
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """Safe to use from several threads: nothing changes the back end after it is set up."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained  # transformers' tokenizer, which holds the chat template
+        self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.eos_id: int | None = pretrained.eos_token_id
+        self._bos_id: int | None = pretrained.bos_token_id
+        self.added: dict[int, tokenizers.AddedToken] = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, added in self.added.items() if added.special)
+        vocabulary: dict[str, int] = self.backend.get_vocab()
+        self.size = max(vocabulary.values()) + 1
+        self._longest_piece = max(map(len, vocabulary))
+        # Decoders come in many nestings, so they are told apart by what they do.
+        self._byte_level = self._decode(["a", "Ġb"]) == "a b"
+        self._byte_fallback = self._decode(["a", "<0x41>"]) == "aA"
+        self.pads_start = self._decode(["▁a"]) == "a"  # the space in a text's first token is not part of the text
+        self._bytes: dict[int, bytes] = {}
+        self._long_texts = threading.Lock()
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.backend.to_str(), self.eos_id)
+
+    def fewest_tokens(self, characters: int) -> int:
+        """A lower bound on the tokens in a text of this length."""
+        return -(-characters // self._longest_piece)
+
+    def fewest_tokens_in(self, text: str, enough: int) -> int:
+        """A closer bound for a very long text, from tokenizing slices of it until the bound is above `enough`."""
+        fewest, counted = self.fewest_tokens(len(text)), 0
+        if len(text) > _LONG_TEXT:
+            for start in range(0, len(text), _SLICE):
+                if fewest > enough:
+                    break
+                counted += len(self.encode(text[start : start + _SLICE], add_special_tokens=False))
+                fewest = max(fewest, counted // 4)  # cuts and escapes add tokens, but never so many
+        return fewest
+
+    def turn(self, text: str) -> AbstractContextManager[object]:
+        """Long texts are tokenized one at a time, so that their memory does not grow with the number of threads."""
+        return self._long_texts if len(text) > 4 * _SLICE else nullcontext()
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Control tokens' spellings become control tokens."""
+        with self.turn(text):  # only the batch methods release the GIL
+            ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if add_special_tokens and ids[:2] == [self._bos_id] * 2 and not text.startswith(self.pretrained.bos_token * 2):
+            del ids[0]  # the text brought its own
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self.backend.id_to_token(token) or ""
+        if not piece or token in self.special_ids or (self._byte_level and token in self.added):
+            return piece.encode()
+        if self._byte_level:
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+        if self._byte_fallback and (match := _BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        return self._decode(["a", piece]).removeprefix(self._decode(["a"])).encode()
+
+    def _decode(self, pieces: list[str]) -> str:
+        decoder = self.backend.decoder
+        return str(decoder.decode(pieces)) if decoder else " ".join(pieces)

@@ -1,0 +1,251 @@
+"""The front end's view of the worker, which outlasts any one process: takes requests and hands out their outputs."""
+
+import asyncio
+import itertools
+from collections import Counter, deque
+from typing import Any
+
+import structlog
+from msgspec.structs import replace
+
+from engine.messages import Caller, Embed, MapBlocks, Output, Ready, ResetCache, Stats, Step, Submit
+from engine.sampling import Sampling
+from server.errors import ApiError
+from server.worker.channel import WorkerChannel
+from server.worker.dispatcher import Dispatcher
+from server.worker.flights import Flight, Listener
+from server.worker.process import WorkerProcess
+from server.worker.stats import accumulated, emptied
+
+log = structlog.get_logger()
+
+SHUTTING_DOWN = "The server is shutting down."
+
+
+def _settle(future: asyncio.Future[Any], outcome: object) -> None:
+    """Does nothing if whoever waited has left."""
+    if future.done():
+        return
+    if isinstance(outcome, ApiError):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
+
+
+class _Vectors(asyncio.Future[bytes]):
+    """Listens to an embedding request."""
+
+    def on_output(self, output: Output) -> None:
+        raise TypeError("An embedding has no tokens.")
+
+    def fail(self, error: ApiError) -> None:
+        _settle(self, error)
+
+
+class WorkerLink:
+    def __init__(self, worker: WorkerProcess, ready: Ready) -> None:
+        self.ready = ready  # the first worker's; later ones keep to its plan
+        self.restarts = 0
+        self.answers = 0  # grows whenever a request gets anything
+        self.dropped_log_lines = 0  # by all workers
+        self._earlier_drops = 0
+        self._first_worker = worker
+        self._channel: WorkerChannel | None = None
+        self._dispatcher = Dispatcher()
+        self._ids = itertools.count()
+        self._flights: dict[int, Flight] = {}
+        self._witnesses: list[Flight] = []  # of the latest death
+        self._latest_stats: Stats = ready.stats
+        self._earlier_stats: Stats | None = None  # of the workers before this one
+        self._maps: list[asyncio.Future[bytes]] = []
+        self._resets: deque[list[asyncio.Future[int]]] = deque()  # those who wait for each ResetCache
+        self._draining = False
+        self._closed_because: str | None = None
+        self._closed = asyncio.Event()
+
+    async def connect(self, successor: WorkerProcess | None = None, ready: Ready | None = None) -> WorkerChannel:
+        """To the first worker, or to one that takes up what the last one left."""
+        worker = successor or self._first_worker
+        channel = WorkerChannel(worker.unframer, self._on_step, self._dispatcher.dispatch, self._on_lost)
+        await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=worker.socket)
+        if ready:
+            self.restarts, self._earlier_drops = self.restarts + 1, self.dropped_log_lines
+            self._earlier_stats, self._latest_stats = self._worker_stats, ready.stats
+        if not channel.lost.is_set():
+            self._channel = channel
+            self._dispatcher.attach(channel)
+        return channel
+
+    @property
+    def stats(self) -> Stats:
+        """Counters run on from worker to worker. A request that is kept out of the worker counts as waiting."""
+        stats = self._worker_stats
+        outside = sum(flight.run is None for flight in self._flights.values())
+        unseated = len(self._flights) - outside - stats.running  # the worker may not have reported the latest yet
+        return replace(stats, waiting=max(stats.waiting, unseated) + outside)
+
+    @property
+    def waiting(self) -> Counter[str]:
+        """Each tenant's requests without a first token or out of the worker. The worker's count would lag a burst."""
+        unserved = (each for each in self._flights.values() if not each.begun or each.run is None)
+        return Counter(each.message.caller.tenant for each in unserved)
+
+    @property
+    def busy(self) -> bool:
+        """Whether the worker has any request."""
+        return bool(self._dispatcher.runs)
+
+    @property
+    def witnesses(self) -> int:
+        """How many requests the worker had when it was lost, until `blame`."""
+        return len(self._witnesses)
+
+    @property
+    def healthy(self) -> bool:
+        return self._channel is not None and not self._draining and not self._closed_because
+
+    def check_open(self) -> None:
+        """Refuses new work once the server is stopping. While the worker is being replaced, new work waits."""
+        self._check_not_closed()
+        if self._draining:
+            raise ApiError(503, SHUTTING_DOWN)
+
+    def submit(self, prompt: list[int], sampling: Sampling, caller: Caller, listener: Listener) -> int:
+        request = next(self._ids)
+        message = Submit(request, prompt, sampling, caller, arrival=request)
+        self._add(Flight(message, listener, message.outputs))
+        return request
+
+    async def embed(self, inputs: list[list[int]], unpooled: int, caller: Caller) -> bytes:
+        """A float32 row for each input. Cancelling this stops the worker's part too."""
+        request, vectors = next(self._ids), _Vectors()
+        self._add(Flight(Embed(request, inputs, unpooled, caller), vectors))
+        try:
+            return await vectors
+        finally:
+            if vectors.cancelled():
+                self.abort(request)
+            self.forget(request)
+
+    async def reset_cache(self) -> int:
+        """Empties the prefix cache, and gives the number of blocks that this freed."""
+        self.check_open()
+        if not self._channel:
+            return 0  # the next worker starts with none
+        if self._channel.writable or not self._resets:
+            self._channel.send(ResetCache())
+            self._resets.append([])
+        self._resets[-1].append(dropped := asyncio.Future[int]())
+        return await dropped
+
+    async def block_map(self) -> bytes:
+        """`BlockPool.states()` after the next step. Between two workers there are no blocks."""
+        self._check_not_closed()
+        if not self._channel:
+            return b""
+        if not self._maps:
+            self._channel.send(MapBlocks())
+        self._maps.append(states := asyncio.Future[bytes]())
+        return await states
+
+    def abort(self, request: int, choice: int | None = None) -> None:
+        if flight := self._flights.get(request):
+            self._dispatcher.abort(flight, choice)
+            if choice is not None:
+                flight.outputs.pop(choice, None)
+
+    def forget(self, request: int) -> None:
+        if flight := self._flights.pop(request, None):
+            self._dispatcher.remove(flight)
+
+    def pause(self, request: int) -> None:
+        """Takes a request out of the worker, which frees its seat and its blocks, until `resume`."""
+        self._dispatcher.withdraw(self._flights[request])
+
+    def resume(self, request: int) -> None:
+        self._dispatcher.offer(self._flights[request])
+
+    def blame(self, ending: str, from_outside: bool) -> int:
+        """Counts a death against the requests that the worker had, and gives the number that fail for it."""
+        witnesses, self._witnesses = self._witnesses, []
+        guilty = [flight for flight in witnesses if flight.suspicion.witnessed_death(from_outside)]
+        for flight in guilty:
+            message = (
+                f"The model's worker process failed {flight.suspicion.deaths} times while it had this request, so "
+                f"the request is not tried again. The last time, with no other request, the worker {ending}."
+            )
+            flight.listener.fail(ApiError(500, message, code="worker_crashed"))
+        return len(guilty)
+
+    def drain(self) -> None:
+        """Refuses new work. What has been accepted goes on."""
+        self._draining = True
+
+    def close(self, reason: str) -> None:
+        """Fails every request in flight, and all later ones, with the reason."""
+        self._closed_because = self._closed_because or reason
+        self._closed.set()
+        if self._channel:
+            self._channel.close()
+        for flight in list(self._flights.values()):
+            flight.listener.fail(ApiError(503, reason))
+        self._answer_questions(ApiError(503, reason), ApiError(503, reason))
+
+    async def closes(self) -> ApiError:
+        """Waits for `close`, for work that is no flight yet."""
+        await self._closed.wait()
+        return ApiError(503, self._closed_because or SHUTTING_DOWN)
+
+    @property
+    def _worker_stats(self) -> Stats:
+        return accumulated(self._earlier_stats, self._latest_stats) if self._earlier_stats else self._latest_stats
+
+    def _check_not_closed(self) -> None:
+        if self._closed_because:
+            raise ApiError(503, self._closed_because)
+
+    def _add(self, flight: Flight) -> None:
+        self._check_not_closed()
+        self._flights[flight.message.request] = flight
+        self._dispatcher.offer(flight)
+
+    def _on_step(self, step: Step) -> None:
+        self._latest_stats, runs = step.stats, self._dispatcher.runs
+        self.dropped_log_lines = self._earlier_drops + step.dropped_log_lines
+        self.answers += len(step.outputs) + len(step.embedded)
+        for output in step.outputs:
+            if flight := runs.get(output.request):
+                flight.record(output)
+                try:
+                    flight.listener.on_output(output)
+                except Exception:  # escaping from here would close the socket under every other request
+                    log.exception("output_failed", message="Could not turn a request's tokens into text.")
+                    flight.listener.fail(ApiError(500, "The server could not turn the model's output into text."))
+        for failure in step.failures:
+            if (flight := runs.get(failure.request)) and failure.among_others:
+                flight.suspicion.witnessed_failed_step()
+                self._dispatcher.retry(flight)
+            elif flight:
+                flight.listener.fail(ApiError(400 if failure.callers_fault else 500, failure.message))
+        for embedded in step.embedded:
+            if (flight := runs.get(embedded.request)) and isinstance(flight.listener, _Vectors):
+                _settle(flight.listener, embedded.vectors)
+        for blocks in step.dropped_blocks:
+            for dropped in self._resets.popleft():
+                _settle(dropped, blocks)
+        while step.block_map is not None and self._maps:
+            _settle(self._maps.pop(), step.block_map)
+        self._dispatcher.dispatch()  # the step may have cleared a suspect
+
+    def _on_lost(self) -> None:
+        self._channel = None
+        self._witnesses = self._dispatcher.detach()
+        self._latest_stats = emptied(self._latest_stats)
+        self._answer_questions(0, b"")
+
+    def _answer_questions(self, dropped_blocks: int | ApiError, block_map: bytes | ApiError) -> None:
+        while self._resets:
+            for dropped in self._resets.popleft():
+                _settle(dropped, dropped_blocks)
+        while self._maps:
+            _settle(self._maps.pop(), block_map)

@@ -1,0 +1,132 @@
+"""Replaces a worker that has died or stalled, and gives up when new ones are no use."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+
+from config.errors import StartupError
+from engine.messages import Ready, Start
+from server.worker.channel import WorkerChannel
+from server.worker.link import WorkerLink
+from server.worker.process import WorkerProcess
+
+log = structlog.get_logger()
+
+_LOOKS = 8  # for each stall-timeout. Counting looks, not seconds, forgives the time that this process stood still.
+# Workers that fail with no request to blame use up this patience: three by themselves, or twelve by being killed.
+_PATIENCE, _OWN_FAILURE, _KILL = 12, 4, 1
+_SOUND_SECONDS = 60  # a worker that has lasted this long, or has answered a request, restores it
+_RETRY_SECONDS = 0.5
+_LOAD_FACTOR, _IMPORT_SECONDS = 4, 10
+
+
+class Supervisor:
+    def __init__(self, link: WorkerLink, worker: WorkerProcess, start: Start, stall_timeout: float) -> None:
+        """`worker` is the first one, and ready. `start` is for its successors."""
+        self.worker = worker
+        self.failure: str | None = None  # why it has given up
+        self._link, self._start = link, start
+        self._stall_timeout = stall_timeout
+        self._load_timeout = stall_timeout + _IMPORT_SECONDS + _LOAD_FACTOR * worker.load_seconds
+        self._patience = _PATIENCE
+        self._thread = ThreadPoolExecutor(1, "supervisor")  # the loop's own may all be tokenizing
+
+    async def run(self, channel: WorkerChannel) -> None:
+        """Returns only when it has given up. However it ends, it leaves no worker."""
+        try:
+            while True:
+                await self._see_out(channel)
+                channel = await self._replace()
+        except StartupError as error:
+            self.give_up(str(error))
+        except Exception as error:  # with nobody to watch the worker, requests could wait for ever
+            log.exception("supervisor_failed", message="Supervising the worker met an internal error.")
+            self.give_up(f"Supervising the worker process failed: {error!r}")
+        finally:
+            self.worker.end()
+            self._thread.shutdown(wait=False)
+
+    async def _see_out(self, channel: WorkerChannel) -> None:
+        """Waits for the worker's end, logs it, and lays the blame."""
+        link, worker, loop = self._link, self.worker, asyncio.get_running_loop()
+        born, answers = time.monotonic(), link.answers
+        if stalled := await self._stalls(channel):
+            ending, from_outside = f"made no progress for {self._stall_timeout:g} seconds", worker.is_stopped
+            channel.close()
+            await channel.lost.wait()
+        else:
+            ending, from_outside = await loop.run_in_executor(self._thread, worker.describe_end), worker.was_killed
+        had_requests = link.witnesses
+        log.error(
+            "worker_stalled" if stalled else "worker_died",
+            message=f"The worker process {ending}.",
+            worker_pid=worker.pid,
+            requests=had_requests,
+            failed_requests=link.blame(ending, from_outside),
+        )
+        await loop.run_in_executor(self._thread, worker.end)  # its memory must be free before the next one loads
+        if link.answers != answers or time.monotonic() - born > _SOUND_SECONDS:
+            self._patience = _PATIENCE
+        elif not had_requests:
+            self._lose_patience(from_outside, f"The worker process keeps failing with no request. The last {ending}.")
+
+    async def _stalls(self, channel: WorkerChannel) -> bool:
+        """Waits until the worker is gone, or has work and stays silent."""
+        silent = 0
+        while silent < _LOOKS:
+            reads, expected = channel.reads, self._link.busy or channel.owes_answer
+            try:
+                async with asyncio.timeout(self._stall_timeout / _LOOKS):
+                    await channel.lost.wait()
+                return False
+            except TimeoutError:
+                silent = silent + 1 if expected and channel.reads == reads else 0
+        return True
+
+    async def _replace(self) -> WorkerChannel:
+        started = time.monotonic()
+        while True:
+            try:
+                ready = await self._load()
+                break
+            except (StartupError, OSError) as error:
+                from_outside = isinstance(error, StartupError) and self.worker.was_killed
+                await asyncio.get_running_loop().run_in_executor(self._thread, self.worker.end)
+                log.error("worker_start_failed", message=f"A new worker process did not start. {error}")
+                self._lose_patience(from_outside, f"The worker process cannot be started again. {error}")
+                await asyncio.sleep(_RETRY_SECONDS)
+        channel = await self._link.connect(self.worker, ready)
+        log.info(
+            "worker_restarted",
+            message="A new worker process is ready, and takes up the requests in flight.",
+            worker_pid=self.worker.pid,
+            restarts=self._link.restarts,
+            seconds=round(time.monotonic() - started, 3),
+        )
+        return channel
+
+    async def _load(self) -> Ready:
+        worker = self.worker = WorkerProcess()
+
+        def load() -> Ready:
+            worker.start(self._start)
+            return worker.wait_until_ready()
+
+        try:
+            async with asyncio.timeout(self._load_timeout):
+                return await asyncio.get_running_loop().run_in_executor(self._thread, load)
+        except TimeoutError:
+            worker.kill()  # which frees the thread
+            raise TimeoutError(f"It had not loaded the model after {self._load_timeout:.0f} seconds.") from None
+
+    def _lose_patience(self, from_outside: bool, reason: str) -> None:
+        self._patience -= _KILL if from_outside else _OWN_FAILURE
+        if self._patience <= 0:
+            raise StartupError(reason)
+
+    def give_up(self, reason: str) -> None:
+        self.failure = reason
+        self._link.close("The model's worker process failed and could not be replaced, so the server is stopping.")
+        log.error("worker_abandoned", message=f"{reason} The server stops.")

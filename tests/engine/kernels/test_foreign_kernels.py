@@ -1,0 +1,65 @@
+"""The instruction sets that this processor lacks: NEON under qemu-user, and AVX-512's extensions in software."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from engine.kernels.cpu import _native
+
+HERE = Path(__file__).parent
+NATIVE = HERE.parents[2] / "engine" / "kernels" / "cpu" / "native"
+FLAGS = ["-std=c++17", "-O0", "-ffp-contract=off", f"-I{NATIVE}"]
+AVX512 = ["-DOCTAVO_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
+X86 = platform.machine() == "x86_64"
+
+
+def compare(folder, compiler, flags, emulator=()):
+    """Yields each kernel's name, format, distance from the portable result, and drift between chunk sizes."""
+    builds = [
+        subprocess.Popen(
+            [compiler, *FLAGS, f"-DOCTAVO_ISA={name}", *extra, "-c", NATIVE / "kernels.cpp", "-o", name], cwd=folder
+        )
+        for name, extra in (("portable", []), ("tested", flags))
+    ]
+    assert [build.wait() for build in builds] == [0, 0]
+    sources = [HERE / "foreign" / "compare.cpp", NATIVE / "team.cpp", "portable", "tested"]
+    static = ["-static"] if emulator else []
+    subprocess.run([compiler, *FLAGS, *sources, *static, "-pthread", "-o", "compare"], cwd=folder, check=True)
+    lines = subprocess.check_output([*emulator, folder / "compare"], text=True).splitlines()
+    assert {line.split()[0] for line in lines} == {"linear", "attention", "conv", "sampling"}
+    for kernel, form, distance, drift in map(str.split, lines):
+        yield kernel, form, float(distance), float(drift)
+
+
+def tolerance(kernel, form):
+    """A value that differs in its last bit can round to another narrow one."""
+    if kernel == "linear":
+        return {"int8": 5e-3, "int4": 2e-2}.get(form, 5e-5)
+    return 5e-5 if form == "float32" else 1e-2
+
+
+@pytest.mark.skipif(
+    not (X86 and shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
+    reason="needs g++-aarch64-linux-gnu and qemu-user",
+)
+@pytest.mark.parametrize("flags", [[], ["-march=armv8.2-a+dotprod"]], ids=["neon", "neondot"])
+def test_neon_agrees_with_the_portable_kernels_in_any_chunks(tmp_path, flags):
+    emulator = ["qemu-aarch64", "-cpu", "neoverse-n1"]
+    for kernel, form, distance, drift in compare(
+        tmp_path, "aarch64-linux-gnu-g++", ["-DOCTAVO_NEON", *flags], emulator
+    ):
+        assert (distance < tolerance(kernel, form), drift) == (True, 0), (kernel, form, distance)
+
+
+@pytest.mark.skipif(_native.instruction_sets()[0] != "avx512", reason="needs AVX-512 without its extensions")
+def test_the_bfloat16_and_vnni_kernels_agree_with_their_instructions_emulated(tmp_path):
+    for kernel, form, distance, drift in compare(tmp_path, "c++", [*AVX512, "-DOCTAVO_BF16", "-DOCTAVO_VNNI"]):
+        rounds_activations = (kernel, form) == ("linear", "bfloat16")
+        assert (distance < (2e-2 if rounds_activations else tolerance(kernel, form)), drift) == (True, 0), (
+            kernel,
+            form,
+        )
+        assert not rounds_activations or distance > 1e-4, "the bfloat16 dot product is in use"

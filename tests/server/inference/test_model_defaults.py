@@ -1,0 +1,35 @@
+import json
+
+from structlog.testing import capture_logs
+
+from server.inference.model_defaults import read_defaults
+
+
+def folder_with(path, **files):
+    for name, content in files.items():
+        (path / f"{name}.json").write_text(json.dumps(content))
+    return path
+
+
+def test_the_operator_outranks_the_model_which_outranks_the_api(tmp_path):
+    folder = folder_with(tmp_path, generation_config={"temperature": 0.6, "top_p": 0.9, "max_new_tokens": 7})
+    defaults = read_defaults(folder, None, 10, {"temperature": 0.2})
+    assert [defaults.sampling[name] for name in ("temperature", "top_p", "repetition_penalty")] == [0.2, 0.9, 1.0]
+    assert defaults.max_tokens == 7
+
+
+def test_a_models_impossible_default_is_ignored_with_a_warning(tmp_path):
+    with capture_logs() as events:
+        defaults = read_defaults(folder_with(tmp_path, generation_config={"top_p": 7}), None, 10, {})
+    assert defaults.sampling["top_p"] == 1.0
+    assert [(event["setting"], event["value"], event["using"]) for event in events] == [("top_p", 7, 1.0)]
+
+
+def test_eos_ids_are_gathered_from_all_three_places(tmp_path):
+    folder = folder_with(tmp_path, config={"eos_token_id": 3}, generation_config={"eos_token_id": [4, 5, 10]})
+    assert read_defaults(folder, 2, 10, {}).eos_ids == {2, 3, 4, 5}
+
+
+def test_eos_ids_are_found_in_a_nested_text_config(tmp_path):
+    folder = folder_with(tmp_path, config={"text_config": {"eos_token_id": [6, 7]}})
+    assert read_defaults(folder, None, 10, {}).eos_ids == {6, 7}

@@ -1,0 +1,116 @@
+"""What `octavo ray` decides without Ray."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from config.errors import SettingError, StartupError
+from config.replicas import Resources, check_memory, divide, read_ray_config
+from config.settings import Settings
+from server.inference.response_store import ResponseStore, Stored
+from server.replicas.affinity import affinity_of
+from server.replicas.totals import add_up
+from tests.e2e.live import clean_environment
+
+GIB = 1 << 30
+SYSTEM = {"role": "system", "content": "Be brief. " * 100}
+TURNS = [{"role": ("user", "assistant")[place % 2], "content": f"Turn {place}"} for place in range(5)]
+
+
+def text(path="chat/completions", tenant="key-1", store=None, **body):
+    found = affinity_of(f"/v1/{path}", json.dumps(body).encode(), tenant, 128, store or ResponseStore(0))
+    return found and found.prompt
+
+
+def test_a_later_turn_extends_the_text_of_an_earlier_one_in_every_protocol():
+    first, third = text(messages=[SYSTEM, TURNS[0]]), text(messages=[SYSTEM, *TURNS])
+    assert third.startswith(first) and third != first
+    assert text("messages", system=SYSTEM["content"], messages=TURNS) == third
+    assert text("responses", instructions=SYSTEM["content"], input=TURNS) == third
+    store = ResponseStore(GIB)
+    store.put("resp_1", Stored(b"", json.dumps(TURNS[:4]).encode()))
+    going_on = {"instructions": SYSTEM["content"], "input": TURNS[4:], "previous_response_id": "resp_1"}
+    assert text("responses", store=store, **going_on) == third
+
+
+def test_a_system_prompt_alone_another_key_or_another_salt_is_no_match():
+    messages = [SYSTEM, TURNS[0]]
+    texts = [text(messages=messages), text(messages=[SYSTEM, TURNS[2]])]
+    texts += [text(messages=messages, tenant="key-2"), text(messages=messages, cache_salt="a")]
+    assert len({each[0] for each in texts}) == 4
+
+
+@pytest.mark.parametrize("start", ["word " * 100, list(range(100))])
+def test_plain_prompts_match_as_far_as_they_agree(start):
+    short, long = text("completions", prompt=start), text("completions", prompt=start + start[::-1])
+    assert long.startswith(short) and long != short
+    assert text("completions", prompt=start[:1])  # the router divides by the length
+
+
+def test_a_request_that_will_be_refused_has_no_affinity():
+    assert text(messages=[]) is None
+    assert text("responses", input="Hello", previous_response_id="resp_gone") is None
+
+
+@pytest.mark.parametrize(
+    ("hosts", "replicas", "settings", "share"),
+    [
+        ([(16, 64)], 4, {}, (4, 16)),
+        ([(2, 9)], 3, {}, (1, 3)),
+        ([(16, 64), (8, 32)], 3, {}, (4, 16)),
+        ([(16, 64)], 4, {"threads": 3, "memory_limit": 2 * GIB}, (3, 2)),
+        ([], 4, {"threads": 3, "memory_limit": 2 * GIB}, (3, 2)),
+    ],
+)
+def test_replicas_divide_their_hosts(hosts, replicas, settings, share):
+    offers = [Resources(cores, memory * GIB) for cores, memory in hosts]
+    assert divide(offers, replicas, Settings(**settings)) == Resources(share[0], share[1] * GIB)
+
+
+def test_memory_limits_that_do_not_fit_together_are_refused():
+    check_memory(Resources(2, 8 * GIB), 2, Resources(1, 4 * GIB))
+    with pytest.raises(StartupError, match=r"2 replicas with a memory-limit of 4\.0 GiB"):
+        check_memory(Resources(2, 8 * GIB - 1), 2, Resources(1, 4 * GIB))
+
+
+def test_the_example_config_is_valid_and_flags_take_priority():
+    example = str(Path(__file__).parents[3] / "docker/ray.yaml")
+    assert read_ray_config(example, None, None).autoscaling_config.max_replicas == 4
+    config = read_ray_config(example, "auto", 7)
+    scaling = config.autoscaling_config
+    assert (config.address, scaling.min_replicas, scaling.max_replicas) == ("auto", 7, 7)
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("api_key: secret", "Invalid api_key in .*settings are flags"),
+        ("autoscaling_config: {min_replicas: 3}", "min_replicas, 3, is above max_replicas, 2"),
+        ("imbalanced_threshold: -1", "Invalid imbalanced_threshold"),
+        ("- secret", "should be a mapping"),
+        ("name: a\nb: [secret", "not valid YAML at line 2"),
+    ],
+)
+def test_a_bad_config_is_named_and_not_quoted(tmp_path, content, complaint):
+    (path := tmp_path / "ray.yaml").write_text(content)
+    with pytest.raises(SettingError, match=complaint) as caught:
+        read_ray_config(str(path), None, None)
+    assert "secret" not in str(caught.value)
+
+
+def test_amounts_add_up_and_sizes_do_not():
+    one = {"blocks": 10, "block_bytes": 4, "budget_bytes": None, "healthy": False, "launches": {"fused": 1}}
+    two = {"blocks": 20, "block_bytes": 4, "budget_bytes": 5, "healthy": True, "launches": {"fused": 2, "gather": 1}}
+    total = {"blocks": 30, "block_bytes": 4, "budget_bytes": None, "healthy": True}
+    assert add_up([one, two]) == total | {"launches": {"fused": 3, "gather": 1}}
+
+
+def test_without_ray_the_command_says_how_to_install_it(tmp_path):
+    script = "import sys; sys.modules['ray'] = None; from server.commands.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "ray"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=clean_environment())
+    assert done.returncode == 1
+    assert done.stderr.endswith("install it with: pip install '.[ray]'\n")
