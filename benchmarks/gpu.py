@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.random_model import SHAPES, llama, random_engine, start_after
-from cache.attention import AttentionTable
 from cache.layout import AttentionKind, LayerPlace, blocks_for
 from cache.pool import BlockPool
 from cache.storage import SlabStorage
+from cache.views import BlockList
 from config.errors import StartupError
 from engine.core import Engine
 from engine.kernels.batch import Batch, Span
@@ -91,9 +91,7 @@ def attention_seconds(card: Card, shape: Shape) -> tuple[int, float, float]:
     for block in storage.blocks:
         block.view(dtype).normal_()
     scattered = random.sample(range(len(storage.blocks)), len(storage.blocks))
-    tables = [AttentionTable(pool, 0, kind) for _ in range(shape.rows)]
-    for row, table in enumerate(tables):
-        table.blocks = scattered[row * each : (row + 1) * each]
+    tables = [BlockList(0, scattered[row * each : (row + 1) * each]) for row in range(shape.rows)]
     batch = Batch([Span([0], shape.tokens - 1, [table]) for table in tables], storage)
     qkv = torch.randn(shape.rows, (spec.heads + 2 * spec.kv_heads) * spec.head_size, dtype=dtype, device=card.device)
 

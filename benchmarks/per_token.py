@@ -11,10 +11,10 @@ import time
 from cache.layout import AttentionKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
+from engine.execution.step import Drawn, Result
 from engine.messages import Submit
 from engine.sampling import Sampling
 from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.sequence import Drawn, Result
 from server.startup.hub import fetch_model
 from server.startup.tokenizer_files import load_tokenizer
 from server.text.choice_text import Detokenizer, StopStrings
@@ -41,7 +41,8 @@ def schedule(texts: list[list[int]]) -> float:
         step = scheduler.schedule()
         spent += time.process_time()
         results = [
-            Result({w.sequence: Drawn([texts[w.sequence.request][w.end]])} if w.draws else {}) for w in step.windows
+            Result({choice: Drawn([texts[w.request][w.start + len(w.tokens)]]) for choice in w.choices})
+            for w in step.to_step().works
         ]
         spent -= time.process_time()
         _, failures = scheduler.commit(step, results)

@@ -74,10 +74,10 @@ def start_after(engine: Engine, sequences: int, history: int, unread: int = 1, t
         fields = Sampling(max_tokens=engine.plan.max_model_len - length, seed=seed, temperature=temperature, top_p=0.95)
         engine.scheduler.submit(Submit(0, [seed] * length, fields))
     for sequence in engine.scheduler.waiting:
-        cache.open(sequence.holding, sequence.tokens, 0)
-        if not cache.extend(sequence.holding, 0, history, []):
+        cache.open(sequence.tables, sequence.tokens, 0)
+        if not cache.extend(sequence.tables, 0, history, []):
             sys.exit("There is no room for the benchmark's cache.")
-        for block in sequence.holding.blocks():
+        for block in sequence.tables.blocks():
             engine.storage.blocks[block].view(dtype).copy_(noise)
-        cache.commit(sequence.holding, sequence.tokens, history)
-        cache.close(sequence.holding)
+        cache.commit(sequence.tables, sequence.tokens, history)
+        cache.close(sequence.tables)

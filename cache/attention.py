@@ -6,6 +6,7 @@ from typing import Self
 from cache.layout import BLOCK_TOKENS, AttentionKind, blocks_for
 from cache.pool import BlockPool
 from cache.table import Copy, Table
+from cache.views import BlockList
 
 
 class AttentionTable(Table):
@@ -54,6 +55,9 @@ class AttentionTable(Table):
 
     def held(self) -> Iterator[tuple[int, int]]:
         return enumerate(self.blocks, self.first)
+
+    def view(self) -> BlockList:
+        return BlockList(self.first, self.blocks.copy())
 
     def fork(self) -> Self:
         twin = super().fork()

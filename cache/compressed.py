@@ -13,11 +13,10 @@ from typing import Self
 from cache.layout import BLOCK_TOKENS, CompressedKind
 from cache.pool import BlockPool
 from cache.table import Copy, Table
+from cache.views import BlockList
 
 
 class CompressedTable(Table):
-    first = 0  # no row is ever dropped
-
     def __init__(self, pool: BlockPool, group: int, kind: CompressedKind) -> None:
         super().__init__(pool, group)
         self._kind = kind
@@ -58,6 +57,9 @@ class CompressedTable(Table):
 
     def held(self) -> Iterator[tuple[int, int]]:
         return ((index * self._boundaries, block) for index, block in enumerate(self.blocks))
+
+    def view(self) -> BlockList:
+        return BlockList(0, self.blocks.copy())
 
     def fork(self) -> Self:
         twin = super().fork()

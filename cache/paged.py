@@ -20,17 +20,17 @@ _MANAGERS: dict[type, Callable[[BlockPool, int, Any], Table]] = {
 
 
 @dataclass(slots=True)
-class Holding:
+class BlockTables:
     """One sequence's part of the cache: a table for each layer group while it runs, and none while it waits."""
 
-    tables: list[Table] = field(default_factory=list)
+    groups: list[Table] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
     junction: int = 0  # where it parts from an earlier sequence, and so where a later one is likely to resume
     scope: bytes = b""  # only sequences of the same scope find each other's blocks
 
     def blocks(self) -> list[int]:
         """Tails before heads, which is the order to evict them in."""
-        return [block for _, block in sorted((pair for table in self.tables for pair in table.held()), reverse=True)]
+        return [block for _, block in sorted((pair for table in self.groups for pair in table.held()), reverse=True)]
 
 
 class PagedCache:
@@ -38,45 +38,45 @@ class PagedCache:
         self.layout = layout
         self.pool = pool
 
-    def open(self, holding: Holding, tokens: list[int], reusable: int) -> int:
+    def open(self, own: BlockTables, tokens: list[int], reusable: int) -> int:
         """Takes hold of the longest cached prefix within `tokens[:reusable]`, and returns its length."""
-        extend_hashes(holding.hashes, tokens, reusable, holding.scope)
-        holding.tables = [_MANAGERS[type(g.kind)](self.pool, i, g.kind) for i, g in enumerate(self.layout.groups)]
-        hit = max(table.longest_hit(holding.hashes, reusable // BLOCK_TOKENS) for table in holding.tables)
-        holding.junction = hit * BLOCK_TOKENS
+        extend_hashes(own.hashes, tokens, reusable, own.scope)
+        own.groups = [_MANAGERS[type(g.kind)](self.pool, i, g.kind) for i, g in enumerate(self.layout.groups)]
+        hit = max(table.longest_hit(own.hashes, reusable // BLOCK_TOKENS) for table in own.groups)
+        own.junction = hit * BLOCK_TOKENS
         # A group that can resume at one boundary need not be able to at an earlier one, so ask until all agree.
-        while (agreed := min(table.longest_hit(holding.hashes, hit) for table in holding.tables)) < hit:
+        while (agreed := min(table.longest_hit(own.hashes, hit) for table in own.groups)) < hit:
             hit = agreed
         if hit:
-            for table in holding.tables:
-                table.resume(holding.hashes, hit)
+            for table in own.groups:
+                table.resume(own.hashes, hit)
         return hit * BLOCK_TOKENS
 
-    def has_room(self, holding: Holding, tokens: int, spare: int) -> bool:
+    def has_room(self, own: BlockTables, tokens: int, spare: int) -> bool:
         """Whether the sequence could reach this length now and leave `spare` blocks."""
-        return self.pool.has_room(self.layout.peak_blocks(tokens) - len(holding.blocks()) + spare)
+        return self.pool.has_room(self.layout.peak_blocks(tokens) - len(own.blocks()) + spare)
 
-    def extend(self, holding: Holding, start: int, end: int, copies: list[Copy], insist: bool = False) -> bool:
+    def extend(self, own: BlockTables, start: int, end: int, copies: list[Copy], insist: bool = False) -> bool:
         """Makes positions `start` to `end` writable in every group, or changes nothing."""
-        if not self.pool.reserve(sum(table.needed(start, end) for table in holding.tables), insist):
+        if not self.pool.reserve(sum(table.needed(start, end) for table in own.groups), insist):
             return False
-        for table in holding.tables:
+        for table in own.groups:
             table.extend(start, end, copies)
         return True
 
-    def use_spare_blocks(self, holding: Holding, copies: list[Copy]) -> None:
-        for table in holding.tables:
-            table.use_spare_blocks(holding.junction, copies)
+    def use_spare_blocks(self, own: BlockTables, copies: list[Copy]) -> None:
+        for table in own.groups:
+            table.use_spare_blocks(own.junction, copies)
 
-    def commit(self, holding: Holding, tokens: list[int], computed: int) -> None:
-        extend_hashes(holding.hashes, tokens, computed, holding.scope)
-        for table in holding.tables:
-            table.commit(holding.hashes, computed)
+    def commit(self, own: BlockTables, tokens: list[int], computed: int) -> None:
+        extend_hashes(own.hashes, tokens, computed, own.scope)
+        for table in own.groups:
+            table.commit(own.hashes, computed)
 
-    def fork(self, holding: Holding) -> Holding:
-        return Holding([table.fork() for table in holding.tables], holding.hashes.copy(), scope=holding.scope)
+    def fork(self, own: BlockTables) -> BlockTables:
+        return BlockTables([table.fork() for table in own.groups], own.hashes.copy(), scope=own.scope)
 
-    def close(self, holding: Holding) -> None:
-        for block in holding.blocks():
+    def close(self, own: BlockTables) -> None:
+        for block in own.blocks():
             self.pool.release(block)
-        holding.tables = []
+        own.groups = []

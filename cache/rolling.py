@@ -10,6 +10,7 @@ from typing import NamedTuple
 from cache.layout import BLOCK_TOKENS, RollingKind
 from cache.pool import BlockPool
 from cache.table import Copy, RefusalError, Table
+from cache.views import RollingState
 
 
 class Promise(NamedTuple):
@@ -51,9 +52,9 @@ class RollingTable(Table):
         self.block: int | None = None
         self.snapshot: Snapshot | None = None
 
-    def promise_at(self, position: int) -> Promise:
-        """What the window holds once this step has come to `position`: a draft model writes it token by token."""
-        return self.promise if position == self._start else self.promise.after(position, self._kind)
+    def view(self) -> RollingState:
+        assert self.block is not None
+        return RollingState(self.block, self._kind.width, self._start, *self.promise, self.snapshot)
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
         return next((i for i in range(limit, 0, -1) if self._cached(hashes[i - 1]) is not None), 0)

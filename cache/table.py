@@ -6,6 +6,7 @@ from copy import copy
 from typing import Self
 
 from cache.pool import BlockPool
+from cache.views import TableView
 
 Copy = tuple[int, int]  # source and target block, to be copied in order before the step runs
 
@@ -45,6 +46,10 @@ class Table(ABC):
     @abstractmethod
     def held(self) -> Iterator[tuple[int, int]]:
         """Each block that is held, after its place in the sequence."""
+
+    @abstractmethod
+    def view(self) -> TableView:
+        """Once it has been extended for a step."""
 
     def fork(self) -> Self:
         for _, block in self.held():

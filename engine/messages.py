@@ -55,6 +55,10 @@ class Start(msgspec.Struct, tag=True):
     vocabulary: Vocabulary | None = None
     machine: Machine | None = None  # the first worker's, so that its successors have the same context and pool
 
+    def drawable(self, spec: ModelSpec) -> int:
+        """Tokens from here up are never drawn from this model, which may be the draft one."""
+        return min(spec.vocab_size, self.spec.vocab_size, self.tokenizer_size)
+
 
 class Submit(msgspec.Struct, tag=True):
     request: int

@@ -37,6 +37,7 @@ class Encoder:
     def __init__(self, spec: EncoderSpec, backend: Backend) -> None:
         self._poolings = [_POOLINGS[name] for name in spec.poolings]
         self._device = backend.torch_device
+        self.progress = 0  # grows layer by layer
         try:
             self._model = _load(Path(spec.folder), spec.trusted, backend)
             self._head = [_load_layer(layer, backend) for layer in spec.head]
@@ -46,6 +47,8 @@ class Encoder:
             raise  # no fault of the model's, and the CPU may still do
         except Exception as error:
             raise StartupError(f"Cannot run the embedding model in {spec.folder}: {first_line(error)}") from error
+        for module in self._model.modules():
+            module.register_forward_hook(self._count)
         if not trial.isfinite().all():
             raise StartupError(f"Cannot run the embedding model in {spec.folder}: its vectors are not finite numbers.")
         structlog.get_logger().info(
@@ -59,6 +62,9 @@ class Encoder:
     def encode(self, inputs: list[tuple[list[int], int]]) -> list[bytes]:
         """Each input comes with the number of its leading tokens that pooling leaves out."""
         return [vector.tobytes() for vector in self._vectors(inputs).cpu().numpy()]
+
+    def _count(self, *_: object) -> None:
+        self.progress += 1
 
     def _vectors(self, inputs: list[tuple[list[int], int]]) -> torch.Tensor:
         lengths = torch.tensor([len(tokens) for tokens, _ in inputs])

@@ -1,151 +1,129 @@
-"""Executes a schedule: the model over all its windows, then scoring and sampling."""
+"""Executes a step on any device: the model over all its works, then scoring and sampling."""
 
 import math
+import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
 from cache.storage import SlabStorage
-from engine.execution.sampler import Sampler, Turn
-from engine.execution.step import SCORED_ROWS
+from engine.execution.draft_model import DraftModelRunner
+from engine.execution.sampler import plan_draw
+from engine.execution.step import SCORED_ROWS, Drawn, Result, StepInput, Work
 from engine.kernels.batch import Batch, Span
-from engine.kernels.interface import Backend
+from engine.kernels.interface import Backend, Draw, LaterScores
 from engine.models.interface import Model
-from engine.scheduling.scheduler import Schedule
-from engine.scheduling.sequence import Drawn, Result, Sequence, Window
-from engine.speculation.draft_model import ModelDrafter
+from engine.sampling import Logprob
+from engine.structured.constraint import Constraint
 from engine.structured.matchers import GrammarError
 
 _NOT_FINITE = "The model's logits are not finite numbers, so no token can be chosen."
-Scoring = tuple[int, Window, Result]  # a prompt to score, after its first row of the hidden state
 
 
-class Entrant(NamedTuple):
-    """A sequence that draws in this step, from its first row of logits on."""
+@dataclass(slots=True, eq=False)
+class _Choice:
+    """One choice that draws in this step, from its first row of logits on."""
 
+    work: Work
+    index: int
     row: int
-    sequence: Sequence
-    drafts: list[int]
+    constraint: Constraint | None
     result: Result
 
-    @property
-    def drawn(self) -> Drawn:
-        return self.result.drawn[self.sequence]
+    def draws(self, depth: int, vocabulary: int, ahead: bool) -> list[Draw]:
+        """A row after a draft matters only if that draft is accepted, and then all that its draw depends on is known.
 
-    def turn(self, depth: int) -> Turn | None:
-        constraint = self.sequence.constraint
-        try:
-            mask = constraint.mask(self.sequence.generated + depth) if constraint else None
-        except GrammarError as error:
-            self.result.error, self.result.callers_fault = str(error), True
-            return None
-        return Turn(self.row + depth, self.sequence, self.drawn.tokens, mask)
+        So with `ahead` every row is drawn at once. A grammar is the exception: its next mask needs the last token.
+        """
+        mask, work = None, self.work
+        if self.constraint:
+            started = time.perf_counter()
+            try:
+                mask = self.constraint.mask(work.generated + depth)
+            except GrammarError as error:
+                self.result.error, self.result.callers_fault = str(error), True
+                return []
+            self.result.mask_seconds += time.perf_counter() - started
+        depths = range(len(work.drafts) + 1) if ahead and mask is None else [depth]
+        return [plan_draw(work, self.index, at, self.row + at, vocabulary, mask) for at in depths]
 
-    def take(self, token: int, depth: int) -> bool:
-        """Keeps the token, and tells whether the sequence goes on to its next row."""
+    def take(self, token: int, logprob: Logprob | None) -> bool:
+        """Keeps the token, and tells whether the choice goes on to its next row."""
+        drawn = self.result.drawn[self.index]
         if token < 0:
             self.result.error = _NOT_FINITE
             return False
-        self.drawn.tokens.append(token)
-        if constraint := self.sequence.constraint:
+        drawn.tokens.append(token)
+        drawn.logprobs += [logprob] if logprob else []
+        if self.constraint:
             try:
-                constraint.advance(token)
+                drawn.complete = self.constraint.advance(token)
             except GrammarError as error:
                 self.result.error, self.result.callers_fault = str(error), True
-            if constraint.complete or self.result.error:
-                return False
-        return self.drafts[depth : depth + 1] == [token] and token not in self.sequence.sampling.stop_token_ids
+        guessed = self.work.drafts[: len(drawn.tokens)] == drawn.tokens
+        return guessed and not (drawn.complete or self.result.error or token in self.work.sampling.stop_token_ids)
 
 
 class Runner:
     def __init__(
-        self, model: Model, backend: Backend, storage: SlabStorage, vocabulary: int, drafter: ModelDrafter | None
+        self, model: Model, backend: Backend, storage: SlabStorage, vocabulary: int, drafter: DraftModelRunner | None
     ) -> None:
+        """Tokens from `vocabulary` up are never drawn."""
         self.scored_chunks = 0
-        self._model = model
-        self._drafter = drafter
-        self._backend = backend
-        self._storage = storage
-        self._sampler = Sampler(backend, vocabulary)
+        self.constraints: dict[int, dict[int, Constraint]] = {}  # by request and choice, where there is a grammar
+        self._model, self._backend, self._storage = model, backend, storage
+        self._vocabulary, self._drafter = vocabulary, drafter
 
-    def execute(self, schedule: Schedule) -> list[Result]:
-        windows = schedule.windows
-        for source, target in schedule.copies:
+    def execute(self, step: StepInput) -> list[Result]:
+        for source, target in step.copies:
             self._storage.copy(source, target)
-        if self._drafter is not None:
-            self._drafter.fill(windows)
-        batch = Batch([Span(w.tokens, w.start, w.sequence.holding.tables) for w in windows], self._storage)
+        works = self._drafter.fill(step.works) if self._drafter else step.works
+        batch = Batch([Span(work.tokens + work.drafts, work.start, work.tables) for work in works], self._storage)
 
         rows: list[int] = []  # of the batch, whose hidden state is wanted
-        scoring: list[Scoring] = []
+        scoring: list[tuple[int, Work, Result]] = []  # each after its first place in `rows`
         drawing: list[int] = []  # places in `rows`
-        entrants: list[Entrant] = []
-        results = [Result() for _ in windows]
-        for window, result, first_row in zip(windows, results, batch.first_rows, strict=False):
-            origin = first_row - window.start
-            if positions := _to_score(window):
-                scoring.append((len(rows), window, result))
-                rows += range(origin + positions.start, origin + positions.stop)
-            if window.draws:
-                for sequence in (window.sequence, *window.sequence.followers):
-                    result.drawn[sequence] = Drawn()
-                    entrants.append(Entrant(len(drawing), sequence, window.drafts, result))
-                drawing += range(len(rows), len(rows) + len(window.drafts) + 1)
-                rows += range(origin + window.known_end - 1, origin + window.end)
+        choices: list[_Choice] = []
+        results = [Result({choice: Drawn() for choice in work.choices}) for work in works]
+        for work, result, first_row in zip(works, results, batch.first_rows, strict=False):
+            if work.scored:
+                scoring.append((len(rows), work, result))
+                first = first_row + work.scored_from - work.start
+                rows += range(first, first + len(work.scored))
+            if work.choices:
+                constraints, last = self.constraints.get(work.request, {}), first_row + len(work.tokens) - 1
+                choices += [_Choice(work, i, len(drawing), constraints.get(i), result) for i in work.choices]
+                drawing += range(len(rows), len(rows) + len(work.drafts) + 1)
+                rows += range(last, last + len(work.drafts) + 1)
 
-        self._conclude(self._model.forward(batch, rows), scoring, drawing, entrants)
+        hidden = self._model.forward(batch, rows)
+        scores = [(result, later) for place, work, result in scoring for later in self._score(hidden[place:], work)]
+        if drawing:
+            self._draw(self._model.logits(hidden[drawing] if scoring else hidden), choices)
+        else:
+            self._backend.wait()  # prompts are paced by the time that a step takes
+        for result, later in scores:
+            result.prompt_logprobs += (found := later())
+            if not all(math.isfinite(logprob.value) for logprob in found):
+                result.error = _NOT_FINITE
         return results
 
-    def _conclude(
-        self, hidden: torch.Tensor, scoring: list[Scoring], drawing: list[int], entrants: list[Entrant]
-    ) -> None:
-        for place, window, result in scoring:
-            count = window.sequence.sampling.prompt_logprobs or 0
-            for logits, tokens in self._prompt_logits(hidden[place:], window):
-                asks = [(row, token, count) for row, token in enumerate(tokens)]
-                result.prompt_logprobs += self._backend.logprobs(logits, self._sampler.vocabulary, asks)
-            check_scores(result)
-        if drawing:
-            logits = self._model.logits(hidden[drawing] if scoring else hidden)
-            self._draw(logits, entrants)
-            self._add_logprobs(logits, entrants)
-
-    def _prompt_logits(self, hidden: torch.Tensor, window: Window) -> Iterator[tuple[torch.Tensor, list[int]]]:
-        """A few rows at a time, with the token that follows each."""
-        positions = _to_score(window)
-        for first in range(0, len(positions), SCORED_ROWS):
-            chunk = positions[first : first + SCORED_ROWS]
-            logits = self._model.logits(hidden[first : first + len(chunk)])
+    def _score(self, hidden: torch.Tensor, work: Work) -> Iterator[LaterScores]:
+        for first in range(0, len(work.scored), SCORED_ROWS):
+            tokens = work.scored[first : first + SCORED_ROWS]
+            logits = self._model.logits(hidden[first : first + len(tokens)])
             self.scored_chunks += 1
-            yield logits, window.sequence.tokens[chunk.start + 1 : chunk.stop + 1]
+            yield self._backend.score(logits, self._vocabulary, tokens, work.sampling.prompt_logprobs or 0)
 
-    def _draw(self, logits: torch.Tensor, entrants: list[Entrant]) -> None:
-        """Draws in rounds. A sequence goes on to its next row only if the token that it drew is its draft."""
-        depth = 0
-        while entrants:
-            turns = [(entrant, turn) for entrant in entrants if (turn := entrant.turn(depth))]
-            tokens = self._sampler.draw(logits, [turn for _, turn in turns])
-            entrants = [e for (e, _), token in zip(turns, tokens, strict=True) if e.take(token, depth)]
-            depth += 1
-
-    def _add_logprobs(self, logits: torch.Tensor, entrants: list[Entrant]) -> None:
-        asks = [
-            (entrant.drawn, (row, token, count))
-            for entrant in entrants
-            if (count := entrant.sequence.sampling.logprobs) is not None
-            for row, token in enumerate(entrant.drawn.tokens, entrant.row)
-        ]
-        answers = self._backend.logprobs(logits, self._sampler.vocabulary, [ask for _, ask in asks])
-        for (drawn, _), logprob in zip(asks, answers, strict=True):
-            drawn.logprobs.append(logprob)
-
-
-def check_scores(result: Result) -> None:
-    if not all(math.isfinite(logprob.value) for logprob in result.prompt_logprobs):
-        result.error = _NOT_FINITE
-
-
-def _to_score(window: Window) -> range:
-    unscored = window.sequence.unscored
-    return range(max(unscored.start, window.start), min(unscored.stop, window.end))
+    def _draw(self, logits: torch.Tensor, choices: list[_Choice]) -> None:
+        """Draws in rounds. A choice goes on to its next row only if the token that it drew is its draft."""
+        depth, backend, vocabulary = 0, self._backend, self._vocabulary
+        while asked := [
+            (each, draw) for each in choices for draw in each.draws(depth, vocabulary, backend.draws_ahead)
+        ]:
+            going, answers = dict(asked), backend.draw(logits, vocabulary, [draw for _, draw in asked])
+            for (choice, _), answer in zip(asked, answers, strict=True):
+                if choice in going and not choice.take(*answer):
+                    del going[choice]
+            choices, depth = list(going), depth + 1

@@ -13,18 +13,17 @@ _END = np.iinfo(np.int64).max
 class TokenCounts(NamedTuple):
     """Never changed in place, so a prompt's choices and a step's drafts can all start from one."""
 
-    length: int  # of the text that it covers
     tokens: NDArray[np.int64]  # each once, ascending, and then one that no vocabulary has
     counts: NDArray[np.int64]  # in the output alone
 
     @classmethod
     def of(cls, prompt: list[int], sampling: Sampling) -> "TokenCounts | None":
-        """None without any penalty. Only that on repetition looks at the prompt."""
+        """None without any penalty. Repetition counts the prompt too; presence and frequency count the output alone."""
         repetition = sampling.repetition_penalty != 1
         if not (repetition or sampling.presence_penalty or sampling.frequency_penalty):
             return None
         tokens = np.unique([*prompt, _END] if repetition else [_END])
-        return cls(len(prompt), tokens, np.zeros_like(tokens))
+        return cls(tokens, np.zeros_like(tokens))
 
     def after(self, output: list[int]) -> "TokenCounts":
         if not output:
@@ -34,4 +33,4 @@ class TokenCounts(NamedTuple):
         new = self.tokens[places] != said
         tokens, counts = np.insert(self.tokens, places[new], said[new]), np.insert(self.counts, places[new], 0)
         counts[tokens.searchsorted(said)] += times
-        return TokenCounts(self.length + len(output), tokens, counts)
+        return TokenCounts(tokens, counts)

@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from cache.attention import AttentionTable
-from cache.rolling import RollingTable
 from cache.storage import SlabStorage
-from cache.table import Table
+from cache.views import BlockList, RollingState, TableView
 
 
 class Span(NamedTuple):
@@ -17,7 +15,7 @@ class Span(NamedTuple):
 
     tokens: list[int]
     start: int  # the position of the first
-    tables: list[Table]
+    tables: list[TableView]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +42,7 @@ class Batch:
             blocks: list[int] = []
             for span, row in zip(self.spans, self.first_rows, strict=False):
                 table = span.tables[group]
-                assert isinstance(table, AttentionTable)
+                assert isinstance(table, BlockList)
                 spans += (row, len(span.tokens), span.start, len(blocks) - table.first)
                 blocks += table.blocks
             self._pages[group] = Pages(_int32(spans).view(-1, 4), _int32(blocks))
@@ -56,8 +54,8 @@ class Batch:
             rolls: list[int] = []
             for span, row in zip(self.spans, self.first_rows, strict=False):
                 table = span.tables[group]
-                assert isinstance(table, RollingTable) and table.block is not None
-                rolls += (row, len(span.tokens), span.start, table.block, *table.promise_at(span.start))
+                assert isinstance(table, RollingState)
+                rolls += (row, len(span.tokens), span.start, table.block, *table.held_at(span.start))
                 rolls += table.snapshot or (-1, 0)
             self._rolls[group] = _int32(rolls).view(-1, 8)
         return self._rolls[group]

@@ -17,6 +17,7 @@ from engine.sampling import Logprob
 from engine.token_lists import Mask, TokenBias
 
 Activation = Literal["silu", "gelu_tanh"]
+LaterScores = Callable[[], list[Logprob]]
 # Layers of a model: they update their first input, the hidden rows, in place, and return it.
 Layers = Callable[[Batch, list[torch.Tensor]], torch.Tensor]
 
@@ -51,6 +52,16 @@ class ConvLayer:
     place: LayerPlace
 
 
+class Adjustment(NamedTuple):
+    """What is done to a copy of one row of logits before a draw, in this order."""
+
+    mask: Mask | None  # the other tokens become -inf
+    bias: TokenBias
+    penalized: NDArray[np.int64] = np.empty(0, np.int64)  # no token twice
+    repetition: float = 1.0  # divides their positive logits, and multiplies the negative
+    less: NDArray[np.float64] = np.empty(0)  # is then taken off each
+
+
 class Draw(NamedTuple):
     """How to choose a token from one row of logits."""
 
@@ -60,17 +71,8 @@ class Draw(NamedTuple):
     top_p: float
     min_p: float
     key: int  # 64 bits that fix the random numbers
-
-
-class Adjustment(NamedTuple):
-    """What is done to a copy of one row of logits before a draw, in this order."""
-
-    row: int
-    mask: Mask | None  # the other tokens become -inf
-    bias: TokenBias
-    penalized: NDArray[np.int64] = np.empty(0, np.int64)  # no token twice
-    repetition: float = 1.0  # divides their positive logits, and multiplies the negative
-    less: NDArray[np.float64] = np.empty(0)  # is then taken off each
+    adjustment: Adjustment | None = None
+    logprobs: int | None = None  # how many alternatives to give with the token's own logprob
 
 
 class Linear(Protocol):
@@ -87,6 +89,7 @@ class Backend(Protocol):
     name: str
     torch_device: torch.device  # of activations, norms and the cache; a batch stays on the host
     launches: dict[str, int]  # of attention, by path
+    draws_ahead: bool  # whether a draw that may go unused is cheaper than waiting for the one before it
 
     def linear(
         self,
@@ -123,8 +126,14 @@ class Backend(Protocol):
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
         """C * conv(B * x) for rows of [B, C, x]. Reads its history from the rolling window, and advances that."""
 
-    def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
-        """One token below `vocabulary` for each draw, or -1 where the row has NaN or allows no token."""
+    def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
+        """One token below `vocabulary` for each draw, or -1 where the row has NaN or allows no token.
 
-    def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
-        """For each (row, token, count): the token's logprob, and the `count` likeliest below `vocabulary`."""
+        Logprobs are those of the logits as given, which stay as they were.
+        """
+
+    def score(self, logits: torch.Tensor, vocabulary: int, tokens: list[int], count: int) -> LaterScores:
+        """Each row's logprob of its token, with the `count` likeliest. A device sends them back with the next draw."""
+
+    def wait(self) -> None:
+        """Returns once all that was launched has run. It raises if a fault has left the device unusable."""

@@ -5,16 +5,16 @@ There is no prefill or decode phase: each sequence gets a window of any width un
 """
 
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from cache.paged import PagedCache
 from cache.table import Copy, RefusalError
+from engine.execution.step import Drawn, Result, StepInput
 from engine.messages import Failure, Output, Submit
 from engine.scheduling.fair_queue import FairQueue
-from engine.scheduling.sequence import Drawn, Result, Sequence, Window
-from engine.structured.constraint import Constraint
+from engine.scheduling.sequence import Sequence, Window
 
 _WATERMARK = 0.01  # of a bounded pool: admission leaves it to the running sequences
 
@@ -25,6 +25,9 @@ class Schedule:
     copies: list[Copy] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     prompt_tokens: int = 0  # those of its tokens that are read in chunks, recomputed ones included
+
+    def to_step(self) -> StepInput:
+        return StepInput(self.copies, [window.to_work() for window in self.windows])
 
 
 class Drafter(Protocol):
@@ -46,8 +49,8 @@ class Scheduler:
     def seated(self) -> list[Sequence]:
         return self.running[: self._max_sequences]
 
-    def submit(self, submit: Submit, constraints: Iterable[Constraint] = ()) -> None:
-        for sequence in Sequence.of(submit, constraints):
+    def submit(self, submit: Submit) -> None:
+        for sequence in Sequence.of(submit):
             self.waiting.add(sequence)
 
     def abort(self, request: int, choice: int | None = None) -> None:
@@ -61,7 +64,7 @@ class Scheduler:
                 elif queue is self.running:
                     self._end(sequence)
                 else:
-                    self.cache.close(sequence.holding)  # open if it was refused as it was being admitted
+                    self.cache.close(sequence.tables)  # open if it was refused as it was being admitted
                     self.waiting.remove(sequence)
 
     def schedule(self, prompt_allowance: int | None = None, resting: Container[int] = ()) -> Schedule:
@@ -80,7 +83,7 @@ class Scheduler:
         if preemptions == self.preemptions:
             self._admit(schedule, budget)
         for window in schedule.windows:
-            self.cache.use_spare_blocks(window.sequence.holding, schedule.copies)
+            self.cache.use_spare_blocks(window.sequence.tables, schedule.copies)
         return schedule
 
     def commit(self, schedule: Schedule, results: list[Result]) -> tuple[list[Output], list[Failure]]:
@@ -104,10 +107,10 @@ class Scheduler:
             return
         if len(running) >= seats and not self.waiting.outranks(sequence, running, seats - 1):
             return
-        sequence.computed = self.cache.open(sequence.holding, sequence.tokens, sequence.reusable)
+        sequence.computed = self.cache.open(sequence.tables, sequence.tokens, sequence.reusable)
         while not self._has_room(sequence):
             if not self.waiting.may_preempt(sequence, running):
-                self.cache.close(sequence.holding)
+                self.cache.close(sequence.tables)
                 return
             self._preempt_last()
         self._start(sequence)
@@ -146,14 +149,14 @@ class Scheduler:
             if (sequence := self.waiting.first(self.running)) is None:
                 return
             alone = not self.running
-            sequence.computed = self.cache.open(sequence.holding, sequence.tokens, sequence.reusable)
+            sequence.computed = self.cache.open(sequence.tables, sequence.tokens, sequence.reusable)
             window = self._next_window(schedule, sequence, budget)
             fits = alone or self._has_room(sequence)
             if any(other.computes_next_block_of(sequence) for other in schedule.windows):
                 fits = False  # a step later, that block is a hit
             try:
                 if not (fits and self._add(schedule, window, alone)):
-                    self.cache.close(sequence.holding)
+                    self.cache.close(sequence.tables)
                     return
             except RefusalError as refusal:
                 self._fail(schedule, sequence, refusal)
@@ -166,7 +169,7 @@ class Scheduler:
 
     def _has_room(self, sequence: Sequence) -> bool:
         spare = int((self.cache.pool.capacity or 0) * _WATERMARK)
-        return self.cache.has_room(sequence.holding, len(sequence.tokens), spare)
+        return self.cache.has_room(sequence.tables, len(sequence.tokens), spare)
 
     def _start(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
@@ -175,7 +178,7 @@ class Scheduler:
             sequence.cached_tokens, sequence.started = sequence.computed, time.monotonic()
 
     def _end(self, sequence: Sequence) -> None:
-        self.cache.close(sequence.holding)
+        self.cache.close(sequence.tables)
         self.running.remove(sequence)
         self.waiting.end_turn(sequence.caller.tenant)
 
@@ -185,10 +188,10 @@ class Scheduler:
 
     def _add(self, schedule: Schedule, window: Window, alone: bool) -> bool:
         """Finds blocks for the window. Drafts never push anyone out, and a sequence that is alone cannot wait."""
-        holding = window.sequence.holding
-        if not (window.drafts and self.cache.extend(holding, window.start, window.end, schedule.copies)):
+        tables = window.sequence.tables
+        if not (window.drafts and self.cache.extend(tables, window.start, window.end, schedule.copies)):
             window.drafts = []
-            if not self.cache.extend(holding, window.start, window.end, schedule.copies, insist=alone):
+            if not self.cache.extend(tables, window.start, window.end, schedule.copies, insist=alone):
                 if alone:
                     raise RefusalError(f"the system has no memory for the blocks of {window.end} tokens")
                 return False
@@ -199,7 +202,7 @@ class Scheduler:
 
     def _preempt_last(self) -> None:
         sequence = self.running.pop()
-        self.cache.close(sequence.holding)
+        self.cache.close(sequence.tables)
         self.waiting.add(sequence)
         self.preemptions += 1
 
@@ -213,17 +216,19 @@ class Scheduler:
     def _commit_window(self, window: Window, result: Result) -> list[Output]:
         """Each sequence keeps its own accepted drafts. The cache rolls the rest back."""
         sequence, first, reaches_end = window.sequence, window.sequence.generated == 0, window.reaches_end
-        drawn = result.drawn.get(sequence) or Drawn()
+        drawn = result.drawn.get(sequence.choice) or Drawn()
         accepted = max(0, len(drawn.tokens) - 1)
         self.draft_tokens += len(window.drafts)
         self.accepted_draft_tokens += accepted
         sequence.prompt_logprobs += result.prompt_logprobs
-        sequence.tokens += drawn.tokens
+        sequence.last_guesses = accepted, min(len(window.drafts), accepted + 1)
+        sequence.extend(drawn.tokens)
         sequence.computed = window.known_end + accepted
-        self.cache.commit(sequence.holding, sequence.tokens, sequence.computed)
+        self.cache.commit(sequence.tables, sequence.tokens, sequence.computed)
         if not reaches_end:
             return []
-        outputs = [self._report(s, result.drawn.get(s) or Drawn()) for s in [sequence, *self._fork(sequence, result)]]
+        choices = [sequence, *self._fork(sequence, result)]
+        outputs = [self._report(each, result.drawn.get(each.choice) or Drawn()) for each in choices]
         if first:
             outputs[0].cached_tokens, outputs[0].started = sequence.cached_tokens, sequence.started
             if sequence.sampling.prompt_logprobs is not None:
@@ -234,15 +239,16 @@ class Scheduler:
         """Starts the other choices on the leader's blocks, which are copied only when someone writes to them."""
         followers, leader.followers = leader.followers, []
         for follower in followers:
-            follower.tokens = follower.tokens + (result.drawn.get(follower) or Drawn()).tokens
-            follower.computed, follower.holding = leader.computed, self.cache.fork(leader.holding)
+            follower.tokens = follower.tokens.copy()  # until now, the prompt that all share
+            follower.extend((result.drawn.get(follower.choice) or Drawn()).tokens)
+            follower.computed, follower.tables = leader.computed, self.cache.fork(leader.tables)
         if followers:
             behind = self.running.index(leader) + 1
             self.running[behind:behind] = followers
         return followers
 
     def _report(self, sequence: Sequence, drawn: Drawn) -> Output:
-        if finish := sequence.finish:
+        if finish := "stop" if drawn.complete else sequence.finish:
             self._end(sequence)
         logprobs = None if sequence.sampling.logprobs is None else drawn.logprobs
         return Output(sequence.request, sequence.choice, drawn.tokens, finish, logprobs)

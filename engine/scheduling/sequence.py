@@ -1,15 +1,15 @@
 """One choice of one request, and its part in a step."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from cache.layout import BLOCK_TOKENS
-from cache.paged import Holding
+from cache.paged import BlockTables
 from cache.prefix import extend_hashes
+from engine.execution.step import Work
 from engine.execution.token_counts import TokenCounts
 from engine.messages import Caller, FinishReason, Submit
 from engine.sampling import Logprob, Sampling
-from engine.structured.constraint import Constraint
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -20,36 +20,36 @@ class Sequence:
     tokens: list[int]
     prompt_length: int
     computed: int = 0  # the leading tokens whose state is in the cache
-    holding: Holding = field(default_factory=Holding)
+    tables: BlockTables = field(default_factory=BlockTables)
     followers: list["Sequence"] = field(default_factory=list)  # choices that fork from this one after the prompt
     cached_tokens: int | None = None  # the prefix hit at first admission
     prompt_logprobs: list[Logprob] = field(default_factory=list)
-    constraint: Constraint | None = None
     caller: Caller = field(default_factory=Caller)
     arrival: int = 0
     started: float | None = None  # the time of its first admission
-    counts: TokenCounts | None = None  # where it has penalties. The sampler brings them up to date.
+    counts: TokenCounts | None = None  # where it has penalties
+    last_guesses: tuple[int, int] = (0, 0)  # of its latest drafts, those that were right and those that were checked
 
     @classmethod
-    def of(cls, submit: Submit, constraints: Iterable[Constraint] = ()) -> list["Sequence"]:
-        """The sequences to queue. With a grammar, each choice has a constraint, in the order of `outputs`."""
-        each, prompt, counts = iter(constraints), submit.prompt, TokenCounts.of(submit.prompt, submit.sampling)
-        outputs, hashes = submit.outputs, list[bytes]()
-        extend_hashes(hashes, prompt, len(prompt), submit.caller.cache_scope)
-        leader, *others = choices = [
-            cls(
-                submit.request, choice, submit.sampling, prompt, len(prompt), constraint=next(each, None), counts=counts
-            )
+    def of(cls, submit: Submit) -> list["Sequence"]:
+        """The sequences to queue: one that the other choices follow, or each choice that is resumed."""
+        prompt, outputs, scope, hashes = submit.prompt, submit.outputs, submit.caller.cache_scope, list[bytes]()
+        extend_hashes(hashes, prompt, len(prompt), scope)
+        shared: dict[str, Any] = {"caller": submit.caller, "counts": TokenCounts.of(prompt, submit.sampling)}
+        choices = [
+            cls(submit.request, choice, submit.sampling, prompt, len(prompt), arrival=submit.arrival, **shared)
             for choice in outputs
         ]
+        if submit.resumed is None:
+            choices[0].followers, choices = choices[1:], choices[:1]
         for sequence in choices:
-            sequence.caller, sequence.arrival = submit.caller, submit.arrival
-        if submit.resumed is None:  # otherwise each is like a sequence that was preempted
-            leader.followers, choices = others, [leader]
-        for sequence in choices:
-            sequence.tokens = prompt + outputs[sequence.choice]
-            sequence.holding = Holding(hashes=hashes.copy(), scope=submit.caller.cache_scope)
+            sequence.tokens, sequence.tables = prompt.copy(), BlockTables(hashes=hashes.copy(), scope=scope)
+            sequence.extend(outputs[sequence.choice])
         return choices
+
+    def extend(self, output: list[int]) -> None:
+        self.tokens += output
+        self.counts = self.counts and self.counts.after(output)
 
     @property
     def generated(self) -> int:
@@ -76,8 +76,6 @@ class Sequence:
     def finish(self) -> FinishReason | None:
         if self.generated and self.tokens[-1] in self.sampling.stop_token_ids:
             return "stop"
-        if self.constraint and self.constraint.complete:
-            return "stop"
         return "length" if self.generated == self.sampling.max_tokens else None
 
 
@@ -95,40 +93,30 @@ class Window:
         return self.known_end + len(self.drafts)
 
     @property
-    def tokens(self) -> list[int]:
-        return self.sequence.tokens[self.start : self.known_end] + self.drafts
-
-    @property
     def reaches_end(self) -> bool:
         """Whether the window leaves none of the sequence's tokens uncomputed."""
         return self.known_end == len(self.sequence.tokens)
 
-    @property
-    def draws(self) -> bool:
-        return self.reaches_end and self.sequence.sampling.max_tokens > 0
+    def to_work(self) -> Work:
+        sequence, unscored = self.sequence, self.sequence.unscored
+        scored_from, draws = max(unscored.start, self.start), self.reaches_end and sequence.sampling.max_tokens > 0
+        return Work(
+            sequence.request,
+            sequence.sampling,
+            self.start,
+            sequence.tokens[self.start : self.known_end],
+            self.drafts,
+            [table.view() for table in sequence.tables.groups],
+            [each.choice for each in (sequence, *sequence.followers)] if draws else [],
+            sequence.generated,
+            sequence.counts,
+            scored_from,
+            sequence.tokens[scored_from + 1 : min(unscored.stop, self.end) + 1],
+        )
 
     def computes_next_block_of(self, other: Sequence) -> bool:
         """Whether this window completes the first block that `other` missed in the prefix cache."""
         block = other.computed // BLOCK_TOKENS
         if not self.start < (block + 1) * BLOCK_TOKENS <= min(self.known_end, other.reusable):
             return False
-        return self.sequence.holding.hashes[block : block + 1] == other.holding.hashes[block : block + 1]
-
-
-@dataclass(slots=True)
-class Drawn:
-    """The tokens that a step chose for one sequence: the drafts that it accepted, and one more."""
-
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class Result:
-    """What the model made of one window."""
-
-    drawn: dict[Sequence, Drawn] = field(default_factory=dict)  # for the sequence and its followers
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
-    error: str | None = None
-    callers_fault: bool = False
-    among_others: bool = False
+        return self.sequence.tables.hashes[block : block + 1] == other.tables.hashes[block : block + 1]

@@ -1,12 +1,18 @@
-"""Chooses the back end for the CPU, and says which it is."""
+"""Builds an engine's components on the CPU: chooses the back end, says which it is, and loads the models."""
 
 import structlog
+import torch
 
+from cache.storage import SlabStorage
 from config.errors import StartupError
+from config.machine import free_memory
 from config.settings import Settings
 from engine.kernels.interface import Backend
 from engine.kernels.reference.backend import ReferenceBackend
+from engine.messages import Machine, Start
 from engine.models.precision import Precision
+from engine.startup.components import Components, load_models
+from engine.startup.planning import plan_memory
 
 GATHER_ASKED = "Attention copies keys and values out of the cache, as the attention setting asks."
 _REINSTALL = (
@@ -14,6 +20,21 @@ _REINSTALL = (
     "--force-reinstall --no-deps --no-cache-dir so that pip does not reuse its earlier build."
 )
 _WORDS = " Matrices are multiplied as 16-bit integers; --dtype bfloat16 keeps the checkpoint's own bits, more slowly."
+
+
+def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Components:
+    draft = start.draft.spec if start.draft else None
+    plan = plan_memory(settings, start.spec, machine.threads, machine.free_bytes, draft, start.encoder)
+    backend = choose_backend(settings, plan.precision, machine.threads, plan.reserve_bytes)
+
+    def may_grow(committed_bytes: int, more_bytes: int) -> bool:
+        return plan.may_grow(committed_bytes, more_bytes, free_memory())
+
+    storage = SlabStorage(plan.layout.block_bytes, may_grow if plan.blocks is None else None)
+    models = load_models(settings, start, plan, backend)
+    if backend.name == "cpu" and settings.attention == "fused":
+        torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
+    return Components(machine, plan, backend, storage, models)
 
 
 def choose_backend(settings: Settings, precision: Precision, threads: int, reserve_bytes: int) -> Backend:

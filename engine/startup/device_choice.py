@@ -1,4 +1,4 @@
-"""Builds an engine's parts on the GPU where the settings and the machine allow it, and otherwise on the CPU."""
+"""Builds an engine's components on the GPU where the settings and the machine allow it, and otherwise on the CPU."""
 
 import contextlib
 import gc
@@ -10,25 +10,26 @@ from config.machine import default_threads, free_memory
 from config.settings import Settings
 from engine.kernels.cuda.card import Card, find_card
 from engine.messages import Machine, Start
-from engine.startup.components import Parts, parts_on_cpu
+from engine.startup.components import Components
+from engine.startup.cpu import build_on_cpu
 from engine.startup.placement import decline, plan_on_gpu
 
 
-def build_parts(settings: Settings, start: Start) -> Parts:
+def build_components(settings: Settings, start: Start) -> Components:
     """A worker's successor stays on its device, since the front end has promised that plan's context."""
     first = start.machine
     machine = first or Machine(free_memory(), settings.threads or default_threads())
     torch.set_num_threads(machine.threads)
     if first is None:
-        parts = None if settings.device == "cpu" else _try_gpu(settings, start, machine)
+        built = None if settings.device == "cpu" else _try_gpu(settings, start, machine)
     elif first.gpu is None:
-        parts = None
-    elif (parts := _try_gpu(settings.model_copy(update={"device": "cuda"}), start, machine)) is None:
+        built = None
+    elif (built := _try_gpu(settings.model_copy(update={"device": "cuda"}), start, machine)) is None:
         raise StartupError("The GPU that the last worker used no longer passes the self-check.")
-    return parts or parts_on_cpu(settings, start, machine)
+    return built or build_on_cpu(settings, start, machine)
 
 
-def _try_gpu(settings: Settings, start: Start, machine: Machine) -> Parts | None:
+def _try_gpu(settings: Settings, start: Start, machine: Machine) -> Components | None:
     card = find_card(may_interpret=settings.device == "cuda")
     found = (machine.gpu or card.describe()) if isinstance(card, Card) else card
     plan = plan_on_gpu(settings, found, start.spec, start.draft.spec if start.draft else None, start.encoder)
@@ -36,9 +37,9 @@ def _try_gpu(settings: Settings, start: Start, machine: Machine) -> Parts | None
         return None
     assert isinstance(card, Card)
     try:
-        from engine.startup.gpu import parts_on_gpu  # imports Triton
+        from engine.startup.gpu import build_on_gpu  # imports Triton
 
-        return parts_on_gpu(settings, start, machine, plan, card)
+        return build_on_gpu(settings, start, machine, plan, card)
     except torch.OutOfMemoryError:
         reason = f"the {card.name} ran out of memory while loading the model or trying its widest step"
     except Exception as error:  # whatever it is, the CPU may not mind

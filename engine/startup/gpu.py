@@ -1,43 +1,38 @@
-"""Builds an engine's parts on the GPU: checks the kernels, loads, profiles a step, and plans with what is left."""
+"""Builds an engine's components on the GPU: checks the kernels, loads, profiles a step, and plans with what is left."""
 
 from collections.abc import Callable
 
+import numpy as np
 import structlog
 import torch
 from msgspec.structs import replace
 
 from cache.layout import blocks_for
 from cache.storage import SlabStorage
+from cache.views import BlockList, TableView
 from config.errors import first_line
 from config.settings import Settings
-from engine.execution.device_runner import DeviceRunner
-from engine.execution.device_sampler import DeviceSampler
-from engine.execution.sampler import Turn
-from engine.execution.step import SCORED_ROWS
 from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
-from engine.kernels.cuda.logprobs import score
-from engine.kernels.cuda.scratch import scratch_tables
-from engine.kernels.interface import Draw
-from engine.messages import Machine, Start, Submit
+from engine.kernels.interface import Adjustment, Draw
+from engine.messages import Machine, Start
 from engine.models.interface import Model
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
-from engine.sampling import Sampling
-from engine.scheduling.sequence import Sequence
-from engine.startup import self_check as check
-from engine.startup.components import Parts, load_models
+from engine.startup import self_check
+from engine.startup.components import Components, load_models
 from engine.startup.cpu import GATHER_ASKED, log_slower_path
 from engine.startup.placement import warn_of_cpu
 from engine.startup.planning import MemoryPlan, drawn_rows, plan_memory
+from engine.token_lists import TokenBias
 
 _Check = Callable[[CudaBackend, ModelSpec, Precision], str | None]
-# Takes every kernel of sampling, and the copies that those need.
-_HEAVY_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_k=2, top_p=0.9, repetition_penalty=1.1)
 
 
-def parts_on_gpu(settings: Settings, start: Start, machine: Machine, estimate: MemoryPlan, card: Card) -> Parts | None:
+def build_on_gpu(
+    settings: Settings, start: Start, machine: Machine, estimate: MemoryPlan, card: Card
+) -> Components | None:
     """None, after a warning, if the kernels cannot be trusted."""
     gpu, draft = estimate.gpu, start.draft.spec if start.draft else None
     assert gpu is not None
@@ -51,8 +46,7 @@ def parts_on_gpu(settings: Settings, start: Start, machine: Machine, estimate: M
     # The target goes last, since capturing a graph frees the memory that an earlier step left cached.
     for spec, model in reversed(list(zip(specs, (models.target, models.draft), strict=False))):
         assert model is not None
-        vocabulary = min(spec.vocab_size, start.spec.vocab_size, start.tokenizer_size)
-        _profile(settings, model, vocabulary, estimate, backend, spec.generic is None)
+        _profile(settings, model, start.drawable(spec), estimate, backend, spec.generic is None)
     card.wait()
     backend.launches.update(fused=0, gather=0)
     working_bytes = card.cached_bytes()  # the widest step's, which slabs must leave to it
@@ -65,7 +59,7 @@ def parts_on_gpu(settings: Settings, start: Start, machine: Machine, estimate: M
 
     # Other processes can take a GPU's memory at any time, so a bounded pool has to ask too.
     storage = SlabStorage(plan.layout.block_bytes, may_grow, card.device)
-    return Parts(replace(machine, gpu=gpu), plan, backend, storage, models, DeviceSampler, DeviceRunner, card.wait)
+    return Components(replace(machine, gpu=gpu), plan, backend, storage, models)
 
 
 def _checked_backend(settings: Settings, specs: list[ModelSpec], reserve_bytes: int, card: Card) -> CudaBackend | None:
@@ -73,17 +67,19 @@ def _checked_backend(settings: Settings, specs: list[ModelSpec], reserve_bytes: 
 
     def fault(test: _Check, fused: bool, graphs: bool = False) -> str | None:
         try:
-            backend = CudaBackend(card, reserve_bytes, check.GRAPH_ROWS, fused, graphs)
+            backend = CudaBackend(card, reserve_bytes, self_check.GRAPH_ROWS, fused, graphs)
         except RuntimeError as error:  # an earlier kernel's fault has made the device unusable
             return first_line(error)
         return next(filter(None, (test(backend, spec, spec.resolve_precision(settings)) for spec in specs)), None)
 
     asked = settings.attention == "fused"
-    in_attention = fault(check.check_attention, fused=True) if asked else None
+    in_attention = fault(self_check.check_attention, fused=True) if asked else None
     fused = asked and not in_attention
-    in_graphs = fault(check.check_graphs, fused=True, graphs=True) if fused else None
+    in_graphs = fault(self_check.check_graphs, fused=True, graphs=True) if fused else None
     # Last, so that it also finds a device that the others have broken.
-    if fatal := fault(check.check_kernels, fused) or (None if fused else fault(check.check_attention, fused=False)):
+    if fatal := fault(self_check.check_kernels, fused) or (
+        None if fused else fault(self_check.check_attention, fused=False)
+    ):
         warn_of_cpu(f"the GPU's kernels failed their self-check: {fatal}")
         return None
     if not fused:
@@ -103,8 +99,8 @@ def _profile(
         raise torch.OutOfMemoryError
 
     def batch(widths: list[int]) -> Batch:
-        groups = len(plan.layout.groups)
-        return Batch([Span([0] * w, 0, scratch_tables(storage, groups, [0] * blocks_for(w))) for w in widths], storage)
+        tables: list[TableView] = [BlockList(0, [0] * blocks_for(max(widths)))] * len(plan.layout.groups)
+        return Batch([Span([0] * width, 0, tables) for width in widths], storage)
 
     for size in reversed(backend.buckets) if graphs else []:  # the smaller reuse the memory of the larger
         model.forward(batch([1] * size), list(range(size)))
@@ -112,11 +108,9 @@ def _profile(
     width = min(tokens, plan.max_model_len)
     widest = batch([min(width, tokens - first) for first in range(0, tokens, width)])
     logits = model.logits(model.forward(widest, list(range(tokens)))[: drawn_rows(settings)])
-    [sequence] = Sequence.of(Submit(0, [0], _HEAVY_SAMPLING))
-    turns = [Turn(row, sequence, []) for row in range(min(len(logits), SCORED_ROWS))]
-    drawn = DeviceSampler(backend, vocabulary).launch(logits, turns)
-    score(logits[: len(turns)].clone(), vocabulary, drawn, 1)
-    backend.sample(logits, vocabulary, [Draw(0, 0.0, 0, 1.0, 0.0, 0)])  # plain rows compile a kernel of their own
+    penalty = Adjustment(None, TokenBias(), np.zeros(1, np.int64), 1.1, np.zeros(1))
+    backend.draw(logits, vocabulary, [Draw(row, 1.0, 2, 0.9, 0.0, 0, penalty, 1) for row in range(len(logits))])
+    backend.draw(logits, vocabulary, [Draw(0, 0.0, 0, 1.0, 0.0, 0)])  # plain rows compile a kernel of their own
 
 
 def _announce(backend: CudaBackend, threads: int) -> None:

@@ -9,11 +9,10 @@ import torch
 
 from cache.layout import BLOCK_TOKENS, LayerPlace
 from cache.storage import SlabStorage
+from cache.views import BlockList
 from config.errors import first_line
 from engine.kernels.batch import Batch, Span
-from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.backend import CudaBackend
-from engine.kernels.cuda.scratch import scratch_tables
 from engine.kernels.interface import Activation, Adjustment, AttentionLayer, Backend, Draw, Norm
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.models.precision import Precision
@@ -64,22 +63,14 @@ def exercise(backend: Backend, dtype: torch.dtype, vocabulary: int = _VOCABULARY
     logits = random(2, vocabulary + 3).to(device)
     rules = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (2.0, 0, 0.3, 0.0), (2.0, 9, 0.8, 0.3)]
     draws = [Draw(i % 2, *rule, 0x9E3779B97F4A7C15 * (i + 1) % 2**64) for i, rule in enumerate(rules)]
-    outputs["sampling"] = torch.tensor(backend.sample(logits, vocabulary, draws))
-    [scored] = backend.logprobs(logits, vocabulary, [(1, 4, 2)])
+    even = np.full(vocabulary, 0b01010101, np.uint8)
+    for less in (1.0, 99.0):  # token 2 gains 30 and is halved, and so wins unless it loses much
+        adjustment = Adjustment(even, TokenBias.of({2: 30, 3: 99}), np.array([2]), 2.0, np.array([less]))
+        draws.append(Draw(1, 0.0, 0, 1.0, 0.0, 0, adjustment))
+    outputs["sampling"] = torch.tensor([token for token, _ in backend.draw(logits, vocabulary, draws)])
+    scored = backend.score(logits, vocabulary, [0, 4], 2)()[1]
     outputs["logprobs"] = torch.tensor([scored.value, *(value for _, value in scored.top)])
-    outputs["masks and penalties"] = _adjust(backend, logits, vocabulary).clamp(min=-9)
     return outputs
-
-
-def _adjust(backend: Backend, logits: torch.Tensor, vocabulary: int) -> torch.Tensor:
-    """Allows the even tokens of a row. Token 2 gains 9, is halved and loses 1."""
-    if isinstance(backend, CudaBackend):
-        mask = np.full(vocabulary, 0b01010101, np.uint8)
-        adjustment = Adjustment(1, mask, TokenBias.of({2: 9}), np.array([2]), 2.0, np.ones(1))
-        return adjusted(logits, vocabulary, [adjustment])[0]
-    row = logits[1, :vocabulary].clone()
-    row[1::2], row[2] = -torch.inf, (row[2] + 9) / 2 - 1
-    return row
 
 
 def _check_layer(
@@ -97,7 +88,7 @@ def _check_layer(
         storage = SlabStorage(block_bytes, device=device)
         if not (storage.grow(5, insist=True) and storage.grow(7, insist=True)):
             raise MemoryError("there is no room for a few blocks")
-        tables = [scratch_tables(storage, 1, blocks) for blocks in _BLOCKS]
+        tables = [BlockList(0, blocks) for blocks in _BLOCKS]
         norm = Norm((1 + random(size) / 4).to(device), 1e-5) if spec.names.head_norms else None
         layer = replace(shape, query_norm=norm, key_norm=norm)
         weight = random((spec.heads + 2 * spec.kv_heads) * size, _SIZE) / 7
@@ -113,7 +104,7 @@ def _check_layer(
 
         through, outputs = backend.replayed(layers) if replay else layers, []
         for step in steps:
-            batch = Batch([Span([0] * width, start, tables[which]) for which, start, width in step], storage)
+            batch = Batch([Span([0] * width, start, [tables[which]]) for which, start, width in step], storage)
             inputs = [random(len(batch.tokens), _SIZE).to(device), backend.rotation(batch.positions, frequencies, 1.0)]
             outputs.append(through(batch, inputs).clone())
         return {f"step {number}": output for number, output in enumerate(outputs, 1)}

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import NamedTuple
 
 from engine.messages import Failure, Submit
 from engine.structured.constraint import Constraint
@@ -15,17 +14,10 @@ _THREADS = 2  # so that one slow grammar does not hold up the others
 
 
 @dataclass(slots=True)
-class _Pending:
+class Compilation:
     submit: Submit
-    constraints: Future[list[Constraint]]
-    abandoned: threading.Event
-    aborted: set[int] = field(default_factory=set)  # choices
-
-
-class Compiled(NamedTuple):
-    submit: Submit
-    constraints: list[Constraint]
-    aborted: set[int]
+    constraints: dict[int, Constraint] = field(default_factory=dict)  # by choice
+    aborted: set[int | None] = field(default_factory=set)  # choices, or None for all
 
 
 class GrammarCompiler:
@@ -36,42 +28,39 @@ class GrammarCompiler:
         self._wake = wake
         threading.stack_size(STACK_BYTES)  # some systems' default is far less
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-        self._pending: dict[int, _Pending] = {}
+        self._pending: dict[int, tuple[Compilation, Future[None]]] = {}
 
     def __len__(self) -> int:
         return len(self._pending)
 
     def submit(self, submit: Submit, grammar: str) -> None:
-        def constrain() -> list[Constraint]:
-            matchers, constraints = self._matchers, []
-            for output in takewhile(lambda _: not abandoned.is_set(), submit.outputs.values()):
-                constraints.append(Constraint(matchers.start(grammar), matchers.tokenizer, submit.sampling, self._size))
-                for token in output:
-                    constraints[-1].advance(token)
-            return constraints
-
-        abandoned = threading.Event()
-        future = self._threads.submit(constrain)
-        self._pending[submit.request] = _Pending(submit, future, abandoned)
+        future = self._threads.submit(self._constrain, compilation := Compilation(submit), grammar)
+        self._pending[submit.request] = compilation, future
         future.add_done_callback(lambda _: self._wake())
 
     def abort(self, request: int, choice: int | None) -> None:
-        if request not in self._pending:
-            return
-        if choice is None:
-            self._pending.pop(request).abandoned.set()
-        else:
-            self._pending[request].aborted.add(choice)
+        if request in self._pending:
+            self._pending[request][0].aborted.add(choice)
+            if choice is None:
+                del self._pending[request]
 
-    def take(self) -> tuple[list[Compiled], list[Failure]]:
+    def take(self) -> tuple[list[Compilation], list[Failure]]:
         """The requests whose grammars have come to an end."""
         compiled, failures = [], []
-        for request in [request for request, pending in self._pending.items() if pending.constraints.done()]:
-            pending = self._pending.pop(request)
-            if error := pending.constraints.exception():
+        for request in [request for request, (_, future) in self._pending.items() if future.done()]:
+            compilation, future = self._pending.pop(request)
+            if error := future.exception():
                 known = isinstance(error, GrammarError)
                 message = str(error) if known else f"Compiling the grammar failed: {error!r}"
                 failures.append(Failure(request, message, callers_fault=known))
-                continue
-            compiled.append(Compiled(pending.submit, pending.constraints.result(), pending.aborted))
+            else:
+                compiled.append(compilation)
         return compiled, failures
+
+    def _constrain(self, compilation: Compilation, grammar: str) -> None:
+        matchers, submit = self._matchers, compilation.submit
+        for choice, output in takewhile(lambda _: None not in compilation.aborted, submit.outputs.items()):
+            constraint = Constraint(matchers.start(grammar), matchers.tokenizer, submit.sampling, self._size)
+            for token in output:
+                constraint.advance(token)
+            compilation.constraints[choice] = constraint

@@ -17,8 +17,6 @@ class Constraint:
     """It advances only by tokens that are final, so neither drafts nor preemption ever roll it back."""
 
     def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, sampling: Sampling, vocabulary: int) -> None:
-        self.complete = False  # the output is valid, and the grammar lets nothing follow
-        self.seconds = 0.0  # that its masks have taken, until whoever reads this clears it
         self._matcher = matcher
         self._sampling = sampling
         self._allowance = _SECONDS_AT_ONCE
@@ -38,9 +36,7 @@ class Constraint:
         started = time.thread_time()
         self._matcher.unsafe_compute_mask_ptr(*self._target)
         self._check()
-        seconds = time.thread_time() - started
-        self.seconds += seconds
-        self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _SECONDS_AT_ONCE) - seconds
+        self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _SECONDS_AT_ONCE) - (time.thread_time() - started)
         if self._allowance < 0:
             raise GrammarError(
                 "The grammar takes too long to follow, and would hold other requests up. Is it ambiguous?"
@@ -58,13 +54,13 @@ class Constraint:
                 bits[eos_byte] = eos_bit
         return bits
 
-    def advance(self, token: int) -> None:
+    def advance(self, token: int) -> bool:
+        """Whether the output is now valid, and the grammar lets nothing follow."""
         if token == self._eos or token in self._sampling.stop_token_ids:
-            self.complete = True
-            return
+            return True
         self._matcher.consume_token(token)
         self._check()
-        self.complete = self._matcher.is_stopped() and self._matcher.is_accepting()
+        return self._matcher.is_stopped() and self._matcher.is_accepting()
 
     def _check(self) -> None:
         if self._matcher.is_error():

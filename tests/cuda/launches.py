@@ -33,7 +33,7 @@ def launch_attention(rows, cache, group, size, width, extras):
     table = AttentionTable(pool, 0, AttentionKind(2))
     table.extend(0, width, [])
     paged = PagedAttention(torch.device("cpu"), 2, 1 << 16)
-    paged.bind(Batch([Span([0] * width, 0, [table])], storage))
+    paged.bind(Batch([Span([0] * width, 0, [table.view()])], storage))
     qkv = torch.empty(width, 8 * (group + 2) * size, dtype=rows)
     paged.rope_and_store(qkv, None if rows == F32 else torch.empty(width, size), layer)
     paged.attention(qkv, layer)

@@ -11,7 +11,8 @@ from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda import attention, pages, workspace
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.interface import AttentionLayer, Norm
-from engine.kernels.reference.backend import ReferenceBackend, gather
+from engine.kernels.reference import gather
+from engine.kernels.reference.backend import ReferenceBackend
 
 F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
 TOLERANCES = {F32: 2e-5, F16: 4e-3, BF16: 3e-2}
@@ -60,7 +61,9 @@ class Cache:
             table.extend(start, end, [])
         for block in self.storage.blocks[known:]:
             block.fill_(0xFF)
-        return Batch([Span([0] * (end - start), start, [self.tables[i]]) for i, start, end in windows], self.storage)
+        return Batch(
+            [Span([0] * (end - start), start, [self.tables[i].view()]) for i, start, end in windows], self.storage
+        )
 
     def remember(self, sequence, history):
         """Writes [token, keys or values, kv_heads, head_size] with torch, which is quicker than the interpreter."""

@@ -5,7 +5,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import BertConfig, BertModel
 
 from engine.embedding.encoder import Encoder
-from engine.execution import device_runner
+from engine.execution.runner import Runner
+from engine.kernels.cuda import transfer
 from engine.messages import Vocabulary
 from engine.models.encoder_spec import EncoderSpec
 from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
@@ -35,14 +36,14 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def transfers(monkeypatch):
     """How many transfers back each step has made."""
-    counts, download, execute = [], device_runner.download, device_runner.DeviceRunner.execute
+    counts, download, execute = [], transfer.download, Runner.execute
 
     def counted(tensors):
         counts[-1] += 1
         return download(tensors)
 
-    monkeypatch.setattr(device_runner, "download", counted)
-    monkeypatch.setattr(device_runner.DeviceRunner, "execute", lambda *both: counts.append(0) or execute(*both))
+    monkeypatch.setattr(transfer, "download", counted)
+    monkeypatch.setattr(Runner, "execute", lambda *both: counts.append(0) or execute(*both))
     return counts
 
 

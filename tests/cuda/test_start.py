@@ -14,7 +14,7 @@ from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
 from engine.messages import Start
 from engine.models.families import read_spec
-from engine.startup import gpu as gpu_parts
+from engine.startup import gpu
 from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
 from tests.engine.harness import generate, random_model, worst_error
 
@@ -100,9 +100,9 @@ def test_a_budget_below_the_workspace_warns_of_zero_blocks_and_still_serves(mode
 
 @pytest.mark.usefixtures("unchecked")
 def test_auto_takes_what_the_profiling_step_leaves_and_a_successor_keeps_to_it(model, monkeypatch):
-    free, profile = [20 * GIB], gpu_parts._profile
+    free, profile = [20 * GIB], gpu._profile
     monkeypatch.setattr(Card, "free_bytes", lambda _: free[-1])
-    monkeypatch.setattr(gpu_parts, "_profile", lambda *all: free.append(free[-1] - 3 * GIB) or profile(*all))
+    monkeypatch.setattr(gpu, "_profile", lambda *all: free.append(free[-1] - 3 * GIB) or profile(*all))
     first = cuda_engine(model[0], **LEAST)
     assert first.plan.budget.budget_bytes - first.plan.reserve_bytes == 15.75 * GIB  # less 5% of 20, and 256 MiB
 

@@ -8,9 +8,9 @@ from itertools import accumulate
 from cache.layout import BLOCK_TOKENS, AttentionKind, CompressedKind, RollingKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
+from engine.execution.step import Drawn, Result
 from engine.sampling import Logprob, Sampling
 from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.sequence import Drawn, Result
 from engine.token_lists import TokenBias, TokenSet
 
 
@@ -120,22 +120,23 @@ class Simulation:
             oldest = min(live, key=lambda sequence: (sequence.arrival, sequence.request, sequence.choice))
             assert schedule.failures or schedule.windows[0].sequence is oldest
         assert len(schedule.windows) <= self.limits[0]
-        assert sum(len(window.tokens) for window in schedule.windows) <= self.limits[1]
+        works = schedule.to_step().works
+        assert sum(len(work.tokens + work.drafts) for work in works) <= self.limits[1]
         self.check_blocks()
         for source, target in schedule.copies:
             self.memory.blocks[target] = self.memory.blocks[source].copy()
         prints = [
-            fingerprints(w.sequence.tokens[: w.start] + w.tokens, w.sequence.caller.cache_scope)
-            for w in schedule.windows
+            fingerprints(w.sequence.tokens[: w.start] + work.tokens + work.drafts, w.sequence.caller.cache_scope)
+            for w, work in zip(schedule.windows, works, strict=True)
         ]
         writes = {AttentionKind: self.write, RollingKind: self.roll, CompressedKind: self.compress}
         reads = {AttentionKind: self.read, CompressedKind: self.read_compressed}
         for acts in (writes, reads):  # writes first, so that a wrongly shared block shows
             for window, own in zip(schedule.windows, prints, strict=True):
-                for group, table in enumerate(window.sequence.holding.tables):
+                for group, table in enumerate(window.sequence.tables.groups):
                     if act := acts.get(type(self.layout.groups[group].kind)):
                         act(window, own, group, table)
-        results = [self.result(window, own) for window, own in zip(schedule.windows, prints, strict=True)]
+        results = [self.result(work, own) for work, own in zip(works, prints, strict=True)]
         outputs, failures = self.scheduler.commit(schedule, results)
         self.failures += failures
         for output in outputs:
@@ -183,16 +184,15 @@ class Simulation:
             block, position = table.snapshot
             self.memory.blocks[block] = [None] * BLOCK_TOKENS + run[position - kind.history : position]
 
-    def result(self, window, own):
-        sequence = window.sequence
-        result = Result(prompt_logprobs=[Logprob(p) for p in sequence.unscored if window.start <= p < window.end])
-        for chooser in [sequence, *sequence.followers] if window.draws else []:
+    def result(self, work, own):
+        result = Result(prompt_logprobs=[Logprob(work.scored_from + place) for place in range(len(work.scored))])
+        for choice in work.choices:
             tokens = []
-            for fingerprint, draft in zip(own[window.known_end - 1 :], [*window.drafts, None], strict=True):
-                tokens.append(next_token(fingerprint, chooser.choice))
-                if tokens[-1] != draft or tokens[-1] in sequence.sampling.stop_token_ids:
+            for fingerprint, draft in zip(own[work.start + len(work.tokens) - 1 :], [*work.drafts, None], strict=True):
+                tokens.append(next_token(fingerprint, choice))
+                if tokens[-1] != draft or tokens[-1] in work.sampling.stop_token_ids:
                     break
-            result.drawn[chooser] = Drawn(tokens)
+            result.drawn[choice] = Drawn(tokens)
         return result
 
     def record(self, output):
@@ -208,8 +208,8 @@ class Simulation:
             self.finished.add(key)
 
     def check_blocks(self):
-        held = Counter(block for sequence in self.scheduler.running for block in sequence.holding.blocks())
-        assert not any(sequence.holding.tables for sequence in self.scheduler.waiting)
+        held = Counter(block for sequence in self.scheduler.running for block in sequence.tables.blocks())
+        assert not any(sequence.tables.groups for sequence in self.scheduler.waiting)
         assert {b: n for b in range(len(self.memory.blocks)) if (n := self.pool.holders(b))} == held
         assert self.pool.used == len(held)
         assert len(self.memory.blocks) <= (self.pool.capacity or math.inf)

@@ -124,7 +124,7 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(llama):
 
 
 def test_without_native_kernels_it_says_why_it_is_slow_and_serves(llama, monkeypatch):
-    monkeypatch.delattr(engine.kernels, "_native")
+    monkeypatch.delattr(engine.kernels.cpu, "_native")
     monkeypatch.setitem(sys.modules, "engine.kernels.cpu._native", None)
     with capture_logs() as events:
         slow = make_engine(llama[0])

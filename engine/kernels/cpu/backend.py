@@ -1,4 +1,4 @@
-"""The back end of native CPU kernels. The arithmetic is in native/."""
+"""Calls the native kernels with the addresses of tensors."""
 
 import torch
 
@@ -6,14 +6,14 @@ from engine.kernels.batch import Batch
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
 from engine.kernels.cpu.linear import CpuLinear, WeightArena
+from engine.kernels.host import HostBackend
 from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
 from engine.kernels.reference.gather import gather_attention
 from engine.sampling import Logprob
 
 
-class CpuBackend:
+class CpuBackend(HostBackend):
     name = "cpu"
-    torch_device = torch.device("cpu")
 
     def __init__(
         self, instruction_set: str, threads: int, reserve_bytes: int, fused: bool = True, words: bool = False
@@ -77,7 +77,7 @@ class CpuBackend:
         return out
 
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
-        return self.device.sample(logits.data_ptr(), logits.shape[1], vocabulary, draws)
+        return self.device.sample(logits.data_ptr(), logits.shape[1], vocabulary, [draw[:6] for draw in draws])
 
     def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
         answers = self.device.logprobs(logits.data_ptr(), logits.shape[1], vocabulary, asks)

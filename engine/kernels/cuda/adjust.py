@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 
 from engine.kernels.cuda.transfer import upload
-from engine.kernels.interface import Adjustment
+from engine.kernels.interface import Adjustment, Draw
 from engine.token_lists import Mask, TokenBias
 
 _BLOCK = 1024
+_NOTHING = Adjustment(None, TokenBias())
 _biases: WeakKeyDictionary[TokenBias, dict[int, torch.Tensor]] = WeakKeyDictionary()  # by the vocabulary's size
 
 
@@ -44,14 +45,15 @@ def _edit(logits, edits, count, block: tl.constexpr):
     tl.store(at, (values.to(tl.float64) - less).to(tl.float32), mask=inside)
 
 
-def adjusted(logits: torch.Tensor, vocabulary: int, adjustments: list[Adjustment]) -> torch.Tensor:
-    """A row of `vocabulary` logits for each adjustment."""
+def adjusted(logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> torch.Tensor:
+    """A row of `vocabulary` logits for each draw."""
+    adjustments = [draw.adjustment or _NOTHING for draw in draws]
     device, width = logits.device, triton.cdiv(vocabulary, 8)
     masks: list[Mask] = []
     sources = []
-    for each in adjustments:
+    for draw, each in zip(draws, adjustments, strict=True):
         bias = _on_device(each.bias, vocabulary, device).data_ptr() if each.bias else 0
-        sources.append((each.row, -1 if each.mask is None else len(masks), bias))
+        sources.append((draw.row, -1 if each.mask is None else len(masks), bias))
         if each.mask is not None:
             masks.append(each.mask[:width])
     bits = upload(torch.from_numpy(np.stack(masks or [np.zeros(1, np.uint8)])), device)

@@ -3,6 +3,7 @@
 import torch
 
 from engine.kernels.batch import Batch
+from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.graphs import BoundBatch, FixedDecode, GraphCapture, buckets, uncaptured
@@ -10,14 +11,17 @@ from engine.kernels.cuda.linear import CudaLinear
 from engine.kernels.cuda.logprobs import read_scores, score
 from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.cuda.sample import sample
-from engine.kernels.cuda.transfer import download, upload
-from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
+from engine.kernels.cuda.transfer import Readback, upload
+from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, LaterScores, Layers, Norm
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.sampling import Logprob
+
+_DRAWN_ROWS = 64  # at a time, which bounds the copies of logits however many choices draw
 
 
 class CudaBackend:
     name = "cuda"
+    draws_ahead = True
 
     def __init__(self, card: Card, reserve_bytes: int, most_rows: int, fused: bool = True, graphs: bool = True) -> None:
         """Steps of up to `most_rows` rows are replayed as graphs, which only fused attention allows."""
@@ -27,6 +31,7 @@ class CudaBackend:
         self.buckets = buckets(most_rows) if fused and graphs else []
         self._plain = ReferenceBackend()  # its torch runs on any device
         self.launches = self._plain.launches
+        self._readback = Readback()
         self._paged = PagedAttention(card.device, card.multiprocessors, reserve_bytes)
         self._capture = GraphCapture() if self.buckets and not card.interpreted else uncaptured
 
@@ -67,15 +72,33 @@ class CudaBackend:
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
         raise AssertionError("plan_on_gpu refuses it")
 
-    def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
-        return download([sample(logits, vocabulary, draws)])[0] if draws else []
+    def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
+        chunks = []
+        for first in range(0, len(draws), _DRAWN_ROWS):
+            some = draws[first : first + _DRAWN_ROWS]
+            if any(draw.adjustment for draw in some):
+                moved = [draw._replace(row=row) for row, draw in enumerate(some)]
+                tokens = sample(adjusted(logits, vocabulary, some), vocabulary, moved)
+            else:
+                tokens = sample(logits, vocabulary, some)
+            scores: LaterScores = list
+            if wanted := [(i, draw.row, draw.logprobs) for i, draw in enumerate(some) if draw.logprobs is not None]:
+                places, rows, _ = upload(torch.tensor(wanted), self.torch_device).T
+                scores = self._score(logits[rows], vocabulary, tokens[places], [count for _, _, count in wanted])
+            chunks.append((self._readback.add([tokens]), scores))
+        drawn = [token for later, _ in chunks for token in later()[0]]
+        logprobs = (logprob for _, later in chunks for logprob in later())
+        return [(t, None if draw.logprobs is None else next(logprobs)) for t, draw in zip(drawn, draws, strict=True)]
 
-    def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
-        if not asks:
-            return []
-        rows, tokens, _ = upload(torch.tensor(asks), self.torch_device).T
-        counts = [count for _, _, count in asks]
-        return read_scores(download(score(logits[rows], vocabulary, tokens, max(counts))), counts)
+    def score(self, logits: torch.Tensor, vocabulary: int, tokens: list[int], count: int) -> LaterScores:
+        return self._score(logits, vocabulary, upload(torch.tensor(tokens), self.torch_device), [count] * len(tokens))
+
+    def wait(self) -> None:
+        self.card.wait()
+
+    def _score(self, logits: torch.Tensor, vocabulary: int, tokens: torch.Tensor, counts: list[int]) -> LaterScores:
+        later = self._readback.add(score(logits, vocabulary, tokens, max(counts)))
+        return lambda: read_scores(later(), counts)
 
     def _bound(self, batch: Batch) -> PagedAttention:
         if not isinstance(batch, BoundBatch):

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cache.attention import AttentionTable
 from cache.layout import BLOCK_TOKENS
 from cache.storage import SlabStorage
+from cache.views import BlockList
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.attention_plan import Demand, Item, most_decode_items, plan
 
@@ -36,7 +36,7 @@ class PageTable:
         The fields are the first row, the width, the start, and the address that block 0's entry would have. A place
         is a block's address plus the token's index in the block, for which the address's alignment leaves room.
         """
-        tables = [table for span in batch.spans if isinstance(table := span.tables[self._group], AttentionTable)]
+        tables = [table for span in batch.spans if isinstance(table := span.tables[self._group], BlockList)]
         self._refresh([table.blocks for table in tables], batch.storage)
         spans: list[int] = []
         places: list[int] = []
@@ -60,7 +60,7 @@ class PageTable:
             return
         addresses = storage.addresses.numpy()
         rows = [
-            known[i] if i < len(known) and known[i][0] == blocks else (blocks.copy(), addresses[blocks])
+            known[i] if i < len(known) and known[i][0] == blocks else (blocks, addresses[blocks])
             for i, blocks in enumerate(wanted)
         ]
         self._rows = []  # until the device has them, which takes memory that it may lack

@@ -100,8 +100,8 @@ def _sample(logits, stride, vocabulary: tl.constexpr, words, floats, ranked, ran
 
 
 def sample(logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> torch.Tensor:
-    """`Backend.sample`, as int32 on the device."""
-    fields = np.array([draw._replace(top_k=draw.top_k * (draw.top_k < vocabulary)) for draw in draws], _FIELDS)
+    """The tokens of `Backend.draw` without any adjustment, as int32 on the device."""
+    fields = np.array([draw._replace(top_k=draw.top_k * (draw.top_k < vocabulary))[:6] for draw in draws], _FIELDS)
     words = upload(torch.from_numpy(fields.view(np.int32).reshape(-1, 7)), logits.device)
     ranked = logits  # never read without a top-k
     if most := int(fields["f2"].max()):

@@ -1,5 +1,7 @@
 """Copies between the host and the device."""
 
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,3 +17,23 @@ def download(tensors: list[torch.Tensor]) -> list[Any]:
     words = torch.cat([tensor.reshape(-1).view(torch.int32) for tensor in tensors]).cpu()
     pieces = torch.split(words, [tensor.numel() for tensor in tensors])
     return [piece.view(like.dtype).view(like.shape).tolist() for piece, like in zip(pieces, tensors, strict=True)]
+
+
+class Readback:
+    """Tensors that are wanted on the host. The first that is asked for brings all of them, in one transfer."""
+
+    def __init__(self) -> None:
+        self._wanted: list[tuple[list[torch.Tensor], list[Any]]] = []
+
+    def add(self, tensors: list[torch.Tensor]) -> Callable[[], list[Any]]:
+        def later() -> list[Any]:
+            if not values:
+                wanted, self._wanted = self._wanted, []
+                found = iter(download([tensor for some, _ in wanted for tensor in some]))
+                for some, into in wanted:
+                    into += islice(found, len(some))
+            return values
+
+        values: list[Any] = []
+        self._wanted.append((tensors, values))
+        return later

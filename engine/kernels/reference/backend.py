@@ -1,4 +1,4 @@
-"""The kernels in plain torch: the tests' oracle, and the last resort where the native ones were not built."""
+"""Each call of the interface, in plain torch."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from engine.kernels.batch import Batch
+from engine.kernels.host import HostBackend
 from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
 from engine.kernels.reference.gather import gather_attention, store
 from engine.kernels.reference.rolling import roll
@@ -41,9 +42,8 @@ class ReferenceLinear:
         return self.weight[tokens].float() * scale
 
 
-class ReferenceBackend:
+class ReferenceBackend(HostBackend):
     name = "reference"
-    torch_device = torch.device("cpu")
 
     def __init__(self) -> None:
         self.launches = {"fused": 0, "gather": 0}

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from cache.attention import AttentionTable
-from cache.compressed import CompressedTable
 from cache.layout import LayerPlace
+from cache.views import BlockList
 from engine.kernels.batch import Batch, Span
 
 
@@ -45,7 +44,7 @@ class PagedRows:
     def _pieces(self, batch: Batch, span: Span, first: int, end: int) -> list[torch.Tensor]:
         """Views of the sequence's rows from `first` to `end`, of which there is at least one."""
         table, each = span.tables[self.place.group], self.block_rows
-        assert isinstance(table, AttentionTable | CompressedTable)
+        assert isinstance(table, BlockList)
         pieces = []
         for at in range(first - first % each, end, each):
             block = batch.storage.blocks[table.blocks[at // each - table.first]]

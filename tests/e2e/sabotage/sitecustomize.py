@@ -15,12 +15,15 @@ def sabotage(folder):
         os._exit(3)
 
     from engine.execution.runner import Runner
-    from engine.startup import components as parts
-    from engine.startup import device_choice
+    from engine.scheduling.scheduler import Schedule
+    from engine.startup import cpu, device_choice
 
-    execute, trap, hung = Runner.execute, folder / "kill-among", folder / "hung"
+    def execute(runner, schedule, run=Runner.execute, to_step=Schedule.to_step):
+        return run(runner, to_step(schedule))
+
+    trap, hung = folder / "kill-among", folder / "hung"
     if (folder / "little-memory").exists():
-        device_choice.free_memory = parts.free_memory = lambda: 700 << 20
+        device_choice.free_memory = cpu.free_memory = lambda: 700 << 20
 
     def sabotaged(runner, schedule):
         firsts = {window.sequence.tokens[0] for window in schedule.windows}
@@ -50,7 +53,7 @@ def sabotage(folder):
             time.sleep(0.1)
         return execute(runner, schedule)
 
-    Runner.execute = sabotaged
+    Runner.execute, Schedule.to_step = sabotaged, lambda schedule: schedule  # which still knows whole prompts
 
 
 if "engine.worker" in sys.orig_argv:

@@ -116,7 +116,6 @@ def test_counts_that_are_kept_up_are_those_of_counting_afresh(prompt, steps, rep
     output = [token for step in steps for token in step]
     expected = dict.fromkeys(prompt * repetition, 0) | Counter(output)
     assert list(zip(counts.tokens[:-1], counts.counts[:-1], strict=True)) == sorted(expected.items())
-    assert counts.length == len(prompt + output)
 
 
 @settings(derandomize=True, database=None)

@@ -166,7 +166,9 @@ class Cache:
 
     def attend(self, windows):
         """Takes (sequence, start, end) and returns each window's output."""
-        batch = Batch([Span([0] * (end - start), start, [self.tables[i]]) for i, start, end in windows], self.storage)
+        batch = Batch(
+            [Span([0] * (end - start), start, [self.tables[i].view()]) for i, start, end in windows], self.storage
+        )
         qkv = torch.cat([self.sequences[i][start:end] for i, start, end in windows])
         frequencies = torch.logspace(0, -4, max(1, self.layer.head_size * 3 // 8))
         self.backend.rope_and_store(qkv, self.backend.rotation(batch.positions, frequencies, 1.0), self.layer, batch)
@@ -303,7 +305,9 @@ def convolve(backend, layer, sequences, seed):
             table.use_spare_blocks(0, copies)
         for source, target in copies:
             storage.copy(source, target)
-        batch = Batch([Span([0] * len(x), done[i], [tables[i]]) for i, x in zip(rows, drafted, strict=True)], storage)
+        batch = Batch(
+            [Span([0] * len(x), done[i], [tables[i].view()]) for i, x in zip(rows, drafted, strict=True)], storage
+        )
         results = backend.short_conv(torch.cat(drafted), layer, batch).split([len(x) for x in drafted])
         for i, x, result in zip(rows, inputs, results, strict=True):
             outputs[i] += result[: len(x)]

@@ -57,7 +57,7 @@ def poisoned(engine):
         for block in engine.pool._free:
             storage.blocks[block].fill_(255)
         for sequence in engine.scheduler.running:
-            for group, table in zip(layout.groups, sequence.holding.tables, strict=True):
+            for group, table in zip(layout.groups, sequence.tables.groups, strict=True):
                 kind, last = group.kind, sequence.computed - 1
                 if isinstance(kind, RollingKind):
                     origin = table.promise.tokens - kind.width

@@ -39,7 +39,7 @@ def test_a_block_leaves_the_window_only_once_the_tokens_that_push_it_out_are_acc
     firsts = []
     for _ in range(4):
         simulation.step()
-        firsts.append(simulation.scheduler.running[0].holding.tables[0].first)
+        firsts.append(simulation.scheduler.running[0].tables.groups[0].first)
     # Drafts reach position 98 from the second step on, but position 95 is the first not to see block 0.
     assert firsts == [0, 0, 0, 1]
     assert simulation.scheduler.draft_tokens == 18
@@ -50,7 +50,7 @@ def test_a_hit_needs_the_blocks_of_its_window_and_no_others(lost, hit):
     simulation = Simulation([FULL, SLIDING], blocks=20)
     submit(simulation, 0, range(130), max_tokens=2)
     simulation.step()
-    hashes = simulation.scheduler.running[0].holding.hashes
+    hashes = simulation.scheduler.running[0].tables.hashes
     simulation.drain()
     if lost is not None:
         index = simulation.pool.index
@@ -67,7 +67,7 @@ def three_rows():
     for request, length in enumerate([40, 9, 25]):
         submit(simulation, request, range(request, request + length), max_tokens=12)
     simulation.step()
-    return simulation, [sequence.holding.tables[0] for sequence in simulation.scheduler.running]
+    return simulation, [sequence.tables.groups[0] for sequence in simulation.scheduler.running]
 
 
 def right_answers(simulation):

@@ -157,15 +157,15 @@ def test_dear_masks_take_less_than_half_of_the_time_beside_another_request_and_c
 
     def slow_mask(constraint, generated):
         now[0] += 0.01
-        constraint.seconds += 0.01
         return mask(constraint, generated)
 
-    def slow_execute(schedule):
+    def slow_execute(step):
         now[0] += 0.004
-        ends.extend(now[0] for window in schedule.windows if window.sequence.request == 1)
-        return execute(schedule)
+        ends.extend(now[0] for work in step.works if work.request == 1)
+        return execute(step)
 
     monkeypatch.setattr(time, "thread_time", lambda: 0.0)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(Constraint, "mask", slow_mask)
     monkeypatch.setattr(engine._runner, "execute", slow_execute)
     monkeypatch.setattr(engine, "clock", lambda: now[0])
