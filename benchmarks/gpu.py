@@ -27,6 +27,7 @@ from engine.kernels.cuda.workspace import reserve_bytes
 from engine.kernels.interface import AttentionLayer
 from engine.kernels.reference.gather import gather_attention
 from engine.messages import Submit
+from engine.models.parameter_count import weight_bytes
 from engine.models.precision import DTYPE_BYTES
 from engine.models.spec import ModelSpec
 from engine.sampling import Sampling
@@ -80,10 +81,10 @@ def attention_seconds(card: Card, shape: Shape) -> tuple[int, float, float]:
     """
     from engine.kernels.cuda.attention import PagedAttention
 
-    spec, dtype = shape.spec, getattr(torch, shape.spec.dtype)
-    heads = spec.heads, spec.kv_heads, spec.head_size
-    layer = AttentionLayer(*heads, spec.head_size**-0.5, dtype, LayerPlace(0, 0))
-    kind = AttentionKind(2 * spec.kv_heads * spec.head_size * dtype.itemsize)
+    own, dtype = shape.spec.attentions[0], getattr(torch, shape.spec.dtype)
+    heads = own.heads, own.kv_heads, own.head_size
+    layer = AttentionLayer(*heads, own.head_size**-0.5, dtype, LayerPlace(0, 0))
+    kind = AttentionKind(2 * own.kv_heads * own.head_size * dtype.itemsize)
     storage, each = SlabStorage(kind.layer_bytes, device=card.device), blocks_for(shape.tokens)
     pool = BlockPool(shape.rows * each, _SLAB_BLOCKS, storage)
     if not pool.reserve(shape.rows * each):
@@ -93,11 +94,11 @@ def attention_seconds(card: Card, shape: Shape) -> tuple[int, float, float]:
     scattered = random.sample(range(len(storage.blocks)), len(storage.blocks))
     tables = [BlockList(0, scattered[row * each : (row + 1) * each]) for row in range(shape.rows)]
     batch = Batch([Span([0], shape.tokens - 1, [table]) for table in tables], storage)
-    qkv = torch.randn(shape.rows, (spec.heads + 2 * spec.kv_heads) * spec.head_size, dtype=dtype, device=card.device)
+    qkv = torch.randn(shape.rows, (own.heads + 2 * own.kv_heads) * own.head_size, dtype=dtype, device=card.device)
 
     paged = PagedAttention(card.device, card.multiprocessors, reserve_bytes(card.multiprocessors, *heads))
     capture = uncaptured if card.interpreted else GraphCapture()
-    expected = gather_attention(qkv.float(), layer, batch, panel=spec.head_size)
+    expected = gather_attention(qkv.float(), layer, batch, panel=own.head_size)
     # As `--attention gather` runs it. It reads the random keys in its own order, which changes no cost.
     gather = median_seconds(card, capture(lambda: gather_attention(qkv.float(), layer, batch)), shape.repeats)
     paged.bind(batch, shape.rows)
@@ -138,7 +139,7 @@ def decode_bytes(engine: Engine, spec: ModelSpec, rows: int, history: int) -> in
     """The least that a step must read. Of the embeddings, that is a row for each sequence."""
     embeddings = (not spec.tied_head) * spec.vocab_size * spec.hidden_size * DTYPE_BYTES[spec.dtype]
     cache = rows * blocks_for(history) * engine.plan.layout.block_bytes
-    return spec.weight_bytes(engine.plan.precision) - embeddings + cache
+    return weight_bytes(spec, engine.plan.precision) - embeddings + cache
 
 
 def prompt_seconds(card: Card, engine: Engine, shape: Shape) -> float:
@@ -152,8 +153,9 @@ def prompt_seconds(card: Card, engine: Engine, shape: Shape) -> float:
 
 
 def prompt_operations(spec: ModelSpec, tokens: int) -> int:
-    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
+    own = spec.attentions[0]
+    queries, keys = own.heads * own.head_size, own.kv_heads * own.head_size
+    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.layers[0].mlp.size)
     return len(spec.layers) * 2 * tokens * (weights + tokens * queries)
 
 
@@ -161,14 +163,14 @@ def peer_seconds(card: Card, shape: Shape) -> tuple[float, float]:
     """transformers' own Llama, with its default attention and cache: a one-row step, and the prompt."""
     from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
-    spec = shape.spec
+    spec, own = shape.spec, shape.spec.attentions[0]
     config = LlamaConfig(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
-        intermediate_size=spec.intermediate_size,
+        intermediate_size=spec.layers[0].mlp.size,
         num_hidden_layers=len(spec.layers),
-        num_attention_heads=spec.heads,
-        num_key_value_heads=spec.kv_heads,
+        num_attention_heads=own.heads,
+        num_key_value_heads=own.kv_heads,
     )
     with card.device:
         model = AutoModelForCausalLM.from_config(config, dtype=spec.dtype)  # type: ignore[no-untyped-call]

@@ -9,9 +9,14 @@ import torch
 
 from config.settings import Settings
 from engine.core import Engine
+from engine.kernels.weight import Weight
 from engine.messages import Start, Submit
+from engine.models.families.llama import NAMES
+from engine.models.layers.attention import Attention
+from engine.models.layers.dense import DenseMlp
+from engine.models.layers.kind import Rope
 from engine.models.precision import DType
-from engine.models.spec import Layer, ModelSpec, Rope
+from engine.models.spec import Layer, ModelSpec
 from engine.sampling import Sampling
 
 _NOISE = 1_000_003  # a prime, so that no two rows of a matrix are alike
@@ -20,17 +25,15 @@ _NOISE = 1_000_003  # a prime, so that no two rows of a matrix are alike
 def llama(
     dtype: DType, layers: int, heads: int, kv_heads: int, head_size: int, inner: int, vocabulary: int, tied: bool
 ) -> ModelSpec:
+    attention = Attention(heads, kv_heads, head_size, rope=Rope("default", 500_000.0, head_size))
     return ModelSpec(
         family="llama",
         dtype=dtype,
         context=8192,
         vocab_size=vocabulary,
         hidden_size=heads * head_size,
-        intermediate_size=inner,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        layers=(Layer(Rope("default", 500_000.0, head_size)),) * layers,
+        layers=(Layer(attention, DenseMlp(inner)),) * layers,
+        names=NAMES,
         tied_head=tied,
         norm_eps=1e-5,
     )
@@ -52,16 +55,16 @@ class _RandomCheckpoint:
     def find(self, ending: str) -> None:
         return None
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        if len(shape) == 1:
-            return self._noise.new_ones(shape)
-        rows, columns = shape
-        noise: torch.Tensor = self._noise.roll(hash(name) % _NOISE) * columns**-0.5
-        return noise.repeat(rows * columns // _NOISE + 1)[: rows * columns].view(shape)
+    def floats(self, name: str, *shape: int) -> torch.Tensor:
+        return self._noise.new_ones(shape)
+
+    def matrix(self, name: str, rows: int, columns: int) -> Weight:
+        noise = self._noise.roll(hash(name) % _NOISE) * columns**-0.5
+        return Weight(noise.repeat(rows * columns // _NOISE + 1)[: rows * columns].view(rows, columns))
 
 
 def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> Engine:
-    with patch("engine.models.weights.Checkpoint", lambda _: _RandomCheckpoint(getattr(torch, spec.dtype), made_on)):
+    with patch("engine.models.decoder.Safetensors", lambda _: _RandomCheckpoint(getattr(torch, spec.dtype), made_on)):
         return Engine(Settings(speculative="off", **settings), Start({}, spec, str(Path()), spec.vocab_size))
 
 

@@ -14,6 +14,7 @@ from engine.execution.runner import Runner
 from engine.execution.step import Result
 from engine.failed_step import log_failed_step
 from engine.messages import Abort, Embed, Failure, MapBlocks, ResetCache, Start, Stats, Step, Submit
+from engine.models.parameter_count import weight_bytes
 from engine.scheduling.mask_pace import MaskPace
 from engine.scheduling.prompt_pace import PromptPace
 from engine.scheduling.scheduler import Drafter, Schedule, Scheduler
@@ -152,4 +153,6 @@ class Engine:
         most, pinned, precision = most_drafts(settings), settings.speculative_tokens != "auto", self.plan.precision
         if start.draft is None:
             return NgramDrafter(most, pinned) if most else None
-        return ModelDrafter(start.draft.spec.weight_bytes(precision) / start.spec.weight_bytes(precision), most, pinned)
+        return ModelDrafter(
+            weight_bytes(start.draft.spec, precision) / weight_bytes(start.spec, precision), most, pinned
+        )

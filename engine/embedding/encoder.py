@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 from config.errors import StartupError, first_line
 from engine.kernels.interface import Backend
-from engine.models.checkpoints.safetensors import Checkpoint
+from engine.models.checkpoints.safetensors import Safetensors
 from engine.models.encoder_spec import Dense, EncoderSpec, Normalize
 from engine.models.generic.packing import pack
 
@@ -103,8 +103,8 @@ def _load(folder: Path, trust: bool, backend: Backend) -> Any:
 def _load_layer(layer: Dense | Normalize, backend: Backend) -> Callable[[torch.Tensor], torch.Tensor]:
     if isinstance(layer, Normalize):
         return partial(torch.nn.functional.normalize, dim=1)
-    checkpoint = Checkpoint(Path(layer.folder))
-    weight = checkpoint.read("linear.weight", layer.outputs, layer.inputs)
-    linear = backend.linear(weight, checkpoint.read("linear.bias", layer.outputs).float() if layer.bias else None)
+    checkpoint = Safetensors(Path(layer.folder))
+    weight = checkpoint.matrix("linear.weight", layer.outputs, layer.inputs)
+    linear = backend.linear(weight, checkpoint.floats("linear.bias", layer.outputs).float() if layer.bias else None)
     activation: Callable[[torch.Tensor], torch.Tensor] = getattr(torch.nn, layer.activation)()
     return lambda vectors: activation(linear(vectors))

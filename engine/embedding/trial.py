@@ -9,14 +9,15 @@ import torch
 from config.errors import StartupError
 from engine.embedding.encoder import Encoder
 from engine.kernels.reference.backend import ReferenceBackend, ReferenceLinear
+from engine.kernels.weight import Weight
 from engine.models.encoder_spec import EncoderSpec
 
 
 class _Weightless(ReferenceBackend):
     """Reads no value of a matrix, and keeps none."""
 
-    def linear(self, weight: torch.Tensor, *arguments: Any, **options: Any) -> ReferenceLinear:
-        return super().linear(torch.zeros(1).expand(weight.shape), *arguments, **options)
+    def linear(self, weight: Weight, *arguments: Any, **options: Any) -> ReferenceLinear:
+        return super().linear(Weight(torch.zeros(1).expand(weight.codes.shape)), *arguments, **options)
 
 
 if __name__ == "__main__":

@@ -3,23 +3,30 @@
 A back end may narrow the rows that only its own calls read: gated results, and attention's input and output.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from cache.layout import LayerPlace, RollingKind
-from engine.kernels.batch import Batch
+from engine.kernels.abilities import Abilities
 from engine.sampling import Logprob
 from engine.token_lists import Mask, TokenBias
+
+if TYPE_CHECKING:  # the kinds of layer import this, and the front end plans with those
+    import torch
+
+    from engine.kernels.batch import Batch
+    from engine.kernels.weight import Weight
 
 Activation = Literal["silu", "gelu_tanh"]
 LaterScores = Callable[[], list[Logprob]]
 # Layers of a model: they update their first input, the hidden rows, in place, and return it.
-Layers = Callable[[Batch, list[torch.Tensor]], torch.Tensor]
+Layers = Callable[["Batch", list["torch.Tensor"]], "torch.Tensor"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,19 +94,20 @@ class Linear(Protocol):
 
 class Backend(Protocol):
     name: str
+    abilities: Abilities
     torch_device: torch.device  # of activations, norms and the cache; a batch stays on the host
     launches: dict[str, int]  # of attention, by path
     draws_ahead: bool  # whether a draw that may go unused is cheaper than waiting for the one before it
 
     def linear(
         self,
-        weight: torch.Tensor,
+        weight: Weight,
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
         for_attention: bool = False,
     ) -> Linear:
-        """Packs `weight` [outputs, inputs]. With `gate`, the result is gate(first half) times the second half.
+        """Packs the weight. With `gate`, the result is gate(first half) times the second half.
 
         With `bits`, 8 or 4, the matrix is quantized. With `for_attention`, only attention reads the result.
         """

@@ -1,70 +1,66 @@
-"""The tuned decoder."""
+"""The tuned decoder: embeddings, each layer's mixer and MLP around one residual, and the head."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from cache.layout import Places
 from engine.kernels.batch import Batch
-from engine.kernels.interface import Backend, ConvLayer
+from engine.kernels.interface import Backend, Norm
+from engine.models.checkpoints.safetensors import Safetensors
+from engine.models.layers.attention import Attention
+from engine.models.layers.kind import Loaded, Rotations
 from engine.models.precision import Precision
 from engine.models.rope import frequencies
 from engine.models.spec import ModelSpec
 from engine.models.weights import Weights
 
 
+class _Sublayer(NamedTuple):
+    norm: Norm | None
+    loaded: Loaded
+    post_norm: Norm | None
+
+
 class Decoder:
     def __init__(
-        self,
-        spec: ModelSpec,
-        folder: Path,
-        precision: Precision,
-        context: int,
-        places: Places,
-        backend: Backend,
+        self, spec: ModelSpec, folder: Path, precision: Precision, context: int, places: Places, backend: Backend
     ) -> None:
-        weights = Weights(spec, folder, precision, backend)
-        ropes = list(dict.fromkeys(layer.rope for layer in spec.layers if layer.rope))
+        weights = Weights(spec, Safetensors(folder), precision, places, backend)
+        ropes = dict.fromkeys(each.rope for each in spec.attentions if isinstance(each, Attention) and each.rope)
+        tables = {rope: frequencies(rope, folder, context) for rope in ropes}
+        self._ropes = {rope: (values.to(backend.torch_device), scale) for rope, (values, scale) in tables.items()}
         self._backend = backend
-        tables = (frequencies(rope, folder, context) for rope in ropes)
-        self._ropes = [(values.to(backend.torch_device), scale) for values, scale in tables]
         self._embeddings, self._head = weights.embeddings_and_head()
         # Rounded to the weights' dtype, as it is in transformers.
         self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=getattr(torch, precision.dtype)).item()
-        self._final_norm = weights.norm(spec.names.final_norm)
-        self._blocks = [
-            (weights.block(index, *places[index]), ropes.index(layer.rope) if layer.rope else 0)
-            for index, layer in enumerate(spec.layers)
-        ]
-        self._replayed = backend.replayed(self._run_blocks)
+        self._final_norm = weights.norm("final_norm")
+        self._sublayers = []
+        for index, layer in enumerate(spec.layers):
+            weights.move_to(index)
+            for name, kind in ("mixer", layer.mixer), ("mlp", layer.mlp):
+                norm, post_norm = weights.norm(f"{name}_norm"), weights.norm(f"{name}_post_norm")
+                self._sublayers.append(_Sublayer(norm, kind.load(weights), post_norm))
+        self._replayed = backend.replayed(self._run_layers)
 
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
         x = self._embeddings.embed(batch.tokens, self._embedding_scale)
-        inputs = [x, *(self._backend.rotation(batch.positions, *rope) for rope in self._ropes)]
-        return self._replayed(batch, inputs) if len(rows) == len(x) else self._run_blocks(batch, inputs, rows)
+        inputs = [x, *(self._backend.rotation(batch.positions, *table) for table in self._ropes.values())]
+        return self._replayed(batch, inputs) if len(rows) == len(x) else self._run_layers(batch, inputs, rows)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._head(hidden, self._final_norm)
 
-    def _run_blocks(self, batch: Batch, inputs: list[torch.Tensor], rows: list[int] | None = None) -> torch.Tensor:
-        backend, last = self._backend, self._blocks[-1][0]
-        x, *rotations = inputs
-        for block, rope in self._blocks:
-            mixer, projected = block.mixer, block.mixer_in(x, block.mixer_norm)
-            if isinstance(mixer, ConvLayer):
-                mixed = backend.short_conv(projected, mixer, batch)
+    def _run_layers(self, batch: Batch, inputs: list[torch.Tensor], rows: list[int] | None = None) -> torch.Tensor:
+        x, last_mixer = inputs[0], self._sublayers[-2].loaded
+        rotations: Rotations = dict(zip(self._ropes, inputs[1:], strict=True))
+        for norm, loaded, post_norm in self._sublayers:
+            inner = loaded.inner(x, norm, batch, rotations)
+            if loaded is last_mixer and rows is not None:  # the other rows have left their mark in the cache
+                x, inner = x[rows], inner[rows]
+            if post_norm is None:
+                loaded.output(inner, add_to=x)
             else:
-                backend.rope_and_store(projected, rotations[rope], mixer, batch)
-                mixed = backend.attention(projected, mixer, batch)
-            if block is last and rows is not None:  # the other rows have left their mark in the cache
-                x, mixed = x[rows], mixed[rows]
-            if block.mixer_post_norm is None:
-                block.mixer_out(mixed, add_to=x)
-            else:
-                backend.norm(block.mixer_out(mixed), block.mixer_post_norm, add_to=x)
-            gated = block.mlp_in(x, block.mlp_norm)
-            if block.mlp_post_norm is None:
-                block.mlp_out(gated, add_to=x)
-            else:
-                backend.norm(block.mlp_out(gated), block.mlp_post_norm, add_to=x)
+                self._backend.norm(loaded.output(inner), post_norm, add_to=x)
         return x

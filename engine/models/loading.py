@@ -9,9 +9,10 @@ from cache.layout import Places
 from engine.kernels.interface import Backend
 from engine.models.decoder import Decoder
 from engine.models.interface import Model
+from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.precision import Precision
 from engine.models.rope import log_long_rope
-from engine.models.spec import DEEPSEEK_V4, ModelSpec
+from engine.models.spec import ModelSpec
 
 
 def load_model(
@@ -36,8 +37,8 @@ def load_model(
 
 def _generic_class(spec: ModelSpec) -> Callable[[ModelSpec, Path, Precision, int, Places, Backend], Model]:
     """Either imports transformers, which takes seconds."""
-    if spec.family == DEEPSEEK_V4:
-        from engine.models.deepseek.model import DeepseekModel
+    if isinstance(spec.layers[0].mixer, CompressedAttention):
+        from engine.models.generic.deepseek.model import DeepseekModel
 
         return DeepseekModel
     from engine.models.generic.model import GenericModel

@@ -1,16 +1,39 @@
-"""Counts a generic model's parameters without its weights, in a process that may have to keep torch out."""
+"""Counts a model's parameters and their bytes without its weights, in a process that may have to keep torch out."""
 
 import json
+import math
 import subprocess
 import sys
+from collections import Counter
 from functools import cache
 
 from config.errors import StartupError
+from engine.models.layers.kind import Floats
+from engine.models.precision import Precision
+from engine.models.spec import ModelSpec
+
+
+def weight_bytes(spec: ModelSpec, precision: Precision) -> int:
+    """Packed matrices are held at this precision, and all other parameters in float32."""
+    vocabulary = (1 if spec.tied_head else 2) * spec.vocab_size * spec.hidden_size
+    packed, others = Counter({precision.vocabulary_bits: vocabulary}), spec.hidden_size
+    if spec.generic:
+        matrices, others = count_parameters(spec.generic.config, spec.generic.code)
+        packed[precision.bits] += matrices - vocabulary
+    for index, layer in enumerate(() if spec.generic else spec.layers):
+        for tensor in layer.tensors(spec.hidden_size).values():
+            if isinstance(tensor, Floats):
+                others += math.prod(tensor.shape)
+            else:
+                rows = sum(tensor.rows.values())
+                packed[precision.layer_bits(tensor.use, index, len(spec.layers))] += rows * tensor.columns
+                others += rows * tensor.bias
+    return sum(precision.matrix_bytes(count, bits, spec.hidden_size) for bits, count in packed.items()) + others * 4
 
 
 @cache
 def count_parameters(config: str, code: str | None = None) -> tuple[int, int]:
-    """Those in packed matrices, and the others."""
+    """A generic model's: those in packed matrices, and the others."""
     if sys.modules.get("torch", True) is not None:
         from engine.models.generic.building import count_on_meta
 

@@ -22,15 +22,14 @@ class Precision:
         """Of the layers' matrices, where they are quantized."""
         return {None: None, "int8": 8, "int4": 4}[self.quantization]
 
-    def mlp_bits(self, layer: int, layers: int) -> tuple[int | None, int | None]:
-        """Of a tuned layer's gate and up matrix, and of its down matrix.
+    def layer_bits(self, use: str | None, layer: int, layers: int) -> int | None:
+        """Of a tuned layer's matrix with this `Matrix.use`.
 
         Early down matrices write the residual's few huge values, and the last MLPs read them. At 4 bits, this twelfth
         of the weights would do half of all the harm.
         """
-        if self.bits and layer >= layers - layers // 15:
-            return 8, 8
-        return self.bits, 8 if self.bits and layer < layers // 6 else self.bits
+        late = use in ("mlp_input", "mlp_output") and layer >= layers - layers // 15
+        return 8 if self.bits and (late or (use == "mlp_output" and layer < layers // 6)) else self.bits
 
     @property
     def vocabulary_bits(self) -> int | None:

@@ -1,16 +1,14 @@
 """What a config alone shows that we cannot serve correctly. Needs no torch."""
 
+from collections.abc import Collection
 from typing import Any
 
 from config.errors import StartupError
 from engine.models.own_code import MODEL_CLASS
-from engine.models.spec import DEEPSEEK_V4
-from engine.models.tuned import FAMILIES, WITH_CONVOLUTIONS
 
 _MAX_HEAD_SIZE = 256
 _HEAD_SHAPE = {"num_attention_heads", "num_key_value_heads", "head_dim"}
 _OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering")
-_COMPRESSED = {"compressed_sparse_attention", "heavily_compressed_attention"}
 _RECURRENT = {"linear_attention", "hybrid", "hybrid_sliding", "mamba", "recurrent"}
 
 
@@ -18,11 +16,13 @@ def refusal(family: str, reason: str) -> StartupError:
     return StartupError(f"Cannot serve this {family} model: {reason}.")
 
 
-def check_config(config: Any, text: Any, own_code: bool) -> None:
-    """`text` is the config of the text model, which may be `config` itself."""
+def check_config(config: Any, own_code: bool, layer_types: Collection[str] | None) -> None:
+    """`layer_types` are those that the model's family brings, or None where it has no file in families/."""
+    text = config.get_text_config()
     if reason := _quantization(config) or _quantization(text) or _purpose(config, text):
         raise refusal(config.model_type, reason)
-    if reason := (_own_class(config, text) if own_code else _known_class(text)) or _layers(text):
+    reason = _own_class(config, text) if own_code else _known_class(text) if layer_types is None else None
+    if reason := reason or _layers(text, layer_types or ()):
         raise refusal(config.model_type, reason)
 
 
@@ -60,21 +60,18 @@ def _own_class(config: Any, text: Any) -> str | None:
 
 
 def _known_class(text: Any) -> str | None:
-    if text.model_type not in FAMILIES:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-        if text.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            return f"transformers has no causal language model of the type {text.model_type!r}"
+    if text.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return f"transformers has no causal language model of the type {text.model_type!r}"
     return None
 
 
-def _layers(text: Any) -> str | None:
+def _layers(text: Any, own_types: Collection[str]) -> str | None:
     if varying := _HEAD_SHAPE & (text.per_layer_attributes or set()):
         return f"its layers differ in {' and '.join(sorted(varying))}, and paged attention needs them alike"
     kinds = set(getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or [])
-    kinds -= {"attention", "full_attention", "sliding_attention"}
-    kinds -= {"conv"} if text.model_type in WITH_CONVOLUTIONS else set()
-    kinds -= _COMPRESSED if text.model_type == DEEPSEEK_V4 else set()
+    kinds -= {"attention", "full_attention", "sliding_attention", *own_types}
     if kinds & _RECURRENT or not getattr(text, "num_attention_heads", None):
         return "it has recurrent layers, whose state the cache cannot hold or roll back"
     if kinds:

@@ -7,9 +7,10 @@ import structlog
 import torch
 
 from config.errors import first_line
-from engine.models.families import rope_parameters
+from engine.models.layers.kind import Rope
+from engine.models.model_config import rope_parameters
 from engine.models.refusals import refusal
-from engine.models.spec import ModelSpec, Rope
+from engine.models.spec import ModelSpec
 
 
 def frequencies(rope: Rope, folder: Path, context: int) -> tuple[torch.Tensor, float]:

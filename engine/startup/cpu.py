@@ -12,6 +12,7 @@ from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import Machine, Start
 from engine.models.precision import Precision
 from engine.startup.components import Components, load_models
+from engine.startup.placement import lacks
 from engine.startup.planning import plan_memory
 
 GATHER_ASKED = "Attention copies keys and values out of the cache, as the attention setting asks."
@@ -26,6 +27,8 @@ def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Componen
     draft = start.draft.spec if start.draft else None
     plan = plan_memory(settings, start.spec, machine.threads, machine.free_bytes, draft, start.encoder)
     backend = choose_backend(settings, plan.precision, machine.threads, plan.reserve_bytes)
+    if lacking := lacks(backend.abilities, settings, [start.spec] if draft is None else [start.spec, draft]):
+        raise StartupError(f"The {backend.name} back end lacks {' and '.join(lacking)}.")
 
     def may_grow(committed_bytes: int, more_bytes: int) -> bool:
         return plan.may_grow(committed_bytes, more_bytes, free_memory())
@@ -66,7 +69,7 @@ def choose_backend(settings: Settings, precision: Precision, threads: int, reser
 
 
 def _reference(settings: Settings, threads: int, reason: str) -> Backend:
-    if settings.quantization:
+    if settings.quantization and not ReferenceBackend.abilities.quantizes:
         raise StartupError(f"quantization is {settings.quantization}, which the reference back end lacks. {reason}")
     log_slower_path("reference", f"Running on the slow reference back end, whose results vary with the batch. {reason}")
     _announce(ReferenceBackend.name, None, threads)

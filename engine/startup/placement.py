@@ -5,10 +5,11 @@ import structlog
 from config.errors import StartupError
 from config.settings import Settings
 from config.sizes import format_size
+from engine.kernels.abilities import Abilities
 from engine.kernels.gpu import Gpu, NoGpu
 from engine.models.encoder_spec import EncoderSpec
-from engine.models.spec import DEEPSEEK_V4, ModelSpec
-from engine.startup.planning import MemoryPlan, plan_memory
+from engine.models.spec import ModelSpec
+from engine.startup.planning import MemoryPlan, abilities_of, plan_memory
 
 
 def plan_on_gpu(
@@ -19,7 +20,8 @@ def plan_on_gpu(
         if found.present or settings.device == "cuda":
             decline(settings, found.reason)
         return None
-    if lacking := _lacking(settings, found, [spec] if draft is None else [spec, draft]):
+    models = [spec] if draft is None else [spec, draft]
+    if lacking := lacks(abilities_of(settings, found), settings, models) + _lacks_on_gpu(settings, found, models):
         decline(settings, f"the cuda back end lacks {' and '.join(lacking)}")
         return None
     try:
@@ -47,13 +49,18 @@ def warn_of_cpu(reason: str) -> None:
     structlog.get_logger().warning("slower_path", message=message, path="cpu")
 
 
-def _lacking(settings: Settings, gpu: Gpu, models: list[ModelSpec]) -> list[str]:
+def lacks(abilities: Abilities, settings: Settings, models: list[ModelSpec]) -> list[str]:
+    """What the settings and the models need, and a back end does not declare."""
+    needed = {kind.label: m.family for m in models for layer in m.layers for kind in (layer.mixer, layer.mlp)}
+    lacking = [f"{label}, which {family} has" for label, family in needed.items() if label not in abilities.kinds]
+    quantized = f"quantized weights (quantization is {settings.quantization})"
+    return [quantized] * bool(settings.quantization and not abilities.quantizes) + lacking
+
+
+def _lacks_on_gpu(settings: Settings, gpu: Gpu, models: list[ModelSpec]) -> list[str]:
     bfloat16 = any(model.resolve_precision(settings).dtype == "bfloat16" for model in models)
     features = {
-        f"quantized weights (quantization is {settings.quantization})": settings.quantization,
         f"the CPU's kernels (kernels is {settings.kernels})": settings.kernels != "auto",
-        "convolution layers, which LFM2 has": any(layer.taps for model in models for layer in model.layers),
-        "compressed attention, which DeepSeek V4 has": any(model.family == DEEPSEEK_V4 for model in models),
         "bfloat16 under Triton's interpreter (set dtype to float16 or float32)": gpu.interpreted and bfloat16,
     }
     return [name for name, wanted in features.items() if wanted]

@@ -14,11 +14,11 @@ from config.errors import StartupError
 from config.settings import Settings
 from config.sizes import format_size
 from engine.execution.step import SCORED_ROWS
-from engine.kernels.cpu import workspace
-from engine.kernels.cuda import workspace as cuda_workspace
+from engine.kernels import cpu, cuda, reference
+from engine.kernels.abilities import Abilities
 from engine.kernels.gpu import Gpu
-from engine.models.deepseek.shape import gathering_bytes
 from engine.models.encoder_spec import EncoderSpec
+from engine.models.parameter_count import weight_bytes
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 from engine.speculation.pace import most_drafts
@@ -130,10 +130,12 @@ def plan_memory(
     layout = lay_out([kind for own in kinds for kind in own], wanted, settings.max_num_batched_tokens)
     every_place = map(layout.layer, count())
     available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
-    reserve_bytes = workspace.reserve_bytes if gpu is None else cuda_workspace.reserve_bytes
-    reserve = max(reserve_bytes(lanes, m.heads, m.kv_heads, m.head_size) for m in models.values())
-    weights = [Part(name, m.weight_bytes(m.resolve_precision(settings))) for name, m in models.items()]
-    activations = _activation_bytes(settings, spec) + max(gathering_bytes(m, wanted) for m in models.values())
+    reserve_bytes = (cuda if gpu else cpu).ABILITIES.reserve_bytes  # the CPU's also with the reference back end
+    heads = {(each.heads, each.kv_heads, each.head_size) for m in models.values() for each in m.attentions}
+    reserve = max((reserve_bytes(lanes, *shape) for shape in heads), default=0)
+    weights = [Part(name, weight_bytes(m, m.resolve_precision(settings))) for name, m in models.items()]
+    scratch = max(layer.mixer.scratch_bytes(wanted) for m in models.values() for layer in m.layers)
+    activations = _activation_bytes(settings, spec) + scratch
     if gpu is not None and gpu.profiled_free_bytes is not None:
         # All that went besides the weights and the reserve. Never less than the estimate, so that the context cannot
         # outgrow the one that the model was loaded for.
@@ -165,7 +167,7 @@ def plan_memory(
         available_bytes=available,
         memory_limit=settings.memory_limit,
         parts=parts,
-        savings={} if gpu or settings.kernels == "reference" else _savings(settings, list(models.values())),
+        savings=_savings(settings, list(models.values())) if abilities_of(settings, gpu).quantizes else {},
         budget=budget,
         slab=slab,
         slab_setting=settings.paged_slab_blocks,
@@ -173,6 +175,10 @@ def plan_memory(
         max_model_len=length,
         gpu=gpu,
     )
+
+
+def abilities_of(settings: Settings, gpu: Gpu | None) -> Abilities:
+    return cuda.ABILITIES if gpu else reference.ABILITIES if settings.kernels == "reference" else cpu.ABILITIES
 
 
 def wanted_context(settings: Settings, spec: ModelSpec, draft: ModelSpec | None) -> int:
@@ -191,15 +197,17 @@ def drawn_rows(settings: Settings) -> int:
 
 def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     """One layer's float32 rows for the widest step, which all layers reuse, and the logits."""
-    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
-    row = 3 * spec.streams * spec.hidden_size + attention + 3 * spec.intermediate_size
+    hidden = spec.hidden_size
+    row = 3 * spec.streams * hidden + max(
+        each.mixer.row_floats(hidden) + each.mlp.row_floats(hidden) for each in spec.layers
+    )
     return 4 * (settings.max_num_batched_tokens * row + (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size)
 
 
 def _savings(settings: Settings, models: list[ModelSpec]) -> dict[str, int]:
     def size(quantization: str | None) -> int:
         changed = settings.model_copy(update={"quantization": quantization})
-        return sum(model.weight_bytes(model.resolve_precision(changed)) for model in models)
+        return sum(weight_bytes(model, model.resolve_precision(changed)) for model in models)
 
     return {name: saved for name in ("int8", "int4") if (saved := size(settings.quantization) - size(name)) > 0}
 

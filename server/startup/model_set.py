@@ -10,7 +10,8 @@ import structlog
 from config.errors import StartupError
 from config.settings import Settings
 from engine.messages import DraftModel, Start
-from engine.models.families import read_spec
+from engine.models.parameter_count import weight_bytes
+from engine.models.reading import read_spec
 from engine.models.spec import ModelSpec
 from engine.startup.planning import wanted_context
 from server.startup.embedding_model import EmbeddingModel, explaining_embedding, read_embedding_model
@@ -66,10 +67,10 @@ class ModelSet:
     def rehearse(self) -> None:
         """Raises what the worker would, as far as that shows without the weights. It can take seconds."""
         wanted_context(self._settings, self.target.spec, self.draft)
-        self.target.spec.weight_bytes(self.target.spec.resolve_precision(self._settings))
+        weight_bytes(self.target.spec, self.target.spec.resolve_precision(self._settings))
         if self.draft:
             with self._explaining_draft():
-                self.draft.weight_bytes(self.draft.resolve_precision(self._settings))
+                weight_bytes(self.draft, self.draft.resolve_precision(self._settings))
         if self.embedding:
             with explaining_embedding(self.embedding.files.name):
                 try_encoder(self.embedding)

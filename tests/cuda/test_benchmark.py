@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks import gpu
+from engine.models.parameter_count import weight_bytes
 from engine.models.precision import Precision
 
 
@@ -25,4 +26,4 @@ def test_an_aim_is_met_from_its_own_value_up(capsys, value, verdict):
 
 def test_the_full_shape_is_that_of_llama_3_8b():
     parameters, norms = 8_030_261_248, 65 * 4096  # the norms are held in float32
-    assert gpu.FULL.spec.weight_bytes(Precision("bfloat16", None, False)) == 2 * parameters + 2 * norms
+    assert weight_bytes(gpu.FULL.spec, Precision("bfloat16", None, False)) == 2 * parameters + 2 * norms

@@ -13,7 +13,7 @@ from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
 from engine.messages import Start
-from engine.models.families import read_spec
+from engine.models.reading import read_spec
 from engine.startup import gpu
 from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
 from tests.engine.harness import generate, random_model, worst_error

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from config.settings import Settings
 from engine.core import Engine
 from engine.messages import DraftModel, Start, Submit
-from engine.models.families import read_spec
+from engine.models.reading import read_spec
 from tests.engine.simulation import make_sampling
 
 VOCABULARY = 211

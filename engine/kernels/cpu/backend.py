@@ -3,17 +3,19 @@
 import torch
 
 from engine.kernels.batch import Batch
-from engine.kernels.cpu import _native
+from engine.kernels.cpu import ABILITIES, _native
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
 from engine.kernels.cpu.linear import CpuLinear, WeightArena
 from engine.kernels.host import HostBackend
 from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
 from engine.kernels.reference.gather import gather_attention
+from engine.kernels.weight import Weight
 from engine.sampling import Logprob
 
 
 class CpuBackend(HostBackend):
     name = "cpu"
+    abilities = ABILITIES
 
     def __init__(
         self, instruction_set: str, threads: int, reserve_bytes: int, fused: bool = True, words: bool = False
@@ -28,15 +30,15 @@ class CpuBackend(HostBackend):
 
     def linear(
         self,
-        weight: torch.Tensor,
+        weight: Weight,
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
         for_attention: bool = False,
     ) -> CpuLinear:
-        if bits is None and self._words and weight.dtype == torch.bfloat16:
+        if bits is None and self._words and weight.codes.dtype == torch.bfloat16:
             bits = 16
-        return CpuLinear(self.device, self.arena, weight, bias, gate, bits)
+        return CpuLinear(self.device, self.arena, weight.codes, bias, gate, bits)
 
     def replayed(self, layers: Layers) -> Layers:
         return self.device.replayed(layers) if self._fused else layers

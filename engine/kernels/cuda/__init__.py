@@ -1,1 +1,6 @@
 """The back end for NVIDIA GPUs. Only `workspace` and `card` can be imported without Triton."""
+
+from engine.kernels.abilities import Abilities
+from engine.kernels.cuda.workspace import reserve_bytes
+
+ABILITIES = Abilities(kinds=frozenset({"attention", "dense MLPs"}), quantizes=False, reserve_bytes=reserve_bytes)

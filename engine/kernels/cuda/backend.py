@@ -3,6 +3,7 @@
 import torch
 
 from engine.kernels.batch import Batch
+from engine.kernels.cuda import ABILITIES
 from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.card import Card
@@ -14,6 +15,7 @@ from engine.kernels.cuda.sample import sample
 from engine.kernels.cuda.transfer import Readback, upload
 from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, LaterScores, Layers, Norm
 from engine.kernels.reference.backend import ReferenceBackend
+from engine.kernels.weight import Weight
 from engine.sampling import Logprob
 
 _DRAWN_ROWS = 64  # at a time, which bounds the copies of logits however many choices draw
@@ -21,6 +23,7 @@ _DRAWN_ROWS = 64  # at a time, which bounds the copies of logits however many ch
 
 class CudaBackend:
     name = "cuda"
+    abilities = ABILITIES
     draws_ahead = True
 
     def __init__(self, card: Card, reserve_bytes: int, most_rows: int, fused: bool = True, graphs: bool = True) -> None:
@@ -37,14 +40,14 @@ class CudaBackend:
 
     def linear(
         self,
-        weight: torch.Tensor,
+        weight: Weight,
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
         for_attention: bool = False,
     ) -> CudaLinear:
         assert bits is None, "plan_on_gpu refuses it"
-        return CudaLinear(self.torch_device, weight, bias, gate, narrow=for_attention and self.fused)
+        return CudaLinear(self.torch_device, weight.codes, bias, gate, narrow=for_attention and self.fused)
 
     def replayed(self, layers: Layers) -> Layers:
         return FixedDecode(layers, self.buckets, self._paged, self._capture, self.launches) if self.buckets else layers

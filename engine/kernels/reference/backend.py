@@ -9,8 +9,10 @@ from torch.nn import functional
 from engine.kernels.batch import Batch
 from engine.kernels.host import HostBackend
 from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
+from engine.kernels.reference import ABILITIES
 from engine.kernels.reference.gather import gather_attention, store
 from engine.kernels.reference.rolling import roll
+from engine.kernels.weight import Weight
 from engine.sampling import Logprob
 
 _WIDEN_ELEMENTS = 1 << 20  # 16-bit weights become float32 a piece at a time
@@ -44,20 +46,21 @@ class ReferenceLinear:
 
 class ReferenceBackend(HostBackend):
     name = "reference"
+    abilities = ABILITIES
 
     def __init__(self) -> None:
         self.launches = {"fused": 0, "gather": 0}
 
     def linear(
         self,
-        weight: torch.Tensor,
+        weight: Weight,
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
         for_attention: bool = False,
     ) -> ReferenceLinear:
         assert bits is None, "choose_backend refuses it"
-        return ReferenceLinear(weight, bias, gate)
+        return ReferenceLinear(weight.codes, bias, gate)
 
     def replayed(self, layers: Layers) -> Layers:
         return layers

@@ -7,9 +7,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from config.errors import StartupError
+from engine.kernels.weight import Weight
 
 
-class Checkpoint:
+class Safetensors:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         index = folder / "model.safetensors.index.json"
@@ -30,11 +31,13 @@ class Checkpoint:
                 raise StartupError(f"Cannot read the weights in {folder / shard}: {error}") from error
 
     def find(self, ending: str) -> str | None:
-        """The name that ends so, whatever the text model's prefix is. Other towers' tensors are passed over."""
         names = [name for name in self._files if f".{name}".endswith(f".{ending}")]
         return min(names, key=lambda name: ("language_model" not in name, len(name)), default=None)
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
+    def matrix(self, name: str, rows: int, columns: int) -> Weight:
+        return Weight(self.floats(name, rows, columns))
+
+    def floats(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor maps the file, and its pages stop counting as ours once it is dropped."""
         if name not in self._files:
             raise StartupError(f"The checkpoint in {self._folder} has no tensor named {name}.")

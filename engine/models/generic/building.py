@@ -12,7 +12,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
 
 from config.errors import StartupError, first_line
-from engine.models.checkpoints.safetensors import Checkpoint
+from engine.models.checkpoints.safetensors import Safetensors
 from engine.models.generic.packing import packed_parameters
 from engine.models.own_code import MODEL_CLASS
 from engine.models.refusals import refusal
@@ -41,7 +41,7 @@ def count_on_meta(config_text: str, code: str | None) -> tuple[int, int]:
 
 def load_pretrained(config: Any, folder: Path, dtype: torch.dtype, code: str | None) -> Any:
     """The text model alone, with weights in `dtype`, which map the checkpoint's files where that has the same."""
-    kind, checkpoint = _model_class(config, code), Checkpoint(folder)
+    kind, checkpoint = _model_class(config, code), Safetensors(folder)
     renames = {}
     if "language_model" in (embeddings := checkpoint.find("embed_tokens.weight") or ""):
         renames[f"^{re.escape(embeddings.removesuffix('embed_tokens.weight'))}"] = f"{kind.base_model_prefix}."

@@ -39,8 +39,8 @@ class GenericModel:
             asked = probe(self._model, spec, context, 1e-3 if exact else 0.05)
         cache = getattr(torch, precision.cache_dtype)
         self._layers = [
-            AttentionLayer(spec.heads, spec.kv_heads, spec.head_size, scale, cache, place, layer.window, softcap)
-            for (scale, softcap), layer, (_, place) in zip(asked, spec.layers, places, strict=True)
+            AttentionLayer(own.heads, own.kv_heads, own.head_size, scale, cache, place, own.window, softcap)
+            for (scale, softcap), own, (_, place) in zip(asked, spec.attentions, places, strict=True)
         ]
 
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:

@@ -46,6 +46,7 @@ class _Witness:
 
     def __init__(self, spec: ModelSpec, context: int, masks: bool) -> None:
         self._spec, self._context, self._masks = spec, context, masks
+        self._layers = spec.attentions
         self.scores: list[Scores] = []
 
     def __call__(
@@ -58,15 +59,16 @@ class _Witness:
         **options: Any,
     ) -> torch.Tensor:
         spec, rows = self._spec, query.shape[2]
+        own = self._layers[min(len(self.scores), len(self._layers) - 1)]
         shapes = [list(x.shape) for x in (query, key, value)]
-        expected = [[1, heads, rows, spec.head_size] for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        expected = [[1, heads, rows, own.head_size] for heads in (own.heads, own.kv_heads, own.kv_heads)]
         if shapes != expected:
             raise refusal(spec.family, f"its queries, keys and values have the shapes {shapes}, not {expected}")
         if reason := self._objection(module, attention_mask, options):
             raise refusal(spec.family, reason)
         scale = options.get("scaling")
-        self.scores.append(Scores(spec.head_size**-0.5 if scale is None else float(scale), options.get("softcap")))
-        key, value = (x.repeat_interleave(spec.heads // spec.kv_heads, dim=1) for x in (key, value))
+        self.scores.append(Scores(own.head_size**-0.5 if scale is None else float(scale), options.get("softcap")))
+        key, value = (x.repeat_interleave(own.heads // own.kv_heads, dim=1) for x in (key, value))
         return (value + (query.tanh() + key.tanh()) * value.abs().mean(-1, keepdim=True)).transpose(1, 2).contiguous()
 
     def _objection(self, module: Any, mask: torch.Tensor | None, options: dict[str, Any]) -> str | None:
@@ -78,7 +80,7 @@ class _Witness:
         index, context = len(self.scores), self._context
         if index >= len(self._spec.layers):
             return f"its {index} layers ask for attention more than once each"
-        window = min(self._spec.layers[index].window or context, context)
+        window = min(self._layers[index].window or context, context)
         queries, keys = _distances(context)
         visible = (keys <= queries) & (keys > queries - window)
         masked_alike = mask is None or (self._masks and torch.equal(mask, visible[None, None]))

@@ -8,7 +8,7 @@ import torch
 
 from cache.layout import BLOCK_TOKENS, CompressedKind, RollingKind
 from config.settings import Settings
-from engine.models.families import read_spec
+from engine.models.reading import read_spec
 from engine.startup.planning import plan_memory
 from tests.engine.families import YARN, deepseek_model, edit_weights
 from tests.engine.harness import VOCABULARY, engine_with_blocks, generate, make_engine, worst_error
@@ -119,7 +119,7 @@ def test_a_hit_inside_a_group_and_its_forks_leave_the_longer_prefix_as_it_was(mo
 
 
 def test_other_rates_with_yarn_over_several_blocks_of_rows_and_a_few_queries_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.models.deepseek.attention.TILE_SCORES", 100_000)
+    monkeypatch.setattr("engine.models.generic.deepseek.attention.TILE_SCORES", 100_000)
     rates = {"compressed_sparse_attention": 2, "heavily_compressed_attention": 6}
     oracle = deepseek_model(tmp_path, compress_rates=rates, index_topk=200, **json.loads(json.dumps(YARN)))
     engine = poisoned(make_engine(tmp_path, **SETTINGS))

@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from transformers import AutoConfig
 
 from engine.messages import Start
-from engine.models.families import read_spec
+from engine.models.reading import read_spec
 from server.startup.hub import fetch_model
 from server.startup.tokenizer_files import load_tokenizer
 from tests.e2e.live import MODEL, OCTAVO, clean_environment

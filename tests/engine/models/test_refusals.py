@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from config.errors import StartupError
-from engine.models.families import read_spec
+from engine.models.parameter_count import weight_bytes
 from engine.models.precision import Precision
+from engine.models.reading import read_spec
 from tests.engine.families import LFM2, edit_config, edit_weights, family_model, rope
 from tests.engine.harness import SMALL, make_engine, random_model
 
@@ -51,7 +52,7 @@ from tests.engine.harness import SMALL, make_engine, random_model
 def test_a_model_is_refused_on_its_config_before_any_weights_are_read(tmp_path, config, reason):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match=reason):
-        read_spec(tmp_path).weight_bytes(Precision("float32"))
+        weight_bytes(read_spec(tmp_path), Precision("float32"))
 
 
 @pytest.mark.parametrize(

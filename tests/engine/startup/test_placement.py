@@ -12,17 +12,23 @@ from config.errors import StartupError
 from config.settings import Settings
 from engine.kernels.cuda.card import Card, find_card
 from engine.kernels.gpu import Gpu, NoGpu
+from engine.models.layers.compressed_attention import CompressedAttention
+from engine.models.layers.dense import DenseMlp
+from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.spec import Layer
 from engine.startup.placement import plan_on_gpu
 from tests.engine.startup.test_planning import SMOLLM2_135M
 
 BIG = Gpu("Big Card", 132, 80 * 2**30)
-CONVOLUTIONS = replace(SMOLLM2_135M, layers=(Layer(taps=3), Layer()))
+CONVOLUTIONS = replace(SMOLLM2_135M, layers=(Layer(ShortConvolution(3), DenseMlp(8)), *SMOLLM2_135M.layers))
+COMPRESSED = replace(
+    SMOLLM2_135M, family="deepseek_v4", layers=(Layer(CompressedAttention(2, 8, 4, None), DenseMlp(8)),)
+)
 LACKS = [
     ({"quantization": "int8"}, BIG, None, "quantized weights"),
     ({"kernels": "avx2"}, BIG, None, "kernels is avx2"),
     ({}, BIG, CONVOLUTIONS, "convolution layers"),
-    ({}, BIG, replace(SMOLLM2_135M, family="deepseek_v4"), "compressed attention, which DeepSeek V4 has"),
+    ({}, BIG, COMPRESSED, "compressed attention, which deepseek_v4 has"),
     ({}, NoGpu("Triton is not installed"), None, "Triton is not installed"),
     ({"paged_slab_blocks": "9999999", "kv_cache_budget": "none"}, BIG, None, "paged-slab-blocks"),
 ]

@@ -5,7 +5,9 @@ from structlog.testing import capture_logs
 
 from config.errors import StartupError
 from config.settings import Settings
-from engine.models.spec import Layer, ModelSpec, Rope
+from engine.models.layers.attention import Attention
+from engine.models.layers.dense import DenseMlp
+from engine.models.spec import Layer, ModelSpec
 from engine.startup.plan_log import log_plan
 from engine.startup.planning import plan_memory
 
@@ -16,13 +18,7 @@ SMOLLM2_135M = ModelSpec(
     context=8192,
     vocab_size=49152,
     hidden_size=576,
-    intermediate_size=1536,
-    heads=9,
-    kv_heads=3,
-    head_size=64,
-    layers=(Layer(Rope("default", 100000.0, 64)),) * 30,
-    norm_eps=1e-5,
-    activation="silu",
+    layers=(Layer(Attention(9, 3, 64), DenseMlp(1536)),) * 30,
     tied_head=True,
 )
 BLOCK = 737_280  # 30 layers, keys and values, 3 heads of 64, 32 tokens, 2 bytes

@@ -9,7 +9,8 @@ from structlog.testing import capture_logs
 from config.errors import StartupError
 from config.settings import Settings
 from engine.embedding.encoder import Encoder
-from engine.models.families import read_spec
+from engine.models.parameter_count import weight_bytes
+from engine.models.reading import read_spec
 from server.startup import hub
 from server.startup.embedding_model import read_embedding_model
 from server.startup.tokenizer_files import load_tokenizer
@@ -131,7 +132,7 @@ def test_trusted_code_that_cannot_be_honoured_is_refused_with_the_reason(folder)
 
 def count_weights(folder):
     spec = read_spec(folder, trust=True)
-    return spec.weight_bytes(spec.resolve_precision(Settings()))
+    return weight_bytes(spec, spec.resolve_precision(Settings()))
 
 
 def test_an_embedding_models_code_runs_only_when_trusted(folder):

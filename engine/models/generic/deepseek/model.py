@@ -9,9 +9,10 @@ from transformers import AttentionInterface
 from cache.layout import Places
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Backend
-from engine.models.deepseek.attention import Attention
 from engine.models.generic.building import load_pretrained, parse_config
+from engine.models.generic.deepseek.attention import Attention
 from engine.models.generic.packing import pack
+from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.precision import Precision
 from engine.models.rope import pin_long_rope
 from engine.models.spec import ModelSpec
@@ -39,7 +40,8 @@ class DeepseekModel:
         pack(self._model, dtype, backend, precision.bits, precision.vocabulary_bits)
         self._model.config._attn_implementation = _IMPLEMENTATION
         unclaimed = iter(places)
-        for block, layer in zip(self._model.model.layers, spec.layers, strict=True):
+        for block, layer in zip(self._model.model.layers, spec.attentions, strict=True):
+            assert isinstance(layer, CompressedAttention)
             block.self_attn.paged = Attention(block.self_attn, layer, unclaimed, precision, backend)
 
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:

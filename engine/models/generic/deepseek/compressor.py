@@ -15,8 +15,8 @@ from cache.layout import CompressedKind, LayerKind, LayerPlace, RollingKind
 from engine.kernels.batch import Batch, Span
 from engine.kernels.reference.rolling import roll
 from engine.kernels.reference.rows import PagedRows, decode, encode
+from engine.models.layers.compressed_attention import Compression
 from engine.models.precision import Precision
-from engine.models.spec import Compression
 
 
 class Compressor:

@@ -1,33 +1,22 @@
-"""What a DeepSeek V4 config adds to the spec, and what it must not ask for. Needs no torch."""
+"""DeepSeek V4, which runs as transformers' code around our compressed attention."""
 
 from typing import Any
 
-from msgspec.structs import replace
-
+from engine.models.layers.compressed_attention import CompressedAttention, Compression
+from engine.models.model_config import Family, ModelConfig
 from engine.models.refusals import refusal
-from engine.models.spec import Compression, Layer, ModelSpec
+from engine.models.spec import ModelSpec
 
-TILE_SCORES = 2**22  # attention takes as many queries at a time as have this many scores
+_LAYER_TYPES = ("sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 
 
-def with_compression(spec: ModelSpec, text: Any, own_code: bool) -> ModelSpec:
-    if own_code:
-        raise refusal(spec.family, "its compressed attention is served only with transformers' code, not with its own")
+def describe(model: ModelConfig) -> ModelSpec:
+    text = model.text
     if reason := _objection(text):
-        raise refusal(spec.family, reason)
-    window = text.sliding_window if text.sliding_window < spec.context else None
-    layers = tuple(Layer(window=window, compression=_compression(text, kind)) for kind in text.layer_types)
-    return replace(spec, layers=layers, kv_heads=1, keys_are_values=True, streams=text.hc_mult)
-
-
-def gathering_bytes(spec: ModelSpec, context: int) -> int:
-    """Attention copies one sequence's compressed rows out of the cache and widens them, and scores a tile of them."""
-    needs = [0]
-    for compression in {layer.compression for layer in spec.layers if layer.compression}:
-        rows = context // compression.rate
-        scores = max(TILE_SCORES, rows * max(spec.heads, compression.index_heads))
-        needs.append(4 * (2 * rows * sum(compression.sizes) + 3 * scores))
-    return max(needs)
+        raise refusal(text.model_type, reason)
+    shape = text.num_attention_heads, text.head_dim, model.window("sliding_attention")
+    mixers = [CompressedAttention(*shape, _compression(text, kind)) for kind in model.layer_types]
+    return model.generic_spec(f"{text.model_type} is not one of the tuned families", mixers, streams=text.hc_mult)
 
 
 def _compression(text: Any, layer_type: str) -> Compression | None:
@@ -58,3 +47,6 @@ def _objection(text: Any) -> str | None:
         if rotated + rotated % 2 > (size := min(sizes) if rope == "compress" else text.head_dim):
             return f"its RoPE rotates {rotated} dimensions of a head that has {size}"
     return None
+
+
+FAMILY = Family(("deepseek_v4",), describe, layer_types=dict.fromkeys(_LAYER_TYPES, "compressed attention"))

@@ -9,17 +9,16 @@ from cache.layout import BLOCK_TOKENS, LayerKind, LayerPlace
 from engine.kernels.batch import Batch, Span
 from engine.kernels.interface import Backend
 from engine.kernels.reference.rows import PagedRows, decode, encode
-from engine.models.deepseek.compressor import Compressor
-from engine.models.deepseek.shape import TILE_SCORES
+from engine.models.generic.deepseek.compressor import Compressor
+from engine.models.layers.compressed_attention import TILE_SCORES, CompressedAttention
 from engine.models.precision import Precision
-from engine.models.spec import Layer
 
 
 class Attention:
     def __init__(
         self,
         module: Any,
-        layer: Layer,
+        layer: CompressedAttention,
         places: Iterator[tuple[LayerKind, LayerPlace]],
         precision: Precision,
         backend: Backend,

@@ -1,0 +1,14 @@
+"""Qwen3's dense models."""
+
+from engine.models.families import llama
+from engine.models.model_config import Family, ModelConfig
+from engine.models.spec import Layer, ModelSpec
+
+
+def describe(model: ModelConfig) -> ModelSpec:
+    bias, mlp = model.text.attention_bias, model.dense(model.text.hidden_act)
+    mixers = [model.attention(kind, input_bias=bias, output_bias=bias, head_norms=True) for kind in model.layer_types]
+    return model.spec([Layer(mixer, mlp) for mixer in mixers], names=llama.NAMES, norm_eps=model.text.rms_norm_eps)
+
+
+FAMILY = Family(("qwen3",), describe)

@@ -1,0 +1,89 @@
+"""What every kind of mixer and of MLP provides. No kind imports torch, since the front end plans with them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
+
+import msgspec
+
+from cache.layout import LayerKind, LayerPlace
+from engine.kernels.interface import Activation, Backend, Linear, Norm
+from engine.models.precision import Precision
+
+if TYPE_CHECKING:
+    import torch
+
+    from engine.kernels.batch import Batch
+
+
+class Rope(msgspec.Struct, frozen=True):
+    type: str  # transformers' rope_type
+    theta: float
+    dims: int  # the leading dimensions of each head that rotate
+    layer_type: str | None = None  # its key in the config, where layers of each type have their own
+
+
+class Matrix(NamedTuple):
+    """Tensors that are multiplied as one. A tensor is known by its role, which a family maps to a checkpoint's name."""
+
+    rows: dict[str, int]  # of each role
+    columns: int
+    bias: bool = False
+    gate: Activation | None = None
+    use: Literal["attention_input", "mlp_input", "mlp_output"] | None = None
+
+
+class Floats(NamedTuple):
+    """A small tensor that stays in float32."""
+
+    role: str
+    shape: tuple[int, ...]
+    ending: str = "weight"
+
+
+Tensors = dict[str, Matrix | Floats]
+
+
+class Loader(Protocol):
+    """Reads what one layer has declared, by its key in `Tensors`. What it has not declared is None."""
+
+    backend: Backend
+    cache_dtype: "torch.dtype"
+    places: Iterator[tuple[LayerKind, LayerPlace]]  # one for each thing that `cache` listed
+
+    def matrix(self, key: str) -> Linear: ...
+
+    def floats(self, key: str) -> "torch.Tensor | None": ...
+
+    def norm(self, key: str) -> Norm | None: ...
+
+
+Rotations = Mapping[Rope | None, "torch.Tensor"]
+
+
+class Loaded(NamedTuple):
+    """A kind with its weights. `inner` must make the same back-end calls for every batch: see `Backend.replayed`."""
+
+    inner: Callable[["torch.Tensor", Norm | None, "Batch", Rotations], "torch.Tensor"]  # from the residual and its norm
+    output: Linear  # from `inner` back to the residual
+
+
+class Kind(msgspec.Struct, frozen=True, tag=True):
+    label: ClassVar[str]  # as back ends declare it, and refusals name it
+
+    def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
+        """What it keeps for a sequence, where up to `rollback` tokens may be taken back."""
+        return []
+
+    def tensors(self, hidden: int) -> Tensors:
+        return {}
+
+    def row_floats(self, hidden: int) -> int:
+        """The activations of one token."""
+        raise NotImplementedError
+
+    def scratch_bytes(self, context: int) -> int:
+        """What a step needs besides, which does not grow with its tokens."""
+        return 0
+
+    def load(self, loader: Loader) -> Loaded:
+        raise NotImplementedError("only the generic path runs this kind")

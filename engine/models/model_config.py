@@ -1,0 +1,121 @@
+"""A transformers config as a family's file sees it, with the parts that most families read alike. Needs no torch."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from engine.kernels.interface import Activation
+from engine.models.layers.attention import Attention
+from engine.models.layers.dense import DenseMlp
+from engine.models.layers.kind import Rope
+from engine.models.precision import DTYPE_BYTES
+from engine.models.refusals import check_heads, refusal
+from engine.models.spec import Generic, Layer, ModelSpec
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+_ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}  # that the tuned decoder takes
+_TOWERS = {"vision_config": "images", "audio_config": "audio"}
+
+
+class NotTunedError(Exception):
+    """Says why a model takes the generic path."""
+
+
+class Family(NamedTuple):
+    """What each file in families/ calls FAMILY."""
+
+    model_types: tuple[str, ...]
+    describe: Callable[["ModelConfig"], ModelSpec]  # may raise NotTunedError
+    windows: bool = True  # False where its code ignores a sliding_window in the config
+    layer_types: dict[str, str] = {}  # noqa: RUF012 - those that the generic path lacks, each with a name for users
+
+
+def rope_parameters(config: Any) -> dict[str | None, dict[str, Any]]:
+    """The config's own dictionaries: one for each type of layer, or a single one under None."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    if "rope_type" in parameters:
+        return {None: parameters}
+    return {layer_type: values for layer_type, values in parameters.items() if isinstance(values, dict)}
+
+
+class ModelConfig:
+    def __init__(self, config: Any, windows: bool, code: str | None) -> None:
+        """`code` is the folder with the model's own Python, if that is to run."""
+        self.text = text = config.get_text_config()
+        self.layer_types = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+        self.head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        self._config, self._windows, self._code = config, windows, code
+        self._ropes = {values.get("rope_type"): values for values in rope_parameters(text).values()}
+        self.context: int = text.max_position_embeddings
+        if (yarn := self._ropes.get("yarn")) and yarn.get("factor") and "dynamic" not in self._ropes:
+            # Model cards tell users to add YaRN to the config, and to leave max_position_embeddings as it is.
+            self.context = max(self.context, int(yarn["original_max_position_embeddings"] * yarn["factor"]))
+
+    def attention(self, layer_type: str, partial_rope: bool = False, **fields: Any) -> Attention:
+        """With the config's heads, window and RoPE. `fields` are the others of `Attention`."""
+        return self._attention(layer_type, rope=self._rope(layer_type, partial_rope), **fields)
+
+    def dense(self, activation: str, bias: bool = False) -> DenseMlp:
+        if activation not in _ACTIVATIONS:
+            raise NotTunedError(f"the tuned decoder lacks the activation {activation!r}")
+        return DenseMlp(self.text.intermediate_size, _ACTIVATIONS[activation], bias)
+
+    def window(self, layer_type: str) -> int | None:
+        slides = layer_type == "sliding_attention" and self._windows
+        window = getattr(self.text, "sliding_window", None) if slides else None
+        if window is not None and window < 1:
+            raise refusal(self.text.model_type, f"its sliding window is {window} tokens wide")
+        return window if window and window < self.context else None
+
+    def spec(self, layers: Iterable[Layer], **fields: Any) -> ModelSpec:
+        """`fields` are those of `ModelSpec` in which the family is its own."""
+        config, text = self._config, self.text
+        dtype = str(config.dtype or text.dtype).removeprefix("torch.")
+        return ModelSpec(
+            family=text.model_type,
+            dtype=dtype if dtype in DTYPE_BYTES else "float32",
+            context=self.context,
+            vocab_size=text.vocab_size,
+            hidden_size=text.hidden_size,
+            layers=tuple(layers),
+            tied_head=self._tied_head,
+            dynamic_rope="dynamic" in self._ropes,
+            long_rope_from=self._ropes.get("longrope", {}).get("original_max_position_embeddings"),
+            towers=tuple(takes for name, takes in _TOWERS.items() if getattr(config, name, None)),
+            **fields,
+        )
+
+    def generic_spec(self, reason: str, mixers: Iterable[Any] | None = None, **fields: Any) -> ModelSpec:
+        inner = getattr(self.text, "intermediate_size", None)
+        mlp = DenseMlp(inner if isinstance(inner, int) else 4 * self.text.hidden_size)
+        layers = [Layer(mixer, mlp) for mixer in mixers or map(self._attention, self.layer_types)]
+        self.text.tie_word_embeddings = self._tied_head
+        return self.spec(
+            layers, generic=Generic(reason, self.text.to_json_string(use_diff=False), self._code), **fields
+        )
+
+    @property
+    def _tied_head(self) -> bool:
+        return any(getattr(each, "tie_word_embeddings", False) for each in (self._config, self.text))
+
+    def _attention(self, layer_type: str, **fields: Any) -> Attention:
+        heads = self.text.num_attention_heads
+        shape = heads, getattr(self.text, "num_key_value_heads", None) or heads, self.head_size
+        check_heads(self.text.model_type, *shape)
+        return Attention(*shape, self.window(layer_type), **fields)
+
+    def _rope(self, layer_type: str, partial: bool) -> Rope:
+        ropes, family = rope_parameters(self.text), self.text.model_type
+        key = None if None in ropes else layer_type
+        kind, share = ropes[key]["rope_type"], ropes[key].get("partial_rotary_factor", 1.0)
+        if kind not in _ROPE_TYPES:
+            raise NotTunedError(f"the tuned decoder lacks RoPE of the type {kind!r}")
+        if not 0 < share <= 1:
+            raise refusal(family, f"its partial_rotary_factor is {share}, which is not a share of a head")
+        if share != 1 and not partial:
+            raise NotTunedError(f"the tuned decoder does not take a partial_rotary_factor in {family}")
+        return Rope(kind, float(ropes[key]["rope_theta"]), int(self.head_size * share), key)
