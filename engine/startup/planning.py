@@ -29,7 +29,7 @@ _GROWTH_MARGIN_BYTES = 256 * 2**20  # stays free when a pool that has to ask gro
 
 
 @dataclass(frozen=True)
-class Part:
+class MemoryUse:
     name: str
     bytes: int
 
@@ -42,7 +42,7 @@ class MemoryPlan:
     free_bytes: int
     available_bytes: int
     memory_limit: int | None
-    parts: tuple[Part, ...]  # all that lies outside the cache's budget
+    parts: tuple[MemoryUse, ...]  # all that lies outside the cache's budget
     savings: dict[str, int]  # of each quantization that could be asked for instead
     budget: Budget
     slab: SlabSize
@@ -133,7 +133,7 @@ def plan_memory(
     reserve_bytes = (cuda if gpu else cpu).ABILITIES.reserve_bytes  # the CPU's also with the reference back end
     heads = {(each.heads, each.kv_heads, each.head_size) for m in models.values() for each in m.attentions}
     reserve = max((reserve_bytes(lanes, *shape) for shape in heads), default=0)
-    weights = [Part(name, weight_bytes(m, m.resolve_precision(settings))) for name, m in models.items()]
+    weights = [MemoryUse(name, weight_bytes(m, m.resolve_precision(settings))) for name, m in models.items()]
     scratch = max(layer.mixer.scratch_bytes(wanted) for m in models.values() for layer in m.layers)
     activations = _activation_bytes(settings, spec) + scratch
     if gpu is not None and gpu.profiled_free_bytes is not None:
@@ -143,9 +143,11 @@ def plan_memory(
         activations = max(activations, free_bytes - gpu.profiled_free_bytes - loaded - reserve)
     parts = (
         *weights,
-        Part("activations", activations),
+        MemoryUse("activations", activations),
         *_encoder_parts(settings, encoder),
-        Part("headroom", (_PROCESS_BYTES if gpu is None else _GROWTH_MARGIN_BYTES) + available // _HEADROOM_DIVISOR),
+        MemoryUse(
+            "headroom", (_PROCESS_BYTES if gpu is None else _GROWTH_MARGIN_BYTES) + available // _HEADROOM_DIVISOR
+        ),
     )
     room = available - sum(part.bytes for part in parts)
     budget = resolve_budget(settings.kv_cache_budget, room, reserve, layout)
@@ -212,7 +214,7 @@ def _savings(settings: Settings, models: list[ModelSpec]) -> dict[str, int]:
     return {name: saved for name in ("int8", "int4") if (saved := size(settings.quantization) - size(name)) > 0}
 
 
-def _encoder_parts(settings: Settings, encoder: EncoderSpec | None) -> Iterator[Part]:
+def _encoder_parts(settings: Settings, encoder: EncoderSpec | None) -> Iterator[MemoryUse]:
     if encoder is not None:
-        yield Part("embedding weights", encoder.weight_bytes)
-        yield Part("embedding activations", encoder.activation_bytes(settings.max_num_batched_tokens))
+        yield MemoryUse("embedding weights", encoder.weight_bytes)
+        yield MemoryUse("embedding activations", encoder.activation_bytes(settings.max_num_batched_tokens))
