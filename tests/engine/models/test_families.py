@@ -26,6 +26,7 @@ from tests.engine.harness import (
 )
 
 DISTILGPT2 = "distilbert/distilgpt2"
+PROSE = Path(__file__).parents[3] / "benchmarks/prose.txt"
 
 
 @pytest.mark.parametrize("family", [*TUNED, *GENERIC])
@@ -69,7 +70,8 @@ def test_distilgpt2_matches_transformers_on_its_real_weights(distilgpt2):
     from transformers import AutoTokenizer
 
     folder, oracle = distilgpt2
-    text = AutoTokenizer.from_pretrained(folder).encode(Path(__file__).read_text())
+    text = AutoTokenizer.from_pretrained(folder).encode(PROSE.read_text())
+    assert len(text) >= 2 * max(LENGTHS)
     requests = [(text[n : 2 * n], {"max_tokens": 48, "logprobs": 3}) for n in LENGTHS]
     check_against_transformers(make_engine(folder, **SETTINGS), oracle, requests)
 
