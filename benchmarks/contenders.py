@@ -13,9 +13,9 @@ from typing import IO
 
 import uvloop
 
-from server.commands.bench.connection import BenchError, Endpoint
 from server.commands.bench.driver import Driver
 from server.commands.bench.workloads import WARM_UP, Body, Workload
+from server.commands.client import ClientError, Endpoint
 
 _PATIENCE = 600  # seconds for a server to load its model
 
@@ -62,7 +62,7 @@ class Contender(ABC):
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (BenchError, OSError) as error:
+        except (ClientError, OSError) as error:
             self._log.seek(0)
             log = self._log.read()[-2000:].decode(errors="replace")
             raise SystemExit(f"{self.name} failed: {error}\n{log}".rstrip()) from None
@@ -75,12 +75,12 @@ class HttpServer(Contender):
         self._spawn(["--host", "127.0.0.1", "--port", str(port)], self._log)
         endpoint, deadline = Endpoint(f"127.0.0.1:{port}", patience=3600), time.monotonic() + _PATIENCE
         while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(BenchError):
+            with contextlib.suppress(ClientError):
                 uvloop.run(endpoint.request("GET", "/health"))
                 self._driver = Driver(endpoint, uvloop.run(endpoint.first_model()))
                 return
             time.sleep(0.2)
-        raise BenchError("It never became ready.")
+        raise ClientError("It never became ready.")
 
     def _time(self, workload: Workload, seed: str, limit: float | None) -> float:
         return uvloop.run(self._driver.measure(workload, seed, limit=limit)).seconds
@@ -101,5 +101,5 @@ class OpenVino(Contender):
         if not select.select([self._process.stdout], [], [], limit)[0]:
             raise TimeoutError
         if not (answer := self._process.stdout.readline()):
-            raise BenchError("Its process ended.")
+            raise ClientError("Its process ended.")
         return float(answer)

@@ -18,9 +18,9 @@ from itertools import pairwise
 
 import uvloop
 
-from server.commands.bench.connection import BenchError, Endpoint
 from server.commands.bench.driver import Driver
 from server.commands.bench.workloads import STANDARD, WARM_UP, Workload
+from server.commands.client import ClientError, Endpoint
 
 CHECKS = ["pauses", "clients", "reply"]
 USUAL_TOKENS = 48
@@ -43,7 +43,7 @@ async def pauses(driver: Driver, streams: int, prompt_tokens: int, stream_tokens
     before = [end - start for start, end in spans if end <= long.sent]
     during = [end - start for start, end in spans if end > long.sent and start < read]
     if not before or not during:
-        raise BenchError("The streams were not running when the long prompt came. Raise --stream-tokens.")
+        raise ClientError("The streams were not running when the long prompt came. Raise --stream-tokens.")
     usual, covered = statistics.median(before), min(reply.arrivals[-1].time for reply in replies) - long.sent
     caveat = f"; a stream ended after {covered:.1f} s, so raise --stream-tokens" if covered < long.first_token else ""
     return (
@@ -88,7 +88,7 @@ def main() -> None:
         parser.error(f"the checks are {', '.join(CHECKS)}")
     try:
         uvloop.run(run(args))
-    except BenchError as error:
+    except ClientError as error:
         raise SystemExit(str(error)) from None
 
 

@@ -14,9 +14,9 @@ from itertools import pairwise
 import msgspec
 import uvloop
 
-from server.commands.bench.connection import BenchError, Endpoint
 from server.commands.bench.driver import Driver
 from server.commands.bench.workloads import Body, Workload
+from server.commands.client import ClientError, Endpoint
 
 _STREAM = Workload(1, 1, (4, 4), (256, 256), temperature=1.0)  # long, since a new one would queue behind a prompt
 _LETTER_BY_LETTER = 'start: letter+ "ZZZZZZ"\nletter: /[a-z]/ | " "'
@@ -76,7 +76,7 @@ def main() -> None:
         parser.error(f"the cases are {', '.join(CASES)}")
     try:
         uvloop.run(run(args.url, args.cases or list(CASES)))
-    except BenchError as error:
+    except ClientError as error:
         raise SystemExit(str(error)) from None
 
 

@@ -11,8 +11,7 @@ from config.logs import configure_logs, log_writer
 from config.report import log_changed_settings, log_ignored_settings
 from config.version import __version__
 from server.commands.bench.command import add_bench_flags, run_bench
-from server.commands.chat import add_chat_flags, run_chat
-from server.commands.local_server import aim_at_server
+from server.commands.local_server import add_server_flags, aim_at_server
 from server.commands.ray import add_ray_flags, run_ray
 from server.startup.transformers_import import prepare_transformers
 
@@ -33,8 +32,10 @@ def main() -> int:
     args = _parser().parse_args(spell_out_switches(sys.argv[1:]))
     try:
         if args.command in ("chat", "bench"):
+            from server.commands.chat import run_chat
+
             aim_at_server(args)
-            return run_chat(args, args.url) if args.command == "chat" else run_bench(args)
+            return run_chat(args) if args.command == "chat" else run_bench(args)
         refuse_loose_keys(sys.argv[1:])
         loaded = read_settings(args)
         settings = loaded.settings
@@ -69,6 +70,14 @@ def _parser() -> argparse.ArgumentParser:
     ray = commands.add_parser("ray", help="Serve many replicas behind one endpoint, on Ray Serve.")
     add_ray_flags(ray)
     add_flags(ray)
-    add_chat_flags(commands.add_parser("chat", help="Talk to a running server."))
+    _add_chat_flags(commands.add_parser("chat", help="Talk to a running server."))
     add_bench_flags(commands.add_parser("bench", help="Measure the speed of a running server."))
     return parser
+
+
+def _add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    add_server_flags(parser)
+    parser.add_argument("--system-prompt", metavar="TEXT", help="Starts the conversation.")
+    parser.add_argument("--temperature", type=float, help="Default: the server's.")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="For each reply. Default: the server's.")
+    parser.add_argument("-q", "--quick", metavar="TEXT", help="Sends one message and exits; - reads it from the input.")

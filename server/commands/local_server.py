@@ -6,6 +6,12 @@ from config.errors import SettingError
 from config.loading import load_settings
 
 
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--url", help="The server. Default: where `octavo serve` would listen.")
+    add("--api-key", metavar="KEY", help="Sent as a bearer token. Default: the local server's, for it alone.")
+
+
 def aim_at_server(args: argparse.Namespace) -> None:
     """Fills in `url` and `api_key` from the variables and `.env`. The local key goes to no other address."""
     try:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from server.commands.bench.workloads import STANDARD, WARM_UP, Workload
+from server.commands.local_server import add_server_flags
 
 _CUSTOM = Workload(clients=8, requests=32, prompt_tokens=(128, 128), output_tokens=(128, 128))
 _NAMES = [*STANDARD, "custom"]
@@ -44,8 +45,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     count, positive = _number(int, 1, "a whole number"), _number(float, 0.001, "a number")
     add = parser.add_argument
     add("workloads", nargs="*", type=_name, metavar="WORKLOAD", help=f"{', '.join(_NAMES)}. Default: the first five.")
-    add("--url", help="The server. Default: where `octavo serve` would listen.")
-    add("--api-key", metavar="KEY", help="Sent as a bearer token. Default: the local server's, for it alone.")
+    add_server_flags(parser)
     add("--model", help="Default: the first that the server lists.")
     add("--seed", help="Chooses the prompts' tokens. Default: new ones, which no cache holds.")
     add("--timeout", type=positive, default=600, metavar="SECONDS", help="Of silence in one request. Default: 600.")
@@ -73,10 +73,10 @@ def run_bench(args: argparse.Namespace) -> int:
     """The caller has filled in `args.url`. Workloads that ended before a failure are still reported."""
     import uvloop
 
-    from server.commands.bench.connection import BenchError, Endpoint
     from server.commands.bench.display import progress, table
     from server.commands.bench.driver import Driver
     from server.commands.bench.timing import Figures
+    from server.commands.client import ClientError, Endpoint
 
     workloads, seed = chosen_workloads(args), args.seed or str(time.time_ns())
     results: dict[str, Figures] = {}
@@ -87,7 +87,7 @@ def run_bench(args: argparse.Namespace) -> int:
         for name, workload in workloads.items():
             with progress(name, workload.requests) as on_reply:
                 results[name] = uvloop.run(driver.measure(workload, seed + name, on_reply))
-    except BenchError as error:
+    except ClientError as error:
         words = "".join(character if character.isprintable() else " " for character in str(error)).split()
         print("octavo:", *words, file=sys.stderr)  # a server's text must not be able to drive the terminal
         return 1

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from server.commands.bench.connection import Endpoint
 from server.commands.bench.timing import Figures, Reply, read_reply
 from server.commands.bench.workloads import Body, Workload
+from server.commands.client import Endpoint
 
 
 @dataclass(frozen=True)

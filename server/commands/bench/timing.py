@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from server.commands.bench.connection import BenchError, Piece, error_message
+from server.commands.client import ClientError, Piece, error_message
 
 
 class _Choice(msgspec.Struct):
@@ -89,9 +89,9 @@ def read_reply(sent: float, pieces: list[Piece], tokens: int) -> Reply:
         choices += [(time, choice) for choice in chunk.choices or []]
         made = chunk.usage.completion_tokens if chunk.usage else made
     if made is None or not choices:
-        raise BenchError("A reply is not a completion stream with `usage`, so its tokens cannot be counted.")
+        raise ClientError("A reply is not a completion stream with `usage`, so its tokens cannot be counted.")
     if made != tokens:
-        raise BenchError(f"A reply has {made} tokens where {tokens} were asked for. The server must obey ignore_eos.")
+        raise ClientError(f"A reply has {made} tokens where {tokens} were asked for. The server must obey ignore_eos.")
     carriers = [(time, choice) for time, choice in choices if choice.text or not choice.finish_reason]
     if len(carriers) != tokens:  # not one chunk for each token, so an empty one may be a mere sign of life
         carriers = [(time, choice) for time, choice in choices if choice.text][-tokens:] or choices[-1:]
@@ -115,9 +115,9 @@ def _chunks(pieces: list[Piece]) -> Iterator[tuple[float, _Chunk]]:
             try:
                 chunk = _decode_chunk(event)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                raise BenchError(f"A streamed chunk is not a completion ({error}): {event[:100]!r}") from None
+                raise ClientError(f"A streamed chunk is not a completion ({error}): {event[:100]!r}") from None
             if chunk.error:
-                raise BenchError(f"A stream ended with an error: {error_message(event)}")
+                raise ClientError(f"A stream ended with an error: {error_message(event)}")
             yield time, chunk
 
 

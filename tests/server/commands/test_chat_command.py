@@ -44,6 +44,11 @@ def test_a_whole_input_can_be_one_message_and_a_failure_in_its_reply_is_reported
     assert scripted.prompts[-1] == "[user]a\nb<|im_end|>[assistant]"
 
 
+def test_a_unicode_line_separator_does_not_end_an_event(scripted):
+    scripted.will_say("One\u2028two\x85.")
+    assert chat("--url", scripted.url, "-q", "a").stdout == "One\u2028two\x85.\n"
+
+
 def test_at_a_terminal_a_failed_turn_is_forgotten_and_the_model_cannot_send_escapes(scripted):
     for reply in [("One.",), ("Two\x1b[2J.",), ("", None), ("Four.",)]:
         scripted.will_say(*reply)
@@ -68,3 +73,4 @@ def test_without_a_server_one_line_says_so():
     assert (result.returncode, result.stdout) == (1, "")
     assert f"No server answers at {url}" in line
     assert "octavo serve" in line
+    assert "Connection refused" in line

@@ -3,11 +3,14 @@ import json
 import socket
 import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import uvloop
 
 from server.commands.bench.command import add_bench_flags, chosen_workloads, run_bench
+from server.commands.client import Endpoint
 from tests.e2e.live import OCTAVO, PATIENCE
 from tests.server.commands.bench.test_timing import event, text
 
@@ -99,6 +102,31 @@ def test_workloads_that_ended_before_a_failure_are_reported(foreign, capsys, ans
     printed = capsys.readouterr()
     assert {name: each["tokens"] for name, each in json.loads(printed.out)["workloads"].items()} == {"prefill": 6144}
     assert complaint in printed.err
+
+
+def test_a_redirect_is_not_followed_and_no_proxy_is_taken(foreign, capsys, monkeypatch):
+    answer = b"HTTP/1.1 307 Temporary Redirect\r\nlocation: /elsewhere\r\n\r\n"
+    targets = []
+    foreign.hook = lambda handler: targets.append(handler.path) or (handler.wfile.write(answer) and "answered")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{foreign.server_port}")  # which would be asked for whole URLs
+    assert run_bench(parse(*foreign.flags, "--requests", 1)) == 1
+    assert "answered 307 to POST /v1/completions: Temporary Redirect" in capsys.readouterr().err
+    assert targets == ["/v1/completions"]
+
+
+def test_chunks_that_come_together_have_one_time(foreign):
+    def answer(handler):
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n1\r\nb\r\n")
+        time.sleep(1)
+        handler.wfile.write(b"1\r\nc\r\n0\r\n\r\n")
+        return "answered"
+
+    foreign.hook = answer
+    pieces = uvloop.run(Endpoint(foreign.flags[1]).request("POST", "/v1/completions", b'{"max_tokens": 3}'))
+    a, b, c = (when for when, _ in pieces)
+    assert a == b < c
 
 
 def test_a_workload_may_follow_the_key(foreign):

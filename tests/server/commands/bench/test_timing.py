@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from server.commands.bench.connection import BenchError
 from server.commands.bench.timing import Spread, read_reply
 from server.commands.bench.workloads import STANDARD
+from server.commands.client import ClientError
 
 
 def event(**fields):
@@ -57,7 +57,7 @@ def test_a_chunk_in_two_pieces_comes_with_the_second():
     ],
 )
 def test_a_stream_that_did_other_work_is_refused(stream, complaint):
-    with pytest.raises(BenchError, match=complaint):
+    with pytest.raises(ClientError, match=complaint):
         read_reply(0, [(1, stream)], 2)
 
 
