@@ -21,6 +21,7 @@ from config.text_file import read_text
 
 _NAMES = {variable(name): name for name in Settings.model_fields}
 _SWITCHES = {flag(name) for name, field in Settings.model_fields.items() if field.annotation is bool}
+_LISTS = ("api_key", "allowed_origins")  # their flags may be repeated
 _TRUTH_WORDS = {"", "true", "false", "yes", "no", "on", "off", "1", "0", "t", "f", "y", "n"}
 _KEY_COMMENT = re.compile(r"(?:^|\s)#.*")
 # Kubernetes gives every pod these for each Service named "octavo" or "octavo-something".
@@ -46,7 +47,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default = f" Default: {field.default}." if field.default else ""
         bare = " The flag alone means true." if flag(name) in _SWITCHES else ""
         text = f"{field.description} Accepts {accepted(name)}.{default}{bare}".replace("`", "")
-        action = "append" if name in ("api_key", "allowed_origins") else "store"
+        action = "append" if name in _LISTS else "store"
         group.add_argument(flag(name), action=action, metavar="VALUE", help=text)
 
 
@@ -74,16 +75,11 @@ def load_settings(args: argparse.Namespace) -> Settings:
 
 
 def read_settings(args: argparse.Namespace) -> Loaded:
-    flags = _given(
-        {
-            name: ",".join(filter(str.strip, value)) if isinstance(value, list) else value
-            for name, value in vars(args).items()
-        }
-    )
+    flags = _given(vars(args) | {name: ",".join(filter(str.strip, vars(args).get(name) or ())) for name in _LISTS})
     sources = {name: flag(name) for name in flags}
-    if args.model_argument and flags.setdefault("model", args.model_argument) != args.model_argument:
-        raise SettingError(f"The model is given twice: {args.model_argument!r} and --model {flags['model']!r}.")
     if args.model_argument:
+        if flags.setdefault("model", args.model_argument) != args.model_argument:
+            raise SettingError(f"The model is given twice: {args.model_argument!r} and --model {flags['model']!r}.")
         sources["model"] = "the MODEL argument"
 
     # Sorted so that a name in capitals has the last word.
