@@ -11,6 +11,7 @@ from server.api.chat import routes as chat
 from server.api.completions import routes as completions
 from server.api.embeddings import routes as embeddings
 from server.api.messages import routes as messages
+from server.api.openapi_document import describe
 from server.api.responses import routes as responses
 from server.errors import ApiError
 from server.http.error_reply import error_reply
@@ -24,8 +25,6 @@ class _App(FastAPI):
         return guard(routes, service.settings, service.metrics.count_reply) if self.state.guarded else routes
 
     def openapi(self) -> dict[str, Any]:
-        from server.api.openapi import describe  # most servers are never asked
-
         if self.openapi_schema is None:
             self.openapi_schema = describe(super().openapi(), self.state.service.settings)
         return self.openapi_schema

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Generic, Literal, TypeVar
 
-from server.http.reply import encode_json
 from server.text.delta import Delta
 
-Event = dict[str, Any]
+Event = TypeVar("Event")
 Kind = Literal["reasoning", "text", "call"]
+
+NAMED_EVENT = b"event: %b\ndata: %b\n\n"
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockWriter(ABC):
+class BlockWriter(ABC, Generic[Event]):
     """Words one choice. A reply that is not streamed takes the same steps, and its events are dropped."""
 
     def __init__(self) -> None:
@@ -44,6 +45,9 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def _closed(self, block: Block) -> list[Event]: ...
+
+    @abstractmethod
+    def _encode(self, events: list[Event]) -> bytes: ...
 
     async def events(self, delta: Delta) -> bytes:
         return self._encode(self._advance(delta))
@@ -81,6 +85,3 @@ class BlockWriter(ABC):
             return []
         block.cut_off = cut_off
         return self._closed(block)
-
-    def _encode(self, events: list[Event]) -> bytes:
-        return b"".join([b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode_json(event)) for event in events])

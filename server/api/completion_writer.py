@@ -5,7 +5,9 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from server.api.generation_body import StreamOptions
 from server.background import in_thread
@@ -16,7 +18,32 @@ from server.inference.generation import Generation
 from server.text.delta import Delta
 
 _FEW_LOGPROBS = 17  # a step's tokens with all its drafts
+_WHEN_ASKED = Meta(description="In a stream, only with stream_options.include_usage.")
 _DONE = b"data: [DONE]\n\n"
+
+
+class CachedTokens(Struct):
+    cached_tokens: int
+
+
+class ReasoningTokens(Struct):
+    reasoning_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+    completion_tokens_details: ReasoningTokens
+
+
+class Envelope(Struct, tag_field="object"):
+    id: str
+    created: int
+    model: str
+    choices: list[Any]
+    usage: Annotated[Usage | UnsetType | None, _WHEN_ASKED] = UNSET
 
 
 def finite(logprob: float) -> float:
@@ -34,38 +61,33 @@ def token_label(data: bytes) -> str:
 
 class CompletionWriter(ABC):
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    whole_shape: ClassVar[type[Envelope]]
+    chunk_shape: ClassVar[type[Envelope]]
 
     def __init__(self, generation: Generation, options: StreamOptions) -> None:
         self._generation = generation
         self._options = options
-        self._envelope = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object,
-            "created": int(time.time()),
-            "model": generation.model_name,
-        }
-        self._chunk_start = b"data: " + encode_json(self._envelope)[:-1] + b',"choices":['
-        self._chunk_end = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+        self._heading = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time()), generation.model_name
+        self._chunk_start, self._chunk_end = self._around(self.chunk_shape, None if options.include_usage else UNSET)
 
     @abstractmethod
-    def _choice(self, choice: Delta) -> dict[str, Any]: ...
+    def _choice(self, choice: Delta) -> Struct: ...
 
     @abstractmethod
     def _events(self, delta: Delta) -> bytes: ...
 
     async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
-        yield encode_json(self._envelope | {"object": self.whole_object})[:-1] + b',"choices":['
+        start, end = self._around(self.whole_shape, self._usage())
+        yield start
         for place, choice in enumerate(choices):
             yield b"," * bool(place) + await self._paced(lambda each: encode_json(self._choice(each)), choice)
-        yield b'],"usage":' + encode_json(self._usage()) + b"}"
+        yield end
 
     async def events(self, delta: Delta) -> bytes:
         return await self._paced(self._events, delta)
 
     async def ending(self) -> bytes:
-        return self._chunk_start + self._end_with_usage() + _DONE if self._options.include_usage else _DONE
+        return self._usage_chunk([]) + _DONE if self._options.include_usage else _DONE
 
     async def failure(self, error: ApiError) -> bytes:
         return b"data: " + encode_json(openai_error(error)) + b"\n\n" + _DONE
@@ -82,19 +104,20 @@ class CompletionWriter(ABC):
         await asyncio.sleep(time.monotonic() - started)
         return worded
 
-    def _chunk(self, choice: dict[str, Any]) -> bytes:
-        continuous = self._options.continuous_usage_stats and self._options.include_usage
-        return self._chunk_start + encode_json(choice) + (self._end_with_usage() if continuous else self._chunk_end)
+    def _around(self, shape: type[Envelope], usage: Usage | UnsetType | None) -> tuple[bytes, bytes]:
+        """The JSON before and after the choices."""
+        start, _, end = encode_json(shape(*self._heading, [], usage)).rpartition(b"[]")
+        return start + b"[", b"]" + end
 
-    def _end_with_usage(self) -> bytes:
-        return b'],"usage":' + encode_json(self._usage()) + b"}\n\n"
+    def _chunk(self, choice: Struct) -> bytes:
+        if self._options.continuous_usage_stats and self._options.include_usage:
+            return self._usage_chunk([choice])
+        return b"".join((b"data: ", self._chunk_start, encode_json(choice), self._chunk_end, b"\n\n"))
 
-    def _usage(self) -> dict[str, Any]:
-        usage = self._generation.usage
-        return {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        }
+    def _usage_chunk(self, choices: list[Struct]) -> bytes:
+        return b"data: %b\n\n" % encode_json(self.chunk_shape(*self._heading, choices, self._usage()))
+
+    def _usage(self) -> Usage:
+        used = self._generation.usage
+        details = CachedTokens(used.cached_tokens), ReasoningTokens(used.reasoning_tokens)
+        return Usage(used.prompt_tokens, used.completion_tokens, used.prompt_tokens + used.completion_tokens, *details)

@@ -1,18 +1,26 @@
 """Metrics, each key's usage, and the live view that the web page draws."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import groupby
+from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
 from config.logs import startup_warnings
+from server.api.openapi_document import Operation
 from server.api.remedies import explain
 from server.http.reply import JsonResponse
 from server.http.scope import service_of, tenant_of
+from server.inference.metrics import Account
 
 router = APIRouter()
+
+
+@dataclass(kw_only=True)
+class KeyUsage(Account):
+    key: Annotated[str | None, msgspec.Meta(description="The key's public name. Null on a server without keys.")]
 
 
 @router.get("/metrics", include_in_schema=False)
@@ -22,10 +30,11 @@ async def metrics(request: Request) -> Response:
 
 
 @router.get("/v1/usage")
+@Operation(KeyUsage)
 async def usage(request: Request) -> Response:
     """What the caller's API key has used since the server started."""
     tenant = tenant_of(request)
-    return JsonResponse({"key": tenant or None} | asdict(service_of(request).metrics.accounts[tenant]))
+    return JsonResponse(KeyUsage(key=tenant or None, **asdict(service_of(request).metrics.accounts[tenant])))
 
 
 @router.get("/v1/overview", include_in_schema=False)  # the web page's own, and free to change with it

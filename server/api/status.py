@@ -1,11 +1,13 @@
 """The served models, the cache, and health."""
 
-from typing import Any
+from typing import Annotated, Literal
 
-import msgspec
 from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct, structs
 
 from config.version import __version__
+from engine.messages import Stats
+from server.api.openapi_document import Operation
 from server.errors import ApiError
 from server.http.reply import JsonResponse
 from server.http.scope import service_of
@@ -13,66 +15,103 @@ from server.http.scope import service_of
 router = APIRouter()
 
 
+class Model(Struct, tag_field="object", tag="model"):
+    id: str
+    created: int
+    max_model_len: int
+    owned_by: str = "octavo"
+
+
+class ModelList(Struct, tag_field="object", tag="list"):
+    data: list[Model]
+
+
+class CacheStats(Stats):
+    directive: Literal["auto", "bytes", "none"]
+    budget_bytes: int | None
+    reserve_bytes: int
+    block_bytes: int
+    block_tokens: int
+    blocks: Annotated[int | None, Meta(description="Null when the pool is unbounded.")]
+    slab_blocks: int
+
+
+class CacheReset(Struct):
+    dropped_blocks: int
+
+
+class Version(Struct):
+    version: str
+
+
+class Health(Struct):
+    status: Literal["ok"] = "ok"
+
+
 @router.get("/v1/models")
+@Operation(ModelList)
 async def list_models(request: Request) -> Response:
     """The served model, then the embedding model if there is one."""
-    return JsonResponse({"object": "list", "data": _model_cards(request)})
+    return JsonResponse(ModelList(_model_cards(request)))
 
 
 @router.get("/v1/models/{name:path}")
+@Operation(Model, (404,))
 async def get_model(request: Request, name: str) -> Response:
     """One of the listed models."""
     if not name:  # the list, with a slash at its end
         return await list_models(request)
     cards = _model_cards(request)
-    if not (named := [card for card in cards if card["id"] == name]):
+    if not (named := [card for card in cards if card.id == name]):
         service_of(request).check_model(name)
     return JsonResponse((named or cards)[0])
 
 
 @router.get("/v1/cache/stats")
+@Operation(CacheStats, (503,))
 async def cache_stats(request: Request) -> Response:
     """The memory plan, and the pool's state after the latest step."""
     link = service_of(request).link
-    return JsonResponse(link.ready.cache | msgspec.structs.asdict(link.stats))
+    return JsonResponse(CacheStats(**link.ready.cache, **structs.asdict(link.stats)))
 
 
 @router.post("/v1/cache/reset")
+@Operation(CacheReset, (503,))
 async def reset_cache(request: Request) -> Response:
     """Forgets the cached prefixes. Running requests keep their blocks."""
-    return JsonResponse({"dropped_blocks": await service_of(request).link.reset_cache()})
+    return JsonResponse(CacheReset(await service_of(request).link.reset_cache()))
 
 
 @router.get("/version")
+@Operation(Version)
 async def get_version() -> Response:
     """Octavo's version."""
-    return JsonResponse({"version": __version__})
+    return JsonResponse(Version(__version__))
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
+@Operation(Health, (503,))
 async def health(request: Request) -> Response:
     """200 when requests can be served, and otherwise 503."""
     link = service_of(request).link
     link.check_open()
     if not link.healthy:
         raise ApiError(503, "The model's worker process is being replaced. Requests wait for the new one.")
-    return JsonResponse({"status": "ok"})
+    return JsonResponse(Health())
 
 
 @router.head("/health/live", include_in_schema=False)
 @router.get("/health/live")
+@Operation(Health)
 async def liveness() -> Response:
     """200 as long as the HTTP server runs."""
-    return JsonResponse({"status": "ok"})
+    return JsonResponse(Health())
 
 
-def _model_cards(request: Request) -> list[dict[str, Any]]:
+def _model_cards(request: Request) -> list[Model]:
     service = service_of(request)
-    models = [(service.model_name, service.max_model_len)]
+    cards = [Model(service.model_name, service.started, service.max_model_len)]
     if embedder := request.app.state.embedder:
-        models.append((embedder.model_name, embedder.max_tokens))
-    return [
-        {"id": name, "object": "model", "created": service.started, "owned_by": "octavo", "max_model_len": context}
-        for name, context in models
-    ]
+        cards.append(Model(embedder.model_name, service.started, embedder.max_tokens))
+    return cards

@@ -3,11 +3,13 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from msgspec import Struct
 from pydantic import Field
 
 from server.api.chat.conversation import ChatMessage, ConversationFields
 from server.api.fields import Fields
 from server.api.generation_body import TokenIds
+from server.api.openapi_document import READING, Operation
 from server.background import in_thread
 from server.errors import ApiError
 from server.http.body import read_body
@@ -34,7 +36,30 @@ class DetokenizeBody(Fields):
     tokens: TokenIds
 
 
+class Tokenized(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+class TokenizerInfo(Struct):
+    tokenizer_class: str
+    vocab_size: int
+    model_max_length: int
+    chat_template: str | None
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+
+
 @router.post("/tokenize")
+@Operation(Tokenized, READING, TokenizeBody)
 async def tokenize(request: Request) -> Response:
     """The ids that a completion of `prompt`, or a chat of `messages`, would start from."""
     service = service_of(request)
@@ -47,14 +72,14 @@ async def tokenize(request: Request) -> Response:
             tokens = await service.tokenize(body.to_conversation(), "messages")
         else:
             tokens = await service.tokenize(body.prompt, "prompt", body.add_special_tokens)
-        pieces = None
+        pieces: Any = None
         if body.return_token_strs:
             pieces = await in_thread(lambda: list(map(service.tokenizer.backend.id_to_token, tokens)))
-    reply = {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": pieces}
-    return JsonResponse(reply)
+    return JsonResponse(Tokenized(len(tokens), service.max_model_len, tokens, pieces))
 
 
 @router.post("/detokenize")
+@Operation(Detokenized, READING, DetokenizeBody)
 async def detokenize(request: Request) -> Response:
     """The text of token ids, with control tokens spelled out."""
     service = service_of(request)
@@ -64,23 +89,17 @@ async def detokenize(request: Request) -> Response:
     if len(body.tokens) > (most := 16 * service.max_model_len):
         raise ApiError(400, f"'tokens' may hold at most {most} ids, which is 16 times the context.", "tokens")
     async with service.queue.place(tenant_of(request)):
-        return JsonResponse({"prompt": await in_thread(_spell, service.tokenizer, body.tokens)})
+        return JsonResponse(Detokenized(await in_thread(_spell, service.tokenizer, body.tokens)))
 
 
 @router.get("/tokenizer_info")
+@Operation(TokenizerInfo)
 async def tokenizer_info(request: Request) -> Response:
     """The tokenizer's special tokens, and the chat template in use."""
     service = service_of(request)
-    pretrained = service.tokenizer.pretrained
-    info: dict[str, Any] = {
-        f"{kind}_token": getattr(pretrained, f"{kind}_token") for kind in ("bos", "eos", "pad", "unk")
-    }
-    info |= {
-        "tokenizer_class": type(pretrained).__name__,
-        "vocab_size": service.tokenizer.size,
-        "model_max_length": service.max_model_len,
-        "chat_template": service.template and service.template.source,
-    }
+    pretrained, template = service.tokenizer.pretrained, service.template.source if service.template else None
+    special = pretrained.bos_token, pretrained.eos_token, pretrained.pad_token, pretrained.unk_token
+    info = TokenizerInfo(type(pretrained).__name__, service.tokenizer.size, service.max_model_len, template, *special)
     return JsonResponse(info)
 
 

@@ -1,8 +1,9 @@
 """An error as a reply, in the shape of the protocol that was called."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Literal
 
+from msgspec import Struct
 from starlette.responses import Response
 from starlette.types import Scope
 
@@ -11,7 +12,9 @@ from server.http.reply import JsonResponse
 from server.http.request_log import log_fields
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
-_ERROR_TYPES = {
+_Refusal = Literal["authentication_error", "permission_error", "not_found_error", "request_too_large"]
+_Kind = Literal[_Refusal, "invalid_request_error", "rate_limit_error", "api_error"]
+_KINDS: dict[int, _Kind] = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -20,17 +23,38 @@ _ERROR_TYPES = {
 }
 
 
-def openai_error(error: ApiError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = "rate_limit_error" if error.status == 429 else kind
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+class Error(Struct):
+    message: str
+    param: str | None
+    code: str | None
+    type: Literal["invalid_request_error", "rate_limit_error", "server_error"] = "invalid_request_error"
 
 
-def messages_error(error: ApiError) -> dict[str, Any]:
-    kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+class ErrorReply(Struct):
+    error: Error
+
+
+class MessagesErrorDetail(Struct):
+    type: _Kind
+    message: str
+
+
+class MessagesError(Struct, tag="error"):
+    error: MessagesErrorDetail
+
+
+def openai_error(error: ApiError) -> ErrorReply:
+    detail = Error(error.message, error.param, error.code)
+    if error.status == 429 or error.status >= 500:
+        detail.type = "rate_limit_error" if error.status == 429 else "server_error"
+    return ErrorReply(detail)
+
+
+def messages_error(error: ApiError) -> MessagesError:
+    kind = _KINDS.get(error.status) or ("api_error" if error.status >= 500 else "invalid_request_error")
     # Anthropic's clients look for these words before they shorten a conversation.
     opening = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-    return {"type": "error", "error": {"type": kind, "message": opening + error.message}}
+    return MessagesError(MessagesErrorDetail(kind, opening + error.message))
 
 
 def error_reply(scope: Scope, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:

@@ -20,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 from config.logs import startup_warnings
 from config.settings import Settings
 from server.api.remedies import explain
+from server.api.status import Health
 from server.background import in_thread, spawn
 from server.errors import ApiError
 from server.http.body import SMALL_BYTES, receive_body
@@ -90,7 +91,7 @@ class Endpoint(HostedApp):
         try:
             if path == "/health/live" and method in ("GET", "HEAD"):
                 note_route(scope, path)
-                response: Response = JsonResponse({"status": "ok"})
+                response: Response = JsonResponse(Health())
             elif self._draining and (method == "POST" or path == "/health"):
                 raise ApiError(503, SHUTTING_DOWN)
             elif (method, path) in _OF_ALL:

@@ -4,6 +4,7 @@ import asyncio
 from types import SimpleNamespace
 from typing import Any
 
+from msgspec import to_builtins
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.types import Receive, Scope, Send
@@ -105,7 +106,7 @@ class Relay:
 
     def _last_event(self, error: ApiError) -> bytes:
         """A piece holds only whole events, so this one can always follow."""
-        path, body = self._scope["path"], openai_error(error)
+        path, body = self._scope["path"], to_builtins(openai_error(error))
         if path.startswith("/v1/messages"):
             body = messages_error(error)
         elif path.startswith("/v1/responses"):  # flat as specified, and nested as the SDKs need in order to raise

@@ -13,8 +13,8 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from server.api.openapi import OPERATIONS
-from tests.e2e.documented import streamed, whole
+from server.api.openapi_document import OPERATIONS
+from tests.e2e.documented import check, streamed, whole
 from tests.e2e.live import EMBEDDING_MODEL, PATIENCE, LiveServer
 from tests.e2e.test_process import tiny  # noqa: F401
 from tests.server.scripted import TEMPLATE
@@ -96,7 +96,7 @@ def test_generated_requests_get_documented_replies_and_never_a_5xx(fuzzed, name)
     [("list_models", "/v1/models"), ("cache_stats", "/v1/cache/stats"), ("tokenizer_info", "/tokenizer_info")],
 )
 def test_a_small_reply_has_no_undocumented_field(fuzzed, name, path):
-    OPERATIONS[name].reply.model_validate(fuzzed.http.get(path).json(), strict=True, extra="forbid")
+    check(name, fuzzed.http.get(path).json())
 
 
 @pytest.mark.parametrize("read", [whole, streamed])

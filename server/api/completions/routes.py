@@ -3,8 +3,10 @@
 from fastapi import APIRouter, Request, Response
 
 from server.api.completions.body import CompletionBody
-from server.api.completions.writer import TextWriter
+from server.api.completions.writer import TextReply, TextWriter
+from server.api.openapi_document import RUNNING, Operation
 from server.http.body import read_body
+from server.http.error_reply import ErrorReply
 from server.http.reply import Reply
 from server.http.scope import prepare
 
@@ -12,6 +14,7 @@ router = APIRouter()
 
 
 @router.post("/v1/completions")
+@Operation(TextReply, RUNNING, CompletionBody, events=(TextReply, ErrorReply))
 async def create_completion(request: Request) -> Response:
     """A continuation of `prompt`: text, token ids, or a batch of either."""
     body = await read_body(request, CompletionBody)

@@ -1,19 +1,38 @@
 """Words the reply of OpenAI's text completions."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
-from msgspec import Raw
+from msgspec import Raw, Struct
+from msgspec.structs import astuple
 
 from engine.sampling import Logprob
-from server.api.completion_writer import CompletionWriter, finite, token_label
+from server.api.completion_writer import CompletionWriter, Envelope, finite, token_label
 from server.api.generation_body import StreamOptions
 from server.http.reply import encode_json
 from server.inference.generation import Generation
 from server.text.choice_text import Detokenizer
 from server.text.delta import Delta
 
-_Columns = dict[str, bytes]  # the lists of a `logprobs` object, each as JSON without its brackets
+_Columns = list[bytes]  # the lists of a `TextLogprobs`, each as JSON without its brackets
+
+
+class TextLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(Struct):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Literal["stop", "length"] | None
+
+
+class TextReply(Envelope, tag="text_completion"):
+    choices: list[TextChoice]
 
 
 class _Offsets:
@@ -32,8 +51,7 @@ class _Offsets:
 
 
 class TextWriter(CompletionWriter):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    id_prefix, whole_shape, chunk_shape = "cmpl", TextReply, TextReply
 
     def __init__(self, generation: Generation, options: StreamOptions) -> None:
         super().__init__(generation, options)
@@ -46,9 +64,10 @@ class TextWriter(CompletionWriter):
 
     def _events(self, delta: Delta) -> bytes:
         choice = self._choice(delta)
-        return self._chunk(choice) if choice["text"] or delta.logprobs or delta.finish else b""
+        return self._chunk(choice) if choice.text or delta.logprobs or delta.finish else b""
 
-    def _choice(self, delta: Delta) -> dict[str, Any]:
+    def _choice(self, delta: Delta) -> TextChoice:
+        assert delta.finish != "tool_calls"
         request, tokenizer = self._generation.request, self._generation.tokenizer
         text, echoed, logprobs = "", _Columns(), None
         if delta.index not in self._offsets:
@@ -57,9 +76,12 @@ class TextWriter(CompletionWriter):
             detokenizer = Detokenizer(tokenizer, request.skip_special_tokens, starts_text=False)
             self._offsets[delta.index] = _Offsets(detokenizer, len(text))
         if request.logprobs is not None:
-            new = self._logprobs(delta.tokens, [*delta.logprobs], self._offsets[delta.index])
-            logprobs = {name: Raw(b"[%b]" % b",".join(filter(None, [echoed.get(name), new[name]]))) for name in new}
-        return {"index": delta.index, "text": text + delta.text, "logprobs": logprobs, "finish_reason": delta.finish}
+            logprobs = self._logprobs(delta.tokens, [*delta.logprobs], self._offsets[delta.index])
+            if echoed:
+                pairs = zip(echoed, _columns(logprobs), strict=True)
+                joined: list[Any] = [Raw(b"[%b]" % b",".join(filter(None, pair))) for pair in pairs]
+                logprobs = TextLogprobs(*joined)
+        return TextChoice(delta.index, text + delta.text, logprobs, delta.finish)
 
     def _shared_echo(self, position: int) -> tuple[str, _Columns]:
         if position not in self._echoes:
@@ -75,21 +97,15 @@ class TextWriter(CompletionWriter):
         spelled = "".join(map(detokenizer.push, job.tokens)) + detokenizer.flush()
         text = prompt if isinstance(prompt, str) else spelled
         if generation.request.prompt_logprobs is None:
-            return text, {}
+            return text, []
         # What the tokenizer put before the caller's text, such as BOS, takes no room in the echo.
         offsets = _Offsets(Detokenizer(generation.tokenizer, False, True), -max(spelled.rfind(text), 0))
-        return text, self._logprobs(job.tokens, [None, *(job.prompt_logprobs or [])], offsets)
+        return text, _columns(self._logprobs(job.tokens, [None, *(job.prompt_logprobs or [])], offsets))
 
-    def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], offsets: _Offsets) -> _Columns:
-        columns = {
-            "tokens": [self._label(token) for token in tokens],
-            "token_logprobs": [logprob and finite(logprob.value) for logprob in logprobs],
-            "top_logprobs": [
-                logprob and self._top(token, logprob) for token, logprob in zip(tokens, logprobs, strict=True)
-            ],
-            "text_offset": offsets.of(tokens),
-        }
-        return {name: encode_json(values)[1:-1] for name, values in columns.items()}
+    def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], offsets: _Offsets) -> TextLogprobs:
+        values = [finite(logprob.value) if logprob else None for logprob in logprobs]
+        top = [self._top(token, each) if each else None for token, each in zip(tokens, logprobs, strict=True)]
+        return TextLogprobs([self._label(token) for token in tokens], values, top, offsets.of(tokens))
 
     def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Where two have the same text, the chosen or the likelier counts."""
@@ -101,3 +117,7 @@ class TextWriter(CompletionWriter):
 
     def _label(self, token: int) -> str:
         return token_label(self._generation.tokenizer.token_bytes(token))
+
+
+def _columns(logprobs: TextLogprobs) -> _Columns:
+    return [encode_json(column)[1:-1] for column in astuple(logprobs)]

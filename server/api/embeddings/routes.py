@@ -1,14 +1,16 @@
 """OpenAI's embeddings."""
 
 import base64
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from engine.messages import Caller
 from server.api.embeddings.body import EmbeddingBody
+from server.api.openapi_document import RUNNING, Operation
 from server.background import in_thread
 from server.errors import ApiError
 from server.http.body import read_body
@@ -22,7 +24,24 @@ _ENCODE_IN_LOOP_VALUES = 1 << 14  # below this, writing the reply is quicker tha
 router = APIRouter()
 
 
+class Embedding(Struct, tag_field="object", tag="embedding"):
+    index: int
+    embedding: Annotated[list[float] | str, Meta(description="As a string: little-endian float32 in base64.")]
+
+
+class EmbeddingUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Embeddings(Struct, tag_field="object", tag="list"):
+    data: list[Embedding]
+    model: str
+    usage: EmbeddingUsage
+
+
 @router.post("/v1/embeddings")
+@Operation(Embeddings, RUNNING, EmbeddingBody)
 async def create_embeddings(request: Request) -> Response:
     """Vectors from the model that `--embedding-model` names."""
     service, tenant = service_of(request), tenant_of(request)
@@ -44,6 +63,5 @@ def _reply(model: str, vectors: NDArray[np.float32], tokens: int, encoding: str)
     def spell(vector: NDArray[np.float32]) -> Any:
         return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
-    data = [{"object": "embedding", "index": index, "embedding": spell(row)} for index, row in enumerate(vectors)]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return JsonResponse({"object": "list", "data": data, "model": model, "usage": usage})
+    data = [Embedding(index, spell(row)) for index, row in enumerate(vectors)]
+    return JsonResponse(Embeddings(data, model, EmbeddingUsage(tokens, tokens)))

@@ -4,101 +4,170 @@ import json
 import uuid
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Annotated, Any, Literal
 
 import pydantic_core
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import asdict
 
-from server.api.block_writer import Block, BlockWriter, Event
+from server.api.block_writer import NAMED_EVENT, Block, BlockWriter
 from server.errors import ApiError
 from server.http.error_reply import messages_error
 from server.http.reply import encode_json
 from server.inference.generation import Generation
 from server.text.delta import Delta
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+_STOP_REASONS: dict[str, _StopReason] = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty; none is ever checked here
 
 
-class MessageWriter(BlockWriter):
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: str
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class MessageUsage(Struct):
+    input_tokens: Annotated[int, Meta(description="Those of the prompt that did not come from the cache.")]
+    cache_read_input_tokens: int
+    output_tokens: int
+    cache_creation_input_tokens: Literal[0] = 0
+
+
+class Stop(Struct, kw_only=True):
+    stop_reason: _StopReason | None = None
+    stop_sequence: str | None = None
+
+
+class Message(Stop, tag="message"):
+    id: str
+    model: str
+    content: list[ThinkingBlock | TextBlock | ToolUseBlock]
+    usage: MessageUsage
+    role: Literal["assistant"] = "assistant"
+
+
+class MessageEvent(Struct):
+    pass
+
+
+class MessageStart(MessageEvent, tag="message_start"):
+    message: Message
+
+
+class BlockStart(MessageEvent, tag="content_block_start"):
+    index: int
+    content_block: ThinkingBlock | TextBlock | ToolUseBlock
+
+
+class BlockGrowth(Struct):
+    """Holds the one field that its type names."""
+
+    type: Literal["text_delta", "thinking_delta", "signature_delta", "input_json_delta"]
+    text: str | UnsetType = UNSET
+    thinking: str | UnsetType = UNSET
+    signature: str | UnsetType = UNSET
+    partial_json: str | UnsetType = UNSET
+
+
+class BlockDelta(MessageEvent, tag="content_block_delta"):
+    index: int
+    delta: BlockGrowth
+
+
+class BlockStop(MessageEvent, tag="content_block_stop"):
+    index: int
+
+
+class MessageDelta(MessageEvent, tag="message_delta"):
+    delta: Stop
+    usage: MessageUsage
+
+
+class MessageStop(MessageEvent, tag="message_stop"):
+    pass
+
+
+class MessageWriter(BlockWriter[Struct]):
     def __init__(self, generation: Generation, shows_thinking: bool) -> None:
         super().__init__()
         self._generation = generation
         self._shows_thinking = shows_thinking
-        self._envelope = {
-            "id": f"msg_{uuid.uuid4().hex}",
-            "type": "message",
-            "role": "assistant",
-            "model": generation.model_name,
-        }
 
     async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
         self._advance(choices[0])
-        content = [_content(block) for block in self._blocks]
-        yield encode_json(self._envelope | {"content": content, "usage": self._usage()} | self._stop())
+        yield encode_json(self._message(self._stop()))
 
     async def ending(self) -> bytes:
-        last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        return self._encode([last, {"type": "message_stop"}])
+        return self._encode([MessageDelta(self._stop(), self._usage()), MessageStop()])
 
     async def failure(self, error: ApiError) -> bytes:
         return self._encode([messages_error(error)])
 
-    def _advance(self, delta: Delta) -> list[Event]:
+    def _advance(self, delta: Delta) -> list[Struct]:
         """Some models think even when told not to, and a caller who did not ask expects the text in the first block."""
         return super()._advance(replace(delta, reasoning="") if delta.reasoning and not self._shows_thinking else delta)
 
-    def _started(self) -> list[Event]:
-        blank: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
-        return [{"type": "message_start", "message": self._envelope | blank}]
+    def _started(self) -> list[Struct]:
+        return [MessageStart(self._message(Stop()))]
 
-    def _opened(self, block: Block) -> list[Event]:
-        content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
-        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
+    def _opened(self, block: Block) -> list[Struct]:
+        return [BlockStart(block.index, _content(block, signature=""))]
 
-    def _grown(self, block: Block, piece: str) -> list[Event]:
+    def _grown(self, block: Block, piece: str) -> list[Struct]:
         if block.kind == "call":  # the SDKs throw on broken JSON, so the input is sent once it is known to be sound
             return []
-        name = "text" if block.kind == "text" else "thinking"
-        return [_delta(block, {"type": f"{name}_delta", name: piece})]
+        if block.kind == "reasoning":
+            return [BlockDelta(block.index, BlockGrowth("thinking_delta", thinking=piece))]
+        return [BlockDelta(block.index, BlockGrowth("text_delta", piece))]
 
-    def _closed(self, block: Block) -> list[Event]:
+    def _closed(self, block: Block) -> list[Struct]:
         events = []
         if block.kind == "call":
             text = json.dumps(_input(block), ensure_ascii=False)
-            events.append(_delta(block, {"type": "input_json_delta", "partial_json": text}))
+            events.append(BlockDelta(block.index, BlockGrowth("input_json_delta", partial_json=text)))
         elif block.kind == "reasoning":
-            events.append(_delta(block, {"type": "signature_delta", "signature": _SIGNATURE}))
-        return [*events, {"type": "content_block_stop", "index": block.index}]
+            events.append(BlockDelta(block.index, BlockGrowth("signature_delta", signature=_SIGNATURE)))
+        return [*events, BlockStop(block.index)]
 
-    def _stop(self) -> dict[str, Any]:
+    def _encode(self, events: list[Struct]) -> bytes:
+        return b"".join([NAMED_EVENT % (_tag(type(event)), encode_json(event)) for event in events])
+
+    def _message(self, stop: Stop) -> Message:
+        content = [_content(block, _SIGNATURE) for block in self._blocks]
+        return Message(f"msg_{uuid.uuid4().hex}", self._generation.model_name, content, self._usage(), **asdict(stop))
+
+    def _stop(self) -> Stop:
         assert self._last and self._last.finish
         matched = self._last.stop_string if self._last.finish == "stop" else None
-        return {
-            "stop_reason": "stop_sequence" if matched else _STOP_REASONS[self._last.finish],
-            "stop_sequence": matched,
-        }
+        return Stop(stop_reason="stop_sequence" if matched else _STOP_REASONS[self._last.finish], stop_sequence=matched)
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> MessageUsage:
         """In this protocol, the three kinds of input tokens add up to the prompt."""
         usage = self._generation.usage
-        return {
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
-            "cache_read_input_tokens": usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": usage.completion_tokens,
-        }
+        return MessageUsage(usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, usage.completion_tokens)
 
 
-def _delta(block: Block, delta: dict[str, str]) -> Event:
-    return {"type": "content_block_delta", "index": block.index, "delta": delta}
+@cache  # asking a class is too slow to do for every token
+def _tag(shape: type[Struct]) -> bytes:
+    return str(shape.__struct_config__.tag).encode()
 
 
-def _content(block: Block) -> dict[str, Any]:
+def _content(block: Block, signature: str) -> ThinkingBlock | TextBlock | ToolUseBlock:
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
-    return {"type": "text", "text": block.text}
+        return ToolUseBlock(block.call_id, block.name, _input(block))
+    return ThinkingBlock(block.text, signature) if block.kind == "reasoning" else TextBlock(block.text)
 
 
 def _input(block: Block) -> dict[str, Any]:

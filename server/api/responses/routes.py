@@ -2,6 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
+from server.api.openapi_document import RUNNING, Operation
+from server.api.responses import reply
 from server.api.responses.body import ResponsesBody
 from server.api.responses.writer import ResponseWriter
 from server.errors import unsupported
@@ -14,6 +16,7 @@ router = APIRouter()
 
 
 @router.post("/v1/responses")
+@Operation(reply.Response, RUNNING, ResponsesBody, events=(reply.ResponseEvent,))
 async def create_response(request: Request) -> Response:
     """A reply to `input`, which may go on from a stored response."""
     store = _store(request)
@@ -25,6 +28,7 @@ async def create_response(request: Request) -> Response:
 
 
 @router.get("/v1/responses/{response_id}")
+@Operation(reply.Response, (400, 404))
 async def get_response(request: Request, response_id: str) -> Response:
     """A stored response."""
     if request.query_params.get("stream") == "true":
@@ -34,10 +38,11 @@ async def get_response(request: Request, response_id: str) -> Response:
 
 
 @router.delete("/v1/responses/{response_id}")
+@Operation(reply.DeletedResponse, (404,))
 async def delete_response(request: Request, response_id: str) -> Response:
     """Forgets a stored response. Those that went on from it keep their own copy of the conversation."""
     await _store(request).consult(lambda store: store.delete(response_id))
-    return JsonResponse({"id": response_id, "object": "response", "deleted": True})
+    return JsonResponse(reply.DeletedResponse(response_id))
 
 
 def _store(request: Request) -> ResponseStore:

@@ -1,0 +1,95 @@
+"""Completes FastAPI's OpenAPI document. The routes read and write their own JSON, so it knows none of their shapes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from msgspec.json import schema_components
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from config.settings import Settings
+from config.version import __version__
+from server.http.error_reply import ErrorReply
+from server.http.keys import is_public
+
+Route = TypeVar("Route", bound=Callable[..., Any])
+
+READING = (400, 404, 408, 413, 429)
+RUNNING = (*READING, 500, 503)
+OPERATIONS: dict[str, "Operation"] = {}  # by the name of the route's function
+_SECURITY = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+_REFERENCE = "#/components/schemas/{model}"
+_DESCRIPTION = (
+    "An inference server that speaks OpenAI's and Anthropic's protocols. In a request, null means absent and unknown "
+    "fields are ignored. Every reply has an `x-request-id` header."
+)
+_SUCCESS = (
+    "The reply or, with `stream`, server-sent events. The schema of a stream is that of each event's data, apart from "
+    "the `[DONE]` that ends a stream of completions."
+)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Decorates a route with what it reads and writes. An event's class stands for its subclasses, if it has any."""
+
+    reply: type
+    errors: tuple[int, ...] = ()
+    body: type[BaseModel] | None = None
+    events: tuple[type, ...] = ()
+    error: type = ErrorReply
+
+    def __call__(self, route: Route) -> Route:
+        OPERATIONS[route.__name__] = self
+        return route
+
+
+def describe(document: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    for path, methods in document["paths"].items():
+        for entry in methods.values():
+            operation = OPERATIONS[entry["operationId"]]
+            refusals = {403} if is_public(path, settings) else {401, 403}
+            if 401 in refusals:  # the empty requirement says that a caller may do without
+                entry["security"] = [{name: []} for name in _SECURITY] + ([] if settings.api_key else [{}])
+            if operation.body:
+                entry["requestBody"] = {"required": True, "content": _as_json(operation.body)}
+            success: dict[str, Any] = {"description": "The reply.", "content": _as_json(operation.reply)}
+            if operation.events:
+                success["description"] = _SUCCESS
+                success["content"]["text/event-stream"] = {"schema": {"anyOf": [*map(_reference, operation.events)]}}
+            entry["responses"] = {"200": success} | {
+                str(status): {"description": HTTPStatus(status).phrase, "content": _as_json(operation.error)}
+                for status in sorted({*operation.errors, *refusals})
+            }
+    bodies = {operation.body for operation in OPERATIONS.values() if operation.body}
+    _, read = models_json_schema([(body, "validation") for body in bodies], ref_template=_REFERENCE)
+    document["info"] |= {"version": __version__, "description": _DESCRIPTION}
+    schemas = dict(**read["$defs"], **_reply_schemas())  # raises if a body and a reply share a name
+    document["components"] = {"schemas": schemas, "securitySchemes": _SECURITY}
+    return document
+
+
+def _reply_schemas() -> dict[str, Any]:
+    unions = {event: _kinds(event) for op in OPERATIONS.values() for event in op.events if event.__subclasses__()}
+    used = [shape for op in OPERATIONS.values() for shape in (op.reply, op.error, *op.events) if shape not in unions]
+    _, schemas = schema_components(sum(unions.values(), used), ref_template=_REFERENCE.format(model="{name}"))
+    for schema in schemas.values():  # a default is always written, so only a field that may be UNSET is optional
+        schema["required"] += [name for name, field in schema["properties"].items() if field.pop("default", ...) != ...]
+    return schemas | {union.__name__: {"anyOf": [*map(_reference, kinds)]} for union, kinds in unions.items()}
+
+
+def _kinds(shape: type[object]) -> list[type]:
+    return [kind for subclass in shape.__subclasses__() for kind in _kinds(subclass)] or [shape]
+
+
+def _reference(shape: type) -> dict[str, str]:
+    return {"$ref": _REFERENCE.format(model=shape.__name__)}
+
+
+def _as_json(shape: type) -> dict[str, Any]:
+    return {"application/json": {"schema": _reference(shape)}}
