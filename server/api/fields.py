@@ -1,10 +1,16 @@
 """The fields that the bodies of all protocols share."""
 
+from collections.abc import Callable
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
 from config.sampling import OPTIONAL_RULES
+
+
+def shorthand(expand: Callable[[str], Any], accepted: Any) -> BeforeValidator:
+    """Lets a string stand for what `expand` makes of it. `accepted` is the field's type in the OpenAPI document."""
+    return BeforeValidator(lambda got: expand(got) if isinstance(got, str) else got, json_schema_input_type=accepted)
 
 
 class Fields(BaseModel):

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, StrictInt, model_validator
+from pydantic import Field, StrictInt, model_validator
 
-from server.api.fields import CallerFields, Fields, SamplingFields
+from server.api.fields import CallerFields, Fields, SamplingFields, shorthand
 from server.api.output_format import ResponseFormat, StructuredOutputs, output_format
 from server.errors import unsupported
 from server.inference.request import GenerationRequest
@@ -14,10 +14,6 @@ MAX_TOP_LOGPROBS = 20
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(max_length=1000)]
 Stops = Annotated[list[_Stop], Field(max_length=64, fail_fast=True)]
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 class StreamOptions(Fields):
@@ -46,7 +42,7 @@ class GenerationBody(SamplingFields, CallerFields):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: int = Field(1, ge=1)
     seed: int | None = Field(None, description="-1 is the same as none.")
-    stop: Annotated[Stops, BeforeValidator(_listed, json_schema_input_type=_Stop | Stops)] = Field([])
+    stop: Annotated[Stops, shorthand(lambda stop: [stop], _Stop | Stops)] = Field([])
     stop_token_ids: TokenIds = Field(default_factory=list)
     min_tokens: int = Field(0, ge=0, description="No stop token or stop string ends a reply within this many tokens.")
     response_format: ResponseFormat | None = None

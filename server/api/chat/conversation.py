@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from server.api.content import Content, text_of
-from server.api.fields import Fields
+from server.api.fields import Fields, shorthand
 from server.errors import ApiError, unsupported
 from server.text.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 from server.text.tools.arguments import dump
@@ -75,12 +75,8 @@ class ChatToolChoice(Fields):
     allowed_tools: AllowedTools | None = None
 
 
-def _as_object(choice: Any) -> Any:
-    return {"type": choice} if isinstance(choice, str) else choice
-
-
 _Modes = Literal["none", "auto", "required"]
-_Choice = Annotated[ChatToolChoice, BeforeValidator(_as_object, json_schema_input_type=_Modes | ChatToolChoice)]
+_Choice = Annotated[ChatToolChoice, shorthand(lambda mode: {"type": mode}, _Modes | ChatToolChoice)]
 
 
 class ConversationFields(Fields):

@@ -5,10 +5,10 @@ import re
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from server.api.content import Content, text_of
-from server.api.fields import CallerFields, Fields, SamplingFields
+from server.api.fields import CallerFields, Fields, SamplingFields, shorthand
 from server.api.generation_body import Stops
 from server.errors import unsupported
 from server.inference.request import GenerationRequest
@@ -46,13 +46,9 @@ class InputBlock(Fields):
 _Blocks = Annotated[list[InputBlock], Field(fail_fast=True)]
 
 
-def _as_blocks(content: Any) -> Any:
-    return [{"text": content}] if isinstance(content, str) else content
-
-
 class InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[_Blocks, BeforeValidator(_as_blocks, json_schema_input_type=str | _Blocks)]
+    content: Annotated[_Blocks, shorthand(lambda text: [{"text": text}], str | _Blocks)]
 
 
 def _turn(role: str, blocks: list[tuple[str, InputBlock]]) -> list[Message]:

@@ -5,10 +5,10 @@ from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from server.api.content import Content, text_of
-from server.api.fields import Fields
+from server.api.fields import Fields, shorthand
 from server.api.generation_body import GenerationBody
 from server.errors import ApiError, unsupported
 from server.inference.request import GenerationRequest
@@ -146,14 +146,7 @@ class ReasoningOptions(Fields):
 
 _Items = Annotated[list[InputItem], Field(fail_fast=True)]
 _Mode = Literal["auto", "required", "none"]
-
-
-def _as_items(value: Any) -> Any:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
-
-
-def _as_choice(value: Any) -> Any:
-    return {"type": value} if isinstance(value, str) else value
+_Choice = Annotated[ResponsesToolChoice, shorthand(lambda mode: {"type": mode}, _Mode | ResponsesToolChoice)]
 
 
 class CacheOptions(Fields):
@@ -170,7 +163,7 @@ class ResponsesBody(GenerationBody):
         "truncation": ("disabled",),
     }
 
-    input: Annotated[_Items, BeforeValidator(_as_items, json_schema_input_type=str | _Items)] = Field([])
+    input: Annotated[_Items, shorthand(lambda text: [{"role": "user", "content": text}], str | _Items)] = Field([])
     instructions: str | None = Field(None, description="A system message for this response alone.")
     previous_response_id: str | None = None
     store: bool = True
@@ -180,9 +173,7 @@ class ResponsesBody(GenerationBody):
     prompt_cache_options: CacheOptions = Field(default_factory=lambda: CacheOptions(prewarm=False))
     n: int = Field(1, ge=1, le=1)
     tools: list[ResponsesTool] = Field([], fail_fast=True)
-    tool_choice: Annotated[
-        ResponsesToolChoice, BeforeValidator(_as_choice, json_schema_input_type=_Mode | ResponsesToolChoice)
-    ] = Field(default_factory=lambda: ResponsesToolChoice.model_validate({"type": "auto"}))
+    tool_choice: _Choice = Field(default_factory=lambda: ResponsesToolChoice.model_validate({"type": "auto"}))
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=lambda: ReasoningOptions(effort=None))
