@@ -1,21 +1,15 @@
 """`octavo ray`: deploys the replicas, and serves their endpoint until a signal comes."""
 
 import argparse
-import contextlib
 import gc
 import importlib.util
 import os
-import signal
 import socket
-
-import structlog
 
 from config.errors import SettingError, StartupError
 from config.logs import configure_logs
 from config.replicas import RayConfig, read_ray_config
 from config.settings import PREFIX, Settings
-
-log = structlog.get_logger()
 
 # Ray reads these as it is imported. An operator's own values stand.
 _RAY_DEFAULTS = {
@@ -45,13 +39,9 @@ def run_ray(settings: Settings, args: argparse.Namespace) -> int:
         raise SettingError("--join needs the cluster's address, from --address or the config file.")
     _prepare_environment(local=not config.address)
 
-    from server.commands.serve import listen
+    from server.commands.serve import serve_until_stopped
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the HTTP server takes both signals over
-    with contextlib.suppress(KeyboardInterrupt), listen(settings.host, settings.port) as listener:
-        _serve(settings, config, args.join, listener)
-    log.info("stopped", message="Stopped.")
-    return 0
+    return serve_until_stopped(settings, lambda listener: _serve(settings, config, args.join, listener))
 
 
 def _prepare_environment(local: bool) -> None:

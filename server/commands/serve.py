@@ -1,9 +1,11 @@
 """`octavo serve`: serves the app on a port until a signal comes, or the worker cannot be replaced."""
 
+import contextlib
 import errno
 import gc
 import signal
 import socket
+from collections.abc import Callable
 
 import structlog
 
@@ -17,12 +19,17 @@ log = structlog.get_logger()
 
 
 def run_serve(settings: Settings) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the HTTP server takes both signals over
-    try:
-        with listen(settings.host, settings.port) as listener, WorkerProcess() as worker:
+    def serve(listener: socket.socket) -> None:
+        with WorkerProcess() as worker:
             _serve(settings, listener, worker)
-    except KeyboardInterrupt:
-        pass
+
+    return serve_until_stopped(settings, serve)
+
+
+def serve_until_stopped(settings: Settings, serve: Callable[[socket.socket], None]) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the HTTP server takes both signals over
+    with contextlib.suppress(KeyboardInterrupt), listen(settings.host, settings.port) as listener:
+        serve(listener)
     log.info("stopped", message="Stopped.")
     return 0
 

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Self
 
 from config.errors import StartupError
 from engine.messages import FromWorker, Ready, Start, StartFailed
@@ -17,7 +16,7 @@ _EXIT_SECONDS = 5
 _KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class WorkerProcess:
+class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
         self.unframer: Unframer[FromWorker] = Unframer(FromWorker)
@@ -31,9 +30,6 @@ class WorkerProcess:
             )
         self.pid = self._process.pid
         self.load_seconds = self._started = 0.0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.end()

@@ -1,6 +1,6 @@
 """Where a token's key and value lie in a block on a GPU.
 
-This is the format in kernels/gather.py with a panel as wide as the head: keys are [token][dimension], like values.
+This is the format in reference/gather.py with a panel as wide as the head: keys are [token][dimension], like values.
 So a token is written in one piece, and a tile is read in whole, aligned lines.
 """
 

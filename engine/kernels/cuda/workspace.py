@@ -4,7 +4,6 @@ It begins with a counter for each slot. A slot holds one split's result for a ti
 then their log-sum-exps.
 """
 
-MAX_HEAD_SIZE = 256  # beyond it, a tile's sums do not fit in registers
 SLOTS_PER_MULTIPROCESSOR = 3  # the most programs of attention that one runs at a time
 NARROW_TILE, WIDE_TILE = 16, 64  # query rows: the least that tensor cores take, and a Hopper warp group's
 
