@@ -59,8 +59,8 @@ class _RandomCheckpoint:
         return self._noise.new_ones(shape)
 
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        noise = self._noise.roll(hash(name) % _NOISE) * columns**-0.5
-        return Weight(noise.repeat(rows * columns // _NOISE + 1)[: rows * columns].view(rows, columns))
+        noise: torch.Tensor = self._noise.roll(hash(name) % _NOISE) * columns**-0.5
+        return noise.repeat(rows * columns // _NOISE + 1)[: rows * columns].view(rows, columns)
 
 
 def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> Engine:

@@ -16,8 +16,9 @@ from engine.models.encoder_spec import EncoderSpec
 class _Weightless(ReferenceBackend):
     """Reads no value of a matrix, and keeps none."""
 
-    def linear(self, weight: Weight, *arguments: Any, **options: Any) -> ReferenceLinear:
-        return super().linear(Weight(torch.zeros(1).expand(weight.codes.shape)), *arguments, **options)
+    def linear(self, weight: Weight | list[Weight], *arguments: Any, **options: Any) -> ReferenceLinear:
+        assert isinstance(weight, torch.Tensor)
+        return super().linear(torch.zeros(1).expand(weight.shape), *arguments, **options)
 
 
 if __name__ == "__main__":

@@ -8,4 +8,4 @@ class Abilities(NamedTuple):
     kinds: frozenset[str]  # the labels of the mixers and the MLPs
     quantizes: bool  # whether it can quantize a matrix as it packs it
     reserve_bytes: Callable[[int, int, int, int], int]  # from its lanes, and a layer's heads, KV heads and head size
-    quantized_formats: frozenset[str] = frozenset()  # of a `Weight` that it packs as it is. Others are widened.
+    keeps_quantized: bool = False  # whether it packs a `Quantized` as it is, and need not have it widened

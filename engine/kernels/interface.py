@@ -101,15 +101,15 @@ class Backend(Protocol):
 
     def linear(
         self,
-        weight: Weight,
+        weight: Weight | list[Weight],
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
         for_attention: bool = False,
     ) -> Linear:
-        """Packs the weight. With `gate`, the result is gate(first half) times the second half.
+        """Packs what `packable` gave. With `gate`, the result is gate(first half) times the second half.
 
-        With `bits`, 8 or 4, the matrix is quantized. With `for_attention`, only attention reads the result.
+        With `bits`, 8 or 4, floats are quantized. With `for_attention`, only attention reads the result.
         """
 
     def replayed(self, layers: Layers) -> Layers:

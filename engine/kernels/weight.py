@@ -1,33 +1,73 @@
 """A matrix on its way from a checkpoint's reader to a back end, whichever container it came from."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple
 
 import torch
 
+from engine.kernels.quantized_format import Format
 
-@dataclass(frozen=True)
-class Weight:
-    """Each value is its code times its group's scale, plus the group's offset. Floats are their own codes."""
+_PIECE_WEIGHTS = 1 << 21  # few enough that a piece is unpacked and packed within the processor's caches
+_PIECE_ROWS = 32  # a piece has a multiple of these
 
-    codes: torch.Tensor  # [outputs, inputs]
-    format: str = "float"
-    scales: torch.Tensor | None = None  # [outputs, groups]
+
+class Codes(NamedTuple):
+    """Some rows of a quantized matrix. Each factor has the type that the `Format` names."""
+
+    codes: torch.Tensor  # uint8 [rows, inputs], one in each byte
+    scales: torch.Tensor  # [rows, blocks]
     offsets: torch.Tensor | None = None
+    fine_scales: torch.Tensor | None = None  # [rows, groups]
+    fine_offsets: torch.Tensor | None = None
 
-    @classmethod
-    def stacked(cls, parts: list[Self]) -> Self:
-        """One matrix of parts in one format."""
-        if len(parts) == 1:
-            return parts[0]
-        fields = zip(*((part.codes, part.scales, part.offsets) for part in parts), strict=True)
-        codes, scales, offsets = (None if each[0] is None else torch.cat(each) for each in fields)
-        assert codes is not None
-        return cls(codes, parts[0].format, scales, offsets)
 
-    def widened(self, dtype: torch.dtype) -> Self:
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """It is read a piece at a time, so that loading takes little more memory than serving."""
+
+    format: Format
+    shape: tuple[int, int]  # outputs, inputs
+    read: Callable[[int, int], Codes]  # the rows from a start, which is a multiple of 32, up to a stop
+    order: torch.Tensor | None = None  # the input that each column of codes multiplies, where that is not its own
+
+    def pieces(self) -> Iterator[tuple[int, Codes]]:
+        """Each with its first row."""
+        rows, inputs = self.shape
+        step = max(1, _PIECE_WEIGHTS // inputs // _PIECE_ROWS) * _PIECE_ROWS
+        return ((start, self.read(start, min(rows, start + step))) for start in range(0, rows, step))
+
+    def widened(self, dtype: torch.dtype) -> torch.Tensor:
         """The same values as floats."""
-        if self.scales is None:
-            return type(self)(self.codes.to(dtype))
-        values = self.codes.view(*self.scales.shape, -1) * self.scales[..., None].float()
-        return type(self)((values if self.offsets is None else values + self.offsets[..., None]).flatten(1).to(dtype))
+        whole = torch.empty(self.shape, dtype=dtype)
+        for start, piece in self.pieces():
+            columns = slice(None) if self.order is None else self.order.long()
+            whole[start : start + len(piece.codes), columns] = self._values(piece).to(dtype)
+        return whole
+
+    def _values(self, piece: Codes) -> torch.Tensor:
+        form, inputs = self.format, self.shape[1]
+
+        def factors(coarse: torch.Tensor, fine: torch.Tensor | None) -> torch.Tensor:
+            each = coarse.float().repeat_interleave(form.block or inputs, 1)[:, :inputs]
+            return each if fine is None else each * fine.float().repeat_interleave(form.group, 1)[:, :inputs]
+
+        if form.fp8:
+            numbers = piece.codes.view(torch.float8_e4m3fn).float()
+        else:
+            numbers = torch.tensor(form.table)[piece.codes.int()] if form.table else piece.codes.float() - form.zero
+        values = factors(piece.scales, piece.fine_scales) * numbers
+        return values if piece.offsets is None else values + factors(piece.offsets, piece.fine_offsets)
+
+
+Weight = torch.Tensor | Quantized  # [outputs, inputs]
+
+
+def packable(parts: list[Weight], dtype: torch.dtype, keeps_quantized: bool) -> Weight | list[Weight]:
+    """The parts of one matrix, from its first rows to its last, as a back end takes them."""
+    floats = [
+        part.to(dtype) if isinstance(part, torch.Tensor) else part if keeps_quantized else part.widened(dtype)
+        for part in parts
+    ]
+    tensors = [part for part in floats if isinstance(part, torch.Tensor)]
+    return floats[0] if len(floats) == 1 else torch.cat(tensors) if len(tensors) == len(floats) else floats

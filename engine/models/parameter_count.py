@@ -13,10 +13,11 @@ from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 
 
-def weight_bytes(spec: ModelSpec, precision: Precision) -> int:
-    """Packed matrices are held at this precision, and all other parameters in float32."""
+def weight_bytes(spec: ModelSpec, precision: Precision, keeps_quantized: bool = True) -> int:
+    """Matrices are held at this precision, unless they arrive quantized, and all other parameters in float32."""
+    hidden, stored = spec.hidden_size, spec.stored if keeps_quantized else ()
     vocabulary = (1 if spec.tied_head else 2) * spec.vocab_size * spec.hidden_size
-    packed, others = Counter({precision.vocabulary_bits: vocabulary}), spec.hidden_size
+    packed, others = Counter[int | None](), hidden
     if spec.generic:
         matrices, others = count_parameters(spec.generic.config, spec.generic.code)
         packed[precision.bits] += matrices - vocabulary
@@ -28,7 +29,12 @@ def weight_bytes(spec: ModelSpec, precision: Precision) -> int:
                 rows = sum(tensor.rows.values())
                 packed[precision.layer_bits(tensor.use, index, len(spec.layers))] += rows * tensor.columns
                 others += rows * tensor.bias
-    return sum(precision.matrix_bytes(count, bits, spec.hidden_size) for bits, count in packed.items()) + others * 4
+    floats = sum(precision.matrix_bytes(count, bits, hidden) for bits, count in packed.items())
+    if quantized := sum(each.weights for each in stored if not each.vocabulary):
+        floats = floats * max(0, packed.total() - quantized) // packed.total()
+    vocabulary -= sum(each.weights for each in stored if each.vocabulary)
+    floats += precision.matrix_bytes(vocabulary, precision.vocabulary_bits, hidden)
+    return floats + sum(each.packed_bytes for each in stored) + others * 4
 
 
 @cache

@@ -5,6 +5,7 @@ import msgspec
 from cache.layout import LayerKind
 from config.errors import StartupError
 from config.settings import Settings
+from engine.kernels.quantized_format import Stored
 from engine.models.layers.attention import Attention
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.layers.dense import DenseMlp
@@ -43,6 +44,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     long_rope_from: int | None = None  # the longest context that long RoPE's short factors serve
     streams: int = 1  # of the residual
     towers: tuple[str, ...] = ()  # what else the checkpoint takes in, such as images, which is not served
+    stored: tuple[Stored, ...] = ()  # the matrices that arrive quantized
     generic: Generic | None = None
 
     # The rest drives the tuned decoder.

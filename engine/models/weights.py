@@ -6,7 +6,7 @@ import torch
 
 from cache.layout import Places
 from engine.kernels.interface import Backend, Linear, Norm
-from engine.kernels.weight import Weight
+from engine.kernels.weight import Weight, packable
 from engine.models.checkpoints.reader import Checkpoint
 from engine.models.layers.kind import Floats, Matrix, Tensors
 from engine.models.precision import Precision
@@ -41,7 +41,12 @@ class Weights:
         if self._spec.tied_head and name is None:
             return embeddings, embeddings
         head = self._checkpoint.matrix(name or "lm_head.weight", *shape)
-        if self._spec.tied_head and torch.equal(head.codes, table.codes):
+        if (
+            self._spec.tied_head
+            and isinstance(head, torch.Tensor)
+            and isinstance(table, torch.Tensor)
+            and torch.equal(head, table)
+        ):
             return embeddings, embeddings
         return embeddings, self.backend.linear(self._packable([head]), bits=bits)
 
@@ -63,11 +68,8 @@ class Weights:
         weight = self.floats(key)
         return None if weight is None else Norm(weight + self._spec.norm_offset, self._spec.norm_eps)
 
-    def _packable(self, parts: list[Weight]) -> Weight:
-        formats = {part.format for part in parts}
-        if len(formats) > 1 or not formats <= self.backend.abilities.quantized_formats:
-            parts = [part.widened(getattr(torch, self._precision.dtype)) for part in parts]
-        return Weight.stacked(parts)
+    def _packable(self, parts: list[Weight]) -> Weight | list[Weight]:
+        return packable(parts, getattr(torch, self._precision.dtype), self.backend.abilities.keeps_quantized)
 
     def _read(self, name: str, *shape: int) -> torch.Tensor:
         return self._checkpoint.floats(self._at + name, *shape).to(self.backend.torch_device, torch.float32, copy=True)

@@ -133,7 +133,8 @@ def plan_memory(
     reserve_bytes = (cuda if gpu else cpu).ABILITIES.reserve_bytes  # the CPU's also with the reference back end
     heads = {(each.heads, each.kv_heads, each.head_size) for m in models.values() for each in m.attentions}
     reserve = max((reserve_bytes(lanes, *shape) for shape in heads), default=0)
-    weights = [MemoryUse(name, weight_bytes(m, m.resolve_precision(settings))) for name, m in models.items()]
+    keeps = abilities_of(settings, gpu).keeps_quantized
+    weights = [MemoryUse(name, weight_bytes(m, m.resolve_precision(settings), keeps)) for name, m in models.items()]
     scratch = max(layer.mixer.scratch_bytes(wanted) for m in models.values() for layer in m.layers)
     activations = _activation_bytes(settings, spec) + scratch
     if gpu is not None and gpu.profiled_free_bytes is not None:

@@ -15,7 +15,6 @@ from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.interface import Activation, Adjustment, AttentionLayer, Backend, Draw, Norm
 from engine.kernels.reference.backend import ReferenceBackend
-from engine.kernels.weight import Weight
 from engine.models.layers.attention import Attention
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
@@ -56,11 +55,11 @@ def exercise(backend: Backend, dtype: torch.dtype, vocabulary: int = _VOCABULARY
     weight, bias = (random(2 * _SIZE, _SIZE) / 7).to(dtype), random(2 * _SIZE)
     outputs = {
         "the norm": backend.norm(x, norm, add_to=x.clone()),
-        "a linear layer": backend.linear(Weight(weight), bias)(x, norm, add_to=random(3, 2 * _SIZE).to(device)),
-        "the embeddings": backend.linear(Weight(weight)).embed(torch.tensor([5, 0], dtype=torch.int32), 2.0),
+        "a linear layer": backend.linear(weight, bias)(x, norm, add_to=random(3, 2 * _SIZE).to(device)),
+        "the embeddings": backend.linear(weight).embed(torch.tensor([5, 0], dtype=torch.int32), 2.0),
     }
     gates: list[tuple[Activation, torch.Tensor | None]] = [("silu", None), ("gelu_tanh", bias)]
-    outputs |= {f"the {gate} activation": backend.linear(Weight(weight), bias, gate)(x) for gate, bias in gates}
+    outputs |= {f"the {gate} activation": backend.linear(weight, bias, gate)(x) for gate, bias in gates}
 
     logits = random(2, vocabulary + 3).to(device)
     rules = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (2.0, 0, 0.3, 0.0), (2.0, 9, 0.8, 0.3)]
@@ -96,8 +95,8 @@ def _check_layer(
         norm = Norm((1 + random(size) / 4).to(device), 1e-5) if own.head_norms else None
         layer = replace(shape, query_norm=norm, key_norm=norm)
         weight = random((own.heads + 2 * own.kv_heads) * size, _SIZE) / 7
-        into = backend.linear(Weight(weight.to(dtype)), for_attention=True)
-        out = backend.linear(Weight((random(_SIZE, own.heads * size) * (own.heads * size) ** -0.5).to(dtype)))
+        into = backend.linear(weight.to(dtype), for_attention=True)
+        out = backend.linear((random(_SIZE, own.heads * size) * (own.heads * size) ** -0.5).to(dtype))
         frequencies = (0.9 ** torch.arange(dims // 2)).to(device)
 
         def layers(batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:

@@ -3,7 +3,6 @@ import torch
 
 from engine.kernels.interface import Norm
 from engine.kernels.reference.backend import ReferenceBackend
-from engine.kernels.weight import Weight
 
 TYPES = {torch.float32: 1e-5, torch.float16: 2e-3} | ({torch.bfloat16: 2e-2} if torch.cuda.is_available() else {})
 
@@ -20,15 +19,15 @@ def test_a_linear_layer_with_its_norm_agrees_with_the_reference(backend, device,
     torch.manual_seed(0)
     x, scale, weight = torch.randn(3, 52) * 1e5, torch.randn(52), (torch.randn(2 * 1031, 52) / 4).to(dtype)
     bias = torch.randn(len(weight)) if biased else None
-    ours = backend.linear(Weight(weight), bias, **kind)(x.to(device), Norm(scale.to(device), 1e-6))
+    ours = backend.linear(weight, bias, **kind)(x.to(device), Norm(scale.to(device), 1e-6))
     assert ours.dtype == (dtype if kind else torch.float32)
-    assert_close(ours, ReferenceBackend().linear(Weight(weight), bias, **kind)(x, Norm(scale, 1e-6)), TYPES[dtype])
+    assert_close(ours, ReferenceBackend().linear(weight, bias, **kind)(x, Norm(scale, 1e-6)), TYPES[dtype])
 
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_the_residual_may_exceed_the_range_of_the_weights_type(backend, device, dtype):
     residual = torch.full((2, 8), 1e6, device=device)
-    linear = backend.linear(Weight(torch.full((8, 16), 256.0, dtype=dtype)))
+    linear = backend.linear(torch.full((8, 16), 256.0, dtype=dtype))
     assert linear(torch.full((2, 16), 64.0, device=device), add_to=residual) is residual
     assert residual.unique().tolist() == [1e6 + 2**18]
 
@@ -42,7 +41,7 @@ def test_the_norm_adds_to_the_residual_and_survives_a_row_of_zeros(backend, devi
 
 def test_no_rows_give_no_rows(backend, device):
     linear, norm = (
-        backend.linear(Weight(torch.ones(8, 4).half()), gate="silu"),
+        backend.linear(torch.ones(8, 4).half(), gate="silu"),
         Norm(torch.ones(4, device=device), 1e-6),
     )
     assert linear(torch.empty(0, 4, device=device), norm).shape == (0, 4)

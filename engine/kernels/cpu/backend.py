@@ -30,15 +30,16 @@ class CpuBackend(HostBackend):
 
     def linear(
         self,
-        weight: Weight,
+        weight: Weight | list[Weight],
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
         for_attention: bool = False,
     ) -> CpuLinear:
-        if bits is None and self._words and weight.codes.dtype == torch.bfloat16:
+        assert isinstance(weight, torch.Tensor)
+        if bits is None and self._words and weight.dtype == torch.bfloat16:
             bits = 16
-        return CpuLinear(self.device, self.arena, weight.codes, bias, gate, bits)
+        return CpuLinear(self.device, self.arena, weight, bias, gate, bits)
 
     def replayed(self, layers: Layers) -> Layers:
         return self.device.replayed(layers) if self._fused else layers

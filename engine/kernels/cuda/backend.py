@@ -40,14 +40,15 @@ class CudaBackend:
 
     def linear(
         self,
-        weight: Weight,
+        weight: Weight | list[Weight],
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
         for_attention: bool = False,
     ) -> CudaLinear:
         assert bits is None, "plan_on_gpu refuses it"
-        return CudaLinear(self.torch_device, weight.codes, bias, gate, narrow=for_attention and self.fused)
+        assert isinstance(weight, torch.Tensor), "`packable` widens it"
+        return CudaLinear(self.torch_device, weight, bias, gate, narrow=for_attention and self.fused)
 
     def replayed(self, layers: Layers) -> Layers:
         return FixedDecode(layers, self.buckets, self._paged, self._capture, self.launches) if self.buckets else layers

@@ -53,14 +53,15 @@ class ReferenceBackend(HostBackend):
 
     def linear(
         self,
-        weight: Weight,
+        weight: Weight | list[Weight],
         bias: torch.Tensor | None = None,
         gate: Activation | None = None,
         bits: int | None = None,
         for_attention: bool = False,
     ) -> ReferenceLinear:
         assert bits is None, "choose_backend refuses it"
-        return ReferenceLinear(weight.codes, bias, gate)
+        assert isinstance(weight, torch.Tensor), "`packable` widens it"
+        return ReferenceLinear(weight, bias, gate)
 
     def replayed(self, layers: Layers) -> Layers:
         return layers

@@ -35,7 +35,7 @@ class Safetensors:
         return min(names, key=lambda name: ("language_model" not in name, len(name)), default=None)
 
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        return Weight(self.floats(name, rows, columns))
+        return self.floats(name, rows, columns)
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor maps the file, and its pages stop counting as ours once it is dropped."""

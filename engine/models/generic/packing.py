@@ -9,7 +9,6 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from engine.kernels.interface import Backend, Linear
-from engine.kernels.weight import Weight
 
 _ROUTERS = ("gate", "router")  # small, and their rounding would send tokens to other experts
 
@@ -34,7 +33,7 @@ def pack(
     packed: dict[nn.Module, Linear] = {}
     for module, names in _matrices(model):
         if module is embeddings:
-            table = packed[head] if tied else backend.linear(Weight(module.weight.to(dtype)), bits=vocabulary_bits)
+            table = packed[head] if tied else backend.linear(module.weight.to(dtype), bits=vocabulary_bits)
             kind = type(module)  # a subclass keeps its own forward, which scales what ours looks up
             module.__class__ = (
                 _PackedEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, _PackedEmbedding), {})
@@ -43,9 +42,7 @@ def pack(
         elif names == ["weight"]:
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
             bias = None if module.bias is None else module.bias.float()
-            packed[module] = backend.linear(
-                Weight(weight.to(dtype)), bias, bits=vocabulary_bits if module is head else bits
-            )
+            packed[module] = backend.linear(weight.to(dtype), bias, bits=vocabulary_bits if module is head else bits)
             module.forward = partial(_multiply, packed[module])
         else:
             up, down = (_pack_experts(module, name, dtype, backend, bits) for name in names)
@@ -80,9 +77,7 @@ def _multiply(linear: Linear, x: torch.Tensor) -> torch.Tensor:
 def _pack_experts(module: Any, name: str, dtype: torch.dtype, backend: Backend, bits: int | None) -> list[Linear]:
     weights = getattr(module, name).mT if module.is_transposed else getattr(module, name)
     biases = getattr(module, f"{name}_bias").float() if module.has_bias else [None] * len(weights)
-    return [
-        backend.linear(Weight(weight.to(dtype)), bias, bits=bits) for weight, bias in zip(weights, biases, strict=True)
-    ]
+    return [backend.linear(weight.to(dtype), bias, bits=bits) for weight, bias in zip(weights, biases, strict=True)]
 
 
 def _mix_experts(

@@ -17,7 +17,6 @@ from engine.kernels.cpu.backend import CpuBackend
 from engine.kernels.cpu.workspace import reserve_bytes
 from engine.kernels.interface import AttentionLayer, ConvLayer, Draw, Norm
 from engine.kernels.reference.backend import ReferenceBackend
-from engine.kernels.weight import Weight
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 reference = ReferenceBackend()
@@ -47,10 +46,10 @@ def test_linear_matches_the_reference_and_ignores_the_other_rows(cpu, isa, dtype
     x, residual = torch.randn(61, inputs), torch.randn(61, outputs)
     # The bfloat16 dot product rounds activations to 8 bits.
     tolerance = 4e-2 if (isa, dtype) == ("avx512bf16", torch.bfloat16) else 2e-5
-    close(cpu.linear(Weight(weight), None, gate)(x), reference.linear(Weight(weight), None, gate)(x), tolerance)
-    layer = cpu.linear(Weight(weight), bias, gate)
+    close(cpu.linear(weight, None, gate)(x), reference.linear(weight, None, gate)(x), tolerance)
+    layer = cpu.linear(weight, bias, gate)
     whole = layer(x, norm, residual.clone())
-    close(whole, reference.linear(Weight(weight), bias, gate)(x, norm, residual.clone()), tolerance)
+    close(whole, reference.linear(weight, bias, gate)(x, norm, residual.clone()), tolerance)
     for rows in [*range(15), 25, 37]:
         assert torch.equal(layer(x[3 : 3 + rows], norm, residual[3 : 3 + rows].clone()), whole[3 : 3 + rows])
 
@@ -66,12 +65,12 @@ def test_quantized_linear_loses_only_rounding_and_ignores_the_other_rows(cpu, bi
     weight[3], weight[:, 5] = 0, 0
     bias, norm, x = torch.randn(len(weight)), Norm(torch.rand(inputs) + 0.5, 1e-5), torch.randn(61, inputs)
     x[7] = 0
-    plain, gated = cpu.linear(Weight(weight), bits=bits), cpu.linear(Weight(weight), bias, "silu", bits)
+    plain, gated = cpu.linear(weight, bits=bits), cpu.linear(weight, bias, "silu", bits)
     stored = plain.embed(torch.arange(len(weight)).int())
     assert loss / 4 < error(stored, weight.float()) < loss
     assert error(plain(x), x @ stored.T) < 0.015  # what rounding the activations to 7 bits may cost
     whole = gated(x, norm)
-    assert error(whole, reference.linear(Weight(stored), bias, "silu")(x, norm)) < 0.02
+    assert error(whole, reference.linear(stored, bias, "silu")(x, norm)) < 0.02
     for rows in [*range(15), 25, 37]:
         assert torch.equal(gated(x[3 : 3 + rows], norm), whole[3 : 3 + rows])
 
@@ -82,7 +81,7 @@ def test_integer_sums_do_not_saturate_at_the_extremes(cpu, bits):
     weight, x = torch.zeros(2, 512), torch.zeros(3, 512)
     weight[:, ::64], x[:, ::64] = torch.tensor([[1.0], [-1.0]]), torch.tensor([[2.0], [-2.0], [torch.nan]])
     expected = torch.tensor([[16, -16], [-16, 16], [torch.nan] * 2])
-    torch.testing.assert_close(cpu.linear(Weight(weight), bits=bits)(x), expected, equal_nan=True)
+    torch.testing.assert_close(cpu.linear(weight, bits=bits)(x), expected, equal_nan=True)
 
 
 @pytest.fixture
@@ -106,12 +105,12 @@ def test_16_bit_integers_lose_less_than_bfloat16_activations_and_ignore_the_othe
     x[:, 20] *= outliers**0.5  # and one that counts for much
     weight[3], weight[:, 5], x[7] = 0, 0, 0
     weight, bias, norm = weight.bfloat16(), torch.randn(2 * outputs), Norm(torch.rand(inputs) + 0.5, 1e-5)
-    plain, gated = words.linear(Weight(weight)), words.linear(Weight(weight), bias, "silu")
+    plain, gated = words.linear(weight), words.linear(weight, bias, "silu")
     exact = x.double() @ weight.double().T
     assert 0 < error(plain(x), exact) < error(x.bfloat16().double() @ weight.double().T, exact) / 5
     assert error(plain.embed(torch.arange(len(weight)).int()), weight.float()) < 2e-4
     whole = gated(x, norm)
-    assert error(whole, reference.linear(Weight(weight), bias, "silu")(x, norm)) < 3e-4
+    assert error(whole, reference.linear(weight, bias, "silu")(x, norm)) < 3e-4
     for rows in [*range(15), 25, 37]:
         assert torch.equal(gated(x[3 : 3 + rows], norm), whole[3 : 3 + rows])
 
@@ -121,12 +120,12 @@ def test_sums_of_16_bit_integers_do_not_overflow_when_a_row_points_along_a_colum
     weight, x = torch.zeros(2, 2000), torch.zeros(3, 2000)
     weight[:, :terms], x[:, :terms] = torch.tensor([[1.0], [-1.0]]), torch.tensor([[2.0], [-2.0], [torch.inf]])
     expected = terms * torch.tensor([[2, -2], [-2, 2], [torch.nan] * 2])
-    torch.testing.assert_close(words.linear(Weight(weight.bfloat16()))(x), expected, rtol=5e-4, atol=0, equal_nan=True)
+    torch.testing.assert_close(words.linear(weight.bfloat16())(x), expected, rtol=5e-4, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("bits", [None, 8, 4])
 def test_a_batch_of_several_bands_gives_each_row_its_own_result(cpu, bits):
-    layer, x = cpu.linear(Weight(torch.randn(70, 3000).bfloat16()), bits=bits), torch.randn(211, 3000)
+    layer, x = cpu.linear(torch.randn(70, 3000).bfloat16(), bits=bits), torch.randn(211, 3000)
     assert torch.equal(layer(x), torch.cat([layer(row[None]) for row in x]))
 
 
@@ -134,7 +133,7 @@ def test_a_batch_of_several_bands_gives_each_row_its_own_result(cpu, bits):
 def test_embeddings_come_back_exactly_from_the_packed_matrix(cpu, dtype):
     weight = (torch.randn(77, 35) * torch.logspace(-7, 3, 35)).to(dtype)
     tokens = torch.randperm(77).int()
-    assert torch.equal(cpu.linear(Weight(weight)).embed(tokens, 1.5), weight[tokens].float() * 1.5)
+    assert torch.equal(cpu.linear(weight).embed(tokens, 1.5), weight[tokens].float() * 1.5)
 
 
 @pytest.mark.parametrize("size", [1, 15, 64, 131])

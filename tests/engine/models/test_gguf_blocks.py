@@ -1,0 +1,49 @@
+"""Each of GGUF's types, taken apart by us and dequantized by the gguf library."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from engine.kernels.weight import Quantized
+from engine.models.checkpoints.gguf.blocks import unpack
+from engine.models.checkpoints.gguf.formats import FORMATS
+
+
+def random_blocks(name, rows, inputs, seed=0):
+    """Random bytes, in which each block's values are finite and of an ordinary size, and those values."""
+    kind, rng = gguf.GGMLQuantizationType[name], np.random.default_rng(seed)
+    size, width = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (2000, width), np.uint8)
+    with np.errstate(all="ignore"):
+        peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    raw = rng.choice(blocks[(peaks > 0.01) & (peaks < 10)], rows * inputs // size).reshape(rows, -1)
+    return raw, torch.from_numpy(gguf.dequantize(raw, kind))
+
+
+def gguf_weight(name, rows, inputs, seed=0):
+    raw, values = random_blocks(name, rows, inputs, seed)
+    return Quantized(FORMATS[name], (rows, inputs), lambda start, stop: unpack(name, raw[start:stop])), values
+
+
+def test_every_type_that_the_library_can_dequantize_has_a_format():
+    def readable(kind):
+        try:
+            return gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind) is not None
+        except NotImplementedError:
+            return False
+
+    assert {kind.name for kind in gguf.GGMLQuantizationType if readable(kind)} == {*FORMATS, "F32", "F16", "BF16"}
+
+
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.exact])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 256), (37, 768)])
+def test_no_value_changes(name, rows, inputs):
+    weight, values = gguf_weight(name, rows, inputs)
+    assert torch.equal(weight.widened(torch.float32), values)
+
+
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if not form.exact])
+def test_a_type_without_a_kernel_loses_little(name):
+    weight, values = gguf_weight(name, 37, 768)
+    assert (weight.widened(torch.float32) - values).norm() < 0.04 * values.norm()
