@@ -1,0 +1,239 @@
+"""Parses the headers of GGUF files: their metadata, and where each tensor lies. Needs no torch.
+
+`gguf.GGUFReader` takes many seconds over a vocabulary, and believes any count that a damaged file gives.
+"""
+
+import math
+import re
+import struct
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, Keys
+
+from config.errors import StartupError
+
+# Each is several times what any published model has.
+_MAX_BYTES = 128 << 20
+_MAX_ITEMS = 1 << 22  # of all the arrays together
+_MAX_ENTRIES = 1 << 16  # keys, and tensors
+_MAX_NAME = 1 << 10
+_MAX_DEPTH = 4
+
+_CHUNK = 1 << 20
+_LENGTH = struct.Struct("<Q")
+_NUMBERS = {"UINT8": "B", "INT8": "b", "UINT16": "H", "INT16": "h", "UINT32": "I", "INT32": "i", "UINT64": "Q"}
+_NUMBERS |= {"INT64": "q", "FLOAT32": "f", "FLOAT64": "d", "BOOL": "?"}
+_CODES = {GGUFValueType[name].value: code for name, code in _NUMBERS.items()}
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_BEFORE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
+
+
+class TensorInfo(NamedTuple):
+    type: str  # such as Q4_K
+    shape: tuple[int, ...]  # as torch has it, with a row's length last
+    file: str
+    offset: int  # from the start of the file
+    bytes: int
+
+
+class Header(NamedTuple):
+    metadata: dict[str, Any]
+    tensors: dict[str, TensorInfo]
+    data_start: int  # the bytes that the header takes, in the first file of a split set
+
+
+def is_gguf(path: Path) -> bool:
+    """Any other model is a folder."""
+    return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
+
+
+def shard_names(first: str) -> list[str]:
+    """The files of the split set that begins with this one, which may stand alone."""
+    if not (match := _SHARD.fullmatch(first)):
+        return [first]
+    stem, number, count, suffix = match.groups()
+    names = [f"{stem}-{each:05}-of-{count}{suffix}" for each in range(1, max(1, int(count)) + 1)]
+    if int(number) != 1:
+        raise StartupError(f"{first} is not the first file of its split set. Name {names[0]} in its place.")
+    return names
+
+
+def read_header(path: Path) -> Header:
+    """Of a whole split set. Callers share the result, and must not change it."""
+    names, files = shard_names(str(path)), []
+    try:
+        for name in names:
+            if files and not Path(name).exists():
+                raise StartupError(f"{name} is missing. It is file {len(files) + 1} of a split set of {len(names)}.")
+            status = Path(name).stat()
+            files.append((str(Path(name).absolute()), status.st_size, status.st_mtime_ns))
+        return _read_set(tuple(files))
+    except OSError as error:
+        raise StartupError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+@lru_cache(maxsize=2)  # a model and its draft
+def _read_set(files: tuple[tuple[str, int, int], ...]) -> Header:
+    whole = None
+    for index, (name, size, _) in enumerate(files):
+        with open(name, "rb") as stream:
+            header = parse_header(stream, name, size)
+        number = header.metadata.get(Keys.Split.LLM_KV_SPLIT_NO, 0)
+        count = header.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT) or 1
+        if type(number) is not int or type(count) is not int:
+            raise _damaged(name, "its place in a split set is not a number")
+        if (number, count) != (index, len(files)):
+            raise StartupError(
+                f"{name} is file {number + 1} of {count} by its header, which its name does not say. "
+                "The files of a split set must keep their names, which end like -00001-of-00003.gguf."
+            )
+        if whole is None:
+            whole = header
+        elif twice := whole.tensors.keys() & header.tensors.keys():
+            raise StartupError(f"{name} belongs to another split set: an earlier file has {min(twice)!r} too.")
+        else:
+            whole.tensors.update(header.tensors)
+    assert whole is not None
+    if whole.metadata.get(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, len(whole.tensors)) != len(whole.tensors):
+        raise StartupError(f"The files beside {files[0][0]} are not of one split set: their tensors do not add up.")
+    return whole
+
+
+def parse_header(stream: BinaryIO, name: str, size: int) -> Header:
+    """Of one file of `size` bytes. Only reads forwards, and at most 1 MiB past the header."""
+    parser = _Parser(stream, name, size)
+    parser.check_start()
+    tensor_count, key_count = parser.count("tensors", _MAX_ENTRIES), parser.count("keys", _MAX_ENTRIES)
+    metadata = {parser.name(): parser.value(parser.number("I")) for _ in range(key_count)}
+    tensors = {(tensor := parser.name()): parser.tensor(tensor) for _ in range(tensor_count)}
+    if (len(tensors), len(metadata)) != (tensor_count, key_count):
+        raise _damaged(name, "it has two keys or two tensors of one name")
+    alignment = metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or not 0 < alignment <= _CHUNK or alignment.bit_count() != 1:
+        raise _damaged(name, f"its {Keys.General.ALIGNMENT} is not a small power of two")
+    start = parser.position + -parser.position % alignment
+    tensors = {tensor: info._replace(offset=start + info.offset) for tensor, info in tensors.items()}
+    end = 0
+    for info in sorted(tensors.values(), key=lambda info: (info.offset, info.bytes)):
+        if info.offset < end:
+            raise _damaged(name, "two of its tensors overlap")
+        end = info.offset + info.bytes
+    if end > size:
+        raise StartupError(f"{name} is cut short: it has {size:,} bytes of {end:,}. Download it again.")
+    return Header(metadata, tensors, min(start, size))
+
+
+def _damaged(name: str, reason: str) -> StartupError:
+    return StartupError(f"{name} is damaged: {reason}.")
+
+
+class _Parser:
+    def __init__(self, stream: BinaryIO, name: str, size: int) -> None:
+        self._stream, self._name, self._size = stream, name, size
+        self._buffer, self._at, self._passed = b"", 0, 0
+        self._items_left = _MAX_ITEMS
+
+    @property
+    def position(self) -> int:
+        return self._passed + self._at
+
+    def check_start(self) -> None:
+        name = self._name
+        self._fill(min(self._size, 64))
+        if self._buffer.startswith(b"version https://git-lfs"):
+            raise StartupError(f"{name} is a Git LFS pointer, and not the model itself. Fetch that with git lfs pull.")
+        if self._buffer.startswith(_BEFORE_GGUF):
+            raise StartupError(f"{name} is in GGML's old format, which cannot be read. Use a GGUF file of the model.")
+        if not self._buffer.startswith(b"GGUF"):
+            why = "it does not begin with the letters GGUF" if self._size else "it is empty"
+            raise StartupError(f"{name} is not a GGUF file: {why}.")
+        self._at = 4
+        version = self.number("I")
+        if version and not version & 0xFFFF:
+            raise StartupError(f"{name} is a big-endian GGUF file, and only little-endian ones can be read.")
+        if version not in (2, 3):
+            raise StartupError(f"{name} has version {version} of GGUF, and only versions 2 and 3 can be read.")
+
+    def number(self, code: str) -> Any:
+        return self._numbers(code, 1)[0]
+
+    def count(self, what: str, limit: int, code: str = "Q") -> int:
+        count: int = self.number(code)
+        if count > limit:
+            raise _damaged(self._name, f"its header claims {count:,} {what}")
+        return count
+
+    def name(self) -> str:
+        return self._take(self.count("bytes for a name", _MAX_NAME)).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        return self._values(kind, 1, 0)[0]
+
+    def tensor(self, tensor: str) -> TensorInfo:
+        """Its offset counts from the end of the header."""
+        shape = tuple(reversed(self._numbers("Q", self.count("dimensions for a tensor", 4, "I"))))
+        number, offset = self.number("I"), self.number("Q")
+        if number not in GGML_QUANT_SIZES:
+            raise StartupError(
+                f"{self._name} stores {tensor!r} in a type that is not known (number {number}). "
+                "Use another quantization of the model, such as Q4_K_M."
+            )
+        kind, (block, block_bytes) = GGMLQuantizationType(number).name, GGML_QUANT_SIZES[number]
+        if (shape or (1,))[-1] % block or math.prod(shape) >> 48:
+            raise _damaged(self._name, f"a {kind} tensor cannot have the shape {list(shape)}, as {tensor!r} does")
+        return TensorInfo(kind, shape, self._name, offset, math.prod(shape) // block * block_bytes)
+
+    def _values(self, kind: int, count: int, depth: int) -> list[Any]:
+        if kind in _CODES:
+            return self._numbers(_CODES[kind], count)
+        if kind == GGUFValueType.STRING:
+            return self._strings(count)
+        if kind != GGUFValueType.ARRAY:
+            raise _damaged(self._name, f"its header has a value of a type that is not known (number {kind})")
+        if depth == _MAX_DEPTH or count > _MAX_ENTRIES:
+            raise _damaged(self._name, "its header nests too many arrays")
+        return [self._array(depth + 1) for _ in range(count)]
+
+    def _array(self, depth: int) -> list[Any]:
+        kind, count = self.number("I"), self.count("items for an array", self._items_left)
+        cost = 16 if kind == GGUFValueType.ARRAY else 1  # a list takes longer to make, and more memory
+        self._items_left = max(0, self._items_left - count * cost)
+        return self._values(kind, count, depth)
+
+    def _numbers(self, code: str, count: int) -> list[Any]:
+        return list(struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(f"<{code}"))))
+
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary is nearly all of a header, so those that lie within the buffer take no call of ours."""
+        strings: list[str] = []
+        while len(strings) < count:
+            strings.append(self._take(self.count("bytes for a string", _MAX_BYTES)).decode(errors="replace"))
+            buffer, at, length = self._buffer, self._at, _LENGTH.unpack_from
+            last = len(buffer) - 8
+            for _ in range(count - len(strings)):
+                if at > last or (end := at + 8 + length(buffer, at)[0]) > last:
+                    break
+                strings.append(buffer[at + 8 : end].decode("utf-8", "replace"))
+                at = end
+            self._at = at
+        return strings
+
+    def _take(self, count: int) -> bytes:
+        self._fill(count)
+        self._at += count
+        return self._buffer[self._at - count : self._at]
+
+    def _fill(self, count: int) -> None:
+        if (lacking := self._at + count - len(self._buffer)) <= 0:
+            return
+        if self.position + count > _MAX_BYTES:
+            raise _damaged(self._name, f"its header claims more than {_MAX_BYTES >> 20} MiB")
+        parts = [self._buffer[self._at :]]
+        while lacking > 0:
+            if self.position + count > self._size or not (part := self._stream.read(_CHUNK)):
+                raise StartupError(f"{self._name} is cut short: it ends within its header. Download it again.")
+            parts.append(part)
+            lacking -= len(part)
+        self._buffer, self._at, self._passed = b"".join(parts), 0, self.position
