@@ -64,7 +64,8 @@ class _RandomCheckpoint:
 
 
 def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> Engine:
-    with patch("engine.models.decoder.Safetensors", lambda _: _RandomCheckpoint(getattr(torch, spec.dtype), made_on)):
+    checkpoint = _RandomCheckpoint(getattr(torch, spec.dtype), made_on)
+    with patch("engine.models.decoder.open_checkpoint", lambda *_: checkpoint):
         return Engine(Settings(speculative="off", **settings), Start({}, spec, str(Path()), spec.vocab_size))
 
 

@@ -8,7 +8,7 @@ import torch
 from cache.layout import Places
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Backend, Norm
-from engine.models.checkpoints.safetensors import Safetensors
+from engine.models.checkpoints.reader import open_checkpoint
 from engine.models.layers.attention import Attention
 from engine.models.layers.kind import Loaded, Rotations
 from engine.models.precision import Precision
@@ -27,9 +27,10 @@ class Decoder:
     def __init__(
         self, spec: ModelSpec, folder: Path, precision: Precision, context: int, places: Places, backend: Backend
     ) -> None:
-        weights = Weights(spec, Safetensors(folder), precision, places, backend)
+        checkpoint = open_checkpoint(folder, spec)
+        weights = Weights(spec, checkpoint, precision, places, backend)
         ropes = dict.fromkeys(each.rope for each in spec.attentions if isinstance(each, Attention) and each.rope)
-        tables = {rope: frequencies(rope, folder, context) for rope in ropes}
+        tables = {rope: frequencies(rope, folder, checkpoint, context) for rope in ropes}
         self._ropes = {rope: (values.to(backend.torch_device), scale) for rope, (values, scale) in tables.items()}
         self._backend = backend
         self._embeddings, self._head = weights.embeddings_and_head()

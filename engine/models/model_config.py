@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from engine.kernels.interface import Activation
+from engine.models.gguf_config import GgufConfig
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.kind import Rope
@@ -32,6 +33,7 @@ class Family(NamedTuple):
     describe: Callable[["ModelConfig"], ModelSpec]  # may raise NotTunedError
     windows: bool = True  # False where its code ignores a sliding_window in the config
     layer_types: dict[str, str] = {}  # noqa: RUF012 - those that the generic path lacks, each with a name for users
+    gguf: dict[str, Callable[[GgufConfig], ModelSpec]] = {}  # noqa: RUF012 - for each of its architectures in GGUF
 
 
 def rope_parameters(config: Any) -> dict[str | None, dict[str, Any]]:

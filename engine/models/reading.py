@@ -1,4 +1,4 @@
-"""Reads a model's spec from its transformers config, and decides on its path. Needs no torch."""
+"""Reads a model's spec from its transformers config or its GGUF header, and decides on its path. Needs no torch."""
 
 import importlib
 import pkgutil
@@ -7,8 +7,13 @@ from typing import Any
 
 from config.errors import StartupError, first_line
 from engine.models import families
+from engine.models.checkpoints.gguf.header import is_gguf, read_header
+from engine.models.checkpoints.schemes.reading import read_scheme
+from engine.models.gguf_config import GgufConfig
+from engine.models.gguf_tensors import with_tensors
 from engine.models.model_config import Family, ModelConfig, NotTunedError
 from engine.models.own_code import runs_own_code
+from engine.models.parameter_count import with_stored
 from engine.models.refusals import check_config, refusal
 from engine.models.spec import ModelSpec
 
@@ -16,25 +21,49 @@ _FILES = [
     importlib.import_module(f"{families.__name__}.{each.name}") for each in pkgutil.iter_modules(families.__path__)
 ]
 FAMILIES: dict[str, Family] = {model_type: file.FAMILY for file in _FILES for model_type in file.FAMILY.model_types}
+_ARCHITECTURES = {architecture: family for family in FAMILIES.values() for architecture in family.gguf}
 
 
 def read_spec(folder: Path, trust: bool = False) -> ModelSpec:
     """Reads `config.json` in the folder, or raises StartupError with the reason why the model cannot be served.
 
-    `trust` lets the Python that comes with the model run.
+    `folder` may also be a GGUF file, whose header alone is read. `trust` lets the Python that comes with the model run.
     """
+    if is_gguf(folder):
+        return _describe_gguf(folder)
     from transformers import AutoConfig
 
     try:
         own_code = runs_own_code(folder, trust)
-        return _describe(
-            AutoConfig.from_pretrained(folder, trust_remote_code=own_code), str(folder) if own_code else None
-        )
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
+        scheme = read_scheme(folder)
+        return with_stored(_describe(config, str(folder) if own_code else None), scheme)
     except StartupError:
         raise
     except Exception as error:  # each config class checks its fields in its own way
         detail = " ".join(str(error).split("\n\n")[0].split()) or first_line(error)
         raise StartupError(f"Cannot read the model's config in {folder}: {detail}") from error
+
+
+def _describe_gguf(path: Path) -> ModelSpec:
+    header = read_header(path)
+    kind, architecture = (header.metadata.get(f"general.{key}") for key in ("type", "architecture"))
+    if kind == "mmproj" or architecture == "clip":
+        raise StartupError(f"{path} holds only a model's part for images or audio (an mmproj). Name the model's file.")
+    if kind in ("adapter", "imatrix"):
+        what = "a LoRA adapter" if kind == "adapter" else "an importance matrix"
+        raise StartupError(f"{path} is {what}, and not a model.")
+    if not isinstance(architecture, str):
+        raise StartupError(f"{path} is not a model: its header names no architecture.")
+    if (family := _ARCHITECTURES.get(architecture)) is None:
+        raise StartupError(
+            f"Cannot serve {path}: its architecture is {architecture[:64]!r}, and a GGUF must have one of "
+            f"{', '.join(sorted(_ARCHITECTURES))}. The model's safetensors may work."
+        )
+    if not header.tensors:
+        raise StartupError(f"{path} is not a model: it has no tensors.")
+    spec = family.gguf[architecture](GgufConfig(header, architecture, family.model_types[0]))
+    return with_tensors(spec, header.tensors)
 
 
 def _describe(config: Any, code: str | None) -> ModelSpec:

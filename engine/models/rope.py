@@ -6,17 +6,23 @@ from typing import Any
 import structlog
 import torch
 
-from config.errors import first_line
-from engine.models.layers.kind import Rope
+from config.errors import StartupError, first_line
+from engine.models.checkpoints.reader import Checkpoint
+from engine.models.layers.kind import Rope, RopeScaling
 from engine.models.model_config import rope_parameters
 from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec
 
 
-def frequencies(rope: Rope, folder: Path, context: int) -> tuple[torch.Tensor, float]:
+def frequencies(rope: Rope, folder: Path, checkpoint: Checkpoint, context: int) -> tuple[torch.Tensor, float]:
     """Radians per position for each pair of dimensions, and the factor on cosines and sines."""
     if rope.type in ("default", "dynamic"):  # the same within the context; spares the import of transformers
-        return 1.0 / rope.theta ** (torch.arange(0, rope.dims, 2, dtype=torch.float32) / rope.dims), 1.0
+        plain = 1.0 / rope.theta ** (torch.arange(0, rope.dims, 2, dtype=torch.float32) / rope.dims)
+        return (
+            (_scaled(plain, rope.scaling, checkpoint, context), rope.scaling.magnitude)
+            if rope.scaling
+            else (plain, 1.0)
+        )
     from transformers import AutoConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -27,6 +33,20 @@ def frequencies(rope: Rope, folder: Path, context: int) -> tuple[torch.Tensor, f
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise refusal(config.model_type, f"its {rope.type} RoPE parameters are faulty ({first_line(error)})") from error
     return values.float().contiguous(), float(scale)
+
+
+def _scaled(values: torch.Tensor, scaling: RopeScaling, checkpoint: Checkpoint, context: int) -> torch.Tensor:
+    if scaling.divisors:
+        name = scaling.divisors[scaling.long_from is not None and _factors(scaling.long_from, context) == "long"]
+        divisors = checkpoint.floats(name, len(values)).float()
+        if not (divisors > 0).all():
+            raise StartupError(f"The model's {name} is damaged: RoPE's factors must be above 0.")
+        values = values / divisors
+    if scaling.ramp is None:
+        return values / scaling.factor
+    first, last = scaling.ramp
+    share = ((torch.arange(len(values)) - first) / max(last - first, 0.001)).clamp(0, 1)
+    return values.lerp(values / scaling.factor, share)
 
 
 def pin_long_rope(config: Any, context: int) -> None:

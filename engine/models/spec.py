@@ -32,6 +32,14 @@ class Generic(msgspec.Struct, frozen=True):
     code: str | None = None  # the folder with the model's own Python, where that is needed and trusted
 
 
+class Stems(msgspec.Struct, frozen=True):
+    """What a container calls the modules that every family has."""
+
+    embeddings: str = "embed_tokens"
+    layers: str = "layers"
+    head: str = "lm_head"
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     family: str  # transformers' model_type, of the text model
     dtype: DType  # of the checkpoint
@@ -49,6 +57,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     # The rest drives the tuned decoder.
     names: dict[str, str] = {}  # of each role's module in a checkpoint. Neighbours with one name are stored fused.
+    stems: Stems = Stems()
+    paired_rows: bool = False  # the two rows of a query or key that RoPE turns together are stored side by side
     norm_eps: float = 0.0
     norm_offset: float = 0.0  # added to the stored weights of every norm
     embedding_scale: float = 1.0

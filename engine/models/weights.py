@@ -12,8 +12,6 @@ from engine.models.layers.kind import Floats, Matrix, Tensors
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 
-_EMBEDDINGS = "embed_tokens.weight"
-
 
 class Weights:
     """The `Loader` of whichever layer `move_to` named last, and at first of the final norm."""
@@ -24,23 +22,24 @@ class Weights:
         self.backend, self.places = backend, iter(places)
         self.cache_dtype: torch.dtype = getattr(torch, precision.cache_dtype)
         self._spec, self._checkpoint, self._precision = spec, checkpoint, precision
-        self._prefix = (checkpoint.find(_EMBEDDINGS) or f"model.{_EMBEDDINGS}").removesuffix(_EMBEDDINGS)
+        self._table, self._head = f"{spec.stems.embeddings}.weight", f"{spec.stems.head}.weight"
+        self._prefix = (checkpoint.find(self._table) or f"model.{self._table}").removesuffix(self._table)
         self._layer, self._at = 0, self._prefix
         self._tensors: Tensors = {"final_norm": Floats("final_norm", (spec.hidden_size,))}
 
     def move_to(self, layer: int) -> None:
-        self._layer, self._at = layer, f"{self._prefix}layers.{layer}."
+        self._layer, self._at = layer, f"{self._prefix}{self._spec.stems.layers}.{layer}."
         self._tensors = self._spec.layers[layer].tensors(self._spec.hidden_size)
 
     def embeddings_and_head(self) -> tuple[Linear, Linear]:
         """As in transformers, a stored head that differs from the embeddings wins over a config that ties them."""
         shape, bits = (self._spec.vocab_size, self._spec.hidden_size), self._precision.vocabulary_bits
-        table = self._checkpoint.matrix(self._prefix + _EMBEDDINGS, *shape)
+        table = self._checkpoint.matrix(self._prefix + self._table, *shape)
         embeddings = self.backend.linear(self._packable([table]), bits=bits)
-        name = self._checkpoint.find("lm_head.weight")
+        name = self._checkpoint.find(self._head)
         if self._spec.tied_head and name is None:
             return embeddings, embeddings
-        head = self._checkpoint.matrix(name or "lm_head.weight", *shape)
+        head = self._checkpoint.matrix(name or self._head, *shape)
         if (
             self._spec.tied_head
             and isinstance(head, torch.Tensor)

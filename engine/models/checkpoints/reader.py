@@ -1,10 +1,15 @@
-"""What the loader needs of a container of weights."""
+"""What the loader needs of a container of weights, and the reader for a path."""
 
+from pathlib import Path
 from typing import Protocol
 
 import torch
 
 from engine.kernels.weight import Weight
+from engine.models.checkpoints.gguf.header import is_gguf
+from engine.models.checkpoints.gguf.reader import Gguf
+from engine.models.checkpoints.safetensors import Safetensors
+from engine.models.spec import ModelSpec
 
 
 class Checkpoint(Protocol):
@@ -17,3 +22,8 @@ class Checkpoint(Protocol):
         """As it is stored, quantized or not."""
 
     def floats(self, name: str, *shape: int) -> torch.Tensor: ...
+
+
+def open_checkpoint(path: Path, spec: ModelSpec) -> Checkpoint:
+    """`path` is a folder of safetensors, or a GGUF file."""
+    return Gguf(path, spec) if is_gguf(path) else Safetensors(path)

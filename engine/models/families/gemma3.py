@@ -1,6 +1,8 @@
 """Gemma 3's text model."""
 
 from engine.models.families import llama
+from engine.models.gguf_config import GgufConfig
+from engine.models.layers.kind import Rope
 from engine.models.model_config import Family, ModelConfig, NotTunedError
 from engine.models.spec import Layer, ModelSpec
 
@@ -9,6 +11,7 @@ NAMES = llama.NAMES | {
     "mlp_norm": "pre_feedforward_layernorm",
     "mlp_post_norm": "post_feedforward_layernorm",
 }
+_LAYERS_OF_27B = 62
 
 
 def describe(model: ModelConfig) -> ModelSpec:
@@ -22,4 +25,25 @@ def describe(model: ModelConfig) -> ModelSpec:
     return model.spec(layers, names=NAMES, norm_eps=text.rms_norm_eps, norm_offset=1.0, embedding_scale=scale)
 
 
-FAMILY = Family(("gemma3_text",), describe)
+def describe_gguf(file: GgufConfig) -> ModelSpec:
+    """Its norms are stored with the 1 added. A file does not hold the scale of queries, which differs in the 27B."""
+    scale = (file.hidden_size / file.heads if len(file.layers) == _LAYERS_OF_27B else file.head_size) ** -0.5
+    window, local = file.window(), Rope("default", file.number("rope.freq_base_swa", 10_000.0), file.rope.dims)
+    layers = []
+    for index, slides in enumerate(_sliding_layers(file)):
+        own = (window, local) if window and slides else (None, file.rope)
+        mixer = file.attention(index, *own, scale=scale, head_norms=True)
+        layers.append(Layer(mixer, file.dense(index, "gelu_tanh"), post_norms=True))
+    return file.spec(layers, embedding_scale=file.hidden_size**0.5)
+
+
+def _sliding_layers(file: GgufConfig) -> list[bool]:
+    """The pattern says so for each layer, or is the period of those that see everything."""
+    key = "attention.sliding_window_pattern"
+    if isinstance(pattern := file.get(key), list) and len(pattern) == len(file.layers):
+        return list(map(bool, pattern))
+    period = file.size(key, 6, least=0)
+    return [not period or (index + 1) % period != 0 for index in file.layers]
+
+
+FAMILY = Family(("gemma3_text",), describe, gguf={"gemma3": describe_gguf})

@@ -1,6 +1,7 @@
 """LFM2, in which short convolutions take the place of most attention layers."""
 
 from engine.models.families import llama
+from engine.models.gguf_config import GgufConfig
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.model_config import Family, ModelConfig
@@ -20,6 +21,12 @@ NAMES = llama.NAMES | {
     "down": "feed_forward.w2",
     "final_norm": "embedding_norm",
 }
+GGUF_NAMES = {
+    "conv_input": "shortconv.in_proj",
+    "taps": "shortconv.conv",
+    "conv_output": "shortconv.out_proj",
+    "final_norm": "token_embd_norm",
+}
 
 
 def describe(model: ModelConfig) -> ModelSpec:
@@ -34,4 +41,13 @@ def describe(model: ModelConfig) -> ModelSpec:
     return model.spec([Layer(mixer, DenseMlp(inner)) for mixer in mixers], names=NAMES, norm_eps=text.norm_eps)
 
 
-FAMILY = Family(("lfm2",), describe, windows=False, layer_types={"conv": "convolutions"})
+def describe_gguf(file: GgufConfig) -> ModelSpec:
+    taps, layers = file.size("shortconv.l_cache", least=2), []
+    for index in file.layers:
+        convolution = ShortConvolution(taps, file.has(index, "shortconv.conv.bias"))
+        mixer = file.attention(index, file.window(), head_norms=True) if file.kv_heads(index) else convolution
+        layers.append(Layer(mixer, file.dense(index)))
+    return file.spec(layers, GGUF_NAMES)
+
+
+FAMILY = Family(("lfm2",), describe, windows=False, layer_types={"conv": "convolutions"}, gguf={"lfm2": describe_gguf})

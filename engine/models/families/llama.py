@@ -1,5 +1,6 @@
 """Llama, and what is built like it, such as SmolLM2."""
 
+from engine.models.gguf_config import GgufConfig
 from engine.models.model_config import Family, ModelConfig
 from engine.models.spec import Layer, ModelSpec
 
@@ -26,4 +27,10 @@ def describe(model: ModelConfig) -> ModelSpec:
     return model.spec(layers, names=NAMES, norm_eps=text.rms_norm_eps)
 
 
-FAMILY = Family(("llama",), describe, windows=False)
+def describe_gguf(file: GgufConfig) -> ModelSpec:
+    """Mistral's files have this architecture too."""
+    layers = [Layer(file.attention(index, file.window()), file.dense(index)) for index in file.layers]
+    return file.spec(layers, paired_rows=True)
+
+
+FAMILY = Family(("llama",), describe, windows=False, gguf={"llama": describe_gguf})

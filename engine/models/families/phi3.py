@@ -1,6 +1,7 @@
 """Phi-3 and Phi-4, whose matrices are stored fused."""
 
 from engine.models.families import llama
+from engine.models.gguf_config import GgufConfig
 from engine.models.model_config import Family, ModelConfig
 from engine.models.spec import Layer, ModelSpec
 
@@ -14,4 +15,9 @@ def describe(model: ModelConfig) -> ModelSpec:
     return model.spec(layers, names=NAMES, norm_eps=model.text.rms_norm_eps)
 
 
-FAMILY = Family(("phi3",), describe)
+def describe_gguf(file: GgufConfig) -> ModelSpec:
+    layers = [Layer(file.attention(index, file.window()), file.dense(index)) for index in file.layers]
+    return file.spec(layers, {"gate": "ffn_up"})
+
+
+FAMILY = Family(("phi3",), describe, gguf={"phi3": describe_gguf})

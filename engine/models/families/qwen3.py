@@ -1,6 +1,7 @@
 """Qwen3's dense models."""
 
 from engine.models.families import llama
+from engine.models.gguf_config import GgufConfig
 from engine.models.model_config import Family, ModelConfig
 from engine.models.spec import Layer, ModelSpec
 
@@ -11,4 +12,8 @@ def describe(model: ModelConfig) -> ModelSpec:
     return model.spec([Layer(mixer, mlp) for mixer in mixers], names=llama.NAMES, norm_eps=model.text.rms_norm_eps)
 
 
-FAMILY = Family(("qwen3",), describe)
+def describe_gguf(file: GgufConfig) -> ModelSpec:
+    return file.spec(Layer(file.attention(index, head_norms=True), file.dense(index)) for index in file.layers)
+
+
+FAMILY = Family(("qwen3",), describe, gguf={"qwen3": describe_gguf})

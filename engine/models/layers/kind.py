@@ -15,11 +15,22 @@ if TYPE_CHECKING:
     from engine.kernels.batch import Batch
 
 
+class RopeScaling(msgspec.Struct, frozen=True):
+    """As a GGUF states it. A model with a config has transformers work it out from that."""
+
+    factor: float = 1.0  # divides the frequencies
+    magnitude: float = 1.0  # multiplies cosines and sines
+    ramp: tuple[float, float] | None = None  # YaRN's: the pairs between which the factor comes into effect
+    divisors: tuple[str, ...] = ()  # the tensor with one for each pair, or long RoPE's short and long one
+    long_from: int | None = None  # the longest context that the short one serves
+
+
 class Rope(msgspec.Struct, frozen=True):
     type: str  # transformers' rope_type
     theta: float
     dims: int  # the leading dimensions of each head that rotate
     layer_type: str | None = None  # its key in the config, where layers of each type have their own
+    scaling: RopeScaling | None = None
 
 
 class Matrix(NamedTuple):

@@ -13,6 +13,9 @@ from typing import Any, BinaryIO, NamedTuple
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, Keys
 
 from config.errors import StartupError
+from engine.models.precision import DType
+
+FLOAT_TYPES: dict[str, DType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 # Each is several times what any published model has.
 _MAX_BYTES = 128 << 20
@@ -47,6 +50,11 @@ class Header(NamedTuple):
 def is_gguf(path: Path) -> bool:
     """Any other model is a folder."""
     return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
+
+
+def same_shape(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """GGUF's writers drop dimensions of 1."""
+    return [size for size in stored if size != 1] == [size for size in wanted if size != 1]
 
 
 def shard_names(first: str) -> list[str]:
@@ -117,8 +125,8 @@ def parse_header(stream: BinaryIO, name: str, size: int) -> Header:
     tensors = {tensor: info._replace(offset=start + info.offset) for tensor, info in tensors.items()}
     end = 0
     for info in sorted(tensors.values(), key=lambda info: (info.offset, info.bytes)):
-        if info.offset < end:
-            raise _damaged(name, "two of its tensors overlap")
+        if info.offset < end or info.offset % alignment:
+            raise _damaged(name, "its tensors overlap, or are not aligned")
         end = info.offset + info.bytes
     if end > size:
         raise StartupError(f"{name} is cut short: it has {size:,} bytes of {end:,}. Download it again.")

@@ -1,0 +1,207 @@
+"""A GGUF's metadata as a family's file sees it, with the parts that most families read alike. Needs no torch."""
+
+import math
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+from config.errors import StartupError
+from engine.kernels.interface import Activation
+from engine.models.checkpoints.gguf.header import Header
+from engine.models.layers.attention import Attention
+from engine.models.layers.dense import DenseMlp
+from engine.models.layers.kind import Rope, RopeScaling
+from engine.models.refusals import check_heads, refusal
+from engine.models.spec import Layer, ModelSpec, Stems
+
+STEMS = Stems(embeddings="token_embd", layers="blk", head="output")
+_NAMES = {
+    "mixer_norm": "attn_norm",
+    "mixer_post_norm": "post_attention_norm",
+    "query": "attn_q",
+    "key": "attn_k",
+    "value": "attn_v",
+    "query_norm": "attn_q_norm",
+    "key_norm": "attn_k_norm",
+    "attention_output": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "mlp_post_norm": "post_ffw_norm",
+    "gate": "ffn_gate",
+    "up": "ffn_up",
+    "down": "ffn_down",
+    "final_norm": "output_norm",
+}
+_MAX_LAYERS, _MAX_CONTEXT, _MAX_SIZE = 1 << 10, 1 << 26, 1 << 22
+# No result depends on these. Qwen1.5's files have use_parallel_residual, though its layers are the usual ones.
+_IDLE = {
+    "vocab_size",
+    "tensor_data_layout",
+    "use_parallel_residual",
+    "attention.layer_norm_epsilon",
+    "rope.freq_base_swa",
+    "rope.scaling.finetuned",
+    # It holds either a replacement for YaRN's own factor or a factor on it. llama.cpp applies neither.
+    "rope.scaling.yarn_attn_factor",
+}
+_FEATURES = {
+    "expert_count": "experts",
+    "final_logit_softcapping": "soft-capping",
+    "attn_logit_softcapping": "soft-capping",
+    "attention.max_alibi_bias": "ALiBi biases",
+}
+
+
+class GgufConfig:
+    """Keys are named without the architecture before them. One that no family's code has read is refused."""
+
+    def __init__(self, header: Header, architecture: str, family: str) -> None:
+        self._header, self._prefix, self._family = header, f"{architecture}.", family
+        self._values = {
+            key.removeprefix(self._prefix): value
+            for key, value in header.metadata.items()
+            if key.startswith(self._prefix)
+        }
+        self._read = set(_IDLE)
+        self._check_purpose()
+        self.layers = range(self.size("block_count", most=_MAX_LAYERS))
+        self.hidden_size = self.size("embedding_length")
+        self.heads = self.size("attention.head_count", layer=0)
+        self.head_size = self.size("attention.key_length", self.hidden_size // self.heads)
+        if self.size("attention.value_length", self.head_size) != self.head_size:
+            raise self.refusal("its keys and its values differ in size")
+        self.context = self.size("context_length", most=_MAX_CONTEXT)
+        self._original_context = self.size("rope.scaling.original_context_length", 0, 0, _MAX_CONTEXT)
+        self.rope = self._rope()
+        if (scaling := self.rope.scaling) and scaling.ramp:  # as for a config, YaRN's factor extends the context
+            self.context = max(self.context, min(_MAX_CONTEXT, int(self._original_context * scaling.factor)))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return self._values.get(key, default)
+
+    def size(
+        self, key: str, default: int | None = None, least: int = 1, most: int = _MAX_SIZE, layer: int | None = None
+    ) -> int:
+        """With `layer`, the file may also give one for each layer."""
+        value = self.get(key, default)
+        if layer is not None and isinstance(value, list) and len(value) == len(self.layers):
+            value = value[layer]
+        if type(value) is not int or not least <= value <= most:
+            raise self.faulty(key, value, f"a whole number from {least} to {most:,}")
+        return value
+
+    def number(self, key: str, default: float | None = None, above: float = 0.0) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not above < value < 1e30:
+            raise self.faulty(key, value, f"a finite number above {above:g}")
+        return float(value)
+
+    def has(self, layer: int, *tensors: str) -> bool:
+        """Any of them."""
+        return any(f"{STEMS.layers}.{layer}.{tensor}" in self._header.tensors for tensor in tensors)
+
+    def kv_heads(self, layer: int) -> int:
+        """0 in a layer without attention."""
+        return self.size("attention.head_count_kv", self.heads, least=0, layer=layer)
+
+    def window(self) -> int | None:
+        return self.size("attention.sliding_window", 0, least=0, most=1 << 32) or None
+
+    def attention(self, layer: int, window: int | None = None, rope: Rope | None = None, **fields: Any) -> Attention:
+        """With the file's heads and biases, and by default its RoPE. `fields` are the others of `Attention`."""
+        shape = self.size("attention.head_count", layer=layer), self.kv_heads(layer), self.head_size
+        check_heads(self._family, *shape)
+        return Attention(
+            *shape,
+            window if window and window < self.context else None,
+            rope or self.rope,
+            input_bias=self.has(layer, "attn_q.bias", "attn_qkv.bias"),
+            output_bias=self.has(layer, "attn_output.bias"),
+            **fields,
+        )
+
+    def dense(self, layer: int, activation: Activation = "silu") -> DenseMlp:
+        return DenseMlp(self.size("feed_forward_length", layer=layer), activation, self.has(layer, "ffn_up.bias"))
+
+    def spec(self, layers: Iterable[Layer], names: dict[str, str] | None = None, **fields: Any) -> ModelSpec:
+        """`names`, and `fields` of `ModelSpec`, are those in which the family is its own.
+
+        The types of the tensors are left to `gguf_tensors`.
+        """
+        fused = any(self.has(layer, "attn_qkv.weight") for layer in self.layers)
+        table = self._header.tensors.get(f"{STEMS.embeddings}.weight")
+        if table is None or len(table.shape) != 2 or not 0 < table.shape[0] <= _MAX_SIZE:
+            raise self.refusal(f"it has no table of embeddings ({STEMS.embeddings}.weight)")
+        spec = ModelSpec(
+            family=self._family,
+            dtype="bfloat16",
+            context=self.context,
+            vocab_size=table.shape[0],
+            hidden_size=self.hidden_size,
+            layers=tuple(layers),
+            tied_head=f"{STEMS.head}.weight" not in self._header.tensors,
+            long_rope_from=self.rope.scaling and self.rope.scaling.long_from,
+            stems=STEMS,
+            names=_NAMES | dict.fromkeys(["query", "key", "value"] * fused, "attn_qkv") | (names or {}),
+            norm_eps=self.number("attention.layer_norm_rms_epsilon"),
+            **fields,
+        )
+        self._check_unread()
+        return spec
+
+    def refusal(self, reason: str) -> StartupError:
+        return refusal(self._family, reason)
+
+    def faulty(self, key: str, value: Any, accepted: str) -> StartupError:
+        if value is None:
+            return self.refusal(f"its metadata lacks {self._prefix}{key}")
+        return self.refusal(f"its {self._prefix}{key} is {reprlib.repr(value)}, and must be {accepted}")
+
+    def _check_purpose(self) -> None:
+        if self.get("pooling_type"):
+            raise self.refusal("it embeds or ranks texts, and does not predict the next token")
+        if not self.get("attention.causal", True):
+            raise self.refusal("its attention is not causal")
+        if any(key.startswith("prism.hadamard.") for key in self._header.metadata):
+            raise self.refusal("its matrices need their inputs rotated (prism.hadamard), which the tuned decoder lacks")
+
+    def _check_unread(self) -> None:
+        """A value of 0 switches its feature off."""
+        unread = [key for key, value in self._values.items() if value and key not in self._read]
+        for key, feature in _FEATURES.items():
+            if key in unread:
+                raise self.refusal(f"it has {feature} ({self._prefix}{key}), which the tuned decoder lacks")
+        if unread:
+            raise self.refusal(f"it sets {self._prefix + unread[0]!r}, which the tuned decoder does not apply")
+
+    def _rope(self) -> Rope:
+        dims = self.size("rope.dimension_count", self.head_size, most=self.head_size)
+        if dims % 2:
+            raise self.faulty("rope.dimension_count", dims, "even")
+        theta, kind = self.number("rope.freq_base", 10_000.0, above=1.0), self.get("rope.scaling.type", "linear")
+        if kind not in ("none", "linear", "yarn", "longrope"):
+            raise self.faulty("rope.scaling.type", kind, "none, linear, yarn or longrope")
+        given = [key for key in ("rope.scaling.factor", "rope.scale_linear") if self.get(key)]
+        factor = self.number(given[0]) if given and kind != "none" else 1.0
+        magnitude, original = self.number("rope.scaling.attn_factor", 1.0), self._original_context or self.context
+        ramp = self._yarn_ramp(theta, dims, original) if kind == "yarn" else None
+        if ramp and factor > 1:
+            magnitude *= 1 + 0.1 * math.log(factor)
+        if "rope_freqs.weight" in self._header.tensors:
+            scaling = RopeScaling(factor, magnitude, ramp, ("rope_freqs.weight",))
+        elif kind == "longrope" or "rope_factors_long.weight" in self._header.tensors:
+            both = "rope_factors_short.weight", "rope_factors_long.weight"
+            scaling = RopeScaling(factor, magnitude, ramp, both, original)
+        else:
+            scaling = RopeScaling(factor, magnitude, ramp)
+        return Rope("default", theta, dims, scaling=None if scaling == RopeScaling() else scaling)
+
+    def _yarn_ramp(self, theta: float, dims: int, original: int) -> tuple[float, float]:
+        """Its ends are the pairs that turn beta_fast and beta_slow times within the original context."""
+        if (share := self.get("rope.scaling.yarn_ext_factor", 1.0)) != 1:
+            raise self.faulty("rope.scaling.yarn_ext_factor", share, "1")
+        turns = self.number("rope.scaling.yarn_beta_fast", 32.0), self.number("rope.scaling.yarn_beta_slow", 1.0)
+        first, last = (dims / 2 * math.log(original / (2 * math.pi * each), theta) for each in turns)
+        if self.get("rope.scaling.yarn_truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        return float(max(first, 0)), float(min(last, dims - 1))

@@ -1,0 +1,79 @@
+"""Checks a GGUF's tensors against those that its layers declare, and adds their types to the spec. Needs no torch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from engine.kernels.quantized_format import Stored
+from engine.models.checkpoints.gguf.formats import FORMATS
+from engine.models.checkpoints.gguf.header import FLOAT_TYPES, TensorInfo, same_shape
+from engine.models.layers.attention import Attention
+from engine.models.layers.kind import Floats
+from engine.models.precision import DType
+from engine.models.refusals import refusal
+from engine.models.spec import ModelSpec
+
+
+class _Declared(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    use: Literal["vocabulary", "matrix", "floats"] = "floats"
+
+
+def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
+    declared = list(_declared(spec))
+    if lacking := [each.name for each in declared if each.name not in tensors]:
+        raise refusal(spec.family, f"it has no tensor named {lacking[0]}")
+    if unread := tensors.keys() - {each.name for each in declared}:
+        others = f" and {len(unread) - 1} more" * (len(unread) > 1)
+        raise refusal(spec.family, f"it has the tensor {min(unread)!r}{others}, which the tuned decoder does not apply")
+    dtypes: set[DType] = set()
+    quantized = defaultdict(list)
+    for name, shape, use in declared:
+        info = tensors[name]
+        if not same_shape(info.shape, shape):
+            raise refusal(
+                spec.family, f"{name} has the shape {list(info.shape)}, but its metadata implies {list(shape)}"
+            )
+        if info.type not in FLOAT_TYPES and info.type not in FORMATS:
+            raise refusal(spec.family, f"{name} is stored as {info.type}, which cannot be read")
+        if use != "floats" and info.type in FLOAT_TYPES:
+            dtypes.add(FLOAT_TYPES[info.type])
+        elif use != "floats":
+            quantized[info.type, use == "vocabulary"].append(shape)
+    stored = tuple(
+        Stored(
+            FORMATS[kind],
+            sum(map(math.prod, shapes)),
+            sum(rows * FORMATS[kind].row_bytes(columns) for rows, columns in shapes),
+            vocabulary,
+        )
+        for (kind, vocabulary), shapes in quantized.items()
+    )
+    # Only float32 holds the values of two types of floats.
+    dtype = "float32" if len(dtypes) > 1 else min(dtypes, default="bfloat16")
+    return msgspec.structs.replace(spec, dtype=dtype, stored=stored)
+
+
+def _declared(spec: ModelSpec) -> Iterator[_Declared]:
+    names, stems = spec.names, spec.stems
+    for stem in [stems.embeddings] if spec.tied_head else [stems.embeddings, stems.head]:
+        yield _Declared(f"{stem}.weight", (spec.vocab_size, spec.hidden_size), "vocabulary")
+    yield _Declared(f"{names['final_norm']}.weight", (spec.hidden_size,))
+    for index, layer in enumerate(spec.layers):
+        at = f"{stems.layers}.{index}."
+        if isinstance(layer.mixer, Attention) and (rope := layer.mixer.rope) and rope.scaling:
+            yield from (_Declared(name, (rope.dims // 2,)) for name in rope.scaling.divisors)
+        for tensor in layer.tensors(spec.hidden_size).values():
+            if isinstance(tensor, Floats):
+                yield _Declared(f"{at}{names[tensor.role]}.{tensor.ending}", tensor.shape)
+                continue
+            for name, roles in groupby(tensor.rows, names.get):
+                rows = sum(tensor.rows[role] for role in roles)
+                yield _Declared(f"{at}{name}.weight", (rows, tensor.columns), "matrix")
+                if tensor.bias:
+                    yield _Declared(f"{at}{name}.bias", (rows,))
