@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
@@ -35,7 +35,17 @@ class Quantized:
         """Each with its first row."""
         rows, inputs = self.shape
         step = max(1, _PIECE_WEIGHTS // inputs // _PIECE_ROWS) * _PIECE_ROWS
-        return ((start, self.read(start, min(rows, start + step))) for start in range(0, rows, step))
+        for start in range(0, rows, step):
+            count = min(step, rows - start)
+            piece = self.read(start, start + count)
+            found = [None if field is None else (str(field.dtype), *field.shape) for field in piece]
+            assert found == self._fields(count), f"the kernels would misread these {self.format.name} codes: {found}"
+            yield start, piece
+
+    def stacks_with(self, other: Self) -> bool:
+        if self.order is None or other.order is None:
+            return self.format == other.format and self.order is other.order
+        return self.format == other.format and torch.equal(self.order, other.order)
 
     def widened(self, dtype: torch.dtype) -> torch.Tensor:
         """The same values as floats."""
@@ -44,6 +54,13 @@ class Quantized:
             columns = slice(None) if self.order is None else self.order.long()
             whole[start : start + len(piece.codes), columns] = self._values(piece).to(dtype)
         return whole
+
+    def _fields(self, rows: int) -> list[tuple[str, int, int] | None]:
+        form, inputs = self.format, self.shape[1]
+        types = "uint8", form.scale, form.offset, form.fine_scale, form.fine_offset
+        spans = 1, form.block or inputs, form.block or inputs, form.group, form.group
+        pairs = zip(types, spans, strict=True)
+        return [(f"torch.{name}", rows, -(-inputs // span)) if name else None for name, span in pairs]
 
     def _values(self, piece: Codes) -> torch.Tensor:
         form, inputs = self.format, self.shape[1]

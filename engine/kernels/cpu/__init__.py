@@ -7,4 +7,5 @@ ABILITIES = Abilities(
     kinds=frozenset({"attention", "convolution layers", "compressed attention", "dense MLPs"}),
     quantizes=True,
     reserve_bytes=reserve_bytes,
+    keeps_quantized=True,
 )

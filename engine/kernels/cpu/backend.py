@@ -36,10 +36,11 @@ class CpuBackend(HostBackend):
         bits: int | None = None,
         for_attention: bool = False,
     ) -> CpuLinear:
-        assert isinstance(weight, torch.Tensor)
-        if bits is None and self._words and weight.dtype == torch.bfloat16:
+        parts = weight if isinstance(weight, list) else [weight]
+        floats = {part.dtype for part in parts if isinstance(part, torch.Tensor)}
+        if bits is None and self._words and floats == {torch.bfloat16}:
             bits = 16
-        return CpuLinear(self.device, self.arena, weight, bias, gate, bits)
+        return CpuLinear(self.device, self.arena, parts, bias, gate, bits)
 
     def replayed(self, layers: Layers) -> Layers:
         return self.device.replayed(layers) if self._fused else layers

@@ -1,11 +1,15 @@
 """A matrix packed for the native CPU kernels."""
 
+from itertools import pairwise
+
 import torch
 
 from cache.storage import allocate
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
 from engine.kernels.interface import Activation, Norm
+from engine.kernels.quantized_format import UNIT
+from engine.kernels.weight import Quantized, Weight
 
 _GATES = {None: 0, "silu": 1, "gelu_tanh": 2}
 _ARENA_BYTES = 256 << 20
@@ -28,32 +32,80 @@ class WeightArena:
 
 
 class CpuLinear:
+    """Neighbouring parts in one format become one native matrix, and each of those writes its own columns."""
+
     def __init__(
         self,
         device: CpuDevice,
         arena: WeightArena,
-        weight: torch.Tensor,
+        parts: list[Weight],
         bias: torch.Tensor | None,
         gate: Activation | None,
         bits: int | None,
     ) -> None:
-        weight = weight.contiguous()
-        self._device = device
-        self._inputs, self._outputs = weight.shape[1], weight.shape[0] // (2 if gate else 1)
+        self._device, self._arena = device, arena
+        self._inputs, self._outputs = parts[0].shape[1], sum(part.shape[0] for part in parts) // (2 if gate else 1)
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
-        self._matrix = _native.Matrix(
-            address(self._bias), DTYPES[weight.dtype], _GATES[gate], self._inputs, self._outputs, bits or 0
-        )
-        self._packed = arena.take(device.packed_bytes(self._matrix))
-        device.pack(self._matrix, weight.data_ptr(), self._packed.data_ptr())
+        self._buffers: list[torch.Tensor] = []  # that the native matrices point into
+        self._matrices: list[tuple[_native.Matrix, int]] = []  # each with the offset of its columns, in bytes
+        runs, first = _runs(parts), 0
+        for run in runs:
+            rows = sum(part.shape[0] for part in run)
+            own_gate, gated_by = (gate, None) if len(runs) == 1 else (None, gate if first >= self._outputs else None)
+            shape = self._inputs, rows // (2 if own_gate else 1)
+            own_bias = 0 if self._bias is None else self._bias[first:].data_ptr()
+            dtype, own_bits = (0, 0) if isinstance(run[0], Quantized) else (DTYPES[run[0].dtype], bits or 0)
+            matrix = _native.Matrix(
+                own_bias, dtype, _GATES[own_gate], *shape, own_bits, self._outputs, _GATES[gated_by]
+            )
+            self._pack(matrix, run)
+            self._matrices.append((matrix, first % self._outputs * 4))
+            first += rows
 
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
         rows = x.shape[0]
         out = self._device.empty(rows, self._outputs) if add_to is None else add_to
-        self._device.linear(self._matrix, x.data_ptr(), rows, norm_at(norm), out.data_ptr(), add_to is not None)
+        for matrix, offset in self._matrices:
+            self._device.linear(matrix, x.data_ptr(), rows, norm_at(norm), out.data_ptr() + offset, add_to is not None)
         return out
 
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
-        out = self._device.empty(len(tokens), self._inputs)
-        self._device.embed(self._matrix, tokens.data_ptr(), len(tokens), scale, out.data_ptr())
+        out, ((matrix, _),) = self._device.empty(len(tokens), self._inputs), self._matrices
+        self._device.embed(matrix, tokens.data_ptr(), len(tokens), scale, out.data_ptr())
         return out
+
+    def _pack(self, matrix: _native.Matrix, run: list[Weight]) -> None:
+        if isinstance(run[0], Quantized):
+            matrix.coding = self._coding(run[0])
+        self._buffers.append(self._arena.take(self._device.packed_bytes(matrix)))
+        matrix.place(self._buffers[-1].data_ptr())
+        first = 0
+        for part in run:
+            if isinstance(part, torch.Tensor):
+                source = part.contiguous()
+                self._device.pack(matrix, source.data_ptr())
+                continue
+            for start, piece in part.pieces():
+                fields = [None if field is None else field.contiguous() for field in piece]
+                self._device.pack_codes(matrix, first + start, len(piece.codes), list(map(address, fields)))
+            first += part.shape[0]
+
+    def _coding(self, weight: Quantized) -> _native.Coding:
+        form, order = weight.format, 0
+        if weight.order is not None:
+            self._buffers.append(weight.order.to(torch.int32, copy=True).contiguous())
+            order = self._buffers[-1].data_ptr()
+        factors = form.scale, form.offset, form.fine_scale, form.fine_offset
+        types = [DTYPES[name and getattr(torch, name)] for name in factors]
+        block = form.block or -(-self._inputs // UNIT) * UNIT
+        return _native.Coding(form.bits, form.zero, block, form.group, types, form.fp8, form.table, order)
+
+
+def _runs(parts: list[Weight]) -> list[list[Weight]]:
+    runs = [parts[:1]]
+    for before, part in pairwise(parts):
+        if isinstance(before, Quantized) and isinstance(part, Quantized) and before.stacks_with(part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return runs

@@ -57,7 +57,7 @@ def test_neon_agrees_with_the_portable_kernels_in_any_chunks(tmp_path, flags):
 @pytest.mark.skipif(_native.instruction_sets()[0] != "avx512", reason="needs AVX-512 without its extensions")
 def test_the_bfloat16_and_vnni_kernels_agree_with_their_instructions_emulated(tmp_path):
     for kernel, form, distance, drift in compare(tmp_path, "c++", [*AVX512, "-DOCTAVO_BF16", "-DOCTAVO_VNNI"]):
-        rounds_activations = (kernel, form) == ("linear", "bfloat16")
+        rounds_activations = kernel == "linear" and form in ("bfloat16", "float8")
         assert (distance < (2e-2 if rounds_activations else tolerance(kernel, form)), drift) == (True, 0), (
             kernel,
             form,

@@ -10,12 +10,29 @@ namespace octavo {
 
 constexpr int kBlockTokens = 32;
 
-enum DType : int { kFloat32, kBFloat16, kFloat16, kInt8 };  // kInt8 is for the cache alone
+enum DType : int { kFloat32, kBFloat16, kFloat16, kInt8, kFloat8, kAbsent };  // a matrix has one of the first three
 enum Gate : int { kNoGate, kSilu, kGeluTanh };
 
 struct Norm {
   const float* weight;  // null for none
   float eps;
+};
+
+// How a matrix that arrives quantized holds its values: see quantized_format.py.
+struct Coding {
+  int bits = 0;  // of a code, or 0 for a matrix of floats
+  int zero, block, group;
+  DType scale, offset, fine_scale, fine_offset;
+  bool float8, has_table;
+  int8_t table[16];
+  const int32_t* order;  // the input that each column of codes multiplies; null for its own
+};
+
+// Some rows of such a matrix, a byte for each code.
+struct Codes {
+  int first, rows;
+  const uint8_t* codes;
+  const void *scales, *offsets, *fine_scales, *fine_offsets;
 };
 
 // A packed matrix. With a gate, it was packed from 2 * outputs rows: the gate's, then the others.
@@ -26,6 +43,10 @@ struct Matrix {
   Gate gate;
   int inputs, outputs;
   int bits;  // 8 or 4 to quantize it, 16 for AVX2's integers, or 0
+  // Parts in different formats are matrices of their own, which write into the same rows.
+  int stride = outputs;      // between the result's rows
+  Gate gated_by = kNoGate;  // the result is multiplied by this gate of what its place holds
+  Coding coding = {};
 };
 
 struct Span {
@@ -101,6 +122,7 @@ struct Kernels {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
   void (*pack)(const Matrix&, const void* source, Team&);
+  void (*pack_codes)(const Matrix&, const Codes&, Team&);
   void (*linear)(const Matrix&, const float* x, int rows, Norm, float* out, bool add, Team&);
   void (*embed)(const Matrix&, const int32_t* tokens, int rows, float scale, float* out, Team&);
   void (*norm)(const float* x, int rows, int size, Norm, float* out, bool add, Team&);

@@ -17,6 +17,8 @@ constexpr int kActivationPeak = 64, kWeightBias = 128;  // vpmaddubsw saturates,
 constexpr int kActivationPeak = 127, kWeightBias = 0;
 #endif
 
+constexpr bool kPairsSaturate = kActivationPeak < 127;
+
 INLINE vi dot(vi sums, vu weights, vu activations) {
 #if defined(OCTAVO_VNNI) && defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(activations));
@@ -46,6 +48,43 @@ INLINE vi dot(vi sums, vu weights, vu activations) {
     sums += (vi(products << 16) >> 16) + (vi(products) >> 16);
   }
   return sums;
+#endif
+}
+
+// Where pairs saturate, weights up to 15 save an instruction: eight dot products fit the two 16-bit halves of a lane.
+INLINE vi dot_words(vi words, vu weights, vu activations) {
+#if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
+  vi products;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(words), "=&v"(products) : "v"(weights), "v"(activations));
+#endif
+  return words;
+}
+
+INLINE vi join_words(vi words) {
+#if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
+  asm("vpmaddwd %1, %0, %0" : "+v"(words) : "v"(vu{} + 0x00010001));
+#endif
+  return words;
+}
+
+// A table of 16 bytes, as `look_up` takes it.
+INLINE vbytes repeated_table(const int8_t* table) {
+  vbytes repeated;
+  UNROLL for (int i = 0; i < 4 * kLanes; i += 16) memcpy(reinterpret_cast<char*>(&repeated) + i, table, 16);
+  return repeated;
+}
+
+INLINE vu look_up(vbytes table, vu indices) {
+#if defined(OCTAVO_AVX512)
+  return vu(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+#elif defined(OCTAVO_AVX2)
+  return vu(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+#elif defined(OCTAVO_NEON)
+  return vu(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+#else
+  vbytes found;
+  UNROLL for (int i = 0; i < 16; i++) found[i] = table[vbytes(indices)[i]];
+  return vu(found);
 #endif
 }
 

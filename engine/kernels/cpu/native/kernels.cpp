@@ -9,7 +9,7 @@
 
 namespace octavo::OCTAVO_ISA {
 
-extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, pack, linear, embed, norm, rope_and_store, attention,
-                                short_conv, sample, logprobs};
+extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, pack, pack_codes, linear, embed, norm, rope_and_store,
+                                attention, short_conv, sample, logprobs};
 
 }  // namespace octavo::OCTAVO_ISA

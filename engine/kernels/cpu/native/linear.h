@@ -17,6 +17,7 @@ INLINE vf activate(Gate gate, vf x) {
 // Finishes one row's two vectors of panel `p`.
 INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool add) {
   const auto put = [&](int at, vf value) {
+    if (m.gated_by) value *= activate(m.gated_by, load(out + at, m.outputs - at));
     store(out + at, add ? value + load(out + at, m.outputs - at) : value, m.outputs - at);
   };
   const int at = p * panel_outputs(m), left = m.outputs - at;
@@ -29,20 +30,24 @@ INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool
   put(at + kLanes, second);
 }
 
+__attribute__((noinline)) void finish_tile(const Matrix& m, int p, int rows, int panels, const vf* totals, float* out,
+                                           bool add) {
+  for (int r = 0; r < rows; r++, out += m.stride) {
+    for (int q = 0; q < panels; q++, totals += 2) finish(m, p + q, totals[0], totals[1], out, add);
+  }
+}
+
 template <class Format, int Rows, int Panels>
 __attribute__((noinline)) void linear_tile(const Matrix& m, const char* tile, const char* panel, int p, Ahead ahead,
                                            float* out, bool add) {
   for (int r = 0; r < Rows; r++) {
     for (int i = 0; i < Panels * panel_outputs(m); i += 16) {
-      __builtin_prefetch(out + size_t(r) * m.outputs + p * panel_outputs(m) + i, 1);
+      __builtin_prefetch(out + size_t(r) * m.stride + p * panel_outputs(m) + i, 1);
     }
   }
   vf totals[Rows][2 * Panels];
   Format::product(m, tile, panel, ahead, totals);
-  for (int i = 0; i < Rows * Panels; i++) {
-    const int r = i / Panels, q = i % Panels;
-    finish(m, p + q, totals[r][2 * q], totals[r][2 * q + 1], out + size_t(r) * m.outputs, add);
-  }
+  finish_tile(m, p, Rows, Panels, reinterpret_cast<const vf*>(&totals), out, add);
 }
 
 template <class Format>
@@ -89,7 +94,7 @@ void linear_as(const Matrix& m, const float* x, int rows, Norm norm, float* out,
       const size_t first = first_row(begin + i);
       with_count<kTileRows>(first_row(begin + i + 1) - first, [&](auto height) {
         if constexpr (height.value > kWideRows) {
-          linear_tile<Opened, height.value, 1>(m, packed + first * row_bytes, panel, p, ahead, out + first * m.outputs,
+          linear_tile<Opened, height.value, 1>(m, packed + first * row_bytes, panel, p, ahead, out + first * m.stride,
                                                add);
         }
       });

@@ -1,5 +1,6 @@
-// The Python module. Buffers arrive as addresses; cpu.py owns them and vouches for their sizes.
+// The Python module. Buffers arrive as addresses; Python owns them and vouches for their sizes.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -110,10 +111,20 @@ NB_MODULE(_native, m) {
   });
   m.def("rotation", rotation);
 
-  nb::class_<Matrix>(m, "Matrix").def("__init__", [](Matrix* self, Address bias, int dtype, int gate, int inputs,
-                                                     int outputs, int bits) {
-    *self = {nullptr, at(bias), DType(dtype), Gate(gate), inputs, outputs, bits};
+  nb::class_<Coding>(m, "Coding").def("__init__", [](Coding* self, int bits, int zero, int block, int group,
+                                                     std::array<int, 4> types, bool float8,
+                                                     const std::vector<int8_t>& table, Address order) {
+    *self = {bits, zero, block, group, DType(types[0]), DType(types[1]), DType(types[2]), DType(types[3]), float8,
+             !table.empty(), {}, at<int32_t>(order)};
+    std::copy_n(table.begin(), std::min(table.size(), sizeof self->table), self->table);
   });
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__", [](Matrix* self, Address bias, int dtype, int gate, int inputs, int outputs, int bits,
+                          int stride, int gated_by) {
+        *self = {nullptr, at(bias), DType(dtype), Gate(gate), inputs, outputs, bits, stride, Gate(gated_by)};
+      })
+      .def_rw("coding", &Matrix::coding)
+      .def("place", [](Matrix& matrix, Address data) { matrix.data = at(data); });
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, int heads, int kv_heads, int head_size, int dtype, int window, float scale,
                           float softcap, NormAt query_norm, NormAt key_norm) {
@@ -131,9 +142,10 @@ NB_MODULE(_native, m) {
   nb::class_<Device>(m, "Device")
       .def(nb::init<size_t, int>())
       .def("packed_bytes", [](Device& d, const Matrix& matrix) { return d.kernels->packed_bytes(matrix); })
-      .def("pack", [](Device& d, Matrix& matrix, Address source, Address target) {
-        matrix.data = at(target);
-        d.kernels->pack(matrix, at(source), d.team);
+      .def("pack", [](Device& d, const Matrix& matrix, Address source) { d.kernels->pack(matrix, at(source), d.team); })
+      .def("pack_codes", [](Device& d, const Matrix& matrix, int first, int rows, std::array<Address, 5> from) {
+        const Codes codes{first, rows, at<uint8_t>(from[0]), at(from[1]), at(from[2]), at(from[3]), at(from[4])};
+        d.kernels->pack_codes(matrix, codes, d.team);
       })
       .def_ro("seconds", &Device::seconds)
       .def("record", [](Device& d, Recording* into) { d.recording = into; }, nb::arg().none())

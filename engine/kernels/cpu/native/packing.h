@@ -1,6 +1,8 @@
 // Into and out of a matrix's packed format.
 #pragma once
 
+#include "coded_format.h"
+#include "float8_format.h"
 #include "float_format.h"
 #include "integer_format.h"
 #ifdef OCTAVO_AVX2
@@ -9,12 +11,27 @@
 
 namespace {
 
-template <class Body> INLINE void with_format(const Matrix& m, Body body) {
+// Of a matrix that arrives as floats.
+template <class Body> INLINE void with_own_format(const Matrix& m, Body body) {
 #ifdef OCTAVO_AVX2
   if (m.bits == 16) return body(WordFormat{});
 #endif
   if (m.bits) return m.bits == 8 ? body(IntegerFormat<8>{}) : body(IntegerFormat<4>{});
   with_type(m.dtype, [&](auto type) { body(FloatFormat<decltype(type)>{}); });
+}
+
+template <class Body> INLINE void with_coded_format(const Coding& c, Body body) {
+  if (c.float8) return body(Float8Format<false>{});
+  const auto with_group = [&](auto bits, auto table) {
+    c.group == 16 ? body(CodedFormat<bits.value, table.value, 16>{}) : body(CodedFormat<bits.value, table.value, 32>{});
+  };
+  if (c.has_table) return with_group(Count<4>{}, Count<1>{});
+  if (c.bits == 8) return with_group(Count<8>{}, Count<0>{});
+  with_count<5>(c.bits - 1, [&](auto fewer) { with_group(Count<fewer.value + 1>{}, Count<0>{}); });
+}
+
+template <class Body> INLINE void with_format(const Matrix& m, Body body) {
+  m.coding.bits ? with_coded_format(m.coding, body) : with_own_format(m, body);
 }
 
 size_t packed_bytes(const Matrix& m) {
@@ -28,7 +45,7 @@ void pack(const Matrix& m, const void* source, Team& team) {
   Scratch<float> scratch;
   const size_t width = round_up(m.inputs, kMix);
   float* const rows = scratch.get(team.size * width);
-  with_format(m, [&](auto format) {
+  with_own_format(m, [&](auto format) {
     format.put_header(m, source, team);
     parallel_for(panel_count(m), team, [&](int p, int thread) {
       for (int column = 0; column < kPanel; column++) {
@@ -39,6 +56,10 @@ void pack(const Matrix& m, const void* source, Team& team) {
       }
     });
   });
+}
+
+void pack_codes(const Matrix& m, const Codes& codes, Team& team) {
+  with_coded_format(m.coding, [&](auto format) { format.put_codes(m, codes, team); });
 }
 
 void embed(const Matrix& m, const int32_t* tokens, int rows, float scale, float* out, Team& team) {

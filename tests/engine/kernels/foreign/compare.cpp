@@ -52,7 +52,7 @@ template <class Run> void compare(const char* kernel, const char* format, Run ru
   const auto seeded = [&](const Kernels& kernels, int chunk) { return random_bits.seed(1), run(kernels, chunk); };
   const Floats whole = seeded(tested::kernels, 1000);
   float drift = 0;
-  for (int chunk : {1, 7}) drift = std::max(drift, distance(whole, seeded(tested::kernels, chunk)));
+  for (int chunk : {1, 2, 7}) drift = std::max(drift, distance(whole, seeded(tested::kernels, chunk)));
   printf("%s %s %g %g\n", kernel, format, distance(whole, seeded(portable::kernels, 1000)), drift);
 }
 
@@ -72,6 +72,30 @@ Floats run_linear(const Kernels& k, int chunk, DType dtype, Gate gate, int bits 
   k.norm(x.data(), rows, inputs, {scales.data(), 1e-5f}, &out[rows * outputs], true, team);
   const int32_t tokens[] = {0, 74, 33};
   if (!gate) k.embed(matrix, tokens, 3, 2, &out[rows * (outputs + inputs)], team);
+  return out;
+}
+
+// Blocks of 64 inputs with offsets, and groups of 16 or 32 with fine factors. No scale is above 1 / 16.
+Floats run_coded(const Kernels& k, int chunk, int bits, int group, bool table, bool float8) {
+  const int inputs = 131, outputs = 75, rows = 29;
+  std::vector<uint8_t> codes(inputs * outputs), fine(9 * outputs);
+  for (uint8_t& code : codes) code = random_bits() % (1 << bits);
+  for (uint8_t& factor : fine) factor = random_bits() % 3;
+  const Floats scales = noise(3 * outputs, 1.f / 16 / (table || float8 ? 256 : 1 << bits));
+  const Floats offsets = noise(3 * outputs, 0.01f), x = noise(rows * inputs);
+  const DType offset = float8 ? kAbsent : kFloat32, fine_type = float8 ? kAbsent : kInt8;
+  Matrix matrix{nullptr, nullptr, kFloat32, kNoGate, inputs, outputs, 0};
+  matrix.coding = {bits, 1 << (bits - 1), 64, group, kFloat32, offset, fine_type, fine_type, float8, table, {}, nullptr};
+  for (int8_t& entry : matrix.coding.table) entry = random_bits();
+  std::vector<char> packed(k.packed_bytes(matrix));
+  matrix.data = packed.data();
+  k.pack_codes(matrix, {0, outputs, codes.data(), scales.data(), offsets.data(), fine.data(), fine.data()}, team);
+  Floats out(rows * outputs + 3 * inputs);
+  for (int row = 0; row < rows; row += chunk) {
+    k.linear(matrix, &x[row * inputs], std::min(chunk, rows - row), {}, &out[row * outputs], false, team);
+  }
+  const int32_t tokens[] = {0, 74, 33};
+  k.embed(matrix, tokens, 3, 2, &out[rows * outputs], team);
   return out;
 }
 
@@ -141,6 +165,13 @@ int main() {
       return run_linear(k, chunk, kBFloat16, kNoGate, bits);
     });
   }
+  for (int bits : {2, 3, 4, 5, 6, 8}) {
+    for (int group : {16, 32}) {
+      compare("linear", "codes", [&](const Kernels& k, int chunk) { return run_coded(k, chunk, bits, group, 0, 0); });
+    }
+  }
+  compare("linear", "codes", [](const Kernels& k, int chunk) { return run_coded(k, chunk, 4, 32, true, false); });
+  compare("linear", "float8", [](const Kernels& k, int chunk) { return run_coded(k, chunk, 8, 32, false, true); });
   compare("attention", "int8", [&](const Kernels& k, int chunk) { return run_attention(k, chunk, kInt8, 0); });
   compare("conv", "float32", run_conv);
   compare("sampling", "float32", run_sampling);

@@ -1,0 +1,203 @@
+// Weights that arrive as integer codes with their scales, held with no value changed.
+//
+// A panel is, for each block, its scales and offsets and then its units of 32 inputs. A unit is [Bits][columns] words,
+// and then its groups' fine scales and offsets. A word has a byte for each of four neighbouring inputs, a quad, and
+// narrow codes of several quads share those bytes. Codes of 3, 5 and 6 bits are a low plane and then a high one.
+#pragma once
+
+#include "coded_activations.h"
+
+namespace {
+
+template <int Bits, bool Table, int Group> struct CodedFormat {
+  using Opened = OpenedCodes<Group, Bits <= 4 && !Table && kPairsSaturate>;
+  using Tile = typename Opened::Tile;
+
+  static int turns(const Matrix& m) { return unit_count(m) * kUnit / 4; }
+  static size_t header_bytes(const Matrix&) { return 0; }
+  static size_t panel_bytes(const Matrix& m) {
+    const Coding& c = m.coding;
+    const size_t coarse = block_count(m) * (factor_bytes(c.scale) + factor_bytes(c.offset));
+    const size_t fine = Tile::groups(m) * (factor_bytes(c.fine_scale) + factor_bytes(c.fine_offset));
+    return (coarse + fine) * kPanel + size_t(unit_count(m)) * kCodeBytes;
+  }
+  static size_t row_bytes(const Matrix& m) { return Tile::row_bytes(m); }
+
+  static void put_row(const Matrix& m, char* tile, int rows, int row, const float* x, Norm norm) {
+    Tile::put_row(m, tile, rows, row, x, norm, zero_byte(m), kFullBytes);
+  }
+
+  // One row takes its weights from the registers that they are widened in.
+  static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead, vf (&totals)[1][4]) {
+    const size_t gap = panel_bytes(m);
+    const bool offsets = m.coding.offset != kAbsent;
+    vf own[1][4] = {};  // unlike `totals`, these can stay in registers
+    Cursor<4> cursor{panel};
+    walk(m, cursor, unit_count(m), [&](auto weights, auto factors) __attribute__((always_inline)) {
+      UNROLL for (int p = 0; p < 2; p++) ahead.fetch<kFetchBytes>(p * gap);
+      ahead.at += ahead.step * Tile::kQuads;
+      Tile::add_group(tile, offsets, weights, factors, own);
+      tile += Tile::kRowBytes;
+    });
+    UNROLL for (int v = 0; v < 4; v++) totals[0][v] = own[0][v];
+  }
+
+  // A few rows open their two panels a little at a time, within the first-level cache.
+  template <int Rows>
+  static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead, vf (&totals)[Rows][4]) {
+    constexpr int kUnits = 4;
+    alignas(64) char opened[kUnits * kOpenedUnitBytes];
+    Cursor<2> cursors[2] = {{panel}, {panel + panel_bytes(m)}};
+    vf own[2][Rows][2] = {};
+    for (int left = unit_count(m); left > 0; left -= kUnits) {
+      const int units = least(left, kUnits), groups = units * kUnit / Group;
+      for (int p = 0; p < 2; p++) {
+        open_units(m, cursors[p], units, ahead.at - panel, opened);
+        Opened::add_groups(m, tile, opened, groups, {opened, 0}, own[p]);
+      }
+      tile += groups * Rows * Tile::kRowBytes;
+    }
+    for (int i = 0; i < Rows * 4; i++) totals[i / 4][i % 4] = own[i % 4 / 2][i / 4][i % 2];
+  }
+
+  static void open(const Matrix& m, const char* panel, char* opened) {
+    Cursor<2> cursor{panel};
+    open_units(m, cursor, unit_count(m), 0, opened);
+  }
+
+  static void put_codes(const Matrix& m, const Codes& codes, Team& team) {
+    const Coding& c = m.coding;
+    const int blocks = block_count(m), groups = ceil_div(m.inputs, Group);
+    for_strips<CodedFormat>(m, codes, team, [&](Strip strip) {
+      for (int input = 0; input < m.inputs; input += kUnit) {
+        if (input % c.block == 0) {
+          strip.put_factors(c.scale, codes.scales, blocks, input / c.block);
+          strip.put_factors(c.offset, codes.offsets, blocks, input / c.block);
+        }
+        for (int i = 0; i < strip.count; i++) {
+          uint32_t quads[8];
+          strip.get_codes(m, codes, i, input, quads);
+          char* const words = strip.at + 4 * (strip.column + i);
+          put_plane<kLow, 0>(quads, words);
+          if constexpr (kHigh > 0) put_plane<kHigh, kLow>(quads, words + kLow * kWordBytes);
+        }
+        strip.at += kCodeBytes;
+        for (int group = input / Group; group < (input + kUnit) / Group; group++) {
+          strip.put_factors(c.fine_scale, codes.fine_scales, groups, least(group, groups - 1));
+          strip.put_factors(c.fine_offset, codes.fine_offsets, groups, least(group, groups - 1));
+        }
+      }
+    });
+  }
+
+  static void get_column(const Matrix& m, const char* panel, int column, float* out) {
+    Cursor<2> cursor{panel};
+    for (int input = 0; input < m.inputs; input += kUnit) {
+      alignas(64) char opened[kOpenedUnitBytes];
+      open_units(m, cursor, 1, 0, opened);
+      for (int i = input; i < least(m.inputs, input + kUnit); i++) {
+        out[m.coding.order ? m.coding.order[i] : i] = Opened::value(m, opened, i - input, column, zero_byte(m));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHigh = Bits - kLow;
+  static constexpr int kWordBytes = 4 * kPanel, kCodeBytes = Bits * kWordBytes;
+  static constexpr bool kFullBytes = Bits == 8 || Table;
+
+  static constexpr int kFetchBytes = kCodeBytes * Group / kUnit + 2 * kPanel;
+  static constexpr int kOpenedUnitBytes = kUnit / Group * (Opened::kCodeBytes + 2 * Opened::kFactorBytes);
+
+  // A place in Vectors / 2 neighbouring panels.
+  template <int Vectors> struct Cursor {
+    const char* at;
+    int left = 0;  // units of the block, whose factors these are
+    vf scale[Vectors] = {}, offset[Vectors] = {};
+  };
+
+  static int zero_byte(const Matrix& m) {
+    return Table ? kWeightBias : Bits == 8 ? m.coding.zero - 128 + kWeightBias : m.coding.zero;
+  }
+
+  // The `Width` bits of each code from bit `From` up.
+  template <int Width, int From> static INLINE void put_plane(const uint32_t (&quads)[8], char* words) {
+    constexpr uint32_t kMask = ((1 << Width) - 1) * 0x01010101u, kFlip = Width == 8 && !kWeightBias ? 0x80808080 : 0;
+    UNROLL for (int w = 0; w < Width; w++) {
+      uint32_t word = kFlip;
+      UNROLL for (int i = 0; i < 8 / Width; i++) word ^= (quads[w * 8 / Width + i] >> From & kMask) << i * Width;
+      memcpy(words + w * kWordBytes, &word, sizeof word);
+    }
+  }
+
+  template <int Width, int From> static INLINE vu get_plane(const char* words, int quad) {
+    const vu word = load_as<vu>(words + quad * Width / 8 * kWordBytes);
+    const int shift = quad * Width % 8 - From;
+    return (shift < 0 ? word << -shift : word >> shift) & (((1 << Width) - 1) << From) * 0x01010101u;
+  }
+
+  // Meanwhile asks for the memory `ahead` bytes further on.
+  __attribute__((noinline)) static void open_units(const Matrix& m, Cursor<2>& cursor, int units, size_t ahead,
+                                                   char* opened) {
+    const size_t step = Opened::group_bytes(m);
+    Cursor<2> own = cursor;
+    walk(m, own, units, [&](auto weights, auto factors) __attribute__((always_inline)) {
+      Ahead{own.at + ahead, 0}.fetch<kCodeBytes + 2 * kPanel>();
+      UNROLL for (int quad = 0; quad < Tile::kQuads; quad++) {
+        vu w[2];
+        weights(quad, w);
+        UNROLL for (int v = 0; v < 2; v++) store(reinterpret_cast<float*>(opened) + (2 * quad + v) * kLanes, vf(w[v]));
+      }
+      vf scale[2], offset[2];
+      factors(scale, offset);
+      UNROLL for (int v = 0; v < 2; v++) {  // without offsets, the scales take their place
+        store(reinterpret_cast<float*>(opened + step - Opened::kFactorBytes) + v * kLanes, offset[v]);
+        store(reinterpret_cast<float*>(opened + Opened::kCodeBytes) + v * kLanes, scale[v]);
+      }
+      opened += step;
+    });
+    cursor = own;
+  }
+
+  // Calls `body` for each group of the next units, with what `add_group` takes. It has to ask for the factors once.
+  template <int Vectors, class Body>
+  static INLINE void walk(const Matrix& m, Cursor<Vectors>& cursor, int units, Body body) {
+    const Coding& c = m.coding;
+    const DType scale_type = c.scale, offset_type = c.offset, fine_scale = c.fine_scale, fine_offset = c.fine_offset;
+    const size_t gap = Vectors > 2 ? panel_bytes(m) : 0;
+    const int block_units = c.block / kUnit;
+    const char*& at = cursor.at;
+    vbytes table{};
+    if constexpr (Table) table = repeated_table(c.table) + uint8_t(kWeightBias);
+    for (; units > 0; units--, cursor.left--) {
+      if (!cursor.left) {
+        cursor.left = block_units;
+        read_factors(scale_type, at, gap, cursor.scale);
+        if (offset_type != kAbsent) read_factors(offset_type, at, gap, cursor.offset);
+      }
+      const char* const codes = at;
+      at += kCodeBytes;
+      UNROLL for (int first = 0; first < kUnit / 4; first += Tile::kQuads) {
+        const auto weights = [&](int quad, vu(&into)[Vectors]) __attribute__((always_inline)) {
+          UNROLL for (int v = 0; v < Vectors; v++) {
+            const char* const words = codes + v / 2 * gap + v % 2 * sizeof(vu);
+            into[v] = get_plane<kLow, 0>(words, first + quad);
+            if constexpr (kHigh > 0) into[v] |= get_plane<kHigh, kLow>(words + kLow * kWordBytes, first + quad);
+            if constexpr (Table) into[v] = look_up(table, into[v]);
+          }
+        };
+        const auto scaled = [&](DType fine, const vf(&block)[Vectors], vf(&into)[Vectors])
+                                __attribute__((always_inline)) {
+          if (fine != kAbsent) read_factors(fine, at, gap, into);
+          UNROLL for (int v = 0; v < Vectors; v++) into[v] = fine == kAbsent ? block[v] : block[v] * into[v];
+        };
+        body(weights, [&](vf(&scale)[Vectors], vf(&offset)[Vectors]) __attribute__((always_inline)) {
+          scaled(fine_scale, cursor.scale, scale);
+          scaled(fine_offset, cursor.offset, offset);
+        });
+      }
+    }
+  }
+};
+
+}  // namespace

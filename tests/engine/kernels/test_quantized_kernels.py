@@ -1,0 +1,124 @@
+"""Matrices that arrive quantized, on every instruction set that this processor runs."""
+
+import pytest
+import torch
+
+from engine.kernels.cpu import _native
+from engine.kernels.cpu.backend import CpuBackend
+from engine.kernels.interface import Norm
+from engine.kernels.quantized_format import E2M1_TWICE, Format
+from engine.kernels.reference.backend import ReferenceBackend
+from engine.kernels.weight import Codes, Quantized
+from engine.models.checkpoints.gguf.formats import FORMATS
+from tests.engine.models.test_gguf_blocks import gguf_weight
+
+OTHERS = [
+    Format(name="zero points", bits=4, block=128, offset="float32"),
+    Format(name="8 bits with offsets", bits=8, block=64, scale="bfloat16", offset="bfloat16"),
+    Format(name="a scale for each row", bits=8, zero=128, block=None, scale="float32"),
+    Format(name="groups of 16", bits=8, zero=127, block=None, group=16, fine_scale="float16"),
+    Format(name="3 bits", bits=3, zero=4, block=96),
+    Format(name="fp4", bits=4, table=E2M1_TWICE, block=None, scale="float32", group=16, fine_scale="float8_e4m3fn"),
+    Format(name="fp8 in blocks", bits=8, fp8=True, block=128, scale="float32"),
+    Format(name="fp8 in rows", bits=8, fp8=True, block=None, scale="bfloat16"),
+]
+BY_NAME = {form.name: form for form in OTHERS}
+NAMES = [*(name for name, form in FORMATS.items() if form.exact), *BY_NAME]
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def cpu(request):
+    torch.manual_seed(0)
+    return CpuBackend(request.param, 2, 0)
+
+
+def of_codes(form, codes, order=None):
+    return Quantized(
+        form, tuple(codes.codes.shape), lambda a, b: Codes(*(None if f is None else f[a:b] for f in codes)), order
+    )
+
+
+def random_weight(name, rows, order=False, inputs=None):
+    if name in FORMATS:
+        return gguf_weight(name, rows, 768, seed=rows)[0]
+    form, inputs = BY_NAME[name], inputs or 333
+
+    def factors(kind, span):
+        return kind and (torch.randn(rows, -(-inputs // span)) / 8).to(getattr(torch, kind))
+
+    codes = torch.randint(2**form.bits, (rows, inputs), dtype=torch.uint8)
+    if form.fp8:
+        codes[codes & 127 == 127] = 0  # NaN
+    block = form.block or inputs
+    fields = factors(form.scale, block), factors(form.offset, block), factors(form.fine_scale, form.group)
+    return of_codes(form, Codes(codes, *fields), torch.randperm(inputs) if order else None)
+
+
+def check(cpu, parts, gate=None):
+    """Close to the same values as floats, and the same bits in batches of every height."""
+    values = torch.cat([part if isinstance(part, torch.Tensor) else part.widened(torch.float32) for part in parts])
+    size = float(values.norm(dim=1).mean())
+    bias, norm = torch.randn(len(values)), Norm((torch.rand(values.shape[1]) + 0.5) / size, 1e-6)
+    x, layer = torch.randn(91, values.shape[1]), cpu.linear(parts, bias, gate)
+    whole, expected = layer(x, norm), ReferenceBackend().linear(values, bias, gate)(x, norm)
+    assert (whole - expected).norm() < (0.014 if gate else 0.007) * expected.norm()
+    assert torch.equal(torch.cat([layer(rows, norm) for rows in x.split(list(range(1, 14)))]), whole)
+    if gate is None:
+        assert torch.equal(layer(x, norm, torch.ones_like(whole)), whole + 1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_product_is_right_and_does_not_depend_on_the_batch(cpu, name):
+    check(cpu, [random_weight(name, 37), random_weight(name, 70)])
+    check(cpu, [random_weight(name, 2 * 45)], "silu")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_packing_changes_no_value(cpu, name):
+    weight = random_weight(name, 70)
+    assert torch.equal(cpu.linear(weight).embed(torch.arange(70, dtype=torch.int32)), weight.widened(torch.float32))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_packed_matrix_takes_the_bytes_that_the_plan_counts(cpu, name):
+    weight = random_weight(name, 128)
+    cpu.linear(weight)
+    assert cpu.arena.used_bytes == 128 * weight.format.row_bytes(weight.shape[1])
+
+
+def test_parts_of_one_matrix_may_differ_in_format(cpu):
+    check(cpu, [random_weight("Q4_K", 40), random_weight("Q4_K", 9), torch.randn(5, 768), random_weight("Q6_K", 21)])
+    check(cpu, [random_weight("IQ4_XS", 45), random_weight("Q5_K", 45)], "gelu_tanh")
+
+
+def test_each_part_may_take_its_inputs_in_an_order_of_its_own(cpu):
+    parts = [random_weight("zero points", 45, order) for order in (True, True, False)]
+    check(cpu, parts)
+    check(cpu, parts[:2], "silu")
+
+
+def test_a_matrix_of_many_pieces_is_packed_whole(cpu):
+    weight = random_weight("zero points", 2 * 333, inputs=10_000)
+    assert len(list(weight.pieces())) > 3
+    check(cpu, [weight], "silu")
+
+
+@pytest.mark.parametrize("bits", [4, 6, 8])
+@pytest.mark.parametrize("rows", [1, 3, 12])
+def test_the_largest_codes_times_the_largest_activations_do_not_saturate(cpu, bits, rows):
+    top = torch.full((8, 64), 2**bits - 1, dtype=torch.uint8)
+    layer = cpu.linear(of_codes(Format(name="top", bits=bits), Codes(top, torch.ones(8, 2).half())))
+    for sign in 1.0, -1.0:
+        expected = torch.full((rows, 8), sign * 64 * (2**bits - 1))
+        torch.testing.assert_close(layer(torch.full((rows, 64), sign)), expected, rtol=0.008, atol=0)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "fp8 in blocks"])
+def test_a_row_that_is_not_finite_shows_it_and_harms_no_other(cpu, name):
+    weight = random_weight(name, 40)
+    layer, x = cpu.linear(weight), torch.randn(14, weight.shape[1])
+    clean = layer(x)
+    x[2, 100], x[5, 7], x[7] = torch.nan, torch.inf, 0
+    result, others = layer(x), [0, 1, 3, 4, 6, *range(8, 14)]
+    assert not result[[2, 5]].isfinite().any()
+    assert not result[7].any() and torch.equal(result[others], clean[others])
