@@ -140,7 +140,7 @@ class GgufConfig:
             hidden_size=self.hidden_size,
             layers=tuple(layers),
             tied_head=f"{STEMS.head}.weight" not in self._header.tensors,
-            long_rope_from=self.rope.scaling and self.rope.scaling.long_from,
+            long_rope_from=self.rope.scaling.long_from if self.rope.scaling else None,
             stems=STEMS,
             names=_NAMES | dict.fromkeys(["query", "key", "value"] * fused, "attn_qkv") | (names or {}),
             norm_eps=self.number("attention.layer_norm_rms_epsilon"),

@@ -140,9 +140,9 @@ def test_any_rows_of_a_permuted_matrix_can_be_read_alone(path):
 
 def test_a_draft_model_may_be_a_gguf(path):
     gguf_model(path, "smollm2")
-    engine = make_engine(path, speculative=str(path), max_model_len=64)
+    engine = make_engine(path, speculative=str(path), speculative_tokens=3, max_model_len=64)
     generate(engine, [([5, 6, 7], {"max_tokens": 24})])
-    assert engine.stats().accepted_draft_tokens > 0
+    assert engine.stats().accepted_draft_tokens == engine.stats().draft_tokens > 0
 
 
 @pytest.mark.parametrize(

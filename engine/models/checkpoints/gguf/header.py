@@ -70,7 +70,8 @@ def shard_names(first: str) -> list[str]:
 
 def read_header(path: Path) -> Header:
     """Of a whole split set. Callers share the result, and must not change it."""
-    names, files = shard_names(str(path)), []
+    names = shard_names(str(path))
+    files: list[tuple[str, int, int]] = []
     try:
         for name in names:
             if files and not Path(name).exists():

@@ -1,0 +1,99 @@
+"""Files that llama.cpp's own tools wrote compute what transformers does with the same values.
+
+They are looked for on PATH. conda-forge's llama.cpp has the two programs, and a checkout of llama.cpp the converter.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from engine.models.checkpoints.gguf.header import read_header
+from engine.models.reading import read_spec
+from tests.engine.gguf_files import FAMILIES, ROWS, convert, error_of, oracle_of, source_model, write_gguf
+
+CLOSE = 0.002
+CONVERTER, QUANTIZER, SPLITTER = "convert_hf_to_gguf.py", "llama-quantize", "llama-gguf-split"
+# One process converts every model, since the imports take seconds. It writes no tokenizer: it takes only known ones.
+_CONVERT_ALL = """
+import json, pathlib, runpy, sys
+
+script, *folders = map(pathlib.Path, sys.argv[1:])
+sys.path.insert(0, str(script.resolve().parent))
+converter = runpy.run_path(str(script.resolve()))
+for folder in folders:
+    [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
+    converter["get_model_class"](architecture).set_vocab = lambda self: self._set_vocab_none()
+    sys.argv = [str(script), str(folder), "--outtype", "f32", "--outfile", str(folder / "converted.gguf")]
+    converter["main"]()
+"""
+
+
+def needs(*tools):
+    lacking = [tool for tool in tools if not shutil.which(tool)]
+    return pytest.mark.skipif(bool(lacking), reason=f"llama.cpp's {' and '.join(lacking)} must be on PATH")
+
+
+def run(*command):
+    child = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert child.returncode == 0, child.stderr[-3000:]
+
+
+def quantized(source, mix):
+    run(QUANTIZER, source, target := source.with_stem(mix), mix, "1")
+    return target
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Each family's file, and the model that it was made from."""
+    folders = {name: tmp_path_factory.mktemp(name) for name in FAMILIES}
+    models = {name: source_model(folder, name) for name, folder in folders.items()}
+    # Gemma's converter drops the rows that this vocabulary lacks.
+    vocabulary = {"model": {"vocab": {str(token): token for token in range(ROWS)}}, "added_tokens": []}
+    (folders["gemma3"] / "tokenizer.json").write_text(json.dumps(vocabulary))
+    run(sys.executable, "-c", _CONVERT_ALL, shutil.which(CONVERTER), *folders.values())
+    return {name: (folders[name] / "converted.gguf", models[name]) for name in FAMILIES}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    model = source_model(folder := tmp_path_factory.mktemp("written"), "llama", num_hidden_layers=1)
+    metadata, tensors = convert(model)
+    return write_gguf(folder / "model.gguf", metadata, tensors)[0], model
+
+
+@needs(CONVERTER)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_converted_model_is_the_model_that_it_was(converted, name):
+    assert error_of(*converted[name]) < CLOSE
+
+
+@needs(CONVERTER, QUANTIZER)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_converted_and_quantized_model_matches_transformers(converted, name):
+    source, model = converted[name]
+    path = quantized(source, "Q4_K_M")
+    assert {"Q4_K", "Q6_K"} <= {each.format.name for each in read_spec(path).stored}
+    assert error_of(path, oracle_of([path], model)) < CLOSE
+
+
+@needs(QUANTIZER)
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "Q4_0", "Q5_1", "Q8_0"])
+def test_each_of_the_quantizers_mixes_matches_transformers(written, kind):
+    source, model = written
+    path = quantized(source, kind)
+    assert kind in {each.format.name for each in read_spec(path).stored}
+    assert error_of(path, oracle_of([path], model)) < CLOSE
+
+
+@needs(SPLITTER)
+@pytest.mark.parametrize("flags", [[], ["--no-tensor-first-split"]])
+def test_a_set_that_llama_cpp_split_is_one_model(written, tmp_path, flags):
+    source, model = written
+    run(SPLITTER, "--split-max-tensors", "7", *flags, source, tmp_path / "split")
+    first = min(tmp_path.iterdir())
+    assert len({info.file for info in read_header(first).tensors.values()}) == 3
+    assert error_of(first, model) < CLOSE
