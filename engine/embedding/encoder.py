@@ -13,6 +13,7 @@ from transformers.utils import logging
 from config.errors import StartupError, first_line
 from engine.kernels.interface import Backend
 from engine.models.checkpoints.safetensors import Safetensors
+from engine.models.checkpoints.schemes.reading import read_scheme
 from engine.models.encoder_spec import Dense, EncoderSpec, Normalize
 from engine.models.generic.packing import pack
 
@@ -84,6 +85,8 @@ class Encoder:
 
 
 def _load(folder: Path, trust: bool, backend: Backend) -> Any:
+    if read_scheme(folder):
+        raise StartupError("its weights are quantized, and an embedding model's have to be floats.")
     # What matters in its report is checked below.
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]

@@ -5,10 +5,15 @@ import math
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from functools import cache
 
+import msgspec
+
 from config.errors import StartupError
-from engine.models.layers.kind import Floats
+from engine.models.checkpoints.schemes.scheme import Scheme
+from engine.models.checkpoints.schemes.sizes import MatrixSize, stored_formats
+from engine.models.layers.kind import Floats, Matrix
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 
@@ -19,7 +24,7 @@ def weight_bytes(spec: ModelSpec, precision: Precision, keeps_quantized: bool = 
     vocabulary = (1 if spec.tied_head else 2) * spec.vocab_size * spec.hidden_size
     packed, others = Counter[int | None](), hidden
     if spec.generic:
-        matrices, others = count_parameters(spec.generic.config, spec.generic.code)
+        matrices, others, _ = count_parameters(spec.generic.config, spec.generic.code)
         packed[precision.bits] += matrices - vocabulary
     for index, layer in enumerate(() if spec.generic else spec.layers):
         for tensor in layer.tensors(spec.hidden_size).values():
@@ -37,9 +42,27 @@ def weight_bytes(spec: ModelSpec, precision: Precision, keeps_quantized: bool = 
     return floats + sum(each.packed_bytes for each in stored) + others * 4
 
 
+def with_stored(spec: ModelSpec, scheme: Scheme | None) -> ModelSpec:
+    """Notes which of its matrices a safetensors checkpoint holds quantized."""
+    if scheme is None:
+        return spec
+    sizes = count_parameters(spec.generic.config, spec.generic.code)[2] if spec.generic else _tuned_sizes(spec)
+    return msgspec.structs.replace(spec, stored=stored_formats(scheme, sizes, spec.dtype))
+
+
+def _tuned_sizes(spec: ModelSpec) -> Iterator[MatrixSize]:
+    for module in ["model.embed_tokens"] + ["lm_head"] * (not spec.tied_head):
+        yield MatrixSize(module, spec.vocab_size, spec.hidden_size, vocabulary=True)
+    for index, layer in enumerate(spec.layers):
+        for tensor in layer.tensors(spec.hidden_size).values():
+            if isinstance(tensor, Matrix):
+                for role, rows in tensor.rows.items():
+                    yield MatrixSize(f"model.layers.{index}.{spec.names[role]}", rows, tensor.columns)
+
+
 @cache
-def count_parameters(config: str, code: str | None = None) -> tuple[int, int]:
-    """A generic model's: those in packed matrices, and the others."""
+def count_parameters(config: str, code: str | None = None) -> tuple[int, int, list[MatrixSize]]:
+    """A generic model's: those in packed matrices, the others, and the size of each of those matrices."""
     if sys.modules.get("torch", True) is not None:
         from engine.models.generic.building import count_on_meta
 
@@ -49,8 +72,8 @@ def count_parameters(config: str, code: str | None = None) -> tuple[int, int]:
     if child.returncode:
         lines = child.stderr.strip().splitlines()
         raise StartupError(lines[-1] if lines else f"Counting the model's weights ended in status {child.returncode}.")
-    packed, others = json.loads(child.stdout.splitlines()[-1])
-    return packed, others
+    packed, others, sizes = json.loads(child.stdout.splitlines()[-1])
+    return packed, others, [MatrixSize(*size) for size in sizes]
 
 
 if __name__ == "__main__":

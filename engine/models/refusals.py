@@ -19,7 +19,7 @@ def refusal(family: str, reason: str) -> StartupError:
 def check_config(config: Any, own_code: bool, layer_types: Collection[str] | None) -> None:
     """`layer_types` are those that the model's family brings, or None where it has no file in families/."""
     text = config.get_text_config()
-    if reason := _quantization(config) or _quantization(text) or _purpose(config, text):
+    if reason := _purpose(config, text):
         raise refusal(config.model_type, reason)
     reason = _own_class(config, text) if own_code else _known_class(text) if layer_types is None else None
     if reason := reason or _layers(text, layer_types or ()):
@@ -31,13 +31,6 @@ def check_heads(family: str, heads: int, kv_heads: int, head_size: int) -> None:
         raise refusal(family, f"its head size is {head_size}, and attention needs an even one up to {_MAX_HEAD_SIZE}")
     if not 0 < kv_heads <= heads or heads % kv_heads:
         raise refusal(family, f"its {heads} query heads do not divide among its {kv_heads} key-value heads")
-
-
-def _quantization(config: Any) -> str | None:
-    if scheme := getattr(config, "quantization_config", None) or getattr(config, "quantization", None):
-        method = scheme.get("quant_method", "an unnamed method") if isinstance(scheme, dict) else scheme
-        return f"its weights are quantized with {method}, and only bfloat16, float16 and float32 ones can be read"
-    return None
 
 
 def _purpose(config: Any, text: Any) -> str | None:

@@ -1,48 +1,59 @@
-"""Reads a safetensors checkpoint, sharded or not, one tensor at a time."""
+"""Reads a safetensors checkpoint, sharded or not and quantized or not, one tensor at a time."""
 
-import json
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from config.errors import StartupError
 from engine.kernels.weight import Weight
+from engine.models.checkpoints.layouts.matrix_tensors import MatrixTensors, plain_name
+from engine.models.checkpoints.layouts.table import READERS
+from engine.models.checkpoints.schemes.reading import read_scheme
+from engine.models.checkpoints.tensor_files import FLOATS, StoredTensor, TensorFiles, misshapen
 
 
 class Safetensors:
+    """A quantized matrix goes by the name that it would have as floats.
+
+    Its tensors say whether a matrix is quantized, and the config says how.
+    """
+
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        index = folder / "model.safetensors.index.json"
-        try:
-            shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-        except (ValueError, KeyError) as error:
-            raise StartupError(f"{index} is not an index of safetensors shards: {error}") from error
-        self._files: dict[str, Path] = {}
-        for shard in sorted(set(shards)):
-            try:
-                with safe_open(folder / shard, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        self._files[name] = folder / shard
-                        stored = file.get_slice(name).get_dtype()
-                        if name.endswith("weight") and stored not in ("BF16", "F16", "F32", "F64"):
-                            raise StartupError(f"{name} is stored as {stored}, a quantization that cannot be read.")
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"Cannot read the weights in {folder / shard}: {error}") from error
+        self._files, self._scheme = TensorFiles(folder), read_scheme(folder)
+        self.quantized = {name: tensor for tensor in self._files.values() if (name := plain_name(tensor))}
+        self.names = list(dict.fromkeys([*self._files, *self.quantized]))
+        if self.quantized and self._scheme is None:
+            raise _unreadable(self.quantized[min(self.quantized)])
 
     def find(self, ending: str) -> str | None:
-        names = [name for name in self._files if f".{name}".endswith(f".{ending}")]
+        names = [name for name in self.names if f".{name}".endswith(f".{ending}")]
         return min(names, key=lambda name: ("language_model" not in name, len(name)), default=None)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        return self.floats(name, rows, columns)
+    def matrix(self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None) -> Weight:
+        """With `expert`, an index and a count, the tensor is a stack of that many matrices."""
+        if name not in self.quantized:
+            if expert is None:
+                return self.floats(name, rows, columns)
+            return self.floats(name, expert[1], rows, columns)[expert[0]]
+        encoding = self._scheme.encoding(name.removesuffix(".weight")) if self._scheme else None
+        if encoding is None:
+            raise _unreadable(self.quantized[name])
+        return READERS[encoding.layout](MatrixTensors(self._files, name, rows, columns, expert), encoding)
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
-        """The tensor maps the file, and its pages stop counting as ours once it is dropped."""
-        if name not in self._files:
-            raise StartupError(f"The checkpoint in {self._folder} has no tensor named {name}.")
-        with safe_open(self._files[name], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(f"{name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}.")
+        if name in self.quantized:
+            raise _unreadable(self.quantized[name])
+        if (tensor := self.tensor(name)).shape != shape:
+            raise misshapen(name, tuple(tensor.shape), shape)
         return tensor
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """One that is not quantized, in whatever shape it has. It maps the file."""
+        stored = self._files[name]
+        tensor = stored.mapped()
+        convolution = "conv" in name and tensor.dim() == 3 and stored.dtype in FLOATS
+        return tensor.mT.contiguous() if convolution and self._scheme and self._scheme.channels_last else tensor
+
+
+def _unreadable(tensor: StoredTensor) -> StartupError:
+    return StartupError(f"{tensor.name} is stored as {tensor.dtype}, a quantization that the config does not describe.")

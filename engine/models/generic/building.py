@@ -1,5 +1,6 @@
 """Has transformers build a model: on the meta device to count its parameters, or with its weights."""
 
+import copy
 import json
 import re
 from logging import ERROR
@@ -13,7 +14,11 @@ from transformers.utils import logging
 
 from config.errors import StartupError, first_line
 from engine.models.checkpoints.safetensors import Safetensors
-from engine.models.generic.packing import packed_parameters
+from engine.models.checkpoints.schemes.reading import CONFIG_KEYS
+from engine.models.checkpoints.schemes.sizes import MatrixSize
+from engine.models.generic.naming import Naming
+from engine.models.generic.packing import ReadParts, matrices
+from engine.models.generic.quantized import scale_activations, split_checkpoint
 from engine.models.own_code import MODEL_CLASS
 from engine.models.refusals import refusal
 
@@ -23,32 +28,40 @@ def parse_config(text: str, code: str | None) -> Any:
     logging.set_verbosity(ERROR)  # what matters in its reports, we check and say ourselves
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     if code:
-        return AutoConfig.from_pretrained(code, trust_remote_code=True)
-    return AutoConfig.for_model(**json.loads(text))
+        config = AutoConfig.from_pretrained(code, trust_remote_code=True)
+    else:
+        config = AutoConfig.for_model(**json.loads(text))
+    for key in CONFIG_KEYS:  # or transformers would bring in its own quantizers
+        vars(config).pop(key, None)
+    return config
 
 
-def count_on_meta(config_text: str, code: str | None) -> tuple[int, int]:
+def count_on_meta(config_text: str, code: str | None) -> tuple[int, int, list[MatrixSize]]:
     config = parse_config(config_text, code)
-    kind = _model_class(config, code)
-    try:
-        with torch.device("meta"):
-            model = kind(config)
-    except Exception as error:
-        raise refusal(config.model_type, f"transformers cannot build it ({first_line(error)})") from error
-    packed = sum(parameter.numel() for parameter in packed_parameters(model))
-    return packed, sum(parameter.numel() for parameter in model.parameters()) - packed
+    model = _empty_model(_model_class(config, code), config)
+    packed = sum(parameter.numel() for parameter in {matrix.parameter for matrix in matrices(model)})
+    return packed, sum(parameter.numel() for parameter in model.parameters()) - packed, list(Naming(model).sizes())
 
 
-def load_pretrained(config: Any, folder: Path, dtype: torch.dtype, code: str | None) -> Any:
-    """The text model alone, with weights in `dtype`, which map the checkpoint's files where that has the same."""
+def load_pretrained(
+    config: Any, folder: Path, dtype: torch.dtype, code: str | None
+) -> tuple[Any, dict[torch.Tensor, ReadParts]]:
+    """The text model alone, with weights in `dtype`, which map the checkpoint's files where that has the same.
+
+    Its quantized matrices are only stand-ins, and each comes with the way to read it.
+    """
     kind, checkpoint = _model_class(config, code), Safetensors(folder)
     renames = {}
     if "language_model" in (embeddings := checkpoint.find("embed_tokens.weight") or ""):
         renames[f"^{re.escape(embeddings.removesuffix('embed_tokens.weight'))}"] = f"{kind.base_model_prefix}."
         renames[r"^language_model\.lm_head\."] = "lm_head."
+    tensors, readers = None, dict[str, ReadParts]()
+    if checkpoint.quantized:
+        tensors, readers = split_checkpoint(_empty_model(kind, config), checkpoint, folder, renames, dtype)
     try:
         model, report = kind.from_pretrained(
-            folder,
+            folder if tensors is None else None,
+            state_dict=tensors,
             config=config,
             dtype=dtype,
             attn_implementation="eager",
@@ -65,7 +78,16 @@ def load_pretrained(config: Any, folder: Path, dtype: torch.dtype, code: str | N
     if report["mismatched_keys"]:
         name, stored, implied = min(report["mismatched_keys"])
         raise StartupError(f"{name} has the shape {list(stored)}, but the config implies {list(implied)}.")
-    return model.eval().requires_grad_(False)
+    scale_activations(model, checkpoint)
+    return model.eval().requires_grad_(False), {model.get_parameter(name): read for name, read in readers.items()}
+
+
+def _empty_model(kind: Any, config: Any) -> Any:
+    try:
+        with torch.device("meta"):
+            return kind(copy.deepcopy(config))
+    except Exception as error:
+        raise refusal(config.model_type, f"transformers cannot build it ({first_line(error)})") from error
 
 
 def _model_class(config: Any, code: str | None) -> Any:

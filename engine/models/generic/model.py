@@ -30,8 +30,8 @@ class GenericModel:
         assert spec.generic is not None
         config, kind = parse_config(spec.generic.config, spec.generic.code), getattr(torch, precision.dtype)
         pin_long_rope(config, context)
-        model = load_pretrained(config, folder, kind, spec.generic.code)
-        pack(model, kind, backend, precision.bits, precision.vocabulary_bits)
+        model, readers = load_pretrained(config, folder, kind, spec.generic.code)
+        pack(model, kind, backend, precision.bits, precision.vocabulary_bits, readers)
         self._backend = backend
         self._model = SplitModel(model)
         exact = precision.dtype == "float32" and not precision.quantization

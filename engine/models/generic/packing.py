@@ -1,16 +1,19 @@
 """Swaps the back end's packed matrices into a transformers model, and widens all else to float32."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from engine.kernels.interface import Backend, Linear
+from engine.kernels.weight import Weight, packable
 
 _ROUTERS = ("gate", "router")  # small, and their rounding would send tokens to other experts
+
+ReadParts = Callable[[int], list[Weight]]  # the parts of one expert's matrix, or of the only one, from a checkpoint
 
 
 class _PackedEmbedding(nn.Embedding):
@@ -20,64 +23,97 @@ class _PackedEmbedding(nn.Embedding):
         return self.packed.embed(tokens.reshape(-1).int().contiguous()).view(*tokens.shape, -1)
 
 
-def packed_parameters(model: Any) -> set[torch.Tensor]:
-    return {getattr(module, name) for module, names in _matrices(model) for name in names}
+class Matrix(NamedTuple):
+    """A parameter that is packed: one matrix, or one for each expert."""
+
+    path: str  # of its module
+    module: Any
+    attribute: str
+    transposed: bool = False  # it is [inputs, outputs]
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}.{self.attribute}"
+
+    @property
+    def parameter(self) -> torch.Tensor:
+        parameter: torch.Tensor = getattr(self.module, self.attribute)
+        return parameter
+
+
+def matrices(model: Any) -> Iterator[Matrix]:
+    """The embeddings come after a head that is tied to them, and experts' down matrices after their others."""
+    modules = list(model.named_modules())
+    for path, module in modules:
+        if type(module) in (nn.Linear, Conv1D) and path.rpartition(".")[2] not in _ROUTERS:
+            yield Matrix(path, module, "weight", isinstance(module, Conv1D))
+        elif hasattr(module, "is_concatenated"):  # experts in transformers' standard form
+            for attribute in "gate_up_proj" if module.has_gate else "up_proj", "down_proj":
+                yield Matrix(path, module, attribute, module.is_transposed)
+    if isinstance(embeddings := model.get_input_embeddings(), nn.Embedding):
+        yield Matrix(next(path for path, module in modules if module is embeddings), embeddings, "weight")
+
+
+def stand_in(shape: torch.Size, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> torch.Tensor:
+    """Code may still ask for its shape and dtype. Code that reads it gets NaN, which the probe notices."""
+    return torch.tensor(torch.nan, dtype=dtype, device=device).expand(shape)
 
 
 def pack(
-    model: Any, dtype: torch.dtype, backend: Backend, bits: int | None = None, vocabulary_bits: int | None = None
+    model: Any,
+    dtype: torch.dtype,
+    backend: Backend,
+    bits: int | None = None,
+    vocabulary_bits: int | None = None,
+    readers: Mapping[torch.Tensor, ReadParts] | None = None,
 ) -> None:
-    """Each matrix is dropped as soon as it is packed, so loading takes little more memory than serving."""
+    """Each matrix is dropped as soon as it is packed, so loading takes little more memory than serving.
+
+    `readers` has the parameters that only stand in for quantized matrices.
+    """
+
+    def linear(matrix: Matrix, bias: torch.Tensor | None, bits: int | None, expert: int = 0) -> Linear:
+        if readers and matrix.parameter in readers:
+            parts = readers[matrix.parameter](expert)
+        else:
+            weight = matrix.parameter if matrix.attribute == "weight" else matrix.parameter[expert]
+            parts = [weight.T if matrix.transposed else weight]
+        packed = packable(parts, dtype, backend.abilities.keeps_quantized)
+        return backend.linear(packed, None if bias is None else bias.float(), bits=bits)
+
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = type(head) is nn.Linear and head.weight is embeddings.weight
     packed: dict[nn.Module, Linear] = {}
-    for module, names in _matrices(model):
+    experts: dict[nn.Module, list[list[Linear]]] = {}
+    for matrix in matrices(model):
+        module = matrix.module
         if module is embeddings:
-            table = packed[head] if tied else backend.linear(module.weight.to(dtype), bits=vocabulary_bits)
+            table = packed[head] if tied else linear(matrix, None, vocabulary_bits)
             kind = type(module)  # a subclass keeps its own forward, which scales what ours looks up
             module.__class__ = (
                 _PackedEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, _PackedEmbedding), {})
             )
             module.packed = table
-        elif names == ["weight"]:
-            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            bias = None if module.bias is None else module.bias.float()
-            packed[module] = backend.linear(weight.to(dtype), bias, bits=vocabulary_bits if module is head else bits)
+        elif matrix.attribute == "weight":
+            packed[module] = linear(matrix, module.bias, vocabulary_bits if module is head else bits)
             module.forward = partial(_multiply, packed[module])
         else:
-            up, down = (_pack_experts(module, name, dtype, backend, bits) for name in names)
-            module.forward = partial(_mix_experts, module, up, down)
-        for name in names:
-            # Code may still ask for its shape and dtype. Code that reads it gets NaN, which the probe notices.
-            shape = getattr(module, name).shape
-            delattr(module, name)
-            setattr(module, name, torch.tensor(torch.nan, device=backend.torch_device).expand(shape))
+            biases = getattr(module, f"{matrix.attribute}_bias") if module.has_bias else [None] * len(matrix.parameter)
+            experts.setdefault(module, []).append([linear(matrix, bias, bits, at) for at, bias in enumerate(biases)])
+        shape = matrix.parameter.shape
+        delattr(module, matrix.attribute)
+        setattr(module, matrix.attribute, stand_in(shape, device=backend.torch_device))
+    for module, (up, down) in experts.items():
+        module.forward = partial(_mix_experts, module, up, down)
     for tensor in (*model.parameters(), *model.buffers()):
         # A copy, or it would keep the checkpoint's file mapped.
         kept = torch.float32 if tensor.is_floating_point() else tensor.dtype
         tensor.data = tensor.data.to(backend.torch_device, kept, copy=True)
 
 
-def _matrices(model: Any) -> Iterator[tuple[Any, list[str]]]:
-    """The modules to pack, each with the names of its matrices. The embeddings come after a head tied to them."""
-    for name, module in list(model.named_modules()):
-        if type(module) in (nn.Linear, Conv1D) and name.rpartition(".")[2] not in _ROUTERS:
-            yield module, ["weight"]
-        elif hasattr(module, "is_concatenated"):  # experts in transformers' standard form
-            yield module, ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
-    if isinstance(embeddings := model.get_input_embeddings(), nn.Embedding):
-        yield embeddings, ["weight"]
-
-
 def _multiply(linear: Linear, x: torch.Tensor) -> torch.Tensor:
     result = linear(x.reshape(-1, x.shape[-1]).float().contiguous())
     return result.view(*x.shape[:-1], result.shape[1])
-
-
-def _pack_experts(module: Any, name: str, dtype: torch.dtype, backend: Backend, bits: int | None) -> list[Linear]:
-    weights = getattr(module, name).mT if module.is_transposed else getattr(module, name)
-    biases = getattr(module, f"{name}_bias").float() if module.has_bias else [None] * len(weights)
-    return [backend.linear(weight.to(dtype), bias, bits=bits) for weight, bias in zip(weights, biases, strict=True)]
 
 
 def _mix_experts(

@@ -36,8 +36,8 @@ class DeepseekModel:
         assert spec.generic is not None
         config, dtype = parse_config(spec.generic.config, None), getattr(torch, precision.dtype)
         pin_long_rope(config, context)
-        self._model = load_pretrained(config, folder, dtype, None)
-        pack(self._model, dtype, backend, precision.bits, precision.vocabulary_bits)
+        self._model, readers = load_pretrained(config, folder, dtype, None)
+        pack(self._model, dtype, backend, precision.bits, precision.vocabulary_bits, readers)
         self._model.config._attn_implementation = _IMPLEMENTATION
         unclaimed = iter(places)
         for block, layer in zip(self._model.model.layers, spec.attentions, strict=True):

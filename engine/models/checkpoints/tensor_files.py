@@ -1,0 +1,95 @@
+"""The tensors in the shards of a safetensors checkpoint, by name."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+
+from config.errors import StartupError
+
+FLOATS = ("BF16", "F16", "F32", "F64")
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.uint8,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "U32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """safetensors reads all of a tensor for any slice of it, or else maps it. This reads only the rows asked for."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    at: int  # its first byte in the file
+
+    def rows(self, start: int, stop: int) -> torch.Tensor:
+        return self._read(self._at_row(start), (stop - start, *self.shape[1:]))
+
+    def whole(self) -> torch.Tensor:
+        return self._read(self.at, self.shape)
+
+    def row(self, index: int) -> "StoredTensor":
+        return replace(self, shape=self.shape[1:], at=self._at_row(index))
+
+    def mapped(self) -> torch.Tensor:
+        """The file's pages stop counting as ours once the tensor is dropped."""
+        with safe_open(self.path, "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(self.name)
+        return tensor
+
+    def _at_row(self, index: int) -> int:
+        return self.at + index * math.prod(self.shape[1:]) * _DTYPES[self.dtype].itemsize
+
+    def _read(self, at: int, shape: tuple[int, ...]) -> torch.Tensor:
+        dtype = _DTYPES[self.dtype]
+        data = np.fromfile(self.path, np.uint8, math.prod(shape) * dtype.itemsize, offset=at)
+        return torch.from_numpy(data).view(dtype).view(shape)
+
+
+class TensorFiles(dict[str, StoredTensor]):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        index = folder / "model.safetensors.index.json"
+        try:
+            shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        except (ValueError, KeyError) as error:
+            raise StartupError(f"{index} is not an index of safetensors shards: {error}") from error
+        for path in sorted({folder / shard for shard in shards}):
+            start, header = _header(path)
+            for name, entry in header.items():
+                at = start + entry["data_offsets"][0]
+                self[name] = StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, at)
+
+    def __missing__(self, name: str) -> StoredTensor:
+        raise StartupError(f"The checkpoint in {self._folder} has no tensor named {name}.")
+
+
+def misshapen(name: str, stored: tuple[int, ...], implied: tuple[int, ...]) -> StartupError:
+    return StartupError(f"{name} has the shape {list(stored)}, but the config implies {list(implied)}.")
+
+
+def _header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and the entry of each tensor."""
+    try:
+        with safe_open(path, "pt") as checked, path.open("rb") as file:  # the library checks every size and offset
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+            return 8 + length, {name: header[name] for name in checked.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"Cannot read the weights in {path}: {error}") from error
