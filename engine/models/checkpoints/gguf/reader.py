@@ -17,12 +17,16 @@ from engine.models.layers.attention import Attention
 from engine.models.spec import ModelSpec
 
 Order = NDArray[np.int64]  # the stored row for each of ours
+_REUSED_BYTES = 16 << 20
 
 
 class Gguf:
     def __init__(self, path: Path, spec: ModelSpec) -> None:
         self._path, self._tensors = path, read_header(path).tensors
         self._orders = _rotary_orders(spec) if spec.paired_rows else {}
+        # glibc keeps freed memory in proportion to the largest block that it has had back. Without such a block, it
+        # returns each piece's few megabytes to the system, and page faults make unpacking four times as slow.
+        np.empty(_REUSED_BYTES, np.uint8)
 
     def find(self, ending: str) -> str | None:
         return ending if ending in self._tensors else None
