@@ -48,7 +48,7 @@ class Safetensors:
         return tensor
 
     def tensor(self, name: str) -> torch.Tensor:
-        """One that is not quantized, in whatever shape it has. It maps the file."""
+        """One that is not quantized, in whatever shape it has. It may map the file."""
         stored = self._files[name]
         tensor = stored.mapped()
         convolution = "conv" in name and tensor.dim() == 3 and stored.dtype in FLOATS

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from config.errors import StartupError
 
 FLOATS = ("BF16", "F16", "F32", "F64")
+_SMALL = 1 << 16  # values
 _DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -48,7 +49,9 @@ class StoredTensor:
         return replace(self, shape=self.shape[1:], at=self._at_row(index))
 
     def mapped(self) -> torch.Tensor:
-        """The file's pages stop counting as ours once the tensor is dropped."""
+        """The file's pages stop counting as ours once the tensor is dropped. A small one is cheaper to copy."""
+        if self.dtype in FLOATS and 0 < math.prod(self.shape) <= _SMALL:
+            return self.whole()
         with safe_open(self.path, "pt") as file:
             tensor: torch.Tensor = file.get_tensor(self.name)
         return tensor

@@ -14,6 +14,9 @@ def unpack(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     if bits == 4:
         pairs = data.to(torch.int16)
         data = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+    elif bits == 2:
+        fours = data.to(torch.int32)
+        data = fours.bitwise_or_(fours << 12).bitwise_or_(fours << 6).bitwise_and_(0x03030303).view(torch.uint8)
     elif bits != 8:
         data = _spread(torch.nn.functional.pad(data, (0, -data.shape[1] % bits)), bits).view(rows, -1)
     return data[:, :count].contiguous()
@@ -24,5 +27,6 @@ def _spread(data: torch.Tensor, bits: int) -> torch.Tensor:
     eights = torch.nn.functional.pad(data.view(-1, bits), (0, 8 - bits)).view(torch.int64)
     for codes in (4, 2, 1):
         low = sum((1 << codes * bits) - 1 << at for at in range(0, 64, 16 * codes))
-        eights = eights & low | (eights >> codes * bits & low) << 8 * codes
+        high = (eights >> codes * bits).bitwise_and_(low).bitwise_left_shift_(8 * codes)
+        eights.bitwise_and_(low).bitwise_or_(high)
     return eights.view(torch.uint8)

@@ -49,7 +49,7 @@ def integer_matrix(
     def read(start: int, stop: int) -> Codes:
         piece = codes(start, stop)
         if order is not None:
-            piece = piece.gather(1, order.expand_as(piece))
+            piece = torch.from_numpy(piece.numpy().take(order.numpy(), 1, mode="wrap"))
         own = scales[start:stop].contiguous(), None if offsets is None else offsets[start:stop].contiguous()
         if form.fine_scale is None:
             return Codes(piece, *own)

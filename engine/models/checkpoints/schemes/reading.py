@@ -36,8 +36,7 @@ def read_scheme(folder: Path) -> Scheme | None:
         method, options = found
         if method not in _METHODS:
             raise UnsupportedError(f"{method}, and only {_SERVED} can be read")
-        wrapped = "text_config" in config
-        return _METHODS[method](options)._replace(wrapped=wrapped)
+        return _METHODS[method](options)._replace(wrapped="text_config" in config)
     except UnsupportedError as error:
         raise refusal(config.get("model_type", "unnamed"), f"its weights are quantized with {error}") from error
     except (OSError, ValueError, LookupError, TypeError, AttributeError, re.error) as error:
