@@ -26,12 +26,18 @@ class Settings(BaseSettings):
         hide_input_in_errors=True, coerce_numbers_to_str=True, allow_inf_nan=False, frozen=True
     )
 
-    model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", "The model to serve.", "a hub name or a local folder")
+    model: str = _setting(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "The model to serve. Where there are several GGUFs, a tag chooses one, as in `owner/repo:Q8_0`.",
+        "a hub name, a local folder or a GGUF file",
+    )
     revision: str | None = _setting(
         None, "The version of `model` on the hub. Unset: its main branch.", "a branch, a tag or a whole commit hash"
     )
     tokenizer: str | None = _setting(
-        None, "Where the tokenizer and its chat template come from. Unset: `model`.", "a hub name or a local folder"
+        None,
+        "Where the tokenizer and its chat template come from. Unset: `model`.",
+        "a hub name, a local folder or a GGUF file",
     )
     tokenizer_revision: str | None = _setting(
         None,
@@ -95,7 +101,7 @@ class Settings(BaseSettings):
     speculative: Annotated[str, BeforeValidator(values.speculative)] = _setting(
         "ngram",
         "Where draft tokens come from: the sequence's own text, nowhere, or a smaller model. Replies stay the same.",
-        "ngram, off, or a draft model's hub name or folder",
+        "ngram, off, or a draft model's hub name, folder or GGUF file",
     )
     speculative_tokens: Literal["auto"] | Annotated[int, Field(ge=1, le=16)] = _setting(
         "auto",

@@ -1,6 +1,7 @@
 """`octavo plan`: where the memory would go and what would fit, without loading any weights."""
 
 import json
+from collections import Counter
 from typing import Any
 
 from rich.console import Console
@@ -10,6 +11,7 @@ from cache.layout import BLOCK_TOKENS, CompressedKind
 from config.machine import default_threads, free_memory
 from config.settings import Settings
 from config.sizes import format_size
+from engine.models.spec import ModelSpec
 from engine.startup.placement import plan_on_gpu
 from engine.startup.plan_log import log_warnings
 from engine.startup.planning import MemoryPlan, plan_memory
@@ -29,11 +31,15 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     plan = plan or plan_memory(settings, spec, threads, free_memory(), *others)
     log_warnings(plan)
     if as_json:
-        print(json.dumps(_report(settings, plan, threads), indent=2))
+        print(json.dumps(_report(settings, plan, threads) | {"formats": _formats(spec)}, indent=2))
     else:
         console = Console(markup=False, emoji=False, highlight=False)
         place = plan.gpu.name if plan.gpu else _counted(threads, "thread")
         console.print(f"{settings.model} in {plan.precision} on {place}", soft_wrap=True)
+        if formats := _formats(spec):
+            total = sum(formats.values())
+            shares = ", ".join(f"{name} ({weights / total:.0%})" for name, weights in formats.items())
+            console.print(f"Quantized weights: {shares}", soft_wrap=True)
         if plan.gpu:
             console.print(_ESTIMATE, soft_wrap=True)
         for table in _memory_table(plan), _cache_table(plan), _capacity_table(settings, plan):
@@ -61,6 +67,14 @@ def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any
         "tokens": plan.tokens,
         "sequences": plan.sequences,
     }
+
+
+def _formats(spec: ModelSpec) -> dict[str, int]:
+    """The number of weights that arrive in each quantized format, the commonest first."""
+    weights = Counter[str]()
+    for stored in spec.stored:
+        weights[stored.format.name] += stored.weights
+    return dict(weights.most_common())
 
 
 def _memory_table(plan: MemoryPlan) -> Table:

@@ -10,11 +10,15 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 
 from config.errors import StartupError
 from config.sampling import OPTIONAL_RULES, SamplingRules
+from engine.models.checkpoints.gguf.header import is_gguf, read_header
+from server.text.gguf.vocabulary import GgufVocabulary
 
 _Given = create_model(
     "Given", __config__=ConfigDict(allow_inf_nan=False), **OPTIONAL_RULES, max_tokens=(int | None, Field(None, ge=0))
 )
 API_DEFAULTS: dict[str, float] = asdict(SamplingRules())
+_GGUF_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_GGUF_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,12 @@ class ModelDefaults:
         )
 
 
-def read_defaults(folder: Path, tokenizer_eos: int | None, vocab_size: int, override: dict[str, Any]) -> ModelDefaults:
-    generation_config = _read_object(folder / "generation_config.json")
+def read_defaults(model: Path, tokenizer_eos: int | None, vocab_size: int, override: dict[str, Any]) -> ModelDefaults:
+    """`model` is a folder, or a GGUF file."""
+    own_source, own, ends = _read_gguf(model) if is_gguf(model) else _read_folder(model)
     values: dict[str, Any] = dict(API_DEFAULTS)
     sources = {}
-    for source, given in [("generation_config.json", generation_config), ("--override-generation-config", override)]:
+    for source, given in [(own_source, own), ("--override-generation-config", override)]:
         for name, value in given.items():
             name = "max_tokens" if name == "max_new_tokens" else name
             if name not in _Given.model_fields or value is None:
@@ -56,14 +61,26 @@ def read_defaults(folder: Path, tokenizer_eos: int | None, vocab_size: int, over
                 )
 
     eos_ids = set()
-    config = _read_object(folder / "config.json")
-    configs = config, config.get("text_config") or {}, generation_config
-    for listed in (tokenizer_eos, *(each.get("eos_token_id") for each in configs)):
+    for listed in (tokenizer_eos, *ends):
         for token in listed if isinstance(listed, list) else [listed]:
             if isinstance(token, int) and 0 <= token < vocab_size:
                 eos_ids.add(token)
     max_tokens = values.pop("max_tokens", None)
     return ModelDefaults(values, max_tokens or None, sources, frozenset(eos_ids))
+
+
+def _read_folder(folder: Path) -> tuple[str, dict[str, Any], list[Any]]:
+    generation_config, config = _read_object(folder / "generation_config.json"), _read_object(folder / "config.json")
+    configs = config, config.get("text_config") or {}, generation_config
+    return "generation_config.json", generation_config, [each.get("eos_token_id") for each in configs]
+
+
+def _read_gguf(file: Path) -> tuple[str, dict[str, Any], list[Any]]:
+    metadata = read_header(file).metadata
+    given = {name: metadata.get(f"general.sampling.{key}") for key, name in _GGUF_SAMPLING.items()}
+    # As a float32, 0.6 has become 0.6000000238.
+    given = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in given.items()}
+    return file.name, given, list(GgufVocabulary(metadata).end_ids())
 
 
 def _read_object(path: Path) -> dict[str, Any]:

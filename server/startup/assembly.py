@@ -29,8 +29,8 @@ def assemble(settings: Settings, worker: WorkerProcess, guarded: bool = True) ->
     from server.worker.link import WorkerLink
     from server.worker.supervisor import Supervisor
 
-    spec, folder, tokenizer, embedding = start.spec, models.target.files.folder, models.tokenizer, models.embedding
-    defaults = read_defaults(folder, tokenizer.eos_id, spec.vocab_size, settings.override_generation_config)
+    spec, path, tokenizer, embedding = start.spec, models.target.files.path, models.tokenizer, models.embedding
+    defaults = read_defaults(path, tokenizer.eos_id, spec.vocab_size, settings.override_generation_config)
     template = load_chat_template(tokenizer, settings.chat_template)
     app = build_app(guarded)
     link = WorkerLink(worker, worker.wait_until_ready())

@@ -3,29 +3,35 @@
 import contextlib
 import io
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import structlog
 from huggingface_hub import (
     constants,
     errors,
     get_hf_file_metadata,
+    get_session,
     hf_hub_download,
     hf_hub_url,
+    hf_raise_for_status,
     model_info,
     parse_safetensors_file_metadata,
     snapshot_download,
 )
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # whichever HTTP library the client uses
+from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]  # the client's own httpx
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from config.errors import StartupError
 from config.sizes import format_size
+from engine.models.checkpoints.gguf.header import parse_header
 
 log = structlog.get_logger()
+# A repository of GGUFs has none of the small files, and that is nothing to warn of.
+logging.getLogger(snapshot_download.__module__).addFilter(lambda record: "No files matched" not in record.getMessage())
 
 
 class _LoggedProgress(tqdm):
@@ -38,6 +44,29 @@ class _LoggedProgress(tqdm):
         if self.total:
             message = f"{self.desc}: {format_size(int(self.n))} of {format_size(int(self.total))}."
             log.info("download_progress", message=message, bytes=self.n, total_bytes=self.total)
+
+
+class _CopiedRanges:
+    """Reads a file on the hub from its start, one range at a time, and writes what it has read to `copy`."""
+
+    def __init__(self, name: str, revision: str, file: str, copy: BinaryIO) -> None:
+        self._name, self._url, self._copy = name, hf_hub_url(name, file, revision=revision), copy
+
+    def read(self, count: int) -> bytes:
+        start, data = self._copy.tell(), bytearray()
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+        request = get_session().stream(
+            "GET", self._url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        )
+        with _explaining(self._name), request as response:
+            hf_raise_for_status(response)
+            skipped = 0 if response.status_code == 206 else start  # a mirror may answer with the whole file
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= skipped + count:
+                    break
+            self._copy.write(wanted := bytes(data[skipped : skipped + count]))
+        return wanted
 
 
 def download_small_files(name: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:
@@ -70,6 +99,15 @@ def write_hollow_weights(name: str, revision: str, file: str, target: Path) -> N
     with target.open("wb") as hollow:
         hollow.write(len(header).to_bytes(8, "little") + header)
         hollow.truncate(hollow.tell() + max((info.data_offsets[1] for info in found.tensors.values()), default=0))
+
+
+def write_hollow_gguf(name: str, revision: str, file: str, target: Path) -> None:
+    """A sparse file with the header and the length of a GGUF file on the hub."""
+    size = remote_bytes(name, revision, file)
+    with target.open("wb") as hollow:
+        # Only parsing a header shows where it ends.
+        parse_header(cast(BinaryIO, _CopiedRanges(name, revision, file, hollow)), f"{name}:{file}", size)
+        hollow.truncate(size)
 
 
 def remote_bytes(name: str, revision: str, file: str) -> int:

@@ -22,6 +22,8 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "quantize_config.json",
+    "hf_quant_config.json",
     _INDEX,
     *_VOCABULARIES,
 ]
@@ -33,6 +35,21 @@ class ModelFiles:
 
     name: str
     folder: Path
+
+    @property
+    def path(self) -> Path:
+        """What the worker loads."""
+        return self.folder
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether all the files are known, and not only those that have been downloaded."""
+        return True
+
+    def gguf_files(self) -> list[str]:
+        """Publishers put a split set into a sub-folder, and never deeper."""
+        found = (path for depth in ("*", "*/*") for path in self.folder.glob(f"{depth}.[gG][gG][uU][fF]"))
+        return [str(path.relative_to(self.folder)) for path in found if path.is_file()]
 
     def has(self, file: str) -> bool | None:
         """Whether it has been downloaded or not. None where only the hub knows."""
@@ -67,7 +84,7 @@ class ModelFiles:
         if lacking := [file for file in self.weight_files() if self.has(file) is False]:
             if not self.absent([_INDEX]):
                 raise StartupError(f"{self.name} lacks {lacking[0]}, which its {_INDEX} lists.")
-            raise StartupError(f"{self.name} has no model.safetensors. Octavo reads only safetensors weights.")
+            raise StartupError(f"{self.name} has no model.safetensors. Octavo reads only safetensors and GGUF.")
 
     def check_tokenizer(self) -> None:
         """What the list of files alone shows. Whatever else is wrong, loading the tokenizer says."""
@@ -97,6 +114,15 @@ class HubFiles(ModelFiles):
     @property
     def commit(self) -> str:
         return self.folder.name
+
+    @property
+    def is_listed(self) -> bool:
+        return self._listing is not None
+
+    def gguf_files(self) -> list[str]:
+        if self._listing is None:
+            return super().gguf_files()
+        return [file for file in self._listing if file.lower().endswith(".gguf")]
 
     def has(self, file: str) -> bool | None:
         from huggingface_hub import try_to_load_from_cache
@@ -146,22 +172,12 @@ def find_files(
     If the cache has the revision, with its `weights` and its `tokenizer` where those are wanted, that costs no network
     call. Otherwise the hub is asked which commit the revision is now.
     """
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return ModelFiles(name, folder.resolve())
-    if folder.is_file():
-        raise StartupError(f"{name} is a file. Give the folder that holds it and the model's other files.")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise StartupError(f"The model folder {name} does not exist.")
+    if local := _find_folder(name):
+        return local
     from huggingface_hub import try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
 
-    cache = cache and str(Path(cache).expanduser().resolve())
-    try:
-        marks = _VOCABULARIES if tokenizer else ["config.json"]
-        found = [path for file in marks if isinstance(path := try_to_load_from_cache(name, file, cache, revision), str)]
-    except HFValidationError as error:
-        raise StartupError(f"{name!r} is neither a folder nor a model name of the form owner/name.") from error
+    cache, marks = _resolved(cache), _VOCABULARIES if tokenizer else ["config.json"]
+    found = [path for file in marks if isinstance(path := try_to_load_from_cache(name, file, cache, revision), str)]
     if found:
         files = HubFiles(name, Path(found[0]).parent, cache)
         if not (weights and files.absent(["config.json", *files.weight_files()])):
@@ -170,6 +186,52 @@ def find_files(
     from server.startup.download import download_small_files
 
     return HubFiles(name, download_small_files(name, revision, cache, _SMALL_FILES), cache)
+
+
+def list_repository(name: str, revision: str | None, cache: str | None) -> ModelFiles:
+    """A folder, or a repository as the hub has it now, with none of its files downloaded."""
+    if local := _find_folder(name):
+        return local
+    from server.startup.download import download_small_files
+
+    return HubFiles(name, download_small_files(name, revision, _resolved(cache), []), _resolved(cache))
+
+
+def find_cached(name: str, revision: str | None, cache: str | None) -> HubFiles | None:
+    """The commit that the revision of a repository was when it was last fetched. Makes no network call."""
+    if _find_folder(name):
+        return None
+    from huggingface_hub import snapshot_download
+
+    cache = _resolved(cache)
+    try:
+        folder = snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=[], local_files_only=True)
+    except OSError:  # which its errors for "not cached" are
+        return None
+    return HubFiles(name, Path(folder), cache)
+
+
+def _find_folder(name: str) -> ModelFiles | None:
+    """None for the name of a repository."""
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
+        return ModelFiles(name, folder.resolve())
+    if folder.is_file():
+        raise StartupError(f"{name} is a file, and no GGUF. Give the folder that holds it and the model's other files.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise StartupError(f"The model folder {name} does not exist.")
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except HFValidationError as error:
+        raise StartupError(f"{name!r} is neither a folder nor a model name of the form owner/name.") from error
+    return None
+
+
+def _resolved(cache: str | None) -> str | None:
+    return cache and str(Path(cache).expanduser().resolve())
 
 
 def fetch_model(name: str, weights: bool) -> Path:

@@ -16,8 +16,12 @@ from engine.models.spec import ModelSpec
 from engine.startup.planning import wanted_context
 from server.startup.embedding_model import EmbeddingModel, explaining_embedding, read_embedding_model
 from server.startup.encoder_trial import try_encoder
-from server.startup.hub import HubFiles, ModelFiles, find_files
-from server.startup.tokenizer_files import load_tokenizer
+from server.startup.finding import find_model
+from server.startup.gguf_files import GgufFiles
+from server.startup.gguf_names import ChoiceError
+from server.startup.hub import HubFiles, ModelFiles
+from server.startup.tokenizer_files import check_gguf_tokenizer, load_gguf_tokenizer, load_tokenizer
+from server.text.gguf.vocabulary import GgufVocabulary, as_converted
 from server.text.tokenizer import Tokenizer
 
 log = structlog.get_logger()
@@ -25,7 +29,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class _Decoder:
-    files: ModelFiles
+    files: ModelFiles | GgufFiles
     spec: ModelSpec
 
 
@@ -36,6 +40,8 @@ class ModelSet:
         self._own_tokenizer = settings.tokenizer in (None, settings.model)
         self._own_tokenizer &= settings.tokenizer_revision in (None, settings.revision)
         self.target = self._decoder(settings.model, settings.revision, self._own_tokenizer)
+        if self._own_tokenizer and not serving and isinstance(self.target.files, GgufFiles):
+            check_gguf_tokenizer(self.target.files)
         self._draft = None
         if settings.speculative not in ("ngram", "off"):
             with self._explaining_draft():
@@ -43,7 +49,7 @@ class ModelSet:
         self.embedding: EmbeddingModel | None = None
         if name := settings.embedding_model:
             with explaining_embedding(name):
-                self.embedding = read_embedding_model(self._find(name, None, True), settings.trust_remote_code)
+                self.embedding = read_embedding_model(self._find_encoder(name), settings.trust_remote_code)
 
     @property
     def draft(self) -> ModelSpec | None:
@@ -53,14 +59,14 @@ class ModelSet:
     def tokenizer(self) -> Tokenizer:
         settings, files = self._settings, self.target.files
         if self._own_tokenizer:
-            return load_tokenizer(files.folder, settings.trust_remote_code)
+            return self._load_tokenizer(files)
         name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
         try:
-            files = find_files(name, revision, settings.download_dir, weights=False, tokenizer=True)
+            files = find_model(name, revision, settings.download_dir, weights=False, tokenizer=True)
             _warn_of_unused_revision(files, "tokenizer-revision", revision)
-            if settings.trust_remote_code:
+            if settings.trust_remote_code and isinstance(files, ModelFiles):
                 files.fetch_code()
-            return load_tokenizer(files.folder, settings.trust_remote_code)
+            return self._load_tokenizer(files)
         except StartupError as error:
             raise StartupError(f"tokenizer is {name!r}, which cannot be used. {error}") from error
 
@@ -80,8 +86,7 @@ class ModelSet:
         target, draft, embedding, tokenizer = self.target, self._draft, self.embedding, self.tokenizer
         if draft:
             with self._explaining_draft():
-                theirs = load_tokenizer(draft.files.folder, self._settings.trust_remote_code)
-                if theirs.backend.get_vocab() != tokenizer.backend.get_vocab():
+                if not self._shares_vocabulary(draft):
                     raise StartupError(f"Its vocabulary is not that of {self._settings.model}.")
         sources = [each.files for each in (target, draft, embedding) if each]
         if any(files.absent(files.weight_files()) for files in sources):
@@ -96,32 +101,60 @@ class ModelSet:
         return Start(
             self._settings.to_wire(),
             target.spec,
-            str(target.files.folder),
+            str(target.files.path),
             min(tokenizer.size, target.spec.vocab_size),
-            DraftModel(draft.spec, str(draft.files.folder)) if draft else None,
+            DraftModel(draft.spec, str(draft.files.path)) if draft else None,
             embedding.spec if embedding else None,
             tokenizer.vocabulary,
         )
 
+    def _load_tokenizer(self, files: ModelFiles | GgufFiles) -> Tokenizer:
+        if isinstance(files, GgufFiles):
+            return load_gguf_tokenizer(files)
+        return load_tokenizer(files.folder, self._settings.trust_remote_code)
+
+    def _shares_vocabulary(self, draft: _Decoder) -> bool:
+        ours = self.tokenizer.backend.get_vocab()
+        if isinstance(draft.files, GgufFiles):  # only its tokens count, so its pre-tokenizer need not be a known one
+            theirs = GgufVocabulary(draft.files.metadata).ids
+        else:
+            theirs = self._load_tokenizer(draft.files).backend.get_vocab()
+            if not isinstance(self.target.files, GgufFiles):
+                return theirs == ours
+        rows = min(self.target.spec.vocab_size, draft.spec.vocab_size)
+        return as_converted(theirs, rows) == as_converted(ours, rows)
+
     def _decoder(self, name: str, revision: str | None, tokenizer: bool) -> _Decoder:
         files = self._find(name, revision, tokenizer)
-        spec = read_spec(files.folder, self._settings.trust_remote_code)
-        if self._serving or isinstance(files, HubFiles):  # a plan can be made for a folder with only a config
-            files.check_weights()
+        if isinstance(files, GgufFiles):
+            _log_choice(files)
+            spec = files.read_spec()
+        else:
+            spec = read_spec(files.folder, self._settings.trust_remote_code)
+            if self._serving or isinstance(files, HubFiles):  # a plan can be made for a folder with only a config
+                files.check_weights()
         if spec.towers:
             message = f"{name} also takes {' and '.join(spec.towers)}, but only its text model is served."
             log.warning("tower_ignored", message=message, model=name, towers=spec.towers)
         return _Decoder(files, spec)
 
-    def _find(self, name: str, revision: str | None, tokenizer: bool) -> ModelFiles:
+    def _find_encoder(self, name: str) -> ModelFiles:
+        with contextlib.suppress(ChoiceError):
+            if isinstance(files := self._find(name, None, True), ModelFiles):
+                return files
+        raise StartupError("It is a GGUF, and an embedding model must be in the sentence-transformers format.")
+
+    def _find(self, name: str, revision: str | None, tokenizer: bool) -> ModelFiles | GgufFiles:
         settings, serving = self._settings, self._serving
-        files = find_files(name, revision, settings.download_dir, weights=serving, tokenizer=tokenizer and serving)
+        files = find_model(name, revision, settings.download_dir, weights=serving, tokenizer=tokenizer and serving)
+        _warn_of_unused_revision(files, "revision", revision)
+        if isinstance(files, GgufFiles):
+            return files
         files.check_config()
         if tokenizer:
             files.check_tokenizer()
         if settings.trust_remote_code:
             files.fetch_code()
-        _warn_of_unused_revision(files, "revision", revision)
         if files.has("adapter_config.json"):
             message = f"{name} holds an adapter (adapter_config.json), which is not applied. Its base model is served."
             log.warning("adapter_ignored", message=message, model=name)
@@ -136,7 +169,17 @@ class ModelSet:
             raise StartupError(f"{wrong} {error}") from error
 
 
-def _warn_of_unused_revision(files: ModelFiles, setting: str, revision: str | None) -> None:
-    if revision and not isinstance(files, HubFiles):
-        message = f"Ignoring {setting} {revision!r}, since {files.name} is a local folder; using the files there."
+def _log_choice(files: GgufFiles) -> None:
+    if files.others:
+        message = (
+            f"{files.name} has several quantizations, and {files.first} is the one used. For another, write "
+            f"{files.name}:TAG with one of {', '.join(files.others)}."
+        )
+        log.info("quantization_chosen", message=message, model=files.name, file=files.first)
+
+
+def _warn_of_unused_revision(files: ModelFiles | GgufFiles, setting: str, revision: str | None) -> None:
+    source = files.source if isinstance(files, GgufFiles) else files
+    if revision and not isinstance(source, HubFiles):
+        message = f"Ignoring {setting} {revision!r}, since {source.name} is a local folder; using the files there."
         log.warning("setting_ignored", message=message, setting=setting, value=revision, using=None)

@@ -1,12 +1,17 @@
 """Loads a model's tokenizer, and its chat template with it."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from config.errors import StartupError
 from engine.models.own_code import untrusted
+from server.startup.gguf_files import GgufFiles
 from server.startup.hub import own_classes
+from server.text.gguf.building import build_tokenizer, word_split
+from server.text.gguf.vocabulary import GgufVocabulary
 from server.text.tokenizer import Tokenizer
 
 _SAMPLE = "Hello, World!  It's 12345 o'clock.\n\tcafé 世界"
@@ -35,6 +40,30 @@ def load_tokenizer(folder: Path, trust: bool = False) -> Tokenizer:
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise StartupError(f"Cannot read a chat template from {path}: {error!r}") from error
     return tokenizer
+
+
+def load_gguf_tokenizer(files: GgufFiles) -> Tokenizer:
+    with _explaining_gguf(files):
+        return build_tokenizer(files.metadata)
+
+
+def check_gguf_tokenizer(files: GgufFiles) -> None:
+    """What shows without the seconds that building it can take."""
+    with _explaining_gguf(files):
+        word_split(GgufVocabulary(files.metadata))
+
+
+@contextlib.contextmanager
+def _explaining_gguf(files: GgufFiles) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # a field may be of any type, and the Rust library raises plain Exception
+        raise StartupError(
+            f"Cannot use the tokenizer of {files.name}: {' '.join(str(error).split()).rstrip('.')}. "
+            "Name a repository or a folder that has the model's tokenizer.json with --tokenizer."
+        ) from error
 
 
 def _check_own_class(pretrained: Any) -> None:

@@ -78,7 +78,9 @@ class ChatTemplate:
             raise ApiError(400, f"The model's chat template refused these messages: {error}", "messages") from error
 
     def encode(self, rendered: str) -> list[int]:
-        return self._control.encode(rendered)
+        ids, start = self._control.encode(rendered), self._tokenizer.chat_start
+        # llama.cpp adds BOS itself, so the makers of GGUFs often take it out of the template.
+        return ids if start is None or ids[:1] == [start] else [start, *ids]
 
     def _escaped(self, conversation: Conversation) -> Conversation:
         escape, within = self._control.escape, self._control.escape_within

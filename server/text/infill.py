@@ -25,7 +25,11 @@ class Infill:
 
 def find_infill(tokenizer: Tokenizer) -> Infill | None:
     ids = {added.content: token for token, added in tokenizer.added.items()}
-    for layout in _LAYOUTS:
+    layouts = list(_LAYOUTS)
+    if len(tokenizer.infill) == 3:
+        prefix, suffix, middle = tokenizer.infill
+        layouts.append((prefix, 0, suffix, 1, middle))
+    for layout in layouts:
         if all(part in ids for part in layout if isinstance(part, str)):
             return Infill(
                 layout, frozenset(ids[end] for end in (*_ENDS, *layout) if isinstance(end, str) and end in ids)

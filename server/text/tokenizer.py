@@ -22,8 +22,10 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """Safe to use from several threads: nothing changes the back end after it is set up."""
 
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, chat_start: int | None = None, infill: tuple[str, ...] = ()) -> None:
         self.pretrained = pretrained  # transformers' tokenizer, which holds the chat template
+        self.chat_start = chat_start  # the token that opens every chat, whether or not the template writes it
+        self.infill = infill  # the tokens for prefix, suffix and middle, where the model names them
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()

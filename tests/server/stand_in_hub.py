@@ -33,7 +33,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.answer(206, files[file][int(wanted[1]) : int(wanted[2]) + 1], headers)
+            hub.range_bytes += len(part := files[file][int(wanted[1]) : int(wanted[2]) + 1])
+            return self.answer(206, part, headers)
         if self.command == "GET":
             hub.downloaded.append(f"{name}/{file}")
         return self.answer(200, files[file], headers)
@@ -56,6 +57,7 @@ class StandInHub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.refs, self.commits, self.asked, self.downloaded = {}, {}, [], []
+        self.range_bytes = 0
         self.env = {name: value for name, value in clean_environment().items() if not name.startswith("HF_")}
         self.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home)}
         self.env |= {"no_proxy": "127.0.0.1"}
@@ -70,7 +72,7 @@ class StandInHub(ThreadingHTTPServer):
 
     @property
     def weights_downloaded(self):
-        return [file for file in self.downloaded if file.endswith(".safetensors")]
+        return [file for file in self.downloaded if file.endswith((".safetensors", ".gguf"))]
 
     def publish(self, name, files, branch="main"):
         """`files` is a folder, or texts by their names. Returns the new commit."""

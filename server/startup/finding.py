@@ -1,0 +1,73 @@
+"""Tells what a model's name means: a model in the transformers format, or a GGUF in any of its forms."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from config.errors import StartupError
+from server.startup.gguf_files import GgufFiles
+from server.startup.gguf_names import USUAL, choose, quantizations
+from server.startup.hub import HubFiles, ModelFiles, find_cached, find_files, list_repository
+
+
+def find_model(
+    name: str, revision: str | None = None, cache: str | None = None, *, weights: bool, tokenizer: bool
+) -> ModelFiles | GgufFiles:
+    """As `find_files`, and for a GGUF that the cache holds there is no network call either."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path) and _is_gguf(path):
+        # The file itself may be a link, as in the hub's cache, where only the link has the name of a split set.
+        return GgufFiles(name, ModelFiles(str(Path(name).parent), path.parent.resolve()), path.name)
+    source, tag = name, None
+    if not os.path.exists(path):
+        if ":" in name:
+            source, _, tag = name.rpartition(":")
+        elif path.suffix.lower() == ".gguf" and (name.count("/") != 1 or os.path.isdir(path.parent)):
+            raise StartupError(f"The file {name} does not exist. For one on the hub, write owner/repo:{path.name}.")
+    if tag is not None and os.path.isfile(os.path.expanduser(source)):
+        raise StartupError(f"{source} is a file, so it has only one quantization. Leave out ':{tag}'.")
+
+    if cached := find_cached(source, revision, cache):
+        with contextlib.suppress(StartupError):  # the hub may have gained the file since
+            if (found := _cached_gguf(name, cached, tag)) and not found.absent(found.weight_files()):
+                return found
+    if tag is not None:
+        return _choose(name, list_repository(source, revision, cache), tag)
+    files = find_files(source, revision, cache, weights=weights, tokenizer=tokenizer)
+    if not _offers_only_gguf(files):
+        return files
+    # Without the hub's list, the one file that happens to be cached would look like the only one there is.
+    return _choose(name, files, None if files.is_listed else USUAL)
+
+
+def _cached_gguf(name: str, files: HubFiles, tag: str | None) -> GgufFiles | None:
+    if tag is not None or (files.is_listed and _offers_only_gguf(files)):
+        return _choose(name, files, tag)
+    return None
+
+
+def _choose(name: str, files: ModelFiles, tag: str | None) -> GgufFiles:
+    listed = files.gguf_files()
+    try:
+        first = choose(files.name, listed, tag)
+    except StartupError as error:
+        if files.is_listed:
+            raise
+        raise StartupError(f"The hub cannot be reached, so only what is cached is known. {error}") from error
+    others = [each for each, file in quantizations(listed).items() if file != first and tag is None]
+    return GgufFiles(name, files, first, tuple(others))
+
+
+def _offers_only_gguf(files: ModelFiles) -> bool:
+    weights = ("model.safetensors", "model.safetensors.index.json")
+    if files.has("config.json") and any(map(files.has, weights)):
+        return False
+    return bool(quantizations(files.gguf_files()))
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama, for one, keeps GGUFs under names without an ending."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            return True
+    return path.suffix.lower() == ".gguf"

@@ -1,0 +1,80 @@
+"""One GGUF model among the files of a folder or a repository, which can be read before it is downloaded."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from config.errors import StartupError
+from engine.models.checkpoints.gguf.header import parse_header, read_header, shard_names
+from engine.models.reading import read_spec
+from engine.models.spec import ModelSpec
+from server.startup.hub import HubFiles, ModelFiles
+
+
+@dataclass
+class GgufFiles:
+    name: str
+    source: ModelFiles
+    first: str  # of the split set, or the only file
+    others: tuple[str, ...] = ()  # the tags of the quantizations passed over, where the name chose none
+
+    @property
+    def path(self) -> Path:
+        return self.source.folder / self.first
+
+    def weight_files(self) -> list[str]:
+        return shard_names(self.first)
+
+    def absent(self, files: list[str]) -> list[str]:
+        return self.source.absent(files)
+
+    def fetch_weights(self) -> None:
+        self.source.fetch(self.weight_files())
+        self._check_complete()
+
+    def read_spec(self) -> ModelSpec:
+        self._check_complete()
+        with self._readable(self.weight_files()) as path:
+            spec = read_spec(path)
+            self.metadata = read_header(path).metadata  # saves fetching and parsing the header again
+            return spec
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """The first file has it all, so a tokenizer needs no other."""
+        with self._readable([self.first]) as path:
+            try:
+                with path.open("rb") as stream:
+                    return parse_header(stream, str(path), path.stat().st_size).metadata
+            except OSError as error:
+                raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+
+    def _check_complete(self) -> None:
+        files = self.weight_files()
+        if lacking := [file for file in files if self.source.has(file) is False]:
+            raise StartupError(f"{self.source.name} lacks {lacking[0]}, one of a split set of {len(files)} files.")
+
+    @contextlib.contextmanager
+    def _readable(self, files: list[str]) -> Iterator[Path]:
+        """The first of the files. While any is not downloaded, they are stand-ins with only the headers."""
+        source = self.source
+        if not isinstance(source, HubFiles) or not (absent := source.absent(files)):
+            yield self.path
+            return
+        from server.startup.download import write_hollow_gguf
+
+        with tempfile.TemporaryDirectory(prefix="octavo-") as temporary:
+            try:
+                for file in files:
+                    target = Path(temporary, Path(file).name)
+                    if file in absent:
+                        write_hollow_gguf(source.name, source.commit, file, target)
+                    else:
+                        target.symlink_to(source.folder / file)
+                yield Path(temporary, Path(self.first).name)
+            except StartupError as error:
+                raise StartupError(str(error).replace(f"{temporary}/", f"{source.name}:")) from error
