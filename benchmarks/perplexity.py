@@ -1,4 +1,4 @@
-"""Perplexity at each precision, and its ratio to that in bfloat16.
+"""Perplexity at each precision, and its ratio to that in bfloat16, or to that of a quantized file's values as floats.
 
 python -m benchmarks.perplexity [MODEL] [any flag of octavo serve]
 
@@ -15,8 +15,7 @@ from benchmarks.engine_driver import open_engine, read_settings
 from engine.core import Engine
 from engine.messages import Submit
 from engine.sampling import Sampling
-from server.startup.hub import fetch_model
-from server.startup.tokenizer_files import load_tokenizer
+from server.startup.model_set import ModelSet
 
 PRECISIONS: dict[str, dict[str, str]] = {
     "dtype auto": {},
@@ -36,10 +35,14 @@ def perplexity(engine: Engine, tokens: list[int]) -> float:
 def main() -> None:
     settings = read_settings(__doc__)
     text = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
-    tokens = load_tokenizer(fetch_model(settings.model, weights=True)).encode(text, add_special_tokens=True)
-    plain = perplexity(open_engine(settings, dtype="bfloat16"), tokens)
-    print(f"{'bfloat16':14} {plain:.3f} on {len(tokens)} tokens", flush=True)
+    models = ModelSet(settings, serving=True)
+    tokens, quantized = models.tokenizer.encode(text, add_special_tokens=True), bool(models.target.spec.stored)
+    exact = {"kernels": "reference", "dtype": "float32"} if quantized else {"dtype": "bfloat16"}
+    plain = perplexity(open_engine(settings, **exact), tokens)
+    print(f"{exact['dtype']:14} {plain:.3f} on {len(tokens)} tokens", flush=True)
     for name, changes in PRECISIONS.items():
+        if quantized and "quantization" in changes:
+            continue
         value = perplexity(open_engine(settings, **changes), tokens)
         print(f"{name:14} {value:.3f}, {value / plain:.3f} times", flush=True)
 

@@ -13,21 +13,25 @@ from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.precision import Precision
 from engine.models.rope import log_long_rope
 from engine.models.spec import ModelSpec
+from engine.models.stored_weights import describe_weights, warn_of_changes
 
 
 def load_model(
     spec: ModelSpec, folder: Path, precision: Precision, context: int, places: Places, backend: Backend
 ) -> Model:
     log, family = structlog.get_logger(), spec.family
+    keeps = backend.abilities.keeps_quantized
+    weights = describe_weights(spec, precision, keeps)
+    warn_of_changes(spec, precision, keeps)
     model: Model
     if spec.generic is None:
         model = Decoder(spec, folder, precision, context, places, backend)
-        message = f"Loaded a {family} model in {precision} on the tuned path."
+        message = f"Loaded a {family} model in {weights} on the tuned path."
         log.info("model_loaded", message=message, path="tuned", family=family, dtype=precision.dtype)
     else:
         model = _generic_class(spec)(spec, folder, precision, context, places, backend)
         message = (
-            f"Loaded a {family} model in {precision} on the generic path, because {spec.generic.reason}. "
+            f"Loaded a {family} model in {weights} on the generic path, because {spec.generic.reason}. "
             "That path is slower, and the last digits of its results can vary with the batch."
         )
         log.warning("slower_path", message=message, path="generic", family=family, dtype=precision.dtype)

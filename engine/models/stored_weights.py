@@ -1,0 +1,58 @@
+"""What the log and the plan say of weights that arrive quantized. Needs no torch."""
+
+from collections import Counter
+
+import structlog
+
+from config.sizes import format_size
+from engine.models.precision import DTYPE_BYTES, Precision
+from engine.models.spec import ModelSpec
+
+
+def weights_by_format(spec: ModelSpec) -> dict[str, int]:
+    """The commonest first."""
+    weights = Counter[str]()
+    for stored in spec.stored:
+        weights[stored.format.name] += stored.weights
+    return dict(weights.most_common())
+
+
+def describe_weights(spec: ModelSpec, precision: Precision, keeps_quantized: bool) -> str:
+    """What follows "a model in"."""
+    weights = weights_by_format(spec)
+    if not (weights and keeps_quantized):
+        return str(precision)
+    shares = [f"{name} ({count / sum(weights.values()):.0%})" for name, count in weights.items()]
+    return f"{', '.join(shares if len(shares) > 1 else weights)} with its cache in {precision.cache_dtype}"
+
+
+def warn_of_changes(spec: ModelSpec, precision: Precision, keeps_quantized: bool) -> None:
+    """Wherever what is held differs from what the file or the settings would lead one to expect."""
+    log, formats = structlog.get_logger(), list(weights_by_format(spec))
+    if formats and not keeps_quantized:
+        size = sum(each.weights for each in spec.stored) * DTYPE_BYTES[precision.dtype]
+        message = (
+            f"The weights in {', '.join(formats)} are widened to {precision.dtype}, which takes {format_size(size)}, "
+            "because only the native CPU kernels multiply them as they are."
+        )
+        log.warning("weights_widened", message=message, formats=formats, dtype=precision.dtype, bytes=size)
+    if inexact := [each for each in spec.stored if not each.format.exact]:
+        names, size = sorted({each.format.name for each in inexact}), sum(each.packed_bytes for each in inexact)
+        message = (
+            f"No kernel multiplies {', '.join(names)}, so those weights are quantized again, to "
+            f"{inexact[0].format.bits} bits. That changes them slightly, and takes {format_size(size)}. "
+            "A file in K-quants is held as it is."
+        )
+        log.warning("weights_requantized", message=message, formats=names, bytes=size)
+    if formats and precision.quantization:
+        message = (
+            f"quantization is {precision.quantization}, but the weights in {', '.join(formats)} are not quantized "
+            "twice. It applies only to matrices that are stored as floats."
+        )
+        log.warning(
+            "setting_ignored",
+            message=message,
+            setting="quantization",
+            value=precision.quantization,
+            using=", ".join(formats),
+        )
