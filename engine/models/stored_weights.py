@@ -38,13 +38,14 @@ def warn_of_changes(spec: ModelSpec, precision: Precision, keeps_quantized: bool
         log.warning("weights_widened", message=message, formats=formats, dtype=precision.dtype, bytes=size)
     if inexact := [each for each in spec.stored if not each.format.exact]:
         names, size = sorted({each.format.name for each in inexact}), sum(each.packed_bytes for each in inexact)
+        takes = f", and takes {format_size(size)}" * keeps_quantized
         message = (
             f"No kernel multiplies {', '.join(names)}, so those weights are quantized again, to "
-            f"{inexact[0].format.bits} bits. That changes them slightly, and takes {format_size(size)}. "
-            "A file in K-quants is held as it is."
+            f"{inexact[0].format.bits} bits. That changes them slightly{takes}. "
+            "A file in K-quants keeps its values."
         )
         log.warning("weights_requantized", message=message, formats=names, bytes=size)
-    if formats and precision.quantization:
+    if formats and keeps_quantized and precision.quantization:
         message = (
             f"quantization is {precision.quantization}, but the weights in {', '.join(formats)} are not quantized "
             "twice. It applies only to matrices that are stored as floats."

@@ -1,20 +1,20 @@
 """`octavo plan`: where the memory would go and what would fit, without loading any weights."""
 
 import json
-from collections import Counter
 from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 
 from cache.layout import BLOCK_TOKENS, CompressedKind
+from config.errors import StartupError
 from config.machine import default_threads, free_memory
 from config.settings import Settings
 from config.sizes import format_size
-from engine.models.spec import ModelSpec
-from engine.startup.placement import plan_on_gpu
+from engine.models.stored_weights import describe_weights, warn_of_changes, weights_by_format
+from engine.startup.placement import lacks, plan_on_gpu
 from engine.startup.plan_log import log_warnings
-from engine.startup.planning import MemoryPlan, plan_memory
+from engine.startup.planning import MemoryPlan, abilities_of, plan_memory
 from server.startup.gpu_probe import probe_gpu
 from server.startup.model_set import ModelSet
 
@@ -29,17 +29,20 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     others = models.draft, models.embedding.spec if models.embedding else None
     plan = plan_on_gpu(settings, probe_gpu(settings), spec, *others)
     plan = plan or plan_memory(settings, spec, threads, free_memory(), *others)
+    abilities, decoders = abilities_of(settings, plan.gpu), [spec] if models.draft is None else [spec, models.draft]
+    if lacking := lacks(abilities, settings, decoders):
+        backend = "reference" if settings.kernels == "reference" else "cpu"
+        raise StartupError(f"The {backend} back end lacks {' and '.join(lacking)}.")
+    keeps = abilities.keeps_quantized
+    for model in decoders:
+        warn_of_changes(model, model.resolve_precision(settings), keeps)
     log_warnings(plan)
     if as_json:
-        print(json.dumps(_report(settings, plan, threads) | {"formats": _formats(spec)}, indent=2))
+        print(json.dumps(_report(settings, plan, threads) | {"formats": weights_by_format(spec)}, indent=2))
     else:
         console = Console(markup=False, emoji=False, highlight=False)
         place = plan.gpu.name if plan.gpu else _counted(threads, "thread")
-        console.print(f"{settings.model} in {plan.precision} on {place}", soft_wrap=True)
-        if formats := _formats(spec):
-            total = sum(formats.values())
-            shares = ", ".join(f"{name} ({weights / total:.0%})" for name, weights in formats.items())
-            console.print(f"Quantized weights: {shares}", soft_wrap=True)
+        console.print(f"{settings.model} in {describe_weights(spec, plan.precision, keeps)} on {place}", soft_wrap=True)
         if plan.gpu:
             console.print(_ESTIMATE, soft_wrap=True)
         for table in _memory_table(plan), _cache_table(plan), _capacity_table(settings, plan):
@@ -67,14 +70,6 @@ def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any
         "tokens": plan.tokens,
         "sequences": plan.sequences,
     }
-
-
-def _formats(spec: ModelSpec) -> dict[str, int]:
-    """The number of weights that arrive in each quantized format, the commonest first."""
-    weights = Counter[str]()
-    for stored in spec.stored:
-        weights[stored.format.name] += stored.weights
-    return dict(weights.most_common())
 
 
 def _memory_table(plan: MemoryPlan) -> Table:

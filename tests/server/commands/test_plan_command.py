@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from config.errors import StartupError
 from config.settings import Settings
 from server.commands.plan import run_plan
 from tests.e2e.live import OCTAVO, clean_environment
@@ -70,3 +71,8 @@ def test_the_command_prints_json_alone_and_warns_on_standard_error(model, tmp_pa
     zero, ignored = [json.loads(line) for line in result.stderr.splitlines()]
     assert (zero["event"], report["directive"], report["blocks"]) == ("kv_budget_zero_blocks", "bytes", None)
     assert (ignored["event"], ignored["using"]) == ("setting_ignored", report["slab_blocks"])
+
+
+def test_what_the_back_end_lacks_is_refused_as_when_serving(capsys, model):
+    with pytest.raises(StartupError, match="The reference back end lacks quantized weights"):
+        printed(capsys, model, True, kernels="reference", quantization="int8")

@@ -221,6 +221,6 @@ def test_another_tokenizer_replaces_the_files_and_may_be_a_gguf(source, tmp_path
 def test_a_plan_names_the_formats_by_their_share(source, tmp_path, capsys):
     file = source[1](tmp_path / "mixed.gguf", lambda name: "Q8_0" if "ffn_down" in name else "Q4_0")
     run_plan(Settings(model=str(file), device="cpu"), as_json=False)
-    assert "Quantized weights: Q4_0 (69%), Q8_0 (31%)" in capsys.readouterr().out
+    assert f"{file} in Q4_0 (69%), Q8_0 (31%) with its cache in bfloat16 on" in capsys.readouterr().out
     run_plan(Settings(model=str(file), device="cpu"), as_json=True)
     assert json.loads(capsys.readouterr().out)["formats"]["Q8_0"] == 2 * 256 * 4096
