@@ -1,0 +1,132 @@
+"""Checkpoints that each format's own tool wrote give transformers' logits for the values that the tool reads back.
+
+Each test is skipped unless its tool is installed. docs/quantized.md says how, since they are no dependencies of ours.
+"""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engine.models.reading import read_spec
+from tests.engine.families import edit_config, edit_weights
+from tests.engine.harness import load_oracle
+from tests.engine.models.quantized.checkpoints import (
+    CASES,
+    PROMPT,
+    Written,
+    float_model,
+    gptq_case,
+    logit_error,
+    write_checkpoint,
+)
+from tests.engine.models.quantized.writers import integers, spread
+from tests.server.fronts import byte_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # the tools' own
+EXACT = 0.002
+
+
+def packer(monkeypatch, module):
+    """Imports it without running its package's __init__.py, which needs an older transformers."""
+    name = module.partition(".")[0]
+    if (spec := importlib.util.find_spec(name)) is None:
+        pytest.skip(f"{name} is not installed")
+    monkeypatch.setitem(sys.modules, name, importlib.util.module_from_spec(spec))
+    return importlib.import_module(module)
+
+
+def linear(weight):
+    layer = torch.nn.Linear(weight.shape[1], len(weight), bias=False)
+    layer.weight.data = weight
+    return layer
+
+
+def check(written):
+    assert read_spec(written.folder).stored
+    assert logit_error(written) < EXACT
+
+
+def check_exported(root, values):
+    edit_weights(root / "floats", lambda weights: weights | values)
+    check(Written(root / "quantized", load_oracle(root / "floats"), values))
+
+
+def test_matrices_that_autoawq_packed(tmp_path, monkeypatch):
+    gemm = packer(monkeypatch, "awq.modules.linear.gemm")
+
+    def write(weight):
+        _, scales, zeros, values = integers(weight, 4, 64, symmetric=False)
+        packed = gemm.WQLinear_GEMM.from_linear(linear(values), 4, 64, False, scales.T, zeros.T)
+        return packed.state_dict(), gemm.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, 64).T
+
+    check(write_checkpoint(tmp_path, "llama", CASES["awq"]._replace(write=write)))
+
+
+@pytest.mark.parametrize(
+    ("bits", "symmetric", "act_order"),
+    [(4, True, False), (4, False, True), (8, False, False), (2, False, False), (3, True, True)],
+)
+def test_matrices_that_autogptq_packed(tmp_path, monkeypatch, bits, symmetric, act_order):
+    layer = packer(monkeypatch, "auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear
+
+    def write(weight):
+        rows, inputs = weight.shape
+        order = torch.randperm(inputs) if act_order else torch.arange(inputs)
+        codes, scales, zeros, _ = integers(weight[:, order], bits, 32, symmetric)
+        zeros = zeros.clamp(min=1)  # AutoGPTQ itself spoils a zero point of 0
+        values, place = (codes - spread(zeros, weight, 1, 32)) * spread(scales, weight, 1, 32), order.argsort()
+        packed = layer(bits, 32, inputs, rows, False)
+        packed.pack(linear(values[:, place]), scales.float(), zeros, (place // 32).int())
+        tensors = packed.state_dict()
+        packed.scales, packed.autogptq_cuda_available = packed.scales.float(), False
+        return tensors, packed(torch.eye(inputs)).T
+
+    check(write_checkpoint(tmp_path, "llama", gptq_case(bits, 32, symmetric, act_order)._replace(write=write)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        *(("llama", {"q_bits": bits}) for bits in (2, 3, 4, 5, 6, 8)),
+        ("llama", {"q_mode": "mxfp4"}),
+        ("llama", {"quant_predicate": "mixed_4_6"}),
+        ("qwen3_moe", {"q_bits": 4}),
+    ],
+)
+def test_a_model_that_mlx_lm_converted(tmp_path, model_type, options):
+    convert = pytest.importorskip("mlx_lm").convert
+    floats, quantized, widened = (str(tmp_path / name) for name in ("floats", "quantized", "widened"))
+    float_model(floats, model_type, rope_theta=10_000.0)
+    older_names = {"rope_theta": 10_000.0} | ({"num_experts": 3} if model_type == "qwen3_moe" else {})
+    edit_config(tmp_path / "floats", lambda config: config | older_names)
+    byte_tokenizer().pretrained.save_pretrained(floats)
+    convert(floats, quantized, quantize=True, **options)
+    convert(quantized, widened, dequantize=True)
+    values = {name: each.float() for name, each in load_file(f"{widened}/model.safetensors").items()}
+    for stack in [name for name in values if "switch_mlp" in name]:
+        for index, expert in enumerate(values.pop(stack)):
+            values[stack.replace("switch_mlp", f"experts.{index}")] = expert.clone()
+    check_exported(tmp_path, values)
+
+
+@pytest.mark.parametrize("recipe", ["NVFP4_DEFAULT_CFG", "FP8_DEFAULT_CFG", "FP8_PER_CHANNEL_PER_TOKEN_CFG"])
+def test_a_model_that_modelopt_exported(tmp_path, recipe):
+    quantization, qtensor, export = (
+        pytest.importorskip(f"modelopt.torch.{name}") for name in ("quantization", "quantization.qtensor", "export")
+    )
+    model = float_model(tmp_path / "floats", "llama")
+    quantization.quantize(model, getattr(quantization, recipe), lambda model: model(torch.tensor([PROMPT])))
+    export.export_hf_checkpoint(model, export_dir=tmp_path / "quantized")
+    tensors = load_file(tmp_path / "quantized/model.safetensors")
+
+    def widened(name):
+        codes, scale = tensors[name], tensors[f"{name}_scale"]
+        if (whole := tensors.get(f"{name}_scale_2")) is None:
+            return qtensor.FP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale.view(-1, 1))
+        packed = qtensor.NVFP4QTensor(torch.Size([len(codes), 2 * codes.shape[1]]), torch.float32, codes)
+        return packed.dequantize(scale=scale, double_scale=whole, block_sizes={-1: 16})
+
+    check_exported(tmp_path, {name: widened(name) for name in tensors if f"{name}_scale" in tensors})
