@@ -83,6 +83,25 @@ class RollingKind:
 
 
 @dataclass(frozen=True)
+class RecurrentKind:
+    """A state of one size however long the sequence is, from which `rollback` drafts can be taken back.
+
+    All layers of a kind form one group, and lie end to end across its `blocks`.
+    """
+
+    layer_bytes: int
+    rollback: int
+    blocks: int = 1
+
+    @property
+    def name(self) -> str:
+        return "recurrent state"
+
+    def peak_blocks(self, tokens: int, step_tokens: int) -> int:
+        return self.blocks
+
+
+@dataclass(frozen=True)
 class CompressedKind:
     """One row for each finished group of `rate` tokens. Rows are few, so a block spans more tokens than others do."""
 
@@ -127,7 +146,10 @@ class LayerGroup:
 
 @dataclass(frozen=True)
 class LayerPlace:
-    """Where a layer's data lies: in the blocks of this group's table, at this byte."""
+    """Where a layer's data lies: in the blocks of this group's table, at this byte.
+
+    A recurrent group's blocks count as one run of bytes.
+    """
 
     group: int
     offset: int
@@ -164,8 +186,14 @@ class CacheLayout:
         return low
 
     def padding_bytes(self, group: LayerGroup) -> int:
-        """What each of the group's blocks leaves unused."""
-        return self.block_bytes - len(group.layers) * group.kind.layer_bytes
+        """What each of the group's blocks leaves unused, on average."""
+        blocks = group.kind.blocks if isinstance(group.kind, RecurrentKind) else 1
+        return self.block_bytes - len(group.layers) * group.kind.layer_bytes // blocks
+
+    @property
+    def state_bytes(self) -> int:
+        """What the recurrent state of one sequence takes."""
+        return self.block_bytes * sum(g.kind.blocks for g in self.groups if isinstance(g.kind, RecurrentKind))
 
     def padding_share(self, tokens: int) -> float:
         """The unused share of all that a sequence of this length holds."""
@@ -180,12 +208,18 @@ def lay_out(kinds: Sequence[LayerKind], context: int, step_tokens: int) -> Cache
     the least padding when no choice is.
     """
     layers = {kind: [i for i, other in enumerate(kinds) if other == kind] for kind in dict.fromkeys(kinds)}
-    smallest = max(_aligned(kind) for kind in layers)
-    sizes = {count * _aligned(kind) for kind, members in layers.items() for count in range(1, len(members) + 1)}
+    whole = [kind for kind in layers if not isinstance(kind, RecurrentKind)]  # a block holds whole layers of these
+    smallest = max(map(_aligned, whole), default=0)
+    sizes = {count * _aligned(kind) for kind in whole for count in range(1, len(layers[kind]) + 1)}
+    sizes = sizes or set(map(_aligned, layers))
 
     def grouped(block_bytes: int) -> CacheLayout:
         groups = []
         for kind, members in layers.items():
+            if isinstance(kind, RecurrentKind):
+                blocks = -(-len(members) * _aligned(kind) // block_bytes)
+                groups.append(LayerGroup(replace(kind, blocks=blocks), tuple(members)))
+                continue
             room = block_bytes // _aligned(kind)
             for i in range(0, len(members), room):
                 own = tuple(members[i : i + room])
@@ -196,6 +230,7 @@ def lay_out(kinds: Sequence[LayerKind], context: int, step_tokens: int) -> Cache
     # Compressed rows fill a block of any size, so in a long sequence they hide what all else wastes in a short one.
     stretching = any(isinstance(kind, CompressedKind) for kind in layers)
     lengths = [context, min(context, _SHORT_TOKENS)] if stretching else [context]
+    lengths += [BLOCK_TOKENS] * (len(whole) < len(layers))  # a long sequence's keys would hide a state's padding
     return min(
         (grouped(size) for size in sorted(sizes) if size >= smallest),
         key=lambda layout: (max(_FAIR_PADDING, *map(layout.padding_share, lengths)), len(layout.groups)),

@@ -6,15 +6,17 @@ from typing import Any
 
 from cache.attention import AttentionTable
 from cache.compressed import CompressedTable
-from cache.layout import BLOCK_TOKENS, AttentionKind, CacheLayout, CompressedKind, RollingKind
+from cache.layout import BLOCK_TOKENS, AttentionKind, CacheLayout, CompressedKind, RecurrentKind, RollingKind
 from cache.pool import BlockPool
 from cache.prefix import extend_hashes
+from cache.recurrent import RecurrentTable
 from cache.rolling import RollingTable
-from cache.table import Copy, Table
+from cache.table import Copy, Marks, Table
 
 _MANAGERS: dict[type, Callable[[BlockPool, int, Any], Table]] = {
     AttentionKind: AttentionTable,
     RollingKind: RollingTable,
+    RecurrentKind: RecurrentTable,
     CompressedKind: CompressedTable,
 }
 
@@ -25,7 +27,7 @@ class BlockTables:
 
     groups: list[Table] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
-    junction: int = 0  # where it parts from an earlier sequence, and so where a later one is likely to resume
+    marks: Marks = field(default_factory=Marks)
     scope: bytes = b""  # only sequences of the same scope find each other's blocks
 
     def blocks(self) -> list[int]:
@@ -43,7 +45,7 @@ class PagedCache:
         extend_hashes(own.hashes, tokens, reusable, own.scope)
         own.groups = [_MANAGERS[type(g.kind)](self.pool, i, g.kind) for i, g in enumerate(self.layout.groups)]
         hit = max(table.longest_hit(own.hashes, reusable // BLOCK_TOKENS) for table in own.groups)
-        own.junction = hit * BLOCK_TOKENS
+        own.marks = own.marks._replace(junction=hit * BLOCK_TOKENS)
         # A group that can resume at one boundary need not be able to at an earlier one, so ask until all agree.
         while (agreed := min(table.longest_hit(own.hashes, hit) for table in own.groups)) < hit:
             hit = agreed
@@ -66,7 +68,7 @@ class PagedCache:
 
     def use_spare_blocks(self, own: BlockTables, copies: list[Copy]) -> None:
         for table in own.groups:
-            table.use_spare_blocks(own.junction, copies)
+            table.use_spare_blocks(own.marks, copies)
 
     def commit(self, own: BlockTables, tokens: list[int], computed: int) -> None:
         extend_hashes(own.hashes, tokens, computed, own.scope)

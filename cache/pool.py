@@ -1,8 +1,9 @@
 """One pool of equal, reference-counted blocks that grows a slab at a time."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
-from cache.prefix import PrefixIndex
+from cache.prefix import Key, PrefixIndex
 
 
 class Memory(Protocol):
@@ -73,6 +74,14 @@ class BlockPool:
             self.index.idle[block] = None
         else:
             self._free.append(block)
+
+    def take_back(self, keys: Iterable[Key]) -> None:
+        """Frees the blocks under these keys that were published in passing, and that nobody has made use of."""
+        for block in map(self.index.find, keys):
+            if block in self.index.passing and not self._holders[block]:
+                self.index.withdraw(block)
+                del self.index.idle[block]
+                self._free.append(block)
 
     def drop_cached(self) -> int:
         """Frees the cached blocks and counts them. Held ones stay with their holders, but nobody else finds them."""

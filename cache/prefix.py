@@ -23,6 +23,7 @@ class PrefixIndex:
         self._blocks: dict[Key, int] = {}
         self._keys: dict[int, list[Key]] = {}  # several for a block of compressed rows
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.passing: set[int] = set()  # their publisher may still take these back
 
     def __contains__(self, block: int) -> bool:
         return block in self._keys
@@ -30,20 +31,25 @@ class PrefixIndex:
     def find(self, key: Key) -> int | None:
         return self._blocks.get(key)
 
-    def publish(self, key: Key, block: int) -> None:
+    def publish(self, key: Key, block: int, passing: bool = False) -> None:
         """The first block to be published under a key keeps it."""
         if key not in self._blocks:
             self._blocks[key] = block
             self._keys.setdefault(block, []).append(key)
+            if passing:
+                self.passing.add(block)
+        elif not passing:
+            self.passing.discard(self._blocks[key])
 
     def withdraw(self, block: int) -> None:
+        self.passing.discard(block)
         for key in self._keys.pop(block):
             del self._blocks[key]
 
     def clear(self) -> list[int]:
         """Withdraws every block, and returns those that were idle."""
         idle = list(self.idle)
-        for table in (self._blocks, self._keys, self.idle):
+        for table in (self._blocks, self._keys, self.idle, self.passing):
             table.clear()
         return idle
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cache.layout import BLOCK_TOKENS, RollingKind
 from cache.pool import BlockPool
-from cache.table import Copy, RefusalError, Table
+from cache.table import Copy, Marks, RefusalError, Table
 from cache.views import RollingState
 
 
@@ -74,14 +74,15 @@ class RollingTable(Table):
         elif self._pool.holders(self.block) > 1:
             self.block = self._private_copy(self.block, copies)
 
-    def use_spare_blocks(self, junction: int, copies: list[Copy]) -> None:
+    def use_spare_blocks(self, marks: Marks, copies: list[Copy]) -> None:
         assert self.block is not None
         if self.block in self._pool.index:  # the snapshot that we resumed from, and are about to overwrite
             if self._pool.reserve(1):
                 self.block = self._private_copy(self.block, copies)
             else:
                 self._pool.index.withdraw(self.block)
-        position = junction if self._start < junction <= self._end else self._end - self._end % BLOCK_TOKENS
+        last = self._end - self._end % BLOCK_TOKENS
+        position = marks.junction if self._start < marks.junction <= self._end else last
         if position > self._start and self._pool.reserve(1):
             self.snapshot = Snapshot(self._pool.take(), position)
 

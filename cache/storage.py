@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -27,16 +27,16 @@ class SlabStorage:
         self, block_bytes: int, may_grow: Callable[[int, int], bool] | None = None, device: torch.device = _HOST
     ) -> None:
         """`may_grow` is asked with the bytes committed and the bytes to add. `addresses` stays on the host."""
-        self._block_bytes = block_bytes
+        self.block_bytes = block_bytes
         self._may_grow = may_grow
         self._device = device
         self.blocks: list[torch.Tensor] = []
         self.addresses = torch.empty(0, dtype=torch.int64)
 
     def grow(self, blocks: int, insist: bool) -> bool:
-        size, on_host = blocks * self._block_bytes, self._device == _HOST
+        size, on_host = blocks * self.block_bytes, self._device == _HOST
         may_grow = None if insist else self._may_grow
-        if may_grow and not may_grow(len(self.blocks) * self._block_bytes, size):
+        if may_grow and not may_grow(len(self.blocks) * self.block_bytes, size):
             return False
         try:
             slab = allocate(size) if on_host else torch.zeros(size, dtype=torch.uint8, device=self._device)
@@ -46,9 +46,15 @@ class SlabStorage:
         # which stalls no step, and lets a sequence that insists take no more than it needs.
         if may_grow and on_host:
             slab[:: mmap.PAGESIZE] = 0
-        self.blocks += torch.split(slab, self._block_bytes)
-        self.addresses = torch.cat([self.addresses, slab.data_ptr() + torch.arange(0, size, self._block_bytes)])
+        self.blocks += torch.split(slab, self.block_bytes)
+        self.addresses = torch.cat([self.addresses, slab.data_ptr() + torch.arange(0, size, self.block_bytes)])
         return True
+
+    def pieces(self, blocks: Sequence[int], offset: int, size: int) -> list[torch.Tensor]:
+        """The bytes from `offset` on of blocks that are laid end to end."""
+        each = self.block_bytes
+        spanned = range(offset // each, -(-(offset + size) // each))
+        return [self.blocks[blocks[i]][max(0, offset - i * each) : offset + size - i * each] for i in spanned]
 
     def copy(self, source: int, target: int) -> None:
         self.blocks[target].copy_(self.blocks[source])

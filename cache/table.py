@@ -3,12 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from copy import copy
-from typing import Self
+from typing import NamedTuple, Self
 
 from cache.pool import BlockPool
 from cache.views import TableView
 
 Copy = tuple[int, int]  # source and target block, to be copied in order before the step runs
+
+
+class Marks(NamedTuple):
+    """The boundaries at which a later sequence is likely to resume, or 0."""
+
+    junction: int = 0  # where this one parts from an earlier one
+    turn: int = 0  # shortly before its prompt's end, which a chat's next turn words differently
 
 
 class RefusalError(Exception):
@@ -36,7 +43,7 @@ class Table(ABC):
     def extend(self, start: int, end: int, copies: list[Copy]) -> None:
         """Makes positions `start` to `end` writable. The needed blocks have been reserved."""
 
-    def use_spare_blocks(self, junction: int, copies: list[Copy]) -> None:  # noqa: B027
+    def use_spare_blocks(self, marks: Marks, copies: list[Copy]) -> None:  # noqa: B027
         """Takes blocks that only help later requests, once the step has all that it needs."""
 
     @abstractmethod

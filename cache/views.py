@@ -25,4 +25,23 @@ class RollingState(NamedTuple):
         return (self.tokens, self.base) if position == self.start else (position, max(self.base, position - self.width))
 
 
-TableView = BlockList | RollingState
+class Kept(NamedTuple):
+    """Blocks in which a step leaves the recurrent state as it is at `position`."""
+
+    position: int
+    blocks: tuple[int, ...]
+
+
+class RecurrentState(NamedTuple):
+    """A recurrent state before a step that starts at `start`. It stands at `base`, in the first of `kept`."""
+
+    start: int
+    base: int
+    kept: tuple[Kept, ...]  # its own, and then any snapshots
+
+    def base_at(self, position: int) -> int:
+        """Once the step has come to `position`: a draft model goes on token by token."""
+        return self.base if position < self.kept[0].position else self.kept[0].position
+
+
+TableView = BlockList | RollingState | RecurrentState

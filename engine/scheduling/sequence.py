@@ -6,6 +6,7 @@ from typing import Any
 from cache.layout import BLOCK_TOKENS
 from cache.paged import BlockTables
 from cache.prefix import extend_hashes
+from cache.table import Marks
 from engine.execution.step import Work
 from engine.execution.token_counts import TokenCounts
 from engine.messages import Caller, FinishReason, Submit
@@ -42,8 +43,9 @@ class Sequence:
         ]
         if submit.resumed is None:
             choices[0].followers, choices = choices[1:], choices[:1]
+        marks = Marks(turn=max(0, len(hashes) - 1) * BLOCK_TOKENS)
         for sequence in choices:
-            sequence.tokens, sequence.tables = prompt.copy(), BlockTables(hashes=hashes.copy(), scope=scope)
+            sequence.tokens, sequence.tables = prompt.copy(), BlockTables([], hashes.copy(), marks, scope)
             sequence.extend(outputs[sequence.choice])
         return choices
 
