@@ -27,6 +27,7 @@ from engine.kernels.cuda.workspace import reserve_bytes
 from engine.kernels.interface import AttentionLayer
 from engine.kernels.reference.gather import gather_attention
 from engine.messages import Submit
+from engine.models.layers.dense import DenseMlp
 from engine.models.parameter_count import weight_bytes
 from engine.models.precision import DTYPE_BYTES
 from engine.models.spec import ModelSpec
@@ -152,10 +153,14 @@ def prompt_seconds(card: Card, engine: Engine, shape: Shape) -> float:
     return median_seconds(card, read, min(3, shape.repeats))
 
 
+def _mlp_size(spec: ModelSpec) -> int:
+    return next(kind.size for kind in spec.kinds if isinstance(kind, DenseMlp))
+
+
 def prompt_operations(spec: ModelSpec, tokens: int) -> int:
     own = spec.attentions[0]
     queries, keys = own.heads * own.head_size, own.kv_heads * own.head_size
-    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.layers[0].mlp.size)
+    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * _mlp_size(spec))
     return len(spec.layers) * 2 * tokens * (weights + tokens * queries)
 
 
@@ -167,7 +172,7 @@ def peer_seconds(card: Card, shape: Shape) -> tuple[float, float]:
     config = LlamaConfig(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
-        intermediate_size=spec.layers[0].mlp.size,
+        intermediate_size=_mlp_size(spec),
         num_hidden_layers=len(spec.layers),
         num_attention_heads=own.heads,
         num_key_value_heads=own.kv_heads,

@@ -3,6 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+# What the back ends on the CPU run.
+EVERY_KIND = frozenset(
+    {"attention", "gated attention", "convolution layers", "compressed attention", "gated delta layers"}
+    | {"Mamba-2 layers", "dense MLPs", "ungated MLPs", "experts"}
+)
+
 
 class Abilities(NamedTuple):
     kinds: frozenset[str]  # the labels of the mixers and the MLPs

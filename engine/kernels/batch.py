@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 
 from cache.storage import SlabStorage
-from cache.views import BlockList, RollingState, TableView
+from cache.views import BlockList, RecurrentState, RollingState, TableView
+
+_KEPT = 4  # a state of its own, and a snapshot at each mark and at the last boundary
 
 
 class Span(NamedTuple):
@@ -59,6 +61,25 @@ class Batch:
                 rolls += table.snapshot or (-1, 0)
             self._rolls[group] = _int32(rolls).view(-1, 8)
         return self._rolls[group]
+
+    def states(self, group: int) -> Pages:
+        """A span is its first row, width, start and base, and then a position and an origin for each state to keep.
+
+        The first is its own. The others have the position 0 where there are too few.
+        """
+        if group not in self._pages:
+            spans: list[int] = []
+            blocks: list[int] = []
+            for span, row in zip(self.spans, self.first_rows, strict=False):
+                table = span.tables[group]
+                assert isinstance(table, RecurrentState)
+                spans += (row, len(span.tokens), span.start, table.base_at(span.start))
+                for kept in table.kept:
+                    spans += (kept.position, len(blocks))
+                    blocks += kept.blocks
+                spans += (0, 0) * (_KEPT - len(table.kept))
+            self._pages[group] = Pages(_int32(spans).view(len(self.spans), 4 + 2 * _KEPT), _int32(blocks))
+        return self._pages[group]
 
 
 def _int32(values: list[int]) -> torch.Tensor:

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from cache.layout import LayerPlace, RollingKind
 from engine.kernels.abilities import Abilities
+from engine.kernels.recurrence import Recurrence
 from engine.sampling import Logprob
 from engine.token_lists import Mask, TokenBias
 
@@ -23,7 +25,8 @@ if TYPE_CHECKING:  # the kinds of layer import this, and the front end plans wit
     from engine.kernels.batch import Batch
     from engine.kernels.weight import Weight
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "relu2"]
+UNGATED = ("relu2",)  # these apply to a whole result. The others gate its second half by its first.
 LaterScores = Callable[[], list[Logprob]]
 # Layers of a model: they update their first input, the hidden rows, in place, and return it.
 Layers = Callable[["Batch", list["torch.Tensor"]], "torch.Tensor"]
@@ -49,6 +52,8 @@ class AttentionLayer:
     softcap: float | None = None
     query_norm: Norm | None = None  # over each head, before RoPE
     key_norm: Norm | None = None
+    gated: bool = False  # a row has as many gates after its queries, and their sigmoids multiply the result
+    first: int = 0  # no token sees the positions before this one
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +62,32 @@ class ConvLayer:
     bias: torch.Tensor | None
     kind: RollingKind
     place: LayerPlace
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RecurrentLayer:
+    shape: Recurrence
+    place: LayerPlace
+    rollback: int
+    taps: torch.Tensor  # float32 [taps, channels]; the last tap is the token's own
+    taps_bias: torch.Tensor | None
+    rates: torch.Tensor  # a head's state decays by exp(rate * step), with step = softplus(its input + step_bias)
+    step_bias: torch.Tensor
+    skip: torch.Tensor | None  # Mamba-2 adds this much of each head's values to its result
+    norm: Norm  # with a weight for every value of every head
+
+
+class Routing(msgspec.Struct, frozen=True):
+    """How a row's logits choose its experts. Ties go to the lower index."""
+
+    experts: int
+    chosen: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    groups: int = 1  # of neighbours. Only the `kept_groups` whose two best add up to the most can be chosen from.
+    kept_groups: int = 1
+    normalize: bool = True  # divides the chosen scores by their sum plus `eps`
+    eps: float = 0.0
+    scale: float = 1.0
 
 
 class Adjustment(NamedTuple):
@@ -92,6 +123,17 @@ class Linear(Protocol):
         """Rows of the matrix, so that a tied head and its embeddings are stored once."""
 
 
+class RoutedExperts(Protocol):
+    def __call__(
+        self,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        shared: torch.Tensor | None = None,
+        add_to: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The weighted sum of each row's experts. `shared` is added times the sigmoid of one more column of logits."""
+
+
 class Backend(Protocol):
     name: str
     abilities: Abilities
@@ -111,6 +153,11 @@ class Backend(Protocol):
 
         With `bits`, 8 or 4, floats are quantized. With `for_attention`, only attention reads the result.
         """
+
+    def experts(
+        self, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None
+    ) -> RoutedExperts:
+        """Each expert is its first matrix, with the activation, and its second. `bias` counts only for the choice."""
 
     def replayed(self, layers: Layers) -> Layers:
         """The same function, perhaps with less overhead. Its result is good until the next call.
@@ -133,6 +180,9 @@ class Backend(Protocol):
 
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
         """C * conv(B * x) for rows of [B, C, x]. Reads its history from the rolling window, and advances that."""
+
+    def recur(self, rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
+        """Convolves, recurs, gates and norms: [rows, values]. Leaves the states that the batch asks for."""
 
     def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
         """One token below `vocabulary` for each draw, or -1 where the row has NaN or allows no token.

@@ -1,7 +1,7 @@
 """A matrix on its way from a checkpoint's reader to a back end, whichever container it came from."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -78,6 +78,21 @@ class Quantized:
 
 
 Weight = torch.Tensor | Quantized  # [outputs, inputs]
+
+
+def reordered(weight: Weight, order: torch.Tensor) -> Weight:
+    """With the stored row `order[i]` as its row `i`."""
+    if isinstance(weight, torch.Tensor):
+        return weight[order]
+
+    def read(start: int, stop: int) -> Codes:
+        wanted = order[start:stop]
+        first = int(wanted.min()) // _PIECE_ROWS * _PIECE_ROWS
+        codes, scales, *others = weight.read(first, int(wanted.max()) + 1)
+        rows = wanted - first
+        return Codes(codes[rows], scales[rows], *(None if field is None else field[rows] for field in others))
+
+    return replace(weight, read=read)
 
 
 def packable(parts: list[Weight], dtype: torch.dtype, keeps_quantized: bool) -> Weight | list[Weight]:

@@ -35,14 +35,23 @@ class Decoder:
         self._backend = backend
         self._embeddings, self._head = weights.embeddings_and_head()
         # Rounded to the weights' dtype, as it is in transformers.
-        self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=getattr(torch, precision.dtype)).item()
-        self._final_norm = weights.norm("final_norm")
+        scale = torch.tensor(spec.embedding_scale, dtype=getattr(torch, precision.dtype)).item()
+        # Rather than scale every result, the residual is held divided by that scale. Its norms differ only in eps.
+        self._embedding_scale = scale / spec.residual_scale
+
+        def norm(key: str, factor: float = 1.0) -> Norm | None:
+            found = weights.norm(key)
+            return found and Norm(found.weight * factor, found.eps / spec.residual_scale**2)
+
+        self._final_norm = norm("final_norm", spec.logit_scale)
         self._sublayers = []
         for index, layer in enumerate(spec.layers):
             weights.move_to(index)
-            for name, kind in ("mixer", layer.mixer), ("mlp", layer.mlp):
-                norm, post_norm = weights.norm(f"{name}_norm"), weights.norm(f"{name}_post_norm")
-                self._sublayers.append(_Sublayer(norm, kind.load(weights), post_norm))
+            for name, kind in layer.kinds.items():
+                post_norm = weights.norm(f"{name}_post_norm")
+                self._sublayers.append(_Sublayer(norm(f"{name}_norm"), kind.load(weights), post_norm))
+                if name == "mixer":
+                    self._last_mixer = self._sublayers[-1].loaded
         self._replayed = backend.replayed(self._run_layers)
 
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
@@ -54,11 +63,11 @@ class Decoder:
         return self._head(hidden, self._final_norm)
 
     def _run_layers(self, batch: Batch, inputs: list[torch.Tensor], rows: list[int] | None = None) -> torch.Tensor:
-        x, last_mixer = inputs[0], self._sublayers[-2].loaded
+        x = inputs[0]
         rotations: Rotations = dict(zip(self._ropes, inputs[1:], strict=True))
         for norm, loaded, post_norm in self._sublayers:
             inner = loaded.inner(x, norm, batch, rotations)
-            if loaded is last_mixer and rows is not None:  # the other rows have left their mark in the cache
+            if loaded is self._last_mixer and rows is not None:  # the other rows have left their mark in the cache
                 x, inner = x[rows], inner[rows]
             if post_norm is None:
                 loaded.output(inner, add_to=x)

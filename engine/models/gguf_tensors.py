@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -49,7 +48,7 @@ def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
         Stored(
             FORMATS[kind],
             sum(map(math.prod, shapes)),
-            sum(rows * FORMATS[kind].row_bytes(columns) for rows, columns in shapes),
+            sum(math.prod(shape[:-1]) * FORMATS[kind].row_bytes(shape[-1]) for shape in shapes),
             vocabulary,
         )
         for (kind, vocabulary), shapes in quantized.items()
@@ -70,10 +69,10 @@ def _declared(spec: ModelSpec) -> Iterator[_Declared]:
             yield from (_Declared(name, (rope.dims // 2,)) for name in rope.scaling.divisors)
         for tensor in layer.tensors(spec.hidden_size).values():
             if isinstance(tensor, Floats):
-                yield _Declared(f"{at}{names[tensor.role]}.{tensor.ending}", tensor.shape)
+                yield _Declared(at + tensor.name(names), tensor.shape)
                 continue
-            for name, roles in groupby(tensor.rows, names.get):
-                rows = sum(tensor.rows[role] for role in roles)
-                yield _Declared(f"{at}{name}.weight", (rows, tensor.columns), "matrix")
+            stack = (tensor.experts,) if tensor.experts else ()
+            for name, sizes in tensor.stored(names):
+                yield _Declared(f"{at}{name}.weight", (*stack, sum(sizes), tensor.columns), "matrix")
                 if tensor.bias:
-                    yield _Declared(f"{at}{name}.bias", (rows,))
+                    yield _Declared(f"{at}{name}.bias", (*stack, sum(sizes)))

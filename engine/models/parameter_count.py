@@ -31,7 +31,7 @@ def weight_bytes(spec: ModelSpec, precision: Precision, keeps_quantized: bool = 
             if isinstance(tensor, Floats):
                 others += math.prod(tensor.shape)
             else:
-                rows = sum(tensor.rows.values())
+                rows = sum(tensor.rows.values()) * (tensor.experts or 1)
                 packed[precision.layer_bits(tensor.use, index, len(spec.layers))] += rows * tensor.columns
                 others += rows * tensor.bias
     floats = sum(precision.matrix_bytes(count, bits, hidden) for bits, count in packed.items())

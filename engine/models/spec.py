@@ -9,19 +9,29 @@ from engine.kernels.quantized_format import Stored
 from engine.models.layers.attention import Attention
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.layers.dense import DenseMlp
-from engine.models.layers.kind import Floats, Tensors
+from engine.models.layers.experts import Experts
+from engine.models.layers.kind import Floats, Kind, Tensors
+from engine.models.layers.recurrent import GatedDelta, Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import DType, Precision
 
 
 class Layer(msgspec.Struct, frozen=True):
-    mixer: Attention | ShortConvolution | CompressedAttention
-    mlp: DenseMlp
+    mixer: Attention | ShortConvolution | CompressedAttention | GatedDelta | Mamba2 | None
+    mlp: DenseMlp | Experts | None
     post_norms: bool = False  # of each one's result, before it is added to the residual
 
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """Those that it has of its mixer and its MLP."""
+        return {name: kind for name, kind in (("mixer", self.mixer), ("mlp", self.mlp)) if kind}
+
     def tensors(self, hidden: int) -> Tensors:
-        roles = ["mixer_norm", "mlp_norm", *["mixer_post_norm", "mlp_post_norm"] * self.post_norms]
-        return {role: Floats(role, (hidden,)) for role in roles} | self.mixer.tensors(hidden) | self.mlp.tensors(hidden)
+        tensors: Tensors = {}
+        for name, kind in self.kinds.items():
+            roles = [f"{name}_norm", *[f"{name}_post_norm"] * self.post_norms]
+            tensors |= {role: Floats(role, (hidden,)) for role in roles} | kind.tensors(hidden)
+        return tensors
 
 
 class Generic(msgspec.Struct, frozen=True):
@@ -57,11 +67,20 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     # The rest drives the tuned decoder.
     names: dict[str, str] = {}  # of each role's module in a checkpoint. Neighbours with one name are stored fused.
+    # An expert's name has {} for its number. Without that, the tensor is a stack of them all.
+    other_names: tuple[dict[str, str], ...] = ()  # for a matrix that a checkpoint does not have under `names`
+    interleaved: tuple[str, ...] = ()  # the names within which fused roles take turns, head by head
     stems: Stems = Stems()
     paired_rows: bool = False  # the two rows of a query or key that RoPE turns together are stored side by side
     norm_eps: float = 0.0
     norm_offset: float = 0.0  # added to the stored weights of every norm
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of each mixer's and each MLP's result
+    logit_scale: float = 1.0
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [kind for layer in self.layers for kind in layer.kinds.values()]
 
     @property
     def attentions(self) -> list[Attention | CompressedAttention]:
@@ -81,4 +100,4 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     def layer_kinds(self, precision: Precision, rollback: int = 0) -> list[LayerKind]:
         """What the layers keep in the cache, in order."""
-        return [kind for layer in self.layers for kind in layer.mixer.cache(self.hidden_size, precision, rollback)]
+        return [kept for kind in self.kinds for kept in kind.cache(self.hidden_size, precision, rollback)]

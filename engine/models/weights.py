@@ -1,12 +1,10 @@
 """Reads the tensors that a tuned model's layers declare, and has the back end pack them."""
 
-from itertools import groupby
-
 import torch
 
 from cache.layout import Places
 from engine.kernels.interface import Backend, Linear, Norm
-from engine.kernels.weight import Weight, packable
+from engine.kernels.weight import Weight, packable, reordered
 from engine.models.checkpoints.reader import Checkpoint
 from engine.models.layers.kind import Floats, Matrix, Tensors
 from engine.models.precision import Precision
@@ -50,22 +48,57 @@ class Weights:
         return embeddings, self.backend.linear(self._packable([head]), bits=bits)
 
     def matrix(self, key: str) -> Linear:
-        declared, names = self._tensors[key], self._spec.names
-        assert isinstance(declared, Matrix)
-        stored = [(name, sum(map(declared.rows.__getitem__, own))) for name, own in groupby(declared.rows, names.get)]
-        parts = [self._checkpoint.matrix(f"{self._at}{name}.weight", rows, declared.columns) for name, rows in stored]
-        bias = torch.cat([self._read(f"{name}.bias", rows) for name, rows in stored]) if declared.bias else None
-        bits = self._precision.layer_bits(declared.use, self._layer, len(self._spec.layers))
-        return self.backend.linear(self._packable(parts), bias, declared.gate, bits, declared.use == "attention_input")
+        return self._linear(*self._declared(key))
+
+    def stack(self, key: str) -> list[Linear]:
+        declared, names = self._declared(key)
+        return [self._linear(declared, names, expert) for expert in range(declared.experts)]
+
+    def float_matrix(self, *keys: str) -> Linear:
+        return self.backend.linear(torch.cat([rows for rows in map(self.floats, keys) if rows is not None]))
 
     def floats(self, key: str) -> torch.Tensor | None:
         if not isinstance(declared := self._tensors.get(key), Floats):
             return None
-        return self._read(f"{self._spec.names[declared.role]}.{declared.ending}", *declared.shape)
+        return self._read(declared.name(self._spec.names), *declared.shape)
 
     def norm(self, key: str) -> Norm | None:
         weight = self.floats(key)
         return None if weight is None else Norm(weight + self._spec.norm_offset, self._spec.norm_eps)
+
+    def _declared(self, key: str) -> tuple[Matrix, dict[str, str]]:
+        """With the names that this checkpoint has for it."""
+        declared, spec = self._tensors[key], self._spec
+        assert isinstance(declared, Matrix)
+        role = next(iter(declared.rows))
+        others = (names for names in spec.other_names if role in names and self._tensor(names[role].format(0)))
+        return declared, spec.names | next(others, {})
+
+    def _tensor(self, module: str) -> str | None:
+        """A stack of experts may be a tensor of its own, and no module's weight."""
+        return next(
+            (name for name in (f"{self._at}{module}.weight", self._at + module) if name in self._checkpoint), None
+        )
+
+    def _linear(self, declared: Matrix, names: dict[str, str], expert: int | None = None) -> Linear:
+        parts, biases = [], []
+        for name, sizes in declared.stored(names):
+            stacked = None if expert is None or "{}" in name else (expert, declared.experts)
+            module, rows = name.format(expert), sum(sizes)
+            tensor = self._tensor(module) or f"{self._at}{module}.weight"
+            parts.append(self._checkpoint.matrix(tensor, rows, declared.columns, stacked))
+            if declared.bias:
+                biases.append(self._read(f"{module}.bias", *([stacked[1], rows] if stacked else [rows])))
+                biases[-1] = biases[-1][expert] if stacked else biases[-1]
+            if name in self._spec.interleaved:
+                turns = torch.arange(rows).view(declared.heads, -1)
+                roles = torch.split(turns, [size // declared.heads for size in sizes], dim=1)
+                order = torch.cat([role.flatten() for role in roles])
+                parts[-1] = reordered(parts[-1], order)
+                biases[-1:] = [bias[order] for bias in biases[-1:]]
+        bits = self._precision.layer_bits(declared.use, self._layer, len(self._spec.layers))
+        bias, for_attention = torch.cat(biases) if biases else None, declared.use == "attention_input"
+        return self.backend.linear(self._packable(parts), bias, declared.gate, bits, for_attention)
 
     def _packable(self, parts: list[Weight]) -> Weight | list[Weight]:
         return packable(parts, getattr(torch, self._precision.dtype), self.backend.abilities.keeps_quantized)

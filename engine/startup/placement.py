@@ -51,7 +51,7 @@ def warn_of_cpu(reason: str) -> None:
 
 def lacks(abilities: Abilities, settings: Settings, models: list[ModelSpec]) -> list[str]:
     """What the settings and the models need, and a back end does not declare."""
-    needed = {kind.label: m.family for m in models for layer in m.layers for kind in (layer.mixer, layer.mlp)}
+    needed = {label: m.family for m in models for kind in m.kinds for label in kind.labels}
     lacking = [f"{label}, which {family} has" for label, family in needed.items() if label not in abilities.kinds]
     quantized = f"quantized weights (quantization is {settings.quantization})"
     return [quantized] * bool(settings.quantization and not abilities.quantizes) + lacking

@@ -99,6 +99,7 @@ class MemoryPlan:
             "reserve_bytes": self.reserve_bytes,
             "block_bytes": self.layout.block_bytes,
             "block_tokens": BLOCK_TOKENS,
+            "state_bytes": self.layout.state_bytes,
             "blocks": self.blocks,
             "slab_blocks": self.slab_blocks,
         }
@@ -135,7 +136,7 @@ def plan_memory(
     reserve = max((reserve_bytes(lanes, *shape) for shape in heads), default=0)
     keeps = abilities_of(settings, gpu).keeps_quantized
     weights = [MemoryUse(name, weight_bytes(m, m.resolve_precision(settings), keeps)) for name, m in models.items()]
-    scratch = max(layer.mixer.scratch_bytes(wanted) for m in models.values() for layer in m.layers)
+    scratch = max(kind.scratch_bytes(wanted) for m in models.values() for kind in m.kinds)
     activations = _activation_bytes(settings, spec) + scratch
     if gpu is not None and gpu.profiled_free_bytes is not None:
         # All that went besides the weights and the reserve. Never less than the estimate, so that the context cannot
@@ -202,7 +203,7 @@ def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     """One layer's float32 rows for the widest step, which all layers reuse, and the logits."""
     hidden = spec.hidden_size
     row = 3 * spec.streams * hidden + max(
-        each.mixer.row_floats(hidden) + each.mlp.row_floats(hidden) for each in spec.layers
+        sum(kind.row_floats(hidden) for kind in layer.kinds.values()) for layer in spec.layers
     )
     return 4 * (settings.max_num_batched_tokens * row + (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size)
 

@@ -31,6 +31,14 @@ GEMMA3_ROPES = {
 }
 LFM2 = {"layer_types": ["conv", FULL, "conv", "conv"], "num_hidden_layers": 4, "block_multiple_of": 7}
 MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 21, "mlp_only_layers": [1]}
+GATED_DELTA = rope("default", partial_rotary_factor=0.45, mrope_section=[2, 1, 1]) | {
+    "layer_types": ["linear_attention", "linear_attention", FULL, "linear_attention"],
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 11,
+    "linear_value_head_dim": 37,
+}
 
 TUNED = {
     "llama": ("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}),
@@ -43,6 +51,8 @@ TUNED = {
     "gemma3": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA3_ROPES}),
     "phi3": ("phi3", rope("default", partial_rotary_factor=0.75) | {"sliding_window": WINDOW}),
     "lfm2": ("lfm2", LFM2 | {"conv_bias": True}),
+    "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
+    "qwen3_5": ("qwen3_5_text", GATED_DELTA),
 }
 GENERIC = {
     "gpt2": (
@@ -55,7 +65,7 @@ GENERIC = {
     ),
     "olmo2": ("olmo2", {}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
+    "qwen2_moe": ("qwen2_moe", MOE | {"shared_expert_intermediate_size": 27}),
 }
 SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 DEEPSEEK_V4 = {

@@ -26,7 +26,17 @@ class Coding:
 class Matrix:
     coding: Coding
     def __init__(
-        self, bias: Address, dtype: int, gate: int, inputs: int, outputs: int, bits: int, stride: int, gated_by: int, /
+        self,
+        bias: Address,
+        dtype: int,
+        gate: int,
+        inputs: int,
+        outputs: int,
+        bits: int,
+        stride: int,
+        gated_by: int,
+        activation: int,
+        /,
     ) -> None: ...
     def place(self, data: Address, /) -> None: ...
 
@@ -42,11 +52,41 @@ class Attention:
         softcap: float,
         query_norm: Norm,
         key_norm: Norm,
+        gated: bool,
+        first: int,
         /,
     ) -> None: ...
 
 class Conv:
     def __init__(self, weight: Address, bias: Address, taps: int, channels: int, width: int, /) -> None: ...
+
+class Recurrence:
+    def __init__(
+        self,
+        delta: bool,
+        tiled: bool,
+        sizes: Sequence[int],
+        columns: Sequence[int],
+        step_limits: tuple[float, float],
+        floats: Sequence[Address],
+        norm: Norm,
+        /,
+    ) -> None: ...
+
+class Mixture:
+    def __init__(
+        self,
+        chosen: int,
+        groups: int,
+        kept_groups: int,
+        sigmoid: bool,
+        normalize: bool,
+        eps: float,
+        scale: float,
+        bias: Address,
+        /,
+    ) -> None: ...
+    def add(self, up: Sequence[Matrix], down: Matrix, /) -> None: ...
 
 class Recording:
     def replay(self, rows: int, /) -> None: ...
@@ -58,6 +98,9 @@ class Device:
     def record(self, into: Recording | None, /) -> None: ...
     def bind_pages(self, group: int, spans: Address, count: int, blocks: Address, addresses: Address, /) -> None: ...
     def bind_windows(self, group: int, rolls: Address, count: int, addresses: Address, /) -> None: ...
+    def bind_states(
+        self, group: int, runs: Address, count: int, blocks: Address, addresses: Address, block_bytes: int, /
+    ) -> None: ...
     def packed_bytes(self, matrix: Matrix, /) -> int: ...
     def pack(self, matrix: Matrix, source: Address, /) -> None: ...
     def pack_codes(self, matrix: Matrix, first: int, rows: int, fields: Sequence[Address], /) -> None: ...
@@ -71,6 +114,10 @@ class Device:
         self, layer: Attention, group: int, offset: int, qkv: Address, out: Address, workspace: Address, floats: int, /
     ) -> None: ...
     def short_conv(self, layer: Conv, group: int, offset: int, bcx: Address, out: Address, /) -> None: ...
+    def recur(self, layer: Recurrence, group: int, offset: int, rows: Address, out: Address, /) -> None: ...
+    def experts(
+        self, mixture: Mixture, x: Address, rows: int, logits: Address, shared: Address, out: Address, add: bool, /
+    ) -> None: ...
     def sample(
         self,
         logits: Address,

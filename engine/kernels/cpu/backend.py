@@ -5,9 +5,20 @@ import torch
 from engine.kernels.batch import Batch
 from engine.kernels.cpu import ABILITIES, _native
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
+from engine.kernels.cpu.experts import CpuExperts
 from engine.kernels.cpu.linear import CpuLinear, WeightArena
 from engine.kernels.host import HostBackend
-from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
+from engine.kernels.interface import (
+    Activation,
+    AttentionLayer,
+    ConvLayer,
+    Draw,
+    Layers,
+    Linear,
+    Norm,
+    RecurrentLayer,
+    Routing,
+)
 from engine.kernels.reference.gather import gather_attention
 from engine.kernels.weight import Weight
 from engine.sampling import Logprob
@@ -41,6 +52,9 @@ class CpuBackend(HostBackend):
         if bits is None and self._words and floats == {torch.bfloat16}:
             bits = 16
         return CpuLinear(self.device, self.arena, parts, bias, gate, bits)
+
+    def experts(self, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None) -> CpuExperts:
+        return CpuExperts(self.device, experts, routing, bias)
 
     def replayed(self, layers: Layers) -> Layers:
         return self.device.replayed(layers) if self._fused else layers
@@ -76,8 +90,32 @@ class CpuBackend(HostBackend):
         taps, channels = layer.weight.shape
         conv = _native.Conv(layer.weight.data_ptr(), address(layer.bias), taps, channels, layer.kind.width)
         out = self.device.empty(bcx.shape[0], channels)
-        self.device.bind(batch, layer.place.group, rolling=True)
+        self.device.bind(batch, layer.place.group)
         self.device.short_conv(conv, layer.place.group, layer.place.offset, bcx.data_ptr(), out.data_ptr())
+        return out
+
+    def recur(self, rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
+        shape, at = layer.shape, layer.shape.columns
+        native = _native.Recurrence(
+            shape.delta,
+            shape.tiled,
+            [
+                shape.key_heads,
+                shape.value_heads,
+                shape.key_size,
+                shape.value_size,
+                shape.taps,
+                shape.norm_size,
+                shape.slots(layer.rollback),
+            ],
+            [at.gates, at.channels, at.queries, at.keys, at.values],
+            shape.step_limits,
+            list(map(address, (layer.taps, layer.taps_bias, layer.rates, layer.step_bias, layer.skip))),
+            norm_at(layer.norm),
+        )
+        out = self.device.empty(len(rows), shape.values)
+        self.device.bind(batch, layer.place.group)
+        self.device.recur(native, layer.place.group, layer.place.offset, rows.data_ptr(), out.data_ptr())
         return out
 
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
@@ -88,10 +126,10 @@ class CpuBackend(HostBackend):
         return [Logprob.of(value, top) for value, top in answers]
 
     def _bound(self, layer: AttentionLayer, batch: Batch) -> tuple[_native.Attention, int, int]:
-        self.device.bind(batch, layer.place.group, rolling=False)
+        self.device.bind(batch, layer.place.group)
         if layer not in self._layers:
             shape = layer.heads, layer.kv_heads, layer.head_size, DTYPES[layer.dtype], layer.window or 0
             norms = norm_at(layer.query_norm), norm_at(layer.key_norm)
-            native = _native.Attention(*shape, layer.scale, layer.softcap or 0.0, *norms)
+            native = _native.Attention(*shape, layer.scale, layer.softcap or 0.0, *norms, layer.gated, layer.first)
             self._layers[layer] = native, layer.place.group, layer.place.offset
         return self._layers[layer]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from cache.views import RecurrentState, RollingState
 from engine.kernels.batch import Batch
 from engine.kernels.cpu import _native
 from engine.kernels.interface import Layers, Norm
@@ -29,7 +30,7 @@ def norm_at(norm: Norm | None) -> tuple[int, float]:
 class _Tape:
     calls: _native.Recording = field(default_factory=_native.Recording)
     buffers: dict[torch.Tensor, weakref.ref[torch.Tensor]] = field(default_factory=dict)  # with the view handed out
-    groups: dict[int, bool] = field(default_factory=dict)  # whether each is a rolling window
+    groups: set[int] = field(default_factory=set)
     inputs: list[torch.Tensor] = field(default_factory=list)
     launches: int = 0
 
@@ -53,16 +54,19 @@ class CpuDevice(_native.Device):
     def empty(self, rows: int, width: int) -> torch.Tensor:
         return torch.empty(rows, width) if self._tape is None else self._tape.empty(rows, width)
 
-    def bind(self, batch: Batch, group: int, rolling: bool) -> None:
+    def bind(self, batch: Batch, group: int) -> None:
         """Points the calls for this layer group at the batch."""
         if self._tape is not None:
-            self._tape.groups[group] = rolling
+            self._tape.groups.add(group)
         if self._bound.get(group) is batch:
             return
         self._bound[group] = batch
         count, addresses = len(batch.spans), batch.storage.addresses.data_ptr()
-        if rolling:
+        if isinstance(table := batch.spans[0].tables[group], RollingState):
             self.bind_windows(group, batch.rolls(group).data_ptr(), count, addresses)
+        elif isinstance(table, RecurrentState):
+            runs, blocks = batch.states(group).spans.data_ptr(), batch.states(group).blocks.data_ptr()
+            self.bind_states(group, runs, count, blocks, addresses, batch.storage.block_bytes)
         else:
             pages = batch.pages(group)
             self.bind_pages(group, pages.spans.data_ptr(), count, pages.blocks.data_ptr(), addresses)
@@ -100,7 +104,7 @@ class CpuDevice(_native.Device):
         rows = inputs[0].shape[0]
         for kept, x in zip(tape.inputs, inputs, strict=True):
             kept[:rows] = x
-        for group, rolling in tape.groups.items():
-            self.bind(batch, group, rolling)
+        for group in tape.groups:
+            self.bind(batch, group)
         self.launches["fused"] += tape.launches
         tape.calls.replay(rows)

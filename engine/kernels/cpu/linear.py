@@ -7,11 +7,11 @@ import torch
 from cache.storage import allocate
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
-from engine.kernels.interface import Activation, Norm
+from engine.kernels.interface import UNGATED, Activation, Norm
 from engine.kernels.quantized_format import UNIT
 from engine.kernels.weight import Quantized, Weight
 
-_GATES = {None: 0, "silu": 1, "gelu_tanh": 2}
+_GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "relu2": 3}
 _ARENA_BYTES = 256 << 20
 
 
@@ -44,6 +44,7 @@ class CpuLinear:
         bits: int | None,
     ) -> None:
         self._device, self._arena = device, arena
+        activation, gate = (gate, None) if gate in UNGATED else (None, gate)
         self._inputs, self._outputs = parts[0].shape[1], sum(part.shape[0] for part in parts) // (2 if gate else 1)
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
         self._buffers: list[torch.Tensor] = []  # that the native matrices point into
@@ -56,11 +57,15 @@ class CpuLinear:
             own_bias = 0 if self._bias is None else self._bias[first:].data_ptr()
             dtype, own_bits = (0, 0) if isinstance(run[0], Quantized) else (DTYPES[run[0].dtype], bits or 0)
             matrix = _native.Matrix(
-                own_bias, dtype, _GATES[own_gate], *shape, own_bits, self._outputs, _GATES[gated_by]
+                own_bias, dtype, _GATES[own_gate], *shape, own_bits, self._outputs, _GATES[gated_by], _GATES[activation]
             )
             self._pack(matrix, run)
             self._matrices.append((matrix, first % self._outputs * 4))
             first += rows
+
+    @property
+    def matrices(self) -> list[_native.Matrix]:
+        return [matrix for matrix, _ in self._matrices]
 
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
         rows = x.shape[0]

@@ -3,4 +3,6 @@
 from engine.kernels.abilities import Abilities
 from engine.kernels.cuda.workspace import reserve_bytes
 
-ABILITIES = Abilities(kinds=frozenset({"attention", "dense MLPs"}), quantizes=False, reserve_bytes=reserve_bytes)
+ABILITIES = Abilities(
+    kinds=frozenset({"attention", "dense MLPs", "experts"}), quantizes=False, reserve_bytes=reserve_bytes
+)

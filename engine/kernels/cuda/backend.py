@@ -13,7 +13,19 @@ from engine.kernels.cuda.logprobs import read_scores, score
 from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.cuda.sample import sample
 from engine.kernels.cuda.transfer import Readback, upload
-from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, LaterScores, Layers, Norm
+from engine.kernels.interface import (
+    Activation,
+    AttentionLayer,
+    ConvLayer,
+    Draw,
+    LaterScores,
+    Layers,
+    Linear,
+    Norm,
+    RecurrentLayer,
+    RoutedExperts,
+    Routing,
+)
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.kernels.weight import Weight
 from engine.sampling import Logprob
@@ -34,6 +46,7 @@ class CudaBackend:
         self.buckets = buckets(most_rows) if fused and graphs else []
         self._plain = ReferenceBackend()  # its torch runs on any device
         self.launches = self._plain.launches
+        self._routes = False  # the model being loaded has experts, whose wait for the host no graph can hold
         self._readback = Readback()
         self._paged = PagedAttention(card.device, card.multiprocessors, reserve_bytes)
         self._capture = GraphCapture() if self.buckets and not card.interpreted else uncaptured
@@ -51,7 +64,10 @@ class CudaBackend:
         return CudaLinear(self.torch_device, weight, bias, gate, narrow=for_attention and self.fused)
 
     def replayed(self, layers: Layers) -> Layers:
-        return FixedDecode(layers, self.buckets, self._paged, self._capture, self.launches) if self.buckets else layers
+        routes, self._routes = self._routes, False
+        if routes or not self.buckets:
+            return layers
+        return FixedDecode(layers, self.buckets, self._paged, self._capture, self.launches)
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
         return rms_norm(x, norm, torch.float32, add_to)
@@ -75,6 +91,15 @@ class CudaBackend:
 
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
         raise AssertionError("plan_on_gpu refuses it")
+
+    def recur(self, rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
+        raise AssertionError("plan_on_gpu refuses it")
+
+    def experts(
+        self, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None
+    ) -> RoutedExperts:
+        self._routes = True
+        return self._plain.experts(experts, routing, bias)
 
     def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
         chunks = []

@@ -1,9 +1,9 @@
 """The kernels in plain torch: the tests' oracle, and the last resort where the native ones were not built."""
 
-from engine.kernels.abilities import Abilities
+from engine.kernels.abilities import EVERY_KIND, Abilities
 
 ABILITIES = Abilities(
-    kinds=frozenset({"attention", "convolution layers", "compressed attention", "dense MLPs"}),
+    kinds=EVERY_KIND,
     quantizes=False,
     reserve_bytes=lambda *_: 0,
 )

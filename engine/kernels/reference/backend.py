@@ -8,9 +8,21 @@ from torch.nn import functional
 
 from engine.kernels.batch import Batch
 from engine.kernels.host import HostBackend
-from engine.kernels.interface import Activation, AttentionLayer, ConvLayer, Draw, Layers, Norm
+from engine.kernels.interface import (
+    Activation,
+    AttentionLayer,
+    ConvLayer,
+    Draw,
+    Layers,
+    Linear,
+    Norm,
+    RecurrentLayer,
+    Routing,
+)
 from engine.kernels.reference import ABILITIES
+from engine.kernels.reference.experts import ReferenceExperts
 from engine.kernels.reference.gather import gather_attention, store
+from engine.kernels.reference.recurrent import recur
 from engine.kernels.reference.rolling import roll
 from engine.kernels.weight import Weight
 from engine.sampling import Logprob
@@ -35,7 +47,9 @@ class ReferenceLinear:
         y = torch.cat([x @ piece.float().T for piece in pieces], dim=1)
         if self.bias is not None:
             y += self.bias
-        if self.gate is not None:
+        if self.gate == "relu2":
+            y = y.relu().square()
+        elif self.gate is not None:
             gate, up = y.chunk(2, dim=1)
             y = (functional.silu(gate) if self.gate == "silu" else functional.gelu(gate, approximate="tanh")) * up
         return y if add_to is None else add_to.add_(y)
@@ -63,6 +77,11 @@ class ReferenceBackend(HostBackend):
         assert isinstance(weight, torch.Tensor), "`packable` widens it"
         return ReferenceLinear(weight, bias, gate)
 
+    def experts(
+        self, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None
+    ) -> ReferenceExperts:
+        return ReferenceExperts(experts, routing, bias)
+
     def replayed(self, layers: Layers) -> Layers:
         return layers
 
@@ -77,7 +96,7 @@ class ReferenceBackend(HostBackend):
         self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer, batch: Batch
     ) -> None:
         heads = qkv.view(len(qkv), -1, layer.head_size)
-        queries, keys, values = heads.tensor_split([layer.heads, layer.heads + layer.kv_heads], dim=1)
+        queries, _, keys, values = heads.tensor_split([layer.heads, -2 * layer.kv_heads, -layer.kv_heads], dim=1)
         for x, norm in ((queries, layer.query_norm), (keys, layer.key_norm)):
             if norm is not None:
                 x.copy_(_rms_norm(x, norm))
@@ -99,6 +118,9 @@ class ReferenceBackend(HostBackend):
             padded = functional.pad(run, (0, 0, history, 0))  # zeros stand before position 0
             outputs.append((padded[span.start - base :].unfold(0, history + 1, 1) * layer.weight.T).sum(-1))
         return c * (torch.cat(outputs) + (0 if layer.bias is None else layer.bias))
+
+    def recur(self, rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
+        return recur(rows, layer, batch)
 
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
         return [_draw(logits[draw.row, :vocabulary], draw) for draw in draws]

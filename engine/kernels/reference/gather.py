@@ -79,7 +79,7 @@ def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch, pan
     for row, width, start, origin in batch.pages(layer.place.group).spans.tolist():
         end = start + width
         window = layer.window or end
-        oldest = max(0, start - window + 1)
+        oldest = max(layer.first, start - window + 1)
         keys, values = (
             view.read(qkv.dtype).narrow(0, oldest % BLOCK_TOKENS, end - oldest).transpose(0, 1)
             for view in _views(torch.stack(_parts(layer, batch, origin, oldest, end)), layer, panel)
@@ -89,7 +89,8 @@ def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch, pan
         visible = (distance >= 0) & (distance < window)
         output = _attend(queries[row : row + width].transpose(0, 1), keys, values, visible, layer)
         outputs.append(output.transpose(0, 1).flatten(1))
-    return torch.cat(outputs)
+    result = torch.cat(outputs)
+    return result * qkv[:, result.shape[1] : 2 * result.shape[1]].sigmoid() if layer.gated else result
 
 
 def _attend(

@@ -18,8 +18,10 @@ class Checkpoint(Protocol):
     def find(self, ending: str) -> str | None:
         """The name that ends so, whatever the text model's prefix is. Other towers' tensors are passed over."""
 
-    def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        """As it is stored, quantized or not."""
+    def __contains__(self, name: str) -> bool: ...
+
+    def matrix(self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None) -> Weight:
+        """As it is stored, quantized or not. With `expert`, an index and a count, the tensor is a stack of those."""
 
     def floats(self, name: str, *shape: int) -> torch.Tensor: ...
 

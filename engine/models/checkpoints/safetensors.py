@@ -21,16 +21,18 @@ class Safetensors:
     def __init__(self, folder: Path) -> None:
         self._files, self._scheme = TensorFiles(folder), read_scheme(folder)
         self.quantized = {name: tensor for tensor in self._files.values() if (name := plain_name(tensor))}
-        self.names = list(dict.fromkeys([*self._files, *self.quantized]))
+        self.names = dict.fromkeys([*self._files, *self.quantized]).keys()
         if self.quantized and self._scheme is None:
             raise _unreadable(self.quantized[min(self.quantized)])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
 
     def find(self, ending: str) -> str | None:
         names = [name for name in self.names if f".{name}".endswith(f".{ending}")]
         return min(names, key=lambda name: ("language_model" not in name, len(name)), default=None)
 
     def matrix(self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None) -> Weight:
-        """With `expert`, an index and a count, the tensor is a stack of that many matrices."""
         if name not in self.quantized:
             if expert is None:
                 return self.floats(name, rows, columns)

@@ -1,8 +1,8 @@
-"""A gated MLP that every token passes."""
+"""An MLP that every token passes."""
 
 from typing import ClassVar
 
-from engine.kernels.interface import Activation
+from engine.kernels.interface import UNGATED, Activation
 from engine.models.layers.kind import Kind, Loaded, Loader, Matrix, Tensors
 
 
@@ -13,15 +13,22 @@ class DenseMlp(Kind, frozen=True):
     activation: Activation = "silu"
     bias: bool = False
 
-    def tensors(self, hidden: int) -> Tensors:
+    @property
+    def labels(self) -> list[str]:
+        return ["ungated MLPs" if self.activation in UNGATED else self.label]
+
+    def tensors(self, hidden: int, prefix: str = "", experts: int = 0) -> Tensors:
+        """An expert has the same, with `prefix` before each key and role."""
+        roles = ["up"] if self.activation in UNGATED else ["gate", "up"]
+        rows, down = {prefix + role: self.size for role in roles}, f"{prefix}down"
         return {
-            "gate_up": Matrix({"gate": self.size, "up": self.size}, hidden, self.bias, self.activation, "mlp_input"),
-            "down": Matrix({"down": hidden}, self.size, self.bias, use="mlp_output"),
+            f"{prefix}up": Matrix(rows, hidden, self.bias, self.activation, "mlp_input", experts=experts),
+            down: Matrix({down: hidden}, self.size, self.bias, use="mlp_output", experts=experts),
         }
 
     def row_floats(self, hidden: int) -> int:
         return 3 * self.size
 
     def load(self, loader: Loader) -> Loaded:
-        gate_up = loader.matrix("gate_up")
-        return Loaded(lambda x, norm, *_: gate_up(x, norm), loader.matrix("down"))
+        up = loader.matrix("up")
+        return Loaded(lambda x, norm, *_: up(x, norm), loader.matrix("down"))

@@ -1,6 +1,7 @@
 """What every kind of mixer and of MLP provides. No kind imports torch, since the front end plans with them."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import groupby
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
@@ -41,6 +42,12 @@ class Matrix(NamedTuple):
     bias: bool = False
     gate: Activation | None = None
     use: Literal["attention_input", "mlp_input", "mlp_output"] | None = None
+    heads: int = 1  # where a family interleaves roles in one tensor, they take this many turns
+    experts: int = 0  # it stands for this many matrices of one shape
+
+    def stored(self, names: Mapping[str, str]) -> list[tuple[str, list[int]]]:
+        """Each module that holds some of it, with the rows of the roles that are fused there."""
+        return [(name, [self.rows[role] for role in roles]) for name, roles in groupby(self.rows, names.__getitem__)]
 
 
 class Floats(NamedTuple):
@@ -48,7 +55,10 @@ class Floats(NamedTuple):
 
     role: str
     shape: tuple[int, ...]
-    ending: str = "weight"
+    ending: str = "weight"  # empty where the role's name is that of the tensor itself
+
+    def name(self, names: Mapping[str, str]) -> str:
+        return f"{names[self.role]}.{self.ending}" if self.ending else names[self.role]
 
 
 Tensors = dict[str, Matrix | Floats]
@@ -63,6 +73,12 @@ class Loader(Protocol):
 
     def matrix(self, key: str) -> Linear: ...
 
+    def stack(self, key: str) -> list[Linear]:
+        """One for each of the matrix's experts."""
+
+    def float_matrix(self, *keys: str) -> Linear:
+        """The rows of these `Floats`, multiplied in float32."""
+
     def floats(self, key: str) -> "torch.Tensor | None": ...
 
     def norm(self, key: str) -> Norm | None: ...
@@ -71,15 +87,24 @@ class Loader(Protocol):
 Rotations = Mapping[Rope | None, "torch.Tensor"]
 
 
+class Output(Protocol):
+    def __call__(self, x: "torch.Tensor", *, add_to: "torch.Tensor | None" = None) -> "torch.Tensor": ...
+
+
 class Loaded(NamedTuple):
     """A kind with its weights. `inner` must make the same back-end calls for every batch: see `Backend.replayed`."""
 
     inner: Callable[["torch.Tensor", Norm | None, "Batch", Rotations], "torch.Tensor"]  # from the residual and its norm
-    output: Linear  # from `inner` back to the residual
+    output: Output  # from `inner` back to the residual
 
 
 class Kind(msgspec.Struct, frozen=True, tag=True):
     label: ClassVar[str]  # as back ends declare it, and refusals name it
+
+    @property
+    def labels(self) -> list[str]:
+        """All that a back end must have to run it."""
+        return [self.label]
 
     def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
         """What it keeps for a sequence, where up to `rollback` tokens may be taken back."""

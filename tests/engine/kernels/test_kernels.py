@@ -11,6 +11,7 @@ from cache.layout import AttentionKind, LayerPlace, RollingKind
 from cache.pool import BlockPool
 from cache.rolling import RollingTable
 from cache.storage import SlabStorage
+from cache.table import Marks
 from engine.kernels.batch import Batch, Span
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.backend import CpuBackend
@@ -302,7 +303,7 @@ def convolve(backend, layer, sequences, seed):
             table.extend(done[i], done[i] + len(x), copies)
             padding = layer.kind.width - (table.promise.tokens - table.promise.base)
             storage.blocks[table.block][: layer.place.offset + padding * layer.kind.row_bytes] = 0xFF
-            table.use_spare_blocks(0, copies)
+            table.use_spare_blocks(Marks(), copies)
         for source, target in copies:
             storage.copy(source, target)
         batch = Batch(

@@ -11,7 +11,7 @@ namespace octavo {
 constexpr int kBlockTokens = 32;
 
 enum DType : int { kFloat32, kBFloat16, kFloat16, kInt8, kFloat8, kAbsent };  // a matrix has one of the first three
-enum Gate : int { kNoGate, kSilu, kGeluTanh };
+enum Gate : int { kNoGate, kSilu, kGeluTanh, kReluSquared };
 
 struct Norm {
   const float* weight;  // null for none
@@ -46,7 +46,27 @@ struct Matrix {
   // Parts in different formats are matrices of their own, which write into the same rows.
   int stride = outputs;      // between the result's rows
   Gate gated_by = kNoGate;  // the result is multiplied by this gate of what its place holds
+  Gate activation = kNoGate;  // of the result itself
   Coding coding = {};
+};
+
+// See interface.py.
+struct Routing {
+  int experts, chosen, groups, kept_groups;
+  bool sigmoid, normalize;
+  float eps, scale;
+  const float* bias;  // null for none
+};
+
+struct Expert {
+  Matrix up[2];  // two `parts` where the gate's format is not that of the rest
+  int parts;
+  Matrix down;
+};
+
+struct Experts {
+  Routing routing;
+  const Expert* each;
 };
 
 struct Span {
@@ -72,6 +92,11 @@ struct Attention {
   int window;  // 0 for none
   float scale, softcap;
   Norm query_norm, key_norm;
+  bool gated = false;  // a row is [queries, gates, keys, values]
+  int first = 0;       // the oldest position that any token sees
+
+  int first_key() const { return heads * (1 + gated); }
+  size_t row_floats() const { return size_t(first_key() + 2 * kv_heads) * head_size; }
 };
 
 // One span's rolling window, as it is before the step.
@@ -91,6 +116,38 @@ struct Windows {
 struct Conv {
   const float *weight, *bias;  // [taps][channels]; null for no bias
   int taps, channels, width;
+};
+
+constexpr int kKept = 4, kMostTaps = 16;
+
+// A state to leave as it is at `position`, in the blocks that are listed from `origin` on.
+struct Kept {
+  int32_t position, origin;
+};
+
+// One span of a recurrent layer. Its state stands at `base`, in the blocks of the first that it keeps.
+struct Run {
+  int32_t row, width, start, base;
+  Kept kept[kKept];
+};
+
+// One layer's view of the recurrent states for one batch.
+struct States {
+  const Run* runs;
+  int count;
+  const int32_t* blocks;
+  const int64_t* addresses;
+  int64_t block_bytes, offset;
+};
+
+// See recurrence.py and interface.py.
+struct Recurrence {
+  bool delta, tiled;
+  int key_heads, value_heads, key_size, value_size, taps, norm_size, slots;
+  int gates_at, channels_at, queries_at, keys_at, values_at;
+  float least_step, most_step;
+  const float *weights, *taps_bias, *rates, *step_bias, *skip;
+  Norm norm;
 };
 
 struct Workspace {
@@ -129,6 +186,9 @@ struct Kernels {
   void (*rope_and_store)(const Attention&, const Pages&, float* qkv, const float* rotation, int dims, Team&);
   void (*attention)(const Attention&, const Pages&, const float* qkv, float* out, Workspace, Team&);
   void (*short_conv)(const Conv&, const Windows&, const float* bcx, float* out, Team&);
+  void (*recur)(const Recurrence&, const States&, const float* rows, float* out, Team&);
+  void (*experts)(const Experts&, const float* x, int rows, const float* logits, const float* shared, float* out,
+                  bool add, Team&);
   void (*sample)(Logits, const Draw*, int count, int* tokens, Team&);
   void (*logprobs)(Logits, const Score*, int count, Team&);
 };

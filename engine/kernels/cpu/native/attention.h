@@ -89,7 +89,7 @@ template <class W> class PagedAttention {
   }
 
   size_t slot_floats() const { return size_t(group_) * (a_.head_size + 2); }
-  int oldest(int position) const { return a_.window ? most(0, position - a_.window + 1) : 0; }
+  int oldest(int position) const { return most(a_.first, a_.window ? position - a_.window + 1 : 0); }
   int position(const Job& job, int r) const { return job.first[r / group_].position; }
 
   Range range(int position, int split) const {
@@ -128,7 +128,7 @@ template <class W> class PagedAttention {
     float* const queries = queries_ + size_t(thread) * job_tokens_ * group_ * padded_;
     for (int r = 0; r < rows; r++) {
       const size_t row = job.first[r / group_].row;
-      const float* query = qkv_ + (row * (a_.heads + 2 * a_.kv_heads) + job.kv_head * group_ + r % group_) * size;
+      const float* query = qkv_ + row * a_.row_floats() + (job.kv_head * group_ + r % group_) * size;
       const int first = r / kTileRows * kTileRows;
       put_tile_row(queries + first * padded_, least(kTileRows, rows - first), r - first, query, size, a_.scale,
                    nullptr);
@@ -176,6 +176,11 @@ template <class W> class PagedAttention {
     for (int i = 0; i < size; i += kLanes) {
       const vf value = load(sums + i, size - i);
       store(out + i, (first ? value : fma(load(out + i, size - i), splat(keep), value * add)) * scale, size - i);
+    }
+    if (!a_.gated || split != at / kSplitTokens) return;
+    const float* const gates = qkv_ + head / a_.heads * a_.row_floats() + (a_.heads + head % a_.heads) * size;
+    for (int i = 0, n = size; n > 0; i += kLanes, n -= kLanes) {
+      store(out + i, load(out + i, n) * sigmoid(load(gates + i, n)), n);
     }
   }
 

@@ -1,7 +1,8 @@
 // All the kernels. The build compiles this file once for each instruction set, named by OCTAVO_ISA.
 #include "attention.h"
 #include "conv.h"
-#include "linear.h"
+#include "experts.h"
+#include "recurrent.h"
 #include "sample.h"
 
 #define QUOTE(name) #name
@@ -10,6 +11,6 @@
 namespace octavo::OCTAVO_ISA {
 
 extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, pack, pack_codes, linear, embed, norm, rope_and_store,
-                                attention, short_conv, sample, logprobs};
+                                attention, short_conv, recur, experts, sample, logprobs};
 
 }  // namespace octavo::OCTAVO_ISA

@@ -11,12 +11,14 @@ constexpr int kStreamAheadBytes = 2048;
 constexpr int kWideRows = kRegisters == 32 ? 5 : 2;  // so few rows leave registers for two panels at once
 
 INLINE vf activate(Gate gate, vf x) {
+  if (gate == kReluSquared) return x < 0 ? vf{} : x * x;
   return x * sigmoid(gate == kSilu ? x : 1.59576912f * fma(0.044715f * x * x, x, x));
 }
 
 // Finishes one row's two vectors of panel `p`.
 INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool add) {
   const auto put = [&](int at, vf value) {
+    if (m.activation) value = activate(m.activation, value);
     if (m.gated_by) value *= activate(m.gated_by, load(out + at, m.outputs - at));
     store(out + at, add ? value + load(out + at, m.outputs - at) : value, m.outputs - at);
   };
@@ -50,61 +52,104 @@ __attribute__((noinline)) void linear_tile(const Matrix& m, const char* tile, co
   finish_tile(m, p, Rows, Panels, reinterpret_cast<const vf*>(&totals), out, add);
 }
 
-template <class Format>
-void linear_as(const Matrix& m, const float* x, int rows, Norm norm, float* out, bool add, Team& team) {
-  static thread_local Scratch<char> tile_scratch, panel_scratch;
-  const size_t row_bytes = Format::row_bytes(m), panel_bytes = Format::panel_bytes(m);
-  char* const packed = tile_scratch.get(rows * row_bytes);
-  const int tiles = ceil_div(rows, kTileRows), panels = panel_count(m), turn_bytes = panel_bytes / Format::turns(m);
-  const auto first_row = [&](int tile) { return size_t(rows) * tile / tiles; };  // tiles of nearly equal height
+// Some rows times a matrix. Its tiles of rows are packed first, and then its tasks multiply them by the panels.
+struct Product {
+  const Matrix* matrix;
+  const float* x;
+  const int32_t* sources;  // the row of `x` for each of its rows; null for its own
+  int rows;
+  Norm norm;
+  float* out;
+  bool add;
 
-  parallel_for(tiles, team, [&](int tile, int) {
-    const size_t first = first_row(tile), height = first_row(tile + 1) - first;
-    for (size_t r = 0; r < height; r++) {
-      Format::put_row(m, packed + first * row_bytes, height, r, x + (first + r) * m.inputs, norm);
-    }
-  });
+  void (*pack)(const Product&, int tile);
+  void (*multiply)(const Product&, int task, char* opened);
+  char* packed;
+  size_t row_bytes, panel_bytes;
+  int tiles, bands, turn_bytes;
+  int first_tile, first_task;  // among those of all the products in a call
 
-  if (rows <= kWideRows) {  // bound by memory, which two streams keep busier than one
-    return with_count<kWideRows>(rows, [&](auto height) {
-      parallel_for(panels / 2, team, [&](int task, int) {
-        const char* panel = panel_at<Format>(m, 2 * task);
-        const Ahead ahead{panel + kStreamAheadBytes, turn_bytes};
-        for (int i = 0; i < kStreamAheadBytes; i += 64) __builtin_prefetch(panel + panel_bytes + i, 0, 2);
-        linear_tile<Format, height.value, 2>(m, packed, panel, 2 * task, ahead, out, add);
-      });
-    });
+  size_t first_row(int tile) const { return size_t(rows) * tile / tiles; }  // tiles of nearly equal height
+};
+
+template <class Format> void pack_tile(const Product& p, int tile) {
+  const size_t first = p.first_row(tile), height = p.first_row(tile + 1) - first;
+  for (size_t r = 0; r < height; r++) {
+    const size_t source = p.sources ? p.sources[first + r] : first + r;
+    Format::put_row(*p.matrix, p.packed + first * p.row_bytes, height, r, p.x + source * p.matrix->inputs, p.norm);
   }
+}
 
+// So few rows are bound by memory, which two streams keep busier than one.
+template <class Format> void multiply_wide(const Product& p, int task, char*) {
+  const char* panel = panel_at<Format>(*p.matrix, 2 * task);
+  const Ahead ahead{panel + kStreamAheadBytes, p.turn_bytes};
+  for (int i = 0; i < kStreamAheadBytes; i += 64) __builtin_prefetch(panel + p.panel_bytes + i, 0, 2);
+  with_count<kWideRows>(p.rows, [&](auto height) {
+    linear_tile<Format, height.value, 2>(*p.matrix, p.packed, panel, 2 * task, ahead, p.out, p.add);
+  });
+}
+
+template <class Format> void multiply_band(const Product& p, int task, char* opened) {
+  static_assert(kWideRows < (kTileRows + 1) / 2, "no tile of a taller batch is as low as kWideRows");
   using Opened = typename Format::Opened;
   constexpr bool kOpens = !std::is_same_v<Opened, Format>;
-  char* const opened = kOpens ? panel_scratch.get(team.size * Opened::panel_bytes(m)) : nullptr;
-  const int bands = ceil_div(tiles, most<int>(kLeastBandTiles, kBandBytes / (kTileRows * row_bytes)));
-  parallel_for(bands * panels, team, [&](int task, int thread) {
-    const int band = task / panels, p = task % panels;
-    const int begin = tiles * band / bands, count = tiles * (band + 1) / bands - begin;
-    const char* const stored = panel_at<Format>(m, p);
-    char* const panel = kOpens ? opened + thread * Opened::panel_bytes(m) : panel_at<Format>(m, p);
-    if constexpr (kOpens) Format::open(m, stored, panel);
-    for (int i = 0; i < count; i++) {
-      // While the band's tiles take turns on this panel, each fetches its share of the next.
-      const Ahead ahead = count == 1 && !kOpens
-                              ? Ahead{stored + 2 * kStreamAheadBytes, turn_bytes}
-                              : Ahead{stored + panel_bytes + panel_bytes * i / count, ceil_div(turn_bytes, count)};
-      const size_t first = first_row(begin + i);
-      with_count<kTileRows>(first_row(begin + i + 1) - first, [&](auto height) {
-        if constexpr (height.value > kWideRows) {
-          linear_tile<Opened, height.value, 1>(m, packed + first * row_bytes, panel, p, ahead, out + first * m.stride,
-                                               add);
-        }
-      });
-    }
+  const Matrix& m = *p.matrix;
+  const int band = task / panel_count(m), index = task % panel_count(m);
+  const int begin = p.tiles * band / p.bands, count = p.tiles * (band + 1) / p.bands - begin;
+  const char* const stored = panel_at<Format>(m, index);
+  if constexpr (kOpens) Format::open(m, stored, opened);
+  for (int i = 0; i < count; i++) {
+    // While the band's tiles take turns on this panel, each fetches its share of the next.
+    const Ahead ahead = count == 1 && !kOpens
+                            ? Ahead{stored + 2 * kStreamAheadBytes, p.turn_bytes}
+                            : Ahead{stored + p.panel_bytes + p.panel_bytes * i / count, ceil_div(p.turn_bytes, count)};
+    const size_t first = p.first_row(begin + i);
+    with_count<kTileRows>(p.first_row(begin + i + 1) - first, [&](auto height) {
+      if constexpr (height.value > kWideRows) {
+        linear_tile<Opened, height.value, 1>(m, p.packed + first * p.row_bytes, kOpens ? opened : stored, index, ahead,
+                                             p.out + first * m.stride, p.add);
+      }
+    });
+  }
+}
+
+// The threads share the work of all the products, each of which has a row or more.
+void multiply_all(Product* products, int count, Team& team) {
+  static thread_local Scratch<char> tile_scratch, panel_scratch;
+  size_t packed_bytes = 0, opened_bytes = 0;
+  int tiles = 0, tasks = 0;
+  const auto bytes_of = [](const Product& p) { return (p.rows * p.row_bytes + 63) / 64 * 64; };
+  for (Product* p = products; p < products + count; p++) {
+    const Matrix& m = *p->matrix;
+    const bool wide = p->rows <= kWideRows;
+    with_format(m, [&](auto format) {
+      using Format = decltype(format);
+      p->pack = pack_tile<Format>, p->multiply = wide ? multiply_wide<Format> : multiply_band<Format>;
+      p->row_bytes = Format::row_bytes(m), p->panel_bytes = Format::panel_bytes(m);
+      p->turn_bytes = p->panel_bytes / Format::turns(m);
+      if (!std::is_same_v<typename Format::Opened, Format>) opened_bytes = most(opened_bytes, Format::Opened::panel_bytes(m));
+    });
+    p->tiles = ceil_div(p->rows, kTileRows);
+    p->bands = ceil_div(p->tiles, most<int>(kLeastBandTiles, kBandBytes / (kTileRows * p->row_bytes)));
+    p->first_tile = tiles, p->first_task = tasks;
+    tiles += p->tiles, tasks += wide ? panel_count(m) / 2 : p->bands * panel_count(m), packed_bytes += bytes_of(*p);
+  }
+  char *packed = tile_scratch.get(packed_bytes), *const opened = panel_scratch.get(team.size * opened_bytes);
+  for (Product* p = products; p < products + count; packed += bytes_of(*p++)) p->packed = packed;
+  parallel_for(tiles, team, [&](int tile, int) {
+    const Product& p = last_from(products, count, &Product::first_tile, tile);
+    p.pack(p, tile - p.first_tile);
+  });
+  parallel_for(tasks, team, [&](int task, int thread) {
+    const Product& p = last_from(products, count, &Product::first_task, task);
+    p.multiply(p, task - p.first_task, opened + thread * opened_bytes);
   });
 }
 
 void linear(const Matrix& m, const float* x, int rows, Norm norm, float* out, bool add, Team& team) {
-  static_assert(kWideRows < (kTileRows + 1) / 2, "no tile of a taller batch is as low as kWideRows");
-  if (rows) with_format(m, [&](auto format) { linear_as<decltype(format)>(m, x, rows, norm, out, add, team); });
+  Product product{&m, x, nullptr, rows, norm, out, add};
+  multiply_all(&product, rows > 0, team);
 }
 
 }  // namespace

@@ -32,6 +32,11 @@ struct Recording {
   std::vector<std::function<void(int rows)>> calls;
 };
 
+struct Mixture {
+  Routing routing;
+  std::vector<Expert> experts;
+};
+
 // One instruction set's kernels on a number of threads.
 struct Device {
   Device(size_t instruction_set, int threads) : kernels(runnable_kernels().at(instruction_set)), team(threads) {}
@@ -50,6 +55,7 @@ struct Device {
   Team team;
   std::map<int, Pages> pages;  // the batch, for each layer group: a recorded call reads the present one
   std::map<int, Windows> windows;
+  std::map<int, States> states;
   std::map<std::string, double> seconds;  // spent in each kernel
   Recording* recording = nullptr;
 };
@@ -120,21 +126,38 @@ NB_MODULE(_native, m) {
   });
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", [](Matrix* self, Address bias, int dtype, int gate, int inputs, int outputs, int bits,
-                          int stride, int gated_by) {
-        *self = {nullptr, at(bias), DType(dtype), Gate(gate), inputs, outputs, bits, stride, Gate(gated_by)};
+                          int stride, int gated_by, int activation) {
+        *self = {nullptr, at(bias), DType(dtype), Gate(gate), inputs, outputs, bits, stride, Gate(gated_by),
+                 Gate(activation)};
       })
       .def_rw("coding", &Matrix::coding)
       .def("place", [](Matrix& matrix, Address data) { matrix.data = at(data); });
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, int heads, int kv_heads, int head_size, int dtype, int window, float scale,
-                          float softcap, NormAt query_norm, NormAt key_norm) {
+                          float softcap, NormAt query_norm, NormAt key_norm, bool gated, int first) {
         *self = {heads, kv_heads, head_size, DType(dtype), window, scale, softcap, to_norm(query_norm),
-                 to_norm(key_norm)};
+                 to_norm(key_norm), gated, first};
       });
   nb::class_<Conv>(m, "Conv").def("__init__", [](Conv* self, Address weight, Address bias, int taps, int channels,
                                                  int width) {
     *self = {at(weight), at(bias), taps, channels, width};
   });
+  nb::class_<Recurrence>(m, "Recurrence")
+      .def("__init__", [](Recurrence* self, bool delta, bool tiled, std::array<int, 7> sizes, std::array<int, 5> columns,
+                          std::pair<float, float> limits, std::array<Address, 5> floats, NormAt norm) {
+        *self = {delta, tiled, sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], sizes[6],
+                 columns[0], columns[1], columns[2], columns[3], columns[4], limits.first, limits.second,
+                 at(floats[0]), at(floats[1]), at(floats[2]), at(floats[3]), at(floats[4]), to_norm(norm)};
+      });
+  nb::class_<Mixture>(m, "Mixture")
+      .def("__init__", [](Mixture* self, int chosen, int groups, int kept_groups, bool sigmoid, bool normalize, float eps,
+                          float scale, Address bias) {
+        new (self) Mixture{{0, chosen, groups, kept_groups, sigmoid, normalize, eps, scale, at(bias)}, {}};
+      })
+      .def("add", [](Mixture& mixture, const std::vector<Matrix>& up, const Matrix& down) {
+        mixture.experts.push_back({{up.front(), up.back()}, int(up.size()), down});
+        mixture.routing.experts++;
+      });
   nb::class_<Recording>(m, "Recording").def(nb::init<>()).def("replay", [](const Recording& recording, int rows) {
     for (const auto& call : recording.calls) call(rows);
   });
@@ -154,6 +177,10 @@ NB_MODULE(_native, m) {
       })
       .def("bind_windows", [](Device& d, int group, Address rolls, int count, Address addresses) {
         d.windows[group] = {at<Roll>(rolls), count, at<int64_t>(addresses), 0};
+      })
+      .def("bind_states", [](Device& d, int group, Address runs, int count, Address blocks, Address addresses,
+                             int64_t block_bytes) {
+        d.states[group] = {at<Run>(runs), count, at<int32_t>(blocks), at<int64_t>(addresses), block_bytes, 0};
       })
       .def("linear", [](Device& d, Matrix matrix, Address x, int rows, NormAt norm, Address out, bool add) {
         d.run("linear", rows, [=, &d](int rows) {
@@ -186,6 +213,17 @@ NB_MODULE(_native, m) {
       .def("short_conv", [](Device& d, Conv layer, int group, int64_t offset, Address bcx, Address out) {
         d.run("short_conv", 0, [=, &d](int) {
           d.kernels->short_conv(layer, placed(d.windows.at(group), offset), at(bcx), at(out), d.team);
+        });
+      })
+      .def("recur", [](Device& d, Recurrence layer, int group, int64_t offset, Address rows, Address out) {
+        d.run("recur", 0, [=, &d](int) {
+          d.kernels->recur(layer, placed(d.states.at(group), offset), at(rows), at(out), d.team);
+        });
+      })
+      .def("experts", [](Device& d, const Mixture& mixture, Address x, int rows, Address logits, Address shared,
+                         Address out, bool add) {
+        d.run("experts", rows, [=, &d, layer = Experts{mixture.routing, mixture.experts.data()}](int rows) {
+          d.kernels->experts(layer, at(x), rows, at(logits), at(shared), at(out), add, d.team);
         });
       })
       .def("sample", sample)

@@ -48,13 +48,18 @@ template <class S> INLINE int row_count(const S* spans, int count) {
   return spans[count - 1].row + spans[count - 1].width;
 }
 
-template <class S> INLINE const S& span_of(const S* spans, int count, int row) {
+// The last item whose `first` is at most `index`.
+template <class T> INLINE const T& last_from(const T* items, int count, int T::*first, int index) {
   int low = 0, high = count - 1;
   while (low < high) {
     const int middle = (low + high + 1) / 2;
-    spans[middle].row <= row ? low = middle : high = middle - 1;
+    items[middle].*first <= index ? low = middle : high = middle - 1;
   }
-  return spans[low];
+  return items[low];
+}
+
+template <class S> INLINE const S& span_of(const S* spans, int count, int row) {
+  return last_from(spans, count, &S::row, row);
 }
 
 }  // namespace

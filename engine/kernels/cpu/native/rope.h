@@ -54,17 +54,18 @@ template <class W> INLINE void store_head(const Attention& a, const float* key, 
 void rope_and_store(const Attention& a, const Pages& pages, float* qkv, const float* rotation, int dims, Team& team) {
   const int size = a.head_size;
   for_rows(row_count(pages.spans, pages.span_count), team, [&](size_t row) {
-    float* const heads = qkv + row * (a.heads + 2 * a.kv_heads) * size;
+    float* const heads = qkv + row * a.row_floats();
     for (int h = 0; h < a.heads + a.kv_heads; h++) {
       const Norm norm = h < a.heads ? a.query_norm : a.key_norm;
-      if (norm.weight) normalize(heads + h * size, size, norm, heads + h * size);
-      if (rotation) rotate(heads + h * size, rotation + row * dims, dims / 2);
+      float* const head = heads + (h < a.heads ? h : h - a.heads + a.first_key()) * size;
+      if (norm.weight) normalize(head, size, norm, head);
+      if (rotation) rotate(head, rotation + row * dims, dims / 2);
     }
     const Span& span = span_of(pages.spans, pages.span_count, row);
     const int position = span.start + row - span.row;
     with_cache_type(a.dtype, [&](auto type) {
       for (int h = 0; h < a.kv_heads; h++) {
-        const float* key = heads + (a.heads + h) * size;
+        const float* key = heads + (a.first_key() + h) * size;
         store_head<decltype(type)>(a, key, key + a.kv_heads * size, pages.block(span, position), h,
                                    position % kBlockTokens);
       }

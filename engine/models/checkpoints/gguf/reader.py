@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from config.errors import StartupError
-from engine.kernels.weight import Codes, Quantized, Weight
+from engine.kernels.weight import Codes, Quantized, Weight, reordered
 from engine.models.checkpoints.gguf.blocks import unpack
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.checkpoints.gguf.header import FLOAT_TYPES, TensorInfo, read_header, same_shape
@@ -28,14 +28,19 @@ class Gguf:
         # returns each piece's few megabytes to the system, and page faults make unpacking four times as slow.
         np.empty(_REUSED_BYTES, np.uint8)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
     def find(self, ending: str) -> str | None:
         return ending if ending in self._tensors else None
 
-    def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        info, order = self._info(name, (rows, columns)), self._order(name)
-        if info.type in FLOAT_TYPES:
-            return self.floats(name, rows, columns)
-        return _quantized(info, rows, columns, order)
+    def matrix(self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None) -> Weight:
+        info, order = self._info(name, (expert[1], rows, columns) if expert else (rows, columns)), self._order(name)
+        if expert:
+            size = info.bytes // expert[1]
+            info = info._replace(offset=info.offset + expert[0] * size, shape=(rows, columns), bytes=size)
+        weight = _mapped(info).view(rows, columns) if info.type in FLOAT_TYPES else _quantized(info, rows, columns)
+        return weight if order is None else reordered(weight, torch.from_numpy(order))
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
         info, order = self._info(name, shape), self._order(name)
@@ -43,7 +48,7 @@ class Gguf:
             tensor = _mapped(info)
         else:
             columns = info.shape[-1]
-            tensor = _quantized(info, int(np.prod(shape)) // columns, columns, None).widened(torch.float32)
+            tensor = _quantized(info, int(np.prod(shape)) // columns, columns).widened(torch.float32)
         return tensor.view(shape) if order is None else tensor.view(shape)[torch.from_numpy(order)]
 
     def _info(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
@@ -76,15 +81,11 @@ def _rotary_orders(spec: ModelSpec) -> dict[str, Order]:
     return orders
 
 
-def _quantized(info: TensorInfo, rows: int, columns: int, order: Order | None) -> Quantized:
+def _quantized(info: TensorInfo, rows: int, columns: int) -> Quantized:
     row_bytes = info.bytes // rows
 
     def read(start: int, stop: int) -> Codes:
-        if order is None:
-            return unpack(info.type, _read_rows(info, row_bytes, start, stop))
-        wanted = order[start:stop]
-        first = int(wanted.min())
-        return unpack(info.type, _read_rows(info, row_bytes, first, int(wanted.max()) + 1)[wanted - first])
+        return unpack(info.type, _read_rows(info, row_bytes, start, stop))
 
     return Quantized(FORMATS[info.type], (rows, columns), read)
 

@@ -1,0 +1,32 @@
+"""A layer's experts, as one call of the native kernels."""
+
+import torch
+
+from engine.kernels.cpu import _native
+from engine.kernels.cpu.device import CpuDevice, address
+from engine.kernels.cpu.linear import CpuLinear
+from engine.kernels.interface import Linear, Routing
+
+
+class CpuExperts:
+    def __init__(
+        self, device: CpuDevice, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None
+    ) -> None:
+        self._device, self._owned = device, (experts, bias)  # the mixture points into them
+        choice = routing.chosen, routing.groups, routing.kept_groups, routing.scoring == "sigmoid"
+        self._mixture = _native.Mixture(*choice, routing.normalize, routing.eps, routing.scale, address(bias))
+        for up, down in experts:
+            assert isinstance(up, CpuLinear) and isinstance(down, CpuLinear)
+            self._mixture.add(up.matrices, *down.matrices)
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        shared: torch.Tensor | None = None,
+        add_to: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        out = self._device.empty(*x.shape) if add_to is None else add_to
+        inputs = x.data_ptr(), len(x), logits.data_ptr(), address(shared)
+        self._device.experts(self._mixture, *inputs, out.data_ptr(), add_to is not None)
+        return out

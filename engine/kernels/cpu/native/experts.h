@@ -1,0 +1,107 @@
+// A mixture of experts. Rows are sorted by expert, and only the chosen experts' weights are read.
+//
+// A row's choice depends on its own logits alone, and its experts' results are added in the order of that choice.
+#pragma once
+
+#include "linear.h"
+
+namespace {
+
+// The indices of the `count` highest merits, the highest first. Ties go to the lower index, and NaN still chooses some.
+INLINE void choose_best(const float* merits, int size, int count, int32_t* best) {
+  for (int i = 0, held = 0; i < size; i++) {
+    if (held == count && !(merits[i] > merits[best[count - 1]])) continue;
+    int place = held < count ? held++ : count - 1;
+    for (; place > 0 && merits[i] > merits[best[place - 1]]; place--) best[place] = best[place - 1];
+    best[place] = i;
+  }
+}
+
+// `scratch` has room for four numbers for each expert.
+void route(const Routing& r, const float* logits, float* scratch, int32_t* chosen, float* weights) {
+  const int size = r.experts;
+  float *const scores = scratch, *const merits = scratch + size;
+  vf peaks = splat(-INFINITY), masses{};
+  for (int i = 0; i < size; i += kLanes) peaks = larger(peaks, load(logits + i, size - i, -INFINITY));
+  const float peak = largest(peaks);
+  for (int i = 0; i < size; i += kLanes) {
+    const vf logit = load(logits + i, size - i, -INFINITY), score = r.sigmoid ? sigmoid(logit) : exp(logit - peak);
+    masses += score;
+    store(scores + i, score, size - i);
+  }
+  const float mass = r.sigmoid ? 1.f : sum(masses);
+  for (int i = 0, n = size; n > 0; i += kLanes, n -= kLanes) {
+    const vf score = load(scores + i, n) / mass;
+    store(scores + i, score, n);
+    store(merits + i, r.bias ? score + load(r.bias + i, n) : score, n);
+  }
+  if (r.kept_groups < r.groups) {
+    const int each = size / r.groups;
+    float* const totals = merits + size;
+    int32_t* const ranked = reinterpret_cast<int32_t*>(totals + size);
+    for (int group = 0; group < r.groups; group++) {
+      int32_t two[2];
+      choose_best(merits + group * each, each, 2, two);
+      totals[group] = merits[group * each + two[0]] + merits[group * each + two[1]];
+    }
+    choose_best(totals, r.groups, r.groups, ranked);
+    for (int i = r.kept_groups * each; i < size; i++) merits[ranked[i / each] * each + i % each] = -INFINITY;
+  }
+  choose_best(merits, size, r.chosen, chosen);
+  float total = r.eps;
+  for (int i = 0; i < r.chosen; i++) total += scores[chosen[i]];
+  for (int i = 0; i < r.chosen; i++) weights[i] = (r.normalize ? scores[chosen[i]] / total : scores[chosen[i]]) * r.scale;
+}
+
+void experts(const Experts& e, const float* x, int rows, const float* logits, const float* shared, float* out, bool add,
+             Team& team) {
+  static thread_local Scratch<float> floats;
+  static thread_local Scratch<int32_t> numbers;
+  static thread_local Scratch<Product> list;
+  const Routing& r = e.routing;
+  const size_t size = e.each[0].down.outputs, inner = e.each[0].down.inputs, width = r.experts + (shared != nullptr);
+  const size_t picks = size_t(rows) * r.chosen, router_floats = 4 * r.experts;
+  float* const results = floats.get(picks * (size + inner + 1) + team.size * router_floats);
+  float *const inners = results + picks * size, *const weights = inners + picks * inner;
+  int32_t* const chosen = numbers.get(3 * picks + r.experts + 1);
+  int32_t *const sources = chosen + picks, *const places = sources + picks, *const ends = places + picks;
+
+  parallel_for(ceil_div(rows, 8), team, [&](int task, int thread) {
+    for (size_t row = 8 * task; row < size_t(least(rows, 8 * task + 8)); row++) {
+      route(r, logits + row * width, weights + picks + thread * router_floats, chosen + row * r.chosen,
+            weights + row * r.chosen);
+    }
+  });
+  memset(ends, 0, (r.experts + 1) * sizeof *ends);
+  for (size_t i = 0; i < picks; i++) ends[chosen[i] + 1]++;
+  for (int i = 0; i < r.experts; i++) ends[i + 1] += ends[i];
+  for (size_t i = 0; i < picks; i++) sources[places[i] = ends[chosen[i]]++] = i / r.chosen;
+
+  Product* const products = list.get(r.experts);
+  for (int stage = 0; stage < 3; stage++) {
+    int count = 0;
+    for (int i = 0, first = 0; i < r.experts; first = ends[i++]) {
+      const Expert& expert = e.each[i];
+      const int height = ends[i] - first;
+      if (height && stage == 2) {
+        products[count++] = {&expert.down, inners + first * inner, nullptr, height, {}, results + first * size};
+      } else if (height && stage < expert.parts) {
+        products[count++] = {expert.up + stage, x, sources + first, height, {}, inners + first * inner};
+      }
+    }
+    multiply_all(products, count, team);
+  }
+
+  for_rows(rows, team, [&](size_t row) {
+    const vf gate = shared ? sigmoid(splat(logits[row * width + r.experts])) : vf{};
+    for (int i = 0, n = size; n > 0; i += kLanes, n -= kLanes) {
+      vf total = shared ? load(shared + row * size + i, n) * gate : vf{};
+      for (size_t pick = row * r.chosen; pick < (row + 1) * r.chosen; pick++) {
+        total = fma(load(results + places[pick] * size + i, n), splat(weights[pick]), total);
+      }
+      store(out + row * size + i, add ? total + load(out + row * size + i, n) : total, n);
+    }
+  });
+}
+
+}  // namespace

@@ -1,0 +1,88 @@
+"""A recurrent layer in plain torch, one token at a time."""
+
+import torch
+from torch.nn import functional
+
+from cache.storage import SlabStorage
+from cache.views import RecurrentState
+from engine.kernels.batch import Batch
+from engine.kernels.interface import RecurrentLayer
+
+
+def read_floats(storage: SlabStorage, blocks: tuple[int, ...], offset: int, count: int) -> torch.Tensor:
+    """From byte `offset` of a recurrent group's blocks."""
+    return torch.cat(storage.pieces(blocks, offset, 4 * count)).view(torch.float32)
+
+
+def write_floats(storage: SlabStorage, blocks: tuple[int, ...], offset: int, floats: torch.Tensor) -> None:
+    pieces, data = storage.pieces(blocks, offset, floats.nbytes), floats.contiguous().flatten().view(torch.uint8)
+    for piece, part in zip(pieces, torch.split(data, [len(piece) for piece in pieces]), strict=True):
+        piece.copy_(part)
+
+
+def recur(rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
+    shape, first = layer.shape, layer.shape.columns.gates
+    gates = functional.silu(rows[:, first : first + shape.values])
+    inputs = torch.cat([rows[:, :first], rows[:, first + shape.values :]], dim=1)
+    results = []
+    for span, own in zip(batch.spans, torch.split(inputs, [len(span.tokens) for span in batch.spans]), strict=True):
+        state = span.tables[layer.place.group]
+        assert isinstance(state, RecurrentState)
+        results.append(_run_span(own, span.start, state, layer, batch.storage))
+    result = torch.cat(results) if shape.delta else torch.cat(results) * gates
+    normed = functional.rms_norm(result.view(-1, shape.norm_size), [shape.norm_size], eps=layer.norm.eps)
+    return normed.view_as(result) * layer.norm.weight * (gates if shape.delta else 1)
+
+
+def _run_span(
+    inputs: torch.Tensor, start: int, state: RecurrentState, layer: RecurrentLayer, storage: SlabStorage
+) -> torch.Tensor:
+    shape, own, offset = layer.shape, state.kept[0].blocks, layer.place.offset
+    base, end, history, slots = state.base_at(start), start + len(inputs), shape.taps - 1, shape.slots(layer.rollback)
+
+    def slot(position: int) -> int:
+        return offset + 4 * (shape.matrix_floats + position % slots * shape.input_floats)
+
+    earlier = [
+        read_floats(storage, own, slot(position), shape.input_floats) if position >= 0 else torch.zeros_like(inputs[0])
+        for position in range(base - history, start)
+    ]
+    run = torch.stack([*earlier, *inputs])
+    matrices = torch.zeros(shape.value_heads, shape.key_size, shape.value_size)
+    if base:
+        matrices = read_floats(storage, own, offset, matrices.numel()).view_as(matrices)
+    results = []
+    for position, (query, key, value, decay, gain) in enumerate(zip(*_prepare(run, layer), strict=True), base + 1):
+        matrices = matrices * decay[:, None, None]
+        change = value - torch.einsum("hk,hkv->hv", key, matrices) if shape.delta else value
+        matrices = matrices + key[:, :, None] * (change * gain[:, None])[:, None]
+        result = torch.einsum("hk,hkv->hv", query, matrices)
+        results.append(result if layer.skip is None else result + layer.skip[:, None] * value)
+        for kept in state.kept:
+            if start < kept.position == position:
+                write_floats(storage, kept.blocks, offset, matrices)
+    for kept in state.kept:
+        last, count = (end, slots) if kept.blocks is own else (kept.position, history)
+        for position in range(max(0, last - count, base - history), last) if start < last <= end else ():
+            write_floats(storage, kept.blocks, slot(position), run[position - base + history])
+    return torch.stack(results[start - base :]).flatten(1)
+
+
+def _prepare(run: torch.Tensor, layer: RecurrentLayer) -> list[torch.Tensor]:
+    """Each value head's query, key, value, decay and gain, for the tokens that follow the convolution's history."""
+    shape, columns = layer.shape, layer.shape.columns
+    mixed = (run[:, : shape.channels].unfold(0, shape.taps, 1) * layer.taps.T).sum(-1)
+    mixed = functional.silu(mixed if layer.taps_bias is None else mixed + layer.taps_bias)
+    scalars, heads = run[shape.taps - 1 :, shape.channels :], torch.arange(shape.value_heads)
+    steps = functional.softplus(scalars[:, -shape.value_heads :] + layer.step_bias).clamp(*shape.step_limits)
+    key_heads = heads % shape.key_heads if shape.tiled else heads // (shape.value_heads // shape.key_heads)
+    queries, keys = (
+        mixed[:, at : at + shape.keys].view(len(mixed), -1, shape.key_size)[:, key_heads]
+        for at in (columns.queries, columns.keys)
+    )
+    values = mixed[:, columns.values : columns.values + shape.values].view(len(mixed), -1, shape.value_size)
+    if not shape.delta:
+        return [queries, keys, values, (steps * layer.rates).exp(), steps]
+    queries, keys = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
+    strengths = scalars[:, : shape.value_heads].sigmoid()
+    return [queries * shape.key_size**-0.5, keys, values, (steps * layer.rates).exp(), strengths]

@@ -1,0 +1,64 @@
+"""A mixture of experts: each token passes the few MLPs that a router chooses for it, and perhaps a shared one."""
+
+from typing import Any, ClassVar
+
+from engine.kernels.interface import Routing
+from engine.models.layers.dense import DenseMlp
+from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
+
+
+class Experts(Kind, frozen=True):
+    label: ClassVar[str] = "experts"
+
+    expert: DenseMlp
+    routing: Routing
+    choice_bias: bool = False  # is added to the scores for the choice, and not for the weights
+    shared: DenseMlp | None = None
+    shared_gate: bool = False  # a sigmoid of its own weighs the shared one
+    latent: int | None = None  # the routed ones work on rows that are projected to this size, and back
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label, *self.expert.labels]
+
+    def tensors(self, hidden: int) -> Tensors:
+        """The router stays in float32, since a rounding there can change which experts run."""
+        count, bias = self.routing.experts, self.shared is not None and self.shared.bias
+        tensors = self.expert.tensors(self.latent or hidden, "expert_", count)
+        tensors["router"] = Floats("router", (count, hidden))
+        if self.choice_bias:
+            tensors["choice_bias"] = Floats("choice_bias", (count,), "")
+        if self.shared:
+            tensors |= self.shared.tensors(hidden, "shared_")
+        if self.shared_gate:
+            tensors["shared_router"] = Floats("shared_router", (1, hidden))
+        if self.latent:
+            tensors["to_latent"] = Matrix({"to_latent": self.latent}, hidden, bias)
+            tensors["from_latent"] = Matrix({"from_latent": hidden}, self.latent, bias)
+        return tensors
+
+    def row_floats(self, hidden: int) -> int:
+        shared = self.shared.row_floats(hidden) + hidden if self.shared else 0
+        return hidden + shared + self.routing.chosen * (self.expert.size + 2 * (self.latent or hidden))
+
+    def load(self, loader: Loader) -> Loaded:
+        backend, pairs = loader.backend, zip(loader.stack("expert_up"), loader.stack("expert_down"), strict=True)
+        routed = backend.experts(list(pairs), self.routing, loader.floats("choice_bias"))
+        router = loader.float_matrix("router", "shared_router")
+        shared = [loader.matrix(key) for key in ("shared_up", "shared_down") if self.shared]
+        latent = [loader.matrix(key) for key in ("to_latent", "from_latent") if self.latent]
+
+        def mix(x: Any, *, add_to: Any = None) -> Any:
+            logits = router(x)
+            if self.shared_gate:
+                return routed(x, logits, shared[1](shared[0](x)), add_to)
+            if shared:
+                add_to = shared[1](shared[0](x), add_to=add_to)
+            if latent:
+                return latent[1](routed(latent[0](x), logits), add_to=add_to)
+            return routed(x, logits, add_to=add_to)
+
+        def normed(x: Any, norm: Any, *_: Any) -> Any:
+            return backend.norm(x, norm)
+
+        return Loaded(normed, mix)

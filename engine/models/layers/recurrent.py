@@ -1,0 +1,72 @@
+"""Gated delta and Mamba-2 layers, which keep a state of one size in place of keys and values."""
+
+from typing import ClassVar
+
+from cache.layout import LayerKind, RecurrentKind
+from engine.kernels.interface import Norm, RecurrentLayer
+from engine.kernels.recurrence import Recurrence
+from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
+from engine.models.precision import Precision
+
+
+class _Recurrent(Kind, frozen=True):
+    shape: Recurrence
+    norm_eps: float
+    bias: bool = False
+    taps_bias: bool = False
+    log_rates: bool = True  # the checkpoint has log(-rate), as transformers does. A GGUF has the rate.
+
+    def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
+        return [RecurrentKind(self.shape.state_bytes(rollback), rollback)]
+
+    def row_floats(self, hidden: int) -> int:
+        return 2 * (self.shape.input_floats + self.shape.values)
+
+    def load(self, loader: Loader) -> Loaded:
+        backend, project, (kind, place) = loader.backend, loader.matrix("state_input"), next(loader.places)
+        taps, rates, step_bias, norm = map(loader.floats, ("taps", "rates", "step_bias", "state_norm"))
+        assert isinstance(kind, RecurrentKind)
+        assert taps is not None and rates is not None and step_bias is not None and norm is not None
+        layer = RecurrentLayer(
+            self.shape,
+            place,
+            kind.rollback,
+            taps[:, 0].T.contiguous(),
+            loader.floats("taps_bias"),
+            -rates.exp() if self.log_rates else rates,
+            step_bias,
+            loader.floats("skip"),
+            Norm(norm.repeat(self.shape.values // norm.numel()), self.norm_eps),
+        )
+        return Loaded(
+            lambda x, norm, batch, _: backend.recur(project(x, norm), layer, batch), loader.matrix("state_output")
+        )
+
+    def _tensors(self, hidden: int, rows: dict[str, int], norm_size: int) -> Tensors:
+        shape, heads = self.shape, (self.shape.value_heads,)
+        bias: Tensors = {"taps_bias": Floats("taps", (shape.channels,), "bias")} if self.taps_bias else {}
+        return bias | {
+            "state_input": Matrix(rows, hidden, self.bias, heads=shape.key_heads),
+            "taps": Floats("taps", (shape.channels, 1, shape.taps)),
+            "rates": Floats("rates", heads, ""),
+            "step_bias": Floats("step_bias", heads, ""),
+            "state_norm": Floats("state_norm", (norm_size,)),
+            "state_output": Matrix({"state_output": hidden}, shape.values, self.bias),
+        }
+
+
+class GatedDelta(_Recurrent, frozen=True):
+    label: ClassVar[str] = "gated delta layers"
+
+    def tensors(self, hidden: int) -> Tensors:
+        keys, values, heads = self.shape.keys, self.shape.values, self.shape.value_heads
+        rows = {"state_query": keys, "state_key": keys, "state_value": values, "state_gate": values}
+        return self._tensors(hidden, rows | {"strengths": heads, "steps": heads}, self.shape.value_size)
+
+
+class Mamba2(_Recurrent, frozen=True):
+    label: ClassVar[str] = "Mamba-2 layers"
+
+    def tensors(self, hidden: int) -> Tensors:
+        rows = {"state_input": self.shape.values + self.shape.input_floats}
+        return self._tensors(hidden, rows, self.shape.values) | {"skip": Floats("skip", (self.shape.value_heads,), "")}
