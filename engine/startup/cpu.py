@@ -10,7 +10,7 @@ from config.settings import Settings
 from engine.kernels.interface import Backend
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import Machine, Start
-from engine.models.spec import ModelSpec
+from engine.models.precision import Precision
 from engine.startup.components import Components, load_models
 from engine.startup.placement import lacks
 from engine.startup.planning import plan_memory
@@ -26,7 +26,7 @@ _WORDS = " Matrices are multiplied as 16-bit integers; --dtype bfloat16 keeps th
 def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Components:
     draft = start.draft.spec if start.draft else None
     plan = plan_memory(settings, start.spec, machine.threads, machine.free_bytes, draft, start.encoder)
-    backend = choose_backend(settings, start.spec, machine.threads, plan.reserve_bytes)
+    backend = choose_backend(settings, plan.precision, machine.threads, plan.reserve_bytes, bool(start.spec.stored))
     if lacking := lacks(backend.abilities, settings, [start.spec] if draft is None else [start.spec, draft]):
         raise StartupError(f"The {backend.name} back end lacks {' and '.join(lacking)}.")
 
@@ -40,7 +40,10 @@ def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Componen
     return Components(machine, plan, backend, storage, models)
 
 
-def choose_backend(settings: Settings, spec: ModelSpec, threads: int, reserve_bytes: int) -> Backend:
+def choose_backend(
+    settings: Settings, precision: Precision, threads: int, reserve_bytes: int, quantized: bool = False
+) -> Backend:
+    """`quantized` tells that the model's matrices arrive so."""
     if settings.kernels == "reference":
         return _reference(settings, threads, "The kernels setting asks for it.")
     try:
@@ -63,9 +66,8 @@ def choose_backend(settings: Settings, spec: ModelSpec, threads: int, reserve_by
         )
     if settings.attention == "gather":
         log_slower_path("gather", GATHER_ASKED)
-    precision = spec.resolve_precision(settings)
     words = (chosen, settings.dtype, precision.dtype, precision.bits) == ("avx2", "auto", "bfloat16", None)
-    _announce(CpuBackend.name, chosen, threads, _WORDS * (words and not spec.stored))
+    _announce(CpuBackend.name, chosen, threads, _WORDS * (words and not quantized))
     return CpuBackend(chosen, threads, reserve_bytes, fused=settings.attention == "fused", words=words)
 
 
