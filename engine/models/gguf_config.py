@@ -3,13 +3,15 @@
 import math
 import reprlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from config.errors import StartupError
-from engine.kernels.interface import Activation
+from engine.kernels.interface import Activation, Routing
+from engine.kernels.recurrence import Recurrence
 from engine.models.checkpoints.gguf.header import Header
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
+from engine.models.layers.experts import Experts
 from engine.models.layers.kind import Rope, RopeScaling
 from engine.models.refusals import check_heads, refusal
 from engine.models.spec import Layer, ModelSpec, Stems
@@ -29,12 +31,32 @@ _NAMES = {
     "gate": "ffn_gate",
     "up": "ffn_up",
     "down": "ffn_down",
+    "router": "ffn_gate_inp",
+    "choice_bias": "exp_probs_b.bias",
+    "expert_gate": "ffn_gate_exps",
+    "expert_up": "ffn_up_exps",
+    "expert_down": "ffn_down_exps",
+    "shared_router": "ffn_gate_inp_shexp",
+    "shared_gate": "ffn_gate_shexp",
+    "shared_up": "ffn_up_shexp",
+    "shared_down": "ffn_down_shexp",
+    "to_latent": "ffn_latent_down",
+    "from_latent": "ffn_latent_up",
+    "state_input": "ssm_in",
+    "taps": "ssm_conv1d",
+    "rates": "ssm_a",
+    "step_bias": "ssm_dt.bias",
+    "skip": "ssm_d",
+    "state_norm": "ssm_norm",
+    "state_output": "ssm_out",
     "final_norm": "output_norm",
 }
+_SCORINGS = {"softmax": 1, "sigmoid": 2}  # as expert_gating_func numbers them
 _MAX_LAYERS, _MAX_CONTEXT, _MAX_SIZE = 1 << 10, 1 << 26, 1 << 22
 # No result depends on these. Qwen1.5's files have use_parallel_residual, though its layers are the usual ones.
 _IDLE = {
     "vocab_size",
+    "feed_forward_length",  # where every layer has experts
     "tensor_data_layout",
     "use_parallel_residual",
     "attention.layer_norm_epsilon",
@@ -63,7 +85,11 @@ class GgufConfig:
         }
         self._read = set(_IDLE)
         self._check_purpose()
-        self.layers = range(self.size("block_count", most=_MAX_LAYERS))
+        self._blocks = self.size("block_count", most=_MAX_LAYERS)
+        self.layers = range(self._blocks - self.size("nextn_predict_layers", 0, 0, self._blocks - 1))
+        heads = tuple(f"{STEMS.layers}.{index}." for index in range(len(self.layers), self._blocks))
+        # Those of the model itself. Its heads for multi-token prediction follow its layers as further blocks.
+        self.tensors = {name: info for name, info in header.tensors.items() if not name.startswith(heads)}
         self.hidden_size = self.size("embedding_length")
         self.heads = self.size("attention.head_count", layer=0)
         self.head_size = self.size("attention.key_length", self.hidden_size // self.heads)
@@ -75,6 +101,10 @@ class GgufConfig:
         if (scaling := self.rope.scaling) and scaling.ramp:  # as for a config, YaRN's factor extends the context
             self.context = max(self.context, min(_MAX_CONTEXT, int(self._original_context * scaling.factor)))
 
+    @property
+    def norm_eps(self) -> float:
+        return self.number("attention.layer_norm_rms_epsilon")
+
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
         return self._values.get(key, default)
@@ -84,7 +114,7 @@ class GgufConfig:
     ) -> int:
         """With `layer`, the file may also give one for each layer."""
         value = self.get(key, default)
-        if layer is not None and isinstance(value, list) and len(value) == len(self.layers):
+        if layer is not None and isinstance(value, list) and len(value) == self._blocks:
             value = value[layer]
         if type(value) is not int or not least <= value <= most:
             raise self.faulty(key, value, f"a whole number from {least} to {most:,}")
@@ -99,6 +129,10 @@ class GgufConfig:
     def has(self, layer: int, *tensors: str) -> bool:
         """Any of them."""
         return any(f"{STEMS.layers}.{layer}.{tensor}" in self._header.tensors for tensor in tensors)
+
+    def fused(self, module: str, *roles: str) -> dict[str, str]:
+        """Names for roles that some files keep in one tensor, if this one does."""
+        return dict.fromkeys(roles, module) if any(self.has(at, f"{module}.weight") for at in self.layers) else {}
 
     def kv_heads(self, layer: int) -> int:
         """0 in a layer without attention."""
@@ -123,12 +157,60 @@ class GgufConfig:
     def dense(self, layer: int, activation: Activation = "silu") -> DenseMlp:
         return DenseMlp(self.size("feed_forward_length", layer=layer), activation, self.has(layer, "ffn_up.bias"))
 
+    def experts(
+        self,
+        layer: int,
+        scoring: Literal["softmax", "sigmoid"] = "softmax",
+        activation: Activation = "silu",
+        normalize: bool = True,
+        eps: float = 0.0,
+    ) -> Experts:
+        """The arguments are what llama.cpp's code, rather than the file, says of the architecture."""
+        if self.get("expert_gating_func") not in (None, 0, _SCORINGS[scoring]):
+            raise self.faulty("expert_gating_func", self.get("expert_gating_func"), f"{_SCORINGS[scoring]} ({scoring})")
+        groups = self.size("expert_group_count", 0, least=0) or 1
+        routing = Routing(
+            self.size("expert_count"),
+            self.size("expert_used_count", layer=layer),
+            scoring,
+            groups,
+            self.size("expert_group_used_count", 0, least=0) or groups,
+            bool(self.get("expert_weights_norm", normalize)),
+            eps,
+            self.number("expert_weights_scale") if self.get("expert_weights_scale") else 1.0,
+        )
+        size = self.size("expert_feed_forward_length", 0, least=0, layer=layer)
+        shared = self.size("expert_shared_feed_forward_length", 0, least=0)
+        return Experts(
+            DenseMlp(size or self.size("feed_forward_length", layer=layer), activation),
+            routing,
+            self.has(layer, _NAMES["choice_bias"]),
+            DenseMlp(shared, activation, self.has(layer, "ffn_up_shexp.bias")) if shared else None,
+            bool(shared) and self.has(layer, "ffn_gate_inp_shexp.weight"),
+            self.size("moe_latent_size", 0, least=0) or None,
+        )
+
+    def mlp(self, layer: int) -> DenseMlp | Experts:
+        """For a family with the usual routing, in which a layer may be either."""
+        return self.experts(layer) if self.has(layer, "ffn_gate_inp.weight") else self.dense(layer)
+
+    def recurrence(self, delta: bool, tiled: bool = False) -> Recurrence:
+        """Gated delta's sizes go by Mamba's names. It norms each head, and Mamba-2 each group."""
+        groups, heads, values = (self.size(f"ssm.{key}") for key in ("group_count", "time_step_rank", "inner_size"))
+        if values % heads:
+            raise self.faulty("ssm.inner_size", values, f"a multiple of its {heads} heads")
+        sizes = self.size("ssm.state_size"), values // heads, self.size("ssm.conv_kernel")
+        return Recurrence(delta, groups, heads, *sizes, values // (heads if delta else groups), tiled)
+
     def spec(self, layers: Iterable[Layer], names: dict[str, str] | None = None, **fields: Any) -> ModelSpec:
         """`names`, and `fields` of `ModelSpec`, are those in which the family is its own.
 
         The types of the tensors are left to `gguf_tensors`.
         """
-        fused = any(self.has(layer, "attn_qkv.weight") for layer in self.layers)
+        layers = tuple(layers)
+        attending = (index for index, layer in enumerate(layers) if isinstance(layer.mixer, Attention))
+        qkv = ["query", "key", "value"] * any(self.has(index, "attn_qkv.weight") for index in attending)
+        fused = dict.fromkeys(qkv, "attn_qkv") | self.fused("ffn_gate_up_exps", "expert_gate", "expert_up")
         table = self._header.tensors.get(f"{STEMS.embeddings}.weight")
         if table is None or len(table.shape) != 2 or not 0 < table.shape[0] <= _MAX_SIZE:
             raise self.refusal(f"it has no table of embeddings ({STEMS.embeddings}.weight)")
@@ -138,12 +220,12 @@ class GgufConfig:
             context=self.context,
             vocab_size=table.shape[0],
             hidden_size=self.hidden_size,
-            layers=tuple(layers),
+            layers=layers,
             tied_head=f"{STEMS.head}.weight" not in self._header.tensors,
             long_rope_from=self.rope.scaling.long_from if self.rope.scaling else None,
             stems=STEMS,
-            names=_NAMES | dict.fromkeys(["query", "key", "value"] * fused, "attn_qkv") | (names or {}),
-            norm_eps=self.number("attention.layer_norm_rms_epsilon"),
+            names=_NAMES | fused | (names or {}),
+            norm_eps=self.norm_eps,
             **fields,
         )
         self._check_unread()

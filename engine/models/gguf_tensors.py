@@ -1,7 +1,7 @@
 """Checks a GGUF's tensors against those that its layers declare, and adds their types to the spec. Needs no torch."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -15,6 +15,8 @@ from engine.models.layers.kind import Floats
 from engine.models.precision import DType
 from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec
+
+_FEW = 0.01  # A type of floats with no more than this share of the weights has no say in the model's dtype.
 
 
 class _Declared(NamedTuple):
@@ -30,7 +32,7 @@ def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
     if unread := tensors.keys() - {each.name for each in declared}:
         others = f" and {len(unread) - 1} more" * (len(unread) > 1)
         raise refusal(spec.family, f"it has the tensor {min(unread)!r}{others}, which the tuned decoder does not apply")
-    dtypes: set[DType] = set()
+    floats = Counter[DType]()
     quantized = defaultdict(list)
     for name, shape, use in declared:
         info = tensors[name]
@@ -41,7 +43,7 @@ def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
         if info.type not in FLOAT_TYPES and info.type not in FORMATS:
             raise refusal(spec.family, f"{name} is stored as {info.type}, which cannot be read")
         if use != "floats" and info.type in FLOAT_TYPES:
-            dtypes.add(FLOAT_TYPES[info.type])
+            floats[FLOAT_TYPES[info.type]] += math.prod(shape)
         elif use != "floats":
             quantized[info.type, use == "vocabulary"].append(shape)
     stored = tuple(
@@ -53,6 +55,8 @@ def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
         )
         for (kind, vocabulary), shapes in quantized.items()
     )
+    few = _FEW * (floats.total() + sum(each.weights for each in stored))
+    dtypes = [dtype for dtype, weights in floats.items() if weights > few]
     # Only float32 holds the values of two types of floats.
     dtype = "float32" if len(dtypes) > 1 else min(dtypes, default="bfloat16")
     return msgspec.structs.replace(spec, dtype=dtype, stored=stored)

@@ -62,8 +62,15 @@ def _describe_gguf(path: Path) -> ModelSpec:
         )
     if not header.tensors:
         raise StartupError(f"{path} is not a model: it has no tensors.")
-    spec = family.gguf[architecture](GgufConfig(header, architecture, family.model_types[0]))
-    return with_tensors(spec, header.tensors)
+    file = GgufConfig(header, architecture, family.model_types[0])
+    return with_tensors(_checked(family.gguf[architecture](file)), file.tensors)
+
+
+def _checked(spec: ModelSpec) -> ModelSpec:
+    for kind in spec.kinds:
+        if fault := kind.fault():
+            raise refusal(spec.family, fault)
+    return spec
 
 
 def _describe(config: Any, code: str | None) -> ModelSpec:
@@ -76,7 +83,7 @@ def _describe(config: Any, code: str | None) -> ModelSpec:
             raise NotTunedError("it runs code of its own")
         if family is None:
             raise NotTunedError(f"{model_type} is not one of the tuned families")
-        return family.describe(model)
+        return _checked(family.describe(model))
     except NotTunedError as reason:
         if family and (lacking := {family.layer_types.get(each, "") for each in model.layer_types} - {""}):
             raise refusal(model_type, f"{reason}, and the generic path lacks {min(lacking)}") from reason

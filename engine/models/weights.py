@@ -101,7 +101,11 @@ class Weights:
         return self.backend.linear(self._packable(parts), bias, declared.gate, bits, for_attention)
 
     def _packable(self, parts: list[Weight]) -> Weight | list[Weight]:
-        return packable(parts, getattr(torch, self._precision.dtype), self.backend.abilities.keeps_quantized)
+        dtype, keeps = getattr(torch, self._precision.dtype), self.backend.abilities.keeps_quantized
+        as_stored = keeps and self._checkpoint.mixes_floats and self._precision.dtype == self._spec.dtype != "float32"
+        if as_stored and any(isinstance(part, torch.Tensor) and part.dtype != dtype for part in parts):
+            return parts
+        return packable(parts, dtype, keeps)
 
     def _read(self, name: str, *shape: int) -> torch.Tensor:
         return self._checkpoint.floats(self._at + name, *shape).to(self.backend.torch_device, torch.float32, copy=True)

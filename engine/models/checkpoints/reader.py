@@ -15,6 +15,8 @@ from engine.models.spec import ModelSpec
 class Checkpoint(Protocol):
     """Reading a tensor that is absent, or has another shape, raises StartupError."""
 
+    mixes_floats: bool  # a matrix whose type is not the model's was meant to keep it
+
     def find(self, ending: str) -> str | None:
         """The name that ends so, whatever the text model's prefix is. Other towers' tensors are passed over."""
 

@@ -18,6 +18,8 @@ class Safetensors:
     Its tensors say whether a matrix is quantized, and the config says how.
     """
 
+    mixes_floats = False
+
     def __init__(self, folder: Path) -> None:
         self._files, self._scheme = TensorFiles(folder), read_scheme(folder)
         self.quantized = {name: tensor for tensor in self._files.values() if (name := plain_name(tensor))}

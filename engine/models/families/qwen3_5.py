@@ -2,6 +2,7 @@
 
 from engine.kernels.recurrence import Recurrence
 from engine.models.families import llama
+from engine.models.gguf_config import GgufConfig
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts
 from engine.models.layers.recurrent import GatedDelta
@@ -22,6 +23,17 @@ NAMES = llama.NAMES | {
     "state_norm": "linear_attn.norm",
     "state_output": "linear_attn.out_proj",
 }
+GGUF_NAMES = {
+    "attention_gate": "attn_q",
+    "state_query": "attn_qkv",
+    "state_key": "attn_qkv",
+    "state_value": "attn_qkv",
+    "state_gate": "attn_gate",
+    "strengths": "ssm_beta",
+    "steps": "ssm_alpha",
+    "mlp_norm": "post_attention_norm",
+}
+WIDE_ROLES, NARROW_ROLES = ("state_query", "state_key", "state_value", "state_gate"), ("strengths", "steps")
 LAYER_TYPES = {"linear_attention": "gated delta layers"}
 
 
@@ -41,4 +53,23 @@ def describe(model: ModelConfig) -> ModelSpec:
     return model.spec(own, names=NAMES, interleaved=interleaved, norm_eps=model.text.rms_norm_eps, norm_offset=1.0)
 
 
-FAMILY = Family(("qwen3_5_text",), describe, windows=False, layer_types=LAYER_TYPES)
+def gguf_layers(file: GgufConfig, tiled: bool) -> list[Layer]:
+    """The tensors show which layers are recurrent. RoPE's sections differ only in images."""
+    for key in ("attention.recurrent_layers", "full_attention_interval", "rope.dimension_sections"):
+        file.get(key)
+    delta, own = GatedDelta(file.recurrence(True, tiled), file.norm_eps, log_rates=False), []
+    for index in file.layers:
+        recurrent = file.has(index, "ssm_a")
+        if not recurrent and file.has(index, "attn_qkv.weight"):
+            raise file.refusal("its gated queries are fused with its keys and values. Convert it without --fuse-qkv")
+        own.append(Layer(delta if recurrent else file.attention(index, head_norms=True, gated=True), file.mlp(index)))
+    return own
+
+
+def describe_gguf(file: GgufConfig) -> ModelSpec:
+    """Its norms are stored with the 1 added, and its value heads reordered."""
+    names = GGUF_NAMES | file.fused("attn_qkv_gate", *WIDE_ROLES) | file.fused("ssm_beta_alpha", *NARROW_ROLES)
+    return file.spec(gguf_layers(file, tiled=True), names, interleaved=("attn_q",))
+
+
+FAMILY = Family(("qwen3_5_text",), describe, windows=False, layer_types=LAYER_TYPES, gguf={"qwen35": describe_gguf})

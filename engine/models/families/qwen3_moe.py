@@ -2,6 +2,7 @@
 
 from engine.kernels.interface import Routing
 from engine.models.families import llama
+from engine.models.gguf_config import GgufConfig
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts
 from engine.models.model_config import Family, ModelConfig
@@ -31,4 +32,8 @@ def describe(model: ModelConfig) -> ModelSpec:
     return model.spec(layers, names=llama.NAMES | NAMES, other_names=(STACKS,), norm_eps=text.rms_norm_eps)
 
 
-FAMILY = Family(("qwen3_moe",), describe)
+def describe_gguf(file: GgufConfig) -> ModelSpec:
+    return file.spec(Layer(file.attention(index, head_norms=True), file.mlp(index)) for index in file.layers)
+
+
+FAMILY = Family(("qwen3_moe",), describe, gguf={"qwen3moe": describe_gguf})

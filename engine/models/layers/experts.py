@@ -21,6 +21,20 @@ class Experts(Kind, frozen=True):
     def labels(self) -> list[str]:
         return [self.label, *self.expert.labels]
 
+    def fault(self) -> str | None:
+        routing = self.routing
+        count, chosen, groups, kept = routing.experts, routing.chosen, routing.groups, routing.kept_groups
+        if not 1 <= chosen <= count:
+            return f"it chooses {chosen} of its {count} experts for each token"
+        if groups < 1 or count % groups:
+            return f"its {count} experts do not divide into {groups} groups"
+        if not 1 <= kept <= groups or chosen > count // groups * kept:
+            return f"it chooses {chosen} experts from {kept} of its {groups} groups of {count // groups}"
+        if kept < groups and count < 2 * groups:
+            return "its groups have one expert each, and a group is ranked by its best two"
+        sizes = self.expert.size, self.shared.size if self.shared else 1, self.latent or 1
+        return "its experts have no size" if min(sizes) < 1 else None
+
     def tensors(self, hidden: int) -> Tensors:
         """The router stays in float32, since a rounding there can change which experts run."""
         count, bias = self.routing.experts, self.shared is not None and self.shared.bias

@@ -106,6 +106,10 @@ class Kind(msgspec.Struct, frozen=True, tag=True):
         """All that a back end must have to run it."""
         return [self.label]
 
+    def fault(self) -> str | None:
+        """Why the kernels, which trust their sizes, cannot take it."""
+        return None
+
     def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
         """What it keeps for a sequence, where up to `rollback` tokens may be taken back."""
         return []

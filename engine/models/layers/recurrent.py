@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from cache.layout import LayerKind, RecurrentKind
 from engine.kernels.interface import Norm, RecurrentLayer
-from engine.kernels.recurrence import Recurrence
+from engine.kernels.recurrence import MOST_TAPS, Recurrence
 from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
 from engine.models.precision import Precision
 
@@ -15,6 +15,19 @@ class _Recurrent(Kind, frozen=True):
     bias: bool = False
     taps_bias: bool = False
     log_rates: bool = True  # the checkpoint has log(-rate), as transformers does. A GGUF has the rate.
+
+    def fault(self) -> str | None:
+        shape, (least, most) = self.shape, self.shape.step_limits
+        if min(shape.key_heads, shape.value_heads, shape.key_size, shape.value_size) < 1:
+            return f"its {self.label} have no heads, or heads of no size"
+        if shape.value_heads % shape.key_heads:
+            among = f"{shape.key_heads} {'key heads' if shape.delta else 'groups'}"
+            return f"the {shape.value_heads} value heads of its {self.label} do not divide among their {among}"
+        if not 1 <= shape.taps <= MOST_TAPS:
+            return f"its {self.label} convolve {shape.taps} tokens, and the kernels take from 1 to {MOST_TAPS}"
+        if shape.norm_size < 1 or shape.values % shape.norm_size:
+            return f"the {shape.values} values of its {self.label} do not divide into norms of {shape.norm_size}"
+        return None if least <= most else f"its time steps are limited to the empty range from {least} to {most}"
 
     def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
         return [RecurrentKind(self.shape.state_bytes(rollback), rollback)]

@@ -21,6 +21,8 @@ _REUSED_BYTES = 16 << 20
 
 
 class Gguf:
+    mixes_floats = True
+
     def __init__(self, path: Path, spec: ModelSpec) -> None:
         self._path, self._tensors = path, read_header(path).tensors
         self._orders = _rotary_orders(spec) if spec.paired_rows else {}
