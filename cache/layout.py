@@ -191,9 +191,13 @@ class CacheLayout:
         return self.block_bytes - len(group.layers) * group.kind.layer_bytes // blocks
 
     @property
-    def state_bytes(self) -> int:
+    def state_blocks(self) -> int:
         """What the recurrent state of one sequence takes."""
-        return self.block_bytes * sum(g.kind.blocks for g in self.groups if isinstance(g.kind, RecurrentKind))
+        return sum(group.kind.blocks for group in self.groups if isinstance(group.kind, RecurrentKind))
+
+    @property
+    def state_bytes(self) -> int:
+        return self.state_blocks * self.block_bytes
 
     def padding_share(self, tokens: int) -> float:
         """The unused share of all that a sequence of this length holds."""

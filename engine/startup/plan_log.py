@@ -29,6 +29,8 @@ def log_plan(plan: MemoryPlan) -> None:
     if plan.blocks is not None:
         size = f"holds up to {plan.blocks} blocks ({format_size(plan.blocks * plan.layout.block_bytes)})"
     message = f"The KV cache {size}, committed in slabs of {plan.slab_blocks} blocks of {BLOCK_TOKENS} tokens."
+    if state := plan.layout.state_blocks:
+        message += f" Each sequence's recurrent state takes {state} blocks ({format_size(plan.layout.state_bytes)})."
     structlog.get_logger().info("kv_cache_ready", message=message, **plan.cache_fields())
 
 
@@ -69,29 +71,39 @@ def _warnings(plan: MemoryPlan) -> Iterator[Notice]:
 
 def _budget_too_small(plan: MemoryPlan) -> Notice:
     budget, tokens = plan.budget, min(_USEFUL_TOKENS, plan.wanted_model_len)
+    state = f", whose recurrent state takes {format_size(plan.layout.state_bytes)}" if plan.layout.state_bytes else ""
     return Notice(
         "kv_budget_zero_blocks",
         f"The KV cache budget gives zero blocks: {budget.budget_bytes} bytes were requested, {budget.reserve_bytes} "
         f"are reserved for attention's workspace, and the minimum usable budget is {budget.minimum_bytes}. "
-        f"The cache is unbounded instead. That minimum holds only one short sequence. Raise --kv-cache-budget to "
-        f"{_setting(plan.budget_for(tokens))} or more for a context of {tokens:,} tokens, or set it to auto.",
+        f"The cache is unbounded instead. That minimum holds only one short sequence{state}. "
+        f"Raise --kv-cache-budget to {_setting(plan.budget_for(tokens))} or more for a context of {tokens:,} tokens, "
+        "or set it to auto.",
         {
             "directive": budget.directive,
             "budget_bytes": budget.budget_bytes,
             "reserve_bytes": budget.reserve_bytes,
             "minimum_budget_bytes": budget.minimum_bytes,
+            "state_bytes": plan.layout.state_bytes,
         },
     )
 
 
 def _no_room(plan: MemoryPlan) -> Notice:
     parts = ", ".join(f"{part.name} {format_size(part.bytes)}" for part in plan.parts)
+    state_bytes = plan.layout.state_bytes
+    state = f"Even one sequence needs {format_size(state_bytes)} more for its recurrent state. " if state_bytes else ""
     return Notice(
         "kv_budget_zero_blocks",
         f"The model leaves no room for a KV cache: it needs {format_size(plan.parts_bytes)} ({parts}) and "
-        f"{format_size(plan.available_bytes)} of memory is available. The cache is unbounded instead. "
+        f"{format_size(plan.available_bytes)} of memory is available. {state}The cache is unbounded instead. "
         + _make_room(plan),
-        {"directive": plan.budget.directive, "model_bytes": plan.parts_bytes, "available_bytes": plan.available_bytes},
+        {
+            "directive": plan.budget.directive,
+            "model_bytes": plan.parts_bytes,
+            "available_bytes": plan.available_bytes,
+            "state_bytes": state_bytes,
+        },
     )
 
 

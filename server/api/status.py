@@ -32,6 +32,7 @@ class CacheStats(Stats):
     reserve_bytes: int
     block_bytes: int
     block_tokens: int
+    state_bytes: Annotated[int, Meta(description="What each sequence holds for recurrent layers, at any length.")]
     blocks: Annotated[int | None, Meta(description="Null when the pool is unbounded.")]
     slab_blocks: int
 

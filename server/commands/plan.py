@@ -100,6 +100,9 @@ def _cache_table(plan: MemoryPlan) -> Table:
         )
     more = ", or more as compressed rows" * any(isinstance(group.kind, CompressedKind) for group in layout.groups)
     table.add_row("block", format_size(layout.block_bytes), _counted(BLOCK_TOKENS, "token") + more)
+    if layout.state_blocks:
+        each = f"{_counted(layout.state_blocks, 'block')} for each sequence, and for each snapshot"
+        table.add_row("state", format_size(layout.state_bytes), each)
     origin = "as set" if plan.slab.origin == "set" else "derived"
     table.add_row(
         "slab", format_size(plan.slab_blocks * layout.block_bytes), f"{_counted(plan.slab_blocks, 'block')}, {origin}"
@@ -117,11 +120,15 @@ def _capacity_table(settings: Settings, plan: MemoryPlan) -> Table:
     table.add_row(
         "context", f"{plan.max_model_len:,}", f"tokens, capped from {plan.wanted_model_len:,}" if capped else "tokens"
     )
-    table.add_row("tokens", f"{plan.tokens:,}" if plan.tokens else "unbounded", "in all sequences together")
+    together = "in all sequences together" + ", or fewer in short ones" * bool(plan.layout.state_blocks)
+    table.add_row("tokens", f"{plan.tokens:,}" if plan.tokens else "unbounded", together)
+    at_once = settings.max_num_seqs
+    if plan.blocks is not None:
+        at_once = min(at_once, plan.blocks // plan.layout.least_blocks)
     table.add_row(
         "sequences",
         f"{plan.sequences:,}" if plan.sequences else "unbounded",
-        f"at full context; at most {settings.max_num_seqs} run at once",
+        f"at full context; at most {at_once} run{'s' * (at_once == 1)} at once",
     )
     return table
 

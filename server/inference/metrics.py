@@ -80,6 +80,7 @@ class Metrics(Collector):
         link, stats, cache, total = self._link, self._link.stats, self._link.ready.cache, self.total()
         # An unbounded pool is measured against what it has committed so far.
         blocks = cache["blocks"] or stats.slabs * cache["slab_blocks"]
+        state_blocks = cache["state_bytes"] // cache["block_bytes"]
         for name, text, value in [
             ("vllm:num_requests_running", "Sequences in the running batch.", stats.running),
             ("vllm:num_requests_waiting", "Requests that wait for their turn.", stats.waiting),
@@ -87,6 +88,7 @@ class Metrics(Collector):
             ("octavo:kv_cache_used_blocks", "Blocks that live sequences hold.", stats.used_blocks),
             ("octavo:kv_cache_cached_blocks", "Blocks that only the prefix cache holds.", stats.cached_blocks),
             ("octavo:kv_cache_slabs", "Slabs of blocks committed.", stats.slabs),
+            ("octavo:kv_cache_state_blocks", "Blocks that one sequence's recurrent state takes.", state_blocks),
             ("octavo:ready", "1 while /health is 200.", link.healthy),
         ]:
             yield self._family(GaugeMetricFamily, name, text, [({}, value)])

@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-_SIZES = ("block_bytes", "block_tokens", "slab_blocks", "max_model_len")  # not amounts
+_SIZES = ("block_bytes", "block_tokens", "state_bytes", "slab_blocks", "max_model_len")  # not amounts
 
 
 def add_up(values: list[Any], name: str = "") -> Any:

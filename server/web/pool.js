@@ -20,7 +20,9 @@ export function showPool(cache, runs) {
   counts[UNCOMMITTED] = Math.max(0, (cache.blocks ?? 0) - committed);
 
   const block = `${counted(cache.block_tokens, "token")} and ${size(cache.block_bytes)} each`;
-  setText(byId("pool-size"), `${cache.blocks === null ? "Unbounded" : counted(cache.blocks, "block")} · ${block}`);
+  const blocks = cache.blocks === null ? "Unbounded" : counted(cache.blocks, "block");
+  const recurrent = cache.state_bytes && `a sequence’s state takes ${number(cache.state_bytes / cache.block_bytes)}`;
+  setText(byId("pool-size"), [blocks, block, recurrent].filter(Boolean).join(" · "));
   legend.forEach(({ count }, state) => setText(count, number(counts[state])));
   legend[UNCOMMITTED].item.hidden = cache.blocks === null;
   const part = (state) => ({ name: STATES[state].name, size: counts[state], colour: `var(--${STATES[state].id})` });

@@ -5,6 +5,7 @@ import pytest
 from tests.e2e.live import LiveServer
 
 READY_FIELDS = ["directive", "budget_bytes", "reserve_bytes", "block_bytes", "block_tokens", "blocks", "slab_blocks"]
+READY_FIELDS += ["state_bytes"]
 DERIVED_SLAB = 364  # the model's blocks of 720 KiB in 256 MiB
 
 

@@ -61,6 +61,7 @@ def test_the_reserve_and_one_block_is_a_pool_of_one(lanes):
         "reserve_bytes": RESERVE[lanes],
         "block_bytes": BLOCK,
         "block_tokens": 32,
+        "state_bytes": 0,
         "blocks": 1,
         "slab_blocks": 1,
     }
