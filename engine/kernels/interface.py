@@ -122,6 +122,9 @@ class Linear(Protocol):
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
         """Rows of the matrix, so that a tied head and its embeddings are stored once."""
 
+    def leading(self, outputs: int) -> Linear:
+        """Its first outputs alone, over the same memory. Like `embed`, it is for a plain matrix in one format."""
+
 
 class RoutedExperts(Protocol):
     def __call__(

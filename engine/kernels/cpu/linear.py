@@ -1,5 +1,6 @@
 """A matrix packed for the native CPU kernels."""
 
+from copy import copy
 from itertools import pairwise
 
 import torch
@@ -59,6 +60,7 @@ class CpuLinear:
             matrix = _native.Matrix(
                 own_bias, dtype, _GATES[own_gate], *shape, own_bits, self._outputs, _GATES[gated_by], _GATES[activation]
             )
+            self._format = dtype, own_bits
             self._pack(matrix, run)
             self._matrices.append((matrix, first % self._outputs * 4))
             first += rows
@@ -78,6 +80,15 @@ class CpuLinear:
         out, ((matrix, _),) = self._device.empty(len(tokens), self._inputs), self._matrices
         self._device.embed(matrix, tokens.data_ptr(), len(tokens), scale, out.data_ptr())
         return out
+
+    def leading(self, outputs: int) -> "CpuLinear":
+        """A panel's place does not depend on how many follow it."""
+        part, (dtype, bits), ((whole, _),) = copy(self), self._format, self._matrices
+        matrix = _native.Matrix(0, dtype, 0, self._inputs, outputs, bits, outputs, 0, 0)
+        matrix.coding = whole.coding
+        matrix.place(self._buffers[-1].data_ptr())
+        part._outputs, part._matrices = outputs, [(matrix, 0)]
+        return part
 
     def _pack(self, matrix: _native.Matrix, run: list[Weight]) -> None:
         if isinstance(run[0], Quantized):

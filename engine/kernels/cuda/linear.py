@@ -1,5 +1,7 @@
 """Matrices on the device, multiplied by cuBLAS. Inputs are rounded to the weights' type, and sums are float32."""
 
+from copy import copy
+
 import torch
 
 from engine.kernels.cuda.activation import gated
@@ -37,6 +39,11 @@ class CudaLinear:
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
         rows = self._weight.index_select(0, upload(tokens, self._weight.device)).float()
         return rows if scale == 1 else rows.mul_(scale)
+
+    def leading(self, outputs: int) -> "CudaLinear":
+        part = copy(self)
+        part._weight = self._weight[:outputs]
+        return part
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
         if not len(x):

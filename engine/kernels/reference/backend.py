@@ -57,6 +57,9 @@ class ReferenceLinear:
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
         return self.weight[tokens].float() * scale
 
+    def leading(self, outputs: int) -> "ReferenceLinear":
+        return ReferenceLinear(self.weight[:outputs], None, None)
+
 
 class ReferenceBackend(HostBackend):
     name = "reference"

@@ -137,6 +137,15 @@ def test_embeddings_come_back_exactly_from_the_packed_matrix(cpu, dtype):
     assert torch.equal(cpu.linear(weight).embed(tokens, 1.5), weight[tokens].float() * 1.5)
 
 
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_the_leading_part_of_a_matrix_gives_its_first_outputs(cpu, bits):
+    weight, x = torch.randn(203, 75).bfloat16(), torch.randn(7, 75)
+    layer = cpu.linear(weight, bits=bits)
+    for outputs, rows in [(1, 1), (70, 2), (128, 7), (203, 7)]:
+        assert torch.equal(layer.leading(outputs)(x[:rows]), layer(x)[:rows, :outputs])
+    close(reference.linear(weight).leading(70)(x), x @ weight[:70].float().T)
+
+
 @pytest.mark.parametrize("size", [1, 15, 64, 131])
 def test_norm_matches_the_reference(cpu, size):
     x, norm = torch.randn(9, size) * 30, Norm(torch.randn(size), 1e-6)

@@ -80,6 +80,13 @@ def test_packing_changes_no_value(cpu, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_the_leading_part_of_a_matrix_gives_its_first_outputs(cpu, name):
+    weight = random_weight(name, 150)
+    layer, x = cpu.linear(weight), torch.randn(3, weight.shape[1])
+    assert torch.equal(layer.leading(37)(x), layer(x)[:, :37])
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_a_packed_matrix_takes_the_bytes_that_the_plan_counts(cpu, name):
     weight = random_weight(name, 128)
     cpu.linear(weight)
