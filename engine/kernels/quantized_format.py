@@ -30,6 +30,9 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
     fine_offset: ScaleType | None = None
     exact: bool = True  # False where the file's own type has no kernel, so that its values were quantized again
 
+    def __post_init__(self) -> None:
+        assert not (self.offset and self.zero), "the kernels take an offset or a zero, and not both"
+
     def row_bytes(self, inputs: int) -> int:
         padded = -(-inputs // UNIT) * UNIT
         blocks = -(-inputs // (self.block or inputs))

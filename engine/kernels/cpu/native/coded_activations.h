@@ -16,22 +16,22 @@ struct Summary {
   float total;    // of the values as rounded, for the weights' offsets
 };
 
-// With `Small`, no weight is above 15, and pairs saturate.
+// With `Small`, pairs saturate, and the weights are small enough to sum a whole group in 16 bits.
 template <int Group, bool Small> struct GroupTile {
   static constexpr int kRowBytes = Group + sizeof(Summary), kQuads = Group / 4;
 
   static int groups(const Matrix& m) { return unit_count(m) * (kUnit / Group); }
   static size_t row_bytes(const Matrix& m) { return size_t(groups(m)) * kRowBytes; }
 
-  // `zero` is the byte that stands for a weight of 0. With `full_bytes`, a weight can take all 8 bits.
+  // `zero` is the byte that stands for a weight of 0.
   __attribute__((noinline)) static void put_row(const Matrix& m, char* tile, int rows, int row, const float* x,
-                                                Norm norm, int zero, bool full_bytes) {
+                                                Norm norm, int zero, bool limit_pairs) {
     const float scale = norm.weight ? norm_scale(x, m.inputs, norm.eps) : 1.f;
     for (int begin = 0; begin < groups(m) * Group; begin += Group, tile += rows * kRowBytes) {
       alignas(64) float values[Group];
       get_inputs(m, x, scale, norm, begin, values);
       float peak = magnitude(values, Group);
-      if (kPairsSaturate && full_bytes) peak = most(largest_pair(values), peak);
+      if (kPairsSaturate && limit_pairs) peak = most(largest_pair(values), peak);
       const float step = peak / 127, inverse = reciprocal(step);
       vf wholes{};
       UNROLL for (int i = 0; i < Group; i += kLanes) {
@@ -60,17 +60,20 @@ template <int Group, bool Small> struct GroupTile {
       UNROLL for (int r = 0; r < Rows; r++) {
         const vu values = load_as<uint32_t>(tile + r * Group + 4 * quad) + vu{};
         UNROLL for (int v = 0; v < Vectors; v++) {
-          sums[r][v] = Small ? dot_words(sums[r][v], w[v], values) : dot(sums[r][v], w[v], values);
+          sums[r][v] = !Small ? dot(sums[r][v], w[v], values)
+                       : quad ? dot_words(sums[r][v], w[v], values)
+                              : pair_products(w[v], values);
         }
       }
     }
-    if constexpr (Vectors == 2) asm("" : "+m"(totals));  // keeps them in memory: the sums need the registers
+    if constexpr (Rows > 1) asm("" : "+m"(totals));  // keeps them in memory: the sums need the registers
     vf scale[Vectors], offset[Vectors];
     factors(scale, offset);
     const auto finish = [&](auto with_offsets) __attribute__((always_inline)) {
       UNROLL for (int r = 0; r < Rows; r++) {
         UNROLL for (int v = 0; v < Vectors; v++) {
-          const vi whole = Small ? join_words(sums[r][v]) + summaries[r].start : sums[r][v];
+          const vi joined = Small ? join_words(sums[r][v]) : sums[r][v];
+          const vi whole = Small && !with_offsets.value ? joined + summaries[r].start : joined;  // or the zero is 0
           const vf total = fma(__builtin_convertvector(whole, vf), scale[v] * summaries[r].scale, totals[r][v]);
           totals[r][v] = with_offsets.value ? fma(offset[v], splat(summaries[r].total), total) : total;
         }
@@ -94,7 +97,7 @@ template <int Group, bool Small> struct GroupTile {
     }
   }
 
-  // Keeping each pair's sum within 128 keeps its products with bytes within 16 bits, and costs far less than a bit.
+  // Keeping each pair's sum within 128 halves the bound on its products with the weights, and costs far less than a bit.
   static INLINE float largest_pair(const float* values) {
     vf peaks{};
     UNROLL for (int i = 0; i < Group; i += kLanes) {
@@ -135,8 +138,7 @@ template <int Group, bool Small> struct OpenedCodes {
     const size_t step = group_bytes(m);
     const auto weights = [&](int quad, vu(&into)[2]) __attribute__((always_inline)) {
       UNROLL for (int v = 0; v < 2; v++) into[v] = load_as<vu>(at + (2 * quad + v) * sizeof(vu));
-      ahead.fetch<4 * kPanel>();
-      ahead.at += ahead.step;
+      if (quad % 4 == 0) ahead.fetch<4 * kPanel>(), ahead.at += 4 * ahead.step;
     };
     const auto factors = [&](vf(&scale)[2], vf(&offset)[2]) __attribute__((always_inline)) {
       UNROLL for (int v = 0; v < 2; v++) {

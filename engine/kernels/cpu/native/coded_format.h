@@ -10,7 +10,8 @@
 namespace {
 
 template <int Bits, bool Table, int Group> struct CodedFormat {
-  using Opened = OpenedCodes<Group, Bits <= 4 && !Table && kPairsSaturate>;
+  // The products of a group, two at a time, have to fit 16 bits. Beyond 4 bits that takes `limit_pairs`.
+  using Opened = OpenedCodes<Group, kPairsSaturate && !Table && (Group << Bits) <= 1024>;
   using Tile = typename Opened::Tile;
 
   static int turns(const Matrix& m) { return unit_count(m) * kUnit / 4; }
@@ -24,45 +25,32 @@ template <int Bits, bool Table, int Group> struct CodedFormat {
   static size_t row_bytes(const Matrix& m) { return Tile::row_bytes(m); }
 
   static void put_row(const Matrix& m, char* tile, int rows, int row, const float* x, Norm norm) {
-    Tile::put_row(m, tile, rows, row, x, norm, zero_byte(m), kFullBytes);
+    Tile::put_row(m, tile, rows, row, x, norm, zero_byte(m), kLimitsPairs);
   }
 
-  // One row takes its weights from the registers that they are widened in.
-  static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead, vf (&totals)[1][4]) {
-    const size_t gap = panel_bytes(m);
-    const bool offsets = m.coding.offset != kAbsent;
-    vf own[1][4] = {};  // unlike `totals`, these can stay in registers
-    Cursor<4> cursor{panel};
-    walk(m, cursor, unit_count(m), [&](auto weights, auto factors) __attribute__((always_inline)) {
-      UNROLL for (int p = 0; p < 2; p++) ahead.fetch<kFetchBytes>(p * gap);
-      ahead.at += ahead.step * Tile::kQuads;
-      Tile::add_group(tile, offsets, weights, factors, own);
-      tile += Tile::kRowBytes;
-    });
-    UNROLL for (int v = 0; v < 4; v++) totals[0][v] = own[0][v];
-  }
-
-  // A few rows open their two panels a little at a time, within the first-level cache.
+  // A few rows take their weights from the registers that those are widened in.
   template <int Rows>
   static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead, vf (&totals)[Rows][4]) {
-    constexpr int kUnits = 4;
-    alignas(64) char opened[kUnits * kOpenedUnitBytes];
-    Cursor<2> cursors[2] = {{panel}, {panel + panel_bytes(m)}};
+    constexpr int kUnits = 2;  // that one panel goes on for, before it is the other's turn
+    const bool offsets = m.coding.offset != kAbsent;
+    Cursor cursors[2] = {{panel}, {panel + ahead.gap}};
     vf own[2][Rows][2] = {};
-    for (int left = unit_count(m); left > 0; left -= kUnits) {
-      const int units = least(left, kUnits), groups = units * kUnit / Group;
-      for (int p = 0; p < 2; p++) {
-        open_units(m, cursors[p], units, ahead.at - panel, opened);
-        Opened::add_groups(m, tile, opened, groups, {opened, 0}, own[p]);
+    for (int left = unit_count(m); left > 0; left -= kUnits, tile += kUnits * kUnit / Group * Rows * Tile::kRowBytes) {
+      _Pragma("GCC unroll 1") for (int p = 0; p < 2; p++) {
+        const char* group = tile;
+        const auto add = [&](auto weights, auto factors) __attribute__((always_inline)) {
+          Tile::add_group(group, offsets, weights, factors, own[p]);
+          group += Rows * Tile::kRowBytes;
+        };
+        walk(m, cursors[p], least(left, kUnits), ahead.at - panel, add);
       }
-      tile += groups * Rows * Tile::kRowBytes;
     }
     for (int i = 0; i < Rows * 4; i++) totals[i / 4][i % 4] = own[i % 4 / 2][i / 4][i % 2];
   }
 
   static void open(const Matrix& m, const char* panel, char* opened) {
-    Cursor<2> cursor{panel};
-    open_units(m, cursor, unit_count(m), 0, opened);
+    Cursor cursor{panel};
+    open_units(m, cursor, unit_count(m), opened);
   }
 
   static void put_codes(const Matrix& m, const Codes& codes, Team& team) {
@@ -91,10 +79,10 @@ template <int Bits, bool Table, int Group> struct CodedFormat {
   }
 
   static void get_column(const Matrix& m, const char* panel, int column, float* out) {
-    Cursor<2> cursor{panel};
+    Cursor cursor{panel};
     for (int input = 0; input < m.inputs; input += kUnit) {
       alignas(64) char opened[kOpenedUnitBytes];
-      open_units(m, cursor, 1, 0, opened);
+      open_units(m, cursor, 1, opened);
       for (int i = input; i < least(m.inputs, input + kUnit); i++) {
         out[m.coding.order ? m.coding.order[i] : i] = Opened::value(m, opened, i - input, column, zero_byte(m));
       }
@@ -104,16 +92,16 @@ template <int Bits, bool Table, int Group> struct CodedFormat {
  private:
   static constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHigh = Bits - kLow;
   static constexpr int kWordBytes = 4 * kPanel, kCodeBytes = Bits * kWordBytes;
-  static constexpr bool kFullBytes = Bits == 8 || Table;
+  static constexpr bool kLimitsPairs = Bits == 8 || Table || (Group << Bits) == 1024;
 
-  static constexpr int kFetchBytes = kCodeBytes * Group / kUnit + 2 * kPanel;
+  static constexpr int kOpenAheadBytes = 1024;
   static constexpr int kOpenedUnitBytes = kUnit / Group * (Opened::kCodeBytes + 2 * Opened::kFactorBytes);
 
-  // A place in Vectors / 2 neighbouring panels.
-  template <int Vectors> struct Cursor {
+  // A place in a panel.
+  struct Cursor {
     const char* at;
     int left = 0;  // units of the block, whose factors these are
-    vf scale[Vectors] = {}, offset[Vectors] = {};
+    vf scale[2] = {}, offset[2] = {};
   };
 
   static int zero_byte(const Matrix& m) {
@@ -136,13 +124,9 @@ template <int Bits, bool Table, int Group> struct CodedFormat {
     return (shift < 0 ? word << -shift : word >> shift) & (((1 << Width) - 1) << From) * 0x01010101u;
   }
 
-  // Meanwhile asks for the memory `ahead` bytes further on.
-  __attribute__((noinline)) static void open_units(const Matrix& m, Cursor<2>& cursor, int units, size_t ahead,
-                                                   char* opened) {
+  __attribute__((noinline)) static void open_units(const Matrix& m, Cursor& cursor, int units, char* opened) {
     const size_t step = Opened::group_bytes(m);
-    Cursor<2> own = cursor;
-    walk(m, own, units, [&](auto weights, auto factors) __attribute__((always_inline)) {
-      Ahead{own.at + ahead, 0}.fetch<kCodeBytes + 2 * kPanel>();
+    walk(m, cursor, units, kOpenAheadBytes, [&](auto weights, auto factors) __attribute__((always_inline)) {
       UNROLL for (int quad = 0; quad < Tile::kQuads; quad++) {
         vu w[2];
         weights(quad, w);
@@ -156,47 +140,46 @@ template <int Bits, bool Table, int Group> struct CodedFormat {
       }
       opened += step;
     });
-    cursor = own;
   }
 
   // Calls `body` for each group of the next units, with what `add_group` takes. It has to ask for the factors once.
-  template <int Vectors, class Body>
-  static INLINE void walk(const Matrix& m, Cursor<Vectors>& cursor, int units, Body body) {
+  // Meanwhile it asks for the memory `ahead` bytes further on.
+  template <class Body> static INLINE void walk(const Matrix& m, Cursor& cursor, int units, size_t ahead, Body body) {
     const Coding& c = m.coding;
     const DType scale_type = c.scale, offset_type = c.offset, fine_scale = c.fine_scale, fine_offset = c.fine_offset;
-    const size_t gap = Vectors > 2 ? panel_bytes(m) : 0;
-    const int block_units = c.block / kUnit;
-    const char*& at = cursor.at;
+    const char* at = cursor.at;
+    int left = cursor.left;
     vbytes table{};
     if constexpr (Table) table = repeated_table(c.table) + uint8_t(kWeightBias);
-    for (; units > 0; units--, cursor.left--) {
-      if (!cursor.left) {
-        cursor.left = block_units;
-        read_factors(scale_type, at, gap, cursor.scale);
-        if (offset_type != kAbsent) read_factors(offset_type, at, gap, cursor.offset);
+    for (; units > 0; units--, left--) {
+      if (!left) {
+        left = c.block / kUnit;
+        read_factors(scale_type, at, 0, cursor.scale);
+        if (offset_type != kAbsent) read_factors(offset_type, at, 0, cursor.offset);
       }
       const char* const codes = at;
+      Ahead{codes + ahead, 0}.fetch<kCodeBytes + 2 * kPanel>();
       at += kCodeBytes;
       UNROLL for (int first = 0; first < kUnit / 4; first += Tile::kQuads) {
-        const auto weights = [&](int quad, vu(&into)[Vectors]) __attribute__((always_inline)) {
-          UNROLL for (int v = 0; v < Vectors; v++) {
-            const char* const words = codes + v / 2 * gap + v % 2 * sizeof(vu);
+        const auto weights = [&](int quad, vu(&into)[2]) __attribute__((always_inline)) {
+          UNROLL for (int v = 0; v < 2; v++) {
+            const char* const words = codes + v * sizeof(vu);
             into[v] = get_plane<kLow, 0>(words, first + quad);
             if constexpr (kHigh > 0) into[v] |= get_plane<kHigh, kLow>(words + kLow * kWordBytes, first + quad);
             if constexpr (Table) into[v] = look_up(table, into[v]);
           }
         };
-        const auto scaled = [&](DType fine, const vf(&block)[Vectors], vf(&into)[Vectors])
-                                __attribute__((always_inline)) {
-          if (fine != kAbsent) read_factors(fine, at, gap, into);
-          UNROLL for (int v = 0; v < Vectors; v++) into[v] = fine == kAbsent ? block[v] : block[v] * into[v];
+        const auto scaled = [&](DType fine, const vf(&block)[2], vf(&into)[2]) __attribute__((always_inline)) {
+          if (fine != kAbsent) read_factors(fine, at, 0, into);
+          UNROLL for (int v = 0; v < 2; v++) into[v] = fine == kAbsent ? block[v] : block[v] * into[v];
         };
-        body(weights, [&](vf(&scale)[Vectors], vf(&offset)[Vectors]) __attribute__((always_inline)) {
+        body(weights, [&](vf(&scale)[2], vf(&offset)[2]) __attribute__((always_inline)) {
           scaled(fine_scale, cursor.scale, scale);
           scaled(fine_offset, cursor.offset, offset);
         });
       }
     }
+    cursor.at = at, cursor.left = left;
   }
 };
 

@@ -28,7 +28,7 @@ template <bool IsOpened> struct Float8Format {
   template <int Rows, int Vectors>
   static INLINE void product(const Matrix& m, const char* tile, const char* at, Ahead ahead,
                              vf (&totals)[Rows][Vectors]) {
-    const size_t gap = panel_bytes(m);
+    const size_t gap = ahead.gap;
     memset(totals, 0, sizeof totals);
     for_blocks(m, [&](int block_pairs) {
       vf scale[Vectors];

@@ -24,7 +24,7 @@ template <class W> struct FloatFormat {
   static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead,
                              vf (&totals)[Rows][Vectors]) {
     vf sums[Rows][Vectors];  // never indexed at run time, unlike `totals`, so they can stay in registers
-    multiply<kPanel>(reinterpret_cast<const A*>(tile), reinterpret_cast<const W*>(panel), panel_bytes(m) / sizeof(W),
+    multiply<kPanel>(reinterpret_cast<const A*>(tile), reinterpret_cast<const W*>(panel), ahead.gap / sizeof(W),
                      turns(m), ahead, sums);
     UNROLL for (int r = 0; r < Rows; r++) {
       UNROLL for (int v = 0; v < Vectors; v++) totals[r][v] = sums[r][v];

@@ -51,13 +51,21 @@ INLINE vi dot(vi sums, vu weights, vu activations) {
 #endif
 }
 
-// Where pairs saturate, weights up to 15 save an instruction: eight dot products fit the two 16-bit halves of a lane.
+// Where pairs saturate, small weights save an instruction: several dot products fit the two 16-bit halves of a lane.
 INLINE vi dot_words(vi words, vu weights, vu activations) {
 #if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
   vi products;
   asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(words), "=&v"(products) : "v"(weights), "v"(activations));
 #endif
   return words;
+}
+
+INLINE vi pair_products(vu weights, vu activations) {
+  vi products{};
+#if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
+  asm("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(weights), "v"(activations));
+#endif
+  return products;
 }
 
 INLINE vi join_words(vi words) {

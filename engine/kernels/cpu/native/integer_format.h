@@ -137,7 +137,7 @@ template <int Bits> struct IntegerFormat {
   template <int Rows, int Vectors>
   static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead,
                              vf (&totals)[Rows][Vectors]) {
-    const size_t gap = panel_bytes(m);
+    const size_t gap = ahead.gap;
     const Segment* segment = reinterpret_cast<const Segment*>(tile + size_t(Rows) * padded(m));
     const char* at = panel + kScaleBytes;
     memset(totals, 0, sizeof totals);

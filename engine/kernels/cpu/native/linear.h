@@ -7,8 +7,10 @@ namespace {
 
 constexpr int kBandBytes = 384 << 10;  // of activations that stay in the L2 cache while all the weights pass by
 constexpr int kLeastBandTiles = 4;
-constexpr int kStreamAheadBytes = 2048;
+constexpr int kStreamAheadBytes = 1536;
 constexpr int kWideRows = kRegisters == 32 ? 5 : 2;  // so few rows leave registers for two panels at once
+template <class Format> constexpr int kMostWideRows = kWideRows;
+template <int Bits, bool Table, int Group> constexpr int kMostWideRows<CodedFormat<Bits, Table, Group>> = 5;
 
 INLINE vf activate(Gate gate, vf x) {
   if (gate == kReluSquared) return x < 0 ? vf{} : x * x;
@@ -34,8 +36,9 @@ INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool
 
 __attribute__((noinline)) void finish_tile(const Matrix& m, int p, int rows, int panels, const vf* totals, float* out,
                                            bool add) {
+  const int half = panels > 1 ? panel_count(m) / 2 : 0;
   for (int r = 0; r < rows; r++, out += m.stride) {
-    for (int q = 0; q < panels; q++, totals += 2) finish(m, p + q, totals[0], totals[1], out, add);
+    for (int q = 0; q < panels; q++, totals += 2) finish(m, p + q * half, totals[0], totals[1], out, add);
   }
 }
 
@@ -43,7 +46,7 @@ template <class Format, int Rows, int Panels>
 __attribute__((noinline)) void linear_tile(const Matrix& m, const char* tile, const char* panel, int p, Ahead ahead,
                                            float* out, bool add) {
   for (int r = 0; r < Rows; r++) {
-    for (int i = 0; i < Panels * panel_outputs(m); i += 16) {
+    for (int i = 0; Panels == 1 && i < panel_outputs(m); i += 16) {
       __builtin_prefetch(out + size_t(r) * m.stride + p * panel_outputs(m) + i, 1);
     }
   }
@@ -80,13 +83,13 @@ template <class Format> void pack_tile(const Product& p, int tile) {
   }
 }
 
-// So few rows are bound by memory, which two streams keep busier than one.
+// So few rows are bound by memory. A task takes a panel from each half of the matrix, and a thread takes neighbouring
+// tasks, so it reads two long streams. Those keep the memory busier than one, or than many short ones.
 template <class Format> void multiply_wide(const Product& p, int task, char*) {
-  const char* panel = panel_at<Format>(*p.matrix, 2 * task);
-  const Ahead ahead{panel + kStreamAheadBytes, p.turn_bytes};
-  for (int i = 0; i < kStreamAheadBytes; i += 64) __builtin_prefetch(panel + p.panel_bytes + i, 0, 2);
-  with_count<kWideRows>(p.rows, [&](auto height) {
-    linear_tile<Format, height.value, 2>(*p.matrix, p.packed, panel, 2 * task, ahead, p.out, p.add);
+  const char* panel = panel_at<Format>(*p.matrix, task);
+  const Ahead ahead{panel + kStreamAheadBytes, p.turn_bytes, panel_count(*p.matrix) / 2 * p.panel_bytes};
+  with_count<kMostWideRows<Format>>(p.rows, [&](auto height) {
+    linear_tile<Format, height.value, 2>(*p.matrix, p.packed, panel, task, ahead, p.out, p.add);
   });
 }
 
@@ -122,9 +125,10 @@ void multiply_all(Product* products, int count, Team& team) {
   const auto bytes_of = [](const Product& p) { return (p.rows * p.row_bytes + 63) / 64 * 64; };
   for (Product* p = products; p < products + count; p++) {
     const Matrix& m = *p->matrix;
-    const bool wide = p->rows <= kWideRows;
+    bool wide = false;
     with_format(m, [&](auto format) {
       using Format = decltype(format);
+      wide = p->rows <= kMostWideRows<Format>;
       p->pack = pack_tile<Format>, p->multiply = wide ? multiply_wide<Format> : multiply_band<Format>;
       p->row_bytes = Format::row_bytes(m), p->panel_bytes = Format::panel_bytes(m);
       p->turn_bytes = p->panel_bytes / Format::turns(m);

@@ -32,6 +32,7 @@ template <class A> INLINE void put_tile_row(A* tile, int rows, int row, const fl
 struct Ahead {
   const char* at;
   int step;
+  size_t gap = 0;  // between the two panels that a few rows take at once
 
   template <int Bytes> INLINE void fetch(size_t offset = 0) const {
     UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(at + offset + i, 0, 2);

@@ -44,7 +44,7 @@ struct WordFormat {
   template <int Rows, int Vectors>
   static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead,
                              vf (&totals)[Rows][Vectors]) {
-    const size_t gap = panel_bytes(m);
+    const size_t gap = ahead.gap;
     const float* units = reinterpret_cast<const float*>(tile + size_t(Rows) * 2 * padded(m));
     const char* at = panel + kScaleBytes;
     memset(totals, 0, sizeof totals);
