@@ -19,7 +19,7 @@ INLINE vf activate(Gate gate, vf x) {
 
 // Finishes one row's two vectors of panel `p`.
 INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool add) {
-  const auto put = [&](int at, vf value) {
+  const auto put = [&](int at, vf value) __attribute__((always_inline)) {
     if (m.activation) value = activate(m.activation, value);
     if (m.gated_by) value *= activate(m.gated_by, load(out + at, m.outputs - at));
     store(out + at, add ? value + load(out + at, m.outputs - at) : value, m.outputs - at);
