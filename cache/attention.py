@@ -45,7 +45,7 @@ class AttentionTable(Table):
 
     def commit(self, hashes: list[bytes], computed: int) -> None:
         for index in range(self._published, computed // BLOCK_TOKENS):
-            self._pool.index.publish((self._group, hashes[index]), self.blocks[index - self.first])
+            self._pool.publish((self._group, hashes[index]), self.blocks[index - self.first])
         self._published = computed // BLOCK_TOKENS
         while self.first + len(self.blocks) > blocks_for(computed):  # held rejected drafts alone
             self._pool.release(self.blocks.pop())

@@ -75,19 +75,29 @@ class BlockPool:
         else:
             self._free.append(block)
 
+    def publish(self, key: Key, block: int) -> None:
+        """A block that was computed again replaces its idle twin, whose age would get the prefix evicted early."""
+        twin = self.index.find(key)
+        if twin is not None and not self._holders[twin]:
+            self._drop(twin)
+        self.index.publish(key, block)
+
     def take_back(self, keys: Iterable[Key]) -> None:
         """Frees the blocks under these keys that were published in passing, and that nobody has made use of."""
         for block in map(self.index.find, keys):
             if block in self.index.passing and not self._holders[block]:
-                self.index.withdraw(block)
-                del self.index.idle[block]
-                self._free.append(block)
+                self._drop(block)
 
     def drop_cached(self) -> int:
         """Frees the cached blocks and counts them. Held ones stay with their holders, but nobody else finds them."""
         idle = self.index.clear()
         self._free += idle
         return len(idle)
+
+    def _drop(self, block: int) -> None:
+        self.index.withdraw(block)
+        del self.index.idle[block]
+        self._free.append(block)
 
     def _grow(self, insist: bool) -> bool:
         size = len(self._holders)

@@ -26,18 +26,19 @@ class RecurrentTable(Table):
         self._snapshots: tuple[Kept, ...] = ()  # that the step takes
         self._marks = Marks()
         self._trail: tuple[bytes, ...] = ()  # the hashes of its own snapshots at other places than marks
+        self._lasting = 0  # how many it has resumed from or left at marks
 
     def view(self) -> RecurrentState:
         return RecurrentState(self._start, self._base, (Kept(self._certain, self._blocks), *self._snapshots))
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        find = self._pool.index.find
-        whole = (i for i in range(limit, 0, -1) if all(find(key) is not None for key in self._keys(hashes[i - 1])))
-        return next(whole, 0)
+        begun = (i for i in range(limit, 0, -1) if self._cached(hashes[i - 1]) is not None)
+        return next((i for i in begun if None not in map(self._pool.index.find, self._keys(hashes[i - 1]))), 0)
 
     def resume(self, hashes: list[bytes], blocks: int) -> None:
         self._blocks = tuple(self._share_cached(digest) for _, digest in self._keys(hashes[blocks - 1]))
         self._base = self._tokens = blocks * BLOCK_TOKENS
+        self._lasting = 1
 
     def needed(self, start: int, end: int) -> int:
         if not self._base <= start <= self._tokens:
@@ -63,26 +64,20 @@ class RecurrentTable(Table):
                 for block in self._blocks:
                     pool.index.withdraw(block)
         for position in dict.fromkeys([*marks, self._end - self._end % BLOCK_TOKENS]):
-            if not self._start < position <= self._end:
-                continue
-            if position not in marks and len(self._trail) == _TRAIL:
-                pool.take_back(self._keys(self._trail[0]))
-                self._trail = self._trail[1:]
-            if pool.reserve(self._kind.blocks):
+            due = self._start < position <= self._end
+            if due and (self._make_room() or position in marks) and pool.reserve(self._kind.blocks):
                 self._snapshots += (Kept(position, self._take()),)
 
     def commit(self, hashes: list[bytes], computed: int) -> None:
-        self._base, self._tokens, index = self._certain, self._end, self._pool.index
+        self._base, self._tokens = self._certain, self._end
         for position, blocks in self._snapshots:
             if position <= computed:
-                digest, passing = hashes[position // BLOCK_TOKENS - 1], position not in self._marks
-                for key, block in zip(self._keys(digest), blocks, strict=True):
-                    index.publish(key, block, passing)
-                if passing and blocks[0] in index:
-                    self._trail += (digest,)
+                self._publish(hashes[position // BLOCK_TOKENS - 1], blocks, position in self._marks)
             for block in blocks:
                 self._pool.release(block)
         self._snapshots = ()
+        if len(self._trail) > _TRAIL:  # only now, since the newest might have lain among rejected drafts
+            self._shorten_trail()
 
     def held(self) -> Iterator[tuple[int, int]]:
         for blocks in self._blocks, *(snapshot.blocks for snapshot in self._snapshots):
@@ -94,7 +89,33 @@ class RecurrentTable(Table):
         return max(self._start + 1, self._end - self._kind.rollback)
 
     def _keys(self, digest: bytes) -> Iterator[Key]:
-        return ((self._group, digest + piece.to_bytes(4)) for piece in range(self._kind.blocks))
+        """One for each block. The first is the bare hash, which makes a miss cheap."""
+        yield self._group, digest
+        yield from ((self._group, digest + piece.to_bytes(4)) for piece in range(1, self._kind.blocks))
+
+    def _publish(self, digest: bytes, blocks: tuple[int, ...], lasting: bool) -> None:
+        pool = self._pool
+        for key, block in zip(self._keys(digest), blocks, strict=True):
+            if lasting:
+                pool.publish(key, block)
+            else:
+                pool.index.publish(key, block, passing=True)
+        if lasting:
+            self._lasting += 1
+        elif any(block in pool.index for block in blocks):
+            self._trail += (digest,)
+
+    def _make_room(self) -> bool:
+        """Whether one more snapshot fits beside the lasting ones. The trail gives way, since it is worth less."""
+        while not self._pool.has_room((1 + self._lasting + len(self._trail)) * self._kind.blocks):
+            if not self._trail:
+                return False
+            self._shorten_trail()
+        return True
+
+    def _shorten_trail(self) -> None:
+        self._pool.take_back(self._keys(self._trail[0]))
+        self._trail = self._trail[1:]
 
     def _take(self) -> tuple[int, ...]:
         return tuple(self._pool.take() for _ in range(self._kind.blocks))

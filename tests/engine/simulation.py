@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from itertools import accumulate
 
-from cache.layout import BLOCK_TOKENS, AttentionKind, CompressedKind, RollingKind, lay_out
+from cache.layout import BLOCK_TOKENS, AttentionKind, CompressedKind, RecurrentKind, RollingKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
 from engine.execution.step import Drawn, Result
@@ -83,7 +83,7 @@ class Simulation:
     @classmethod
     def at_random(cls, rng):
         kinds = [AttentionKind(64), AttentionKind(32, 40), AttentionKind(64, 7), RollingKind(64, 2, 4)]
-        kinds += [CompressedKind(128, 4), CompressedKind(640, 48)]
+        kinds += [CompressedKind(128, 4), CompressedKind(640, 48), RecurrentKind(5000, 4), RecurrentKind(1024, 6)]
         kinds = rng.choices(kinds, k=rng.choice([1, 2, 4]))
         drafter = rng.choice([None, NoisyOracle(rng.random(), 0.7)])
         context, max_tokens = rng.choice([32, 70, 160]), rng.choice([3, 17, 64, 512])
@@ -130,7 +130,8 @@ class Simulation:
             for w, work in zip(schedule.windows, works, strict=True)
         ]
         writes = {AttentionKind: self.write, RollingKind: self.roll, CompressedKind: self.compress}
-        reads = {AttentionKind: self.read, CompressedKind: self.read_compressed}
+        writes |= {RecurrentKind: self.recur}
+        reads = {AttentionKind: self.read, CompressedKind: self.read_compressed, RecurrentKind: self.read_state}
         for acts in (writes, reads):  # writes first, so that a wrongly shared block shows
             for window, own in zip(schedule.windows, prints, strict=True):
                 for group, table in enumerate(window.sequence.tables.groups):
@@ -184,6 +185,32 @@ class Simulation:
             block, position = table.snapshot
             self.memory.blocks[block] = [None] * BLOCK_TOKENS + run[position - kind.history : position]
 
+    def recur(self, window, own, group, table):
+        """Each piece of a state holds the fingerprint at its base, and those of the inputs since then."""
+        state, rollback = table.view(), self.layout.groups[group].kind.rollback
+        (certain, blocks), *snapshots = state.kept
+        assert state.base <= state.start == window.start < certain <= window.known_end
+        assert len(own) - certain <= rollback and len(snapshots) <= 3
+        for piece, block in enumerate(blocks if window.start else ()):
+            promised = [(group, piece), *own[state.base - 1 : window.start]]
+            assert self.memory.blocks[block][: len(promised)] == promised
+        for position, kept in state.kept:
+            assert window.start < position <= len(own) and len(kept) == self.layout.groups[group].kind.blocks
+            for piece, block in enumerate(kept):
+                run = own[position - 1 : None if kept is blocks else position]
+                self.memory.blocks[block] = [(group, piece), *run] + [None] * BLOCK_TOKENS
+
+    def read_state(self, window, own, group, table):
+        for position, blocks in table.view().kept:
+            for piece, block in enumerate(blocks):
+                assert self.memory.blocks[block][:2] == [(group, piece), own[position - 1]]
+
+    def evict(self, rng):
+        """Any cached block may be the next to go, which leaves a part of a snapshot."""
+        if idle := list(self.pool.index.idle):
+            self.pool.index.idle.move_to_end(rng.choice(idle), last=False)
+            self.pool._free.append(self.pool.index.evict())
+
     def result(self, work, own):
         result = Result(prompt_logprobs=[Logprob(work.scored_from + place) for place in range(len(work.scored))])
         for choice in work.choices:
@@ -212,4 +239,5 @@ class Simulation:
         assert not any(sequence.tables.groups for sequence in self.scheduler.waiting)
         assert {b: n for b in range(len(self.memory.blocks)) if (n := self.pool.holders(b))} == held
         assert self.pool.used == len(held)
+        assert all(block in self.pool.index for block in self.pool.index.passing)
         assert len(self.memory.blocks) <= (self.pool.capacity or math.inf)

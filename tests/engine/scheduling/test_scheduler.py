@@ -46,6 +46,10 @@ def test_every_request_ends_with_its_own_answer_and_no_block_leaks(seed):
             simulation.step()
             if rng.random() < 0.04:
                 simulation.abort(rng.randint(0, request), rng.choice([None, 0, 1]))
+            if rng.random() < 0.1:
+                simulation.evict(rng)
+            if rng.random() < 0.01:
+                simulation.pool.drop_cached()
     simulation.drain()
 
     for (request, choice), tokens in simulation.tokens.items():
