@@ -29,7 +29,7 @@ def compare(folder, compiler, flags, emulator=()):
     static = ["-static"] if emulator else []
     subprocess.run([compiler, *FLAGS, *sources, *static, "-pthread", "-o", "compare"], cwd=folder, check=True)
     lines = subprocess.check_output([*emulator, folder / "compare"], text=True).splitlines()
-    assert {line.split()[0] for line in lines} == {"linear", "attention", "conv", "sampling"}
+    assert {line.split()[0] for line in lines} == {"linear", "attention", "conv", "recur", "experts", "sampling"}
     for kernel, form, distance, drift in map(str.split, lines):
         yield kernel, form, float(distance), float(drift)
 

@@ -99,8 +99,8 @@ Floats run_coded(const Kernels& k, int chunk, int bits, int group, bool table, b
   return out;
 }
 
-Floats run_attention(const Kernels& k, int chunk, DType dtype, int window) {
-  const int heads = 3, size = 38, rows = 300, dims = 20, stride = (heads + 2) * size;
+Floats run_attention(const Kernels& k, int chunk, DType dtype, int window, bool gated = false) {
+  const int heads = 3, size = 38, rows = 300, dims = 20, stride = (heads * (1 + gated) + 2) * size;
   const Floats scales = noise(size, 2), rotation = noise(rows * dims);
   Floats qkv = noise(rows * stride), out(rows * heads * size), workspace(4096);
   std::vector<Floats> memory(10, Floats(2 * kBlockTokens * size, NAN));
@@ -108,7 +108,7 @@ Floats run_attention(const Kernels& k, int chunk, DType dtype, int window) {
   for (Floats& block : memory) addresses.push_back(int64_t(block.data()));
   const int32_t blocks[] = {4, 0, 9, 2, 7, 1, 8, 3, 6, 5};
   const Norm norm{scales.data(), 1e-6f};
-  const Attention layer{heads, 1, size, dtype, window, 0.2f, window ? 5.f : 0.f, norm, norm};
+  const Attention layer{heads, 1, size, dtype, window, 0.2f, window ? 5.f : 0.f, norm, norm, gated};
   for (int row = 0; row < rows; row += chunk) {
     const Span span{0, std::min(chunk, rows - row), row, 0};
     const Pages pages{&span, 1, blocks, addresses.data(), 0};
@@ -127,6 +127,60 @@ Floats run_conv(const Kernels& k, int chunk) {
     const Roll roll{0, std::min(chunk, rows - row), row, 0, row, std::max(0, row - width), -1, 0};
     k.short_conv({weight.data(), bias.data(), 3, channels, width}, {&roll, 1, &address, 0}, &bcx[row * 3 * channels],
                  &out[row * channels], team);
+  }
+  return out;
+}
+
+// The state lies across blocks that end within its strips and its ring, and stays two tokens behind where it can.
+Floats run_recur(const Kernels& k, int chunk, bool delta) {
+  const int key_heads = 2, heads = 18, size = 11, value_size = 37, taps = 4, rollback = 2, rows = 20, each = 1008;
+  const int keys = key_heads * size, values = heads * value_size, channels = 2 * keys + values;
+  const int inputs = channels + (1 + delta) * heads, slots = taps - 1 + rollback;
+  const Floats weight = noise(taps * channels), bias = noise(channels), step_bias = noise(heads), skip = noise(heads);
+  const Floats scales = noise(values), x = noise(rows * (inputs + values), 2);
+  Floats rates = noise(heads), out(rows * values);
+  for (float& rate : rates) rate = -std::abs(rate);
+  std::vector<Floats> memory((16 + heads * size * 48 + slots * inputs) / each + 1, Floats(each, NAN));
+  std::vector<int64_t> addresses;
+  std::vector<int32_t> blocks;
+  for (Floats& block : memory) addresses.push_back(int64_t(block.data())), blocks.insert(blocks.begin(), blocks.size());
+  const Recurrence layer{delta, delta, key_heads, heads, size, value_size, taps, delta ? value_size : values / 2, slots,
+                         delta ? channels : 0, delta ? 0 : values, delta ? 0 : values + keys, delta ? keys : values,
+                         delta ? 2 * keys : 0, 0.1f, 2.f, weight.data(), delta ? nullptr : bias.data(), rates.data(),
+                         step_bias.data(), delta ? nullptr : skip.data(), {scales.data(), 1e-3f}};
+  for (int row = 0, base = 0; row < rows; row += chunk) {
+    const int width = std::min(chunk, rows - row);
+    const Run run{0, width, row, base, {{std::max(row + 1, row + width - rollback), 0}}};
+    k.recur(layer, {&run, 1, blocks.data(), addresses.data(), 4 * each, 64}, &x[row * (inputs + values)],
+            &out[row * values], team);
+    base = run.kept[0].position;
+  }
+  return out;
+}
+
+// Softmax with gated experts, or sigmoids with groups and a bias before squared ReLUs.
+Floats run_experts(const Kernels& k, int chunk, bool grouped) {
+  const int count = 21, size = 37, inner = 35, rows = 19;
+  std::vector<std::vector<char>> packed;
+  const auto matrix = [&](int inputs, int outputs, Gate gate, Gate activation) {
+    Matrix m{nullptr, nullptr, kFloat32, gate, inputs, outputs, 0};
+    m.activation = activation;
+    m.data = packed.emplace_back(k.packed_bytes(m)).data();
+    k.pack(m, weights(2 * inputs * outputs, kFloat32).data(), team);
+    return m;
+  };
+  std::vector<Expert> each(count);
+  for (Expert& expert : each) {
+    expert.up[0] = matrix(size, inner, grouped ? kNoGate : kSilu, grouped ? kReluSquared : kNoGate), expert.parts = 1;
+    expert.down = matrix(inner, size, kNoGate, kNoGate);
+  }
+  const Floats bias = noise(count, 0.2f), x = noise(rows * size, 3), shared = noise(rows * size);
+  const Floats logits = noise(rows * (count + 1), 3);
+  const Routing routing{count, 3, grouped ? 7 : 1, grouped ? 2 : 1, grouped, true, 0, 2, grouped ? bias.data() : nullptr};
+  Floats out = noise(rows * size);
+  for (int row = 0; row < rows; row += chunk) {
+    k.experts({routing, each.data()}, &x[row * size], std::min(chunk, rows - row), &logits[row * (count + 1)],
+              &shared[row * size], &out[row * size], true, team);
   }
   return out;
 }
@@ -173,6 +227,11 @@ int main() {
   compare("linear", "codes", [](const Kernels& k, int chunk) { return run_coded(k, chunk, 4, 32, true, false); });
   compare("linear", "float8", [](const Kernels& k, int chunk) { return run_coded(k, chunk, 8, 32, false, true); });
   compare("attention", "int8", [&](const Kernels& k, int chunk) { return run_attention(k, chunk, kInt8, 0); });
+  compare("attention", "float32", [](const Kernels& k, int chunk) { return run_attention(k, chunk, kFloat32, 9, 1); });
+  for (bool other : {false, true}) {
+    compare("recur", "float32", [&](const Kernels& k, int chunk) { return run_recur(k, chunk, other); });
+    compare("experts", "float32", [&](const Kernels& k, int chunk) { return run_experts(k, chunk, other); });
+  }
   compare("conv", "float32", run_conv);
   compare("sampling", "float32", run_sampling);
 }

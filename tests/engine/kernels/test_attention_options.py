@@ -1,0 +1,75 @@
+"""Attention with gates, and with positions that no token sees, against its equation in float64."""
+
+import random
+
+import pytest
+import torch
+
+from cache.layout import LayerPlace
+from engine.kernels.cpu import _native
+from engine.kernels.cpu.backend import CpuBackend
+from engine.kernels.interface import AttentionLayer, Norm
+from engine.kernels.reference.backend import ReferenceBackend
+from tests.engine.kernels.test_kernels import Cache
+
+HEADS, KV_HEADS, SIZE = 6, 2, 22
+OPTIONS = [
+    {"gated": True},
+    {"gated": True, "window": 45},
+    {"first": 1},
+    {"first": 1, "window": 45},
+    {"gated": True, "first": 260},
+]
+
+
+def attention_case(options):
+    torch.manual_seed(0)
+    norms = {name: Norm(torch.rand(SIZE) + 0.5, 1e-6) for name in ("query_norm", "key_norm")}
+    layer = AttentionLayer(HEADS, KV_HEADS, SIZE, 0.3, torch.float32, LayerPlace(0, 128), **norms, **options)
+    width = (HEADS * (1 + layer.gated) + 2 * KV_HEADS) * SIZE
+    return layer, [torch.randn(layer.first + length, width) for length in (1, 33, 530)]
+
+
+def oracle(layer, rows):
+    """For the rows from `first` on."""
+    positions, half = torch.arange(len(rows))[layer.first :], SIZE * 3 // 8
+    heads = rows[layer.first :].double().unflatten(1, (-1, SIZE))
+    queries, gates, keys, values = heads.split([HEADS, HEADS * layer.gated, KV_HEADS, KV_HEADS], dim=1)
+    angles = (positions[:, None, None] * torch.logspace(0, -4, half)).double()
+
+    def prepared(x, norm):
+        x = x / (x.square().mean(2, keepdim=True) + norm.eps).sqrt() * norm.weight
+        turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * (1j * angles).exp()
+        return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=2)
+
+    keys, values = (x.repeat_interleave(HEADS // KV_HEADS, 1) for x in (prepared(keys, layer.key_norm), values))
+    scores = torch.einsum("qhd,khd->hqk", prepared(queries, layer.query_norm), keys) * layer.scale
+    distance = positions[:, None] - positions
+    scores[:, (distance < 0) | (distance >= (layer.window or len(rows)))] = -torch.inf
+    result = torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
+    return (result * gates.sigmoid() if layer.gated else result).flatten(1).float()
+
+
+def attend(backend, layer, sequences, widths):
+    """The positions before `first` are never written, and so are NaN."""
+    cache, rng = Cache(backend, layer, sequences), random.Random(0)
+    done, outputs = [layer.first] * len(sequences), [[] for _ in sequences]
+    while windows := [
+        (i, done[i], min(len(x), done[i] + rng.choice(widths))) for i, x in enumerate(sequences) if done[i] < len(x)
+    ]:
+        for (i, _, end), output in zip(windows, cache.attend(windows), strict=True):
+            outputs[i].append(output)
+            done[i] = end
+    return torch.cat([output for own in outputs for output in own])
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_attention_is_right_and_the_same_in_any_windows_and_on_any_threads(options):
+    layer, sequences = attention_case(options)
+    expected = torch.cat([oracle(layer, x) for x in sequences])
+    torch.testing.assert_close(attend(ReferenceBackend(), layer, sequences, [200]), expected, atol=1e-4, rtol=1e-4)
+    for isa in _native.instruction_sets():
+        whole = attend(CpuBackend(isa, 1, 0), layer, sequences, [999])
+        torch.testing.assert_close(whole, expected, atol=1e-4, rtol=1e-4)
+        for threads, reserve in (2, 1024), (3, 1 << 16):  # a small workspace makes many waves
+            assert torch.equal(attend(CpuBackend(isa, threads, reserve), layer, sequences, [1, 1, 2, 5, 70]), whole)

@@ -1,0 +1,146 @@
+"""Gated delta and Mamba-2 against their equations in float64, for each instruction set that this machine runs."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from cache.layout import LayerPlace, RecurrentKind
+from cache.pool import BlockPool
+from cache.recurrent import RecurrentTable
+from cache.storage import SlabStorage
+from cache.table import Marks
+from engine.kernels.batch import Batch, Span
+from engine.kernels.cpu import _native
+from engine.kernels.cpu.backend import CpuBackend
+from engine.kernels.interface import Norm, RecurrentLayer
+from engine.kernels.recurrence import Recurrence
+from engine.kernels.reference.backend import ReferenceBackend
+
+OFFSET = 192  # another layer's bytes come first
+SHAPES = {
+    "delta": Recurrence(True, 2, 6, 11, 37, 4, 37),
+    "delta, tiled": Recurrence(True, 3, 6, 16, 64, 2, 64, tiled=True),
+    "delta, keys in several tasks": Recurrence(True, 3, 3, 200, 5, 3, 5),
+    "delta, one of everything": Recurrence(True, 1, 1, 1, 1, 1, 1),
+    "mamba": Recurrence(False, 2, 18, 13, 33, 4, 297),
+    "mamba, limited steps": Recurrence(False, 1, 3, 20, 80, 16, 240, step_limits=(0.3, 0.9)),
+}
+
+
+def recurrent_case(shape, rollback):
+    torch.manual_seed(0)
+    heads, mamba = shape.value_heads, not shape.delta
+    layer = RecurrentLayer(
+        shape,
+        LayerPlace(0, OFFSET),
+        rollback,
+        torch.randn(shape.taps, shape.channels) * shape.taps**-0.5,
+        torch.randn(shape.channels) if mamba else None,
+        -torch.logspace(-2, 1, heads),  # from a long memory to none
+        torch.randn(heads),
+        torch.randn(heads) if mamba else None,
+        Norm(torch.rand(shape.values) + 0.5, 1e-3),
+    )
+    sequences = [torch.randn(length, shape.values + shape.input_floats) for length in (1, 2, 33, 110)]
+    sequences[2][5, -heads:], sequences[2][9, -heads:] = 100, -100  # steps at which exp overflows, and underflows
+    return layer, sequences
+
+
+def oracle(layer, rows):
+    shape, rows = layer.shape, rows.double()
+    heads, keys, values = shape.value_heads, shape.key_heads * shape.key_size, shape.value_heads * shape.value_size
+    if shape.delta:
+        mixed, gates, strengths, steps = rows.split([2 * keys + values, values, heads, heads], dim=1)
+    else:
+        gates, mixed, steps = rows.split([values, 2 * keys + values, heads], dim=1)
+    bias = None if layer.taps_bias is None else layer.taps_bias.double()
+    mixed = functional.pad(mixed.T, (shape.taps - 1, 0))
+    mixed = functional.silu(functional.conv1d(mixed, layer.taps.double().T[:, None], bias, groups=len(mixed))).T
+    q, k, v = mixed.split([keys, keys, values], dim=1) if shape.delta else mixed.split([values, keys, keys], 1)[::-1]
+    q, k, v = (x.unflatten(1, (count, -1)) for x, count in [(q, shape.key_heads), (k, shape.key_heads), (v, heads)])
+    each = heads // shape.key_heads
+    q, k = (x.repeat(1, each, 1) if shape.tiled else x.repeat_interleave(each, 1) for x in (q, k))
+    if shape.delta:
+        q, k = (x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    steps = functional.softplus(steps + layer.step_bias).clamp(*shape.step_limits)
+    state, results = torch.zeros(heads, shape.key_size, shape.value_size).double(), []
+    for t in range(len(rows)):
+        state = state * (steps[t] * layer.rates).exp()[:, None, None]
+        if shape.delta:
+            state += k[t, :, :, None] * (v[t, :, None] - k[t, :, None] @ state) * strengths[t, :, None, None].sigmoid()
+            results.append((q[t, :, None] @ state).flatten() / shape.key_size**0.5)
+        else:
+            state += k[t, :, :, None] * v[t, :, None] * steps[t, :, None, None]
+            results.append(((q[t, :, None] @ state)[:, 0] + layer.skip[:, None] * v[t]).flatten())
+    before, after = (1, functional.silu(gates)) if shape.delta else (functional.silu(gates), 1)
+    groups = (torch.stack(results) * before).view(-1, shape.norm_size)
+    normed = groups / (groups.square().mean(1, keepdim=True) + layer.norm.eps).sqrt()
+    return (normed.view(len(rows), -1) * layer.norm.weight * after).float()
+
+
+class PoisonedPool(BlockPool):
+    def take(self):
+        block = super().take()
+        self._memory.blocks[block].fill_(0xFF)
+        return block
+
+
+def run(backend, layer, sequences, seed, widths=(1, 1, 2, 9, 40, 100), blocks=7):
+    """Random windows that end in rejected drafts of NaN. A sequence resumes once from each of its snapshots."""
+    rng, size = random.Random(seed), layer.shape.state_bytes(layer.rollback)
+    storage = SlabStorage(-(-(OFFSET + size) // blocks // 64) * 64)
+    kind = RecurrentKind(size, layer.rollback, -(-(OFFSET + size) // storage.block_bytes))
+    pool, outputs, resumed = PoisonedPool(30 * blocks, 4, storage), [[] for _ in sequences], set()
+    tables, done = [RecurrentTable(pool, 0, kind) for _ in sequences], [0] * len(sequences)
+    hashes = [[bytes([i, block]) for block in range(9)] for i in range(len(sequences))]
+    while rows := [i for i, x in enumerate(sequences) if done[i] < len(x)]:
+        rows, copies, inputs, kept = rng.sample(rows, rng.randint(1, len(rows))), [], [], []
+        for i in rows:
+            right = sequences[i][done[i] : done[i] + rng.choice(widths)]
+            # Drafts follow one certain token.
+            wrong = rng.randint(0, max(0, layer.rollback + 1 - len(right)))
+            inputs.append(torch.cat([right, torch.full((wrong, right.shape[1]), torch.nan)]))
+            kept.append(len(right))
+            pool.reserve(tables[i].needed(done[i], done[i] + len(inputs[-1])))
+            tables[i].extend(done[i], done[i] + len(inputs[-1]), copies)
+            tables[i].use_spare_blocks(Marks(32, 64), copies)
+        for source, target in copies:
+            storage.copy(source, target)
+        spans = [Span([0] * len(x), done[i], [tables[i].view()]) for i, x in zip(rows, inputs, strict=True)]
+        results = backend.recur(torch.cat(inputs), layer, Batch(spans, storage)).split([len(x) for x in inputs])
+        for i, count, result, span in zip(rows, kept, results, spans, strict=True):
+            for _, state in span.tables[0].kept:
+                whole = torch.cat([storage.blocks[block] for block in state])
+                assert (whole[:OFFSET] == 0xFF).all() and (whole[OFFSET + size :] == 0xFF).all()
+            outputs[i] += result[:count].clone()
+            done[i] += count
+            tables[i].commit(hashes[i], done[i])
+            if (hit := tables[i].longest_hit(hashes[i], rng.randint(0, done[i] // 32))) and (i, hit) not in resumed:
+                resumed.add((i, hit))
+                for _, block in tables[i].held():
+                    pool.release(block)
+                tables[i] = RecurrentTable(pool, 0, kind)
+                tables[i].resume(hashes[i], hit)
+                done[i], outputs[i] = hit * 32, outputs[i][: hit * 32]
+    return torch.stack([row for output in outputs for row in output])
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+def test_the_recurrence_is_right_and_the_same_in_any_windows_blocks_and_threads(isa, name):
+    layer, sequences = recurrent_case(SHAPES[name], rollback=0)
+    whole = run(CpuBackend(isa, 1, 0), layer, sequences, 0, widths=[999], blocks=1)
+    torch.testing.assert_close(whole, torch.cat([oracle(layer, x) for x in sequences]), atol=1e-4, rtol=1e-4)
+    for seed, (threads, rollback, blocks) in enumerate([(2, 0, 7), (3, 3, 23), (1, 8, 2)]):
+        cpu, drafting = CpuBackend(isa, threads, 0), replace(layer, rollback=rollback)
+        assert torch.equal(run(cpu, drafting, sequences, seed, blocks=blocks), whole)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_reference_recurrence_is_right_in_any_windows(name):
+    layer, sequences = recurrent_case(SHAPES[name], rollback=3)
+    expected = torch.cat([oracle(layer, x) for x in sequences])
+    torch.testing.assert_close(run(ReferenceBackend(), layer, sequences, 1), expected, atol=1e-4, rtol=1e-4)
