@@ -120,7 +120,7 @@ def _capacity_table(settings: Settings, plan: MemoryPlan) -> Table:
     table.add_row(
         "context", f"{plan.max_model_len:,}", f"tokens, capped from {plan.wanted_model_len:,}" if capped else "tokens"
     )
-    together = "in all sequences together" + ", or fewer in short ones" * bool(plan.layout.state_blocks)
+    together = "in all sequences together" + ", or fewer in short ones" * bool(plan.tokens and plan.layout.state_blocks)
     table.add_row("tokens", f"{plan.tokens:,}" if plan.tokens else "unbounded", together)
     at_once = settings.max_num_seqs
     if plan.blocks is not None:

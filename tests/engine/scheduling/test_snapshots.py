@@ -119,7 +119,7 @@ def test_a_snapshot_that_lost_a_block_is_no_hit_and_is_made_whole_again(piece):
     lost = next(block for block in index.idle if simulation.memory.blocks[block][0] == (0, piece))
     index.idle.move_to_end(lost, last=False)
     simulation.pool._free.append(index.evict())
-    assert [ask(simulation, prompt[:90] + [end], max_tokens=1)[1] for end in (1, 2)] == [0, 64]
+    assert [ask(simulation, [*prompt[:90], end], max_tokens=1)[1] for end in (1, 2)] == [0, 64]
 
 
 @pytest.mark.parametrize("seed", range(8))
