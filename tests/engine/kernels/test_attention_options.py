@@ -12,6 +12,8 @@ from engine.kernels.interface import AttentionLayer, Norm
 from engine.kernels.reference.backend import ReferenceBackend
 from tests.engine.kernels.test_kernels import Cache
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 HEADS, KV_HEADS, SIZE = 6, 2, 22
 OPTIONS = [
     {"gated": True},

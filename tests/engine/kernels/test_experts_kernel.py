@@ -13,6 +13,8 @@ from engine.kernels.reference.backend import ReferenceBackend
 from engine.kernels.weight import Codes
 from tests.engine.kernels.test_quantized_kernels import FORMATS, NAMES, of_codes, random_weight
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh")}
 ROUTINGS = {
     "softmax": Routing(5, 2),

@@ -19,6 +19,8 @@ from engine.kernels.interface import Norm, RecurrentLayer
 from engine.kernels.recurrence import Recurrence
 from engine.kernels.reference.backend import ReferenceBackend
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 OFFSET = 192  # another layer's bytes come first
 SHAPES = {
     "delta": Recurrence(True, 2, 6, 11, 37, 4, 37),

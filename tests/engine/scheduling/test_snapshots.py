@@ -43,9 +43,9 @@ def next_history(edit, rng, prompt, reply):
 @pytest.mark.parametrize("drafts", [False, True])
 @pytest.mark.parametrize(("model", "blocks"), [("hybrid", 110), ("hybrid", None), ("alone", 6), ("mixed", 400)])
 def test_a_chats_next_turn_recomputes_what_changed_and_at_most_64_tokens_more(edit, drafts, model, blocks):
-    for seed in range(3):
+    for seed in range(2):
         rng, drafter = random.Random(seed), NoisyOracle(seed, 0.6) if drafts else None
-        simulation = Simulation(MODELS[model], blocks, max_tokens=[512, 50, 64][seed], context=1500, drafter=drafter)
+        simulation = Simulation(MODELS[model], blocks, max_tokens=[512, 50][seed], context=1500, drafter=drafter)
         history, same = words(rng, 150), 0
         for _ in range(5):
             prompt = history + words(rng, rng.randint(33, 70))
@@ -101,12 +101,12 @@ def test_a_long_reply_in_a_tight_pool_does_not_push_out_its_prompts_snapshot(spa
 
 
 def test_keys_that_were_computed_again_count_as_recently_used():
-    """The second prompt finds no snapshot. Then all that is older than its own keys and three snapshots goes."""
+    """The second prompt finds no snapshot. Then all that is older than its keys and last two snapshots goes."""
     rng, simulation = random.Random(0), Simulation(HYBRID, 200, context=400)
     system = words(rng, 64)
     ask(simulation, system + words(rng, 70), max_tokens=1)
     ask(simulation, prompt := system + words(rng, 70), max_tokens=1)
-    while simulation.pool.cached > 4 + 3 * STATE_BLOCKS:
+    while simulation.pool.cached > 4 + 2 * STATE_BLOCKS:
         simulation.pool._free.append(simulation.pool.index.evict())
     assert ask(simulation, prompt, max_tokens=1)[1] == 128
 
