@@ -5,6 +5,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import msgspec
+
 from config.errors import StartupError
 from engine.kernels.interface import Activation, Routing
 from engine.kernels.recurrence import Recurrence
@@ -13,6 +15,7 @@ from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts
 from engine.models.layers.kind import Rope, RopeScaling
+from engine.models.layers.recurrent import Mamba2
 from engine.models.refusals import check_heads, refusal
 from engine.models.spec import Layer, ModelSpec, Stems
 
@@ -59,7 +62,6 @@ _IDLE = {
     "feed_forward_length",  # where every layer has experts
     "tensor_data_layout",
     "use_parallel_residual",
-    "attention.layer_norm_epsilon",
     "rope.freq_base_swa",
     "rope.scaling.finetuned",
     # It holds either a replacement for YaRN's own factor or a factor on it. llama.cpp applies neither.
@@ -103,11 +105,15 @@ class GgufConfig:
 
     @property
     def norm_eps(self) -> float:
-        return self.number("attention.layer_norm_rms_epsilon")
+        return self.number("attention.layer_norm_rms_epsilon", self.get("attention.layer_norm_epsilon"))
 
     def get(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
         return self._values.get(key, default)
+
+    def pass_over(self, *beginnings: str) -> None:
+        """Accepts the keys that begin so, whether or not they are read."""
+        self._read.update(key for key in self._values if key.startswith(beginnings))
 
     def size(
         self, key: str, default: int | None = None, least: int = 1, most: int = _MAX_SIZE, layer: int | None = None
@@ -129,6 +135,13 @@ class GgufConfig:
     def has(self, layer: int, *tensors: str) -> bool:
         """Any of them."""
         return any(f"{STEMS.layers}.{layer}.{tensor}" in self._header.tensors for tensor in tensors)
+
+    def rows(self, layer: int, tensor: str) -> int:
+        """Of a matrix whose size the metadata may not give."""
+        name = f"{STEMS.layers}.{layer}.{tensor}"
+        if (info := self.tensors.get(name)) is None or len(info.shape) != 2 or not 0 < info.shape[0] <= _MAX_SIZE:
+            raise self.refusal(f"it has no matrix named {name}")
+        return info.shape[0]
 
     def fused(self, module: str, *roles: str) -> dict[str, str]:
         """Names for roles that some files keep in one tensor, if this one does."""
@@ -153,6 +166,9 @@ class GgufConfig:
             output_bias=self.has(layer, "attn_output.bias"),
             **fields,
         )
+
+    def unrotated(self, layer: int, **fields: Any) -> Attention:
+        return msgspec.structs.replace(self.attention(layer, **fields), rope=None)
 
     def dense(self, layer: int, activation: Activation = "silu") -> DenseMlp:
         return DenseMlp(self.size("feed_forward_length", layer=layer), activation, self.has(layer, "ffn_up.bias"))
@@ -201,6 +217,10 @@ class GgufConfig:
             raise self.faulty("ssm.inner_size", values, f"a multiple of its {heads} heads")
         sizes = self.size("ssm.state_size"), values // heads, self.size("ssm.conv_kernel")
         return Recurrence(delta, groups, heads, *sizes, values // (heads if delta else groups), tiled)
+
+    def mamba(self, layer: int) -> Mamba2:
+        biases = self.has(layer, "ssm_in.bias"), self.has(layer, "ssm_conv1d.bias")
+        return Mamba2(self.recurrence(False), self.norm_eps, *biases, log_rates=False, norm_rows=True)
 
     def spec(self, layers: Iterable[Layer], names: dict[str, str] | None = None, **fields: Any) -> ModelSpec:
         """`names`, and `fields` of `ModelSpec`, are those in which the family is its own.

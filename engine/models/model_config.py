@@ -1,6 +1,6 @@
 """A transformers config as a family's file sees it, with the parts that most families read alike. Needs no torch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from engine.kernels.interface import Activation
@@ -33,7 +33,7 @@ class Family(NamedTuple):
     describe: Callable[["ModelConfig"], ModelSpec]  # may raise NotTunedError
     windows: bool = True  # False where its code ignores a sliding_window in the config
     layer_types: dict[str, str] = {}  # noqa: RUF012 - those that the generic path lacks, each with a name for users
-    gguf: dict[str, Callable[[GgufConfig], ModelSpec]] = {}  # noqa: RUF012 - for each of its architectures in GGUF
+    gguf: Mapping[str, Callable[[GgufConfig], ModelSpec]] = {}  # for each of its architectures in GGUF
 
 
 def rope_parameters(config: Any) -> dict[str | None, dict[str, Any]]:
@@ -59,12 +59,23 @@ class ModelConfig:
 
     def attention(self, layer_type: str, partial_rope: bool = False, **fields: Any) -> Attention:
         """With the config's heads, window and RoPE. `fields` are the others of `Attention`."""
-        return self._attention(layer_type, rope=self._rope(layer_type, partial_rope), **fields)
+        return self.unrotated(layer_type, rope=self._rope(layer_type, partial_rope), **fields)
 
-    def dense(self, activation: str, bias: bool = False) -> DenseMlp:
+    def unrotated(self, layer_type: str, **fields: Any) -> Attention:
+        """The same without RoPE."""
+        heads = self.text.num_attention_heads
+        shape = heads, getattr(self.text, "num_key_value_heads", None) or heads, self.head_size
+        check_heads(self.text.model_type, *shape)
+        return Attention(*shape, self.window(layer_type), **fields)
+
+    def dense(self, activation: str, bias: bool = False, size: int | None = None) -> DenseMlp:
         if activation not in _ACTIVATIONS:
             raise NotTunedError(f"the tuned decoder lacks the activation {activation!r}")
-        return DenseMlp(self.text.intermediate_size, _ACTIVATIONS[activation], bias)
+        return DenseMlp(self.text.intermediate_size if size is None else size, _ACTIVATIONS[activation], bias)
+
+    def require(self, field: str, *values: str) -> None:
+        if (value := getattr(self.text, field)) not in values:
+            raise NotTunedError(f"its {field} is {value!r}, where the tuned decoder has only {values[0]!r}")
 
     def window(self, layer_type: str) -> int | None:
         slides = layer_type == "sliding_attention" and self._windows
@@ -94,7 +105,7 @@ class ModelConfig:
     def generic_spec(self, reason: str, mixers: Iterable[Any] | None = None, **fields: Any) -> ModelSpec:
         inner = getattr(self.text, "intermediate_size", None)
         mlp = DenseMlp(inner if isinstance(inner, int) else 4 * self.text.hidden_size)
-        layers = [Layer(mixer, mlp) for mixer in mixers or map(self._attention, self.layer_types)]
+        layers = [Layer(mixer, mlp) for mixer in mixers or map(self.unrotated, self.layer_types)]
         self.text.tie_word_embeddings = self._tied_head
         return self.spec(
             layers, generic=Generic(reason, self.text.to_json_string(use_diff=False), self._code), **fields
@@ -103,12 +114,6 @@ class ModelConfig:
     @property
     def _tied_head(self) -> bool:
         return any(getattr(each, "tie_word_embeddings", False) for each in (self._config, self.text))
-
-    def _attention(self, layer_type: str, **fields: Any) -> Attention:
-        heads = self.text.num_attention_heads
-        shape = heads, getattr(self.text, "num_key_value_heads", None) or heads, self.head_size
-        check_heads(self.text.model_type, *shape)
-        return Attention(*shape, self.window(layer_type), **fields)
 
     def _rope(self, layer_type: str, partial: bool) -> Rope:
         ropes, family = rope_parameters(self.text), self.text.model_type

@@ -46,18 +46,21 @@ def with_stored(spec: ModelSpec, scheme: Scheme | None) -> ModelSpec:
     """Notes which of its matrices a safetensors checkpoint holds quantized."""
     if scheme is None:
         return spec
-    sizes = count_parameters(spec.generic.config, spec.generic.code)[2] if spec.generic else _tuned_sizes(spec)
+    sizes = count_parameters(spec.generic.config, spec.generic.code)[2] if spec.generic else _tuned_sizes(spec, scheme)
     return msgspec.structs.replace(spec, stored=stored_formats(scheme, sizes, spec.dtype))
 
 
-def _tuned_sizes(spec: ModelSpec) -> Iterator[MatrixSize]:
-    for module in ["model.embed_tokens"] + ["lm_head"] * (not spec.tied_head):
+def _tuned_sizes(spec: ModelSpec, scheme: Scheme) -> Iterator[MatrixSize]:
+    for module in [f"model.{spec.stems.embeddings}"] + ["lm_head"] * (not spec.tied_head):
         yield MatrixSize(module, spec.vocab_size, spec.hidden_size, vocabulary=True)
     for index, layer in enumerate(spec.layers):
         for tensor in layer.tensors(spec.hidden_size).values():
             if isinstance(tensor, Matrix):
                 for role, rows in tensor.rows.items():
-                    yield MatrixSize(f"model.layers.{index}.{spec.names[role]}", rows, tensor.columns)
+                    names = [each[role].format(0) for each in (spec.names, *spec.other_names) if role in each]
+                    modules = [f"model.layers.{index}.{name}" for name in names]
+                    module = next(filter(scheme.lists, modules), modules[0])
+                    yield MatrixSize(module, rows * (tensor.experts or 1), tensor.columns)
 
 
 @cache

@@ -66,7 +66,7 @@ def _layers(text: Any, own_types: Collection[str]) -> str | None:
     kinds = set(getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or [])
     kinds -= {"attention", "full_attention", "sliding_attention", *own_types}
     if kinds & _RECURRENT or not getattr(text, "num_attention_heads", None):
-        return "it has recurrent layers, whose state the cache cannot hold or roll back"
+        return "it has recurrent layers, which are served only in the tuned families that have them"
     if kinds:
         return f"it has layers of the type {', '.join(sorted(kinds))}, which paged attention cannot stand in for"
     if getattr(text, "kv_lora_rank", None):

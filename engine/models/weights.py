@@ -60,19 +60,22 @@ class Weights:
     def floats(self, key: str) -> torch.Tensor | None:
         if not isinstance(declared := self._tensors.get(key), Floats):
             return None
-        return self._read(declared.name(self._spec.names), *declared.shape)
+        return self._read(declared.name(self._names(declared.role)), *declared.shape)
 
     def norm(self, key: str) -> Norm | None:
-        weight = self.floats(key)
-        return None if weight is None else Norm(weight + self._spec.norm_offset, self._spec.norm_eps)
+        weight, offset = self.floats(key), 0.0 if self._checkpoint.has_norm_offsets else self._spec.norm_offset
+        return None if weight is None else Norm(weight + offset, self._spec.norm_eps)
 
     def _declared(self, key: str) -> tuple[Matrix, dict[str, str]]:
         """With the names that this checkpoint has for it."""
-        declared, spec = self._tensors[key], self._spec
+        declared = self._tensors[key]
         assert isinstance(declared, Matrix)
-        role = next(iter(declared.rows))
+        return declared, self._names(next(iter(declared.rows)))
+
+    def _names(self, role: str) -> dict[str, str]:
+        spec = self._spec
         others = (names for names in spec.other_names if role in names and self._tensor(names[role].format(0)))
-        return declared, spec.names | next(others, {})
+        return spec.names | next(others, {})
 
     def _tensor(self, module: str) -> str | None:
         """A stack of experts may be a tensor of its own, and no module's weight."""

@@ -30,7 +30,8 @@ GEMMA3_ROPES = {
     FULL: {"rope_type": "linear", "rope_theta": 9000.0, "factor": 8.0},
 }
 LFM2 = {"layer_types": ["conv", FULL, "conv", "conv"], "num_hidden_layers": 4, "block_multiple_of": 7}
-MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 21, "mlp_only_layers": [1]}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 21}
+MOE = EXPERTS | {"mlp_only_layers": [1]}
 GATED_DELTA = rope("default", partial_rotary_factor=0.45, mrope_section=[2, 1, 1]) | {
     "layer_types": ["linear_attention", "linear_attention", FULL, "linear_attention"],
     "num_hidden_layers": 4,
@@ -39,6 +40,41 @@ GATED_DELTA = rope("default", partial_rotary_factor=0.45, mrope_section=[2, 1, 1
     "linear_key_head_dim": 11,
     "linear_value_head_dim": 37,
 }
+SHARED = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 21,
+    "shared_expert_intermediate_size": 27,
+}
+NEMOTRON = {
+    "hybrid_override_pattern": "ME*-ME",
+    "num_hidden_layers": 6,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 19,
+    "n_groups": 3,
+    "ssm_state_size": 13,
+    "chunk_size": 32,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 21,
+    "moe_shared_expert_intermediate_size": 27,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = {"moe_latent_size": 23, "n_group": 4, "topk_group": 2, "mlp_bias": True, "use_bias": True, "conv_kernel": 3}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.15, "logits_scaling": 2.0}
+GRANITE_4 = GRANITE | {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 13,
+    "mamba_chunk_size": 32,
+    "num_local_experts": 5,
+    "intermediate_size": 21,
+    "shared_intermediate_size": 27,
+}
+DENSE_GRANITE = {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"}
+LFM2_MOE = {"layer_types": ["conv", FULL, "conv"], "num_dense_layers": 1, "num_experts": 7, "moe_intermediate_size": 21}
 
 TUNED = {
     "llama": ("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}),
@@ -53,19 +89,38 @@ TUNED = {
     "lfm2": ("lfm2", LFM2 | {"conv_bias": True}),
     "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
     "qwen3_5": ("qwen3_5_text", GATED_DELTA),
+    "qwen3_5_moe": ("qwen3_5_moe_text", GATED_DELTA | EXPERTS | SHARED),
+    "qwen3_next": (
+        "qwen3_next",
+        GATED_DELTA
+        | MOE
+        | SHARED
+        | rope("default", partial_rotary_factor=0.45)
+        | {"norm_topk_prob": False, "attention_bias": True},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": WINDOW}),
+    "lfm2_moe": ("lfm2_moe", LFM2_MOE | {"routed_scaling_factor": 1.5}),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
+    "nemotron_h_latent": ("nemotron_h", NEMOTRON | LATENT | {"norm_topk_prob": False, "use_conv_bias": False}),
+    "granite_4": ("granitemoehybrid", GRANITE_4 | {"time_step_limit": [0.4, 1.5]}),
+    "granite_4_dense": (
+        "granitemoehybrid",
+        GRANITE_4 | DENSE_GRANITE | {"attention_bias": True, "mamba_proj_bias": True},
+    ),
+    "granite_4_attention": (
+        "granitemoehybrid",
+        GRANITE_4 | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
+    ),
 }
 GENERIC = {
     "gpt2": (
         "gpt2",
         {"head_dim": 14, "hidden_size": 56, "num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
     ),
-    "granite": (
-        "granite",
-        {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.15, "logits_scaling": 2.0},
-    ),
+    "granite": ("granite", GRANITE),
     "olmo2": ("olmo2", {}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "qwen2_moe": ("qwen2_moe", MOE | {"shared_expert_intermediate_size": 27}),
+    "qwen2_moe": ("qwen2_moe", MOE | SHARED),
 }
 SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 DEEPSEEK_V4 = {

@@ -13,12 +13,48 @@ import numpy as np
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tests.engine.families import FULL, GEMMA3_ROPES, LFM2, LLAMA3, SLIDING, WINDOW, YARN, long_rope, rope
+from tests.engine.families import (
+    DENSE_GRANITE,
+    FULL,
+    GEMMA3_ROPES,
+    GRANITE_4,
+    LFM2,
+    LLAMA3,
+    NEMOTRON,
+    SLIDING,
+    WINDOW,
+    YARN,
+    long_rope,
+    rope,
+)
+from tests.engine.gguf_layout import own_metadata, split_merged, stored_tensors
 from tests.engine.harness import generate, make_engine, random_model, worst_error
 
 ROWS = 288  # of the embeddings, which is more than the tokenizer has
 SIZES = {"vocab_size": ROWS, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "mixtral": "llama", "lfm2_moe": "lfm2moe"}
+ARCHITECTURES |= {"qwen3_moe": "qwen3moe", "qwen3_next": "qwen3next", "qwen3_5_text": "qwen35"}
+ARCHITECTURES |= {"qwen3_5_moe_text": "qwen35moe", "nemotron_h": "nemotron_h_moe", "granitemoehybrid": "granitehybrid"}
+_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 512}
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+}
+_DELTA |= rope("default", partial_rotary_factor=0.25) | {"layer_types": ["linear_attention", FULL]}
+_MROPE = rope("default", partial_rotary_factor=0.25, mrope_section=[3, 3, 2])
+_NEMOTRON = NEMOTRON | {"mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 2, "moe_intermediate_size": 256}
+_NEMOTRON |= {
+    "moe_shared_expert_intermediate_size": 512,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_hidden_layers": 3,
+}
+_GRANITE = GRANITE_4 | rope("default") | {"intermediate_size": 256, "shared_intermediate_size": 512}
+_GRANITE |= {"layer_types": ["mamba", "attention"], "num_local_experts": 3}
+_UNMIXED = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
 FAMILIES = {
     "llama": ("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}),
     "smollm2": ("llama", rope("default") | {"tie_word_embeddings": True}),
@@ -32,6 +68,18 @@ FAMILIES = {
     ),
     "phi3": ("phi3", long_rope(24, partial_rotary_factor=0.75) | {"sliding_window": WINDOW}),
     "lfm2": ("lfm2", LFM2 | rope("default") | {"intermediate_size": 768, "block_multiple_of": 256}),
+    "mixtral": ("mixtral", rope("default") | {"num_local_experts": 3, "intermediate_size": 256}),
+    "qwen3_moe": ("qwen3_moe", rope("default") | _EXPERTS | {"norm_topk_prob": True}),
+    "lfm2_moe": ("lfm2_moe", rope("default") | _EXPERTS | {"layer_types": ["conv", FULL], "num_dense_layers": 1}),
+    "qwen3_5": ("qwen3_5_text", _DELTA | _MROPE),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA | _MROPE | _SHARED),
+    "qwen3_next": ("qwen3_next", _DELTA | _SHARED),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M*-"}),
+    "nemotron_3": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "ME*", "moe_latent_size": 256, "n_group": 2}),
+    "granite_4": ("granitemoehybrid", _GRANITE),
+    "granite_4_dense": ("granitemoehybrid", _GRANITE | DENSE_GRANITE | {"position_embedding_type": "nope"}),
+    "granite_4_attention": ("granitemoehybrid", _GRANITE | DENSE_GRANITE | _UNMIXED),
+    "granite_4_attention_experts": ("granitemoehybrid", _GRANITE | _UNMIXED),
 }
 _TOKENS = ["<|pad|>", "<|im_start|>", "<|im_end|>", *sorted(ByteLevel.alphabet()), "Ġt", "he", "Ġthe"]
 TOKENIZER = {
@@ -78,7 +126,7 @@ def write_gguf(path, metadata, tensors, kind="F32", shard_tensors=0):
                 key, value, gguf.GGUFValueType[wide] if unsigned else gguf.GGUFValueType.get_type(value)
             )
     for name, values in tensors.items():
-        if values.dtype == np.float32 and values.ndim == 2 and values.shape[1] % 32 == 0:
+        if values.dtype == np.float32 and values.ndim >= 2 and values.shape[-1] % 32 == 0 and "ssm_norm" not in name:
             stored = gguf.GGMLQuantizationType[kind(name) if callable(kind) else kind]
             writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
         else:
@@ -94,31 +142,34 @@ def write_gguf(path, metadata, tensors, kind="F32", shard_tensors=0):
 def convert(model):
     """The metadata and the tensors of a transformers model."""
     config, tensors = model.config, {}
-    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
-    for name, parameter, order, added in _parameters(model):
-        tensors[name] = (parameter.detach()[order] + added).squeeze().numpy()
-    ropes = config.rope_parameters
+    architecture = _architecture(config)
+    for name, parameter, places, added in stored_tensors(model, architecture):
+        values = parameter.detach().flatten()[places] + added
+        tensors[name] = (-values.exp() if name.endswith("ssm_a") else values).squeeze().numpy()
+    ropes = getattr(config, "rope_parameters", None) or rope("default")["rope_parameters"]
+    downs = [values.shape[-1] for name, values in tensors.items() if ".ffn_down." in name]
+    eps = next(
+        getattr(config, key) for key in ("rms_norm_eps", "norm_eps", "layer_norm_epsilon") if hasattr(config, key)
+    )
     scaling, kv_heads = ropes.get(FULL, ropes), config.num_key_value_heads
     dims = int(config.head_dim * scaling.get("partial_rotary_factor", 1))
     values = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": tensors["blk.0.ffn_down.weight"].shape[1],
+        "feed_forward_length": downs[0] if downs else config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": kv_heads,
         "attention.key_length": config.head_dim,
         "attention.value_length": config.head_dim,
-        "attention.layer_norm_rms_epsilon": getattr(config, "rms_norm_eps", None) or config.norm_eps,
+        "attention.layer_norm_rms_epsilon": eps,
         "attention.sliding_window": getattr(config, "sliding_window", None),
         "rope.dimension_count": dims,
         "rope.freq_base": scaling["rope_theta"],
         "rope.freq_base_swa": ropes.get(SLIDING, {}).get("rope_theta"),
         "rope.scaling.original_context_length": scaling.get("original_max_position_embeddings"),
     }
-    if architecture == "lfm2":
-        values["attention.head_count_kv"] = [kv_heads * (kind != "conv") for kind in config.layer_types]
-        values["shortconv.l_cache"] = config.conv_L_cache
+    values |= own_metadata(config, architecture)
     if scaling["rope_type"] in ("linear", "yarn"):
         values |= {"rope.scaling.type": scaling["rope_type"], "rope.scaling.factor": scaling["factor"]}
         values |= {f"rope.scaling.yarn_{key}": scaling.get(key) for key in ("beta_fast", "beta_slow", "truncate")}
@@ -136,10 +187,11 @@ def convert(model):
 def oracle_of(files, model):
     """A copy of the transformers model that has the files' values, as the gguf library dequantizes them."""
     oracle = copy.deepcopy(model)
-    stored = {tensor.name: tensor for file in files for tensor in gguf.GGUFReader(file).tensors}
-    for name, parameter, order, added in _parameters(oracle):
-        values = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
-        parameter.data[order] = values.view(parameter.shape) - added
+    tensors = [tensor for file in files for tensor in gguf.GGUFReader(file).tensors]
+    stored = split_merged({each.name: gguf.dequantize(each.data, each.tensor_type) for each in tensors}, model.config)
+    for name, parameter, places, added in stored_tensors(oracle, _architecture(model.config)):
+        values = torch.tensor(stored[name]).view(places.shape) - added
+        parameter.data.view(-1)[places] = (-values).log() if name.endswith("ssm_a") else values
     return oracle
 
 
@@ -154,14 +206,9 @@ def error_of(path, oracle, length=100, **settings):
     return worst_error(oracle, prompt, reply)
 
 
-def _parameters(model):
-    """Each with its name in GGUF, the order in which its rows are stored, and what is added to its values."""
-    config = model.config
-    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        order = torch.arange(len(parameter))
-        if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-            order = order.view(-1, 2, config.head_dim // 2).transpose(1, 2).flatten()
-        added = float(architecture == "gemma3" and name.endswith("norm.weight"))
-        yield names.get_name(name, try_suffixes=(".weight", ".bias")), parameter, order, added
+def _architecture(config):
+    if config.model_type == "nemotron_h" and "moe" not in config.layer_types:
+        return "nemotron_h"
+    if config.model_type == "granitemoehybrid" and "linear_attention" not in config.layer_types:
+        return "granitemoe" if config.num_local_experts else "granite"
+    return ARCHITECTURES.get(config.model_type, config.model_type)

@@ -14,6 +14,7 @@ from engine.models.reading import read_spec
 from tests.engine.simulation import make_sampling
 
 VOCABULARY = 211
+CHOICE_BIASES = "e_score_correction_bias", "expert_bias"  # of routers, which are buffers and no parameters
 SMALL = {
     "vocab_size": VOCABULARY,
     "hidden_size": 52,
@@ -42,6 +43,8 @@ def random_model(folder, model_type="llama", seed=0, dtype=torch.float32, shard=
         for name, buffer in model.named_buffers():
             if name.endswith("tid2eid"):  # each token's own experts, where routing is by a table
                 buffer.copy_(torch.rand(len(buffer), model.config.n_routed_experts).topk(buffer.shape[1]).indices)
+            elif name.endswith(CHOICE_BIASES):
+                buffer.normal_(std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return load_oracle(folder)
 

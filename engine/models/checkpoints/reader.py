@@ -16,6 +16,7 @@ class Checkpoint(Protocol):
     """Reading a tensor that is absent, or has another shape, raises StartupError."""
 
     mixes_floats: bool  # a matrix whose type is not the model's was meant to keep it
+    has_norm_offsets: bool  # its writer has added the family's `norm_offset` to the norms' weights
 
     def find(self, ending: str) -> str | None:
         """The name that ends so, whatever the text model's prefix is. Other towers' tensors are passed over."""

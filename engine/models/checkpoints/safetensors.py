@@ -1,5 +1,6 @@
 """Reads a safetensors checkpoint, sharded or not and quantized or not, one tensor at a time."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -10,6 +11,8 @@ from engine.models.checkpoints.layouts.matrix_tensors import MatrixTensors, plai
 from engine.models.checkpoints.layouts.table import READERS
 from engine.models.checkpoints.schemes.reading import read_scheme
 from engine.models.checkpoints.tensor_files import FLOATS, StoredTensor, TensorFiles, misshapen
+
+_COPIED = 1 << 22  # values. Mapping a tensor parses its file's whole header, which is long where experts lie apart.
 
 
 class Safetensors:
@@ -26,6 +29,9 @@ class Safetensors:
         self.names = dict.fromkeys([*self._files, *self.quantized]).keys()
         if self.quantized and self._scheme is None:
             raise _unreadable(self.quantized[min(self.quantized)])
+        # MLX adds the 1 to the norms of models with gated delta layers, and knows such files by their convolutions.
+        taps = (tensor.shape for name, tensor in self._files.items() if name.endswith("linear_attn.conv1d.weight"))
+        self.has_norm_offsets = any(shape[1:2] != (1,) for shape in taps)
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
@@ -38,7 +44,7 @@ class Safetensors:
         if name not in self.quantized:
             if expert is None:
                 return self.floats(name, rows, columns)
-            return self.floats(name, expert[1], rows, columns)[expert[0]]
+            return self._checked(name, (expert[1], rows, columns)).row(expert[0]).whole()
         encoding = self._scheme.encoding(name.removesuffix(".weight")) if self._scheme else None
         if encoding is None:
             raise _unreadable(self.quantized[name])
@@ -46,10 +52,12 @@ class Safetensors:
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
         if name in self.quantized:
-            raise _unreadable(self.quantized[name])
-        if (tensor := self.tensor(name)).shape != shape:
-            raise misshapen(name, tuple(tensor.shape), shape)
-        return tensor
+            if len(shape) != 2:
+                raise _unreadable(self.quantized[name])
+            router = self.matrix(name, shape[0], shape[1])
+            return router if isinstance(router, torch.Tensor) else router.widened(torch.float32)
+        stored = self._checked(name, shape)
+        return (stored.whole() if math.prod(shape) <= _COPIED else stored.mapped()).view(shape)
 
     def tensor(self, name: str) -> torch.Tensor:
         """One that is not quantized, in whatever shape it has. It may map the file."""
@@ -57,6 +65,15 @@ class Safetensors:
         tensor = stored.mapped()
         convolution = "conv" in name and tensor.dim() == 3 and stored.dtype in FLOATS
         return tensor.mT.contiguous() if convolution and self._scheme and self._scheme.channels_last else tensor
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        """MLX puts the one input channel of a convolution last, which moves no value."""
+        stored = self._files[name]
+        if stored.shape != shape and not (len(shape) == 3 and shape[1] == 1 and stored.shape == (*shape[::2], 1)):
+            raise misshapen(name, stored.shape, shape)
+        if stored.dtype not in FLOATS:
+            raise _unreadable(stored)
+        return stored
 
 
 def _unreadable(tensor: StoredTensor) -> StartupError:

@@ -1,7 +1,10 @@
 """LFM2, in which short convolutions take the place of most attention layers."""
 
+from collections.abc import Iterator
+
 from engine.models.families import llama
 from engine.models.gguf_config import GgufConfig
+from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.model_config import Family, ModelConfig
@@ -27,6 +30,12 @@ GGUF_NAMES = {
     "conv_output": "shortconv.out_proj",
     "final_norm": "token_embd_norm",
 }
+LAYER_TYPES = {"conv": "convolutions"}
+
+
+def mixers(model: ModelConfig) -> list[Attention | ShortConvolution]:
+    convolution = ShortConvolution(model.text.conv_L_cache, model.text.conv_bias)
+    return [convolution if kind == "conv" else model.attention(kind, head_norms=True) for kind in model.layer_types]
 
 
 def describe(model: ModelConfig) -> ModelSpec:
@@ -36,18 +45,18 @@ def describe(model: ModelConfig) -> ModelSpec:
         if text.block_ffn_dim_multiplier is not None:
             inner = int(inner * text.block_ffn_dim_multiplier)
             inner += -inner % text.block_multiple_of
-    convolution = ShortConvolution(text.conv_L_cache, text.conv_bias)
-    mixers = [convolution if kind == "conv" else model.attention(kind, head_norms=True) for kind in model.layer_types]
-    return model.spec([Layer(mixer, DenseMlp(inner)) for mixer in mixers], names=NAMES, norm_eps=text.norm_eps)
+    return model.spec([Layer(mixer, DenseMlp(inner)) for mixer in mixers(model)], names=NAMES, norm_eps=text.norm_eps)
+
+
+def gguf_mixers(file: GgufConfig) -> Iterator[Attention | ShortConvolution]:
+    taps = file.size("shortconv.l_cache", least=2)
+    for index in file.layers:
+        convolution = ShortConvolution(taps, file.has(index, "shortconv.conv.bias"))
+        yield file.attention(index, file.window(), head_norms=True) if file.kv_heads(index) else convolution
 
 
 def describe_gguf(file: GgufConfig) -> ModelSpec:
-    taps, layers = file.size("shortconv.l_cache", least=2), []
-    for index in file.layers:
-        convolution = ShortConvolution(taps, file.has(index, "shortconv.conv.bias"))
-        mixer = file.attention(index, file.window(), head_norms=True) if file.kv_heads(index) else convolution
-        layers.append(Layer(mixer, file.dense(index)))
-    return file.spec(layers, GGUF_NAMES)
+    return file.spec(map(Layer, gguf_mixers(file), map(file.dense, file.layers)), GGUF_NAMES)
 
 
-FAMILY = Family(("lfm2",), describe, windows=False, layer_types={"conv": "convolutions"}, gguf={"lfm2": describe_gguf})
+FAMILY = Family(("lfm2",), describe, windows=False, layer_types=LAYER_TYPES, gguf={"lfm2": describe_gguf})

@@ -28,8 +28,8 @@ def describe(model: ModelConfig) -> ModelSpec:
 
 
 def describe_gguf(file: GgufConfig) -> ModelSpec:
-    """Mistral's files have this architecture too."""
-    layers = [Layer(file.attention(index, file.window()), file.dense(index)) for index in file.layers]
+    """Mistral's and Mixtral's files have this architecture too."""
+    layers = [Layer(file.attention(index, file.window()), file.mlp(index)) for index in file.layers]
     return file.spec(layers, paired_rows=True)
 
 

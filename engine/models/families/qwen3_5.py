@@ -1,5 +1,7 @@
 """Qwen3.5's dense models, in which gated delta layers take the place of most attention."""
 
+from typing import Any
+
 from engine.kernels.recurrence import Recurrence
 from engine.models.families import llama
 from engine.models.gguf_config import GgufConfig
@@ -34,29 +36,31 @@ GGUF_NAMES = {
     "mlp_norm": "post_attention_norm",
 }
 WIDE_ROLES, NARROW_ROLES = ("state_query", "state_key", "state_value", "state_gate"), ("strengths", "steps")
-LAYER_TYPES = {"linear_attention": "gated delta layers"}
+LAYER_TYPES = {"linear_attention": GatedDelta.label}
 
 
-def layers(model: ModelConfig, mlps: list[DenseMlp | Experts]) -> list[Layer]:
+def spec(
+    model: ModelConfig, mlps: list[DenseMlp | Experts], names: dict[str, str], *interleaved: str, **fields: Any
+) -> ModelSpec:
+    """Also of its relatives, which differ in their MLPs and their names."""
+    model.require("hidden_act", "silu", "swish")
     text, bias = model.text, model.text.attention_bias
     heads = text.linear_num_key_heads, text.linear_num_value_heads
     sizes = text.linear_key_head_dim, text.linear_value_head_dim
     delta = GatedDelta(Recurrence(True, *heads, *sizes, text.linear_conv_kernel_dim, sizes[1]), text.rms_norm_eps)
     own = {"input_bias": bias, "output_bias": bias, "head_norms": True, "gated": True}
     mixers = [delta if kind in LAYER_TYPES else model.attention(kind, True, **own) for kind in model.layer_types]
-    return list(map(Layer, mixers, mlps))
+    fields |= {"names": names, "interleaved": (names["query"], *interleaved)}
+    return model.spec(map(Layer, mixers, mlps), norm_eps=text.rms_norm_eps, norm_offset=1.0, **fields)
 
 
 def describe(model: ModelConfig) -> ModelSpec:
-    own = layers(model, [model.dense(model.text.hidden_act)] * len(model.layer_types))
-    interleaved = (NAMES["query"],)
-    return model.spec(own, names=NAMES, interleaved=interleaved, norm_eps=model.text.rms_norm_eps, norm_offset=1.0)
+    return spec(model, [model.dense(model.text.hidden_act)] * len(model.layer_types), NAMES)
 
 
 def gguf_layers(file: GgufConfig, tiled: bool) -> list[Layer]:
     """The tensors show which layers are recurrent. RoPE's sections differ only in images."""
-    for key in ("attention.recurrent_layers", "full_attention_interval", "rope.dimension_sections"):
-        file.get(key)
+    file.pass_over("attention.recurrent_layers", "full_attention_interval", "rope.dimension_sections")
     delta, own = GatedDelta(file.recurrence(True, tiled), file.norm_eps, log_rates=False), []
     for index in file.layers:
         recurrent = file.has(index, "ssm_a")

@@ -30,7 +30,7 @@ def parse_config(text: str, code: str | None) -> Any:
     if code:
         config = AutoConfig.from_pretrained(code, trust_remote_code=True)
     else:
-        config = AutoConfig.for_model(**json.loads(text))
+        config = AutoConfig.for_model(**json.loads(text, object_hook=_special_float))
     for key in CONFIG_KEYS:  # or transformers would bring in its own quantizers
         vars(config).pop(key, None)
     return config
@@ -106,3 +106,8 @@ def _own_class(config: Any, code: str) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, PreTrainedModel)):
         raise refusal(config.model_type, "its own class is not a transformers model")
     return kind
+
+
+def _special_float(entry: dict[str, Any]) -> Any:
+    """transformers writes infinity as an object, which is valid JSON."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry

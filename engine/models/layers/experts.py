@@ -76,3 +76,15 @@ class Experts(Kind, frozen=True):
             return backend.norm(x, norm)
 
         return Loaded(normed, mix)
+
+
+def expert_names(
+    module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj", prefix: str = "expert_"
+) -> dict[str, str]:
+    """For the three roles of a gated MLP that lies in this module."""
+    return {f"{prefix}gate": f"{module}.{gate}", f"{prefix}up": f"{module}.{up}", f"{prefix}down": f"{module}.{down}"}
+
+
+def stack_names(module: str) -> tuple[dict[str, str], ...]:
+    """As transformers and as MLX stack the gated experts of this module."""
+    return expert_names(f"{module}.experts", "gate_up_proj", "gate_up_proj"), expert_names(f"{module}.switch_mlp")

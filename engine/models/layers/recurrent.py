@@ -1,5 +1,6 @@
 """Gated delta and Mamba-2 layers, which keep a state of one size in place of keys and values."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from cache.layout import LayerKind, RecurrentKind
@@ -7,6 +8,8 @@ from engine.kernels.interface import Norm, RecurrentLayer
 from engine.kernels.recurrence import MOST_TAPS, Recurrence
 from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
 from engine.models.precision import Precision
+
+_UNLIMITED = 3e38  # a config's infinity, as a float32 that JSON can hold
 
 
 class _Recurrent(Kind, frozen=True):
@@ -49,13 +52,13 @@ class _Recurrent(Kind, frozen=True):
             -rates.exp() if self.log_rates else rates,
             step_bias,
             loader.floats("skip"),
-            Norm(norm.repeat(self.shape.values // norm.numel()), self.norm_eps),
+            Norm(norm.flatten().repeat(self.shape.values // norm.numel()), self.norm_eps),
         )
         return Loaded(
             lambda x, norm, batch, _: backend.recur(project(x, norm), layer, batch), loader.matrix("state_output")
         )
 
-    def _tensors(self, hidden: int, rows: dict[str, int], norm_size: int) -> Tensors:
+    def _tensors(self, hidden: int, rows: dict[str, int], *norm_shape: int) -> Tensors:
         shape, heads = self.shape, (self.shape.value_heads,)
         bias: Tensors = {"taps_bias": Floats("taps", (shape.channels,), "bias")} if self.taps_bias else {}
         return bias | {
@@ -63,7 +66,7 @@ class _Recurrent(Kind, frozen=True):
             "taps": Floats("taps", (shape.channels, 1, shape.taps)),
             "rates": Floats("rates", heads, ""),
             "step_bias": Floats("step_bias", heads, ""),
-            "state_norm": Floats("state_norm", (norm_size,)),
+            "state_norm": Floats("state_norm", norm_shape),
             "state_output": Matrix({"state_output": hidden}, shape.values, self.bias),
         }
 
@@ -80,6 +83,26 @@ class GatedDelta(_Recurrent, frozen=True):
 class Mamba2(_Recurrent, frozen=True):
     label: ClassVar[str] = "Mamba-2 layers"
 
+    norm_rows: bool = False  # the norm's weights are stored with a row for each group, as in a GGUF
+
     def tensors(self, hidden: int) -> Tensors:
-        rows = {"state_input": self.shape.values + self.shape.input_floats}
-        return self._tensors(hidden, rows, self.shape.values) | {"skip": Floats("skip", (self.shape.value_heads,), "")}
+        shape = self.shape
+        rows = {"state_input": shape.values + shape.input_floats}
+        norm = (shape.key_heads, shape.norm_size) if self.norm_rows else (shape.values,)
+        return self._tensors(hidden, rows, *norm) | {"skip": Floats("skip", (shape.value_heads,), "")}
+
+
+def mamba_shape(
+    groups: int, heads: int, state_size: int, head_size: int, taps: int, limits: Sequence[float] | None = None
+) -> Recurrence:
+    """From Mamba-2's own terms. Each group is normed by itself."""
+    least, most = (min(float(limit), _UNLIMITED) for limit in limits or (0, _UNLIMITED))
+    norm_size = heads * head_size // max(groups, 1)
+    return Recurrence(False, groups, heads, state_size, head_size, taps, norm_size, step_limits=(least, most))
+
+
+def mamba_names(module: str) -> dict[str, str]:
+    """Every family keeps the names of Mamba-2's first code."""
+    own = {"state_input": "in_proj", "taps": "conv1d", "rates": "A_log", "step_bias": "dt_bias", "skip": "D"}
+    own |= {"state_norm": "norm", "state_output": "out_proj"}
+    return {role: f"{module}.{name}" for role, name in own.items()}

@@ -18,6 +18,7 @@ from tests.engine.families import (
     family_model,
 )
 from tests.engine.harness import (
+    CHOICE_BIASES,
     generate,
     load_oracle,
     make_engine,
@@ -38,7 +39,8 @@ def test_eight_ragged_speculating_requests_match_transformers(tmp_path, family):
     path = ("model_loaded", "tuned") if family in TUNED else ("slower_path", "generic")
     assert (loaded["event"], loaded["path"]) == path
     check_against_transformers(engine, oracle, eight_requests())
-    assert engine.plan.parts[0].bytes == sum(parameter.nbytes for parameter in oracle.parameters())
+    biases = [buffer for name, buffer in oracle.named_buffers() if name.endswith(CHOICE_BIASES)]
+    assert engine.plan.parts[0].bytes == sum(weight.nbytes for weight in [*oracle.parameters(), *biases])
 
 
 @pytest.mark.parametrize("family", TUNED)

@@ -12,6 +12,7 @@ import pytest
 
 from engine.models.checkpoints.gguf.header import read_header
 from engine.models.reading import read_spec
+from tests.engine.families import edit_config
 from tests.engine.gguf_files import FAMILIES, ROWS, convert, error_of, oracle_of, source_model, write_gguf
 
 CLOSE = 0.002
@@ -27,6 +28,7 @@ for folder in folders:
     [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
     converter["get_model_class"](architecture).set_vocab = lambda self: self._set_vocab_none()
     sys.argv = [str(script), str(folder), "--outtype", "f32", "--outfile", str(folder / "converted.gguf")]
+    sys.argv += ["--no-mtp"] * architecture.startswith(("Qwen3_5", "Qwen3Next"))
     converter["main"]()
 """
 
@@ -54,6 +56,9 @@ def converted(tmp_path_factory):
     # Gemma's converter drops the rows that this vocabulary lacks.
     vocabulary = {"model": {"vocab": {str(token): token for token in range(ROWS)}}, "added_tokens": []}
     (folders["gemma3"] / "tokenizer.json").write_text(json.dumps(vocabulary))
+    for name in FAMILIES:
+        if name.startswith("granite"):  # the converter knows only the names that published configs have
+            edit_config(folders[name], lambda config, name=name: config | FAMILIES[name][1])
     run(sys.executable, "-c", _CONVERT_ALL, shutil.which(CONVERTER), *folders.values())
     return {name: (folders[name] / "converted.gguf", models[name]) for name in FAMILIES}
 

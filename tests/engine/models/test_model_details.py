@@ -16,7 +16,23 @@ from engine.models.reading import read_spec
 from server.startup.hub import fetch_model
 from server.startup.tokenizer_files import load_tokenizer
 from tests.e2e.live import MODEL, OCTAVO, clean_environment
-from tests.engine.families import FULL, GEMMA, LFM2, SLIDING, edit_config, edit_weights, family_model, long_rope, rope
+from tests.engine.families import (
+    DENSE_GRANITE,
+    FULL,
+    GATED_DELTA,
+    GEMMA,
+    GRANITE_4,
+    LFM2,
+    LFM2_MOE,
+    MOE,
+    NEMOTRON,
+    SLIDING,
+    edit_config,
+    edit_weights,
+    family_model,
+    long_rope,
+    rope,
+)
 from tests.engine.harness import generate, load_oracle, make_engine, random_model, worst_error
 
 PROMPT = [(7 * i) % 200 for i in range(90)]
@@ -44,6 +60,12 @@ def error(folder, oracle, prompt=PROMPT, **settings):
         ("qwen3", {"attention_bias": True, "hidden_act": "gelu_pytorch_tanh"}),
         ("lfm2", LFM2 | {"conv_L_cache": 5, "block_auto_adjust_ff_dim": False, "tie_word_embeddings": False}),
         ("lfm2", LFM2 | {"block_ffn_dim_multiplier": 1.5, "layer_types": ["conv"] * 4}),
+        ("qwen3_moe", MOE | {"decoder_sparse_step": 2, "mlp_only_layers": [], "hidden_act": "gelu_pytorch_tanh"}),
+        ("qwen3_moe", MOE | {"use_sliding_window": True, "sliding_window": 8, "num_experts_per_tok": 5}),
+        ("qwen3_5_text", GATED_DELTA | {"linear_conv_kernel_dim": 16, "linear_num_value_heads": 2}),
+        ("lfm2_moe", LFM2_MOE | {"use_expert_bias": False, "norm_topk_prob": False, "num_dense_layers": 0}),
+        ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "-M-*M-", "n_groups": 1, "sliding_window": 8}),
+        ("granitemoehybrid", GRANITE_4 | DENSE_GRANITE | {"layer_types": ["mamba"] * 3}),
     ],
 )
 def test_a_tuned_variant_matches_transformers(tmp_path, model_type, config):
@@ -57,7 +79,7 @@ def test_a_tuned_variant_matches_transformers(tmp_path, model_type, config):
     [
         ("gpt_neox", NARROW | {"num_key_value_heads": 4}),
         ("opt", NARROW | {"num_key_value_heads": 4, "ffn_dim": 30, "word_embed_proj_dim": 20}),
-        ("mixtral", {"num_local_experts": 3, "sliding_window": 20}),
+        ("granitemoe", {"num_local_experts": 3}),
         ("cohere", NARROW),
         # transformers never takes PhiMoE's long factors, so here they equal the short ones and only the scale differs.
         ("phimoe", NARROW | long_rope(6, (0.5, 0.5), short_mscale=1.1, long_mscale=1.4) | {"num_local_experts": 3}),
@@ -74,6 +96,13 @@ def test_further_decoders_match_transformers_on_the_generic_path(tmp_path, model
         ("llama", {"hidden_act": "relu"}, "lacks the activation 'relu'"),
         ("llama", rope("proportional", partial_rotary_factor=0.5), "lacks RoPE of the type 'proportional'"),
         ("gemma3_text", GEMMA | {"final_logit_softcapping": 2.0}, "lacks soft-capping"),
+        ("mixtral", {"num_local_experts": 3, "hidden_act": "relu"}, "lacks the activation 'relu'"),
+        ("qwen3_moe", MOE | {"hidden_act": "relu"}, "lacks the activation 'relu'"),
+        (
+            "granitemoehybrid",
+            GRANITE_4 | {"layer_types": ["attention"] * 3, "hidden_act": "relu"},
+            "lacks the activation",
+        ),
     ],
 )
 def test_a_feature_that_the_tuned_decoder_lacks_takes_the_generic_path_and_says_so(
@@ -86,15 +115,17 @@ def test_a_feature_that_the_tuned_decoder_lacks_takes_the_generic_path_and_says_
     assert reason in slower["message"]
 
 
-@pytest.mark.parametrize("family", ["gemma3", "lfm2", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma3", "lfm2", "gemma2", "qwen3_moe", "qwen2_moe", "qwen3_5"])
 def test_a_bfloat16_checkpoint_runs_in_its_own_dtype_or_widened(tmp_path, family):
-    more = {"num_experts_per_tok": 5} if family == "qwen3_moe" else {}  # rounding cannot change a choice of all
+    more = {"num_experts_per_tok": 5} if "moe" in family else {}  # rounding cannot change a choice of all
     oracle = family_model(tmp_path, family, dtype=torch.bfloat16, **more)
     assert 1e-3 < error(tmp_path, oracle) < 0.3
     assert error(tmp_path, oracle, dtype="float32") < 1e-3
 
 
-@pytest.mark.parametrize("family", ["gemma3", "lfm2", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "lfm2", "gemma2", "qwen2_moe", "qwen3_next", "nemotron_h_latent", "granite_4"]
+)
 def test_the_reference_back_end_runs_both_paths(tmp_path, family):
     assert error(tmp_path, family_model(tmp_path, family), kernels="reference") < 1e-3
 

@@ -21,7 +21,7 @@ _REUSED_BYTES = 16 << 20
 
 
 class Gguf:
-    mixes_floats = True
+    mixes_floats = has_norm_offsets = True
 
     def __init__(self, path: Path, spec: ModelSpec) -> None:
         self._path, self._tensors = path, read_header(path).tensors

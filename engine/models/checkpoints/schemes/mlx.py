@@ -16,7 +16,8 @@ def scheme(options: Options) -> Scheme:
         if isinstance(own, dict) or own is False:
             modules[_encoding(own) if own else None].add(module)
     rules = [(_among(names), encoding) for encoding, names in modules.items()]
-    return Scheme([*rules, (everything, _encoding(options))], whole_groups=True, channels_last=True)
+    listed = frozenset().union(*modules.values())
+    return Scheme([*rules, (everything, _encoding(options))], whole_groups=True, channels_last=True, listed=listed)
 
 
 def _encoding(options: Options) -> Encoding:

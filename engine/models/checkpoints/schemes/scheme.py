@@ -19,6 +19,7 @@ class Scheme(NamedTuple):
     whole_groups: bool = False  # whether a matrix stays floats unless its groups divide it
     channels_last: bool = False  # in convolutions
     wrapped: bool = False  # whether the text model is one part of the checkpoint
+    listed: frozenset[str] = frozenset()  # the modules that the config names one by one
 
     def encoding(self, module: str) -> Encoding | None:
         """Of a module that is known to be quantized."""
@@ -32,10 +33,16 @@ class Scheme(NamedTuple):
             return None
         return None if self.whole_groups and inputs % (encoding.group or inputs) else encoding
 
+    def lists(self, module: str) -> bool:
+        return not self.listed.isdisjoint(self._spellings(module))
+
     def _spellings(self, module: str) -> list[str]:
-        """transformers has moved the text model within its wrappers, and a config may use either place."""
+        """transformers has moved the text model within its wrappers, and a config may use either place.
+
+        What it calls `model` is `backbone` in Nemotron-H's checkpoints.
+        """
         if not self.wrapped:
-            return [module]
+            return [module, f"backbone.{module.removeprefix('model.')}"] if module.startswith("model.") else [module]
         own = _TEXT_MODEL.sub("", module)
         if is_head(own):
             return [own, f"language_model.{own}"]

@@ -10,17 +10,35 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine.families import edit_config, edit_weights
+from tests.engine.families import GRANITE_4, NEMOTRON, edit_config, edit_weights
 from tests.engine.harness import generate, load_oracle, make_engine, random_model, worst_error
 from tests.engine.models.quantized.writers import awq, fp8, gptq, library, mlx, mxfp4, nvfp4
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "head_dim": 32}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 64}
+DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 MODELS = {
-    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mlp_only_layers": [1]},
+    "qwen2_moe": SHARED | {"mlp_only_layers": [1]},
+    "qwen3_moe": EXPERTS | {"mlp_only_layers": [1]},
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | SHARED,
+    "qwen3_next": DELTA | SHARED,
+    "lfm2_moe": EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "nemotron_h": NEMOTRON
+    | {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4, "mamba_num_heads": 8, "mamba_head_dim": 16}
+    | {"n_groups": 2, "ssm_state_size": 32, "n_routed_experts": 4, "moe_latent_size": 64}
+    | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64},
+    "granitemoehybrid": GRANITE_4
+    | {"layer_types": ["mamba", "attention"], "mamba_n_groups": 1, "mamba_d_state": 32}
+    | {"intermediate_size": 64, "shared_intermediate_size": 64},
+    "phimoe": {"num_local_experts": 3},
     "mixtral": {"num_local_experts": 3},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
 }
-LAYERS = r"layers\..*(?<!\.gate)\.weight"
+LAYERS = r"layers\..*(?<!\.gate)(?<!_gate)(?<!router\.layer)\.weight"  # but not routers
+UNTUNED = {"hidden_act": "gelu"}  # sends a tuned family down the generic path
 PROMPT = list(range(3, 200, 9))
 
 
@@ -119,9 +137,10 @@ def quantize(floats, case, own_writers=()):
     shutil.copytree(floats, folder)
     tensors, values = {}, {}
     for name, weight in load_file(floats / "model.safetensors").items():
-        if weight.dim() == 2 and name.endswith(".weight") and re.search(case.matrices, name):
+        stacked = weight.dim() == 3 and name.endswith("_linear.weight")
+        if (stacked or weight.dim() == 2) and name.endswith(".weight") and re.search(case.matrices, name):
             write = next((write for pattern, write in own_writers if re.search(pattern, name)), case.write)
-            own, values[name] = write(weight)
+            own, values[name] = write_stack(write, weight) if stacked else write(weight)
             tensors |= {name.removesuffix("weight") + ending: tensor for ending, tensor in own.items()}
         else:
             tensors[name] = weight
@@ -131,20 +150,33 @@ def quantize(floats, case, own_writers=()):
     return Written(folder, load_oracle(floats), values)
 
 
+def write_stack(write, weights):
+    tensors, values = zip(*map(write, weights), strict=True)
+    return {key: torch.stack([each[key] for each in tensors]) for key in tensors[0]}, torch.stack(values)
+
+
 def write_checkpoint(root, model_type, case, own_writers=(), **config):
     float_model(root / "floats", model_type, **config)
     return quantize(root / "floats", case, own_writers)
 
 
 def as_mlx(tensors):
-    """Experts are stacked, and a convolution's channels come last."""
-    stacks, others = {}, {}
+    """Experts are stacked, a convolution's channels come last, and some families' norms and MLPs are changed."""
+    stacks, others, names = {}, {}, " ".join(tensors)
+    renamed = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+    renamed |= {"up_proj": "fc1", "down_proj": "fc2"} if "backbone" in names else {}
     for name, tensor in sorted(tensors.items()):
         if found := re.fullmatch(r"(.*)\.experts\.\d+\.(\w+)\.(\w+)", name):
-            matrix = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}.get(found[2], found[2])
-            stacks.setdefault(f"{found[1]}.switch_mlp.{matrix}.{found[3]}", []).append(tensor)
+            stacks.setdefault(f"{found[1]}.switch_mlp.{renamed.get(found[2], found[2])}.{found[3]}", []).append(tensor)
+        elif found := re.fullmatch(r"(.*block_sparse_moe)\.(in|out)put_linear\.(\w+)", name):
+            parts = zip(["gate", "up"], tensor.chunk(2, 1), strict=True) if found[2] == "in" else [("down", tensor)]
+            others |= {f"{found[1]}.switch_mlp.{part}_proj.{found[3]}": own for part, own in parts}
+        elif "expert_bias" in names and (found := re.fullmatch(r"(.*)\.(w\d)\.(\w+)", name)):
+            others[f"{found[1]}.{renamed[found[2]]}.{found[3]}"] = tensor
+        elif "linear_attn" in names and name.endswith("norm.weight") and "linear_attn" not in name:
+            others[name] = tensor + 1
         else:
-            others[name] = tensor.mT if name.endswith("conv.conv.weight") else tensor
+            others[name] = tensor.mT if name.endswith(("conv.conv.weight", "conv1d.weight")) else tensor
     return others | {name: torch.stack(stack) for name, stack in stacks.items()}
 
 

@@ -1,5 +1,7 @@
 """A quantized checkpoint gives the logits that transformers gives for the values in it, on either path."""
 
+import itertools
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -25,8 +27,10 @@ from tests.engine.models.quantized.checkpoints import (
     CASES,
     GROUPS,
     PROMPT,
+    UNTUNED,
     Case,
     Written,
+    as_mlx,
     float_model,
     logit_error,
     quantize,
@@ -37,6 +41,7 @@ from tests.engine.models.quantized.writers import fp8, gptq, library_scales, mlx
 EXACT = 0.002
 ROUNDED_ACTIVATIONS = 0.25
 EACH_LAYOUT = ["awq", "gptq-act-order", "w4a16", "w8a8", "fp8-block", "modelopt-nvfp4", "library-mxfp4", "mlx-4"]
+HYBRIDS_AND_MIXTURES = ["qwen3_moe", "qwen3_5_moe_text", "lfm2_moe", "nemotron_h", "granitemoehybrid"]
 
 
 def planned_weights(folder):
@@ -60,14 +65,61 @@ def test_every_format_runs_on_the_tuned_path(tmp_path, case):
 @pytest.mark.parametrize("case", EACH_LAYOUT)
 @pytest.mark.parametrize("model_type", ["olmo2", "qwen3_moe"])
 def test_every_layout_runs_on_the_generic_path(tmp_path, model_type, case):
-    written = write_checkpoint(tmp_path, model_type, CASES[case])
+    written = write_checkpoint(tmp_path, model_type, CASES[case], **UNTUNED)
     assert read_spec(written.folder).generic is not None
     check(written, routers=3 * 128 * ((model_type, case) == ("qwen3_moe", "mlx-4")))
 
 
+def router_weights(written):
+    return sum(each.numel() for name, each in written.values.items() if re.search(r"(gate|router.layer).weight", name))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "case"),
+    [
+        *(("qwen3_next", case) for case in EACH_LAYOUT),
+        *itertools.product(HYBRIDS_AND_MIXTURES, ["mlx-4", "fp8-block"]),
+        ("nemotron_h", "modelopt-nvfp4"),
+        ("granitemoehybrid", "library-fp8-channel"),
+    ],
+)
+def test_experts_and_recurrent_layers_stay_quantized(tmp_path, model_type, case):
+    written = write_checkpoint(tmp_path, model_type, CASES[case])
+    assert read_spec(written.folder).generic is None
+    check(written, router_weights(written))
+
+
+@pytest.mark.parametrize("case", EACH_LAYOUT)
+def test_quantized_experts_run_on_the_default_kernels(tmp_path, case):
+    """Every expert is chosen, so that no rounding can change which."""
+    written = write_checkpoint(tmp_path, "qwen3_next", CASES[case], num_experts_per_tok=3)
+    assert logit_error(written, kernels="auto") < ROUNDED_ACTIVATIONS
+
+
+def test_mlx_may_leave_a_model_in_floats(tmp_path):
+    oracle = float_model(tmp_path, "qwen3_next")
+    edit_weights(tmp_path, lambda weights: {name: each.contiguous() for name, each in as_mlx(weights).items()})
+    assert logit_error(Written(tmp_path, oracle, {})) < EXACT
+
+
+def test_a_config_names_nemotrons_modules_as_its_checkpoint_does(tmp_path):
+    options = CASES["modelopt-fp8"].options | {"ignore": ["lm_head", "backbone.layers.0.*"]}
+    check(write_checkpoint(tmp_path, "nemotron_h", Case(options, fp8, r"layers\.[^0].*(?<!\.gate)\.weight")))
+
+
+def test_mlx_names_a_stack_with_its_own_bits_in_its_own_way(tmp_path):
+    own = {"backbone.layers.1.mixer.switch_mlp.fc2": {"bits": 8, "group_size": 32}}
+    case = CASES["mlx-4"]._replace(options=CASES["mlx-4"].options | own)
+    written = write_checkpoint(tmp_path, "nemotron_h", case, [(r"\.experts.*down", partial(mlx, bits=8))])
+    check(written, router_weights(written))
+    assert [each.weights for each in read_spec(written.folder).stored if each.format.bits == 8] == [4 * 64 * 64]
+
+
 def test_the_generic_path_runs_quantized_matrices_on_the_default_kernels(tmp_path):
     """Every expert is chosen, so that no rounding can change which."""
-    written = write_checkpoint(tmp_path, "qwen3_moe", CASES["mlx-4"], num_experts_per_tok=3, tie_word_embeddings=True)
+    written = write_checkpoint(
+        tmp_path, "qwen3_moe", CASES["mlx-4"], num_experts_per_tok=3, tie_word_embeddings=True, **UNTUNED
+    )
     assert logit_error(written, kernels="auto") < ROUNDED_ACTIVATIONS
 
 
@@ -77,14 +129,15 @@ def test_the_generic_path_runs_quantized_matrices_on_the_default_kernels(tmp_pat
         ("phi3", "gptq-act-order"),  # stored fused
         ("lfm2", "mlx-4"),  # with convolutions, and quantized embeddings that are the head too
         ("gemma2", "mlx-8"),  # the same on the generic path, scaled
-        ("mixtral", "awq"),  # with names that transformers changes
+        ("mixtral", "awq"),
+        ("phimoe", "awq"),  # on the generic path, with names that transformers changes
     ],
 )
 def test_a_familys_own_ways_hold_when_it_is_quantized(tmp_path, model_type, case):
     check(write_checkpoint(tmp_path, model_type, CASES[case]))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "phimoe"])
 @pytest.mark.parametrize(
     ("case", "options", "writers"),
     [
@@ -103,20 +156,24 @@ def test_a_config_may_set_modules_apart(tmp_path, model_type, case, options, wri
     check(write_checkpoint(tmp_path, model_type, own, writers))
 
 
-def test_mlx_modules_may_have_their_own_bits(tmp_path):
+@pytest.mark.parametrize("activation", ["silu", "relu"], ids=["tuned", "generic"])
+def test_mlx_modules_may_have_their_own_bits(tmp_path, activation):
     at, eight = "model.layers.0.block_sparse_moe.", {"bits": 8, "group_size": 32}
     own = {f"{at}gate": eight, f"{at}switch_mlp.down_proj": eight, "lm_head": False, "model.embed_tokens": True}
     case = CASES["mlx-4"]._replace(options=CASES["mlx-4"].options | own, matrices="^model")
-    written = write_checkpoint(tmp_path, "mixtral", case, [(rf"{at}(gate|.*w2)", partial(mlx, bits=8))])
+    written = write_checkpoint(
+        tmp_path, "mixtral", case, [(rf"{at}(gate|.*w2)", partial(mlx, bits=8))], hidden_act=activation
+    )
     check(written, routers=2 * 3 * 128)
     assert [each.weights for each in read_spec(written.folder).stored if each.format.bits == 8] == [3 * 128 * 192]
 
 
-def test_modelopt_may_mix_its_algorithms(tmp_path):
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen2_moe"])
+def test_modelopt_may_mix_its_algorithms(tmp_path, model_type):
     layers = {"model.layers.0.mlp.experts": "NVFP4", "model.layers.1.self_attn.o_proj": "FP8"}
     options = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
     options["quantized_layers"] = {name: {"quant_algo": algorithm} for name, algorithm in layers.items()}
-    check(write_checkpoint(tmp_path, "qwen3_moe", Case(options, nvfp4, "|".join(layers)), [("o_proj", fp8)]))
+    check(write_checkpoint(tmp_path, model_type, Case(options, nvfp4, "|".join(layers)), [("o_proj", fp8)]))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "olmo2"])
@@ -203,7 +260,7 @@ def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path):
 
 
 def test_the_generic_path_never_holds_a_quantized_matrix_as_floats(tmp_path):
-    written = write_checkpoint(tmp_path, "qwen3_moe", CASES["mlx-4"])
+    written = write_checkpoint(tmp_path, "qwen3_moe", CASES["mlx-4"], **UNTUNED)
     model, readers = load_generic(written.folder)
     assert max(each.untyped_storage().nbytes() for each in model.parameters() if each.dim() > 1) == 3 * 128 * 4
     given = []
@@ -243,7 +300,7 @@ def test_the_plan_is_within_5_percent_of_what_is_read(tmp_path, model_type, case
     ],
 )
 def test_the_generic_path_names_what_is_missing(tmp_path, gone, line):
-    folder = write_checkpoint(tmp_path, "qwen3_moe", CASES["awq"]).folder
+    folder = write_checkpoint(tmp_path, "qwen3_moe", CASES["awq"], **UNTUNED).folder
     edit_weights(folder, lambda weights: {name: each for name, each in weights.items() if gone not in name})
     with pytest.raises(StartupError, match=line):
         make_engine(folder)

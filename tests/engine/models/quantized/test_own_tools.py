@@ -5,6 +5,7 @@ Each test is skipped unless its tool is installed. docs/quantized.md says how, s
 
 import importlib.util
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.engine.families import edit_config, edit_weights
 from tests.engine.harness import load_oracle
 from tests.engine.models.quantized.checkpoints import (
     CASES,
+    MODELS,
     PROMPT,
     Written,
     float_model,
@@ -110,6 +112,40 @@ def test_a_model_that_mlx_lm_converted(tmp_path, model_type, options):
         for index, expert in enumerate(values.pop(stack)):
             values[stack.replace("switch_mlp", f"experts.{index}")] = expert.clone()
     check_exported(tmp_path, values)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "more"),
+    [
+        ("qwen3_5_text", {}),
+        ("qwen3_5_moe_text", {}),
+        ("qwen3_next", {}),
+        ("nemotron_h", {}),
+        ("granitemoehybrid", {}),
+        ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
+        ("lfm2_moe", {}),
+        ("mixtral", {}),
+    ],
+)
+def test_a_hybrid_or_a_mixture_gives_the_logits_that_mlx_lm_gives(tmp_path, model_type, more):
+    mlx_lm, core = pytest.importorskip("mlx_lm"), pytest.importorskip("mlx.core")
+    floats, quantized = tmp_path / "floats", tmp_path / "quantized"
+    model = float_model(floats, model_type, rope_theta=10_000.0, **more)
+    published = {"rope_theta": 10_000.0, "full_attention_interval": 2, "time_step_limit": [0.0, 1e30]}
+    edit_config(floats, lambda config: config | MODELS[model_type] | more | published)
+    if model_type.startswith("qwen3_5"):
+        edit_config(floats, lambda text: {"model_type": model_type.removesuffix("_text"), "text_config": text})
+        stacks = {name: each for name, each in model.state_dict().items() if ".experts." in name}
+        edit_weights(floats, lambda weights: {name: each for name, each in weights.items() if ".experts." not in name})
+        edit_weights(floats, lambda weights: weights | stacks)
+    byte_tokenizer().pretrained.save_pretrained(floats)
+    mlx_lm.convert(str(floats), str(quantized), quantize=True)
+    theirs = mlx_lm.load(str(quantized))[0]
+
+    def oracle(tokens, **_):
+        return SimpleNamespace(logits=torch.tensor(theirs(core.array(tokens.tolist())).tolist()))
+
+    check(Written(quantized, oracle, {}))
 
 
 @pytest.mark.parametrize("recipe", ["NVFP4_DEFAULT_CFG", "FP8_DEFAULT_CFG", "FP8_PER_CHANNEL_PER_TOKEN_CFG"])

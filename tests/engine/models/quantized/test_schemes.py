@@ -11,7 +11,7 @@ from engine.embedding.encoder import Encoder
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.reading import read_spec
-from tests.engine.models.quantized.checkpoints import CASES, write_checkpoint
+from tests.engine.models.quantized.checkpoints import CASES, UNTUNED, write_checkpoint
 
 AWQ, GPTQ, LIBRARY = (CASES[name].options for name in ("awq", "gptq", "w4a16"))
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
@@ -59,7 +59,7 @@ def test_any_other_quantization_is_refused_by_name_from_the_config_alone(tmp_pat
 
 
 def test_a_generic_models_formats_are_planned_without_torch_or_weights(tmp_path):
-    written = write_checkpoint(tmp_path, "qwen3_moe", CASES["modelopt-nvfp4"])
+    written = write_checkpoint(tmp_path, "qwen3_moe", CASES["modelopt-nvfp4"], **UNTUNED)
     (written.folder / "model.safetensors").unlink()
     program = (
         "import sys, pathlib; sys.modules['torch'] = None; from engine.models.reading import read_spec;"

@@ -1,0 +1,21 @@
+"""Mixtral. Its GGUFs have Llama's architecture."""
+
+from engine.kernels.interface import Routing
+from engine.models.families import llama
+from engine.models.layers.experts import Experts, expert_names, stack_names
+from engine.models.model_config import Family, ModelConfig
+from engine.models.spec import Layer, ModelSpec
+
+_EXPERTS = expert_names("block_sparse_moe.experts.{}", "w1", "w3", "w2")
+NAMES = llama.NAMES | _EXPERTS | {"router": "block_sparse_moe.gate"}
+OTHER_NAMES = *stack_names("block_sparse_moe"), *stack_names("mlp"), {"router": "mlp.gate"}
+
+
+def describe(model: ModelConfig) -> ModelSpec:
+    text = model.text
+    experts = Experts(model.dense(text.hidden_act), Routing(text.num_local_experts, text.num_experts_per_tok))
+    layers = [Layer(model.attention(kind), experts) for kind in model.layer_types]
+    return model.spec(layers, names=NAMES, other_names=OTHER_NAMES, norm_eps=text.rms_norm_eps)
+
+
+FAMILY = Family(("mixtral",), describe)

@@ -1,0 +1,120 @@
+"""Where llama.cpp's converter puts each of a transformers model's values, and what it says of experts and mixers."""
+
+import re
+
+import gguf
+import numpy as np
+import torch
+
+_MODULES = {
+    r"experts\.gate_up_proj": "ffn_gate_exps ffn_up_exps",
+    r"experts\.up_proj": "ffn_up_exps",
+    r"experts\.down_proj": "ffn_down_exps",
+    r"(\.gate|router)\.weight": "ffn_gate_inp",
+    r"shared_mlp\.input_linear\.weight": "ffn_gate_shexp ffn_up_shexp",
+    r"shared_mlp\.output_linear\.weight": "ffn_down_shexp",
+    r"in_proj_qkvz\.weight": "attn_qkv attn_gate",
+}
+_VECTORS = {"A_log": "ssm_a", "D": "ssm_d", "dt_bias": "ssm_dt.bias"}
+_VECTORS |= dict.fromkeys(["expert_bias", "e_score_correction_bias"], "exp_probs_b.bias")
+
+
+def stored_tensors(model, architecture):
+    """Each with its name, the parameter that it comes from, its values' places in that, and what is added to them."""
+    config = model.config
+    [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+    table = gguf.get_tensor_name_map(known, config.num_hidden_layers)
+    for source, parameter in model.state_dict().items():
+        if source == "lm_head.weight" and config.tie_word_embeddings:
+            continue
+        names, places = _names(source, table, config), torch.arange(parameter.numel()).view(parameter.shape)
+        if architecture.startswith(("llama", "granite")) and source.split(".")[-2] in ("q_proj", "k_proj"):
+            places = places.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        if architecture.startswith("qwen35") and "linear_attn" in source:
+            places = _tiled(places, names[0], config)
+        if architecture.startswith(("nemotron", "granite")) and "ssm_norm" in names[0]:
+            places = places.view(getattr(config, "n_groups", None) or config.mamba_n_groups, -1)
+        offset = architecture.startswith(("gemma3", "qwen35", "qwen3next")) and "ssm_norm" not in names[0]
+        parts = [places] if len(names) == 1 else _apart(places, config) if "qkvz" in source else places.chunk(2, -2)
+        for name, part in zip(names, parts, strict=True):
+            yield name, parameter, part, float(offset and source.endswith("norm.weight"))
+
+
+def own_metadata(config, architecture):
+    def value(*keys):
+        return next((getattr(config, key) for key in keys if hasattr(config, key)), None)
+
+    values = {
+        "expert_count": value("num_local_experts", "num_experts"),
+        "expert_used_count": value("num_experts_per_tok"),
+        "expert_feed_forward_length": value("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": value(
+            "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"
+        ),
+        "expert_group_count": value("n_group"),
+        "expert_group_used_count": value("topk_group"),
+        "moe_latent_size": value("moe_latent_size"),
+        "leading_dense_block_count": value("num_dense_layers"),
+        "shortconv.l_cache": value("conv_L_cache"),
+        "attention.scale": value("attention_multiplier"),
+        "embedding_scale": value("embedding_multiplier"),
+        "residual_scale": value("residual_multiplier"),
+        "logit_scale": value("logits_scaling"),
+    }
+    if heads := value("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads"):
+        values["ssm.time_step_rank"] = heads
+        values["ssm.inner_size"] = heads * value("linear_value_head_dim", "mamba_head_dim", "mamba_d_head")
+        values["ssm.group_count"] = value("linear_num_key_heads", "n_groups", "mamba_n_groups")
+        values["ssm.state_size"] = value("linear_key_head_dim", "ssm_state_size", "mamba_d_state")
+        values["ssm.conv_kernel"] = value("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv")
+    if architecture.startswith(("lfm2", "nemotron", "granite")):
+        attends = [kind == "full_attention" for kind in config.layer_types]
+        values["attention.head_count_kv"] = [config.num_key_value_heads * each for each in attends]
+    if architecture.startswith("granite"):
+        values["rope.scaling.finetuned"] = config.position_embedding_type == "rope"
+    if architecture == "nemotron_h_moe":
+        values |= {"expert_weights_norm": config.norm_topk_prob, "expert_weights_scale": config.routed_scaling_factor}
+    return values | ({"expert_gating_func": 2} if architecture == "lfm2moe" else {})
+
+
+def split_merged(tensors, config):
+    """Newer converters join some of the matrices of Qwen3.5's dense models."""
+    for name in list(tensors):
+        at, merged = name.rsplit(".", 2)[0], tensors[name]
+        if "attn_qkv_gate" in name:
+            gates = config.linear_num_value_heads * config.linear_value_head_dim
+            tensors[f"{at}.attn_qkv.weight"], tensors[f"{at}.attn_gate.weight"] = np.split(merged, [-gates])
+        elif "ssm_beta_alpha" in name:
+            tensors[f"{at}.ssm_beta.weight"], tensors[f"{at}.ssm_alpha.weight"] = np.split(merged, 2)
+    return tensors
+
+
+def _names(source, table, config):
+    block = re.search(r"layers\.(\d+)\.", source)
+    if (ending := source.rpartition(".")[2]) in _VECTORS:
+        return [f"blk.{block[1]}.{_VECTORS[ending]}"]
+    for pattern, modules in _MODULES.items():
+        if re.search(f"{pattern}$", source):
+            modules = modules if getattr(config, "num_local_experts", 1) else modules.replace("_shexp", "")
+            return [f"blk.{block[1]}.{module}.weight" for module in modules.split()]
+    source = source.replace("model.", "backbone.") if config.model_type == "nemotron_h" else source
+    return [table.get_name(source, try_suffixes=(".weight", ".bias"))]
+
+
+def _tiled(places, name, config):
+    """The value heads of each key head are stored apart, so that they take the key heads in turns."""
+    if "ssm_norm" in name:
+        return places
+    heads, axis = config.linear_num_value_heads, int("ssm_out" in name)
+    count = min(places.shape[axis], heads * config.linear_value_head_dim)
+    order = torch.arange(places.shape[axis])
+    by_key = order[-count:].view(config.linear_num_key_heads, -1, count // heads)
+    return places.index_select(axis, torch.cat([order[:-count], by_key.transpose(0, 1).flatten()]))
+
+
+def _apart(places, config):
+    """Qwen3-Next's queries, keys and values, and then its gates."""
+    heads, key = config.linear_num_key_heads, config.linear_key_head_dim
+    values = config.linear_num_value_heads // heads * config.linear_value_head_dim
+    *qkv, gates = (part.flatten(0, 1) for part in places.unflatten(0, (heads, -1)).split([key, key, values, values], 1))
+    return torch.cat(qkv), gates
