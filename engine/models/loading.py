@@ -17,21 +17,28 @@ from engine.models.stored_weights import describe_weights, warn_of_changes
 
 
 def load_model(
-    spec: ModelSpec, folder: Path, precision: Precision, context: int, places: Places, backend: Backend
+    spec: ModelSpec,
+    folder: Path,
+    precision: Precision,
+    context: int,
+    places: Places,
+    backend: Backend,
+    draft: bool = False,
 ) -> Model:
     log, family = structlog.get_logger(), spec.family
+    what = f"{family} draft model" if draft else f"{family} model"
     keeps = backend.abilities.keeps_quantized
     weights = describe_weights(spec, precision, keeps)
-    warn_of_changes(spec, precision, keeps)
+    warn_of_changes(spec, precision, keeps, draft)
     model: Model
     if spec.generic is None:
         model = Decoder(spec, folder, precision, context, places, backend)
-        message = f"Loaded a {family} model in {weights} on the tuned path."
+        message = f"Loaded a {what} in {weights} on the tuned path."
         log.info("model_loaded", message=message, path="tuned", family=family, dtype=precision.dtype)
     else:
         model = _generic_class(spec)(spec, folder, precision, context, places, backend)
         message = (
-            f"Loaded a {family} model in {weights} on the generic path, because {spec.generic.reason}. "
+            f"Loaded a {what} in {weights} on the generic path, because {spec.generic.reason}. "
             "That path is slower, and the last digits of its results can vary with the batch."
         )
         log.warning("slower_path", message=message, path="generic", family=family, dtype=precision.dtype)

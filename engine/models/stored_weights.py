@@ -26,13 +26,14 @@ def describe_weights(spec: ModelSpec, precision: Precision, keeps_quantized: boo
     return f"{', '.join(shares if len(shares) > 1 else weights)} with its cache in {precision.cache_dtype}"
 
 
-def warn_of_changes(spec: ModelSpec, precision: Precision, keeps_quantized: bool) -> None:
+def warn_of_changes(spec: ModelSpec, precision: Precision, keeps_quantized: bool, draft: bool = False) -> None:
     """Wherever what is held differs from what the file or the settings would lead one to expect."""
     log, formats = structlog.get_logger(), list(weights_by_format(spec))
+    weights = "draft model's weights" if draft else "weights"
     if formats and not keeps_quantized:
         size = sum(each.weights for each in spec.stored) * DTYPE_BYTES[precision.dtype]
         message = (
-            f"The weights in {', '.join(formats)} are widened to {precision.dtype}, which takes {format_size(size)}, "
+            f"The {weights} in {', '.join(formats)} are widened to {precision.dtype}, which takes {format_size(size)}, "
             "because only the native CPU kernels multiply them as they are."
         )
         log.warning("weights_widened", message=message, formats=formats, dtype=precision.dtype, bytes=size)
@@ -40,14 +41,14 @@ def warn_of_changes(spec: ModelSpec, precision: Precision, keeps_quantized: bool
         names, size = sorted({each.format.name for each in inexact}), sum(each.packed_bytes for each in inexact)
         takes = f", and takes {format_size(size)}" * keeps_quantized
         message = (
-            f"No kernel multiplies {', '.join(names)}, so those weights are quantized again, to "
+            f"No kernel multiplies {', '.join(names)}, so those {weights} are quantized again, to "
             f"{inexact[0].format.bits} bits. That changes them slightly{takes}. "
             "A file in K-quants keeps its values."
         )
         log.warning("weights_requantized", message=message, formats=names, bytes=size)
     if formats and keeps_quantized and precision.quantization:
         message = (
-            f"quantization is {precision.quantization}, but the weights in {', '.join(formats)} are not quantized "
+            f"quantization is {precision.quantization}, but the {weights} in {', '.join(formats)} are not quantized "
             "twice. It applies only to matrices that are stored as floats."
         )
         log.warning(

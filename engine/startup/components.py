@@ -32,11 +32,12 @@ class Components(NamedTuple):
 
 
 def load_models(settings: Settings, start: Start, plan: MemoryPlan, backend: Backend) -> Models:
-    def load(spec: ModelSpec, folder: str, places: Places) -> Model:
-        return load_model(spec, Path(folder), spec.resolve_precision(settings), plan.max_model_len, places, backend)
+    def load(spec: ModelSpec, folder: str, places: Places, draft: bool = False) -> Model:
+        precision = spec.resolve_precision(settings)
+        return load_model(spec, Path(folder), precision, plan.max_model_len, places, backend, draft)
 
     target = load(start.spec, start.folder, plan.places[0])
-    draft = load(start.draft.spec, start.draft.folder, plan.places[1]) if start.draft else None
+    draft = load(start.draft.spec, start.draft.folder, plan.places[1], draft=True) if start.draft else None
     if start.encoder is None:
         return Models(target, draft, None)
     from engine.embedding.encoder import Encoder  # imports transformers, which takes seconds

@@ -35,7 +35,7 @@ def run_plan(settings: Settings, as_json: bool) -> int:
         raise StartupError(f"The {backend} back end lacks {' and '.join(lacking)}.")
     keeps = abilities.keeps_quantized
     for model in decoders:
-        warn_of_changes(model, model.resolve_precision(settings), keeps)
+        warn_of_changes(model, model.resolve_precision(settings), keeps, draft=model is not spec)
     log_warnings(plan)
     if as_json:
         print(json.dumps(_report(settings, plan, threads) | {"formats": weights_by_format(spec)}, indent=2))

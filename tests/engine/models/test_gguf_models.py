@@ -8,8 +8,10 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from structlog.testing import capture_logs
 
 from config.errors import StartupError
+from engine.kernels.cpu.backend import CpuBackend
 from engine.kernels.weight import Quantized
 from engine.models.checkpoints.gguf.header import read_header
 from engine.models.checkpoints.reader import open_checkpoint
@@ -19,7 +21,7 @@ from engine.models.reading import FAMILIES as FAMILY_FILES
 from engine.models.reading import read_spec
 from tests.engine.families import FULL, SLIDING, WINDOW, rope
 from tests.engine.gguf_files import FAMILIES, convert, error_of, gguf_model, oracle_of, source_model, write_gguf
-from tests.engine.harness import generate, make_engine
+from tests.engine.harness import generate, make_engine, oracle_logprobs
 
 CLOSE = 0.002
 
@@ -72,6 +74,82 @@ def test_queries_keys_and_values_may_be_one_tensor(path, llama, kind):
             tensors[f"blk.{layer}.attn_qkv.{ending}"] = np.concatenate(parts)
     write_gguf(path, metadata, tensors, kind)
     assert error_of(path, oracle) < CLOSE
+
+
+@pytest.mark.parametrize(
+    ("name", "joined", "parts"),
+    [
+        ("qwen3_5_moe", "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"]),
+        ("qwen3_5", "attn_qkv_gate", ["attn_qkv", "attn_gate"]),
+        ("qwen3_5", "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"]),
+    ],
+)
+def test_a_converter_may_join_further_matrices(path, name, joined, parts):
+    metadata, tensors = convert(model := source_model(path.parent, name))
+    oracle = oracle_of(write_gguf(path.with_stem("apart"), metadata, tensors, "Q8_0"), model)
+    for at in [key.removesuffix(f"{parts[0]}.weight") for key in tensors if key.endswith(f".{parts[0]}.weight")]:
+        tensors[f"{at}{joined}.weight"] = np.concatenate([tensors.pop(f"{at}{part}.weight") for part in parts], -2)
+    write_gguf(path, metadata, tensors, "Q8_0")
+    assert f"blk.0.{joined}.weight" in read_header(path).tensors
+    assert error_of(path, oracle) < CLOSE
+
+
+def test_an_older_qwen3_next_keeps_its_inputs_as_transformers_does(path):
+    metadata, tensors = convert(model := source_model(path.parent, "qwen3_next"))
+    oracle = oracle_of(write_gguf(path.with_stem("newer"), metadata, tensors, "Q8_0"), model)
+    del tensors["blk.0.attn_qkv.weight"], tensors["blk.0.attn_gate.weight"]
+    tensors["blk.0.ssm_in.weight"] = model.model.layers[0].linear_attn.in_proj_qkvz.weight.detach().numpy()
+    write_gguf(path, metadata, tensors, "Q8_0")
+    assert error_of(path, oracle) < CLOSE
+
+
+def test_blocks_for_multi_token_prediction_are_no_layers_of_the_model(path):
+    metadata, tensors = convert(model := source_model(path.parent, "nemotron_3"))
+    tensors |= {name.replace("blk.2.", "blk.3."): values for name, values in tensors.items()}
+    tensors["blk.3.nextn.enorm.weight"] = np.ones(256, np.float32)
+    more = {"block_count": 4, "nextn_predict_layers": 1, "attention.head_count_kv": [0, 0, 2, 2]}
+    write_gguf(path, metadata | {f"nemotron_h_moe.{key}": value for key, value in more.items()}, tensors)
+    assert error_of(path, model) < CLOSE
+
+
+@pytest.mark.parametrize(("small", "others"), [("F32", "Q8_0"), ("F16", "Q8_0"), ("F32", "BF16")])
+def test_a_few_small_matrices_keep_their_values_and_do_not_widen_the_cache(path, monkeypatch, small, others):
+    oracle = gguf_model(path, "qwen3_5", lambda name: small if "alpha" in name or "beta" in name else others)[1]
+    assert read_spec(path).dtype == "bfloat16"
+    given, linear = [], CpuBackend.linear
+
+    def noted(backend, weight, *more, **named):
+        given.extend(weight if isinstance(weight, list) else [weight])
+        return linear(backend, weight, *more, **named)
+
+    monkeypatch.setattr(CpuBackend, "linear", noted)
+    prompt = list(range(3, 200, 5))
+    [reply] = generate(make_engine(path, max_model_len=64), [(prompt, {"max_tokens": 1, "prompt_logprobs": 0})])
+    expected = oracle_logprobs(oracle, prompt)[range(len(prompt) - 1), prompt[1:]]
+    # A random gated delta layer magnifies the rounding of activations at a few tokens, so the worst says little.
+    assert (torch.tensor([each.value for each in reply.prompt_logprobs]) - expected).abs().median() < 0.06
+    steps = [part for part in given if part.shape[0] == 4][-1]
+    assert torch.equal(steps.float(), oracle.model.layers[0].linear_attn.in_proj_a.weight[[0, 2, 1, 3]])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("qwen3_5", {"ssm.group_count": 3}, "4 value heads .* among their 3 key heads"),
+        ("qwen3_5", {"ssm.conv_kernel": 17}, "convolve 17 tokens"),
+        ("qwen3_5", {"nextn_predict_layers": 2}, "nextn_predict_layers is 2"),
+        ("granite_4", {"ssm.time_step_rank": 7}, "must be a multiple of its 7 heads"),
+        ("mixtral", {"expert_used_count": 4}, "chooses 4 of its 3 experts"),
+        ("lfm2_moe", {"expert_gating_func": 1}, r"expert_gating_func is 1, and must be 2 \(sigmoid\)"),
+        ("nemotron_3", {"expert_group_count": 3}, "do not divide into 3 groups"),
+    ],
+)
+def test_sizes_that_the_kernels_cannot_take_are_refused_from_the_header(path, name, changes, words):
+    metadata, tensors = convert(source_model(path.parent, name))
+    changes = {f"{metadata['general.architecture']}.{key}": value for key, value in changes.items()}
+    write_gguf(path, metadata | changes, tensors)
+    with pytest.raises(StartupError, match=words):
+        read_spec(path)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +218,10 @@ def test_any_rows_of_a_permuted_matrix_can_be_read_alone(path):
 
 def test_a_draft_model_may_be_a_gguf(path):
     gguf_model(path, "smollm2")
+    with capture_logs() as events:
+        engine = make_engine(path, speculative=str(path), speculative_tokens=3, max_model_len=64, kernels="reference")
+    told = [each for each in events if each["event"] in ("model_loaded", "weights_widened")]
+    assert ["draft model" in each["message"] for each in told] == [False, False, True, True]
     engine = make_engine(path, speculative=str(path), speculative_tokens=3, max_model_len=64)
     generate(engine, [([5, 6, 7], {"max_tokens": 24})])
     assert engine.stats().accepted_draft_tokens == engine.stats().draft_tokens > 0

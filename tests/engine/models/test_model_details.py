@@ -158,6 +158,8 @@ def test_yarn_added_to_a_config_extends_the_context(tmp_path):
         ("gemma3", "gemma3", "language_model.model.", None),
         ("gemma3", "gemma3", "model.language_model.", None),
         ("mistral", "mistral3", "language_model.model.", "language_model.lm_head.weight"),
+        ("qwen3_5", "qwen3_5", "model.language_model.", "lm_head.weight"),
+        ("qwen3_5_moe", "qwen3_5_moe", "model.language_model.", "lm_head.weight"),
         ("olmo2", "llava", "language_model.model.", "language_model.lm_head.weight"),
         ("olmo2", "llava", "model.language_model.", "lm_head.weight"),
     ],
@@ -167,10 +169,29 @@ def test_the_text_model_inside_a_multimodal_checkpoint_is_served(tmp_path, famil
     edit_config(tmp_path, lambda text: {"model_type": outer, "text_config": text})
 
     def nest(weights):
+        weights = {name.replace("language_model.", ""): tensor for name, tensor in weights.items()}
         renamed = {head if "lm_head" in name else prefix + name[6:]: tensor for name, tensor in weights.items()}
         return renamed | {"vision_tower.layers.0.input_layernorm.weight": torch.zeros(3)}
 
     edit_weights(tmp_path, nest)
+    assert error(tmp_path, oracle) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "mixtral", "lfm2_moe", "nemotron_h", "granite_4"])
+def test_experts_may_be_stacked_under_the_names_of_transformers_parameters(tmp_path, family):
+    oracle = family_model(tmp_path, family)
+    edit_weights(tmp_path, lambda _: {name: tensor.clone() for name, tensor in oracle.state_dict().items()})
+    assert error(tmp_path, oracle) < 1e-3
+
+
+def test_nemotron_is_read_with_its_first_config_and_names(tmp_path):
+    oracle = family_model(tmp_path, "nemotron_h")
+    older = {"hybrid_override_pattern": "ME*-ME", "time_step_limit": [0.0, float("inf")], "attention_head_dim": 18}
+    older["auto_map"] = {"AutoModelForCausalLM": "modeling_nemotron_h.NemotronHForCausalLM"}
+    edit_config(tmp_path, lambda config: {key: each for key, each in config.items() if "block_type" not in key} | older)
+    edit_weights(tmp_path, lambda weights: {key.replace("model.", "backbone."): each for key, each in weights.items()})
+    spec = read_spec(tmp_path)
+    assert msgspec.json.decode(msgspec.json.encode(spec), type=type(spec)) == spec
     assert error(tmp_path, oracle) < 1e-3
 
 

@@ -92,7 +92,7 @@ def test_experts_and_recurrent_layers_stay_quantized(tmp_path, model_type, case)
 @pytest.mark.parametrize("case", EACH_LAYOUT)
 def test_quantized_experts_run_on_the_default_kernels(tmp_path, case):
     """Every expert is chosen, so that no rounding can change which."""
-    written = write_checkpoint(tmp_path, "qwen3_next", CASES[case], num_experts_per_tok=3)
+    written = write_checkpoint(tmp_path, "qwen3_moe", CASES[case], num_experts_per_tok=3)
     assert logit_error(written, kernels="auto") < ROUNDED_ACTIVATIONS
 
 

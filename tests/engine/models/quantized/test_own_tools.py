@@ -132,6 +132,7 @@ def test_a_hybrid_or_a_mixture_gives_the_logits_that_mlx_lm_gives(tmp_path, mode
     floats, quantized = tmp_path / "floats", tmp_path / "quantized"
     model = float_model(floats, model_type, rope_theta=10_000.0, **more)
     published = {"rope_theta": 10_000.0, "full_attention_interval": 2, "time_step_limit": [0.0, 1e30]}
+    published |= {"partial_rotary_factor": 0.25} if model_type == "qwen3_next" else {}
     edit_config(floats, lambda config: config | MODELS[model_type] | more | published)
     if model_type.startswith("qwen3_5"):
         edit_config(floats, lambda text: {"model_type": model_type.removesuffix("_text"), "text_config": text})
