@@ -1,6 +1,6 @@
 """A matrix on its way from a checkpoint's reader to a back end, whichever container it came from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -31,16 +31,19 @@ class Quantized:
     read: Callable[[int, int], Codes]  # the rows from a start, which is a multiple of 32, up to a stop
     order: torch.Tensor | None = None  # the input that each column of codes multiplies, where that is not its own
 
-    def pieces(self) -> Iterator[tuple[int, Codes]]:
-        """Each with its first row."""
+    @property
+    def starts(self) -> range:
+        """The first row of each piece."""
         rows, inputs = self.shape
-        step = max(1, _PIECE_WEIGHTS // inputs // _PIECE_ROWS) * _PIECE_ROWS
-        for start in range(0, rows, step):
-            count = min(step, rows - start)
-            piece = self.read(start, start + count)
-            found = [None if field is None else (str(field.dtype), *field.shape) for field in piece]
-            assert found == self._fields(count), f"the kernels would misread these {self.format.name} codes: {found}"
-            yield start, piece
+        return range(0, rows, max(1, _PIECE_WEIGHTS // inputs // _PIECE_ROWS) * _PIECE_ROWS)
+
+    def piece(self, start: int) -> Codes:
+        """Several threads may ask at once."""
+        count = min(self.starts.step, self.shape[0] - start)
+        piece = self.read(start, start + count)
+        found = [None if field is None else (str(field.dtype), *field.shape) for field in piece]
+        assert found == self._fields(count), f"the kernels would misread these {self.format.name} codes: {found}"
+        return piece
 
     def stacks_with(self, other: Self) -> bool:
         if self.order is None or other.order is None:
@@ -50,7 +53,8 @@ class Quantized:
     def widened(self, dtype: torch.dtype) -> torch.Tensor:
         """The same values as floats."""
         whole = torch.empty(self.shape, dtype=dtype)
-        for start, piece in self.pieces():
+        for start in self.starts:
+            piece = self.piece(start)
             columns = slice(None) if self.order is None else self.order.long()
             whole[start : start + len(piece.codes), columns] = self._values(piece).to(dtype)
         return whole

@@ -35,6 +35,7 @@ def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Componen
 
     storage = SlabStorage(plan.layout.block_bytes, may_grow if plan.blocks is None else None)
     models = load_models(settings, start, plan, backend)
+    backend.wait()
     if backend.name == "cpu" and settings.attention == "fused":
         torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
     return Components(machine, plan, backend, storage, models)

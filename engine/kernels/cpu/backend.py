@@ -7,6 +7,7 @@ from engine.kernels.cpu import ABILITIES, _native
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
 from engine.kernels.cpu.experts import CpuExperts
 from engine.kernels.cpu.linear import CpuLinear, WeightArena
+from engine.kernels.cpu.packer import Packer
 from engine.kernels.host import HostBackend
 from engine.kernels.interface import (
     Activation,
@@ -36,6 +37,7 @@ class CpuBackend(HostBackend):
         self.launches = self.device.launches
         self.workspace = torch.zeros(reserve_bytes // 4)
         self.arena = WeightArena()
+        self._packer = Packer(self.device, threads)
         self._fused, self._words = fused, words
         self._layers: dict[AttentionLayer, tuple[_native.Attention, int, int]] = {}
 
@@ -51,7 +53,7 @@ class CpuBackend(HostBackend):
         floats = {part.dtype for part in parts if isinstance(part, torch.Tensor)}
         if bits is None and self._words and floats == {torch.bfloat16}:
             bits = 16
-        return CpuLinear(self.device, self.arena, parts, bias, gate, bits)
+        return CpuLinear(self.device, self.arena, self._packer, parts, bias, gate, bits)
 
     def experts(self, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None) -> CpuExperts:
         return CpuExperts(self.device, experts, routing, bias)
@@ -124,6 +126,9 @@ class CpuBackend(HostBackend):
     def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
         answers = self.device.logprobs(logits.data_ptr(), logits.shape[1], vocabulary, asks)
         return [Logprob.of(value, top) for value, top in answers]
+
+    def wait(self) -> None:
+        self._packer.finish()
 
     def _bound(self, layer: AttentionLayer, batch: Batch) -> tuple[_native.Attention, int, int]:
         self.device.bind(batch, layer.place.group)

@@ -7,7 +7,8 @@ import torch
 
 from cache.storage import allocate
 from engine.kernels.cpu import _native
-from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
+from engine.kernels.cpu.device import DTYPES, CpuDevice, norm_at
+from engine.kernels.cpu.packer import Packer
 from engine.kernels.interface import UNGATED, Activation, Norm
 from engine.kernels.quantized_format import UNIT
 from engine.kernels.weight import Quantized, Weight
@@ -39,12 +40,13 @@ class CpuLinear:
         self,
         device: CpuDevice,
         arena: WeightArena,
+        packer: Packer,
         parts: list[Weight],
         bias: torch.Tensor | None,
         gate: Activation | None,
         bits: int | None,
     ) -> None:
-        self._device, self._arena = device, arena
+        self._device, self._arena, self._packer = device, arena, packer
         activation, gate = (gate, None) if gate in UNGATED else (None, gate)
         self._inputs, self._outputs = parts[0].shape[1], sum(part.shape[0] for part in parts) // (2 if gate else 1)
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
@@ -67,9 +69,11 @@ class CpuLinear:
 
     @property
     def matrices(self) -> list[_native.Matrix]:
+        self._packer.finish()
         return [matrix for matrix, _ in self._matrices]
 
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        self._packer.finish()
         rows = x.shape[0]
         out = self._device.empty(rows, self._outputs) if add_to is None else add_to
         for matrix, offset in self._matrices:
@@ -77,6 +81,7 @@ class CpuLinear:
         return out
 
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+        self._packer.finish()
         out, ((matrix, _),) = self._device.empty(len(tokens), self._inputs), self._matrices
         self._device.embed(matrix, tokens.data_ptr(), len(tokens), scale, out.data_ptr())
         return out
@@ -101,9 +106,7 @@ class CpuLinear:
                 source = part.contiguous()
                 self._device.pack(matrix, source.data_ptr())
                 continue
-            for start, piece in part.pieces():
-                fields = [None if field is None else field.contiguous() for field in piece]
-                self._device.pack_codes(matrix, first + start, len(piece.codes), list(map(address, fields)))
+            self._packer.add(matrix, self._buffers[-1], first, part)
             first += part.shape[0]
 
     def _coding(self, weight: Quantized) -> _native.Coding:

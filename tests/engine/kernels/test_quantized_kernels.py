@@ -106,7 +106,7 @@ def test_each_part_may_take_its_inputs_in_an_order_of_its_own(cpu):
 
 def test_a_matrix_of_many_pieces_is_packed_whole(cpu):
     weight = random_weight("zero points", 2 * 333, inputs=10_000)
-    assert len(list(weight.pieces())) > 3
+    assert len(weight.starts) > 3
     check(cpu, [weight], "silu")
 
 

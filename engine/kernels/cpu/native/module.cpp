@@ -166,9 +166,11 @@ NB_MODULE(_native, m) {
       .def(nb::init<size_t, int>())
       .def("packed_bytes", [](Device& d, const Matrix& matrix) { return d.kernels->packed_bytes(matrix); })
       .def("pack", [](Device& d, const Matrix& matrix, Address source) { d.kernels->pack(matrix, at(source), d.team); })
-      .def("pack_codes", [](Device& d, const Matrix& matrix, int first, int rows, std::array<Address, 5> from) {
+      .def("pack_codes", [](Device& d, Matrix matrix, int first, int rows, std::array<Address, 5> from) {
         const Codes codes{first, rows, at<uint8_t>(from[0]), at(from[1]), at(from[2]), at(from[3]), at(from[4])};
-        d.kernels->pack_codes(matrix, codes, d.team);
+        const nb::gil_scoped_release release;  // several threads pack pieces at once, each on its own
+        Team alone(1);
+        d.kernels->pack_codes(matrix, codes, alone);
       })
       .def_ro("seconds", &Device::seconds)
       .def("record", [](Device& d, Recording* into) { d.recording = into; }, nb::arg().none())

@@ -29,7 +29,7 @@ def test_a_matrix_is_read_in_pieces_with_its_values_unchanged(tmp_path, monkeypa
     matrix = Safetensors(tmp_path).matrix(NAME, ROWS, INPUTS)
     # Where a scale has all of float32's digits, the order of the roundings shows.
     torch.testing.assert_close(matrix.widened(torch.float32), values, rtol=1e-6, atol=1e-6)
-    assert [start for start, _ in matrix.pieces()] == [0, 32, 64, 96]
+    assert list(matrix.starts) == [0, 32, 64, 96]
     form, piece = matrix.format, matrix.read(32, 64)
     types = ["uint8", form.scale, form.offset, form.fine_scale, form.fine_offset]
     assert [each if each is None else str(each.dtype).removeprefix("torch.") for each in piece] == types
