@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from cache.storage import SlabStorage
@@ -83,4 +84,4 @@ class Batch:
 
 
 def _int32(values: list[int]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.int32)
+    return torch.from_numpy(np.array(values, np.int32))  # several times as fast as torch.tensor
