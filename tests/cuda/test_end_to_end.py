@@ -81,6 +81,18 @@ def test_sliding_layers_the_generic_path_and_gather_agree_too(tmp_path, family, 
     assert engine.stats().attention_launches == {"fused": 0, "gather": 0} | {settings.get("attention", "fused"): 6}
 
 
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("qwen3_moe", {}), ("granite_4", {"layer_types": ["attention"] * 2})],
+    ids=["routed", "shared and without RoPE"],
+)
+def test_a_tuned_mixture_of_experts_agrees_too(tmp_path, family, config):
+    oracle = family_model(tmp_path, family, **TWO_LAYERS | config)
+    engine, prompt = cuda_engine(tmp_path, max_num_seqs=1, max_num_batched_tokens=8), PROMPTS[0][:7]
+    [reply] = generate(engine, [(prompt, SCORED | {"max_tokens": 3})])
+    assert worst_error(oracle, prompt, reply) < 1e-3
+
+
 def test_drafts_penalties_choices_and_logprobs_come_back_in_one_transfer(tiny, transfers):
     (folder, oracle), prompt = tiny, [11, 12, 11, 12, 11]
     biased = {"max_tokens": 7, "logit_bias": {11: 15.0, 12: 15.0}, "temperature": 1.0, "frequency_penalty": 0.5}
