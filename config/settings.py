@@ -99,9 +99,10 @@ class Settings(BaseSettings):
         "fused", "`fused` reads cache blocks in place; `gather` copies them first, and is slower."
     )
     speculative: Annotated[str, BeforeValidator(values.speculative)] = _setting(
-        "ngram",
-        "Where draft tokens come from: the sequence's own text, nowhere, or a smaller model. Replies stay the same.",
-        "ngram, off, or a draft model's hub name, folder or GGUF file",
+        "auto",
+        "Where draft tokens come from: the model's own MTP head, the sequence's own text, nowhere, "
+        "or a smaller model. `auto` is the head where there is one, beside n-grams. Replies stay the same.",
+        "auto, mtp, ngram, off, or a draft model's hub name, folder or GGUF file",
     )
     speculative_tokens: Literal["auto"] | Annotated[int, Field(ge=1, le=16)] = _setting(
         "auto",
@@ -170,6 +171,10 @@ class Settings(BaseSettings):
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
         """The library's own sources can neither name a faulty line of `.env` nor tell where a value came from."""
         return (sources["init_settings"],)
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculative in values.SPECULATIVE_MODES else self.speculative
 
     def to_wire(self) -> dict[str, Any]:
         """For the worker, and so without the keys."""

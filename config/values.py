@@ -24,6 +24,7 @@ _SamplingDefaults = create_model(
     max_new_tokens=(int | None, Field(None, ge=1)),
 )
 SAMPLING_KEYS = tuple(_SamplingDefaults.model_fields)
+SPECULATIVE_MODES = ("auto", "mtp", "ngram", "off")  # any other value names a draft model
 _KEY = re.compile(r"[!-~]+")
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
 _USUAL_PORTS = {"http": 80, "https": 443}
@@ -79,7 +80,7 @@ def budget(value: object) -> object:
 
 
 def speculative(value: object) -> object:
-    return value.lower() if isinstance(value, str) and value.lower() in ("ngram", "off") else value
+    return value.lower() if isinstance(value, str) and value.lower() in SPECULATIVE_MODES else value
 
 
 def sampling_defaults(value: object) -> dict[str, Any]:

@@ -5,19 +5,24 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import structlog
+
 from cache.paged import PagedCache
 from cache.pool import BlockPool
 from config.settings import Settings
 from engine.embedding.queue import EmbeddingQueue
+from engine.execution.draft_head import DraftHeadRunner
 from engine.execution.draft_model import DraftModelRunner
 from engine.execution.runner import Runner
 from engine.execution.step import Result
 from engine.failed_step import log_failed_step
 from engine.messages import Abort, Embed, Failure, MapBlocks, ResetCache, Start, Stats, Step, Submit
+from engine.models.interface import WithHead
 from engine.models.parameter_count import weight_bytes
 from engine.scheduling.mask_pace import MaskPace
 from engine.scheduling.prompt_pace import PromptPace
 from engine.scheduling.scheduler import Drafter, Schedule, Scheduler
+from engine.speculation.draft_head import HeadCosts, HeadDrafter
 from engine.speculation.draft_model import ModelDrafter
 from engine.speculation.ngram import NgramDrafter
 from engine.speculation.pace import most_drafts
@@ -36,9 +41,11 @@ class Engine:
         self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
         cache, drafter = PagedCache(plan.layout, self.pool), self._drafter(settings, start)
         self.scheduler = Scheduler(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter)
-        draft = None
+        draft: DraftModelRunner | DraftHeadRunner | None = None
         if models.draft and start.draft:
             draft = DraftModelRunner(models.draft, self.backend, self.storage, start.drawable(start.draft.spec))
+        elif isinstance(models.target, WithHead) and (head := models.target.draft_head):
+            draft = DraftHeadRunner(head, self.backend, self.storage)
         self._runner = Runner(models.target, self.backend, self.storage, vocabulary, draft)
         self._grammars = GrammarCompiler(matchers, vocabulary, wake) if matchers else None
         self._embeddings = None
@@ -50,6 +57,9 @@ class Engine:
         self._map_wanted = False
         if start.machine is None:  # a successor's plan is no news
             log_plan(plan)
+            if isinstance(drafter, HeadDrafter):
+                message = f"Drafting with the model's MTP head{', and from n-grams' * drafter.uses_ngrams}."
+                structlog.get_logger().info("draft_head_ready", message=message, ngrams=drafter.uses_ngrams)
 
     @property
     def busy(self) -> bool:
@@ -151,6 +161,9 @@ class Engine:
 
     def _drafter(self, settings: Settings, start: Start) -> Drafter | None:
         most, pinned, precision = most_drafts(settings), settings.speculative_tokens != "auto", self.plan.precision
+        if start.spec.head_in_use:
+            tokens, ngrams = start.drawable(start.spec), settings.speculative == "auto"
+            return HeadDrafter(HeadCosts.of(start.spec, tokens), tokens, most, pinned, ngrams)
         if start.draft is None:
             return NgramDrafter(most, pinned) if most else None
         return ModelDrafter(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from cache.storage import SlabStorage
+from engine.execution.draft_head import DraftHeadRunner
 from engine.execution.draft_model import DraftModelRunner
 from engine.execution.sampler import plan_draw
 from engine.execution.step import SCORED_ROWS, Drawn, Result, StepInput, Work
@@ -67,7 +68,12 @@ class _Choice:
 
 class Runner:
     def __init__(
-        self, model: Model, backend: Backend, storage: SlabStorage, vocabulary: int, drafter: DraftModelRunner | None
+        self,
+        model: Model,
+        backend: Backend,
+        storage: SlabStorage,
+        vocabulary: int,
+        drafter: DraftModelRunner | DraftHeadRunner | None,
     ) -> None:
         """Tokens from `vocabulary` up are never drawn."""
         self.scored_chunks = 0

@@ -25,6 +25,7 @@ class Work(NamedTuple):
     counts: TokenCounts | None
     scored_from: int  # the first position whose logits give a logprob of the prompt
     scored: list[int]  # the token after each such position
+    head_tokens: int = 0  # unless 0, the MTP head replaces the drafts, choosing among this many leading tokens
 
 
 class StepInput(NamedTuple):

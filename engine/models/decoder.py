@@ -9,6 +9,7 @@ from cache.layout import Places
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Backend, Norm
 from engine.models.checkpoints.reader import open_checkpoint
+from engine.models.draft_head import TunedHead
 from engine.models.layers.attention import Attention
 from engine.models.layers.kind import Loaded, Rotations
 from engine.models.precision import Precision
@@ -53,11 +54,21 @@ class Decoder:
                 if name == "mixer":
                     self._last_mixer = self._sublayers[-1].loaded
         self._replayed = backend.replayed(self._run_layers)
+        self.draft_head: TunedHead | None = None
+        if head := spec.head_in_use:
+            [table] = self._ropes.values()  # no family with a head has a second
+            vocabulary = self._embeddings, self._head
+            self.draft_head = TunedHead(head, spec.hidden_size, weights, vocabulary, table)
 
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
         x = self._embeddings.embed(batch.tokens, self._embedding_scale)
         inputs = [x, *(self._backend.rotation(batch.positions, *table) for table in self._ropes.values())]
-        return self._replayed(batch, inputs) if len(rows) == len(x) else self._run_layers(batch, inputs, rows)
+        if self.draft_head is None:
+            return self._replayed(batch, inputs) if len(rows) == len(x) else self._run_layers(batch, inputs, rows)
+        assert self._final_norm
+        hidden = self._replayed(batch, inputs)  # the head reads every row
+        self.draft_head.fill(batch, self._backend.norm(hidden, self._final_norm), inputs[1])
+        return hidden if len(rows) == len(x) else hidden[rows]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._head(hidden, self._final_norm)

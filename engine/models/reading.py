@@ -9,6 +9,7 @@ from config.errors import StartupError, first_line
 from engine.models import families
 from engine.models.checkpoints.gguf.header import is_gguf, read_header
 from engine.models.checkpoints.schemes.reading import read_scheme
+from engine.models.draft_head_spec import with_head_tensors
 from engine.models.gguf_config import GgufConfig
 from engine.models.gguf_tensors import with_tensors
 from engine.models.model_config import Family, ModelConfig, NotTunedError
@@ -63,7 +64,7 @@ def _describe_gguf(path: Path) -> ModelSpec:
     if not header.tensors:
         raise StartupError(f"{path} is not a model: it has no tensors.")
     file = GgufConfig(header, architecture, family.model_types[0])
-    return with_tensors(_checked(family.gguf[architecture](file)), file.tensors)
+    return with_head_tensors(with_tensors(_checked(family.gguf[architecture](file)), file.tensors), header.tensors)
 
 
 def _checked(spec: ModelSpec) -> ModelSpec:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from cache.layout import LayerKind
+from cache.layout import LayerKind, RecurrentKind, RollingKind
 from config.errors import StartupError
 from config.settings import Settings
 from engine.kernels.quantized_format import Stored
@@ -10,7 +10,7 @@ from engine.models.layers.attention import Attention
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts
-from engine.models.layers.kind import Floats, Kind, Tensors
+from engine.models.layers.kind import Floats, Kind, Matrix, Tensors
 from engine.models.layers.recurrent import GatedDelta, Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import DType, Precision
@@ -42,6 +42,30 @@ class Generic(msgspec.Struct, frozen=True):
     code: str | None = None  # the folder with the model's own Python, where that is needed and trusted
 
 
+class DraftHead(Layer, frozen=True, kw_only=True):
+    """A multi-token prediction (MTP) head. Its entry at a position is made of that token and the hidden row before it.
+
+    So a cached block depends only on the tokens up to its end, as any other layer's does. Position 0 has no entry.
+    """
+
+    stem: str  # before the names of its own tensors
+    block: str  # before those of its mixer and its MLP
+    announced: bool  # by the config, which does not prove that the checkpoint has it
+    fault: str | None = None  # why a GGUF's head cannot be read
+    stored: tuple[Stored, ...] = ()
+    generic: Generic | None = None  # a model of its block alone, by which to count it
+
+    def modules(self, hidden: int) -> list[tuple[str, Tensors]]:
+        """Its own tensors and those of its block, each after the start of their names."""
+        norms = "head_embedding_norm", "head_hidden_norm", "head_norm"
+        own: Tensors = {role: Floats(role, (hidden,)) for role in norms}
+        own["head_input"] = Matrix({"head_input": hidden}, 2 * hidden)
+        return [(self.stem, own), (self.block, super().tensors(hidden))]
+
+    def tensors(self, hidden: int) -> Tensors:
+        return {key: tensor for _, tensors in self.modules(hidden) for key, tensor in tensors.items()}
+
+
 class Stems(msgspec.Struct, frozen=True):
     """What a container calls the modules that every family has."""
 
@@ -64,6 +88,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     towers: tuple[str, ...] = ()  # what else the checkpoint takes in, such as images, which is not served
     stored: tuple[Stored, ...] = ()  # the matrices that arrive quantized
     generic: Generic | None = None
+    draft_head: DraftHead | None = None
+    drafts_itself: bool = False  # that head is in use
 
     # The rest drives the tuned decoder.
     names: dict[str, str] = {}  # of each role's module in a checkpoint. Neighbours with one name are stored fused.
@@ -83,6 +109,10 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return [kind for layer in self.layers for kind in layer.kinds.values()]
 
     @property
+    def head_in_use(self) -> DraftHead | None:
+        return self.draft_head if self.drafts_itself else None
+
+    @property
     def attentions(self) -> list[Attention | CompressedAttention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention | CompressedAttention)]
 
@@ -99,5 +129,14 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return setting or self.context
 
     def layer_kinds(self, precision: Precision, rollback: int = 0) -> list[LayerKind]:
-        """What the layers keep in the cache, in order."""
-        return [kept for kind in self.kinds for kept in kind.cache(self.hidden_size, precision, rollback)]
+        """What the layers keep in the cache, in order, and then the head's block and the hidden rows that it reads."""
+        head = self.head_in_use
+        kinds = self.kinds + list(head.kinds.values() if head else ())
+        kept = [each for kind in kinds for each in kind.cache(self.hidden_size, precision, rollback)]
+        if head is None:
+            return kept
+        # Of the same sort as the model's own state, so that both leave snapshots at the same positions.
+        row_bytes = 4 * self.streams * self.hidden_size
+        if any(isinstance(each, RecurrentKind) for each in kept):
+            return [*kept, RecurrentKind((rollback + 1) * row_bytes, rollback)]
+        return [*kept, RollingKind(row_bytes, 1, rollback)]

@@ -29,6 +29,12 @@ class Weights:
         self._layer, self._at = layer, f"{self._prefix}{self._spec.stems.layers}.{layer}."
         self._tensors = self._spec.layers[layer].tensors(self._spec.hidden_size)
 
+    def move_to_draft_head(self, at: str, tensors: Tensors) -> None:
+        """One of its modules, which lie outside the layers' prefix and are quantized like a middle layer."""
+        norm = next(tensor.name(self._spec.names) for tensor in tensors.values() if isinstance(tensor, Floats))
+        self._layer, self._tensors = len(self._spec.layers) // 2, tensors
+        self._at = (self._checkpoint.find(at + norm) or at + norm).removesuffix(norm)
+
     def embeddings_and_head(self) -> tuple[Linear, Linear]:
         """As in transformers, a stored head that differs from the embeddings wins over a config that ties them."""
         shape, bits = (self._spec.vocab_size, self._spec.hidden_size), self._precision.vocabulary_bits

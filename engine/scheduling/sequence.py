@@ -30,6 +30,7 @@ class Sequence:
     started: float | None = None  # the time of its first admission
     counts: TokenCounts | None = None  # where it has penalties
     last_guesses: tuple[int, int] = (0, 0)  # of its latest drafts, those that were right and those that were checked
+    head_tokens: int = 0  # as in `Work`
 
     @classmethod
     def of(cls, submit: Submit) -> list["Sequence"]:
@@ -114,6 +115,7 @@ class Window:
             sequence.counts,
             scored_from,
             sequence.tokens[scored_from + 1 : min(unscored.stop, self.end) + 1],
+            sequence.head_tokens,
         )
 
     def computes_next_block_of(self, other: Sequence) -> bool:

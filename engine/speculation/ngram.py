@@ -31,15 +31,17 @@ class _Lookup:
             self._text += character
             self._search()
 
-    def draft(self, most: int, worth: float) -> list[int]:
+    def draft(self, most: int, worth: float) -> tuple[list[int], list[float]]:
         drafts: list[int] = []
+        chances: list[float] = []
         chance, period = 1.0, len(self._text) - self._source
         while self._match and len(drafts) < most:
             chance *= self._acceptance(self._match + len(drafts)).rate
             if chance < worth:
                 break
             drafts.append(ord(self._text[self._source + len(drafts) % period]))
-        return drafts
+            chances.append(chance)
+        return drafts, chances
 
     def _search(self) -> None:
         """Moves to the latest of the longest matches, unless the present one is long already."""
@@ -62,6 +64,10 @@ class NgramDrafter:
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
 
     def propose(self, sequence: Sequence, room: int, sequences: int) -> list[int]:
+        return self.guess(sequence, room, sequences)[0]
+
+    def guess(self, sequence: Sequence, room: int, sequences: int) -> tuple[list[int], list[float]]:
+        """The drafts, and the chance of each that it and all before it are accepted."""
         if (lookup := self._lookups.get(sequence)) is None:
             lookup = self._lookups[sequence] = _Lookup(sequence.tokens)
         lookup.catch_up(sequence.tokens)

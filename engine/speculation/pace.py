@@ -24,10 +24,10 @@ def break_even(sequences: int) -> float:
 class Acceptance:
     """The recent share of guesses that were right. With no news it drifts back to the prior."""
 
-    __slots__ = ("_prior", "_right", "_tried")
+    __slots__ = ("_decay", "_prior", "_right", "_tried")
 
-    def __init__(self, prior: float) -> None:
-        self._prior = prior
+    def __init__(self, prior: float, decay: float = _DECAY) -> None:
+        self._prior, self._decay = prior, decay
         self._right = self._tried = 0.0
 
     @property
@@ -35,5 +35,5 @@ class Acceptance:
         return (self._right + self._prior * _PRIOR_WEIGHT) / (self._tried + _PRIOR_WEIGHT)
 
     def update(self, right: int, tried: int) -> None:
-        self._right = self._right * _DECAY + right
-        self._tried = self._tried * _DECAY + tried
+        self._right = self._right * self._decay + right
+        self._tried = self._tried * self._decay + tried

@@ -17,6 +17,7 @@ from engine.execution.step import SCORED_ROWS
 from engine.kernels import cpu, cuda, reference
 from engine.kernels.abilities import Abilities
 from engine.kernels.gpu import Gpu
+from engine.models.draft_head_spec import draft_head_bytes
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.parameter_count import weight_bytes
 from engine.models.precision import Precision
@@ -136,6 +137,8 @@ def plan_memory(
     reserve = max((reserve_bytes(lanes, *shape) for shape in heads), default=0)
     keeps = abilities_of(settings, gpu).keeps_quantized
     weights = [MemoryUse(name, weight_bytes(m, m.resolve_precision(settings), keeps)) for name, m in models.items()]
+    if spec.head_in_use:
+        weights.append(MemoryUse("MTP head weights", draft_head_bytes(spec, spec.resolve_precision(settings), keeps)))
     scratch = max(kind.scratch_bytes(wanted) for m in models.values() for kind in m.kinds)
     activations = _activation_bytes(settings, spec) + scratch
     if gpu is not None and gpu.profiled_free_bytes is not None:
@@ -202,7 +205,8 @@ def drawn_rows(settings: Settings) -> int:
 def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     """One layer's float32 rows for the widest step, which all layers reuse, and the logits."""
     hidden = spec.hidden_size
-    row = 3 * spec.streams * hidden + max(
+    residuals = 3 + 4 * spec.drafts_itself  # the head's input is put together from several copies
+    row = residuals * spec.streams * hidden + max(
         sum(kind.row_floats(hidden) for kind in layer.kinds.values()) for layer in spec.layers
     )
     return 4 * (settings.max_num_batched_tokens * row + (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size)
@@ -211,7 +215,8 @@ def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
 def _savings(settings: Settings, models: list[ModelSpec]) -> dict[str, int]:
     def size(quantization: str | None) -> int:
         changed = settings.model_copy(update={"quantization": quantization})
-        return sum(weight_bytes(model, model.resolve_precision(changed)) for model in models)
+        held = [(model, model.resolve_precision(changed)) for model in models]
+        return sum(weight_bytes(*each) + draft_head_bytes(*each) for each in held)
 
     return {name: saved for name in ("int8", "int4") if (saved := size(settings.quantization) - size(name)) > 0}
 

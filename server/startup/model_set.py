@@ -2,14 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import structlog
 
 from config.errors import StartupError
 from config.settings import Settings
+from config.values import SPECULATIVE_MODES
 from engine.messages import DraftModel, Start
+from engine.models.draft_head_spec import settle_draft_head
 from engine.models.parameter_count import weight_bytes
 from engine.models.reading import read_spec
 from engine.models.spec import ModelSpec
@@ -39,13 +41,13 @@ class ModelSet:
         self._settings, self._serving = settings, serving
         self._own_tokenizer = settings.tokenizer in (None, settings.model)
         self._own_tokenizer &= settings.tokenizer_revision in (None, settings.revision)
-        self.target = self._decoder(settings.model, settings.revision, self._own_tokenizer)
+        self.target = self._settled(self._decoder(settings.model, settings.revision, self._own_tokenizer))
         if self._own_tokenizer and not serving and isinstance(self.target.files, GgufFiles):
             check_gguf_tokenizer(self.target.files)
         self._draft = None
-        if settings.speculative not in ("ngram", "off"):
+        if settings.draft_model:
             with self._explaining_draft():
-                self._draft = self._decoder(settings.speculative, None, tokenizer=True)
+                self._draft = self._decoder(settings.draft_model, None, tokenizer=True)
         self.embedding: EmbeddingModel | None = None
         if name := settings.embedding_model:
             with explaining_embedding(name):
@@ -98,6 +100,7 @@ class ModelSet:
             with self._explaining_draft():
                 draft.files.fetch_weights()
         target.files.fetch_weights()
+        target = self.target = self._settled(target)  # only the weights may show whether there is a head
         return Start(
             self._settings.to_wire(),
             target.spec,
@@ -107,6 +110,9 @@ class ModelSet:
             embedding.spec if embedding else None,
             tokenizer.vocabulary,
         )
+
+    def _settled(self, target: _Decoder) -> _Decoder:
+        return replace(target, spec=settle_draft_head(target.spec, self._settings, target.files.path))
 
     def _load_tokenizer(self, files: ModelFiles | GgufFiles) -> Tokenizer:
         if isinstance(files, GgufFiles):
@@ -165,8 +171,8 @@ class ModelSet:
         try:
             yield
         except StartupError as error:
-            wrong = f"speculative is {self._settings.speculative!r}, which is not ngram, off or a usable draft model."
-            raise StartupError(f"{wrong} {error}") from error
+            wrong = f"speculative is {self._settings.speculative!r}, which is not "
+            raise StartupError(f"{wrong}{', '.join(SPECULATIVE_MODES)} or a usable draft model. {error}") from error
 
 
 def _log_choice(files: GgufFiles) -> None:

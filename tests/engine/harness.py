@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from config.settings import Settings
 from engine.core import Engine
 from engine.messages import DraftModel, Start, Submit
+from engine.models.draft_head_spec import settle_draft_head
 from engine.models.reading import read_spec
 from tests.engine.simulation import make_sampling
 
@@ -62,9 +63,9 @@ def oracle_logprobs(model, tokens):
 
 def make_engine(folder, tokenizer_size=None, vocabulary=None, **settings):
     settings = Settings(**{"device": "cpu", "paged_slab_blocks": "7", "threads": 2} | settings)
-    spec = read_spec(folder)
+    spec = settle_draft_head(read_spec(folder), settings, folder)
     draft = None
-    if settings.speculative not in ("ngram", "off"):
+    if settings.draft_model:
         draft = DraftModel(read_spec(Path(settings.speculative)), settings.speculative)
     engine = Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft, None, vocabulary))
     engine.clock = itertools.count().__next__  # prompt chunks follow the clock, and tests should not

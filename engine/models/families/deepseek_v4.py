@@ -1,13 +1,18 @@
 """DeepSeek V4, which runs as transformers' code around our compressed attention."""
 
+import json
 from typing import Any
+
+from msgspec.structs import replace
 
 from engine.models.layers.compressed_attention import CompressedAttention, Compression
 from engine.models.model_config import Family, ModelConfig
 from engine.models.refusals import refusal
-from engine.models.spec import ModelSpec
+from engine.models.spec import DraftHead, ModelSpec
 
 _LAYER_TYPES = ("sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention")
+_HEAD_ALONE = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]}
+_HEAD_ALONE |= {"vocab_size": 1} | dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
 
 
 def describe(model: ModelConfig) -> ModelSpec:
@@ -16,7 +21,18 @@ def describe(model: ModelConfig) -> ModelSpec:
         raise refusal(text.model_type, reason)
     shape = text.num_attention_heads, text.head_dim, model.window("sliding_attention")
     mixers = [CompressedAttention(*shape, _compression(text, kind)) for kind in model.layer_types]
-    return model.generic_spec(f"{text.model_type} is not one of the tuned families", mixers, streams=text.hc_mult)
+    spec = model.generic_spec(f"{text.model_type} is not one of the tuned families", mixers, streams=text.hc_mult)
+    assert spec.generic
+    alone = json.dumps(json.loads(spec.generic.config) | _HEAD_ALONE)
+    head = DraftHead(
+        CompressedAttention(*shape, None),
+        spec.layers[-1].mlp,
+        stem="mtp.0.",
+        block="mtp.0.",
+        announced=bool(text.num_nextn_predict_layers),
+        generic=replace(spec.generic, config=alone),
+    )
+    return replace(spec, draft_head=head, names={"head_input": "e_proj"})
 
 
 def _compression(text: Any, layer_type: str) -> Compression | None:

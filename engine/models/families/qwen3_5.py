@@ -3,6 +3,7 @@
 from typing import Any
 
 from engine.kernels.recurrence import Recurrence
+from engine.models.draft_head_spec import with_draft_head
 from engine.models.families import llama
 from engine.models.gguf_config import GgufConfig
 from engine.models.layers.dense import DenseMlp
@@ -35,6 +36,11 @@ GGUF_NAMES = {
     "steps": "ssm_alpha",
     "mlp_norm": "post_attention_norm",
 }
+_HEAD_ROLES = "head_input", "head_embedding_norm", "head_hidden_norm", "head_norm"
+_HEAD_NAMES = dict(zip(_HEAD_ROLES, ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), strict=True))
+_GGUF_HEAD_NAMES = dict(
+    zip(_HEAD_ROLES, ("nextn.eh_proj", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"), strict=True)
+)
 WIDE_ROLES, NARROW_ROLES = ("state_query", "state_key", "state_value", "state_gate"), ("strengths", "steps")
 LAYER_TYPES = {"linear_attention": GatedDelta.label}
 
@@ -51,7 +57,8 @@ def spec(
     own = {"input_bias": bias, "output_bias": bias, "head_norms": True, "gated": True}
     mixers = [delta if kind in LAYER_TYPES else model.attention(kind, True, **own) for kind in model.layer_types]
     fields |= {"names": names, "interleaved": (names["query"], *interleaved)}
-    return model.spec(map(Layer, mixers, mlps), norm_eps=text.rms_norm_eps, norm_offset=1.0, **fields)
+    plain = model.spec(map(Layer, mixers, mlps), norm_eps=text.rms_norm_eps, norm_offset=1.0, **fields)
+    return with_draft_head(plain, _HEAD_NAMES, "mtp.", "mtp.layers.0.", bool(getattr(text, "mtp_num_hidden_layers", 0)))
 
 
 def describe(model: ModelConfig) -> ModelSpec:
@@ -70,10 +77,15 @@ def gguf_layers(file: GgufConfig, tiled: bool) -> list[Layer]:
     return own
 
 
+def with_gguf_head(file: GgufConfig, spec: ModelSpec) -> ModelSpec:
+    block = f"{spec.stems.layers}.{len(spec.layers)}."
+    return with_draft_head(spec, _GGUF_HEAD_NAMES, block, block, bool(file.get("nextn_predict_layers")))
+
+
 def describe_gguf(file: GgufConfig) -> ModelSpec:
     """Its norms are stored with the 1 added, and its value heads reordered."""
     names = GGUF_NAMES | file.fused("attn_qkv_gate", *WIDE_ROLES) | file.fused("ssm_beta_alpha", *NARROW_ROLES)
-    return file.spec(gguf_layers(file, tiled=True), names, interleaved=("attn_q",))
+    return with_gguf_head(file, file.spec(gguf_layers(file, tiled=True), names, interleaved=("attn_q",)))
 
 
 FAMILY = Family(("qwen3_5_text",), describe, windows=False, layer_types=LAYER_TYPES, gguf={"qwen35": describe_gguf})

@@ -18,7 +18,8 @@ def describe(model: ModelConfig) -> ModelSpec:
 def describe_gguf(file: GgufConfig) -> ModelSpec:
     """Older files keep the wide matrix as it is in safetensors, and newer ones take it apart."""
     names = qwen3_5.GGUF_NAMES | file.fused("ssm_in", *WIDE_ROLES) | dict.fromkeys(NARROW_ROLES, "ssm_ba")
-    return file.spec(qwen3_5.gguf_layers(file, tiled=False), names, interleaved=("attn_q", "ssm_in", "ssm_ba"))
+    spec = file.spec(qwen3_5.gguf_layers(file, tiled=False), names, interleaved=("attn_q", "ssm_in", "ssm_ba"))
+    return qwen3_5.with_gguf_head(file, spec)
 
 
 FAMILY = Family(

@@ -44,14 +44,15 @@ def count_on_meta(config_text: str, code: str | None) -> tuple[int, int, list[Ma
 
 
 def load_pretrained(
-    config: Any, folder: Path, dtype: torch.dtype, code: str | None
+    config: Any, folder: Path, dtype: torch.dtype, code: str | None, renames: dict[str, str] | None = None
 ) -> tuple[Any, dict[torch.Tensor, ReadParts]]:
     """The text model alone, with weights in `dtype`, which map the checkpoint's files where that has the same.
 
-    Its quantized matrices are only stand-ins, and each comes with the way to read it.
+    Its quantized matrices are only stand-ins, and each comes with the way to read it. `renames` maps patterns in
+    the checkpoint's names to the model's.
     """
     kind, checkpoint = _model_class(config, code), Safetensors(folder)
-    renames = {}
+    renames = dict(renames or {})
     if "language_model" in (embeddings := checkpoint.find("embed_tokens.weight") or ""):
         renames[f"^{re.escape(embeddings.removesuffix('embed_tokens.weight'))}"] = f"{kind.base_model_prefix}."
         renames[r"^language_model\.lm_head\."] = "lm_head."

@@ -50,9 +50,12 @@ class Attention(Kind, frozen=True):
         norms = loader.norm("query_norm"), loader.norm("key_norm")
         layer = AttentionLayer(*shape, loader.cache_dtype, place, self.window, None, *norms, self.gated, self.first)
 
-        def attend(x: Any, norm: Any, batch: Any, rotations: Any) -> Any:
+        def store(x: Any, norm: Any, batch: Any, rotations: Any) -> Any:
             qkv = project(x, norm)
             backend.rope_and_store(qkv, rotations.get(self.rope), layer, batch)
-            return backend.attention(qkv, layer, batch)
+            return qkv
 
-        return Loaded(attend, loader.matrix("attention_output"))
+        def attend(x: Any, norm: Any, batch: Any, rotations: Any) -> Any:
+            return backend.attention(store(x, norm, batch, rotations), layer, batch)
+
+        return Loaded(attend, loader.matrix("attention_output"), store)

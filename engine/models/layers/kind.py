@@ -96,6 +96,8 @@ class Loaded(NamedTuple):
 
     inner: Callable[["torch.Tensor", Norm | None, "Batch", Rotations], "torch.Tensor"]  # from the residual and its norm
     output: Output  # from `inner` back to the residual
+    # The part of `inner` that writes to the cache, for an MTP head.
+    store: Callable[["torch.Tensor", Norm | None, "Batch", Rotations], object] | None = None
 
 
 class Kind(msgspec.Struct, frozen=True, tag=True):

@@ -22,9 +22,13 @@ class Attention:
         places: Iterator[tuple[LayerKind, LayerPlace]],
         precision: Precision,
         backend: Backend,
+        first: int = 0,
     ) -> None:
-        """Takes the layer's places from `places`, and its compressor from `module`, which keeps its projections."""
-        self._backend = backend
+        """Takes the layer's places from `places`, and its compressor from `module`, which keeps its projections.
+
+        No token sees the positions before `first`.
+        """
+        self._backend, self._first = backend, first
         self._window = layer.window
         self._scale, self._sinks = module.scaling, module.sinks[:, None]
         self._dtype: torch.dtype = getattr(torch, precision.cache_dtype)
@@ -48,25 +52,29 @@ class Attention:
             hidden, latents = seen
             self._compressor.advance(hidden, batch)
             asking = self._compressor.index_queries(hidden, latents, batch)
-        encoded = encode(keys, self._dtype)
+        self.store(keys, batch)
         outputs: list[torch.Tensor] = []
         for span, row in zip(batch.spans, batch.first_rows, strict=False):
             own = slice(row, row + len(span.tokens))
-            self._recent.write(batch, span, span.start, encoded[own])
             outputs += self._attend(batch, span, queries[own], [x[own] for x in asking])
         return torch.cat(outputs)
+
+    def store(self, keys: torch.Tensor, batch: Batch) -> None:
+        encoded = encode(keys, self._dtype)
+        for span, row in zip(batch.spans, batch.first_rows, strict=False):
+            self._recent.write(batch, span, span.start, encoded[row : row + len(span.tokens)])
 
     def _attend(
         self, batch: Batch, span: Span, queries: torch.Tensor, asking: list[torch.Tensor]
     ) -> Iterator[torch.Tensor]:
         end = span.start + len(queries)
         window = self._window or end
-        oldest = max(0, span.start - window + 1)
+        oldest = max(self._first, span.start - window + 1)
         recent = decode(self._recent.read(batch, span, oldest, end), self._dtype)
         finished = self._compressor.finished(batch, span) if self._compressor else None
         tile = max(1, TILE_SCORES // (self._heads * (len(recent) + (0 if finished is None else len(finished)))))
         for first in range(span.start, end, tile):
-            since, until = max(0, first - window + 1), min(end, first + tile)
+            since, until = max(self._first, first - window + 1), min(end, first + tile)
             positions, own = torch.arange(first, until)[:, None], slice(first - span.start, until - span.start)
             distances = positions - torch.arange(since, until)
             keys, visible = recent[since - oldest : until - oldest], (distances >= 0) & (distances < window)

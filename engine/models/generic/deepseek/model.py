@@ -9,8 +9,10 @@ from transformers import AttentionInterface
 from cache.layout import Places
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Backend
+from engine.models.draft_head_rows import HiddenRows
 from engine.models.generic.building import load_pretrained, parse_config
 from engine.models.generic.deepseek.attention import Attention
+from engine.models.generic.deepseek.draft_head import DeepseekHead, append_block
 from engine.models.generic.packing import pack
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.precision import Precision
@@ -36,13 +38,23 @@ class DeepseekModel:
         assert spec.generic is not None
         config, dtype = parse_config(spec.generic.config, None), getattr(torch, precision.dtype)
         pin_long_rope(config, context)
-        self._model, readers = load_pretrained(config, folder, dtype, None)
+        head = spec.head_in_use
+        self._model, readers = load_pretrained(config, folder, dtype, None, append_block(config) if head else None)
         pack(self._model, dtype, backend, precision.bits, precision.vocabulary_bits, readers)
         self._model.config._attn_implementation = _IMPLEMENTATION
-        unclaimed = iter(places)
-        for block, layer in zip(self._model.model.layers, spec.attentions, strict=True):
+        unclaimed, blocks = iter(places), self._model.model.layers
+        for block, layer in zip(blocks, spec.attentions, strict=False):
             assert isinstance(layer, CompressedAttention)
             block.self_attn.paged = Attention(block.self_attn, layer, unclaimed, precision, backend)
+        self.draft_head: DeepseekHead | None = None
+        self._streams: list[torch.Tensor] = []  # of the last batch, before they were collapsed
+        if head:
+            assert isinstance(head.mixer, CompressedAttention)
+            block = blocks.pop(-1)
+            block.self_attn.paged = Attention(block.self_attn, head.mixer, unclaimed, precision, backend, first=1)
+            rows = HiddenRows(*next(unclaimed), spec.streams * spec.hidden_size)
+            self.draft_head = DeepseekHead(self._model, block, rows, folder, precision, backend)
+            self._model.model.hc_head.register_forward_pre_hook(lambda _, inputs: self._streams.extend(inputs))
 
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
         hidden: torch.Tensor = self._model.model(
@@ -52,6 +64,8 @@ class DeepseekModel:
             use_cache=False,
             batch=batch,
         ).last_hidden_state[0]
+        if self.draft_head:
+            self.draft_head.fill(batch, self._streams.pop())
         return hidden[rows] if len(rows) < len(hidden) else hidden
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

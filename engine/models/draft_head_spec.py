@@ -1,0 +1,129 @@
+"""Describes a model's MTP head, decides whether it is used, and counts its bytes. Needs no torch."""
+
+import json
+from pathlib import Path
+
+import structlog
+from msgspec.structs import replace
+from safetensors import SafetensorError, safe_open
+
+from config.errors import StartupError
+from config.settings import Settings
+from engine.models.checkpoints.gguf.header import TensorInfo, is_gguf
+from engine.models.checkpoints.schemes.reading import read_scheme
+from engine.models.checkpoints.schemes.sizes import MatrixSize, stored_formats
+from engine.models.gguf_tensors import with_tensors
+from engine.models.layers.attention import Attention
+from engine.models.layers.kind import Matrix
+from engine.models.parameter_count import weight_bytes, with_stored
+from engine.models.precision import Precision
+from engine.models.spec import DraftHead, ModelSpec
+
+_GGUF_COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")  # of the model's own
+
+
+def with_draft_head(spec: ModelSpec, names: dict[str, str], stem: str, block: str, announced: bool) -> ModelSpec:
+    """A tuned model whose head has a block like its last layer of attention. `names` are of the head's own roles."""
+    for layer in reversed(spec.layers):
+        if isinstance(layer.mixer, Attention):
+            parts = replace(layer.mixer, first=1), spec.layers[-1].mlp
+            head = DraftHead(*parts, stem=stem, block=block, announced=announced)
+            return replace(spec, draft_head=head, names=spec.names | names)
+    return spec
+
+
+def with_head_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
+    """Checks a GGUF's head as a model of one layer. A faulty head is no reason to refuse the model itself."""
+    if (head := spec.draft_head) is None:
+        return spec
+    if (marker := f"{head.stem}{spec.names['head_input']}.weight") not in tensors:
+        return replace(spec, draft_head=replace(head, fault=_absent(marker)))
+    first = f"{spec.stems.layers}.0."
+    own = {
+        name.replace(head.stem, first): info
+        for name, info in tensors.items()
+        if name.startswith(head.stem) or not name.startswith(f"{spec.stems.layers}.")
+        if not name.endswith(_GGUF_COPIES)
+    }
+    try:
+        stored = with_tensors(replace(spec, layers=(head,)), own).stored
+    except StartupError as error:
+        detail = str(error).partition(": ")[2].removesuffix(".").replace(first, head.stem)
+        return replace(spec, draft_head=replace(head, fault=f"the file's MTP head cannot be read: {detail}"))
+    return replace(spec, draft_head=replace(head, stored=tuple(each for each in stored if not each.vocabulary)))
+
+
+def settle_draft_head(spec: ModelSpec, settings: Settings, path: Path) -> ModelSpec:
+    """Switches the head on if the settings ask for it and the checkpoint has it.
+
+    While the weights are not there to look at, the config is believed. Settle the result again once they are.
+    """
+    head, insisted = spec.draft_head, settings.speculative == "mtp"
+    if head is None and insisted:
+        raise _no_head("the model has no MTP head that Octavo can run")
+    if head is None or settings.speculative not in ("auto", "mtp"):
+        return spec
+    fault = head.fault
+    if not is_gguf(path):
+        tensors, module = _tensor_names(path), head.stem + spec.names["head_input"]
+        if tensors is None and not (head.announced or insisted):  # Qwen3-Next's config never announces its head
+            return spec
+        if tensors is None or any(f".{module}." in f".{name}" for name in tensors):
+            head = _with_stored(spec, head, path)
+        else:
+            fault = _absent(f"{module}.weight")
+    if fault is None:
+        return replace(spec, draft_head=head, drafts_itself=True)
+    if insisted:
+        raise _no_head(fault)
+    if head.announced:
+        message = f"Drafting from n-grams alone. The model's config announces an MTP head, but {fault}."
+        structlog.get_logger().info("draft_head_missing", message=message)
+    return replace(spec, draft_head=None, drafts_itself=False)
+
+
+def draft_head_bytes(spec: ModelSpec, precision: Precision, keeps_quantized: bool = True) -> int:
+    """Of the head in use, which has the model's embeddings and output matrix and none of its own."""
+    if (head := spec.head_in_use) is None:
+        return 0
+    block = weight_bytes(_alone(spec, head), precision, keeps_quantized)
+    hidden = spec.hidden_size
+    return block + (precision.matrix_bytes(2 * hidden**2, precision.bits, hidden) + 8 * hidden if head.generic else 0)
+
+
+def _alone(spec: ModelSpec, head: DraftHead) -> ModelSpec:
+    return replace(spec, layers=(head,), vocab_size=0, stored=head.stored, generic=head.generic)
+
+
+def _with_stored(spec: ModelSpec, head: DraftHead, folder: Path) -> DraftHead:
+    if (scheme := read_scheme(folder)) is None:
+        return head
+    if head.generic:
+        return replace(head, stored=with_stored(_alone(spec, head), scheme).stored)
+    sizes = [
+        MatrixSize(at + spec.names[role].format(0), rows * (tensor.experts or 1), tensor.columns)
+        for at, tensors in head.modules(spec.hidden_size)
+        for tensor in tensors.values()
+        if isinstance(tensor, Matrix)
+        for role, rows in tensor.rows.items()
+    ]
+    return replace(head, stored=stored_formats(scheme, sizes, spec.dtype))
+
+
+def _tensor_names(folder: Path) -> list[str] | None:
+    """None if they cannot be read. Whatever is wrong with the files, loading them says."""
+    try:
+        if (index := folder / "model.safetensors.index.json").exists():
+            return list(json.loads(index.read_bytes())["weight_map"])
+        with safe_open(folder / "model.safetensors", "numpy") as file:
+            return list(file.keys())
+    except (OSError, ValueError, LookupError, TypeError, SafetensorError):
+        return None
+
+
+def _absent(tensor: str) -> str:
+    return f"the checkpoint has no head (there is no {tensor})"
+
+
+def _no_head(reason: str) -> StartupError:
+    return StartupError(f"speculative is mtp, but {reason}. With auto, such a model drafts from n-grams.")
