@@ -11,6 +11,7 @@ from config.settings import Settings
 from engine.core import Engine
 from engine.kernels.weight import Weight
 from engine.messages import Start, Submit
+from engine.models.checkpoints.reader import Checkpoint
 from engine.models.families.llama import NAMES
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
@@ -49,22 +50,27 @@ SHAPES = {
 class _RandomCheckpoint:
     """Makes up each tensor that is asked for."""
 
+    mixes_floats = has_norm_offsets = False
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._noise = torch.randn(_NOISE, dtype=dtype, device=device)
 
-    def find(self, ending: str) -> None:
+    def find(self, ending: str) -> str | None:
         return None
+
+    def __contains__(self, name: str) -> bool:
+        return True
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
         return self._noise.new_ones(shape)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        noise: torch.Tensor = self._noise.roll(hash(name) % _NOISE) * columns**-0.5
+    def matrix(self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None) -> Weight:
+        noise: torch.Tensor = self._noise.roll(hash((name, expert)) % _NOISE) * columns**-0.5
         return noise.repeat(rows * columns // _NOISE + 1)[: rows * columns].view(rows, columns)
 
 
 def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> Engine:
-    checkpoint = _RandomCheckpoint(getattr(torch, spec.dtype), made_on)
+    checkpoint: Checkpoint = _RandomCheckpoint(getattr(torch, spec.dtype), made_on)
     with patch("engine.models.decoder.open_checkpoint", lambda *_: checkpoint):
         return Engine(Settings(speculative="off", **settings), Start({}, spec, str(Path()), spec.vocab_size))
 
