@@ -158,10 +158,15 @@ template <int Bits, bool Table, int Group> struct CodedFormat {
         if (offset_type != kAbsent) read_factors(offset_type, at, 0, cursor.offset);
       }
       const char* const codes = at;
-      Ahead{codes + ahead, 0}.fetch<kCodeBytes + 2 * kPanel>();
+      const char* wanted = codes + ahead;
+      asm("" : "+r"(wanted));  // or GCC keeps each line's distance in a register of its own
       at += kCodeBytes;
       UNROLL for (int first = 0; first < kUnit / 4; first += Tile::kQuads) {
         const auto weights = [&](int quad, vu(&into)[2]) __attribute__((always_inline)) {
+          constexpr int kLines = (kCodeBytes + 2 * kPanel + 63) / 64;  // a few at a time: a burst stalls the arithmetic
+          UNROLL for (int line = (first + quad) * kLines / 8; line < (first + quad + 1) * kLines / 8; line++) {
+            __builtin_prefetch(wanted + 64 * line, 0, 3);
+          }
           UNROLL for (int v = 0; v < 2; v++) {
             const char* const words = codes + v * sizeof(vu);
             into[v] = get_plane<kLow, 0>(words, first + quad);
@@ -170,7 +175,7 @@ template <int Bits, bool Table, int Group> struct CodedFormat {
           }
         };
         const auto scaled = [&](DType fine, const vf(&block)[2], vf(&into)[2]) __attribute__((always_inline)) {
-          if (fine != kAbsent) read_factors(fine, at, 0, into);
+          if (fine != kAbsent) read_fine_factors(fine, at, into);
           UNROLL for (int v = 0; v < 2; v++) into[v] = fine == kAbsent ? block[v] : block[v] * into[v];
         };
         body(weights, [&](vf(&scale)[2], vf(&offset)[2]) __attribute__((always_inline)) {

@@ -45,6 +45,11 @@ template <int Vectors> INLINE void read_factors(DType type, const char*& at, siz
   at += kPanel;
 }
 
+// The same for a group's factors, which are mostly bytes. The innermost loop cannot afford a jump by table.
+INLINE void read_fine_factors(DType type, const char*& at, vf (&into)[2]) {
+  __builtin_expect(type == kInt8, 1) ? read_factors(kInt8, at, 0, into) : read_factors(type, at, 0, into);
+}
+
 // Some rows of `Codes` that are neighbouring columns of one panel.
 struct Strip {
   int row, count, column;
