@@ -138,14 +138,14 @@ def test_it_changes_no_bit_of_replies_that_follow_grammars(folder):
     assert 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
 
 
-def test_drafts_from_a_part_of_the_vocabulary_lose_only_the_tokens_beyond_it(folder, monkeypatch):
-    requests = [*REQUESTS, ask(noise(100), logit_bias=dict.fromkeys(range(BRANCHING.stop), -100.0))]
-    plain = one_by_one(make_engine(folder, speculative="off"), requests)
+def test_drafts_from_a_part_of_the_vocabulary_lose_only_the_tokens_beyond_it(folder, plain, monkeypatch):
+    beyond = ask(noise(100), logit_bias=dict.fromkeys(range(BRANCHING.stop), -100.0))
+    [alone] = generate(make_engine(folder, speculative="off"), [beyond])
     monkeypatch.setattr("engine.speculation.draft_head.leading_tokens", lambda *_: BRANCHING.stop)
     engine, steps = with_log(make_engine(folder, speculative="mtp", speculative_tokens=2))
-    assert generate(engine, requests) == plain
+    assert generate(engine, [*REQUESTS, beyond]) == [*plain, alone]
     accepting = {request for step in steps for request, _, _, accepted, _ in step if accepted}
-    assert {0, 1, 2, 3} <= accepting and 6 not in accepting and min(plain[-1].tokens) >= BRANCHING.stop
+    assert {0, 1, 2, 3} <= accepting and len(REQUESTS) not in accepting and min(alone.tokens) >= BRANCHING.stop
 
 
 def test_ngrams_take_over_from_a_head_that_is_wrong_about_a_text_that_repeats(tmp_path):
