@@ -1,6 +1,7 @@
 """Swaps the back end's packed matrices into a transformers model, and widens all else to float32."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from engine.kernels.interface import Backend, Linear
-from engine.kernels.weight import Weight, packable
+from engine.kernels.weight import Quantized, Weight, packable, reordered
 
 _ROUTERS = ("gate", "router")  # small, and their rounding would send tokens to other experts
 
@@ -47,6 +48,8 @@ def matrices(model: Any) -> Iterator[Matrix]:
     for path, module in modules:
         if type(module) in (nn.Linear, Conv1D) and path.rpartition(".")[2] not in _ROUTERS:
             yield Matrix(path, module, "weight", isinstance(module, Conv1D))
+        elif _is_grouped(module):
+            yield Matrix(path, module, "weight")
         elif hasattr(module, "is_concatenated"):  # experts in transformers' standard form
             for attribute in "gate_up_proj" if module.has_gate else "up_proj", "down_proj":
                 yield Matrix(path, module, attribute, module.is_transposed)
@@ -72,12 +75,16 @@ def pack(
     `readers` has the parameters that only stand in for quantized matrices.
     """
 
-    def linear(matrix: Matrix, bias: torch.Tensor | None, bits: int | None, expert: int = 0) -> Linear:
+    def linear(
+        matrix: Matrix, bias: torch.Tensor | None, bits: int | None, expert: int = 0, rows: range | None = None
+    ) -> Linear:
         if readers and matrix.parameter in readers:
             parts = readers[matrix.parameter](expert)
         else:
             weight = matrix.parameter if matrix.attribute == "weight" else matrix.parameter[expert]
             parts = [weight.T if matrix.transposed else weight]
+        if rows is not None:
+            parts = [_some_rows(part, rows) for part in parts]
         packed = packable(parts, dtype, backend.abilities.keeps_quantized)
         return backend.linear(packed, None if bias is None else bias.float(), bits=bits)
 
@@ -94,6 +101,10 @@ def pack(
                 _PackedEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, _PackedEmbedding), {})
             )
             module.packed = table
+        elif _is_grouped(module):
+            each = module.out_features // module.n_groups
+            groups = [range(first, first + each) for first in range(0, module.out_features, each)]
+            module.forward = partial(_multiply_groups, [linear(matrix, None, bits, rows=rows) for rows in groups])
         elif matrix.attribute == "weight":
             packed[module] = linear(matrix, module.bias, vocabulary_bits if module is head else bits)
             module.forward = partial(_multiply, packed[module])
@@ -109,6 +120,21 @@ def pack(
         # A copy, or it would keep the checkpoint's file mapped.
         kept = torch.float32 if tensor.is_floating_point() else tensor.dtype
         tensor.data = tensor.data.to(backend.torch_device, kept, copy=True)
+
+
+def _is_grouped(module: Any) -> bool:
+    """DeepSeek V4's first output matrix: each of its equal groups of rows multiplies an input of its own."""
+    return isinstance(module, nn.Linear) and hasattr(module, "n_groups")
+
+
+def _some_rows(weight: Weight, rows: range) -> Weight:
+    some = reordered(weight, torch.arange(rows.start, rows.stop))
+    return replace(some, shape=(len(rows), some.shape[1])) if isinstance(some, Quantized) else some
+
+
+def _multiply_groups(linears: list[Linear], x: torch.Tensor) -> torch.Tensor:
+    """`x` is [..., groups, inputs]."""
+    return torch.stack([_multiply(linear, own) for linear, own in zip(linears, x.unbind(-2), strict=True)], -2)
 
 
 def _multiply(linear: Linear, x: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from config.errors import StartupError, first_line
-from engine.models.checkpoints.schemes import awq, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4
+from engine.models.checkpoints.schemes import awq, compressed_tensors, deepseek_v4, fp8, gptq, mlx, modelopt, mxfp4
 from engine.models.checkpoints.schemes.encoding import UnsupportedError
 from engine.models.checkpoints.schemes.scheme import Options, Scheme
 from engine.models.refusals import refusal
@@ -36,6 +36,8 @@ def read_scheme(folder: Path) -> Scheme | None:
         method, options = found
         if method not in _METHODS:
             raise UnsupportedError(f"{method}, and only {_SERVED} can be read")
+        if (config.get("model_type"), method) == ("deepseek_v4", "fp8"):
+            return deepseek_v4.scheme(options, folder)
         return _METHODS[method](options)._replace(wrapped="text_config" in config)
     except UnsupportedError as error:
         raise refusal(config.get("model_type", "unnamed"), f"its weights are quantized with {error}") from error

@@ -1,0 +1,129 @@
+"""DeepSeek V4 in its published layout, with FP8 matrices and FP4 experts."""
+
+import json
+import math
+import shutil
+from collections import Counter
+
+import pytest
+
+from config.errors import StartupError
+from engine.models.parameter_count import weight_bytes
+from engine.models.precision import Precision
+from engine.models.reading import read_spec
+from engine.models.stored_weights import weights_by_format
+from tests.engine.families import edit_config, edit_weights
+from tests.engine.harness import make_engine
+from tests.engine.models.quantized.checkpoints import logit_error
+from tests.engine.models.quantized.deepseek_release import (
+    CUT,
+    FLASH,
+    FP8_OPTIONS,
+    WRITERS,
+    released_tensors,
+    write_release,
+)
+from tests.engine.models.quantized.test_models import EXACT, ROUNDED_ACTIVATIONS
+from tests.engine.models.quantized.writers import nvfp4
+
+PARTS = "weight", "scale"
+FILE_BITS = {"fp4": 4 + 8 / 32, "fp8": 8 + 8 / 128**2, "bfloat16": 16, "float32": 32, "int64": 64}
+FLASH_FILES_BYTES = 159_609_485_896  # `total_size` in its index, which includes the MTP head
+
+
+def weights_by_type(config):
+    weights = Counter()
+    for kind, *shape in released_tensors(config).values():
+        weights[kind] += math.prod(shape)
+    return weights
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return write_release(tmp_path_factory.mktemp("deepseek"), CUT)
+
+
+def test_it_gives_the_logprobs_of_the_values_that_it_holds(release):
+    assert logit_error(release) < EXACT
+    assert logit_error(release, kernels="auto") < ROUNDED_ACTIVATIONS
+
+
+def test_every_quantized_matrix_is_packed_as_it_is_and_the_plan_counts_that(release):
+    engine = make_engine(release.folder, dtype="bfloat16", max_model_len=64)
+    unpacked = sum(
+        4 * math.prod(shape)
+        for name, (kind, *shape) in released_tensors(CUT).items()
+        if kind == "float32" or name.endswith(("norm.weight", ".gate.weight"))
+    )
+    assert engine.plan.parts[0].bytes == pytest.approx(engine.backend.arena.used_bytes + unpacked, rel=0.01)
+    weights = weights_by_type(CUT)
+    assert weights_by_format(read_spec(release.folder)) == {"FP8": weights["fp8"], "MXFP4": weights["fp4"]}
+
+
+def test_the_plan_of_the_whole_model_is_close_to_its_files(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(FLASH))
+    spec, weights = read_spec(tmp_path), weights_by_type(FLASH)
+    files = sum(FILE_BITS[kind] * count / 8 for kind, count in weights.items())
+    assert 0.97 < files / FLASH_FILES_BYTES < 1  # the head is a 44th layer
+    assert weights_by_format(spec) == {"MXFP4": weights["fp4"], "FP8": weights["fp8"]}
+    assert 1 < weight_bytes(spec, Precision("bfloat16")) / files < 1.06  # a scale takes two bytes, and not one
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_experts_are_known_for_fp4_by_their_tensors_where_the_config_does_not_say(release, tmp_path, sharded):
+    folder = shutil.copytree(release.folder, tmp_path / "first")
+    edit_config(folder, lambda config: {key: value for key, value in config.items() if key != "expert_dtype"})
+    if sharded:
+        (folder / "model.safetensors").rename(folder / "one.safetensors")
+        index = {"weight_map": dict.fromkeys(released_tensors(CUT), "one.safetensors")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert read_spec(folder).stored == read_spec(release.folder).stored
+
+
+def test_a_later_release_is_served_without_its_other_kind_of_draft_head(release, tmp_path):
+    """DeepSeek-V4-Flash-0731 has three blocks under `mtp.`, and `main_proj` in place of `e_proj` and `h_proj`."""
+
+    def with_heads(weights):
+        block = {name.removeprefix("layers.0."): each for name, each in weights.items() if name.startswith("layers.0.")}
+        heads = {f"mtp.{i}.{name}": each.clone() for i in range(3) for name, each in block.items()}
+        return weights | heads | {f"mtp.0.main_proj.{part}": block[f"attn.wkv.{part}"].clone() for part in PARTS}
+
+    folder = shutil.copytree(release.folder, tmp_path / "later")
+    edit_config(folder, lambda config: config | {"compress_ratios": [*config["compress_ratios"], 0, 0]})
+    edit_weights(folder, with_heads)
+    assert logit_error(release._replace(folder=folder)) < EXACT
+    with pytest.raises(StartupError, match=r"no mtp\.0\.e_proj\.weight"):
+        make_engine(folder, speculative="mtp")
+
+
+NVIDIA = {"quant_algo": "MIXED_PRECISION"}
+NVIDIA |= {"quantized_layers": {f"layers.{i}.ffn.experts": {"quant_algo": "NVFP4", "group_size": 16} for i in range(3)}}
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "write"),
+    [
+        ("FP8", {"expert_dtype": None}, WRITERS["fp8"]),
+        ("NVFP4", {"quantization_config": FP8_OPTIONS | NVIDIA}, nvfp4),
+    ],
+    ids=["base", "nvidia"],
+)
+def test_experts_may_be_in_another_format(tmp_path, name, fields, write):
+    written, weights = write_release(tmp_path, CUT | fields | {"index_topk": 2}, fp4=write), weights_by_type(CUT)
+    assert logit_error(written) < EXACT
+    expected = Counter(FP8=weights["fp8"]) + Counter({name: weights["fp4"]})
+    assert weights_by_format(read_spec(written.folder)) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"expert_dtype": "int4"}, "experts of the type int4"),
+        ({"quantization_config": FP8_OPTIONS | {"fmt": "e5m2"}}, "FP8 of the type e5m2"),
+        ({"quantization_config": FP8_OPTIONS | {"quant_algo": "W4A8_AWQ"}}, "ModelOpt's W4A8_AWQ"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_on_the_config_alone(tmp_path, fields, reason):
+    (tmp_path / "config.json").write_text(json.dumps(FLASH | fields))
+    with pytest.raises(StartupError, match=reason):
+        read_spec(tmp_path)
