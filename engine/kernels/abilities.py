@@ -6,7 +6,9 @@ from typing import NamedTuple
 # What the back ends on the CPU run.
 EVERY_KIND = frozenset(
     {"attention", "gated attention", "convolution layers", "compressed attention", "gated delta layers"}
-    | {"Mamba-2 layers", "dense MLPs", "ungated MLPs", "experts"}
+    | {"Mamba-2 layers", "dense MLPs", "ungated MLPs", "experts", "latent attention", "attention sinks"}
+    | {"heads above 256", "keys and values that are normed or shared", "clamped MLPs", "embeddings for each layer"}
+    | {"experts beside a dense MLP"}
 )
 
 

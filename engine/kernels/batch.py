@@ -39,6 +39,15 @@ class Batch:
         self._pages: dict[int, Pages] = {}
         self._rolls: dict[int, torch.Tensor] = {}
 
+    def tails(self, rows: list[int]) -> tuple["Batch", list[int]]:
+        """Each span from the first of these rows on, if it has any. Also returns the rows that this leaves."""
+        spans, kept = [], list[int]()
+        for span, first, end in zip(self.spans, self.first_rows, self.first_rows[1:], strict=False):
+            if (row := min((row for row in rows if first <= row < end), default=None)) is not None:
+                spans.append(Span(span.tokens[row - first :], span.start + row - first, span.tables))
+                kept += range(row, end)
+        return Batch(spans, self.storage), kept
+
     def pages(self, group: int) -> Pages:
         if group not in self._pages:
             spans: list[int] = []

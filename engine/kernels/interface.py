@@ -25,7 +25,10 @@ if TYPE_CHECKING:  # the kinds of layer import this, and the front end plans wit
     from engine.kernels.batch import Batch
     from engine.kernels.weight import Weight
 
-Activation = Literal["silu", "gelu_tanh", "relu2"]
+# clamped_silu is g * sigmoid(1.702 * g) * (x + 1), of a gate g of at most CLAMP and an x within that of 0.
+Activation = Literal["silu", "gelu_tanh", "relu2", "clamped_silu"]
+CLAMP, CLAMPED_SLOPE = 7.0, 1.702
+MAX_HEAD_SIZE, MAX_LATENT_SIZE = 512, 576
 UNGATED = ("relu2",)  # these apply to a whole result. The others gate its second half by its first.
 LaterScores = Callable[[], list[Logprob]]
 # Layers of a model: they update their first input, the hidden rows, in place, and return it.
@@ -54,6 +57,13 @@ class AttentionLayer:
     key_norm: Norm | None = None
     gated: bool = False  # a row has as many gates after its queries, and their sigmoids multiply the result
     first: int = 0  # no token sees the positions before this one
+    projected: int = 2  # 1 where a row has no values, which are then made of its keys, and 0 where it has neither
+    value_norm: Norm | None = None
+    sinks: torch.Tensor | None = None  # a score for each head, of a position without a value
+    # Above 0, a token has one key for all heads. So many leading dimensions are normed and are also its value, and the
+    # others rotate. `rope_and_store` then takes rows of keys alone, and `attention` rows of rotated queries alone.
+    latent: int = 0
+    paired: bool = False  # there, RoPE turns neighbours together
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +136,11 @@ class Linear(Protocol):
         """Its first outputs alone, over the same memory. Like `embed`, it is for a plain matrix in one format."""
 
 
+class HeadLinear(Protocol):
+    def __call__(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
+        """Each head of a row times its own matrix. Its `rotary` last columns are rotated, and follow its result."""
+
+
 class RoutedExperts(Protocol):
     def __call__(
         self,
@@ -158,9 +173,18 @@ class Backend(Protocol):
         """
 
     def experts(
-        self, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None
+        self,
+        experts: list[tuple[Linear, Linear]],
+        routing: Routing,
+        bias: torch.Tensor | None,
+        scales: torch.Tensor | None = None,
     ) -> RoutedExperts:
-        """Each expert is its first matrix, with the activation, and its second. `bias` counts only for the choice."""
+        """Each expert is its first matrix, with the activation, and its second.
+
+        `bias` counts only for the choice, and `scales` only for the weights.
+        """
+
+    def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear: ...
 
     def replayed(self, layers: Layers) -> Layers:
         """The same function, perhaps with less overhead. Its result is good until the next call.
@@ -169,6 +193,12 @@ class Backend(Protocol):
         """
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor: ...
+
+    def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
+        """Multiplies in place. With `capped`, it makes factor * tanh(x / factor)."""
+
+    def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
+        """Replaces x with its activation, times as many columns of `gated` from `first` on."""
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
         """RoPE's [rows, 2 * frequencies] table: cosines, then sines."""

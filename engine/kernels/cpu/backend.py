@@ -6,7 +6,8 @@ from engine.kernels.batch import Batch
 from engine.kernels.cpu import ABILITIES, _native
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
 from engine.kernels.cpu.experts import CpuExperts
-from engine.kernels.cpu.linear import CpuLinear, WeightArena
+from engine.kernels.cpu.head_linear import CpuHeadLinear
+from engine.kernels.cpu.linear import GATES, CpuLinear, WeightArena
 from engine.kernels.cpu.packer import Packer
 from engine.kernels.host import HostBackend
 from engine.kernels.interface import (
@@ -21,6 +22,7 @@ from engine.kernels.interface import (
     Routing,
 )
 from engine.kernels.reference.gather import gather_attention
+from engine.kernels.reference.latent import latent_attention
 from engine.kernels.weight import Weight
 from engine.sampling import Logprob
 
@@ -55,8 +57,17 @@ class CpuBackend(HostBackend):
             bits = 16
         return CpuLinear(self.device, self.arena, self._packer, parts, bias, gate, bits)
 
-    def experts(self, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None) -> CpuExperts:
-        return CpuExperts(self.device, experts, routing, bias)
+    def experts(
+        self,
+        experts: list[tuple[Linear, Linear]],
+        routing: Routing,
+        bias: torch.Tensor | None,
+        scales: torch.Tensor | None = None,
+    ) -> CpuExperts:
+        return CpuExperts(self.device, experts, routing, bias, scales)
+
+    def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> CpuHeadLinear:
+        return CpuHeadLinear(self.device, heads, rotary, paired)
 
     def replayed(self, layers: Layers) -> Layers:
         return self.device.replayed(layers) if self._fused else layers
@@ -66,6 +77,13 @@ class CpuBackend(HostBackend):
         out = self.device.empty(rows, size) if add_to is None else add_to
         self.device.norm(x.data_ptr(), rows, size, norm_at(norm), out.data_ptr(), add_to is not None)
         return out
+
+    def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
+        self.device.pointwise(x.data_ptr(), len(x), x.shape[1], factor, capped, 0, 0, 0)
+
+    def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
+        others = GATES[activation], gated.data_ptr() + 4 * first, gated.shape[1]
+        self.device.pointwise(x.data_ptr(), len(x), x.shape[1], 1.0, False, *others)
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
         rows, half = len(positions), len(frequencies)
@@ -82,8 +100,8 @@ class CpuBackend(HostBackend):
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
         self.launches["fused" if self._fused else "gather"] += 1
         if not self._fused:
-            return gather_attention(qkv, layer, batch)
-        out = self.device.empty(qkv.shape[0], layer.heads * layer.head_size)
+            return (latent_attention if layer.latent else gather_attention)(qkv, layer, batch)
+        out = self.device.empty(qkv.shape[0], layer.heads * (layer.latent or layer.head_size))
         workspace = self.workspace.data_ptr(), self.workspace.numel()
         self.device.attention(*self._bound(layer, batch), qkv.data_ptr(), out.data_ptr(), *workspace)
         return out
@@ -135,6 +153,8 @@ class CpuBackend(HostBackend):
         if layer not in self._layers:
             shape = layer.heads, layer.kv_heads, layer.head_size, DTYPES[layer.dtype], layer.window or 0
             norms = norm_at(layer.query_norm), norm_at(layer.key_norm)
-            native = _native.Attention(*shape, layer.scale, layer.softcap or 0.0, *norms, layer.gated, layer.first)
+            row = layer.gated, layer.first, layer.projected, norm_at(layer.value_norm), address(layer.sinks)
+            scores = layer.scale, layer.softcap or 0.0
+            native = _native.Attention(*shape, *scores, *norms, *row, layer.latent, layer.paired)
             self._layers[layer] = native, layer.place.group, layer.place.offset
         return self._layers[layer]

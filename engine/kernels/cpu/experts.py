@@ -10,11 +10,17 @@ from engine.kernels.interface import Linear, Routing
 
 class CpuExperts:
     def __init__(
-        self, device: CpuDevice, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None
+        self,
+        device: CpuDevice,
+        experts: list[tuple[Linear, Linear]],
+        routing: Routing,
+        bias: torch.Tensor | None,
+        scales: torch.Tensor | None,
     ) -> None:
-        self._device, self._owned = device, (experts, bias)  # the mixture points into them
+        self._device, self._owned = device, (experts, bias, scales)  # the mixture points into them
         choice = routing.chosen, routing.groups, routing.kept_groups, routing.scoring == "sigmoid"
-        self._mixture = _native.Mixture(*choice, routing.normalize, routing.eps, routing.scale, address(bias))
+        weights = routing.normalize, routing.eps, routing.scale
+        self._mixture = _native.Mixture(*choice, *weights, address(bias), address(scales))
         for up, down in experts:
             assert isinstance(up, CpuLinear) and isinstance(down, CpuLinear)
             self._mixture.add(up.matrices, *down.matrices)

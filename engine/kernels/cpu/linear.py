@@ -13,7 +13,7 @@ from engine.kernels.interface import UNGATED, Activation, Norm
 from engine.kernels.quantized_format import UNIT
 from engine.kernels.weight import Quantized, Weight
 
-_GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "relu2": 3}
+GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "relu2": 3, "clamped_silu": 4}
 _ARENA_BYTES = 256 << 20
 
 
@@ -48,23 +48,23 @@ class CpuLinear:
     ) -> None:
         self._device, self._arena, self._packer = device, arena, packer
         activation, gate = (gate, None) if gate in UNGATED else (None, gate)
-        self._inputs, self._outputs = parts[0].shape[1], sum(part.shape[0] for part in parts) // (2 if gate else 1)
+        self._inputs, self.outputs = parts[0].shape[1], sum(part.shape[0] for part in parts) // (2 if gate else 1)
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
         self._buffers: list[torch.Tensor] = []  # that the native matrices point into
         self._matrices: list[tuple[_native.Matrix, int]] = []  # each with the offset of its columns, in bytes
         runs, first = _runs(parts), 0
         for run in runs:
             rows = sum(part.shape[0] for part in run)
-            own_gate, gated_by = (gate, None) if len(runs) == 1 else (None, gate if first >= self._outputs else None)
+            own_gate, gated_by = (gate, None) if len(runs) == 1 else (None, gate if first >= self.outputs else None)
             shape = self._inputs, rows // (2 if own_gate else 1)
             own_bias = 0 if self._bias is None else self._bias[first:].data_ptr()
             dtype, own_bits = (0, 0) if isinstance(run[0], Quantized) else (DTYPES[run[0].dtype], bits or 0)
             matrix = _native.Matrix(
-                own_bias, dtype, _GATES[own_gate], *shape, own_bits, self._outputs, _GATES[gated_by], _GATES[activation]
+                own_bias, dtype, GATES[own_gate], *shape, own_bits, self.outputs, GATES[gated_by], GATES[activation]
             )
             self._format = dtype, own_bits
             self._pack(matrix, run)
-            self._matrices.append((matrix, first % self._outputs * 4))
+            self._matrices.append((matrix, first % self.outputs * 4))
             first += rows
 
     @property
@@ -75,7 +75,7 @@ class CpuLinear:
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
         self._packer.finish()
         rows = x.shape[0]
-        out = self._device.empty(rows, self._outputs) if add_to is None else add_to
+        out = self._device.empty(rows, self.outputs) if add_to is None else add_to
         for matrix, offset in self._matrices:
             self._device.linear(matrix, x.data_ptr(), rows, norm_at(norm), out.data_ptr() + offset, add_to is not None)
         return out
@@ -92,7 +92,7 @@ class CpuLinear:
         matrix = _native.Matrix(0, dtype, 0, self._inputs, outputs, bits, outputs, 0, 0)
         matrix.coding = whole.coding
         matrix.place(self._buffers[-1].data_ptr())
-        part._outputs, part._matrices = outputs, [(matrix, 0)]
+        part.outputs, part._matrices = outputs, [(matrix, 0)]
         return part
 
     def _pack(self, matrix: _native.Matrix, run: list[Weight]) -> None:

@@ -18,6 +18,7 @@ from engine.kernels.interface import (
     AttentionLayer,
     ConvLayer,
     Draw,
+    HeadLinear,
     LaterScores,
     Layers,
     Linear,
@@ -96,10 +97,23 @@ class CudaBackend:
         raise AssertionError("plan_on_gpu refuses it")
 
     def experts(
-        self, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None
+        self,
+        experts: list[tuple[Linear, Linear]],
+        routing: Routing,
+        bias: torch.Tensor | None,
+        scales: torch.Tensor | None = None,
     ) -> RoutedExperts:
         self._routes = True
-        return self._plain.experts(experts, routing, bias)
+        return self._plain.experts(experts, routing, bias, scales)
+
+    def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear:
+        raise AssertionError("plan_on_gpu refuses it")
+
+    def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
+        raise AssertionError("plan_on_gpu refuses it")
+
+    def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
+        self._plain.scale(x, factor, capped)
 
     def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
         chunks = []

@@ -9,6 +9,8 @@ from torch.nn import functional
 from engine.kernels.batch import Batch
 from engine.kernels.host import HostBackend
 from engine.kernels.interface import (
+    CLAMP,
+    CLAMPED_SLOPE,
     Activation,
     AttentionLayer,
     ConvLayer,
@@ -22,6 +24,7 @@ from engine.kernels.interface import (
 from engine.kernels.reference import ABILITIES
 from engine.kernels.reference.experts import ReferenceExperts
 from engine.kernels.reference.gather import gather_attention, store
+from engine.kernels.reference.latent import ReferenceHeadLinear, latent_attention, rotated, store_latents
 from engine.kernels.reference.recurrent import recur
 from engine.kernels.reference.rolling import roll
 from engine.kernels.weight import Weight
@@ -32,6 +35,13 @@ _WIDEN_ELEMENTS = 1 << 20  # 16-bit weights become float32 a piece at a time
 
 def _rms_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def _gated(activation: Activation, gate: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    if activation == "clamped_silu":
+        gate = gate.clamp(max=CLAMP)
+        return gate * (CLAMPED_SLOPE * gate).sigmoid() * (x.clamp(-CLAMP, CLAMP) + 1)
+    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * x
 
 
 @dataclass(frozen=True)
@@ -50,8 +60,7 @@ class ReferenceLinear:
         if self.gate == "relu2":
             y = y.relu().square()
         elif self.gate is not None:
-            gate, up = y.chunk(2, dim=1)
-            y = (functional.silu(gate) if self.gate == "silu" else functional.gelu(gate, approximate="tanh")) * up
+            y = _gated(self.gate, *y.chunk(2, dim=1))
         return y if add_to is None else add_to.add_(y)
 
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
@@ -81,15 +90,28 @@ class ReferenceBackend(HostBackend):
         return ReferenceLinear(weight, bias, gate)
 
     def experts(
-        self, experts: list[tuple[Linear, Linear]], routing: Routing, bias: torch.Tensor | None
+        self,
+        experts: list[tuple[Linear, Linear]],
+        routing: Routing,
+        bias: torch.Tensor | None,
+        scales: torch.Tensor | None = None,
     ) -> ReferenceExperts:
-        return ReferenceExperts(experts, routing, bias)
+        return ReferenceExperts(experts, routing, bias, scales)
+
+    def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> ReferenceHeadLinear:
+        return ReferenceHeadLinear(heads, rotary, paired)
 
     def replayed(self, layers: Layers) -> Layers:
         return layers
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
         return _rms_norm(x, norm) if add_to is None else add_to.add_(_rms_norm(x, norm))
+
+    def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
+        (x.div_(factor).tanh_() if capped else x).mul_(factor)
+
+    def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
+        x.copy_(_gated(activation, x, gated.narrow(1, first, x.shape[1])))
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
         angles = positions[:, None].float() * frequencies
@@ -99,20 +121,28 @@ class ReferenceBackend(HostBackend):
         self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer, batch: Batch
     ) -> None:
         heads = qkv.view(len(qkv), -1, layer.head_size)
-        queries, _, keys, values = heads.tensor_split([layer.heads, -2 * layer.kv_heads, -layer.kv_heads], dim=1)
+        if layer.latent:
+            assert layer.key_norm and rotation is not None
+            latents, rotary = heads.tensor_split([layer.latent], dim=2)
+            store_latents(_rms_norm(latents, layer.key_norm), rotated(rotary, rotation, layer.paired), layer, batch)
+            return
+        first_key = layer.heads * (1 + layer.gated)
+        queries, _, keys, values = heads.tensor_split([layer.heads, first_key, first_key + layer.kv_heads], dim=1)
+        if layer.projected == 1:
+            values = keys.clone()
+        if layer.value_norm:
+            values = _rms_norm(values, layer.value_norm)
         for x, norm in ((queries, layer.query_norm), (keys, layer.key_norm)):
             if norm is not None:
                 x.copy_(_rms_norm(x, norm))
             if rotation is not None:
-                cos, sin = rotation[:, None].chunk(2, dim=-1)
-                rotated = x[..., : rotation.shape[1]]
-                low, high = rotated.chunk(2, dim=-1)
-                rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-        store(keys, values, layer, batch)
+                x[..., : rotation.shape[1]] = rotated(x[..., : rotation.shape[1]], rotation)
+        if layer.projected:
+            store(keys, values, layer, batch)
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
         self.launches["gather"] += 1
-        return gather_attention(qkv, layer, batch)
+        return (latent_attention if layer.latent else gather_attention)(qkv, layer, batch)
 
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
         (b, c, x), history = bcx.chunk(3, dim=1), layer.kind.history

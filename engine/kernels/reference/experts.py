@@ -12,6 +12,7 @@ class ReferenceExperts:
     experts: list[tuple[Linear, Linear]]
     routing: Routing
     bias: torch.Tensor | None
+    scales: torch.Tensor | None
 
     def __call__(
         self,
@@ -39,4 +40,4 @@ class ReferenceExperts:
         weights = scores.gather(1, chosen)
         if routing.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + routing.eps)
-        return chosen, weights * routing.scale
+        return chosen, weights * routing.scale * (1 if self.scales is None else self.scales[chosen])

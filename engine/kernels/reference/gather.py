@@ -6,6 +6,7 @@ kernels give `panel`, a P of their own. In an int8 cache each head ends with a f
 the values, then those of the keys.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from engine.kernels.batch import Batch
 from engine.kernels.interface import AttentionLayer
 
 
-class _View(NamedTuple):
+class View(NamedTuple):
     """The keys or the values in some blocks."""
 
     data: torch.Tensor  # [block, token, kv_heads, head_size / P, P]
@@ -35,7 +36,7 @@ class _View(NamedTuple):
         self.data[0, tokens] = rows
 
 
-def _views(parts: torch.Tensor, layer: AttentionLayer, panel: int | None) -> tuple[_View, _View]:
+def _views(parts: torch.Tensor, layer: AttentionLayer, panel: int | None) -> tuple[View, View]:
     """The keys and the values in `parts`, which is [block, bytes]."""
     panel = panel or (2 if layer.dtype == torch.bfloat16 else 1)
     heads, data_bytes = parts.view(len(parts), layer.kv_heads, -1), _data_bytes(layer)
@@ -44,8 +45,8 @@ def _views(parts: torch.Tensor, layer: AttentionLayer, panel: int | None) -> tup
     if layer.dtype == torch.int8:
         value_scales, key_scales = heads[..., data_bytes:].view(torch.float32).mT[..., None, None].chunk(2, dim=1)
     return (
-        _View(torch.unflatten(keys, 2, (-1, BLOCK_TOKENS, panel)).permute(0, 3, 1, 2, 4), key_scales),
-        _View(torch.unflatten(values, 2, (BLOCK_TOKENS, -1, panel)).transpose(1, 2), value_scales),
+        View(torch.unflatten(keys, 2, (-1, BLOCK_TOKENS, panel)).permute(0, 3, 1, 2, 4), key_scales),
+        View(torch.unflatten(values, 2, (BLOCK_TOKENS, -1, panel)).transpose(1, 2), value_scales),
     )
 
 
@@ -53,9 +54,14 @@ def _data_bytes(layer: AttentionLayer) -> int:
     return 2 * BLOCK_TOKENS * layer.head_size * layer.dtype.itemsize
 
 
-def _parts(layer: AttentionLayer, batch: Batch, origin: int, start: int, end: int) -> list[torch.Tensor]:
-    """The layer's bytes in each block that holds a position from `start` to `end`."""
-    size = layer.kv_heads * (_data_bytes(layer) + (layer.dtype == torch.int8) * 2 * BLOCK_TOKENS * 4)
+def _part_bytes(layer: AttentionLayer) -> int:
+    return layer.kv_heads * (_data_bytes(layer) + (layer.dtype == torch.int8) * 2 * BLOCK_TOKENS * 4)
+
+
+def block_parts(
+    layer: AttentionLayer, batch: Batch, size: int, origin: int, start: int, end: int
+) -> list[torch.Tensor]:
+    """The layer's `size` bytes in each block that holds a position from `start` to `end`."""
     blocks = batch.pages(layer.place.group).blocks[origin + start // BLOCK_TOKENS : origin + blocks_for(end)]
     return [batch.storage.blocks[block].narrow(0, layer.place.offset, size) for block in blocks.tolist()]
 
@@ -63,11 +69,21 @@ def _parts(layer: AttentionLayer, batch: Batch, origin: int, start: int, end: in
 def store(
     keys: torch.Tensor, values: torch.Tensor, layer: AttentionLayer, batch: Batch, panel: int | None = None
 ) -> None:
+    store_views((keys, values), layer, batch, _part_bytes(layer), lambda parts: _views(parts, layer, panel))
+
+
+def store_views(
+    stored: Sequence[torch.Tensor],
+    layer: AttentionLayer,
+    batch: Batch,
+    size: int,
+    views: Callable[[torch.Tensor], Sequence[View]],
+) -> None:
     for row, width, start, origin in batch.pages(layer.place.group).spans.tolist():
         end, first = row + width, start % BLOCK_TOKENS
-        for part in _parts(layer, batch, origin, start, start + width):
+        for part in block_parts(layer, batch, size, origin, start, start + width):
             count = min(BLOCK_TOKENS - first, end - row)
-            for view, rows in zip(_views(part[None], layer, panel), (keys, values), strict=True):
+            for view, rows in zip(views(part[None]), stored, strict=True):
                 view.write(slice(first, first + count), rows[row : row + count])
             row, first = row + count, 0
 
@@ -80,9 +96,10 @@ def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch, pan
         end = start + width
         window = layer.window or end
         oldest = max(layer.first, start - window + 1)
+        parts = torch.stack(block_parts(layer, batch, _part_bytes(layer), origin, oldest, end))
         keys, values = (
             view.read(qkv.dtype).narrow(0, oldest % BLOCK_TOKENS, end - oldest).transpose(0, 1)
-            for view in _views(torch.stack(_parts(layer, batch, origin, oldest, end)), layer, panel)
+            for view in _views(parts, layer, panel)
         )
         positions = torch.arange(oldest, end, device=qkv.device)
         distance = positions[-width:, None] - positions
@@ -97,15 +114,20 @@ def _attend(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, layer: AttentionLayer
 ) -> torch.Tensor:
     """All of [heads, tokens, head_size]."""
-    if layer.softcap is None:
+    if layer.softcap is None and layer.sinks is None:
         if queries.is_cuda:  # there, only the slowest kernel takes a mask together with grouped heads
             return _attend_as_rows(queries, keys, values, visible, layer.scale)
         return torch.nn.functional.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=layer.scale, enable_gqa=True
         )[0]
     keys, values = (x.repeat_interleave(layer.heads // layer.kv_heads, dim=0).float() for x in (keys, values))
-    scores = torch.tanh(queries.float() @ keys.mT * (layer.scale / layer.softcap)) * layer.softcap
-    return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values).to(queries.dtype)
+    scores = queries.float() @ keys.mT * layer.scale
+    if layer.softcap:
+        scores = torch.tanh(scores / layer.softcap) * layer.softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, len(visible), 1)], dim=2)
+    return (scores.softmax(-1)[..., : keys.shape[1]] @ values).to(queries.dtype)
 
 
 def _attend_as_rows(

@@ -11,7 +11,7 @@ namespace octavo {
 constexpr int kBlockTokens = 32;
 
 enum DType : int { kFloat32, kBFloat16, kFloat16, kInt8, kFloat8, kAbsent };  // a matrix has one of the first three
-enum Gate : int { kNoGate, kSilu, kGeluTanh, kReluSquared };
+enum Gate : int { kNoGate, kSilu, kGeluTanh, kReluSquared, kClampedSilu };
 
 struct Norm {
   const float* weight;  // null for none
@@ -50,12 +50,29 @@ struct Matrix {
   Coding coding = {};
 };
 
+// A head's columns are its matrix's inputs, or outputs, and then `rotary` more.
+struct HeadMatrices {
+  const Matrix* each;
+  int count, rotary;
+  bool paired;  // RoPE turns neighbours together
+};
+
+// A value becomes `factor` times itself, or with `capped` factor * tanh(value / factor).
+struct Pointwise {
+  int size;
+  float factor;
+  bool capped;
+  Gate gate;  // before that, its activation multiplies the value in `gated`, whose rows are `stride` apart
+  const float* gated;
+  int stride;
+};
+
 // See interface.py.
 struct Routing {
   int experts, chosen, groups, kept_groups;
   bool sigmoid, normalize;
   float eps, scale;
-  const float* bias;  // null for none
+  const float *bias, *scales;  // null for none
 };
 
 struct Expert {
@@ -94,9 +111,15 @@ struct Attention {
   Norm query_norm, key_norm;
   bool gated = false;  // a row is [queries, gates, keys, values]
   int first = 0;       // the oldest position that any token sees
+  int projected = 2;   // 1 where a row has no values, which are then made of its keys, and 0 where it has neither
+  Norm value_norm = {};
+  const float* sinks = nullptr;  // a score for each head, of a position without a value
+  int latent = 0;                // see latent.h
+  bool paired = false;
 
   int first_key() const { return heads * (1 + gated); }
-  size_t row_floats() const { return size_t(first_key() + 2 * kv_heads) * head_size; }
+  int value_size() const { return latent ? latent : head_size; }
+  size_t row_floats() const { return size_t(first_key() + projected * kv_heads) * head_size; }
 };
 
 // One span's rolling window, as it is before the step.
@@ -181,9 +204,12 @@ struct Kernels {
   void (*pack)(const Matrix&, const void* source, Team&);
   void (*pack_codes)(const Matrix&, const Codes&, Team&);
   void (*linear)(const Matrix&, const float* x, int rows, Norm, float* out, bool add, Team&);
+  void (*head_linear)(const HeadMatrices&, const float* x, int rows, const float* rotation, float* out, Team&);
+  void (*pointwise)(const Pointwise&, float* x, int rows, Team&);
   void (*embed)(const Matrix&, const int32_t* tokens, int rows, float scale, float* out, Team&);
   void (*norm)(const float* x, int rows, int size, Norm, float* out, bool add, Team&);
   void (*rope_and_store)(const Attention&, const Pages&, float* qkv, const float* rotation, int dims, Team&);
+  void (*store_latents)(const Attention&, const Pages&, float* rows, const float* rotation, Team&);
   void (*attention)(const Attention&, const Pages&, const float* qkv, float* out, Workspace, Team&);
   void (*short_conv)(const Conv&, const Windows&, const float* bcx, float* out, Team&);
   void (*recur)(const Recurrence&, const States&, const float* rows, float* out, Team&);

@@ -8,6 +8,7 @@
 
 namespace {
 
+constexpr int kSplitBlocks = kSplitTokens / kBlockTokens;
 constexpr int kJobRows = 48;    // that use a split while it is in the cache
 constexpr int kJobsPerThread = 8;  // with fewer than this, long rows are shared out
 
@@ -23,8 +24,10 @@ template <class W> class PagedAttention {
  public:
   PagedAttention(const Attention& a, const Pages& pages, const float* qkv, float* out, Team& team)
       : a_(a), pages_(pages), qkv_(qkv), out_(out), team_(team), group_(a.heads / a.kv_heads),
-        job_tokens_(most(1, kJobRows / group_)), padded_(round_up(a.head_size, kChunk<float>)) {
-    static thread_local Scratch<float> totals, queries;
+        job_tokens_(most(1, kJobRows / group_)), padded_(round_up(a.head_size, kChunk<float>)),
+        size_(a.value_size()), opened_floats_(a.latent ? opened_floats<W>(a) : 0) {
+    static thread_local Scratch<float> totals, queries, opened;
+    opened_ = opened.get(team.size * kSplitBlocks * opened_floats_);
     totals_ = totals.get(size_t(2) * row_count(pages.spans, pages.span_count) * a.heads);
     queries_ = queries.get(size_t(team.size) * job_tokens_ * group_ * padded_);
   }
@@ -88,7 +91,7 @@ template <class W> class PagedAttention {
     run_wave();
   }
 
-  size_t slot_floats() const { return size_t(group_) * (a_.head_size + 2); }
+  size_t slot_floats() const { return size_t(group_) * (size_ + 2); }
   int oldest(int position) const { return most(a_.first, a_.window ? position - a_.window + 1 : 0); }
   int position(const Job& job, int r) const { return job.first[r / group_].position; }
 
@@ -113,14 +116,15 @@ template <class W> class PagedAttention {
 
   void merge_slots(const Job& job) const {
     for (int r = 0; r < job.tokens * group_; r++) {
-      const float* slot = job.slots + r * (a_.head_size + 2);
+      const float* slot = job.slots + r * (size_ + 2);
       if (!range(position(job, r), job.split).empty()) merge(job, r, job.split, slot + 2, slot[0], slot[1]);
     }
   }
 
   const char* first_keys(const Job& job, int split) const {
     const int first = most(split * kSplitTokens, oldest(position(job, 0)));
-    return reinterpret_cast<const char*>(keys_in<W>(pages_.block(*job.span, first), a_, job.kv_head));
+    char* const block = pages_.block(*job.span, first);
+    return a_.latent ? block : reinterpret_cast<const char*>(keys_in<W>(block, a_, job.kv_head));
   }
 
   void compute(const Job& job, const Job& next, int thread) const {
@@ -133,18 +137,29 @@ template <class W> class PagedAttention {
       put_tile_row(queries + first * padded_, least(kTileRows, rows - first), r - first, query, size, a_.scale,
                    nullptr);
     }
+    const size_t data = kBlockTokens * size;
     for (int s = job.split; s < end; s++) {
-      Split<W> split{size, {}, s + 1 < end ? first_keys(job, s + 1) : first_keys(next, next.split)};
+      const char* const after = s + 1 < end ? first_keys(job, s + 1) : first_keys(next, next.split);
+      Split<W> values{size_, a_.latent ? data : 2 * data}, keys{size, data + kBlockTokens * sizeof(float)};
+      Split<OpenedKey<W>> opened{size};
       const int low = range(position(job, 0), s).low, high = range(position(job, rows - 1), s).high;
       for (int b = low / kBlockTokens; b < ceil_div(high, kBlockTokens); b++) {
-        split.values[b] = values_in<W>(pages_.block(*job.span, s * kSplitTokens + b * kBlockTokens), a_, job.kv_head);
+        values.blocks[b] = values_in<W>(pages_.block(*job.span, s * kSplitTokens + b * kBlockTokens), a_, job.kv_head);
+        keys.blocks[b] = values.blocks[b] + data;
+        if (!a_.latent) continue;
+        float* const panel = opened_ + (thread * kSplitBlocks + b) * opened_floats_;
+        open_keys(a_, values.blocks[b], panel);
+        opened.blocks[b] = reinterpret_cast<const OpenedKey<W>*>(panel);
       }
       for (int first = 0; first < rows; first += kTileRows) {
         const int count = least(kTileRows, rows - first);
         Range ranges[kTileRows];
         Partial partials[kTileRows];
         for (int r = 0; r < count; r++) ranges[r] = range(position(job, first + r), s);
-        attend_split(split, queries + first * padded_, ranges, count, a_.softcap, partials);
+        const auto attend = [&](const auto& own) {
+          attend_split(own, values, after, queries + first * padded_, ranges, count, a_.softcap, partials);
+        };
+        a_.latent ? attend(opened) : attend(keys);
         for (int r = 0; r < count; r++) {
           if (!ranges[r].empty()) deliver(job, first + r, s, partials[r]);
         }
@@ -154,14 +169,21 @@ template <class W> class PagedAttention {
 
   void deliver(const Job& job, int r, int split, const Partial& partial) const {
     if (!job.slots) return merge(job, r, split, partial.sums, partial.peak, partial.mass);
-    float* slot = job.slots + r * (a_.head_size + 2);
+    float* slot = job.slots + r * (size_ + 2);
     slot[0] = partial.peak, slot[1] = partial.mass;
-    memcpy(slot + 2, partial.sums, a_.head_size * sizeof(float));
+    memcpy(slot + 2, partial.sums, size_ * sizeof(float));
+  }
+
+  // What turns a row's sums into its result.
+  float share(int head, float peak, float mass) const {
+    if (!a_.sinks) return 1.f / mass;
+    const float ratio = exp(splat(-fabsf(a_.sinks[head] - peak)))[0];
+    return a_.sinks[head] > peak ? ratio / (mass * ratio + 1.f) : 1.f / (mass + ratio);
   }
 
   // The output holds a row's running sums until its last split divides them by their mass.
   void merge(const Job& job, int r, int split, const float* sums, float peak, float mass) const {
-    const int size = a_.head_size, at = position(job, r);
+    const int size = size_, at = position(job, r);
     const size_t head = size_t(job.first[r / group_].row) * a_.heads + job.kv_head * group_ + r % group_;
     float *const out = out_ + head * size, *const total = totals_ + 2 * head;
     const bool first = split == oldest(at) / kSplitTokens;
@@ -172,7 +194,7 @@ template <class W> class PagedAttention {
       mass = total[1] * keep + mass * add;
     }
     total[0] = peak, total[1] = mass;
-    const float scale = split == at / kSplitTokens ? 1.f / mass : 1.f;
+    const float scale = split == at / kSplitTokens ? share(head % a_.heads, peak, mass) : 1.f;
     for (int i = 0; i < size; i += kLanes) {
       const vf value = load(sums + i, size - i);
       store(out + i, (first ? value : fma(load(out + i, size - i), splat(keep), value * add)) * scale, size - i);
@@ -189,7 +211,9 @@ template <class W> class PagedAttention {
   const float* const qkv_;
   float* const out_;
   Team& team_;
-  const int group_, job_tokens_, padded_;
+  const int group_, job_tokens_, padded_, size_;
+  const size_t opened_floats_;
+  float* opened_;  // each thread's split of latents, as keys
   float *totals_, *queries_;  // each row's peak and mass so far; each thread's tiles of queries
   Job* jobs_ = nullptr;
   int count_ = 0;

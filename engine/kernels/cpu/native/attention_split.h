@@ -3,7 +3,7 @@
 // Splits are fixed by absolute position, and a row's arithmetic does not depend on the rows beside it.
 #pragma once
 
-#include "rope.h"
+#include "latent.h"
 
 namespace {
 
@@ -23,33 +23,31 @@ struct alignas(64) Partial {
   float peak, mass;
 };
 
+// The keys or the values of a split.
 template <class W> struct Split {
-  int head_size;
-  const W* values[kSplitTokens / kBlockTokens];  // of each block that a row sees; its keys follow
-  const char* next;                              // the first keys of what comes after this split
+  int size;
+  size_t scales_at;                              // in an int8 cache, bytes from a block's data to its scales
+  const W* blocks[kSplitTokens / kBlockTokens];  // each that a row sees
 
-  const W* keys(int block) const { return values[block] + kBlockTokens * head_size; }
-
-  // Of an int8 cache, for the values or the keys of the positions from `at` on.
-  vf scales(int at, bool of_keys) const {
-    const float* first = reinterpret_cast<const float*>(keys(at / kBlockTokens) + kBlockTokens * head_size);
-    return load(first + of_keys * kBlockTokens + at % kBlockTokens);
+  vf scales(int at) const {
+    return load(reinterpret_cast<const float*>(blocks[at / kBlockTokens] + scales_at) + at % kBlockTokens);
   }
 };
 
 template <int Rows, class W>
-__attribute__((noinline)) void score(const Split<W>& split, const float* queries, Range all, float* scores) {
-  const int first = all.low / kBlockTokens, last = (all.high - 1) / kBlockTokens;
+__attribute__((noinline)) void score(const Split<W>& split, const void* after, const float* queries, Range all,
+                                     float* scores) {
+  const int last = (all.high - 1) / kBlockTokens;
   for (int at = all.low / kPanel * kPanel; at < all.high; at += kPanel) {
     const int block = at / kBlockTokens, column = at % kBlockTokens;
-    const W* next = block < last ? split.keys(block + 1) : split.values[first];
-    const Ahead ahead{reinterpret_cast<const char*>(next + column * split.head_size), 2 * kPanel * sizeof(W)};
+    const W* next = block < last ? split.blocks[block + 1] : static_cast<const W*>(after);
+    const Ahead ahead{reinterpret_cast<const char*>(next + column * split.size), 2 * kPanel * sizeof(W)};
     vf sums[Rows][2];
-    multiply<kBlockTokens>(queries, split.keys(block) + column * kPack<W>, 0, split.head_size / 2, ahead, sums);
+    multiply<kBlockTokens>(queries, split.blocks[block] + column * kPack<W>, 0, split.size / 2, ahead, sums);
     UNROLL for (int r = 0; r < Rows; r++) {
       UNROLL for (int v = 0; v < 2; v++) {
         const int place = at + v * kLanes;
-        store(scores + r * kScoreStride + place, kScaled<W> ? sums[r][v] * split.scales(place, true) : sums[r][v]);
+        store(scores + r * kScoreStride + place, kScaled<W> ? sums[r][v] * split.scales(place) : sums[r][v]);
       }
     }
   }
@@ -73,7 +71,7 @@ INLINE void soften(const Split<W>& split, float* scores, Range range, float soft
   for (int i = begin; i <= last; i += kLanes) {
     const vf weights = exp(load(scores + i) - peak);
     masses += weights;
-    store(scores + i, kScaled<W> ? weights * split.scales(i, false) : weights);
+    store(scores + i, kScaled<W> ? weights * split.scales(i) : weights);
   }
   partial.peak = peak;
   partial.mass = sum(masses);
@@ -82,18 +80,19 @@ INLINE void soften(const Split<W>& split, float* scores, Range range, float soft
 // Adds weighted values to the rows' sums, token by token. Lanes past the head's end are never used; they read on
 // into the block's keys. With bfloat16, each two vectors of sums hold the even dimensions, then the odd.
 template <int Rows, class W>
-__attribute__((noinline)) void weigh(const Split<W>& split, const float* weights, Range range, Partial* partials) {
-  const int size = split.head_size;
+__attribute__((noinline)) void weigh(const Split<W>& split, const char* after, const float* weights, Range range,
+                                     Partial* partials) {
+  const int size = split.size;
   for (int low = range.low, high; low < range.high; low = high) {
     const int block = low / kBlockTokens;
     high = least(range.high, (block + 1) * kBlockTokens);
-    const char* next = high < range.high ? reinterpret_cast<const char*>(split.values[block + 1]) : split.next;
+    const char* next = high < range.high ? reinterpret_cast<const char*>(split.blocks[block + 1]) : after;
     for (int at = 0; at < size; at += kValueWidth) {
       vf sums[Rows][kValueVectors];
       UNROLL for (int r = 0; r < Rows; r++) {
         UNROLL for (int v = 0; v < kValueVectors; v++) sums[r][v] = load(partials[r].sums + at + v * kLanes);
       }
-      const W* row = split.values[block] + low % kBlockTokens * size + at;
+      const W* row = split.blocks[block] + low % kBlockTokens * size + at;
       Ahead ahead{next + at * kBlockTokens * sizeof(W), kValueWidth * sizeof(W)};
       for (int token = low; token < high; token++, row += size, ahead.at += ahead.step) {
         ahead.fetch<kValueWidth * sizeof(W)>();
@@ -121,15 +120,17 @@ INLINE void interleave(float* sums) {
 }
 
 // Fills the partial of each row whose range is not empty. Neither end of the ranges falls from row to row.
-template <class W>
-void attend_split(const Split<W>& split, const float* queries, const Range* ranges, int rows, float softcap,
-                  Partial* partials) {
+// `after` is what will be read next.
+template <class K, class W>
+void attend_split(const Split<K>& keys, const Split<W>& split, const char* after, const float* queries,
+                  const Range* ranges, int rows, float softcap, Partial* partials) {
   alignas(64) float scores[kTileRows * kScoreStride];
   const Range all{ranges[0].low, ranges[rows - 1].high};
   if (all.empty()) return;
-  with_count<kTileRows>(rows, [&](auto count) { score<count.value>(split, queries, all, scores); });
+  const W* const first_values = split.blocks[all.low / kBlockTokens];
+  with_count<kTileRows>(rows, [&](auto count) { score<count.value>(keys, first_values, queries, all, scores); });
   for (int r = 0; r < rows; r++) {
-    for (int i = 0; i < round_up(split.head_size, kValueWidth); i += kLanes) store(partials[r].sums + i, vf{});
+    for (int i = 0; i < round_up(split.size, kValueWidth); i += kLanes) store(partials[r].sums + i, vf{});
     if (!ranges[r].empty()) soften(split, scores + r * kScoreStride, ranges[r], softcap, partials[r]);
   }
   for (int first = 0; first < rows; first += kValueRows) {
@@ -137,18 +138,18 @@ void attend_split(const Split<W>& split, const float* queries, const Range* rang
     const int count = least(kValueRows, rows - first);
     const Range common{ranges[first + count - 1].low, ranges[first].high};
     const auto alone = [&](int r, Range part) {
-      if (!part.empty()) weigh<1>(split, scores + r * kScoreStride, part, partials + r);
+      if (!part.empty()) weigh<1>(split, after, scores + r * kScoreStride, part, partials + r);
     };
     for (int r = first; r < first + count; r++) alone(r, common.empty() ? ranges[r] : Range{ranges[r].low, common.low});
     if (common.empty()) continue;
     with_count<kValueRows>(count, [&](auto n) {
-      weigh<n.value>(split, scores + first * kScoreStride, common, partials + first);
+      weigh<n.value>(split, after, scores + first * kScoreStride, common, partials + first);
     });
     for (int r = first; r < first + count; r++) alone(r, {common.high, ranges[r].high});
   }
   if constexpr (kPack<W> == 2) {
     for (int r = 0; r < rows; r++) {
-      for (int i = 0; i < split.head_size; i += kPanel) interleave(partials[r].sums + i);
+      for (int i = 0; i < split.size; i += kPanel) interleave(partials[r].sums + i);
     }
   }
 }

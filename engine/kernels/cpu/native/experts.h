@@ -51,6 +51,7 @@ void route(const Routing& r, const float* logits, float* scratch, int32_t* chose
   float total = r.eps;
   for (int i = 0; i < r.chosen; i++) total += scores[chosen[i]];
   for (int i = 0; i < r.chosen; i++) weights[i] = (r.normalize ? scores[chosen[i]] / total : scores[chosen[i]]) * r.scale;
+  for (int i = 0; r.scales && i < r.chosen; i++) weights[i] *= r.scales[chosen[i]];
 }
 
 void experts(const Experts& e, const float* x, int rows, const float* logits, const float* shared, float* out, bool add,

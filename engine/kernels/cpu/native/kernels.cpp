@@ -2,6 +2,8 @@
 #include "attention.h"
 #include "conv.h"
 #include "experts.h"
+#include "head_linear.h"
+#include "pointwise.h"
 #include "recurrent.h"
 #include "sample.h"
 
@@ -10,7 +12,8 @@
 
 namespace octavo::OCTAVO_ISA {
 
-extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, pack, pack_codes, linear, embed, norm, rope_and_store,
-                                attention, short_conv, recur, experts, sample, logprobs};
+extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, pack, pack_codes, linear, head_linear, pointwise, embed,
+                                norm, rope_and_store, store_latents, attention, short_conv, recur, experts, sample,
+                                logprobs};
 
 }  // namespace octavo::OCTAVO_ISA

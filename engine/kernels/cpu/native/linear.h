@@ -12,16 +12,24 @@ constexpr int kWideRows = kRegisters == 32 ? 5 : 2;  // so few rows leave regist
 template <class Format> constexpr int kMostWideRows = kWideRows;
 template <int Bits, bool Table, int Group> constexpr int kMostWideRows<CodedFormat<Bits, Table, Group>> = 5;
 
+constexpr float kClamp = 7;
+
 INLINE vf activate(Gate gate, vf x) {
   if (gate == kReluSquared) return x < 0 ? vf{} : x * x;
+  if (gate == kClampedSilu) return x = x > kClamp ? splat(kClamp) : x, x * sigmoid(1.702f * x);
   return x * sigmoid(gate == kSilu ? x : 1.59576912f * fma(0.044715f * x * x, x, x));
+}
+
+INLINE vf gated(Gate gate, vf gates, vf x) {
+  if (gate == kClampedSilu) x = (x > kClamp ? splat(kClamp) : x < -kClamp ? splat(-kClamp) : x) + 1.f;
+  return activate(gate, gates) * x;
 }
 
 // Finishes one row's two vectors of panel `p`.
 INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool add) {
   const auto put = [&](int at, vf value) __attribute__((always_inline)) {
     if (m.activation) value = activate(m.activation, value);
-    if (m.gated_by) value *= activate(m.gated_by, load(out + at, m.outputs - at));
+    if (m.gated_by) value = gated(m.gated_by, load(out + at, m.outputs - at), value);
     store(out + at, add ? value + load(out + at, m.outputs - at) : value, m.outputs - at);
   };
   const int at = p * panel_outputs(m), left = m.outputs - at;
@@ -29,7 +37,7 @@ INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool
     first += load(m.bias + at, left);
     second += m.gate ? load(m.bias + m.outputs + at, left) : load(m.bias + at + kLanes, left - kLanes);
   }
-  if (m.gate) return put(at, activate(m.gate, first) * second);
+  if (m.gate) return put(at, gated(m.gate, first, second));
   put(at, first);
   put(at + kLanes, second);
 }
@@ -64,6 +72,7 @@ struct Product {
   Norm norm;
   float* out;
   bool add;
+  int stride;  // between the rows of `x`, or 0 where they have only the matrix's inputs
 
   void (*pack)(const Product&, int tile);
   void (*multiply)(const Product&, int task, char* opened);
@@ -77,9 +86,10 @@ struct Product {
 
 template <class Format> void pack_tile(const Product& p, int tile) {
   const size_t first = p.first_row(tile), height = p.first_row(tile + 1) - first;
+  const size_t stride = p.stride ? p.stride : p.matrix->inputs;
   for (size_t r = 0; r < height; r++) {
     const size_t source = p.sources ? p.sources[first + r] : first + r;
-    Format::put_row(*p.matrix, p.packed + first * p.row_bytes, height, r, p.x + source * p.matrix->inputs, p.norm);
+    Format::put_row(*p.matrix, p.packed + first * p.row_bytes, height, r, p.x + source * stride, p.norm);
   }
 }
 

@@ -37,6 +37,12 @@ struct Mixture {
   std::vector<Expert> experts;
 };
 
+struct Heads {
+  std::vector<Matrix> matrices;
+  int rotary;
+  bool paired;
+};
+
 // One instruction set's kernels on a number of threads.
 struct Device {
   Device(size_t instruction_set, int threads) : kernels(runnable_kernels().at(instruction_set)), team(threads) {}
@@ -134,10 +140,15 @@ NB_MODULE(_native, m) {
       .def("place", [](Matrix& matrix, Address data) { matrix.data = at(data); });
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, int heads, int kv_heads, int head_size, int dtype, int window, float scale,
-                          float softcap, NormAt query_norm, NormAt key_norm, bool gated, int first) {
+                          float softcap, NormAt query_norm, NormAt key_norm, bool gated, int first, int projected,
+                          NormAt value_norm, Address sinks, int latent, bool paired) {
         *self = {heads, kv_heads, head_size, DType(dtype), window, scale, softcap, to_norm(query_norm),
-                 to_norm(key_norm), gated, first};
+                 to_norm(key_norm), gated, first, projected, to_norm(value_norm), at(sinks), latent, paired};
       });
+  nb::class_<Heads>(m, "Heads").def("__init__", [](Heads* self, std::vector<Matrix> matrices, int rotary, bool paired) {
+    for (Matrix& matrix : matrices) matrix.stride = matrices.size() * (matrix.outputs + rotary);
+    new (self) Heads{matrices, rotary, paired};
+  });
   nb::class_<Conv>(m, "Conv").def("__init__", [](Conv* self, Address weight, Address bias, int taps, int channels,
                                                  int width) {
     *self = {at(weight), at(bias), taps, channels, width};
@@ -151,8 +162,8 @@ NB_MODULE(_native, m) {
       });
   nb::class_<Mixture>(m, "Mixture")
       .def("__init__", [](Mixture* self, int chosen, int groups, int kept_groups, bool sigmoid, bool normalize, float eps,
-                          float scale, Address bias) {
-        new (self) Mixture{{0, chosen, groups, kept_groups, sigmoid, normalize, eps, scale, at(bias)}, {}};
+                          float scale, Address bias, Address scales) {
+        new (self) Mixture{{0, chosen, groups, kept_groups, sigmoid, normalize, eps, scale, at(bias), at(scales)}, {}};
       })
       .def("add", [](Mixture& mixture, const std::vector<Matrix>& up, const Matrix& down) {
         mixture.experts.push_back({{up.front(), up.back()}, int(up.size()), down});
@@ -189,6 +200,18 @@ NB_MODULE(_native, m) {
           d.kernels->linear(matrix, at(x), rows, to_norm(norm), at(out), add, d.team);
         });
       })
+      .def("head_linear", [](Device& d, const Heads& heads, Address x, int rows, Address rotation, Address out) {
+        const HeadMatrices each{heads.matrices.data(), int(heads.matrices.size()), heads.rotary, heads.paired};
+        d.run("linear", rows, [=, &d](int rows) {
+          d.kernels->head_linear(each, at(x), rows, at(rotation), at(out), d.team);
+        });
+      })
+      .def("pointwise", [](Device& d, Address x, int rows, int size, float factor, bool capped, int gate, Address gated,
+                           int stride) {
+        d.run("pointwise", rows, [=, &d](int rows) {
+          d.kernels->pointwise({size, factor, capped, Gate(gate), at(gated), stride}, at(x), rows, d.team);
+        });
+      })
       .def("embed", [](Device& d, Matrix matrix, Address tokens, int rows, float scale, Address out) {
         d.run("embed", rows, [=, &d](int rows) {
           d.kernels->embed(matrix, at<int32_t>(tokens), rows, scale, at(out), d.team);
@@ -202,7 +225,9 @@ NB_MODULE(_native, m) {
       .def("rope_and_store", [](Device& d, Attention layer, int group, int64_t offset, Address qkv, Address rotation,
                                 int dims) {
         d.run("rope_and_store", 0, [=, &d](int) {
-          d.kernels->rope_and_store(layer, placed(d.pages.at(group), offset), at(qkv), at(rotation), dims, d.team);
+          const Pages pages = placed(d.pages.at(group), offset);
+          if (layer.latent) return d.kernels->store_latents(layer, pages, at(qkv), at(rotation), d.team);
+          d.kernels->rope_and_store(layer, pages, at(qkv), at(rotation), dims, d.team);
         });
       })
       .def("attention", [](Device& d, Attention layer, int group, int64_t offset, Address qkv, Address out,

@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 576;
 
 template <class W> constexpr bool kScaled = std::is_same_v<W, i8>;
 
@@ -25,6 +25,12 @@ INLINE void rotate(float* head, const float* rotation, int half) {
     store(head + i, low * cos - high * sin, n);
     store(head + half + i, high * cos + low * sin, n);
   }
+}
+
+// With `paired`, neighbours turn together. They come out in two halves, as all others do.
+INLINE void rotate_into(float* out, const float* head, const float* rotation, int half, bool paired) {
+  for (int i = 0; i < half; i++) out[i] = head[paired ? 2 * i : i], out[half + i] = head[paired ? 2 * i + 1 : half + i];
+  rotate(out, rotation, half);
 }
 
 // An int8 head has a scale of its own, which this returns.
@@ -55,19 +61,22 @@ void rope_and_store(const Attention& a, const Pages& pages, float* qkv, const fl
   const int size = a.head_size;
   for_rows(row_count(pages.spans, pages.span_count), team, [&](size_t row) {
     float* const heads = qkv + row * a.row_floats();
-    for (int h = 0; h < a.heads + a.kv_heads; h++) {
-      const Norm norm = h < a.heads ? a.query_norm : a.key_norm;
-      float* const head = heads + (h < a.heads ? h : h - a.heads + a.first_key()) * size;
+    const auto prepare = [&](float* head, Norm norm) {
       if (norm.weight) normalize(head, size, norm, head);
       if (rotation) rotate(head, rotation + row * dims, dims / 2);
-    }
+    };
+    for (int h = 0; h < a.heads; h++) prepare(heads + h * size, a.query_norm);
+    if (!a.projected) return;
     const Span& span = span_of(pages.spans, pages.span_count, row);
     const int position = span.start + row - span.row;
     with_cache_type(a.dtype, [&](auto type) {
       for (int h = 0; h < a.kv_heads; h++) {
-        const float* key = heads + (a.first_key() + h) * size;
-        store_head<decltype(type)>(a, key, key + a.kv_heads * size, pages.block(span, position), h,
-                                   position % kBlockTokens);
+        float copy[kMaxHeadSize], *const key = heads + (a.first_key() + h) * size;
+        float* const value = a.projected == 2 ? key + a.kv_heads * size : copy;
+        if (a.projected == 1) memcpy(copy, key, size * sizeof(float));
+        if (a.value_norm.weight) normalize(value, size, a.value_norm, value);
+        prepare(key, a.key_norm);
+        store_head<decltype(type)>(a, key, value, pages.block(span, position), h, position % kBlockTokens);
       }
     });
   });

@@ -1,0 +1,23 @@
+// What is done to each value on its own, in place.
+#pragma once
+
+#include "linear.h"
+
+namespace {
+
+void pointwise(const Pointwise& p, float* x, int rows, Team& team) {
+  constexpr int kPiece = 1 << 14;  // a row of logits is worth sharing out
+  const int pieces = ceil_div(p.size, kPiece);
+  const auto change = [&](size_t row, int first) {
+    float* const values = x + row * p.size;
+    for (int i = first, n = least(kPiece, p.size - first); n > 0; i += kLanes, n -= kLanes) {
+      vf value = load(values + i, n);
+      if (p.gate) value = activate(p.gate, value) * load(p.gated + row * p.stride + i, n);
+      store(values + i, (p.capped ? tanh(value * (1.f / p.factor)) : value) * p.factor, n);
+    }
+  };
+  if (pieces == 1) return for_rows(rows, team, [&](size_t row) { change(row, 0); });
+  parallel_for(rows * pieces, team, [&](int task, int) { change(task / pieces, task % pieces * kPiece); });
+}
+
+}  // namespace
