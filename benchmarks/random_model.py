@@ -64,7 +64,9 @@ class _RandomCheckpoint:
     def floats(self, name: str, *shape: int) -> torch.Tensor:
         return self._noise.new_ones(shape)
 
-    def matrix(self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None) -> Weight:
+    def matrix(
+        self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None, transposed: bool = False
+    ) -> Weight:
         noise: torch.Tensor = self._noise.roll(hash((name, expert)) % _NOISE) * columns**-0.5
         return noise.repeat(rows * columns // _NOISE + 1)[: rows * columns].view(rows, columns)
 

@@ -11,7 +11,9 @@ from engine.kernels.interface import Backend, Norm
 from engine.models.checkpoints.reader import open_checkpoint
 from engine.models.draft_head import TunedHead
 from engine.models.layers.attention import Attention
-from engine.models.layers.kind import Loaded, Rotations
+from engine.models.layers.kind import Loaded, SideInputs
+from engine.models.layers.latent_attention import LatentAttention
+from engine.models.layers.layer_inputs import LAYER_INPUTS
 from engine.models.precision import Precision
 from engine.models.rope import frequencies
 from engine.models.spec import ModelSpec
@@ -22,6 +24,7 @@ class _Sublayer(NamedTuple):
     norm: Norm | None
     loaded: Loaded
     post_norm: Norm | None
+    scale: float = 1.0  # of the whole residual after it
 
 
 class Decoder:
@@ -30,7 +33,9 @@ class Decoder:
     ) -> None:
         checkpoint = open_checkpoint(folder, spec)
         weights = Weights(spec, checkpoint, precision, places, backend)
-        ropes = dict.fromkeys(each.rope for each in spec.attentions if isinstance(each, Attention) and each.rope)
+        ropes = dict.fromkeys(
+            each.rope for each in spec.attentions if isinstance(each, Attention | LatentAttention) and each.rope
+        )
         tables = {rope: frequencies(rope, folder, checkpoint, context) for rope in ropes}
         self._ropes = {rope: (values.to(backend.torch_device), scale) for rope, (values, scale) in tables.items()}
         self._backend = backend
@@ -45,7 +50,10 @@ class Decoder:
             return found and Norm(found.weight * factor, found.eps / spec.residual_scale**2)
 
         self._final_norm = norm("final_norm", spec.logit_scale)
-        self._sublayers = []
+        self._logit_cap, inputs = spec.logit_cap, spec.layers[0].input
+        self._layer_inputs = inputs.load_for_model(weights, spec.hidden_size) if inputs else None
+        self._side_keys = [*self._ropes, *[LAYER_INPUTS] * bool(inputs)]
+        self._sublayers: list[_Sublayer] = []
         for index, layer in enumerate(spec.layers):
             weights.move_to(index)
             for name, kind in layer.kinds.items():
@@ -53,6 +61,10 @@ class Decoder:
                 self._sublayers.append(_Sublayer(norm(f"{name}_norm"), kind.load(weights), post_norm))
                 if name == "mixer":
                     self._last_mixer = self._sublayers[-1].loaded
+                if kind.cache(spec.hidden_size, precision, 0):
+                    self._last_writer = self._sublayers[-1].loaded
+            if (stored := weights.floats("layer_scale")) is not None:
+                self._sublayers[-1] = self._sublayers[-1]._replace(scale=stored.item())
         self._replayed = backend.replayed(self._run_layers)
         self.draft_head: TunedHead | None = None
         if head := spec.head_in_use:
@@ -63,6 +75,8 @@ class Decoder:
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
         x = self._embeddings.embed(batch.tokens, self._embedding_scale)
         inputs = [x, *(self._backend.rotation(batch.positions, *table) for table in self._ropes.values())]
+        if self._layer_inputs:
+            inputs.append(self._layer_inputs(batch.tokens, x))
         if self.draft_head is None:
             return self._replayed(batch, inputs) if len(rows) == len(x) else self._run_layers(batch, inputs, rows)
         assert self._final_norm
@@ -71,17 +85,27 @@ class Decoder:
         return hidden if len(rows) == len(x) else hidden[rows]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._head(hidden, self._final_norm)
+        logits = self._head(hidden, self._final_norm)
+        if self._logit_cap:
+            self._backend.scale(logits, self._logit_cap, capped=True)
+        return logits
 
     def _run_layers(self, batch: Batch, inputs: list[torch.Tensor], rows: list[int] | None = None) -> torch.Tensor:
         x = inputs[0]
-        rotations: Rotations = dict(zip(self._ropes, inputs[1:], strict=True))
-        for norm, loaded, post_norm in self._sublayers:
-            inner = loaded.inner(x, norm, batch, rotations)
-            if loaded is self._last_mixer and rows is not None:  # the other rows have left their mark in the cache
-                x, inner = x[rows], inner[rows]
+        side: SideInputs = dict(zip(self._side_keys, inputs[1:], strict=True))
+        for norm, loaded, post_norm, scale in self._sublayers:
+            inner = loaded.inner(x, norm, batch, side)
+            # The other rows have left their mark in the cache. Later mixers only read it, and take whole spans.
+            if rows is not None and (loaded is self._last_mixer or loaded is self._last_writer):
+                if not rows:
+                    return x[:0]
+                batch, kept = (batch, rows) if loaded is self._last_mixer else batch.tails(rows)
+                x, inner, side = x[kept], inner[kept], {key: value[kept] for key, value in side.items()}
+                rows = list(map({row: index for index, row in enumerate(kept)}.__getitem__, rows))
             if post_norm is None:
                 loaded.output(inner, add_to=x)
             else:
                 self._backend.norm(loaded.output(inner), post_norm, add_to=x)
+            if scale != 1:
+                self._backend.scale(x, scale)
         return x

@@ -8,6 +8,7 @@ from engine.kernels.batch import Batch
 from engine.kernels.interface import Linear, Norm
 from engine.models.draft_head_rows import HiddenRows
 from engine.models.layers.attention import Attention
+from engine.models.layers.latent_attention import LatentAttention
 from engine.models.spec import DraftHead
 from engine.models.weights import Weights
 
@@ -22,7 +23,7 @@ class TunedHead:
         rope: tuple[torch.Tensor, float],
     ) -> None:
         """`vocabulary` is the model's embeddings and its output matrix, and `rope` its frequencies and scale."""
-        assert isinstance(head.mixer, Attention) and head.mlp
+        assert isinstance(head.mixer, Attention | LatentAttention) and head.mlp
         self._backend, self._rope, self._frequencies = weights.backend, head.mixer.rope, rope
         self._embeddings, self._leading = vocabulary[0], cache(vocabulary[1].leading)
         own, block = head.modules(hidden)

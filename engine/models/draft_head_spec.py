@@ -11,25 +11,33 @@ from config.errors import StartupError
 from config.settings import Settings
 from engine.models.checkpoints.gguf.header import TensorInfo, is_gguf
 from engine.models.checkpoints.schemes.reading import read_scheme
-from engine.models.checkpoints.schemes.sizes import MatrixSize, stored_formats
+from engine.models.checkpoints.schemes.sizes import stored_formats
+from engine.models.gguf_config import GgufConfig
 from engine.models.gguf_tensors import with_tensors
 from engine.models.layers.attention import Attention
-from engine.models.layers.kind import Matrix
-from engine.models.parameter_count import weight_bytes, with_stored
+from engine.models.layers.latent_attention import LatentAttention
+from engine.models.parameter_count import matrix_sizes, weight_bytes, with_stored
 from engine.models.precision import Precision
 from engine.models.spec import DraftHead, ModelSpec
 
+HEAD_ROLES = "head_input", "head_embedding_norm", "head_hidden_norm", "head_norm"
+_GGUF_NAMES = "nextn.eh_proj", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"
 _GGUF_COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")  # of the model's own
 
 
 def with_draft_head(spec: ModelSpec, names: dict[str, str], stem: str, block: str, announced: bool) -> ModelSpec:
     """A tuned model whose head has a block like its last layer of attention. `names` are of the head's own roles."""
     for layer in reversed(spec.layers):
-        if isinstance(layer.mixer, Attention):
+        if isinstance(layer.mixer, Attention | LatentAttention):
             parts = replace(layer.mixer, first=1), spec.layers[-1].mlp
             head = DraftHead(*parts, stem=stem, block=block, announced=announced)
             return replace(spec, draft_head=head, names=spec.names | names)
     return spec
+
+
+def with_gguf_head(file: GgufConfig, spec: ModelSpec) -> ModelSpec:
+    block, names = f"{spec.stems.layers}.{len(spec.layers)}.", dict(zip(HEAD_ROLES, _GGUF_NAMES, strict=True))
+    return with_draft_head(spec, names, block, block, bool(file.get("nextn_predict_layers")))
 
 
 def with_head_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
@@ -100,13 +108,7 @@ def _with_stored(spec: ModelSpec, head: DraftHead, folder: Path) -> DraftHead:
         return head
     if head.generic:
         return replace(head, stored=with_stored(_alone(spec, head), scheme).stored)
-    sizes = [
-        MatrixSize(at + spec.names[role].format(0), rows * (tensor.experts or 1), tensor.columns)
-        for at, tensors in head.modules(spec.hidden_size)
-        for tensor in tensors.values()
-        if isinstance(tensor, Matrix)
-        for role, rows in tensor.rows.items()
-    ]
+    sizes = [size for at, own in head.modules(spec.hidden_size) for size in matrix_sizes(spec, scheme, at, own)]
     return replace(head, stored=stored_formats(scheme, sizes, spec.dtype))
 
 

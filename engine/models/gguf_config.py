@@ -10,7 +10,7 @@ import msgspec
 from config.errors import StartupError
 from engine.kernels.interface import Activation, Routing
 from engine.kernels.recurrence import Recurrence
-from engine.models.checkpoints.gguf.header import Header
+from engine.models.checkpoints.gguf.header import Header, TensorInfo
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts
@@ -62,6 +62,7 @@ _IDLE = {
     "feed_forward_length",  # where every layer has experts
     "tensor_data_layout",
     "use_parallel_residual",
+    "attention.value_length",  # checked where a layer has attention
     "rope.freq_base_swa",
     "rope.scaling.finetuned",
     # It holds either a replacement for YaRN's own factor or a factor on it. llama.cpp applies neither.
@@ -89,17 +90,14 @@ class GgufConfig:
         self._check_purpose()
         self._blocks = self.size("block_count", most=_MAX_LAYERS)
         self.layers = range(self._blocks - self.size("nextn_predict_layers", 0, 0, self._blocks - 1))
-        heads = tuple(f"{STEMS.layers}.{index}." for index in range(len(self.layers), self._blocks))
-        # Those of the model itself. Its heads for multi-token prediction follow its layers as further blocks.
-        self.tensors = {name: info for name, info in header.tensors.items() if not name.startswith(heads)}
+        self.blocks = range(self._blocks)  # its heads for multi-token prediction follow its layers
+        self.tensors = dict(header.tensors)
         self.hidden_size = self.size("embedding_length")
         self.heads = self.size("attention.head_count", layer=0)
         self.head_size = self.size("attention.key_length", self.hidden_size // self.heads)
-        if self.size("attention.value_length", self.head_size) != self.head_size:
-            raise self.refusal("its keys and its values differ in size")
         self.context = self.size("context_length", most=_MAX_CONTEXT)
         self._original_context = self.size("rope.scaling.original_context_length", 0, 0, _MAX_CONTEXT)
-        self.rope = self._rope()
+        self.rope = self.read_rope()
         if (scaling := self.rope.scaling) and scaling.ramp:  # as for a config, YaRN's factor extends the context
             self.context = max(self.context, min(_MAX_CONTEXT, int(self._original_context * scaling.factor)))
 
@@ -114,6 +112,17 @@ class GgufConfig:
     def pass_over(self, *beginnings: str) -> None:
         """Accepts the keys that begin so, whether or not they are read."""
         self._read.update(key for key in self._values if key.startswith(beginnings))
+
+    def pass_over_tensors(self, layer: int, *beginnings: str) -> None:
+        """Leaves out those that the model has no use for."""
+        unused = tuple(f"{STEMS.layers}.{layer}.{each}" for each in beginnings)
+        self.tensors = {name: info for name, info in self.tensors.items() if not name.startswith(unused)}
+
+    @property
+    def model_tensors(self) -> dict[str, TensorInfo]:
+        """Without those of its MTP heads."""
+        heads = tuple(f"{STEMS.layers}.{index}." for index in self.blocks[len(self.layers) :])
+        return {name: info for name, info in self.tensors.items() if not name.startswith(heads)}
 
     def size(
         self, key: str, default: int | None = None, least: int = 1, most: int = _MAX_SIZE, layer: int | None = None
@@ -131,6 +140,33 @@ class GgufConfig:
         if type(value) not in (int, float) or not above < value < 1e30:
             raise self.faulty(key, value, f"a finite number above {above:g}")
         return float(value)
+
+    def cap(self, which: Literal["attn", "final"], default: float | None = None) -> float | None:
+        key = f"{which}_logit_softcapping"
+        return self.number(key, default) if self.get(key, default) else None
+
+    def pattern(self, key: str, period: int) -> list[bool]:
+        """The file says so for each layer, or gives the period of the layers for which it is false."""
+        if isinstance(listed := self.get(key), list) and len(listed) == len(self.layers):
+            return list(map(bool, listed))
+        period = self.size(key, period, least=0)
+        return [not period or (index + 1) % period != 0 for index in self.layers]
+
+    def sliding_layers(self, period: int) -> list[bool]:
+        return self.pattern("attention.sliding_window_pattern", period)
+
+    def key_size(self, ending: str, default: int) -> int:
+        """`ending` follows the keys of layers that have a size of their own."""
+        size = self.size(f"attention.key_length{ending}", default)
+        if self.size(f"attention.value_length{ending}", size) != size:
+            raise self.refusal("its keys and its values differ in size")
+        return size
+
+    def rotated_size(self, ending: str, head_size: int) -> int:
+        key = f"rope.dimension_count{ending}"
+        if (dims := self.size(key, head_size, most=head_size)) % 2:
+            raise self.faulty(key, dims, "even")
+        return dims
 
     def has(self, layer: int, *tensors: str) -> bool:
         """Any of them."""
@@ -154,9 +190,17 @@ class GgufConfig:
     def window(self) -> int | None:
         return self.size("attention.sliding_window", 0, least=0, most=1 << 32) or None
 
-    def attention(self, layer: int, window: int | None = None, rope: Rope | None = None, **fields: Any) -> Attention:
+    def attention(
+        self,
+        layer: int,
+        window: int | None = None,
+        rope: Rope | None = None,
+        head_size: int | None = None,
+        **fields: Any,
+    ) -> Attention:
         """With the file's heads and biases, and by default its RoPE. `fields` are the others of `Attention`."""
-        shape = self.size("attention.head_count", layer=layer), self.kv_heads(layer), self.head_size
+        head_size = head_size or self.key_size("", self.head_size)
+        shape = self.size("attention.head_count", layer=layer), self.kv_heads(layer), head_size
         check_heads(self._family, *shape)
         return Attention(
             *shape,
@@ -276,17 +320,16 @@ class GgufConfig:
         if unread:
             raise self.refusal(f"it sets {self._prefix + unread[0]!r}, which the tuned decoder does not apply")
 
-    def _rope(self) -> Rope:
-        dims = self.size("rope.dimension_count", self.head_size, most=self.head_size)
-        if dims % 2:
-            raise self.faulty("rope.dimension_count", dims, "even")
+    def read_rope(self, truncate: bool = True) -> Rope:
+        """`truncate` is whether YaRN rounds the ends of its ramp, unless the file says."""
+        dims = self.rotated_size("", self.head_size)
         theta, kind = self.number("rope.freq_base", 10_000.0, above=1.0), self.get("rope.scaling.type", "linear")
         if kind not in ("none", "linear", "yarn", "longrope"):
             raise self.faulty("rope.scaling.type", kind, "none, linear, yarn or longrope")
         given = [key for key in ("rope.scaling.factor", "rope.scale_linear") if self.get(key)]
         factor = self.number(given[0]) if given and kind != "none" else 1.0
         magnitude, original = self.number("rope.scaling.attn_factor", 1.0), self._original_context or self.context
-        ramp = self._yarn_ramp(theta, dims, original) if kind == "yarn" else None
+        ramp = self._yarn_ramp(theta, dims, original, truncate) if kind == "yarn" else None
         if ramp and factor > 1:
             magnitude *= 1 + 0.1 * math.log(factor)
         if "rope_freqs.weight" in self._header.tensors:
@@ -298,12 +341,12 @@ class GgufConfig:
             scaling = RopeScaling(factor, magnitude, ramp)
         return Rope("default", theta, dims, scaling=None if scaling == RopeScaling() else scaling)
 
-    def _yarn_ramp(self, theta: float, dims: int, original: int) -> tuple[float, float]:
+    def _yarn_ramp(self, theta: float, dims: int, original: int, truncate: bool) -> tuple[float, float]:
         """Its ends are the pairs that turn beta_fast and beta_slow times within the original context."""
         if (share := self.get("rope.scaling.yarn_ext_factor", 1.0)) != 1:
             raise self.faulty("rope.scaling.yarn_ext_factor", share, "1")
         turns = self.number("rope.scaling.yarn_beta_fast", 32.0), self.number("rope.scaling.yarn_beta_slow", 1.0)
         first, last = (dims / 2 * math.log(original / (2 * math.pi * each), theta) for each in turns)
-        if self.get("rope.scaling.yarn_truncate", True):
+        if self.get("rope.scaling.yarn_truncate", truncate):
             first, last = math.floor(first), math.ceil(last)
         return float(max(first, 0)), float(min(last, dims - 1))

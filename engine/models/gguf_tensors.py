@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -11,7 +11,8 @@ from engine.kernels.quantized_format import Stored
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.checkpoints.gguf.header import FLOAT_TYPES, TensorInfo, same_shape
 from engine.models.layers.attention import Attention
-from engine.models.layers.kind import Floats
+from engine.models.layers.kind import Floats, Matrix
+from engine.models.layers.latent_attention import LatentAttention
 from engine.models.precision import DType
 from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec
@@ -26,7 +27,7 @@ class _Declared(NamedTuple):
 
 
 def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
-    declared = list(_declared(spec))
+    declared = list(_declared(spec, tensors))
     if lacking := [each.name for each in declared if each.name not in tensors]:
         raise refusal(spec.family, f"it has no tensor named {lacking[0]}")
     if unread := tensors.keys() - {each.name for each in declared}:
@@ -62,21 +63,26 @@ def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
     return msgspec.structs.replace(spec, dtype=dtype, stored=stored)
 
 
-def _declared(spec: ModelSpec) -> Iterator[_Declared]:
-    names, stems = spec.names, spec.stems
-    for stem in [stems.embeddings] if spec.tied_head else [stems.embeddings, stems.head]:
+def _declared(spec: ModelSpec, present: Container[str]) -> Iterator[_Declared]:
+    for stem in [spec.stems.embeddings] if spec.tied_head else [spec.stems.embeddings, spec.stems.head]:
         yield _Declared(f"{stem}.weight", (spec.vocab_size, spec.hidden_size), "vocabulary")
-    yield _Declared(f"{names['final_norm']}.weight", (spec.hidden_size,))
-    for index, layer in enumerate(spec.layers):
-        at = f"{stems.layers}.{index}."
-        if isinstance(layer.mixer, Attention) and (rope := layer.mixer.rope) and rope.scaling:
+    for mixer in spec.attentions:
+        if isinstance(mixer, Attention | LatentAttention) and (rope := mixer.rope) and rope.scaling:
             yield from (_Declared(name, (rope.dims // 2,)) for name in rope.scaling.divisors)
-        for tensor in layer.tensors(spec.hidden_size).values():
-            if isinstance(tensor, Floats):
-                yield _Declared(at + tensor.name(names), tensor.shape)
-                continue
-            stack = (tensor.experts,) if tensor.experts else ()
-            for name, sizes in tensor.stored(names):
-                yield _Declared(f"{at}{name}.weight", (*stack, sum(sizes), tensor.columns), "matrix")
-                if tensor.bias:
-                    yield _Declared(f"{at}{name}.bias", (*stack, sum(sizes)))
+    for at, _, tensors in spec.modules():
+        for tensor in tensors.values():
+            yield from _parts(spec, at, tensor, present)
+
+
+def _parts(spec: ModelSpec, at: str, tensor: Matrix | Floats, present: Container[str]) -> Iterator[_Declared]:
+    if isinstance(tensor, Floats):
+        yield _Declared(at + tensor.name(spec.names), tensor.shape)
+        return
+    stack = (tensor.experts,) if tensor.experts else ()
+    names = spec.names_of(next(iter(tensor.rows)), lambda module: f"{at}{module}.weight" in present)
+    for name, sizes in tensor.stored(names):
+        yield _Declared(
+            f"{at}{name}.weight", (*stack, sum(sizes), tensor.columns), "floats" if tensor.widened else "matrix"
+        )
+        if tensor.bias:
+            yield _Declared(f"{at}{name}.bias", (*stack, sum(sizes)))

@@ -7,9 +7,9 @@ from engine.kernels.interface import Activation
 from engine.models.gguf_config import GgufConfig
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
-from engine.models.layers.kind import Rope
+from engine.models.layers.kind import Rope, RopeScaling
 from engine.models.precision import DTYPE_BYTES
-from engine.models.refusals import check_heads, refusal
+from engine.models.refusals import HEAD_SHAPE, check_heads, refusal
 from engine.models.spec import Generic, Layer, ModelSpec
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -18,7 +18,15 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
-_ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}  # that the tuned decoder takes
+_ROPE_TYPES = {
+    "default",
+    "linear",
+    "dynamic",
+    "yarn",
+    "longrope",
+    "llama3",
+    "proportional",
+}  # that the tuned decoder takes
 _TOWERS = {"vision_config": "images", "audio_config": "audio"}
 
 
@@ -33,6 +41,7 @@ class Family(NamedTuple):
     describe: Callable[["ModelConfig"], ModelSpec]  # may raise NotTunedError
     windows: bool = True  # False where its code ignores a sliding_window in the config
     layer_types: dict[str, str] = {}  # noqa: RUF012 - those that the generic path lacks, each with a name for users
+    generic_lacks: str = ""  # what else that path lacks, which all of the family have
     gguf: Mapping[str, Callable[[GgufConfig], ModelSpec]] = {}  # for each of its architectures in GGUF
 
 
@@ -44,12 +53,16 @@ def rope_parameters(config: Any) -> dict[str | None, dict[str, Any]]:
     return {layer_type: values for layer_type, values in parameters.items() if isinstance(values, dict)}
 
 
+def config_of(config: Any, layer_type: str | None) -> Any:
+    """As the layers of this type see it."""
+    return config.per_layer_config[layer_type] if layer_type and config.per_layer_attributes else config
+
+
 class ModelConfig:
     def __init__(self, config: Any, windows: bool, code: str | None) -> None:
         """`code` is the folder with the model's own Python, if that is to run."""
         self.text = text = config.get_text_config()
         self.layer_types = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-        self.head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         self._config, self._windows, self._code = config, windows, code
         self._ropes = {values.get("rope_type"): values for values in rope_parameters(text).values()}
         self.context: int = text.max_position_embeddings
@@ -59,12 +72,11 @@ class ModelConfig:
 
     def attention(self, layer_type: str, partial_rope: bool = False, **fields: Any) -> Attention:
         """With the config's heads, window and RoPE. `fields` are the others of `Attention`."""
-        return self.unrotated(layer_type, rope=self._rope(layer_type, partial_rope), **fields)
+        return self.unrotated(layer_type, rope=self.rope(layer_type, partial_rope), **fields)
 
     def unrotated(self, layer_type: str, **fields: Any) -> Attention:
         """The same without RoPE."""
-        heads = self.text.num_attention_heads
-        shape = heads, getattr(self.text, "num_key_value_heads", None) or heads, self.head_size
+        shape = self._heads(layer_type)
         check_heads(self.text.model_type, *shape)
         return Attention(*shape, self.window(layer_type), **fields)
 
@@ -73,7 +85,7 @@ class ModelConfig:
             raise NotTunedError(f"the tuned decoder lacks the activation {activation!r}")
         return DenseMlp(self.text.intermediate_size if size is None else size, _ACTIVATIONS[activation], bias)
 
-    def require(self, field: str, *values: str) -> None:
+    def require(self, field: str, *values: object) -> None:
         if (value := getattr(self.text, field)) not in values:
             raise NotTunedError(f"its {field} is {value!r}, where the tuned decoder has only {values[0]!r}")
 
@@ -115,7 +127,15 @@ class ModelConfig:
     def _tied_head(self) -> bool:
         return any(getattr(each, "tie_word_embeddings", False) for each in (self._config, self.text))
 
-    def _rope(self, layer_type: str, partial: bool) -> Rope:
+    def _heads(self, layer_type: str) -> tuple[int, int, int]:
+        """Of queries, of keys and values, and their size."""
+        varies = (self.text.per_layer_attributes or set()) & HEAD_SHAPE
+        own = config_of(self.text, layer_type if varies else None)
+        heads = own.num_attention_heads
+        size = getattr(own, "head_dim", None) or own.hidden_size // heads
+        return heads, getattr(own, "num_key_value_heads", None) or heads, size
+
+    def rope(self, layer_type: str, partial: bool = False) -> Rope:
         ropes, family = rope_parameters(self.text), self.text.model_type
         key = None if None in ropes else layer_type
         kind, share = ropes[key]["rope_type"], ropes[key].get("partial_rotary_factor", 1.0)
@@ -123,6 +143,10 @@ class ModelConfig:
             raise NotTunedError(f"the tuned decoder lacks RoPE of the type {kind!r}")
         if not 0 < share <= 1:
             raise refusal(family, f"its partial_rotary_factor is {share}, which is not a share of a head")
+        theta, size = float(ropes[key]["rope_theta"]), self._heads(layer_type)[2]
+        if kind == "proportional":  # the frequencies of a whole head, of which only the first are used
+            scaling = RopeScaling(float(ropes[key].get("factor", 1.0)), turning=int(share * size // 2))
+            return Rope("default", theta, size, key, scaling)
         if share != 1 and not partial:
             raise NotTunedError(f"the tuned decoder does not take a partial_rotary_factor in {family}")
-        return Rope(kind, float(ropes[key]["rope_theta"]), int(self.head_size * share), key)
+        return Rope(kind, theta, int(size * share), key)

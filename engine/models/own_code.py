@@ -8,12 +8,22 @@ import structlog
 from config.errors import StartupError
 
 MODEL_CLASS = "AutoModelForCausalLM"
+_READ_AS = {"kimi_k2": "deepseek_v3"}  # whose own code is a copy of another family's
 
 
 def untrusted(what: str) -> StartupError:
     return StartupError(
         f"{what} needs code of its own, which Octavo runs only with --trust-remote-code. Read that code first."
     )
+
+
+def read_config(folder: Path, own_code: bool = False) -> Any:
+    from transformers import AutoConfig, PreTrainedConfig
+
+    stored: dict[str, Any] = PreTrainedConfig.get_config_dict(folder)[0]
+    if not own_code and (family := _READ_AS.get(stored.get("model_type", ""))):
+        return AutoConfig.for_model(**stored | {"model_type": family})
+    return AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
 
 
 def runs_own_code(folder: Path, trust: bool) -> bool:
@@ -23,7 +33,8 @@ def runs_own_code(folder: Path, trust: bool) -> bool:
     config: dict[str, Any] = PreTrainedConfig.get_config_dict(folder)[0]
     if not (classes := config.get("auto_map")):
         return False
-    if (family := config.get("model_type", "unnamed")) not in CONFIG_MAPPING:
+    named = config.get("model_type", "unnamed")
+    if (family := _READ_AS.get(named, named)) not in CONFIG_MAPPING:
         if not trust:
             raise untrusted(f"The {family} model in {folder}")
         return True

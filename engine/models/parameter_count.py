@@ -13,7 +13,7 @@ import msgspec
 from config.errors import StartupError
 from engine.models.checkpoints.schemes.scheme import Scheme
 from engine.models.checkpoints.schemes.sizes import MatrixSize, stored_formats
-from engine.models.layers.kind import Floats, Matrix
+from engine.models.layers.kind import Floats, Matrix, Tensors
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 
@@ -22,12 +22,12 @@ def weight_bytes(spec: ModelSpec, precision: Precision, keeps_quantized: bool = 
     """Matrices are held at this precision, unless they arrive quantized, and all other parameters in float32."""
     hidden, stored = spec.hidden_size, spec.stored if keeps_quantized else ()
     vocabulary = (1 if spec.tied_head else 2) * spec.vocab_size * spec.hidden_size
-    packed, others = Counter[int | None](), hidden
+    packed, others = Counter[int | None](), 0
     if spec.generic:
         matrices, others, _ = count_parameters(spec.generic.config, spec.generic.code)
         packed[precision.bits] += matrices - vocabulary
-    for index, layer in enumerate(() if spec.generic else spec.layers):
-        for tensor in layer.tensors(spec.hidden_size).values():
+    for _, index, tensors in () if spec.generic else spec.modules():
+        for tensor in tensors.values():
             if isinstance(tensor, Floats):
                 others += math.prod(tensor.shape)
             else:
@@ -53,14 +53,18 @@ def with_stored(spec: ModelSpec, scheme: Scheme | None) -> ModelSpec:
 def _tuned_sizes(spec: ModelSpec, scheme: Scheme) -> Iterator[MatrixSize]:
     for module in [f"model.{spec.stems.embeddings}"] + ["lm_head"] * (not spec.tied_head):
         yield MatrixSize(module, spec.vocab_size, spec.hidden_size, vocabulary=True)
-    for index, layer in enumerate(spec.layers):
-        for tensor in layer.tensors(spec.hidden_size).values():
-            if isinstance(tensor, Matrix):
-                for role, rows in tensor.rows.items():
-                    names = [each[role].format(0) for each in (spec.names, *spec.other_names) if role in each]
-                    modules = [f"model.layers.{index}.{name}" for name in names]
-                    module = next(filter(scheme.lists, modules), modules[0])
-                    yield MatrixSize(module, rows * (tensor.experts or 1), tensor.columns)
+    for at, _, tensors in spec.modules():
+        yield from matrix_sizes(spec, scheme, f"model.{at}", tensors)
+
+
+def matrix_sizes(spec: ModelSpec, scheme: Scheme, at: str, tensors: Tensors) -> Iterator[MatrixSize]:
+    """Of those that may stay quantized."""
+    for tensor in tensors.values():
+        if isinstance(tensor, Matrix) and not tensor.widened:
+            for role, rows in tensor.rows.items():
+                modules = [at + each[role].format(0) for each in (spec.names, *spec.other_names) if role in each]
+                module = next(filter(scheme.lists, modules), modules[0])
+                yield MatrixSize(module, rows * (tensor.experts or 1), tensor.columns)
 
 
 @cache

@@ -26,8 +26,10 @@ class Precision:
         """Of a tuned layer's matrix with this `Matrix.use`.
 
         Early down matrices write the residual's few huge values, and the last MLPs read them. At 4 bits, this twelfth
-        of the weights would do half of all the harm.
+        of the weights would do half of all the harm. Tables and the matrices of single heads keep 8 bits too.
         """
+        if use in ("table", "heads"):
+            return self.vocabulary_bits
         late = use in ("mlp_input", "mlp_output") and layer >= layers - layers // 15
         return 8 if self.bits and (late or (use == "mlp_output" and layer < layers // 6)) else self.bits
 

@@ -13,7 +13,7 @@ from engine.models.draft_head_spec import with_head_tensors
 from engine.models.gguf_config import GgufConfig
 from engine.models.gguf_tensors import with_tensors
 from engine.models.model_config import Family, ModelConfig, NotTunedError
-from engine.models.own_code import runs_own_code
+from engine.models.own_code import read_config, runs_own_code
 from engine.models.parameter_count import with_stored
 from engine.models.refusals import check_config, refusal
 from engine.models.spec import ModelSpec
@@ -32,11 +32,9 @@ def read_spec(folder: Path, trust: bool = False) -> ModelSpec:
     """
     if is_gguf(folder):
         return _describe_gguf(folder)
-    from transformers import AutoConfig
-
     try:
         own_code = runs_own_code(folder, trust)
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
+        config = read_config(folder, own_code)
         scheme = read_scheme(folder)
         return with_stored(_describe(config, str(folder) if own_code else None), scheme)
     except StartupError:
@@ -64,7 +62,8 @@ def _describe_gguf(path: Path) -> ModelSpec:
     if not header.tensors:
         raise StartupError(f"{path} is not a model: it has no tensors.")
     file = GgufConfig(header, architecture, family.model_types[0])
-    return with_head_tensors(with_tensors(_checked(family.gguf[architecture](file)), file.tensors), header.tensors)
+    spec = _checked(family.gguf[architecture](file))
+    return with_head_tensors(with_tensors(spec, file.model_tensors), file.tensors)
 
 
 def _checked(spec: ModelSpec) -> ModelSpec:
@@ -77,7 +76,7 @@ def _checked(spec: ModelSpec) -> ModelSpec:
 def _describe(config: Any, code: str | None) -> ModelSpec:
     model_type = config.get_text_config().model_type
     family = FAMILIES.get(model_type)
-    check_config(config, bool(code), family.layer_types if family else None)
+    check_config(config, bool(code), family.layer_types if family else None, bool(family and family.generic_lacks))
     model = ModelConfig(config, family.windows if family else True, code)
     try:
         if code:
@@ -86,6 +85,7 @@ def _describe(config: Any, code: str | None) -> ModelSpec:
             raise NotTunedError(f"{model_type} is not one of the tuned families")
         return _checked(family.describe(model))
     except NotTunedError as reason:
-        if family and (lacking := {family.layer_types.get(each, "") for each in model.layer_types} - {""}):
+        needed = {family.generic_lacks, *map(family.layer_types.get, model.layer_types)} if family else set()
+        if lacking := set(filter(None, needed)):
             raise refusal(model_type, f"{reason}, and the generic path lacks {min(lacking)}") from reason
         return model.generic_spec(str(reason))

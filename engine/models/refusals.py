@@ -4,10 +4,10 @@ from collections.abc import Collection
 from typing import Any
 
 from config.errors import StartupError
+from engine.kernels.interface import MAX_HEAD_SIZE
 from engine.models.own_code import MODEL_CLASS
 
-_MAX_HEAD_SIZE = 256
-_HEAD_SHAPE = {"num_attention_heads", "num_key_value_heads", "head_dim"}
+HEAD_SHAPE = {"num_attention_heads", "num_key_value_heads", "head_dim"}
 _OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering")
 _RECURRENT = {"linear_attention", "hybrid", "hybrid_sliding", "mamba", "recurrent"}
 
@@ -16,19 +16,22 @@ def refusal(family: str, reason: str) -> StartupError:
     return StartupError(f"Cannot serve this {family} model: {reason}.")
 
 
-def check_config(config: Any, own_code: bool, layer_types: Collection[str] | None) -> None:
-    """`layer_types` are those that the model's family brings, or None where it has no file in families/."""
+def check_config(config: Any, own_code: bool, layer_types: Collection[str] | None, own_heads: bool) -> None:
+    """`layer_types` are those that the model's family brings, or None where it has no file in families/.
+
+    With `own_heads`, that file also describes heads that the generic path cannot have.
+    """
     text = config.get_text_config()
     if reason := _purpose(config, text):
         raise refusal(config.model_type, reason)
     reason = _own_class(config, text) if own_code else _known_class(text) if layer_types is None else None
-    if reason := reason or _layers(text, layer_types or ()):
+    if reason := reason or (None if own_heads else _heads(text)) or _layers(text, layer_types or ()):
         raise refusal(config.model_type, reason)
 
 
 def check_heads(family: str, heads: int, kv_heads: int, head_size: int) -> None:
-    if head_size % 2 or not 0 < head_size <= _MAX_HEAD_SIZE:
-        raise refusal(family, f"its head size is {head_size}, and attention needs an even one up to {_MAX_HEAD_SIZE}")
+    if head_size % 2 or not 0 < head_size <= MAX_HEAD_SIZE:
+        raise refusal(family, f"its head size is {head_size}, and attention needs an even one up to {MAX_HEAD_SIZE}")
     if not 0 < kv_heads <= heads or heads % kv_heads:
         raise refusal(family, f"its {heads} query heads do not divide among its {kv_heads} key-value heads")
 
@@ -60,17 +63,23 @@ def _known_class(text: Any) -> str | None:
     return None
 
 
+def _heads(text: Any) -> str | None:
+    if varying := HEAD_SHAPE & (text.per_layer_attributes or set()):
+        return (
+            f"its layers differ in {' and '.join(sorted(varying))}, which is served only in the tuned families that do"
+        )
+    if getattr(text, "kv_lora_rank", None):
+        return "it uses latent attention, which is served only in the tuned families that have it"
+    return None
+
+
 def _layers(text: Any, own_types: Collection[str]) -> str | None:
-    if varying := _HEAD_SHAPE & (text.per_layer_attributes or set()):
-        return f"its layers differ in {' and '.join(sorted(varying))}, and paged attention needs them alike"
     kinds = set(getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or [])
     kinds -= {"attention", "full_attention", "sliding_attention", *own_types}
     if kinds & _RECURRENT or not getattr(text, "num_attention_heads", None):
         return "it has recurrent layers, which are served only in the tuned families that have them"
     if kinds:
         return f"it has layers of the type {', '.join(sorted(kinds))}, which paged attention cannot stand in for"
-    if getattr(text, "kv_lora_rank", None):
-        return "it uses latent attention, whose keys and values paged attention cannot hold"
     if getattr(text, "alibi", False) or text.model_type in ("bloom", "mpt"):
         return "its attention uses ALiBi biases"
     if (getattr(text, "max_position_embeddings", None) or 0) < 1:

@@ -9,7 +9,8 @@ import torch
 from config.errors import StartupError, first_line
 from engine.models.checkpoints.reader import Checkpoint
 from engine.models.layers.kind import Rope, RopeScaling
-from engine.models.model_config import rope_parameters
+from engine.models.model_config import config_of, rope_parameters
+from engine.models.own_code import read_config
 from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec
 
@@ -23,10 +24,9 @@ def frequencies(rope: Rope, folder: Path, checkpoint: Checkpoint, context: int) 
             if rope.scaling
             else (plain, 1.0)
         )
-    from transformers import AutoConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    config = config_of(read_config(folder).get_text_config(), rope.layer_type)
     pin_long_rope(config, context)
     try:
         values, scale = ROPE_INIT_FUNCTIONS[rope.type](config, layer_type=rope.layer_type)
@@ -42,6 +42,8 @@ def _scaled(values: torch.Tensor, scaling: RopeScaling, checkpoint: Checkpoint, 
         if not (divisors > 0).all():
             raise StartupError(f"The model's {name} is damaged: RoPE's factors must be above 0.")
         values = values / divisors
+    if scaling.turning is not None:
+        values[scaling.turning :] = 0
     if scaling.ramp is None:
         return values / scaling.factor
     first, last = scaling.ramp

@@ -1,5 +1,7 @@
 """A model described in plain values: enough to plan its memory and, for a tuned family, to run it."""
 
+from collections.abc import Callable, Iterator
+
 import msgspec
 
 from cache.layout import LayerKind, RecurrentKind, RollingKind
@@ -9,27 +11,34 @@ from engine.kernels.quantized_format import Stored
 from engine.models.layers.attention import Attention
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.layers.dense import DenseMlp
+from engine.models.layers.dense_and_experts import DenseAndExperts
 from engine.models.layers.experts import Experts
 from engine.models.layers.kind import Floats, Kind, Matrix, Tensors
+from engine.models.layers.latent_attention import LatentAttention
+from engine.models.layers.layer_inputs import LayerInput
 from engine.models.layers.recurrent import GatedDelta, Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import DType, Precision
 
+AnyAttention = Attention | LatentAttention | CompressedAttention
+
 
 class Layer(msgspec.Struct, frozen=True):
-    mixer: Attention | ShortConvolution | CompressedAttention | GatedDelta | Mamba2 | None
-    mlp: DenseMlp | Experts | None
+    mixer: AnyAttention | ShortConvolution | GatedDelta | Mamba2 | None
+    mlp: DenseMlp | Experts | DenseAndExperts | None
     post_norms: bool = False  # of each one's result, before it is added to the residual
+    input: LayerInput | None = None
+    scaled: bool = False  # at its end, a stored number multiplies the whole residual
 
     @property
     def kinds(self) -> dict[str, Kind]:
-        """Those that it has of its mixer and its MLP."""
-        return {name: kind for name, kind in (("mixer", self.mixer), ("mlp", self.mlp)) if kind}
+        """Its sublayers, in order."""
+        return {name: kind for name, kind in (("mixer", self.mixer), ("mlp", self.mlp), ("input", self.input)) if kind}
 
     def tensors(self, hidden: int) -> Tensors:
-        tensors: Tensors = {}
+        tensors: Tensors = {"layer_scale": Floats("layer_scale", (1,), "")} if self.scaled else {}
         for name, kind in self.kinds.items():
-            roles = [f"{name}_norm", *[f"{name}_post_norm"] * self.post_norms]
+            roles = [f"{name}_norm"] * kind.normed + [f"{name}_post_norm"] * self.post_norms
             tensors |= {role: Floats(role, (hidden,)) for role in roles} | kind.tensors(hidden)
         return tensors
 
@@ -96,6 +105,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     # An expert's name has {} for its number. Without that, the tensor is a stack of them all.
     other_names: tuple[dict[str, str], ...] = ()  # for a matrix that a checkpoint does not have under `names`
     interleaved: tuple[str, ...] = ()  # the names within which fused roles take turns, head by head
+    transposed: tuple[str, ...] = ()  # the names of stacks that are [experts, inputs, outputs] unless quantized
     stems: Stems = Stems()
     paired_rows: bool = False  # the two rows of a query or key that RoPE turns together are stored side by side
     norm_eps: float = 0.0
@@ -103,6 +113,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each mixer's and each MLP's result
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits stay within this much of 0
 
     @property
     def kinds(self) -> list[Kind]:
@@ -113,8 +124,25 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.draft_head if self.drafts_itself else None
 
     @property
-    def attentions(self) -> list[Attention | CompressedAttention]:
-        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention | CompressedAttention)]
+    def attentions(self) -> list[AnyAttention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AnyAttention)]
+
+    def own_tensors(self) -> Tensors:
+        """Those outside the layers, but for the embeddings and the head."""
+        own: Tensors = {"final_norm": Floats("final_norm", (self.hidden_size,))}
+        inputs = self.layers[0].input
+        return own | inputs.model_tensors(self.hidden_size, self.vocab_size, len(self.layers)) if inputs else own
+
+    def modules(self) -> Iterator[tuple[str, int, Tensors]]:
+        """Its own tensors and each layer's, after the start of their names and the layer's number."""
+        yield "", 0, self.own_tensors()
+        for index, layer in enumerate(self.layers):
+            yield f"{self.stems.layers}.{index}.", index, layer.tensors(self.hidden_size)
+
+    def names_of(self, role: str, has_module: Callable[[str], object]) -> dict[str, str]:
+        """The names under which a checkpoint has this role, and those that go with it."""
+        others = (names for names in self.other_names if role in names and has_module(names[role].format(0)))
+        return self.names | next(others, {})
 
     def resolve_precision(self, settings: Settings) -> Precision:
         dtype = self.dtype if settings.dtype == "auto" else settings.dtype

@@ -1,8 +1,10 @@
 """Reads the tensors that a tuned model's layers declare, and has the back end pack them."""
 
+from functools import partial
+
 import torch
 
-from cache.layout import Places
+from cache.layout import LayerPlace, Places
 from engine.kernels.interface import Backend, Linear, Norm
 from engine.kernels.weight import Weight, packable, reordered
 from engine.models.checkpoints.reader import Checkpoint
@@ -12,7 +14,7 @@ from engine.models.spec import ModelSpec
 
 
 class Weights:
-    """The `Loader` of whichever layer `move_to` named last, and at first of the final norm."""
+    """The `Loader` of whichever layer `move_to` named last, and at first of the model's own tensors."""
 
     def __init__(
         self, spec: ModelSpec, checkpoint: Checkpoint, precision: Precision, places: Places, backend: Backend
@@ -23,7 +25,8 @@ class Weights:
         self._table, self._head = f"{spec.stems.embeddings}.weight", f"{spec.stems.head}.weight"
         self._prefix = (checkpoint.find(self._table) or f"model.{self._table}").removesuffix(self._table)
         self._layer, self._at = 0, self._prefix
-        self._tensors: Tensors = {"final_norm": Floats("final_norm", (spec.hidden_size,))}
+        self._tensors: Tensors = spec.own_tensors()
+        self._taken: dict[int, LayerPlace] = {}
 
     def move_to(self, layer: int) -> None:
         self._layer, self._at = layer, f"{self._prefix}{self._spec.stems.layers}.{layer}."
@@ -53,6 +56,10 @@ class Weights:
             return embeddings, embeddings
         return embeddings, self.backend.linear(self._packable([head]), bits=bits)
 
+    def place(self, source: int | None = None) -> LayerPlace:
+        self._taken[self._layer] = next(self.places)[1] if source is None else self._taken[source]
+        return self._taken[self._layer]
+
     def matrix(self, key: str) -> Linear:
         return self._linear(*self._declared(key))
 
@@ -60,13 +67,24 @@ class Weights:
         declared, names = self._declared(key)
         return [self._linear(declared, names, expert) for expert in range(declared.experts)]
 
-    def float_matrix(self, *keys: str) -> Linear:
-        return self.backend.linear(torch.cat([rows for rows in map(self.floats, keys) if rows is not None]))
+    def cut(self, key: str, rows: int) -> tuple[list[Linear], list[Linear]]:
+        declared, names = self._declared(key)
+        [(module, sizes)] = declared.stored(names)
+        stored = self._checkpoint.matrix(f"{self._at}{module}.weight", sum(sizes), declared.columns)
+        whole = packable([stored], getattr(torch, self._precision.dtype), keeps_quantized=False)
+        assert isinstance(whole, torch.Tensor)
+        pack = partial(self.backend.linear, bits=self._bits(declared))
+        heads = whole.chunk(declared.heads)
+        return [pack(head[:rows].T.contiguous()) for head in heads], [pack(head[rows:]) for head in heads]
+
+    def float_matrix(self, *keys: str, bias: str = "") -> Linear:
+        weight = torch.cat([rows for rows in map(self.floats, keys) if rows is not None])
+        return self.backend.linear(weight, self.floats(bias))
 
     def floats(self, key: str) -> torch.Tensor | None:
         if not isinstance(declared := self._tensors.get(key), Floats):
             return None
-        return self._read(declared.name(self._names(declared.role)), *declared.shape)
+        return self._read(declared.name(self._spec.names_of(declared.role, self._tensor)), *declared.shape)
 
     def norm(self, key: str) -> Norm | None:
         weight, offset = self.floats(key), 0.0 if self._checkpoint.has_norm_offsets else self._spec.norm_offset
@@ -76,12 +94,7 @@ class Weights:
         """With the names that this checkpoint has for it."""
         declared = self._tensors[key]
         assert isinstance(declared, Matrix)
-        return declared, self._names(next(iter(declared.rows)))
-
-    def _names(self, role: str) -> dict[str, str]:
-        spec = self._spec
-        others = (names for names in spec.other_names if role in names and self._tensor(names[role].format(0)))
-        return spec.names | next(others, {})
+        return declared, self._spec.names_of(next(iter(declared.rows)), self._tensor)
 
     def _tensor(self, module: str) -> str | None:
         """A stack of experts may be a tensor of its own, and no module's weight."""
@@ -95,9 +108,13 @@ class Weights:
             stacked = None if expert is None or "{}" in name else (expert, declared.experts)
             module, rows = name.format(expert), sum(sizes)
             tensor = self._tensor(module) or f"{self._at}{module}.weight"
-            parts.append(self._checkpoint.matrix(tensor, rows, declared.columns, stacked))
+            bare = tensor == self._at + module  # a tensor of its own, beside which its bias is another
+            transposed = bare and name in self._spec.transposed
+            parts.append(self._checkpoint.matrix(tensor, rows, declared.columns, stacked, transposed))
             if declared.bias:
-                biases.append(self._read(f"{module}.bias", *([stacked[1], rows] if stacked else [rows])))
+                biases.append(
+                    self._read(module + ("_bias" if bare else ".bias"), *([stacked[1], rows] if stacked else [rows]))
+                )
                 biases[-1] = biases[-1][expert] if stacked else biases[-1]
             if name in self._spec.interleaved:
                 turns = torch.arange(rows).view(declared.heads, -1)
@@ -105,9 +122,11 @@ class Weights:
                 order = torch.cat([role.flatten() for role in roles])
                 parts[-1] = reordered(parts[-1], order)
                 biases[-1:] = [bias[order] for bias in biases[-1:]]
-        bits = self._precision.layer_bits(declared.use, self._layer, len(self._spec.layers))
         bias, for_attention = torch.cat(biases) if biases else None, declared.use == "attention_input"
-        return self.backend.linear(self._packable(parts), bias, declared.gate, bits, for_attention)
+        return self.backend.linear(self._packable(parts), bias, declared.gate, self._bits(declared), for_attention)
+
+    def _bits(self, declared: Matrix) -> int | None:
+        return self._precision.layer_bits(declared.use, self._layer, len(self._spec.layers))
 
     def _packable(self, parts: list[Weight]) -> Weight | list[Weight]:
         dtype, keeps = getattr(torch, self._precision.dtype), self.backend.abilities.keeps_quantized

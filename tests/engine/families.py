@@ -75,6 +75,25 @@ GRANITE_4 = GRANITE | {
 }
 DENSE_GRANITE = {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"}
 LFM2_MOE = {"layer_types": ["conv", FULL, "conv"], "num_dense_layers": 1, "num_experts": 7, "moe_intermediate_size": 21}
+GEMMA_4 = {
+    "num_hidden_layers": 6,
+    "layer_types": [SLIDING, FULL] * 3,
+    "sliding_window": WINDOW,
+    "global_head_dim": 44,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA_4_SHARED = {"num_kv_shared_layers": 3, "use_double_wide_mlp": True}
+GEMMA_4_INPUTS = {"hidden_size_per_layer_input": 13, "vocab_size_per_layer_input": VOCABULARY}
+GEMMA_4_ONE_PROJECTION = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 21}
+GEMMA_4_EXPERTS |= {"hidden_size_per_layer_input": 0}
+GPT_OSS = rope("yarn", factor=4.0, original_max_position_embeddings=256, truncate=False)
+GPT_OSS |= {"sliding_window": WINDOW, "num_local_experts": 5, "num_experts_per_tok": 2}
+ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 21, "routed_scaling_factor": 1.5}
+MLA = ROUTED | {"kv_lora_rank": 38, "q_lora_rank": 29, "qk_rope_head_dim": 10, "qk_nope_head_dim": 15, "v_head_dim": 21}
+MLA |= {"num_key_value_heads": 4, "head_dim": 10}
+DEEPSEEK_YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256, mscale=1.0, mscale_all_dim=1.0)
+DEEPSEEK_V3 = MLA | DEEPSEEK_YARN | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
 
 TUNED = {
     "llama": ("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}),
@@ -111,15 +130,26 @@ TUNED = {
         "granitemoehybrid",
         GRANITE_4 | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
     ),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite_experts": ("granitemoe", GRANITE | {"num_local_experts": 5, "intermediate_size": 21}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma4": ("gemma4_text", GEMMA_4 | GEMMA_4_SHARED | GEMMA_4_INPUTS | {"attention_bias": True}),
+    "gemma4_experts": ("gemma4_text", GEMMA_4 | GEMMA_4_ONE_PROJECTION | GEMMA_4_EXPERTS),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA_4 | GEMMA_4_ONE_PROJECTION | {"num_kv_shared_layers": 1}),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK_V3 | {"attention_bias": True, "n_shared_experts": 2}),
+    "glm4_moe_lite": ("glm4_moe_lite", MLA | {"q_lora_rank": None, "rope_interleave": False}),
+    "glm4_moe": ("glm4_moe", ROUTED | {"head_dim": 20, "use_qk_norm": True, "attention_bias": True}),
 }
 GENERIC = {
     "gpt2": (
         "gpt2",
         {"head_dim": 14, "hidden_size": 56, "num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
     ),
-    "granite": ("granite", GRANITE),
+    "cohere": ("cohere", {"logit_scale": 0.5}),
     "olmo2": ("olmo2", {}),
-    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "vaultgemma": ("vaultgemma", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "qwen2_moe": ("qwen2_moe", MOE | SHARED),
 }
 SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"

@@ -46,6 +46,8 @@ def random_model(folder, model_type="llama", seed=0, dtype=torch.float32, shard=
                 buffer.copy_(torch.rand(len(buffer), model.config.n_routed_experts).topk(buffer.shape[1]).indices)
             elif name.endswith(CHOICE_BIASES):
                 buffer.normal_(std=0.2)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return load_oracle(folder)
 

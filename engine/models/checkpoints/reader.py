@@ -23,8 +23,13 @@ class Checkpoint(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
-    def matrix(self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None) -> Weight:
-        """As it is stored, quantized or not. With `expert`, an index and a count, the tensor is a stack of those."""
+    def matrix(
+        self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None, transposed: bool = False
+    ) -> Weight:
+        """As it is stored, quantized or not. With `expert`, an index and a count, the tensor is a stack of those.
+
+        With `transposed`, a stack of floats in safetensors has its inputs before its outputs.
+        """
 
     def floats(self, name: str, *shape: int) -> torch.Tensor: ...
 

@@ -40,10 +40,14 @@ class Safetensors:
         names = [name for name in self.names if f".{name}".endswith(f".{ending}")]
         return min(names, key=lambda name: ("language_model" not in name, len(name)), default=None)
 
-    def matrix(self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None) -> Weight:
+    def matrix(
+        self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None, transposed: bool = False
+    ) -> Weight:
         if name not in self.quantized:
             if expert is None:
                 return self.floats(name, rows, columns)
+            if transposed:
+                return self._checked(name, (expert[1], columns, rows)).row(expert[0]).whole().T
             return self._checked(name, (expert[1], rows, columns)).row(expert[0]).whole()
         encoding = self._scheme.encoding(name.removesuffix(".weight")) if self._scheme else None
         if encoding is None:

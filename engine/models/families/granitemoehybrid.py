@@ -1,41 +1,30 @@
 """Granite 4, with or without Mamba-2 layers, experts and RoPE."""
 
 from engine.kernels.interface import Routing
-from engine.models.families import llama
+from engine.models.families import granite
 from engine.models.gguf_config import GgufConfig
 from engine.models.layers.dense import DenseMlp
-from engine.models.layers.experts import Experts, expert_names, stack_names
+from engine.models.layers.experts import Experts, expert_names
 from engine.models.layers.recurrent import Mamba2, mamba_names, mamba_shape
-from engine.models.model_config import Family, ModelConfig, NotTunedError
+from engine.models.model_config import Family, ModelConfig
 from engine.models.spec import Layer, ModelSpec
 
-_FUSED = "input_linear", "input_linear", "output_linear"
-NAMES = llama.NAMES | mamba_names("mamba") | {"router": "block_sparse_moe.router.layer"}
-NAMES |= expert_names("shared_mlp", *_FUSED, prefix="") | expert_names("shared_mlp", *_FUSED, prefix="shared_")
-NAMES |= expert_names("block_sparse_moe", *_FUSED)
-OTHER_NAMES = *stack_names("block_sparse_moe"), {"router": "block_sparse_moe.router"}, expert_names("mlp", prefix="")
+NAMES = granite.NAMES | mamba_names("mamba") | expert_names("shared_mlp", *granite.FUSED, prefix="")
+NAMES |= expert_names("shared_mlp", *granite.FUSED, prefix="shared_")
+OTHER_NAMES = *granite.OTHER_NAMES, expert_names("mlp", prefix="")
 LAYER_TYPES = {"linear_attention": Mamba2.label}
 
 
 def describe(model: ModelConfig) -> ModelSpec:
-    text, bias = model.text, model.text.attention_bias
-    if min(text.residual_multiplier, text.attention_multiplier) <= 0:
-        raise NotTunedError("the tuned decoder takes only multipliers above 0")
+    text = model.text
     attention = model.attention if text.position_embedding_type == "rope" else model.unrotated
-    own = {"scale": float(text.attention_multiplier), "input_bias": bias, "output_bias": bias}
+    own = granite.attention_fields(model)
     mixers = [_mamba(model) if kind in LAYER_TYPES else attention(kind, **own) for kind in model.layer_types]
     shared = model.dense(text.hidden_act, size=text.shared_intermediate_size)
     routing = Routing(text.num_local_experts, text.num_experts_per_tok)
     experts = Experts(model.dense(text.hidden_act), routing, shared=shared if shared.size else None)
-    return model.spec(
-        [Layer(mixer, experts if routing.experts else shared) for mixer in mixers],
-        names=NAMES,
-        other_names=OTHER_NAMES,
-        norm_eps=text.rms_norm_eps,
-        embedding_scale=float(text.embedding_multiplier),
-        residual_scale=float(text.residual_multiplier),
-        logit_scale=1 / text.logits_scaling,
-    )
+    layers = [Layer(mixer, experts if routing.experts else shared) for mixer in mixers]
+    return granite.spec(model, layers, names=NAMES, other_names=OTHER_NAMES)
 
 
 def _mamba(model: ModelConfig) -> Mamba2:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.kernels.recurrence import Recurrence
-from engine.models.draft_head_spec import with_draft_head
+from engine.models.draft_head_spec import HEAD_ROLES, with_draft_head, with_gguf_head
 from engine.models.families import llama
 from engine.models.gguf_config import GgufConfig
 from engine.models.layers.dense import DenseMlp
@@ -36,11 +36,7 @@ GGUF_NAMES = {
     "steps": "ssm_alpha",
     "mlp_norm": "post_attention_norm",
 }
-_HEAD_ROLES = "head_input", "head_embedding_norm", "head_hidden_norm", "head_norm"
-_HEAD_NAMES = dict(zip(_HEAD_ROLES, ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), strict=True))
-_GGUF_HEAD_NAMES = dict(
-    zip(_HEAD_ROLES, ("nextn.eh_proj", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"), strict=True)
-)
+_HEAD_NAMES = dict(zip(HEAD_ROLES, ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), strict=True))
 WIDE_ROLES, NARROW_ROLES = ("state_query", "state_key", "state_value", "state_gate"), ("strengths", "steps")
 LAYER_TYPES = {"linear_attention": GatedDelta.label}
 
@@ -75,11 +71,6 @@ def gguf_layers(file: GgufConfig, tiled: bool) -> list[Layer]:
             raise file.refusal("its gated queries are fused with its keys and values. Convert it without --fuse-qkv")
         own.append(Layer(delta if recurrent else file.attention(index, head_norms=True, gated=True), file.mlp(index)))
     return own
-
-
-def with_gguf_head(file: GgufConfig, spec: ModelSpec) -> ModelSpec:
-    block = f"{spec.stems.layers}.{len(spec.layers)}."
-    return with_draft_head(spec, _GGUF_HEAD_NAMES, block, block, bool(file.get("nextn_predict_layers")))
 
 
 def describe_gguf(file: GgufConfig) -> ModelSpec:

@@ -1,5 +1,6 @@
 """Qwen3-Next, which is Qwen3.5's mixture with a gated delta layer's inputs fused, key head by key head."""
 
+from engine.models.draft_head_spec import with_gguf_head
 from engine.models.families import qwen3_5, qwen3_5_moe, qwen3_moe
 from engine.models.families.qwen3_5 import NARROW_ROLES, WIDE_ROLES
 from engine.models.gguf_config import GgufConfig
@@ -19,7 +20,7 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     """Older files keep the wide matrix as it is in safetensors, and newer ones take it apart."""
     names = qwen3_5.GGUF_NAMES | file.fused("ssm_in", *WIDE_ROLES) | dict.fromkeys(NARROW_ROLES, "ssm_ba")
     spec = file.spec(qwen3_5.gguf_layers(file, tiled=False), names, interleaved=("attn_q", "ssm_in", "ssm_ba"))
-    return qwen3_5.with_gguf_head(file, spec)
+    return with_gguf_head(file, spec)
 
 
 FAMILY = Family(

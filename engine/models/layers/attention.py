@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from cache.layout import AttentionKind, LayerKind
-from engine.kernels.interface import AttentionLayer
+from engine.kernels.interface import AttentionLayer, Norm
 from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Rope, Tensors
 from engine.models.precision import Precision
 
@@ -22,21 +22,40 @@ class Attention(Kind, frozen=True):
     head_norms: bool = False  # of queries and keys
     gated: bool = False  # the sigmoid of a further projection multiplies the result
     first: int = 0  # the oldest position that it sees
+    softcap: float | None = None  # scores stay within this much of 0
+    sinks: bool = False  # each head has a score of its own, for a position without a value
+    value_norm: bool = False  # without weights
+    keys_as_values: bool = False  # one projection gives both
+    source: int | None = None  # it has no keys and values, and reads those of this earlier layer
 
     @property
     def labels(self) -> list[str]:
-        return [self.label] + ["gated attention"] * self.gated
+        features = {
+            "gated attention": self.gated,
+            "attention sinks": self.sinks,
+            "heads above 256": self.head_size > 256,
+            "keys and values that are normed or shared": self.value_norm or len(self._projected) < 2,
+        }
+        return [self.label, *(label for label, has in features.items() if has)]
+
+    @property
+    def _projected(self) -> list[str]:
+        return [] if self.source is not None else ["key"] if self.keys_as_values else ["key", "value"]
 
     def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
+        if self.source is not None:
+            return []
         return [AttentionKind(2 * self.kv_heads * precision.head_bytes(self.head_size), self.window)]
 
     def tensors(self, hidden: int) -> Tensors:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        rows = dict.fromkeys(["query"] + ["attention_gate"] * self.gated, queries) | {"key": keys, "value": keys}
-        norms: Tensors = {
-            role: Floats(role, (self.head_size,)) for role in ("query_norm", "key_norm") * self.head_norms
-        }
-        return norms | {
+        rows = dict.fromkeys(["query"] + ["attention_gate"] * self.gated, queries)
+        rows |= dict.fromkeys(self._projected, keys)
+        norms = [f"{role}_norm" for role in ["query", *self._projected[:1]]] * self.head_norms
+        floats: Tensors = {role: Floats(role, (self.head_size,)) for role in norms}
+        if self.sinks:
+            floats["sinks"] = Floats("sinks", (self.heads,), "")
+        return floats | {
             "qkv": Matrix(rows, hidden, self.input_bias, use="attention_input", heads=self.heads),
             "attention_output": Matrix({"attention_output": hidden}, queries, self.output_bias),
         }
@@ -45,17 +64,27 @@ class Attention(Kind, frozen=True):
         return ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_size
 
     def load(self, loader: Loader) -> Loaded:
-        backend, project, (_, place) = loader.backend, loader.matrix("qkv"), next(loader.places)
-        shape = self.heads, self.kv_heads, self.head_size, self.scale or self.head_size**-0.5
-        norms = loader.norm("query_norm"), loader.norm("key_norm")
-        layer = AttentionLayer(*shape, loader.cache_dtype, place, self.window, None, *norms, self.gated, self.first)
+        backend, project, key_norm = loader.backend, loader.matrix("qkv"), loader.norm("key_norm")
+        layer = AttentionLayer(
+            *(self.heads, self.kv_heads, self.head_size, self.scale or self.head_size**-0.5),
+            *(loader.cache_dtype, loader.place(self.source), self.window, self.softcap),
+            query_norm=loader.norm("query_norm"),
+            key_norm=key_norm,
+            gated=self.gated,
+            first=self.first,
+            projected=len(self._projected),
+            value_norm=Norm(key_norm.weight.new_ones(self.head_size), key_norm.eps)
+            if self.value_norm and key_norm
+            else None,
+            sinks=loader.floats("sinks"),
+        )
 
-        def store(x: Any, norm: Any, batch: Any, rotations: Any) -> Any:
+        def store(x: Any, norm: Any, batch: Any, side: Any) -> Any:
             qkv = project(x, norm)
-            backend.rope_and_store(qkv, rotations.get(self.rope), layer, batch)
+            backend.rope_and_store(qkv, side.get(self.rope), layer, batch)
             return qkv
 
-        def attend(x: Any, norm: Any, batch: Any, rotations: Any) -> Any:
-            return backend.attention(store(x, norm, batch, rotations), layer, batch)
+        def attend(x: Any, norm: Any, batch: Any, side: Any) -> Any:
+            return backend.attention(store(x, norm, batch, side), layer, batch)
 
         return Loaded(attend, loader.matrix("attention_output"), store)

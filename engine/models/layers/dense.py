@@ -15,14 +15,15 @@ class DenseMlp(Kind, frozen=True):
 
     @property
     def labels(self) -> list[str]:
-        return ["ungated MLPs" if self.activation in UNGATED else self.label]
+        own = "clamped MLPs" if self.activation == "clamped_silu" else self.label
+        return ["ungated MLPs" if self.activation in UNGATED else own]
 
     def tensors(self, hidden: int, prefix: str = "", experts: int = 0) -> Tensors:
         """An expert has the same, with `prefix` before each key and role."""
         roles = ["up"] if self.activation in UNGATED else ["gate", "up"]
         rows, down = {prefix + role: self.size for role in roles}, f"{prefix}down"
         return {
-            f"{prefix}up": Matrix(rows, hidden, self.bias, self.activation, "mlp_input", experts=experts),
+            f"{prefix}up": Matrix(rows, hidden, self.bias, self.activation, "mlp_input", self.size, experts),
             down: Matrix({down: hidden}, self.size, self.bias, use="mlp_output", experts=experts),
         }
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from engine.kernels.interface import Routing
+from engine.kernels.interface import RoutedExperts, Routing
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
 
@@ -16,6 +16,7 @@ class Experts(Kind, frozen=True):
     shared: DenseMlp | None = None
     shared_gate: bool = False  # a sigmoid of its own weighs the shared one
     latent: int | None = None  # the routed ones work on rows that are projected to this size, and back
+    router_bias: bool = False
 
     @property
     def labels(self) -> list[str]:
@@ -40,6 +41,8 @@ class Experts(Kind, frozen=True):
         count, bias = self.routing.experts, self.shared is not None and self.shared.bias
         tensors = self.expert.tensors(self.latent or hidden, "expert_", count)
         tensors["router"] = Floats("router", (count, hidden))
+        if self.router_bias:
+            tensors["router_bias"] = Floats("router", (count,), "bias")
         if self.choice_bias:
             tensors["choice_bias"] = Floats("choice_bias", (count,), "")
         if self.shared:
@@ -55,10 +58,13 @@ class Experts(Kind, frozen=True):
         shared = self.shared.row_floats(hidden) + hidden if self.shared else 0
         return hidden + shared + self.routing.chosen * (self.expert.size + 2 * (self.latent or hidden))
 
+    def routed(self, loader: Loader) -> RoutedExperts:
+        pairs = list(zip(loader.stack("expert_up"), loader.stack("expert_down"), strict=True))
+        return loader.backend.experts(pairs, self.routing, loader.floats("choice_bias"), loader.floats("expert_scales"))
+
     def load(self, loader: Loader) -> Loaded:
-        backend, pairs = loader.backend, zip(loader.stack("expert_up"), loader.stack("expert_down"), strict=True)
-        routed = backend.experts(list(pairs), self.routing, loader.floats("choice_bias"))
-        router = loader.float_matrix("router", "shared_router")
+        backend, routed = loader.backend, self.routed(loader)
+        router = loader.float_matrix("router", "shared_router", bias="router_bias")
         shared = [loader.matrix(key) for key in ("shared_up", "shared_down") if self.shared]
         latent = [loader.matrix(key) for key in ("to_latent", "from_latent") if self.latent]
 

@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 
 
 class RopeScaling(msgspec.Struct, frozen=True):
-    """As a GGUF states it. A model with a config has transformers work it out from that."""
+    """As a GGUF states it. For a model with a config, transformers works out all but the simplest."""
 
     factor: float = 1.0  # divides the frequencies
     magnitude: float = 1.0  # multiplies cosines and sines
     ramp: tuple[float, float] | None = None  # YaRN's: the pairs between which the factor comes into effect
     divisors: tuple[str, ...] = ()  # the tensor with one for each pair, or long RoPE's short and long one
     long_from: int | None = None  # the longest context that the short one serves
+    turning: int | None = None  # the pairs after so many stand still
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -41,9 +42,14 @@ class Matrix(NamedTuple):
     columns: int
     bias: bool = False
     gate: Activation | None = None
-    use: Literal["attention_input", "mlp_input", "mlp_output"] | None = None
+    use: Literal["attention_input", "mlp_input", "mlp_output", "heads", "table"] | None = None
     heads: int = 1  # where a family interleaves roles in one tensor, they take this many turns
     experts: int = 0  # it stands for this many matrices of one shape
+
+    @property
+    def widened(self) -> bool:
+        """It is cut up and partly transposed, so it cannot keep the quantization that it arrives in."""
+        return self.use == "heads" and not self.experts
 
     def stored(self, names: Mapping[str, str]) -> list[tuple[str, list[int]]]:
         """Each module that holds some of it, with the rows of the roles that are fused there."""
@@ -71,12 +77,18 @@ class Loader(Protocol):
     cache_dtype: "torch.dtype"
     places: Iterator[tuple[LayerKind, LayerPlace]]  # one for each thing that `cache` listed
 
+    def place(self, source: int | None = None) -> LayerPlace:
+        """The next of `places`, or the one that the layer `source` took."""
+
     def matrix(self, key: str) -> Linear: ...
 
     def stack(self, key: str) -> list[Linear]:
         """One for each of the matrix's experts."""
 
-    def float_matrix(self, *keys: str) -> Linear:
+    def cut(self, key: str, rows: int) -> tuple[list[Linear], list[Linear]]:
+        """The first rows of each of the matrix's heads, transposed, and the others."""
+
+    def float_matrix(self, *keys: str, bias: str = "") -> Linear:
         """The rows of these `Floats`, multiplied in float32."""
 
     def floats(self, key: str) -> "torch.Tensor | None": ...
@@ -84,7 +96,8 @@ class Loader(Protocol):
     def norm(self, key: str) -> Norm | None: ...
 
 
-Rotations = Mapping[Rope | None, "torch.Tensor"]
+# What a step has for each row besides the residual: the rotation of each RoPE, and perhaps inputs for each layer.
+SideInputs = Mapping[Rope | str | None, "torch.Tensor"]
 
 
 class Output(Protocol):
@@ -94,14 +107,17 @@ class Output(Protocol):
 class Loaded(NamedTuple):
     """A kind with its weights. `inner` must make the same back-end calls for every batch: see `Backend.replayed`."""
 
-    inner: Callable[["torch.Tensor", Norm | None, "Batch", Rotations], "torch.Tensor"]  # from the residual and its norm
+    inner: Callable[
+        ["torch.Tensor", Norm | None, "Batch", SideInputs], "torch.Tensor"
+    ]  # from the residual and its norm
     output: Output  # from `inner` back to the residual
     # The part of `inner` that writes to the cache, for an MTP head.
-    store: Callable[["torch.Tensor", Norm | None, "Batch", Rotations], object] | None = None
+    store: Callable[["torch.Tensor", Norm | None, "Batch", SideInputs], object] | None = None
 
 
 class Kind(msgspec.Struct, frozen=True, tag=True):
     label: ClassVar[str]  # as back ends declare it, and refusals name it
+    normed: ClassVar[bool] = True  # its input passes a norm
 
     @property
     def labels(self) -> list[str]:

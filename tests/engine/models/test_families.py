@@ -39,8 +39,8 @@ def test_eight_ragged_speculating_requests_match_transformers(tmp_path, family):
     path = ("model_loaded", "tuned") if family in TUNED else ("slower_path", "generic")
     assert (loaded["event"], loaded["path"]) == path
     check_against_transformers(engine, oracle, eight_requests())
-    biases = [buffer for name, buffer in oracle.named_buffers() if name.endswith(CHOICE_BIASES)]
-    assert engine.plan.parts[0].bytes == sum(weight.nbytes for weight in [*oracle.parameters(), *biases])
+    buffers = [buffer for name, buffer in oracle.named_buffers() if name.endswith((*CHOICE_BIASES, "layer_scalar"))]
+    assert engine.plan.parts[0].bytes == sum(weight.nbytes for weight in [*oracle.parameters(), *buffers])
 
 
 @pytest.mark.parametrize("family", TUNED)

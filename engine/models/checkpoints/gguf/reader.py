@@ -36,7 +36,9 @@ class Gguf:
     def find(self, ending: str) -> str | None:
         return ending if ending in self._tensors else None
 
-    def matrix(self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None) -> Weight:
+    def matrix(
+        self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None, transposed: bool = False
+    ) -> Weight:
         info, order = self._info(name, (expert[1], rows, columns) if expert else (rows, columns)), self._order(name)
         if expert:
             size = info.bytes // expert[1]

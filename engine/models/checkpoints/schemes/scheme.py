@@ -9,6 +9,7 @@ from engine.models.checkpoints.schemes.encoding import Encoding
 Options = dict[str, Any]  # a tool's part of the config
 Match = Callable[[str], object]  # true for some modules' names
 _EMBEDDINGS = {"embed_tokens", "embed_in", "embed", "embeddings", "tok_embeddings", "word_embeddings", "wte"}
+_EMBEDDINGS |= {"embed_tokens_per_layer"}
 _HEADS = {"lm_head", "embed_out", "head"}
 _TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)?(model\.)?")
 

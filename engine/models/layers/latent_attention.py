@@ -1,0 +1,103 @@
+"""Multi-head latent attention. A token's keys and values for all heads are made from one short row, which is cached.
+
+They are never made. Each head's matrix for keys is applied to its query instead, and its matrix for values to its
+result. A prompt takes the same way as a reply, so that a token's result does not depend on which it was part of.
+"""
+
+from typing import Any, ClassVar
+
+from cache.layout import AttentionKind, LayerKind
+from engine.kernels.interface import MAX_LATENT_SIZE, AttentionLayer, Norm
+from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Rope, Tensors
+from engine.models.precision import Precision
+
+_EPS = 1e-6  # of both latents' norms, whatever the model's other norms have
+
+
+class LatentAttention(Kind, frozen=True):
+    label: ClassVar[str] = "latent attention"
+    kv_heads: ClassVar[int] = 1
+
+    heads: int
+    latent: int
+    query_latent: int | None  # queries may be made in two steps as well
+    key_size: int  # of a head, without the rotated part that all heads share
+    value_size: int
+    rope: Rope
+    score_factor: float = 1.0  # on the usual scale
+    paired: bool = True  # RoPE turns neighbours together
+    bias: bool = False
+    split: bool = False  # the checkpoint has each head's two matrices apart, and that for keys transposed
+    first: int = 0  # the oldest position that it sees
+
+    @property
+    def head_size(self) -> int:
+        """Of what is cached."""
+        return self.latent + self.rope.dims
+
+    def fault(self) -> str | None:
+        sizes = self.heads, self.latent, self.rope.dims, self.key_size, self.value_size, self.query_latent or 1
+        if min(sizes) < 1:
+            return "a part of its latent attention has no size"
+        if self.latent % 2 or self.rope.dims % 2 or self.head_size > MAX_LATENT_SIZE:
+            return (
+                f"it caches {self.latent} latent and {self.rope.dims} rotated values for a token, and attention "
+                f"needs even numbers that add up to at most {MAX_LATENT_SIZE}"
+            )
+        return None
+
+    def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
+        return [AttentionKind(precision.head_bytes(self.latent) + precision.head_bytes(self.rope.dims))]
+
+    def tensors(self, hidden: int) -> Tensors:
+        queries = self.heads * (self.key_size + self.rope.dims)
+        tensors: Tensors = {
+            "latent": Matrix({"latent": self.head_size}, hidden, self.bias),
+            "latent_norm": Floats("latent_norm", (self.latent,)),
+            "attention_output": Matrix({"attention_output": hidden}, self.heads * self.value_size, self.bias),
+        }
+        if self.query_latent:
+            tensors["query_latent"] = Matrix({"query_latent": self.query_latent}, hidden, self.bias)
+            tensors["query_latent_norm"] = Floats("query_latent_norm", (self.query_latent,))
+        tensors["query"] = Matrix({"query_up" if self.query_latent else "query": queries}, self.query_latent or hidden)
+        if self.split:
+            tensors["key_up"] = Matrix({"key_up": self.latent}, self.key_size, use="heads", experts=self.heads)
+            tensors["value_up"] = Matrix({"value_up": self.value_size}, self.latent, use="heads", experts=self.heads)
+        else:
+            rows = self.heads * (self.key_size + self.value_size)
+            tensors["latent_up"] = Matrix({"latent_up": rows}, self.latent, use="heads", heads=self.heads)
+        return tensors
+
+    def row_floats(self, hidden: int) -> int:
+        each = self.key_size + self.rope.dims + self.head_size + self.latent + self.value_size
+        return self.heads * each + self.head_size + (self.query_latent or 0)
+
+    def load(self, loader: Loader) -> Loaded:
+        backend, compress, query = loader.backend, loader.matrix("latent"), loader.matrix("query")
+        shorten = loader.matrix("query_latent") if self.query_latent else None
+        weights = loader.floats("latent_norm"), loader.floats("query_latent_norm")
+        latent_norm, query_norm = (None if weight is None else Norm(weight, _EPS) for weight in weights)
+        keys, values = (
+            (loader.stack("key_up"), loader.stack("value_up")) if self.split else loader.cut("latent_up", self.key_size)
+        )
+        absorb, expand = backend.head_linear(keys, self.rope.dims, self.paired), backend.head_linear(values)
+        scale = self.score_factor * (self.key_size + self.rope.dims) ** -0.5
+        layer = AttentionLayer(
+            *(self.heads, 1, self.head_size, scale, loader.cache_dtype, loader.place()),
+            key_norm=latent_norm,
+            first=self.first,
+            projected=0,
+            latent=self.latent,
+            paired=self.paired,
+        )
+        output = loader.matrix("attention_output")
+
+        def store(x: Any, norm: Any, batch: Any, side: Any) -> None:
+            backend.rope_and_store(compress(x, norm), side[self.rope], layer, batch)
+
+        def attend(x: Any, norm: Any, batch: Any, side: Any) -> Any:
+            store(x, norm, batch, side)
+            queries = query(shorten(x, norm), query_norm) if shorten else query(x, norm)
+            return backend.attention(absorb(queries, side[self.rope]), layer, batch)
+
+        return Loaded(attend, lambda x, *, add_to=None: output(expand(x), add_to=add_to), store)
