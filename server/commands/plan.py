@@ -11,6 +11,7 @@ from config.errors import StartupError
 from config.machine import default_threads, free_memory
 from config.settings import Settings
 from config.sizes import format_size
+from engine.models.generic.child import rehearse_start
 from engine.models.stored_weights import describe_weights, warn_of_changes, weights_by_format
 from engine.startup.placement import lacks, plan_on_gpu
 from engine.startup.plan_log import log_warnings
@@ -35,6 +36,7 @@ def run_plan(settings: Settings, as_json: bool) -> int:
         raise StartupError(f"The {backend} back end lacks {' and '.join(lacking)}.")
     keeps = abilities.keeps_quantized
     for model in decoders:
+        rehearse_start(model, plan.max_model_len)
         warn_of_changes(model, model.resolve_precision(settings), keeps, draft=model is not spec)
     log_warnings(plan)
     if as_json:

@@ -31,7 +31,7 @@ def assemble(settings: Settings, worker: WorkerProcess, guarded: bool = True) ->
 
     spec, path, tokenizer, embedding = start.spec, models.target.files.path, models.tokenizer, models.embedding
     defaults = read_defaults(path, tokenizer.eos_id, spec.vocab_size, settings.override_generation_config)
-    template = load_chat_template(tokenizer, settings.chat_template)
+    template = load_chat_template(tokenizer, settings.chat_template, defaults.eos_ids, spec.family)
     app = build_app(guarded)
     link = WorkerLink(worker, worker.wait_until_ready())
     service = app.state.service = Service(settings, spec.vocab_size, tokenizer, template, defaults, link)

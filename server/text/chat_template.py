@@ -1,7 +1,9 @@
 """Turns a conversation into a prompt with the model's Jinja template."""
 
 import inspect
+from collections.abc import Collection
 from dataclasses import replace
+from importlib import resources
 from typing import Any
 
 import jinja2
@@ -11,17 +13,22 @@ from config.errors import StartupError
 from server.errors import ApiError
 from server.text.control_tokens import ControlTokens
 from server.text.conversation import Conversation, Message, Tool, ToolCall
+from server.text.formats.arguments import dump
+from server.text.formats.conventions import name_of
 from server.text.parsing.response_template import ResponseTemplate
-from server.text.parsing.thinking import find_thinking
+from server.text.probing.reply_layout import derive_layout
+from server.text.probing.thinking_options import find_thinking_options
+from server.text.probing.tool_support import BUILT_IN, ToolSupport, find_tool_support
+from server.text.probing.turns import Turns
 from server.text.tokenizer import Tokenizer
-from server.text.tools.arguments import dump
-from server.text.tools.detection import BUILT_IN, ToolSupport, detect
 from server.text.tools.history import arguments_of, describe, fit_tools
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str, tool_source: str | None = None) -> None:
-        """`tool_source` is the second template that some models have, for conversations with tools."""
+    def __init__(
+        self, tokenizer: Tokenizer, source: str, tool_source: str | None = None, end_ids: Collection[int] = ()
+    ) -> None:
+        """`tool_source` is the second template that some models have, for tools. `end_ids` end a reply."""
         self.source = source
         self._tool_source = tool_source
         self._tokenizer = tokenizer
@@ -32,14 +39,19 @@ class ChatTemplate:
         self._takes_later_system = system.content in self._probe(Conversation([user, assistant, system, user]))
 
         added = " ".join(token.content for token in tokenizer.added.values())
-        self._own_tools = detect(self._probe, added)
+        ends = [tokenizer.added[token].content for token in (*end_ids, tokenizer.eos_id) if token in tokenizer.added]
+        turns = Turns(self._probe, ends)
         given = getattr(tokenizer.pretrained, "response_template", None)
-        self.response_template = response = ResponseTemplate(given) if given else None
-        self.thinking = (response and response.thinking) or find_thinking(source, added)
+        response = ResponseTemplate(given) if given else None
+        self.layout = derive_layout(turns, source, response.thinking if response else None, added)
+        self._own_tools = own = find_tool_support(turns, self.layout, tool_source or source, added)
+        # It gives a call only once that is whole, so it reads only what our own parser cannot.
+        self.response_template = None if own.format and own is not BUILT_IN else response
+        self._thinking_options = find_thinking_options(self._probe, self.layout)
         format = self.tool_support(constrained=True).format
-        self._control = ControlTokens(
-            tokenizer, f"{source} {tool_source} {format and format.markers} <tool_response> </tool_response>"
-        )
+        # A template may put its tags together from parts, so they are also looked for in what it renders.
+        tags = f"{turns.loop({})} {self.layout.markers} {format and format.markers} <tool_response> </tool_response>"
+        self._control = ControlTokens(tokenizer, f"{source} {tool_source} {tags}")
 
     def tool_support(self, constrained: bool) -> ToolSupport:
         """A format of which we know no grammar serves only where none is needed, and a response template reads it."""
@@ -49,7 +61,9 @@ class ChatTemplate:
     def log(self) -> None:
         own, log = self._own_tools, structlog.get_logger()
         if own.format and own is not BUILT_IN:
-            name, message = own.format.name, f"Tool calls use the model's own format, {own.format.name}."
+            name = name_of(own.format)
+            shown = repr(own.format.write([("f", {"x": 1})]).strip()) if name == "template" else name
+            message = f"Tool calls use the model's own format, {shown}."
         elif own is BUILT_IN:
             name, message = "built-in", "The chat template knows nothing of tools, so they use the built-in convention."
         elif self.tool_support(constrained=False) is own:
@@ -71,11 +85,16 @@ class ChatTemplate:
         if taken := self._reserved & conversation.template_kwargs.keys():
             message = f"'chat_template_kwargs' cannot set {min(taken)!r}, which is not one of the template's options."
             raise ApiError(400, message, "chat_template_kwargs")
-        fitted = fit_tools(self._escaped(conversation), support or self.tool_support(constrained=False))
+        support = support or self.tool_support(constrained=False)
+        fitted = fit_tools(self._escaped(conversation), support)
         try:
-            return self._apply(replace(fitted, messages=self._place_system(fitted.messages)))
+            return self._apply(replace(fitted, messages=self._place_system(fitted.messages)), support.arguments_as_text)
         except Exception as error:  # a template is a program, and refuses by raising anything at all
             raise ApiError(400, f"The model's chat template refused these messages: {error}", "messages") from error
+
+    def refuses_tools(self, conversation: Conversation) -> bool:
+        """Many templates take only some schemas, such as those with a description for each property."""
+        return not self._probe(Conversation([Message("user", "u")], tools=conversation.tools))
 
     def encode(self, rendered: str) -> list[int]:
         ids, start = self._control.encode(rendered), self._tokenizer.chat_start
@@ -97,16 +116,14 @@ class ChatTemplate:
             for each in conversation.messages
         ]
         tools = (Tool(escape(t.name), escape(t.description), within(t.parameters)) for t in conversation.tools)
-        kwargs = conversation.template_kwargs
-        if effort := conversation.reasoning_effort:
-            kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | kwargs
+        kwargs = self._thinking_options.variables(conversation)
         return replace(conversation, messages=messages, tools=tuple(tools), template_kwargs=within(kwargs))
 
-    def _apply(self, conversation: Conversation) -> str:
+    def _apply(self, conversation: Conversation, arguments_as_text: bool) -> str:
         tools = [describe(tool) for tool in conversation.tools]
         source = self._tool_source if tools or any(each.tool_calls for each in conversation.messages) else None
         rendered: str = self._tokenizer.pretrained.apply_chat_template(
-            [_for_template(message) for message in conversation.messages],
+            [_for_template(message, arguments_as_text) for message in conversation.messages],
             tools=tools if tools or source else None,
             chat_template=source or self.source,
             add_generation_prompt=conversation.add_generation_prompt,
@@ -116,9 +133,9 @@ class ChatTemplate:
         )
         return rendered
 
-    def _probe(self, conversation: Conversation) -> str:
+    def _probe(self, conversation: Conversation, arguments_as_text: bool = False) -> str:
         try:
-            return self._apply(conversation)
+            return self._apply(conversation, arguments_as_text)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"The chat template has an error on line {error.lineno}: {error.message} "
@@ -148,12 +165,12 @@ class ChatTemplate:
         ]
 
 
-def _for_template(message: Message) -> dict[str, Any]:
+def _for_template(message: Message, arguments_as_text: bool) -> dict[str, Any]:
     """Templates ask whether a field is there, so an empty one is left out."""
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
-        for call in message.tool_calls
-    ]
+    calls = []
+    for call in message.tool_calls:
+        function = {"name": call.name, "arguments": call.arguments if arguments_as_text else arguments_of(call)}
+        calls.append({"id": call.id, "type": "function", "function": function})
     optional = {
         "name": message.name,
         **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), message.reasoning),
@@ -163,11 +180,19 @@ def _for_template(message: Message) -> dict[str, Any]:
     return {"role": message.role, "content": message.content} | {key: each for key, each in optional.items() if each}
 
 
-def load_chat_template(tokenizer: Tokenizer, override: str | None) -> ChatTemplate | None:
-    given = override or tokenizer.pretrained.chat_template
-    sources = given if isinstance(given, dict) else {"default": given}
+def load_chat_template(
+    tokenizer: Tokenizer, override: str | None, end_ids: Collection[int] = (), family: str = ""
+) -> ChatTemplate | None:
+    given = override or tokenizer.pretrained.chat_template or _supplied_template(family)
+    sources: dict[str, Any] = given if isinstance(given, dict) else {"default": given}
     if not sources.get("default"):
         return None
-    template = ChatTemplate(tokenizer, sources["default"], sources.get("tool_use"))
+    template = ChatTemplate(tokenizer, sources["default"], sources.get("tool_use"), end_ids)
     template.log()
     return template
+
+
+def _supplied_template(family: str) -> str | None:
+    """Ours, for a family that is published without one."""
+    files = resources.files("server.text").joinpath("templates").iterdir()
+    return next((file.read_text("utf-8") for file in files if file.name == f"{family}.jinja"), None)

@@ -4,45 +4,68 @@ import json
 
 from server.errors import ApiError
 from server.text.conversation import OutputFormat, Tool, ToolChoice
+from server.text.formats.layout import Layout
+from server.text.formats.tool_format import ToolFormat
 from server.text.grammar_check import check_length
-from server.text.grammar_rules import Rules, literal, one_of
-from server.text.parsing.thinking import Thinking
-from server.text.parsing.tool_format import ToolFormat
+from server.text.grammar_rules import GAP, Rules, literal, one_of
 from server.text.tokenizer import Tokenizer
-
-_GAP = r"/[ \n]{1,4}/?"
+from server.text.tools.call_grammar import calls_grammar
 
 
 def reply_grammar(
     tokenizer: Tokenizer,
     output: OutputFormat | None,
-    thinking: Thinking | None = None,
+    layout: Layout = Layout(),  # noqa: B008 (frozen)
     format: ToolFormat | None = None,
     tools: tuple[Tool, ...] = (),
     choice: ToolChoice = ToolChoice(),  # noqa: B008 (frozen)
 ) -> str:
     """Needs an output format, or tools and their format."""
     rules = Rules(tokenizer)
-    options = []
+    options, calls = [], ""
     if format and choice.mode != "none":
         allowed = [tool for tool in tools if choice.name in (None, tool.name)]
-        calls = format.grammar(rules, allowed, many=choice.parallel and not choice.name)
-        if format.opener:
-            leads = choice.mode == "required" or output
-            calls = f"{rules.marker(format.opener) if leads else rules.text_through(format.opener)} {calls}"
-        options.append(calls)
-    if not format or choice.mode != "required":
-        if output:
-            options.append(_formatted(rules, output))
-        elif format:
-            # A model that is refused only an opener's last character would put a space before it.
-            banned = format.opener[:-1] if choice.mode == "none" else format.opener
-            options.append(rules.text_without(banned) if banned else r"/[^\s{](?s:.*)/?")
+        calls = calls_grammar(rules, format, allowed, many=choice.parallel and not choice.name)
+        if choice.mode == "required" or output or layout.has_headers or not format.trigger:
+            options.append(_opened(rules, format, calls))
+    if output and choice.mode != "required":
+        header = f"{rules.spell(layout.text_openers[0])} " if layout.has_headers else ""
+        options.append(header + _formatted(rules, output))
+    elif format and choice.mode != "required":
+        options.append(f"{rules.spell_any(layout.text_openers)} {_free_text(rules, layout, format, calls)}")
     start = one_of(options) if len(options) > 1 else options[0]
-    if thinking:
-        thought = f"{rules.text_through(thinking.closer)} {_GAP}"
-        start = f"{thought} {start}" if thinking.opened else f"({rules.marker(thinking.opener)} {thought})? {start}"
+    if thinking := layout.thinking:
+        bridge = rules.spell(layout.bridge) if layout.bridge else GAP
+        thought = f"{rules.text_through(thinking.closer)} {bridge}"
+        start = (
+            f"{thought} {start}"
+            if thinking.opened
+            else f"({rules.spell(thinking.lead + thinking.opener)} {thought})? {start}"
+        )
     return rules.build(start)
+
+
+def _opened(rules: Rules, format: ToolFormat, calls: str) -> str:
+    if not format.trigger:
+        return calls
+    return f"{rules.spell(format.openers[0].partition(format.trigger)[0])} {rules.marker(format.trigger)} {calls}"
+
+
+def _free_text(rules: Rules, layout: Layout, format: ToolFormat, calls: str) -> str:
+    """Text, and the calls that may follow it."""
+    if not (format.trigger or layout.text_closer or layout.has_headers):
+        return r"/[^\s{](?s:.*)/?"  # an opening brace is the only sign of a call
+    # A model that is refused only a trigger's last character would put a space before it.
+    banned = format.trigger if calls else format.trigger[:-1]
+    options = [rules.text_without(*filter(None, [banned, layout.text_closer]))]
+    if calls and format.trigger:
+        options.append(f"{rules.text_through(format.trigger)} {calls}")
+    if layout.text_closer:
+        closed = rules.text_through(layout.text_closer)
+        options.append(f"{closed} ({rules.spell(layout.ending)})?")
+        if calls:
+            options.append(f"{closed} {rules.spell(layout.bridge)} {_opened(rules, format, calls)}")
+    return one_of(options)
 
 
 def _formatted(rules: Rules, output: OutputFormat) -> str:

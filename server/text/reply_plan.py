@@ -8,11 +8,12 @@ from server.background import in_thread
 from server.errors import ApiError
 from server.text.chat_template import ChatTemplate
 from server.text.conversation import Conversation, OutputFormat, Tool, ToolChoice
+from server.text.formats.layout import Layout
 from server.text.grammar_check import GrammarChecker
 from server.text.grammars import reply_grammar
 from server.text.parsing.parser import Syntax, TagSyntax
+from server.text.probing.tool_support import BUILT_IN
 from server.text.tokenizer import Tokenizer
-from server.text.tools.detection import BUILT_IN
 from server.text.tools.history import describe
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
@@ -28,13 +29,19 @@ class ReplyPlan:
         if support is BUILT_IN and choice.mode == "required":
             # Small models, left no way to go on but another call, repeat the first until they are cut off.
             conversation = replace(conversation, tool_choice=replace(choice, parallel=False))
-        self.rendered = template.render(conversation, support)
-        # A model that never learnt the built-in convention always needs holding to it.
-        self._constrained = constrained or bool(tools and support is BUILT_IN)
+        try:
+            self.rendered = template.render(conversation, support)
+        except ApiError:
+            if not (tools and support.format and template.refuses_tools(conversation)):
+                raise
+            support = replace(support, describes_tools=False)
+            self.rendered = template.render(conversation, support)
+        # A model that is told of tools in our words, and not in those that it learnt, always needs holding to them.
+        self._constrained = constrained or bool(tools and not support.describes_tools)
         self._format = support.format if tools else None
-        self._thinking = template.thinking and template.thinking.after(self.rendered, conversation)
+        self._layout = template.layout.after(self.rendered, conversation)
         begun = conversation.continue_final_message and conversation.messages[-1].content.strip()
-        if output and begun and not self._thinking:
+        if output and begun and not self._layout.thinking:
             message = f"{output.param!r} holds a reply from its first character, so it cannot go on with a begun one."
             raise ApiError(400, message, output.param)
         self._response_template = template.response_template
@@ -47,9 +54,9 @@ class ReplyPlan:
         if response and not self._constrained and (response.reads_calls or not tools):
             return response.syntax(self.rendered, [describe(tool) for tool in tools])
         format = None if self._conversation.tool_choice.mode == "none" else self._format
-        if not (format or self._thinking):
+        if not (format or self._layout.markers):
             return None
-        return TagSyntax(self._thinking, format, {tool.name: tool for tool in tools}, calls_lead=bool(self._output))
+        return TagSyntax(self._layout, format, {tool.name: tool for tool in tools}, formatted=bool(self._output))
 
     async def grammar(self, tokenizer: Tokenizer, checker: GrammarChecker) -> str | None:
         async def checked(param: str | None, *parts: Any) -> str:
@@ -60,7 +67,7 @@ class ReplyPlan:
             """Only a strict tool is promised its schema, so the others must not fail a request over theirs."""
             try:
                 if tool.parameters and not tool.strict:
-                    await checked(None, None, None, self._format, (tool,), ToolChoice("required"))
+                    await checked(None, None, Layout(), self._format, (tool,), ToolChoice("required"))
             except ApiError:
                 return replace(tool, parameters={"type": "object"})
             return tool
@@ -69,14 +76,14 @@ class ReplyPlan:
             return None
         output, tools, choice = self._output, self._conversation.tools, self._conversation.tool_choice
         try:
-            return await checked(output.param if output else None, output, self._thinking, self._format, tools, choice)
+            return await checked(output.param if output else None, output, self._layout, self._format, tools, choice)
         except ApiError:
             if not tools:
                 raise
         if output:
             await checked(output.param, output)
         tools = tuple([await enforceable(tool) for tool in tools])
-        return await checked("tools", output, self._thinking, self._format, tools, choice)
+        return await checked("tools", output, self._layout, self._format, tools, choice)
 
 
 def _check_tools(conversation: Conversation) -> None:

@@ -60,6 +60,7 @@ def template(call, around="%s", header="<|turn|>{{ m.role }}\n"):
 
 
 _ARGUMENTS = "{{ f.arguments | tojson }}"
+_COMMA = "{{ '' if loop.last else ', ' }}"
 _NINE = "{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}"
 TEMPLATES = {
     "built-in": "{% for m in messages if m.role != 'tool' %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}",
@@ -73,15 +74,18 @@ TEMPLATES = {
         '{"name": "{{ f.name }}", "parameters": ' + _ARGUMENTS + "}",
         header="{{ m.role }}<|end_header_id|>\n\n",
     ),
-    "mistral-list": template(_NINE + "{{ f | tojson }},", "[TOOL_CALLS][%s]"),
+    "mistral-list": template(_NINE + "{{ f | tojson }}" + _COMMA, "[TOOL_CALLS][%s]"),
     "mistral-named": template(_NINE + "[TOOL_CALLS]{{ f.name }}[ARGS]" + _ARGUMENTS),
     "mistral-id": template(_NINE + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]" + _ARGUMENTS),
     "lfm2": template(
-        "{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}='{{ v }}',{% endfor %}),",
+        "{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}={{ v | tojson }}"
+        + _COMMA
+        + "{% endfor %})"
+        + _COMMA,
         "<|tool_call_start|>[%s]<|tool_call_end|>",
     ),
 }
-FOREIGN = template("<run {{ f.name }}>" + _ARGUMENTS + "</run>")
+FOREIGN = template("<run {{ f.name }}>{{ f.arguments.values() | join(' ') }}</run>")  # arguments without their names
 
 
 def byte_tokenizer(special=(), added=(), **options):
@@ -100,13 +104,13 @@ _checker = functools.cache(GrammarChecker)  # each starts a process, so fronts w
 
 
 class Front:
-    def __init__(self, source, tokenizer):
+    def __init__(self, source, tokenizer, ends=(), family=""):
         self.tokenizer = tokenizer
         self.matchers = Matchers(tokenizer.vocabulary)
         link = SimpleNamespace(ready=SimpleNamespace(max_model_len=1 << 20), waiting=Counter(), submit=lambda *_: 0)
         link.check_open = link.abort = link.forget = lambda *_: None
-        defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id}))
-        self.template = load_chat_template(tokenizer, source)
+        defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id, *ends}))
+        self.template = load_chat_template(tokenizer, source, ends, family)
         self._service = Service(Settings(), tokenizer.size, tokenizer, self.template, defaults, link)
         self._service._checker = _checker(tokenizer.vocabulary)
 

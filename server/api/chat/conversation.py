@@ -8,7 +8,7 @@ from server.api.content import Content, text_of
 from server.api.fields import Fields, shorthand
 from server.errors import ApiError, unsupported
 from server.text.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
-from server.text.tools.arguments import dump
+from server.text.formats.arguments import dump
 
 
 def _as_text(arguments: Any) -> Any:

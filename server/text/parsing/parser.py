@@ -1,13 +1,15 @@
-"""Reads one choice's text: first its thinking, then text and tool calls in any order."""
+"""Reads one choice's text: its thinking, its text and its tool calls."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 from server.text.conversation import Tool
+from server.text.formats.layout import Layout, Thinking
+from server.text.formats.tool_format import ToolFormat
+from server.text.parsing.calls import CallReader
 from server.text.parsing.delta_builder import DeltaBuilder
-from server.text.parsing.scanner import ANYTHING, SPACE, Reading, Scanner
-from server.text.parsing.thinking import Thinking
-from server.text.parsing.tool_format import ToolFormat
+from server.text.parsing.matching import skip_any
+from server.text.parsing.scanner import ANYTHING, Reading, Scanner
 
 
 class Parser(Protocol):
@@ -29,15 +31,14 @@ class Syntax(Protocol):
 
 @dataclass(frozen=True)
 class TagSyntax:
-    thinking: Thinking | None
+    layout: Layout
     format: ToolFormat | None  # None where no call is allowed
     tools: dict[str, Tool]
-    calls_lead: bool = False  # a reply that starts as text holds no call, whatever it spells
+    formatted: bool = False  # a reply that starts as text is all text, whatever it spells
 
     @property
     def markers(self) -> str:
-        tags = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
-        return " ".join(tags + (self.format.markers if self.format else ()))
+        return f"{self.layout.markers} {self.format.markers if self.format else ''}"
 
     def parser(self, builder: DeltaBuilder) -> Parser:
         return _TagParser(self, builder)
@@ -45,9 +46,11 @@ class TagSyntax:
 
 class _TagParser:
     def __init__(self, syntax: TagSyntax, builder: DeltaBuilder) -> None:
-        self._syntax = syntax
+        self._layout, self._formatted = syntax.layout, syntax.formatted
         self._builder = builder
         self._scanner = Scanner()
+        self._calls = syntax.format and CallReader(syntax.format, syntax.tools, self._scanner, builder)
+        self._triggers = (syntax.format.trigger,) if syntax.format and syntax.format.trigger else ()
         self._cut = False
         self._reading = self._read()
         next(self._reading)
@@ -61,34 +64,48 @@ class _TagParser:
         next(self._reading, None)
 
     def _read(self) -> Reading[None]:
-        scanner, builder, thinking = self._scanner, self._builder, self._syntax.thinking
-        if thinking:
-            if not thinking.opened:
-                yield from scanner.span(SPACE, builder.text)
-            if thinking.opened or (yield from scanner.take(thinking.opener)):
-                builder.begin_thinking()
-                yield from scanner.accept(thinking.opener)  # some models write it again
-                yield from scanner.take((yield from scanner.until((thinking.closer,), builder.reasoning)))
-                builder.thinking = False
-        if format := self._syntax.format:
-            if self._syntax.calls_lead or not format.opener:
-                while (yield from self._read_calls(format)):
-                    pass
-            else:
-                while (yield from scanner.until((format.opener,), builder.text)):
-                    yield from self._read_calls(format)
-        yield from scanner.span(ANYTHING, builder.text)
+        """Each round reads one part. Only where parts have headers can a later one be thinking."""
+        scanner, layout, thinking = self._scanner, self._layout, self._layout.thinking
+        if thinking and thinking.opened:
+            yield from self._read_thinking(thinking)
+        may_think = layout.has_headers or not (thinking and thinking.opened)
+        while (yield from scanner.peek()):
+            if self._calls and (yield from self._calls.read()):
+                if not self._cut:
+                    self._builder.end_call()
+            elif thinking and may_think and (yield from skip_any(scanner, (thinking.opener, *thinking.variants))):
+                yield from self._read_thinking(thinking)
+            elif not (yield from skip_any(scanner, layout.fillers)):
+                opened = yield from skip_any(scanner, layout.text_openers)
+                if self._cut and not opened and (layout.has_headers or (yield from skip_any(scanner, self._triggers))):
+                    return  # within a header, or within a call before its name
+                yield from self._read_text()
+            may_think = layout.has_headers
 
-    def _read_calls(self, format: ToolFormat) -> Reading[bool]:
-        """What turns out to name no tool is given back as text, unless it is a call that was cut before its name."""
-        scanner, builder, before = self._scanner, self._builder, self._builder.calls
-        tape = scanner.tape = []
-        opened = yield from scanner.accept(format.opener)
-        if opened:
-            yield from format.read(scanner, builder, self._syntax.tools)
-        scanner.tape = None
-        if not self._cut:
-            builder.end_call()
-        if builder.calls == before and not (self._cut and opened and format.opener):
-            builder.text("".join(tape))
-        return builder.calls > before
+    def _read_text(self) -> Reading[None]:
+        scanner, emit = self._scanner, self._builder.text
+        if self._formatted:
+            yield from scanner.span(ANYTHING, emit)
+            return
+        for trigger in self._triggers:
+            if (yield from scanner.take(trigger)):  # which led to no call
+                emit(trigger)
+        yield from scanner.until((*self._triggers, *filter(None, [self._layout.text_closer])), emit)
+        if self._layout.text_closer:
+            yield from scanner.take(self._layout.text_closer)
+
+    def _read_thinking(self, thinking: Thinking) -> Reading[None]:
+        """A call in here is only thought about, unless the reply ends with the thinking still open."""
+        scanner, builder, closers = self._scanner, self._builder, (thinking.closer,)
+        builder.begin_thinking()
+        yield from scanner.accept(thinking.opener)  # some models write it again
+        triggers = self._triggers
+        while (found := (yield from scanner.until(closers + triggers, builder.reasoning))) in triggers:
+            if self._calls and (yield from self._calls.comes_next()):
+                if not (yield from scanner.attempt(scanner.until(closers, len), only_look=True)) and not self._cut:
+                    break
+                triggers = ()
+            yield from scanner.take(found)
+            builder.reasoning(found)
+        yield from scanner.take(thinking.closer)
+        builder.thinking = False

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from config.errors import StartupError
+from server.text.formats.layout import Thinking
 from server.text.parsing.delta_builder import DeltaBuilder
 from server.text.parsing.parser import Parser
-from server.text.parsing.thinking import Thinking
 
 _REASONING = ("thinking", "reasoning", "reasoning_content")
 

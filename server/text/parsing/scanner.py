@@ -1,6 +1,6 @@
 """Lets a parser be written as if it had the whole text: each reading is a generator that yields to wait for more.
 
-No reading looks at text twice, beyond a marker's length, and none depends on where the text was split.
+Only a failed attempt looks at text twice, beyond a marker's length, and no reading depends on where the text was split.
 """
 
 import re
@@ -22,12 +22,25 @@ _QUOTED = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 class Scanner:
     def __init__(self) -> None:
         self.ended = False  # no more text will come, so no reading waits
-        self.tape: list[str] | None = None  # gains all that is read, while it is a list
+        self._tape: list[str] | None = None  # all that the innermost attempt has read
         self._text = ""
         self._at = 0
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
+
+    def attempt(self, reading: Reading[Result], only_look: bool = False) -> Reading[Result]:
+        """Takes back what the reading has read if it gives None or False, and with `only_look` in any case."""
+        outer, tape = self._tape, list[str]()
+        self._tape = tape
+        result = yield from reading
+        self._tape = outer
+        if only_look or result is None or result is False:
+            if tape:
+                self._text, self._at = "".join(tape) + self._text[self._at :], 0
+        elif outer is not None:
+            outer += tape
+        return result
 
     def peek(self) -> Reading[str]:
         """The next character, or none at the end."""
@@ -113,12 +126,12 @@ class Scanner:
 
     def _read_to(self, end: int) -> str:
         piece, self._at = self._text[self._at : end], end
-        if self.tape is not None:
-            self.tape.append(piece)
+        if self._tape is not None:
+            self._tape.append(piece)
         return piece
 
 
 @cache
 def _marker_or_its_start(markers: tuple[str, ...]) -> re.Pattern[str]:
     starts = [re.escape(marker[:length]) + r"\Z" for marker in markers for length in range(1, len(marker))]
-    return re.compile("|".join([*map(re.escape, markers), *starts]))
+    return re.compile("|".join([*map(re.escape, markers), *starts]) or "(?!)")

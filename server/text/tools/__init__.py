@@ -1,1 +1,1 @@
-"""How models are told of tools and how they call them. Each format is one file, listed in `detection`."""
+"""Puts tools into a request: into its prompt, and into the grammar of its reply."""

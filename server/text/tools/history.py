@@ -1,25 +1,26 @@
 """Fits a conversation's tools, calls and results to a template, writing into the messages what it would leave out."""
 
+import hashlib
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from server.text.conversation import Conversation, Message, Tool, ToolCall
-from server.text.parsing.tool_format import WritableFormat
-from server.text.tools.arguments import dump
-from server.text.tools.detection import ToolSupport
+from server.text.formats.arguments import dump
+from server.text.formats.conventions import KIMI_ID
+from server.text.formats.pattern import INDEX, NAME, fill
+from server.text.formats.tool_format import Pairs, ToolFormat
+from server.text.probing.tool_support import ToolSupport
 
 _INSTRUCTIONS = """You can use these tools:
 <tools>
 {tools}
 </tools>
 
-To use a tool, write its name and arguments as JSON in this form:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-The result will come back in <tool_response> tags. If you need no tool, just answer."""
+To use a tool, write its name and arguments{notation} in this form:
+{example}
+{results}If you need no tool, just answer."""
 _AFTER_RESULTS = "Use this to answer my question."  # without it, small models make the same call again
 
 _DEEPEST_ARGUMENTS = 100
@@ -50,21 +51,65 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 def fit_tools(conversation: Conversation, support: ToolSupport) -> Conversation:
     """Takes text that has been escaped, since the tags that it adds are the template's."""
     messages = conversation.messages
+    if support.text_joins_thinking:
+        messages = _text_as_thinking(messages)
     if support.writes_calls and not support.writes_several_calls:
         messages = _one_call_a_turn(messages)
-    names: dict[str, str] = {}
+    messages = _with_calls(messages, support)
+    if not support.writes_results:
+        messages = _results_as_user_turns(messages)
+    if support.describes_tools:
+        return replace(conversation, messages=messages)
+    if conversation.tools and conversation.tool_choice.mode != "none" and support.format:
+        instructions = _instructions(conversation.tools, support.format, support.writes_results)
+        if messages[0].role == "system":
+            instructions = f"{messages.pop(0).content}\n\n{instructions}"
+        messages = [Message("system", instructions), *messages]
+    return replace(conversation, messages=messages, tools=())
+
+
+def _instructions(tools: tuple[Tool, ...], format: ToolFormat, writes_results: bool) -> str:
+    return _INSTRUCTIONS.format(
+        tools="\n".join(dump(describe(tool)["function"]) for tool in tools),
+        notation="" if isinstance(format.arguments, Pairs) else " as JSON",
+        example=format.write([("the tool's name", {"a parameter": "its value"})]),
+        results="" if writes_results else "The result will come back in <tool_response> tags. ",
+    )
+
+
+def _with_calls(messages: list[Message], support: ToolSupport) -> list[Message]:
+    """Gives calls the ids that the model knows, and results their calls' names and ids."""
+    made: dict[str, ToolCall] = {}
+    fitted, count = [], 0
+    for message in messages:
+        calls = [replace(call, id=_id(call, index, support)) for index, call in enumerate(message.tool_calls, count)]
+        made |= {given.id: call for given, call in zip(message.tool_calls, calls, strict=True)}
+        if message.role == "tool":
+            unknown = ToolCall(message.tool_call_id, message.name, "")
+            call = made.get(message.tool_call_id) or replace(unknown, id=_id(unknown, count, support))
+            message = replace(message, name=message.name or call.name, tool_call_id=call.id)
+        elif calls and support.format and not support.writes_calls:
+            written = support.format.write([(call.name, arguments_of(call)) for call in calls], count)
+            message = replace(message, content="\n".join(filter(None, [message.content, written])), tool_calls=())
+        elif calls:
+            message = replace(message, tool_calls=tuple(calls))
+        fitted.append(message)
+        count += len(calls)
+    return fitted
+
+
+def _id(call: ToolCall, index: int, support: ToolSupport) -> str:
+    if support.format and KIMI_ID in support.format.heads[0]:
+        return fill(KIMI_ID, {NAME: call.name, INDEX: str(index)})
+    return hashlib.sha256(call.id.encode()).hexdigest()[:9] if support.short_ids else call.id
+
+
+def _results_as_user_turns(messages: list[Message]) -> list[Message]:
     fitted: list[Message] = []
     follows_result = False
     for message in messages:
-        names |= {call.id: call.name for call in message.tool_calls}
-        is_result = message.role == "tool" and not support.writes_results
-        if is_result:
+        if is_result := message.role == "tool":
             message = Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-        elif message.role == "tool":
-            name = message.name or names.get(message.tool_call_id, "")
-            message = replace(message, name=name, tool_call_id=_id(message.tool_call_id, support))
-        elif message.tool_calls:
-            message = _with_calls(message, support)
         if (is_result or follows_result) and fitted and fitted[-1].role == message.role == "user":
             # Many templates insist that turns alternate.
             message = replace(message, content=f"{fitted.pop().content}\n{message.content}")
@@ -72,29 +117,20 @@ def fit_tools(conversation: Conversation, support: ToolSupport) -> Conversation:
         follows_result = is_result
     if follows_result:
         fitted[-1] = replace(fitted[-1], content=f"{fitted[-1].content}\n{_AFTER_RESULTS}")
-    if support.describes_tools:
-        return replace(conversation, messages=fitted)
-    if not conversation.tools or conversation.tool_choice.mode == "none":
-        return replace(conversation, messages=fitted, tools=())
-    instructions = _INSTRUCTIONS.format(
-        tools="\n".join(dump(describe(tool)["function"]) for tool in conversation.tools)
-    )
-    if fitted[0].role == "system":
-        instructions = f"{fitted.pop(0).content}\n\n{instructions}"
-    return replace(conversation, messages=[Message("system", instructions), *fitted], tools=())
+    return fitted
 
 
-def _id(call_id: str, support: ToolSupport) -> str:
-    return support.format.history_id(call_id) if support.format else call_id
-
-
-def _with_calls(message: Message, support: ToolSupport) -> Message:
-    if support.writes_calls or not isinstance(support.format, WritableFormat):
-        return replace(
-            message, tool_calls=tuple(replace(call, id=_id(call.id, support)) for call in message.tool_calls)
-        )
-    written = support.format.write([(call.name, arguments_of(call)) for call in message.tool_calls])
-    return replace(message, content="\n".join(filter(None, [message.content, written])), tool_calls=())
+def _text_as_thinking(messages: list[Message]) -> list[Message]:
+    """Templates show only the thinking since the last question, so earlier messages keep their text instead."""
+    asked = max((place for place, message in enumerate(messages) if message.role == "user"), default=-1)
+    fitted = []
+    for place, message in enumerate(messages):
+        if message.tool_calls and message.content and place > asked:
+            message = replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}".lstrip())
+        elif message.tool_calls and message.content:
+            message = replace(message, reasoning="")
+        fitted.append(message)
+    return fitted
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -1,0 +1,95 @@
+"""How a model spells its tool calls. One description drives the parser, the grammar and the writing of history.
+
+    calls = opener  head arguments tail  (again  head arguments tail)*  closer
+
+Every string is a pattern. Where there are several, the first is the usual one.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from server.text.formats.arguments import KINDS, dump, kind_of
+from server.text.formats.pattern import ID, INDEX, KEY, NAME, fill
+
+
+@dataclass(frozen=True)
+class Object:
+    """The arguments are one object, in JSON."""
+
+    quote: str = ""  # where set, keys are bare and sorted, and strings stand between two of these with no escapes
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """The arguments are in a JSON object that also holds the tool's name."""
+
+    before: str = f'{{"name": "{NAME}", "arguments": '
+    afters: tuple[str, ...] = ("}",)
+    name_key: str = "name"
+    arguments_key: str = "arguments"
+
+
+@dataclass(frozen=True)
+class Pair:
+    head: str  # with the key
+    tail: str
+    kinds: frozenset[str] = KINDS  # the types of value that are spelled this way; a string here is bare text
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The arguments come one by one. A value that is not bare text is JSON or a Python literal."""
+
+    spellings: tuple[Pair, ...]
+    separator: str = ""
+
+    @property
+    def are_keywords(self) -> bool:
+        """As in a Python call, which can also take a whole object after `**`."""
+        return all(not pair.tail for pair in self.spellings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    trigger: str  # the start of each opener, looked for in text; without one, calls can only start a message
+    openers: tuple[str, ...]
+    heads: tuple[str, ...] = ("",)  # from the call's name or id to its arguments
+    arguments: Object | Envelope | Pairs
+    tail: str = ""
+    again: str | None = None  # None: a reply holds one call
+    closers: tuple[str, ...] = ("",)  # a grammar offers only the first
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether nothing but a known tool's name tells a call from text."""
+        return not self.openers[0].strip()
+
+    @property
+    def markers(self) -> str:
+        """All its patterns, in which to look for tokens."""
+        inner = [self.arguments.quote] if isinstance(self.arguments, Object) else []
+        if isinstance(self.arguments, Pairs):
+            inner = [self.arguments.separator, *(pair.head + pair.tail for pair in self.arguments.spellings)]
+        return " ".join([*self.openers, *self.heads, *inner, self.tail, self.again or "", *self.closers])
+
+    def write(self, calls: list[tuple[str, dict[str, Any]]], first: int = 0) -> str:
+        """`first` is the number of calls before these."""
+        written = []
+        for index, (name, given) in enumerate(calls, first):
+            slots = {NAME: name, INDEX: str(index), ID: f"call{index:05}"}
+            written.append(fill(self.heads[0], slots) + self._write_arguments(given, slots) + self.tail)
+        return self.openers[0] + (self.again or self.openers[0]).join(written) + self.closers[0]
+
+    def _write_arguments(self, given: dict[str, Any], slots: dict[str, str]) -> str:
+        arguments = self.arguments
+        if isinstance(arguments, Object):
+            return dump(given)
+        if isinstance(arguments, Envelope):
+            before = fill(arguments.before, slots | {NAME: dump(slots[NAME])[1:-1]})
+            return before + dump(given) + fill(arguments.afters[0], slots)
+        written = []
+        for key, value in given.items():
+            pair = next((each for each in arguments.spellings if kind_of(value) in each.kinds), arguments.spellings[0])
+            text = value if isinstance(value, str) and "string" in pair.kinds else dump(value)
+            written.append(fill(pair.head, {KEY: key}) + text + pair.tail)
+        return arguments.separator.join(written)
