@@ -60,6 +60,9 @@ class Engine:
             if isinstance(drafter, HeadDrafter):
                 message = f"Drafting with the model's MTP head{', and from n-grams' * drafter.uses_ngrams}."
                 structlog.get_logger().info("draft_head_ready", message=message, ngrams=drafter.uses_ngrams)
+            elif start.spec.head_in_use:
+                message = "Drafting from n-grams alone, since the model's MTP head runs only on the CPU."
+                structlog.get_logger().info("draft_head_missing", message=message)
 
     @property
     def busy(self) -> bool:
@@ -161,7 +164,7 @@ class Engine:
 
     def _drafter(self, settings: Settings, start: Start) -> Drafter | None:
         most, pinned, precision = most_drafts(settings), settings.speculative_tokens != "auto", self.plan.precision
-        if start.spec.head_in_use:
+        if start.spec.head_in_use and self.plan.gpu is None:
             tokens, ngrams = start.drawable(start.spec), settings.speculative == "auto"
             return HeadDrafter(HeadCosts.of(start.spec, tokens), tokens, most, pinned, ngrams)
         if start.draft is None:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import msgspec
 from config.errors import StartupError
 from engine.models.checkpoints.schemes.scheme import Scheme
 from engine.models.checkpoints.schemes.sizes import MatrixSize, stored_formats
+from engine.models.generic.child import ask_child
 from engine.models.layers.kind import Floats, Matrix, Tensors
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
@@ -74,12 +74,7 @@ def count_parameters(config: str, code: str | None = None) -> tuple[int, int, li
         from engine.models.generic.building import count_on_meta
 
         return count_on_meta(config, code)
-    command = [sys.executable, "-P", "-m", __name__, *([code] if code else [])]
-    child = subprocess.run(command, input=config, capture_output=True, text=True)
-    if child.returncode:
-        lines = child.stderr.strip().splitlines()
-        raise StartupError(lines[-1] if lines else f"Counting the model's weights ended in status {child.returncode}.")
-    packed, others, sizes = json.loads(child.stdout.splitlines()[-1])
+    packed, others, sizes = json.loads(ask_child(__name__, config, *([code] if code else [])))
     return packed, others, [MatrixSize(*size) for size in sizes]
 
 

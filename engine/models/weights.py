@@ -64,12 +64,18 @@ class Weights:
         return self._linear(*self._declared(key))
 
     def stack(self, key: str) -> list[Linear]:
-        declared, names = self._declared(key)
-        return [self._linear(declared, names, expert) for expert in range(declared.experts)]
+        return self._stack(*self._declared(key))
 
     def cut(self, key: str, rows: int) -> tuple[list[Linear], list[Linear]]:
         declared, names = self._declared(key)
         [(module, sizes)] = declared.stored(names)
+        if not self._tensor(module) and self._tensor(names["key_up"]):  # MLX has cut it already
+            shapes = (
+                ({"key_up": declared.columns}, rows),
+                ({"value_up": sizes[0] // declared.heads - rows}, declared.columns),
+            )
+            keys, values = (self._stack(Matrix(*shape, use="heads", experts=declared.heads), names) for shape in shapes)
+            return keys, values
         stored = self._checkpoint.matrix(f"{self._at}{module}.weight", sum(sizes), declared.columns)
         whole = packable([stored], getattr(torch, self._precision.dtype), keeps_quantized=False)
         assert isinstance(whole, torch.Tensor)
@@ -101,6 +107,9 @@ class Weights:
         return next(
             (name for name in (f"{self._at}{module}.weight", self._at + module) if name in self._checkpoint), None
         )
+
+    def _stack(self, declared: Matrix, names: dict[str, str]) -> list[Linear]:
+        return [self._linear(declared, names, expert) for expert in range(declared.experts)]
 
     def _linear(self, declared: Matrix, names: dict[str, str], expert: int | None = None) -> Linear:
         parts, biases = [], []

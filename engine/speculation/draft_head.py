@@ -43,7 +43,8 @@ def _weights_read(layer: Layer, hidden: int) -> tuple[int, int]:
     """For one row: those that all rows share, and those of its experts."""
     chosen = layer.mlp.routing.chosen if isinstance(layer.mlp, Experts) else 0
     sizes = [(t, sum(t.rows.values()) * t.columns) for t in layer.tensors(hidden).values() if isinstance(t, Matrix)]
-    return sum(size for t, size in sizes if not t.experts), chosen * sum(size for t, size in sizes if t.experts)
+    routed = sum(size for t, size in sizes if t.experts and t.use != "heads")
+    return sum(size * (t.experts or 1) for t, size in sizes if not t.experts or t.use == "heads"), chosen * routed
 
 
 def leading_tokens(recent: list[int], vocabulary: int, cost: float) -> int:

@@ -1,6 +1,7 @@
 """Decides whether a model runs on the GPU. Needs no torch: the worker and `octavo plan` ask the same questions."""
 
 import structlog
+from msgspec.structs import replace
 
 from config.errors import StartupError
 from config.settings import Settings
@@ -25,7 +26,7 @@ def plan_on_gpu(
         decline(settings, f"the cuda back end lacks {' and '.join(lacking)}")
         return None
     try:
-        plan = plan_memory(settings, spec, found.multiprocessors, found.free_bytes, draft, encoder, found)
+        plan = plan_memory(settings, for_gpu(spec), found.multiprocessors, found.free_bytes, draft, encoder, found)
     except StartupError as error:
         if settings.device == "cuda":
             raise
@@ -36,6 +37,11 @@ def plan_on_gpu(
         decline(settings, f"the model needs {needed} and the {found.name} has {format_size(found.free_bytes)} free")
         return None
     return plan
+
+
+def for_gpu(spec: ModelSpec) -> ModelSpec:
+    """An MTP head runs only on the CPU, and is no reason to do without the GPU."""
+    return replace(spec, drafts_itself=False)
 
 
 def decline(settings: Settings, reason: str) -> None:
@@ -61,6 +67,7 @@ def _lacks_on_gpu(settings: Settings, gpu: Gpu, models: list[ModelSpec]) -> list
     bfloat16 = any(model.resolve_precision(settings).dtype == "bfloat16" for model in models)
     features = {
         f"the CPU's kernels (kernels is {settings.kernels})": settings.kernels != "auto",
+        "MTP heads (speculative is mtp)": settings.speculative == "mtp",
         "bfloat16 under Triton's interpreter (set dtype to float16 or float32)": gpu.interpreted and bfloat16,
     }
     return [name for name, wanted in features.items() if wanted]

@@ -26,6 +26,7 @@ _ROLES = {  # in safetensors, and in GGUF
 }
 NAMES = llama.NAMES | qwen3_moe.NAMES | {role: f"self_attn.{names[0]}" for role, names in _ROLES.items()}
 NAMES |= expert_names("mlp.shared_experts", prefix="shared_") | {"choice_bias": "mlp.gate.e_score_correction_bias"}
+NAMES |= {"key_up": "self_attn.embed_q", "value_up": "self_attn.unembed_out"}  # in place of latent_up, from MLX
 GGUF_NAMES = {role: names[1] for role, names in _ROLES.items()} | {"key_up": "attn_k_b", "value_up": "attn_v_b"}
 _HEAD_NAMES = dict(zip(HEAD_ROLES, ("eh_proj", "enorm", "hnorm", "shared_head.norm"), strict=True))
 _EPS = 1e-20

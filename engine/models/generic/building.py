@@ -37,8 +37,7 @@ def parse_config(text: str, code: str | None) -> Any:
 
 
 def count_on_meta(config_text: str, code: str | None) -> tuple[int, int, list[MatrixSize]]:
-    config = parse_config(config_text, code)
-    model = _empty_model(_model_class(config, code), config)
+    model = empty_model(parse_config(config_text, code), code)
     packed = sum(parameter.numel() for parameter in {matrix.parameter for matrix in matrices(model)})
     return packed, sum(parameter.numel() for parameter in model.parameters()) - packed, list(Naming(model).sizes())
 
@@ -58,7 +57,7 @@ def load_pretrained(
         renames[r"^language_model\.lm_head\."] = "lm_head."
     tensors, readers = None, dict[str, ReadParts]()
     if checkpoint.quantized:
-        tensors, readers = split_checkpoint(_empty_model(kind, config), checkpoint, folder, renames, dtype)
+        tensors, readers = split_checkpoint(empty_model(config, code), checkpoint, folder, renames, dtype)
     try:
         model, report = kind.from_pretrained(
             folder if tensors is None else None,
@@ -83,7 +82,8 @@ def load_pretrained(
     return model.eval().requires_grad_(False), {model.get_parameter(name): read for name, read in readers.items()}
 
 
-def _empty_model(kind: Any, config: Any) -> Any:
+def empty_model(config: Any, code: str | None) -> Any:
+    kind = _model_class(config, code)
     try:
         with torch.device("meta"):
             return kind(copy.deepcopy(config))

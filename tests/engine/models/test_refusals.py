@@ -1,15 +1,19 @@
 """What cannot be served correctly is refused at start, with the reason."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from config.errors import StartupError
+from engine.models.generic.rehearsal import rehearse
 from engine.models.parameter_count import weight_bytes
 from engine.models.precision import Precision
 from engine.models.reading import read_spec
-from tests.engine.families import LFM2, edit_config, edit_weights, family_model, rope
+from tests.e2e.live import clean_environment
+from tests.engine.families import GENERIC, LFM2, edit_config, edit_weights, family_model, rope
 from tests.engine.harness import SMALL, make_engine, random_model
 
 
@@ -42,25 +46,36 @@ from tests.engine.harness import SMALL, make_engine, random_model
         ({"model_type": "gpt2", "add_cross_attention": True}, "cross-attention"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "not causal"),
         ({"model_type": "llama4_text"}, "layers of the type chunked_attention"),
-        ({"model_type": "deepseek_v3"}, "latent attention"),
+        ({"model_type": "deepseek_v2"}, "latent attention, which is served only in the tuned families"),
+        ({"model_type": "deepseek_v3", "hidden_act": "relu"}, "'relu', and the generic path lacks latent attention"),
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 514}, "514 latent and 64 rotated values .* at most 576"),
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 511}, "511 latent and 64 rotated values .* even numbers"),
+        ({"model_type": "glm4_moe_lite", "v_head_dim": 0}, "a part of its latent attention has no size"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5.0}, "swiglu_limit is 5.0.* lacks attention sinks"),
         ({"model_type": "deepseek_v4", "quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"model_type": "deepseek_v4", "compress_rate_hca": 0}, "rate for heavily_compressed_attention is 0"),
         ({"model_type": "deepseek_v4", "index_topk": 0}, "index_topk is 0"),
         ({"model_type": "deepseek_v4", "o_groups": 7}, "does not divide among 7 o_groups"),
         ({"model_type": "deepseek_v4", "index_head_dim": 62}, "rotates 64 dimensions of a head that has 62"),
-        ({"model_type": "gemma4_text"}, "layers differ in head_dim"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 30}, "read a cache that none of its layers writes"),
+        ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 9}, "for another vocabulary"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "not causal"),
+        ({"model_type": "llama", "per_layer_config": {"1": {"head_dim": 64}}}, "layers differ in head_dim"),
         ({"model_type": "bloom"}, "ALiBi"),
         ({"model_type": "falcon", "alibi": True}, "ALiBi"),
         ({"model_type": "xglm"}, "does not let paged attention replace its own"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "aqlm"}}, "quantized with aqlm"),
         ({"model_type": "llama", "quantization": {"bits": 4}}, "quantized with an unnamed method"),
         ({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, "does not predict the next"),
-        ({"model_type": "llama", "head_dim": 258}, "head size is 258"),
+        ({"model_type": "llama", "head_dim": 514}, "head size is 514"),
         ({"model_type": "gpt2", "n_embd": 60, "n_head": 4}, "head size is 15"),
         ({"model_type": "llama", "num_key_value_heads": 5}, "32 query heads do not divide among its 5"),
         ({"model_type": "mistral", "sliding_window": 0}, "sliding window is 0 tokens"),
         ({"model_type": "llama"} | rope("spiral"), "spiral"),
-        ({"model_type": "lfm2"} | LFM2 | rope("proportional"), "the generic path lacks convolutions"),
+        (
+            {"model_type": "lfm2"} | LFM2 | rope("default", partial_rotary_factor=0.5),
+            "the generic path lacks convolutions",
+        ),
         ({"model_type": "llama", "hidden_size": "wide"}, "Cannot read the model's config .*hidden_size"),
         ({"model_type": "homemade"}, "Cannot read the model's config .*homemade"),
     ],
@@ -74,7 +89,7 @@ def test_a_model_is_refused_on_its_config_before_any_weights_are_read(tmp_path, 
 @pytest.mark.parametrize(
     ("model_type", "config", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 4, "sliding_window": 8}, "its attention takes sinks"),
+        ("granite_swa", {"sliding_window": 8}, "its attention takes sinks"),
         ("bert", {"hidden_size": 48, "head_dim": 12, "num_key_value_heads": 4}, "not causal"),
         ("diffllama", {}, "have the shapes|more than once"),
         ("olmo2", {"sliding_window": 8}, "layer 0 masks attention otherwise than causally over the last 8 tokens"),
@@ -82,8 +97,29 @@ def test_a_model_is_refused_on_its_config_before_any_weights_are_read(tmp_path, 
 )
 def test_attention_that_ours_cannot_stand_in_for_is_refused(tmp_path, model_type, config, reason):
     random_model(tmp_path, model_type, **config)
+    check_refused_with_and_without_weights(tmp_path, reason)
+
+
+def check_refused_with_and_without_weights(folder, reason):
     with pytest.raises(StartupError, match=reason):
-        make_engine(tmp_path)
+        make_engine(folder)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match=reason):
+        rehearse(read_spec(folder), 1024)
+
+
+@pytest.mark.parametrize("family", GENERIC)
+def test_a_rehearsal_accepts_what_can_be_served(tmp_path, family):
+    family_model(tmp_path, family)
+    rehearse(read_spec(tmp_path), 1024)
+
+
+def test_plan_refuses_from_a_config_what_only_the_models_code_shows(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "granite_swa"} | SMALL))
+    command = [sys.executable, "-m", "server", "plan", tmp_path]
+    result = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "its attention takes sinks" in result.stdout + result.stderr
 
 
 def mixes_rows(forward, self, x, **options):
@@ -125,8 +161,7 @@ def test_the_probe_catches_a_layer_that_a_flat_batch_would_break(tmp_path, monke
     kind = type(family_model(tmp_path, "olmo2").model.layers[0])
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", lambda self, x, **options: layer(forward, self, x, **options))
-    with pytest.raises(StartupError, match=reason):
-        make_engine(tmp_path)
+    check_refused_with_and_without_weights(tmp_path, reason)
 
 
 def test_dynamic_rope_is_refused_beyond_its_original_length(tmp_path):

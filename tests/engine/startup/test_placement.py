@@ -24,9 +24,20 @@ CONVOLUTIONS = replace(SMOLLM2_135M, layers=(Layer(ShortConvolution(3), DenseMlp
 COMPRESSED = replace(
     SMOLLM2_135M, family="deepseek_v4", layers=(Layer(CompressedAttention(2, 8, 4, None), DenseMlp(8)),)
 )
+
+
+def with_attention(**fields):
+    first, *others = SMOLLM2_135M.layers
+    return replace(SMOLLM2_135M, layers=(*others, replace(first, mixer=replace(first.mixer, **fields))))
+
+
 LACKS = [
     ({"quantization": "int8"}, BIG, None, "quantized weights"),
     ({"kernels": "avx2"}, BIG, None, "kernels is avx2"),
+    ({"speculative": "mtp"}, BIG, None, "MTP heads"),
+    ({}, BIG, with_attention(sinks=True), "attention sinks"),
+    ({}, BIG, with_attention(head_size=258), "heads above 256"),
+    ({}, BIG, with_attention(source=0), "keys and values that are normed or shared"),
     ({}, BIG, CONVOLUTIONS, "convolution layers"),
     ({}, BIG, COMPRESSED, "compressed attention, which deepseek_v4 has"),
     ({}, NoGpu("Triton is not installed"), None, "Triton is not installed"),
