@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from structlog.testing import capture_logs
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import BertConfig, BertModel
 
@@ -10,6 +11,7 @@ from engine.kernels.cuda import transfer
 from engine.messages import Vocabulary
 from engine.models.encoder_spec import EncoderSpec
 from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
+from tests.engine.draft_heads import LastLayerOracle
 from tests.engine.families import FULL, SLIDING, family_model
 from tests.engine.harness import generate, make_engine, random_model, worst_error
 
@@ -71,7 +73,12 @@ def test_logprobs_are_those_of_transformers_through_padded_decodes_across_slabs(
 
 @pytest.mark.parametrize(
     ("family", "settings", "tolerance"),
-    [("gemma3", {}, 1e-3), ("gemma2", {"kv_cache_dtype": "int8"}, 0.1), ("gemma3", {"attention": "gather"}, 1e-3)],
+    [
+        ("gemma3", {}, 1e-3),
+        ("gemma2", {}, 1e-3),
+        ("vaultgemma", {"kv_cache_dtype": "int8"}, 0.1),
+        ("gemma3", {"attention": "gather"}, 1e-3),
+    ],
 )
 def test_sliding_layers_the_generic_path_and_gather_agree_too(tmp_path, family, settings, tolerance):
     oracle = family_model(tmp_path, family, **TWO_LAYERS, layer_types=[SLIDING, FULL], sliding_window=5)
@@ -91,6 +98,15 @@ def test_a_tuned_mixture_of_experts_agrees_too(tmp_path, family, config):
     engine, prompt = cuda_engine(tmp_path, max_num_seqs=1, max_num_batched_tokens=8), PROMPTS[0][:7]
     [reply] = generate(engine, [(prompt, SCORED | {"max_tokens": 3})])
     assert worst_error(oracle, prompt, reply) < 1e-3
+
+
+def test_a_model_with_an_mtp_head_runs_without_it_and_says_so(tmp_path):
+    oracle = LastLayerOracle(tmp_path, family_model(tmp_path, "glm4_moe", **TWO_LAYERS)).model
+    with capture_logs() as events:
+        engine = cuda_engine(tmp_path, max_num_seqs=1, max_num_batched_tokens=8, speculative="auto")
+    assert [event["event"] for event in events if "MTP" in event.get("message", "")] == ["draft_head_missing"]
+    [reply] = generate(engine, [(PROMPTS[1], SCORED | {"max_tokens": 3})])
+    assert worst_error(oracle, PROMPTS[1], reply) < 1e-3
 
 
 def test_drafts_penalties_choices_and_logprobs_come_back_in_one_transfer(tiny, transfers):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import torch
 from safetensors.torch import load_file
@@ -71,12 +72,14 @@ class QwenOracle:
         """The metadata and the tensors, as llama.cpp's converter writes them: the head is one more block."""
         longer, [layer] = copy.deepcopy(self.model), self.head.layers
         longer.model.layers.append(layer.mtp_block)
-        longer.config.layer_types = [*longer.config.layer_types, FULL]
+        offset = hasattr(longer.config, "layer_types")  # Qwen's norms are stored with their 1 added
+        if offset:
+            longer.config.layer_types = [*longer.config.layer_types, FULL]
         longer.config.num_hidden_layers += 1
         (metadata, tensors), at = convert(longer), f"blk.{len(self.model.model.layers)}.nextn."
         tensors[at + "eh_proj.weight"] = layer.eh_proj.weight.data.numpy()
         for name, norm in [("enorm", layer.enorm), ("hnorm", layer.hnorm), ("shared_head_norm", layer.post_norm)]:
-            tensors[f"{at}{name}.weight"] = (norm.weight.data + 1).numpy()
+            tensors[f"{at}{name}.weight"] = (norm.weight.data + offset).numpy()
         return metadata | {f"{metadata['general.architecture']}.nextn_predict_layers": 1}, tensors
 
     def hidden(self, tokens):
@@ -86,6 +89,27 @@ class QwenOracle:
         """The rows that the head feeds itself, and its logits."""
         rows = qwen_rows(self.head, tokens, before)
         return rows, self.head.shared_head(rows)
+
+
+class LastLayerOracle(QwenOracle):
+    """The head of DeepSeek V3 and of GLM, which a checkpoint has as one more layer."""
+
+    def __init__(self, folder, model):
+        self.model, self.at = model, f"model.layers.{len(model.model.layers)}."
+        model.config.num_mtp_layers, model.config.mtp_mlp_layer_types = 1, ["sparse"]
+        self.head = MtpModel(model, 1).eval()
+        [layer] = self.head.layers
+        layer.mtp_block = copy.deepcopy(model.model.layers[-1])
+        for parameter in layer.parameters():
+            mean, std = (1, 0.2) if parameter.dim() == 1 else (0, 1.2 * parameter.shape[-1] ** -0.5)
+            parameter.data.normal_(mean, std)
+        names = {"mtp_block.": "", "post_norm": "shared_head.norm"}
+        tensors = {
+            self.at + re.sub("|".join(names), lambda found: names[found[0]], name): tensor.clone()
+            for name, tensor in layer.state_dict().items()
+        }
+        edit_weights(folder, lambda weights: weights | tensors)
+        edit_config(folder, lambda config: config | {"num_nextn_predict_layers": 1})
 
 
 class DeepseekOracle:

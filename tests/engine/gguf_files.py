@@ -14,9 +14,13 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.engine.families import (
+    DEEPSEEK_YARN,
     DENSE_GRANITE,
     FULL,
     GEMMA3_ROPES,
+    GEMMA_4_SHARED,
+    GPT_OSS,
+    GRANITE,
     GRANITE_4,
     LFM2,
     LLAMA3,
@@ -35,6 +39,8 @@ SIZES = {"vocab_size": ROWS, "hidden_size": 256, "intermediate_size": 512, "num_
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "mixtral": "llama", "lfm2_moe": "lfm2moe"}
 ARCHITECTURES |= {"qwen3_moe": "qwen3moe", "qwen3_next": "qwen3next", "qwen3_5_text": "qwen35"}
 ARCHITECTURES |= {"qwen3_5_moe_text": "qwen35moe", "nemotron_h": "nemotron_h_moe", "granitemoehybrid": "granitehybrid"}
+ARCHITECTURES |= {"gemma4_text": "gemma4", "gemma4_unified_text": "gemma4", "gpt_oss": "gpt-oss"}
+ARCHITECTURES |= {"deepseek_v3": "deepseek2", "glm4_moe_lite": "deepseek2", "glm4_moe": "glm4moe"}
 _EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 512}
 _DELTA = {
@@ -55,6 +61,16 @@ _NEMOTRON |= {
 _GRANITE = GRANITE_4 | rope("default") | {"intermediate_size": 256, "shared_intermediate_size": 512}
 _GRANITE |= {"layer_types": ["mamba", "attention"], "num_local_experts": 3}
 _UNMIXED = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+_GEMMA_4 = {"layer_types": [SLIDING, FULL], "sliding_window": WINDOW, "global_head_dim": 128, "intermediate_size": 256}
+_GEMMA_4 |= {"final_logit_softcapping": 5.0}
+_GEMMA_4_INPUTS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": ROWS, "num_kv_shared_layers": 2}
+_GEMMA_4_INPUTS |= {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2}
+_GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 256}
+_GEMMA_4_EXPERTS |= {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "first_k_dense_replace": 1}
+_ROUTED |= {"n_group": 1, "topk_group": 1, "scoring_func": "sigmoid"}
+_MLA = _ROUTED | {"kv_lora_rank": 256, "q_lora_rank": 256, "qk_nope_head_dim": 32, "v_head_dim": 64}
+_MLA |= {"num_key_value_heads": 4}
 FAMILIES = {
     "llama": ("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}),
     "smollm2": ("llama", rope("default") | {"tie_word_embeddings": True}),
@@ -80,6 +96,15 @@ FAMILIES = {
     "granite_4_dense": ("granitemoehybrid", _GRANITE | DENSE_GRANITE | {"position_embedding_type": "nope"}),
     "granite_4_attention": ("granitemoehybrid", _GRANITE | DENSE_GRANITE | _UNMIXED),
     "granite_4_attention_experts": ("granitemoehybrid", _GRANITE | _UNMIXED),
+    "granite": ("granite", GRANITE),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "intermediate_size": 256}),
+    "gemma2": ("gemma2", {"sliding_window": WINDOW, "query_pre_attn_scalar": 64, "attn_logit_softcapping": 2.0}),
+    "gemma4": ("gemma4_text", _GEMMA_4 | GEMMA_4_SHARED | _GEMMA_4_INPUTS),
+    "gemma4_experts": ("gemma4_text", _GEMMA_4 | _GEMMA_4_EXPERTS),
+    "gpt_oss": ("gpt_oss", GPT_OSS | {"num_local_experts": 3}),
+    "deepseek_v3": ("deepseek_v3", _MLA | DEEPSEEK_YARN | {"n_group": 2, "n_shared_experts": 2}),
+    "glm4_moe_lite": ("glm4_moe_lite", _MLA),
+    "glm4_moe": ("glm4_moe", _ROUTED | {"use_qk_norm": True, "attention_bias": True}),
 }
 _TOKENS = ["<|pad|>", "<|im_start|>", "<|im_end|>", *sorted(ByteLevel.alphabet()), "Ġt", "he", "Ġthe"]
 TOKENIZER = {
@@ -146,22 +171,23 @@ def convert(model):
     for name, parameter, places, added in stored_tensors(model, architecture):
         values = parameter.detach().flatten()[places] + added
         tensors[name] = (-values.exp() if name.endswith("ssm_a") else values).squeeze().numpy()
+        tensors[name] = np.atleast_1d(tensors[name])
     ropes = getattr(config, "rope_parameters", None) or rope("default")["rope_parameters"]
     downs = [values.shape[-1] for name, values in tensors.items() if ".ffn_down." in name]
     eps = next(
         getattr(config, key) for key in ("rms_norm_eps", "norm_eps", "layer_norm_epsilon") if hasattr(config, key)
     )
-    scaling, kv_heads = ropes.get(FULL, ropes), config.num_key_value_heads
-    dims = int(config.head_dim * scaling.get("partial_rotary_factor", 1))
+    scaling, last = ropes.get(FULL, ropes), config.per_layer_config[-1] if config.per_layer_attributes else config
+    dims = int(last.head_dim * scaling.get("partial_rotary_factor", 1))
     values = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
         "feed_forward_length": downs[0] if downs else config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": kv_heads,
-        "attention.key_length": config.head_dim,
-        "attention.value_length": config.head_dim,
+        "attention.head_count_kv": last.num_key_value_heads,
+        "attention.key_length": last.head_dim,
+        "attention.value_length": last.head_dim,
         "attention.layer_norm_rms_epsilon": eps,
         "attention.sliding_window": getattr(config, "sliding_window", None),
         "rope.dimension_count": dims,
@@ -176,6 +202,10 @@ def convert(model):
     elif scaling["rope_type"] == "llama3":
         plain = scaling["rope_theta"] ** -(torch.arange(0, dims, 2) / dims)
         tensors["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq).numpy()
+    elif scaling["rope_type"] == "proportional":
+        tensors["rope_freqs.weight"] = np.float32(
+            [1 if 2 * pair < dims else 1e30 for pair in range(last.head_dim // 2)]
+        )
     elif scaling["rope_type"] == "longrope":
         growth = math.log(config.max_position_embeddings, scaling["original_max_position_embeddings"])
         values["rope.scaling.attn_factor"] = math.sqrt(growth)

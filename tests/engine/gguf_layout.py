@@ -14,9 +14,12 @@ _MODULES = {
     r"shared_mlp\.input_linear\.weight": "ffn_gate_shexp ffn_up_shexp",
     r"shared_mlp\.output_linear\.weight": "ffn_down_shexp",
     r"in_proj_qkvz\.weight": "attn_qkv attn_gate",
+    r"kv_b_proj\.weight": "attn_k_b attn_v_b",
 }
 _VECTORS = {"A_log": "ssm_a", "D": "ssm_d", "dt_bias": "ssm_dt.bias"}
 _VECTORS |= dict.fromkeys(["expert_bias", "e_score_correction_bias"], "exp_probs_b.bias")
+_VECTORS |= {"sinks": "attn_sinks.weight", "layer_scalar": "layer_output_scale.weight", "scale": "ffn_gate_inp.scale"}
+_VECTORS |= {"per_expert_scale": "ffn_down_exps.scale", "down_proj_bias": "ffn_down_exps.bias"}
 
 
 def stored_tensors(model, architecture):
@@ -28,14 +31,16 @@ def stored_tensors(model, architecture):
         if source == "lm_head.weight" and config.tie_word_embeddings:
             continue
         names, places = _names(source, table, config), torch.arange(parameter.numel()).view(parameter.shape)
-        if architecture.startswith(("llama", "granite")) and source.split(".")[-2] in ("q_proj", "k_proj"):
+        if architecture.startswith(("llama", "granite", "smollm3")) and source.split(".")[-2] in ("q_proj", "k_proj"):
             places = places.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if architecture.startswith("qwen35") and "linear_attn" in source:
             places = _tiled(places, names[0], config)
         if architecture.startswith(("nemotron", "granite")) and "ssm_norm" in names[0]:
             places = places.view(getattr(config, "n_groups", None) or config.mamba_n_groups, -1)
-        offset = architecture.startswith(("gemma3", "qwen35", "qwen3next")) and "ssm_norm" not in names[0]
-        parts = [places] if len(names) == 1 else _apart(places, config) if "qkvz" in source else places.chunk(2, -2)
+        offset = architecture.startswith(("gemma2", "gemma3", "qwen35", "qwen3next")) and "ssm_norm" not in names[0]
+        if architecture == "gpt-oss" and source.endswith("_proj"):
+            places = places.mT
+        parts = [places] if len(names) == 1 else _parts(source, places, config)
         for name, part in zip(names, parts, strict=True):
             yield name, parameter, part, float(offset and source.endswith("norm.weight"))
 
@@ -46,7 +51,7 @@ def own_metadata(config, architecture):
 
     values = {
         "expert_count": value("num_local_experts", "num_experts"),
-        "expert_used_count": value("num_experts_per_tok"),
+        "expert_used_count": value("num_experts_per_tok", "top_k_experts"),
         "expert_feed_forward_length": value("moe_intermediate_size"),
         "expert_shared_feed_forward_length": value(
             "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"
@@ -54,7 +59,9 @@ def own_metadata(config, architecture):
         "expert_group_count": value("n_group"),
         "expert_group_used_count": value("topk_group"),
         "moe_latent_size": value("moe_latent_size"),
-        "leading_dense_block_count": value("num_dense_layers"),
+        "leading_dense_block_count": value("num_dense_layers", "first_k_dense_replace"),
+        "attn_logit_softcapping": value("attn_logit_softcapping"),
+        "final_logit_softcapping": value("final_logit_softcapping"),
         "shortconv.l_cache": value("conv_L_cache"),
         "attention.scale": value("attention_multiplier"),
         "embedding_scale": value("embedding_multiplier"),
@@ -67,14 +74,47 @@ def own_metadata(config, architecture):
         values["ssm.group_count"] = value("linear_num_key_heads", "n_groups", "mamba_n_groups")
         values["ssm.state_size"] = value("linear_key_head_dim", "ssm_state_size", "mamba_d_state")
         values["ssm.conv_kernel"] = value("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv")
-    if architecture.startswith(("lfm2", "nemotron", "granite")):
+    hybrid = config.model_type == "granitemoehybrid"
+    if hybrid or architecture.startswith(("lfm2", "nemotron")):
         attends = [kind == "full_attention" for kind in config.layer_types]
         values["attention.head_count_kv"] = [config.num_key_value_heads * each for each in attends]
-    if architecture.startswith("granite"):
+    if hybrid:
         values["rope.scaling.finetuned"] = config.position_embedding_type == "rope"
-    if architecture == "nemotron_h_moe":
+    if architecture in ("nemotron_h_moe", "deepseek2", "glm4moe"):
         values |= {"expert_weights_norm": config.norm_topk_prob, "expert_weights_scale": config.routed_scaling_factor}
-    return values | ({"expert_gating_func": 2} if architecture == "lfm2moe" else {})
+    if architecture in ("deepseek2", "glm4moe"):
+        values["expert_shared_count"] = config.n_shared_experts
+    values |= {"deepseek2": _latent_metadata, "gemma4": _gemma4_metadata}.get(architecture, lambda _: {})(config)
+    return values | ({"expert_gating_func": 2} if architecture in ("lfm2moe", "deepseek2", "glm4moe") else {})
+
+
+def _latent_metadata(config):
+    return {
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": config.q_lora_rank,
+        "attention.kv_lora_rank": config.kv_lora_rank,
+        "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+        "attention.value_length": config.kv_lora_rank,
+        "attention.key_length_mla": config.qk_head_dim,
+        "attention.value_length_mla": config.v_head_dim,
+        "rope.scaling.yarn_log_multiplier": 0.1 * config.rope_parameters.get("mscale_all_dim", 0),
+    }
+
+
+def _gemma4_metadata(config):
+    layers, sliding = list(config.per_layer_config), config.per_layer_config["sliding_attention"]
+    doubled = [config.use_double_wide_mlp and mode == "reuse" for mode in config.kv_sharing_modes]
+    return {
+        "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+        "attention.key_length_swa": sliding.head_dim,
+        "attention.value_length_swa": sliding.head_dim,
+        "embedding_length_per_layer_input": getattr(config, "hidden_size_per_layer_input", 0),
+        "feed_forward_length": [config.intermediate_size * (1 + each) for each in doubled],
+        "rope.dimension_count": layers[-1].head_dim,
+        "rope.dimension_count_swa": sliding.head_dim,
+    }
 
 
 def split_merged(tensors, config):
@@ -93,12 +133,25 @@ def _names(source, table, config):
     block = re.search(r"layers\.(\d+)\.", source)
     if (ending := source.rpartition(".")[2]) in _VECTORS:
         return [f"blk.{block[1]}.{_VECTORS[ending]}"]
+    if ending == "gate_up_proj_bias":
+        return [f"blk.{block[1]}.ffn_{part}_exps.bias" for part in ("gate", "up")]
+    if ending == "gate_up_proj" and config.model_type == "gemma4_text":
+        return [f"blk.{block[1]}.ffn_gate_up_exps.weight"]
     for pattern, modules in _MODULES.items():
         if re.search(f"{pattern}$", source):
             modules = modules if getattr(config, "num_local_experts", 1) else modules.replace("_shexp", "")
             return [f"blk.{block[1]}.{module}.weight" for module in modules.split()]
     source = source.replace("model.", "backbone.") if config.model_type == "nemotron_h" else source
     return [table.get_name(source, try_suffixes=(".weight", ".bias"))]
+
+
+def _parts(source, places, config):
+    if "qkvz" in source:
+        return _apart(places, config)
+    if "kv_b_proj" in source:
+        heads = places.unflatten(0, (config.num_attention_heads, -1))
+        return heads[:, : config.qk_nope_head_dim].mT, heads[:, config.qk_nope_head_dim :]
+    return (places[:, ::2], places[:, 1::2]) if config.model_type == "gpt_oss" else places.chunk(2, -2)
 
 
 def _tiled(places, name, config):

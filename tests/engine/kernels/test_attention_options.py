@@ -1,4 +1,4 @@
-"""Attention with gates, and with positions that no token sees, against its equation in float64."""
+"""Attention with gates, sinks, normed values and positions that no token sees, against its equation in float64."""
 
 import random
 
@@ -21,6 +21,9 @@ OPTIONS = [
     {"first": 1},
     {"first": 1, "window": 45},
     {"gated": True, "first": 260},
+    {"sinks": torch.linspace(-30, 30, HEADS)},
+    {"sinks": torch.linspace(-2, 3, HEADS), "window": 45},
+    {"projected": 1, "value_norm": Norm(torch.linspace(1, 2, SIZE), 1e-6)},
 ]
 
 
@@ -28,7 +31,7 @@ def attention_case(options):
     torch.manual_seed(0)
     norms = {name: Norm(torch.rand(SIZE) + 0.5, 1e-6) for name in ("query_norm", "key_norm")}
     layer = AttentionLayer(HEADS, KV_HEADS, SIZE, 0.3, torch.float32, LayerPlace(0, 128), **norms, **options)
-    width = (HEADS * (1 + layer.gated) + 2 * KV_HEADS) * SIZE
+    width = (HEADS * (1 + layer.gated) + layer.projected * KV_HEADS) * SIZE
     return layer, [torch.randn(layer.first + length, width) for length in (1, 33, 530)]
 
 
@@ -36,25 +39,33 @@ def oracle(layer, rows):
     """For the rows from `first` on."""
     positions, half = torch.arange(len(rows))[layer.first :], SIZE * 3 // 8
     heads = rows[layer.first :].double().unflatten(1, (-1, SIZE))
-    queries, gates, keys, values = heads.split([HEADS, HEADS * layer.gated, KV_HEADS, KV_HEADS], dim=1)
+    queries, gates, keys = heads.tensor_split([HEADS, HEADS * (1 + layer.gated)], dim=1)
+    keys, values = keys[:, :KV_HEADS], keys[:, -KV_HEADS:]
     angles = (positions[:, None, None] * torch.logspace(0, -4, half)).double()
 
+    def normed(x, norm):
+        return x / (x.square().mean(2, keepdim=True) + norm.eps).sqrt() * norm.weight if norm else x
+
     def prepared(x, norm):
-        x = x / (x.square().mean(2, keepdim=True) + norm.eps).sqrt() * norm.weight
+        x = normed(x, norm)
         turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * (1j * angles).exp()
         return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=2)
 
-    keys, values = (x.repeat_interleave(HEADS // KV_HEADS, 1) for x in (prepared(keys, layer.key_norm), values))
+    keys, values = (
+        x.repeat_interleave(HEADS // KV_HEADS, 1)
+        for x in (prepared(keys, layer.key_norm), normed(values, layer.value_norm))
+    )
     scores = torch.einsum("qhd,khd->hqk", prepared(queries, layer.query_norm), keys) * layer.scale
     distance = positions[:, None] - positions
     scores[:, (distance < 0) | (distance >= (layer.window or len(rows)))] = -torch.inf
-    result = torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
+    sinks = 0 if layer.sinks is None else layer.sinks.double().exp()[:, None, None]
+    result = torch.einsum("hqk,khd->qhd", scores.exp() / (scores.exp().sum(2, keepdim=True) + sinks), values)
     return (result * gates.sigmoid() if layer.gated else result).flatten(1).float()
 
 
-def attend(backend, layer, sequences, widths):
+def attend(backend, layer, sequences, widths, kind=Cache):
     """The positions before `first` are never written, and so are NaN."""
-    cache, rng = Cache(backend, layer, sequences), random.Random(0)
+    cache, rng = kind(backend, layer, sequences), random.Random(0)
     done, outputs = [layer.first] * len(sequences), [[] for _ in sequences]
     while windows := [
         (i, done[i], min(len(x), done[i] + rng.choice(widths))) for i, x in enumerate(sequences) if done[i] < len(x)
@@ -65,7 +76,7 @@ def attend(backend, layer, sequences, widths):
     return torch.cat([output for own in outputs for output in own])
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", OPTIONS, ids=" ".join)
 def test_attention_is_right_and_the_same_in_any_windows_and_on_any_threads(options):
     layer, sequences = attention_case(options)
     expected = torch.cat([oracle(layer, x) for x in sequences])

@@ -190,6 +190,7 @@ ATTENTION = [
     {"heads": 2, "kv_heads": 2, "head_size": 2, "window": 1},
     {"heads": 10, "kv_heads": 2, "head_size": 38, "window": 45, "softcap": 3.0, "norms": True},
     {"heads": 2, "kv_heads": 1, "head_size": 256, "window": 300},
+    {"heads": 2, "kv_heads": 1, "head_size": 512},
     {"heads": 50, "kv_heads": 1, "head_size": 6},
 ]
 

@@ -1,4 +1,4 @@
-"""The MTP head's logits, against transformers' for Qwen3.5 and a plain reference for DeepSeek V4."""
+"""The MTP head's logits, against transformers' for the tuned families and a plain reference for DeepSeek V4."""
 
 import random
 from functools import partial
@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from tests.engine.draft_heads import DeepseekOracle, QwenOracle, draft_logits
-from tests.engine.families import edit_weights
+from tests.engine.draft_heads import DeepseekOracle, LastLayerOracle, QwenOracle, draft_logits
+from tests.engine.families import edit_weights, family_model
 from tests.engine.gguf_files import source_model, write_gguf
 from tests.engine.harness import VOCABULARY, generate, make_engine, worst_error
 from tests.engine.models.quantized.checkpoints import CASES, Case, quantize
@@ -90,6 +90,20 @@ def test_qwens_head_matches_transformers(tmp_path, family, kernels):
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_a_ggufs_head_matches_transformers(tmp_path, family):
     oracle = QwenOracle(tmp_path, model=source_model(tmp_path, family))
+    check(write_gguf(tmp_path / "model.gguf", *oracle.as_gguf())[0], oracle)
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [("deepseek_v3", "auto"), ("deepseek_v3", "reference"), ("glm4_moe_lite", "auto"), ("glm4_moe", "auto")],
+)
+def test_a_head_that_is_stored_as_one_more_layer_matches_transformers(tmp_path, family, kernels):
+    check(tmp_path, LastLayerOracle(tmp_path, family_model(tmp_path, family)), kernels=kernels, threads=1)
+
+
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "glm4_moe"])
+def test_glms_head_is_read_from_a_gguf(tmp_path, family):
+    oracle = LastLayerOracle(tmp_path, source_model(tmp_path, family))
     check(write_gguf(tmp_path / "model.gguf", *oracle.as_gguf())[0], oracle)
 
 

@@ -94,6 +94,36 @@ def test_a_converter_may_join_further_matrices(path, name, joined, parts):
     assert error_of(path, oracle) < CLOSE
 
 
+@pytest.mark.parametrize("newer_too", [False, True])
+def test_latent_attention_may_have_one_matrix_for_all_heads(path, newer_too):
+    metadata, tensors = convert(model := source_model(path.parent, "deepseek_v3", q_lora_rank=None))
+    for index, layer in enumerate(model.model.layers):
+        tensors[f"blk.{index}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.detach().numpy()
+    if not newer_too:
+        tensors = {name: values for name, values in tensors.items() if "_k_b" not in name and "_v_b" not in name}
+    for part in "key", "value":
+        metadata[f"deepseek2.attention.{part}_length"] = metadata.pop(f"deepseek2.attention.{part}_length_mla")
+    write_gguf(path, metadata | {"deepseek2.attention.head_count_kv": 4}, tensors)
+    assert error_of(path, model, kernels="auto") < CLOSE
+
+
+def test_gemma_4_may_have_fused_matrices_and_keys_that_it_does_not_use(path):
+    metadata, tensors = convert(model := source_model(path.parent, "gemma4"))
+    for layer in range(2):
+        tensors |= {
+            f"blk.{layer + 2}.attn_{each}.weight": tensors[f"blk.{layer}.attn_{each}.weight"]
+            for each in ("k", "v", "k_norm")
+        }
+        parts = [tensors.pop(f"blk.{layer}.attn_{each}.weight") for each in "qkv"]
+        tensors[f"blk.{layer}.attn_qkv.weight"] = np.concatenate(parts)
+    write_gguf(path, metadata, tensors)
+    assert error_of(path, model) < CLOSE
+
+
+def test_the_first_files_of_gpt_oss_do_not_say_how_yarn_rounds(path):
+    assert error_of(*gguf_model(path, "gpt_oss", metadata={"gpt-oss.rope.scaling.yarn_truncate": None})) < CLOSE
+
+
 def test_an_older_qwen3_next_keeps_its_inputs_as_transformers_does(path):
     metadata, tensors = convert(model := source_model(path.parent, "qwen3_next"))
     oracle = oracle_of(write_gguf(path.with_stem("newer"), metadata, tensors, "Q8_0"), model)

@@ -210,14 +210,14 @@ def test_files_of_two_split_sets_are_told_apart(path, models, shard_tensors, wor
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("llama", {"general.architecture": "mamba"}, "'mamba', and a GGUF must have one of gemma3, "),
+        ("llama", {"general.architecture": "mamba"}, "'mamba', and a GGUF must have one of deepseek2, gemma2, "),
         ("llama", {"general.architecture": ["llama"]}, "names no architecture"),
         ("llama", {"general.architecture": "clip"}, "mmproj"),
         ("llama", {"general.type": "mmproj"}, "mmproj"),
         ("llama", {"general.type": "adapter"}, "LoRA adapter"),
         ("llama", {"general.type": "imatrix"}, "importance matrix"),
         ("llama", {"llama.expert_used_count": 2, "llama.expert_count": 8}, "it has experts (llama.expert_count)"),
-        ("gemma3", {"gemma3.final_logit_softcapping": 30.0}, "it has soft-capping"),
+        ("llama", {"llama.final_logit_softcapping": 30.0}, "it has soft-capping"),
         ("llama", {"llama.logit_scale": 0.5}, "sets 'llama.logit_scale'"),
         ("qwen2", {"qwen2.attention.sliding_window": 16}, "sets 'qwen2.attention.sliding_window'"),
         ("qwen2", {"qwen2.pooling_type": 3}, "embeds or ranks"),

@@ -28,7 +28,7 @@ for folder in folders:
     [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
     converter["get_model_class"](architecture).set_vocab = lambda self: self._set_vocab_none()
     sys.argv = [str(script), str(folder), "--outtype", "f32", "--outfile", str(folder / "converted.gguf")]
-    sys.argv += ["--no-mtp"] * architecture.startswith(("Qwen3_5", "Qwen3Next"))
+    sys.argv += ["--no-mtp"] * architecture.startswith(("Qwen3_5", "Qwen3Next", "Glm4Moe"))
     converter["main"]()
 """
 
@@ -55,8 +55,9 @@ def converted(tmp_path_factory):
     models = {name: source_model(folder, name) for name, folder in folders.items()}
     # Gemma's converter drops the rows that this vocabulary lacks.
     vocabulary = {"model": {"vocab": {str(token): token for token in range(ROWS)}}, "added_tokens": []}
-    (folders["gemma3"] / "tokenizer.json").write_text(json.dumps(vocabulary))
     for name in FAMILIES:
+        if name.startswith("gemma"):
+            (folders[name] / "tokenizer.json").write_text(json.dumps(vocabulary))
         if name.startswith("granite"):  # the converter knows only the names that published configs have
             edit_config(folders[name], lambda config, name=name: config | FAMILIES[name][1])
     run(sys.executable, "-c", _CONVERT_ALL, shutil.which(CONVERTER), *folders.values())

@@ -17,10 +17,14 @@ from server.startup.hub import fetch_model
 from server.startup.tokenizer_files import load_tokenizer
 from tests.e2e.live import MODEL, OCTAVO, clean_environment
 from tests.engine.families import (
+    DEEPSEEK_V3,
     DENSE_GRANITE,
     FULL,
     GATED_DELTA,
     GEMMA,
+    GEMMA3_ROPES,
+    GEMMA_4,
+    GEMMA_4_EXPERTS,
     GRANITE_4,
     LFM2,
     LFM2_MOE,
@@ -66,6 +70,12 @@ def error(folder, oracle, prompt=PROMPT, **settings):
         ("lfm2_moe", LFM2_MOE | {"use_expert_bias": False, "norm_topk_prob": False, "num_dense_layers": 0}),
         ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "-M-*M-", "n_groups": 1, "sliding_window": 8}),
         ("granitemoehybrid", GRANITE_4 | DENSE_GRANITE | {"layer_types": ["mamba"] * 3}),
+        ("llama", rope("proportional", partial_rotary_factor=0.5, factor=2.0)),
+        ("gemma3_text", GEMMA | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0}),
+        ("llama", {"head_dim": 512}),
+        ("deepseek_v3", DEEPSEEK_V3 | rope("yarn", factor=4.0, original_max_position_embeddings=64)),
+        ("deepseek_v3", DEEPSEEK_V3 | rope("yarn", factor=4.0, mscale=0.9, mscale_all_dim=0.6)),
+        ("gemma4_text", GEMMA_4 | GEMMA_4_EXPERTS | {"rope_parameters": GEMMA3_ROPES}),
     ],
 )
 def test_a_tuned_variant_matches_transformers(tmp_path, model_type, config):
@@ -79,11 +89,11 @@ def test_a_tuned_variant_matches_transformers(tmp_path, model_type, config):
     [
         ("gpt_neox", NARROW | {"num_key_value_heads": 4}),
         ("opt", NARROW | {"num_key_value_heads": 4, "ffn_dim": 30, "word_embed_proj_dim": 20}),
-        ("granitemoe", {"num_local_experts": 3}),
+        ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2} | NARROW),
         ("cohere", NARROW),
         # transformers never takes PhiMoE's long factors, so here they equal the short ones and only the scale differs.
         ("phimoe", NARROW | long_rope(6, (0.5, 0.5), short_mscale=1.1, long_mscale=1.4) | {"num_local_experts": 3}),
-        ("smollm3", {"no_rope_layer_interval": 2}),
+        ("smollm3", {"no_rope_layer_interval": 2, "hidden_act": "relu"}),
     ],
 )
 def test_further_decoders_match_transformers_on_the_generic_path(tmp_path, model_type, config):
@@ -94,8 +104,6 @@ def test_further_decoders_match_transformers_on_the_generic_path(tmp_path, model
     ("model_type", "config", "reason"),
     [
         ("llama", {"hidden_act": "relu"}, "lacks the activation 'relu'"),
-        ("llama", rope("proportional", partial_rotary_factor=0.5), "lacks RoPE of the type 'proportional'"),
-        ("gemma3_text", GEMMA | {"final_logit_softcapping": 2.0}, "lacks soft-capping"),
         ("mixtral", {"num_local_experts": 3, "hidden_act": "relu"}, "lacks the activation 'relu'"),
         ("qwen3_moe", MOE | {"hidden_act": "relu"}, "lacks the activation 'relu'"),
         (
@@ -115,7 +123,7 @@ def test_a_feature_that_the_tuned_decoder_lacks_takes_the_generic_path_and_says_
     assert reason in slower["message"]
 
 
-@pytest.mark.parametrize("family", ["gemma3", "lfm2", "gemma2", "qwen3_moe", "qwen2_moe", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "lfm2", "vaultgemma", "qwen3_moe", "qwen2_moe", "qwen3_5"])
 def test_a_bfloat16_checkpoint_runs_in_its_own_dtype_or_widened(tmp_path, family):
     more = {"num_experts_per_tok": 5} if "moe" in family else {}  # rounding cannot change a choice of all
     if family == "qwen3_5":  # the published size: tiny keys magnify rounding to BF16 tenfold, in transformers too
@@ -126,7 +134,11 @@ def test_a_bfloat16_checkpoint_runs_in_its_own_dtype_or_widened(tmp_path, family
 
 
 @pytest.mark.parametrize(
-    "family", ["gemma3", "lfm2", "gemma2", "qwen2_moe", "qwen3_next", "nemotron_h_latent", "granite_4"]
+    "family",
+    [
+        *("gemma3", "lfm2", "vaultgemma", "qwen2_moe", "qwen3_next", "nemotron_h_latent", "granite_4", "gemma2"),
+        *("gemma4", "gemma4_experts", "gpt_oss", "deepseek_v3", "glm4_moe_lite"),
+    ],
 )
 def test_the_reference_back_end_runs_both_paths(tmp_path, family):
     assert error(tmp_path, family_model(tmp_path, family), kernels="reference") < 1e-3
@@ -162,6 +174,9 @@ def test_yarn_added_to_a_config_extends_the_context(tmp_path):
         ("mistral", "mistral3", "language_model.model.", "language_model.lm_head.weight"),
         ("qwen3_5", "qwen3_5", "model.language_model.", "lm_head.weight"),
         ("qwen3_5_moe", "qwen3_5_moe", "model.language_model.", "lm_head.weight"),
+        ("gemma4", "gemma4", "model.language_model.", None),
+        ("gemma4_unified", "gemma4_unified", "model.language_model.", None),
+        ("deepseek_v3", "kimi_k25", "language_model.model.", "language_model.lm_head.weight"),
         ("olmo2", "llava", "language_model.model.", "language_model.lm_head.weight"),
         ("olmo2", "llava", "model.language_model.", "lm_head.weight"),
     ],
@@ -179,11 +194,29 @@ def test_the_text_model_inside_a_multimodal_checkpoint_is_served(tmp_path, famil
     assert error(tmp_path, oracle) < 1e-3
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "mixtral", "lfm2_moe", "nemotron_h", "granite_4"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "qwen3_5_moe", "mixtral", "lfm2_moe", "nemotron_h", "granite_4", "deepseek_v3"]
+)
 def test_experts_may_be_stacked_under_the_names_of_transformers_parameters(tmp_path, family):
     oracle = family_model(tmp_path, family)
     edit_weights(tmp_path, lambda _: {name: tensor.clone() for name, tensor in oracle.state_dict().items()})
     assert error(tmp_path, oracle) < 1e-3
+
+
+def test_kimi_k2_is_read_as_deepseek_v3_and_needs_none_of_its_own_code(tmp_path):
+    oracle = family_model(tmp_path, "deepseek_v3")
+    classes = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+    classes["AutoModelForCausalLM"] = "modeling_deepseek.DeepseekV3ForCausalLM"
+    edit_config(tmp_path, lambda config: config | {"model_type": "kimi_k2", "auto_map": classes})
+    assert read_spec(tmp_path, trust=True) == read_spec(tmp_path)
+    assert error(tmp_path, oracle) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_experts", "gpt_oss", "deepseek_v3"])
+def test_a_spec_reaches_the_worker_whole(tmp_path, family):
+    family_model(tmp_path, family)
+    spec = read_spec(tmp_path)
+    assert msgspec.json.decode(msgspec.json.encode(spec), type=type(spec)) == spec
 
 
 def test_nemotron_is_read_with_its_first_config_and_names(tmp_path):
@@ -230,7 +263,7 @@ def test_the_worker_loads_a_tuned_model_without_importing_transformers_or_triton
 
 def test_a_generic_draft_model_serves_a_tuned_target(tmp_path):
     oracle = family_model(tmp_path / "target", "lfm2")
-    family_model(tmp_path / "draft", "gemma2")
+    family_model(tmp_path / "draft", "vaultgemma")
     engine = make_engine(tmp_path / "target", speculative=str(tmp_path / "draft"), speculative_tokens=3)
     [reply] = generate(engine, [(PROMPT, SCORED | {"max_tokens": 48, "logit_bias": {11: 15.0, 12: 15.0}})])
     assert 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens

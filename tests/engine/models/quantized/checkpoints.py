@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.engine.families import GRANITE_4, NEMOTRON, edit_config, edit_weights
-from tests.engine.harness import generate, load_oracle, make_engine, random_model, worst_error
+from tests.engine.harness import VOCABULARY, generate, load_oracle, make_engine, random_model, worst_error
 from tests.engine.models.quantized.writers import awq, fp8, gptq, library, mlx, mxfp4, nvfp4
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "head_dim": 32}
@@ -19,7 +19,16 @@ EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 64}
 DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 4, "linear_num_value_heads": 8}
 DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+GEMMA = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "global_head_dim": 64}
+GEMMA |= {"hidden_size_per_layer_input": 128, "vocab_size_per_layer_input": VOCABULARY, "num_kv_shared_layers": 0}
+LATENT = {"kv_lora_rank": 128, "q_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 32}
+LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+LATENT |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "rms_norm_eps": 1e-6}
 MODELS = {
+    "gemma4_text": GEMMA,
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "deepseek_v3": LATENT,
+    "glm4_moe_lite": LATENT,
     "qwen2_moe": SHARED | {"mlp_only_layers": [1]},
     "qwen3_moe": EXPERTS | {"mlp_only_layers": [1]},
     "qwen3_5_text": DELTA,

@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from config.errors import StartupError
-from engine.kernels.reference.backend import ReferenceBackend
 from engine.kernels.weight import Quantized
 from engine.models.checkpoints.safetensors import Safetensors
 from engine.models.generic.building import load_pretrained, parse_config
@@ -21,12 +20,15 @@ from engine.models.generic.packing import pack
 from engine.models.parameter_count import weight_bytes
 from engine.models.precision import Precision
 from engine.models.reading import read_spec
-from tests.engine.families import deepseek_model, edit_config, edit_weights
-from tests.engine.harness import load_oracle, make_engine, oracle_logprobs
+from tests.engine.families import (
+    deepseek_model,
+    edit_config,
+    edit_weights,
+)
+from tests.engine.harness import load_oracle, make_engine
 from tests.engine.models.quantized.checkpoints import (
     CASES,
     GROUPS,
-    PROMPT,
     UNTUNED,
     Case,
     Written,
@@ -89,6 +91,20 @@ def test_experts_and_recurrent_layers_stay_quantized(tmp_path, model_type, case)
     check(written, router_weights(written))
 
 
+@pytest.mark.parametrize("case", ["fp8-block", "awq", "mlx-4"])
+def test_latent_attention_widens_only_the_matrix_that_it_cuts_into_heads(tmp_path, case):
+    written = write_checkpoint(tmp_path, "deepseek_v3", CASES[case])
+    cut = sum(each.numel() for name, each in written.values.items() if "kv_b_proj" in name)
+    assert cut > 0
+    check(written, router_weights(written) + cut)
+
+
+@pytest.mark.parametrize("case", ["w4a16", "mlx-8"])
+def test_gemma_4s_embeddings_for_each_layer_may_be_quantized_or_not(tmp_path, case):
+    own = CASES[case]._replace(matrices=f"{CASES[case].matrices}|per_layer_model_projection")
+    check(write_checkpoint(tmp_path, "gemma4_text", own))
+
+
 @pytest.mark.parametrize("case", EACH_LAYOUT)
 def test_quantized_experts_run_on_the_default_kernels(tmp_path, case):
     """Every expert is chosen, so that no rounding can change which."""
@@ -128,7 +144,7 @@ def test_the_generic_path_runs_quantized_matrices_on_the_default_kernels(tmp_pat
     [
         ("phi3", "gptq-act-order"),  # stored fused
         ("lfm2", "mlx-4"),  # with convolutions, and quantized embeddings that are the head too
-        ("gemma2", "mlx-8"),  # the same on the generic path, scaled
+        ("vaultgemma", "mlx-8"),  # the same on the generic path, scaled
         ("mixtral", "awq"),
         ("phimoe", "awq"),  # on the generic path, with names that transformers changes
     ],
@@ -239,8 +255,7 @@ def load_generic(folder):
 
 
 def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path):
-    """gpt-oss keeps its own attention here, since its sinks are beyond ours."""
-    oracle = float_model(tmp_path, "gpt_oss", num_local_experts=3, num_experts_per_tok=2)
+    oracle = float_model(tmp_path, "gpt_oss")
     tensors, count = {}, 0
     for name, weights in load_file(tmp_path / "model.safetensors").items():
         if not name.endswith("_proj"):
@@ -253,9 +268,9 @@ def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path):
         count += weights.numel()
     edit_weights(tmp_path, lambda _: tensors)
     edit_config(tmp_path, lambda config: config | {"quantization_config": {"quant_method": "mxfp4"}})
-    model, readers = load_generic(tmp_path)
-    pack(model, torch.float32, ReferenceBackend(), readers=readers)
-    assert (oracle_logprobs(model, PROMPT) - oracle_logprobs(oracle, PROMPT)).abs().max() < EXACT
+    written = SimpleNamespace(folder=tmp_path, oracle=oracle)
+    assert logit_error(written, kernels="reference") < EXACT
+    assert logit_error(written, kernels="auto") < ROUNDED_ACTIVATIONS
     assert planned_weights(tmp_path) == count
 
 

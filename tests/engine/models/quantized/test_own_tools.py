@@ -125,6 +125,10 @@ def test_a_model_that_mlx_lm_converted(tmp_path, model_type, options):
         ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
         ("lfm2_moe", {}),
         ("mixtral", {}),
+        ("gemma4_text", {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 64}),
+        ("gpt_oss", {"rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0}}),
+        ("deepseek_v3", {}),
+        ("glm4_moe_lite", {}),
     ],
 )
 def test_a_hybrid_or_a_mixture_gives_the_logits_that_mlx_lm_gives(tmp_path, model_type, more):
