@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from cache.layout import LayerPlace, RollingKind
 from engine.kernels.abilities import Abilities
+from engine.kernels.compressed import CompressedLayer, PagedCompressed
+from engine.kernels.hyper_connection import HyperConnection, StreamMixer
 from engine.kernels.recurrence import Recurrence
 from engine.sampling import Logprob
 from engine.token_lists import Mask, TokenBias
@@ -185,6 +187,10 @@ class Backend(Protocol):
         """
 
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear: ...
+
+    def compressed(self, layer: CompressedLayer) -> PagedCompressed: ...
+
+    def stream_mixer(self, connection: HyperConnection) -> StreamMixer: ...
 
     def replayed(self, layers: Layers) -> Layers:
         """The same function, perhaps with less overhead. Its result is good until the next call.

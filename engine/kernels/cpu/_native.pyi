@@ -81,6 +81,38 @@ class Recurrence:
         /,
     ) -> None: ...
 
+class Compressed:
+    def __init__(
+        self, heads: int, head_size: int, dtype: int, window: int, first: int, pairs: int, sinks: Address, eps: float, /
+    ) -> None: ...
+    def pool(
+        self,
+        rate: int,
+        groups: int,
+        tail_width: int,
+        block_rows: int,
+        index_heads: int,
+        chosen: int,
+        tile_scores: int,
+        poolers: Sequence[tuple[int, Address, Address]],
+        /,
+    ) -> None: ...
+
+class HyperConnection:
+    def __init__(
+        self,
+        streams: int,
+        size: int,
+        mixes: int,
+        iterations: int,
+        eps: float,
+        norm_eps: float,
+        matrix: Address,
+        scales: Address,
+        base: Address,
+        /,
+    ) -> None: ...
+
 class Mixture:
     def __init__(
         self,
@@ -125,6 +157,25 @@ class Device:
     ) -> None: ...
     def attention(
         self, layer: Attention, group: int, offset: int, qkv: Address, out: Address, workspace: Address, floats: int, /
+    ) -> None: ...
+    def store_compressed(
+        self, layer: Compressed, places: Sequence[tuple[int, int]], inputs: Sequence[Address], /
+    ) -> None: ...
+    def compressed_attention(
+        self,
+        layer: Compressed,
+        places: Sequence[tuple[int, int]],
+        inputs: Sequence[Address],
+        out: Address,
+        workspace: Address,
+        floats: int,
+        /,
+    ) -> None: ...
+    def collapse_streams(
+        self, connection: HyperConnection, streams: Address, rows: int, mixes: Address, out: Address, /
+    ) -> None: ...
+    def expand_streams(
+        self, connection: HyperConnection, streams: Address, rows: int, mixes: Address, x: Address, out: Address, /
     ) -> None: ...
     def short_conv(self, layer: Conv, group: int, offset: int, bcx: Address, out: Address, /) -> None: ...
     def recur(self, layer: Recurrence, group: int, offset: int, rows: Address, out: Address, /) -> None: ...

@@ -3,13 +3,17 @@
 import torch
 
 from engine.kernels.batch import Batch
+from engine.kernels.compressed import CompressedLayer, PagedCompressed
 from engine.kernels.cpu import ABILITIES, _native
+from engine.kernels.cpu.compressed import CpuCompressed
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
 from engine.kernels.cpu.experts import CpuExperts
 from engine.kernels.cpu.head_linear import CpuHeadLinear
+from engine.kernels.cpu.hyper_connection import CpuStreamMixer
 from engine.kernels.cpu.linear import GATES, CpuLinear, WeightArena
 from engine.kernels.cpu.packer import Packer
 from engine.kernels.host import HostBackend
+from engine.kernels.hyper_connection import HyperConnection
 from engine.kernels.interface import (
     Activation,
     AttentionLayer,
@@ -21,6 +25,7 @@ from engine.kernels.interface import (
     RecurrentLayer,
     Routing,
 )
+from engine.kernels.reference.compressed import ReferenceCompressed
 from engine.kernels.reference.gather import gather_attention
 from engine.kernels.reference.latent import latent_attention
 from engine.kernels.weight import Weight
@@ -68,6 +73,14 @@ class CpuBackend(HostBackend):
 
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> CpuHeadLinear:
         return CpuHeadLinear(self.device, heads, rotary, paired)
+
+    def compressed(self, layer: CompressedLayer) -> PagedCompressed:
+        if not self._fused:
+            return ReferenceCompressed(layer, self.launches)
+        return CpuCompressed(self.device, self.workspace, layer)
+
+    def stream_mixer(self, connection: HyperConnection) -> CpuStreamMixer:
+        return CpuStreamMixer(self.device, connection)
 
     def replayed(self, layers: Layers) -> Layers:
         return self.device.replayed(layers) if self._fused else layers

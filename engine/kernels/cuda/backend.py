@@ -3,6 +3,7 @@
 import torch
 
 from engine.kernels.batch import Batch
+from engine.kernels.compressed import CompressedLayer, PagedCompressed
 from engine.kernels.cuda import ABILITIES
 from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.attention import PagedAttention
@@ -13,6 +14,7 @@ from engine.kernels.cuda.logprobs import read_scores, score
 from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.cuda.sample import sample
 from engine.kernels.cuda.transfer import Readback, upload
+from engine.kernels.hyper_connection import HyperConnection, StreamMixer
 from engine.kernels.interface import (
     Activation,
     AttentionLayer,
@@ -105,6 +107,12 @@ class CudaBackend:
     ) -> RoutedExperts:
         self._routes = True
         return self._plain.experts(experts, routing, bias, scales)
+
+    def compressed(self, layer: CompressedLayer) -> PagedCompressed:
+        raise AssertionError("plan_on_gpu refuses it")
+
+    def stream_mixer(self, connection: HyperConnection) -> StreamMixer:
+        raise AssertionError("plan_on_gpu refuses it")
 
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear:
         raise AssertionError("plan_on_gpu refuses it")

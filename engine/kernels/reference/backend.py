@@ -7,7 +7,9 @@ import torch
 from torch.nn import functional
 
 from engine.kernels.batch import Batch
+from engine.kernels.compressed import CompressedLayer
 from engine.kernels.host import HostBackend
+from engine.kernels.hyper_connection import HyperConnection
 from engine.kernels.interface import (
     CLAMP,
     CLAMPED_SLOPE,
@@ -22,8 +24,10 @@ from engine.kernels.interface import (
     Routing,
 )
 from engine.kernels.reference import ABILITIES
+from engine.kernels.reference.compressed import ReferenceCompressed
 from engine.kernels.reference.experts import ReferenceExperts
 from engine.kernels.reference.gather import gather_attention, store
+from engine.kernels.reference.hyper_connection import ReferenceStreamMixer
 from engine.kernels.reference.latent import ReferenceHeadLinear, latent_attention, rotated, store_latents
 from engine.kernels.reference.recurrent import recur
 from engine.kernels.reference.rolling import roll
@@ -100,6 +104,12 @@ class ReferenceBackend(HostBackend):
 
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> ReferenceHeadLinear:
         return ReferenceHeadLinear(heads, rotary, paired)
+
+    def compressed(self, layer: CompressedLayer) -> ReferenceCompressed:
+        return ReferenceCompressed(layer, self.launches)
+
+    def stream_mixer(self, connection: HyperConnection) -> ReferenceStreamMixer:
+        return ReferenceStreamMixer(connection)
 
     def replayed(self, layers: Layers) -> Layers:
         return layers

@@ -141,6 +141,45 @@ struct Conv {
   int taps, channels, width;
 };
 
+// See compressed.py.
+struct Pooler {
+  int size;
+  const float *bias, *norm;
+};
+
+struct Compressed {
+  int heads, head_size;
+  DType dtype;
+  int window, first;  // as in Attention
+  int pairs;          // that RoPE turns
+  const float* sinks;
+  float eps;
+  int rate = 0, groups = 0, tail_width = 0, block_rows = 0;  // 0 for a window alone
+  int index_heads = 0, chosen = 0;
+  int tile_scores = 0;  // the indexer takes as many queries at a time as have this many scores
+  Pooler poolers[2] = {};
+};
+
+struct CompressedCache {
+  Pages recent, pooled;
+  Windows tails;
+};
+
+struct CompressedKeys {
+  const float *keys, *rotation, *raw, *group_rotation;
+};
+
+struct CompressedQueries {
+  const float *queries, *rotation, *index_queries, *index_weights;
+};
+
+// See hyper_connection.py.
+struct HyperConnection {
+  int streams, size, mixes, iterations;
+  float eps, norm_eps;
+  const float *matrix, *scales, *base;
+};
+
 constexpr int kKept = 4, kMostTaps = 16;
 
 // A state to leave as it is at `position`, in the blocks that are listed from `origin` on.
@@ -217,6 +256,12 @@ struct Kernels {
                   bool add, Team&);
   void (*sample)(Logits, const Draw*, int count, int* tokens, Team&);
   void (*logprobs)(Logits, const Score*, int count, Team&);
+  void (*store_compressed)(const Compressed&, const CompressedCache&, const CompressedKeys&, Team&);
+  void (*compressed_attention)(const Compressed&, const CompressedCache&, const CompressedQueries&, float* out,
+                               Workspace, Team&);
+  void (*collapse_streams)(const HyperConnection&, const float* streams, int rows, float* mixes, float* out, Team&);
+  void (*expand_streams)(const HyperConnection&, const float* streams, int rows, const float* mixes, const float* x,
+                         float* out, Team&);
 };
 
 }  // namespace octavo

@@ -1,8 +1,10 @@
 // All the kernels. The build compiles this file once for each instruction set, named by OCTAVO_ISA.
 #include "attention.h"
+#include "compressed_attention.h"
 #include "conv.h"
 #include "experts.h"
 #include "head_linear.h"
+#include "hyper_connection.h"
 #include "pointwise.h"
 #include "recurrent.h"
 #include "sample.h"
@@ -14,6 +16,6 @@ namespace octavo::OCTAVO_ISA {
 
 extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, pack, pack_codes, linear, head_linear, pointwise, embed,
                                 norm, rope_and_store, store_latents, attention, short_conv, recur, experts, sample,
-                                logprobs};
+                                logprobs, store_compressed, compressed_attention, collapse_streams, expand_streams};
 
 }  // namespace octavo::OCTAVO_ISA

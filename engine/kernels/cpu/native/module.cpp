@@ -71,6 +71,14 @@ template <class View> View placed(View view, int64_t offset) {
   return view;
 }
 
+using Places = std::array<std::pair<int, int64_t>, 3>;  // the group and the offset of a window, pooled rows and a tail
+
+CompressedCache compressed_cache(const Device& d, const Compressed& layer, const Places& places) {
+  const auto view = [&](const auto& views, int i) { return placed(views.at(places[i].first), places[i].second); };
+  if (!layer.rate) return {view(d.pages, 0), {}, {}};
+  return {view(d.pages, 0), view(d.pages, 1), view(d.windows, 2)};
+}
+
 // The same for every instruction set, and for a position in any batch.
 void rotation(Address positions, int rows, Address frequencies, int half, float scale, Address out) {
   for (size_t row = 0; row < size_t(rows); row++) {
@@ -160,6 +168,23 @@ NB_MODULE(_native, m) {
                  columns[0], columns[1], columns[2], columns[3], columns[4], limits.first, limits.second,
                  at(floats[0]), at(floats[1]), at(floats[2]), at(floats[3]), at(floats[4]), to_norm(norm)};
       });
+  nb::class_<Compressed>(m, "Compressed")
+      .def("__init__", [](Compressed* self, int heads, int head_size, int dtype, int window, int first, int pairs,
+                          Address sinks, float eps) {
+        *self = {heads, head_size, DType(dtype), window, first, pairs, at(sinks), eps};
+      })
+      .def("pool", [](Compressed& c, int rate, int groups, int tail_width, int block_rows, int index_heads, int chosen,
+                      int tile_scores, const std::vector<std::tuple<int, Address, Address>>& poolers) {
+        c.rate = rate, c.groups = groups, c.tail_width = tail_width, c.block_rows = block_rows;
+        c.index_heads = index_heads, c.chosen = chosen, c.tile_scores = tile_scores;
+        Pooler* next = c.poolers;
+        for (const auto& [size, bias, norm] : poolers) *next++ = {size, at(bias), at(norm)};
+      });
+  nb::class_<HyperConnection>(m, "HyperConnection")
+      .def("__init__", [](HyperConnection* self, int streams, int size, int mixes, int iterations, float eps,
+                          float norm_eps, Address matrix, Address scales, Address base) {
+        *self = {streams, size, mixes, iterations, eps, norm_eps, at(matrix), at(scales), at(base)};
+      });
   nb::class_<Mixture>(m, "Mixture")
       .def("__init__", [](Mixture* self, int chosen, int groups, int kept_groups, bool sigmoid, bool normalize, float eps,
                           float scale, Address bias, Address scales) {
@@ -235,6 +260,31 @@ NB_MODULE(_native, m) {
         d.run("attention", 0, [=, &d](int) {
           d.kernels->attention(layer, placed(d.pages.at(group), offset), at(qkv), at(out), {at(workspace), floats},
                                d.team);
+        });
+      })
+      .def("store_compressed", [](Device& d, Compressed layer, Places places, std::array<Address, 4> from) {
+        const CompressedKeys keys{at(from[0]), at(from[1]), at(from[2]), at(from[3])};
+        d.run("rope_and_store", 0, [=, &d](int) {
+          d.kernels->store_compressed(layer, compressed_cache(d, layer, places), keys, d.team);
+        });
+      })
+      .def("compressed_attention", [](Device& d, Compressed layer, Places places, std::array<Address, 4> from,
+                                      Address out, Address workspace, size_t floats) {
+        const CompressedQueries queries{at(from[0]), at(from[1]), at(from[2]), at(from[3])};
+        d.run("attention", 0, [=, &d](int) {
+          d.kernels->compressed_attention(layer, compressed_cache(d, layer, places), queries, at(out),
+                                          {at(workspace), floats}, d.team);
+        });
+      })
+      .def("collapse_streams", [](Device& d, HyperConnection h, Address streams, int rows, Address mixes, Address out) {
+        d.run("streams", rows, [=, &d](int rows) {
+          d.kernels->collapse_streams(h, at(streams), rows, at(mixes), at(out), d.team);
+        });
+      })
+      .def("expand_streams", [](Device& d, HyperConnection h, Address streams, int rows, Address mixes, Address x,
+                                Address out) {
+        d.run("streams", rows, [=, &d](int rows) {
+          d.kernels->expand_streams(h, at(streams), rows, at(mixes), at(x), at(out), d.team);
         });
       })
       .def("short_conv", [](Device& d, Conv layer, int group, int64_t offset, Address bcx, Address out) {

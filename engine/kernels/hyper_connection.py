@@ -1,0 +1,36 @@
+"""Hyper-connections, as a back end is given them: a token has `n` residual streams, which each sublayer mixes.
+
+A matrix turns a token's normed streams into mixes. The first `n` are for reading the streams. Unless the connection
+only reads, `n` more follow for adding the sublayer's result, and then a square [from, to] for passing the streams on,
+which Sinkhorn's iteration makes doubly stochastic.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:  # the front end plans with the interface, which imports this
+    import torch
+
+
+@dataclass(frozen=True, slots=True)
+class HyperConnection:
+    streams: int
+    size: int  # of one
+    matrix: torch.Tensor  # float32 [mixes, streams * size]
+    scales: torch.Tensor  # a logit is its mix times its scale, plus its base
+    base: torch.Tensor
+    iterations: int
+    eps: float
+    norm_eps: float
+
+
+class StreamMixer(Protocol):
+    """`streams` is [rows, streams * size]."""
+
+    def collapse(self, streams: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A sublayer's input, and the weights that the mixes stand for."""
+
+    def expand(self, streams: torch.Tensor, weights: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """The next streams, given the sublayer's result."""

@@ -1,0 +1,63 @@
+"""Compressed attention in plain torch, on copies of each sequence's rows."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.nn import functional
+
+from cache.layout import BLOCK_TOKENS
+from engine.kernels.batch import Batch, Span
+from engine.kernels.compressed import TILE_SCORES, CompressedLayer, IndexQueries, Unpooled
+from engine.kernels.reference.pooling import PooledRows, rotate_pairs, vector_bytes
+from engine.kernels.reference.rows import PagedRows, decode, encode
+
+
+class ReferenceCompressed:
+    def __init__(self, layer: CompressedLayer, launches: dict[str, int]) -> None:
+        self._layer, self._launches = layer, launches
+        self._recent = PagedRows(layer.place, BLOCK_TOKENS, vector_bytes(layer.head_size, layer.dtype))
+        self._pooled = PooledRows(layer.pooling, layer.dtype, layer.eps) if layer.pooling else None
+        self._most_heads = max(layer.heads, layer.pooling.index_heads if layer.pooling else 0)
+
+    def store(self, keys: torch.Tensor, rotation: torch.Tensor, unpooled: Unpooled | None, batch: Batch) -> None:
+        encoded = encode(rotate_pairs(keys[:, None], rotation)[:, 0], self._layer.dtype)
+        for span, row in zip(batch.spans, batch.first_rows, strict=False):
+            self._recent.write(batch, span, span.start, encoded[row : row + len(span.tokens)])
+        if self._pooled and unpooled:
+            self._pooled.advance(unpooled, batch)
+
+    def attend(
+        self, queries: torch.Tensor, rotation: torch.Tensor, index: IndexQueries | None, batch: Batch
+    ) -> torch.Tensor:
+        self._launches["gather"] += 1
+        layer, rows = self._layer, len(queries)
+        normed = functional.rms_norm(queries.view(rows, layer.heads, -1), [layer.head_size], eps=layer.eps)
+        queries, asking = rotate_pairs(normed, rotation), []
+        if index:
+            asking = [rotate_pairs(index.queries.view(*index.weights.shape, -1), rotation), index.weights]
+        outputs: list[torch.Tensor] = []
+        for span, row in zip(batch.spans, batch.first_rows, strict=False):
+            own = slice(row, row + len(span.tokens))
+            outputs += self._attend(batch, span, queries[own], [x[own] for x in asking])
+        return rotate_pairs(torch.cat(outputs), rotation, back=True).flatten(1)
+
+    def _attend(
+        self, batch: Batch, span: Span, queries: torch.Tensor, asking: list[torch.Tensor]
+    ) -> Iterator[torch.Tensor]:
+        layer, end = self._layer, span.start + len(queries)
+        window = layer.window or end
+        oldest = min(end - 1, max(layer.first, span.start - window + 1))
+        recent = decode(self._recent.read(batch, span, oldest, end), layer.dtype)
+        finished = self._pooled.finished(batch, span) if self._pooled else None
+        tile = max(1, TILE_SCORES // (self._most_heads * (len(recent) + (0 if finished is None else len(finished)))))
+        for first in range(span.start, end, tile):
+            since, until = max(layer.first, first - window + 1), min(end, first + tile)
+            positions, own = torch.arange(first, until)[:, None], slice(first - span.start, until - span.start)
+            distances = positions - torch.arange(since, until)
+            keys, visible = recent[since - oldest : until - oldest], (distances >= 0) & (distances < window)
+            if self._pooled and finished is not None:
+                rows, chosen = self._pooled.choose(finished, positions, [x[own] for x in asking])
+                keys, visible = torch.cat([keys, rows]), torch.cat([visible, chosen], dim=1)
+            scores = (queries[own] @ keys.T).mul_(layer.head_size**-0.5).masked_fill_(~visible[:, None], -torch.inf)
+            shares = torch.cat([scores, layer.sinks[:, None].expand(len(scores), -1, 1)], dim=2).softmax(2)
+            yield shares[..., :-1] @ keys
