@@ -39,7 +39,9 @@ class ModelDefaults:
         )
 
 
-def read_defaults(model: Path, tokenizer_eos: int | None, vocab_size: int, override: dict[str, Any]) -> ModelDefaults:
+def read_defaults(
+    model: Path, tokenizer_eos: int | list[int] | None, vocab_size: int, override: dict[str, Any]
+) -> ModelDefaults:
     """`model` is a folder, or a GGUF file."""
     own_source, own, ends = _read_gguf(model) if is_gguf(model) else _read_folder(model)
     values: dict[str, Any] = dict(API_DEFAULTS)

@@ -9,7 +9,7 @@ from pathlib import Path
 from config.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
-_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model"]
 _MODULE = re.compile(r'"(\w+)\.\w+"')  # transformers itself fetches a class of another repository: owner/name--...
 _SIBLING = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
 _SMALL_FILES = [

@@ -12,6 +12,7 @@ from server.startup.gguf_files import GgufFiles
 from server.startup.hub import own_classes
 from server.text.gguf.building import build_tokenizer, word_split
 from server.text.gguf.vocabulary import GgufVocabulary
+from server.text.kimi_tokenizer import RANKS_FILE, build_kimi_tokenizer, is_kimis
 from server.text.tokenizer import Tokenizer
 
 _SAMPLE = "Hello, World!  It's 12345 o'clock.\n\tcafé 世界"
@@ -21,7 +22,10 @@ def load_tokenizer(folder: Path, trust: bool = False) -> Tokenizer:
     """`trust` lets the model's own tokenizer class run."""
     from transformers import AutoTokenizer
 
-    own = bool(own_classes(folder / "tokenizer_config.json"))
+    classes = own_classes(folder / "tokenizer_config.json")
+    if is_kimis(classes) and (folder / RANKS_FILE).is_file():
+        return _load_kimis(folder)
+    own = bool(classes)
     try:
         pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust and own)
         if trust and own:
@@ -40,6 +44,16 @@ def load_tokenizer(folder: Path, trust: bool = False) -> Tokenizer:
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise StartupError(f"Cannot read a chat template from {path}: {error!r}") from error
     return tokenizer
+
+
+def _load_kimis(folder: Path) -> Tokenizer:
+    try:
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+        if (template := folder / "chat_template.jinja").is_file():
+            config["chat_template"] = template.read_text("utf-8")
+        return build_kimi_tokenizer((folder / RANKS_FILE).read_bytes(), config)
+    except Exception as error:  # a field may be of any type, and the Rust library raises plain Exception
+        raise StartupError(f"Cannot use the tokenizer of {folder / RANKS_FILE}: {error}.") from error
 
 
 def load_gguf_tokenizer(files: GgufFiles) -> Tokenizer:

@@ -9,12 +9,13 @@ from typing import Any
 import tokenizers
 
 from engine.messages import Vocabulary
+from server.text.formats.conventions import CALL_ENDS
 
 _LONG_TEXT, _SLICE = 1 << 20, 1 << 16  # characters; tokenizing takes hundreds of bytes for each
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -46,6 +47,12 @@ class Tokenizer:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.backend.to_str(), self.eos_id)
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The tokens that end a reply, whatever the model's configs say."""
+        after_calls = [token for token, added in self.added.items() if added.content in CALL_ENDS]
+        return after_calls if self.eos_id is None else [self.eos_id, *after_calls]
 
     def fewest_tokens(self, characters: int) -> int:
         """A lower bound on the tokens in a text of this length."""
@@ -85,7 +92,7 @@ class Tokenizer:
         if not piece or token in self.special_ids or (self._byte_level and token in self.added):
             return piece.encode()
         if self._byte_level:
-            return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+            return bytes(map(BYTE_OF.__getitem__, piece)) if BYTE_OF.keys() >= set(piece) else piece.encode()
         if self._byte_fallback and (match := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(match[1])
         return self._decode(["a", piece]).removeprefix(self._decode(["a"])).encode()

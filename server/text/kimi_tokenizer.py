@@ -1,0 +1,76 @@
+"""Builds Kimi's tokenizer from its tiktoken file, so that neither tiktoken nor the repository's own class is needed."""
+
+import base64
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
+
+from server.text.tokenizer import BYTE_OF, Tokenizer
+
+RANKS_FILE = "tiktoken.model"
+# A tiktoken file does not say how text is cut into words, so only these modules' files can be read.
+_MODULES = ("tokenization_kimi.", "tokenization_moonshot.")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_WORDS = (
+    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_RESERVED_TOKENS = 256  # after the ranks; the config names some of them
+_ROLES = {"bos_token": "[BOS]", "eos_token": "[EOS]", "unk_token": None, "pad_token": None}
+
+
+def is_kimis(own_classes: object) -> bool:
+    """Takes the auto_map of a tokenizer's config."""
+    return any(module in str(own_classes) for module in _MODULES)
+
+
+def build_kimi_tokenizer(ranks: bytes, config: dict[str, Any]) -> Tokenizer:
+    """Takes the tiktoken file and the tokenizer's config. Raises ValueError, with a clause that says why."""
+    from transformers import PreTrainedTokenizerFast
+
+    ids = _read_ranks(ranks)
+    # tiktoken joins whichever two neighbours make the token of the lowest rank.
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in ids
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+    # transformers copies the back end that it is given, which takes seconds once that holds a large vocabulary.
+    pretrained: Any = PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(models.BPE()))  # type: ignore[no-untyped-call]
+    backend = pretrained.backend_tokenizer
+    backend.model = models.BPE(ids, merges, ignore_merges=True)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORDS), "isolated"), to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = None
+    named = config.get("added_tokens_decoder") or {}
+    for token in range(len(ids), len(ids) + _RESERVED_TOKENS):
+        given = named.get(str(token)) or {"content": f"<|reserved_token_{token}|>"}
+        backend.add_tokens([AddedToken(given["content"], special=given.get("special", True), normalized=False)])
+        if backend.token_to_id(given["content"]) != token:
+            raise ValueError(f"it has the token {given['content']!r} twice")
+    for role, default in _ROLES.items():
+        spelling = config.get(role) or default
+        spelling = spelling["content"] if isinstance(spelling, dict) else spelling
+        if spelling and backend.token_to_id(spelling) is not None:
+            setattr(pretrained, role, spelling)
+    pretrained.chat_template = config.get("chat_template")
+    return Tokenizer(pretrained)
+
+
+def _read_ranks(ranks: bytes) -> dict[str, int]:
+    """Each token in its byte-level spelling, in the order of the ranks."""
+    spelling = {byte: char for char, byte in BYTE_OF.items()}
+    try:
+        lines = sorted((int(rank), piece) for piece, rank in map(bytes.split, filter(None, ranks.splitlines())))
+        ids = {
+            base64.b64decode(piece, validate=True).decode("latin-1").translate(spelling): rank for rank, piece in lines
+        }
+    except ValueError as error:
+        raise ValueError("its lines are not each a token in Base64 and a rank") from error
+    if list(ids.values()) != list(range(len(lines))) or not ids.keys() >= BYTE_OF.keys():
+        raise ValueError("its ranks have a gap or a repeat, or it lacks a token for some byte")
+    return ids
