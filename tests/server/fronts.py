@@ -88,16 +88,16 @@ TEMPLATES = {
 FOREIGN = template("<run {{ f.name }}>{{ f.arguments.values() | join(' ') }}</run>")  # arguments without their names
 
 
-def byte_tokenizer(special=(), added=(), **options):
+def byte_tokenizer(special=(), added=(), turns=True, **options):
     from transformers import PreTrainedTokenizerFast
 
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(["<|end|>", "<|turn|>", *special])
+    backend.add_special_tokens([*["<|end|>", "<|turn|>"] * turns, *special])
     backend.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in added])
-    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", **options))
+    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, **{"eos_token": "<|end|>"} | options))
 
 
 _checker = functools.cache(GrammarChecker)  # each starts a process, so fronts with one vocabulary share it
@@ -108,7 +108,7 @@ class Front:
         self.tokenizer = tokenizer
         self.matchers = Matchers(tokenizer.vocabulary)
         link = SimpleNamespace(ready=SimpleNamespace(max_model_len=1 << 20), waiting=Counter(), submit=lambda *_: 0)
-        link.check_open = link.abort = link.forget = lambda *_: None
+        link.check_open = link.abort = link.forget = link.pause = link.resume = lambda *_: None
         defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id, *ends}))
         self.template = load_chat_template(tokenizer, source, ends, family)
         self._service = Service(Settings(), tokenizer.size, tokenizer, self.template, defaults, link)

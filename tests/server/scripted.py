@@ -38,10 +38,11 @@ def call(name, arguments):
 
 
 class ScriptedServer(LiveServer):
-    def __init__(self, tokenizer, **settings):
+    def __init__(self, tokenizer, source=TEMPLATE, ends=(), family="", **settings):
         super().__init__("scripted")
         self.prompts = []  # as text, in the order that the worker got them
-        self._tokenizer = tokenizer
+        self._tokenizer, self._ends = tokenizer, ends
+        self._template = load_chat_template(tokenizer, source, ends, family)
         self._settings = Settings(model=self.model, **settings)
         self._script = queue.SimpleQueue()
 
@@ -53,9 +54,8 @@ class ScriptedServer(LiveServer):
         ours, theirs = map(self._cleanup.enter_context, socket.socketpair())
         link = WorkerLink(SimpleNamespace(socket=ours, unframer=Unframer(FromWorker)), Ready(2048, {}, STATS))
         tokenizer, app, ready = self._tokenizer, build_app(), threading.Event()
-        defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id}))
-        template = load_chat_template(tokenizer, TEMPLATE)
-        app.state.service = Service(self._settings, tokenizer.size, tokenizer, template, defaults, link)
+        defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id, *self._ends}))
+        app.state.service = Service(self._settings, tokenizer.size, tokenizer, self._template, defaults, link)
         listener = self._cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         server = HttpServer(ServedApp(app, link, self._settings, None), ready.set)

@@ -40,9 +40,11 @@ class CallReader:
         if isinstance(format.arguments, Envelope):
             yield from scanner.span(SPACE)
             return name if (yield from scanner.peek()) == "{" else None
-        if isinstance(format.arguments, Pairs) and format.heads[0].rstrip().endswith(NAME):
-            # Any word would pass for this head, so what follows has to fit too.
-            following = [*(pair.head for pair in format.arguments.spellings), format.tail]
+        if format.heads[0].rstrip().endswith(NAME):
+            # Any word would pass for this head, even half a name, so what follows has to fit too.
+            following = ["{"]
+            if isinstance(format.arguments, Pairs):
+                following = [*(pair.head for pair in format.arguments.spellings), format.tail]
             if (yield from scanner.attempt(match_any(scanner, following), only_look=True)) is None:
                 return None
         return name if name in self._tools or not format.is_bare else None

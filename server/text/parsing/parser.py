@@ -5,6 +5,7 @@ from typing import Protocol
 
 from server.text.conversation import Tool
 from server.text.formats.layout import Layout, Thinking
+from server.text.formats.pattern import TAG
 from server.text.formats.tool_format import ToolFormat
 from server.text.parsing.calls import CallReader
 from server.text.parsing.delta_builder import DeltaBuilder
@@ -71,14 +72,16 @@ class _TagParser:
         may_think = layout.has_headers or not (thinking and thinking.opened)
         while (yield from scanner.peek()):
             if self._calls and (yield from self._calls.read()):
-                if not self._cut:
-                    self._builder.end_call()
+                if self._cut:
+                    return  # the reader was still waiting, so what is left is the start of one of the format's tags
+                self._builder.end_call()
             elif thinking and may_think and (yield from skip_any(scanner, (thinking.opener, *thinking.variants))):
                 yield from self._read_thinking(thinking)
             elif not (yield from skip_any(scanner, layout.fillers)):
                 opened = yield from skip_any(scanner, layout.text_openers)
-                if self._cut and not opened and (layout.has_headers or (yield from skip_any(scanner, self._triggers))):
-                    return  # within a header, or within a call before its name
+                starts = [*self._triggers, *(TAG.findall(thinking.opener)[:1] if thinking and may_think else ())]
+                if self._cut and not opened and (layout.has_headers or (yield from skip_any(scanner, starts))):
+                    return  # within a header or an opener, or within a call before its name
                 yield from self._read_text()
             may_think = layout.has_headers
 

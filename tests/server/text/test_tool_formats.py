@@ -110,13 +110,14 @@ def test_a_call_cut_off_anywhere_ends_with_length_and_a_start_of_its_arguments(f
     assert (content, name, finish) == (None, "weather", "length")
 
 
-def wander(model, rng, **body):
+def wander(model, rng, endings=("</parameter>", "</think>"), **body):
     """A random reply that the request's grammar allows, leaning to tags and to whatever closes something."""
     matcher = model.matchers.start(model.prepare(**body).jobs[0].sampling.grammar)
     weights = np.ones(model.tokenizer.size)
-    weights[model.tokenizer.encode(",;<[" + "<tool_call>[TOOL_CALLS]" * (len(model.tokenizer.added) > 2), False)] = 30
-    weights[model.tokenizer.encode('"}])<|end|>', False)] = 50
-    endings = [model.tokenizer.encode(text, False) for text in ("</parameter>", "</think>")]
+    triggers = [token for token, tag in model.tokenizer.added.items() if tag.content in ("<tool_call>", "[TOOL_CALLS]")]
+    weights[model.tokenizer.encode(",;<[", False) + triggers] = 30
+    weights[[*model.tokenizer.encode('"}])', False), model.tokenizer.eos_id]] = 50
+    endings = [model.tokenizer.encode(text, False) for text in endings]
     tokens = []
     while not matcher.is_stopped():
         allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(weights)] > 0
