@@ -37,18 +37,23 @@ def load_model(
         log.info("model_loaded", message=message, path="tuned", family=family, dtype=precision.dtype)
     else:
         model = _generic_class(spec)(spec, folder, precision, context, places, backend)
+        varies = "" if _is_deepseek(spec) else ", and the last digits of its results can vary with the batch"
         message = (
             f"Loaded a {what} in {weights} on the generic path, because {spec.generic.reason}. "
-            "That path is slower, and the last digits of its results can vary with the batch."
+            f"That path is slower{varies}."
         )
         log.warning("slower_path", message=message, path="generic", family=family, dtype=precision.dtype)
     log_long_rope(spec, context)
     return model
 
 
+def _is_deepseek(spec: ModelSpec) -> bool:
+    return isinstance(spec.layers[0].mixer, CompressedAttention)
+
+
 def _generic_class(spec: ModelSpec) -> Callable[[ModelSpec, Path, Precision, int, Places, Backend], Model]:
     """Either imports transformers, which takes seconds."""
-    if isinstance(spec.layers[0].mixer, CompressedAttention):
+    if _is_deepseek(spec):
         from engine.models.generic.deepseek.model import DeepseekModel
 
         return DeepseekModel

@@ -1,4 +1,4 @@
-"""DeepSeek V4, which runs as transformers' code around our compressed attention."""
+"""DeepSeek V4, which transformers loads and generic/deepseek/ runs."""
 
 import json
 from typing import Any
@@ -25,7 +25,7 @@ def describe(model: ModelConfig) -> ModelSpec:
     assert spec.generic
     alone = json.dumps(json.loads(spec.generic.config) | _HEAD_ALONE)
     head = DraftHead(
-        CompressedAttention(*shape, None),
+        CompressedAttention(*shape, None, first=1),
         spec.layers[-1].mlp,
         stem="mtp.0.",
         block="mtp.0.",
@@ -40,12 +40,16 @@ def _compression(text: Any, layer_type: str) -> Compression | None:
         return None
     rate = text.compress_rates[layer_type]
     if layer_type == "compressed_sparse_attention":
-        return Compression(rate, 2, (text.head_dim, text.index_head_dim), text.index_n_heads)
+        return Compression(rate, 2, (text.head_dim, text.index_head_dim), text.index_n_heads, text.index_topk)
     return Compression(rate, 1, (text.head_dim,))
 
 
 def _objection(text: Any) -> str | None:
-    """transformers builds such a model, and fails only on its first tokens."""
+    """transformers builds such a model without complaint, and the kernels trust their sizes."""
+    if text.hidden_act not in ("silu", "swish"):
+        return f"its activation is {text.hidden_act}, and only SiLU is served"
+    if not 1 <= text.num_experts_per_tok <= text.n_routed_experts:
+        return f"it chooses {text.num_experts_per_tok} of its {text.n_routed_experts} experts for each token"
     names, sizes = ["sliding_window", "hc_mult", "o_groups"], [text.head_dim]
     if "compressed_sparse_attention" in text.layer_types:
         names += ["index_topk", "index_n_heads"]

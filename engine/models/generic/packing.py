@@ -72,7 +72,8 @@ def pack(
 ) -> None:
     """Each matrix is dropped as soon as it is packed, so loading takes little more memory than serving.
 
-    `readers` has the parameters that only stand in for quantized matrices.
+    It is then its module's `packed`, experts aside. `readers` has the parameters that only stand in for quantized
+    matrices.
     """
 
     def linear(
@@ -90,12 +91,11 @@ def pack(
 
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = type(head) is nn.Linear and head.weight is embeddings.weight
-    packed: dict[nn.Module, Linear] = {}
     experts: dict[nn.Module, list[list[Linear]]] = {}
     for matrix in matrices(model):
         module = matrix.module
         if module is embeddings:
-            table = packed[head] if tied else linear(matrix, None, vocabulary_bits)
+            table = head.packed if tied else linear(matrix, None, vocabulary_bits)
             kind = type(module)  # a subclass keeps its own forward, which scales what ours looks up
             module.__class__ = (
                 _PackedEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, _PackedEmbedding), {})
@@ -104,10 +104,10 @@ def pack(
         elif _is_grouped(module):
             each = module.out_features // module.n_groups
             groups = [range(first, first + each) for first in range(0, module.out_features, each)]
-            module.forward = partial(_multiply_groups, [linear(matrix, None, bits, rows=rows) for rows in groups])
+            module.packed = backend.head_linear([linear(matrix, None, bits, rows=rows) for rows in groups])
         elif matrix.attribute == "weight":
-            packed[module] = linear(matrix, module.bias, vocabulary_bits if module is head else bits)
-            module.forward = partial(_multiply, packed[module])
+            module.packed = linear(matrix, module.bias, vocabulary_bits if module is head else bits)
+            module.forward = partial(_multiply, module.packed)
         else:
             biases = getattr(module, f"{matrix.attribute}_bias") if module.has_bias else [None] * len(matrix.parameter)
             experts.setdefault(module, []).append([linear(matrix, bias, bits, at) for at, bias in enumerate(biases)])
@@ -130,11 +130,6 @@ def _is_grouped(module: Any) -> bool:
 def _some_rows(weight: Weight, rows: range) -> Weight:
     some = reordered(weight, torch.arange(rows.start, rows.stop))
     return replace(some, shape=(len(rows), some.shape[1])) if isinstance(some, Quantized) else some
-
-
-def _multiply_groups(linears: list[Linear], x: torch.Tensor) -> torch.Tensor:
-    """`x` is [..., groups, inputs]."""
-    return torch.stack([_multiply(linear, own) for linear, own in zip(linears, x.unbind(-2), strict=True)], -2)
 
 
 def _multiply(linear: Linear, x: torch.Tensor) -> torch.Tensor:

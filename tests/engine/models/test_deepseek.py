@@ -11,7 +11,7 @@ from config.settings import Settings
 from engine.models.reading import read_spec
 from engine.startup.planning import plan_memory
 from tests.engine.families import YARN, deepseek_model, edit_weights
-from tests.engine.harness import VOCABULARY, engine_with_blocks, generate, make_engine, worst_error
+from tests.engine.harness import VOCABULARY, engine_with_blocks, generate, make_engine, one_by_one, worst_error
 from tests.engine.models.test_families import check_against_transformers
 from tests.engine.models.test_windows import Fixed
 
@@ -98,6 +98,36 @@ def test_they_match_under_preemption_too(model):
     assert engine.stats().preemptions > 0
 
 
+@pytest.mark.parametrize("settings", [{"kernels": "reference"}, {"attention": "gather"}], ids=str)
+def test_plain_torch_matches_too(model, settings):
+    folder, oracle = model
+    engine = poisoned(make_engine(folder, **SETTINGS | settings))
+    check(engine, oracle, [request(3, 6), request(130, 6)])
+    assert engine.backend.launches["fused"] == 0 < engine.backend.launches["gather"]
+
+
+@pytest.mark.parametrize("precision", [{}, {"dtype": "bfloat16", "quantization": "int4", "kv_cache_dtype": "int8"}])
+def test_load_changes_no_bit(tmp_path, precision):
+    """Its 21 experts are not a whole number of torch's vectors, and the order of adding six matters."""
+    deepseek_model(tmp_path, n_routed_experts=21, num_experts_per_tok=6)
+    settings = SETTINGS | precision
+    requests = [request(length, 70) for length in (1, 2, 7, 20)] + [request(100), request(300)]  # admitted, they grow
+    alone = one_by_one(make_engine(tmp_path, speculative="off", threads=1, **settings), requests)
+    settings |= {"max_num_batched_tokens": 37}
+    blocks = make_engine(tmp_path, **settings).plan.layout.peak_blocks(352) * 2
+    engine = engine_with_blocks(tmp_path, blocks, **settings)
+    assert generate(engine, requests) == alone
+    assert engine.stats().preemptions and engine.stats().accepted_draft_tokens
+    assert engine.backend.launches["gather"] == 0
+    _, hit = one_by_one(engine, requests[-1:] * 2)
+    assert (hit, hit.cached_tokens) == (alone[-1], 288)
+
+
+def test_gates_are_clamped_and_the_shared_expert_may_have_biases(tmp_path):
+    oracle = deepseek_model(tmp_path, swiglu_limit=0.5, mlp_bias=True, scoring_func="sigmoid", tie_word_embeddings=True)
+    check(make_engine(tmp_path, **SETTINGS), oracle, [request(9, 3, prompt_logprobs=1)])
+
+
 def test_rejected_drafts_withdraw_the_rows_of_the_groups_that_they_finished(model):
     folder, oracle = model
     engine = poisoned(make_engine(folder, **SETTINGS | {"speculative_tokens": 8}))
@@ -119,7 +149,7 @@ def test_a_hit_inside_a_group_and_its_forks_leave_the_longer_prefix_as_it_was(mo
 
 
 def test_other_rates_with_yarn_over_several_blocks_of_rows_and_a_few_queries_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.models.generic.deepseek.attention.TILE_SCORES", 100_000)
+    monkeypatch.setattr("engine.kernels.cpu.compressed.TILE_SCORES", 1000)
     rates = {"compressed_sparse_attention": 2, "heavily_compressed_attention": 6}
     oracle = deepseek_model(tmp_path, compress_rates=rates, index_topk=200, **json.loads(json.dumps(YARN)))
     engine = poisoned(make_engine(tmp_path, **SETTINGS))
@@ -143,9 +173,7 @@ def test_rows_whose_index_scores_tie_are_chosen_alike_however_the_prompt_is_chun
         generate(make_engine(tmp_path, max_num_batched_tokens=step), [request(150, 1, prompt_logprobs=0)])[0]
         for step in (512, 23)
     )
-    assert [p.value for p in chunked.prompt_logprobs] == pytest.approx(
-        [p.value for p in whole.prompt_logprobs], abs=1e-3
-    )
+    assert chunked == whole
 
 
 @pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"kv_cache_dtype": "int8"}], ids=str)

@@ -54,6 +54,8 @@ from tests.engine.harness import SMALL, make_engine, random_model
         ({"model_type": "gpt_oss", "swiglu_limit": 5.0}, "swiglu_limit is 5.0.* lacks attention sinks"),
         ({"model_type": "deepseek_v4", "quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"model_type": "deepseek_v4", "compress_rate_hca": 0}, "rate for heavily_compressed_attention is 0"),
+        ({"model_type": "deepseek_v4", "hidden_act": "relu"}, "its activation is relu"),
+        ({"model_type": "deepseek_v4", "num_experts_per_tok": 257}, "chooses 257 of its 256 experts"),
         ({"model_type": "deepseek_v4", "index_topk": 0}, "index_topk is 0"),
         ({"model_type": "deepseek_v4", "o_groups": 7}, "does not divide among 7 o_groups"),
         ({"model_type": "deepseek_v4", "index_head_dim": 62}, "rotates 64 dimensions of a head that has 62"),

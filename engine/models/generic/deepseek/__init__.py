@@ -1,1 +1,1 @@
-"""DeepSeek V4: transformers' own model code, around a compressed attention over the paged cache."""
+"""DeepSeek V4: transformers loads its weights, and the back end's kernels run them."""

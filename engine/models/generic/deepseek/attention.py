@@ -1,86 +1,99 @@
-"""One layer's attention: over its sliding window, its compressed rows and a sink. Every key is its own value."""
+"""One layer's attention: the projections around the back end's compressed attention."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 
-from cache.layout import BLOCK_TOKENS, LayerKind, LayerPlace
-from engine.kernels.batch import Batch, Span
-from engine.kernels.interface import Backend
-from engine.kernels.reference.rows import PagedRows, decode, encode
-from engine.models.generic.deepseek.compressor import Compressor
-from engine.models.layers.compressed_attention import TILE_SCORES, CompressedAttention
+from cache.layout import CompressedKind, LayerKind, LayerPlace, RollingKind
+from engine.kernels.batch import Batch
+from engine.kernels.compressed import CompressedLayer, IndexQueries, Pooler, Pooling, Unpooled
+from engine.kernels.interface import Backend, HeadLinear, Linear, Norm
+from engine.models.layers.compressed_attention import CompressedAttention, Compression
 from engine.models.precision import Precision
+
+# The table of the RoPE with this name, for the positions that lie so many tokens before a batch's.
+Rotations = Callable[[str, int], torch.Tensor]
+
+
+def rotations_of(batch: Batch, rotary: Any, backend: Backend) -> Rotations:
+    """`rotary` is the model's rotary embedding. Each table is made once, for all layers."""
+
+    @cache
+    def table(rope: str, back: int) -> torch.Tensor:
+        frequencies, scale = getattr(rotary, f"{rope}_inv_freq"), getattr(rotary, f"{rope}_attention_scaling")
+        return backend.rotation(batch.positions - back, frequencies, scale)
+
+    return table
+
+
+def norm_of(module: Any) -> Norm:
+    return Norm(module.weight, module.variance_epsilon)
 
 
 class Attention:
     def __init__(
         self,
         module: Any,
+        rotary: Any,
         layer: CompressedAttention,
         places: Iterator[tuple[LayerKind, LayerPlace]],
         precision: Precision,
         backend: Backend,
-        first: int = 0,
     ) -> None:
-        """Takes the layer's places from `places`, and its compressor from `module`, which keeps its projections.
+        """Takes the layer's places from `places`, and its weights from `module`, which is packed."""
+        self._backend, self._rope, self._compression = backend, module.rope_layer_type, layer.compression
+        self._shorten: Linear = module.q_a_proj.packed
+        self._query: Linear = module.q_b_proj.packed
+        self._key: Linear = module.kv_proj.packed
+        self._groups: HeadLinear = module.o_a_proj.packed
+        self._output: Linear = module.o_b_proj.packed
+        self._query_norm, self._key_norm = norm_of(module.q_a_norm), norm_of(module.kv_norm)
+        indexer = module.compressor and module.compressor.indexer
+        poolers = [each for each in (module.compressor, indexer) if each]
+        self._raw: list[Linear] = [own.packed for each in poolers for own in (each.kv_proj, each.gate_proj)]
+        self._index: tuple[Linear, Linear] | None = None
+        if indexer:  # its scores go without their constant factors, which change no choice
+            self._index = indexer.q_b_proj.packed, indexer.scorer.weights_proj.packed
+        place = next(places)[1]
+        paged = CompressedLayer(
+            heads=layer.heads,
+            head_size=layer.head_size,
+            rotary=2 * len(getattr(rotary, f"{self._rope}_inv_freq")),
+            window=layer.window,
+            first=layer.first,
+            dtype=getattr(torch, precision.cache_dtype),
+            place=place,
+            sinks=module.sinks,
+            eps=self._key_norm.eps,
+            pooling=_pooling(layer.compression, poolers, places) if layer.compression else None,
+        )
+        self._paged = backend.compressed(paged)
 
-        No token sees the positions before `first`.
-        """
-        self._backend, self._first = backend, first
-        self._window = layer.window
-        self._scale, self._sinks = module.scaling, module.sinks[:, None]
-        self._dtype: torch.dtype = getattr(torch, precision.cache_dtype)
-        self._recent = PagedRows(next(places)[1], BLOCK_TOKENS, precision.head_bytes(module.head_dim))
-        self._heads = max(module.num_heads, layer.compression.index_heads if layer.compression else 0)
-        self._compressor = None
-        self._seen: list[torch.Tensor] = []
-        if layer.compression:
-            self._compressor = Compressor(module.compressor, layer.compression, places, precision)
-            module.compressor = None
-            # The compressor's inputs do not come through the attention interface.
-            module.q_a_proj.register_forward_hook(lambda _, inputs, __: self._seen.append(inputs[0][0]))
-            module.q_a_norm.register_forward_hook(lambda _, __, latents: self._seen.append(latents[0]))
+    def store(self, x: torch.Tensor, batch: Batch, rotations: Rotations) -> None:
+        unpooled = None
+        if self._compression:
+            raw = torch.cat([linear(x) for linear in self._raw], dim=1)
+            unpooled = Unpooled(raw, rotations(self._rope, self._compression.rate - 1))
+        self._paged.store(self._backend.norm(self._key(x), self._key_norm), rotations(self._rope, 0), unpooled, batch)
 
-    def __call__(self, queries: torch.Tensor, keys: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """`queries` is [rows, heads, size], as the result is, and `keys` is [rows, size]. Both are rotated."""
-        self._backend.launches["gather"] += 1
-        seen, self._seen = self._seen[-2:], []
-        asking: tuple[torch.Tensor, ...] = ()
-        if self._compressor:
-            hidden, latents = seen
-            self._compressor.advance(hidden, batch)
-            asking = self._compressor.index_queries(hidden, latents, batch)
-        self.store(keys, batch)
-        outputs: list[torch.Tensor] = []
-        for span, row in zip(batch.spans, batch.first_rows, strict=False):
-            own = slice(row, row + len(span.tokens))
-            outputs += self._attend(batch, span, queries[own], [x[own] for x in asking])
-        return torch.cat(outputs)
+    def __call__(self, x: torch.Tensor, batch: Batch, rotations: Rotations) -> torch.Tensor:
+        self.store(x, batch, rotations)
+        latents, index = self._backend.norm(self._shorten(x), self._query_norm), None
+        if self._index and self._has_choice(batch):
+            index = IndexQueries(self._index[0](latents), self._index[1](x))
+        results = self._paged.attend(self._query(latents), rotations(self._rope, 0), index, batch)
+        return self._output(self._groups(results))
 
-    def store(self, keys: torch.Tensor, batch: Batch) -> None:
-        encoded = encode(keys, self._dtype)
-        for span, row in zip(batch.spans, batch.first_rows, strict=False):
-            self._recent.write(batch, span, span.start, encoded[row : row + len(span.tokens)])
+    def _has_choice(self, batch: Batch) -> bool:
+        assert self._compression
+        longest = max(span.start + len(span.tokens) for span in batch.spans)
+        return longest // self._compression.rate > self._compression.chosen
 
-    def _attend(
-        self, batch: Batch, span: Span, queries: torch.Tensor, asking: list[torch.Tensor]
-    ) -> Iterator[torch.Tensor]:
-        end = span.start + len(queries)
-        window = self._window or end
-        oldest = max(self._first, span.start - window + 1)
-        recent = decode(self._recent.read(batch, span, oldest, end), self._dtype)
-        finished = self._compressor.finished(batch, span) if self._compressor else None
-        tile = max(1, TILE_SCORES // (self._heads * (len(recent) + (0 if finished is None else len(finished)))))
-        for first in range(span.start, end, tile):
-            since, until = max(self._first, first - window + 1), min(end, first + tile)
-            positions, own = torch.arange(first, until)[:, None], slice(first - span.start, until - span.start)
-            distances = positions - torch.arange(since, until)
-            keys, visible = recent[since - oldest : until - oldest], (distances >= 0) & (distances < window)
-            if self._compressor and finished is not None:
-                rows, chosen = self._compressor.choose(finished, positions, [x[own] for x in asking])
-                keys, visible = torch.cat([keys, rows]), torch.cat([visible, chosen], dim=1)
-            scores = (queries[own] @ keys.T).mul_(self._scale).masked_fill_(~visible[:, None], -torch.inf)
-            shares = torch.cat([scores, self._sinks.expand(len(scores), -1, 1)], dim=2).softmax(2)
-            yield shares[..., :-1] @ keys
+
+def _pooling(shape: Compression, modules: list[Any], places: Iterator[tuple[LayerKind, LayerPlace]]) -> Pooling:
+    (tail, tail_place), (rows, rows_place) = next(places), next(places)
+    assert isinstance(tail, RollingKind) and isinstance(rows, CompressedKind)
+    poolers = tuple(Pooler(each.head_dim, each.position_bias, each.kv_norm.weight) for each in modules)
+    return Pooling(shape.groups, poolers, tail, tail_place, rows, rows_place, shape.index_heads, shape.chosen)

@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperHead, apply_rotary_pos_emb
 
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Backend, Linear, Norm
 from engine.kernels.weight import packable
 from engine.models.checkpoints.safetensors import Safetensors
 from engine.models.draft_head_rows import HiddenRows
+from engine.models.generic.deepseek.attention import Rotations, rotations_of
+from engine.models.generic.deepseek.block import Block, stream_mixer
 from engine.models.precision import Precision
 
 _STEM = "mtp.0."
@@ -27,7 +28,7 @@ def append_block(config: Any) -> dict[str, str]:
 
 class DeepseekHead:
     def __init__(
-        self, model: Any, block: Any, rows: HiddenRows, folder: Path, precision: Precision, backend: Backend
+        self, model: Any, block: Block, rows: HiddenRows, folder: Path, precision: Precision, backend: Backend
     ) -> None:
         config, checkpoint = model.config, Safetensors(folder)
         hidden, stem = config.hidden_size, (checkpoint.find(_STEM + "enorm.weight") or _STEM).partition("enorm")[0]
@@ -40,39 +41,30 @@ class DeepseekHead:
             weight = packable(parts, getattr(torch, precision.dtype), backend.abilities.keeps_quantized)
             return backend.linear(weight, bits=precision.bits)
 
-        self.rows, self._model, self._block, self._backend = rows, model, block, backend
-        self._streams = config.hc_mult, hidden
+        self.rows, self._block, self._backend, self._rotary = rows, block, backend, model.model.rotary_emb
+        self._embeddings: Linear = model.model.embed_tokens.packed
+        self._head: Linear = model.lm_head.packed
         self._from_token, self._from_hidden = matrix("e_proj"), matrix("h_proj")
         self._token_norm, self._hidden_norm, self._norm = (
             Norm(floats(f"{name}.weight", hidden), config.rms_norm_eps) for name in ("enorm", "hnorm", "norm")
         )
-        self._collapse = DeepseekV4HyperHead(config).requires_grad_(False)
-        for name, parameter in self._collapse.named_parameters():
-            parameter.data = floats(name.replace("hc_", "hc_head_"), *parameter.shape)
+        n = config.hc_mult
+        reading = floats("hc_head_fn", n, n * hidden), floats("hc_head_scale", 1), floats("hc_head_base", n)
+        self._reader = stream_mixer(config, backend, *reading)
 
-    def fill(self, batch: Batch, streams: torch.Tensor) -> None:
+    def fill(self, batch: Batch, streams: torch.Tensor, rotations: Rotations) -> None:
         """Stores the keys of a batch, of which the model's residual streams are given, before they are collapsed."""
-        block, attention = self._block, self._block.self_attn
-        x = self._join(batch, self.rows.advance(batch, streams.reshape(len(batch.tokens), -1)))
-        keys = attention.kv_norm(attention.kv_proj(block.input_layernorm(block.attn_hc(x)[2])))
-        attention.paged.store(apply_rotary_pos_emb(keys[:, None], *self._rotation(batch, x))[0, 0], batch)
+        self._block.store(self._join(batch, self.rows.advance(batch, streams)), batch, rotations)
 
     def forward(self, batch: Batch, before: torch.Tensor) -> torch.Tensor:
-        x = self._join(batch, before)
-        rotation, mask = {"main": self._rotation(batch, x)}, {"sliding_attention": None}
-        streams: torch.Tensor = self._block(x, position_embeddings=rotation, attention_mask=mask, batch=batch)
-        return streams[0].flatten(1)
+        return self._block(self._join(batch, before), batch, rotations_of(batch, self._rotary, self._backend))
 
     def logits(self, hidden: torch.Tensor, tokens: int) -> torch.Tensor:
-        collapsed = self._collapse(hidden.view(1, -1, *self._streams))[0]
-        logits: torch.Tensor = self._model.lm_head(self._backend.norm(collapsed, self._norm))
-        return logits
+        return self._head(self._reader.collapse(hidden)[0], self._norm)
 
     def _join(self, batch: Batch, before: torch.Tensor) -> torch.Tensor:
-        """[1, rows, streams, hidden]. Each stream is projected alone, and the token is added to all."""
-        token = self._from_token(self._model.model.embed_tokens(batch.tokens), self._token_norm)
-        streams = self._from_hidden(before.view(-1, self._streams[1]), self._hidden_norm)
-        return streams.view(1, -1, *self._streams) + token[:, None]
-
-    def _rotation(self, batch: Batch, x: torch.Tensor) -> Any:
-        return self._model.model.rotary_emb(x, position_ids=batch.positions[None].long(), layer_type="main")
+        """Each stream is projected alone, and the token is added to all."""
+        token = self._from_token(self._embeddings.embed(batch.tokens), self._token_norm)
+        rows, hidden = token.shape
+        streams = self._from_hidden(before.view(-1, hidden), self._hidden_norm)
+        return (streams.view(rows, -1, hidden) + token[:, None]).flatten(1)

@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 
 import pytest
+import torch
 
 from config.errors import StartupError
 from engine.models.parameter_count import weight_bytes
@@ -53,9 +54,12 @@ def test_every_quantized_matrix_is_packed_as_it_is_and_the_plan_counts_that(rele
     unpacked = sum(
         4 * math.prod(shape)
         for name, (kind, *shape) in released_tensors(CUT).items()
-        if kind == "float32" or name.endswith(("norm.weight", ".gate.weight"))
+        if kind == "float32" or name.endswith("norm.weight")
     )
-    assert engine.plan.parts[0].bytes == pytest.approx(engine.backend.arena.used_bytes + unpacked, rel=0.01)
+    packed, router = engine.backend.arena.used_bytes, torch.zeros(CUT["n_routed_experts"], CUT["hidden_size"])
+    engine.backend.linear(router)  # so few rows are mostly padding
+    padding = CUT["num_hidden_layers"] * (engine.backend.arena.used_bytes - packed - router.nbytes)
+    assert engine.plan.parts[0].bytes == pytest.approx(packed - padding + unpacked, rel=0.01)
     weights = weights_by_type(CUT)
     assert weights_by_format(read_spec(release.folder)) == {"FP8": weights["fp8"], "MXFP4": weights["fp4"]}
 
