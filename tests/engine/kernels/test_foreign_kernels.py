@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 NATIVE = HERE.parents[2] / "engine" / "kernels" / "cpu" / "native"
 FLAGS = ["-std=c++17", "-O0", "-ffp-contract=off", f"-I{NATIVE}"]
 AVX512 = ["-DOCTAVO_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
+KERNELS = {"linear", "attention", "compressed", "streams", "conv", "recur", "experts", "sampling"}
 X86 = platform.machine() == "x86_64"
 
 
@@ -29,7 +30,7 @@ def compare(folder, compiler, flags, emulator=()):
     static = ["-static"] if emulator else []
     subprocess.run([compiler, *FLAGS, *sources, *static, "-pthread", "-o", "compare"], cwd=folder, check=True)
     lines = subprocess.check_output([*emulator, folder / "compare"], text=True).splitlines()
-    assert {line.split()[0] for line in lines} == {"linear", "attention", "conv", "recur", "experts", "sampling"}
+    assert {line.split()[0] for line in lines} == KERNELS
     for kernel, form, distance, drift in map(str.split, lines):
         yield kernel, form, float(distance), float(drift)
 

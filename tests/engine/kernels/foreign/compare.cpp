@@ -118,6 +118,50 @@ Floats run_attention(const Kernels& k, int chunk, DType dtype, int window, bool 
   return out;
 }
 
+// A window, and rows that pool two groups, of which the indexer picks more than one split holds.
+Floats run_compressed(const Kernels& k, int chunk, DType dtype) {
+  const int heads = 35, size = 38, pairs = 4, rate = 2, width = 5, index_heads = 19, index_size = 14, rows = 270;
+  const int raw_floats = 4 * (size + index_size);
+  const Floats sinks = noise(heads), bias = noise(2 * rate * size), scales = noise(size), keys = noise(rows * size);
+  const Floats queries = noise(rows * heads * size), rotation = noise(rows * 2 * pairs), raw = noise(rows * raw_floats);
+  const Floats index_queries = noise(rows * index_heads * index_size), index_weights = noise(rows * index_heads);
+  Floats out(rows * heads * size), workspace(1 << 15);
+  std::vector<Floats> memory(15, Floats(kBlockTokens * (size + index_size), NAN));
+  std::vector<int64_t> addresses;
+  for (Floats& block : memory) addresses.push_back(int64_t(block.data()));
+  const int32_t recent[] = {4, 0, 2, 7, 1, 8, 3, 6, 5}, pooled[] = {11, 9, 13, 10, 12}, tail = 14;
+  Compressed layer{heads, size, dtype, 20, 0, pairs, sinks.data(), 1e-3f, rate, 2, width, 32, index_heads, 115, 1000};
+  layer.poolers[0] = {size, bias.data(), scales.data()}, layer.poolers[1] = {index_size, bias.data(), scales.data()};
+  const size_t misaligned = -uintptr_t(workspace.data()) % 64 / sizeof(float);
+  for (int row = 0; row < rows; row += chunk) {
+    const Span span{0, std::min(chunk, rows - row), row, 0};
+    const Roll roll{0, span.width, row, tail, row, std::max(0, row - width), -1, 0};
+    const CompressedCache cache{
+        {&span, 1, recent, addresses.data(), 0}, {&span, 1, pooled, addresses.data(), 0}, {&roll, 1, addresses.data(), 0}};
+    const float* const turn = &rotation[row * 2 * pairs];
+    k.store_compressed(layer, cache, {&keys[row * size], turn, &raw[row * raw_floats], turn}, team);
+    const CompressedQueries asked{&queries[row * heads * size], turn, &index_queries[row * index_heads * index_size],
+                                  &index_weights[row * index_heads]};
+    k.compressed_attention(layer, cache, asked, &out[row * heads * size],
+                           {&workspace[misaligned], workspace.size() - misaligned}, team);
+  }
+  return out;
+}
+
+Floats run_streams(const Kernels& k, int chunk) {
+  const int n = 4, size = 37, count = (2 + n) * n, rows = 11;
+  const Floats matrix = noise(count * n * size, 0.2f), scales = noise(count), base = noise(count);
+  const Floats streams = noise(rows * n * size);
+  const HyperConnection connection{n, size, count, 20, 1e-6f, 1e-6f, matrix.data(), scales.data(), base.data()};
+  Floats mixes(rows * count), x(rows * size), out(rows * n * size);
+  for (int row = 0; row < rows; row += chunk) {
+    const int height = std::min(chunk, rows - row);
+    k.collapse_streams(connection, &streams[row * n * size], height, mixes.data(), x.data(), team);
+    k.expand_streams(connection, &streams[row * n * size], height, mixes.data(), x.data(), &out[row * n * size], team);
+  }
+  return out;
+}
+
 Floats run_conv(const Kernels& k, int chunk) {
   const int channels = 37, rows = 30, width = 11;
   const Floats weight = noise(3 * channels), bias = noise(channels), bcx = noise(rows * 3 * channels);
@@ -232,6 +276,10 @@ int main() {
     compare("recur", "float32", [&](const Kernels& k, int chunk) { return run_recur(k, chunk, other); });
     compare("experts", "float32", [&](const Kernels& k, int chunk) { return run_experts(k, chunk, other); });
   }
+  for (DType dtype : {kFloat32, kBFloat16}) {
+    compare("compressed", names[dtype], [&](const Kernels& k, int chunk) { return run_compressed(k, chunk, dtype); });
+  }
+  compare("streams", "float32", run_streams);
   compare("conv", "float32", run_conv);
   compare("sampling", "float32", run_sampling);
 }
