@@ -11,6 +11,7 @@ import structlog
 
 from config.errors import StartupError
 from server.errors import ApiError
+from server.text.alternation import alternating
 from server.text.control_tokens import ControlTokens
 from server.text.conversation import Conversation, Message, Tool, ToolCall
 from server.text.formats.arguments import dump
@@ -87,9 +88,13 @@ class ChatTemplate:
             raise ApiError(400, message, "chat_template_kwargs")
         support = support or self.tool_support(constrained=False)
         fitted = fit_tools(self._escaped(conversation), support)
+        messages = self._place_system(fitted.messages)
         try:
-            return self._apply(replace(fitted, messages=self._place_system(fitted.messages)), support.arguments_as_text)
+            return self._apply(replace(fitted, messages=messages), support.arguments_as_text)
         except Exception as error:  # a template is a program, and refuses by raising anything at all
+            turns = alternating(messages)
+            if turns != messages and (text := self._probe(replace(fitted, messages=turns), support.arguments_as_text)):
+                return text
             raise ApiError(400, f"The model's chat template refused these messages: {error}", "messages") from error
 
     def refuses_tools(self, conversation: Conversation) -> bool:

@@ -29,7 +29,8 @@ class Rules:
         self.tokens = {
             added.content: token
             for token, added in tokenizer.added.items()
-            if added.special or (added.content.startswith("<") and added.content.endswith(">"))
+            if added.special
+            or (added.content.startswith("<") and added.content.endswith(">") and token not in tokenizer.html_ids)
         }
         self._untagged = [spelling for spelling in self.tokens if not TAG.fullmatch(spelling)]
         self._splits: dict[str, list[str]] = {}

@@ -28,6 +28,8 @@ def reply_grammar(
         calls = calls_grammar(rules, format, allowed, many=choice.parallel and not choice.name)
         if choice.mode == "required" or output or layout.has_headers or not format.trigger:
             options.append(_opened(rules, format, calls))
+        if choice.mode == "required" and format.trigger and not layout.thinking:
+            options[0] = rf'"\n"? {options[0]}'  # GLM-4.5 starts on a new line after thinking that the prompt closed
     if output and choice.mode != "required":
         header = f"{rules.spell(layout.text_openers[0])} " if layout.has_headers else ""
         options.append(header + _formatted(rules, output))

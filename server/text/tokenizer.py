@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from engine.messages import Vocabulary
@@ -13,6 +14,11 @@ from server.text.formats.conventions import CALL_ENDS
 
 _LONG_TEXT, _SLICE = 1 << 20, 1 << 16  # characters; tokenizing takes hundreds of bytes for each
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Gemma's vocabularies have added tokens for these, which are ordinary text.
+_HTML = re.compile(
+    "</?(a|b|i|u|s|em|strong|sub|sup|code|blockquote|h[1-6]|table|caption|thead|tbody|tfoot|tr|th|td|"
+    "html|body|div|span|img|iframe|footer|ul|li|bbox)>"
+)
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -46,7 +52,22 @@ class Tokenizer:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.backend.to_str(), self.eos_id)
+        text = self.backend.to_str()
+        if self.html_ids:  # llguidance would take them for control tokens, which no text under a grammar can hold
+            fields: dict[str, Any] = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+            added = msgspec.json.decode(fields["added_tokens"])
+            fields["added_tokens"] = [each for each in added if each["id"] not in self.html_ids]
+            text = msgspec.json.encode(fields).decode()
+        return Vocabulary(text, self.eos_id)
+
+    @cached_property
+    def html_ids(self) -> frozenset[int]:
+        """The added tokens that look like tags, but that a grammar treats as text."""
+        return frozenset(
+            token
+            for token, added in self.added.items()
+            if not added.special and _HTML.fullmatch(added.content) and self.backend.model.id_to_token(token)
+        )
 
     @property
     def end_ids(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""A short template for each family whose replies are more than <think> and JSON, and what its models write."""
+"""A short template for each family of chat formats, and what its models write."""
 
 import functools
 import json
@@ -35,7 +35,8 @@ def _calls(weather, now, around="%s", between=""):
 FAMILIES = {
     "glm": Family(
         _TOOLS + "{% for m in messages %}<|{{ 'observation' if m.role == 'tool' else m.role }}|>\n"
-        "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>\n{% endif %}{{ m.content }}"
+        "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{{ '\n' if m.content }}{% endif %}"
+        "{{ m.content }}"
         + _CALLS + "{{ '\n' }}<tool_call>{{ f.name }}\n" + _PAIRS + "<arg_key>{{ k }}</arg_key>\n<arg_value>" + _VALUE
         + "</arg_value>\n{% endfor %}</tool_call>{% endfor %}{% endfor %}"
         "{% if add_generation_prompt %}<|assistant|>{{ '\n<think></think>' if enable_thinking is false }}{% endif %}",
@@ -179,6 +180,21 @@ FAMILIES = {
             '{"name": "now", "arguments": {}}',
             "<|tool_call|>[%s]",
             ", ",
+        ),
+    ),
+    # It tells the model how to call, but shows no calls, and gives results as a user's turns.
+    "smollm3": Family(
+        '{% if tools %}Call with <tool_call>{"name": ..., "arguments": ...}</tool_call>.' + _TOOLS + "{% endif %}"
+        "{% for m in messages %}<|im_start|>{{ m.role | replace('tool', 'user') }}\n{{ m.content }}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+        "{{ '<think>\n\n</think>\n' if enable_thinking is false }}{% endif %}",
+        "<|im_start|> <think> </think> <tool_call> </tool_call>",
+        "<|im_end|>",
+        "<think>\n%s\n</think>\n",
+        **_calls(
+            f'<tool_call>\n{{"name": "weather", "arguments": {_JSON}}}\n</tool_call>',
+            '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
+            between="\n",
         ),
     ),
 }  # fmt: skip

@@ -77,7 +77,7 @@ HARMONY = ToolFormat(
 )
 HARMONY_EFFORTS = ("low", "medium", "high")
 # The model waits for a result after these, but not every checkpoint's configs list them as ends.
-CALL_ENDS = ("<|call|>", "<|tool_response>")
+CALL_ENDS = ("<|call|>", "<|tool_response>", "<|observation|>")
 
 # Granite 3 is told in its system message to answer between these, after it has thought.
 RESPONSE_TAGS = ("<response>", "</response>")

@@ -121,16 +121,16 @@ def _results_as_user_turns(messages: list[Message]) -> list[Message]:
 
 
 def _text_as_thinking(messages: list[Message]) -> list[Message]:
-    """Templates show only the thinking since the last question, so earlier messages keep their text instead."""
-    asked = max((place for place, message in enumerate(messages) if message.role == "user"), default=-1)
-    fitted = []
-    for place, message in enumerate(messages):
-        if message.tool_calls and message.content and place > asked:
+    """Such text would end the model's turn, so it stays text only where a user speaks next."""
+    fitted, following = [], ""
+    for message in reversed(messages):
+        if message.tool_calls and message.content and following != "user":
             message = replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}".lstrip())
         elif message.tool_calls and message.content:
             message = replace(message, reasoning="")
         fitted.append(message)
-    return fitted
+        following = following if message.role == "tool" else message.role
+    return fitted[::-1]
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -191,6 +191,19 @@ def test_gemmas_prompt_after_a_result_stays_in_the_models_turn_though_it_spoke_b
     assert prompt.endswith("<tool_response|>") and "<|channel>thought\nLet me see.\n<channel|>" in prompt
 
 
+def test_what_gemma_said_before_an_earlier_call_does_not_end_the_turn_that_holds_its_answer():
+    model, answer = family_front("gemma4"), {"role": "assistant", "content": "It is cold."}
+    answered = model.prompt(messages=[*loop(content="Let me see."), answer, *ASK], tools=tools())
+    assert "Let me see.<turn|>" not in answered and "It is cold.<turn|>" in answered
+    assert "Let me see.<turn|>" in model.prompt(messages=[*loop(content="Let me see."), *ASK], tools=tools())
+
+
+def test_glm_may_start_a_required_call_on_a_new_line_after_thinking_that_the_prompt_closed():
+    body = {"tools": tools(), "tool_choice": "required", "reasoning_effort": "none"}
+    allowed = [family_front("glm").allows(lead + FAMILIES["glm"].now, **body) for lead in ("", "\n", "\n\n")]
+    assert allowed == [True, True, False]
+
+
 @pytest.mark.parametrize(
     ("effort", "shown"), [(None, "medium"), ("none", "low"), ("minimal", "low"), ("high", "high"), ("xhigh", "high")]
 )

@@ -4,6 +4,7 @@ from config.errors import StartupError
 from server.errors import ApiError
 from server.text.chat_template import ChatTemplate, load_chat_template
 from server.text.conversation import Conversation, Message
+from server.text.probing.tool_support import ToolSupport
 
 LINES = "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}"
 CHAT = [("system", "Be brief."), ("user", " hi <b>\n\n🦜 "), ("assistant", "hi"), ("user", "and <|im_ </s")]
@@ -95,6 +96,30 @@ REFUSES_ALL = REFUSES_LATER.replace("[1:]", "")
 def test_system_messages_stay_in_place_where_the_template_allows_and_are_never_lost(byte_level, source, rendered):
     turns = zip(["system", "system", "user", "assistant", "system", "user"], "ABCDEF", strict=True)
     assert ChatTemplate(byte_level, source).render(conversation(*turns)) == rendered
+
+
+ALTERNATES = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{% if m.role != loop.cycle('user', 'assistant') or not m.content %}{{ raise_exception('no') }}{% endif %}"
+    "{% endfor %}" + LINES
+)
+
+
+@pytest.mark.parametrize(
+    ("roles", "rendered"),
+    [
+        ("user user assistant assistant user", "user:A\n\nB|assistant:C\n\nD|user:E|"),
+        ("assistant user", "user: |assistant:A|user:B|"),
+        ("system assistant user", "user:A|assistant:B|user:C|"),
+        ("user tool user", "user:A|tool:B|assistant: |user:C|"),
+    ],
+)
+def test_turns_are_made_to_alternate_only_for_a_template_that_insists(byte_level, roles, rendered):
+    turns = list(zip(roles.split(), "ABCDE", strict=False))
+    support = ToolSupport(None, writes_results=True)
+    assert ChatTemplate(byte_level, ALTERNATES).render(conversation(*turns), support) == rendered
+    as_given = "".join(f"{role}:{text}|" for role, text in turns)
+    assert ChatTemplate(byte_level, LINES).render(conversation(*turns), support) == as_given
 
 
 def test_a_templates_refusal_is_a_400_with_its_reason(byte_level):

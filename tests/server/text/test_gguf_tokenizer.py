@@ -14,8 +14,9 @@ from server.startup.finding import find_model
 from server.startup.tokenizer_files import load_gguf_tokenizer
 from server.text.chat_template import load_chat_template
 from server.text.choice_text import Detokenizer
-from server.text.conversation import Conversation, Message, Tool
+from server.text.conversation import Conversation, Message, OutputFormat, Tool
 from server.text.gguf.word_splits import WORD_SPLITS
+from server.text.grammars import reply_grammar
 from server.text.infill import find_infill
 from tests.engine.gguf_files import write_gguf
 from tests.server.fronts import byte_tokenizer
@@ -177,6 +178,20 @@ def test_a_reply_ends_at_tokens_that_the_file_names_and_at_well_known_ones(write
     tokens = metadata["tokenizer.ggml.tokens"]
     found = read_defaults(write(metadata), None, len(tokens), {}).eos_ids
     assert {tokens[token] for token in found} == ends | {"<0x00>", "<0x01>"}
+
+
+def test_glms_token_for_a_result_ends_a_reply_though_the_file_gives_it_no_role(load):
+    tokenizer = load(sentencepiece(["<|assistant|>", "<|observation|>"]))
+    assert list(map(tokenizer.backend.id_to_token, tokenizer.end_ids)) == ["</s>", "<|observation|>"]
+
+
+def test_gemmas_tokens_for_html_are_text_under_a_grammar_and_a_templates_tags_are_not(load):
+    tokenizer = load(sentencepiece(user_defined=["<table>", "<think>", "</td>"], add_space_prefix=False))
+    grammar = reply_grammar(tokenizer, OutputFormat("json", {"type": "string"}, "response_format"))
+    matchers = Matchers(tokenizer.vocabulary)
+    for tag, allowed in [("<table>", 3), ("</td>", 3), ("<think>", 1)]:
+        assert pieces(tokenizer, f'"{tag}"') == ['"', tag, '"']
+        assert matchers.start(grammar).try_consume_tokens(tokenizer.encode(f'"{tag}"', False)) == allowed
 
 
 def test_sampling_defaults_come_from_the_file_unless_the_operator_sets_them(write):
