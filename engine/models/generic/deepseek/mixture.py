@@ -14,6 +14,7 @@ class Mixture:
         """`module` is packed. In the first layers, a table gives each token its experts."""
         router, shared = module.gate, module.shared_experts
         self._backend, self._router = backend, backend.linear(router.weight)
+        del router.weight  # the plan counts it once
         self._score, self._chosen, self._scale = router.score_fn, router.top_k, router.routed_scaling_factor
         self._by_token: bool = module.is_hash
         self._choice: torch.Tensor = router.tid2eid if self._by_token else router.e_score_correction_bias
