@@ -1,7 +1,7 @@
 """Runs a flat batch through transformers' code, with attention over the paged cache."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,6 +12,7 @@ from engine.models.generic.building import load_pretrained, parse_config
 from engine.models.generic.packing import pack
 from engine.models.generic.probe import probe
 from engine.models.generic.split import SplitModel
+from engine.models.layers.attention import Attention
 from engine.models.precision import Precision
 from engine.models.rope import pin_long_rope
 from engine.models.spec import ModelSpec
@@ -38,9 +39,10 @@ class GenericModel:
         with backend.torch_device:  # where the probe's inputs are made
             asked = probe(self._model, spec, context, 1e-3 if exact else 0.05)
         cache = getattr(torch, precision.cache_dtype)
+        layers = cast(list[Attention], spec.attentions)  # no other kind comes this way
         self._layers = [
             AttentionLayer(own.heads, own.kv_heads, own.head_size, scale, cache, place, own.window, softcap)
-            for (scale, softcap), own, (_, place) in zip(asked, spec.attentions, places, strict=True)
+            for (scale, softcap), own, (_, place) in zip(asked, layers, places, strict=True)
         ]
 
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
