@@ -11,7 +11,7 @@ from engine.kernels.interface import Backend, Norm
 from engine.models.checkpoints.reader import open_checkpoint
 from engine.models.draft_head import TunedHead
 from engine.models.layers.attention import Attention
-from engine.models.layers.kind import Loaded, SideInputs
+from engine.models.layers.kind import Loaded, Rope, SideInputs
 from engine.models.layers.latent_attention import LatentAttention
 from engine.models.layers.layer_inputs import LAYER_INPUTS
 from engine.models.precision import Precision
@@ -52,7 +52,7 @@ class Decoder:
         self._final_norm = norm("final_norm", spec.logit_scale)
         self._logit_cap, inputs = spec.logit_cap, spec.layers[0].input
         self._layer_inputs = inputs.load_for_model(weights, spec.hidden_size) if inputs else None
-        self._side_keys = [*self._ropes, *[LAYER_INPUTS] * bool(inputs)]
+        self._side_keys: list[Rope | str] = [*self._ropes, *[LAYER_INPUTS] * bool(inputs)]
         self._sublayers: list[_Sublayer] = []
         for index, layer in enumerate(spec.layers):
             weights.move_to(index)

@@ -167,7 +167,7 @@ class CpuBackend(HostBackend):
             shape = layer.heads, layer.kv_heads, layer.head_size, DTYPES[layer.dtype], layer.window or 0
             norms = norm_at(layer.query_norm), norm_at(layer.key_norm)
             row = layer.gated, layer.first, layer.projected, norm_at(layer.value_norm), address(layer.sinks)
-            scores = layer.scale, layer.softcap or 0.0
-            native = _native.Attention(*shape, *scores, *norms, *row, layer.latent, layer.paired)
+            fields = *shape, layer.scale, layer.softcap or 0.0, *norms, *row, layer.latent, layer.paired
+            native = _native.Attention(*fields)
             self._layers[layer] = native, layer.place.group, layer.place.offset
         return self._layers[layer]

@@ -45,10 +45,8 @@ def describe(model: ModelConfig) -> ModelSpec:
 def spec(model: ModelConfig, mixer: Attention | LatentAttention) -> ModelSpec:
     """The MTP head is stored as one more layer."""
     text, count = model.text, model.text.num_hidden_layers
-    weighing = {"normalize": text.norm_topk_prob or False, "eps": _EPS, "scale": float(text.routed_scaling_factor)}
-    routing = Routing(
-        text.n_routed_experts, text.num_experts_per_tok, "sigmoid", text.n_group, text.topk_group, **weighing
-    )
+    choice = Routing(text.n_routed_experts, text.num_experts_per_tok, "sigmoid", text.n_group, text.topk_group)
+    routing = replace(choice, normalize=bool(text.norm_topk_prob), eps=_EPS, scale=float(text.routed_scaling_factor))
     dense, expert = model.dense(text.hidden_act), model.dense(text.hidden_act, size=text.moe_intermediate_size)
     shared = replace(expert, size=text.n_shared_experts * expert.size) if text.n_shared_experts else None
     experts = Experts(expert, routing, choice_bias=True, shared=shared)

@@ -74,9 +74,9 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     local = Rope("default", file.number("rope.freq_base_swa", 10_000.0), file.rotated_size("_swa", local_size))
     shared = file.size("attention.shared_kv_layers", 0, 0, len(file.layers))
     for index, (slides, source) in enumerate(zip(pattern, _sources("gemma4_text", pattern, shared), strict=True)):
-        shape = (file.window(), local, local_size) if slides else ()
-        own = {"source": source, "keys_as_values": not file.has(index, "attn_v.weight", "attn_qkv.weight")}
-        mixer = file.attention(index, *shape, **own, **_ATTENTION)
+        shape = (file.window(), local, local_size) if slides else (None, None, None)
+        one_projection = not file.has(index, "attn_v.weight", "attn_qkv.weight")
+        mixer = file.attention(index, *shape, source=source, keys_as_values=one_projection, **_ATTENTION)
         if source is not None:
             file.pass_over_tensors(index, "attn_k.", "attn_v.", "attn_k_norm.")
         experts = file.experts(index, activation="gelu_tanh") if file.has(index, "ffn_gate_inp.weight") else None

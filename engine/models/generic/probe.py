@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from config.errors import StartupError, first_line
 from engine.models.generic.split import IMPLEMENTATION, SplitModel, dispatch
+from engine.models.layers.attention import Attention
 from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec
 
@@ -46,7 +47,7 @@ class _Witness:
 
     def __init__(self, spec: ModelSpec, context: int, masks: bool) -> None:
         self._spec, self._context, self._masks = spec, context, masks
-        self._layers = spec.attentions
+        self._layers = [each for each in spec.attentions if isinstance(each, Attention)]
         self.scores: list[Scores] = []
 
     def __call__(

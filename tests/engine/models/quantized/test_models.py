@@ -20,11 +20,7 @@ from engine.models.generic.packing import pack
 from engine.models.parameter_count import weight_bytes
 from engine.models.precision import Precision
 from engine.models.reading import read_spec
-from tests.engine.families import (
-    deepseek_model,
-    edit_config,
-    edit_weights,
-)
+from tests.engine.families import deepseek_model, edit_config, edit_weights
 from tests.engine.harness import load_oracle, make_engine
 from tests.engine.models.quantized.checkpoints import (
     CASES,
@@ -101,7 +97,7 @@ def test_latent_attention_widens_only_the_matrix_that_it_cuts_into_heads(tmp_pat
 
 @pytest.mark.parametrize("case", ["w4a16", "mlx-8"])
 def test_gemma_4s_embeddings_for_each_layer_may_be_quantized_or_not(tmp_path, case):
-    own = CASES[case]._replace(matrices=f"{CASES[case].matrices}|per_layer_model_projection")
+    own = CASES[case]._replace(matrices=f"{CASES[case].matrices}|per_layer_(model_projection|input_gate)")
     check(write_checkpoint(tmp_path, "gemma4_text", own))
 
 

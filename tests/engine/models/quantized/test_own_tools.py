@@ -46,6 +46,11 @@ def linear(weight):
     return layer
 
 
+def as_rows(item):
+    name, tensor = item
+    return (f"{name}.weight", tensor.mT.contiguous()) if name.endswith("_proj") else item
+
+
 def check(written):
     assert read_spec(written.folder).stored
     assert logit_error(written) < EXACT
@@ -143,6 +148,8 @@ def test_a_hybrid_or_a_mixture_gives_the_logits_that_mlx_lm_gives(tmp_path, mode
         stacks = {name: each for name, each in model.state_dict().items() if ".experts." in name}
         edit_weights(floats, lambda weights: {name: each for name, each in weights.items() if ".experts." not in name})
         edit_weights(floats, lambda weights: weights | stacks)
+    if model_type == "gpt_oss":  # mlx-lm reads its experts only in the published order of rows and columns
+        edit_weights(floats, lambda weights: dict(map(as_rows, weights.items())))
     byte_tokenizer().pretrained.save_pretrained(floats)
     mlx_lm.convert(str(floats), str(quantized), quantize=True)
     theirs = mlx_lm.load(str(quantized))[0]
