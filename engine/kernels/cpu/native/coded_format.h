@@ -9,9 +9,11 @@
 
 namespace {
 
-template <int Bits, bool Table, int Group> struct CodedFormat {
+// A table's values become bytes of `Table` bits, and 0 stands for no table.
+template <int Bits, int Table, int Group> struct CodedFormat {
+  static constexpr int kByteBits = Table ? Table : Bits, kTableZero = Table == 5 ? 16 : kWeightBias;
   // The products of a group, two at a time, have to fit 16 bits. Beyond 4 bits that takes `limit_pairs`.
-  using Opened = OpenedCodes<Group, kPairsSaturate && !Table && (Group << Bits) <= 1024>;
+  using Opened = OpenedCodes<Group, kPairsSaturate && (Group << kByteBits) <= 1024>;
   using Tile = typename Opened::Tile;
 
   static int turns(const Matrix& m) { return unit_count(m) * kUnit / 4; }
@@ -105,7 +107,7 @@ template <int Bits, bool Table, int Group> struct CodedFormat {
   };
 
   static int zero_byte(const Matrix& m) {
-    return Table ? kWeightBias : Bits == 8 ? m.coding.zero - 128 + kWeightBias : m.coding.zero;
+    return Table ? kTableZero : Bits == 8 ? m.coding.zero - 128 + kWeightBias : m.coding.zero;
   }
 
   // The `Width` bits of each code from bit `From` up.
@@ -150,7 +152,7 @@ template <int Bits, bool Table, int Group> struct CodedFormat {
     const char* at = cursor.at;
     int left = cursor.left;
     vbytes table{};
-    if constexpr (Table) table = repeated_table(c.table) + uint8_t(kWeightBias);
+    if constexpr (Table) table = repeated_table(c.table) + uint8_t(kTableZero);
     for (; units > 0; units--, left--) {
       if (!left) {
         left = c.block / kUnit;

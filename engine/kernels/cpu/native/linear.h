@@ -10,7 +10,7 @@ constexpr int kLeastBandTiles = 4;
 constexpr int kStreamAheadBytes = 1536;
 constexpr int kWideRows = kRegisters == 32 ? 5 : 2;  // so few rows leave registers for two panels at once
 template <class Format> constexpr int kMostWideRows = kWideRows;
-template <int Bits, bool Table, int Group> constexpr int kMostWideRows<CodedFormat<Bits, Table, Group>> = 5;
+template <int Bits, int Table, int Group> constexpr int kMostWideRows<CodedFormat<Bits, Table, Group>> = 5;
 
 constexpr float kClamp = 7;
 

@@ -20,12 +20,22 @@ template <class Body> INLINE void with_own_format(const Matrix& m, Body body) {
   with_type(m.dtype, [&](auto type) { body(FloatFormat<decltype(type)>{}); });
 }
 
+// As that of MXFP4 and NVFP4 is. Its products can be summed in 16 bits, which saves one instruction in three.
+INLINE bool has_small_table(const Coding& c) {
+  bool small = c.offset == kAbsent;
+  for (const int8_t value : c.table) small &= -16 <= value && value < 16;
+  return small;
+}
+
 template <class Body> INLINE void with_coded_format(const Coding& c, Body body) {
   if (c.float8) return body(Float8Format<false>{});
   const auto with_group = [&](auto bits, auto table) {
     c.group == 16 ? body(CodedFormat<bits.value, table.value, 16>{}) : body(CodedFormat<bits.value, table.value, 32>{});
   };
-  if (c.has_table) return with_group(Count<4>{}, Count<1>{});
+  if constexpr (kPairsSaturate) {
+    if (c.has_table && has_small_table(c)) return with_group(Count<4>{}, Count<5>{});
+  }
+  if (c.has_table) return with_group(Count<4>{}, Count<8>{});
   if (c.bits == 8) return with_group(Count<8>{}, Count<0>{});
   with_count<5>(c.bits - 1, [&](auto fewer) { with_group(Count<fewer.value + 1>{}, Count<0>{}); });
 }
