@@ -82,6 +82,7 @@ def start_after(engine: Engine, sequences: int, history: int, unread: int = 1, t
     engine.pool.drop_cached()
     cache, length, dtype = engine.scheduler.cache, history + unread, getattr(torch, engine.plan.precision.dtype)
     noise = torch.randn(engine.plan.layout.block_bytes // dtype.itemsize, dtype=dtype).to(engine.backend.torch_device)
+    noise.view(torch.int16).bitwise_and_(-2)  # in a cache of integers, the lowest bits could spell a scale of NaN
     for seed in range(sequences):
         fields = Sampling(max_tokens=engine.plan.max_model_len - length, seed=seed, temperature=temperature, top_p=0.95)
         engine.scheduler.submit(Submit(0, [seed] * length, fields))

@@ -82,8 +82,8 @@ class Settings(BaseSettings):
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _setting(
         "auto",
-        "The type of the weights and the cache. `auto` follows the checkpoint, but on AVX2 multiplies bfloat16 "
-        "matrices as 16-bit integers, which is faster.",
+        "The type of the weights and the cache. `auto` follows the checkpoint, but is faster on x86 by using 16-bit "
+        "integers for attention and, on AVX2, for bfloat16 matrices.",
     )
     quantization: Literal["int8", "int4"] | None = _setting(
         None, "Quantizes the weights as they load. Unset: they keep `dtype`.", "int8 or int4"

@@ -20,7 +20,7 @@ _REINSTALL = (
     "Install a C++ compiler (g++ or clang++), and then run make again, or pip install Octavo from its source with "
     "--force-reinstall --no-deps --no-cache-dir so that pip does not reuse its earlier build."
 )
-_WORDS = " Matrices are multiplied as 16-bit integers; --dtype bfloat16 keeps the checkpoint's own bits, more slowly."
+_WORDS = " It multiplies {} as 16-bit integers; --dtype {} keeps to floats, more slowly."
 
 
 def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Components:
@@ -68,8 +68,12 @@ def choose_backend(
     if settings.attention == "gather":
         log_slower_path("gather", GATHER_ASKED)
     words = (chosen, settings.dtype, precision.dtype, precision.bits) == ("avx2", "auto", "bfloat16", None)
-    _announce(CpuBackend.name, chosen, threads, _WORDS * (words and not quantized))
-    return CpuBackend(chosen, threads, reserve_bytes, fused=settings.attention == "fused", words=words)
+    fused = settings.attention == "fused"
+    word_attention = fused and chosen.startswith("avx") and settings.dtype == "auto" and precision.dtype != "float32"
+    rounded = ["matrices"] * (words and not quantized) + ["the usual sizes of attention"] * word_attention
+    remark = _WORDS.format(" and ".join(rounded), precision.dtype) if rounded else ""
+    _announce(CpuBackend.name, chosen, threads, remark)
+    return CpuBackend(chosen, threads, reserve_bytes, fused, words, word_attention)
 
 
 def _reference(settings: Settings, threads: int, reason: str) -> Backend:

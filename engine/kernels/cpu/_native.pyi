@@ -59,6 +59,7 @@ class Attention:
         sinks: Address,
         latent: int,
         paired: bool,
+        words: bool,
         /,
     ) -> None: ...
 

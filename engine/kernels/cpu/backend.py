@@ -37,15 +37,24 @@ class CpuBackend(HostBackend):
     abilities = ABILITIES
 
     def __init__(
-        self, instruction_set: str, threads: int, reserve_bytes: int, fused: bool = True, words: bool = False
+        self,
+        instruction_set: str,
+        threads: int,
+        reserve_bytes: int,
+        fused: bool = True,
+        words: bool = False,
+        word_attention: bool = False,
     ) -> None:
-        """With `words`, which only AVX2 has, bfloat16 matrices are held and multiplied as 16-bit integers."""
+        """With `words`, which only AVX2 has, bfloat16 matrices are held and multiplied as 16-bit integers.
+
+        With `word_attention`, so are keys and values on x86, where only the fused kernel can then read them.
+        """
         self.device = CpuDevice(instruction_set, threads)
         self.launches = self.device.launches
         self.workspace = torch.zeros(reserve_bytes // 4)
         self.arena = WeightArena()
         self._packer = Packer(self.device, threads)
-        self._fused, self._words = fused, words
+        self._fused, self._words, self._word_attention = fused, words, word_attention
         self._layers: dict[AttentionLayer, tuple[_native.Attention, int, int]] = {}
 
     def linear(
@@ -168,6 +177,6 @@ class CpuBackend(HostBackend):
             norms = norm_at(layer.query_norm), norm_at(layer.key_norm)
             row = layer.gated, layer.first, layer.projected, norm_at(layer.value_norm), address(layer.sinks)
             fields = *shape, layer.scale, layer.softcap or 0.0, *norms, *row, layer.latent, layer.paired
-            native = _native.Attention(*fields)
+            native = _native.Attention(*fields, self._word_attention)
             self._layers[layer] = native, layer.place.group, layer.place.offset
         return self._layers[layer]

@@ -3,7 +3,7 @@
 A layer's part of a block is [kv_heads][values, keys]. Values are [token][dimension]. Keys are
 [dimension / P][token][P]. On a CPU that is a panel of the matrix kernel: P is 2 for bfloat16 and 1 otherwise. The GPU's
 kernels give `panel`, a P of their own. In an int8 cache each head ends with a float32 scale for each token: those of
-the values, then those of the keys.
+the values, then those of the keys. A cache of 16-bit integers has another format (word_cache.h), and is never gathered.
 """
 
 from collections.abc import Callable, Sequence

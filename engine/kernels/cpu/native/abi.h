@@ -8,7 +8,7 @@
 
 namespace octavo {
 
-constexpr int kBlockTokens = 32;
+constexpr int kBlockTokens = 32, kMaxHeadSize = 576;
 
 enum DType : int { kFloat32, kBFloat16, kFloat16, kInt8, kFloat8, kAbsent };  // a matrix has one of the first three
 enum Gate : int { kNoGate, kSilu, kGeluTanh, kReluSquared, kClampedSilu };
@@ -116,6 +116,7 @@ struct Attention {
   const float* sinks = nullptr;  // a score for each head, of a position without a value
   int latent = 0;                // see latent.h
   bool paired = false;
+  bool words = false;  // 16-bit integers may stand in for narrow floats: see word_cache.h
 
   int first_key() const { return heads * (1 + gated); }
   int value_size() const { return latent ? latent : head_size; }

@@ -4,11 +4,15 @@
 // and from the workspace where threads share a long row.
 #pragma once
 
+#include "float_splits.h"
 #include "sharing.h"
+
+#ifdef OCTAVO_X86
+#include "word_splits.h"
+#endif
 
 namespace {
 
-constexpr int kSplitBlocks = kSplitTokens / kBlockTokens;
 constexpr int kJobRows = 48;    // that use a split while it is in the cache
 constexpr int kJobsPerThread = 8;  // with fewer than this, long rows are shared out
 
@@ -20,16 +24,18 @@ struct Job {
   float* slots = nullptr;  // where the partials wait to be merged, or null to merge them at once
 };
 
-template <class W> class PagedAttention {
+// `Splits` computes one split for a job's rows: FloatSplits or WordSplits.
+template <class Splits> class PagedAttention {
  public:
   PagedAttention(const Attention& a, const Pages& pages, const float* qkv, float* out, Team& team)
       : a_(a), pages_(pages), qkv_(qkv), out_(out), team_(team), group_(a.heads / a.kv_heads),
-        job_tokens_(most(1, kJobRows / group_)), padded_(round_up(a.head_size, kChunk<float>)),
-        size_(a.value_size()), opened_floats_(a.latent ? opened_floats<W>(a) : 0) {
-    static thread_local Scratch<float> totals, queries, opened;
-    opened_ = opened.get(team.size * kSplitBlocks * opened_floats_);
+        job_tokens_(most(1, kJobRows / group_)), size_(a.value_size()) {
+    static thread_local Scratch<float> totals;
+    static thread_local Scratch<char> scratch;
+    Carver needed;
+    Work(a, needed, job_tokens_ * group_);
+    scratch_bytes_ = needed.used, scratch_ = scratch.get(team.size * scratch_bytes_);
     totals_ = totals.get(size_t(2) * row_count(pages.spans, pages.span_count) * a.heads);
-    queries_ = queries.get(size_t(team.size) * job_tokens_ * group_ * padded_);
   }
 
   void run(Workspace workspace) {
@@ -63,6 +69,21 @@ template <class W> class PagedAttention {
   }
 
  private:
+  // One head of one token.
+  struct Row {
+    size_t token;
+    int head, position;
+  };
+
+  // What a thread holds for its job.
+  struct Work {
+    Work(const Attention& a, Carver& scratch, int count)
+        : rows(scratch.take<Row>(count)), ranges(scratch.take<Range>(count)), splits(a, scratch, count) {}
+    Row* rows;
+    Range* ranges;
+    Splits splits;
+  };
+
   // `list(kv_head, add)` names the jobs of one KV head.
   template <class List> void run_jobs(Workspace workspace, List list) {
     const auto each_job = [&](auto add) {
@@ -93,7 +114,11 @@ template <class W> class PagedAttention {
 
   size_t slot_floats() const { return size_t(group_) * (size_ + 2); }
   int oldest(int position) const { return most(a_.first, a_.window ? position - a_.window + 1 : 0); }
-  int position(const Job& job, int r) const { return job.first[r / group_].position; }
+
+  Row row_of(const Job& job, int r) const {
+    const Token token = job.first[r / group_];
+    return {size_t(token.row), job.kv_head * group_ + r % group_, token.position};
+  }
 
   Range range(int position, int split) const {
     const auto clamp = [&](int p) { return most(0, least(kSplitTokens, p - split * kSplitTokens)); };
@@ -117,61 +142,39 @@ template <class W> class PagedAttention {
   void merge_slots(const Job& job) const {
     for (int r = 0; r < job.tokens * group_; r++) {
       const float* slot = job.slots + r * (size_ + 2);
-      if (!range(position(job, r), job.split).empty()) merge(job, r, job.split, slot + 2, slot[0], slot[1]);
+      const Row row = row_of(job, r);
+      if (!range(row.position, job.split).empty()) merge(row, job.split, slot + 2, slot[0], slot[1]);
     }
   }
 
-  const char* first_keys(const Job& job, int split) const {
-    const int first = most(split * kSplitTokens, oldest(position(job, 0)));
-    char* const block = pages_.block(*job.span, first);
-    return a_.latent ? block : reinterpret_cast<const char*>(keys_in<W>(block, a_, job.kv_head));
+  Split split_of(const Job& job, int s) const {
+    Split split{{range(job.first->position, s).low, range(job.first[job.tokens - 1].position, s).high}};
+    for (int b = split.all.low / kBlockTokens; b < ceil_div(split.all.high, kBlockTokens); b++) {
+      char* const block = pages_.block(*job.span, s * kSplitTokens + b * kBlockTokens);
+      split.heads[b] = reinterpret_cast<const char*>(values_in<typename Splits::Stored>(block, a_, job.kv_head));
+    }
+    return split;
   }
 
-  void compute(const Job& job, const Job& next, int thread) const {
-    const int size = a_.head_size, rows = job.tokens * group_, end = job.split + job.splits;
-    float* const queries = queries_ + size_t(thread) * job_tokens_ * group_ * padded_;
-    for (int r = 0; r < rows; r++) {
-      const size_t row = job.first[r / group_].row;
-      const float* query = qkv_ + row * a_.row_floats() + (job.kv_head * group_ + r % group_) * size;
-      const int first = r / kTileRows * kTileRows;
-      put_tile_row(queries + first * padded_, least(kTileRows, rows - first), r - first, query, size, a_.scale,
-                   nullptr);
+  void compute(const Job& job, const Job& after, int thread) const {
+    const int count = job.tokens * group_, end = job.split + job.splits;
+    Carver scratch{scratch_ + thread * scratch_bytes_};
+    Work work(a_, scratch, count);
+    for (int r = 0; r < count; r++) {
+      const Row row = work.rows[r] = row_of(job, r);
+      work.splits.put_query(r, qkv_ + row.token * a_.row_floats() + row.head * a_.head_size);
     }
-    const size_t data = kBlockTokens * size;
+    Split next = split_of(job, job.split);
     for (int s = job.split; s < end; s++) {
-      const char* const after = s + 1 < end ? first_keys(job, s + 1) : first_keys(next, next.split);
-      Split<W> values{size_, a_.latent ? data : 2 * data}, keys{size, data + kBlockTokens * sizeof(float)};
-      Split<OpenedKey<W>> opened{size};
-      const int low = range(position(job, 0), s).low, high = range(position(job, rows - 1), s).high;
-      for (int b = low / kBlockTokens; b < ceil_div(high, kBlockTokens); b++) {
-        values.blocks[b] = values_in<W>(pages_.block(*job.span, s * kSplitTokens + b * kBlockTokens), a_, job.kv_head);
-        keys.blocks[b] = values.blocks[b] + data;
-        if (!a_.latent) continue;
-        float* const panel = opened_ + (thread * kSplitBlocks + b) * opened_floats_;
-        open_keys(a_, values.blocks[b], panel);
-        opened.blocks[b] = reinterpret_cast<const OpenedKey<W>*>(panel);
-      }
-      for (int first = 0; first < rows; first += kTileRows) {
-        const int count = least(kTileRows, rows - first);
-        Range ranges[kTileRows];
-        Partial partials[kTileRows];
-        for (int r = 0; r < count; r++) ranges[r] = range(position(job, first + r), s);
-        const auto attend = [&](const auto& own) {
-          attend_split(own, values, after, queries + first * padded_, ranges, count, a_.softcap, partials);
-        };
-        a_.latent ? attend(opened) : attend(keys);
-        for (int r = 0; r < count; r++) {
-          if (!ranges[r].empty()) deliver(job, first + r, s, partials[r]);
-        }
-      }
+      const Split split = std::exchange(next, s + 1 < end ? split_of(job, s + 1) : split_of(after, after.split));
+      for (int r = 0; r < count; r++) work.ranges[r] = range(work.rows[r].position, s);
+      work.splits.attend(split, next, work.ranges, [&](int r, const float* sums, float peak, float mass) {
+        if (!job.slots) return merge(work.rows[r], s, sums, peak, mass);
+        float* slot = job.slots + r * (size_ + 2);
+        slot[0] = peak, slot[1] = mass;
+        memcpy(slot + 2, sums, size_ * sizeof(float));
+      });
     }
-  }
-
-  void deliver(const Job& job, int r, int split, const Partial& partial) const {
-    if (!job.slots) return merge(job, r, split, partial.sums, partial.peak, partial.mass);
-    float* slot = job.slots + r * (size_ + 2);
-    slot[0] = partial.peak, slot[1] = partial.mass;
-    memcpy(slot + 2, partial.sums, size_ * sizeof(float));
   }
 
   // What turns a row's sums into its result.
@@ -182,9 +185,9 @@ template <class W> class PagedAttention {
   }
 
   // The output holds a row's running sums until its last split divides them by their mass.
-  void merge(const Job& job, int r, int split, const float* sums, float peak, float mass) const {
-    const int size = size_, at = position(job, r);
-    const size_t head = size_t(job.first[r / group_].row) * a_.heads + job.kv_head * group_ + r % group_;
+  void merge(Row row, int split, const float* sums, float peak, float mass) const {
+    const int size = size_, at = row.position;
+    const size_t head = row.token * a_.heads + row.head;
     float *const out = out_ + head * size, *const total = totals_ + 2 * head;
     const bool first = split == oldest(at) / kSplitTokens;
     float keep = 1, add = 1;
@@ -194,13 +197,13 @@ template <class W> class PagedAttention {
       mass = total[1] * keep + mass * add;
     }
     total[0] = peak, total[1] = mass;
-    const float scale = split == at / kSplitTokens ? share(head % a_.heads, peak, mass) : 1.f;
+    const float scale = split == at / kSplitTokens ? share(row.head, peak, mass) : 1.f;
     for (int i = 0; i < size; i += kLanes) {
       const vf value = load(sums + i, size - i);
       store(out + i, (first ? value : fma(load(out + i, size - i), splat(keep), value * add)) * scale, size - i);
     }
     if (!a_.gated || split != at / kSplitTokens) return;
-    const float* const gates = qkv_ + head / a_.heads * a_.row_floats() + (a_.heads + head % a_.heads) * size;
+    const float* const gates = qkv_ + row.token * a_.row_floats() + (a_.heads + row.head) * size;
     for (int i = 0, n = size; n > 0; i += kLanes, n -= kLanes) {
       store(out + i, load(out + i, n) * sigmoid(load(gates + i, n)), n);
     }
@@ -211,17 +214,23 @@ template <class W> class PagedAttention {
   const float* const qkv_;
   float* const out_;
   Team& team_;
-  const int group_, job_tokens_, padded_, size_;
-  const size_t opened_floats_;
-  float* opened_;  // each thread's split of latents, as keys
-  float *totals_, *queries_;  // each row's peak and mass so far; each thread's tiles of queries
+  const int group_, job_tokens_, size_;
+  size_t scratch_bytes_;  // for each thread
+  char* scratch_;
+  float* totals_;  // each row's peak and mass so far
   Job* jobs_ = nullptr;
   int count_ = 0;
   bool slotted_ = false;  // whether any job of the wave uses the workspace
 };
 
 void attention(const Attention& a, const Pages& pages, const float* qkv, float* out, Workspace workspace, Team& team) {
-  with_cache_type(a.dtype, [&](auto type) { PagedAttention<decltype(type)>(a, pages, qkv, out, team).run(workspace); });
+#ifdef OCTAVO_X86
+  if (has_words(a) && a.dtype == kInt8) return PagedAttention<WordSplits<i8>>(a, pages, qkv, out, team).run(workspace);
+  if (has_words(a)) return PagedAttention<WordSplits<int16_t>>(a, pages, qkv, out, team).run(workspace);
+#endif
+  with_cache_type(a.dtype, [&](auto type) {
+    PagedAttention<FloatSplits<decltype(type)>>(a, pages, qkv, out, team).run(workspace);
+  });
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Latent attention's cache, in which one vector for each token is both the key and the value of all heads.
 //
 // A layer's part of a block is the tokens' latents, then their rotated parts, each [token][dimension]. With int8, the
-// scales of either follow. Scores need keys in panels, so a split is transposed once for all the rows of a job.
+// scales of either follow. Scores need keys in panels, so they are transposed once for all the rows of a job.
 #pragma once
 
 #include <utility>
@@ -21,6 +21,12 @@ void store_latents(const Attention& a, const Pages& pages, float* rows, const fl
     rotate_into(rotated, latent + a.latent, rotation + row * rotary, rotary / 2, a.paired);
     const Span& span = span_of(pages.spans, pages.span_count, row);
     const int position = span.start + row - span.row, token = position % kBlockTokens;
+#ifdef OCTAVO_X86
+    if (a.dtype != kInt8 && has_words(a)) {
+      int16_t* const block = reinterpret_cast<int16_t*>(pages.block(span, position));
+      return store_word_latent(a.latent, rotary, latent, rotated, block, token);
+    }
+#endif
     with_cache_type(a.dtype, [&](auto type) {
       using W = decltype(type);
       W narrow[kMaxHeadSize], *const block = reinterpret_cast<W*>(pages.block(span, position));
@@ -35,24 +41,23 @@ void store_latents(const Attention& a, const Pages& pages, float* rows, const fl
   });
 }
 
-template <int From, int... Lane> INLINE vf zip(vf a, vf b, std::integer_sequence<int, Lane...>) {
+// Lanes from `a` and `b` by turns, `Step` at a time: the first of each two such runs, or with `From` the second.
+template <int Step, int From, int... Lane> INLINE vf alternate(vf a, vf b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (From + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, (Lane + From + (Lane & Step ? kLanes - Step : 0))...);
 #else
-  return __builtin_shuffle(a, b, vi{(From + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, vi{(Lane + From + (Lane & Step ? kLanes - Step : 0))...});
 #endif
 }
 
-INLINE void transpose(vf (&rows)[kLanes]) {
+template <int Step = kLanes / 2> INLINE void transpose(vf (&rows)[kLanes]) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-  UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    vf zipped[kLanes];
-    UNROLL for (int i = 0; i < kLanes / 2; i++) {
-      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], lanes);
-      zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
-    }
-    UNROLL for (int i = 0; i < kLanes; i++) rows[i] = zipped[i];
+  UNROLL for (int i = 0; i < kLanes; i++) {
+    if (i & Step) continue;
+    const vf a = rows[i], b = rows[i + Step];
+    rows[i] = alternate<Step, 0>(a, b, lanes), rows[i + Step] = alternate<Step, Step>(a, b, lanes);
   }
+  if constexpr (Step > 1) transpose<Step / 2>(rows);
 }
 
 // A lane holds a float or a pair of bfloat16. It writes up to kLanes rows of the panel past its end.

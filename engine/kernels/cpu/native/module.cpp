@@ -149,9 +149,9 @@ NB_MODULE(_native, m) {
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, int heads, int kv_heads, int head_size, int dtype, int window, float scale,
                           float softcap, NormAt query_norm, NormAt key_norm, bool gated, int first, int projected,
-                          NormAt value_norm, Address sinks, int latent, bool paired) {
+                          NormAt value_norm, Address sinks, int latent, bool paired, bool words) {
         *self = {heads, kv_heads, head_size, DType(dtype), window, scale, softcap, to_norm(query_norm),
-                 to_norm(key_norm), gated, first, projected, to_norm(value_norm), at(sinks), latent, paired};
+                 to_norm(key_norm), gated, first, projected, to_norm(value_norm), at(sinks), latent, paired, words};
       });
   nb::class_<Heads>(m, "Heads").def("__init__", [](Heads* self, std::vector<Matrix> matrices, int rotary, bool paired) {
     for (Matrix& matrix : matrices) matrix.stride = matrices.size() * (matrix.outputs + rotary);

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <new>
+#include <utility>
 
 #include "simd.h"
 
@@ -26,6 +27,17 @@ template <class T> class Scratch {
  private:
   T* data_ = nullptr;
   size_t capacity_ = 0;
+};
+
+// Cuts arrays from one piece of memory. Without the memory, it tells how much they need.
+struct Carver {
+  char* memory = nullptr;
+  size_t used = 0;
+
+  template <class T> T* take(size_t count) {
+    const size_t at = std::exchange(used, used + (count * sizeof(T) + 63) / 64 * 64);
+    return memory ? reinterpret_cast<T*>(memory + at) : nullptr;
+  }
 };
 
 // Calls body(task, thread) for each task below `count`.

@@ -4,9 +4,11 @@
 #include "norm.h"
 #include "tile.h"
 
-namespace {
+#ifdef OCTAVO_X86
+#include "word_cache.h"
+#endif
 
-constexpr int kMaxHeadSize = 576;
+namespace {
 
 template <class W> constexpr bool kScaled = std::is_same_v<W, i8>;
 
@@ -45,6 +47,9 @@ template <class W> INLINE float narrow_head(const float* head, int size, W* narr
 template <class W> INLINE void store_head(const Attention& a, const float* key, const float* value, char* block,
                                           int kv_head, int token) {
   const int size = a.head_size;
+#ifdef OCTAVO_X86
+  if (!kScaled<W> && has_words(a)) return store_word_head(size, key, value, values_in<int16_t>(block, a, kv_head), token);
+#endif
   W narrow[kMaxHeadSize];
   const float value_scale = narrow_head(value, size, narrow);
   memcpy(values_in<W>(block, a, kv_head) + token * size, narrow, size * sizeof(W));

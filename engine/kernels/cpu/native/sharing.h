@@ -1,7 +1,8 @@
 // Finds the sequences whose next splits lie in the same blocks, so that attention reads those once for all of them.
 #pragma once
 
-#include "attention_split.h"
+#include "parallel.h"
+#include "split.h"
 
 namespace {
 
@@ -65,13 +66,12 @@ class Sharing {
 
  private:
   int common_splits(int first, int second) const {
-    constexpr int kBlocks = kSplitTokens / kBlockTokens;
     const Span &a = pages_.spans[first], &b = pages_.spans[second];
     if (most(a.width, b.width) > kNarrowSpan) return 0;
-    const int end = least(a.start, b.start) / kSplitTokens * kBlocks;
-    int block = taken_[first] * kBlocks;
+    const int end = least(a.start, b.start) / kSplitTokens * kSplitBlocks;
+    int block = taken_[first] * kSplitBlocks;
     while (block < end && pages_.blocks[a.origin + block] == pages_.blocks[b.origin + block]) block++;
-    return block / kBlocks - taken_[first];
+    return block / kSplitBlocks - taken_[first];
   }
 
   const Pages& pages_;

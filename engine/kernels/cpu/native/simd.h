@@ -11,6 +11,7 @@
 
 #if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
 #include <immintrin.h>
+#define OCTAVO_X86
 #elif defined(OCTAVO_NEON)
 #include <arm_neon.h>
 #endif

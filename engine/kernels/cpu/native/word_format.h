@@ -1,21 +1,20 @@
 // Weights and activations as 16-bit integers, which AVX2 multiplies faster than float32.
 //
-// Each segment of a column, and of a row of activations, is scaled to a length below the square root of 2^31, so their
-// dot product fits 32 bits whatever its terms. Rounding both costs under a fifth of what rounding the activations to
-// bfloat16 would.
+// Each segment of a column, and of a row of activations, is scaled by its length (word_dot.h). Rounding both costs under
+// a fifth of what rounding the activations to bfloat16 would.
 //
 // A matrix is its inputs' balance, then its panels. A panel is a scale for each column, then [inputs / 2][columns][2].
 #pragma once
 
 #include "balance.h"
 #include "norm.h"
+#include "word_dot.h"
 
 namespace {
 
 struct WordFormat {
   using Opened = WordFormat;
   static constexpr int kSegment = 512, kChunk = 32, kPairBytes = 4 * kPanel, kScaleBytes = kPanel * sizeof(float);
-  static constexpr float kLength = 46300;  // rounding adds at most sqrt(kSegment) / 2, and the bound is 46,340
 
   static int padded(const Matrix& m) { return round_up(m.inputs, kChunk); }
   static int turns(const Matrix& m) { return padded(m) / 2; }
@@ -33,7 +32,7 @@ struct WordFormat {
       const int size = least(kSegment, padded(m) - begin);
       alignas(64) float values[kSegment];
       balance_activations(m, x, scale, norm, begin, size, values);
-      const float inverse = reciprocal(*unit = unit_of(values, size));
+      const float inverse = reciprocal(*unit = word_unit(values, size));
       for (int i = begin; i < begin + size; i += kLanes) {
         const vh words = to_words(load(values + i - begin) * inverse);
         memcpy(tile + 2 * ((i / kChunk * rows + row) * kChunk + i % kChunk), &words, sizeof words);
@@ -79,7 +78,7 @@ struct WordFormat {
     balance_weights(m, source, row, 1.f, values, size);
     float& unit = reinterpret_cast<float*>(panel)[column];
     for (int i = 0; i < size; i += kSegment) {
-      const float own = unit_of(values + i, least(kSegment, size - i));
+      const float own = word_unit(values + i, least(kSegment, size - i));
       if (own > unit || own != own) unit = own;
     }
     const float inverse = reciprocal(unit);
@@ -99,31 +98,6 @@ struct WordFormat {
  private:
   static size_t place(size_t input, int column) {
     return kScaleBytes + input / 2 * kPairBytes + 4 * column + input % 2 * 2;
-  }
-
-  // What the integer 1 stands for, so that the segment's length and its largest term fit. NaN unless all are finite.
-  static INLINE float unit_of(const float* values, int size) {
-    const float peak = magnitude(values, size), inverse = reciprocal(peak);
-    vf squares{};
-    for (int i = 0; i < size; i += kLanes) {
-      const vf term = load(values + i) * inverse;
-      squares = fma(term, term, squares);
-    }
-    return peak * most(1.f / 32767, sqrtf(sum(squares)) / kLength);
-  }
-
-  static INLINE vh to_words(vf values) {
-    const __m256i whole = _mm256_cvtps_epi32(values);
-    return vh(_mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1)));
-  }
-
-  // Both multiplications go first, or the additions take their ports.
-  static INLINE void add_products(vi& first, vi& second, vu activations, vu left, vu right) {
-    vi a = first, b = second, products;  // an element of an array would be kept in memory
-    asm("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
-        : "+v"(a), "+v"(b), "=&v"(products), "+&v"(activations)
-        : "v"(left), "v"(right));
-    first = a, second = b;
   }
 
   template <int Rows, int Vectors>

@@ -1,21 +1,12 @@
-// Attention of a few query rows over one split of the cache, read in place.
-//
-// Splits are fixed by absolute position, and a row's arithmetic does not depend on the rows beside it.
+// Attention of a job's rows over one split, in float32, read in place.
 #pragma once
 
 #include "latent.h"
+#include "split.h"
 
 namespace {
 
-constexpr int kSplitTokens = 256;
 constexpr int kValueRows = 6, kValueVectors = kRegisters == 32 ? 4 : 2, kValueWidth = kValueVectors * kLanes;
-constexpr int kScoreStride = kSplitTokens + 16;  // keeps the rows out of each other's cache sets
-
-// Positions, counted from the split's start.
-struct Range {
-  int low, high;
-  bool empty() const { return low >= high; }
-};
 
 // One row's result for one split.
 struct alignas(64) Partial {
@@ -24,10 +15,10 @@ struct alignas(64) Partial {
 };
 
 // The keys or the values of a split.
-template <class W> struct Split {
+template <class W> struct Vectors {
   int size;
   size_t scales_at;                              // in an int8 cache, bytes from a block's data to its scales
-  const W* blocks[kSplitTokens / kBlockTokens];  // each that a row sees
+  const W* blocks[kSplitBlocks];  // each that a row sees
 
   vf scales(int at) const {
     return load(reinterpret_cast<const float*>(blocks[at / kBlockTokens] + scales_at) + at % kBlockTokens);
@@ -35,7 +26,7 @@ template <class W> struct Split {
 };
 
 template <int Rows, class W>
-__attribute__((noinline)) void score(const Split<W>& split, const void* after, const float* queries, Range all,
+__attribute__((noinline)) void score(const Vectors<W>& split, const void* after, const float* queries, Range all,
                                      float* scores) {
   const int last = (all.high - 1) / kBlockTokens;
   for (int at = all.low / kPanel * kPanel; at < all.high; at += kPanel) {
@@ -53,22 +44,12 @@ __attribute__((noinline)) void score(const Split<W>& split, const void* after, c
   }
 }
 
-// Turns one row's scores into weights. Lanes outside its range may hold anything, and are replaced.
+// Turns one row's scores into weights.
 template <class W>
-INLINE void soften(const Split<W>& split, float* scores, Range range, float softcap, Partial& partial) {
-  const int begin = range.low / kLanes * kLanes, last = (range.high - 1) / kLanes * kLanes;
-  if (softcap) {
-    for (int i = begin; i <= last; i += kLanes) store(scores + i, tanh(load(scores + i) * (1.f / softcap)) * softcap);
-  }
-  store(scores + begin, lane_numbers() + begin >= range.low ? load(scores + begin) : splat(-INFINITY));
-  store(scores + last, lane_numbers() + last < range.high ? load(scores + last) : splat(-INFINITY));
-  vf peaks = load(scores + last), others = peaks, masses{};
-  for (int i = begin; i < last; i += 2 * kLanes) {
-    peaks = larger(peaks, load(scores + i));
-    others = larger(others, load(scores + i + kLanes));
-  }
-  const float peak = largest(larger(peaks, others));
-  for (int i = begin; i <= last; i += kLanes) {
+INLINE void soften(const Vectors<W>& split, float* scores, Range range, float softcap, Partial& partial) {
+  const float peak = mask_scores(scores, range, softcap);
+  vf masses{};
+  for (int i = range.low / kLanes * kLanes; i < range.high; i += kLanes) {
     const vf weights = exp(load(scores + i) - peak);
     masses += weights;
     store(scores + i, kScaled<W> ? weights * split.scales(i) : weights);
@@ -80,7 +61,7 @@ INLINE void soften(const Split<W>& split, float* scores, Range range, float soft
 // Adds weighted values to the rows' sums, token by token. Lanes past the head's end are never used; they read on
 // into the block's keys. With bfloat16, each two vectors of sums hold the even dimensions, then the odd.
 template <int Rows, class W>
-__attribute__((noinline)) void weigh(const Split<W>& split, const char* after, const float* weights, Range range,
+__attribute__((noinline)) void weigh(const Vectors<W>& split, const char* after, const float* weights, Range range,
                                      Partial* partials) {
   const int size = split.size;
   for (int low = range.low, high; low < range.high; low = high) {
@@ -119,11 +100,10 @@ INLINE void interleave(float* sums) {
   memcpy(sums, mixed, sizeof mixed);
 }
 
-// Fills the partial of each row whose range is not empty. Neither end of the ranges falls from row to row.
-// `after` is what will be read next.
+// Fills the partial of each row whose range is not empty. `after` is what will be read next.
 template <class K, class W>
-void attend_split(const Split<K>& keys, const Split<W>& split, const char* after, const float* queries,
-                  const Range* ranges, int rows, float softcap, Partial* partials) {
+void attend_tile(const Vectors<K>& keys, const Vectors<W>& split, const char* after, const float* queries,
+                 const Range* ranges, int rows, float softcap, Partial* partials) {
   alignas(64) float scores[kTileRows * kScoreStride];
   const Range all{ranges[0].low, ranges[rows - 1].high};
   if (all.empty()) return;
@@ -153,5 +133,51 @@ void attend_split(const Split<K>& keys, const Split<W>& split, const char* after
     }
   }
 }
+
+template <class W> class FloatSplits {
+ public:
+  using Stored = W;
+
+  FloatSplits(const Attention& a, Carver& scratch, int rows)
+      : a_(a), rows_(rows), padded_(round_up(a.head_size, kChunk<float>)), queries_(scratch.take<float>(rows * padded_)),
+        opened_(scratch.take<float>(a.latent ? kSplitBlocks * opened_floats<W>(a) : 0)) {}
+
+  void put_query(int r, const float* query) {
+    const int first = r / kTileRows * kTileRows, height = least(kTileRows, rows_ - first);
+    put_tile_row(queries_ + first * padded_, height, r - first, query, a_.head_size, a_.scale, nullptr);
+  }
+
+  template <class Deliver> void attend(const Split& split, const Split& next, const Range* ranges, Deliver deliver) {
+    const size_t data = kBlockTokens * a_.head_size;
+    const char* const after = next.heads[next.all.low / kBlockTokens] + (a_.latent ? 0 : data * sizeof(W));
+    Vectors<W> values{a_.value_size(), a_.latent ? data : 2 * data};
+    Vectors<W> keys{a_.head_size, data + kBlockTokens * sizeof(float)};
+    Vectors<OpenedKey<W>> opened{a_.head_size};
+    for (int b = 0; b < kSplitBlocks; b++) {
+      if (!split.heads[b]) continue;
+      values.blocks[b] = reinterpret_cast<const W*>(split.heads[b]), keys.blocks[b] = values.blocks[b] + data;
+      if (!a_.latent) continue;
+      float* const panel = opened_ + b * opened_floats<W>(a_);
+      open_keys(a_, values.blocks[b], panel);
+      opened.blocks[b] = reinterpret_cast<const OpenedKey<W>*>(panel);
+    }
+    for (int first = 0; first < rows_; first += kTileRows) {
+      const int count = least(kTileRows, rows_ - first);
+      Partial partials[kTileRows];
+      const auto attend = [&](const auto& own) {
+        attend_tile(own, values, after, queries_ + first * padded_, ranges + first, count, a_.softcap, partials);
+      };
+      a_.latent ? attend(opened) : attend(keys);
+      for (int r = 0; r < count; r++) {
+        if (!ranges[first + r].empty()) deliver(first + r, partials[r].sums, partials[r].peak, partials[r].mass);
+      }
+    }
+  }
+
+ private:
+  const Attention& a_;
+  const int rows_, padded_;
+  float *const queries_, *const opened_;  // tiles; a split of latents, as keys
+};
 
 }  // namespace

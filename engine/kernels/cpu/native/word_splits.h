@@ -1,0 +1,281 @@
+// Attention of a job's rows over one split, in 16-bit integers, from a cache of those or of int8.
+//
+// Both products are a tile of rows times strips (word_cache.h). Their sums are exact, so no order matters, and a weight
+// of 0 hides whatever an unwritten place holds. What does not lie in strips is opened into them once for all the rows.
+#pragma once
+
+#include "latent.h"
+#include "split.h"
+
+namespace {
+
+constexpr int kStrips = kPanel / kStrip;                 // that a tile takes at once
+constexpr int kChunkBytes = kStrip / 2 * kLineBytes;  // 16 inputs of a strip. A tile is [chunks][rows][16].
+
+// Chunks that lie together, and the memory to ask for meanwhile, if any.
+struct Stretch {
+  const char* at;
+  int chunks;
+  const char* ahead;
+};
+
+// Where a product goes, and what its integers stand for.
+struct WordResult {
+  float* out;
+  int stride;
+  const float *row_units, *column_units;  // the second may be null
+  bool add;
+};
+
+template <int Rows>
+__attribute__((noinline)) void multiply_words(const char* tile, const Stretch* stretches, int count, size_t gap,
+                                              int ahead_step, const WordResult& result) {
+  vi sums[Rows][2];
+  UNROLL for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = vi{};
+  for (const Stretch* stretch = stretches; stretch < stretches + count; stretch++) {
+    const char *at = stretch->at, *ahead = stretch->ahead;
+    for (int left = stretch->chunks; left > 0; left--, at += kChunkBytes, tile += Rows * 2 * kStrip) {
+      if (ahead) Ahead{ahead}.fetch<kStrips * kChunkBytes>(), ahead += ahead_step;
+      UNROLL for (int pair = 0; pair < kStrip / 2; pair++) {
+        const char* const line = at + pair * kLineBytes;
+        const vu left = load_as<vu>(line), right = load_as<vu>(line + (kStrips == 1 ? sizeof(vu) : gap));
+        UNROLL for (int r = 0; r < Rows; r++) {
+          add_products(sums[r][0], sums[r][1], load_as<uint32_t>(tile + r * 2 * kStrip + 4 * pair) + vu{}, left, right);
+        }
+      }
+    }
+  }
+  const auto [out, stride, row_units, column_units, add] = result;
+  UNROLL for (int v = 0; v < 2; v++) {
+    const vf columns = column_units ? load(column_units + v * kLanes) : splat(1);
+    UNROLL for (int r = 0; r < Rows; r++) {
+      float* const place = out + r * stride + v * kLanes;
+      const vf value = __builtin_convertvector(sums[r][v], vf) * (columns * row_units[r]);
+      store(place, add ? value + load(place) : value);
+    }
+  }
+}
+
+// One line of a strip, from 16 columns of two inputs.
+INLINE void zip_line(const int16_t* even, const int16_t* odd, char* line) {
+  const __m256i a = load_as<__m256i>(even), b = load_as<__m256i>(odd);
+  const __m256i low = _mm256_unpacklo_epi16(a, b), high = _mm256_unpackhi_epi16(a, b);
+  _mm256_store_si256(reinterpret_cast<__m256i*>(line), _mm256_permute2x128_si256(low, high, 0x20));
+  _mm256_store_si256(reinterpret_cast<__m256i*>(line) + 1, _mm256_permute2x128_si256(low, high, 0x31));
+}
+INLINE void zip_line(const i8* even, const i8* odd, char* line) {
+  const __m128i a = load_as<__m128i>(even), b = load_as<__m128i>(odd);
+  _mm256_store_si256(reinterpret_cast<__m256i*>(line), _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(a, b)));
+  _mm256_store_si256(reinterpret_cast<__m256i*>(line) + 1, _mm256_cvtepi8_epi16(_mm_unpackhi_epi8(a, b)));
+}
+
+INLINE vf load_pairs(const int16_t* from) { return load_as<vf>(from); }
+INLINE vf load_pairs(const i8* from) {
+#ifdef OCTAVO_AVX512
+  return vf(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
+#else
+  return vf(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+#endif
+}
+
+// 2^x for x from -30 to 0, within 4e-6 of itself.
+INLINE vf power_of_two(vf x) {
+  const vf magic = splat(0x1.8p23f + 127), shifted = x + magic, r = x - (shifted - magic);
+  const vf p = fma(fma(fma(splat(9.5828e-3f), r, splat(5.59064e-2f)), r, splat(0.24024099f)), r, splat(0.69312419f));
+  return fma(p, r, splat(1.f)) * vf(vu(shifted) << 23);
+}
+
+template <class W> class WordSplits {
+ public:
+  using Stored = W;
+
+  WordSplits(const Attention& a, Carver& scratch, int rows)
+      : a_(a), rows_(rows), stride_(round_up(a.value_size(), kPanel) + kStrip),
+        opened_(scratch.take<char>(kPanel * 2 * most(a.head_size, kSplitTokens))),
+        queries_(scratch.take<int16_t>(rows * a.head_size)), weights_(scratch.take<int16_t>(rows * kSplitTokens)),
+        scores_(scratch.take<float>(rows * most(kScoreStride, stride_))), units_(scratch.take<float>(3 * rows)),
+        peaks_(scratch.take<float>(rows)), masses_(scratch.take<float>(rows)) {}
+
+  void put_query(int r, const float* query) {
+    const int first = r / kTileRows * kTileRows, height = least(kTileRows, rows_ - first);
+    for (int part = 0; part < parts(); part++) {
+      const float unit = word_unit(query + part_begin(part), part_size(part)), inverse = reciprocal(unit);
+      units_[part * rows_ + r] = unit * a_.scale;
+      for (int i = part_begin(part); i < part_begin(part) + part_size(part); i += kStrip) {
+        store_words(queries_ + first * a_.head_size + i * height + (r - first) * kStrip, query + i, inverse);
+      }
+    }
+  }
+
+  template <class Deliver> void attend(const Split& split, const Split& next, const Range* ranges, Deliver deliver) {
+    score(split, next, ranges);
+    each_tile(ranges, [&](int first, int height, Range seen) {
+      for (int r = 0; r < height; r++) {
+        soften(first + r, ranges[first + r], seen, weights_ + first * kSplitTokens + r * kStrip, height * kStrip);
+      }
+    });
+    weigh(split, next, ranges);
+    for (int r = 0; r < rows_; r++) {
+      if (!ranges[r].empty()) deliver(r, scores_ + r * stride_, peaks_[r], masses_[r]);
+    }
+  }
+
+ private:
+  static constexpr int kAheadStep = kStrips * kChunkBytes * sizeof(W) / 2;
+
+  // A latent and its rotated part differ too much in size to share a scale.
+  int parts() const { return a_.latent ? 2 : 1; }
+  int part_begin(int part) const { return part * a_.latent; }
+  int part_size(int part) const { return part ? a_.head_size - a_.latent : a_.value_size(); }
+  bool in_strips() const { return !kScaled<W> && !a_.latent; }
+  size_t half_bytes() const { return sizeof(W) * kBlockTokens * a_.head_size; }
+
+  // `seen` is in whole chunks.
+  template <class Body> INLINE void each_tile(const Range* ranges, Body body) const {
+    for (int first = 0; first < rows_; first += kTileRows) {
+      const int height = least(kTileRows, rows_ - first), low = ranges[first].low, high = ranges[first + height - 1].high;
+      if (low < high) body(first, height, Range{low / kStrip * kStrip, round_up(high, kStrip)});
+    }
+  }
+
+  static INLINE void multiply_tile(int height, const int16_t* tile, const Stretch* stretches, int count, size_t gap,
+                                   const WordResult& result) {
+    with_count<kTileRows>(height, [&](auto rows) {
+      multiply_words<rows.value>(reinterpret_cast<const char*>(tile), stretches, count, gap, kAheadStep, result);
+    });
+  }
+
+  // Meanwhile it asks for the values, which for latents are the next block's.
+  __attribute__((noinline)) void score(const Split& split, const Split& next, const Range* ranges) {
+    const int size = a_.head_size, last = (split.all.high - 1) / kBlockTokens;
+    const size_t gap = 2 * kStrip * size;
+    for (int at = split.all.low / kPanel * kPanel; at < split.all.high; at += kPanel) {
+      const int block = at / kBlockTokens, token = at % kBlockTokens;
+      const char* const head = split.heads[block];
+      const char* const keys = in_strips() ? head + half_bytes() + 2 * token * size : open_keys(head, token);
+      if constexpr (kScaled<W>) {
+        const char* const scales = head + (a_.latent ? 1 : 2) * half_bytes() + token * sizeof(float);
+        for (int i = 0; i < 2; i++) memcpy(scales_[i] + at, scales + i * kBlockTokens * sizeof(float), 4 * kPanel);
+      } else {
+        UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+          read_scales(keys + i / kStrip * gap + i % kStrip * 4, scales_[0] + at + i, scales_[1] + at + i);
+        }
+      }
+      const char* ahead = !a_.latent ? head : block < last ? split.heads[block + 1] : next.heads[next.all.low / kBlockTokens];
+      if (ahead) ahead += token * size * sizeof(W);
+      each_tile(ranges, [&](int first, int height, Range seen) {
+        if (at + kPanel <= seen.low || at >= seen.high) return;
+        for (int part = 0; part < parts(); part++) {
+          const int begin = part_begin(part);
+          const Stretch stretch{keys + begin / kStrip * kChunkBytes, part_size(part) / kStrip,
+                                ahead ? ahead + begin / kStrip * kAheadStep : nullptr};
+          multiply_tile(height, queries_ + first * size + begin * height, &stretch, 1, gap,
+                        {scores_ + first * kScoreStride + at, kScoreStride, units_ + part * rows_ + first,
+                         scales_[a_.latent ? part : 1] + at, part > 0});
+        }
+        ahead = nullptr;
+      });
+    }
+  }
+
+  __attribute__((noinline)) const char* open_keys(const char* head, int token) const {
+    const int size = a_.head_size;
+    if (!a_.latent) {
+      const W* const keys = reinterpret_cast<const W*>(head + half_bytes()) + token;
+      char* line = opened_;
+      for (int i = 0; i < kPanel; i += kStrip) {
+        for (const W* pair = keys + i; pair < keys + size * kBlockTokens; pair += 2 * kBlockTokens, line += kLineBytes) {
+          zip_line(pair, pair + kBlockTokens, line);
+        }
+      }
+      return opened_;
+    }
+    for (int part = 0; part < 2; part++) {
+      const int begin = part_begin(part), own = part_size(part);
+      for (int i = 0; i < kPanel; i += kLanes) {
+        const W* const from = reinterpret_cast<const W*>(head) + kBlockTokens * begin + (token + i) * own;
+        float* const columns = reinterpret_cast<float*>(opened_) + (i / kStrip * size + begin) / 2 * kStrip + i % kStrip;
+        for (int at = 0; at < own; at += 2 * kLanes) {
+          vf lines[kLanes];
+          UNROLL for (int j = 0; j < kLanes; j++) lines[j] = load_pairs(from + j * own + at);
+          transpose(lines);
+          UNROLL for (int j = 0; j < kLanes; j++) store(columns + (at / 2 + j) * kStrip, lines[j]);
+        }
+      }
+    }
+    return opened_;
+  }
+
+  // Writes a row's weights, times their values' scales, as integers whose sum keeps the next product within 32 bits.
+  INLINE void soften(int r, Range range, Range seen, int16_t* weights, int step) {
+    float* const scores = scores_ + r * kScoreStride;
+    int begin = seen.high, end = seen.high;
+    vf masses{}, totals{}, tops{};
+    if (!range.empty()) {
+      begin = range.low / kLanes * kLanes, end = round_up(range.high, kLanes);
+      peaks_[r] = mask_scores(scores, range, a_.softcap);
+    }
+    const float peak = peaks_[r];
+    for (int i = begin; i < end; i += kLanes) {
+      const vf x = (load(scores + i) - peak) * 1.44269504f, power = power_of_two(x);
+      const vi hidden = x < -30.f;  // there, a scale may be anything
+      const vf scaled = hidden ? vf{} : power * load(scales_[0] + i);
+      masses += hidden ? vf{} : power, totals += scaled, tops = larger(tops, scaled);
+      store(scores + i, scaled);
+    }
+    for (int i = seen.low; i < begin; i += kLanes) store(scores + i, vf{});
+    for (int i = end; i < seen.high; i += kLanes) store(scores + i, vf{});
+    const float unit = most(largest(tops) * (1.f / 32767), sum(totals) * (1.f / 65000)), inverse = reciprocal(unit);
+    masses_[r] = sum(masses), units_[2 * rows_ + r] = unit;
+    for (int i = seen.low; i < seen.high; i += kStrip) store_words(weights + i / kStrip * step, scores + i, inverse);
+  }
+
+  // The sums take the scores' place. Meanwhile it asks for the next split's keys.
+  __attribute__((noinline)) void weigh(const Split& split, const Split& next, const Range* ranges) {
+    for (int at = 0; at < a_.value_size(); at += kPanel) {
+      if (!in_strips()) open_values(split, at);
+      const size_t gap = 2 * kStrip * (in_strips() ? kBlockTokens : kSplitTokens);
+      bool fetches = !a_.latent;
+      each_tile(ranges, [&](int first, int height, Range seen) {
+        Stretch stretches[kSplitBlocks];
+        int count = 0;
+        for (int low = seen.low, high; low < seen.high; low = high) {
+          const int block = low / kBlockTokens;
+          high = least(seen.high, (block + 1) * kBlockTokens);
+          const char* const from = in_strips() ? split.heads[block] + at / kStrip * gap + low % kBlockTokens * 2 * kStrip
+                                               : opened_ + low * 2 * kStrip;
+          const char* const keys = fetches ? next.heads[block] : nullptr;
+          stretches[count++] = {from, (high - low) / kStrip,
+                                keys ? keys + half_bytes() + at * kBlockTokens * sizeof(W) : nullptr};
+        }
+        multiply_tile(height, weights_ + first * kSplitTokens + seen.low * height, stretches, count, gap,
+                      {scores_ + first * stride_ + at, stride_, units_ + 2 * rows_ + first, nullptr, false});
+        fetches = false;
+      });
+    }
+  }
+
+  __attribute__((noinline)) void open_values(const Split& split, int at) const {
+    const int size = a_.value_size();
+    char* const opened = opened_;
+    for (int low = split.all.low / kStrip * kStrip; low < split.all.high; low += kStrip) {
+      const W* pair = reinterpret_cast<const W*>(split.heads[low / kBlockTokens]) + low % kBlockTokens * size + at;
+      UNROLL for (int token = 0; token < kStrip; token += 2, pair += 2 * size) {
+        UNROLL for (int i = 0; i < kPanel; i += kStrip) {
+          zip_line(pair + i, pair + size + i, opened + 2 * (i * kSplitTokens + (low + token) * kStrip));
+        }
+      }
+    }
+  }
+
+  const Attention& a_;
+  const int rows_, stride_;
+  char* const opened_;
+  int16_t *const queries_, *const weights_;
+  float* const scores_;
+  float* const units_;  // of each row's query in either part, and then of its weights
+  float *const peaks_, *const masses_;
+  alignas(64) float scales_[2][kSplitTokens];
+};
+
+}  // namespace
