@@ -58,7 +58,7 @@ class Shape:
 def limit(machine: Machine, shape: Shape, precision: str, workload: Workload) -> float:
     """Tokens per second if only the slower of two things took time: the arithmetic, or reading the weights.
 
-    Every step serves all the clients. Attention is in floating point at any precision, and reading its cache is free.
+    Every step serves all the clients. Attention is in 16 bits at any precision, and reading its cache is free.
     """
     positions = outputs = pairs = 0.0
     for prompt, output in workload.lengths():
@@ -66,10 +66,10 @@ def limit(machine: Machine, shape: Shape, precision: str, workload: Workload) ->
         positions += computed
         outputs += output
         pairs += computed * (workload.shared_prefix + (computed + 1) / 2)  # of a query and a key
-    float_rate = 1e9 * max(machine.float32_gflops, machine.bfloat16_gflops)
-    matrix_rate = max(float_rate, 1e9 * machine.int16_gops) if precision == "16-bit" else 1e9 * machine.int8_gops
+    narrow_rate = 1e9 * max(machine.float32_gflops, machine.bfloat16_gflops, machine.int16_gops)
+    matrix_rate = narrow_rate if precision == "16-bit" else 1e9 * machine.int8_gops
     arithmetic = 2 * (positions * shape.layer_weights + outputs * shape.head_weights) / matrix_rate
-    arithmetic += 4 * pairs * shape.attention_width / float_rate
+    arithmetic += 4 * pairs * shape.attention_width / narrow_rate
     layer_bits, head_bits = BITS[precision]
     weight_bytes = (shape.layer_weights * layer_bits + shape.head_weights * head_bits) / 8
     reading = outputs / workload.clients * weight_bytes / (1e9 * machine.read_gb_s)

@@ -7,7 +7,6 @@ import argparse
 import multiprocessing
 import os
 import re
-import shlex
 import signal
 import statistics
 import sys
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.contenders import HttpServer
 from benchmarks.results import LLAMA, OURS
-from benchmarks.side_by_side import LLAMA_FLAGS, QUANTIZED_WORKLOADS
+from benchmarks.side_by_side import LLAMA_FLAGS, QUANTIZED_WORKLOADS, llama, sittings
 from config.machine import default_threads
 from engine.models.checkpoints.gguf.header import shard_names
 from server.commands.bench.workloads import STANDARD
@@ -59,16 +58,15 @@ def load(file: str, threads: int) -> None:
     )
 
 
-def compare(args: argparse.Namespace, file: str) -> None:
-    threads = str(args.threads)
-    flags = ["--device", "cpu", "--threads", threads, "--speculative", "off"]
+def compare(args: argparse.Namespace, file: str, names: list[str]) -> None:
+    flags = ["--device", "cpu", "--threads", str(args.threads), "--speculative", "off"]
     ours = HttpServer(OURS, [sys.executable, "-m", "server", "serve", file, *flags])
-    peer = HttpServer(LLAMA, [args.llama_server, "-m", file, "-t", threads, *shlex.split(args.llama_flags)])
+    peer = llama(args, file, names)
     with ExitStack() as running:
         for server in ours, peer:
             running.callback(server.stop)
             server.start()
-        for name in args.workloads:
+        for name in names:
             workload, rounds = STANDARD[name], []
             for _ in range(args.rounds):
                 seed = str(time.time_ns())
@@ -94,8 +92,8 @@ def main() -> None:
         print(os.path.basename(file), flush=True)
         with multiprocessing.get_context("spawn").Pool(1) as fresh:
             fresh.apply(load, (file, args.threads))
-        if args.llama_server:
-            compare(args, file)
+        for names in sittings(args.workloads) if args.llama_server else []:
+            compare(args, file, names)
 
 
 if __name__ == "__main__":

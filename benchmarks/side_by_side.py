@@ -22,10 +22,10 @@ from benchmarks.contenders import Contender, HttpServer, OpenVino
 from benchmarks.machine import BITS, MODEL, Machine, Shape, built_probe
 from benchmarks.results import LLAMA, OPENVINO, OURS, Measurement, Speed
 from config.machine import default_threads
-from server.commands.bench.workloads import STANDARD
+from server.commands.bench.workloads import STANDARD, USUAL
 
 QUANTIZED_WORKLOADS = ["solo", "batch", "prefill"]
-LLAMA_FLAGS = "-np 32 -c 81920 --no-kv-unified"
+LLAMA_FLAGS = "--no-kv-unified"
 OPENVINO_CACHE = {"16-bit": "bf16", "int8": "u8", "int4": "u8"}
 
 
@@ -65,7 +65,18 @@ def read_arguments() -> argparse.Namespace:
     return args
 
 
-def contenders(args: argparse.Namespace, precision: str) -> list[Contender]:
+def sittings(names: list[str]) -> list[list[str]]:
+    """The long workloads get servers of their own: llama.cpp would make every client's slot that long."""
+    return [own for usual in (True, False) if (own := [name for name in names if (name in USUAL) == usual])]
+
+
+def llama(args: argparse.Namespace, gguf: str, names: list[str]) -> HttpServer:
+    slots, context = max(STANDARD[name].clients for name in names), max(STANDARD[name].context for name in names)
+    sizes = ["-t", str(args.threads), "-np", str(slots), "-c", str(slots * (context + 256))]
+    return HttpServer(LLAMA, [args.llama_server, "-m", gguf, *sizes, *shlex.split(args.llama_flags)])
+
+
+def contenders(args: argparse.Namespace, precision: str, names: list[str]) -> list[Contender]:
     """OpenVINO comes before llama.cpp, which is the likelier to be given up."""
     threads = str(args.threads)
     command = [sys.executable, "-m", "server", "serve", args.model, "--device", "cpu", "--threads", threads]
@@ -77,7 +88,7 @@ def contenders(args: argparse.Namespace, precision: str) -> list[Contender]:
         cache = (OPENVINO_CACHE | dict(args.openvino_cache))[precision]
         field.append(OpenVino(OPENVINO, [args.openvino_python, script, folder, threads, cache]))
     if gguf := dict(args.gguf).get(precision):
-        field.append(HttpServer(LLAMA, [args.llama_server, "-m", gguf, "-t", threads, *shlex.split(args.llama_flags)]))
+        field.append(llama(args, gguf, names))
     return field
 
 
@@ -93,9 +104,8 @@ def time_limit(args: argparse.Namespace, precision: str, workload: str, server: 
     return args.give_up_after * STANDARD[workload].counted_tokens() / max(speeds) if speeds else None
 
 
-def compare(args: argparse.Namespace, precision: str, probe: Callable[[int], Machine]) -> None:
-    shape, field = Shape.of(args.model), contenders(args, precision)
-    names = args.workloads or (list(STANDARD) if precision == "16-bit" else QUANTIZED_WORKLOADS)
+def compare(args: argparse.Namespace, precision: str, names: list[str], probe: Callable[[int], Machine]) -> None:
+    shape, field = Shape.of(args.model), contenders(args, precision, names)
     with contextlib.ExitStack() as running:
         for contender in field:
             running.callback(contender.stop)
@@ -122,7 +132,9 @@ def main() -> None:
         args.file.touch()
         with built_probe() as probe:
             for precision in args.precisions:
-                compare(args, precision, probe)
+                chosen = args.workloads or (list(STANDARD) if precision == "16-bit" else QUANTIZED_WORKLOADS)
+                for names in sittings(chosen):
+                    compare(args, precision, names, probe)
     print(results.markdown(results.read(args.file)))
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from server.commands.bench.workloads import STANDARD, WARM_UP, Workload
+from server.commands.bench.workloads import STANDARD, USUAL, WARM_UP, Workload
 from server.commands.local_server import add_server_flags
 
 _CUSTOM = Workload(clients=8, requests=32, prompt_tokens=(128, 128), output_tokens=(128, 128))
@@ -64,7 +64,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
 def chosen_workloads(args: argparse.Namespace) -> dict[str, Workload]:
     fields = (field.name for field in dataclasses.fields(Workload))
     changes = {name: value for name in fields if (value := getattr(args, name, None)) is not None}
-    names = [*args.workloads, *(["custom"] if changes else [])] or STANDARD
+    names = [*args.workloads, *(["custom"] if changes else [])] or USUAL
     changes.setdefault("requests", max(_CUSTOM.requests, 2 * (args.clients or 0)))
     return {name: STANDARD.get(name) or dataclasses.replace(_CUSTOM, **changes) for name in names}
 

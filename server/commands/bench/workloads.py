@@ -28,6 +28,10 @@ class Workload:
     def counted_tokens(self) -> int:
         return sum(self.shared_prefix + own if self.counts_prompts else output for own, output in self.lengths())
 
+    @property
+    def context(self) -> int:
+        return self.shared_prefix + self.prompt_tokens[1] + self.output_tokens[1]
+
     def bodies(self, seed: str) -> list[Body]:
         """Requests for /v1/completions, less the model's name. The seed chooses the prompts' tokens."""
         rng = random.Random(seed)
@@ -55,4 +59,7 @@ STANDARD = {
     "sampled": Workload(32, 64, (16, 192), (32, 160), temperature=0.8),
     "prefill": Workload(1, 3, (2048, 2048), (1, 1), counts_prompts=True),
     "agents": Workload(16, 32, (16, 48), (64, 64), shared_prefix=2048),
+    "long": Workload(1, 1, (7168, 7168), (1, 1), counts_prompts=True),
+    "deep": Workload(1, 2, (16, 16), (96, 96), shared_prefix=7168),
 }
+USUAL = list(STANDARD)[:5]  # the others need a context that not every server has
