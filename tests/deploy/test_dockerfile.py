@@ -19,7 +19,10 @@ from tests.e2e.live import MODEL, is_running
 
 pytestmark = pytest.mark.deploy
 
-INSTRUCTION_SETS = {"x86_64": ["avx2", "avx512", "avx512vnni", "avx512bf16"], "aarch64": ["neon", "neondot"]}
+INSTRUCTION_SETS = {
+    "x86_64": ["avx2", "avxvnni", "avx512", "avx512vnni", "avx512bf16"],
+    "aarch64": ["neon", "neondot", "neoni8mm"],
+}
 
 
 @pytest.fixture(scope="module")

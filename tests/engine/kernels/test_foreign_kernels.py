@@ -1,4 +1,4 @@
-"""The instruction sets that this processor lacks: NEON under qemu-user, and AVX-512's extensions in software."""
+"""The instruction sets that this processor lacks: Arm's under qemu-user, and x86's extensions in software."""
 
 import platform
 import shutil
@@ -14,6 +14,11 @@ NATIVE = HERE.parents[2] / "engine" / "kernels" / "cpu" / "native"
 FLAGS = ["-std=c++17", "-O0", "-ffp-contract=off", f"-I{NATIVE}"]
 AVX512 = ["-DOCTAVO_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"]
 KERNELS = {"linear", "attention", "compressed", "streams", "conv", "recur", "experts", "sampling"}
+ARM = {
+    "neon": ("neoverse-n1", []),
+    "neondot": ("neoverse-n1", ["-march=armv8.2-a+dotprod"]),
+    "neoni8mm": ("max", ["-DOCTAVO_BF16", "-march=armv8.2-a+dotprod+i8mm+bf16"]),
+}
 X86 = platform.machine() == "x86_64"
 
 
@@ -42,25 +47,30 @@ def tolerance(kernel, form):
     return 5e-5 if form == "float32" else 1e-2
 
 
+def check(results, has_bfloat16):
+    for kernel, form, distance, drift in results:
+        rounds_activations = has_bfloat16 and kernel == "linear" and form in ("bfloat16", "float8")
+        allowed = 2e-2 if rounds_activations else tolerance(kernel, form)
+        assert (distance < allowed, drift) == (True, 0), (kernel, form, distance)
+        assert not rounds_activations or distance > 1e-4, "the bfloat16 dot product is in use"
+
+
 @pytest.mark.skipif(
     not (X86 and shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="needs g++-aarch64-linux-gnu and qemu-user",
 )
-@pytest.mark.parametrize("flags", [[], ["-march=armv8.2-a+dotprod"]], ids=["neon", "neondot"])
-def test_neon_agrees_with_the_portable_kernels_in_any_chunks(tmp_path, flags):
-    emulator = ["qemu-aarch64", "-cpu", "neoverse-n1"]
-    for kernel, form, distance, drift in compare(
-        tmp_path, "aarch64-linux-gnu-g++", ["-DOCTAVO_NEON", *flags], emulator
-    ):
-        assert (distance < tolerance(kernel, form), drift) == (True, 0), (kernel, form, distance)
+@pytest.mark.parametrize("name", ARM)
+def test_neon_agrees_with_the_portable_kernels_in_any_chunks(tmp_path, name):
+    cpu, flags = ARM[name]
+    emulator = ["qemu-aarch64", "-cpu", cpu]
+    check(compare(tmp_path, "aarch64-linux-gnu-g++", ["-DOCTAVO_NEON", *flags], emulator), "-DOCTAVO_BF16" in flags)
+
+
+@pytest.mark.skipif(_native.instruction_sets()[0] != "avx2", reason="needs AVX2 without AVX-VNNI")
+def test_the_avx_vnni_kernels_agree_with_their_instruction_emulated(tmp_path):
+    check(compare(tmp_path, "c++", ["-DOCTAVO_AVX2", "-DOCTAVO_VNNI", "-mavx2", "-mfma", "-mf16c"]), False)
 
 
 @pytest.mark.skipif(_native.instruction_sets()[0] != "avx512", reason="needs AVX-512 without its extensions")
 def test_the_bfloat16_and_vnni_kernels_agree_with_their_instructions_emulated(tmp_path):
-    for kernel, form, distance, drift in compare(tmp_path, "c++", [*AVX512, "-DOCTAVO_BF16", "-DOCTAVO_VNNI"]):
-        rounds_activations = kernel == "linear" and form in ("bfloat16", "float8")
-        assert (distance < (2e-2 if rounds_activations else tolerance(kernel, form)), drift) == (True, 0), (
-            kernel,
-            form,
-        )
-        assert not rounds_activations or distance > 1e-4, "the bfloat16 dot product is in use"
+    check(compare(tmp_path, "c++", [*AVX512, "-DOCTAVO_BF16", "-DOCTAVO_VNNI"]), True)

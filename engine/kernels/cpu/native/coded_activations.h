@@ -54,9 +54,14 @@ template <int Group, bool Small> struct GroupTile {
     UNROLL for (int r = 0; r < Rows; r++) {
       UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = Small ? vi{} : summaries[r].start + vi{};
     }
-    UNROLL for (int quad = 0; quad < kQuads; quad++) {
-      vu w[Vectors];
+    regroup(sums);
+    UNROLL for (int quad = 0; quad < kQuads; quad += 1 + kMultipliesBlocks) {
+      vu w[Vectors], next[Vectors];
       weights(quad, w);
+      if constexpr (kMultipliesBlocks) {
+        weights(quad + 1, next), add_blocks(tile + 4 * quad, Group, w, next, sums);
+        continue;
+      }
       UNROLL for (int r = 0; r < Rows; r++) {
         const vu values = load_as<uint32_t>(tile + r * Group + 4 * quad) + vu{};
         UNROLL for (int v = 0; v < Vectors; v++) {
@@ -66,6 +71,7 @@ template <int Group, bool Small> struct GroupTile {
         }
       }
     }
+    regroup(sums);
     if constexpr (Rows > 1) asm("" : "+m"(totals));  // keeps them in memory: the sums need the registers
     vf scale[Vectors], offset[Vectors];
     factors(scale, offset);

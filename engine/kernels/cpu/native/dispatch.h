@@ -5,7 +5,9 @@
 
 #include "abi.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -14,7 +16,9 @@ namespace octavo {
 namespace portable { extern const Kernels kernels; }
 namespace neon { extern const Kernels kernels; }
 namespace neondot { extern const Kernels kernels; }
+namespace neoni8mm { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
+namespace avxvnni { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx512vnni { extern const Kernels kernels; }
 namespace avx512bf16 { extern const Kernels kernels; }
@@ -31,9 +35,19 @@ inline std::vector<const Kernels*> runnable_kernels() {
   if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512bf16::kernels);
   if (has_vnni) sets.push_back(&avx512vnni::kernels);
   if (has_avx512) sets.push_back(&avx512::kernels);
+#ifdef OCTAVO_BUILT_avxvnni
+  unsigned features, unused;
+  if (has_avx2 && __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1) {
+    sets.push_back(&avxvnni::kernels);
+  }
+#endif
   if (has_avx2) sets.push_back(&avx2::kernels);
 #elif defined(__aarch64__)
 #if defined(__linux__)
+#ifdef OCTAVO_BUILT_neoni8mm
+  constexpr unsigned long kNeeded = 1 << 13 | 1 << 14;  // I8MM and BF16, which older headers do not name
+  if ((getauxval(AT_HWCAP2) & kNeeded) == kNeeded) sets.push_back(&neoni8mm::kernels);
+#endif
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neondot::kernels);
 #elif defined(__APPLE__)
   sets.push_back(&neondot::kernels);

@@ -23,6 +23,9 @@ INLINE vi dot(vi sums, vu weights, vu activations) {
 #if defined(OCTAVO_VNNI) && defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(activations));
   return sums;
+#elif defined(OCTAVO_VNNI) && defined(__AVXVNNI__)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(activations));
+  return sums;
 #elif !defined(OCTAVO_VNNI) && (defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2))
   static const vu kOnes = vu{} + 0x00010001;
   vi products;
@@ -50,6 +53,41 @@ INLINE vi dot(vi sums, vu weights, vu activations) {
   return sums;
 #endif
 }
+
+#ifdef __ARM_FEATURE_MATMUL_INT8
+constexpr bool kMultipliesBlocks = true;
+
+// One instruction multiplies two rows by two columns. So while a tile is summed, each two rows' vectors hold the left
+// columns of both, and then the right ones. This goes to that order, and back.
+template <int Rows, int Vectors> INLINE void regroup(vi (&sums)[Rows][Vectors]) {
+  UNROLL for (int r = 0; r + 1 < Rows; r += 2) {
+    UNROLL for (int v = 0; v < Vectors; v++) {
+      const int64x2_t upper = int64x2_t(sums[r][v]), lower = int64x2_t(sums[r + 1][v]);
+      sums[r][v] = vi(vzip1q_s64(upper, lower)), sums[r + 1][v] = vi(vzip2q_s64(upper, lower));
+    }
+  }
+}
+
+// Adds eight inputs of rows that lie `stride` apart.
+template <int Rows, int Vectors>
+INLINE void add_blocks(const char* x, int stride, const vu (&first)[Vectors], const vu (&second)[Vectors],
+                       vi (&sums)[Rows][Vectors]) {
+  UNROLL for (int r = 0; r + 1 < Rows; r += 2, x += 2 * stride) {
+    const int8x16_t rows = vcombine_s8(load_as<int8x8_t>(x), load_as<int8x8_t>(x + stride));
+    UNROLL for (int v = 0; v < Vectors; v++) {
+      sums[r][v] = vmmlaq_s32(sums[r][v], rows, int8x16_t(vzip1q_u32(first[v], second[v])));
+      sums[r + 1][v] = vmmlaq_s32(sums[r + 1][v], rows, int8x16_t(vzip2q_u32(first[v], second[v])));
+    }
+  }
+  UNROLL for (int v = 0; Rows % 2 && v < Vectors; v++) {
+    vi& last = sums[Rows - 1][v];
+    last = dot(dot(last, first[v], load_as<uint32_t>(x) + vu{}), second[v], load_as<uint32_t>(x + 4) + vu{});
+  }
+}
+#else
+constexpr bool kMultipliesBlocks = false;
+template <class Sums> INLINE void regroup(Sums&) {}
+#endif
 
 // Where pairs saturate, small weights save an instruction: several dot products fit the two 16-bit halves of a lane.
 INLINE vi dot_words(vi words, vu weights, vu activations) {

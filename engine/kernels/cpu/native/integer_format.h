@@ -146,9 +146,11 @@ template <int Bits> struct IntegerFormat {
       UNROLL for (int r = 0; r < Rows; r++) {
         UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = segment[r].start + vi{};
       }
+      regroup(sums);
       for (const char* end = tile + Rows * least(left, kSegment); tile < end; tile += Rows * 64) {
         add_chunk(tile, at, gap, ahead, sums);
       }
+      regroup(sums);
       asm("" : "+m"(totals));  // keeps them in memory: the sums need the registers
       UNROLL for (int r = 0; r < Rows; r++) {
         UNROLL for (int v = 0; v < Vectors; v++) {
@@ -251,7 +253,10 @@ template <int Bits> struct IntegerFormat {
       at += kQuadBytes, ahead.at += ahead.step * (8 / Bits);
     };
     for (const char* x = tile; x < tile + 64;) {
-      if constexpr (Bits == 8) {
+      if constexpr (Bits == 8 && kMultipliesBlocks) {
+        load_quad(w), load_quad(packed), add_blocks(x, 64, w, packed, sums);
+        x += 8;
+      } else if constexpr (Bits == 8) {
         load_quad(w);
         add_quad(x, w, sums);
         x += 4;
@@ -262,6 +267,11 @@ template <int Bits> struct IntegerFormat {
         for (const char* end = x + kGroup; x < end; x += 8) {
           load_quad(packed);
           UNROLL for (int v = 0; v < Vectors; v++) w[v] = nibbles[v].template bytes<0>(packed[v]);
+          if constexpr (kMultipliesBlocks) {
+            UNROLL for (int v = 0; v < Vectors; v++) packed[v] = nibbles[v].template bytes<1>(packed[v]);
+            add_blocks(x, 64, w, packed, sums);
+            continue;
+          }
           add_quad(x, w, sums);
           UNROLL for (int v = 0; v < Vectors; v++) w[v] = nibbles[v].template bytes<1>(packed[v]);
           add_quad(x + 4, w, sums);

@@ -71,6 +71,8 @@ template <class W> using Activation = std::conditional_t<std::is_same_v<W, bf16>
 INLINE vf dot(vf sums, vu a, vu b) {
 #ifdef __AVX512BF16__
   return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+#elif defined(OCTAVO_NEON)
+  return vbfdotq_f32(sums, bfloat16x8_t(a), bfloat16x8_t(b));
 #else  // the instruction's definition, for checking these kernels on a processor that lacks it
   return fma(widen<0>(a), widen<0>(b), fma(widen<1>(a), widen<1>(b), sums));
 #endif

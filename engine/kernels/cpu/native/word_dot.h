@@ -43,6 +43,10 @@ INLINE void add_products(vi& first, vi& second, vu pairs, vu left, vu right) {
   vi a = first, b = second;  // an element of an array would be kept in memory
 #if defined(OCTAVO_VNNI) && defined(__AVX512VNNI__)
   asm("vpdpwssd %3, %2, %0\n\tvpdpwssd %4, %2, %1" : "+&v"(a), "+v"(b) : "v"(pairs), "v"(left), "v"(right));
+#elif defined(OCTAVO_VNNI) && defined(__AVXVNNI__)
+  asm("%{vex%} vpdpwssd %3, %2, %0\n\t%{vex%} vpdpwssd %4, %2, %1"
+      : "+&x"(a), "+x"(b)
+      : "x"(pairs), "x"(left), "x"(right));
 #else  // both multiplications go first, or the additions take their ports
   vi products;
   asm("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
