@@ -1,6 +1,9 @@
 """How the CPU kernels scale: single steps on 1, 2, 4 and more threads, beside what the machine itself gains.
 
-python -m benchmarks.scaling [SHAPE ...] [--threads N ...] [--quantization int4]
+python -m benchmarks.scaling [SHAPE ...] [--threads N ...] [--quantization int4] [--rehearse]
+
+With --rehearse, one thread does and times every task, so any number of threads can be tried on any machine. That shows
+how well the work divides, and nothing of what memory or waiting at the barriers would cost.
 """
 
 import argparse
@@ -16,10 +19,13 @@ from config.logs import configure_logs
 from config.machine import default_threads
 from config.settings import Settings
 from engine.core import Engine
+from engine.kernels.cpu import _native
 from engine.kernels.cpu.backend import CpuBackend
 
 _SECONDS = 0.5  # of steps for each figure, after one that warms up
 _MOST_STEPS, _PROMPT_STEPS = 30, 2
+_TIMED = "ms for a step (of them linear layers, attention)"
+_REHEARSED = "times as fast as one thread (barriers in a step, tasks between two)"
 
 
 class Load(NamedTuple):
@@ -47,25 +53,45 @@ def step_milliseconds(engine: Engine, load: Load) -> dict[str, float]:
     return {"all": 1000 * statistics.median(times)} | kernels
 
 
+def timed(engine: Engine, load: Load) -> str:
+    return "{all:.1f} ({linear:.1f}, {attention:.1f})".format_map(step_milliseconds(engine, load))
+
+
+def rehearsed(engine: Engine, load: Load) -> str:
+    assert isinstance(engine.backend, CpuBackend)
+    start_after(engine, load.sequences, load.history, load.prompt * (_PROMPT_STEPS + 1) or 1)
+    engine.step()
+    gains = []
+    for _ in range(_PROMPT_STEPS if load.prompt else 5):  # the best, since any interruption lands on some task
+        engine.backend.device.rehearse(tally := _native.Tally())
+        started = time.perf_counter()
+        engine.step()
+        seconds = time.perf_counter() - started
+        engine.backend.device.rehearse(None)
+        gains.append(seconds / (seconds - tally.work + tally.longest))
+    engine.scheduler.abort(0)
+    return f"{max(gains):.1f} ({tally.calls}, {tally.tasks // max(1, tally.calls)})"
+
+
 def main() -> None:
     most = default_threads()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"any of {', '.join(SHAPES)}; default: the first")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({min(most, 2**i) for i in range(11)}))
     parser.add_argument("--quantization", choices=["int8", "int4"])
+    parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
     configure_logs(Settings(log_level="warning"))
     with built_probe() as probe:
-        for threads in args.threads:
+        for threads in [] if args.rehearse else args.threads:
             print(f"{threads:3} threads: {probe(threads)}", flush=True)
     for shape in args.shapes or list(SHAPES)[:1]:
-        print(f"{shape}, {args.quantization or '16-bit'}: ms for a step (of them linear layers, attention)")
+        print(f"{shape}, {args.quantization or '16-bit'}: {_REHEARSED if args.rehearse else _TIMED}")
         print("threads", *(f"{name:>24}" for name in LOADS))
         for threads in args.threads:
             settings = {"threads": threads, "quantization": args.quantization, "max_num_batched_tokens": 256}
             engine = random_engine(SHAPES[shape], torch.device("cpu"), device="cpu", **settings)
-            steps = (step_milliseconds(engine, load) for load in LOADS.values())
-            cells = ["{all:.1f} ({linear:.1f}, {attention:.1f})".format_map(step) for step in steps]
+            cells = [(rehearsed if args.rehearse else timed)(engine, load) for load in LOADS.values()]
             print(f"{threads:7}", *(f"{cell:>24}" for cell in cells), flush=True)
 
 

@@ -10,13 +10,13 @@ _HUGE_PAGE = 2 << 20
 _HOST = torch.device("cpu")
 
 
-def allocate(size: int) -> torch.Tensor:
+def allocate(size: int, huge_pages: bool = True) -> torch.Tensor:
     """Zeroed bytes, on huge pages where the system has them. They take up memory once they are written."""
     memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     whole = torch.frombuffer(memory, dtype=torch.uint8)
     skip = -whole.data_ptr() % _HUGE_PAGE
     with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE, skip, size)
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE, skip, size)
     return whole[skip : skip + size]
 
 

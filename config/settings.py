@@ -92,8 +92,23 @@ class Settings(BaseSettings):
     threads: int | None = _count(
         None, "Compute threads. Unset: the physical cores that the affinity mask and the CPU quota allow.", 1024
     )
+    pin_threads: bool = _setting(
+        True,
+        "Where there is one thread for each core that Octavo may use, keeps each on its core, near its weights.",
+        "true or false",
+    )
     kernels: Literal[
-        "auto", "avx512bf16", "avx512vnni", "avx512", "avx2", "neondot", "neon", "portable", "reference"
+        "auto",
+        "avx512bf16",
+        "avx512vnni",
+        "avx512",
+        "avxvnni",
+        "avx2",
+        "neoni8mm",
+        "neondot",
+        "neon",
+        "portable",
+        "reference",
     ] = _setting("auto", "Forces an instruction set, or the `reference` back end in plain torch.")
     attention: Literal["fused", "gather"] = _setting(
         "fused", "`fused` reads cache blocks in place; `gather` copies them first, and is slower."

@@ -7,6 +7,7 @@ from cache.storage import SlabStorage
 from config.errors import StartupError
 from config.machine import free_memory
 from config.settings import Settings
+from config.topology import describe_seats, read_cores, seat_threads
 from engine.kernels.interface import Backend
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import Machine, Start
@@ -67,13 +68,18 @@ def choose_backend(
         )
     if settings.attention == "gather":
         log_slower_path("gather", GATHER_ASKED)
-    words = (chosen, settings.dtype, precision.dtype, precision.bits) == ("avx2", "auto", "bfloat16", None)
+    words = chosen in ("avx2", "avxvnni") and (settings.dtype, precision.dtype, precision.bits) == (
+        "auto",
+        "bfloat16",
+        None,
+    )
     fused = settings.attention == "fused"
     word_attention = fused and chosen.startswith("avx") and settings.dtype == "auto" and precision.dtype != "float32"
     rounded = ["matrices"] * (words and not quantized) + ["the usual sizes of attention"] * word_attention
     remark = _WORDS.format(" and ".join(rounded), precision.dtype) if rounded else ""
-    _announce(CpuBackend.name, chosen, threads, remark)
-    return CpuBackend(chosen, threads, reserve_bytes, fused, words, word_attention)
+    cores = seat_threads(read_cores(), threads) if settings.pin_threads else []
+    _announce(CpuBackend.name, chosen, threads, describe_seats(cores) + remark)
+    return CpuBackend(chosen, threads, reserve_bytes, fused, words, word_attention, cores)
 
 
 def _reference(settings: Settings, threads: int, reason: str) -> Backend:

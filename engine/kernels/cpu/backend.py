@@ -1,7 +1,10 @@
 """Calls the native kernels with the addresses of tensors."""
 
+from collections.abc import Sequence
+
 import torch
 
+from config.topology import Core
 from engine.kernels.batch import Batch
 from engine.kernels.compressed import CompressedLayer, PagedCompressed
 from engine.kernels.cpu import ABILITIES, _native
@@ -44,15 +47,16 @@ class CpuBackend(HostBackend):
         fused: bool = True,
         words: bool = False,
         word_attention: bool = False,
+        cores: Sequence[Core] = (),
     ) -> None:
-        """With `words`, which only AVX2 has, bfloat16 matrices are held and multiplied as 16-bit integers.
+        """With `words`, which only AVX2 and AVX-VNNI have, bfloat16 matrices are held and multiplied as 16-bit integers.
 
         With `word_attention`, so are keys and values on x86, where only the fused kernel can then read them.
         """
-        self.device = CpuDevice(instruction_set, threads)
+        self.device = CpuDevice(instruction_set, threads, cores)
         self.launches = self.device.launches
         self.workspace = torch.zeros(reserve_bytes // 4)
-        self.arena = WeightArena()
+        self.arena = WeightArena(huge_pages=len({core.node for core in cores}) < 2)
         self._packer = Packer(self.device, threads)
         self._fused, self._words, self._word_attention = fused, words, word_attention
         self._layers: dict[AttentionLayer, tuple[_native.Attention, int, int]] = {}

@@ -5,11 +5,13 @@ caches by the weights before it. So the calls are recorded once, and from then o
 """
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from cache.views import RecurrentState, RollingState
+from config.topology import Core
 from engine.kernels.batch import Batch
 from engine.kernels.cpu import _native
 from engine.kernels.interface import Layers, Norm
@@ -45,8 +47,10 @@ class _Tape:
 
 
 class CpuDevice(_native.Device):
-    def __init__(self, instruction_set: str, threads: int) -> None:
-        super().__init__(_native.instruction_sets().index(instruction_set), threads)
+    def __init__(self, instruction_set: str, threads: int, cores: Sequence[Core] = ()) -> None:
+        """With `cores`, there is one for each thread, which is pinned to it."""
+        seats = [_native.Seat(*core) for core in cores] or [_native.Seat(-1, 0, 1)] * threads
+        super().__init__(_native.instruction_sets().index(instruction_set), seats)
         self.launches = {"fused": 0, "gather": 0}
         self._bound: dict[int, Batch] = {}
         self._tape: _Tape | None = None

@@ -20,14 +20,15 @@ _ARENA_BYTES = 256 << 20
 class WeightArena:
     """Lays matrices end to end, so that huge pages cover them all and none is left half empty."""
 
-    def __init__(self) -> None:
-        self.used_bytes = 0
+    def __init__(self, huge_pages: bool) -> None:
+        """A huge page lies on one node, and can hold several threads' shares."""
+        self.used_bytes, self._huge_pages = 0, huge_pages
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> torch.Tensor:
         size = -(-size // 64) * 64
         if size > len(self._rest):
-            self._rest = allocate(max(size, _ARENA_BYTES))
+            self._rest = allocate(max(size, _ARENA_BYTES), self._huge_pages)
         taken, self._rest = self._rest[:size], self._rest[size:]
         self.used_bytes += size
         return taken
@@ -100,6 +101,7 @@ class CpuLinear:
             matrix.coding = self._coding(run[0])
         self._buffers.append(self._arena.take(self._device.packed_bytes(matrix)))
         matrix.place(self._buffers[-1].data_ptr())
+        self._device.settle(matrix)
         first = 0
         for part in run:
             if isinstance(part, torch.Tensor):

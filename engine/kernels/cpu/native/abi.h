@@ -241,6 +241,7 @@ struct Logits {
 struct Kernels {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
+  void (*settle)(const Matrix&, Team&);
   void (*pack)(const Matrix&, const void* source, Team&);
   void (*pack_codes)(const Matrix&, const Codes&, Team&);
   void (*linear)(const Matrix&, const float* x, int rows, Norm, float* out, bool add, Team&);

@@ -30,15 +30,16 @@ template <int Bits, int Table, int Group> struct CodedFormat {
     Tile::put_row(m, tile, rows, row, x, norm, zero_byte(m), kLimitsPairs);
   }
 
-  // A few rows take their weights from the registers that those are widened in.
+  // A few rows take their weights from the registers that those are widened in. Without a gap there is one panel.
   template <int Rows>
   static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead, vf (&totals)[Rows][4]) {
     constexpr int kUnits = 2;  // that one panel goes on for, before it is the other's turn
+    const int panels = ahead.gap ? 2 : 1;
     const bool offsets = m.coding.offset != kAbsent;
     Cursor cursors[2] = {{panel}, {panel + ahead.gap}};
     vf own[2][Rows][2] = {};
     for (int left = unit_count(m); left > 0; left -= kUnits, tile += kUnits * kUnit / Group * Rows * Tile::kRowBytes) {
-      _Pragma("GCC unroll 1") for (int p = 0; p < 2; p++) {
+      _Pragma("GCC unroll 1") for (int p = 0; p < panels; p++) {
         const char* group = tile;
         const auto add = [&](auto weights, auto factors) __attribute__((always_inline)) {
           Tile::add_group(group, offsets, weights, factors, own[p]);

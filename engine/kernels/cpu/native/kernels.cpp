@@ -14,8 +14,9 @@
 
 namespace octavo::OCTAVO_ISA {
 
-extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, pack, pack_codes, linear, head_linear, pointwise, embed,
-                                norm, rope_and_store, store_latents, attention, short_conv, recur, experts, sample,
-                                logprobs, store_compressed, compressed_attention, collapse_streams, expand_streams};
+extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, settle, pack, pack_codes, linear, head_linear, pointwise,
+                                embed, norm, rope_and_store, store_latents, attention, short_conv, recur, experts,
+                                sample, logprobs, store_compressed, compressed_attention, collapse_streams,
+                                expand_streams};
 
 }  // namespace octavo::OCTAVO_ISA

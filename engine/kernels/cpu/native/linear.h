@@ -7,10 +7,13 @@ namespace {
 
 constexpr int kBandBytes = 384 << 10;  // of activations that stay in the L2 cache while all the weights pass by
 constexpr int kLeastBandTiles = 4;
+constexpr int kTasksPerThread = 4;  // with fewer than this, tasks are made smaller
 constexpr int kStreamAheadBytes = 1536;
 constexpr int kWideRows = kRegisters == 32 ? 5 : 2;  // so few rows leave registers for two panels at once
 template <class Format> constexpr int kMostWideRows = kWideRows;
 template <int Bits, int Table, int Group> constexpr int kMostWideRows<CodedFormat<Bits, Table, Group>> = 5;
+template <class Format> constexpr int kLeastWidePanels = 1;  // these have too many kernels to want each twice
+template <int Bits, int Table, int Group> constexpr int kLeastWidePanels<CodedFormat<Bits, Table, Group>> = 2;
 
 constexpr float kClamp = 7;
 
@@ -42,17 +45,17 @@ INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool
   put(at + kLanes, second);
 }
 
-__attribute__((noinline)) void finish_tile(const Matrix& m, int p, int rows, int panels, const vf* totals, float* out,
-                                           bool add) {
-  const int half = panels > 1 ? panel_count(m) / 2 : 0;
-  for (int r = 0; r < rows; r++, out += m.stride) {
-    for (int q = 0; q < panels; q++, totals += 2) finish(m, p + q * half, totals[0], totals[1], out, add);
+// Panel `p`, and unless `half` is 0 the one so many further on.
+__attribute__((noinline)) void finish_tile(const Matrix& m, int p, int half, int rows, int vectors, const vf* totals,
+                                           float* out, bool add) {
+  for (int r = 0; r < rows; r++, out += m.stride, totals += vectors) {
+    for (int q = 0; q <= (half > 0); q++) finish(m, p + q * half, totals[2 * q], totals[2 * q + 1], out, add);
   }
 }
 
 template <class Format, int Rows, int Panels>
-__attribute__((noinline)) void linear_tile(const Matrix& m, const char* tile, const char* panel, int p, Ahead ahead,
-                                           float* out, bool add) {
+__attribute__((noinline)) void linear_tile(const Matrix& m, const char* tile, const char* panel, int p, int half,
+                                           Ahead ahead, float* out, bool add) {
   for (int r = 0; r < Rows; r++) {
     for (int i = 0; Panels == 1 && i < panel_outputs(m); i += 16) {
       __builtin_prefetch(out + size_t(r) * m.stride + p * panel_outputs(m) + i, 1);
@@ -60,8 +63,10 @@ __attribute__((noinline)) void linear_tile(const Matrix& m, const char* tile, co
   }
   vf totals[Rows][2 * Panels];
   Format::product(m, tile, panel, ahead, totals);
-  finish_tile(m, p, Rows, Panels, reinterpret_cast<const vf*>(&totals), out, add);
+  finish_tile(m, p, half, Rows, 2 * Panels, reinterpret_cast<const vf*>(&totals), out, add);
 }
+
+struct Portion;
 
 // Some rows times a matrix. Its tiles of rows are packed first, and then its tasks multiply them by the panels.
 struct Product {
@@ -74,41 +79,55 @@ struct Product {
   bool add;
   int stride;  // between the rows of `x`, or 0 where they have only the matrix's inputs
 
-  void (*pack)(const Product&, int tile);
-  void (*multiply)(const Product&, int task, char* opened);
+  void (*pack)(const Product&, int tile, int row, int step);
+  void (*multiply)(const Portion&, int task, char* opened);
+  bool wide;
   char* packed;
   size_t row_bytes, panel_bytes;
   int tiles, bands, turn_bytes;
-  int first_tile, first_task;  // among those of all the products in a call
+  int first_tile;  // among those of all the products in a call
 
   size_t first_row(int tile) const { return size_t(rows) * tile / tiles; }  // tiles of nearly equal height
 };
 
-template <class Format> void pack_tile(const Product& p, int tile) {
+// The panels of a product that lie on one node.
+struct Portion {
+  const Product* product;
+  int first, panels;
+  int half;  // of those, where a task takes two, and otherwise 0
+  int first_task;
+};
+
+template <class Format> void pack_rows(const Product& p, int tile, int row, int step) {
   const size_t first = p.first_row(tile), height = p.first_row(tile + 1) - first;
   const size_t stride = p.stride ? p.stride : p.matrix->inputs;
-  for (size_t r = 0; r < height; r++) {
+  for (size_t r = row; r < height; r += step) {
     const size_t source = p.sources ? p.sources[first + r] : first + r;
     Format::put_row(*p.matrix, p.packed + first * p.row_bytes, height, r, p.x + source * stride, p.norm);
   }
 }
 
-// So few rows are bound by memory. A task takes a panel from each half of the matrix, and a thread takes neighbouring
+// So few rows are bound by memory. A task takes a panel from each half of a portion, and a thread takes neighbouring
 // tasks, so it reads two long streams. Those keep the memory busier than one, or than many short ones.
-template <class Format> void multiply_wide(const Product& p, int task, char*) {
-  const char* panel = panel_at<Format>(*p.matrix, task);
-  const Ahead ahead{panel + kStreamAheadBytes, p.turn_bytes, panel_count(*p.matrix) / 2 * p.panel_bytes};
+template <class Format> void multiply_wide(const Portion& portion, int task, char*) {
+  const Product& p = *portion.product;
+  const int index = portion.first + task;
+  const char* panel = panel_at<Format>(*p.matrix, index);
+  const Ahead ahead{panel + kStreamAheadBytes, p.turn_bytes, portion.half * p.panel_bytes};
   with_count<kMostWideRows<Format>>(p.rows, [&](auto height) {
-    linear_tile<Format, height.value, 2>(*p.matrix, p.packed, panel, task, ahead, p.out, p.add);
+    constexpr int kRows = height.value;
+    const auto tile = portion.half ? linear_tile<Format, kRows, 2> : linear_tile<Format, kRows, kLeastWidePanels<Format>>;
+    tile(*p.matrix, p.packed, panel, index, portion.half, ahead, p.out, p.add);
   });
 }
 
-template <class Format> void multiply_band(const Product& p, int task, char* opened) {
+template <class Format> void multiply_band(const Portion& portion, int task, char* opened) {
   static_assert(kWideRows < (kTileRows + 1) / 2, "no tile of a taller batch is as low as kWideRows");
   using Opened = typename Format::Opened;
   constexpr bool kOpens = !std::is_same_v<Opened, Format>;
+  const Product& p = *portion.product;
   const Matrix& m = *p.matrix;
-  const int band = task / panel_count(m), index = task % panel_count(m);
+  const int band = task / portion.panels, index = portion.first + task % portion.panels;
   const int begin = p.tiles * band / p.bands, count = p.tiles * (band + 1) / p.bands - begin;
   const char* const stored = panel_at<Format>(m, index);
   if constexpr (kOpens) Format::open(m, stored, opened);
@@ -120,44 +139,65 @@ template <class Format> void multiply_band(const Product& p, int task, char* ope
     const size_t first = p.first_row(begin + i);
     with_count<kTileRows>(p.first_row(begin + i + 1) - first, [&](auto height) {
       if constexpr (height.value > kWideRows) {
-        linear_tile<Opened, height.value, 1>(m, p.packed + first * p.row_bytes, kOpens ? opened : stored, index, ahead,
-                                             p.out + first * m.stride, p.add);
+        linear_tile<Opened, height.value, 1>(m, p.packed + first * p.row_bytes, kOpens ? opened : stored, index, 0,
+                                             ahead, p.out + first * m.stride, p.add);
       }
     });
   }
 }
 
-// The threads share the work of all the products, each of which has a row or more.
+// Chooses the product's kernels and tiles. Returns the bytes that a thread needs to open one of its panels in.
+INLINE size_t plan(Product& p) {
+  const Matrix& m = *p.matrix;
+  size_t opened_bytes = 0;
+  with_format(m, [&](auto format) {
+    using Format = decltype(format);
+    p.wide = p.rows <= kMostWideRows<Format>;
+    p.pack = pack_rows<Format>, p.multiply = p.wide ? multiply_wide<Format> : multiply_band<Format>;
+    p.row_bytes = Format::row_bytes(m), p.panel_bytes = Format::panel_bytes(m);
+    p.turn_bytes = p.panel_bytes / Format::turns(m);
+    if (!std::is_same_v<typename Format::Opened, Format>) opened_bytes = Format::Opened::panel_bytes(m);
+  });
+  p.tiles = ceil_div(p.rows, kTileRows);
+  p.bands = ceil_div(p.tiles, most<int>(kLeastBandTiles, kBandBytes / (kTileRows * p.row_bytes)));
+  return opened_bytes;
+}
+
+// The threads share the work of all the products, each of which has a row or more. No task has only part of a sum.
 void multiply_all(Product* products, int count, Team& team) {
   static thread_local Scratch<char> tile_scratch, panel_scratch;
+  static thread_local Scratch<Portion> portion_scratch;
+  if (!count) return;
+  Product* const end = products + count;
   size_t packed_bytes = 0, opened_bytes = 0;
-  int tiles = 0, tasks = 0;
+  int tiles = 0, panels = 0, height = 0, tasks = 0;
   const auto bytes_of = [](const Product& p) { return (p.rows * p.row_bytes + 63) / 64 * 64; };
-  for (Product* p = products; p < products + count; p++) {
-    const Matrix& m = *p->matrix;
-    bool wide = false;
-    with_format(m, [&](auto format) {
-      using Format = decltype(format);
-      wide = p->rows <= kMostWideRows<Format>;
-      p->pack = pack_tile<Format>, p->multiply = wide ? multiply_wide<Format> : multiply_band<Format>;
-      p->row_bytes = Format::row_bytes(m), p->panel_bytes = Format::panel_bytes(m);
-      p->turn_bytes = p->panel_bytes / Format::turns(m);
-      if (!std::is_same_v<typename Format::Opened, Format>) opened_bytes = most(opened_bytes, Format::Opened::panel_bytes(m));
-    });
-    p->tiles = ceil_div(p->rows, kTileRows);
-    p->bands = ceil_div(p->tiles, most<int>(kLeastBandTiles, kBandBytes / (kTileRows * p->row_bytes)));
-    p->first_tile = tiles, p->first_task = tasks;
-    tiles += p->tiles, tasks += wide ? panel_count(m) / 2 : p->bands * panel_count(m), packed_bytes += bytes_of(*p);
+  for (Product* p = products; p < end; p++) {
+    opened_bytes = most(opened_bytes, plan(*p)), packed_bytes += bytes_of(*p);
+    p->first_tile = tiles, tiles += p->tiles, panels += panel_count(*p->matrix), height = most(height, p->rows);
   }
   char *packed = tile_scratch.get(packed_bytes), *const opened = panel_scratch.get(team.size * opened_bytes);
-  for (Product* p = products; p < products + count; packed += bytes_of(*p++)) p->packed = packed;
-  parallel_for(tiles, team, [&](int tile, int) {
-    const Product& p = last_from(products, count, &Product::first_tile, tile);
-    p.pack(p, tile - p.first_tile);
+  const int wanted = kTasksPerThread * team.size;
+  for (Product* p = products; p < end; packed += bytes_of(*p++)) {
+    p->packed = packed, p->bands = most(p->bands, least(p->tiles, ceil_div(wanted, panels)));
+  }
+  Portion *const portions = portion_scratch.get(team.nodes * count), *last = portions;
+  for (int node = 0; node < team.nodes; node++) {
+    for (const Product* p = products; p < end; p++) {
+      const int pairs = panel_count(*p->matrix) / 2, first = team.first_of_node(node, pairs);
+      const int own = team.first_of_node(node + 1, pairs) - first, half = p->wide && panels / 2 >= wanted ? own : 0;
+      if (own) *last++ = {p, 2 * first, 2 * own, half, tasks};
+      tasks += half ? own : p->bands * 2 * own;
+    }
+  }
+  const int pieces = most(1, least(least(height, kTileRows), team.size / (2 * tiles)));  // of a tile
+  parallel_for(tiles * pieces, team, [&](int task, int) {
+    const Product& p = last_from(products, count, &Product::first_tile, task / pieces);
+    p.pack(p, task / pieces - p.first_tile, task % pieces, pieces);
   });
   parallel_for(tasks, team, [&](int task, int thread) {
-    const Product& p = last_from(products, count, &Product::first_task, task);
-    p.multiply(p, task - p.first_task, opened + thread * opened_bytes);
+    const Portion& portion = last_from(portions, last - portions, &Portion::first_task, task);
+    portion.product->multiply(portion, task - portion.first_task, opened + thread * opened_bytes);
   });
 }
 

@@ -45,7 +45,8 @@ struct Heads {
 
 // One instruction set's kernels on a number of threads.
 struct Device {
-  Device(size_t instruction_set, int threads) : kernels(runnable_kernels().at(instruction_set)), team(threads) {}
+  Device(size_t instruction_set, const std::vector<Seat>& seats)
+      : kernels(runnable_kernels().at(instruction_set)), team(seats.size(), seats.data()) {}
 
   template <class Call> void run(const char* kernel, int rows, Call call) {
     const auto timed = [=, total = &seconds[kernel]](int rows) {
@@ -194,12 +195,21 @@ NB_MODULE(_native, m) {
         mixture.experts.push_back({{up.front(), up.back()}, int(up.size()), down});
         mixture.routing.experts++;
       });
+  nb::class_<Seat>(m, "Seat").def(nb::init<int, int, int>());
+  nb::class_<Tally>(m, "Tally")
+      .def(nb::init<>())
+      .def_ro("calls", &Tally::calls)
+      .def_ro("tasks", &Tally::tasks)
+      .def_ro("work", &Tally::work)
+      .def_ro("longest", &Tally::longest);
   nb::class_<Recording>(m, "Recording").def(nb::init<>()).def("replay", [](const Recording& recording, int rows) {
     for (const auto& call : recording.calls) call(rows);
   });
 
   nb::class_<Device>(m, "Device")
-      .def(nb::init<size_t, int>())
+      .def(nb::init<size_t, const std::vector<Seat>&>())
+      .def("rehearse", [](Device& d, Tally* into) { d.team.rehearsal = into; }, nb::arg().none())
+      .def("settle", [](Device& d, const Matrix& matrix) { d.kernels->settle(matrix, d.team); })
       .def("packed_bytes", [](Device& d, const Matrix& matrix) { return d.kernels->packed_bytes(matrix); })
       .def("pack", [](Device& d, const Matrix& matrix, Address source) { d.kernels->pack(matrix, at(source), d.team); })
       .def("pack_codes", [](Device& d, Matrix matrix, int first, int rows, std::array<Address, 5> from) {

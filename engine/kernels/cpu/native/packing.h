@@ -50,6 +50,14 @@ size_t packed_bytes(const Matrix& m) {
   return bytes;
 }
 
+// Comes before anything is written to the matrix. linear.h gives each node the same pairs of panels.
+void settle(const Matrix& m, Team& team) {
+  if (team.nodes == 1) return;
+  with_format(m, [&](auto format) {
+    team.settle(panel_at<decltype(format)>(m, 0), 2 * format.panel_bytes(m), panel_count(m) / 2);
+  });
+}
+
 // The matrix's memory starts as zeros, which is what its padding has to be.
 void pack(const Matrix& m, const void* source, Team& team) {
   Scratch<float> scratch;

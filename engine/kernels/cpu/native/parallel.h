@@ -50,9 +50,10 @@ template <class Body> void parallel_for(int count, Team& team, Body body) {
 
 // For cheap work on each row: a few rows are not worth waking a thread for.
 template <class Body> void for_rows(int rows, Team& team, Body body) {
-  constexpr int kRowsPerTask = 4;
-  parallel_for(ceil_div(rows, kRowsPerTask), team, [&](int task, int) {
-    for (int row = task * kRowsPerTask; row < least(rows, (task + 1) * kRowsPerTask); row++) body(row);
+  constexpr int kFewRows = 4;
+  const int each = rows <= kFewRows ? kFewRows : least(kFewRows, ceil_div(rows, team.size));
+  parallel_for(ceil_div(rows, each), team, [&](int task, int) {
+    for (int row = task * each; row < least(rows, (task + 1) * each); row++) body(row);
   });
 }
 

@@ -1,12 +1,18 @@
 #include "team.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <queue>
 #include <thread>
 #include <vector>
+
+#ifdef __linux__
+#include <pthread.h>
+#endif
 
 namespace octavo {
 namespace {
@@ -24,6 +30,40 @@ void relax(int times) {
 #endif
 }
 
+// Where that fails, as after a change of the container's CPUs, the thread runs on any.
+void pin(std::thread& thread, int cpu) {
+#ifdef __linux__
+  if (cpu < 0 || cpu >= CPU_SETSIZE) return;
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(cpu, &set);
+  pthread_setaffinity_np(thread.native_handle(), sizeof set, &set);
+#endif
+}
+
+std::vector<int> first_threads(int size, const Seat* seats) {
+  std::vector<int> firsts{0};
+  for (int i = 1; seats && i < size; i++) {
+    if (seats[i].node != seats[i - 1].node) firsts.push_back(i);
+  }
+  return firsts;
+}
+
+// Gives each task to the thread that is free first.
+void rehearse(Tally& tally, int threads, int count, Team::Task task, void* context) {
+  std::priority_queue<double, std::vector<double>, std::greater<>> ends({}, std::vector<double>(threads));
+  double longest = 0;
+  for (int i = 0; i < count; i++) {
+    const auto started = std::chrono::steady_clock::now();
+    task(context, i, 0);
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+    const double end = ends.top() + seconds;
+    ends.pop(), ends.push(end);
+    tally.work += seconds, longest = std::max(longest, end);
+  }
+  tally.calls++, tally.tasks += count, tally.longest += longest;
+}
+
 }  // namespace
 
 struct Team::State {
@@ -33,12 +73,19 @@ struct Team::State {
     std::atomic<uint64_t> tasks{0};
   };
 
-  explicit State(int size) : runs(size) {}
+  State(int size, const Seat* seats) : runs(size), speeds_before(size + 1), node_threads(first_threads(size, seats)) {
+    for (int i = 0; i < size; i++) speeds_before[i + 1] = speeds_before[i] + (seats ? seats[i].speed : 1);
+    node_threads.push_back(size);
+  }
 
-  // Works through the thread's own run, and then helps with the others'.
+  uint64_t first(int thread, int count) const {
+    return (count * speeds_before[thread] + speeds_before.back() - 1) / speeds_before.back();
+  }
+
+  // Works through the thread's own run, and then helps with the others', its neighbours first.
   void work(int thread) {
     const auto is_open = [](uint64_t tasks) { return uint32_t(tasks) < tasks >> 32; };
-    for (size_t i = 0; i < runs.size(); i++) {
+    for (size_t i = 0; i < runs.size() && pending.load(std::memory_order_relaxed); i++) {
       auto& tasks = runs[(thread + i) % runs.size()].tasks;
       int done = 0;
       for (uint64_t claim; is_open(tasks.load(std::memory_order_relaxed)) && is_open(claim = tasks++); done++) {
@@ -72,6 +119,8 @@ struct Team::State {
   }
 
   std::vector<Run> runs;
+  std::vector<uint64_t> speeds_before;
+  std::vector<int> node_threads;  // the first of each node
   std::vector<std::thread> threads;
   Task task = nullptr;
   void* context = nullptr;
@@ -83,8 +132,11 @@ struct Team::State {
   std::condition_variable wake;
 };
 
-Team::Team(int size) : size(size), state_(new State(size)) {
-  for (int thread = 1; thread < size; thread++) state_->threads.emplace_back(&State::serve, state_, thread);
+Team::Team(int size, const Seat* seats)
+    : size(size), nodes(first_threads(size, seats).size()), state_(new State(size, seats)) {
+  for (int thread = 1; thread < size; thread++) {
+    pin(state_->threads.emplace_back(&State::serve, state_, thread), seats ? seats[thread].cpu : -1);
+  }
 }
 
 Team::~Team() {
@@ -95,13 +147,35 @@ Team::~Team() {
 }
 
 void Team::run(int count, Task task, void* context) {
+  if (rehearsal) return rehearse(*rehearsal, size, count, task, context);
   State& state = *state_;
   state.task = task, state.context = context, state.pending = count;
-  const auto first = [&](int thread) { return (uint64_t(count) * thread + size - 1) / size; };
-  for (int thread = 0; thread < size; thread++) state.runs[thread].tasks = first(thread + 1) << 32 | first(thread);
+  uint64_t begin = 0;
+  for (int thread = 0; thread < size; thread++) {  // a stronger order would wait for each thread's line in turn
+    const uint64_t end = state.first(thread + 1, count);
+    state.runs[thread].tasks.store(end << 32 | begin, std::memory_order_release);
+    begin = end;
+  }
   state.announce();
   state.work(0);
   for (int times = 0; state.pending; times += times < kSpins) relax(times);
+}
+
+int Team::first_of_node(int node, int count) const { return state_->first(state_->node_threads[node], count); }
+
+void Team::settle(char* pieces, size_t piece_bytes, int count) {
+  constexpr size_t kLeastPage = 4096;
+  std::atomic<int> arrived{0};
+  auto touch = [&](int thread) {
+    arrived++;  // no task ends before all have begun, so each thread gets one
+    for (int times = 0; arrived < size; times += times < kSpins) relax(times);
+    if (!thread) return;  // it may be on any node, so its neighbour stands in
+    const size_t end = state_->first(thread + 1, count) * piece_bytes;
+    for (size_t at = state_->first(thread > 1 ? thread : 0, count) * piece_bytes; at < end; at += kLeastPage) {
+      static_cast<volatile char*>(pieces)[at] = 0;
+    }
+  };
+  run(size, [](void* body, int, int thread) { (*static_cast<decltype(touch)*>(body))(thread); }, &touch);
 }
 
 }  // namespace octavo

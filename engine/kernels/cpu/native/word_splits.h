@@ -33,16 +33,18 @@ __attribute__((noinline)) void multiply_words(const char* tile, const Stretch* s
   vi sums[Rows][2];
   UNROLL for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = vi{};
   for (const Stretch* stretch = stretches; stretch < stretches + count; stretch++) {
-    const char *at = stretch->at, *ahead = stretch->ahead;
-    for (int left = stretch->chunks; left > 0; left--, at += kChunkBytes, tile += Rows * 2 * kStrip) {
-      if (ahead) Ahead{ahead}.fetch<kStrips * kChunkBytes>(), ahead += ahead_step;
+    const char* at = stretch->at;
+    Ahead ahead{stretch->ahead ? stretch->ahead : at, ahead_step};
+    for (int chunks = stretch->chunks; chunks > 0; chunks--, at += kChunkBytes, tile += Rows * 2 * kStrip) {
       UNROLL for (int pair = 0; pair < kStrip / 2; pair++) {
+        ahead.fetch<kStrips * kLineBytes>(pair * kStrips * kLineBytes);
         const char* const line = at + pair * kLineBytes;
         const vu left = load_as<vu>(line), right = load_as<vu>(line + (kStrips == 1 ? sizeof(vu) : gap));
         UNROLL for (int r = 0; r < Rows; r++) {
           add_products(sums[r][0], sums[r][1], load_as<uint32_t>(tile + r * 2 * kStrip + 4 * pair) + vu{}, left, right);
         }
       }
+      ahead.at += ahead.step;
     }
   }
   const auto [out, stride, row_units, column_units, add] = result;
@@ -232,6 +234,8 @@ template <class W> class WordSplits {
 
   // The sums take the scores' place. Meanwhile it asks for the next split's keys.
   __attribute__((noinline)) void weigh(const Split& split, const Split& next, const Range* ranges) {
+    int wanted = next.all.low / kBlockTokens;  // a block, of which `asked` bytes are on their way
+    size_t asked = 0;
     for (int at = 0; at < a_.value_size(); at += kPanel) {
       if (!in_strips()) open_values(split, at);
       const size_t gap = 2 * kStrip * (in_strips() ? kBlockTokens : kSplitTokens);
@@ -244,9 +248,9 @@ template <class W> class WordSplits {
           high = least(seen.high, (block + 1) * kBlockTokens);
           const char* const from = in_strips() ? split.heads[block] + at / kStrip * gap + low % kBlockTokens * 2 * kStrip
                                                : opened_ + low * 2 * kStrip;
-          const char* const keys = fetches ? next.heads[block] : nullptr;
-          stretches[count++] = {from, (high - low) / kStrip,
-                                keys ? keys + half_bytes() + at * kBlockTokens * sizeof(W) : nullptr};
+          const char* const head = fetches && wanted < kSplitBlocks ? next.heads[wanted] : nullptr;
+          stretches[count++] = {from, (high - low) / kStrip, head ? head + half_bytes() + asked : nullptr};
+          if (head && (asked += (high - low) / kStrip * kAheadStep) >= half_bytes()) wanted++, asked = 0;
         }
         multiply_tile(height, weights_ + first * kSplitTokens + seen.low * height, stretches, count, gap,
                       {scores_ + first * stride_ + at, stride_, units_ + 2 * rows_ + first, nullptr, false});

@@ -16,7 +16,7 @@ def measured(server, *speeds, precision="16-bit", gave_up=False):
 
 def test_the_limits_agree_with_figures_worked_out_separately():
     limits = [limit(MACHINE, SMOL_360M, "16-bit", workload) for workload in STANDARD.values()]
-    assert limits == pytest.approx([83, 649, 649, 1222, 655], rel=0.01)
+    assert limits == pytest.approx([83, 649, 649, 1222, 655, 863, 83], rel=0.01)
     assert limit(MACHINE, SMOL_360M, "int8", STANDARD["solo"]) == pytest.approx(166, rel=0.01)
 
 
