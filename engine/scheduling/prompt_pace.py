@@ -4,7 +4,7 @@ Chunking changes no result, so this is free to follow the clock.
 """
 
 # A step with a prompt in it aims at this many times the length of one without. A shared machine can double that.
-_PAUSE = 4
+_PAUSE = 3
 _LEAST_TOKENS = 8
 
 

@@ -189,7 +189,7 @@ def test_prompt_chunks_shrink_as_attention_grows_so_that_no_pause_is_long(readin
         pauses.append(max(reading, (chunk + 1) * row * (1 + position / 4096)))
         pace.observe(pauses[-1], chunk + 1, chunk)
         position += chunk
-    assert 3 * reading < min(pauses) <= max(pauses) < 5 * reading
+    assert 3 * reading < min(pauses) <= max(pauses) < 4 * reading
 
 
 def test_a_new_stream_is_not_paced_by_the_gap_of_an_earlier_full_batch():
@@ -198,4 +198,4 @@ def test_a_new_stream_is_not_paced_by_the_gap_of_an_earlier_full_batch():
     pace.observe(2.0, 512, 512)  # a short chat and the start of a long prompt, together
     assert pace.allowance == 1
     pace.observe(0.04, 2, 1)
-    assert pace.allowance == 40
+    assert pace.allowance == 30
