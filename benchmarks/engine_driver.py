@@ -14,11 +14,15 @@ _ORDINARY_IDS = range(1000, 30000)
 _rng = random.Random(0)
 
 
-def read_settings(description: str | None) -> Settings:
+def serve_parser(description: str | None) -> argparse.ArgumentParser:
     """Takes the arguments of `octavo serve`."""
     parser = argparse.ArgumentParser(description=description)
     add_flags(parser)
-    return load_settings(parser.parse_args())
+    return parser
+
+
+def read_settings(description: str | None) -> Settings:
+    return load_settings(serve_parser(description).parse_args())
 
 
 def open_engine(settings: Settings, **changes: object) -> Engine:

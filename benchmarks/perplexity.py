@@ -1,8 +1,8 @@
 """Perplexity at each precision, and its ratio to that in bfloat16, or to that of a quantized file's values as floats.
 
-python -m benchmarks.perplexity [MODEL] [any flag of octavo serve]
+python -m benchmarks.perplexity [MODEL] [--text FILE] [--tokens N] [any flag of octavo serve]
 
-The text, prose.txt, is ordinary English that a language model wrote for this test, so no model was trained on it.
+The default text, prose.txt, is English that a language model wrote for this test, so no model was trained on it.
 """
 
 import math
@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.engine_driver import open_engine, read_settings
+from benchmarks.engine_driver import open_engine, serve_parser
+from config.loading import load_settings
 from engine.core import Engine
 from engine.messages import Submit
 from engine.sampling import Sampling
@@ -33,10 +34,14 @@ def perplexity(engine: Engine, tokens: list[int]) -> float:
 
 
 def main() -> None:
-    settings = read_settings(__doc__)
-    text = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+    parser = serve_parser(__doc__)
+    parser.add_argument("--text", type=Path, default=Path(__file__).with_name("prose.txt"), metavar="FILE")
+    parser.add_argument("--tokens", type=int, default=7168, metavar="N", help="The most to read. Default: 7168.")
+    args = parser.parse_args()
+    settings, text = load_settings(args), args.text.read_text(encoding="utf-8-sig")
     models = ModelSet(settings, serving=True)
-    tokens, quantized = models.tokenizer.encode(text, add_special_tokens=True), bool(models.target.spec.stored)
+    tokens = models.tokenizer.encode(text, add_special_tokens=True)[: args.tokens]
+    quantized = bool(models.target.spec.stored)
     exact = {"kernels": "reference", "dtype": "float32"} if quantized else {"dtype": "bfloat16"}
     plain = perplexity(open_engine(settings, **exact), tokens)
     print(f"{exact['dtype']:14} {plain:.3f} on {len(tokens)} tokens", flush=True)
@@ -44,7 +49,7 @@ def main() -> None:
         if quantized and "quantization" in changes:
             continue
         value = perplexity(open_engine(settings, **changes), tokens)
-        print(f"{name:14} {value:.3f}, {value / plain:.3f} times", flush=True)
+        print(f"{name:14} {value:.3f}, {value / plain:.4f} times", flush=True)
 
 
 if __name__ == "__main__":
