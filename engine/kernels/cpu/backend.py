@@ -49,7 +49,7 @@ class CpuBackend(HostBackend):
         word_attention: bool = False,
         cores: Sequence[Core] = (),
     ) -> None:
-        """With `words`, which only AVX2 and AVX-VNNI have, bfloat16 matrices are held and multiplied as 16-bit integers.
+        """With `words`, which AVX2 and AVX-VNNI have, bfloat16 matrices are held and multiplied as 16-bit integers.
 
         With `word_attention`, so are keys and values on x86, where only the fused kernel can then read them.
         """

@@ -192,8 +192,9 @@ template <class Splits> class PagedAttention {
     const bool first = split == oldest(at) / kSplitTokens;
     float keep = 1, add = 1;
     if (!first) {
-      (peak > total[0] ? keep : add) = exp(splat(-fabsf(peak - total[0])))[0];
-      peak = most(peak, total[0]);
+      const float top = most(peak, total[0]);
+      const vf factors = exp(vf{total[0] - top, peak - top});
+      keep = factors[0], add = factors[1], peak = top;
       mass = total[1] * keep + mass * add;
     }
     total[0] = peak, total[1] = mass;

@@ -8,7 +8,10 @@ namespace {
 constexpr int kBandBytes = 384 << 10;  // of activations that stay in the L2 cache while all the weights pass by
 constexpr int kLeastBandTiles = 4;
 constexpr int kTasksPerThread = 4;  // with fewer than this, tasks are made smaller
-constexpr int kStreamAheadBytes = 1536;
+template <class Format> constexpr int kStreamAheadBytes = 1536;
+#ifdef OCTAVO_AVX2
+template <> constexpr int kStreamAheadBytes<WordFormat> = 768;
+#endif
 constexpr int kWideRows = kRegisters == 32 ? 5 : 2;  // so few rows leave registers for two panels at once
 template <class Format> constexpr int kMostWideRows = kWideRows;
 template <int Bits, int Table, int Group> constexpr int kMostWideRows<CodedFormat<Bits, Table, Group>> = 5;
@@ -113,7 +116,7 @@ template <class Format> void multiply_wide(const Portion& portion, int task, cha
   const Product& p = *portion.product;
   const int index = portion.first + task;
   const char* panel = panel_at<Format>(*p.matrix, index);
-  const Ahead ahead{panel + kStreamAheadBytes, p.turn_bytes, portion.half * p.panel_bytes};
+  const Ahead ahead{panel + kStreamAheadBytes<Format>, p.turn_bytes, portion.half * p.panel_bytes};
   with_count<kMostWideRows<Format>>(p.rows, [&](auto height) {
     constexpr int kRows = height.value;
     const auto tile = portion.half ? linear_tile<Format, kRows, 2> : linear_tile<Format, kRows, kLeastWidePanels<Format>>;
@@ -134,7 +137,7 @@ template <class Format> void multiply_band(const Portion& portion, int task, cha
   for (int i = 0; i < count; i++) {
     // While the band's tiles take turns on this panel, each fetches its share of the next.
     const Ahead ahead = count == 1 && !kOpens
-                            ? Ahead{stored + 2 * kStreamAheadBytes, p.turn_bytes}
+                            ? Ahead{stored + 2 * kStreamAheadBytes<Format>, p.turn_bytes}
                             : Ahead{stored + p.panel_bytes + p.panel_bytes * i / count, ceil_div(p.turn_bytes, count)};
     const size_t first = p.first_row(begin + i);
     with_count<kTileRows>(p.first_row(begin + i + 1) - first, [&](auto height) {

@@ -4,6 +4,8 @@
 // of 0 hides whatever an unwritten place holds. What does not lie in strips is opened into them once for all the rows.
 #pragma once
 
+#include <initializer_list>
+
 #include "latent.h"
 #include "split.h"
 
@@ -80,11 +82,16 @@ INLINE vf load_pairs(const i8* from) {
 #endif
 }
 
-// 2^x for x from -30 to 0, within 4e-6 of itself.
-INLINE vf power_of_two(vf x) {
-  const vf magic = splat(0x1.8p23f + 127), shifted = x + magic, r = x - (shifted - magic);
-  const vf p = fma(fma(fma(splat(9.5828e-3f), r, splat(5.59064e-2f)), r, splat(0.24024099f)), r, splat(0.69312419f));
-  return fma(p, r, splat(1.f)) * vf(vu(shifted) << 23);
+// 2^x for x from -30 to 0, within 4e-6 of itself. Each step is taken for all, so that none waits for the one before.
+template <int N> INLINE void powers_of_two(const vf (&x)[N], vf (&powers)[N]) {
+  const vf magic = splat(0x1.8p23f + 127);
+  vf shifted[N], rest[N];
+  UNROLL for (int v = 0; v < N; v++) shifted[v] = x[v] + magic;
+  UNROLL for (int v = 0; v < N; v++) rest[v] = x[v] - (shifted[v] - magic), powers[v] = splat(9.5828e-3f);
+  UNROLL for (const float factor : {5.59064e-2f, 0.24024099f, 0.69312419f, 1.f}) {
+    UNROLL for (int v = 0; v < N; v++) powers[v] = fma(powers[v], rest[v], splat(factor));
+  }
+  UNROLL for (int v = 0; v < N; v++) powers[v] *= vf(vu(shifted[v]) << 23);
 }
 
 template <class W> class WordSplits {
@@ -111,11 +118,7 @@ template <class W> class WordSplits {
 
   template <class Deliver> void attend(const Split& split, const Split& next, const Range* ranges, Deliver deliver) {
     score(split, next, ranges);
-    each_tile(ranges, [&](int first, int height, Range seen) {
-      for (int r = 0; r < height; r++) {
-        soften(first + r, ranges[first + r], seen, weights_ + first * kSplitTokens + r * kStrip, height * kStrip);
-      }
-    });
+    each_tile(ranges, [&](int first, int height, Range seen) { soften(first, height, ranges, seen); });
     weigh(split, next, ranges);
     for (int r = 0; r < rows_; r++) {
       if (!ranges[r].empty()) deliver(r, scores_ + r * stride_, peaks_[r], masses_[r]);
@@ -208,28 +211,40 @@ template <class W> class WordSplits {
     return opened_;
   }
 
-  // Writes a row's weights, times their values' scales, as integers whose sum keeps the next product within 32 bits.
-  INLINE void soften(int r, Range range, Range seen, int16_t* weights, int step) {
-    float* const scores = scores_ + r * kScoreStride;
-    int begin = seen.high, end = seen.high;
-    vf masses{}, totals{}, tops{};
-    if (!range.empty()) {
-      begin = range.low / kLanes * kLanes, end = round_up(range.high, kLanes);
-      peaks_[r] = mask_scores(scores, range, a_.softcap);
+  // Writes a tile's weights, times their values' scales, as integers whose sum keeps the next product within 32 bits.
+  __attribute__((noinline)) void soften(int first, int height, const Range* ranges, Range seen) {
+    constexpr int kVectors = kBlockTokens / kLanes;
+    const int begin = seen.low / kBlockTokens * kBlockTokens, end = round_up(seen.high, kBlockTokens);
+    float* const units = units_ + 2 * rows_;
+    for (int r = first; r < first + height; r++) {
+      float* const scores = scores_ + r * kScoreStride;
+      const Range own = ranges[r].empty() ? Range{end, end} : ranges[r];
+      peaks_[r] = own.empty() ? 0 : mask_scores(scores, own, a_.softcap);
+      for (int i = begin; i + kLanes <= own.low; i += kLanes) store(scores + i, splat(-INFINITY));
+      for (int i = round_up(own.high, kLanes); i < end; i += kLanes) store(scores + i, splat(-INFINITY));
     }
-    const float peak = peaks_[r];
-    for (int i = begin; i < end; i += kLanes) {
-      const vf x = (load(scores + i) - peak) * 1.44269504f, power = power_of_two(x);
-      const vi hidden = x < -30.f;  // there, a scale may be anything
-      const vf scaled = hidden ? vf{} : power * load(scales_[0] + i);
-      masses += hidden ? vf{} : power, totals += scaled, tops = larger(tops, scaled);
-      store(scores + i, scaled);
+    for (int r = first; r < first + height; r++) {
+      float* const scores = scores_ + r * kScoreStride;
+      const float peak = peaks_[r];
+      vf masses{}, totals{}, tops{};
+      for (int i = begin; i < end; i += kBlockTokens) {
+        vf x[kVectors], powers[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++) x[v] = (load(scores + i + v * kLanes) - peak) * 1.44269504f;
+        powers_of_two(x, powers);
+        UNROLL for (int v = 0; v < kVectors; v++) {
+          const vi hidden = x[v] < -30.f;  // there, a scale may be anything
+          const vf scaled = vf(vi(powers[v] * load(scales_[0] + i + v * kLanes)) & ~hidden);
+          masses += vf(vi(powers[v]) & ~hidden), totals += scaled, tops = larger(tops, scaled);
+          store(scores + i + v * kLanes, scaled);
+        }
+      }
+      masses_[r] = sum(masses), units[r] = most(largest(tops) * (1.f / 32767), sum(totals) * (1.f / 65000));
     }
-    for (int i = seen.low; i < begin; i += kLanes) store(scores + i, vf{});
-    for (int i = end; i < seen.high; i += kLanes) store(scores + i, vf{});
-    const float unit = most(largest(tops) * (1.f / 32767), sum(totals) * (1.f / 65000)), inverse = reciprocal(unit);
-    masses_[r] = sum(masses), units_[2 * rows_ + r] = unit;
-    for (int i = seen.low; i < seen.high; i += kStrip) store_words(weights + i / kStrip * step, scores + i, inverse);
+    for (int r = first; r < first + height; r++) {
+      const float inverse = reciprocal(units[r]), *const scores = scores_ + r * kScoreStride;
+      int16_t* const weights = weights_ + first * kSplitTokens + (r - first) * kStrip;
+      for (int i = seen.low; i < seen.high; i += kStrip) store_words(weights + i * height, scores + i, inverse);
+    }
   }
 
   // The sums take the scores' place. Meanwhile it asks for the next split's keys.
