@@ -117,6 +117,7 @@ template <class W> class WordSplits {
   }
 
   template <class Deliver> void attend(const Split& split, const Split& next, const Range* ranges, Deliver deliver) {
+    wanted_block_ = next.all.low / kBlockTokens, asked_ = 0;
     score(split, next, ranges);
     each_tile(ranges, [&](int first, int height, Range seen) { soften(first, height, ranges, seen); });
     weigh(split, next, ranges);
@@ -135,6 +136,14 @@ template <class W> class WordSplits {
   bool in_strips() const { return !kScaled<W> && !a_.latent; }
   size_t half_bytes() const { return sizeof(W) * kBlockTokens * a_.head_size; }
 
+  // What to ask for during so many chunks: the next split, in the order of its memory.
+  const char* wanted(const Split& next, int chunks) {
+    if (wanted_block_ == kSplitBlocks || !next.heads[wanted_block_]) return nullptr;
+    const char* const at = next.heads[wanted_block_] + asked_;
+    if ((asked_ += chunks * kAheadStep) >= 2 * half_bytes()) wanted_block_++, asked_ = 0;
+    return at;
+  }
+
   // `seen` is in whole chunks.
   template <class Body> INLINE void each_tile(const Range* ranges, Body body) const {
     for (int first = 0; first < rows_; first += kTileRows) {
@@ -150,7 +159,7 @@ template <class W> class WordSplits {
     });
   }
 
-  // Meanwhile it asks for the values, which for latents are the next block's.
+  // Two splits of latents would not stay in the cache, so there it asks only for the next block.
   __attribute__((noinline)) void score(const Split& split, const Split& next, const Range* ranges) {
     const int size = a_.head_size, last = (split.all.high - 1) / kBlockTokens;
     const size_t gap = 2 * kStrip * size;
@@ -166,8 +175,8 @@ template <class W> class WordSplits {
           read_scales(keys + i / kStrip * gap + i % kStrip * 4, scales_[0] + at + i, scales_[1] + at + i);
         }
       }
-      const char* ahead = !a_.latent ? head : block < last ? split.heads[block + 1] : next.heads[next.all.low / kBlockTokens];
-      if (ahead) ahead += token * size * sizeof(W);
+      const char* const following = block < last ? split.heads[block + 1] : next.heads[next.all.low / kBlockTokens];
+      const char* ahead = a_.latent ? following + token * size * sizeof(W) : wanted(next, size / kStrip);
       each_tile(ranges, [&](int first, int height, Range seen) {
         if (at + kPanel <= seen.low || at >= seen.high) return;
         for (int part = 0; part < parts(); part++) {
@@ -247,10 +256,8 @@ template <class W> class WordSplits {
     }
   }
 
-  // The sums take the scores' place. Meanwhile it asks for the next split's keys.
+  // The sums take the scores' place.
   __attribute__((noinline)) void weigh(const Split& split, const Split& next, const Range* ranges) {
-    int wanted = next.all.low / kBlockTokens;  // a block, of which `asked` bytes are on their way
-    size_t asked = 0;
     for (int at = 0; at < a_.value_size(); at += kPanel) {
       if (!in_strips()) open_values(split, at);
       const size_t gap = 2 * kStrip * (in_strips() ? kBlockTokens : kSplitTokens);
@@ -263,9 +270,8 @@ template <class W> class WordSplits {
           high = least(seen.high, (block + 1) * kBlockTokens);
           const char* const from = in_strips() ? split.heads[block] + at / kStrip * gap + low % kBlockTokens * 2 * kStrip
                                                : opened_ + low * 2 * kStrip;
-          const char* const head = fetches && wanted < kSplitBlocks ? next.heads[wanted] : nullptr;
-          stretches[count++] = {from, (high - low) / kStrip, head ? head + half_bytes() + asked : nullptr};
-          if (head && (asked += (high - low) / kStrip * kAheadStep) >= half_bytes()) wanted++, asked = 0;
+          const int chunks = (high - low) / kStrip;
+          stretches[count++] = {from, chunks, fetches ? wanted(next, chunks) : nullptr};
         }
         multiply_tile(height, weights_ + first * kSplitTokens + seen.low * height, stretches, count, gap,
                       {scores_ + first * stride_ + at, stride_, units_ + 2 * rows_ + first, nullptr, false});
@@ -294,6 +300,8 @@ template <class W> class WordSplits {
   float* const scores_;
   float* const units_;  // of each row's query in either part, and then of its weights
   float *const peaks_, *const masses_;
+  int wanted_block_;  // of the next split, of which `asked_` bytes are on their way
+  size_t asked_;
   alignas(64) float scales_[2][kSplitTokens];
 };
 
