@@ -12,14 +12,17 @@ class PromptPace:
     def __init__(self) -> None:
         self._usual_seconds = 0.0  # of a step that only decodes
         self._row_seconds = 0.0  # in the last step with a prompt, which knows how far into it attention has to read
+        self._further_rows = 0  # that decode, beyond the first: they take their part of the step too
 
     @property
     def allowance(self) -> int:
         if not self._usual_seconds:
             return 1  # such a step shows the usual length
-        return max(_LEAST_TOKENS, int(_PAUSE * self._usual_seconds / self._row_seconds) if self._row_seconds else 0)
+        rows = int(_PAUSE * self._usual_seconds / self._row_seconds) if self._row_seconds else 0
+        return max(_LEAST_TOKENS, rows - self._further_rows)
 
     def observe(self, seconds: float, rows: int, prompt_tokens: int) -> None:
+        self._further_rows = max(0, rows - prompt_tokens - 1)
         if prompt_tokens >= _LEAST_TOKENS:
             self._row_seconds = seconds / rows
         if rows == prompt_tokens:  # nobody is decoding, and the next who do will have a pace of their own

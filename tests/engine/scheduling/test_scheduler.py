@@ -192,6 +192,13 @@ def test_prompt_chunks_shrink_as_attention_grows_so_that_no_pause_is_long(readin
     assert 3 * reading < min(pauses) <= max(pauses) < 4 * reading
 
 
+def test_the_rows_of_many_streams_count_towards_their_pause():
+    pace = PromptPace()
+    pace.observe(1 / 32, 8, 0)
+    pace.observe(32 / 256, 32, 24)
+    assert pace.allowance == 17  # with the eight streams, 25 rows take just over three usual steps
+
+
 def test_a_new_stream_is_not_paced_by_the_gap_of_an_earlier_full_batch():
     pace = PromptPace()
     pace.observe(0.2, 32, 0)
