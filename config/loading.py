@@ -20,9 +20,9 @@ from config.settings import PREFIX, Settings, accepted, flag, variable
 from config.text_file import read_text
 
 _NAMES = {variable(name): name for name in Settings.model_fields}
-_SWITCHES = {flag(name) for name, field in Settings.model_fields.items() if field.annotation is bool}
+SWITCHES = {flag(name) for name, field in Settings.model_fields.items() if field.annotation is bool}
 _LISTS = ("api_key", "allowed_origins")  # their flags may be repeated
-_TRUTH_WORDS = {"", "true", "false", "yes", "no", "on", "off", "1", "0", "t", "f", "y", "n"}
+TRUTH_WORDS = {"", "true", "false", "yes", "no", "on", "off", "1", "0", "t", "f", "y", "n"}
 _KEY_COMMENT = re.compile(r"(?:^|\s)#.*")
 # Kubernetes gives every pod these for each Service named "octavo" or "octavo-something".
 _LINK = re.compile(rf"{PREFIX}(?:\w+_)?(?:SERVICE_HOST|SERVICE_PORT(?:_\w+)?|PORT_\d+_(?:TCP|UDP|SCTP)(?:_[A-Z]+)?)")
@@ -45,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     for name, field in Settings.model_fields.items():
         default = f" Default: {field.default}." if field.default else ""
-        bare = " The flag alone means true." if flag(name) in _SWITCHES else ""
+        bare = " The flag alone means true." if flag(name) in SWITCHES else ""
         text = f"{field.description} Accepts {accepted(name)}.{default}{bare}".replace("`", "")
         action = "append" if name in _LISTS else "store"
         group.add_argument(flag(name), action=action, metavar="VALUE", help=text)
@@ -55,9 +55,9 @@ def spell_out_switches(words: Sequence[str]) -> list[str]:
     """Gives `--switch` and `--no-switch` their values, since argparse would take a MODEL that follows for one."""
     spelled = []
     for word, following in zip(words, [*words[1:], "--"], strict=False):
-        if word in _SWITCHES and following.lower() not in _TRUTH_WORDS:
+        if word in SWITCHES and following.lower() not in TRUTH_WORDS:
             word += "=true"
-        elif word.startswith("--no-") and f"--{word[5:]}" in _SWITCHES:
+        elif word.startswith("--no-") and f"--{word[5:]}" in SWITCHES:
             word = f"--{word[5:]}=false"
         spelled.append(word)
     return spelled

@@ -41,7 +41,7 @@ class RayConfig(BaseModel):
 
 def read_ray_config(path: str | None, address: str | None, replicas: int | None) -> RayConfig:
     """The flags take priority over the file."""
-    import yaml  # type: ignore[import-untyped]
+    import yaml
 
     if replicas is not None and replicas < 1:
         raise SettingError(f"Invalid replicas {replicas}. Accepted: a positive integer.")

@@ -31,6 +31,12 @@ def log_ignored_settings(loaded: Loaded) -> None:
         log.warning("env_line_ignored", message=f"Ignoring line {line} of .env, which is not NAME=value.", line=line)
 
 
+def log_unneeded_flags(unneeded: list[tuple[str, str]]) -> None:
+    """Each of vLLM's flags with its reason, and never with its value."""
+    for name, reason in unneeded:
+        structlog.get_logger().info("flag_not_needed", message=f"{name} is not needed: {reason}.", flag=name)
+
+
 def log_changed_settings(loaded: Loaded) -> None:
     defaults = Settings()
     for name in Settings.model_fields:

@@ -9,6 +9,7 @@ from config import values
 
 PREFIX = "OCTAVO_"
 _SIZE = "a size such as 1073741824, 512MiB, 2GB or 1.5g"
+_TOKENS = "a positive integer, which may end in k (1000) or K (1024)"
 
 
 def _setting(default: object, description: str, accepts: str = "", **limits: Any) -> Any:
@@ -55,6 +56,11 @@ class Settings(BaseSettings):
         8000, "The port to listen on; 0 takes any free one.", "an integer from 0 to 65535", ge=0, le=65535
     )
     served_model_name: str | None = _setting(None, "The model's name in the API. Unset: `model` as given.", "any name")
+    extra_model_names: Annotated[tuple[str, ...], BeforeValidator(values.names)] = _setting(
+        (),
+        "Further names that requests may use. Names after the first of `--served-model-name` come here.",
+        "names with commas between, or a JSON list",
+    )
 
     # Once loaded, it holds the key file's keys too.
     api_key: Annotated[tuple[str, ...], BeforeValidator(values.keys)] = _setting(
@@ -80,10 +86,11 @@ class Settings(BaseSettings):
     device: Literal["auto", "cpu", "cuda"] = _setting(
         "auto", "Where the model runs. `auto` takes an NVIDIA GPU if there is one that can serve these settings."
     )
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _setting(
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(values.dtype)] = _setting(
         "auto",
         "The type of the weights and the cache. `auto` follows the checkpoint, but is faster on x86 by using 16-bit "
         "integers for attention and, on AVX2, for bfloat16 matrices.",
+        "auto, bfloat16, float16 (or half) or float32 (or float)",
     )
     quantization: Literal["int8", "int4"] | None = _setting(
         None, "Quantizes the weights as they load. Unset: they keep `dtype`.", "int8 or int4"
@@ -125,11 +132,20 @@ class Settings(BaseSettings):
         "auto, or an integer from 1 to 16",
     )
 
-    max_model_len: int | None = _count(
-        None, "The most tokens in a prompt and its reply together. Unset: the model's context."
+    max_model_len: Annotated[int | None, BeforeValidator(values.context_length)] = _setting(
+        None,
+        "The most tokens in a prompt and its reply together. Unset or `auto`: the model's context.",
+        _TOKENS,
+        ge=1,
+        le=2**62,
     )
     max_num_seqs: int = _count(64, "The most sequences that run at once.")
-    max_num_batched_tokens: int = _count(512, "The most tokens in one step. Longer prompts are read in chunks.")
+    max_num_batched_tokens: Annotated[int, BeforeValidator(values.token_count)] = _setting(
+        512, "The most tokens in one step. Longer prompts are read in chunks.", _TOKENS, ge=1, le=2**62
+    )
+    enable_prefix_caching: bool = _setting(
+        True, "Lets a request reuse the blocks of an earlier one. Replies are the same either way.", "true or false"
+    )
     kv_cache_budget: Annotated[Literal["auto", "none"] | NonNegativeInt, BeforeValidator(values.budget)] = _setting(
         "auto",
         "Memory for the KV cache: `auto` takes what the model leaves, and `none` sets no bound.",
@@ -137,6 +153,13 @@ class Settings(BaseSettings):
     )
     memory_limit: Annotated[NonNegativeInt | None, BeforeValidator(values.size)] = _setting(
         None, "The memory that the whole server plans with, where that is less than what is free.", _SIZE
+    )
+    gpu_memory_utilization: float | None = _setting(
+        None,
+        "The share of a GPU's whole memory that the server plans with, where that is less than what is free.",
+        "a number above 0, up to 1",
+        gt=0,
+        le=1,
     )
     # Kept as text: a malformed value is no error, and only the memory plan knows the size that replaces it.
     paged_slab_blocks: str | None = _setting(
@@ -149,10 +172,23 @@ class Settings(BaseSettings):
     chat_template: Annotated[str | None, BeforeValidator(values.template_text)] = _setting(
         None, "Replaces the model's chat template.", "a Jinja template or the path of one"
     )
+    default_chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(values.json_object)] = _setting(
+        {}, "Variables for the chat template, where a request does not set them.", "a JSON object"
+    )
+    generation_config: Literal["auto", "vllm"] = _setting(
+        "auto", "`auto` takes sampling defaults from the model, and `vllm` keeps to the API's."
+    )
     override_generation_config: Annotated[dict[str, Any], BeforeValidator(values.sampling_defaults)] = _setting(
         {},
         "Sampling defaults that take priority over the model's `generation_config.json`.",
         f"a JSON object with any of {', '.join(values.SAMPLING_KEYS)}",
+    )
+    seed: int | None = _setting(
+        None,
+        "Makes the seeds of requests that bring none repeat from one start to the next.",
+        "an integer",
+        ge=0,
+        lt=2**63,
     )
     sse_keep_alive: float = _setting(
         15, "Seconds of silence after which a stream gets a comment line; 0 sends none.", "a number from 0 up", ge=0

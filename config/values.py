@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,10 @@ def origins(value: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(_origin, _items(value))))
 
 
+def names(value: str | Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_items(value)))
+
+
 def _origin(text: str) -> str:
     if text == "*":
         return text
@@ -73,6 +78,21 @@ def size(value: object) -> object:
     return parse_size(value) if isinstance(value, str) else value
 
 
+def token_count(value: object) -> object:
+    """As in vLLM, a small letter is decimal and a capital one binary."""
+    if isinstance(value, str) and (match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)([kKmM])", value)):
+        return int(Decimal(match[1]) * {"k": 1000, "K": 1 << 10, "m": 1000**2, "M": 1 << 20}[match[2]])
+    return value
+
+
+def context_length(value: object) -> object:
+    return None if value in ("auto", "-1") else token_count(value)
+
+
+def dtype(value: object) -> object:
+    return {"half": "float16", "float": "float32"}.get(value, value) if isinstance(value, str) else value
+
+
 def budget(value: object) -> object:
     if isinstance(value, str) and value.lower() in ("auto", "none"):
         return value.lower()
@@ -83,12 +103,15 @@ def speculative(value: object) -> object:
     return value.lower() if isinstance(value, str) and value.lower() in SPECULATIVE_MODES else value
 
 
-def sampling_defaults(value: object) -> dict[str, Any]:
+def json_object(value: object) -> object:
     try:
-        parsed = json.loads(value) if isinstance(value, str) else value
+        return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise ValueError("it is not JSON") from None
-    return dict(_SamplingDefaults.model_validate(parsed).model_dump(exclude_none=True))
+
+
+def sampling_defaults(value: object) -> dict[str, Any]:
+    return dict(_SamplingDefaults.model_validate(json_object(value)).model_dump(exclude_none=True))
 
 
 def template_text(value: object) -> object:

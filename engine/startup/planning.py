@@ -132,6 +132,8 @@ def plan_memory(
     layout = lay_out([kind for own in kinds for kind in own], wanted, settings.max_num_batched_tokens)
     every_place = map(layout.layer, count())
     available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
+    if gpu and gpu.total_bytes and settings.gpu_memory_utilization:
+        available = min(available, int(gpu.total_bytes * settings.gpu_memory_utilization))
     reserve_bytes = (cuda if gpu else cpu).ABILITIES.reserve_bytes  # the CPU's also with the reference back end
     heads = {(each.heads, each.kv_heads, each.head_size) for m in models.values() for each in m.attentions}
     reserve = max((reserve_bytes(lanes, *shape) for shape in heads), default=0)

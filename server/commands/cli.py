@@ -8,12 +8,15 @@ from typing import NoReturn
 from config.errors import SettingError, StartupError
 from config.loading import add_flags, read_settings, refuse_loose_keys, spell_out_switches
 from config.logs import configure_logs, log_writer
-from config.report import log_changed_settings, log_ignored_settings
+from config.report import log_changed_settings, log_ignored_settings, log_unneeded_flags
 from config.version import __version__
+from config.vllm_command import from_vllm
 from server.commands.bench.command import add_bench_flags, run_bench
 from server.commands.local_server import add_server_flags, aim_at_server
 from server.commands.ray import add_ray_flags, run_ray
 from server.startup.transformers_import import prepare_transformers
+
+_WITH_SETTINGS = (["serve"], ["plan"], ["ray"])
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,18 +32,20 @@ def _only_flags(words: re.Match[str]) -> str:
 
 
 def main() -> int:
-    args = _parser().parse_args(spell_out_switches(sys.argv[1:]))
     try:
+        words, unneeded = from_vllm(sys.argv[1:]) if sys.argv[1:2] in _WITH_SETTINGS else (sys.argv[1:], [])
+        args = _parser().parse_args(spell_out_switches(words))
         if args.command in ("chat", "bench"):
             from server.commands.chat import run_chat
 
             aim_at_server(args)
             return run_chat(args) if args.command == "chat" else run_bench(args)
-        refuse_loose_keys(sys.argv[1:])
+        refuse_loose_keys(words)
         loaded = read_settings(args)
         settings = loaded.settings
         configure_logs(settings)
         log_ignored_settings(loaded)
+        log_unneeded_flags(unneeded)
         prepare_transformers(with_torch=settings.trust_remote_code)  # a model's own code may import it
         if args.command == "plan":
             from server.commands.plan import run_plan

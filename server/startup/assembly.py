@@ -30,7 +30,8 @@ def assemble(settings: Settings, worker: WorkerProcess, guarded: bool = True) ->
     from server.worker.supervisor import Supervisor
 
     spec, path, tokenizer, embedding = start.spec, models.target.files.path, models.tokenizer, models.embedding
-    defaults = read_defaults(path, tokenizer.end_ids, spec.vocab_size, settings.override_generation_config)
+    sampling = settings.override_generation_config, settings.generation_config == "auto"
+    defaults = read_defaults(path, tokenizer.end_ids, spec.vocab_size, *sampling)
     template = load_chat_template(tokenizer, settings.chat_template, defaults.eos_ids, spec.family)
     app = build_app(guarded)
     link = WorkerLink(worker, worker.wait_until_ready())

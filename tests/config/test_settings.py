@@ -69,7 +69,7 @@ def test_the_budget_is_a_word_or_a_size_in_any_case(load, text, budget):
         ("port", "tcp://10.0.0.1:80", "0 to 65535"),
         ("threads", "0", "from 1 to"),
         ("threads", "two\nlines", "from 1 to"),
-        ("dtype", "fp8", "auto, bfloat16, float16 or float32"),
+        ("dtype", "fp8", "auto, bfloat16, float16 (or half) or float32 (or float)"),
         ("device", "tpu", "Accepted: auto, cpu or cuda"),
         ("speculative-tokens", "0", "Accepted: auto, or an integer from 1 to 16"),
         ("max-num-seqs", "1.5", "a positive integer"),

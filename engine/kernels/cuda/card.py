@@ -30,7 +30,8 @@ class Card:
         return self.device.type == "cpu"
 
     def describe(self) -> Gpu:
-        return Gpu(self.name, self.multiprocessors, self.free_bytes(), self.interpreted)
+        total = None if self.interpreted else torch.cuda.mem_get_info(self.device)[1]
+        return Gpu(self.name, self.multiprocessors, self.free_bytes(), self.interpreted, total_bytes=total)
 
     def free_bytes(self) -> int:
         return free_memory() if self.interpreted else torch.cuda.mem_get_info(self.device)[0]

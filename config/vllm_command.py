@@ -1,0 +1,157 @@
+"""Respells a command line that was written for vLLM. One that was written for Octavo passes unchanged."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from config import vllm_flags
+from config.errors import SettingError, first_line
+from config.loading import SWITCHES, TRUTH_WORDS
+from config.settings import Settings, flag
+from config.text_file import read_text
+
+Entry = TypeVar("Entry")
+
+_OURS = {flag(name)[2:] for name in Settings.model_fields}
+_SEVERAL = ("served-model-name", "api-key")
+
+
+@dataclass
+class _Flag:
+    name: str  # without its dashes
+    values: list[str] = field(default_factory=list)
+    is_joined: bool = False  # to its first value, by an equals sign
+
+
+def from_vllm(words: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
+    """The words for our own parser, and each flag that is not needed, with the reason."""
+    loose, flags = _split(words[1:])
+    listed: list[_Flag] = []  # in a file
+    config = next((each for each in flags if each.name == "config"), None)
+    if config and words[0] != "ray":  # which has a --config of its own
+        flags.remove(config)
+        loose += config.values[1:]
+        given = {each.name for each in flags} | ({"model"} if loose else set())
+        listed = [each for each in _read_config(config.values[:1]) if each.name not in (*given, "config")]
+        flags = listed + flags
+    several = [each for each in flags if each.name in _SEVERAL]
+    has_model = any(each.name == "model" for each in flags) or bool(loose)
+    has_model |= any(len(each.values) > _arity(each) for each in flags if each not in several)
+    ours, unneeded = [words[0], *loose], list[tuple[str, str]]()
+    for each in flags:
+        # Two words after --served-model-name, and no other model, have always been a name and the MODEL.
+        is_list = has_model or each in listed or (each.name != "api-key" and len(each.values) > 2)
+        takes_all = each in several and is_list
+        count = len(each.values) if takes_all else _arity(each)
+        ours += [*_respelled(replace(each, values=each.values[:count]), unneeded), *each.values[count:]]
+    return ours, unneeded
+
+
+def _split(words: list[str]) -> tuple[list[str], list[_Flag]]:
+    """The words before the first flag, and each flag with the words that follow it."""
+    loose, flags = list[str](), list[_Flag]()
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name.startswith("--") and " " not in name:
+            flags.append(_Flag(name[2:].replace("_", "-"), [value] * bool(equals), bool(equals)))
+        elif name in vllm_flags.SHORT or name.startswith("-cc."):
+            flags.append(_Flag(vllm_flags.SHORT[name.partition(".")[0]], [value] * bool(equals), bool(equals)))
+        elif re.fullmatch(r"-O[0-3]?", name):
+            flags.append(_Flag("optimization-level", [name[2:] or value] * bool(name[2:] or equals)))
+        else:
+            (flags[-1].values if flags else loose).append(word)
+    return loose, flags
+
+
+def _arity(given: _Flag) -> int:
+    if given.is_joined or (given.name in _OURS and f"--{given.name}" not in SWITCHES):
+        return 1
+    is_switch = f"--{given.name}" in SWITCHES or _matches(given.name, f"json join {vllm_flags.WITHOUT_VALUE}")
+    has_value = given.name == "disable-access-log-for-endpoints" or "".join(given.values[:1]).lower() in TRUTH_WORDS
+    return int(has_value or not is_switch)
+
+
+def _respelled(given: _Flag, unneeded: list[tuple[str, str]]) -> list[str]:
+    name, value = vllm_flags.RENAMED.get(given.name, given.name), "".join(given.values[:1])
+    if name in ("speculative-config", "spec-method"):
+        return list(_speculation(given.name, json.dumps({"method": value}) if name == "spec-method" else value))
+    if name == "quantization" and _matches(value, vllm_flags.CHECKPOINT_FORMATS):
+        reason = (
+            "a checkpoint's format is read from its files, and weights in floats are quantized only by int8 or int4"
+        )
+        unneeded.append((f"--quantization {value}", reason))
+        return []
+    if name in _SEVERAL and len(given.values) > 1:
+        if name == "api-key":
+            return [f"--api-key={key}" for key in given.values]
+        return [f"--{name}={value}", f"--extra-model-names={json.dumps(given.values[1:])}"]
+    stem = name.partition(".")[0].removeprefix("no-")
+    if name.removeprefix("no-") not in _OURS and not any(
+        each.startswith(name) for each in _OURS
+    ):  # argparse takes a start
+        if neutral := _look_up(stem, vllm_flags.NEUTRAL):
+            if value not in neutral[0]:
+                raise SettingError(f"Octavo cannot honour vLLM's --{name} {value[:40]}: {neutral[2]}.")
+            unneeded.append((f"--{name} {value}", neutral[1]))
+            return []
+        if advice := _look_up(stem, vllm_flags.REFUSED):
+            if not name.startswith("no-"):
+                raise SettingError(f"Octavo cannot honour vLLM's --{name}: {advice}.")
+            unneeded.append((f"--{name}", "that is the default"))
+            return []
+        if why := _look_up(stem, vllm_flags.NOT_NEEDED):
+            unneeded.append((f"--{name}", why))
+            return []
+    if name == "log-level" and value.isupper():
+        return [f"--{name}={value.lower()}"]
+    return [f"--{name}={value}"] if given.is_joined else [f"--{name}", *given.values]
+
+
+def _speculation(name: str, text: str) -> Iterator[str]:
+    try:
+        config = dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise SettingError(f"--{name} must be a JSON object.") from None
+    method = str(config.get("method") or "draft_model")
+    if method.startswith("ngram") or method.endswith("mtp"):
+        yield f"--speculative={'mtp' if method.endswith('mtp') else 'ngram'}"
+    elif method != "draft_model":
+        raise SettingError(
+            f"Octavo cannot honour the method {method[:40]!r} of vLLM's --{name}: use --speculative auto."
+        )
+    elif "model" in config:
+        yield f"--speculative={config['model']}"
+    if "num_speculative_tokens" in config:
+        yield f"--speculative-tokens={config['num_speculative_tokens']}"
+
+
+def _read_config(paths: list[str]) -> list[_Flag]:
+    try:
+        content = yaml.safe_load(read_text(Path("".join(paths)).expanduser())) or {}
+    except (ValueError, yaml.YAMLError) as error:
+        reason = f"it is not YAML, near line {error.problem_mark.line + 1}" if hasattr(error, "problem_mark") else None
+        raise SettingError(f"Invalid --config {''.join(paths)!r}: {reason or first_line(error)}.") from None
+    if not isinstance(content, dict):
+        raise SettingError(f"Invalid --config {paths[0]!r}: it must hold lines of a flag's name and its value.")
+    return [_as_flag(str(name).replace("_", "-"), value) for name, value in content.items() if value is not None]
+
+
+def _as_flag(name: str, value: Any) -> _Flag:
+    if isinstance(value, bool):
+        return _Flag(name if value else f"no-{name}")
+    values = value if isinstance(value, list) and name in _SEVERAL else [value]
+    return _Flag(name, [json.dumps(it, default=str) if isinstance(it, dict | list) else str(it) for it in values], True)
+
+
+def _matches(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+
+
+def _look_up(name: str, table: dict[str, Entry]) -> Entry | None:
+    return next((entry for patterns, entry in table.items() if _matches(name, patterns)), None)
