@@ -80,9 +80,9 @@ class Engine:
 
     def receive(self, message: Submit | Embed | ResetCache | MapBlocks | Abort) -> None:
         match message:
-            case Submit() if message.sampling.grammar is not None:
+            case Submit() if message.sampling.is_constrained:
                 assert self._grammars is not None
-                self._grammars.submit(message, message.sampling.grammar)
+                self._grammars.submit(message)
             case Submit():
                 self.scheduler.submit(message)
             case Embed():

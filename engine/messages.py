@@ -37,6 +37,13 @@ class Vocabulary(msgspec.Struct, frozen=True):
     eos_id: int | None
 
 
+class SchemaCheck(msgspec.Struct, frozen=True):
+    """Asks `engine.structured.trial` whether a text is JSON that fits a schema."""
+
+    schema: dict[str, Any]
+    text: str
+
+
 class Machine(msgspec.Struct, frozen=True):
     """What a worker measured, and planned its memory by."""
 

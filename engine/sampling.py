@@ -15,6 +15,16 @@ _PAIR = struct.Struct("<if")
 
 
 @dataclass(frozen=True, kw_only=True)
+class ThinkingBudget:
+    tokens: int  # of thinking, after which `closing` is forced
+    closing: tuple[int, ...]  # tokens that end with the closer
+    opener: str
+    closer: str
+    opened: bool  # by the prompt
+    anywhere: bool  # otherwise thinking can only start the reply
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sampling(SamplingRules):
     """How to continue a prompt. The front end has checked every value and filled in every default."""
 
@@ -27,6 +37,15 @@ class Sampling(SamplingRules):
     grammar: str | None = None  # llguidance's; the choice ends with "stop" only where it accepts, and once it is spent
     logprobs: int | None = None  # how many alternatives to give for each new token; None gives no logprobs
     prompt_logprobs: int | None = None  # the same for the prompt
+    prompt_ranks: bool = False  # whether the prompt's logprobs have their ranks
+    allowed_token_ids: TokenSet | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output never holds
+    thinking_budget: ThinkingBudget | None = None
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether each token needs a mask."""
+        return bool(self.grammar is not None or self.allowed_token_ids or self.bad_words or self.thinking_budget)
 
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):
@@ -34,6 +53,7 @@ class Logprob(msgspec.Struct, array_like=True, gc=False):
 
     value: float
     packed_top: bytes = b""  # a reply may hold millions of pairs, and as objects each would take 14 times as much
+    rank: int = 0  # from 1 for the likeliest token, where that was asked for
 
     @classmethod
     def of(cls, value: float, top: Iterable[tuple[int, float]]) -> Self:

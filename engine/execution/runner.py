@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -35,7 +36,7 @@ class _Choice:
     def draws(self, depth: int, vocabulary: int, ahead: bool) -> list[Draw]:
         """A row after a draft matters only if that draft is accepted, and then all that its draw depends on is known.
 
-        So with `ahead` every row is drawn at once. A grammar is the exception: its next mask needs the last token.
+        So with `ahead` every row is drawn at once. A constraint is the exception: its next mask needs the last token.
         """
         mask, work = None, self.work
         if self.constraint:
@@ -46,7 +47,7 @@ class _Choice:
                 self.result.error, self.result.callers_fault = str(error), True
                 return []
             self.result.mask_seconds += time.perf_counter() - started
-        depths = range(len(work.drafts) + 1) if ahead and mask is None else [depth]
+        depths = range(len(work.drafts) + 1) if ahead and not self.constraint else [depth]
         return [plan_draw(work, self.index, at, self.row + at, vocabulary, mask) for at in depths]
 
     def take(self, token: int, logprob: Logprob | None) -> bool:
@@ -77,7 +78,7 @@ class Runner:
     ) -> None:
         """Tokens from `vocabulary` up are never drawn."""
         self.scored_chunks = 0
-        self.constraints: dict[int, dict[int, Constraint]] = {}  # by request and choice, where there is a grammar
+        self.constraints: dict[int, dict[int, Constraint]] = {}  # by request and choice, where there are any
         self._model, self._backend, self._storage = model, backend, storage
         self._vocabulary, self._drafter = vocabulary, drafter
 
@@ -120,7 +121,9 @@ class Runner:
             tokens = work.scored[first : first + SCORED_ROWS]
             logits = self._model.logits(hidden[first : first + len(tokens)])
             self.scored_chunks += 1
-            yield self._backend.score(logits, self._vocabulary, tokens, work.sampling.prompt_logprobs or 0)
+            ranks = _ranks(logits[:, : self._vocabulary], logits, tokens) if work.sampling.prompt_ranks else None
+            scores = self._backend.score(logits, self._vocabulary, tokens, work.sampling.prompt_logprobs or 0)
+            yield scores if ranks is None else partial(_with_ranks, scores, ranks)
 
     def _draw(self, logits: torch.Tensor, choices: list[_Choice]) -> None:
         """Draws in rounds. A choice goes on to its next row only if the token that it drew is its draft."""
@@ -133,3 +136,12 @@ class Runner:
                 if choice in going and not choice.take(*answer):
                     del going[choice]
             choices, depth = list(going), depth + 1
+
+
+def _ranks(rivals: torch.Tensor, logits: torch.Tensor, tokens: list[int]) -> torch.Tensor:
+    own = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
+    return (rivals > own).sum(1) + 1
+
+
+def _with_ranks(scores: LaterScores, ranks: torch.Tensor) -> list[Logprob]:
+    return [Logprob(each.value, each.packed_top, rank) for each, rank in zip(scores(), ranks.tolist(), strict=True)]

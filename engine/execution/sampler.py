@@ -22,7 +22,7 @@ def random_key(seed: int, choice: int, position: int) -> int:
 
 
 def plan_draw(work: Work, choice: int, depth: int, row: int, vocabulary: int, mask: Mask | None = None) -> Draw:
-    """The draw that follows the work's first `depth` drafts, from this row of logits. `mask` is a grammar's."""
+    """The draw that follows the work's first `depth` drafts, from this row of logits. `mask` is a constraint's."""
     sampling, adjustment = work.sampling, _adjustment(work, depth, vocabulary, mask)
     if sampling.temperature < _COLDEST or sampling.top_k == 1:
         return Draw(row, 0.0, 0, 1.0, 0.0, 0, adjustment, sampling.logprobs)
@@ -33,7 +33,7 @@ def plan_draw(work: Work, choice: int, depth: int, row: int, vocabulary: int, ma
 
 def _adjustment(work: Work, depth: int, vocabulary: int, mask: Mask | None) -> Adjustment | None:
     sampling = work.sampling
-    if mask is None and work.generated + depth < sampling.min_tokens:  # a grammar's mask has seen to that already
+    if mask is None and work.generated + depth < sampling.min_tokens:  # a constraint's mask has seen to that already
         mask = ~sampling.stop_token_ids.mask(vocabulary, -(-vocabulary // 8))
     if work.counts is None:
         return Adjustment(mask, sampling.logit_bias) if mask is not None or sampling.logit_bias else None

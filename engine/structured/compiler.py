@@ -1,4 +1,4 @@
-"""Keeps a request out of the scheduler while another thread compiles its grammar."""
+"""Keeps a request out of the scheduler while another thread compiles its grammar and its other constraints."""
 
 import threading
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from engine.messages import Failure, Submit
+from engine.structured.bans import Bans
 from engine.structured.constraint import Constraint
 from engine.structured.matchers import STACK_BYTES, GrammarError, Matchers
 
@@ -33,8 +34,8 @@ class GrammarCompiler:
     def __len__(self) -> int:
         return len(self._pending)
 
-    def submit(self, submit: Submit, grammar: str) -> None:
-        future = self._threads.submit(self._constrain, compilation := Compilation(submit), grammar)
+    def submit(self, submit: Submit) -> None:
+        future = self._threads.submit(self._constrain, compilation := Compilation(submit))
         self._pending[submit.request] = compilation, future
         future.add_done_callback(lambda _: self._wake())
 
@@ -57,10 +58,11 @@ class GrammarCompiler:
                 compiled.append(compilation)
         return compiled, failures
 
-    def _constrain(self, compilation: Compilation, grammar: str) -> None:
-        matchers, submit = self._matchers, compilation.submit
+    def _constrain(self, compilation: Compilation) -> None:
+        submit = compilation.submit
+        bans = Bans(submit.sampling, self._size)
         for choice, output in takewhile(lambda _: None not in compilation.aborted, submit.outputs.items()):
-            constraint = Constraint(matchers.start(grammar), matchers.tokenizer, submit.sampling, self._size)
+            constraint = Constraint(self._matchers, bans, submit.sampling, self._size)
             for token in output:
                 constraint.advance(token)
             compilation.constraints[choice] = constraint

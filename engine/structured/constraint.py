@@ -1,67 +1,50 @@
-"""Holds one choice to its grammar."""
-
-import time
+"""All that narrows one choice's next token: its grammar, its bans and its budget for thinking."""
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 
 from engine.sampling import Sampling
-from engine.structured.matchers import GrammarError, describe_error
+from engine.structured.bans import Bans
+from engine.structured.grammar_mask import GrammarMask
+from engine.structured.matchers import GrammarError, Matchers
+from engine.structured.thinking_limit import ThinkingLimit
 from engine.token_lists import Mask
-
-# The processor time that a choice's masks may take, since every other request waits for them.
-_SECONDS_AT_ONCE, _SECONDS_PER_TOKEN = 1.0, 0.02
 
 
 class Constraint:
     """It advances only by tokens that are final, so neither drafts nor preemption ever roll it back."""
 
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, sampling: Sampling, vocabulary: int) -> None:
-        self._matcher = matcher
-        self._sampling = sampling
-        self._allowance = _SECONDS_AT_ONCE
-        self._eos = tokenizer.eos_token
-        self._bits = np.zeros((max(vocabulary, tokenizer.vocab_size) + 31) // 32 * 4, np.uint8)
-        self._target = self._bits.ctypes.data, (tokenizer.vocab_size + 31) // 32 * 4
-        self._stops = sampling.stop_token_ids.mask(vocabulary, len(self._bits))
+    def __init__(self, matchers: Matchers, bans: Bans, sampling: Sampling, vocabulary: int) -> None:
+        grammar, budget = sampling.grammar, sampling.thinking_budget
+        self._grammar = None if grammar is None else GrammarMask(matchers, grammar, sampling, vocabulary)
+        self._thinking = budget and ThinkingLimit(budget, matchers.tokenizer)
+        self._bans, self._sampling, self._vocabulary = bans, sampling, vocabulary
+        self._output: list[int] = []
 
-    def mask(self, generated: int) -> Mask:
-        """A bit for each token that may come next, the lowest bit first.
-
-        A stop token is allowed only where the output is valid. `min_tokens` and the lack of any stop token put the
-        end off for as long as the grammar can go on, and no longer.
-        """
-        bits = self._bits
-        bits[self._target[1] :] = 0
-        started = time.thread_time()
-        self._matcher.unsafe_compute_mask_ptr(*self._target)
-        self._check()
-        self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _SECONDS_AT_ONCE) - (time.thread_time() - started)
-        if self._allowance < 0:
-            raise GrammarError(
-                "The grammar takes too long to follow, and would hold other requests up. Is it ambiguous?"
-            )
-        eos_byte, eos_bit = self._eos >> 3, 1 << (self._eos & 7)
-        bits &= ~self._stops
-        bits[eos_byte] &= 0xFF ^ eos_bit
-        stuck = not bits.any()
-        if not self._matcher.is_accepting():
-            if stuck:
-                raise GrammarError("The grammar allows no next token, other than one that would stop the reply.")
-        elif stuck or generated >= self._sampling.min_tokens:
-            bits |= self._stops
+    def mask(self, generated: int) -> Mask | None:
+        """A bit for each token that may come next, the lowest bit first. None where nothing is in the way just now."""
+        forced = self._thinking.forced if self._thinking else None
+        if not (self._grammar or self._bans or forced is not None):
+            return None
+        bits = self._grammar.mask(generated) if self._grammar else self._free(generated)
+        # A grammar refuses it only where the model has begun the closer by itself, and so has to finish that.
+        if forced is not None and bits[forced >> 3] >> (forced & 7) & 1:
+            bits[:] = 0
+            bits[forced >> 3] = 1 << (forced & 7)
+        elif self._bans:
+            self._bans.apply(bits, self._output)
             if not bits.any():
-                bits[eos_byte] = eos_bit
+                raise GrammarError("With 'allowed_token_ids' and 'bad_words' applied, no token may come next.")
         return bits
 
     def advance(self, token: int) -> bool:
-        """Whether the output is now valid, and the grammar lets nothing follow."""
-        if token == self._eos or token in self._sampling.stop_token_ids:
-            return True
-        self._matcher.consume_token(token)
-        self._check()
-        return self._matcher.is_stopped() and self._matcher.is_accepting()
+        """Whether the output is now valid, and a grammar lets nothing follow."""
+        self._output.append(token)
+        if self._thinking:
+            self._thinking.advance(token)
+        return self._grammar.advance(token) if self._grammar else False
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise GrammarError(f"The grammar could not be followed any further: {describe_error(self._matcher)}")
+    def _free(self, generated: int) -> Mask:
+        bits = np.packbits(np.ones(self._vocabulary, np.bool_), bitorder="little")
+        if generated < self._sampling.min_tokens:
+            bits &= ~self._sampling.stop_token_ids.mask(self._vocabulary, len(bits))
+        return bits

@@ -3,9 +3,11 @@
 import functools
 import threading
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from engine.messages import Vocabulary
+from engine.token_lists import Mask
 
 STACK_BYTES = 8 << 20  # for a thread that compiles
 _CACHED_GRAMMARS = 16
@@ -40,6 +42,11 @@ class Matchers:
             raise GrammarError(self._tokenizer)
         return self._tokenizer
 
+    @functools.cached_property
+    def digits(self) -> Mask:
+        """The tokens that start with one."""
+        return np.frombuffer(self._compile(LLMatcher.grammar_from_regex("[0-9](?s:.*)")).compute_bitmask(), np.uint8)
+
     def start(self, grammar: str) -> LLMatcher:
         """A matcher of the caller's own, at the start of the grammar."""
         compiled = self._compiled(grammar)
@@ -47,8 +54,9 @@ class Matchers:
             return compiled.deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher:
-        # Verbose errors would quote the grammar and the output.
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        # An object takes four items for each optional property. Verbose errors would quote the grammar and the output.
+        limits = LLParserLimits(max_items_in_row=10_000, step_max_items=250_000, verbose_errors=False)
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults only show here
         if matcher.is_error():
             raise GrammarError(f"The grammar cannot be compiled: {describe_error(matcher)}")

@@ -1,8 +1,9 @@
-"""A process that tries grammars out: `python -m engine.structured.trial FD SECONDS`.
+"""A process that tries grammars out, and checks replies against them: `python -m engine.structured.trial FD SECONDS`.
 
-Compiling cannot be interrupted, and a long chain of references overflows llguidance's stack. So each grammar is tried
-in a child, which finds the tokenizer built and can be killed. The connection brings a vocabulary, and then pairs of a
-number and its grammar, or None to withdraw that. The answers are a number, its child's exit status and any fault.
+Compiling cannot be interrupted, and a long chain of references overflows llguidance's stack. A schema's patterns can
+take as long. So each job runs in a child, which finds the tokenizer built and can be killed. The connection brings a
+vocabulary, and then pairs of a number and its job, or None to withdraw that.
+The answers are a number, its child's exit status and any fault.
 """
 
 import contextlib
@@ -13,16 +14,22 @@ import threading
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
+from engine.messages import SchemaCheck
 from engine.structured.matchers import STACK_BYTES, GrammarError, Matchers
+from engine.structured.misfit import find_misfit
 
-_GLANCE_SECONDS = 0.25  # a grammar that needs more is tried again beside the quick ones, and not ahead of them
+_GLANCE_SECONDS = 0.25  # a job that needs more is tried again beside the quick ones, and not ahead of them
 _FORK = multiprocessing.get_context("fork")
+_Job = str | SchemaCheck  # a grammar to compile, or a value to check
 
 
-def _try(matchers: Matchers, grammar: str, seconds: float, answer: Connection) -> None:
-    def compile_it() -> None:
+def _try(matchers: Matchers, job: _Job, seconds: float, answer: Connection) -> None:
+    def run() -> None:
+        if isinstance(job, SchemaCheck):
+            answer.send(find_misfit(job))
+            return
         try:
-            matchers.start(grammar)
+            matchers.start(job)
         except GrammarError as error:
             answer.send(str(error))
         else:
@@ -30,40 +37,40 @@ def _try(matchers: Matchers, grammar: str, seconds: float, answer: Connection) -
 
     signal.setitimer(signal.ITIMER_PROF, seconds)  # of processor time; then SIGPROF ends the child
     threading.stack_size(STACK_BYTES // 4)  # what passes here has room to spare in the worker
-    thread = threading.Thread(target=compile_it)
+    thread = threading.Thread(target=run)
     thread.start()
     thread.join()
 
 
 class _Lane:
-    """Tries its grammars one at a time, in order."""
+    """Runs its jobs one at a time, in order."""
 
     def __init__(self, matchers: Matchers, seconds: float) -> None:
-        self.grammars: dict[int, str] = {}  # the first is the child's
+        self.jobs: dict[int, _Job] = {}  # the first is the child's
         self.child: BaseProcess | None = None
         self._matchers, self._seconds = matchers, seconds
 
     def start(self) -> None:
-        if self.grammars and not self.child:
+        if self.jobs and not self.child:
             self._answer, theirs = _FORK.Pipe(duplex=False)
-            arguments = self._matchers, next(iter(self.grammars.values())), self._seconds, theirs
+            arguments = self._matchers, next(iter(self.jobs.values())), self._seconds, theirs
             self.child = _FORK.Process(target=_try, args=arguments, daemon=True)
             self.child.start()
 
     def withdraw(self, number: int) -> None:
-        if self.child and number == next(iter(self.grammars)):
+        if self.child and number == next(iter(self.jobs)):
             self.child.kill()
             self.finish()
-        self.grammars.pop(number, None)
+        self.jobs.pop(number, None)
 
-    def finish(self) -> tuple[int, str, int | None, str | None]:
-        """The number, the grammar, the exit status, and the fault if the child came to an answer."""
+    def finish(self) -> tuple[int, _Job, int | None, str | None]:
+        """The number, the job, the exit status, and the fault if the child came to an answer."""
         assert self.child
         self.child.join()
-        number, status, self.child, fault = next(iter(self.grammars)), self.child.exitcode, None, None
+        number, status, self.child, fault = next(iter(self.jobs)), self.child.exitcode, None, None
         with self._answer, contextlib.suppress(EOFError):
             fault = self._answer.recv() if self._answer.poll() else None
-        return number, self.grammars.pop(number), status, fault
+        return number, self.jobs.pop(number), status, fault
 
 
 def _serve(front: Connection, seconds: float) -> None:
@@ -75,16 +82,16 @@ def _serve(front: Connection, seconds: float) -> None:
             if lane.child and lane.child.sentinel in ready:
                 number, tried, status, fault = lane.finish()
                 if lane is quick and status == -signal.SIGPROF:
-                    slow.grammars[number] = tried
+                    slow.jobs[number] = tried
                 else:
                     front.send((number, status, fault))
         if front in ready:
-            number, grammar = front.recv()
-            if grammar is None:
+            number, job = front.recv()
+            if job is None:
                 quick.withdraw(number)
                 slow.withdraw(number)
             else:
-                quick.grammars[number] = grammar
+                quick.jobs[number] = job
         for lane in lanes:
             lane.start()
 

@@ -133,7 +133,7 @@ def test_a_reply_stops_only_where_it_is_valid_and_always_where_the_grammar_ends(
 def test_a_grammar_that_fails_fails_its_own_request_alone(engine, alone):
     cornered = ask(regex("x,y"), stop_token_ids=frozenset([ID[","]]))
     # Only after six characters does the parser meet more alternatives than it has room for.
-    tangled = ask("start: /[xy]{6}/ (" + " | ".join(f'"{n}" "z"' for n in range(2500)) + ")")
+    tangled = ask("start: /[xy]{6}/ (" + " | ".join(f'"{n}" "z"' for n in range(12000)) + ")")
     *failed, other = generate(engine, [ask("start: nowhere"), cornered, tangled, MIXED[1]])
     assert [reply.finish for reply in failed] == [None] * 3
     assert re.match("The grammar cannot be compiled.*nowhere", failed[0].error)
