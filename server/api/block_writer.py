@@ -29,7 +29,8 @@ class Block:
 class BlockWriter(ABC, Generic[Event]):
     """Words one choice. A reply that is not streamed takes the same steps, and its events are dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, shows_thinking: bool) -> None:
+        self._shows_thinking = shows_thinking
         self._blocks: list[Block] = []
         self._current: Block | None = None
         self._last: Delta | None = None
@@ -55,7 +56,7 @@ class BlockWriter(ABC, Generic[Event]):
     def _advance(self, delta: Delta) -> list[Event]:
         events = [] if self._last else self._started()
         self._last = delta
-        if delta.reasoning:
+        if delta.reasoning and self._shows_thinking:
             events += self._add("reasoning", delta.reasoning)
         if delta.text:
             events += self._add("text", delta.text)

@@ -1,19 +1,18 @@
-"""The fields that OpenAI's protocols for generation share."""
+"""The fields that all protocols for generation share."""
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from server.api.fields import CallerFields, Fields, SamplingFields, shorthand
-from server.api.output_format import ResponseFormat, StructuredOutputs, output_format
+from server.api.other_servers import UNSUPPORTED, OtherServersFields, TokenIds, refuse_sampler_rules, respelled
+from server.api.output_format import ResponseFormat, StructuredOutputs, only_format
 from server.errors import unsupported
 from server.inference.request import GenerationRequest
+from server.text.conversation import OutputFormat
 
-MAX_TOP_LOGPROBS = 20
-
-TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(max_length=1000)]
-Stops = Annotated[list[_Stop], Field(max_length=64, fail_fast=True)]
+_Stops = Annotated[list[_Stop], Field(max_length=64, fail_fast=True)]
 
 
 class StreamOptions(Fields):
@@ -23,27 +22,19 @@ class StreamOptions(Fields):
     )
 
 
-class GenerationBody(SamplingFields, CallerFields):
-    # Known fields that would change the answer, each with the values at which it does not. Empty values never do.
-    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "bad_words": (),
-        "allowed_token_ids": (),
-        "use_beam_search": (),
-        "truncate_prompt_tokens": (),
-        "prompt_logprobs": (),
-    }
+class GenerationBody(SamplingFields, CallerFields, OtherServersFields):
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    n: int = Field(1, ge=1)
+    n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
     seed: int | None = Field(None, description="-1 is the same as none.")
-    stop: Annotated[Stops, shorthand(lambda stop: [stop], _Stop | Stops)] = Field([])
+    stop: Annotated[_Stops, shorthand(lambda stop: [stop], _Stop | _Stops)] = Field([])
+    stop_sequences: _Stops = Field([], description="Anthropic's name for stop.")
     stop_token_ids: TokenIds = Field(default_factory=list)
+    max_completion_tokens: int | None = Field(None, ge=1, description="Takes priority over max_tokens.")
+    max_output_tokens: int | None = Field(None, ge=1, description="Responses' name for the same.")
     min_tokens: int = Field(0, ge=0, description="No stop token or stop string ends a reply within this many tokens.")
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -55,28 +46,40 @@ class GenerationBody(SamplingFields, CallerFields):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = respelled(data)
         for name, harmless in cls.unsupported_fields.items():
             if data.get(name) and data[name] not in harmless:
                 raise unsupported(name)
+        if data.get("prompt_logprobs") and "prompt_logprobs" not in cls.model_fields:
+            raise unsupported("prompt_logprobs", "Outside chat and completions, 'prompt_logprobs'")
         if data.get("best_of") not in (None, 1, data.get("n")):
             raise unsupported("best_of", "A 'best_of' other than 'n'")
+        refuse_sampler_rules(data)
         return data
 
-    def _request(self, **specific: Any) -> GenerationRequest:
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_output_tokens or self.max_tokens
+
+    def _request(self, own_format: OutputFormat | None = None, **specific: Any) -> GenerationRequest:
+        """`own_format` is the one in the protocol's own field, which takes priority."""
+        formats = [self.response_format.to_format() if self.response_format else None]
+        formats += self.structured_outputs.to_formats() if self.structured_outputs else []
+        penalty = {} if self.repeat_penalty is None else {"repetition_penalty": self.repeat_penalty}
         return GenerationRequest(
             model=self.model,
-            sampling=self.given_rules(),
+            sampling=penalty | self.given_rules(),
             min_tokens=self.min_tokens,
-            output_format=output_format(self.response_format, self.structured_outputs),
+            output_format=own_format or only_format([*filter(None, formats), *self.other_formats()]),
             n=self.n,
             seed=None if self.seed == -1 else self.seed,
             logit_bias=self.logit_bias,
-            stop=tuple(filter(None, self.stop)),
+            stop=tuple(filter(None, (*self.stop, *self.stop_sequences))),
             stop_token_ids=frozenset(self.stop_token_ids),
             include_stop=self.include_stop_str_in_output,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             priority=self.priority,
             cache_salt=self.cache_salt,
-            **specific,
+            **self.other_options({"max_tokens": self.most_tokens} | specific),
         )

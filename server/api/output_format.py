@@ -9,20 +9,23 @@ from server.api.fields import Fields
 from server.errors import ApiError, unsupported
 from server.text.conversation import OutputFormat
 
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 
 
 class JsonSchema(Fields):
-    value: dict[str, Any] = Field(alias="schema", description="Always enforced, with or without `strict`.")
+    value: dict[str, Any] = Field(ANY_OBJECT, alias="schema", description="Always enforced, with or without `strict`.")
 
 
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    value: dict[str, Any] | None = Field(None, alias="schema", description="llama.cpp's place for the schema.")
 
     def to_format(self) -> OutputFormat | None:
-        if self.type != "json_schema":
-            return None if self.type == "text" else OutputFormat("json", _ANY_OBJECT, "response_format")
+        if self.type == "text":
+            return None
+        if self.type == "json_object" or (self.value and not self.json_schema):
+            return OutputFormat("json", self.value or ANY_OBJECT, "response_format")
         if self.json_schema is None:
             raise ApiError(400, "'response_format.json_schema' is required.", "response_format.json_schema")
         return OutputFormat("json", self.json_schema.value, "response_format")
@@ -35,15 +38,13 @@ def _decoded(schema: Any) -> Any:
         raise ValueError("Input should be a JSON schema, as an object or as the text of one") from None
 
 
-_Schema = Annotated[
-    dict[str, Any] | None, BeforeValidator(_decoded, json_schema_input_type=dict[str, Any] | str | None)
-]
+Schema = Annotated[dict[str, Any] | None, BeforeValidator(_decoded, json_schema_input_type=dict[str, Any] | str | None)]
 
 
 class StructuredOutputs(Fields):
     """Takes one of json, json_object, regex, choice and grammar."""
 
-    json_schema: _Schema = Field(None, alias="json")
+    json_schema: Schema = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
@@ -59,7 +60,7 @@ class StructuredOutputs(Fields):
                 raise unsupported(f"structured_outputs.{name}")
         given = [
             OutputFormat("json", self.json_schema, "structured_outputs.json"),
-            OutputFormat("json", _ANY_OBJECT if self.json_object else None, "structured_outputs.json_object"),
+            OutputFormat("json", ANY_OBJECT if self.json_object else None, "structured_outputs.json_object"),
             OutputFormat("regex", self.regex, "structured_outputs.regex"),
             OutputFormat("choice", self.choice, "structured_outputs.choice"),
             OutputFormat("grammar", self.grammar, "structured_outputs.grammar"),
@@ -67,10 +68,11 @@ class StructuredOutputs(Fields):
         return [each for each in given if each.value is not None]
 
 
-def output_format(response: ResponseFormat | None, structured: StructuredOutputs | None) -> OutputFormat | None:
-    given = structured.to_formats() if structured else []
-    if response and (asked := response.to_format()):
-        given.insert(0, asked)
+def only_format(given: list[OutputFormat]) -> OutputFormat | None:
+    """Clients for several servers give one schema under several names, or beside a plain request for JSON."""
+    if any(each.kind == "json" and each.value != ANY_OBJECT for each in given):
+        given = [each for each in given if each.value != ANY_OBJECT]
+    given = [each for place, each in enumerate(given) if not (place and each.value == given[0].value)]
     if len(given) > 1:
         raise ApiError(400, f"Give only one of {given[0].param!r} and {given[1].param!r}.", given[1].param)
     return given[0] if given else None

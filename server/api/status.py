@@ -52,7 +52,7 @@ class Health(Struct):
 @router.get("/v1/models")
 @Operation(ModelList)
 async def list_models(request: Request) -> Response:
-    """The served model, then the embedding model if there is one."""
+    """The served model under each of its names, then the embedding model if there is one."""
     return JsonResponse(ModelList(_model_cards(request)))
 
 
@@ -112,7 +112,7 @@ async def liveness() -> Response:
 
 def _model_cards(request: Request) -> list[Model]:
     service = service_of(request)
-    cards = [Model(service.model_name, service.started, service.max_model_len)]
+    cards = [Model(name, service.started, service.max_model_len) for name in service.model_names]
     if embedder := request.app.state.embedder:
         cards.append(Model(embedder.model_name, service.started, embedder.max_tokens))
     return cards

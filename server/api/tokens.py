@@ -8,8 +8,8 @@ from pydantic import Field
 
 from server.api.chat.conversation import ChatMessage, ConversationFields
 from server.api.fields import Fields
-from server.api.generation_body import TokenIds
 from server.api.openapi_document import READING, Operation
+from server.api.other_servers import TokenIds
 from server.background import in_thread
 from server.errors import ApiError
 from server.http.body import read_body

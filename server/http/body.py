@@ -28,7 +28,7 @@ _LONE_SURROGATE = re.compile(rb"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
-_memory = BodyMemory()
+body_memory = BodyMemory()
 # Parsing takes many times a body's size, and holds the GIL, so more threads would only add memory.
 _parser = ThreadPoolExecutor(1, "body")
 
@@ -60,7 +60,7 @@ async def receive_body(request: Request, data: bytearray, settings: Settings) ->
                 if (size := len(data) + len(chunk)) > most:
                     raise ApiError(413, too_large)
                 if size >= SMALL_BYTES:
-                    _memory.hold(size, tenant_of(request), most)
+                    body_memory.hold(size, tenant_of(request), most)
                 data += chunk
     except ClientDisconnect:
         raise ApiError(400, "The client left before it had sent the whole body.") from None
@@ -78,12 +78,17 @@ def _try(data: bytearray, model: type[Body], max_depth: int) -> Body | ApiError:
 
 
 def parse_body(data: bytes, model: type[Body], max_depth: int) -> Body:
+    return validated(_parse_object(data, max_depth), model)
+
+
+def validated(fields: dict[str, Any], model: type[Body], within: str = "") -> Body:
+    """`within` is the place of these fields in the request."""
     try:
-        return model.model_validate(_parse_object(data, max_depth))
+        return model.model_validate(fields)
     except ValidationError as error:
         problem = error.errors(include_url=False, include_input=False)[0]
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in problem["loc"])
-        param = path.removeprefix(".").removesuffix(".[key]")
+        param = (within + path).removeprefix(".").removesuffix(".[key]")
         if problem["type"] == "missing":
             raise ApiError(400, f"{param!r} is required.", param, "missing_required_parameter") from None
         reason = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]

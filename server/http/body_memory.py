@@ -19,15 +19,15 @@ class BodyMemory:
         self._by_task: dict[asyncio.Task[Any], int] = {}
         self._by_owner = Counter[str]()
 
-    def hold(self, size: int, owner: str, largest: int) -> None:
-        """Raises the current request's share to `size`. Each owner has room for one body, whatever others hold."""
-        task = asyncio.current_task()
+    def hold(self, size: int, owner: str, largest: int, task: asyncio.Task[Any] | None = None) -> None:
+        """Sets a task's share, by default the current one's. Each owner has room for one body, whatever others hold."""
+        task = task or asyncio.current_task()
         assert task is not None
         if task not in self._by_task:
             self._by_task[task] = 0
             task.add_done_callback(lambda done: self._by_owner.subtract({owner: self._by_task.pop(done)}))
         more, most = size - self._by_task[task], FULL_BODIES * largest
-        if self._by_owner.total() + more > most and self._by_owner[owner] + more > largest:
+        if more > 0 and self._by_owner.total() + more > most and self._by_owner[owner] + more > largest:
             # Given back at once, or every body that is arriving would be refused along with this one.
             self._by_owner[owner] -= self._by_task[task]
             self._by_task[task] = 0

@@ -66,6 +66,12 @@ class ClientConnection(HttpToolsProtocol):
             self._report_idle()
         super().on_response_complete()
 
+    def handle_websocket_upgrade(self) -> None:
+        """The transport goes to another protocol, so this one never hears of its end."""
+        self._timer.cancel()
+        self._limit.closed(self)
+        super().handle_websocket_upgrade()
+
     def shed(self) -> None:
         self.transport.abort()
 

@@ -9,7 +9,8 @@ from server.http.connection_limit import refuse_crowded
 from server.http.keys import KeyCheck
 from server.http.origins import OriginCheck
 from server.http.request_log import RequestLog
+from server.http.responses_socket import admit_sockets
 
 
 def guard(app: ASGIApp, settings: Settings, count_reply: Callable[[str, int], None]) -> ASGIApp:
-    return RequestLog(OriginCheck(KeyCheck(refuse_crowded(app), settings), settings), count_reply)
+    return RequestLog(OriginCheck(KeyCheck(refuse_crowded(admit_sockets(app)), settings), settings), count_reply)

@@ -5,13 +5,15 @@ import functools
 import socket
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 
 from server.http.client_connection import ClientConnection
 from server.http.connection_limit import ConnectionLimit, raise_descriptor_limit
+from server.http.responses_socket import ResponsesSockets
 from server.http.served_app import HostedApp
+from server.http.socket_connection import SocketConnection
 
 _FAREWELL_SECONDS = 2  # for clients to read their last event
 
@@ -20,11 +22,16 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: HostedApp, on_ready: Callable[[], None]) -> None:
         limit = ConnectionLimit(raise_descriptor_limit())
         connection: Any = functools.partial(ClientConnection, patience=app.settings.slow_client_timeout, limit=limit)
+        settings, socket_connection = app.settings, functools.partial(SocketConnection, limit=limit)
         config = uvicorn.Config(
-            app,
+            ResponsesSockets(app, settings),
             loop="uvloop",
             http=connection,
-            ws="none",
+            ws=cast(Any, socket_connection),
+            ws_max_size=settings.max_body_bytes,
+            ws_per_message_deflate=False,  # like a compressed body, it would hide a message's size
+            ws_ping_interval=settings.sse_keep_alive or settings.slow_client_timeout,
+            ws_ping_timeout=settings.slow_client_timeout,
             lifespan="off",
             log_config=None,
             access_log=False,

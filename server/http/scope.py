@@ -13,6 +13,7 @@ from server.inference.service import Service
 Result = TypeVar("Result")
 
 TENANT = "octavo.tenant"  # where the key check leaves it in the scope
+CONTINUED = "octavo.continued"  # the previous_response_id, where a WebSocket has put that response's items in its place
 
 
 def service_of(request: Request) -> Service:

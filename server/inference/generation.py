@@ -1,78 +1,24 @@
 """One request in flight: turns the worker's outputs into the stream of deltas that every protocol reads."""
 
 import asyncio
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 
 from engine.messages import Caller, Output
-from engine.sampling import Logprob, Sampling
+from engine.sampling import Sampling
 from server.errors import ApiError
+from server.inference.choice import Choice, Job
 from server.inference.metrics import Meter
 from server.inference.request import GenerationRequest, Usage
 from server.text.choice_text import Detokenizer, StopStrings
 from server.text.conversation import Conversation
-from server.text.delta import Delta, Finish
-from server.text.parsing.delta_builder import DeltaBuilder
-from server.text.parsing.parser import Syntax
+from server.text.delta import Delta
 from server.text.tokenizer import Tokenizer
 from server.worker.link import WorkerLink
 
 _BACKLOG_TOKENS = 1024  # unread, beyond which a generation leaves the worker until its reader has caught up
-
-
-@dataclass
-class Job:
-    """One prompt, ready for the worker."""
-
-    tokens: list[int]
-    sampling: Sampling
-    syntax: Syntax | None = None  # None where a reply is all text
-    prompt_logprobs: list[Logprob] | None = None  # for tokens[1:]; there by the time of the prompt's first delta
-
-
-class _Choice:
-    def __init__(self, index: int, job: Job, detokenizer: Detokenizer, stops: StopStrings) -> None:
-        self.job = job
-        self._index = index
-        self._detokenizer = detokenizer
-        self._stops = stops
-        self._length = 0
-        self._builder = DeltaBuilder(index)
-        self._parser = job.syntax and job.syntax.parser(self._builder)
-
-    def advance(self, output: Output, usage: Usage) -> list[Delta]:
-        """Goes token by token, so that the reply and its counts are the same however the tokens were grouped."""
-        stops, parser, builder, sampling = self._stops, self._parser, self._builder, self.job.sampling
-        text, count = "", 0
-        for token in output.tokens:
-            count += 1
-            if token not in sampling.stop_token_ids:
-                piece = stops.push(self._detokenizer.push(token), self._length + count > sampling.min_tokens)
-                if parser:
-                    was_thinking = builder.thinking
-                    parser.push(piece)
-                    usage.reasoning_tokens += was_thinking or builder.thinking
-                else:
-                    text += piece
-            if stops.matched:
-                break
-        self._length += count
-        usage.completion_tokens += count
-        if output.finish and not stops.matched:
-            text += stops.push(self._detokenizer.flush()) + stops.flush()
-        finish: Finish | None = "stop" if stops.matched else output.finish
-        tokens, logprobs = output.tokens[:count], (output.logprobs or [])[:count]
-        if not parser:
-            return [Delta(self._index, text, tokens, logprobs, finish, stop_string=stops.matched)]
-        if finish:
-            parser.push(text)
-            parser.end(cut=finish == "length" or bool(stops.matched and builder.in_call))
-            builder.end()
-            if finish == "stop" and builder.calls and not builder.in_call:
-                finish = "tool_calls"
-        deltas = builder.drain()
-        last = deltas[-1]
-        last.tokens, last.logprobs, last.finish, last.stop_string = tokens, logprobs, finish, stops.matched
-        return deltas
+_DRAWS = 4  # of a reply that keeps breaking its schema
 
 
 class Generation:
@@ -91,30 +37,21 @@ class Generation:
         self.tokenizer = tokenizer
         self.usage = Usage(prompt_tokens=sum(len(job.tokens) for job in jobs))
         self._link, self._caller, self._meter = link, caller, meter
-        self._open: dict[int, dict[int, _Choice]] = {}  # by the worker's request id, then by choice
+        self._open: dict[int, dict[int, Choice]] = {}  # by the worker's request id, then by choice
         self._unread: list[Delta] = []
         self._backlog = 0
         self._reader_waits = self._paused = False
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
+        self._so_far: dict[int, Delta] = {}  # by index, of the choices that `read` has to check at their end
+        self._redraws: set[int] = set()  # the worker's request ids
+        self._thought = Counter[int]()  # the reasoning tokens of each choice that has ended
 
     def start(self) -> None:
         """Whoever calls this must see to it that the generation is read to its end or failed."""
-        request = self.request
         self._meter.accepted()
-        for position, (prompt, job) in enumerate(zip(request.prompts, self.jobs, strict=True)):
-            starts_text = isinstance(prompt, Conversation) and not prompt.continue_final_message
-            added, markers = self.tokenizer.added, job.syntax and job.syntax.markers
-            kept = frozenset(token for token in added if added[token].content in markers) if markers else frozenset()
-            self._open[self._link.submit(job.tokens, job.sampling, self._caller, self)] = {
-                choice: _Choice(
-                    position * request.n + choice,
-                    job,
-                    Detokenizer(self.tokenizer, request.skip_special_tokens, starts_text, kept),
-                    StopStrings(request.stop, request.include_stop),
-                )
-                for choice in range(request.n)
-            }
+        for position, job in enumerate(self.jobs):
+            self._submit(position, job.sampling, range(position * self.request.n, (position + 1) * self.request.n))
 
     @property
     def finished(self) -> bool:
@@ -123,6 +60,73 @@ class Generation:
 
     async def read(self) -> list[Delta]:
         """Waits for the next deltas, and gives none if `wake` came first. An error comes after all earlier deltas."""
+        deltas = await self._take()
+        for place, delta in enumerate(deltas):
+            if (rules := self._job_of(delta).enforcement) and rules.leaves_checks:
+                whole = self._so_far.setdefault(delta.index, Delta(delta.index, "", [], [], None))
+                whole.extend(delta)
+                if misfit := await rules.misfit(whole):
+                    error = rules.error(misfit, "A streamed reply cannot be drawn again.")
+                    self.fail(error)
+                    self._error, self._unread = error, []
+                    return [*deltas[:place], replace(delta, finish=None)]
+        return deltas
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def fold(self) -> list[Delta]:
+        """The whole stream, as one delta for each choice. One that breaks its schema is drawn again."""
+        whole: dict[int, Delta] = {}
+        draws = Counter[int]()
+        while not self.finished:
+            for delta in await self._take():
+                if (choice := whole.setdefault(delta.index, delta)) is not delta:
+                    choice.extend(delta)
+                if (rules := self._job_of(delta).enforcement) and (misfit := await rules.misfit(choice)):
+                    draws[delta.index] += 1
+                    if draws[delta.index] == _DRAWS:
+                        self.fail(error := rules.error(misfit, f"It was drawn {_DRAWS} times."))
+                        raise error
+                    self._redraw(whole.pop(delta.index), draws[delta.index])
+        return [whole[index] for index in sorted(whole)]
+
+    def _job_of(self, delta: Delta) -> Job:
+        return self.jobs[delta.index // self.request.n]
+
+    def _submit(self, position: int, sampling: Sampling, indices: Sequence[int]) -> int:
+        request, job = self.request, self.jobs[position]
+        starts_text = (
+            isinstance(prompt := request.prompts[position], Conversation) and not prompt.continue_final_message
+        )
+        added, markers = self.tokenizer.added, job.syntax and job.syntax.markers
+        kept = frozenset(token for token in added if added[token].content in markers) if markers else frozenset()
+        number = self._link.submit(job.tokens, sampling, self._caller, self)
+        self._open[number] = {
+            choice: Choice(
+                index,
+                job,
+                Detokenizer(self.tokenizer, request.skip_special_tokens, starts_text, kept),
+                StopStrings(request.stop, request.include_stop),
+            )
+            for choice, index in enumerate(indices)
+        }
+        return number
+
+    def _redraw(self, unfit: Delta, attempt: int) -> None:
+        """Warmly, or it would come out the same. A greedy request still has one answer, since the seeds are fixed."""
+        if self._error:
+            return
+        self._link.check_open()
+        first = self._job_of(unfit).sampling
+        seed = (first.seed * bool(first.temperature) + unfit.index * _DRAWS + attempt) % 2**64
+        warm = max(first.temperature, 1.0)
+        sampling = replace(first, n=1, seed=seed, temperature=warm, top_k=0, top_p=1.0, min_p=0.0, prompt_logprobs=None)
+        self.usage.completion_tokens -= len(unfit.tokens)
+        self.usage.reasoning_tokens -= self._thought.pop(unfit.index, 0)
+        self._redraws.add(self._submit(unfit.index // self.request.n, sampling, [unfit.index]))
+
+    async def _take(self) -> list[Delta]:
         if not (self._unread or self._error):
             self._resume()
             self._reader_waits = True
@@ -136,26 +140,14 @@ class Generation:
         deltas, self._unread, self._backlog = self._unread, [], 0
         return deltas
 
-    def wake(self) -> None:
-        self._changed.set()
-
-    async def fold(self) -> list[Delta]:
-        """The whole stream, as one delta for each choice."""
-        whole: dict[int, Delta] = {}
-        while not self.finished:
-            for delta in await self.read():
-                if whole.setdefault(delta.index, delta) is not delta:
-                    whole[delta.index].extend(delta)
-        return [whole[index] for index in sorted(whole)]
-
     def on_output(self, output: Output) -> None:
         choices = self._open[output.request]
         choice = choices.get(output.choice)
         if choice is None:  # made before the worker saw our Abort
             return
-        if output.started is not None:
+        if output.started is not None and output.request not in self._redraws:
             self._meter.prompt_started(output.started)
-        if output.cached_tokens is not None:
+        if output.cached_tokens is not None and output.request not in self._redraws:
             self.usage.cached_tokens += output.cached_tokens
             self._meter.prompt_read(len(choice.job.tokens), output.cached_tokens)
         if output.prompt_logprobs is not None:
@@ -163,7 +155,7 @@ class Generation:
         deltas = choice.advance(output, self.usage)
         self._meter.made(deltas[-1].index, len(deltas[-1].tokens), deltas[-1].finish)
         if deltas[-1].finish:
-            del choices[output.choice]
+            self._thought[deltas[-1].index] = choices.pop(output.choice).reasoning_tokens
             if not output.finish:
                 self._link.abort(output.request, output.choice)
             if not choices:

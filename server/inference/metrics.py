@@ -34,11 +34,11 @@ def reply_counter(registry: CollectorRegistry) -> Counter:
 
 
 class Metrics(Collector):
-    def __init__(self, model_name: str, link: WorkerLink) -> None:
+    def __init__(self, model_name: str, link: WorkerLink, caches_prefixes: bool = True) -> None:
         self.registry = CollectorRegistry(auto_describe=False)
         self.accounts: defaultdict[str, Account] = defaultdict(Account)
         self._embedded_tokens = 0  # among the accounts' prompt tokens
-        self._link = link
+        self._link, self._caches_prefixes = link, caches_prefixes
         self._labels = labels = {"model_name": model_name, "engine": "0"}
 
         def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
@@ -93,7 +93,7 @@ class Metrics(Collector):
         ]:
             yield self._family(GaugeMetricFamily, name, text, [({}, value)])
         config = {"block_size": str(cache["block_tokens"]), "num_gpu_blocks": str(blocks)}
-        config |= {"enable_prefix_caching": "True"}
+        config |= {"enable_prefix_caching": str(self._caches_prefixes)}
         yield self._family(GaugeMetricFamily, "vllm:cache_config_info", "The size of the pool.", [(config, 1)])
         looked_up = total.prompt_tokens - self._embedded_tokens
         for name, text, value in [

@@ -40,13 +40,13 @@ class ModelDefaults:
 
 
 def read_defaults(
-    model: Path, tokenizer_eos: int | list[int] | None, vocab_size: int, override: dict[str, Any]
+    model: Path, tokenizer_eos: int | list[int] | None, vocab_size: int, override: dict[str, Any], samples: bool = True
 ) -> ModelDefaults:
-    """`model` is a folder, or a GGUF file."""
+    """`model` is a folder, or a GGUF file. Without `samples`, it gives only the tokens that end a reply."""
     own_source, own, ends = _read_gguf(model) if is_gguf(model) else _read_folder(model)
     values: dict[str, Any] = dict(API_DEFAULTS)
     sources = {}
-    for source, given in [(own_source, own), ("--override-generation-config", override)]:
+    for source, given in [(own_source, own if samples else {}), ("--override-generation-config", override)]:
         for name, value in given.items():
             name = "max_tokens" if name == "max_new_tokens" else name
             if name not in _Given.model_fields or value is None:

@@ -7,6 +7,12 @@ from server.text.conversation import Conversation, OutputFormat
 Prompt = str | list[int] | Conversation
 
 
+@dataclass(frozen=True)
+class Truncation:
+    tokens: int | None  # that the prompt may keep; None: as many as leave room for `max_tokens`
+    keeps_start: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
     """Each value is within its range. What depends on the model or on a setting has not been checked yet."""
@@ -27,10 +33,16 @@ class GenerationRequest:
     stop_token_ids: frozenset[int] = frozenset()
     include_stop: bool = False
     ignore_eos: bool = False
-    add_special_tokens: bool = True  # to text prompts
+    allowed_token_ids: frozenset[int] = frozenset()  # empty allows all
+    bad_words: tuple[str, ...] = ()
+    thinking_budget: int | None = None
+    thinking_budget_message: str = ""  # the last words of thinking that is cut short
+    truncation: Truncation | None = None
+    add_special_tokens: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    prompt_ranks: bool = False
     echo: bool = False  # the reply starts with the prompt
     priority: int = 0
     cache_salt: str = ""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import secrets
 import time
 from collections.abc import Collection
@@ -13,18 +14,19 @@ from engine.messages import Caller
 from engine.sampling import Sampling
 from engine.token_lists import TokenBias, TokenSet
 from server.background import in_thread
-from server.errors import ApiError, unsupported
-from server.inference.generation import Generation, Job
+from server.errors import ApiError
+from server.inference.choice import Job
+from server.inference.generation import Generation
 from server.inference.metrics import Meter, Metrics
 from server.inference.model_defaults import ModelDefaults
+from server.inference.prompts import PromptReader
 from server.inference.queue_limit import QueueLimit
 from server.inference.request import GenerationRequest, Prompt
 from server.inference.response_store import ResponseStores
+from server.inference.token_rules import bad_word_tokens, thinking_budget
 from server.text.chat_template import ChatTemplate
-from server.text.conversation import Conversation
+from server.text.enforcement import Enforcement, enforce
 from server.text.grammar_check import GrammarChecker
-from server.text.grammars import reply_grammar
-from server.text.infill import find_infill
 from server.text.reply_plan import ReplyPlan
 from server.text.tokenizer import Tokenizer
 from server.worker.link import WorkerLink
@@ -50,7 +52,8 @@ class Service:
         self.settings = settings
         self.link = link
         self.model_name = settings.served_model_name or settings.model
-        self.metrics = Metrics(self.model_name, link)
+        self.model_names = list(dict.fromkeys([self.model_name, *settings.extra_model_names]))
+        self.metrics = Metrics(self.model_name, link, settings.enable_prefix_caching)
         self.max_model_len = link.ready.max_model_len
         self.started = int(time.time())
         self._vocab_size = vocab_size
@@ -58,12 +61,14 @@ class Service:
         self.template = template
         self._defaults = defaults
         self._checker = GrammarChecker(tokenizer.vocabulary)
-        self._infill = find_infill(tokenizer)
+        variables = settings.default_chat_template_kwargs
+        self._prompts = PromptReader(tokenizer, template, variables, self.model_name, self.max_model_len)
+        self._seeds = random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
         self.queue = QueueLimit(settings, link)
         self.responses = ResponseStores(settings.response_store_bytes)
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model_name:
+        if name and name not in self.model_names:
             message = f"The model {name[:200]!r} does not exist. This server serves {self.model_name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
@@ -76,36 +81,31 @@ class Service:
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
         async with self.queue.place(tenant, len(request.prompts)):
-            jobs, plan, scope = await in_thread(
-                lambda: (*self._make_jobs(request), _cache_scope(tenant, request.cache_salt))
-            )
-            if grammar := await self._grammar(request, plan):
+            salt = request.cache_salt if self.settings.enable_prefix_caching else secrets.token_hex()
+            jobs, plan, scope = await in_thread(lambda: (*self._make_jobs(request), _cache_scope(tenant, salt)))
+            if enforcement := await self._enforcement(request, plan):
                 for job in jobs:
-                    job.sampling = replace(job.sampling, grammar=grammar)
+                    job.sampling, job.enforcement = replace(job.sampling, grammar=enforcement.grammar), enforcement
         caller = Caller(tenant, request.priority, scope)
         return Generation(request, self.model_name, jobs, self.tokenizer, self.link, caller, meter)
 
-    async def tokenize(self, prompt: Prompt, param: str, add_special_tokens: bool = True) -> list[int]:
+    async def tokenize(self, prompt: Prompt, param: str, add_special_tokens: bool = False) -> list[int]:
         """The ids that generating from this prompt would start with, whether or not they fit the context."""
         request = GenerationRequest(
             model=None, prompts=[], prompt_param=param, sampling={}, max_tokens=0, add_special_tokens=add_special_tokens
         )
-        tokens, _ = await in_thread(self._tokenize, prompt, request)
-        return tokens
+        return (await in_thread(self._prompts.read, prompt, request)).tokens
 
-    async def _grammar(self, request: GenerationRequest, plan: ReplyPlan | None) -> str | None:
+    async def _enforcement(self, request: GenerationRequest, plan: ReplyPlan | None) -> Enforcement | None:
         if plan:
-            return await plan.grammar(self.tokenizer, self._checker)
-        if not request.output_format:
-            return None
-        grammar = await in_thread(reply_grammar, self.tokenizer, request.output_format)
-        await self._checker.check(grammar, request.output_format.param)
-        return grammar
+            return await plan.enforcement(self.tokenizer, self._checker)
+        return await enforce(self.tokenizer, self._checker, request.output_format) if request.output_format else None
 
     def _make_jobs(self, request: GenerationRequest) -> tuple[list[Job], ReplyPlan | None]:
         """Without their grammar. The plan is a conversation's, which is always its request's only prompt."""
         self._check_ids(request.logit_bias, "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
+        self._check_ids(request.allowed_token_ids, "allowed_token_ids")
         values: dict[str, Any] = self._defaults.sampling | request.sampling
         if not 0 < values["top_k"] < self._vocab_size:
             values["top_k"] = 0
@@ -117,69 +117,40 @@ class Service:
             wanted = max(wanted, request.min_tokens)
         if request.min_tokens > wanted:
             raise ApiError(400, f"'min_tokens' may be at most the limit on tokens, {wanted}.", "min_tokens")
-        eos_ids = self._defaults.eos_ids | (self._infill.end_ids if self._infill and request.suffix else frozenset())
+        infill = self._prompts.infill
+        eos_ids = self._defaults.eos_ids | (infill.end_ids if infill and request.suffix else frozenset())
         stop_token_ids = TokenSet.of(request.stop_token_ids | (frozenset() if request.ignore_eos else eos_ids))
         logit_bias = TokenBias.of(request.logit_bias)
+        allowed = TokenSet.of(request.allowed_token_ids) if request.allowed_token_ids else None
+        bad_words = bad_word_tokens(self.tokenizer, request.bad_words)
 
         jobs, plan = [], None
         for prompt in request.prompts:
-            tokens, plan = self._tokenize(prompt, request)
+            tokens, plan, is_truncated = self._prompts.read(prompt, request)
             if not tokens:
                 raise ApiError(400, "The prompt is empty.", request.prompt_param)
             if len(tokens) + min(wanted, 1) > self.max_model_len:
-                raise self._too_long(str(len(tokens)), request)
+                raise self._prompts.too_long(str(len(tokens)), request)
             self._check_ids(tokens, request.prompt_param)
             max_tokens = min(wanted, self.max_model_len - len(tokens))
             sampling = Sampling(
                 max_tokens=max_tokens,
                 min_tokens=min(request.min_tokens, max_tokens),
-                seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
+                seed=self._seeds.getrandbits(64) if request.seed is None else request.seed % 2**64,
                 n=request.n,
                 logit_bias=logit_bias,
                 stop_token_ids=stop_token_ids,
                 logprobs=request.logprobs,
                 prompt_logprobs=request.prompt_logprobs,
+                prompt_ranks=request.prompt_ranks,
+                allowed_token_ids=allowed,
+                bad_words=bad_words,
+                thinking_budget=thinking_budget(self.tokenizer, self.template, plan, tokens, request),
                 **values,
             )
-            jobs.append(Job(tokens, sampling, plan.syntax() if plan else None))
+            reading = (plan.syntax(), plan.custom_tools) if plan else (None, frozenset[str]())
+            jobs.append(Job(tokens, sampling, *reading, is_truncated))
         return jobs, plan
-
-    def _tokenize(self, prompt: Prompt, request: GenerationRequest) -> tuple[list[int], ReplyPlan | None]:
-        if request.suffix:
-            if not self._infill:
-                raise unsupported("suffix", f"With {self.model_name}, which has no fill-in-the-middle tokens, 'suffix'")
-            if not isinstance(prompt, str) or request.echo:
-                raise unsupported("suffix", "With 'echo' or a prompt of token ids, 'suffix'")
-            prompt = self._infill.prompt(prompt, request.suffix)
-        if isinstance(prompt, str):
-            self._check_could_fit(self.tokenizer.fewest_tokens_in(prompt, self.max_model_len), request)
-            return self.tokenizer.encode(prompt, request.add_special_tokens), None
-        if not isinstance(prompt, Conversation):
-            return prompt, None
-        if self.template is None:
-            raise ApiError(
-                400,
-                f"{self.model_name} has no chat template. Start the server with --chat-template FILE to supply one, "
-                "or use /v1/completions.",
-                request.prompt_param,
-            )
-        # A template may drop the model's own earlier thinking, so only the other messages surely count.
-        characters = sum(len(each.content) for each in prompt.messages if each.role != "assistant")
-        self._check_could_fit(self.tokenizer.fewest_tokens(characters), request)
-        plan = ReplyPlan(self.template, prompt, request.output_format)
-        self._check_could_fit(self.tokenizer.fewest_tokens_in(plan.rendered, self.max_model_len), request)
-        return self.template.encode(plan.rendered), plan
-
-    def _check_could_fit(self, fewest: int, request: GenerationRequest) -> None:
-        if fewest > self.max_model_len:
-            raise self._too_long(f"at least {fewest}", request)
-
-    def _too_long(self, count: str, request: GenerationRequest) -> ApiError:
-        message = (
-            f"This model's maximum context length is {self.max_model_len} tokens. However, your prompt has {count} "
-            "tokens, which leaves no room for a reply. Please shorten it."
-        )
-        return ApiError(400, message, request.prompt_param, "context_length_exceeded")
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:

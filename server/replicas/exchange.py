@@ -6,7 +6,7 @@ from typing import Any
 from starlette.types import Scope
 
 from server.http.request_log import LOG_FIELDS
-from server.http.scope import TENANT
+from server.http.scope import CONTINUED, TENANT
 
 Handle = Any  # Ray Serve's DeploymentHandle
 
@@ -20,9 +20,11 @@ _KEPT = (
     "root_path",
     "query_string",
     TENANT,
+    CONTINUED,
     LOG_FIELDS,
 )
-_HEADERS = (b"host", b"accept", b"if-none-match")  # all that a route reads. Keys stay out of Ray.
+# All that a route reads. Keys stay out of Ray.
+_HEADERS = (b"host", b"accept", b"if-none-match", b"openresponses-version")
 
 
 @dataclass(frozen=True, repr=False)  # Ray prints the arguments of a call that fails

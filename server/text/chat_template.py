@@ -22,7 +22,7 @@ from server.text.probing.thinking_options import find_thinking_options
 from server.text.probing.tool_support import BUILT_IN, ToolSupport, find_tool_support
 from server.text.probing.turns import Turns
 from server.text.tokenizer import Tokenizer
-from server.text.tools.history import arguments_of, describe, fit_tools
+from server.text.tools.history import RESULT_TAGS, arguments_of, describe, fit_tools
 
 
 class ChatTemplate:
@@ -51,7 +51,7 @@ class ChatTemplate:
         self._thinking_options = find_thinking_options(self._probe, self.layout)
         format = self.tool_support(constrained=True).format
         # A template may put its tags together from parts, so they are also looked for in what it renders.
-        tags = f"{turns.loop({})} {self.layout.markers} {format and format.markers} <tool_response> </tool_response>"
+        tags = f"{turns.loop({})} {self.layout.markers} {format and format.markers} {' '.join(RESULT_TAGS)}"
         self._control = ControlTokens(tokenizer, f"{source} {tool_source} {tags}")
 
     def tool_support(self, constrained: bool) -> ToolSupport:
@@ -93,8 +93,12 @@ class ChatTemplate:
             return self._apply(replace(fitted, messages=messages), support.arguments_as_text)
         except Exception as error:  # a template is a program, and refuses by raising anything at all
             turns = alternating(messages)
-            if turns != messages and (text := self._probe(replace(fitted, messages=turns), support.arguments_as_text)):
-                return text
+            with_thinking = [replace(each, blank_reasoning=each.role == "assistant") for each in turns]
+            for form in (turns, with_thinking):
+                if form != messages and (
+                    text := self._probe(replace(fitted, messages=form), support.arguments_as_text)
+                ):
+                    return text
             raise ApiError(400, f"The model's chat template refused these messages: {error}", "messages") from error
 
     def refuses_tools(self, conversation: Conversation) -> bool:
@@ -117,6 +121,7 @@ class ChatTemplate:
                 # Arguments are decoded first, since JSON has more than one way to spell a character.
                 tuple(ToolCall(escape(c.id), escape(c.name), dump(within(arguments_of(c)))) for c in each.tool_calls),
                 escape(each.tool_call_id),
+                each.blank_reasoning,
             )
             for each in conversation.messages
         ]
@@ -171,7 +176,7 @@ class ChatTemplate:
 
 
 def _for_template(message: Message, arguments_as_text: bool) -> dict[str, Any]:
-    """Templates ask whether a field is there, so an empty one is left out."""
+    """Templates ask whether a field is there, so an empty one is left out unless the caller gave it."""
     calls = []
     for call in message.tool_calls:
         function = {"name": call.name, "arguments": call.arguments if arguments_as_text else arguments_of(call)}
@@ -182,7 +187,9 @@ def _for_template(message: Message, arguments_as_text: bool) -> dict[str, Any]:
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
     }
-    return {"role": message.role, "content": message.content} | {key: each for key, each in optional.items() if each}
+    given = {"role": message.role, "content": message.content}
+    blank = {"reasoning_content": ""} if message.blank_reasoning else {}
+    return given | blank | {key: each for key, each in optional.items() if each}
 
 
 def load_chat_template(

@@ -5,11 +5,18 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
+class CustomInput:
+    syntax: Literal["text", "lark", "regex"] = "text"
+    definition: str = ""
+
+
+@dataclass(frozen=True)
 class Tool:
     name: str
     description: str = ""
     parameters: dict[str, Any] | None = None  # a JSON schema; None takes no arguments
     strict: bool = False  # a grammar holds the arguments to the schema
+    custom: CustomInput | None = None  # the caller gets the text of its one parameter, in place of the arguments
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class ToolChoice:
     name: str | None = None  # with "required": exactly one call, of this tool
     parallel: bool = True  # whether a reply may hold several calls
     narrowed: bool = False  # the caller has ruled out some of its tools, which the history may still show
+    most_calls: int | None = None  # in one reply
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Message:
     reasoning: str = ""  # an assistant's
     tool_calls: tuple[ToolCall, ...] = ()  # an assistant's
     tool_call_id: str = ""  # the call that a tool message answers
+    blank_reasoning: bool = False  # it was given as empty, which some templates tell from absent
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Conversation:
     tool_choice: ToolChoice = ToolChoice()
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
     reasoning_effort: str | None = None  # also sets enable_thinking, unless template_kwargs does: "none" turns it off
+    passed_over: tuple[str, ...] = ()  # the kinds of block and tool that the model is not shown, for the log
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a reply gains in one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from engine.sampling import Logprob
@@ -16,6 +16,7 @@ class CallDelta:
     arguments: str  # the next piece of JSON text
     id: str = ""  # the id and the whole name come in a call's first part, and only there
     name: str = ""
+    custom: bool = False  # `arguments` is then plain text
 
 
 @dataclass(slots=True)
@@ -43,6 +44,6 @@ class Delta:
 
     def add_call(self, part: CallDelta) -> None:
         if self.calls and (last := self.calls[-1]).index == part.index:
-            self.calls = (*self.calls[:-1], CallDelta(last.index, last.arguments + part.arguments, last.id, last.name))
+            self.calls = (*self.calls[:-1], replace(last, arguments=last.arguments + part.arguments))
         else:
             self.calls += (part,)

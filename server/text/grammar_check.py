@@ -1,4 +1,7 @@
-"""Refuses a broken or huge grammar before the worker sees it, and before the first byte of a reply."""
+"""Refuses a broken or huge grammar before the worker sees it, and before the first byte of a reply.
+
+The same process checks a finished reply against the keywords of its schema that no grammar enforces.
+"""
 
 import asyncio
 import contextlib
@@ -13,10 +16,12 @@ import threading
 import weakref
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
+from typing import Any
 
-from engine.messages import Vocabulary
+from engine.messages import SchemaCheck, Vocabulary
 from server.errors import ApiError
 
+TOO_LARGE = "grammar_too_large"
 _MAX_CHARACTERS = 1 << 20
 _REMEMBERED_VERDICTS = 1024
 
@@ -26,7 +31,7 @@ _Outcome = tuple[int | None, str | None]  # an exit status, and the fault if the
 def check_length(grammar: str, param: str | None) -> None:
     if len(grammar) > _MAX_CHARACTERS:
         message = f"The grammar or schema has {len(grammar)} characters, and may have at most {_MAX_CHARACTERS}."
-        raise ApiError(400, message, param)
+        raise ApiError(400, message, param, TOO_LARGE)
 
 
 class _TrialProcess:
@@ -47,8 +52,8 @@ class _TrialProcess:
         for work in (self._write, self._read):
             threading.Thread(target=work, name="grammar trials", daemon=True).start()
 
-    def submit(self, grammar: str) -> Future[_Outcome]:
-        """Cancelling the result withdraws the grammar, even in the middle of its trial."""
+    def submit(self, job: str | SchemaCheck) -> Future[_Outcome]:
+        """Cancelling the result withdraws the job, even in the middle of its trial."""
         number = next(self._numbers)
 
         def done(outcome: Future[_Outcome]) -> None:
@@ -58,7 +63,7 @@ class _TrialProcess:
 
         outcome = self._pending[number] = Future()
         outcome.add_done_callback(done)
-        self._unsent.put((number, grammar))
+        self._unsent.put((number, job))
         if self.ended:  # just now, so that the reader may have missed this one
             self._settle(number, self.process.returncode, None)
         return outcome
@@ -109,14 +114,24 @@ class GrammarChecker:
             if len(self._faults) > _REMEMBERED_VERDICTS:
                 del self._faults[next(iter(self._faults))]
         if fault:
-            raise ApiError(400, fault, param)
+            raise ApiError(400, fault, param, TOO_LARGE if fault.startswith("The grammar or schema is too") else None)
 
-    async def _try(self, key: bytes, grammar: str) -> _Outcome:
+    async def misfit(self, schema: dict[str, Any], text: str) -> str:
+        """Why the text does not fit, as the end of a sentence. Empty if it does."""
+        status, fault = await asyncio.wrap_future(self._running().submit(SchemaCheck(schema, text)))
+        if fault is None and status == -signal.SIGPROF:
+            return f"checking it takes more than {self._seconds} seconds"
+        return self._word(status, fault)
+
+    def _running(self) -> _TrialProcess:
         if self._process is None or self._process.ended:
             self._process = _TrialProcess(self._vocabulary, self._seconds)
             weakref.finalize(self, self._process.process.kill)
+        return self._process
+
+    async def _try(self, key: bytes, grammar: str) -> _Outcome:
         if key not in self._trials:
-            self._trials[key] = _Trial(asyncio.wrap_future(self._process.submit(grammar)))
+            self._trials[key] = _Trial(asyncio.wrap_future(self._running().submit(grammar)))
         trial = self._trials[key]
         trial.waiters += 1
         try:

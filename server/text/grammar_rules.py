@@ -61,9 +61,9 @@ class Rules:
             as_later = self.rule(f"({separator} {member}){'' if required else '?'} {as_later}")
         return as_first
 
-    def json(self, schema: dict[str, Any], lenient: bool = False) -> str:
-        """`lenient` passes over the keywords that cannot be enforced."""
-        options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
+    def json(self, schema: dict[str, Any]) -> str:
+        """Passes over the keywords that cannot be enforced, and takes `oneOf` for `anyOf`."""
+        options = {"whitespace_pattern": _JSON_SPACE, "lenient": True}
         return self._nest({"json_schema": schema | {"x-guidance": options}})
 
     def lark(self, source: str) -> str:

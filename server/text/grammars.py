@@ -25,7 +25,7 @@ def reply_grammar(
     options, calls = [], ""
     if format and choice.mode != "none":
         allowed = [tool for tool in tools if choice.name in (None, tool.name)]
-        calls = calls_grammar(rules, format, allowed, many=choice.parallel and not choice.name)
+        calls = calls_grammar(rules, format, allowed, choice.most_calls if choice.parallel and not choice.name else 1)
         if choice.mode == "required" or output or layout.has_headers or not format.trigger:
             options.append(_opened(rules, format, calls))
         if choice.mode == "required" and format.trigger and not layout.thinking:

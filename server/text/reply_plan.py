@@ -2,19 +2,16 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
-from server.background import in_thread
 from server.errors import ApiError
 from server.text.chat_template import ChatTemplate
-from server.text.conversation import Conversation, OutputFormat, Tool, ToolChoice
-from server.text.formats.layout import Layout
+from server.text.conversation import Conversation, OutputFormat, ToolChoice
+from server.text.enforcement import Enforcement, enforce
 from server.text.grammar_check import GrammarChecker
-from server.text.grammars import reply_grammar
 from server.text.parsing.parser import Syntax, TagSyntax
 from server.text.probing.tool_support import BUILT_IN
 from server.text.tokenizer import Tokenizer
-from server.text.tools.history import describe
+from server.text.tools.history import RESULT_TAGS, describe
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 
@@ -23,7 +20,7 @@ class ReplyPlan:
     def __init__(self, template: ChatTemplate, conversation: Conversation, output: OutputFormat | None) -> None:
         _check_tools(conversation)
         tools, choice = conversation.tools, conversation.tool_choice
-        restricts_calls = choice != ToolChoice() or any(tool.strict for tool in tools)
+        restricts_calls = choice != ToolChoice() or any(tool.strict or tool.custom for tool in tools)
         constrained = bool(output or (tools and restricts_calls))
         support = template.tool_support(constrained)
         if support is BUILT_IN and choice.mode == "required":
@@ -39,11 +36,14 @@ class ReplyPlan:
         # A model that is told of tools in our words, and not in those that it learnt, always needs holding to them.
         self._constrained = constrained or bool(tools and not support.describes_tools)
         self._format = support.format if tools else None
-        self._layout = template.layout.after(self.rendered, conversation)
+        self.layout = template.layout.after(self.rendered, conversation)
         begun = conversation.continue_final_message and conversation.messages[-1].content.strip()
-        if output and begun and not self._layout.thinking:
+        if output and begun and not self.layout.thinking:
             message = f"{output.param!r} holds a reply from its first character, so it cannot go on with a begun one."
             raise ApiError(400, message, output.param)
+        has_results = tools or any(each.role == "tool" for each in conversation.messages)
+        self._result_tags = RESULT_TAGS if has_results and not support.writes_results else ()
+        self.custom_tools = frozenset(tool.name for tool in tools if tool.custom)
         self._response_template = template.response_template
         self._conversation = conversation
         self._output = output
@@ -54,36 +54,19 @@ class ReplyPlan:
         if response and not self._constrained and (response.reads_calls or not tools):
             return response.syntax(self.rendered, [describe(tool) for tool in tools])
         format = None if self._conversation.tool_choice.mode == "none" else self._format
-        if not (format or self._layout.markers):
+        if not (format or self.layout.markers or self._result_tags):
             return None
-        return TagSyntax(self._layout, format, {tool.name: tool for tool in tools}, formatted=bool(self._output))
+        return TagSyntax(
+            self.layout, format, {tool.name: tool for tool in tools}, bool(self._output), self._result_tags
+        )
 
-    async def grammar(self, tokenizer: Tokenizer, checker: GrammarChecker) -> str | None:
-        async def checked(param: str | None, *parts: Any) -> str:
-            await checker.check(grammar := await in_thread(reply_grammar, tokenizer, *parts), param)
-            return grammar
-
-        async def enforceable(tool: Tool) -> Tool:
-            """Only a strict tool is promised its schema, so the others must not fail a request over theirs."""
-            try:
-                if tool.parameters and not tool.strict:
-                    await checked(None, None, Layout(), self._format, (tool,), ToolChoice("required"))
-            except ApiError:
-                return replace(tool, parameters={"type": "object"})
-            return tool
-
+    async def enforcement(self, tokenizer: Tokenizer, checker: GrammarChecker) -> Enforcement | None:
         if not self._constrained:
             return None
-        output, tools, choice = self._output, self._conversation.tools, self._conversation.tool_choice
-        try:
-            return await checked(output.param if output else None, output, self._layout, self._format, tools, choice)
-        except ApiError:
-            if not tools:
-                raise
-        if output:
-            await checked(output.param, output)
-        tools = tuple([await enforceable(tool) for tool in tools])
-        return await checked("tools", output, self._layout, self._format, tools, choice)
+        asked = self._conversation
+        return await enforce(
+            tokenizer, checker, self._output, self.layout, self._format, asked.tools, asked.tool_choice
+        )
 
 
 def _check_tools(conversation: Conversation) -> None:

@@ -69,6 +69,11 @@ class Tokenizer:
             if not added.special and _HTML.fullmatch(added.content) and self.backend.model.id_to_token(token)
         )
 
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """What `add_special_tokens` puts before a text."""
+        return [token for token in self.encode("", add_special_tokens=True)[:1] if token == self._bos_id]
+
     @property
     def end_ids(self) -> list[int]:
         """The tokens that end a reply, whatever the model's configs say."""
@@ -78,6 +83,9 @@ class Tokenizer:
     def fewest_tokens(self, characters: int) -> int:
         """A lower bound on the tokens in a text of this length."""
         return -(-characters // self._longest_piece)
+
+    def most_characters(self, tokens: int) -> int:
+        return tokens * self._longest_piece
 
     def fewest_tokens_in(self, text: str, enough: int) -> int:
         """A closer bound for a very long text, from tokenizing slices of it until the bound is above `enough`."""

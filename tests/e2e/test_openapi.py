@@ -25,6 +25,8 @@ SOUND = {
     "create_chat_completion": {"messages": HI},
     "create_completion": {"prompt": "hi"},
     "create_response": {"input": "hi"},
+    "compact_response": {"input": "hi", "max_output_tokens": 8},
+    "count_input_tokens": {"input": "hi"},
     "create_message": {"messages": HI},
     "count_tokens": {"messages": HI},
     "create_embeddings": {"input": "hi"},

@@ -16,7 +16,6 @@ from server.api.chat.body import ChatBody
 from server.api.chat.writer import ChatWriter
 from server.api.completions.body import CompletionBody
 from server.api.completions.writer import TextWriter
-from server.api.generation_body import StreamOptions
 from server.http.body import parse_body
 from server.inference.model_defaults import API_DEFAULTS, ModelDefaults
 from server.inference.service import Service
@@ -103,6 +102,11 @@ def byte_tokenizer(special=(), added=(), turns=True, **options):
 _checker = functools.cache(GrammarChecker)  # each starts a process, so fronts with one vocabulary share it
 
 
+def parsed(body):
+    model, body = (CompletionBody, body) if "prompt" in body else (ChatBody, {"messages": ASK} | body)
+    return parse_body(json.dumps(body).encode(), model, 128)
+
+
 class Front:
     def __init__(self, source, tokenizer, ends=(), family=""):
         self.tokenizer = tokenizer
@@ -115,8 +119,7 @@ class Front:
         self._service._checker = _checker(tokenizer.vocabulary)
 
     def prepare(self, **body):
-        model, body = (CompletionBody, body) if "prompt" in body else (ChatBody, {"messages": ASK} | body)
-        return asyncio.run(self._service.prepare(parse_body(json.dumps(body).encode(), model, 128).to_request()))
+        return asyncio.run(self._service.prepare(parsed(body).to_request()))
 
     def prompt(self, **body):
         return self.tokenizer.backend.decode(self.prepare(**body).jobs[0].tokens, skip_special_tokens=False)
@@ -136,7 +139,7 @@ class Front:
             for choice, run in enumerate(runs):
                 if place <= len(run) and generation._open:
                     generation.on_output(Output(0, choice, run[place : place + 1], None if run[place:] else finish))
-        writer = (TextWriter if "prompt" in body else ChatWriter)(generation, StreamOptions())
+        writer = (TextWriter if "prompt" in body else ChatWriter)(generation, parsed(body))
 
         async def whole():
             return b"".join([piece async for piece in writer.whole(await generation.fold())])

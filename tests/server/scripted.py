@@ -11,6 +11,7 @@ import msgspec
 
 from config.settings import Settings
 from engine.messages import Failure, FromWorker, Output, Ready, Stats, Step, Submit, ToWorker
+from engine.sampling import Logprob
 from engine.wire import Unframer, frame
 from server.api.app import build_app
 from server.http.http_server import HttpServer
@@ -80,7 +81,8 @@ class ScriptedServer(LiveServer):
     def _answer(self, submit):
         self.prompts.append(self._tokenizer.backend.decode(submit.prompt, skip_special_tokens=False))
         text, finish = ("", None) if self._script.empty() else self._script.get()
-        outputs = [Output(submit.request, 0, [token], None) for token in self._tokenizer.encode(text, False)]
+        tokens, scored = self._tokenizer.encode(text, False), submit.sampling.logprobs is not None
+        outputs = [Output(submit.request, 0, [each], None, [Logprob.of(-1, [(each, -1)])] * scored) for each in tokens]
         if finish == "never":
             return Step(outputs, [], STATS)
         if finish is None:

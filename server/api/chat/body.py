@@ -5,25 +5,24 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from server.api.chat.conversation import ConversationFields
-from server.api.generation_body import MAX_TOP_LOGPROBS, GenerationBody
+from server.api.generation_body import GenerationBody
+from server.api.token_details import MAX_TOP_LOGPROBS, DetailFields
 from server.errors import ApiError
 from server.inference.request import GenerationRequest
 
 
-class ChatBody(GenerationBody, ConversationFields):
+class ChatBody(GenerationBody, ConversationFields, DetailFields):
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
         "functions": (),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
-        "chat_template": (),
-        "documents": (),
         "echo": (),
     }
 
     max_tokens: int | None = Field(None, ge=1, description="Clamped to the room that the prompt leaves.")
-    max_completion_tokens: int | None = Field(None, ge=1, description="Takes priority over max_tokens.")
+    add_special_tokens: bool = Field(False, description="Puts BOS first even where the template does not.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -33,6 +32,9 @@ class ChatBody(GenerationBody, ConversationFields):
         return self._request(
             prompts=[self.to_conversation()],
             prompt_param="messages",
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            logprobs=self.top_logprobs if self.logprobs else None,
+            add_special_tokens=self.add_special_tokens,
+            thinking_budget=self.thinking_budget,
+            logprobs=self.top_logprobs if self.logprobs else self.n_probs or None,
+            prompt_logprobs=self.prompt_logprobs,
+            prompt_ranks=self.prompt_logprobs is not None,
         )

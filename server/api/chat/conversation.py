@@ -4,11 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from server.api.content import Content, text_of
-from server.api.fields import Fields, shorthand
+from server.api.chat.tools import ChatTool, Choice, chosen_tools
+from server.api.fields import Fields
+from server.api.history.part import Content, Part
+from server.api.history.transcript import Transcript, with_verbosity
+from server.api.thinking_fields import ThinkingFields
 from server.errors import ApiError, unsupported
-from server.text.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from server.text.conversation import Conversation, Message, ToolCall
 from server.text.formats.arguments import dump
+from server.text.tools.custom import custom_call
 
 
 def _as_text(arguments: Any) -> Any:
@@ -20,96 +24,93 @@ class CalledFunction(Fields):
     arguments: Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | dict[str, Any])] = ""
 
 
+class CalledCustom(Fields):
+    name: str
+    input: str = ""
+
+
 class ChatToolCall(Fields):
+    """Holds either `function` or `custom`."""
+
     id: str = ""
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
+
+    def to_call(self, param: str) -> ToolCall:
+        if self.function:
+            return ToolCall(self.id, self.function.name, self.function.arguments)
+        if self.custom:
+            return custom_call(self.id, self.custom.name, self.custom.input)
+        raise ApiError(400, f"'{param}.function' is required.", f"{param}.function", "missing_required_parameter")
 
 
 class ChatMessage(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = None
     name: str = ""
     reasoning: str = ""
-    reasoning_content: str = Field("", description="Another name for reasoning.")
+    reasoning_content: str | None = Field(None, description="Another name for reasoning.")
+    thinking: Any = Field(None, description="Ollama's name for reasoning.")
+    refusal: str = ""
     tool_calls: list[ChatToolCall] = Field([], fail_fast=True)
     tool_call_id: str = ""
-    function_call: Any = Field(None, description="Not supported.")
-    audio: Any = Field(None, description="Not supported.")
+    tool_name: str = Field("", description="Ollama's: the tool whose result this is.")
+    function_call: CalledFunction | None = Field(None, description="The older form of one call.")
+    audio: Any = Field(None, description="Passed over.")
+    images: Any = Field(None, description="Not supported.")
 
-    def to_message(self, param: str) -> Message:
-        for name in ("function_call", "audio"):
-            if getattr(self, name):
-                raise unsupported(f"{param}.{name}")
-        text = text_of(self.content, f"{param}.content")
+    def add_to(self, transcript: Transcript, param: str) -> None:
+        parts = Part.each(self.content, f"{param}.content")
+        if self.role in ("tool", "function"):
+            parts += [Part({"type": "image"}, f"{param}.images")] * bool(self.images)
+        elif self.images:
+            raise unsupported(f"{param}.images", "This model reads only text, so 'images'")
+        if self.audio:
+            transcript.pass_over("audio")
         if self.role == "assistant":
-            calls = tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls)
-            return Message(self.role, text, self.name, self.reasoning or self.reasoning_content, calls)
-        if self.content is None:
+            transcript.add_turn(self._reply(param), parts or Part.each([self.refusal] * bool(self.refusal), param))
+            return
+        if self.content is None and self.role != "function":
             raise ApiError(400, f"'{param}.content' is required.", f"{param}.content")
         if self.tool_calls:
             raise ApiError(400, "Only an assistant's message can hold 'tool_calls'.", f"{param}.tool_calls")
-        role = "system" if self.role == "developer" else self.role
-        return Message(role, text, self.name, tool_call_id=self.tool_call_id)
+        if self.role in ("tool", "function"):
+            transcript.add_result(self.tool_call_id, self.name or self.tool_name, parts)
+        else:
+            transcript.add_turn(Message("system" if self.role == "developer" else self.role, "", self.name), parts)
+
+    def _reply(self, param: str) -> Message:
+        calls = [call.to_call(f"{param}.tool_calls[{place}]") for place, call in enumerate(self.tool_calls)]
+        if older := self.function_call:
+            calls.append(ToolCall(f"call_{older.name}", older.name, older.arguments))
+        thought = self.reasoning or self.reasoning_content or (self.thinking if isinstance(self.thinking, str) else "")
+        return Message("assistant", "", self.name, thought, tuple(calls), blank_reasoning=self.reasoning_content == "")
 
 
-class Function(Fields):
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class ChatTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class AllowedTools(Fields):
-    mode: Literal["auto", "required"]
-    tools: list[ChatTool] = Field(fail_fast=True)
-
-
-class ChatToolChoice(Fields):
-    type: Literal["none", "auto", "required", "function", "allowed_tools"] = "function"
-    function: Function | None = None
-    allowed_tools: AllowedTools | None = None
-
-
-_Modes = Literal["none", "auto", "required"]
-_Choice = Annotated[ChatToolChoice, shorthand(lambda mode: {"type": mode}, _Modes | ChatToolChoice)]
-
-
-class ConversationFields(Fields):
+class ConversationFields(ThinkingFields):
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     tools: list[ChatTool] = Field([], fail_fast=True)
-    tool_choice: _Choice = Field(default_factory=lambda: ChatToolChoice(type="auto"))
+    tool_choice: Choice = None
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template, such as enable_thinking.")
-    reasoning_effort: str | None = Field(None, description="Reaches the template. 'none' turns thinking off.")
+    system: Content = Field(None, description="Anthropic's and Ollama's place for the system message.")
+    verbosity: str | None = Field(None, description="'low' and 'high' add a sentence to the system message.")
     add_generation_prompt: bool = True
     continue_final_message: bool = Field(False, description="Goes on with the last message instead of answering it.")
 
     def to_conversation(self) -> Conversation:
-        functions, choice = self._chosen()
+        transcript = Transcript()
+        transcript.add_turn(Message("system", ""), Part.each(self.system, "system"))
+        for position, message in enumerate(self.messages):
+            message.add_to(transcript, f"messages[{position}]")
+        if not transcript.messages:
+            raise ApiError(400, "'messages' holds nothing for the model to read.", "messages")
+        declared = [tool.to_tool(f"tools[{place}]") for place, tool in enumerate(self.tools)]
         return Conversation(
-            [message.to_message(f"messages[{position}]") for position, message in enumerate(self.messages)],
+            with_verbosity(transcript.messages, self.verbosity),
             self.add_generation_prompt and not self.continue_final_message,
             self.continue_final_message,
-            tuple(Tool(each.name, each.description, each.parameters, each.strict) for each in functions),
-            choice,
-            self.chat_template_kwargs,
-            self.reasoning_effort,
+            *chosen_tools(transcript.tools(declared), self.tool_choice, self.parallel_tool_calls),
+            self.variables,
+            self.effort,
+            transcript.passed_over,
         )
-
-    def _chosen(self) -> tuple[list[Function], ToolChoice]:
-        given, parallel = self.tool_choice, self.parallel_tool_calls
-        functions = [tool.function for tool in self.tools]
-        if given.type == "none" or given.type == "auto" or given.type == "required":
-            return functions, ToolChoice(given.type, parallel=parallel)
-        if given.type == "function" and given.function:
-            return functions, ToolChoice("required", given.function.name)
-        if given.type == "allowed_tools" and (allowed := given.allowed_tools):
-            names = {tool.function.name for tool in allowed.tools}
-            choice = ToolChoice(allowed.mode, parallel=parallel, narrowed=True)
-            return [each for each in functions if each.name in names], choice
-        raise ApiError(400, f"'tool_choice.{given.type}' is required.", f"tool_choice.{given.type}")

@@ -19,4 +19,4 @@ async def create_chat_completion(request: Request) -> Response:
     """A reply to `messages`, rendered with the model's chat template."""
     body = await read_body(request, ChatBody)
     generation = await prepare(request, body.to_request())
-    return Reply(generation, ChatWriter(generation, body.stream_options), body.stream)
+    return Reply(generation, ChatWriter(generation, body), body.stream)

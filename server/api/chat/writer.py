@@ -1,23 +1,16 @@
 """Words the reply of OpenAI's chat completions."""
 
-from typing import Literal
+from typing import Any, Literal, cast
 
 from msgspec import UNSET, Struct, UnsetType
 
-from server.api.completion_writer import CompletionWriter, Envelope, finite, token_label
-from server.api.generation_body import StreamOptions
+from server.api.chat.body import ChatBody
+from server.api.completion_writer import CompletionWriter, Envelope
+from server.api.token_details import ChosenToken, PromptLogprobs
+from server.background import in_thread
 from server.inference.generation import Generation
+from server.text.delta import CallDelta as CallPart
 from server.text.delta import Delta, Finish
-
-
-class TokenLogprob(Struct):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class ChosenToken(TokenLogprob):
-    top_logprobs: list[TokenLogprob]
 
 
 class ChatLogprobs(Struct):
@@ -35,11 +28,21 @@ class ReplyCall(Struct, tag="function"):
     function: ReplyFunction
 
 
+class ReplyCustom(Struct):
+    name: str
+    input: str
+
+
+class ReplyCustomCall(Struct, tag="custom"):
+    id: str
+    custom: ReplyCustom
+
+
 class ReplyMessage(Struct, tag_field="role", tag="assistant"):
     content: str | None
     refusal: None = None
     reasoning: str | UnsetType = UNSET
-    tool_calls: list[ReplyCall] | UnsetType = UNSET
+    tool_calls: list[ReplyCall | ReplyCustomCall] | UnsetType = UNSET
 
 
 class ChatChoice(Struct):
@@ -47,9 +50,17 @@ class ChatChoice(Struct):
     message: ReplyMessage
     logprobs: ChatLogprobs | None
     finish_reason: Finish
+    token_ids: list[int] | UnsetType = UNSET
 
 
-class ChatReply(Envelope, tag="chat.completion"):
+class _ChatEnvelope(Envelope):
+    """In a stream, only the first chunk tells of the prompt."""
+
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class ChatReply(_ChatEnvelope, tag="chat.completion"):
     choices: list[ChatChoice]
 
 
@@ -58,13 +69,19 @@ class FunctionDelta(Struct):
     name: str | UnsetType = UNSET
 
 
+class CustomDelta(Struct):
+    input: str
+    name: str | UnsetType = UNSET
+
+
 class CallDelta(Struct):
     """A call's first delta has its id, type and name."""
 
     index: int
-    function: FunctionDelta
+    function: FunctionDelta | UnsetType = UNSET
+    custom: CustomDelta | UnsetType = UNSET
     id: str | UnsetType = UNSET
-    type: Literal["function"] | UnsetType = UNSET
+    type: Literal["function", "custom"] | UnsetType = UNSET
 
 
 class ChatDelta(Struct):
@@ -79,58 +96,62 @@ class ChunkChoice(Struct):
     delta: ChatDelta
     logprobs: ChatLogprobs | None = None
     finish_reason: Finish | None = None
+    token_ids: list[int] | UnsetType = UNSET
 
 
-class ChatChunk(Envelope, tag="chat.completion.chunk"):
+class ChatChunk(_ChatEnvelope, tag="chat.completion.chunk"):
     choices: list[ChunkChoice]
 
 
 class ChatWriter(CompletionWriter):
     id_prefix, whole_shape, chunk_shape = "chatcmpl", ChatReply, ChatChunk
 
-    def __init__(self, generation: Generation, options: StreamOptions) -> None:
-        super().__init__(generation, options)
+    def __init__(self, generation: Generation, body: ChatBody) -> None:
+        super().__init__(generation, body.stream_options, body)
+        self._shows_thinking = body.shows_thinking
         self._announced: set[int] = set()
+
+    async def _beside_choices(self) -> dict[str, Any]:
+        return await in_thread(self._of_prompt, 0) if self._tells_of_prompt else {}
+
+    def _is_long(self, delta: Delta) -> bool:
+        return super()._is_long(delta) or (self._tells_of_prompt and not self._announced)
 
     def _choice(self, choice: Delta) -> ChatChoice:
         assert choice.finish
-        calls = [ReplyCall(call.id, ReplyFunction(call.name, call.arguments)) for call in choice.calls]
+        calls = [
+            ReplyCustomCall(call.id, ReplyCustom(call.name, call.arguments))
+            if call.custom
+            else ReplyCall(call.id, ReplyFunction(call.name, call.arguments))
+            for call in choice.calls
+        ]
         content = None if calls and not choice.text else choice.text
-        message = ReplyMessage(content, reasoning=choice.reasoning or UNSET, tool_calls=calls or UNSET)
-        return ChatChoice(choice.index, message, self._logprobs(choice), choice.finish)
+        message = ReplyMessage(content, reasoning=self._reasoning(choice), tool_calls=calls or UNSET)
+        return ChatChoice(choice.index, message, self._logprobs(choice), choice.finish, self._token_ids(choice))
 
     def _events(self, delta: Delta) -> bytes:
-        events = b""
+        events, token_ids = b"", self._token_ids(delta)
         if delta.index not in self._announced:
+            of_prompt = {} if self._announced else self._of_prompt(0)
             self._announced.add(delta.index)
-            events = self._chunk(ChunkChoice(delta.index, ChatDelta("assistant", "")))
-        if delta.reasoning or delta.calls:
-            gained = ChatDelta(UNSET, delta.text or UNSET, delta.reasoning or UNSET, _calls(delta) or UNSET)
-        elif delta.text or delta.logprobs or delta.finish:
+            events = self._chunk(ChunkChoice(delta.index, ChatDelta("assistant", "")), **of_prompt)
+        if (reasoning := self._reasoning(delta)) or delta.calls:
+            gained = ChatDelta(UNSET, delta.text or UNSET, reasoning, [*map(_call_delta, delta.calls)] or UNSET)
+        elif delta.text or delta.logprobs or delta.finish or token_ids:
             gained = ChatDelta(UNSET, delta.text)
         else:
             return events
-        return events + self._chunk(ChunkChoice(delta.index, gained, self._logprobs(delta), delta.finish))
+        return events + self._chunk(ChunkChoice(delta.index, gained, self._logprobs(delta), delta.finish, token_ids))
+
+    def _reasoning(self, delta: Delta) -> str | UnsetType:
+        return delta.reasoning if delta.reasoning and self._shows_thinking else UNSET
 
     def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
-        if not delta.logprobs:
-            return None
-        content = [
-            ChosenToken(*self._entry(token, logprob.value), [TokenLogprob(*self._entry(*top)) for top in logprob.top])
-            for token, logprob in zip(delta.tokens, delta.logprobs, strict=True)
-        ]
-        return ChatLogprobs(content)
-
-    def _entry(self, token: int, logprob: float) -> tuple[str, float, list[int]]:
-        data = self._generation.tokenizer.token_bytes(token)
-        return token_label(data), finite(logprob), list(data)
+        return ChatLogprobs([*map(self._wording.chosen, delta.tokens, delta.logprobs)]) if delta.logprobs else None
 
 
-def _calls(delta: Delta) -> list[CallDelta]:
+def _call_delta(part: CallPart) -> CallDelta:
     """The SDKs join what a stream repeats, so a call's id and name are sent only once."""
-    return [
-        CallDelta(part.index, FunctionDelta(part.arguments, part.name), part.id, "function")
-        if part.id
-        else CallDelta(part.index, FunctionDelta(part.arguments))
-        for part in delta.calls
-    ]
+    name, kind = part.name or UNSET, cast(Any, "custom" if part.custom else "function")
+    gained = CustomDelta(part.arguments, name) if part.custom else FunctionDelta(part.arguments, name)
+    return CallDelta(part.index, id=part.id or UNSET, type=kind if part.id else UNSET, **{kind: cast(Any, gained)})

@@ -4,7 +4,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
-from server.api.generation_body import MAX_TOP_LOGPROBS, GenerationBody, TokenIds
+from server.api.generation_body import GenerationBody
+from server.api.other_servers import TokenIds
+from server.api.token_details import MAX_TOP_LOGPROBS, DetailFields
 from server.inference.request import GenerationRequest
 
 _Prompts = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
@@ -17,10 +19,8 @@ def _with_one_error(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError("Input should be a string, an array of token ids, or an array of those") from None
 
 
-class CompletionBody(GenerationBody):
-    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
-        "prompt_embeds": (),
-    }
+class CompletionBody(GenerationBody, DetailFields):
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {"system": ()}
 
     prompt: Annotated[_Prompts, WrapValidator(_with_one_error)]
     suffix: str = Field("", description="The text after the completion, for a model with fill-in-the-middle tokens.")
@@ -30,14 +30,16 @@ class CompletionBody(GenerationBody):
 
     def to_request(self) -> GenerationRequest:
         batched = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        logprobs = self.n_probs or None if self.logprobs is None else self.logprobs
+        scored = [each for each in (logprobs if self.echo else None, self.prompt_logprobs) if each is not None]
         return self._request(
             prompts=self.prompt if batched else [self.prompt],
             prompt_param="prompt",
-            max_tokens=self.max_tokens,
             default_max_tokens=16,
             add_special_tokens=self.add_special_tokens,
-            logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
+            logprobs=logprobs,
+            prompt_logprobs=max(scored, default=None),
+            prompt_ranks=self.prompt_logprobs is not None,
             echo=self.echo,
             suffix=self.suffix,
         )

@@ -19,4 +19,4 @@ async def create_completion(request: Request) -> Response:
     """A continuation of `prompt`: text, token ids, or a batch of either."""
     body = await read_body(request, CompletionBody)
     generation = await prepare(request, body.to_request())
-    return Reply(generation, TextWriter(generation, body.stream_options), body.stream)
+    return Reply(generation, TextWriter(generation, body), body.stream)

@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import astuple
 
 from engine.sampling import Logprob
-from server.api.completion_writer import CompletionWriter, Envelope, finite, token_label
-from server.api.generation_body import StreamOptions
+from server.api.completion_writer import CompletionWriter, Envelope
+from server.api.completions.body import CompletionBody
+from server.api.token_details import PromptLogprobs, finite
 from server.http.reply import encode_json
 from server.inference.generation import Generation
 from server.text.choice_text import Detokenizer
@@ -29,6 +30,10 @@ class TextChoice(Struct):
     text: str
     logprobs: TextLogprobs | None
     finish_reason: Literal["stop", "length"] | None
+    token_ids: list[int] | UnsetType = UNSET
+    # In a stream, only a choice's first chunk has these.
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class TextReply(Envelope, tag="text_completion"):
@@ -53,24 +58,27 @@ class _Offsets:
 class TextWriter(CompletionWriter):
     id_prefix, whole_shape, chunk_shape = "cmpl", TextReply, TextReply
 
-    def __init__(self, generation: Generation, options: StreamOptions) -> None:
-        super().__init__(generation, options)
+    def __init__(self, generation: Generation, body: CompletionBody) -> None:
+        super().__init__(generation, body.stream_options, body)
         self._offsets: dict[int, _Offsets] = {}  # for each choice that has begun
         self._echoes: dict[int, tuple[str, _Columns]] = {}  # for each prompt, while some of its choices have not
         self._echoed = Counter[int]()
 
     def _is_long(self, delta: Delta) -> bool:
-        return super()._is_long(delta) or (self._generation.request.echo and delta.index not in self._offsets)
+        opens_with_prompt = self._generation.request.echo or self._tells_of_prompt
+        return super()._is_long(delta) or (opens_with_prompt and delta.index not in self._offsets)
 
     def _events(self, delta: Delta) -> bytes:
         choice = self._choice(delta)
-        return self._chunk(choice) if choice.text or delta.logprobs or delta.finish else b""
+        is_news = choice.text or delta.logprobs or delta.finish or choice.token_ids or choice.prompt_logprobs
+        return self._chunk(choice) if is_news else b""
 
     def _choice(self, delta: Delta) -> TextChoice:
         assert delta.finish != "tool_calls"
         request, tokenizer = self._generation.request, self._generation.tokenizer
-        text, echoed, logprobs = "", _Columns(), None
+        text, echoed, logprobs, of_prompt = "", _Columns(), None, {}
         if delta.index not in self._offsets:
+            of_prompt = self._of_prompt(delta.index // request.n)
             if request.echo:
                 text, echoed = self._shared_echo(delta.index // request.n)
             detokenizer = Detokenizer(tokenizer, request.skip_special_tokens, starts_text=False)
@@ -81,7 +89,7 @@ class TextWriter(CompletionWriter):
                 pairs = zip(echoed, _columns(logprobs), strict=True)
                 joined: list[Any] = [Raw(b"[%b]" % b",".join(filter(None, pair))) for pair in pairs]
                 logprobs = TextLogprobs(*joined)
-        return TextChoice(delta.index, text + delta.text, logprobs, delta.finish)
+        return TextChoice(delta.index, text + delta.text, logprobs, delta.finish, self._token_ids(delta), **of_prompt)
 
     def _shared_echo(self, position: int) -> tuple[str, _Columns]:
         if position not in self._echoes:
@@ -95,8 +103,8 @@ class TextWriter(CompletionWriter):
         job, prompt = generation.jobs[position], generation.request.prompts[position]
         detokenizer = Detokenizer(generation.tokenizer, skip_special=False, starts_text=True)
         spelled = "".join(map(detokenizer.push, job.tokens)) + detokenizer.flush()
-        text = prompt if isinstance(prompt, str) else spelled
-        if generation.request.prompt_logprobs is None:
+        text = prompt if isinstance(prompt, str) and not job.is_truncated else spelled
+        if generation.request.logprobs is None:
             return text, []
         # What the tokenizer put before the caller's text, such as BOS, takes no room in the echo.
         offsets = _Offsets(Detokenizer(generation.tokenizer, False, True), -max(spelled.rfind(text), 0))
@@ -105,18 +113,15 @@ class TextWriter(CompletionWriter):
     def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], offsets: _Offsets) -> TextLogprobs:
         values = [finite(logprob.value) if logprob else None for logprob in logprobs]
         top = [self._top(token, each) if each else None for token, each in zip(tokens, logprobs, strict=True)]
-        return TextLogprobs([self._label(token) for token in tokens], values, top, offsets.of(tokens))
+        return TextLogprobs([self._wording.label(token) for token in tokens], values, top, offsets.of(tokens))
 
     def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Where two have the same text, the chosen or the likelier counts."""
         top: dict[str, float] = {}
-        for other, value in logprob.top:
-            top.setdefault(self._label(other), finite(value))
-        top[self._label(token)] = finite(logprob.value)
+        for other, value in logprob.top[: self._generation.request.logprobs]:
+            top.setdefault(self._wording.label(other), finite(value))
+        top[self._wording.label(token)] = finite(logprob.value)
         return top
-
-    def _label(self, token: int) -> str:
-        return token_label(self._generation.tokenizer.token_bytes(token))
 
 
 def _columns(logprobs: TextLogprobs) -> _Columns:

@@ -1,76 +1,45 @@
 """The request of Anthropic's Messages protocol."""
 
-import json
 import re
+from dataclasses import replace
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from server.api.content import Content, text_of
-from server.api.fields import CallerFields, Fields, SamplingFields, shorthand
-from server.api.generation_body import Stops
-from server.errors import unsupported
+from server.api.fields import Fields
+from server.api.generation_body import GenerationBody
+from server.api.history.part import Content, Part
+from server.api.history.transcript import Transcript
+from server.api.thinking_fields import ThinkingFields
+from server.errors import ApiError
 from server.inference.request import GenerationRequest
-from server.text.conversation import Conversation, Message, OutputFormat, Tool, ToolCall, ToolChoice
+from server.text.conversation import Conversation, Message, OutputFormat, Tool, ToolChoice
+from server.text.formats.arguments import dump
 
 # Some clients open the system prompt with this line. It changes on each request, and would defeat the prefix cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-def _is_skipped(kind: object) -> bool:
-    """Blocks that only Anthropic's own servers can read: hidden thinking, and the work of their hosted tools."""
-    return isinstance(kind, str) and (kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result")))
+class SchemaFormat(Fields):
+    type: Literal["json_schema"] = "json_schema"
+    json_schema: dict[str, Any] = Field(alias="schema")
 
 
-class InputBlock(Fields):
-    """Text, thinking, a tool's use or its result."""
-
-    type: str = Field("text", max_length=100, examples=["text", "thinking", "tool_use", "tool_result"])
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = Field({})
-    tool_use_id: str = ""
-    content: Content = None
-    is_error: bool = False
-    status: Any = Field(None, description="Of a tool's result: failed means the same as is_error.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _skip(cls, data: Any) -> Any:
-        return {"type": data["type"]} if isinstance(data, dict) and _is_skipped(data.get("type")) else data
-
-
-_Blocks = Annotated[list[InputBlock], Field(fail_fast=True)]
+class OutputConfig(Fields):
+    effort: str | None = Field(default=None, max_length=100)
+    format: SchemaFormat | None = None
 
 
 class InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[_Blocks, shorthand(lambda text: [{"text": text}], str | _Blocks)]
+    content: Content = None
+    clear_at: str = Field("never", description="Of a system message: next_user_message drops it once a user speaks.")
+    output_config: OutputConfig | None = Field(None, description="Of a system message: the effort from there on.")
 
-
-def _turn(role: str, blocks: list[tuple[str, InputBlock]]) -> list[Message]:
-    """Each block comes with its place in the request. The results of tools precede the user's own words."""
-    texts, thoughts, calls, results = [], [], [], []
-    for param, block in blocks:
-        match block.type, role:
-            case "text", _:
-                texts.append(block.text)
-            case "thinking", "assistant":
-                thoughts.append(block.thinking)
-            case "tool_use", "assistant":
-                calls.append(ToolCall(block.id, block.name, json.dumps(block.input, ensure_ascii=False)))
-            case "tool_result", "user":
-                text = text_of(block.content, f"{param}.content")
-                failed = block.is_error or block.status == "failed"
-                results.append(Message("tool", "Error: " * failed + text, tool_call_id=block.tool_use_id))
-            case kind, _ if not _is_skipped(kind):
-                raise unsupported(param, f"Content of type {kind!r} in a message of the {role}")
-    if results and not texts:
-        return results
-    return [*results, Message(role, "\n".join(texts), reasoning="\n".join(thoughts), tool_calls=tuple(calls))]
+    @property
+    def is_users_own(self) -> bool:
+        return self.role == "user" and any(part.get("type") != "tool_result" for part in self.content or [])
 
 
 class MessagesTool(Fields):
@@ -78,7 +47,13 @@ class MessagesTool(Fields):
     name: str = ""
     description: str = ""
     input_schema: dict[str, Any] | None = None
+    input_examples: list[dict[str, Any]] = Field([], fail_fast=True)
     strict: bool = False
+    defer_loading: bool = Field(False, description="Shown to the model only once the history refers to it.")
+
+    def to_tool(self) -> Tool:
+        examples = [f"Example input: {dump(example)}" for example in self.input_examples]
+        return Tool(self.name, "\n".join([self.description, *examples]), self.input_schema, self.strict)
 
 
 class MessagesToolChoice(Fields):
@@ -93,75 +68,85 @@ class MessagesToolChoice(Fields):
         return ToolChoice("required", self.name if self.type == "tool" else None, parallel)
 
 
-class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
-
-
-class SchemaFormat(Fields):
-    type: Literal["json_schema"] = "json_schema"
-    json_schema: dict[str, Any] = Field(alias="schema")
-
-
-class OutputConfig(Fields):
-    effort: str | None = Field(default=None, max_length=100)
-    format: SchemaFormat | None = None
-
-
-class CountTokensBody(Fields):
+class CountTokensBody(ThinkingFields):
     model: str | None = None
     messages: list[InputMessage] = Field(min_length=1, fail_fast=True)
     system: Content = None
     tools: list[MessagesTool] = Field([], fail_fast=True)
     tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
-    thinking: Thinking = Field(default_factory=Thinking)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: SchemaFormat | None = Field(None, description="The older name of output_config.format.")
-    chat_template_kwargs: dict[str, Any] = Field({})
+    context_management: Any = Field(None, description="Passed over: nothing is ever cleared from the history.")
 
     @property
     def thinks(self) -> bool:
-        return bool(self.chat_template_kwargs.get("enable_thinking", self.thinking.type != "disabled"))
+        return bool(self.variables.get("enable_thinking", self.effort not in (None, "none")))
 
     def to_conversation(self) -> Conversation:
-        system = _BILLING_HEADER.sub("", text_of(self.system, "system"))
-        messages = [Message("system", system)] if system else []
-        for role, group in groupby(enumerate(self.messages), lambda pair: pair[1].role):  # neighbours are one turn
-            blocks = [
-                (f"messages[{place}].content[{inner}]", block)
-                for place, message in group
-                for inner, block in enumerate(message.content)
-            ]
-            messages += _turn(role, blocks)
+        transcript = self._transcript()
+        tools, messages = transcript.tools(self._offered(transcript)), transcript.messages
         if len(messages) > 1 and messages[-1] == Message("assistant", ""):
             del messages[-1]
+        if not messages:
+            raise ApiError(400, "'messages' holds nothing for the model to read.", "messages")
         prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
-        offered = [tool for tool in self.tools if tool.type == "custom"]
         return Conversation(
             messages,
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
-            tools=tuple(Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in offered),
+            tools=tools,
             tool_choice=self.tool_choice.to_choice(),
-            template_kwargs={"enable_thinking": self.thinks} | self.chat_template_kwargs,
-            reasoning_effort=self.output_config.effort,
+            template_kwargs={"enable_thinking": self.thinks} | self.variables,
+            reasoning_effort=transcript.effort or self.output_config.effort or self.effort,
+            passed_over=transcript.passed_over,
         )
 
+    def _transcript(self) -> Transcript:
+        transcript = Transcript()
+        transcript.add_turn(Message("system", ""), Part.each(self.system, "system"))
+        opening = [replace(each, content=_BILLING_HEADER.sub("", each.content)) for each in transcript.messages]
+        transcript.messages = [each for each in opening if each.content]
+        last_words = max((place for place, each in enumerate(self.messages) if each.is_users_own), default=-1)
+        current = [
+            (place, each) for place, each in enumerate(self.messages) if each.clear_at == "never" or place > last_words
+        ]
+        for role, group in groupby(current, lambda pair: pair[1].role):  # neighbours are one turn
+            parts = []
+            for place, message in group:
+                if message.content is None and role != "system":
+                    param = f"messages[{place}].content"
+                    raise ApiError(400, f"{param!r} is required.", param, "missing_required_parameter")
+                parts += Part.each(message.content, f"messages[{place}].content")
+                transcript.effort = (message.output_config and message.output_config.effort) or transcript.effort
+            transcript.add_turn(Message(role, ""), parts)
+        if self.context_management:
+            transcript.pass_over("context_management")
+        return transcript
 
-class MessagesBody(CountTokensBody, SamplingFields, CallerFields):
+    def _offered(self, transcript: Transcript) -> list[Tool]:
+        """A deferred tool waits only where the client has a tool of its own that can find it."""
+        own = [tool for tool in self.tools if tool.type == "custom"]
+        for kind in {tool.type for tool in self.tools} - {"custom"}:
+            transcript.pass_over(kind)
+        host_searches = any(tool.type.startswith("tool_search") for tool in self.tools)
+        waits = not host_searches and not all(tool.defer_loading for tool in own)
+        wanted = {*transcript.loaded, self.tool_choice.name}
+        return [tool.to_tool() for tool in own if not (waits and tool.defer_loading) or tool.name in wanted]
+
+
+class MessagesBody(CountTokensBody, GenerationBody):
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | dict.fromkeys(
+        ("mcp_servers", "compaction", "thread"), ()
+    )
+
     max_tokens: int | None = Field(None, ge=0, description="Clamped to the room left. 0 only caches the prompt.")
-    stop_sequences: Stops = Field([])
-    stream: bool = False
+    n: int = Field(1, ge=1, le=1)
 
     def to_request(self) -> GenerationRequest:
         wanted = self.output_config.format or self.output_format
-        return GenerationRequest(
-            model=self.model,
+        return self._request(
+            OutputFormat("json", wanted.json_schema, "output_config.format.schema") if wanted else None,
             prompts=[self.to_conversation()],
             prompt_param="messages",
-            sampling=self.given_rules(),
-            max_tokens=self.max_tokens,
-            stop=tuple(filter(None, self.stop_sequences)),
-            output_format=OutputFormat("json", wanted.json_schema, "output_config.format.schema") if wanted else None,
-            priority=self.priority,
-            cache_salt=self.cache_salt,
+            thinking_budget=self.thinking_budget,
         )

@@ -24,7 +24,7 @@ async def create_message(request: Request) -> Response:
     """A reply to `messages`, in Anthropic's protocol."""
     body = await read_body(request, MessagesBody)
     generation = await prepare(request, body.to_request())
-    writer = MessageWriter(generation, body.thinks)
+    writer = MessageWriter(generation, body.thinks and body.shows_thinking)
     return Reply(generation, writer, body.stream)
 
 

@@ -3,7 +3,6 @@
 import json
 import uuid
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -101,9 +100,9 @@ class MessageStop(MessageEvent, tag="message_stop"):
 
 class MessageWriter(BlockWriter[Struct]):
     def __init__(self, generation: Generation, shows_thinking: bool) -> None:
-        super().__init__()
+        """Some models think even when told not to, and a caller who did not ask expects the text in the first block."""
+        super().__init__(shows_thinking)
         self._generation = generation
-        self._shows_thinking = shows_thinking
 
     async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
         self._advance(choices[0])
@@ -114,10 +113,6 @@ class MessageWriter(BlockWriter[Struct]):
 
     async def failure(self, error: ApiError) -> bytes:
         return self._encode([messages_error(error)])
-
-    def _advance(self, delta: Delta) -> list[Struct]:
-        """Some models think even when told not to, and a caller who did not ask expects the text in the first block."""
-        return super()._advance(replace(delta, reasoning="") if delta.reasoning and not self._shows_thinking else delta)
 
     def _started(self) -> list[Struct]:
         return [MessageStart(self._message(Stop()))]

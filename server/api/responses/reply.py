@@ -5,14 +5,15 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from server.api.completion_writer import CachedTokens, ReasoningTokens
+from server.api.token_details import ChosenToken
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
 
 class OutputText(Struct, tag="output_text"):
     text: str
+    logprobs: list[ChosenToken]
     annotations: tuple[()] = ()
-    logprobs: tuple[()] = ()
 
 
 class ReasoningText(Struct, tag="reasoning_text"):
@@ -42,7 +43,29 @@ class FunctionCallItem(Struct, tag="function_call"):
     namespace: str | UnsetType = UNSET
 
 
-Item = ReasoningItem | MessageItem | FunctionCallItem
+class CustomCallItem(Struct, tag="custom_tool_call"):
+    id: str
+    status: Status
+    call_id: str
+    input: str
+    name: str
+    namespace: str | UnsetType = UNSET
+
+
+class ToolSearchItem(Struct, tag="tool_search_call"):
+    id: str
+    status: Status
+    call_id: str
+    arguments: dict[str, Any]
+    execution: Literal["client"] = "client"
+
+
+class CompactionItem(Struct, tag="compaction"):
+    id: str
+    encrypted_content: Annotated[str, Meta(description="The summary, which is encoded but not encrypted.")]
+
+
+Item = ReasoningItem | MessageItem | FunctionCallItem | CustomCallItem | ToolSearchItem | CompactionItem
 
 
 class InputTokens(CachedTokens):
@@ -71,6 +94,9 @@ class Response(Struct, tag_field="object", tag="response"):
     model: str
     temperature: float
     top_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    top_logprobs: int
     store: Annotated[bool, Meta(description="Once the response has ended: whether it really was stored.")]
     instructions: str | None
     previous_response_id: str | None
@@ -81,13 +107,29 @@ class Response(Struct, tag_field="object", tag="response"):
     parallel_tool_calls: bool
     text: dict[str, Any]
     reasoning: dict[str, str | None]
+    max_tool_calls: int | None
+    safety_identifier: str | None
+    prompt_cache_key: str | None
+    background: Literal[False] = False
+    service_tier: Literal["default"] = "default"
     truncation: Literal["disabled"] = "disabled"
     status: Literal[Status, "failed"] = "in_progress"
     completed_at: int | None = None
     error: ResponseError | None = None
     incomplete_details: IncompleteDetails | None = None
     output: tuple[Item, ...] = ()
-    usage: Annotated[ResponseUsage | UnsetType, Meta(description="Absent until the response has ended.")] = UNSET
+    usage: Annotated[ResponseUsage | None, Meta(description="Null until the response has ended.")] = None
+
+
+class Compacted(Struct, tag_field="object", tag="response.compaction"):
+    id: str
+    created_at: int
+    output: Annotated[list[dict[str, Any]], Meta(description="The items to send in place of the history.")]
+    usage: ResponseUsage
+
+
+class InputCount(Struct, tag_field="object", tag="response.input_tokens"):
+    input_tokens: int
 
 
 class DeletedResponse(Struct, tag_field="object", tag="response"):
@@ -125,22 +167,27 @@ class PartEvent(_InItem):
 
 
 class TextDeltaEvent(_InItem):
-    type: Literal["response.output_text.delta", "response.reasoning_text.delta"]
+    type: Literal["response.output_text.delta", "response.reasoning_text.delta", "response.reasoning.delta"]
     delta: str
     content_index: int = 0
-    logprobs: tuple[()] | UnsetType = UNSET
+    logprobs: list[ChosenToken] | UnsetType = UNSET
 
 
 class TextDoneEvent(_InItem):
-    type: Literal["response.output_text.done", "response.reasoning_text.done"]
+    type: Literal["response.output_text.done", "response.reasoning_text.done", "response.reasoning.done"]
     text: str
     content_index: int = 0
-    logprobs: tuple[()] | UnsetType = UNSET
+    logprobs: list[ChosenToken] | UnsetType = UNSET
 
 
-class ArgumentsDeltaEvent(_InItem):
-    type: Literal["response.function_call_arguments.delta"]
+class CallDeltaEvent(_InItem):
+    type: Literal["response.function_call_arguments.delta", "response.custom_tool_call_input.delta"]
     delta: str
+
+
+class InputDoneEvent(_InItem):
+    type: Literal["response.custom_tool_call_input.done"]
+    input: str
 
 
 class ArgumentsDoneEvent(_InItem):

@@ -2,14 +2,16 @@
 
 from fastapi import APIRouter, Request, Response
 
-from server.api.openapi_document import RUNNING, Operation
+from server.api.openapi_document import READING, RUNNING, Operation
 from server.api.responses import reply
 from server.api.responses.body import ResponsesBody
-from server.api.responses.writer import ResponseWriter
+from server.api.responses.compaction_writer import CompactedWriter, CompactionWriter
+from server.api.responses.stored import ItemList, ItemPage
+from server.api.responses.writer import Exchange, ResponseWriter
 from server.errors import unsupported
-from server.http.body import read_body
+from server.http.body import read_body, validated
 from server.http.reply import JsonResponse, Reply
-from server.http.scope import prepare, service_of, tenant_of
+from server.http.scope import CONTINUED, prepare, service_of, tenant_of
 from server.inference.response_store import ResponseStore
 
 router = APIRouter()
@@ -18,13 +20,40 @@ router = APIRouter()
 @router.post("/v1/responses")
 @Operation(reply.Response, RUNNING, ResponsesBody, events=(reply.ResponseEvent,))
 async def create_response(request: Request) -> Response:
-    """A reply to `input`, which may go on from a stored response."""
-    store = _store(request)
-    body = await read_body(request, ResponsesBody)
-    history = await store.consult(body.history)
-    generation = await prepare(request, body.to_request(history))
-    writer = ResponseWriter(generation, body, history, store)
-    return Reply(generation, writer, body.stream)
+    """A reply to `input`, which may go on from a stored response. A WebSocket on this path takes the same requests."""
+    exchange = await _read(request)
+    generation = await prepare(request, exchange.body.to_request(exchange.history))
+    writer = CompactionWriter if exchange.history.wants_compaction else ResponseWriter
+    return Reply(generation, writer(generation, exchange), exchange.body.stream)
+
+
+@router.post("/v1/responses/compact")
+@Operation(reply.Compacted, RUNNING, ResponsesBody)
+async def compact_response(request: Request) -> Response:
+    """A shorter history: the users' messages, and the model's summary of the whole."""
+    exchange = await _read(request)
+    exchange.history.wants_compaction = True
+    generation = await prepare(request, exchange.body.to_request(exchange.history))
+    return Reply(generation, CompactedWriter(generation, exchange), stream=False)
+
+
+@router.post("/v1/responses/input_tokens")
+@Operation(reply.InputCount, READING, ResponsesBody)
+async def count_input_tokens(request: Request) -> Response:
+    """The length of the prompt that this request would make."""
+    service, exchange = service_of(request), await _read(request)
+    service.check_model(exchange.body.model)
+    async with service.queue.place(tenant_of(request)):
+        tokens = await service.tokenize(exchange.body.to_conversation(exchange.history), "input")
+    return JsonResponse(reply.InputCount(len(tokens)))
+
+
+@router.get("/v1/responses/{response_id}/input_items")
+@Operation(ItemList, (400, 404))
+async def list_input_items(request: Request, response_id: str) -> Response:
+    """The items that a stored response was made from. The query may hold `limit`, `order` and `after`."""
+    page = validated(dict(request.query_params), ItemPage)
+    return JsonResponse(await _store(request).consult(lambda store: page.of(store.get(response_id))))
 
 
 @router.get("/v1/responses/{response_id}")
@@ -43,6 +72,13 @@ async def delete_response(request: Request, response_id: str) -> Response:
     """Forgets a stored response. Those that went on from it keep their own copy of the conversation."""
     await _store(request).consult(lambda store: store.delete(response_id))
     return JsonResponse(reply.DeletedResponse(response_id))
+
+
+async def _read(request: Request) -> Exchange:
+    store, body = _store(request), await read_body(request, ResponsesBody)
+    history = await store.consult(body.history)
+    body.previous_response_id = request.scope.get(CONTINUED, body.previous_response_id)
+    return Exchange(body, history, store, is_open="openresponses-version" in request.headers)
 
 
 def _store(request: Request) -> ResponseStore:

@@ -2,9 +2,10 @@
 
 import itertools
 import time
-import uuid
+from collections import defaultdict
 from collections.abc import AsyncIterator
-from typing import Any, Final
+from dataclasses import dataclass
+from typing import Any, Final, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -12,43 +13,60 @@ from msgspec.structs import replace
 from server.api.block_writer import NAMED_EVENT, Block, BlockWriter
 from server.api.completion_writer import ReasoningTokens
 from server.api.responses import reply
-from server.api.responses.body import InputItem, ResponsesBody, item_id, to_messages
+from server.api.responses.body import ResponsesBody
+from server.api.responses.echo import new_response
+from server.api.responses.history import History
 from server.api.responses.reply import Event
+from server.api.responses.stored import as_listed, item_id
+from server.api.responses.text_tokens import TextTokens
+from server.api.responses.tools import TOOL_SEARCH
+from server.api.token_details import ChosenToken, TokenWording
+from server.background import in_thread
 from server.errors import ApiError
 from server.http.reply import encode_json
 from server.inference.generation import Generation
 from server.inference.response_store import ResponseStore, Stored
-from server.text.conversation import Message
 from server.text.delta import Delta
+from server.text.formats.arguments import read_literal
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", TOOL_SEARCH: "tsc"}
 _OPENING: Final = ("response.created", "response.in_progress")
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """One request for a response."""
+
+    body: ResponsesBody
+    history: History
+    store: ResponseStore
+    is_open: bool = False  # where Open Responses and OpenAI disagree, the caller wants the first
+
+
 class ResponseWriter(BlockWriter[Event]):
-    def __init__(
-        self, generation: Generation, body: ResponsesBody, history: list[Message], store: ResponseStore
-    ) -> None:
-        super().__init__()
-        self._generation = generation
-        self._history = history
-        self._store = store
-        self._id = f"resp_{uuid.uuid4().hex}"
+    def __init__(self, generation: Generation, exchange: Exchange) -> None:
+        super().__init__(exchange.body.shows_thinking)
+        self._generation, self._exchange = generation, exchange
+        self._response = new_response(generation, exchange.body, exchange.is_open)
+        self._offers = exchange.body.offers(exchange.history)
         self._numbers = itertools.count()
-        self._namespaced = {name: (f.name, space) for name, space, f in body.functions() if space}
-        sampling, now = generation.jobs[0].sampling, int(time.time())
-        self._response = reply.Response(
-            self._id, now, generation.model_name, sampling.temperature, sampling.top_p, **_echo(body)
-        )
+        self._reasoning = "response.reasoning" if exchange.is_open else "response.reasoning_text"
+        self._tokens = None if generation.request.logprobs is None else TextTokens(generation.tokenizer)
+        self._logprobs: defaultdict[int, list[ChosenToken]] = defaultdict(list)  # by block
 
     async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
-        self._advance(choices[0])
+        if self._tokens:
+            await in_thread(self._advance, choices[0])
+        else:
+            self._advance(choices[0])
         yield encode_json(await self._conclude(self._outcome()))
 
     async def ending(self) -> bytes:
         response = await self._conclude(self._outcome())
         cut_off = response.status == "incomplete"
-        return self._encode([reply.StatusEvent("response.incomplete" if cut_off else "response.completed", response)])
+        return self._last_events(
+            [reply.StatusEvent("response.incomplete" if cut_off else "response.completed", response)]
+        )
 
     async def failure(self, error: ApiError) -> bytes:
         """An item that was under way gets no `done` events: a client must not act on half a call."""
@@ -56,7 +74,16 @@ class ResponseWriter(BlockWriter[Event]):
         if self._current:
             self._current.cut_off = True
         failed = replace(self._response, status="failed", error=reply.ResponseError(error.message))
-        return self._encode([*events, reply.StatusEvent("response.failed", await self._conclude(failed))])
+        return self._last_events([*events, reply.StatusEvent("response.failed", await self._conclude(failed))])
+
+    def _advance(self, delta: Delta) -> list[Event]:
+        if not self._exchange.body.generate:
+            self._last = delta
+            return self._started()
+        if self._tokens:
+            self._tokens.add(delta)
+            self._tokens.take(delta.reasoning)
+        return super()._advance(delta)
 
     def _started(self) -> list[Event]:
         return [reply.StatusEvent(name, self._response) for name in _OPENING]
@@ -65,77 +92,94 @@ class ResponseWriter(BlockWriter[Event]):
         added = reply.ItemEvent("response.output_item.added", block.index, self._item(block, ended=False))
         if block.kind == "call":
             return [added]
-        return [added, reply.PartEvent("response.content_part.added", added.item.id, block.index, _part(block))]
+        part = reply.ReasoningText("") if block.kind == "reasoning" else reply.OutputText("", [])
+        return [added, reply.PartEvent("response.content_part.added", added.item.id, block.index, part)]
 
     def _grown(self, block: Block, piece: str) -> list[Event]:
-        growth = self._item_id(block), block.index, piece
-        if block.kind == "text":
-            return [reply.TextDeltaEvent("response.output_text.delta", *growth, logprobs=())]
-        if block.kind == "reasoning":
-            return [reply.TextDeltaEvent("response.reasoning_text.delta", *growth)]
-        return [reply.ArgumentsDeltaEvent("response.function_call_arguments.delta", *growth)]
+        growth, kind = (self._item_id(block), block.index, piece), self._kind(block)
+        if kind == "text":
+            wording = TokenWording(self._generation.tokenizer)
+            logprobs = [wording.chosen(*each) for each in self._tokens.take(piece)] if self._tokens else []
+            self._logprobs[block.index] += logprobs
+            return [reply.TextDeltaEvent("response.output_text.delta", *growth, logprobs=logprobs)]
+        if kind == "reasoning":
+            return [reply.TextDeltaEvent(cast(Any, f"{self._reasoning}.delta"), *growth)]
+        if kind == "custom":
+            return [reply.CallDeltaEvent("response.custom_tool_call_input.delta", *growth)]
+        return [reply.CallDeltaEvent("response.function_call_arguments.delta", *growth)] if kind == "function" else []
 
     def _closed(self, block: Block) -> list[Event]:
         item = self._item(block)
         place, done = (item.id, block.index), reply.ItemEvent("response.output_item.done", block.index, item)
-        if isinstance(item, reply.FunctionCallItem):
-            call = item.name, item.arguments
-            return [reply.ArgumentsDoneEvent("response.function_call_arguments.done", *place, *call), done]
-        if block.kind == "text":
-            text = reply.TextDoneEvent("response.output_text.done", *place, block.text, logprobs=())
-        else:
-            text = reply.TextDoneEvent("response.reasoning_text.done", *place, block.text)
-        return [text, reply.PartEvent("response.content_part.done", *place, _part(block)), done]
+        match item:
+            case reply.FunctionCallItem(name=name, arguments=arguments):
+                return [
+                    reply.ArgumentsDoneEvent("response.function_call_arguments.done", *place, name, arguments),
+                    done,
+                ]
+            case reply.CustomCallItem():
+                return [reply.InputDoneEvent("response.custom_tool_call_input.done", *place, item.input), done]
+            case reply.MessageItem(content=[said]):
+                text = reply.TextDoneEvent("response.output_text.done", *place, said.text, logprobs=said.logprobs)
+                return [text, reply.PartEvent("response.content_part.done", *place, said), done]
+            case reply.ReasoningItem(content=[thought]):
+                text = reply.TextDoneEvent(cast(Any, f"{self._reasoning}.done"), *place, thought.text)
+                return [text, reply.PartEvent("response.content_part.done", *place, thought), done]
+        return [done]
 
     def _encode(self, events: list[Event]) -> bytes:
         for event in events:
             event.sequence_number = next(self._numbers)
         return b"".join([NAMED_EVENT % (event.type.encode(), encode_json(event)) for event in events])
 
+    def _last_events(self, events: list[Event]) -> bytes:
+        return self._encode(events) + b"data: [DONE]\n\n" * self._exchange.is_open
+
+    def _kind(self, block: Block) -> str:
+        if block.kind != "call":
+            return block.kind
+        return self._offers[block.name].tool.type if block.name in self._offers else "function"
+
     def _item_id(self, block: Block) -> str:
-        return item_id(_ID_PREFIXES[block.kind], self._id, block.index)
+        return item_id(_ID_PREFIXES[self._kind(block)], self._response.id, block.index)
 
     def _item(self, block: Block, ended: bool = True) -> reply.Item:
         status: reply.Status = "incomplete" if block.cut_off else "completed" if ended else "in_progress"
-        if block.kind == "call":
-            name, namespace = self._namespaced.get(block.name) or (block.name, msgspec.UNSET)
-            return reply.FunctionCallItem(self._item_id(block), status, block.call_id, block.text, name, namespace)
-        shape = reply.MessageItem if block.kind == "text" else reply.ReasoningItem
-        content: list[Any] = [_part(block)] if ended else []
-        return shape(self._item_id(block), status, content)
+        heading, kind, offer = (self._item_id(block), status), self._kind(block), self._offers.get(block.name)
+        if kind == "text":
+            return reply.MessageItem(*heading, [reply.OutputText(block.text, self._logprobs[block.index])] * ended)
+        if kind == "reasoning":
+            return reply.ReasoningItem(*heading, [reply.ReasoningText(block.text)] * ended)
+        if kind == TOOL_SEARCH:
+            arguments = read_literal(block.text)
+            return reply.ToolSearchItem(*heading, block.call_id, arguments if isinstance(arguments, dict) else {})
+        shape = reply.CustomCallItem if kind == "custom" else reply.FunctionCallItem
+        name, namespace = (offer.tool.name, offer.namespace) if offer else (block.name, "")
+        return shape(*heading, block.call_id, block.text, name, namespace or msgspec.UNSET)
 
     def _outcome(self) -> reply.Response:
-        if self._last and self._last.finish == "length":
+        if self._last and self._last.finish == "length" and self._exchange.body.generate:
             return replace(self._response, status="incomplete", incomplete_details=reply.IncompleteDetails())
+        return self._completed()
+
+    def _completed(self) -> reply.Response:
         return replace(self._response, status="completed", completed_at=int(time.time()))
+
+    def _inputs(self) -> list[dict[str, Any]]:
+        """What a response that goes on from this one starts with."""
+        return self._exchange.history.items
 
     async def _conclude(self, response: reply.Response) -> reply.Response:
         """Stores the response before the client hears of its end, so that the next turn always finds it."""
-        used = self._generation.usage
-        counts = used.prompt_tokens, used.completion_tokens, used.prompt_tokens + used.completion_tokens
-        details = reply.InputTokens(used.cached_tokens), ReasoningTokens(used.reasoning_tokens)
-        response.usage, response.output = reply.ResponseUsage(*counts, *details), tuple(map(self._item, self._blocks))
+        response.usage, response.output = usage_of(self._generation), tuple(map(self._item, self._blocks))
         if response.store:
-            turn = to_messages([InputItem.model_validate(item) for item in msgspec.to_builtins(response.output)])
-            history = self._history + (turn or [Message("assistant", "")])  # some templates insist that turns alternate
-            entry = Stored(encode_json(response), encode_json(history))
-            response.store = await self._store.consult(lambda store: store.put(self._id, entry))
+            items = as_listed(self._inputs(), response.id)
+            entry = Stored(encode_json(response), encode_json([*items, *response.output]))
+            response.store = await self._exchange.store.consult(lambda store: store.put(response.id, entry))
         return response
 
 
-def _part(block: Block) -> reply.OutputText | reply.ReasoningText:
-    return reply.ReasoningText(block.text) if block.kind == "reasoning" else reply.OutputText(block.text)
-
-
-def _echo(body: ResponsesBody) -> dict[str, Any]:
-    """What a response repeats of its request. Skipped tools are left out, since the model never saw them."""
-    chosen = body.tool_choice
-    choice_fields = {"function": {"type", "name"}, "allowed_tools": {"type", "mode", "tools"}}.get(chosen.type)
-    unwanted = {"function": {"tools"}, "namespace": {"parameters", "strict"}}
-    copied = {"instructions", "previous_response_id", "store", "metadata", "max_output_tokens", "parallel_tool_calls"}
-    return body.model_dump(include=copied) | {
-        "tools": [tool.model_dump(exclude=unwanted[tool.type]) for tool in body.tools if tool.type in unwanted],
-        "tool_choice": chosen.model_dump(include=choice_fields) if choice_fields else chosen.type,
-        "text": body.text.model_dump(by_alias=True, exclude_none=True),
-        "reasoning": {"effort": body.reasoning.effort, "summary": None},
-    }
+def usage_of(generation: Generation) -> reply.ResponseUsage:
+    used = generation.usage
+    counts = used.prompt_tokens, used.completion_tokens, used.prompt_tokens + used.completion_tokens
+    return reply.ResponseUsage(*counts, reply.InputTokens(used.cached_tokens), ReasoningTokens(used.reasoning_tokens))

@@ -50,6 +50,13 @@ def parameters_of(schema: dict[str, Any]) -> list[Parameter] | None:
     return [Parameter(name, each, name in required) for name, each in properties.items()]
 
 
+def separable_part(schema: dict[str, Any]) -> dict[str, Any]:
+    """Without its rules for the whole object, unless those may bring properties of their own."""
+    if '"properties"' in json.dumps([schema.get(key) for key in ("anyOf", "oneOf", "then", "else")]):
+        return schema
+    return {key: value for key, value in schema.items() if key in _SEPARABLE | _ANNOTATIONS}
+
+
 def standalone(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
     """A part of the root, with the definitions that it may refer to."""
     return schema | {key: root[key] for key in _DEFINITIONS if key in root} if "$ref" in str(schema) else schema
@@ -60,15 +67,15 @@ def keywords(schema: dict[str, Any]) -> set[str]:
     return schema.keys() - _ANNOTATIONS
 
 
-def options_of(schema: dict[str, Any], root: dict[str, Any], exact: bool = False) -> list[dict[str, Any]]:
+def options_of(schema: dict[str, Any], root: dict[str, Any]) -> list[dict[str, Any]]:
     """The schemas of which a value fits at least one, with references and unions taken apart where that is plain.
 
-    Without `exact`, `oneOf` counts as `anyOf`.
+    `oneOf` counts as `anyOf`.
     """
     options, waiting = [], [schema]
     for _ in range(_MOST_OPTIONS):
         each = waiting.pop(0)
-        parts = _parts_of(each, root, exact)
+        parts = _parts_of(each, root)
         if isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts):
             waiting += parts
         else:
@@ -78,12 +85,12 @@ def options_of(schema: dict[str, Any], root: dict[str, Any], exact: bool = False
     return [schema]
 
 
-def _parts_of(schema: dict[str, Any], root: dict[str, Any], exact: bool) -> Any:
+def _parts_of(schema: dict[str, Any], root: dict[str, Any]) -> Any:
     used = keywords(schema)
     if used == {"$ref"}:
         section, _, name = str(schema["$ref"]).removeprefix("#/").partition("/")
         return [root[section].get(name)] if section in _DEFINITIONS and isinstance(root.get(section), dict) else None
-    if used == {"anyOf"} or (used == {"oneOf"} and not exact):
+    if used in ({"anyOf"}, {"oneOf"}):
         return schema[used.pop()]
     if isinstance(schema.get("type"), list) and not used & {"enum", "const"}:
         return [{"type": "null"} if kind == "null" else schema | {"type": kind} for kind in schema["type"]]

@@ -5,6 +5,7 @@
 Every string is a pattern. Where there are several, the first is the usual one.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +33,11 @@ class Envelope:
 @dataclass(frozen=True)
 class Pair:
     head: str  # with the key
-    tail: str
+    tail: str  # which may repeat it
     kinds: frozenset[str] = KINDS  # the types of value that are spelled this way; a string here is bare text
+
+    def named(self, key: str) -> "Pair":
+        return Pair(self.head, fill(self.tail, {KEY: key}), self.kinds)
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,23 @@ class Pairs:
 
     spellings: tuple[Pair, ...]
     separator: str = ""
+    item: str = ""  # where set, objects and arrays hold pairs in turn, and this is the key of an array's items
 
     @property
     def are_keywords(self) -> bool:
         """As in a Python call, which can also take a whole object after `**`."""
         return all(not pair.tail for pair in self.spellings)
+
+    def write(self, members: Iterable[tuple[str, Any]]) -> str:
+        written = []
+        for key, value in members:
+            pair = next((each for each in self.spellings if kind_of(value) in each.kinds), self.spellings[0])
+            if self.item and isinstance(value, dict | list):
+                text = self.write(value.items() if isinstance(value, dict) else [(self.item, each) for each in value])
+            else:
+                text = value if isinstance(value, str) and "string" in pair.kinds else dump(value)
+            written.append(fill(pair.head, {KEY: key}) + text + pair.named(key).tail)
+        return self.separator.join(written)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,9 +103,4 @@ class ToolFormat:
         if isinstance(arguments, Envelope):
             before = fill(arguments.before, slots | {NAME: dump(slots[NAME])[1:-1]})
             return before + dump(given) + fill(arguments.afters[0], slots)
-        written = []
-        for key, value in given.items():
-            pair = next((each for each in arguments.spellings if kind_of(value) in each.kinds), arguments.spellings[0])
-            text = value if isinstance(value, str) and "string" in pair.kinds else dump(value)
-            written.append(fill(pair.head, {KEY: key}) + text + pair.tail)
-        return arguments.separator.join(written)
+        return arguments.write(given.items())

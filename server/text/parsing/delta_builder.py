@@ -1,8 +1,10 @@
 """Collects what a parser finds as deltas, without the white space that only separates one part from the next."""
 
 import uuid
+from collections.abc import Container
 
 from server.text.delta import CallDelta, Delta
+from server.text.parsing.custom_input import InputReader
 
 
 class _Trimmed:
@@ -23,11 +25,12 @@ class _Trimmed:
 
 
 class DeltaBuilder:
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, custom_tools: Container[str] = ()) -> None:
         self.calls = 0
         self.in_call = False
         self.thinking = False
-        self._index = index
+        self._index, self._custom_tools = index, custom_tools
+        self._input: InputReader | None = None
         self._deltas: list[Delta] = []
         self._thought = False
         self._has_arguments = False
@@ -48,13 +51,16 @@ class DeltaBuilder:
 
     def begin_call(self, name: str) -> None:
         self.end_call()
-        self._last().add_call(CallDelta(self.calls, "", f"call_{uuid.uuid4().hex[:24]}", name))
+        self._input = InputReader() if name in self._custom_tools else None
+        self._last().add_call(CallDelta(self.calls, "", f"call_{uuid.uuid4().hex[:24]}", name, bool(self._input)))
         self.calls += 1
         self.in_call, self._has_arguments = True, False
 
     def arguments(self, text: str) -> None:
         self._has_arguments = True
-        self._last().add_call(CallDelta(self.calls - 1, text))
+        if self._input and not (text := self._input.push(text)):
+            return
+        self._last().add_call(CallDelta(self.calls - 1, text, custom=bool(self._input)))
 
     def end_call(self) -> None:
         if self.in_call and not self._has_arguments:

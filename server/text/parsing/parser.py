@@ -36,6 +36,7 @@ class TagSyntax:
     format: ToolFormat | None  # None where no call is allowed
     tools: dict[str, Tool]
     formatted: bool = False  # a reply that starts as text is all text, whatever it spells
+    result_tags: tuple[str, ...] = ()  # that Octavo put around results, and that the model may copy
 
     @property
     def markers(self) -> str:
@@ -47,7 +48,7 @@ class TagSyntax:
 
 class _TagParser:
     def __init__(self, syntax: TagSyntax, builder: DeltaBuilder) -> None:
-        self._layout, self._formatted = syntax.layout, syntax.formatted
+        self._layout, self._formatted, self._result_tags = syntax.layout, syntax.formatted, syntax.result_tags
         self._builder = builder
         self._scanner = Scanner()
         self._calls = syntax.format and CallReader(syntax.format, syntax.tools, self._scanner, builder)
@@ -77,6 +78,10 @@ class _TagParser:
                 self._builder.end_call()
             elif thinking and may_think and (yield from skip_any(scanner, (thinking.opener, *thinking.variants))):
                 yield from self._read_thinking(thinking)
+            elif not self._formatted and (yield from skip_any(scanner, self._result_tags)):
+                if self._builder.calls:  # the model is making up their results
+                    yield from scanner.span(ANYTHING)
+                yield from scanner.take("\n")
             elif not (yield from skip_any(scanner, layout.fillers)):
                 opened = yield from skip_any(scanner, layout.text_openers)
                 starts = [*self._triggers, *(TAG.findall(thinking.opener)[:1] if thinking and may_think else ())]
@@ -93,7 +98,7 @@ class _TagParser:
         for trigger in self._triggers:
             if (yield from scanner.take(trigger)):  # which led to no call
                 emit(trigger)
-        yield from scanner.until((*self._triggers, *filter(None, [self._layout.text_closer])), emit)
+        yield from scanner.until((*self._triggers, *self._result_tags, *filter(None, [self._layout.text_closer])), emit)
         if self._layout.text_closer:
             yield from scanner.take(self._layout.text_closer)
 

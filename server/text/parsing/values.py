@@ -13,13 +13,15 @@ from server.text.formats.arguments import (
     read_literal,
     words_of,
 )
-from server.text.formats.pattern import atoms
+from server.text.formats.pattern import KEY, atoms
 from server.text.formats.tool_format import Pair, Pairs
 from server.text.parsing.matching import match, skip_any
 from server.text.parsing.scanner import SPACE, Emit, Reading, Scanner
 
 _BARE = re.compile(r"[^,:{}\[\]<]*")
 _QUOTES = "\"'"
+_BRACKETS = {"array": "[]", "object": "{}"}
+_DEEPEST = 64
 
 
 def read_quoted(scanner: Scanner, quote: str, emit: Emit) -> Reading[bool]:
@@ -54,31 +56,60 @@ def read_pairs(scanner: Scanner, pairs: Pairs, tail: str, schema: dict[str, Any]
     """Stops before the call's `tail`. What is broken is left open, so that nobody takes it for the whole."""
     if pairs.are_keywords and (yield from scanner.accept("**")):
         return (yield from scanner.value(emit))
-    properties = schema.get("properties")
     emit("{")
-    lead = ""
-    while found := (yield from _read_key(scanner, pairs)):
-        key, pair = found
-        given = properties.get(key) if isinstance(properties, dict) else None
-        emit(f"{lead}{dump(key)}: ")
-        lead = ", "
-        if not (
-            yield from _read_value(scanner, pair, options_of(given if isinstance(given, dict) else {}, schema), emit)
-        ):
-            return False
-        yield from skip_any(scanner, (pairs.separator,))
+    if not (yield from _PairReader(scanner, pairs, schema, emit).members(schema)):
+        return False
     if (yield from scanner.attempt(match(scanner, "".join(atoms(tail.strip())[:1])), only_look=True)) is None:
         return False
     emit("}")
     return True
 
 
+class _PairReader:
+    def __init__(self, scanner: Scanner, pairs: Pairs, root: dict[str, Any], emit: Emit) -> None:
+        self._scanner, self._pairs, self._root, self._emit = scanner, pairs, root, emit
+
+    def members(self, schema: dict[str, Any], of_array: bool = False, depth: int = 0) -> Reading[bool]:
+        properties, lead = schema.get("properties"), ""
+        while found := (yield from _read_key(self._scanner, self._pairs)):
+            key, pair = found
+            given = schema.get("items") if of_array else properties.get(key) if isinstance(properties, dict) else None
+            self._emit(lead if of_array else f"{lead}{dump(key)}: ")
+            lead = ", "
+            options = options_of(given if isinstance(given, dict) else {}, self._root)
+            if not (yield from self._value(pair, options, depth)):
+                return False
+            yield from skip_any(self._scanner, (self._pairs.separator,))
+        return True
+
+    def _value(self, pair: Pair, options: list[dict[str, Any]], depth: int) -> Reading[bool]:
+        scanner, pairs, kinds = self._scanner, self._pairs, kinds_of(options)
+        if pairs.item and depth < _DEEPEST and kinds & {"array", "object"}:
+            inner = yield from scanner.attempt(_read_key(scanner, pairs), only_look=True)
+            is_empty = "string" not in kinds and (yield from scanner.attempt(scanner.take(pair.tail), only_look=True))
+            if inner or is_empty:
+                kind = "array" if "array" in kinds and (not inner or inner[0] == pairs.item) else "object"
+                schema, brackets = next((each for each in options if each.get("type") == kind), {}), _BRACKETS[kind]
+                self._emit(brackets[0])
+                if not (yield from self.members(schema, kind == "array", depth + 1)):
+                    return False
+                if is_whole := (yield from scanner.accept(pair.tail)):
+                    self._emit(brackets[1])
+                return is_whole
+        return (yield from _read_value(scanner, pair, options, emit=self._emit))
+
+
 def _read_key(scanner: Scanner, pairs: Pairs) -> Reading[tuple[str, Pair] | None]:
     for pair in sorted(pairs.spellings, key=lambda pair: -len(pair.head)):  # one head may be the start of another
-        if key := (yield from scanner.attempt(match(scanner, pair.head))):
+        if key := (yield from scanner.attempt(_match_key(scanner, pair))):
             yield from scanner.take(pair.head[len(pair.head.rstrip()) :])
-            return key, pair
+            return key, pair.named(key)
     return None
+
+
+def _match_key(scanner: Scanner, pair: Pair) -> Reading[str | None]:
+    key = yield from match(scanner, pair.head)
+    return None if key and key.startswith("/") and KEY in pair.tail else key  # which is a closing tag
 
 
 def _read_value(scanner: Scanner, pair: Pair, options: list[dict[str, Any]], emit: Emit) -> Reading[bool]:

@@ -22,6 +22,9 @@ _OTHER_VALUES: dict[str, tuple[Any, str]] = {
     "array": ([70001], r"\[\s*70001\s*\]"),
     "object": ({"k": 70001}, r"\{[^{]*70001\s*\}"),
 }
+_ELEMENTS = re.compile(
+    r"<{0}>{1}(\S*?)</{0}>\1<{2}>{3}\1</{2}>".format(*(mark for pair in NUMBERS.items() for mark in pair))
+)
 _ID_MEMBER = re.compile(rf', *"\w+": *"{ID}"')
 _ID_AFTER_NAME = re.compile(rf"(?<={NAME})(?:{TAG.pattern}){ID}")
 
@@ -53,13 +56,16 @@ class CallSamples:
 def derive_format(samples: CallSamples, layout: Layout) -> ToolFormat | None:
     """A guess, which is worth nothing until it has read the samples back."""
     one = samples.pattern(NUMBERS)
-    if not (found := _find_object(samples, one) or _find_pairs(samples, one)):
+    if not (found := _find_object(samples, one) or _find_elements(samples, one) or _find_pairs(samples, one)):
         return None
     arguments, body = found
     start, _, end = one.partition(body)
     opener = before_slots(start)
     head, tail, again, closer = start.removeprefix(opener), end, None, ""
-    trigger = _trigger(opener, layout)
+    before_tags = (
+        arguments.spellings[0].head.removesuffix(f"<{KEY}>") if isinstance(arguments, Pairs) and arguments.item else ""
+    )
+    trigger = _trigger(opener, layout, len(before_tags))
     parts = samples.pattern(NUMBERS, NUMBERS).split(body)
     if len(parts) == 3 and parts[1].endswith(head):
         between = parts[1].removesuffix(head)
@@ -77,10 +83,10 @@ def derive_format(samples: CallSamples, layout: Layout) -> ToolFormat | None:
     )
 
 
-def _trigger(opener: str, layout: Layout) -> str:
+def _trigger(opener: str, layout: Layout, start: int) -> str:
     """As far as its first tag. Where messages have headers, a call needs none unless it has such a tag."""
     opener = opener.strip()
-    if tag := TAG.search(opener):
+    if tag := TAG.search(opener, start):
         return opener[: tag.end()]
     return "" if layout.has_headers else opener.rstrip('[{" \n')
 
@@ -99,6 +105,15 @@ def _find_object(samples: CallSamples, one: str) -> tuple[Object | Envelope, str
     except (ValueError, LookupError, TypeError, AttributeError):
         return Object(), found[0]
     return replace(envelope, afters=tuple(dict.fromkeys([_ID_MEMBER.sub("", after), after]))), before + found[0] + after
+
+
+def _find_elements(samples: CallSamples, one: str) -> tuple[Pairs, str] | None:
+    """Each key is a tag of its own, as in XML. A token may stand before every tag."""
+    if not (found := _ELEMENTS.search(one)):
+        return None
+    item = re.search(rf"<(\w+)>{NUMBERS[KEYS[0]]}", samples.pattern({KEYS[0]: [NUMBERS[KEYS[0]]]}))
+    pair = Pair(f"{found[1]}<{KEY}>", f"{found[1]}</{KEY}>")
+    return Pairs((pair,), item=item[1] if item else ""), found[1] + found[0]
 
 
 def _find_pairs(samples: CallSamples, one: str) -> tuple[Pairs, str] | None:

@@ -1,5 +1,6 @@
 """Finds the variables by which a template is told whether to think, and how hard."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,14 @@ from server.text.formats.conventions import HARMONY_EFFORTS, HARMONY_LAYOUT
 from server.text.formats.layout import Layout
 from server.text.probing.turns import QUESTION, Render
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 
 
 @dataclass(frozen=True)
 class ThinkingOptions:
     switch: str  # the template's name for enable_thinking
-    efforts: tuple[str, ...]  # those that it takes
+    efforts: tuple[str, ...]  # of the usual ones, those that it takes
+    takes: Callable[[str], bool]  # any other word
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         """The caller's own, which take priority, and those that follow from them and from the effort."""
@@ -24,9 +26,10 @@ class ThinkingOptions:
         return {self.switch: given["enable_thinking"]} | given if "enable_thinking" in given else given
 
     def _nearest(self, effort: str) -> str:
-        """Of two that are equally near, the higher."""
-        if effort not in _EFFORTS or not self.efforts:
+        """Of two that are equally near, the higher. A word that is unknown to us and to the template is "medium"."""
+        if not self.efforts or (effort not in _EFFORTS and self.takes(effort)):
             return effort
+        effort = effort if effort in _EFFORTS else "medium"
         return min(reversed(self.efforts), key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(effort)))
 
 
@@ -34,6 +37,10 @@ def find_thinking_options(render: Render, layout: Layout) -> ThinkingOptions:
     def prompt(**variables: Any) -> str:
         return render(Conversation([Message("user", QUESTION)], template_kwargs=variables), False)
 
+    def takes(effort: str) -> bool:
+        if layout is HARMONY_LAYOUT:  # its template takes any word, but the model has learnt only these
+            return effort in HARMONY_EFFORTS
+        return bool(prompt(reasoning_effort=effort, enable_thinking=effort != "none"))
+
     heeded = (name for name in ("enable_thinking", "thinking") if prompt(**{name: True}) != prompt(**{name: False}))
-    efforts = tuple(each for each in _EFFORTS if prompt(reasoning_effort=each, enable_thinking=each != "none"))
-    return ThinkingOptions(next(heeded, "enable_thinking"), HARMONY_EFFORTS if layout is HARMONY_LAYOUT else efforts)
+    return ThinkingOptions(next(heeded, "enable_thinking"), tuple(filter(takes, _EFFORTS)), takes)

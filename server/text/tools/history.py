@@ -21,6 +21,7 @@ _INSTRUCTIONS = """You can use these tools:
 To use a tool, write its name and arguments{notation} in this form:
 {example}
 {results}If you need no tool, just answer."""
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _AFTER_RESULTS = "Use this to answer my question."  # without it, small models make the same call again
 
 _DEEPEST_ARGUMENTS = 100
@@ -73,7 +74,7 @@ def _instructions(tools: tuple[Tool, ...], format: ToolFormat, writes_results: b
         tools="\n".join(dump(describe(tool)["function"]) for tool in tools),
         notation="" if isinstance(format.arguments, Pairs) else " as JSON",
         example=format.write([("the tool's name", {"a parameter": "its value"})]),
-        results="" if writes_results else "The result will come back in <tool_response> tags. ",
+        results="" if writes_results else f"The result will come back in {RESULT_TAGS[0]} tags. ",
     )
 
 
@@ -109,7 +110,7 @@ def _results_as_user_turns(messages: list[Message]) -> list[Message]:
     follows_result = False
     for message in messages:
         if is_result := message.role == "tool":
-            message = Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+            message = Message("user", f"\n{message.content}\n".join(RESULT_TAGS))
         if (is_result or follows_result) and fitted and fitted[-1].role == message.role == "user":
             # Many templates insist that turns alternate.
             message = replace(message, content=f"{fitted.pop().content}\n{message.content}")

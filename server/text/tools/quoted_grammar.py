@@ -23,7 +23,7 @@ class QuotedGrammar:
         self._open: list[int] = []  # the schemas that are being worked on
 
     def value(self, schema: dict[str, Any]) -> str:
-        return one_of([self._option(each) for each in options_of(schema, self._root, self._strict)])
+        return one_of([self._option(each) for each in options_of(schema, self._root)])
 
     def _option(self, schema: dict[str, Any]) -> str:
         if id(schema) in self._open or len(self._open) > _DEEPEST:
@@ -74,7 +74,7 @@ class QuotedGrammar:
         return self._rules.recursive_rule(lambda it: f'{plain} | "[" ({it} ("," {it})*)? "]" | {_object(it)}')
 
     def _json(self, schema: dict[str, Any]) -> str:
-        return self._rules.json(standalone(schema, self._root), not self._strict)
+        return self._rules.json(standalone(schema, self._root))
 
 
 def _object(value: str) -> str:

@@ -38,7 +38,6 @@ def test_each_kind_of_format_becomes_a_grammar_with_bounded_white_space(base, bo
     [
         schema({"type": "text"}),
         schema({"$ref": "#/$defs/missing"}),
-        schema({"type": "array", "uniqueItems": True}),
         schema({"type": "integer", "minimum": 2, "maximum": 1}),
         schema({"enum": [f"word {number}" for number in range(100_000)]}),
         {"structured_outputs": {"json": '{"items":' * 5000 + "{}" + "}" * 5000}},

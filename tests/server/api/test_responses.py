@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from server.api.responses.body import InputItem, to_messages
+from server.api.responses.history import History
 from server.errors import ApiError
 from server.inference.response_store import ENTRY_BYTES, ResponseStore, Stored
 from tests.e2e.documented import streamed, whole
@@ -140,13 +140,10 @@ def test_allowed_tools_narrows_what_the_model_is_offered(scripted):
     [
         ({"input": []}, "input"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
-        ({"input": [{"type": "function_call_output", "output": "3"}]}, "input[0].call_id"),
-        ({"input": [{"type": "compaction"}]}, "input[0].type"),
+        ({"input": [{"type": "function_call", "name": "add"}]}, "input[0].call_id"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
-        ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
-        ({"text": {"format": {"type": "json_schema", "name": "x"}}}, "text.format.schema"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "nonsense"}}}}, "text.format.schema"),
     ],
     ids=lambda value: json.dumps(value)[:40],
@@ -195,5 +192,5 @@ def test_a_store_of_no_bytes_keeps_nothing_and_says_so():
 def test_a_turn_that_ended_while_thinking_still_parts_the_users_turns():
     user = {"role": "user", "content": "Hi"}
     thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]}
-    messages = to_messages([InputItem.model_validate(item) for item in (user, thought, user)])
+    messages = History([], [user, thought, user]).messages
     assert [message.role for message in messages] == ["user", "assistant", "user"]

@@ -94,7 +94,7 @@ def test_null_means_absent_and_unknown_fields_are_ignored():
         ("prompt", [1.5]),
         ("prompt", [True]),
         ("prompt", [1, "a"]),
-        ("bad_words", ["x"]),
+        ("use_beam_search", True),
         ("best_of", 3),
         ("min_tokens", -1),
         ("response_format", {"type": "json_schema"}),

@@ -11,7 +11,7 @@ from server.api.chat.body import ChatBody
 from server.errors import ApiError
 from server.http.body import parse_body
 from server.http.body_memory import BodyMemory
-from server.text import reply_plan
+from server.text import enforcement
 from server.text.chat_template import ChatTemplate, load_chat_template
 from server.text.conversation import Conversation, Message
 from server.text.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ from tests.server.fronts import ASK, front
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(Tokenizer, "encode"), (ChatTemplate, "render"), (reply_plan, "reply_grammar")]
+    ("owner", "step"), [(Tokenizer, "encode"), (ChatTemplate, "render"), (enforcement, "reply_grammar")]
 )
 def test_the_loop_runs_while_a_step_of_preparation_is_held(monkeypatch, owner, step):
     prepare, real = front("hermes")._service.prepare, getattr(owner, step)

@@ -103,7 +103,7 @@ def test_gemma_keeps_its_own_quotes_where_a_strings_rule_is_not_promised():
     assert family_front("gemma4").allows(gemma("~b~"), **with_x({"type": "string", "format": "uri"}, strict=False))
 
 
-@pytest.mark.parametrize("schema", [{"type": "text"}, {"type": "array", "uniqueItems": True}, {"$ref": "#/$defs/none"}])
+@pytest.mark.parametrize("schema", [{"type": "text"}, {"$ref": "#/$defs/none"}])
 def test_a_strict_schema_that_gemma_cannot_be_held_to_is_refused(schema):
     with pytest.raises(ApiError) as refusal:
         family_front("gemma4").prepare(**with_x(schema))

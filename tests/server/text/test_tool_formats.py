@@ -258,14 +258,13 @@ def test_requests_that_wait_for_a_slow_grammar_hold_up_no_plain_one(monkeypatch)
     assert asyncio.run(run()) == 0
 
 
-def test_a_rule_over_the_whole_object_is_enforced_or_refused_where_arguments_are_written_singly():
+def test_a_rule_over_the_whole_object_is_enforced_or_checked_where_arguments_are_written_singly():
     body = {"tools": tools(True, {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]})}
     call = '<|tool_call_start|>[weather(**{"b": 1})]<|tool_call_end|>'
     assert front("lfm2").allows(call, **body)
     assert not front("lfm2").allows(call.replace('"b"', '"c"'), **body)
     assert front("lfm2").outcome(call, **body)[2] == [("weather", '{"b": 1}')]
-    with pytest.raises(ApiError, match="one by one"):
-        front("qwen-xml").prepare(**body)
+    assert front("qwen-xml").prepare(**body).jobs[0].enforcement.tools.keys() == {"weather"}
 
 
 @pytest.mark.parametrize(
@@ -274,7 +273,7 @@ def test_a_rule_over_the_whole_object_is_enforced_or_refused_where_arguments_are
         ({"tools": tools() * 2}, "tools"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools"),
         ({"tools": tools(True, {"type": "array"})}, "tools"),
-        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": tools(), "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         ({"tools": tools(), "tool_choice": {"type": "function"}}, "tool_choice.function"),

@@ -120,3 +120,53 @@ def test_a_name_that_the_templates_next_character_would_make_a_control_token_sta
     )
     assert hostile.count(model.tokenizer.eos_id) == plain.count(model.tokenizer.eos_id)
     assert "<parameter=<|end|>" in model.tokenizer.backend.decode(hostile, False)
+
+
+@pytest.mark.parametrize("choice", ["auto", "none"])
+def test_the_tags_that_the_built_in_convention_puts_around_results_never_reach_a_reply(choice):
+    said = "<tool_response>\nIt snows.\n</tool_response>"
+    _, text, calls, _ = front("built-in").outcome(said, tools=tools(), tool_choice=choice)
+    assert (text.strip(), calls) == ("It snows.", [])
+
+
+def test_a_result_that_the_model_makes_up_after_its_call_is_dropped():
+    said = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>\n<tool_response>\nNoon\n</tool_response>Noon.'
+    assert front("built-in").outcome(said, tools=tools()) == (None, None, [("now", "{}")], "tool_calls")
+
+
+def test_a_template_tells_an_empty_reasoning_content_from_none_and_no_tools_from_an_empty_list():
+    model = front(
+        "{{ tools is none }}{% for m in messages %}{{ m.content }}{{ m.reasoning_content is defined }}{% endfor %}"
+    )
+    turns = [{"role": "assistant", "content": "a"} | more for more in ({}, {"reasoning_content": ""})]
+    assert model.prompt(messages=turns, tools=[]) == "TrueaFalseaTrue"
+
+
+@pytest.mark.parametrize(
+    ("effort", "shown"), [("ultra", "high"), ("minimal", "low"), ("whatever", "high"), ("own", "own")]
+)
+def test_an_effort_that_a_strict_template_lacks_becomes_one_that_it_has(effort, shown):
+    strict = (
+        "{% if reasoning_effort | default('low') not in ['low', 'high', 'own'] %}{{ raise_exception('no') }}{% endif %}"
+    )
+    assert (
+        front(strict + "{{ messages[0].content }}{{ reasoning_effort }}").prompt(reasoning_effort=effort)
+        == f"hi{shown}"
+    )
+
+
+@pytest.mark.parametrize("text", ["007", "null", '"quoted"', "true"])
+@pytest.mark.parametrize(
+    "schema", [{"$ref": "#/$defs/text"}, {"oneOf": [{"type": "string"}, {"$ref": "#/$defs/text"}]}]
+)
+def test_a_string_in_tags_stays_that_string(schema, text):
+    parameters = {"type": "object", "properties": {"city": schema}, "$defs": {"text": {"type": "string"}}}
+    said = f"<tool_call>\n<function=weather>\n<parameter=city>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    [(_, arguments)] = front("qwen-xml").outcome(said, tools=tools(parameters=parameters))[2]
+    assert json.loads(arguments) == {"city": text}
+
+
+def test_a_template_that_insists_on_a_field_for_thinking_gets_an_empty_one():
+    check = "{{ raise_exception('no') if m.role == 'assistant' and m.reasoning_content is undefined }}"
+    model = front("{% for m in messages %}" + check + "{{ m.content }}{% endfor %}")
+    assert model.prompt(messages=[*ASK, {"role": "assistant", "content": "a"}, *ASK]) == "hiahi"

@@ -1,0 +1,1 @@
+"""What clients replay of a conversation. A block from one protocol is understood in the others."""

@@ -1,0 +1,127 @@
+"""Gathers a history's turns as messages, and what else it tells: the tools that came and went, and the effort."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from server.api.history.part import Part
+from server.api.history.wording import medium_of, result_text, text_of
+from server.errors import unsupported
+from server.text.conversation import Message, Tool, ToolCall
+from server.text.formats.arguments import dump
+
+_SUMMARY = "The conversation so far, in summary:\n"
+_LENGTHS = {"low": "Keep your answers brief.", "high": "Give full and detailed answers."}
+_MOST_KINDS = 16
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.effort: str | None = None  # where the history has changed it
+        self.loaded: set[str] = set()  # the names of the tools that it has called or referred to
+        self._added: dict[str, Tool] = {}
+        self._removed: set[str] = set()
+        self._unanswered: list[ToolCall] = []
+        self._passed_over: dict[str, None] = {}
+
+    @property
+    def passed_over(self) -> tuple[str, ...]:
+        return tuple(self._passed_over)
+
+    def pass_over(self, kind: str) -> None:
+        if len(self._passed_over) < _MOST_KINDS:
+            self._passed_over[kind if re.fullmatch(r"[\w.-]{1,60}", kind, re.ASCII) else "other"] = None
+
+    def tools(self, declared: Iterable[Tool]) -> tuple[Tool, ...]:
+        """Those that can be called now."""
+        kept = [tool for tool in declared if tool.name not in self._added]
+        return tuple(tool for tool in (*kept, *self._added.values()) if tool.name not in self._removed)
+
+    def add_turn(self, start: Message, parts: Iterable[Part]) -> None:
+        """`start` has the role, and what the protocol gives beside the content. Results precede a user's own words."""
+        turn, is_due = start, True
+        texts: list[str] = []
+        for part in parts:
+            kind = part.kind
+            if kind in ("thinking", "reasoning") and start.role == "assistant":
+                thoughts = [*map(result_text, part.parts(kind) or part.parts("text"))]
+                turn = replace(turn, reasoning="\n".join(filter(None, [turn.reasoning, *thoughts])))
+            elif kind == "tool_use" or kind.endswith("_tool_use"):
+                if start.role != "assistant":
+                    raise unsupported(part.param, f"Content of type {kind!r} in a message of the {start.role}")
+                call = ToolCall(part.text("id"), part.text("name"), dump(part.fields.get("input") or {}))
+                turn = replace(turn, tool_calls=(*turn.tool_calls, call))
+            elif kind == "tool_result" or kind.endswith("_tool_result"):
+                if start.role == "assistant" and (texts or turn.tool_calls):  # of a tool that its host ran
+                    self.add(replace(turn, content="\n".join(texts)))
+                    turn, texts = Message(start.role, ""), []
+                failed = part.fields.get("is_error") or part.fields.get("status") == "failed"
+                self.add_result(part.text("tool_use_id"), "", part.parts("content"), "Error: " if failed else "")
+                is_due = False
+            elif kind == "compaction" and (summary := part.text("content")):
+                self.messages = [each for each in self.messages[:1] if each.role == "system"]
+                self.add_summary(summary)
+                turn, texts, is_due = Message(start.role, ""), [], False
+                self.add_turn(Message("system", ""), part.parts("tool_changes"))
+            elif kind in ("tool_addition", "tool_removal"):
+                self._change_tool(kind, part.part("tool"))
+            elif (text := self._text(part, start.role)) is not None:
+                texts.append(text)
+        if texts or turn.reasoning or turn.tool_calls or (is_due and start.role != "system"):
+            self.add(replace(turn, content="\n".join(texts)))
+
+    def add(self, message: Message) -> None:
+        self.messages.append(message)
+        if message.role != "tool":
+            self._unanswered = [*self._unanswered * (message.role == "assistant"), *message.tool_calls][-256:]
+            self.loaded.update(call.name for call in message.tool_calls)
+
+    def add_result(self, call_id: str, name: str, parts: list[Part], opening: str = "", alone: bool = False) -> None:
+        """One without an id answers the earliest call that is still open.
+
+        With none, and where the protocol lets it stand `alone`, it is told as a user would tell it.
+        """
+        for part in parts:
+            for each in (part, *part.parts("tool_references")):
+                if each.kind == "tool_reference":
+                    self.loaded.add(each.text("tool_name"))
+        text = opening + "\n".join(map(result_text, parts))
+        calls = (each for each in self._unanswered if (each.id == call_id if call_id else name in ("", each.name)))
+        if call := next(calls, None):
+            self._unanswered.remove(call)
+        if call or call_id or not alone:
+            self.add(Message("tool", text, name, tool_call_id=call.id if call else call_id))
+        else:
+            self.add(Message("user", f"The result of {name or 'a tool'}:\n{text}"))
+
+    def add_summary(self, summary: str) -> None:
+        self.add(Message("user", _SUMMARY + summary))
+
+    def _text(self, part: Part, role: str) -> str | None:
+        if (text := text_of(part)) is None:
+            if medium_of(part) and role != "assistant":
+                raise unsupported(part.param, f"Content of type {part.kind!r}")
+            self.pass_over(part.kind)
+        return text
+
+    def _change_tool(self, change: str, tool: Part) -> None:
+        defined = tool.part("definition") if "definition" in tool.fields else tool
+        name, schema = defined.text("name") or defined.text("tool_name"), defined.fields.get("input_schema")
+        if change == "tool_removal":
+            self._removed.add(name)
+            return
+        self._removed.discard(name)
+        self.loaded.add(name)
+        if isinstance(schema, dict):
+            self._added[name] = Tool(name, defined.text("description"), schema, defined.fields.get("strict") is True)
+
+
+def with_verbosity(messages: list[Message], verbosity: Any) -> list[Message]:
+    """No template has a variable for it, so the system message says it."""
+    if not (sentence := _LENGTHS.get(verbosity)):
+        return messages
+    if messages and messages[0].role == "system":
+        return [replace(messages[0], content=f"{messages[0].content}\n\n{sentence}"), *messages[1:]]
+    return [Message("system", sentence), *messages]

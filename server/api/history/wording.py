@@ -1,0 +1,89 @@
+"""The text that a model reads in place of a part."""
+
+import base64
+import contextlib
+import re
+from typing import Any
+
+from server.api.history.part import Part
+from server.errors import ApiError
+from server.text.formats.arguments import dump
+
+_TEXTS = ("", "text", "input_text", "output_text", "summary_text", "reasoning_text")
+_MEDIA = {
+    "An image": (
+        "image",
+        "image_url",
+        "input_image",
+        "output_image",
+        "image_file",
+        "image_embeds",
+        "computer_screenshot",
+    ),
+    "Audio": ("audio", "audio_url", "input_audio", "output_audio"),
+    "A video": ("video", "video_url", "input_video"),
+    "A file": ("file", "input_file", "document"),
+}
+_TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml))(?:;charset=utf-8)?;base64,", re.IGNORECASE)
+_BOOKKEEPING = {
+    *("id", "call_id", "status", "caller", "created_by", "execution", "cache_control", "fingerprint", "signature"),
+    "internal_chat_message_metadata_passthrough",
+}
+
+
+def text_of(part: Part) -> str | None:
+    """None where the part is not text, nor holds any."""
+    kind = part.kind
+    if kind in (*_TEXTS, "refusal"):
+        name = "refusal" if kind == "refusal" else "text"
+        if part.fields.get(name) is None and not kind and part.fields.keys() - {"text", "type"}:
+            return None
+        if part.fields.get(name) is None:
+            raise ApiError(400, f"{part.param!r} holds no text.", part.param)
+        return part.text(name)
+    if kind == "search_result":
+        return _lines(part.text("title"), part.text("source"), *map(result_text, part.parts("content")))
+    if kind == "document" and (source := part.part("source")).kind in ("text", "content"):
+        texts = [source.text("data"), *map(result_text, source.parts("content"))]
+        return _lines(part.text("title"), part.text("context"), *texts)
+    if kind in ("file", "input_file"):
+        file = part.part("file") if kind == "file" else part
+        if header := _TEXT_FILE.match(data := file.text("file_data")):
+            with contextlib.suppress(ValueError):
+                return _lines(file.text("filename"), base64.b64decode(data[header.end() :]).decode("utf-8-sig"))
+    return None
+
+
+def medium_of(part: Part) -> str | None:
+    return next((name for name, kinds in _MEDIA.items() if part.kind in kinds), None)
+
+
+def result_text(part: Part) -> str:
+    """A tool may return anything, and a refusal would repeat on every later turn."""
+    if (text := text_of(part)) is not None:
+        return text
+    if medium := medium_of(part):
+        return f"[{medium} was left out here, since the model reads only text.]"
+    if part.kind == "tool_reference":
+        return f"The tool {part.text('tool_name')} can now be called."
+    if part.kind == "encrypted_content":
+        return "[Encrypted content was left out here.]"
+    return dump(substance(part.fields))
+
+
+def substance(value: Any) -> Any:
+    """A hosted tool's record, without what only its host can read."""
+    if isinstance(value, list):
+        return [substance(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "base64":
+        return "[left out]"
+    kept = {
+        name: each for name, each in value.items() if name not in _BOOKKEEPING and not name.startswith("encrypted_")
+    }
+    return {name: substance(each) for name, each in kept.items() if each is not None}
+
+
+def _lines(*texts: str) -> str:
+    return "\n".join(filter(None, texts))

@@ -1,0 +1,106 @@
+"""The fields that vLLM, llama.cpp and Ollama define. Each that changes the answer is honoured, or refused by name."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictInt
+
+from server.api.fields import Fields
+from server.api.output_format import Schema
+from server.errors import ApiError, unsupported
+from server.inference.request import Truncation
+from server.text.conversation import OutputFormat
+
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+_Budget = Annotated[int | None, Field(ge=-1, lt=2**31, description="Tokens of thinking. -1 sets no bound.")]
+
+# Each with the values at which it changes nothing. Empty values never do.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("use_beam_search", "logits_processors", "vllm_xargs", "repetition_detection", "watermarking"), ()),
+    **dict.fromkeys(("logprob_token_ids", "return_prompt_text", "return_token_offsets", "prompt_embeds"), ()),
+    **dict.fromkeys(("structural_tag", "guided_whitespace_pattern", "kv_transfer_params", "ec_transfer_params"), ()),
+    **dict.fromkeys(("previous_input_messages", "enable_response_messages", "chat_template", "documents"), ()),
+    **dict.fromkeys(("dynatemp_range", "dry_multiplier", "xtc_probability", "mirostat", "n_indent", "lora"), ()),
+    **dict.fromkeys(("grammar_lazy", "grammar_triggers", "post_sampling_probs", "response_fields"), ()),
+    **dict.fromkeys(("reasoning_budget_start_tag", "reasoning_budget_end_tag", "reasoning_budget_end_tags"), ()),
+    **dict.fromkeys(("reasoning_control", "images", "raw", "template", "context", "moderation"), ()),
+    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "min_keep"), (1,)),
+    **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms", "t_max_prompt_ms"), (-1,)),
+    "reasoning_format": ("auto", "deepseek"),
+}
+_SAMPLERS = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLERS |= dict.fromkeys(
+    ("repeat_penalty", "repetition_penalty", "presence_penalty", "frequency_penalty"), "penalties"
+)
+
+
+def respelled(data: dict[str, Any]) -> dict[str, Any]:
+    """With Ollama's `options` at the top, and llama.cpp's pairs of a token and its bias as an object."""
+    options = data.get("options")
+    data = (options if isinstance(options, dict) else {}) | {
+        key: each for key, each in data.items() if each is not None
+    }
+    pairs = data.get("logit_bias")
+    if isinstance(pairs, list) and all(isinstance(each, list) and len(each) == 2 for each in pairs):
+        data["logit_bias"] = {str(token): -100 if bias is False else bias for token, bias in pairs}
+    return data
+
+
+def refuse_sampler_rules(data: dict[str, Any]) -> None:
+    """llama.cpp's, which matter only beside the samplers that they bear on."""
+    if data.get("repeat_last_n", -1) != -1 and data.get("repeat_penalty", 1) != 1:
+        raise unsupported("repeat_last_n", "Penalties count the whole context, so a 'repeat_last_n' other than -1")
+    if isinstance(listed := data.get("samplers"), list) and listed:
+        for field, sampler in _SAMPLERS.items():
+            if data.get(field, 0) not in (0, 1, -1) and sampler not in listed:
+                raise unsupported("samplers", f"Beside {field!r}, a list of 'samplers' without {sampler!r}")
+
+
+class OtherServersFields(Fields):
+    guided_json: Schema = Field(None, description="vLLM's older name for structured_outputs.json.")
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(None, fail_fast=True)
+    guided_grammar: str | None = None
+    grammar: str | None = Field(None, description="llama.cpp's name for structured_outputs.grammar.")
+    json_schema: Schema = Field(None, description="llama.cpp's name for structured_outputs.json.")
+    format: Literal["", "json"] | dict[str, Any] = Field("", description="Ollama's name for the same.")
+    n_predict: int | None = Field(None, ge=-2, description="llama.cpp's max_tokens. Below 0: all the room left.")
+    num_predict: int | None = Field(None, ge=-2, description="Ollama's name for the same.")
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100, description="llama.cpp's repetition_penalty.")
+    allowed_token_ids: TokenIds = Field([])
+    bad_words: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=1024, fail_fast=True)
+    truncate_prompt_tokens: int = Field(0, ge=-1, description="Keeps so many. -1: as many as leave room for the reply.")
+    truncation_side: Literal["left", "right"] = Field("left", description="The end of the prompt that is dropped.")
+    thinking_token_budget: _Budget = None
+    reasoning_budget_tokens: _Budget = None
+    thinking_budget_tokens: _Budget = None
+    reasoning_budget_message: str = Field("", max_length=1000, description="Ends thinking that is cut short.")
+
+    def other_formats(self) -> list[OutputFormat]:
+        given = [
+            OutputFormat("json", self.guided_json, "guided_json"),
+            OutputFormat("regex", self.guided_regex or None, "guided_regex"),
+            OutputFormat("choice", self.guided_choice or None, "guided_choice"),
+            OutputFormat("grammar", self.guided_grammar or None, "guided_grammar"),
+            OutputFormat("grammar", self.grammar or None, "grammar"),
+            OutputFormat("json", self.json_schema, "json_schema"),
+            OutputFormat("json", {"type": "object"} if self.format == "json" else self.format or None, "format"),
+        ]
+        return [each for each in given if each.value is not None]
+
+    def other_options(self, specific: dict[str, Any]) -> dict[str, Any]:
+        """Fields of the internal request. The protocol's own, in `specific`, take priority."""
+        budgets = self.thinking_token_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens
+        budget = next((each for each in (specific.get("thinking_budget"), *budgets) if each not in (None, -1)), None)
+        kept, most = self.truncate_prompt_tokens, self.num_predict if self.n_predict is None else self.n_predict
+        if "" in self.bad_words:
+            raise ApiError(400, "'bad_words' cannot hold an empty string.", "bad_words")
+        options = {
+            "allowed_token_ids": frozenset(self.allowed_token_ids),
+            "bad_words": tuple(self.bad_words),
+            "truncation": Truncation(kept if kept > 0 else None, self.truncation_side == "right") if kept else None,
+            "thinking_budget": budget,
+            "thinking_budget_message": self.reasoning_budget_message,
+        }
+        if specific["max_tokens"] is None and most is not None:
+            options |= {"max_tokens": most} if most >= 0 else {"default_max_tokens": None}
+        return specific | options

@@ -1,0 +1,125 @@
+"""Reads the items of a response's input, with those of the responses before it."""
+
+from itertools import groupby
+from typing import Any
+
+from server.api.history.part import Part
+from server.api.history.transcript import Transcript
+from server.api.history.wording import result_text, substance
+from server.api.responses import compaction
+from server.api.responses.tools import ResponsesTool, qualified
+from server.errors import ApiError
+from server.http.body import validated
+from server.text.conversation import Message, ToolCall
+from server.text.formats.arguments import dump
+from server.text.tools.custom import custom_call
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_OWN_RESULTS = ("output", "outputs", "results", "error")  # where a call that its host ran keeps what came of it
+
+
+class History:
+    def __init__(self, earlier: list[dict[str, Any]], own: list[dict[str, Any]]) -> None:
+        self.items = [item for item in earlier + own if item.get("type") != "compaction_trigger"]
+        self.wants_compaction = bool(own) and own[-1].get("type") == "compaction_trigger"
+        self.transcript = Transcript()
+        self.tools: list[ResponsesTool] = []  # that arrived late
+        for item in Part.each(earlier, "previous_response_id") + Part.each(own, "input"):
+            self._read(item)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The items of one assistant's turn, which may be its reasoning, its text and several calls, make one."""
+        messages = []
+        for role, group in groupby(self.transcript.messages, lambda message: message.role):
+            parts = list(group)
+            if role == "assistant":
+                text = "\n".join(part.content for part in parts if part.content)
+                reasoning = "\n".join(part.reasoning for part in parts if part.reasoning)
+                calls = tuple(call for part in parts for call in part.tool_calls)
+                parts = [Message(role, text, reasoning=reasoning, tool_calls=calls)]
+            messages += parts
+        return messages
+
+    def _read(self, item: Part) -> None:
+        transcript, name = self.transcript, qualified(item.text("namespace"), item.text("name"))
+        match kind := item.kind or "message":
+            case "message":
+                self._read_message(item)
+            case "reasoning":
+                thoughts = map(result_text, item.parts("content") or item.parts("summary"))
+                transcript.add(Message("assistant", "", reasoning="\n".join(thoughts)))
+            case "function_call":
+                item.text("name", required=True)
+                self._add_call(ToolCall(item.text("call_id", required=True), name, _arguments(item)))
+            case "custom_tool_call":
+                self._add_call(custom_call(item.text("call_id", required=True), name, item.text("input")))
+            case "additional_tools":
+                self._add_tools(item)
+            case "tool_search_output":
+                found = ", ".join(self._add_tools(item))
+                text = f"These tools can now be called: {found}." if found else "No tool was found."
+                transcript.add_result(item.text("call_id"), "tool_search", Part.each([text], item.param))
+            case "compaction" | "compaction_summary" | "context_compaction" if summary := _summary(item):
+                transcript.add_summary(summary)
+            case "agent_message":
+                texts = map(result_text, item.parts("content"))
+                transcript.add(Message("user", "\n".join([f"Message from {item.text('author')}:", *texts])))
+            case "current_time_reminder":
+                transcript.add(Message("system", f"The current time is {item.text('current_time')}."))
+            case "configuration_update":
+                transcript.effort = item.part("reasoning").text("effort") or transcript.effort
+            case "compaction_trigger":
+                pass
+            case _ if kind.endswith("_output"):
+                call_id = item.text(
+                    "id" if kind == "local_shell_call_output" and "call_id" not in item.fields else "call_id"
+                )
+                transcript.add_result(call_id, name, item.parts("output") or item.parts("result"), alone=True)
+            case _ if kind.endswith("_call") or kind == "program":
+                self._read_other_call(item, name or kind.removesuffix("_call"))
+            case _:
+                transcript.pass_over(kind)
+
+    def _read_message(self, item: Part) -> None:
+        role = item.text("role", required=True)
+        if role == "tool":
+            self.transcript.add_result(item.text("tool_call_id"), item.text("name"), item.parts("content"))
+        elif role not in _ROLES:
+            param = f"{item.param}.role"
+            raise ApiError(400, f"Invalid {param!r}: Input should be one of {', '.join(map(repr, _ROLES))}.", param)
+        else:
+            if item.fields.get("content") is None:
+                item.text("content", required=True)
+            self.transcript.add_turn(Message(_ROLES[role], ""), item.parts("content"))
+
+    def _read_other_call(self, item: Part, name: str) -> None:
+        """Of a tool that OpenAI defines. Without a result, here or in a later item, it would tell the model nothing."""
+        results = [part for field in _OWN_RESULTS for part in item.parts(field)]
+        if not (results or item.text("call_id") or item.kind in ("local_shell_call", "tool_search_call")):
+            self.transcript.pass_over(item.kind)
+            return
+        call_id = item.text("call_id") or item.text("id") or f"call_{len(self.transcript.messages)}"
+        given = {key: value for key, value in item.fields.items() if key not in ("type", *_OWN_RESULTS)}
+        self._add_call(ToolCall(call_id, name, _arguments(item) if "arguments" in given else dump(substance(given))))
+        if results:
+            self.transcript.add_result(call_id, name, results)
+
+    def _add_call(self, call: ToolCall) -> None:
+        self.transcript.add(Message("assistant", "", tool_calls=(call,)))
+
+    def _add_tools(self, item: Part) -> list[str]:
+        tools = [validated(each.fields, ResponsesTool, each.param) for each in item.parts("tools")]
+        self.tools += tools
+        return [
+            name for tool in tools for name in [qualified(tool.name, each.name) for each in tool.tools] or [tool.name]
+        ]
+
+
+def _arguments(item: Part) -> str:
+    given = item.fields.get("arguments")
+    return given if isinstance(given, str) else "" if given is None else dump(given)
+
+
+def _summary(item: Part) -> str | None:
+    return compaction.opened(item.text("encrypted_content"), f"{item.param}.encrypted_content")

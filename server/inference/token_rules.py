@@ -1,0 +1,44 @@
+"""Spells a request's bad words and its budget for thinking in tokens, for the worker."""
+
+from dataclasses import replace
+
+from engine.sampling import ThinkingBudget
+from server.inference.request import GenerationRequest
+from server.text.chat_template import ChatTemplate
+from server.text.reply_plan import ReplyPlan
+from server.text.tokenizer import Tokenizer
+
+_TAIL_TOKENS = 64  # of a plain prompt, in which to look for the tag that opens the thinking
+
+
+def bad_word_tokens(tokenizer: Tokenizer, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+    """Each as it starts a text, and after a space."""
+    spellings = {space + word.lstrip() for word in words for space in ("", " ") if word.strip()} | set(words)
+    return tuple(sorted(filter(None, {tuple(tokenizer.encode(each, False)) for each in spellings})))
+
+
+def thinking_budget(
+    tokenizer: Tokenizer,
+    template: ChatTemplate | None,
+    plan: ReplyPlan | None,
+    prompt: list[int],
+    request: GenerationRequest,
+) -> ThinkingBudget | None:
+    """None where the model cannot think, or has no limit."""
+    layout = plan.layout if plan else template and template.layout
+    if request.thinking_budget is None or not (layout and (thinking := layout.thinking)):
+        return None
+    if not plan:
+        tail = b"".join(map(tokenizer.token_bytes, prompt[-_TAIL_TOKENS:])).decode(errors="replace")
+        thinking = replace(thinking, opened=tail.rstrip().endswith(thinking.opener))
+    words = tokenizer.encode(request.thinking_budget_message, False)
+    closing = [token for token in words if token not in tokenizer.added]  # the caller's text holds no control token
+    closing += tokenizer.encode(thinking.closer if layout.has_headers else f"\n{thinking.closer}", False)
+    return ThinkingBudget(
+        tokens=request.thinking_budget,
+        closing=tuple(closing),
+        opener=thinking.opener,
+        closer=thinking.closer,
+        opened=thinking.opened,
+        anywhere=layout.has_headers,
+    )

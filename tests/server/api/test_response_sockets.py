@@ -1,0 +1,146 @@
+"""Responses over a WebSocket, under the keys, the origin check and the limits of every other request."""
+
+import json
+
+import pytest
+from structlog.testing import capture_logs
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
+
+from tests.e2e.documented import check
+from tests.e2e.live import PATIENCE, wait_until
+from tests.server.scripted import ScriptedServer
+
+ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
+
+
+@pytest.fixture(scope="module")
+def keyed(byte_level):
+    with ScriptedServer(byte_level, api_key="one,two", max_body_bytes="100KiB", max_json_depth=8) as server:
+        yield server
+
+
+def open_socket(server, key="one", path="/v1/responses", **options):
+    headers = {"authorization": f"Bearer {key}"}
+    return connect(f"ws{server.url[4:]}{path}", additional_headers=headers, proxy=None, **options)
+
+
+def answer(socket):
+    events = [json.loads(socket.recv(PATIENCE))]
+    while events[-1]["type"] not in ENDS:
+        events.append(json.loads(socket.recv(PATIENCE)))
+    return events
+
+
+def turn(socket, **body):
+    socket.send(json.dumps({"type": "response.create", "store": False} | body))
+    return answer(socket)
+
+
+def test_the_sdk_goes_on_from_a_response_that_was_not_stored(scripted):
+    previous = None
+    with scripted.openai.responses.connect(websocket_connection_options={"proxy": None}) as connection:
+        for question, reply in ("a", "A."), ("b", "B."), ("c", "C."):
+            scripted.will_say(reply)
+            connection.response.create(model="scripted", input=question, store=False, previous_response_id=previous)
+            response = next(event for event in connection if event.type in ENDS).response
+            assert (response.output_text, response.previous_response_id) == (reply, previous)
+            previous = response.id
+    assert (
+        scripted.prompts[-1].replace("<|im_end|>", "") == "[user]a[assistant]A.[user]b[assistant]B.[user]c[assistant]"
+    )
+    assert scripted.http.get(f"/v1/responses/{previous}").status_code == 404
+
+
+def test_a_warm_up_gives_no_output_and_the_next_turn_goes_on_from_it(keyed):
+    with open_socket(keyed) as socket:
+        keyed.will_say("", "length")
+        events = turn(socket, input=[{"role": "developer", "content": "d"}], generate=False)
+        assert [check("create_response", each, "text/event-stream")["type"][9:] for each in events] == [
+            "created",
+            "in_progress",
+            "completed",
+        ]
+        keyed.will_say("A.")
+        events = turn(socket, input="a", previous_response_id=events[-1]["response"]["id"], stream_id="lane")
+    assert keyed.prompts[-1] == "[system]d<|im_end|>[user]a<|im_end|>[assistant]"
+    assert {each["stream_id"] for each in events} == {"lane"}
+
+
+def test_only_its_own_socket_knows_an_unstored_response_and_a_failed_turn_forgets_it(keyed):
+    with open_socket(keyed) as socket, open_socket(keyed) as other:
+        keyed.will_say("A.")
+        first = turn(socket, input="a")[-1]["response"]["id"]
+        [elsewhere] = turn(other, input="b", previous_response_id=first)
+        assert turn(socket, input="b", previous_response_id=first, temperature=-1)[0]["error"]["param"] == "temperature"
+        [afterwards] = turn(socket, input="b", previous_response_id=first)
+    for refusal in elsewhere, afterwards:
+        assert (refusal["status"], refusal["error"]["code"]) == (400, "previous_response_not_found")
+
+
+def test_a_stored_response_belongs_to_the_sockets_key(keyed):
+    with open_socket(keyed) as socket, open_socket(keyed, "two") as other:
+        keyed.will_say("A.")
+        stored = turn(socket, input="a", store=True)[-1]["response"]["id"]
+        assert turn(other, input="b", previous_response_id=stored)[0]["type"] == "error"
+    assert keyed.http.get(f"/v1/responses/{stored}", headers={"x-api-key": "one"}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "words"),
+    [
+        ({"key": "three"}, 401, "API key"),
+        ({"origin": "http://localhost:1"}, 403, "origin"),
+        ({"path": "/health"}, 404, "WebSocket"),
+    ],
+)
+def test_the_handshake_meets_the_guards(keyed, options, status, words):
+    with pytest.raises(InvalidStatus) as caught:
+        open_socket(keyed, **options)
+    assert (
+        caught.value.response.status_code == status
+        and words in json.loads(caught.value.response.body)["error"]["message"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        ("{", "not a JSON object"),
+        (b"\xff", "not a JSON object"),
+        ('{"type": "response.steer"}', "response.create"),
+        ('{"type": "response.create", "input": 1}', "input"),
+        ('{"type": "response.create", "input": "a", "x": [[[[[[[[[]]]]]]]]]}', "max-json-depth"),
+    ],
+)
+def test_a_bad_message_gets_an_error_and_the_socket_goes_on(keyed, message, words):
+    with open_socket(keyed) as socket:
+        socket.send(message)
+        [refusal] = answer(socket)
+        assert refusal["status"] == 400 and words in refusal["error"]["message"] and refusal["error"]["code"]
+        keyed.will_say("A.")
+        assert turn(socket, input="a")[-1]["type"] == "response.completed"
+
+
+def test_a_message_beyond_the_limit_on_bodies_closes_the_socket(keyed):
+    with open_socket(keyed) as socket, pytest.raises(ConnectionClosed) as caught:
+        turn(socket, input="a" * 110_000)
+    assert caught.value.rcvd.code == 1009
+
+
+def test_messages_are_answered_in_order(keyed):
+    with open_socket(keyed) as socket:
+        for reply in "AB":
+            keyed.will_say(reply)
+            socket.send(json.dumps({"type": "response.create", "input": "a"}))
+        assert [answer(socket)[-1]["response"]["output"][0]["content"][0]["text"] for _ in "AB"] == ["A", "B"]
+
+
+def test_leaving_ends_the_request_and_its_line_in_the_log_says_so(keyed):
+    with capture_logs() as logged:
+        with open_socket(keyed) as socket:
+            keyed.will_say("Half", "never")
+            socket.send(json.dumps({"type": "response.create", "input": "a"}))
+            socket.recv(PATIENCE)
+        lines = wait_until(lambda: [each for each in logged if each.get("status") == 499], "the request's end")
+    assert (lines[0]["message"], lines[0]["key"]) == ("POST /v1/responses", "key-1")
