@@ -45,7 +45,8 @@ class Matchers:
     @functools.cached_property
     def digits(self) -> Mask:
         """The tokens that start with one."""
-        return np.frombuffer(self._compile(LLMatcher.grammar_from_regex("[0-9](?s:.*)")).compute_bitmask(), np.uint8)
+        mask = self._compile(LLMatcher.grammar_from_regex("[0-9](?s:.*)")).compute_bitmask()
+        return np.frombuffer(mask, np.uint8, (self.tokenizer.vocab_size + 7) // 8)
 
     def start(self, grammar: str) -> LLMatcher:
         """A matcher of the caller's own, at the start of the grammar."""

@@ -61,6 +61,13 @@ def test_so_does_a_grammar(server, field):
     assert text_of(server, **field) in ("yes", "no")
 
 
+def test_a_number_that_would_never_end_does(server):
+    schema = {"type": "object", "properties": {"value": {"type": "number"}}, "required": ["value"]}
+    body = {"json_schema": schema | {"additionalProperties": False}, "logit_bias": {35: 100}, "max_tokens": 120}
+    [choice] = server.post(CHAT[1], **ASK, **body)["choices"]
+    assert choice["finish_reason"] == "stop" and json.loads(choice["message"]["content"])["value"] > 3e31
+
+
 def test_other_names_for_sampling_fields_mean_the_same(server):
     assert (
         text_of(server, n_predict=3)

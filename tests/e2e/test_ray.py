@@ -12,11 +12,13 @@ from pathlib import Path
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.sync.client import unix_connect
 
 from config.machine import default_threads, free_memory
 from tests.e2e.live import PATIENCE, LiveServer, is_running, wait_until
 from tests.e2e.namespace import Namespace
 from tests.e2e.tiny_model import write_tiny_model
+from tests.server.api.test_response_sockets import turn
 
 KEYS = ["first-secret-key", "second-secret-key"]
 SECOND_KEY = {"authorization": f"Bearer {KEYS[1]}"}
@@ -186,6 +188,14 @@ def test_any_replica_finds_a_stored_response_but_only_for_its_key(ray):
     assert ray.http.delete(path).json()["deleted"]
     refused = ray.http.post("/v1/responses", json={"input": "And?", "previous_response_id": made["id"]})
     assert (refused.status_code, refused.json()["error"]["code"]) == (404, "previous_response_not_found")
+
+
+def test_a_websocket_goes_on_from_a_response_that_no_replica_stored(ray):
+    with unix_connect(ray.socket_path, "ws://x/v1/responses", additional_headers=SECOND_KEY) as connection:
+        first = turn(connection, input="Remember this.", max_output_tokens=4)[-1]["response"]
+        second = turn(connection, input="And?", max_output_tokens=4, previous_response_id=first["id"])[-1]["response"]
+    assert second["previous_response_id"] == first["id"]
+    assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"]
 
 
 def test_a_replica_that_waits_for_the_store_goes_on_answering(ray):
