@@ -24,6 +24,11 @@ class Job:
     enforcement: Enforcement | None = None
     prompt_logprobs: list[Logprob] | None = None  # for tokens[1:]; there by the time of the prompt's first delta
 
+    @property
+    def checks(self) -> Enforcement | None:
+        """Where a finished reply still has to be checked."""
+        return self.enforcement if self.enforcement and self.enforcement.leaves_checks else None
+
 
 class Choice:
     def __init__(self, index: int, job: Job, detokenizer: Detokenizer, stops: StopStrings) -> None:

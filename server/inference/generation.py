@@ -14,6 +14,7 @@ from server.inference.request import GenerationRequest, Usage
 from server.text.choice_text import Detokenizer, StopStrings
 from server.text.conversation import Conversation
 from server.text.delta import Delta
+from server.text.enforcement import Enforcement
 from server.text.tokenizer import Tokenizer
 from server.worker.link import WorkerLink
 
@@ -62,13 +63,11 @@ class Generation:
         """Waits for the next deltas, and gives none if `wake` came first. An error comes after all earlier deltas."""
         deltas = await self._take()
         for place, delta in enumerate(deltas):
-            if (rules := self._job_of(delta).enforcement) and rules.leaves_checks:
+            if rules := self._job_of(delta).checks:
                 whole = self._so_far.setdefault(delta.index, Delta(delta.index, "", [], [], None))
                 whole.extend(delta)
-                if misfit := await rules.misfit(whole):
-                    error = rules.error(misfit, "A streamed reply cannot be drawn again.")
-                    self.fail(error)
-                    self._error, self._unread = error, []
+                if misfit := await self._misfit(rules, whole):
+                    self._reject(rules.error(misfit, "A streamed reply cannot be drawn again."))
                     return [*deltas[:place], replace(delta, finish=None)]
         return deltas
 
@@ -83,13 +82,25 @@ class Generation:
             for delta in await self._take():
                 if (choice := whole.setdefault(delta.index, delta)) is not delta:
                     choice.extend(delta)
-                if (rules := self._job_of(delta).enforcement) and (misfit := await rules.misfit(choice)):
+                if (rules := self._job_of(delta).checks) and (misfit := await self._misfit(rules, choice)):
                     draws[delta.index] += 1
                     if draws[delta.index] == _DRAWS:
-                        self.fail(error := rules.error(misfit, f"It was drawn {_DRAWS} times."))
-                        raise error
+                        self._reject(rules.error(misfit, f"It was drawn {_DRAWS} times."))
+                        break
                     self._redraw(whole.pop(delta.index), draws[delta.index])
         return [whole[index] for index in sorted(whole)]
+
+    async def _misfit(self, rules: Enforcement, choice: Delta) -> str:
+        """Such a choice counts as ended only once it has passed."""
+        misfit = await rules.misfit(choice)
+        if choice.finish and not misfit:
+            self._meter.ended(choice.index, choice.finish)
+        return misfit
+
+    def _reject(self, error: ApiError) -> None:
+        self._meter.failed(1, error)
+        self.fail(error)
+        self._error, self._unread = error, []
 
     def _job_of(self, delta: Delta) -> Job:
         return self.jobs[delta.index // self.request.n]
@@ -153,8 +164,10 @@ class Generation:
         if output.prompt_logprobs is not None:
             choice.job.prompt_logprobs = output.prompt_logprobs
         deltas = choice.advance(output, self.usage)
-        self._meter.made(deltas[-1].index, len(deltas[-1].tokens), deltas[-1].finish)
+        self._meter.made(deltas[-1].index, len(deltas[-1].tokens))
         if deltas[-1].finish:
+            if not choice.job.checks:
+                self._meter.ended(deltas[-1].index, deltas[-1].finish)
             self._thought[deltas[-1].index] = choices.pop(output.choice).reasoning_tokens
             if not output.finish:
                 self._link.abort(output.request, output.choice)

@@ -149,7 +149,7 @@ class Meter:
         self._account.cached_tokens += cached
         self._metrics.prompt_length.observe(tokens)
 
-    def made(self, choice: int, tokens: int, finish: str | None) -> None:
+    def made(self, choice: int, tokens: int) -> None:
         metrics, now = self._metrics, time.monotonic()
         self._account.completion_tokens += tokens
         if choice in self._choices:
@@ -158,14 +158,15 @@ class Meter:
         else:
             first, length = now, 0
             metrics.first_token.observe(now - self._arrived)
-        length += tokens
-        self._choices[choice] = first, now, length
-        if finish:
-            metrics.count_ends("length" if finish == "length" else "stop", 1)
-            metrics.whole_request.observe(now - self._arrived)
-            metrics.reply_length.observe(length)
-            if length > 1:
-                metrics.per_token.observe((now - first) / (length - 1))
+        self._choices[choice] = first, now, length + tokens
+
+    def ended(self, choice: int, finish: str) -> None:
+        metrics, (first, latest, length) = self._metrics, self._choices[choice]
+        metrics.count_ends("length" if finish == "length" else "stop", 1)
+        metrics.whole_request.observe(latest - self._arrived)
+        metrics.reply_length.observe(length)
+        if length > 1:
+            metrics.per_token.observe((latest - first) / (length - 1))
 
     def failed(self, choices: int, error: ApiError) -> None:
         self._metrics.count_ends("abort" if error.status == 499 else "error", choices)

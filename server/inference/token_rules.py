@@ -3,18 +3,23 @@
 from dataclasses import replace
 
 from engine.sampling import ThinkingBudget
+from server.errors import ApiError
 from server.inference.request import GenerationRequest
 from server.text.chat_template import ChatTemplate
 from server.text.reply_plan import ReplyPlan
 from server.text.tokenizer import Tokenizer
 
+_MOST_BAD_TOKENS = 1 << 14
 _TAIL_TOKENS = 64  # of a plain prompt, in which to look for the tag that opens the thinking
 
 
 def bad_word_tokens(tokenizer: Tokenizer, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
     """Each as it starts a text, and after a space."""
     spellings = {space + word.lstrip() for word in words for space in ("", " ") if word.strip()} | set(words)
-    return tuple(sorted(filter(None, {tuple(tokenizer.encode(each, False)) for each in spellings})))
+    runs = tuple(sorted(filter(None, {tuple(tokenizer.encode(each, False)) for each in spellings})))
+    if (count := sum(map(len, runs))) > _MOST_BAD_TOKENS:
+        raise ApiError(400, f"'bad_words' makes {count} tokens, and may make at most {_MOST_BAD_TOKENS}.", "bad_words")
+    return runs
 
 
 def thinking_budget(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from server.text.formats.pattern import ANY, ID, INDEX, KEY, TAG, atoms, fill
@@ -37,6 +37,7 @@ class Rules:
         self._lines: list[str] = []
         self._names: dict[str, str] = {}
         self._nested: list[dict[str, Any]] = []
+        self._made: dict[Hashable, str | None] = {}
 
     def build(self, start: str) -> str:
         if len(self._nested) == 1 and start == "@nested0":
@@ -45,6 +46,12 @@ class Rules:
 
     def rule(self, expression: str) -> str:
         return self._define("rule", expression)
+
+    def once(self, key: Hashable, make: Callable[[], str | None]) -> str | None:
+        """For a part that references could otherwise have made again and again."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def recursive_rule(self, expression: Callable[[str], str]) -> str:
         """`expression` gets the rule's own name."""

@@ -191,7 +191,7 @@ def test_any_replica_finds_a_stored_response_but_only_for_its_key(ray):
 
 
 def test_a_websocket_goes_on_from_a_response_that_no_replica_stored(ray):
-    with unix_connect(ray.socket_path, "ws://x/v1/responses", additional_headers=SECOND_KEY) as connection:
+    with unix_connect(ray.socket_path, "ws://x/v1/responses", additional_headers={"x-api-key": KEYS[0]}) as connection:
         first = turn(connection, input="Remember this.", max_output_tokens=4)[-1]["response"]
         second = turn(connection, input="And?", max_output_tokens=4, previous_response_id=first["id"])[-1]["response"]
     assert second["previous_response_id"] == first["id"]

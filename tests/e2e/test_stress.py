@@ -36,8 +36,9 @@ def peak_bytes(pid):
 
 
 def slow_schema(name):
-    properties = {f"{name}{i}": {"type": "string"} for i in range(12_000)}
-    return SHORT | {"structured_outputs": {"json": {"type": "object", "properties": properties}}}
+    """Takes many seconds to compile."""
+    wide = [{"properties": {f"{name}{part}_{i}": {"type": "string"} for i in range(1000)}} for part in range(12)]
+    return SHORT | {"structured_outputs": {"json": {"type": "object", "allOf": wide}}}
 
 
 @contextlib.contextmanager

@@ -68,7 +68,9 @@ class ChatMessage(Fields):
         if self.audio:
             transcript.pass_over("audio")
         if self.role == "assistant":
-            transcript.add_turn(self._reply(param), parts or Part.each([self.refusal] * bool(self.refusal), param))
+            transcript.add_turn(
+                self._reply(param), parts or Part.each([{"text": self.refusal}] * bool(self.refusal), param)
+            )
             return
         if self.content is None and self.role != "function":
             raise ApiError(400, f"'{param}.content' is required.", f"{param}.content")

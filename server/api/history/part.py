@@ -36,9 +36,9 @@ class Part:
 
     @classmethod
     def _of(cls, value: Any, param: str) -> "Part":
-        if not isinstance(value, str | dict):
+        if not isinstance(value, dict):
             raise ApiError(400, f"Invalid {param!r}: Input should be an object.", param)
-        return cls({"text": value} if isinstance(value, str) else value, param)
+        return cls(value, param)
 
     @property
     def kind(self) -> str:
@@ -60,4 +60,8 @@ class Part:
         value = self.fields.get(name)
         if isinstance(value, list):
             return self.each(value, f"{self.param}.{name}")
-        return [] if value is None else [self._of(value, f"{self.param}.{name}")]
+        return (
+            []
+            if value is None
+            else [self._of({"text": value} if isinstance(value, str) else value, f"{self.param}.{name}")]
+        )

@@ -16,6 +16,19 @@ _LENGTHS = {"low": "Keep your answers brief.", "high": "Give full and detailed a
 _MOST_KINDS = 16
 
 
+class _Turn:
+    def __init__(self, start: Message) -> None:
+        self._start = start
+        self.texts, self.thoughts, self.calls = list[str](), [start.reasoning], list(start.tool_calls)
+
+    def __bool__(self) -> bool:
+        return bool(self.texts or any(self.thoughts) or self.calls)
+
+    def to_message(self) -> Message:
+        reasoning = "\n".join(filter(None, self.thoughts))
+        return replace(self._start, content="\n".join(self.texts), reasoning=reasoning, tool_calls=tuple(self.calls))
+
+
 class Transcript:
     def __init__(self) -> None:
         self.messages: list[Message] = []
@@ -41,36 +54,33 @@ class Transcript:
 
     def add_turn(self, start: Message, parts: Iterable[Part]) -> None:
         """`start` has the role, and what the protocol gives beside the content. Results precede a user's own words."""
-        turn, is_due = start, True
-        texts: list[str] = []
+        turn, is_due = _Turn(start), start.role != "system"
         for part in parts:
             kind = part.kind
             if kind in ("thinking", "reasoning") and start.role == "assistant":
-                thoughts = [*map(result_text, part.parts(kind) or part.parts("text"))]
-                turn = replace(turn, reasoning="\n".join(filter(None, [turn.reasoning, *thoughts])))
+                turn.thoughts += map(result_text, part.parts(kind) or part.parts("text"))
             elif kind == "tool_use" or kind.endswith("_tool_use"):
                 if start.role != "assistant":
                     raise unsupported(part.param, f"Content of type {kind!r} in a message of the {start.role}")
-                call = ToolCall(part.text("id"), part.text("name"), dump(part.fields.get("input") or {}))
-                turn = replace(turn, tool_calls=(*turn.tool_calls, call))
+                turn.calls.append(ToolCall(part.text("id"), part.text("name"), dump(part.fields.get("input") or {})))
             elif kind == "tool_result" or kind.endswith("_tool_result"):
-                if start.role == "assistant" and (texts or turn.tool_calls):  # of a tool that its host ran
-                    self.add(replace(turn, content="\n".join(texts)))
-                    turn, texts = Message(start.role, ""), []
+                if start.role == "assistant" and turn:  # of a tool that its host ran
+                    self.add(turn.to_message())
+                    turn = _Turn(Message(start.role, ""))
                 failed = part.fields.get("is_error") or part.fields.get("status") == "failed"
                 self.add_result(part.text("tool_use_id"), "", part.parts("content"), "Error: " if failed else "")
                 is_due = False
             elif kind == "compaction" and (summary := part.text("content")):
                 self.messages = [each for each in self.messages[:1] if each.role == "system"]
                 self.add_summary(summary)
-                turn, texts, is_due = Message(start.role, ""), [], False
+                turn, is_due = _Turn(Message(start.role, "")), False
                 self.add_turn(Message("system", ""), part.parts("tool_changes"))
             elif kind in ("tool_addition", "tool_removal"):
                 self._change_tool(kind, part.part("tool"))
             elif (text := self._text(part, start.role)) is not None:
-                texts.append(text)
-        if texts or turn.reasoning or turn.tool_calls or (is_due and start.role != "system"):
-            self.add(replace(turn, content="\n".join(texts)))
+                turn.texts.append(text)
+        if turn or is_due:
+            self.add(turn.to_message())
 
     def add(self, message: Message) -> None:
         self.messages.append(message)

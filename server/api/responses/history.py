@@ -59,7 +59,7 @@ class History:
             case "tool_search_output":
                 found = ", ".join(self._add_tools(item))
                 text = f"These tools can now be called: {found}." if found else "No tool was found."
-                transcript.add_result(item.text("call_id"), "tool_search", Part.each([text], item.param))
+                transcript.add_result(item.text("call_id"), "tool_search", [Part({"text": text}, item.param)])
             case "compaction" | "compaction_summary" | "context_compaction" if summary := _summary(item):
                 transcript.add_summary(summary)
             case "agent_message":

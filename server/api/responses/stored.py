@@ -12,6 +12,8 @@ from server.inference.response_store import ResponseStore, Stored
 
 Item = dict[str, Any]
 
+_MOST_REFERRED_BYTES = 64 << 20  # a few bytes can name one large item many times
+
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
     """Holds the response's id, so that a reference to the item needs no index of its own."""
@@ -55,7 +57,7 @@ def items_of(stored: Stored) -> list[Item]:
 def resolved(items: list[Item], store: ResponseStore) -> list[Item]:
     """With the stored item in place of each reference."""
     known: dict[str, Item] = {}
-    found = []
+    found, size = [], 0
     for item in items:
         wanted = item.get("id")
         is_bare = item.get("type") in (None, "message") and wanted and item.get("role") is None
@@ -65,7 +67,8 @@ def resolved(items: list[Item], store: ResponseStore) -> list[Item]:
                 known |= {each["id"]: each for each in items_of(stored)}
             if wanted not in known:
                 raise ApiError(404, f"Item {wanted[:100]!r} was not found.", "input")
-            item = known[wanted]
+            if (size := size + len(msgspec.json.encode(item := known[wanted]))) > _MOST_REFERRED_BYTES:
+                raise ApiError(400, f"The items that 'input' refers to exceed {_MOST_REFERRED_BYTES} bytes.", "input")
         found.append(item)
     return found
 

@@ -3,7 +3,7 @@
 import re
 
 # An escape, a class, the opening of a group, or one other character.
-_PIECE = re.compile(r"\\k<\w+>|\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
 _BACK_REFERENCE = re.compile(r"\\[1-9k]")
 
 
@@ -13,9 +13,10 @@ def followable(pattern: str) -> list[str]:
     if any(map(_BACK_REFERENCE.match, pieces)):
         return []
     kept, conditions, place = list[str](), [], 0
+    is_one_way = not _has_alternatives(pieces)
     while place < len(pieces):
         piece, end = pieces[place], _group_end(pieces, place)
-        if piece == "(?=" and kept == ["^"] and not _has_alternatives(pieces):
+        if piece == "(?=" and kept == ["^"] and is_one_way:
             conditions += followable(f"^(?:{''.join(pieces[place + 1 : end])})")
         if piece.startswith("(?"):
             place = end

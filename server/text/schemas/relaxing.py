@@ -4,11 +4,12 @@ llguidance passes over the keywords that it lacks, so those stay where they are,
 """
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from server.errors import ApiError
-from server.text.grammar_check import TOO_LARGE
+from server.text.grammar_check import TOO_LARGE, check_length
 from server.text.schemas.patterns import followable
 from server.text.schemas.restating import restatements
 
@@ -23,13 +24,20 @@ _UNENFORCED = {
 _NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 # Each can be enforced, but not in every form or with every neighbour. They are given up in this order.
 _DOUBTFUL = ({"patternProperties"}, _NUMERIC, {"pattern"}, {"format", "minLength", "maxLength"}, {"$ref"})
+_MOST_RESTATED = 200  # schemas within one
 _MOST_OPTIONS = 32  # that restatements may multiply one schema into
 _MOST_OPTIONAL_PROPERTIES = 1000  # each is a way to go on at every comma, and llguidance fails a reply with too many
 
 
 def relaxations(schema: dict[str, Any], param: str) -> Iterator[tuple[dict[str, Any], bool]]:
     """Ever looser forms to try, each with whether a value that fits it still has to be checked against the schema."""
-    open_ended = False
+    check_length(json.dumps(schema), param)
+    open_ended, left = False, _MOST_RESTATED
+
+    def restated(node: dict[str, Any]) -> dict[str, Any]:
+        nonlocal left
+        left -= not _UNENFORCED.isdisjoint(node)
+        return _with_followable_pattern(_restated(node) if left > 0 else node)
 
     def followed(node: dict[str, Any]) -> dict[str, Any]:
         nonlocal open_ended
@@ -39,7 +47,7 @@ def relaxations(schema: dict[str, Any], param: str) -> Iterator[tuple[dict[str, 
         return changed
 
     loose = _rewrite(schema, followed)
-    yield _rewrite(schema, lambda node: _with_followable_pattern(_restated(node))), open_ended
+    yield _rewrite(schema, restated), open_ended
     yield loose, open_ended
     for keywords in (*_DOUBTFUL, set().union(*_DOUBTFUL)):
         yield _rewrite(loose, lambda node, keywords=keywords: _without(node, keywords)), True  # type: ignore[misc]

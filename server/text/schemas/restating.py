@@ -93,6 +93,8 @@ def _distinct_arrays(schema: dict[str, Any]) -> list[list[str]]:
     if schema.get("type") != "array" or "prefixItems" in schema or not isinstance(items, dict):
         return []
     words = list(dict.fromkeys(words_of(items)))
+    if len("".join(words)) > _MOST_WORD_CHARACTERS:
+        return []
     lengths = range(min(len(words), schema.get("maxItems", len(words))) + 1)
     orders = (list(order) for length in lengths for order in itertools.permutations(words, length))
     arrays = list(itertools.islice(orders, _MOST_ARRAYS + 1))

@@ -1,5 +1,6 @@
 """The grammar of tool calls in whatever format is described."""
 
+from functools import partial
 from typing import Any
 
 from server.text.conversation import CustomInput, Tool
@@ -100,7 +101,8 @@ def _parameter(rules: Rules, pairs: Pairs, parameter: Parameter, root: dict[str,
     ways, unspelled = [], options
     spellings = [pair.named(parameter.name) for pair in pairs.spellings]
     for option in options if pairs.item else ():
-        if members := _nested(rules, pairs, option, root, depth):
+        key = str(option.get("type")), id(option.get("properties")), id(option.get("items")), depth, *option
+        if members := rules.once(key, partial(_nested, rules, pairs, option, root, depth)):
             ways.append(f"{_head(rules, spellings[0], parameter.name)} {members} {rules.spell(spellings[0].tail)}")
             unspelled = [each for each in unspelled if each is not option]
     for pair in spellings:

@@ -6,17 +6,18 @@ import re
 
 from server.text.formats.arguments import dump
 
+# Closing marks are optional, or each that is missing would have the rest of the line searched again.
 _LARK_PIECE = re.compile(
     r"(?://|#)[^\n]*"
     r"|%import[ \t]+common(?:\.(?P<one>\w+)(?:[ \t]*->[ \t]*(?P<alias>\w+))?|[ \t]*\((?P<many>[\w\s,]*)\))"
     r'|"(?P<low>\\?.)"[ \t]*\.\.[ \t]*"(?P<high>\\?.)"'
-    r'|"(?P<literal>(?:[^"\\\n]|\\.)*)"'
-    r"|/(?P<regex>(?:[^/\\\n]|\\.)+)/(?P<flags>[imslux]*)"
+    r'|"(?P<literal>(?:[^"\\\n]|\\.)*)"?'
+    r"|/(?P<regex>(?:[^/\\\n]|\\.)+)/?(?P<flags>[imslux]*)"
 )
 # What is not a character, and then what is one: a class, an escape or itself.
 _REGEX_PIECE = re.compile(
     r"(\(\?P?<\w+>|\(\?[a-zA-Z-]*[:)]|\{[\d,]*\}|\\[AzbB]|[()|*+?^$])"
-    r"|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]|\\[pPxu]\{[^}]*\}|\\x..|\\u....|\\[pP].|\\.|.",
+    r"|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]?|\\[pPxu]\{[^}]*\}?|\\x..|\\u....|\\[pP].|\\.|.",
     re.DOTALL,
 )
 _ESCAPED = '"\\\n\r\t'

@@ -98,7 +98,7 @@ def test_the_search_for_a_gpu_names_what_is_missing(monkeypatch, cuda, visible, 
     if told:
         assert told in found.reason and found.present == visible
     else:
-        assert isinstance(found, Card) and found.describe() == Gpu("Card", 108, 5)
+        assert isinstance(found, Card) and found.describe() == Gpu("Card", 108, 5, total_bytes=9)
 
 
 def test_a_device_out_of_memory_is_a_full_pool_until_it_has_some_again(monkeypatch):
@@ -111,3 +111,10 @@ def test_a_device_out_of_memory_is_a_full_pool_until_it_has_some_again(monkeypat
         patch.setattr(torch, "zeros", out_of_memory)
         assert not pool.reserve(3, insist=True) and not pool.has_room(3) and pool.has_room(2)
     assert pool.has_room(3) and pool.slabs == 2
+
+
+@pytest.mark.parametrize(("share", "available"), [(None, 60), (0.5, 40), (0.9, 60)])
+def test_the_share_of_a_gpu_is_of_its_whole_memory_and_never_more_than_is_free(share, available):
+    card = Gpu("Shared Card", 132, 60 * 2**30, total_bytes=80 * 2**30)
+    plan = plan_on_gpu(Settings(gpu_memory_utilization=share), card, SMOLLM2_135M, None, None)
+    assert plan.available_bytes == available * 2**30

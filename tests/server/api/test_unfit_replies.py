@@ -1,6 +1,8 @@
 """A reply that breaks a keyword which no grammar enforces is never reported as a normal stop."""
 
 import json
+import re
+from collections import Counter
 
 import pytest
 
@@ -43,6 +45,21 @@ def test_a_stream_ends_with_the_error_and_without_a_finish_reason(scripted):
     assert "uniqueItems" in last["error"]["message"] and not any(each["choices"][0]["finish_reason"] for each in chunks)
     scripted.will_say(FIT)
     assert scripted.stream(CHAT, **ASK, json_schema=UNIQUE)[-1]["choices"][0]["finish_reason"] == "stop"
+
+
+def test_the_metrics_count_a_choice_once_by_how_it_really_ended(scripted):
+    def ends():
+        lines = re.findall(
+            r'vllm:request_success_total{.*finished_reason="(\w+)".*} (.+)', scripted.http.get("/metrics").text
+        )
+        return Counter({reason: float(count) for reason, count in lines})
+
+    before = ends()
+    for text in UNFIT, FIT, UNFIT:
+        scripted.will_say(text)
+    scripted.post(CHAT, **ASK, json_schema=UNIQUE)
+    scripted.stream(CHAT, **ASK, json_schema=UNIQUE)
+    assert ends() - before == {"stop": 1, "error": 1}
 
 
 def test_in_responses_the_item_is_never_done(scripted):
