@@ -23,6 +23,7 @@ from server.worker.link import WorkerLink
 from tests.e2e.live import PATIENCE, LiveServer
 
 STATS = msgspec.convert(dict.fromkeys(Stats.__struct_fields__, 0) | {"attention_launches": {}}, Stats)
+CACHE = {"blocks": 64, "block_tokens": 32, "slab_blocks": 32, "block_bytes": 1}
 TEMPLATE = (
     "{% for tool in tools or [] %}TOOL {{ tool.function.name }} {{ tool.function.description }}\n{% endfor %}"
     "{% for m in messages %}[{{ m.role }}]"
@@ -53,7 +54,7 @@ class ScriptedServer(LiveServer):
 
     def __enter__(self):
         ours, theirs = map(self._cleanup.enter_context, socket.socketpair())
-        link = WorkerLink(SimpleNamespace(socket=ours, unframer=Unframer(FromWorker)), Ready(2048, {}, STATS))
+        link = WorkerLink(SimpleNamespace(socket=ours, unframer=Unframer(FromWorker)), Ready(2048, CACHE, STATS))
         tokenizer, app, ready = self._tokenizer, build_app(), threading.Event()
         defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id, *self._ends}))
         app.state.service = Service(self._settings, tokenizer.size, tokenizer, self._template, defaults, link)
