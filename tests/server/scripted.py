@@ -23,7 +23,7 @@ from server.worker.link import WorkerLink
 from tests.e2e.live import PATIENCE, LiveServer
 
 STATS = msgspec.convert(dict.fromkeys(Stats.__struct_fields__, 0) | {"attention_launches": {}}, Stats)
-CACHE = {"blocks": 64, "block_tokens": 32, "slab_blocks": 32, "block_bytes": 1}
+CACHE = {"blocks": 64, "block_tokens": 32, "slab_blocks": 32, "block_bytes": 1, "state_bytes": 0}
 TEMPLATE = (
     "{% for tool in tools or [] %}TOOL {{ tool.function.name }} {{ tool.function.description }}\n{% endfor %}"
     "{% for m in messages %}[{{ m.role }}]"
