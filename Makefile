@@ -17,7 +17,7 @@ TOOLS := .venv/tools-installed
 NVIDIA := $(wildcard /dev/nvidiactl /proc/driver/nvidia /usr/lib/wsl/lib/libcuda.so.1)
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt config/version.py $(wildcard engine/kernels/cpu/native engine/kernels/cpu/native/*)
 # What the GPU's tests need besides torch, Triton and numpy.
-GPU_PACKAGES := fastapi gguf httptools httpx jinja2 jsonschema llguidance msgspec prometheus-client pydantic-settings \
+GPU_PACKAGES := fastapi gguf httptools httpx jinja2 jsonschema llguidance msgspec pillow prometheus-client pydantic-settings \
 	pytest-xdist rich safetensors structlog transformers uvicorn uvloop websockets
 
 .PHONY: run install test test-pins test-deploy test-image test-cuda-kernels test-gpu gpu-wheels lint format settings-doc

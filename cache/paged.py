@@ -1,7 +1,7 @@
 """The block accounting of whole sequences, across all layer groups."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cache.attention import AttentionTable
@@ -29,6 +29,18 @@ class BlockTables:
     hashes: list[bytes] = field(default_factory=list)
     marks: Marks = field(default_factory=Marks)
     scope: bytes = b""  # only sequences of the same scope find each other's blocks
+    contents: dict[int, bytes] = field(default_factory=dict)  # by block, the digests of the images that begin in it
+    together: tuple[range, ...] = ()  # positions that depend on one another both ways, so no hit may end among them
+
+    def hash_upto(self, tokens: list[int], upto: int) -> None:
+        extend_hashes(self.hashes, tokens, upto, self.scope, self.contents)
+
+    def last_boundary(self, blocks: int) -> int:
+        """The most blocks, up to these, after which a sequence may resume."""
+        for positions in reversed(self.together):
+            if positions.start < blocks * BLOCK_TOKENS < positions.stop:
+                blocks = positions.start // BLOCK_TOKENS
+        return blocks
 
     def blocks(self) -> list[int]:
         """Tails before heads, which is the order to evict them in."""
@@ -42,12 +54,12 @@ class PagedCache:
 
     def open(self, own: BlockTables, tokens: list[int], reusable: int) -> int:
         """Takes hold of the longest cached prefix within `tokens[:reusable]`, and returns its length."""
-        extend_hashes(own.hashes, tokens, reusable, own.scope)
+        own.hash_upto(tokens, reusable)
         own.groups = [_MANAGERS[type(g.kind)](self.pool, i, g.kind) for i, g in enumerate(self.layout.groups)]
         hit = max(table.longest_hit(own.hashes, reusable // BLOCK_TOKENS) for table in own.groups)
         own.marks = own.marks._replace(junction=hit * BLOCK_TOKENS)
         # A group that can resume at one boundary need not be able to at an earlier one, so ask until all agree.
-        while (agreed := min(table.longest_hit(own.hashes, hit) for table in own.groups)) < hit:
+        while (agreed := own.last_boundary(min(table.longest_hit(own.hashes, hit) for table in own.groups))) < hit:
             hit = agreed
         if hit:
             for table in own.groups:
@@ -71,12 +83,12 @@ class PagedCache:
             table.use_spare_blocks(own.marks, copies)
 
     def commit(self, own: BlockTables, tokens: list[int], computed: int) -> None:
-        extend_hashes(own.hashes, tokens, computed, own.scope)
+        own.hash_upto(tokens, computed)
         for table in own.groups:
             table.commit(own.hashes, computed)
 
     def fork(self, own: BlockTables) -> BlockTables:
-        return BlockTables([table.fork() for table in own.groups], own.hashes.copy(), scope=own.scope)
+        return replace(own, groups=[table.fork() for table in own.groups], hashes=own.hashes.copy(), marks=Marks())
 
     def close(self, own: BlockTables) -> None:
         for block in own.blocks():

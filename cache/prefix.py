@@ -3,17 +3,21 @@
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Mapping
 
 from cache.layout import BLOCK_TOKENS
 
 Key = tuple[int, bytes]  # a layer group, and the hash of all tokens up to a boundary in the block
 
 
-def extend_hashes(hashes: list[bytes], tokens: list[int], upto: int, scope: bytes) -> None:
+def extend_hashes(
+    hashes: list[bytes], tokens: list[int], upto: int, scope: bytes, contents: Mapping[int, bytes]
+) -> None:
     """Adds the chained hash of each further full block within `tokens[:upto]`. The chain starts from the scope."""
     for start in range(len(hashes) * BLOCK_TOKENS, upto - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         parent = hashes[-1] if hashes else hashlib.sha256(b"scope:" + scope).digest()
-        hashes.append(hashlib.sha256(parent + array("I", tokens[start : start + BLOCK_TOKENS]).tobytes()).digest())
+        own = array("I", tokens[start : start + BLOCK_TOKENS]).tobytes() + contents.get(len(hashes), b"")
+        hashes.append(hashlib.sha256(parent + own).digest())
 
 
 class PrefixIndex:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -21,7 +22,7 @@ from config.text_file import read_text
 
 _NAMES = {variable(name): name for name in Settings.model_fields}
 SWITCHES = {flag(name) for name, field in Settings.model_fields.items() if field.annotation is bool}
-_LISTS = ("api_key", "allowed_origins")  # their flags may be repeated
+_LISTS = ("api_key", "allowed_origins", "allowed_media_domains", "lora_modules")  # their flags may be repeated
 TRUTH_WORDS = {"", "true", "false", "yes", "no", "on", "off", "1", "0", "t", "f", "y", "n"}
 _KEY_COMMENT = re.compile(r"(?:^|\s)#.*")
 # Kubernetes gives every pod these for each Service named "octavo" or "octavo-something".
@@ -94,7 +95,7 @@ def read_settings(args: argparse.Namespace) -> Loaded:
         found = _given({_NAMES[name]: text for name, text in variables.items() if name in _NAMES})
         given, sources = found | given, {name: variable(name) + suffix for name in found} | sources
 
-    settings = _validated(given, sources)
+    settings = validated(given, sources)
     if settings.api_key_file is not None:
         keys = settings.api_key + _read_keys(settings.api_key_file, sources["api_key_file"])
         settings = settings.model_copy(update={"api_key": tuple(dict.fromkeys(keys))})
@@ -115,7 +116,7 @@ def _given(source: Mapping[str, str | None]) -> dict[str, str]:
     return {name: text if name == "chat_template" else text.strip() for name, text in texts.items()}
 
 
-def _validated(given: dict[str, str], sources: dict[str, str]) -> Settings:
+def validated(given: dict[str, Any], sources: dict[str, str]) -> Settings:
     try:
         return Settings.model_validate(given)
     except ValidationError as error:

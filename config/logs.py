@@ -85,7 +85,7 @@ def configure_logs(settings: Settings) -> None:
         renderer,
     ]
     structlog.configure(
-        processors=[_keep_warning, *_renderers],
+        processors=[structlog.contextvars.merge_contextvars, _keep_warning, *_renderers],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: log_writer(),
     )
@@ -98,6 +98,12 @@ def configure_logs(settings: Settings) -> None:
     # Below warnings, libraries log every HTTP request with its headers.
     logging.basicConfig(handlers=[_Forwarder(max(level, logging.INFO))], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+
+
+def name_model_in_logs(settings: Settings) -> None:
+    """Where there are several, in all that this thread or task logs from here on."""
+    if settings.models:
+        structlog.contextvars.bind_contextvars(model_name=settings.model_names[0])
 
 
 def log_thread_failure(failure: threading.ExceptHookArgs) -> None:

@@ -6,6 +6,7 @@ import json
 import structlog
 
 from config.loading import Loaded
+from config.models_file import OF_ONE_MODEL
 from config.settings import PREFIX, Settings, flag, variable
 
 _TEMPLATE_CHARACTERS = 60
@@ -22,6 +23,10 @@ def log_ignored_settings(loaded: Loaded) -> None:
             value=loaded.injected_port,
             using=port,
         )
+    for name in OF_ONE_MODEL if loaded.settings.models else ():
+        if source := loaded.sources.get(name):
+            message = f"Ignoring {flag(name)[2:]} (from {source}), since each model takes it from its table in models."
+            log.warning("setting_ignored", message=message, setting=variable(name), using=None)
     for name, place in loaded.unknown:  # never with its value, which may be a key
         nearest = _nearest(name)
         advice = f"Did you mean {nearest}?" if nearest else "`octavo serve --help` lists the settings."

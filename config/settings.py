@@ -51,6 +51,18 @@ class Settings(BaseSettings):
     embedding_model: str | None = _setting(
         None, "A model for `/v1/embeddings`, run beside the main one.", "a hub name or a local folder"
     )
+    reranker_model: str | None = _setting(
+        None, "A model for `/v1/rerank` and `/v1/score`, run beside the main one.", "a hub name or a local folder"
+    )
+    # Each is NAME=PATH.
+    lora_modules: Annotated[tuple[str, ...], BeforeValidator(values.adapters)] = _setting(
+        (),
+        "LoRA adapters in PEFT's format, each served under its name beside the model.",
+        "NAME=PATH, with a hub name or a folder as PATH and commas between, or a JSON list of those",
+    )
+    models: str | None = _setting(
+        None, "Serves several models in place of `model`, each with its own settings.", "the path of a TOML file"
+    )
     host: str = _setting("127.0.0.1", "The address to listen on.", "a host name or an IP address")
     port: int = _setting(
         8000, "The port to listen on; 0 takes any free one.", "an integer from 0 to 65535", ge=0, le=65535
@@ -190,6 +202,19 @@ class Settings(BaseSettings):
         ge=0,
         lt=2**63,
     )
+    language_model_only: bool = _setting(
+        False, "Leaves a model's vision tower unloaded, and so refuses images.", "true or false"
+    )
+    limit_mm_per_prompt: Annotated[NonNegativeInt, BeforeValidator(values.image_count)] = _setting(
+        64, "The most images in one request; more get 400.", 'an integer from 0 up, or JSON such as {"image": 4}'
+    )
+    max_image_pixels: int = _count(50_000_000, "The most pixels in an image; more get 400, before it is decoded.")
+    max_image_tokens: int = _count(2048, "An image that would take more tokens is scaled down, where the model allows.")
+    allowed_media_domains: Annotated[tuple[str, ...], BeforeValidator(values.hosts)] = _setting(
+        (),
+        "The hosts from which images may be fetched. Unset: only `data:` URLs are read.",
+        "host names or addresses, each with or without a port, with commas between or as a JSON list",
+    )
     sse_keep_alive: float = _setting(
         15, "Seconds of silence after which a stream gets a comment line; 0 sends none.", "a number from 0 up", ge=0
     )
@@ -226,6 +251,16 @@ class Settings(BaseSettings):
     @property
     def draft_model(self) -> str | None:
         return None if self.speculative in values.SPECULATIVE_MODES else self.speculative
+
+    @property
+    def model_names(self) -> list[str]:
+        """In the API. Replies have the first."""
+        return list(dict.fromkeys([self.served_model_name or self.model, *self.extra_model_names]))
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The path of each, by its name."""
+        return {name: path for name, _, path in (each.partition("=") for each in self.lora_modules)}
 
     def to_wire(self) -> dict[str, Any]:
         """For the worker, and so without the keys."""

@@ -53,6 +53,33 @@ def names(value: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_items(value)))
 
 
+def hosts(value: str | Sequence[str]) -> tuple[str, ...]:
+    for host in (found := _items(value)):
+        if not (match := _ORIGIN.fullmatch(f"x://{host.lower()}")) or host.endswith("/") or int(match[3] or 0) > 65535:
+            raise ValueError(f"{host!r} is not host or host:port")
+    return tuple(dict.fromkeys(host.lower().encode("idna").decode() for host in found))
+
+
+def adapters(value: str | Sequence[str]) -> tuple[str, ...]:
+    found: dict[str, str] = {}
+    for item in _items(value):
+        name, _, path = (part.strip() for part in item.partition("="))
+        if not (name and path):
+            raise ValueError(f"{item!r} is not NAME=PATH")
+        if found.setdefault(name, path) != path:
+            raise ValueError(f"two are named {name!r}")
+    return tuple(f"{name}={path}" for name, path in found.items())
+
+
+def image_count(value: object) -> object:
+    """vLLM gives a count for each medium, as JSON or as in image=4,video=0. One that it leaves out has no bound."""
+    if isinstance(value, str) and "=" in value:
+        value = {medium.strip(): count for medium, _, count in (each.partition("=") for each in value.split(","))}
+    if isinstance(value := json_object(value), dict):
+        value = value.get("image", 999)
+    return value.get("count", 999) if isinstance(value, dict) else value
+
+
 def _origin(text: str) -> str:
     if text == "*":
         return text

@@ -1,10 +1,12 @@
 """Respells a command line that was written for vLLM. One that was written for Octavo passes unchanged."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +22,7 @@ Entry = TypeVar("Entry")
 
 _OURS = {flag(name)[2:] for name in Settings.model_fields}
 _SEVERAL = ("served-model-name", "api-key")
+_LISTS = ("lora-modules", "allowed-media-domains")
 
 
 @dataclass
@@ -70,6 +73,9 @@ def _split(words: list[str]) -> tuple[list[str], list[_Flag]]:
 
 
 def _arity(given: _Flag) -> int:
+    if given.name in _LISTS and not given.is_joined:  # a MODEL may follow, which no item looks like
+        fits = "=|^{" if given.name == "lora-modules" else r"^(localhost|[^/]*[.:][^/]*(?<!\.gguf))$"
+        return 1 + len(list(takewhile(re.compile(fits).search, given.values[1:])))
     if given.is_joined or (given.name in _OURS and f"--{given.name}" not in SWITCHES):
         return 1
     is_switch = f"--{given.name}" in SWITCHES or _matches(given.name, f"json join {vllm_flags.WITHOUT_VALUE}")
@@ -87,6 +93,8 @@ def _respelled(given: _Flag, unneeded: list[tuple[str, str]]) -> list[str]:
         )
         unneeded.append((f"--quantization {value}", reason))
         return []
+    if name in _LISTS and given.values:
+        return [f"--{name}={_adapter(each)}" for each in given.values]
     if name in _SEVERAL and len(given.values) > 1:
         if name == "api-key":
             return [f"--api-key={key}" for key in given.values]
@@ -111,6 +119,13 @@ def _respelled(given: _Flag, unneeded: list[tuple[str, str]]) -> list[str]:
     if name == "log-level" and value.isupper():
         return [f"--{name}={value.lower()}"]
     return [f"--{name}={value}"] if given.is_joined else [f"--{name}", *given.values]
+
+
+def _adapter(text: str) -> str:
+    """vLLM also takes one as a JSON object."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return "{name}={path}".format_map(json.loads(text))
+    return text
 
 
 def _speculation(name: str, text: str) -> Iterator[str]:
@@ -146,6 +161,8 @@ def _as_flag(name: str, value: Any) -> _Flag:
     if isinstance(value, bool):
         return _Flag(name if value else f"no-{name}")
     values = value if isinstance(value, list) and name in _SEVERAL else [value]
+    if isinstance(value, list) and name in _LISTS:
+        values = [json.dumps([_adapter(json.dumps(it)) if isinstance(it, dict) else str(it) for it in value])]
     return _Flag(name, [json.dumps(it, default=str) if isinstance(it, dict | list) else str(it) for it in values], True)
 
 

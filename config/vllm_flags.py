@@ -5,6 +5,8 @@ Names are shell patterns, without their dashes. The first match counts, and the 
 
 _ONE_DEVICE = "a model runs on one device"
 _SPREAD = "run replicas with `octavo ray`, and shrink a model that does not fit with --quantization"
+_FILES_TELL = "a model's files tell what it is for"
+_KINDS = "serve a model that generates, or one that sentence-transformers loads to embed or to rerank"
 
 # Each is not needed at these values, and is refused with this advice at any other.
 NEUTRAL: dict[str, tuple[tuple[str, ...], str, str]] = {
@@ -16,15 +18,15 @@ NEUTRAL: dict[str, tuple[tuple[str, ...], str, str]] = {
     "load-format": (("auto", "safetensors", "gguf"), "the files tell their format", "use safetensors or a GGUF"),
     "config-format": (("auto", "hf"), "that is the default", "use a model with a config.json, or a GGUF"),
     "tokenizer-mode": (("auto", "hf"), "that is the default", "use --tokenizer to name one that transformers reads"),
-    "runner": (("auto", "generate"), "that is the default", "name a model for embeddings with --embedding-model"),
-    "task": (("auto", "generate"), "that is the default", "name a model for embeddings with --embedding-model"),
-    "convert": (("auto", "none"), "that is the default", "name a model for embeddings with --embedding-model"),
+    "runner": (("auto", "generate", "pooling"), _FILES_TELL, _KINDS),
+    "task": (("auto", "generate", "embed", "embedding", "score"), _FILES_TELL, _KINDS),
+    "convert": (("auto", "none"), "that is the default", _KINDS),
     "max-logprobs": (tuple(map(str, range(21))), "up to 20 are always allowed", "a request may ask for 20 at most"),
 }
 
 REFUSED: dict[str, str] = {
     "ssl-* enable-ssl-refresh root-path uds middleware grpc*": "put a reverse proxy in front of --host and --port",
-    "lora-modules default-mm-loras": "merge the adapter into the weights, as with peft's merge_and_unload",
+    "default-mm-loras": "name the adapter with --lora-modules, and ask for it by that name",
     "hf-token": "set the variable HF_TOKEN",
     "hf-overrides hf-config-path rope-* model-class-overrides disable-sliding-window": (
         "edit config.json in a local copy of the model"
@@ -47,7 +49,7 @@ REFUSED: dict[str, str] = {
     "exclude-tools-when-tool-choice-none": "leave the tools out of such a request",
     "trust-request-chat-template": "use --chat-template",
     "reasoning-effort-map": "an effort that the template lacks becomes the nearest that it has",
-    "pooler-config override-pooler-config": "pooling follows the files of --embedding-model",
+    "pooler-config override-pooler-config": "pooling follows the embedding model's files",
     "enable-return-routed-experts return-sampling-mask": "replies do not hold these",
 }
 
@@ -56,7 +58,7 @@ NOT_NEEDED: dict[str, str] = {
     "reasoning-parser reasoning-config enable-reasoning anthropic-disabled-thinking-effort cohere-*": (
         "thinking is found from the chat template"
     ),
-    "chat-template-content-format": "a template always gets a message's content as one string",
+    "chat-template-content-format": "the form of content that a template takes is found from it",
     "structured-outputs-config guided-decoding-*": "structured output is always on, through llguidance",
     "enable-chunked-prefill long-prefill-* max-*-partial-prefills prefill-* enable-prefill-hold": (
         "prompts are always read in chunks, which are paced to keep streams flowing"
@@ -70,8 +72,10 @@ NOT_NEEDED: dict[str, str] = {
     "enable-cumem-allocator use-fp64-gumbel use-v2-block-manager jit-* numa-*": "Octavo chooses its own kernels",
     "disable-custom-all-reduce enable-expert-parallel enable-eplb eplb-* expert-placement-* all2all-* dcp-* dp-* "
     "*distributed-* api-server-count enable-dbo dbo-* ubatch-size": _ONE_DEVICE,
-    "language-model-only limit-mm-per-prompt *mm-* media-io-kwargs allowed-*media-* video-*": "only text is served",
-    "enable-lora *-lora* lora-*": "no adapter is served",
+    "limit-mm-per-prompt video-*": "images are the only medium that is read",
+    "*mm-* media-io-kwargs": "images are read as the model's processor says, within --max-image-tokens",
+    "allowed-local-media-path": "the server never reads a caller's image from its own disk",
+    "enable-lora *-lora* lora-*": "every adapter of --lora-modules is always loaded, whatever its rank",
     "safetensors-* max-parallel-loading-workers use-tqdm-on-load ignore-patterns model-loader-extra-config "
     "pt-load-map-location": "Octavo has one way to load weights, and fetches only the files that it needs",
     "*-log-* *-log *-logging* logging-config log-* disable-fastapi-docs enable-offline-docs": (
@@ -85,7 +89,7 @@ NOT_NEEDED: dict[str, str] = {
 
 # These take no value, so a word after one is the MODEL.
 WITHOUT_VALUE = (
-    "enable-* disable-* no-* use-* enforce-eager async-scheduling language-model-only allow-credentials monokernel "
+    "enable-* disable-* no-* use-* enforce-eager async-scheduling allow-credentials monokernel "
     "calculate-kv-scales skip-mm-profiling fully-sharded-loras numa-bind log-error-stack kv-sharing-* *-metrics"
 )
 SHORT = {
@@ -97,6 +101,7 @@ SHORT = {
     "-sc": "speculative-config",
 }
 RENAMED = {
+    "limit-mm-per-prompt.image": "limit-mm-per-prompt",
     "kv-cache-memory-bytes": "kv-cache-budget",
     "device-memory-utilization": "gpu-memory-utilization",
     "max-num-queued-reqs": "max-waiting-requests",

@@ -9,14 +9,15 @@ import structlog
 
 from cache.paged import PagedCache
 from cache.pool import BlockPool
+from config.logs import startup_warnings
 from config.settings import Settings
-from engine.embedding.queue import EmbeddingQueue
 from engine.execution.draft_head import DraftHeadRunner
 from engine.execution.draft_model import DraftModelRunner
 from engine.execution.runner import Runner
 from engine.execution.step import Result
 from engine.failed_step import log_failed_step
-from engine.messages import Abort, Embed, Failure, MapBlocks, ResetCache, Start, Stats, Step, Submit
+from engine.images.feature_store import FeatureStore
+from engine.messages import Abort, Embed, Failure, MapBlocks, Ready, ResetCache, Start, Stats, Step, Submit
 from engine.models.interface import WithHead
 from engine.models.parameter_count import weight_bytes
 from engine.scheduling.mask_pace import MaskPace
@@ -31,13 +32,15 @@ from engine.startup.plan_log import log_plan
 from engine.structured.compiler import GrammarCompiler
 from engine.structured.matchers import Matchers
 
+_TOWER_SECONDS = 0.1  # between two looks at new messages, while no stream waits
+
 
 class Engine:
     def __init__(self, settings: Settings, start: Start, wake: Callable[[], object] = lambda: None) -> None:
         """Another thread calls `wake` when a step has work to do although the engine is not busy."""
         matchers = start.vocabulary and Matchers(start.vocabulary)  # first, so that the free memory allows for it
         self.machine, self.plan, self.backend, self.storage, models = build_components(settings, start)
-        plan, vocabulary, self._encoder = self.plan, start.drawable(start.spec), models.encoder
+        plan, vocabulary, self._encoders = self.plan, start.drawable(start.spec), models.encoders
         self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
         cache, drafter = PagedCache(plan.layout, self.pool), self._drafter(settings, start)
         self.scheduler = Scheduler(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter)
@@ -48,15 +51,24 @@ class Engine:
             draft = DraftHeadRunner(head, self.backend, self.storage)
         self._runner = Runner(models.target, self.backend, self.storage, vocabulary, draft)
         self._grammars = GrammarCompiler(matchers, vocabulary, wake) if matchers else None
-        self._embeddings = None
-        if self._encoder:
-            self._embeddings = EmbeddingQueue(self._encoder.encode, settings.max_num_batched_tokens)
+        self._images: FeatureStore | None = None
+        self._blind_because = "its vision tower runs only on the CPU" if start.spec.vision and plan.gpu else None
+        if isinstance(models.tower, str):
+            self._blind_because = models.tower
+        elif models.tower and start.spec.vision:
+            self._images = FeatureStore(models.tower, start.spec.vision, start.spec.hidden_size)
+            self.scheduler.encoded = self._runner.features = self._images.features
         self.clock: Callable[[], float] = time.perf_counter
         self._pace, self._mask_pace = PromptPace(), MaskPace()
         self._dropped_blocks: list[int] = []
-        self._map_wanted = False
+        self._map_wanted, self._step_seconds = False, 0.0
         if start.machine is None:  # a successor's plan is no news
             log_plan(plan)
+            if start.spec.vision and plan.gpu:
+                message = f"{settings.model} also takes images, but they are read only with --device cpu."
+                structlog.get_logger().warning(
+                    "tower_ignored", message=message, model=settings.model, towers=["images"]
+                )
             if isinstance(drafter, HeadDrafter):
                 message = f"Drafting with the model's MTP head{', and from n-grams' * drafter.uses_ngrams}."
                 structlog.get_logger().info("draft_head_ready", message=message, ngrams=drafter.uses_ngrams)
@@ -66,7 +78,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._embeddings)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._encoders)
 
     @property
     def compiling(self) -> bool:
@@ -75,7 +87,7 @@ class Engine:
     @property
     def progress(self) -> int:
         """Grows layer by layer within a step. Any thread may read it."""
-        encoded = self._encoder.progress if self._encoder else 0
+        encoded = self._encoders.progress + (self._images.progress if self._images else 0)
         return sum(list(self.backend.launches.values())) + self._runner.scored_chunks + encoded
 
     def receive(self, message: Submit | Embed | ResetCache | MapBlocks | Abort) -> None:
@@ -86,26 +98,27 @@ class Engine:
             case Submit():
                 self.scheduler.submit(message)
             case Embed():
-                assert self._embeddings is not None
-                self._embeddings.submit(message)
+                self._encoders.submit(message)
             case ResetCache():
                 self._dropped_blocks.append(self.pool.drop_cached())
+                if self._images:
+                    self._images.forget(self.scheduler.wanted_images())
             case MapBlocks():
                 self._map_wanted = True
             case Abort():
                 self.scheduler.abort(message.request, message.choice)
                 if self._grammars:
                     self._grammars.abort(message.request, message.choice)
-                if self._embeddings:
-                    self._embeddings.abort(message.request)
+                self._encoders.abort(message.request)
 
     def step(self) -> Step:
-        """Takes one step of generation, and one piece of the embeddings if it is their turn."""
+        """Takes one step of generation, a slice of any image, and a piece of the embeddings if it is their turn."""
         uncompiled = self._admit_compiled()
         contested = bool(self.scheduler.running or self.scheduler.waiting)
-        embedded, unembedded = self._embeddings.step(contested) if self._embeddings else ([], [])
+        embedded, unembedded = self._encoders.step(contested)
         if unembedded:
             self.backend.wait()
+        unseen = self._encode_images()
         resting = self._mask_pace.resting([sequence.request for sequence in self.scheduler.seated])
         schedule, started = self.scheduler.schedule(self._pace.allowance, resting), self.clock()
         results = self._execute(schedule) if schedule.windows else []
@@ -116,15 +129,19 @@ class Engine:
                 del constraints[request]
         dropped, self._dropped_blocks = self._dropped_blocks, []
         block_map, self._map_wanted = self.pool.states() if self._map_wanted else None, False
-        return Step(outputs, uncompiled + unembedded + failures, self.stats(), embedded, dropped, block_map)
+        return Step(outputs, uncompiled + unembedded + unseen + failures, self.stats(), embedded, dropped, block_map)
 
     def cache_fields(self) -> dict[str, Any]:
         return self.plan.cache_fields() | {"blocks": self.pool.capacity, "slab_blocks": self.pool.slab_blocks}
 
+    def ready(self) -> Ready:
+        plan, state = self.plan, (startup_warnings(), self.machine, self._blind_because)
+        return Ready(plan.max_model_len, self.cache_fields(), self.stats(), plan.memory_fields(), *state)
+
     def stats(self) -> Stats:
         return Stats(
             running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting) + len(self._grammars or ()) + len(self._embeddings or ()),
+            waiting=len(self.scheduler.waiting) + len(self._grammars or ()) + len(self._encoders),
             used_blocks=self.pool.used,
             cached_blocks=self.pool.cached,
             slabs=self.pool.slabs,
@@ -144,6 +161,23 @@ class Engine:
             failed = Result(error=f"The model's step failed: {error!r}", among_others=requests > 1)
             return [failed] * len(schedule.windows)
 
+    def _encode_images(self) -> list[Failure]:
+        """Streams wait for the tower about as long as they would for a chunk of a prompt."""
+        if self._blind_because:  # the front end goes by the first worker, which may have had its tower
+            message, scheduler = f"The worker cannot read images, because {self._blind_because}.", self.scheduler
+            return [failure for key in scheduler.wanted_images() for failure in scheduler.fail_image(key, message)]
+        if (store := self._images) is None:
+            return []
+        streams = any(sequence.decoding for sequence in self.scheduler.seated)
+        seconds = self._pace.spare_seconds if streams else max(_TOWER_SECONDS, self._step_seconds)
+        try:
+            store.advance(self.scheduler.wanted_images(), seconds, streams)
+        except Exception as error:
+            assert store.encoding
+            log_failed_step(1)
+            return self.scheduler.fail_image(store.encoding, f"The vision tower failed: {error!r}")
+        return []
+
     def _admit_compiled(self) -> list[Failure]:
         compiled, failures = self._grammars.take() if self._grammars else ([], [])
         for each in compiled:
@@ -158,6 +192,7 @@ class Engine:
         for window, result in zip(schedule.windows, results, strict=True):
             if result.mask_seconds:
                 masks[window.sequence.request] += result.mask_seconds
+        self._step_seconds = seconds
         self._mask_pace.observe(seconds, masks)
         rows = sum(window.end - window.start for window in schedule.windows)
         self._pace.observe(seconds, rows, schedule.prompt_tokens)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from engine.kernels.gpu import Gpu
-from engine.models.encoder_spec import EncoderSpec
+from engine.models.encoder_spec import EncoderSpec, Role
 from engine.models.spec import ModelSpec
 from engine.sampling import Logprob, Sampling
 
@@ -58,13 +58,31 @@ class Start(msgspec.Struct, tag=True):
     folder: str  # holds the weights
     tokenizer_size: int  # ids from here up are never sampled
     draft: DraftModel | None = None
-    encoder: EncoderSpec | None = None
+    encoders: tuple[EncoderSpec, ...] = ()
     vocabulary: Vocabulary | None = None
     machine: Machine | None = None  # the first worker's, so that its successors have the same context and pool
 
     def drawable(self, spec: ModelSpec) -> int:
         """Tokens from here up are never drawn from this model, which may be the draft one."""
         return min(spec.vocab_size, self.spec.vocab_size, self.tokenizer_size)
+
+
+class StartEncoders(msgspec.Struct, tag=True):
+    """In place of `Start`, for a worker that generates nothing."""
+
+    settings: dict[str, Any]
+    encoders: tuple[EncoderSpec, ...]
+    machine: Machine | None = None
+
+
+class Image(msgspec.Struct, frozen=True):
+    """One image of a prompt."""
+
+    data: bytes  # its file, which the front end has decoded without fault
+    digest: bytes  # of its pixels
+    runs: tuple[tuple[int, int], ...]  # the start and the end of each stretch of positions that get its features
+    together: bool = False  # as in `VisionSpec`
+    grid: tuple[int, int] | None = None  # as in `Layout`
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -75,6 +93,8 @@ class Submit(msgspec.Struct, tag=True):
     # Where it is sent again: the output so far of each choice that goes on. Its sampling then has no prompt logprobs.
     resumed: dict[int, list[int]] | None = None
     arrival: int = 0  # its place in the queue, which it keeps when it is sent again under another id
+    adapter: int = -1  # its place in `ModelSpec.adapters`, or -1 for the base model
+    images: tuple[Image, ...] = ()  # in the prompt's order
 
     @property
     def outputs(self) -> dict[int, list[int]]:
@@ -87,6 +107,8 @@ class Embed(msgspec.Struct, tag=True):
     inputs: list[list[int]]  # at least one, and none empty or too long
     unpooled: int = 0  # the leading tokens of each input that pooling leaves out
     caller: Caller = Caller()
+    role: Role = "embedding"  # of the model that it is for
+    seconds: list[int] | None = None  # where each input's tokens of the second type begin
 
 
 class ResetCache(msgspec.Struct, tag=True):
@@ -151,6 +173,7 @@ class Ready(msgspec.Struct, tag=True):
     memory: dict[str, Any] = {}  # `MemoryPlan.memory_fields()`
     warnings: list[dict[str, Any]] = []  # the events that the worker logged as warnings while it started
     machine: Machine | None = None
+    blind_because: str | None = None  # why this worker cannot run the spec's vision tower
 
 
 class StartFailed(msgspec.Struct, tag=True):
@@ -171,5 +194,5 @@ class Step(msgspec.Struct, tag=True):
     dropped_log_lines: int = 0  # by this worker, so far
 
 
-ToWorker = Start | Submit | Embed | ResetCache | MapBlocks | Abort
+ToWorker = Start | StartEncoders | Submit | Embed | ResetCache | MapBlocks | Abort
 FromWorker = Ready | StartFailed | Pulse | Step

@@ -15,10 +15,11 @@ import time
 import torch
 
 from config.errors import StartupError
-from config.logs import configure_logs, log_thread_failure, log_writer, startup_warnings
+from config.logs import configure_logs, log_thread_failure, log_writer, name_model_in_logs
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import FromWorker, Pulse, Ready, Start, StartFailed, ToWorker
+from engine.encoder_core import EncoderEngine
+from engine.messages import FromWorker, Pulse, Start, StartEncoders, StartFailed, ToWorker
 from engine.pulse import start_pulse
 from engine.wire import Unframer, frame
 
@@ -86,28 +87,28 @@ def _serve(connection: socket.socket) -> int:
         return time.monotonic() if idle and engine.compiling else engine.progress
 
     [start] = inbox.receive(wait=True)
-    assert isinstance(start, Start)
+    assert isinstance(start, Start | StartEncoders)
     settings = Settings.from_wire(start.settings)
     configure_logs(settings)
+    name_model_in_logs(settings)
     threading.excepthook = _exit_on_thread_failure
     try:
         try:
-            engine = Engine(settings, start, inbox.wake)
+            engine = Engine(settings, start, inbox.wake) if isinstance(start, Start) else EncoderEngine(settings, start)
         finally:
             log_writer().flush()  # so that these lines come before the front end's, and before it ends this process
     except StartupError as error:
         send(StartFailed(str(error)))
         return 1
     gc.freeze()  # or each full collection would walk all of torch's objects in the middle of a step
-    plan, cache = engine.plan, engine.cache_fields()
-    send(Ready(plan.max_model_len, cache, engine.stats(), plan.memory_fields(), startup_warnings(), engine.machine))
+    send(engine.ready())
     start_pulse(progress, lambda: send(Pulse()), settings.stall_timeout)
     while True:
         idle = not engine.busy
         messages = inbox.receive(wait=idle)
         idle = False
         for message in messages:
-            assert not isinstance(message, Start)
+            assert not isinstance(message, Start | StartEncoders)
             engine.receive(message)
         step = engine.step()
         step.dropped_log_lines = log_writer().dropped

@@ -1,1 +1,1 @@
-"""The embedding model, which runs in the worker between the main model's steps."""
+"""Embedding and reranking models, which run in the worker between the main model's steps, or alone."""

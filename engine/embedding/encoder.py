@@ -1,21 +1,24 @@
-"""An embedding model: transformers' own encoder on our packed matrices, then its pooling and its head."""
+"""An embedding or reranking model: its layers, then its pooling and its head."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import structlog
 import torch
-from transformers import AutoConfig, AutoModel
-from transformers.utils import logging
 
 from config.errors import StartupError, first_line
+from engine.embedding.bert import BertBody
+from engine.embedding.body import Body, Input
+from engine.embedding.causal import CausalBody
+from engine.kernels.abilities import BOTH_WAYS
 from engine.kernels.interface import Backend
 from engine.models.checkpoints.safetensors import Safetensors
 from engine.models.checkpoints.schemes.reading import read_scheme
-from engine.models.encoder_spec import Dense, EncoderSpec, Normalize
-from engine.models.generic.packing import pack
+from engine.models.encoder_spec import Activate, EncoderSpec, HeadLayer, Normalize, TokenScore
+
+_ONE_ROW: dict[tuple[str, ...], int] = {("cls",): 0, ("lasttoken",): -1}  # poolings that read no other
+_NAMES = {"embedding": "an embedding model", "reranker": "a reranker"}
 
 
 def _weighted_mean(rows: torch.Tensor, first: int) -> torch.Tensor:
@@ -36,47 +39,45 @@ _POOLINGS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
 
 class Encoder:
     def __init__(self, spec: EncoderSpec, backend: Backend) -> None:
-        self._poolings = [_POOLINGS[name] for name in spec.poolings]
-        self._device = backend.torch_device
-        self.progress = 0  # grows layer by layer
+        self._poolings = [_POOLINGS[name] for name in spec.poolings or ["cls"]]
+        self._only = _ONE_ROW.get(spec.poolings)
+        what = f"the {spec.role} model in {spec.folder}"
         try:
-            self._model = _load(Path(spec.folder), spec.trusted, backend)
-            self._head = [_load_layer(layer, backend) for layer in spec.head]
-            self._padding = getattr(self._model.config, "pad_token_id", None) or 0
-            trial = self._vectors([([1, 2, 3], 0), ([1], 0)])
+            self._body, path = _load_body(spec, backend)
+            self._head = [_load_layer(layer, spec, backend) for layer in spec.head]
+            trial = self._vectors([Input([1, 2, 3]), Input([1])])
         except torch.OutOfMemoryError:
             raise  # no fault of the model's, and the CPU may still do
         except Exception as error:
-            raise StartupError(f"Cannot run the embedding model in {spec.folder}: {first_line(error)}") from error
-        for module in self._model.modules():
-            module.register_forward_hook(self._count)
+            raise StartupError(
+                f"Cannot run {what}: {error if isinstance(error, StartupError) else first_line(error)}"
+            ) from error
         if not trial.isfinite().all():
-            raise StartupError(f"Cannot run the embedding model in {spec.folder}: its vectors are not finite numbers.")
-        structlog.get_logger().info(
-            "embedding_model_loaded",
-            message=f"Loaded an embedding model of {spec.dimensions} dimensions, for up to {spec.max_tokens} tokens.",
-            dimensions=spec.dimensions,
-            max_tokens=spec.max_tokens,
-            pooling=spec.poolings,
-        )
+            raise StartupError(f"Cannot run {what}: its vectors are not finite numbers.")
+        log, fields = structlog.get_logger(), {"max_tokens": spec.max_tokens, "path": path}
+        ending = f"for up to {spec.max_tokens} tokens, on the {path} path."
+        if spec.role == "reranker":
+            log.info("reranker_model_loaded", message=f"Loaded a reranker {ending}", **fields)
+        else:
+            message = f"Loaded an embedding model of {spec.dimensions} dimensions, {ending}"
+            log.info(
+                "embedding_model_loaded", message=message, dimensions=spec.dimensions, pooling=spec.poolings, **fields
+            )
 
-    def encode(self, inputs: list[tuple[list[int], int]]) -> list[bytes]:
-        """Each input comes with the number of its leading tokens that pooling leaves out."""
+    @property
+    def progress(self) -> int:
+        return self._body.progress
+
+    def encode(self, inputs: list[Input]) -> list[bytes]:
+        """A reranker's vectors are its scores."""
         return [vector.tobytes() for vector in self._vectors(inputs).cpu().numpy()]
 
-    def _count(self, *_: object) -> None:
-        self.progress += 1
-
-    def _vectors(self, inputs: list[tuple[list[int], int]]) -> torch.Tensor:
-        lengths = torch.tensor([len(tokens) for tokens, _ in inputs])
-        width = int(lengths.max())
-        ids = torch.tensor([tokens + [self._padding] * (width - len(tokens)) for tokens, _ in inputs])
-        mask = (torch.arange(width) < lengths[:, None]).long()
-        hidden = self._model(input_ids=ids.to(self._device), attention_mask=mask.to(self._device)).last_hidden_state
+    def _vectors(self, inputs: list[Input]) -> torch.Tensor:
+        only = None if any(each.unpooled for each in inputs) else self._only
         vectors = torch.stack(
             [
-                torch.cat([pool(rows[first : len(tokens)], first) for pool in self._poolings])
-                for rows, (tokens, first) in zip(hidden, inputs, strict=True)
+                torch.cat([pool(rows[each.unpooled :], each.unpooled) for pool in self._poolings])
+                for rows, each in zip(self._body.hidden(inputs, only), inputs, strict=True)
             ]
         )
         for layer in self._head:
@@ -84,30 +85,37 @@ class Encoder:
         return vectors
 
 
-def _load(folder: Path, trust: bool, backend: Backend) -> Any:
-    if read_scheme(folder):
-        raise StartupError("its weights are quantized, and an embedding model's have to be floats.")
-    # What matters in its report is checked below.
-    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    config.dtype = None  # so that the weights stay as they are stored, which is what the plan counts
-    config.use_cache = False
-    model, report = AutoModel.from_pretrained(
-        folder, config=config, dtype="auto", use_safetensors=True, trust_remote_code=trust, output_loading_info=True
-    )
-    # transformers fills them with random numbers. BERT's own pooler plays no part in an embedding.
-    if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
-        raise StartupError(f"its checkpoint has no tensor named {min(missing)}.")
-    pack(model.eval().requires_grad_(False), model.dtype, backend)
-    return model
+def _load_body(spec: EncoderSpec, backend: Backend) -> tuple[Body, str]:
+    if read_scheme(Path(spec.folder)):
+        raise StartupError(f"its weights are quantized, and {_NAMES[spec.role]}'s have to be floats.")
+    if BOTH_WAYS in backend.abilities.kinds:
+        if spec.bert:
+            return BertBody(spec, spec.bert, backend), "tuned"
+        if spec.decoder:
+            return CausalBody(spec, spec.decoder, backend), "tuned"
+    from engine.embedding.generic import GenericBody  # imports transformers, which takes seconds
+
+    return GenericBody(spec, backend), "generic"
 
 
-def _load_layer(layer: Dense | Normalize, backend: Backend) -> Callable[[torch.Tensor], torch.Tensor]:
+def _load_layer(layer: HeadLayer, spec: EncoderSpec, backend: Backend) -> Callable[[torch.Tensor], torch.Tensor]:
     if isinstance(layer, Normalize):
         return partial(torch.nn.functional.normalize, dim=1)
+    if isinstance(layer, TokenScore):
+        checkpoint = Safetensors(Path(spec.folder))
+        name = checkpoint.find("lm_head.weight") or checkpoint.find("embed_tokens.weight") or "lm_head.weight"
+        table = checkpoint.floats(name, spec.vocab_size, spec.hidden_size)
+        return backend.linear((table[layer.yes].float() - (0 if layer.no is None else table[layer.no].float()))[None])
+    activation = partial(_row_by_row, getattr(torch.nn, layer.activation)())
+    if isinstance(layer, Activate):
+        return activation
     checkpoint = Safetensors(Path(layer.folder))
-    weight = checkpoint.matrix("linear.weight", layer.outputs, layer.inputs)
-    linear = backend.linear(weight, checkpoint.floats("linear.bias", layer.outputs).float() if layer.bias else None)
-    activation: Callable[[torch.Tensor], torch.Tensor] = getattr(torch.nn, layer.activation)()
+    module = (checkpoint.find(f"{layer.module}.weight") or layer.module).removesuffix(".weight")
+    weight = checkpoint.matrix(f"{module}.weight", layer.outputs, layer.inputs)
+    linear = backend.linear(weight, checkpoint.floats(f"{module}.bias", layer.outputs).float() if layer.bias else None)
     return lambda vectors: activation(linear(vectors))
+
+
+def _row_by_row(function: Callable[[torch.Tensor], torch.Tensor], vectors: torch.Tensor) -> torch.Tensor:
+    """torch rounds the values at a tensor's end in another way than the rest."""
+    return torch.stack([function(row) for row in vectors])

@@ -5,11 +5,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from engine.embedding.body import Input
 from engine.failed_step import log_failed_step
 from engine.messages import Embed, Embedded, Failure
 
-# From inputs, each with the number of its leading tokens that pooling leaves out, to their vectors.
-Encode = Callable[[list[tuple[list[int], int]]], list[bytes]]
+Encode = Callable[[list[Input]], list[bytes]]  # to their vectors
 
 
 @dataclass(slots=True, eq=False)
@@ -17,6 +17,10 @@ class _Job:
     embed: Embed
     left: list[int]  # places among the inputs, the longest last, so that neighbours need little padding
     vectors: dict[int, bytes] = field(default_factory=dict)
+
+    def input(self, place: int) -> Input:
+        embed = self.embed
+        return Input(embed.inputs[place], embed.unpooled, embed.seconds[place] if embed.seconds else None)
 
 
 class EmbeddingQueue:
@@ -49,12 +53,12 @@ class EmbeddingQueue:
         self._turns[piece[0][0].embed.caller.tenant] = self._pieces
         jobs = {job.embed.request: job for job, _ in piece}
         try:
-            vectors = self._encode([(job.embed.inputs[place], job.embed.unpooled) for job, place in piece])
+            vectors = self._encode([job.input(place) for job, place in piece])
         except Exception as error:
             log_failed_step(len(jobs))
             for request in jobs:
                 self.abort(request)
-            message = f"The embedding model's step failed: {error!r}"
+            message = f"The {piece[0][0].embed.role} model's step failed: {error!r}"
             return [], [Failure(request, message, among_others=len(jobs) > 1) for request in jobs]
         self._rest_until = 2 * self._clock() - started
         for (job, place), vector in zip(piece, vectors, strict=True):

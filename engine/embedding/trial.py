@@ -1,4 +1,4 @@
-"""A process that reads an embedding model's spec as JSON, and exits with the reason if the model cannot be run."""
+"""A process that reads an encoder's spec as JSON, and exits with the reason if the model cannot be run."""
 
 import sys
 from typing import Any

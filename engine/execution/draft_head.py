@@ -26,7 +26,10 @@ class DraftHeadRunner:
         going = sorted((work for work in works if work.head_tokens and work.drafts), key=lambda w: -len(w.drafts))
         made, hidden = 0, None
         while going := [work for work in going if len(work.drafts) > made]:
-            spans = [Span([(work.tokens + work.drafts)[made]], work.start + made, work.tables) for work in going]
+            spans = [
+                Span([(work.tokens + work.drafts)[made]], work.start + made, work.tables, shift=work.images.shift)
+                for work in going
+            ]
             batch, tokens = Batch(spans, self.storage), max(work.head_tokens for work in going)
             hidden = self.head.forward(batch, self.head.rows.before(batch) if hidden is None else hidden[: len(going)])
             draws = [plan_draw(work, work.choices[0], made, row, tokens) for row, work in enumerate(going)]

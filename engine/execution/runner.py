@@ -13,7 +13,7 @@ from engine.execution.draft_head import DraftHeadRunner
 from engine.execution.draft_model import DraftModelRunner
 from engine.execution.sampler import plan_draw
 from engine.execution.step import SCORED_ROWS, Drawn, Result, StepInput, Work
-from engine.kernels.batch import Batch, Span
+from engine.kernels.batch import Batch, ImageRows, Span
 from engine.kernels.interface import Backend, Draw, LaterScores
 from engine.models.interface import Model
 from engine.sampling import Logprob
@@ -79,6 +79,7 @@ class Runner:
         """Tokens from `vocabulary` up are never drawn."""
         self.scored_chunks = 0
         self.constraints: dict[int, dict[int, Constraint]] = {}  # by request and choice, where there are any
+        self.features: dict[bytes, torch.Tensor] = {}  # of images, by their keys
         self._model, self._backend, self._storage = model, backend, storage
         self._vocabulary, self._drafter = vocabulary, drafter
 
@@ -86,7 +87,7 @@ class Runner:
         for source, target in step.copies:
             self._storage.copy(source, target)
         works = self._drafter.fill(step.works) if self._drafter else step.works
-        batch = Batch([Span(work.tokens + work.drafts, work.start, work.tables) for work in works], self._storage)
+        batch = Batch(list(map(self._span, works)), self._storage)
 
         rows: list[int] = []  # of the batch, whose hidden state is wanted
         scoring: list[tuple[int, Work, Result]] = []  # each after its first place in `rows`
@@ -115,6 +116,11 @@ class Runner:
             if not all(math.isfinite(logprob.value) for logprob in found):
                 result.error = _NOT_FINITE
         return results
+
+    def _span(self, work: Work) -> Span:
+        runs = work.images.runs
+        images = tuple(ImageRows(own.start, self.features[key][row : row + len(own)]) for key, row, own in runs)
+        return Span(work.tokens + work.drafts, work.start, work.tables, work.adapter, images, *work.images[1:])
 
     def _score(self, hidden: torch.Tensor, work: Work) -> Iterator[LaterScores]:
         for first in range(0, len(work.scored), SCORED_ROWS):

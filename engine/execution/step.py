@@ -3,12 +3,30 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cache.table import Copy
 from cache.views import TableView
 from engine.execution.token_counts import TokenCounts
 from engine.sampling import Logprob, Sampling
 
 SCORED_ROWS = 64  # of a prompt's logits at a time
+
+
+class ImageRun(NamedTuple):
+    key: bytes  # of an image's features
+    row: int  # the first of them that these positions get
+    positions: range
+
+
+class ImageView(NamedTuple):
+    """What a prompt's images mean for one window. The last three are as in `Span`."""
+
+    runs: tuple[ImageRun, ...] = ()
+    together: tuple[range, ...] = ()
+    shift: int = 0
+    axes: NDArray[np.int32] | None = None
 
 
 class Work(NamedTuple):
@@ -26,6 +44,8 @@ class Work(NamedTuple):
     scored_from: int  # the first position whose logits give a logprob of the prompt
     scored: list[int]  # the token after each such position
     head_tokens: int = 0  # unless 0, the MTP head replaces the drafts, choosing among this many leading tokens
+    adapter: int = -1
+    images: ImageView = ImageView()
 
 
 class StepInput(NamedTuple):

@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+ADAPTERS, BOTH_WAYS = "LoRA adapters", "attention both ways"
 # What the back ends on the CPU run.
 EVERY_KIND = frozenset(
     {"attention", "gated attention", "convolution layers", "compressed attention", "gated delta layers"}
     | {"Mamba-2 layers", "dense MLPs", "ungated MLPs", "experts", "latent attention", "attention sinks"}
     | {"heads above 256", "keys and values that are normed or shared", "clamped MLPs", "embeddings for each layer"}
-    | {"experts beside a dense MLP"}
+    | {"experts beside a dense MLP", ADAPTERS, BOTH_WAYS}
 )
 
 
 class Abilities(NamedTuple):
-    kinds: frozenset[str]  # the labels of the mixers and the MLPs
+    kinds: frozenset[str]  # the labels of the mixers and the MLPs, and of what else a model may need
     quantizes: bool  # whether it can quantize a matrix as it packs it
     reserve_bytes: Callable[[int, int, int, int], int]  # from its lanes, and a layer's heads, KV heads and head size
     keeps_quantized: bool = False  # whether it packs a `Quantized` as it is, and need not have it widened

@@ -1,16 +1,25 @@
 """One flat, unpadded batch of windows, as the kernels see it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from cache.storage import SlabStorage
 from cache.views import BlockList, RecurrentState, RollingState, TableView
 
 _KEPT = 4  # a state of its own, and a snapshot at each mark and at the last boundary
+
+
+class ImageRows(NamedTuple):
+    """What an image gives to some neighbouring tokens."""
+
+    position: int  # of the first
+    features: torch.Tensor  # [tokens, layers, hidden]: their embeddings, and what is added after the first layers
 
 
 class Span(NamedTuple):
@@ -19,6 +28,15 @@ class Span(NamedTuple):
     tokens: list[int]
     start: int  # the position of the first
     tables: list[TableView]
+    adapter: int = -1
+    images: tuple[ImageRows, ...] = ()
+    together: tuple[range, ...] = ()  # positions that see one another both ways, in the layers that allow it
+    shift: int = 0  # of RoPE's positions, after images that took fewer than they have tokens
+    axes: NDArray[np.int32] | None = None  # [3, tokens], in place of those positions, where they differ by axis
+
+    def after(self, count: int) -> "Span":
+        """Without its first tokens, for the layers after those that read images and positions."""
+        return Span(self.tokens[count:], self.start + count, self.tables, self.adapter, together=self.together)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,18 +53,60 @@ class Batch:
         self.storage = storage
         self.first_rows = list(accumulate((len(span.tokens) for span in spans), initial=0))
         self.tokens = _int32([token for span in spans for token in span.tokens])
-        self.positions = _int32([p for span in spans for p in range(span.start, span.start + len(span.tokens))])
+        self.positions = _int32([p + s.shift for s in spans for p in range(s.start, s.start + len(s.tokens))])
         self._pages: dict[int, Pages] = {}
         self._rolls: dict[int, torch.Tensor] = {}
+
+    @property
+    def adapters(self) -> list[int]:
+        """Of each row."""
+        return [span.adapter for span in self.spans for _ in span.tokens]
+
+    @property
+    def images(self) -> list[tuple[slice, torch.Tensor]]:
+        """Rows, and their features."""
+        return [
+            (slice(row := first + position - span.start, row + len(features)), features)
+            for span, first in zip(self.spans, self.first_rows, strict=False)
+            for position, features in span.images
+        ]
+
+    @property
+    def axes(self) -> torch.Tensor | None:
+        """int32 [3, rows], unless every row has one position for all three of RoPE's axes."""
+        if all(span.axes is None for span in self.spans):
+            return None
+        axes = self.positions.repeat(3, 1)
+        for span, first in zip(self.spans, self.first_rows, strict=False):
+            if span.axes is not None:
+                axes[:, first : first + len(span.tokens)] = torch.from_numpy(span.axes)
+        return axes
+
+    @cached_property
+    def reaches(self) -> torch.Tensor | None:
+        """int32 [rows]: the last position that each row sees both ways, unless that is its own for all."""
+        if not any(span.together for span in self.spans):
+            return None
+        reaches = [np.arange(span.start, span.start + len(span.tokens), dtype=np.int32) for span in self.spans]
+        for span, own in zip(self.spans, reaches, strict=True):
+            for positions in span.together:
+                own[(own >= positions.start) & (own < positions.stop)] = positions.stop - 1
+        return torch.from_numpy(np.concatenate(reaches))
 
     def tails(self, rows: list[int]) -> tuple["Batch", list[int]]:
         """Each span from the first of these rows on, if it has any. Also returns the rows that this leaves."""
         spans, kept = [], list[int]()
         for span, first, end in zip(self.spans, self.first_rows, self.first_rows[1:], strict=False):
             if (row := min((row for row in rows if first <= row < end), default=None)) is not None:
-                spans.append(Span(span.tokens[row - first :], span.start + row - first, span.tables))
+                spans.append(span.after(row - first))
                 kept += range(row, end)
         return Batch(spans, self.storage), kept
+
+    def only(self, rows: list[int]) -> "Batch":
+        """One of each span's rows, to attend to what the whole has stored."""
+        places = zip(self.spans, self.first_rows, rows, strict=False)
+        spans = [span.after(row - first)._replace(tokens=[span.tokens[row - first]]) for span, first, row in places]
+        return Batch(spans, self.storage)
 
     def pages(self, group: int) -> Pages:
         if group not in self._pages:

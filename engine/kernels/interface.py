@@ -28,10 +28,11 @@ if TYPE_CHECKING:  # the kinds of layer import this, and the front end plans wit
     from engine.kernels.weight import Weight
 
 # clamped_silu is g * sigmoid(1.702 * g) * (x + 1), of a gate g of at most CLAMP and an x within that of 0.
-Activation = Literal["silu", "gelu_tanh", "relu2", "clamped_silu"]
+Activation = Literal["silu", "gelu_tanh", "relu2", "clamped_silu", "ungated_gelu", "ungated_gelu_tanh"]
 CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 MAX_HEAD_SIZE, MAX_LATENT_SIZE = 512, 576
-UNGATED = ("relu2",)  # these apply to a whole result. The others gate its second half by its first.
+# These apply to a whole result. The others gate its second half by its first.
+UNGATED = ("relu2", "ungated_gelu", "ungated_gelu_tanh")
 LaterScores = Callable[[], list[Logprob]]
 # Layers of a model: they update their first input, the hidden rows, in place, and return it.
 Layers = Callable[["Batch", list["torch.Tensor"]], "torch.Tensor"]
@@ -66,6 +67,7 @@ class AttentionLayer:
     # others rotate. `rope_and_store` then takes rows of keys alone, and `attention` rows of rotated queries alone.
     latent: int = 0
     paired: bool = False  # there, RoPE turns neighbours together
+    both_ways: bool = False  # a token also sees those after it, up to `Batch.reaches`
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,11 +127,27 @@ class Draw(NamedTuple):
     logprobs: int | None = None  # how many alternatives to give with the token's own logprob
 
 
-class Linear(Protocol):
-    """A packed weight matrix."""
+class Factors(NamedTuple):
+    """An adapter adds `scale * x @ down.T @ up.T` to a result, from `column` on."""
 
+    down: torch.Tensor  # [rank, inputs]
+    up: torch.Tensor  # [width, rank]
+    column: int
+    scale: float
+
+
+class LowRank(Protocol):
+    def __call__(self, x: torch.Tensor, norm: Norm | None, out: torch.Tensor) -> None:
+        """Adds to each row of `out` what its adapter makes of its row of `x`, normalized first if asked."""
+
+
+class Projection(Protocol):
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
         """Multiplies the rows, normalized first if asked. With `add_to`, adds the result to it in place."""
+
+
+class Linear(Projection, Protocol):
+    """A packed weight matrix."""
 
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
         """Rows of the matrix, so that a tied head and its embeddings are stored once."""
@@ -160,6 +178,7 @@ class Backend(Protocol):
     torch_device: torch.device  # of activations, norms and the cache; a batch stays on the host
     launches: dict[str, int]  # of attention, by path
     draws_ahead: bool  # whether a draw that may go unused is cheaper than waiting for the one before it
+    word_attention: bool  # whether a 16-bit cache holds integers, where the size of its heads is a multiple of 16
 
     def linear(
         self,
@@ -186,6 +205,12 @@ class Backend(Protocol):
         `bias` counts only for the choice, and `scales` only for the weights.
         """
 
+    def low_rank(self, adapters: list[list[Factors]], inputs: int, outputs: int, dtype: torch.dtype) -> LowRank:
+        """Packs what each adapter adds to one matrix."""
+
+    def choose_adapters(self, adapters: list[int]) -> None:
+        """Gives each row its adapter, or -1 for none, in every `LowRank` from here on."""
+
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear: ...
 
     def compressed(self, layer: CompressedLayer) -> PagedCompressed: ...
@@ -199,6 +224,12 @@ class Backend(Protocol):
         """
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor: ...
+
+    def layer_norm(self, x: torch.Tensor, norm: Norm, bias: torch.Tensor) -> torch.Tensor:
+        """With the mean taken off first, and a bias."""
+
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        """What `linear` would have made of this result with that `gate`."""
 
     def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
         """Multiplies in place. With `capped`, it makes factor * tanh(x / factor)."""

@@ -19,12 +19,15 @@ from engine.models.rope import frequencies
 from engine.models.spec import ModelSpec
 from engine.models.weights import Weights
 
+_DEEP_FEATURES = "deep features"  # their key among a step's `SideInputs`
+
 
 class _Sublayer(NamedTuple):
     norm: Norm | None
     loaded: Loaded
     post_norm: Norm | None
     scale: float = 1.0  # of the whole residual after it
+    ends: int | None = None  # the layer whose last it is
 
 
 class Decoder:
@@ -38,7 +41,7 @@ class Decoder:
         )
         tables = {rope: frequencies(rope, folder, checkpoint, context) for rope in ropes}
         self._ropes = {rope: (values.to(backend.torch_device), scale) for rope, (values, scale) in tables.items()}
-        self._backend = backend
+        self._backend, self._adapted, self._vision = backend, bool(spec.adapters), spec.vision
         self._embeddings, self._head = weights.embeddings_and_head()
         # Rounded to the weights' dtype, as it is in transformers.
         scale = torch.tensor(spec.embedding_scale, dtype=getattr(torch, precision.dtype)).item()
@@ -52,7 +55,7 @@ class Decoder:
         self._final_norm = norm("final_norm", spec.logit_scale)
         self._logit_cap, inputs = spec.logit_cap, spec.layers[0].input
         self._layer_inputs = inputs.load_for_model(weights, spec.hidden_size) if inputs else None
-        self._side_keys: list[Rope | str] = [*self._ropes, *[LAYER_INPUTS] * bool(inputs)]
+        self._side_keys: list[Rope | str] = [*self._ropes, *[LAYER_INPUTS] * bool(inputs), _DEEP_FEATURES]
         self._sublayers: list[_Sublayer] = []
         for index, layer in enumerate(spec.layers):
             weights.move_to(index)
@@ -63,8 +66,10 @@ class Decoder:
                     self._last_mixer = self._sublayers[-1].loaded
                 if kind.cache(spec.hidden_size, precision, 0):
                     self._last_writer = self._sublayers[-1].loaded
-            if (stored := weights.floats("layer_scale")) is not None:
-                self._sublayers[-1] = self._sublayers[-1]._replace(scale=stored.item())
+            stored = weights.floats("layer_scale")
+            self._sublayers[-1] = self._sublayers[-1]._replace(
+                scale=1.0 if stored is None else stored.item(), ends=index
+            )
         self._replayed = backend.replayed(self._run_layers)
         self.draft_head: TunedHead | None = None
         if head := spec.head_in_use:
@@ -73,16 +78,24 @@ class Decoder:
             self.draft_head = TunedHead(head, spec.hidden_size, weights, vocabulary, table)
 
     def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
+        if self._adapted:
+            self._backend.choose_adapters(batch.adapters)
         x = self._embeddings.embed(batch.tokens, self._embedding_scale)
-        inputs = [x, *(self._backend.rotation(batch.positions, *table) for table in self._ropes.values())]
+        tokens, deep = self._place_images(batch, x)
+        inputs = [x, *(self._rotation(batch, *table) for table in self._ropes.values())]
         if self._layer_inputs:
-            inputs.append(self._layer_inputs(batch.tokens, x))
+            inputs.append(self._layer_inputs(tokens, x))
+        every_row = self._run_layers if deep else self._replayed
+        inputs += deep
         if self.draft_head is None:
-            return self._replayed(batch, inputs) if len(rows) == len(x) else self._run_layers(batch, inputs, rows)
-        assert self._final_norm
-        hidden = self._replayed(batch, inputs)  # the head reads every row
-        self.draft_head.fill(batch, self._backend.norm(hidden, self._final_norm), inputs[1])
+            return every_row(batch, inputs) if len(rows) == len(x) else self._run_layers(batch, inputs, rows)
+        hidden = every_row(batch, inputs)  # the head reads them all
+        self.draft_head.fill(batch, self.normed(hidden), inputs[1])
         return hidden if len(rows) == len(x) else hidden[rows]
+
+    def normed(self, hidden: torch.Tensor) -> torch.Tensor:
+        assert self._final_norm
+        return self._backend.norm(hidden, self._final_norm)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = self._head(hidden, self._final_norm)
@@ -90,16 +103,34 @@ class Decoder:
             self._backend.scale(logits, self._logit_cap, capped=True)
         return logits
 
+    def _place_images(self, batch: Batch, x: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Puts their embeddings into `x`. Returns the tokens with stand-ins, and any [rows, layers, hidden] to add."""
+        if not (self._vision and (images := batch.images)):
+            return batch.tokens, []
+        tokens, deep = batch.tokens.clone(), x.new_zeros(len(x), self._vision.layers - 1, x.shape[1])
+        for rows, features in images:
+            tokens[rows], x[rows], deep[rows] = self._vision.stand_in, features[:, 0], features[:, 1:]
+        return tokens, [deep] * (self._vision.layers > 1)
+
+    def _rotation(self, batch: Batch, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
+        if not self._vision or (axes := batch.axes) is None:
+            return self._backend.rotation(batch.positions, frequencies, scale)
+        tables = torch.stack([self._backend.rotation(positions, frequencies, scale) for positions in axes])
+        return tables.gather(0, torch.tensor(self._vision.axes * 2).expand(1, *tables.shape[1:]))[0]
+
     def _run_layers(self, batch: Batch, inputs: list[torch.Tensor], rows: list[int] | None = None) -> torch.Tensor:
         x = inputs[0]
-        side: SideInputs = dict(zip(self._side_keys, inputs[1:], strict=True))
-        for norm, loaded, post_norm, scale in self._sublayers:
+        side: SideInputs = dict(zip(self._side_keys, inputs[1:], strict=False))
+        for norm, loaded, post_norm, scale, ends in self._sublayers:
             inner = loaded.inner(x, norm, batch, side)
             # The other rows have left their mark in the cache. Later mixers only read it, and take whole spans.
             if rows is not None and (loaded is self._last_mixer or loaded is self._last_writer):
                 if not rows:
                     return x[:0]
+                adapters = batch.adapters if self._adapted else []
                 batch, kept = (batch, rows) if loaded is self._last_mixer else batch.tails(rows)
+                if self._adapted:
+                    self._backend.choose_adapters([adapters[row] for row in kept])
                 x, inner, side = x[kept], inner[kept], {key: value[kept] for key, value in side.items()}
                 rows = list(map({row: index for index, row in enumerate(kept)}.__getitem__, rows))
             if post_norm is None:
@@ -108,4 +139,6 @@ class Decoder:
                 self._backend.norm(loaded.output(inner), post_norm, add_to=x)
             if scale != 1:
                 self._backend.scale(x, scale)
+            if ends is not None and _DEEP_FEATURES in side and ends < side[_DEEP_FEATURES].shape[1]:
+                x += side[_DEEP_FEATURES][:, ends]
         return x

@@ -1,7 +1,14 @@
-"""What the worker and the memory plan know of an embedding model. Needs no torch."""
+"""What the worker and the memory plan know of an embedding or reranking model. Needs no torch."""
+
+from typing import Literal
 
 import msgspec
 
+from engine.kernels.interface import Activation
+from engine.models.precision import DType
+from engine.models.spec import ModelSpec
+
+Role = Literal["embedding", "reranker"]
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")  # classes in torch.nn
 
@@ -12,13 +19,40 @@ class Dense(msgspec.Struct, frozen=True, tag=True):
     outputs: int
     bias: bool
     activation: str
+    module: str = "linear"  # the end of its name in the checkpoint
 
 
 class Normalize(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
+class Activate(msgspec.Struct, frozen=True, tag=True):
+    activation: str
+
+
+class TokenScore(msgspec.Struct, frozen=True, tag=True):
+    """A language model's logit of one token, less that of another."""
+
+    yes: int
+    no: int | None
+
+
+HeadLayer = Dense | Normalize | Activate | TokenScore
+
+
+class Bert(msgspec.Struct, frozen=True):
+    """What the tuned encoder needs beyond the sizes."""
+
+    layers: int
+    positions: int
+    padding_id: int | None  # RoBERTa counts positions from one above it, and passes over tokens that are it
+    token_types: int
+    norm_eps: float
+    activation: Activation
+
+
 class EncoderSpec(msgspec.Struct, frozen=True, kw_only=True):
+    role: Role = "embedding"
     folder: str
     vocab_size: int
     hidden_size: int
@@ -26,16 +60,20 @@ class EncoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     heads: int
     max_tokens: int  # in one input
     weight_bytes: int
-    poolings: tuple[str, ...]  # their results are laid end to end
-    head: tuple[Dense | Normalize, ...]  # what follows the pooling
+    dtype: DType = "float32"  # as its config has it
+    poolings: tuple[str, ...]  # their results are laid end to end. With none, the model's own classifier scores.
+    head: tuple[HeadLayer, ...]  # what follows the pooling
     trusted: bool = False  # whether the Python that comes with the model may run
+    bert: Bert | None = None  # either puts it on the tuned path, where the back end allows
+    decoder: ModelSpec | None = None
 
     @property
     def dimensions(self) -> int:
         widths = [layer.outputs for layer in self.head if isinstance(layer, Dense)]
         return widths[-1] if widths else self.hidden_size * len(self.poolings)
 
-    def activation_bytes(self, piece_tokens: int) -> int:
-        """One layer's float32 rows for the largest piece, and the attention scores of a padded one."""
+    def memory(self, piece_tokens: int) -> dict[str, int]:
+        """Its activations are one layer's float32 rows for the largest piece, and the scores of a padded one."""
         row = 8 * self.hidden_size + 3 * self.intermediate_size
-        return 4 * (max(piece_tokens, self.max_tokens) * row + self.heads * piece_tokens**2)
+        activations = 4 * (max(piece_tokens, self.max_tokens) * row + self.heads * piece_tokens**2)
+        return {f"{self.role} weights": self.weight_bytes, f"{self.role} activations": activations}

@@ -43,6 +43,8 @@ class Family(NamedTuple):
     layer_types: dict[str, str] = {}  # noqa: RUF012 - those that the generic path lacks, each with a name for users
     generic_lacks: str = ""  # what else that path lacks, which all of the family have
     gguf: Mapping[str, Callable[[GgufConfig], ModelSpec]] = {}  # for each of its architectures in GGUF
+    names: Mapping[str, str] = {}  # as in the spec that `describe` gives, by which an adapter is fitted to a GGUF
+    interleaved: tuple[str, ...] = ()
 
 
 def rope_parameters(config: Any) -> dict[str | None, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Reads a model's spec from its transformers config or its GGUF header, and decides on its path. Needs no torch."""
 
+import copy
 import importlib
 import pkgutil
 from pathlib import Path
@@ -42,6 +43,19 @@ def read_spec(folder: Path, trust: bool = False) -> ModelSpec:
     except Exception as error:  # each config class checks its fields in its own way
         detail = " ".join(str(error).split("\n\n")[0].split()) or first_line(error)
         raise StartupError(f"Cannot read the model's config in {folder}: {detail}") from error
+
+
+def read_spec_as_encoder(config: Any) -> ModelSpec | None:
+    """Of a causal model in a tuned family, whatever follows its last layer. None for any other."""
+    config = copy.deepcopy(config)
+    config.architectures, config.tie_word_embeddings = None, True
+    if config.model_type not in FAMILIES:
+        return None
+    try:
+        spec = _describe(config, None)
+    except StartupError:
+        return None
+    return None if spec.generic or spec.logit_scale != 1 or spec.logit_cap else spec
 
 
 def _describe_gguf(path: Path) -> ModelSpec:

@@ -21,6 +21,7 @@ from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import DType, Precision
 
 AnyAttention = Attention | LatentAttention | CompressedAttention
+_LEAST_FEATURE_BYTES = 64 << 20
 
 
 class Layer(msgspec.Struct, frozen=True):
@@ -83,6 +84,52 @@ class Stems(msgspec.Struct, frozen=True):
     head: str = "lm_head"
 
 
+class AdapterPair(msgspec.Struct, frozen=True):
+    """The two thin matrices that a LoRA adapter has for one module."""
+
+    module: str  # as the adapter's file names it
+    layer: int | None  # None outside the layers
+    matrix: str  # its key among the layer's tensors
+    roles: dict[str, int]  # with the rows of each
+    column: int  # of the matrix's result, where its own begin
+    inputs: int
+    interleaved: bool  # the roles take turns, head by head
+    rank: int = 0
+    scale: float = 0.0
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.roles.values())
+
+
+class AdapterSpec(msgspec.Struct, frozen=True):
+    name: str
+    file: str
+    pairs: tuple[AdapterPair, ...]
+
+    @property
+    def parameters(self) -> int:
+        return sum(pair.rank * (pair.inputs + pair.outputs) for pair in self.pairs)
+
+
+class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What the plan, the front end and the text model know of a vision tower."""
+
+    image_token: int  # whose embeddings an image's features replace
+    most_tokens: int  # of one image
+    matrix_weights: int
+    other_weights: int
+    activation_bytes: int  # for the largest image
+    layers: int = 1  # of features: the embeddings, and then what is added after each of the first layers
+    together: bool = False  # in some layers an image's tokens see one another both ways, so no step may part them
+    axes: tuple[int, ...] = ()  # of three-axis RoPE: the one that each pair of dimensions follows
+    stand_in: int = 0  # the token whose embeddings for each layer an image's tokens get
+
+    def feature_bytes(self, hidden: int) -> int:
+        """Room for the features of the images that are being read, and of the latest before them."""
+        return max(_LEAST_FEATURE_BYTES, 2 * 4 * self.most_tokens * self.layers * hidden)
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     family: str  # transformers' model_type, of the text model
     dtype: DType  # of the checkpoint
@@ -94,11 +141,13 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     dynamic_rope: bool = False
     long_rope_from: int | None = None  # the longest context that long RoPE's short factors serve
     streams: int = 1  # of the residual
-    towers: tuple[str, ...] = ()  # what else the checkpoint takes in, such as images, which is not served
+    towers: tuple[str, ...] = ()  # what else the checkpoint takes in, such as images
+    vision: VisionSpec | None = None  # where those are served
     stored: tuple[Stored, ...] = ()  # the matrices that arrive quantized
     generic: Generic | None = None
     draft_head: DraftHead | None = None
     drafts_itself: bool = False  # that head is in use
+    adapters: tuple[AdapterSpec, ...] = ()
 
     # The rest drives the tuned decoder.
     names: dict[str, str] = {}  # of each role's module in a checkpoint. Neighbours with one name are stored fused.

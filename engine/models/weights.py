@@ -1,12 +1,14 @@
 """Reads the tensors that a tuned model's layers declare, and has the back end pack them."""
 
 from functools import partial
+from typing import cast
 
 import torch
 
 from cache.layout import LayerPlace, Places
-from engine.kernels.interface import Backend, Linear, Norm
+from engine.kernels.interface import Backend, Linear, Norm, Projection
 from engine.kernels.weight import Weight, packable, reordered
+from engine.models.adapters.projection import AdaptedProjection, read_factors, role_order
 from engine.models.checkpoints.reader import Checkpoint
 from engine.models.layers.kind import Floats, Matrix, Tensors
 from engine.models.precision import Precision
@@ -26,16 +28,17 @@ class Weights:
         self._prefix = (checkpoint.find(self._table) or f"model.{self._table}").removesuffix(self._table)
         self._layer, self._at = 0, self._prefix
         self._tensors: Tensors = spec.own_tensors()
+        self._adapters, self._adapted_layer = spec.adapters, cast(int | None, None)
         self._taken: dict[int, LayerPlace] = {}
 
     def move_to(self, layer: int) -> None:
         self._layer, self._at = layer, f"{self._prefix}{self._spec.stems.layers}.{layer}."
-        self._tensors = self._spec.layers[layer].tensors(self._spec.hidden_size)
+        self._tensors, self._adapted_layer = self._spec.layers[layer].tensors(self._spec.hidden_size), layer
 
     def move_to_draft_head(self, at: str, tensors: Tensors) -> None:
         """One of its modules, which lie outside the layers' prefix and are quantized like a middle layer."""
         norm = next(tensor.name(self._spec.names) for tensor in tensors.values() if isinstance(tensor, Floats))
-        self._layer, self._tensors = len(self._spec.layers) // 2, tensors
+        self._layer, self._tensors, self._adapters = len(self._spec.layers) // 2, tensors, ()
         self._at = (self._checkpoint.find(at + norm) or at + norm).removesuffix(norm)
 
     def embeddings_and_head(self) -> tuple[Linear, Linear]:
@@ -60,7 +63,19 @@ class Weights:
         self._taken[self._layer] = next(self.places)[1] if source is None else self._taken[source]
         return self._taken[self._layer]
 
-    def matrix(self, key: str) -> Linear:
+    def matrix(self, key: str) -> Projection:
+        declared, names = self._declared(key)
+        mixer = self._spec.layers[self._layer].mixer
+        factors = [read_factors(adapter, self._adapted_layer, key, declared, mixer) for adapter in self._adapters]
+        if not any(factors):
+            return self._linear(declared, names)
+        shape = declared.columns, sum(declared.rows.values())
+        low_rank = self.backend.low_rank(factors, *shape, getattr(torch, self._precision.dtype))
+        return AdaptedProjection(
+            self.backend, self._linear(declared._replace(gate=None), names), low_rank, declared.gate
+        )
+
+    def table(self, key: str) -> Linear:
         return self._linear(*self._declared(key))
 
     def stack(self, key: str) -> list[Linear]:
@@ -126,9 +141,7 @@ class Weights:
                 )
                 biases[-1] = biases[-1][expert] if stacked else biases[-1]
             if name in self._spec.interleaved:
-                turns = torch.arange(rows).view(declared.heads, -1)
-                roles = torch.split(turns, [size // declared.heads for size in sizes], dim=1)
-                order = torch.cat([role.flatten() for role in roles])
+                order = role_order(sizes, declared.heads)
                 parts[-1] = reordered(parts[-1], order)
                 biases[-1:] = [bias[order] for bias in biases[-1:]]
         bias, for_attention = torch.cat(biases) if biases else None, declared.use == "attention_input"

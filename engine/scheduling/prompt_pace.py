@@ -21,6 +21,11 @@ class PromptPace:
         rows = int(_PAUSE * self._usual_seconds / self._row_seconds) if self._row_seconds else 0
         return max(_LEAST_TOKENS, rows - self._further_rows)
 
+    @property
+    def spare_seconds(self) -> float:
+        """That other work may take between two steps. It is 0 while nobody is decoding."""
+        return (_PAUSE - 1) * self._usual_seconds
+
     def observe(self, seconds: float, rows: int, prompt_tokens: int) -> None:
         self._further_rows = max(0, rows - prompt_tokens - 1)
         if prompt_tokens >= _LEAST_TOKENS:

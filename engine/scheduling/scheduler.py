@@ -12,7 +12,7 @@ from typing import Protocol
 from cache.paged import PagedCache
 from cache.table import Copy, RefusalError
 from engine.execution.step import Drawn, Result, StepInput
-from engine.messages import Failure, Output, Submit
+from engine.messages import Failure, Image, Output, Submit
 from engine.scheduling.fair_queue import FairQueue
 from engine.scheduling.sequence import Sequence, Window
 
@@ -25,6 +25,7 @@ class Schedule:
     copies: list[Copy] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     prompt_tokens: int = 0  # those of its tokens that are read in chunks, recomputed ones included
+    overran: bool = False  # one window may exceed the budget, to take a whole image
 
     def to_step(self) -> StepInput:
         return StepInput(self.copies, [window.to_work() for window in self.windows])
@@ -42,12 +43,25 @@ class Scheduler:
         self.running: list[Sequence] = []  # by rank; any beyond the seats keep their blocks and pause
         self.waiting = FairQueue(cache, self._max_sequences)
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
+        self.encoded: Container[bytes] = ()  # the keys of the images whose features are there
         self._drafter = drafter
         self._max_tokens = self._prompt_room = max_tokens
 
     @property
     def seated(self) -> list[Sequence]:
         return self.running[: self._max_sequences]
+
+    def wanted_images(self) -> dict[bytes, Image]:
+        """The next of each seated sequence, by rank."""
+        return dict(filter(None, (each.images.next(each.computed) for each in self.seated if each.images)))
+
+    def fail_image(self, key: bytes, message: str) -> list[Failure]:
+        """Ends the requests that wait for its features."""
+        waiting = [s for s in self.seated if s.images and (image := s.images.next(s.computed)) and image[0] == key]
+        requests = {sequence.request for sequence in waiting}
+        for request in requests:
+            self.abort(request)
+        return [Failure(request, message) for request in requests]
 
     def submit(self, submit: Submit) -> None:
         for sequence in Sequence.of(submit):
@@ -130,12 +144,15 @@ class Scheduler:
                 part = min(room, self._prompt_room - schedule.prompt_tokens) // len(unserved)
                 room = max(1, part) if sequence.caller.tenant in unserved else 1
             window = self._next_window(schedule, sequence, room)
+            if window.start == window.end:  # it waits for an image
+                rested += 1
+                continue
             if self._drafter is not None and sequence.decoding:
                 most = min(room, sequence.sampling.max_tokens - sequence.generated) - 1
                 window.drafts = self._drafter.propose(sequence, most, seats)
             try:
                 if self._add(schedule, window, alone=len(self.running) == 1):
-                    budget -= window.end - window.start
+                    budget -= min(room, window.end - window.start)
                     if not sequence.decoding:
                         unserved.discard(sequence.caller.tenant)
                 else:
@@ -155,14 +172,14 @@ class Scheduler:
             if any(other.computes_next_block_of(sequence) for other in schedule.windows):
                 fits = False  # a step later, that block is a hit
             try:
-                if not (fits and self._add(schedule, window, alone)):
+                if not (fits and (window.start == window.end or self._add(schedule, window, alone))):
                     self.cache.close(sequence.tables)
                     return
             except RefusalError as refusal:
                 self._fail(schedule, sequence, refusal)
                 continue
             self._start(sequence)
-            budget -= window.end - window.start
+            budget -= min(budget, window.end - window.start)
 
     def _reading_tenants(self) -> set[str]:
         return {sequence.caller.tenant for sequence in self.seated if not sequence.decoding}
@@ -184,7 +201,11 @@ class Scheduler:
 
     def _next_window(self, schedule: Schedule, sequence: Sequence, budget: int) -> Window:
         budget = min(budget, max(1, self._prompt_room - schedule.prompt_tokens))
-        return Window(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget))
+        start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
+        if sequence.images and not sequence.decoding:
+            end = sequence.images.window_end(start, end, self.encoded, not schedule.overran)
+            schedule.overran |= end > start + budget
+        return Window(sequence, start, end)
 
     def _add(self, schedule: Schedule, window: Window, alone: bool) -> bool:
         """Finds blocks for the window. Drafts never push anyone out, and a sequence that is alone cannot wait."""

@@ -1,16 +1,16 @@
 """One choice of one request, and its part in a step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cache.layout import BLOCK_TOKENS
 from cache.paged import BlockTables
-from cache.prefix import extend_hashes
 from cache.table import Marks
-from engine.execution.step import Work
+from engine.execution.step import ImageView, Work
 from engine.execution.token_counts import TokenCounts
 from engine.messages import Caller, FinishReason, Submit
 from engine.sampling import Logprob, Sampling
+from engine.scheduling.prompt_images import PromptImages
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -31,22 +31,29 @@ class Sequence:
     counts: TokenCounts | None = None  # where it has penalties
     last_guesses: tuple[int, int] = (0, 0)  # of its latest drafts, those that were right and those that were checked
     head_tokens: int = 0  # as in `Work`
+    adapter: int = -1
+    images: PromptImages | None = None
 
     @classmethod
     def of(cls, submit: Submit) -> list["Sequence"]:
         """The sequences to queue: one that the other choices follow, or each choice that is resumed."""
-        prompt, outputs, scope, hashes = submit.prompt, submit.outputs, submit.caller.cache_scope, list[bytes]()
-        extend_hashes(hashes, prompt, len(prompt), scope)
+        prompt, outputs, scope = submit.prompt, submit.outputs, submit.caller.cache_scope
+        images = PromptImages(submit.images, scope) if submit.images else None
+        tables = BlockTables(scope=scope + b"adapter %d" % submit.adapter)
+        if images:
+            tables.contents, tables.together = images.contents, images.together
+        tables.hash_upto(prompt, len(prompt))
+        tables.marks = Marks(turn=max(0, len(tables.hashes) - 1) * BLOCK_TOKENS)
         shared: dict[str, Any] = {"caller": submit.caller, "counts": TokenCounts.of(prompt, submit.sampling)}
+        shared |= {"adapter": submit.adapter, "images": images}
         choices = [
             cls(submit.request, choice, submit.sampling, prompt, len(prompt), arrival=submit.arrival, **shared)
             for choice in outputs
         ]
         if submit.resumed is None:
             choices[0].followers, choices = choices[1:], choices[:1]
-        marks = Marks(turn=max(0, len(hashes) - 1) * BLOCK_TOKENS)
         for sequence in choices:
-            sequence.tokens, sequence.tables = prompt.copy(), BlockTables([], hashes.copy(), marks, scope)
+            sequence.tokens, sequence.tables = prompt.copy(), replace(tables, groups=[], hashes=tables.hashes.copy())
             sequence.extend(outputs[sequence.choice])
         return choices
 
@@ -116,6 +123,8 @@ class Window:
             scored_from,
             sequence.tokens[scored_from + 1 : min(unscored.stop, self.end) + 1],
             sequence.head_tokens,
+            sequence.adapter,
+            sequence.images.view(self.start, self.end) if sequence.images else ImageView(),
         )
 
     def computes_next_block_of(self, other: Sequence) -> bool:

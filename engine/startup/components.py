@@ -3,9 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import structlog
+import torch
+
 from cache.layout import Places
 from cache.storage import SlabStorage
+from config.errors import StartupError, first_line
 from config.settings import Settings
+from engine.embedding.encoders import Encoders
 from engine.kernels.interface import Backend
 from engine.messages import Machine, Start
 from engine.models.interface import Model
@@ -14,13 +19,14 @@ from engine.models.spec import ModelSpec
 from engine.startup.planning import MemoryPlan
 
 if TYPE_CHECKING:
-    from engine.embedding.encoder import Encoder
+    from engine.models.vision.encoder import ImageEncoder
 
 
 class Models(NamedTuple):
     target: Model
     draft: Model | None
-    encoder: "Encoder | None"
+    encoders: Encoders
+    tower: "ImageEncoder | str | None"  # or why it cannot be run
 
 
 class Components(NamedTuple):
@@ -38,8 +44,25 @@ def load_models(settings: Settings, start: Start, plan: MemoryPlan, backend: Bac
 
     target = load(start.spec, start.folder, plan.places[0])
     draft = load(start.draft.spec, start.draft.folder, plan.places[1], draft=True) if start.draft else None
-    if start.encoder is None:
-        return Models(target, draft, None)
-    from engine.embedding.encoder import Encoder  # imports transformers, which takes seconds
+    encoders = Encoders(start.encoders, backend, settings.max_num_batched_tokens)
+    return Models(target, draft, encoders, _load_tower(settings, start, backend) if start.spec.vision else None)
 
-    return Models(target, draft, Encoder(start.encoder, backend))
+
+def _load_tower(settings: Settings, start: Start, backend: Backend) -> "ImageEncoder | str":
+    """Or why it cannot be run. That is no reason to do without the text model."""
+    from engine.models.vision.encoder import ImageEncoder  # imports transformers, which takes seconds
+    from engine.models.vision.reading import read_tower
+
+    folder, dtype, log = Path(start.folder), start.spec.resolve_precision(settings).dtype, structlog.get_logger()
+    try:
+        encoder = ImageEncoder(read_tower(folder, settings.max_image_tokens), folder, getattr(torch, dtype), backend)
+    except Exception as error:
+        cause = str(error) if isinstance(error, StartupError) else first_line(error)
+        reason = f"its vision tower cannot be loaded ({cause.removesuffix('.')})"
+        message = f"{settings.model} also takes images, but only its text model is served, because {reason}."
+        log.warning("tower_ignored", message=message, model=settings.model, towers=["images"])
+        return reason
+    assert start.spec.vision
+    most = start.spec.vision.most_tokens
+    log.info("tower_loaded", message=f"Loaded the vision tower. An image takes up to {most} tokens.", most_tokens=most)
+    return encoder

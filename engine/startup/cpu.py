@@ -26,7 +26,7 @@ _WORDS = " It multiplies {} as 16-bit integers; --dtype {} keeps to floats, more
 
 def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Components:
     draft = start.draft.spec if start.draft else None
-    plan = plan_memory(settings, start.spec, machine.threads, machine.free_bytes, draft, start.encoder)
+    plan = plan_memory(settings, start.spec, machine.threads, machine.free_bytes, draft, start.encoders)
     backend = choose_backend(settings, plan.precision, machine.threads, plan.reserve_bytes, bool(start.spec.stored))
     if lacking := lacks(backend.abilities, settings, [start.spec] if draft is None else [start.spec, draft]):
         raise StartupError(f"The {backend.name} back end lacks {' and '.join(lacking)}.")
@@ -36,10 +36,14 @@ def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Componen
 
     storage = SlabStorage(plan.layout.block_bytes, may_grow if plan.blocks is None else None)
     models = load_models(settings, start, plan, backend)
+    finish_loading(settings, backend)
+    return Components(machine, plan, backend, storage, models)
+
+
+def finish_loading(settings: Settings, backend: Backend) -> None:
     backend.wait()
     if backend.name == "cpu" and settings.attention == "fused":
         torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
-    return Components(machine, plan, backend, storage, models)
 
 
 def choose_backend(
@@ -74,8 +78,9 @@ def choose_backend(
         None,
     )
     fused = settings.attention == "fused"
-    word_attention = fused and chosen.startswith("avx") and settings.dtype == "auto" and precision.dtype != "float32"
-    rounded = ["matrices"] * (words and not quantized) + ["the usual sizes of attention"] * word_attention
+    word_attention = fused and chosen.startswith("avx") and settings.dtype == "auto"
+    rounded = ["matrices"] * (words and not quantized)
+    rounded += ["the usual sizes of attention"] * (word_attention and precision.dtype != "float32")
     remark = _WORDS.format(" and ".join(rounded), precision.dtype) if rounded else ""
     cores = seat_threads(read_cores(), threads) if settings.pin_threads else []
     _announce(CpuBackend.name, chosen, threads, describe_seats(cores) + remark)

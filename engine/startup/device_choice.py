@@ -33,7 +33,7 @@ def build_components(settings: Settings, start: Start) -> Components:
 def _try_gpu(settings: Settings, start: Start, machine: Machine) -> Components | None:
     card = find_card(may_interpret=settings.device == "cuda")
     found = (machine.gpu or card.describe()) if isinstance(card, Card) else card
-    plan = plan_on_gpu(settings, found, start.spec, start.draft.spec if start.draft else None, start.encoder)
+    plan = plan_on_gpu(settings, found, start.spec, start.draft.spec if start.draft else None, start.encoders)
     if plan is None:
         return None
     assert isinstance(card, Card)

@@ -52,7 +52,7 @@ def build_on_gpu(
     working_bytes = card.cached_bytes()  # the widest step's, which slabs must leave to it
     if gpu.profiled_free_bytes is None:  # a successor keeps to the first worker's figure
         gpu = replace(gpu, profiled_free_bytes=card.free_bytes())
-    plan = plan_memory(settings, start.spec, gpu.multiprocessors, gpu.free_bytes, draft, start.encoder, gpu)
+    plan = plan_memory(settings, start.spec, gpu.multiprocessors, gpu.free_bytes, draft, start.encoders, gpu)
 
     def may_grow(committed_bytes: int, more_bytes: int) -> bool:
         return plan.may_grow(committed_bytes, more_bytes, card.free_bytes() + card.cached_bytes() - working_bytes)

@@ -1,12 +1,14 @@
 """Decides whether a model runs on the GPU. Needs no torch: the worker and `octavo plan` ask the same questions."""
 
+from collections.abc import Sequence
+
 import structlog
 from msgspec.structs import replace
 
 from config.errors import StartupError
 from config.settings import Settings
 from config.sizes import format_size
-from engine.kernels.abilities import Abilities
+from engine.kernels.abilities import ADAPTERS, Abilities
 from engine.kernels.gpu import Gpu, NoGpu
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.spec import ModelSpec
@@ -14,7 +16,7 @@ from engine.startup.planning import MemoryPlan, abilities_of, plan_memory
 
 
 def plan_on_gpu(
-    settings: Settings, found: Gpu | NoGpu, spec: ModelSpec, draft: ModelSpec | None, encoder: EncoderSpec | None
+    settings: Settings, found: Gpu | NoGpu, spec: ModelSpec, draft: ModelSpec | None, encoders: Sequence[EncoderSpec]
 ) -> MemoryPlan | None:
     """None leaves the model to the CPU, which is what `auto` does wherever `cuda` is refused."""
     if isinstance(found, NoGpu):
@@ -26,7 +28,7 @@ def plan_on_gpu(
         decline(settings, f"the cuda back end lacks {' and '.join(lacking)}")
         return None
     try:
-        plan = plan_memory(settings, for_gpu(spec), found.multiprocessors, found.free_bytes, draft, encoder, found)
+        plan = plan_memory(settings, for_gpu(spec), found.multiprocessors, found.free_bytes, draft, encoders, found)
     except StartupError as error:
         if settings.device == "cuda":
             raise
@@ -40,8 +42,8 @@ def plan_on_gpu(
 
 
 def for_gpu(spec: ModelSpec) -> ModelSpec:
-    """An MTP head runs only on the CPU, and is no reason to do without the GPU."""
-    return replace(spec, drafts_itself=False)
+    """An MTP head and a vision tower run only on the CPU, and are no reason to do without the GPU."""
+    return replace(spec, drafts_itself=False, vision=None)
 
 
 def decline(settings: Settings, reason: str) -> None:
@@ -59,6 +61,7 @@ def lacks(abilities: Abilities, settings: Settings, models: list[ModelSpec]) -> 
     """What the settings and the models need, and a back end does not declare."""
     needed = {label: m.family for m in models for kind in m.kinds for label in kind.labels}
     lacking = [f"{label}, which {family} has" for label, family in needed.items() if label not in abilities.kinds]
+    lacking += [ADAPTERS] * (any(m.adapters for m in models) and ADAPTERS not in abilities.kinds)
     quantized = f"quantized weights (quantization is {settings.quantization})"
     return [quantized] * bool(settings.quantization and not abilities.quantizes) + lacking
 

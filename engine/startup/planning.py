@@ -3,7 +3,7 @@
 The worker, its log and `octavo plan` all read the one `MemoryPlan`, so they cannot disagree.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -20,11 +20,11 @@ from engine.kernels.gpu import Gpu
 from engine.models.draft_head_spec import draft_head_bytes
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.parameter_count import weight_bytes
-from engine.models.precision import Precision
+from engine.models.precision import DTYPE_BYTES, Precision
 from engine.models.spec import ModelSpec
 from engine.speculation.pace import most_drafts
 
-_PROCESS_BYTES = 640 * 2**20  # the interpreters and libraries of both processes
+PROCESS_BYTES = 640 * 2**20  # the interpreters and libraries of both processes
 _HEADROOM_DIVISOR = 20
 _GROWTH_MARGIN_BYTES = 256 * 2**20  # stays free when a pool that has to ask grows
 
@@ -88,8 +88,12 @@ class MemoryPlan:
         return self.reserve_bytes + self.layout.peak_blocks(tokens) * self.layout.block_bytes
 
     def memory_for(self, tokens: int) -> int:
-        """What must be available for `auto` to give that budget. The headroom grows with it."""
-        fixed = self.parts_bytes - self.available_bytes // _HEADROOM_DIVISOR + self.budget_for(tokens)
+        """What must be available for `auto` to give that budget."""
+        return self.memory_with(self.budget_for(tokens))
+
+    def memory_with(self, budget_bytes: int) -> int:
+        """The headroom grows with it."""
+        fixed = self.parts_bytes - self.available_bytes // _HEADROOM_DIVISOR + budget_bytes
         return -(-fixed * _HEADROOM_DIVISOR // (_HEADROOM_DIVISOR - 1))
 
     def cache_fields(self) -> dict[str, Any]:
@@ -121,7 +125,7 @@ def plan_memory(
     lanes: int,
     free_bytes: int,
     draft: ModelSpec | None = None,
-    encoder: EncoderSpec | None = None,
+    encoders: Sequence[EncoderSpec] = (),
     gpu: Gpu | None = None,
 ) -> MemoryPlan:
     """`lanes` is the device's parallelism, and `free_bytes` its memory before the weights are loaded."""
@@ -129,7 +133,8 @@ def plan_memory(
     models = {"weights": spec} | ({} if draft is None else {"draft weights": draft})
     rollback = most_drafts(settings)
     kinds = [m.layer_kinds(m.resolve_precision(settings), rollback) for m in models.values()]
-    layout = lay_out([kind for own in kinds for kind in own], wanted, settings.max_num_batched_tokens)
+    widest = max(settings.max_num_batched_tokens, _whole_image_tokens(spec))
+    layout = lay_out([kind for own in kinds for kind in own], wanted, widest)
     every_place = map(layout.layer, count())
     available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
     if gpu and gpu.total_bytes and settings.gpu_memory_utilization:
@@ -141,20 +146,22 @@ def plan_memory(
     weights = [MemoryUse(name, weight_bytes(m, m.resolve_precision(settings), keeps)) for name, m in models.items()]
     if spec.head_in_use:
         weights.append(MemoryUse("MTP head weights", draft_head_bytes(spec, spec.resolve_precision(settings), keeps)))
+    if spec.adapters:
+        parameters = sum(adapter.parameters for adapter in spec.adapters)
+        weights.append(MemoryUse("adapter weights", parameters * DTYPE_BYTES[spec.resolve_precision(settings).dtype]))
     scratch = max(kind.scratch_bytes(wanted) for m in models.values() for kind in m.kinds)
     activations = _activation_bytes(settings, spec) + scratch
     if gpu is not None and gpu.profiled_free_bytes is not None:
         # All that went besides the weights and the reserve. Never less than the estimate, so that the context cannot
         # outgrow the one that the model was loaded for.
-        loaded = sum(part.bytes for part in weights) + (encoder.weight_bytes if encoder else 0)
+        loaded = sum(part.bytes for part in weights) + sum(each.weight_bytes for each in encoders)
         activations = max(activations, free_bytes - gpu.profiled_free_bytes - loaded - reserve)
     parts = (
         *weights,
         MemoryUse("activations", activations),
-        *_encoder_parts(settings, encoder),
-        MemoryUse(
-            "headroom", (_PROCESS_BYTES if gpu is None else _GROWTH_MARGIN_BYTES) + available // _HEADROOM_DIVISOR
-        ),
+        *_vision_parts(settings, spec),
+        *_encoder_parts(settings, encoders),
+        _headroom(available, gpu),
     )
     room = available - sum(part.bytes for part in parts)
     budget = resolve_budget(settings.kv_cache_budget, room, reserve, layout)
@@ -211,7 +218,11 @@ def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     row = residuals * spec.streams * hidden + max(
         sum(kind.row_floats(hidden) for kind in layer.kinds.values()) for layer in spec.layers
     )
-    return 4 * (settings.max_num_batched_tokens * row + (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size)
+    row += (spec.vision.layers - 1) * hidden if spec.vision else 0
+    return 4 * (
+        (settings.max_num_batched_tokens + _whole_image_tokens(spec)) * row
+        + (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size
+    )
 
 
 def _savings(settings: Settings, models: list[ModelSpec]) -> dict[str, int]:
@@ -223,7 +234,24 @@ def _savings(settings: Settings, models: list[ModelSpec]) -> dict[str, int]:
     return {name: saved for name in ("int8", "int4") if (saved := size(settings.quantization) - size(name)) > 0}
 
 
-def _encoder_parts(settings: Settings, encoder: EncoderSpec | None) -> Iterator[MemoryUse]:
-    if encoder is not None:
-        yield MemoryUse("embedding weights", encoder.weight_bytes)
-        yield MemoryUse("embedding activations", encoder.activation_bytes(settings.max_num_batched_tokens))
+def _whole_image_tokens(spec: ModelSpec) -> int:
+    """By which a step may exceed its budget."""
+    return spec.vision.most_tokens if spec.vision and spec.vision.together else 0
+
+
+def _vision_parts(settings: Settings, spec: ModelSpec) -> Iterator[MemoryUse]:
+    if vision := spec.vision:
+        matrices = vision.matrix_weights * DTYPE_BYTES[spec.resolve_precision(settings).dtype]
+        yield MemoryUse("vision weights", matrices + 4 * vision.other_weights)
+        # Decoding a picture takes a few copies of it, in the worker and in the front end.
+        yield MemoryUse("vision activations", max(vision.activation_bytes, 16 * settings.max_image_pixels))
+        yield MemoryUse("image features", vision.feature_bytes(spec.hidden_size))
+
+
+def _headroom(available: int, gpu: Gpu | None) -> MemoryUse:
+    return MemoryUse("headroom", (_GROWTH_MARGIN_BYTES if gpu else PROCESS_BYTES) + available // _HEADROOM_DIVISOR)
+
+
+def _encoder_parts(settings: Settings, encoders: Sequence[EncoderSpec]) -> Iterator[MemoryUse]:
+    for encoder in encoders:
+        yield from (MemoryUse(*part) for part in encoder.memory(settings.max_num_batched_tokens).items())

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
@@ -12,11 +12,17 @@ from server.api.completions import routes as completions
 from server.api.embeddings import routes as embeddings
 from server.api.messages import routes as messages
 from server.api.openapi_document import describe
+from server.api.rerank import routes as rerank
 from server.api.responses import routes as responses
 from server.errors import ApiError
 from server.http.error_reply import error_reply
 from server.http.guards import guard
 from server.http.reply import JsonResponse
+
+ROUTERS = [
+    each.router
+    for each in (chat, completions, responses, messages, embeddings, rerank, tokens, status, monitoring, page)
+]
 
 
 class _App(FastAPI):
@@ -30,8 +36,8 @@ class _App(FastAPI):
         return self.openapi_schema
 
 
-def build_app(guarded: bool = True) -> FastAPI:
-    """The caller sets `app.state.service` before it serves, and `app.state.embedder` if there is one."""
+def build_app(guarded: bool = True, first: APIRouter | None = None) -> FastAPI:
+    """The caller sets `app.state.service` before it serves, and any `embedder` and `reranker` there."""
     app = _App(
         title="Octavo",
         docs_url=None,  # both pages load scripts from elsewhere
@@ -41,9 +47,9 @@ def build_app(guarded: bool = True) -> FastAPI:
         exception_handlers={ApiError: _on_error, HTTPException: _on_error, Exception: _on_error},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.embedder, app.state.guarded = None, guarded
-    for module in (chat, completions, responses, messages, embeddings, tokens, status, monitoring, page):
-        app.include_router(module.router)
+    app.state.embedder, app.state.reranker, app.state.guarded = None, None, guarded
+    for router in filter(None, [first, *ROUTERS]):
+        app.include_router(router)
     return app
 
 

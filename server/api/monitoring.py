@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from itertools import groupby
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -14,6 +14,7 @@ from server.api.remedies import explain
 from server.http.reply import JsonResponse
 from server.http.scope import service_of, tenant_of
 from server.inference.metrics import Account
+from server.inference.service import Service
 
 router = APIRouter()
 
@@ -39,26 +40,31 @@ async def usage(request: Request) -> Response:
 
 @router.get("/v1/overview", include_in_schema=False)  # the web page's own, and free to change with it
 async def overview(request: Request) -> Response:
-    service = service_of(request)
-    link = service.link
-    return JsonResponse(
-        {
-            "model": service.model_name,
-            "max_model_len": service.max_model_len,
-            "chat": service.template is not None,
-            "healthy": link.healthy,
-            "restarts": link.restarts,
-            "memory": link.ready.memory,
-            "cache": link.ready.cache,
-            "stats": msgspec.structs.asdict(link.stats),
-            "totals": asdict(service.metrics.total()),
-            "warnings": [explain(event) for event in [*startup_warnings(), *link.ready.warnings]],
-        }
-    )
+    return JsonResponse(describe_service(service_of(request)))
 
 
 @router.get("/v1/overview/blocks", include_in_schema=False)
 async def block_map(request: Request) -> Response:
-    """Runs of [state, count] over the committed blocks. This waits for the worker's next step."""
-    states = await service_of(request).link.block_map()
-    return JsonResponse({"runs": [(state, sum(1 for _ in run)) for state, run in groupby(states)]})
+    """This waits for the worker's next step."""
+    return JsonResponse(block_runs(await service_of(request).link.block_map()))
+
+
+def describe_service(service: Service) -> dict[str, Any]:
+    link = service.link
+    return {
+        "model": service.model_name,
+        "max_model_len": service.max_model_len,
+        "chat": service.template is not None,
+        "healthy": link.healthy,
+        "restarts": link.restarts,
+        "memory": link.ready.memory,
+        "cache": link.ready.cache,
+        "stats": msgspec.structs.asdict(link.stats),
+        "totals": asdict(service.metrics.total()),
+        "warnings": [explain(event) for event in [*startup_warnings(), *link.ready.warnings]],
+    }
+
+
+def block_runs(states: bytes) -> dict[str, Any]:
+    """Runs of [state, count] over the committed blocks."""
+    return {"runs": [(state, sum(1 for _ in run)) for state, run in groupby(states)]}

@@ -3,14 +3,14 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Struct, structs
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from config.version import __version__
 from engine.messages import Stats
 from server.api.openapi_document import Operation
 from server.errors import ApiError
 from server.http.reply import JsonResponse
-from server.http.scope import service_of
+from server.http.scope import encoders_of, service_of
 
 router = APIRouter()
 
@@ -20,6 +20,10 @@ class Model(Struct, tag_field="object", tag="model"):
     created: int
     max_model_len: int
     owned_by: str = "octavo"
+    parent: Annotated[str, Meta(description="An adapter's base.")] | UnsetType = UNSET
+    status: Annotated[str, Meta(description="With `--models`: loaded, loading, unloaded or failed.")] | UnsetType = (
+        UNSET
+    )
 
 
 class ModelList(Struct, tag_field="object", tag="list"):
@@ -52,7 +56,7 @@ class Health(Struct):
 @router.get("/v1/models")
 @Operation(ModelList)
 async def list_models(request: Request) -> Response:
-    """The served model under each of its names, then the embedding model if there is one."""
+    """The served model under each of its names, then any adapters, embedding model and reranker."""
     return JsonResponse(ModelList(_model_cards(request)))
 
 
@@ -113,6 +117,8 @@ async def liveness() -> Response:
 def _model_cards(request: Request) -> list[Model]:
     service = service_of(request)
     cards = [Model(name, service.started, service.max_model_len) for name in service.model_names]
-    if embedder := request.app.state.embedder:
-        cards.append(Model(embedder.model_name, service.started, embedder.max_tokens))
-    return cards
+    cards += [
+        Model(name, service.started, service.max_model_len, parent=service.base_name) for name in service.adapter_names
+    ]
+    others = [each for each in encoders_of(request) if each.model_name != service.model_name]
+    return cards + [Model(each.model_name, service.started, each.max_tokens) for each in others]

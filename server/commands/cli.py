@@ -8,6 +8,7 @@ from typing import NoReturn
 from config.errors import SettingError, StartupError
 from config.loading import add_flags, read_settings, refuse_loose_keys, spell_out_switches
 from config.logs import configure_logs, log_writer
+from config.models_file import read_models_file
 from config.report import log_changed_settings, log_ignored_settings, log_unneeded_flags
 from config.version import __version__
 from config.vllm_command import from_vllm
@@ -43,10 +44,20 @@ def main() -> int:
         refuse_loose_keys(words)
         loaded = read_settings(args)
         settings = loaded.settings
+        if settings.models and args.command == "ray":
+            raise SettingError(
+                "`octavo ray` serves one model, so models must be unset. Deploy each under its own name."
+            )
+        tables = read_models_file(settings) if settings.models else {}
         configure_logs(settings)
         log_ignored_settings(loaded)
         log_unneeded_flags(unneeded)
-        prepare_transformers(with_torch=settings.trust_remote_code)  # a model's own code may import it
+        # A model's own code may import torch.
+        prepare_transformers(with_torch=any(each.trust_remote_code for each in (settings, *tables.values())))
+        if args.command == "plan" and tables:
+            from server.commands.plan_of_models import run_plan_of_models
+
+            return run_plan_of_models(settings, tables, args.json)
         if args.command == "plan":
             from server.commands.plan import run_plan
 
@@ -54,9 +65,9 @@ def main() -> int:
         log_changed_settings(loaded)
         if args.command == "ray":
             return run_ray(settings, args)
-        from server.commands.serve import run_serve
+        from server.commands.serve import run_serve, run_serve_models
 
-        return run_serve(settings)
+        return run_serve_models(settings, tables) if tables else run_serve(settings)
     except (SettingError, StartupError) as error:
         log_writer().write(f"octavo: {error}")  # after the log's last lines, and without waiting for a full pipe
         return 2 if isinstance(error, SettingError) else 1

@@ -7,35 +7,31 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from cache.layout import BLOCK_TOKENS, CompressedKind
-from config.errors import StartupError
 from config.machine import default_threads, free_memory
 from config.settings import Settings
 from config.sizes import format_size
 from engine.models.generic.child import rehearse_start
 from engine.models.stored_weights import describe_weights, warn_of_changes, weights_by_format
-from engine.startup.placement import lacks, plan_on_gpu
+from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.plan_log import log_warnings
-from engine.startup.planning import MemoryPlan, abilities_of, plan_memory
+from engine.startup.planning import MemoryPlan, abilities_of
 from server.startup.gpu_probe import probe_gpu
-from server.startup.model_set import ModelSet
+from server.startup.model_set import ModelSet, read_models
+from server.startup.plan import foresee
 
 _ESTIMATE = "This is an estimate. The server measures the GPU's memory after a profiling step, and may find less room."
 
 
 def run_plan(settings: Settings, as_json: bool) -> int:
     """Prints the plan on standard output and logs its warnings. Raises StartupError where `serve` would."""
-    models = ModelSet(settings, serving=False)
+    models = read_models(settings, serving=False)
     models.rehearse()
-    spec, threads = models.target.spec, settings.threads or default_threads()
-    others = models.draft, models.embedding.spec if models.embedding else None
-    plan = plan_on_gpu(settings, probe_gpu(settings), spec, *others)
-    plan = plan or plan_memory(settings, spec, threads, free_memory(), *others)
-    abilities, decoders = abilities_of(settings, plan.gpu), [spec] if models.draft is None else [spec, models.draft]
-    if lacking := lacks(abilities, settings, decoders):
-        backend = "reference" if settings.kernels == "reference" else "cpu"
-        raise StartupError(f"The {backend} back end lacks {' and '.join(lacking)}.")
-    keeps = abilities.keeps_quantized
-    for model in decoders:
+    plan, threads = foresee(settings, models, free_memory(), probe_gpu), settings.threads or default_threads()
+    if isinstance(plan, EncoderPlan):
+        return _print_encoders(settings, plan, threads, as_json)
+    assert isinstance(models, ModelSet)
+    spec, keeps = models.target.spec, abilities_of(settings, plan.gpu).keeps_quantized
+    for model in models.decoders:
         rehearse_start(model, plan.max_model_len)
         warn_of_changes(model, model.resolve_precision(settings), keeps, draft=model is not spec)
     log_warnings(plan)
@@ -50,6 +46,22 @@ def run_plan(settings: Settings, as_json: bool) -> int:
         for table in _memory_table(plan), _cache_table(plan), _capacity_table(settings, plan):
             console.print()
             console.print(table)
+    return 0
+
+
+def _print_encoders(settings: Settings, plan: EncoderPlan, threads: int, as_json: bool) -> int:
+    if as_json:
+        fields = {"model": settings.model, "threads": threads, "device": "cpu", "max_model_len": plan.max_model_len}
+        print(json.dumps(plan.cache_fields() | plan.memory_fields() | fields, indent=2))
+        return 0
+    table, console = _table("Memory"), Console(markup=False, emoji=False, highlight=False)
+    table.add_row("available", format_size(plan.available_bytes), "the least of host, cgroup and memory-limit")
+    for name, size in plan.parts.items():
+        table.add_row(name, format_size(size))
+    inputs = f"inputs of up to {plan.max_model_len:,} tokens, and no KV cache"
+    console.print(f"{settings.model} on {_counted(threads, 'thread')}, with {inputs}", soft_wrap=True)
+    console.print()
+    console.print(table)
     return 0
 
 

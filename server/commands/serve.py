@@ -6,6 +6,7 @@ import gc
 import signal
 import socket
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -15,6 +16,9 @@ from config.settings import Settings
 from server.startup.assembly import assemble
 from server.worker.process import WorkerProcess
 
+if TYPE_CHECKING:
+    from server.http.served_app import HostedApp
+
 log = structlog.get_logger()
 
 
@@ -22,6 +26,15 @@ def run_serve(settings: Settings) -> int:
     def serve(listener: socket.socket) -> None:
         with WorkerProcess() as worker:
             _serve(settings, listener, worker)
+
+    return serve_until_stopped(settings, serve)
+
+
+def run_serve_models(settings: Settings, tables: dict[str, Settings]) -> int:
+    def serve(listener: socket.socket) -> None:
+        from server.fleet.app import FleetApp
+
+        _run(FleetApp(settings, tables), listener, ", ".join(tables))
 
     return serve_until_stopped(settings, serve)
 
@@ -53,14 +66,15 @@ def announce(listener: socket.socket, model: str, **fields: int) -> None:
 
 def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -> None:
     app, service = assemble(settings, worker)
+    _run(app, listener, service.model_name, max_model_len=service.max_model_len, worker_pid=worker.pid)
 
+
+def _run(app: "HostedApp", listener: socket.socket, model: str, **fields: int) -> None:
     from server.http.http_server import HttpServer  # these would have kept the worker waiting
     from server.http.keys import warn_if_open
 
-    warn_if_open(settings, listener.getsockname()[0])
-
+    warn_if_open(app.settings, listener.getsockname()[0])
     gc.freeze()  # a full collection would otherwise walk every imported module in the middle of a stream
-    fields = {"max_model_len": service.max_model_len, "worker_pid": worker.pid}
-    HttpServer(app, lambda: announce(listener, service.model_name, **fields)).run([listener])
+    HttpServer(app, lambda: announce(listener, model, **fields)).run([listener])
     if app.failure:
         raise StartupError(app.failure)

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from server.background import client_leaves, unless
 from server.inference.generation import Generation
 from server.inference.request import GenerationRequest
+from server.inference.served_encoder import ServedEncoder
 from server.inference.service import Service
 
 Result = TypeVar("Result")
@@ -19,6 +20,10 @@ CONTINUED = "octavo.continued"  # the previous_response_id, where a WebSocket ha
 def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
+
+
+def encoders_of(request: Request) -> list[ServedEncoder]:
+    return [each for each in (request.app.state.embedder, request.app.state.reranker) if each]
 
 
 def tenant_of(request: Request) -> str:

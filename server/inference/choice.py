@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.messages import Output
+from engine.messages import Image, Output
 from engine.sampling import Logprob, Sampling
 from server.inference.request import Usage
 from server.text.choice_text import Detokenizer, StopStrings
@@ -21,6 +21,8 @@ class Job:
     syntax: Syntax | None = None  # None where a reply is all text
     custom_tools: frozenset[str] = frozenset()
     is_truncated: bool = False
+    adapter: int = -1
+    images: tuple[Image, ...] = ()
     enforcement: Enforcement | None = None
     prompt_logprobs: list[Logprob] | None = None  # for tokens[1:]; there by the time of the prompt's first delta
 

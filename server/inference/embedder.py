@@ -12,11 +12,10 @@ from engine.models.encoder_spec import EncoderSpec, Normalize
 from server.background import in_thread
 from server.errors import ApiError
 from server.inference.queue_limit import QueueLimit
+from server.inference.served_encoder import ServedEncoder
 from server.text.tokenizer import Tokenizer
 from server.worker.link import WorkerLink
 
-# Normalizers drop characters, so no length proves that a text cannot fit. Beyond this one, it is not tokenized.
-_CHARACTERS_PER_TOKEN = 128
 _FOREIGN_IDS = (
     "Token ids must come from this model's own tokenizer, so it is best to send text. "
     "LangChain's OpenAIEmbeddings does that with check_embedding_ctx_length=False."
@@ -42,20 +41,19 @@ class EmbeddingRequest:
     truncate: int | None  # the most tokens to keep of each input; None refuses one that is too long
 
 
-class Embedder:
+class Embedder(ServedEncoder):
     def __init__(
         self,
-        name: str,
+        names: list[str],
         spec: EncoderSpec,
         text: EmbeddingText,
         tokenizer: Tokenizer,
         link: WorkerLink,
         queue: QueueLimit,
     ) -> None:
-        self.model_name, self.max_tokens = name, spec.max_tokens
-        self._spec, self._text, self._tokenizer = spec, text, tokenizer
-        self._link, self._queue = link, queue
-        sample = self._tokenizer.backend.encode("a")
+        super().__init__(names, spec, tokenizer, link, queue)
+        self._text = text
+        sample = tokenizer.backend.encode("a")
         own = [place for place, special in enumerate(sample.special_tokens_mask) if not special]
         self._opening: list[int] = sample.ids[: own[0]]
         self._closing: list[int] = sample.ids[own[-1] + 1 :]
@@ -65,20 +63,14 @@ class Embedder:
         self._check(request)
         async with self._queue.place(caller.tenant):
             inputs, unpooled = await in_thread(self._tokenize, request)
-        vectors = np.frombuffer(await self._link.embed(inputs, unpooled, caller), np.float32).reshape(len(inputs), -1)
-        if not np.isfinite(vectors).all():
-            raise ApiError(500, "The embedding model's output is not finite numbers.")
+        vectors = await self._encode_all(inputs, unpooled, caller)
         vectors = vectors[:, : request.dimensions or self._text.truncate_dim]
         if request.dimensions and self._spec.head[-1:] == (Normalize(),):
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors, sum(map(len, inputs))
 
     def _check(self, request: EmbeddingRequest) -> None:
-        if request.model and request.model != self.model_name:
-            message = (
-                f"The embedding model {request.model[:200]!r} does not exist. This server's is {self.model_name!r}."
-            )
-            raise ApiError(404, message, "model", "model_not_found")
+        self._check_model(request.model)
         if (request.dimensions or 0) > (most := self._spec.dimensions):
             raise ApiError(400, f"'dimensions' is {request.dimensions}, but this model has only {most}.", "dimensions")
         if request.prompt_name not in (None, *self._text.prompts):
@@ -105,7 +97,7 @@ class Embedder:
                 raise ApiError(400, f"{param!r} is empty.", param)
             if not isinstance(given, str):
                 own = self._unwrap(given, param)
-            elif len(given) <= (most := self.max_tokens * _CHARACTERS_PER_TOKEN) or request.truncate:
+            elif len(given) <= (most := self._most_characters) or request.truncate:
                 own = self._encode(prompt + given[:most])
             else:
                 raise self._too_long(param, f"{len(given)} characters")
@@ -117,9 +109,8 @@ class Embedder:
         return inputs, unpooled
 
     def _encode(self, text: str) -> list[int]:
-        ids = self._tokenizer.encode(text.lower() if self._text.do_lower_case else text, add_special_tokens=False)
-        if max(ids, default=0) >= self._spec.vocab_size:
-            raise ApiError(400, "The input spells a token that the embedding model has no weights for.", "input")
+        ids = self.tokenizer.encode(text.lower() if self._text.do_lower_case else text, add_special_tokens=False)
+        self._check_known(ids, "input")
         return ids
 
     def _unwrap(self, ids: list[int], param: str) -> list[int]:
@@ -135,10 +126,3 @@ class Embedder:
             shape = ", ".join(map(str, [*self._opening, "...", *self._closing]))
             raise ApiError(400, f"{param!r} lacks this model's special tokens, as in [{shape}]. {_FOREIGN_IDS}", param)
         return own
-
-    def _too_long(self, param: str, size: str) -> ApiError:
-        message = (
-            f"This model's maximum context length is {self.max_tokens} tokens. However, {param!r} has {size}. "
-            "Please shorten it, or set 'truncate_prompt_tokens' to -1."
-        )
-        return ApiError(400, message, param, "context_length_exceeded")

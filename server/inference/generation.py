@@ -112,7 +112,7 @@ class Generation:
         )
         added, markers = self.tokenizer.added, job.syntax and job.syntax.markers
         kept = frozenset(token for token in added if added[token].content in markers) if markers else frozenset()
-        number = self._link.submit(job.tokens, sampling, self._caller, self)
+        number = self._link.submit(job.tokens, sampling, self._caller, self, job.adapter, job.images)
         self._open[number] = {
             choice: Choice(
                 index,

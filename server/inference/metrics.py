@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
@@ -27,6 +27,10 @@ class Account:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+
+
+def added_up(accounts: Iterable[Account]) -> Account:
+    return Account(*map(sum, zip(*(asdict(each).values() for each in accounts), strict=True)))
 
 
 def reply_counter(registry: CollectorRegistry) -> Counter:
@@ -60,6 +64,10 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
+    def follow(self, link: WorkerLink) -> None:
+        """Goes on counting for a model that has been loaded again."""
+        self._link = link
+
     def count_ends(self, reason: str, choices: int) -> None:
         self._ends.labels(**self._labels, finished_reason=reason).inc(choices)
 
@@ -74,13 +82,13 @@ class Metrics(Collector):
         self.prompt_length.observe(tokens)
 
     def total(self) -> Account:
-        return Account(*map(sum, zip(*(asdict(each).values() for each in self.accounts.values()), strict=True)))
+        return added_up(self.accounts.values())
 
     def collect(self) -> Iterator[Metric]:
         link, stats, cache, total = self._link, self._link.stats, self._link.ready.cache, self.total()
         # An unbounded pool is measured against what it has committed so far.
         blocks = cache["blocks"] or stats.slabs * cache["slab_blocks"]
-        state_blocks = cache["state_bytes"] // cache["block_bytes"]
+        state_blocks = cache["state_bytes"] // max(1, cache["block_bytes"])
         for name, text, value in [
             ("vllm:num_requests_running", "Sequences in the running batch.", stats.running),
             ("vllm:num_requests_waiting", "Requests that wait for their turn.", stats.waiting),

@@ -1,11 +1,14 @@
 """Turns a request's prompt into tokens, and refuses one that is far too long before it has been tokenized."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import structlog
 
 from server.errors import ApiError, unsupported
+from server.inference.images.placing import with_image_tokens
+from server.inference.images.reader import Picture
 from server.inference.request import GenerationRequest, Prompt
 from server.text.chat_template import ChatTemplate
 from server.text.conversation import Conversation
@@ -18,6 +21,7 @@ class Read(NamedTuple):
     tokens: list[int]
     plan: ReplyPlan | None  # a conversation's
     is_truncated: bool
+    pictures: tuple[Picture, ...] = ()  # in the order of their tokens
 
 
 class PromptReader:
@@ -34,7 +38,7 @@ class PromptReader:
         self._model_name, self._max_model_len = model_name, max_model_len
         self.infill = find_infill(tokenizer)
 
-    def read(self, prompt: Prompt, request: GenerationRequest) -> Read:
+    def read(self, prompt: Prompt, request: GenerationRequest, pictures: Mapping[int, Picture]) -> Read:
         if request.suffix:
             if not self.infill:
                 raise unsupported(
@@ -61,10 +65,14 @@ class PromptReader:
             self._check_could_fit(self._tokenizer.fewest_tokens(characters), request)
         _log_passed_over(prompt)
         plan = ReplyPlan(self._template, self._with_variables(prompt), request.output_format)
-        tokens, start = self._template.encode(self._bounded(plan.rendered, request)), self._tokenizer.start_ids
-        return self._truncated(
+        rendered, shown = with_image_tokens(plan.rendered, pictures, request.prompt_param)
+        tokens, start = self._template.encode(self._bounded(rendered, request)), self._tokenizer.start_ids
+        read = self._truncated(
             start + tokens if request.add_special_tokens and tokens[:1] != start else tokens, plan, request
         )
+        if shown and read.is_truncated:
+            raise unsupported("truncate_prompt_tokens", "Truncating a prompt that holds images")
+        return read._replace(pictures=tuple(shown))
 
     def too_long(self, count: str, request: GenerationRequest) -> ApiError:
         message = (

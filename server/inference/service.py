@@ -5,7 +5,7 @@ import json
 import random
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from server.background import in_thread
 from server.errors import ApiError
 from server.inference.choice import Job
 from server.inference.generation import Generation
+from server.inference.images.placing import locate
+from server.inference.images.reader import ImageReader, Picture, Sight
 from server.inference.metrics import Meter, Metrics
 from server.inference.model_defaults import ModelDefaults
 from server.inference.prompts import PromptReader
@@ -25,6 +27,7 @@ from server.inference.request import GenerationRequest, Prompt
 from server.inference.response_store import ResponseStores
 from server.inference.token_rules import bad_word_tokens, thinking_budget
 from server.text.chat_template import ChatTemplate
+from server.text.conversation import Conversation
 from server.text.enforcement import Enforcement, enforce
 from server.text.grammar_check import GrammarChecker
 from server.text.reply_plan import ReplyPlan
@@ -46,30 +49,45 @@ class Service:
         vocab_size: int,
         tokenizer: Tokenizer,
         template: ChatTemplate | None,
-        defaults: ModelDefaults,
+        defaults: ModelDefaults | None,
         link: WorkerLink,
+        sight: Sight | None = None,
+        adapters: Sequence[str] = (),
+        base_name: str | None = None,
     ) -> None:
+        """A model without `defaults` only embeds or reranks. With `base_name`, the model is the first adapter."""
         self.settings = settings
         self.link = link
-        self.model_name = settings.served_model_name or settings.model
-        self.model_names = list(dict.fromkeys([self.model_name, *settings.extra_model_names]))
+        self.model_names = settings.model_names
+        self.model_name = self.model_names[0]
+        self._adapters = {name: place for place, name in enumerate(adapters)}
+        self._adapters |= dict.fromkeys(self.model_names, 0 if base_name else -1)
+        self.base_name = base_name or self.model_name
+        self.adapter_names = [name for name in adapters if name not in self.model_names]
         self.metrics = Metrics(self.model_name, link, settings.enable_prefix_caching)
         self.max_model_len = link.ready.max_model_len
         self.started = int(time.time())
         self._vocab_size = vocab_size
         self.tokenizer = tokenizer
         self.template = template
-        self._defaults = defaults
+        self._defaults, self.generates = defaults, defaults is not None
         self._checker = GrammarChecker(tokenizer.vocabulary)
         variables = settings.default_chat_template_kwargs
         self._prompts = PromptReader(tokenizer, template, variables, self.model_name, self.max_model_len)
+        self._sight = sight = sight or Sight(None, None, f"{self.model_name} reads only text.")
+        self._images = ImageReader(settings, tokenizer, sight)
         self._seeds = random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
         self.queue = QueueLimit(settings, link)
         self.responses = ResponseStores(settings.response_store_bytes)
 
+    def close(self) -> None:
+        """For a server that goes on without this model."""
+        self._checker.close()
+
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            message = f"The model {name[:200]!r} does not exist. This server serves {self.model_name!r}."
+        if name and name not in self._adapters:
+            served = ", ".join(map(repr, [self.model_name, *self.adapter_names]))
+            message = f"The model {name[:200]!r} does not exist. This server serves {served}."
             raise ApiError(404, message, "model", "model_not_found")
 
     async def prepare(self, request: GenerationRequest, tenant: str = "") -> Generation:
@@ -77,56 +95,80 @@ class Service:
         meter = Meter(self.metrics, tenant)
         self.check_model(request.model)
         self.link.check_open()
+        if (defaults := self._defaults) is None:
+            raise ApiError(
+                400, f"{self.model_name} is an embedding or reranking model, and generates no text.", "model"
+            )
         if request.n * len(request.prompts) > (most := self.settings.max_choices):
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
         async with self.queue.place(tenant, len(request.prompts)):
             salt = request.cache_salt if self.settings.enable_prefix_caching else secrets.token_hex()
-            jobs, plan, scope = await in_thread(lambda: (*self._make_jobs(request), _cache_scope(tenant, salt)))
+            request, pictures = await self._with_pictures(request, tenant)
+            jobs, plan, scope = await in_thread(
+                lambda: (*self._make_jobs(request, defaults, pictures), _cache_scope(tenant, salt))
+            )
             if enforcement := await self._enforcement(request, plan):
                 for job in jobs:
                     job.sampling, job.enforcement = replace(job.sampling, grammar=enforcement.grammar), enforcement
         caller = Caller(tenant, request.priority, scope)
-        return Generation(request, self.model_name, jobs, self.tokenizer, self.link, caller, meter)
+        name = request.model if request.model in self.adapter_names else None
+        return Generation(request, name or self.model_name, jobs, self.tokenizer, self.link, caller, meter)
 
-    async def tokenize(self, prompt: Prompt, param: str, add_special_tokens: bool = False) -> list[int]:
+    async def tokenize(self, prompt: Prompt, param: str, tenant: str, add_special_tokens: bool = False) -> list[int]:
         """The ids that generating from this prompt would start with, whether or not they fit the context."""
         request = GenerationRequest(
-            model=None, prompts=[], prompt_param=param, sampling={}, max_tokens=0, add_special_tokens=add_special_tokens
+            model=None,
+            prompts=[prompt],
+            prompt_param=param,
+            sampling={},
+            max_tokens=0,
+            add_special_tokens=add_special_tokens,
         )
-        return (await in_thread(self._prompts.read, prompt, request)).tokens
+        request, pictures = await self._with_pictures(request, tenant)
+        return (await in_thread(self._prompts.read, request.prompts[0], request, pictures)).tokens
+
+    async def _with_pictures(
+        self, request: GenerationRequest, tenant: str
+    ) -> tuple[GenerationRequest, dict[int, Picture]]:
+        if not (isinstance(prompt := request.prompts[0], Conversation) and prompt.images):
+            return request, {}
+        conversation, pictures = await self._images.read(prompt, tenant)
+        return replace(request, prompts=[conversation]), pictures
 
     async def _enforcement(self, request: GenerationRequest, plan: ReplyPlan | None) -> Enforcement | None:
         if plan:
             return await plan.enforcement(self.tokenizer, self._checker)
         return await enforce(self.tokenizer, self._checker, request.output_format) if request.output_format else None
 
-    def _make_jobs(self, request: GenerationRequest) -> tuple[list[Job], ReplyPlan | None]:
+    def _make_jobs(
+        self, request: GenerationRequest, defaults: ModelDefaults, pictures: dict[int, Picture]
+    ) -> tuple[list[Job], ReplyPlan | None]:
         """Without their grammar. The plan is a conversation's, which is always its request's only prompt."""
         self._check_ids(request.logit_bias, "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
         self._check_ids(request.allowed_token_ids, "allowed_token_ids")
-        values: dict[str, Any] = self._defaults.sampling | request.sampling
+        values: dict[str, Any] = defaults.sampling | request.sampling
         if not 0 < values["top_k"] < self._vocab_size:
             values["top_k"] = 0
         if values["temperature"] < _COLDEST or values["top_p"] * self._vocab_size < 1:
             values |= {"temperature": 0.0, "top_p": 1.0}
         wanted = request.max_tokens
         if wanted is None:
-            wanted = self._defaults.max_tokens or request.default_max_tokens or self.max_model_len
+            wanted = defaults.max_tokens or request.default_max_tokens or self.max_model_len
             wanted = max(wanted, request.min_tokens)
         if request.min_tokens > wanted:
             raise ApiError(400, f"'min_tokens' may be at most the limit on tokens, {wanted}.", "min_tokens")
         infill = self._prompts.infill
-        eos_ids = self._defaults.eos_ids | (infill.end_ids if infill and request.suffix else frozenset())
+        eos_ids = defaults.eos_ids | (infill.end_ids if infill and request.suffix else frozenset())
         stop_token_ids = TokenSet.of(request.stop_token_ids | (frozenset() if request.ignore_eos else eos_ids))
         logit_bias = TokenBias.of(request.logit_bias)
         allowed = TokenSet.of(request.allowed_token_ids) if request.allowed_token_ids else None
         bad_words = bad_word_tokens(self.tokenizer, request.bad_words)
 
-        jobs, plan = [], None
+        jobs, plan, adapter = [], None, self._adapters[request.model or self.model_name]
         for prompt in request.prompts:
-            tokens, plan, is_truncated = self._prompts.read(prompt, request)
+            tokens, plan, is_truncated, shown = self._prompts.read(prompt, request, pictures)
             if not tokens:
                 raise ApiError(400, "The prompt is empty.", request.prompt_param)
             if len(tokens) + min(wanted, 1) > self.max_model_len:
@@ -149,7 +191,10 @@ class Service:
                 **values,
             )
             reading = (plan.syntax(), plan.custom_tools) if plan else (None, frozenset[str]())
-            jobs.append(Job(tokens, sampling, *reading, is_truncated))
+            images = (
+                locate(tokens, shown, vision, request.prompt_param) if shown and (vision := self._sight.spec) else ()
+            )
+            jobs.append(Job(tokens, sampling, *reading, is_truncated, adapter, images))
         return jobs, plan
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:

@@ -22,7 +22,7 @@ from server.replicas.exchange import Handle
 from server.replicas.replica import Replica
 from server.replicas.routing import TREE, ConversationRouter, ConversationTree
 from server.replicas.shared_store import STORE, StoreKeeper
-from server.startup.model_set import ModelSet
+from server.startup.model_set import read_models
 
 _SPARE_REQUESTS = 64  # Ray's limit stays above the replica's own, which answers 429 and lets probes through
 _SCALE_DOWN_SECONDS = 1800  # at most: Ray stops a replica as soon as it is idle
@@ -34,7 +34,7 @@ def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, An
     """The replicas and the response store, once `min_replicas` are ready. They last as long as the context."""
     autoscaling = _autoscaling(config)
     if not config.address:  # one download with a progress bar, and a refusal before Ray starts
-        ModelSet(settings, serving=True).fetch()
+        read_models(settings, serving=True).fetch()
     with divided(settings, config) as share:
         try:
             store = _actor(StoreKeeper, STORE, settings.response_store_bytes)

@@ -4,6 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+import structlog
+
 from config.errors import StartupError
 from server.startup.gguf_files import GgufFiles
 from server.startup.gguf_names import USUAL, choose, quantizations
@@ -38,6 +40,20 @@ def find_model(
         return files
     # Without the hub's list, the one file that happens to be cached would look like the only one there is.
     return _choose(name, files, None if files.is_listed else USUAL)
+
+
+def check_files(files: ModelFiles, trust: bool, tokenizer: bool) -> None:
+    """What shows before any config is read. With `trust`, it also fetches the model's own code."""
+    files.check_config()
+    if tokenizer:
+        files.check_tokenizer()
+    if trust:
+        files.fetch_code()
+    if files.has("adapter_config.json"):
+        message = (
+            f"{files.name} holds an adapter (adapter_config.json), which is not applied. Its base model is served."
+        )
+        structlog.get_logger().warning("adapter_ignored", message=message, model=files.name)
 
 
 def _cached_gguf(name: str, files: HubFiles, tag: str | None) -> GgufFiles | None:

@@ -24,6 +24,11 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
     "quantize_config.json",
     "hf_quant_config.json",
+    "adapter_config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     _INDEX,
     *_VOCABULARIES,
 ]
@@ -76,7 +81,7 @@ class ModelFiles:
         if not self.absent(["config.json"]):
             return
         if self.has("adapter_config.json"):
-            raise StartupError(f"{self.name} is an adapter, and no whole model. Merge it into its base model first.")
+            raise StartupError(f"{self.name} is an adapter, and no whole model.")
         raise StartupError(f"{self.name} has no config.json, so it is not a model in the transformers format.")
 
     def check_weights(self) -> None:

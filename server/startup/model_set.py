@@ -6,23 +6,25 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import structlog
+from msgspec import structs
 
 from config.errors import StartupError
-from config.settings import Settings
+from config.settings import Settings, flag
 from config.values import SPECULATIVE_MODES
 from engine.messages import DraftModel, Start
 from engine.models.draft_head_spec import settle_draft_head
+from engine.models.encoder_spec import Role
 from engine.models.parameter_count import weight_bytes
 from engine.models.reading import read_spec
 from engine.models.spec import ModelSpec
 from engine.startup.planning import wanted_context
-from server.startup.embedding_model import EmbeddingModel, explaining_embedding, read_embedding_model
-from server.startup.encoder_trial import try_encoder
-from server.startup.finding import find_model
+from server.startup.adapters import Adapter, is_adapter, named_adapters
+from server.startup.encoders.encoder_set import EncoderSet, role_of
+from server.startup.finding import check_files, find_model
 from server.startup.gguf_files import GgufFiles
-from server.startup.gguf_names import ChoiceError
 from server.startup.hub import HubFiles, ModelFiles
 from server.startup.tokenizer_files import check_gguf_tokenizer, load_gguf_tokenizer, load_tokenizer
+from server.startup.vision import find_tower, warn_of_towers
 from server.text.gguf.vocabulary import GgufVocabulary, as_converted
 from server.text.tokenizer import Tokenizer
 
@@ -35,31 +37,59 @@ class _Decoder:
     spec: ModelSpec
 
 
+def read_models(settings: Settings, serving: bool) -> "ModelSet | EncoderSet":
+    """Reads the configs. Without `serving`, the cache need hold no more than those."""
+    files = _find(settings, settings.model, settings.revision, serving, _has_own_tokenizer(settings))
+    role, generates = role_of(settings, files)
+    if generates or not (role and isinstance(files, ModelFiles)):
+        return ModelSet(settings, serving, files, role)
+    for name in ("lora_modules", "tokenizer", "quantization", "draft_model"):
+        if getattr(settings, name):
+            setting = "speculative" if name == "draft_model" else flag(name)[2:]
+            raise StartupError(f"{settings.model} is served only to embed or to rerank, so {setting} cannot apply.")
+    return EncoderSet(settings, serving, (role, files))
+
+
 class ModelSet:
-    def __init__(self, settings: Settings, serving: bool) -> None:
-        """Reads the configs. Without `serving`, the cache need hold no more than those."""
-        self._settings, self._serving = settings, serving
-        self._own_tokenizer = settings.tokenizer in (None, settings.model)
-        self._own_tokenizer &= settings.tokenizer_revision in (None, settings.revision)
-        self.target = self._settled(self._decoder(settings.model, settings.revision, self._own_tokenizer))
-        if self._own_tokenizer and not serving and isinstance(self.target.files, GgufFiles):
-            check_gguf_tokenizer(self.target.files)
+    def __init__(
+        self, settings: Settings, serving: bool, files: ModelFiles | GgufFiles | None = None, role: Role | None = None
+    ) -> None:
+        """`files` are the main model's, if they have been found, and `role` what else it is served as."""
+        self._settings, self._serving, self._own_tokenizer = settings, serving, _has_own_tokenizer(settings)
+        files = files or _find(settings, settings.model, settings.revision, serving, self._own_tokenizer)
+        self._tokenizer_files, adapters = files, list(named_adapters(settings))
+        self.base_name: str | None = None  # where the main model is only an adapter
+        if isinstance(files, ModelFiles) and is_adapter(files):
+            adapters.insert(0, Adapter(settings.model_names[0], files))
+            files = self._find_base(adapters[0])
+        target = self._settled(self._decoder(files, self._own_tokenizer and files is self._tokenizer_files))
+        if self._own_tokenizer and not serving and isinstance(self._tokenizer_files, GgufFiles):
+            check_gguf_tokenizer(self._tokenizer_files)
+        spec = structs.replace(target.spec, adapters=tuple(adapter.fitted(target.spec) for adapter in adapters))
+        self.tower = find_tower(settings, files, spec)
+        if not isinstance(self.tower, str):
+            from engine.models.vision.reading import with_tower
+
+            spec = with_tower(spec, self.tower)
+        self.target = _Decoder(files, spec)
         self._draft = None
         if settings.draft_model:
             with self._explaining_draft():
-                self._draft = self._decoder(settings.draft_model, None, tokenizer=True)
-        self.embedding: EmbeddingModel | None = None
-        if name := settings.embedding_model:
-            with explaining_embedding(name):
-                self.embedding = read_embedding_model(self._find_encoder(name), settings.trust_remote_code)
+                self._draft = self._decoder(_find(settings, settings.draft_model, None, serving, True), tokenizer=True)
+                warn_of_towers(settings.draft_model, self._draft.spec.towers)
+        self.encoders = EncoderSet(settings, serving, (role, files) if role and isinstance(files, ModelFiles) else None)
 
     @property
     def draft(self) -> ModelSpec | None:
         return self._draft.spec if self._draft else None
 
+    @property
+    def decoders(self) -> list[ModelSpec]:
+        return [each.spec for each in (self.target, self._draft) if each]
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        settings, files = self._settings, self.target.files
+        settings, files = self._settings, self._tokenizer_files
         if self._own_tokenizer:
             return self._load_tokenizer(files)
         name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
@@ -79,23 +109,19 @@ class ModelSet:
         if self.draft:
             with self._explaining_draft():
                 weight_bytes(self.draft, self.draft.resolve_precision(self._settings))
-        if self.embedding:
-            with explaining_embedding(self.embedding.files.name):
-                try_encoder(self.embedding)
+        self.encoders.rehearse()
 
     def fetch(self) -> Start:
         """Downloads the weights, and returns what the worker needs to load them."""
-        target, draft, embedding, tokenizer = self.target, self._draft, self.embedding, self.tokenizer
+        target, draft, tokenizer = self.target, self._draft, self.tokenizer
         if draft:
             with self._explaining_draft():
                 if not self._shares_vocabulary(draft):
                     raise StartupError(f"Its vocabulary is not that of {self._settings.model}.")
-        sources = [each.files for each in (target, draft, embedding) if each]
-        if any(files.absent(files.weight_files()) for files in sources):
+        sources = [each.files for each in (target, draft) if each]
+        if self.encoders.lacks_weights or any(files.absent(files.weight_files()) for files in sources):
             self.rehearse()
-        if embedding:
-            with explaining_embedding(embedding.files.name):
-                embedding.fetch_weights()
+        self.encoders.fetch_weights()
         if draft:
             with self._explaining_draft():
                 draft.files.fetch_weights()
@@ -107,7 +133,7 @@ class ModelSet:
             str(target.files.path),
             min(tokenizer.size, target.spec.vocab_size),
             DraftModel(draft.spec, str(draft.files.path)) if draft else None,
-            embedding.spec if embedding else None,
+            self.encoders.specs,
             tokenizer.vocabulary,
         )
 
@@ -130,40 +156,28 @@ class ModelSet:
         rows = min(self.target.spec.vocab_size, draft.spec.vocab_size)
         return as_converted(theirs, rows) == as_converted(ours, rows)
 
-    def _decoder(self, name: str, revision: str | None, tokenizer: bool) -> _Decoder:
-        files = self._find(name, revision, tokenizer)
+    def _decoder(self, files: ModelFiles | GgufFiles, tokenizer: bool) -> _Decoder:
         if isinstance(files, GgufFiles):
             _log_choice(files)
-            spec = files.read_spec()
-        else:
-            spec = read_spec(files.folder, self._settings.trust_remote_code)
-            if self._serving or isinstance(files, HubFiles):  # a plan can be made for a folder with only a config
-                files.check_weights()
-        if spec.towers:
-            message = f"{name} also takes {' and '.join(spec.towers)}, but only its text model is served."
-            log.warning("tower_ignored", message=message, model=name, towers=spec.towers)
+            return _Decoder(files, files.read_spec())
+        check_files(files, self._settings.trust_remote_code, tokenizer)
+        spec = read_spec(files.folder, self._settings.trust_remote_code)
+        if self._serving or isinstance(files, HubFiles):  # a plan can be made for a folder with only a config
+            files.check_weights()
         return _Decoder(files, spec)
 
-    def _find_encoder(self, name: str) -> ModelFiles:
-        with contextlib.suppress(ChoiceError):
-            if isinstance(files := self._find(name, None, True), ModelFiles):
-                return files
-        raise StartupError("It is a GGUF, and an embedding model must be in the sentence-transformers format.")
-
-    def _find(self, name: str, revision: str | None, tokenizer: bool) -> ModelFiles | GgufFiles:
-        settings, serving = self._settings, self._serving
-        files = find_model(name, revision, settings.download_dir, weights=serving, tokenizer=tokenizer and serving)
-        _warn_of_unused_revision(files, "revision", revision)
-        if isinstance(files, GgufFiles):
-            return files
-        files.check_config()
-        if tokenizer:
-            files.check_tokenizer()
-        if settings.trust_remote_code:
-            files.fetch_code()
-        if files.has("adapter_config.json"):
-            message = f"{name} holds an adapter (adapter_config.json), which is not applied. Its base model is served."
-            log.warning("adapter_ignored", message=message, model=name)
+    def _find_base(self, adapter: Adapter) -> ModelFiles | GgufFiles:
+        """A tokenizer that was saved with the adapter has the template that it was trained with."""
+        self.base_name, revision = adapter.base()
+        try:
+            files = _find(self._settings, self.base_name, revision, self._serving, True)
+        except StartupError as error:
+            raise StartupError(
+                f"{adapter.files.name} is an adapter for {self.base_name}, which cannot be used. {error} To name "
+                "another base, serve that with --lora-modules NAME=PATH."
+            ) from error
+        if adapter.files.absent(["tokenizer.json", "tokenizer_config.json"]):
+            self._tokenizer_files = files
         return files
 
     @contextlib.contextmanager
@@ -173,6 +187,18 @@ class ModelSet:
         except StartupError as error:
             wrong = f"speculative is {self._settings.speculative!r}, which is not "
             raise StartupError(f"{wrong}{', '.join(SPECULATIVE_MODES)} or a usable draft model. {error}") from error
+
+
+def _has_own_tokenizer(settings: Settings) -> bool:
+    return settings.tokenizer in (None, settings.model) and settings.tokenizer_revision in (None, settings.revision)
+
+
+def _find(
+    settings: Settings, name: str, revision: str | None, serving: bool, tokenizer: bool
+) -> ModelFiles | GgufFiles:
+    files = find_model(name, revision, settings.download_dir, weights=serving, tokenizer=tokenizer and serving)
+    _warn_of_unused_revision(files, "revision", revision)
+    return files
 
 
 def _log_choice(files: GgufFiles) -> None:

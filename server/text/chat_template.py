@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Collection
 from dataclasses import replace
 from importlib import resources
+from itertools import chain
 from typing import Any
 
 import jinja2
@@ -16,6 +17,7 @@ from server.text.control_tokens import ControlTokens
 from server.text.conversation import Conversation, Message, Tool, ToolCall
 from server.text.formats.arguments import dump
 from server.text.formats.conventions import name_of
+from server.text.image_marks import MARK, as_parts, mark
 from server.text.parsing.response_template import ResponseTemplate
 from server.text.probing.reply_layout import derive_layout
 from server.text.probing.thinking_options import find_thinking_options
@@ -27,14 +29,24 @@ from server.text.tools.history import RESULT_TAGS, arguments_of, describe, fit_t
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Tokenizer, source: str, tool_source: str | None = None, end_ids: Collection[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        tool_source: str | None = None,
+        end_ids: Collection[int] = (),
+        placeholder: str = "",
     ) -> None:
-        """`tool_source` is the second template that some models have, for tools. `end_ids` end a reply."""
+        """`tool_source` is the second template that some models have, for tools. `end_ids` end a reply.
+
+        `placeholder` is what the model's own template writes for an image.
+        """
         self.source = source
         self._tool_source = tool_source
         self._tokenizer = tokenizer
         self._reserved = {"messages", *inspect.signature(tokenizer.pretrained.apply_chat_template).parameters}
         user, assistant, system = Message("user", "u"), Message("assistant", "a"), Message("system", "probe-4e1f")
+        self._placeholder, self._needs_parts = "", False
+        self._find_content_form(placeholder)
         self._takes_first_system = system.content in self._probe(Conversation([system, user]))
         self._takes_system_in_reply = system.content in self._probe(Conversation([system, user, assistant], False))
         self._takes_later_system = system.content in self._probe(Conversation([user, assistant, system, user]))
@@ -110,6 +122,16 @@ class ChatTemplate:
         # llama.cpp adds BOS itself, so the makers of GGUFs often take it out of the template.
         return ids if start is None or ids[:1] == [start] else [start, *ids]
 
+    def _find_content_form(self, placeholder: str) -> None:
+        """A template that cannot write an image gets its mark as text."""
+        text = "probe-4e1f"
+        if text not in self._probe(plain := Conversation([Message("user", text)])):
+            self._needs_parts = True
+            self._needs_parts = text in self._probe(plain)
+        self._placeholder = placeholder
+        if mark(0) not in self._probe(Conversation([Message("user", mark(0))])):
+            self._placeholder = ""
+
     def _escaped(self, conversation: Conversation) -> Conversation:
         escape, within = self._control.escape, self._control.escape_within
         messages = [
@@ -132,8 +154,16 @@ class ChatTemplate:
     def _apply(self, conversation: Conversation, arguments_as_text: bool) -> str:
         tools = [describe(tool) for tool in conversation.tools]
         source = self._tool_source if tools or any(each.tool_calls for each in conversation.messages) else None
+        messages, marks = [_for_template(message, arguments_as_text) for message in conversation.messages], []
+        for message in messages:
+            content = message["content"]
+            if self._placeholder and message["role"] == "user" and MARK.search(content):
+                message["content"] = as_parts(content)
+                marks += [found[0] for found in MARK.finditer(content)]
+            elif self._needs_parts:
+                message["content"] = [{"type": "text", "text": content}]
         rendered: str = self._tokenizer.pretrained.apply_chat_template(
-            [_for_template(message, arguments_as_text) for message in conversation.messages],
+            messages,
             tools=tools if tools or source else None,
             chat_template=source or self.source,
             add_generation_prompt=conversation.add_generation_prompt,
@@ -141,6 +171,8 @@ class ChatTemplate:
             tokenize=False,
             **conversation.template_kwargs,
         )
+        if marks and len(pieces := rendered.split(self._placeholder)) == len(marks) + 1:
+            return "".join(chain.from_iterable(zip(pieces, [*marks, ""], strict=True)))
         return rendered
 
     def _probe(self, conversation: Conversation, arguments_as_text: bool = False) -> str:
@@ -193,13 +225,13 @@ def _for_template(message: Message, arguments_as_text: bool) -> dict[str, Any]:
 
 
 def load_chat_template(
-    tokenizer: Tokenizer, override: str | None, end_ids: Collection[int] = (), family: str = ""
+    tokenizer: Tokenizer, override: str | None, end_ids: Collection[int] = (), family: str = "", placeholder: str = ""
 ) -> ChatTemplate | None:
     given = override or tokenizer.pretrained.chat_template or _supplied_template(family)
     sources: dict[str, Any] = given if isinstance(given, dict) else {"default": given}
     if not sources.get("default"):
         return None
-    template = ChatTemplate(tokenizer, sources["default"], sources.get("tool_use"), end_ids)
+    template = ChatTemplate(tokenizer, sources["default"], sources.get("tool_use"), end_ids, placeholder)
     template.log()
     return template
 

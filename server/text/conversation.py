@@ -47,6 +47,14 @@ class Message:
 
 
 @dataclass(frozen=True)
+class ImageSource:
+    url: str = field(repr=False)  # empty where the part names none, as with a file's id
+    param: str  # its place in the request
+    kind: str  # the type of its part
+    in_result: bool  # a tool may return anything, and a refusal would repeat on every later turn
+
+
+@dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
     add_generation_prompt: bool = True
@@ -56,6 +64,7 @@ class Conversation:
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
     reasoning_effort: str | None = None  # also sets enable_thinking, unless template_kwargs does: "none" turns it off
     passed_over: tuple[str, ...] = ()  # the kinds of block and tool that the model is not shown, for the log
+    images: tuple[ImageSource, ...] = ()  # each stands in a message's content as its `image_marks.mark`
 
 
 @dataclass(frozen=True)
@@ -65,3 +74,8 @@ class OutputFormat:
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any  # a JSON schema as a dict, a pattern, a list of strings, or a Lark or GBNF grammar
     param: str  # the protocol's name for it, for errors
+
+
+def left_out(medium: str, because: str = "the model reads only text") -> str:
+    """What the model reads in its place."""
+    return f"[{medium} was left out here, since {because}.]"

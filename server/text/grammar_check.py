@@ -123,6 +123,10 @@ class GrammarChecker:
             return f"checking it takes more than {self._seconds} seconds"
         return self._word(status, fault)
 
+    def close(self) -> None:
+        if self._process:
+            self._process.process.kill()
+
     def _running(self) -> _TrialProcess:
         if self._process is None or self._process.ended:
             self._process = _TrialProcess(self._vocabulary, self._seconds)

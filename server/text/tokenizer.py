@@ -110,6 +110,10 @@ class Tokenizer:
             del ids[0]  # the text brought its own
         return ids
 
+    def piece(self, token: int) -> str:
+        """As the vocabulary spells it, or empty if it has no such token."""
+        return self.backend.id_to_token(token) or ""
+
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""
         if (known := self._bytes.get(token)) is None:
@@ -117,7 +121,7 @@ class Tokenizer:
         return known
 
     def _spell(self, token: int) -> bytes:
-        piece: str = self.backend.id_to_token(token) or ""
+        piece = self.piece(token)
         if not piece or token in self.special_ids or (self._byte_level and token in self.added):
             return piece.encode()
         if self._byte_level:

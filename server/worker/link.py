@@ -8,7 +8,8 @@ from typing import Any
 import structlog
 from msgspec.structs import replace
 
-from engine.messages import Caller, Embed, MapBlocks, Output, Ready, ResetCache, Stats, Step, Submit
+from engine.messages import Caller, Embed, Image, MapBlocks, Output, Ready, ResetCache, Stats, Step, Submit
+from engine.models.encoder_spec import Role
 from engine.sampling import Sampling
 from server.errors import ApiError
 from server.worker.channel import WorkerChannel
@@ -110,16 +111,31 @@ class WorkerLink:
         if self._draining:
             raise ApiError(503, SHUTTING_DOWN)
 
-    def submit(self, prompt: list[int], sampling: Sampling, caller: Caller, listener: Listener) -> int:
+    def submit(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        caller: Caller,
+        listener: Listener,
+        adapter: int = -1,
+        images: tuple[Image, ...] = (),
+    ) -> int:
         request = next(self._ids)
-        message = Submit(request, prompt, sampling, caller, arrival=request)
+        message = Submit(request, prompt, sampling, caller, arrival=request, adapter=adapter, images=images)
         self._add(Flight(message, listener, message.outputs))
         return request
 
-    async def embed(self, inputs: list[list[int]], unpooled: int, caller: Caller) -> bytes:
+    async def embed(
+        self,
+        inputs: list[list[int]],
+        unpooled: int,
+        caller: Caller,
+        role: Role = "embedding",
+        seconds: list[int] | None = None,
+    ) -> bytes:
         """A float32 row for each input. Cancelling this stops the worker's part too."""
         request, vectors = next(self._ids), _Vectors()
-        self._add(Flight(Embed(request, inputs, unpooled, caller), vectors))
+        self._add(Flight(Embed(request, inputs, unpooled, caller, role, seconds), vectors))
         try:
             return await vectors
         finally:

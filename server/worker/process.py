@@ -9,7 +9,7 @@ import sys
 import time
 
 from config.errors import StartupError
-from engine.messages import FromWorker, Ready, Start, StartFailed
+from engine.messages import FromWorker, Ready, Start, StartEncoders, StartFailed
 from engine.wire import Unframer, frame
 
 _EXIT_SECONDS = 5
@@ -47,6 +47,11 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
         except (ChildProcessError, AttributeError):  # it has ended, or the system cannot tell
             return False
 
+    @property
+    def loading_seconds(self) -> float:
+        """Since it was told what to load, until it has."""
+        return time.monotonic() - self._started if self._started and not self.load_seconds else 0.0
+
     def kill(self) -> None:
         self._process.kill()  # it holds nothing to save, and may be deep in an import or a long step
 
@@ -56,7 +61,7 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
             self._process.wait(_EXIT_SECONDS)
         self.socket.close()
 
-    def start(self, message: Start) -> None:
+    def start(self, message: Start | StartEncoders) -> None:
         self._started = time.monotonic()
         with contextlib.suppress(ConnectionError):  # wait_until_ready reports how it ended
             self.socket.sendall(frame(message))

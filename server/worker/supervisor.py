@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import structlog
 
 from config.errors import StartupError
-from engine.messages import Ready, Start
+from engine.messages import Ready, Start, StartEncoders
 from server.worker.channel import WorkerChannel
 from server.worker.link import WorkerLink
 from server.worker.process import WorkerProcess
@@ -23,7 +23,9 @@ _LOAD_FACTOR, _IMPORT_SECONDS = 4, 10
 
 
 class Supervisor:
-    def __init__(self, link: WorkerLink, worker: WorkerProcess, start: Start, stall_timeout: float) -> None:
+    def __init__(
+        self, link: WorkerLink, worker: WorkerProcess, start: Start | StartEncoders, stall_timeout: float
+    ) -> None:
         """`worker` is the first one, and ready. `start` is for its successors."""
         self.worker = worker
         self.failure: str | None = None  # why it has given up
@@ -128,5 +130,9 @@ class Supervisor:
 
     def give_up(self, reason: str) -> None:
         self.failure = reason
-        self._link.close("The model's worker process failed and could not be replaced, so the server is stopping.")
-        log.error("worker_abandoned", message=f"{reason} The server stops.")
+        is_alone = not self._start.settings.get("models")
+        outcome = "the server is stopping" if is_alone else "the model is unloaded"
+        self._link.close(f"The model's worker process failed and could not be replaced, so {outcome}.")
+        log.error(
+            "worker_abandoned", message=f"{reason} {'The server stops' if is_alone else 'The model is unloaded'}."
+        )

@@ -44,9 +44,18 @@ class LiveServer:
     """`with LiveServer(model, flags=[...], env={...}) as server` gives a server that is ready, on a free port."""
 
     def __init__(self, model=MODEL, flags=(), env=None, cwd=None):
-        self.model = str(model)
+        self.model = model and str(model)  # None with --models
         self.lines = []  # all that both processes have written
-        self._command = [*OCTAVO, "serve", self.model, "--port", "0", "--log-format", "json", *map(str, flags)]
+        self._command = [
+            *OCTAVO,
+            "serve",
+            *filter(None, [self.model]),
+            "--port",
+            "0",
+            "--log-format",
+            "json",
+            *map(str, flags),
+        ]
         self._env = clean_environment(env)
         self._cwd = cwd or Path(__file__).parent  # away from any .env of the developer's
         self._cleanup = contextlib.ExitStack()
@@ -63,7 +72,7 @@ class LiveServer:
         except BaseException:
             self._cleanup.close()
             raise
-        self.url, self.port, self.worker_pid = ready["url"], ready["port"], ready["worker_pid"]
+        self.url, self.port, self.worker_pid = ready["url"], ready["port"], ready.get("worker_pid")
         self.http = self._cleanup.enter_context(httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False))
         return self
 

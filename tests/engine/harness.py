@@ -63,13 +63,14 @@ def oracle_logprobs(model, tokens):
         return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
 
 
-def make_engine(folder, tokenizer_size=None, vocabulary=None, **settings):
+def make_engine(folder, tokenizer_size=None, vocabulary=None, fit=lambda spec, settings: spec, **settings):
+    """`fit` adds to the spec what the front end would, such as adapters."""
     settings = Settings(**{"device": "cpu", "paged_slab_blocks": "7", "threads": 2} | settings)
-    spec = settle_draft_head(read_spec(folder), settings, folder)
+    spec = fit(settle_draft_head(read_spec(folder), settings, folder), settings)
     draft = None
     if settings.draft_model:
         draft = DraftModel(read_spec(Path(settings.speculative)), settings.speculative)
-    engine = Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft, None, vocabulary))
+    engine = Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft, (), vocabulary))
     engine.clock = itertools.count().__next__  # prompt chunks follow the clock, and tests should not
     return engine
 
@@ -90,11 +91,12 @@ class Reply:
 
 
 def generate(engine, requests):
-    """Runs (prompt, sampling fields) pairs together, and returns a reply for each choice of each."""
+    """Runs (prompt, fields of its sampling or its Submit) pairs together, and returns a reply for each choice."""
     replies = {}
     for request, (prompt, fields) in enumerate(requests):
-        sampling = make_sampling(**fields)
-        engine.receive(Submit(request, list(prompt), sampling))
+        own = {name: value for name, value in fields.items() if name in Submit.__struct_fields__}
+        sampling = make_sampling(**{name: value for name, value in fields.items() if name not in own})
+        engine.receive(Submit(request, list(prompt), sampling, **own))
         replies |= {(request, choice): Reply() for choice in range(sampling.n)}
     while engine.busy or engine.stats().waiting:  # a grammar may still be compiling
         with torch.inference_mode():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from config.topology import Core
@@ -14,14 +15,17 @@ from engine.kernels.cpu.experts import CpuExperts
 from engine.kernels.cpu.head_linear import CpuHeadLinear
 from engine.kernels.cpu.hyper_connection import CpuStreamMixer
 from engine.kernels.cpu.linear import GATES, CpuLinear, WeightArena
+from engine.kernels.cpu.low_rank import CpuLowRank
 from engine.kernels.cpu.packer import Packer
 from engine.kernels.host import HostBackend
 from engine.kernels.hyper_connection import HyperConnection
 from engine.kernels.interface import (
+    UNGATED,
     Activation,
     AttentionLayer,
     ConvLayer,
     Draw,
+    Factors,
     Layers,
     Linear,
     Norm,
@@ -58,7 +62,7 @@ class CpuBackend(HostBackend):
         self.workspace = torch.zeros(reserve_bytes // 4)
         self.arena = WeightArena(huge_pages=len({core.node for core in cores}) < 2)
         self._packer = Packer(self.device, threads)
-        self._fused, self._words, self._word_attention = fused, words, word_attention
+        self._fused, self._words, self.word_attention = fused, words, word_attention
         self._layers: dict[AttentionLayer, tuple[_native.Attention, int, int]] = {}
 
     def linear(
@@ -84,6 +88,13 @@ class CpuBackend(HostBackend):
     ) -> CpuExperts:
         return CpuExperts(self.device, experts, routing, bias, scales)
 
+    def low_rank(self, adapters: list[list[Factors]], inputs: int, outputs: int, dtype: torch.dtype) -> CpuLowRank:
+        return CpuLowRank(self.device, self.arena, adapters, inputs, outputs, dtype)
+
+    def choose_adapters(self, adapters: list[int]) -> None:
+        self._adapted = np.array(sorted((each, row) for row, each in enumerate(adapters) if each >= 0), np.int32)
+        self.device.bind_adapted(self._adapted.ctypes.data, len(self._adapted))
+
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> CpuHeadLinear:
         return CpuHeadLinear(self.device, heads, rotary, paired)
 
@@ -102,6 +113,18 @@ class CpuBackend(HostBackend):
         rows, size = x.shape
         out = self.device.empty(rows, size) if add_to is None else add_to
         self.device.norm(x.data_ptr(), rows, size, norm_at(norm), out.data_ptr(), add_to is not None)
+        return out
+
+    def layer_norm(self, x: torch.Tensor, norm: Norm, bias: torch.Tensor) -> torch.Tensor:
+        rows, size = x.shape
+        out = self.device.empty(rows, size)
+        self.device.layer_norm(x.data_ptr(), rows, size, norm_at(norm), bias.data_ptr(), out.data_ptr())
+        return out
+
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        halves = activation not in UNGATED
+        out = self.device.empty(len(x), x.shape[1] // (1 + halves))
+        self.device.activate(GATES[activation], halves, x.data_ptr(), len(x), out.shape[1], out.data_ptr())
         return out
 
     def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
@@ -181,6 +204,6 @@ class CpuBackend(HostBackend):
             norms = norm_at(layer.query_norm), norm_at(layer.key_norm)
             row = layer.gated, layer.first, layer.projected, norm_at(layer.value_norm), address(layer.sinks)
             fields = *shape, layer.scale, layer.softcap or 0.0, *norms, *row, layer.latent, layer.paired
-            native = _native.Attention(*fields, self._word_attention)
+            native = _native.Attention(*fields, self.word_attention, layer.both_ways)
             self._layers[layer] = native, layer.place.group, layer.place.offset
         return self._layers[layer]

@@ -73,7 +73,8 @@ class CpuDevice(_native.Device):
             self.bind_states(group, runs, count, blocks, addresses, batch.storage.block_bytes)
         else:
             pages = batch.pages(group)
-            self.bind_pages(group, pages.spans.data_ptr(), count, pages.blocks.data_ptr(), addresses)
+            spans, blocks = pages.spans.data_ptr(), pages.blocks.data_ptr()
+            self.bind_pages(group, spans, count, blocks, addresses, address(batch.reaches))
 
     def replayed(self, layers: Layers) -> Layers:
         tape: _Tape | None = None

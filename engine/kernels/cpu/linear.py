@@ -13,7 +13,7 @@ from engine.kernels.interface import UNGATED, Activation, Norm
 from engine.kernels.quantized_format import UNIT
 from engine.kernels.weight import Quantized, Weight
 
-GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "relu2": 3, "clamped_silu": 4}
+GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "relu2": 3, "clamped_silu": 4, "ungated_gelu": 5, "ungated_gelu_tanh": 2}
 _ARENA_BYTES = 256 << 20
 
 

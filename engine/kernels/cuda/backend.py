@@ -20,10 +20,12 @@ from engine.kernels.interface import (
     AttentionLayer,
     ConvLayer,
     Draw,
+    Factors,
     HeadLinear,
     LaterScores,
     Layers,
     Linear,
+    LowRank,
     Norm,
     RecurrentLayer,
     RoutedExperts,
@@ -40,6 +42,7 @@ class CudaBackend:
     name = "cuda"
     abilities = ABILITIES
     draws_ahead = True
+    word_attention = False
 
     def __init__(self, card: Card, reserve_bytes: int, most_rows: int, fused: bool = True, graphs: bool = True) -> None:
         """Steps of up to `most_rows` rows are replayed as graphs, which only fused attention allows."""
@@ -119,6 +122,18 @@ class CudaBackend:
 
     def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
         raise AssertionError("plan_on_gpu refuses it")
+
+    def low_rank(self, adapters: list[list[Factors]], inputs: int, outputs: int, dtype: torch.dtype) -> LowRank:
+        raise AssertionError("plan_on_gpu refuses it")
+
+    def choose_adapters(self, adapters: list[int]) -> None:
+        raise AssertionError("plan_on_gpu refuses it")
+
+    def layer_norm(self, x: torch.Tensor, norm: Norm, bias: torch.Tensor) -> torch.Tensor:
+        return self._plain.layer_norm(x, norm, bias)
+
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return self._plain.activate(x, activation)
 
     def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
         self._plain.scale(x, factor, capped)

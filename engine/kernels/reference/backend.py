@@ -13,12 +13,15 @@ from engine.kernels.hyper_connection import HyperConnection
 from engine.kernels.interface import (
     CLAMP,
     CLAMPED_SLOPE,
+    UNGATED,
     Activation,
     AttentionLayer,
     ConvLayer,
     Draw,
+    Factors,
     Layers,
     Linear,
+    LowRank,
     Norm,
     RecurrentLayer,
     Routing,
@@ -48,6 +51,14 @@ def _gated(activation: Activation, gate: torch.Tensor, x: torch.Tensor) -> torch
     return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * x
 
 
+def _activated(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if activation not in UNGATED:
+        return _gated(activation, *x.chunk(2, dim=1))
+    if activation == "relu2":
+        return x.relu().square()
+    return functional.gelu(x, approximate="none" if activation == "ungated_gelu" else "tanh")
+
+
 @dataclass(frozen=True)
 class ReferenceLinear:
     weight: torch.Tensor
@@ -61,10 +72,8 @@ class ReferenceLinear:
         y = torch.cat([x @ piece.float().T for piece in pieces], dim=1)
         if self.bias is not None:
             y += self.bias
-        if self.gate == "relu2":
-            y = y.relu().square()
-        elif self.gate is not None:
-            y = _gated(self.gate, *y.chunk(2, dim=1))
+        if self.gate is not None:
+            y = _activated(y, self.gate)
         return y if add_to is None else add_to.add_(y)
 
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
@@ -77,6 +86,7 @@ class ReferenceLinear:
 class ReferenceBackend(HostBackend):
     name = "reference"
     abilities = ABILITIES
+    word_attention = False
 
     def __init__(self) -> None:
         self.launches = {"fused": 0, "gather": 0}
@@ -102,6 +112,21 @@ class ReferenceBackend(HostBackend):
     ) -> ReferenceExperts:
         return ReferenceExperts(experts, routing, bias, scales)
 
+    def low_rank(self, adapters: list[list[Factors]], inputs: int, outputs: int, dtype: torch.dtype) -> LowRank:
+        held = [[each._replace(down=each.down.to(dtype), up=each.up.to(dtype)) for each in own] for own in adapters]
+
+        def add(x: torch.Tensor, norm: Norm | None, out: torch.Tensor) -> None:
+            x = x if norm is None else _rms_norm(x, norm)
+            for adapter, own in enumerate(held):
+                rows = self._adapters == adapter
+                for down, up, column, scale in own:
+                    out[rows, column : column + len(up)] += x[rows] @ down.float().T * scale @ up.float().T
+
+        return add
+
+    def choose_adapters(self, adapters: list[int]) -> None:
+        self._adapters = torch.tensor(adapters)
+
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> ReferenceHeadLinear:
         return ReferenceHeadLinear(heads, rotary, paired)
 
@@ -116,6 +141,12 @@ class ReferenceBackend(HostBackend):
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
         return _rms_norm(x, norm) if add_to is None else add_to.add_(_rms_norm(x, norm))
+
+    def layer_norm(self, x: torch.Tensor, norm: Norm, bias: torch.Tensor) -> torch.Tensor:
+        return functional.layer_norm(x, x.shape[-1:], norm.weight, bias, norm.eps)
+
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return _activated(x, activation)
 
     def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
         (x.div_(factor).tanh_() if capped else x).mul_(factor)

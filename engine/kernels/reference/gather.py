@@ -93,7 +93,9 @@ def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch, pan
     queries = qkv.view(len(qkv), -1, layer.head_size)[:, : layer.heads]
     outputs = []
     for row, width, start, origin in batch.pages(layer.place.group).spans.tolist():
-        end = start + width
+        own = torch.arange(start, start + width)
+        reaches = batch.reaches[row : row + width] if layer.both_ways and batch.reaches is not None else own
+        end = int(reaches[-1]) + 1
         window = layer.window or end
         oldest = max(layer.first, start - window + 1)
         parts = torch.stack(block_parts(layer, batch, _part_bytes(layer), origin, oldest, end))
@@ -102,8 +104,7 @@ def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch, pan
             for view in _views(parts, layer, panel)
         )
         positions = torch.arange(oldest, end, device=qkv.device)
-        distance = positions[-width:, None] - positions
-        visible = (distance >= 0) & (distance < window)
+        visible = (positions <= reaches.to(qkv.device)[:, None]) & (own.to(qkv.device)[:, None] - positions < window)
         output = _attend(queries[row : row + width].transpose(0, 1), keys, values, visible, layer)
         outputs.append(output.transpose(0, 1).flatten(1))
     result = torch.cat(outputs)

@@ -28,7 +28,8 @@ class Checkpoint(Protocol):
     ) -> Weight:
         """As it is stored, quantized or not. With `expert`, an index and a count, the tensor is a stack of those.
 
-        With `transposed`, a stack of floats in safetensors has its inputs before its outputs.
+        With `transposed`, a stack of floats in safetensors has its inputs before its outputs, unless its shape
+        shows otherwise.
         """
 
     def floats(self, name: str, *shape: int) -> torch.Tensor: ...

@@ -10,7 +10,8 @@ from engine.kernels.weight import Weight
 from engine.models.checkpoints.layouts.matrix_tensors import MatrixTensors, plain_name
 from engine.models.checkpoints.layouts.table import READERS
 from engine.models.checkpoints.schemes.reading import read_scheme
-from engine.models.checkpoints.tensor_files import FLOATS, StoredTensor, TensorFiles, misshapen
+from engine.models.checkpoints.tensor_files import StoredTensor, TensorFiles, misshapen
+from engine.models.checkpoints.tensor_types import FLOATS
 
 _COPIED = 1 << 22  # values. Mapping a tensor parses its file's whole header, which is long where experts lie apart.
 
@@ -46,7 +47,7 @@ class Safetensors:
         if name not in self.quantized:
             if expert is None:
                 return self.floats(name, rows, columns)
-            if transposed:
+            if transposed and (rows == columns or self._files[name].shape[1:] != (rows, columns)):
                 return self._checked(name, (expert[1], columns, rows)).row(expert[0]).whole().T
             return self._checked(name, (expert[1], rows, columns)).row(expert[0]).whole()
         encoding = self._scheme.encoding(name.removesuffix(".weight")) if self._scheme else None

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from config.errors import StartupError
+from engine.models.checkpoints.tensor_types import FLOATS
 
-FLOATS = ("BF16", "F16", "F32", "F64")
 _SMALL = 1 << 16  # values
 _DTYPES = {
     "BF16": torch.bfloat16,

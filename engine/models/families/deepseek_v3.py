@@ -100,4 +100,5 @@ FAMILY = Family(
     windows=False,
     generic_lacks=LatentAttention.label,
     gguf={"deepseek2": describe_gguf},
+    names=NAMES,
 )

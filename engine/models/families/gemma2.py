@@ -23,4 +23,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(layers, embedding_scale=file.hidden_size**0.5, logit_cap=file.cap("final", 30.0))
 
 
-FAMILY = Family(("gemma2",), describe, gguf={"gemma2": describe_gguf})
+FAMILY = Family(("gemma2",), describe, gguf={"gemma2": describe_gguf}, names=gemma3.NAMES)

@@ -42,4 +42,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(layers, embedding_scale=file.hidden_size**0.5, logit_cap=file.cap("final"))
 
 
-FAMILY = Family(("gemma3_text",), describe, gguf={"gemma3": describe_gguf})
+FAMILY = Family(("gemma3_text",), describe, gguf={"gemma3": describe_gguf}, names=NAMES)

@@ -107,4 +107,5 @@ FAMILY = Family(
     describe,
     generic_lacks="layers whose heads differ",
     gguf={"gemma4": describe_gguf},
+    names=NAMES,
 )

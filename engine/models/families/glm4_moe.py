@@ -19,4 +19,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return with_gguf_head(file, file.spec(layers, {"mlp_norm": "post_attention_norm"}))
 
 
-FAMILY = Family(("glm4_moe",), describe, windows=False, gguf={"glm4moe": describe_gguf})
+FAMILY = Family(("glm4_moe",), describe, windows=False, gguf={"glm4moe": describe_gguf}, names=deepseek_v3.NAMES)

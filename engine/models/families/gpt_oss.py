@@ -45,4 +45,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(layers, GGUF_NAMES)
 
 
-FAMILY = Family(("gpt_oss",), describe, generic_lacks="attention sinks", gguf={"gpt-oss": describe_gguf})
+FAMILY = Family(("gpt_oss",), describe, generic_lacks="attention sinks", gguf={"gpt-oss": describe_gguf}, names=NAMES)

@@ -59,4 +59,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(map(Layer, gguf_mixers(file), map(file.dense, file.layers)), GGUF_NAMES)
 
 
-FAMILY = Family(("lfm2",), describe, windows=False, layer_types=LAYER_TYPES, gguf={"lfm2": describe_gguf})
+FAMILY = Family(("lfm2",), describe, windows=False, layer_types=LAYER_TYPES, gguf={"lfm2": describe_gguf}, names=NAMES)

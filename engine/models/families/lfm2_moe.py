@@ -32,4 +32,6 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(map(Layer, lfm2.gguf_mixers(file), mlps), lfm2.GGUF_NAMES)
 
 
-FAMILY = Family(("lfm2_moe",), describe, windows=False, layer_types=lfm2.LAYER_TYPES, gguf={"lfm2moe": describe_gguf})
+FAMILY = Family(
+    ("lfm2_moe",), describe, windows=False, layer_types=lfm2.LAYER_TYPES, gguf={"lfm2moe": describe_gguf}, names=NAMES
+)

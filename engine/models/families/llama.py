@@ -33,4 +33,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(layers, paired_rows=True)
 
 
-FAMILY = Family(("llama",), describe, windows=False, gguf={"llama": describe_gguf})
+FAMILY = Family(("llama",), describe, windows=False, gguf={"llama": describe_gguf}, names=NAMES)

@@ -77,4 +77,4 @@ def _gguf_layer(file: GgufConfig, index: int) -> Layer:
 
 
 _GGUF = {"nemotron_h": describe_gguf, "nemotron_h_moe": describe_gguf}
-FAMILY = Family(("nemotron_h",), describe, windows=False, layer_types=LAYER_TYPES, gguf=_GGUF)
+FAMILY = Family(("nemotron_h",), describe, windows=False, layer_types=LAYER_TYPES, gguf=_GGUF, names=NAMES)

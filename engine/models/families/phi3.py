@@ -20,4 +20,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(layers, {"gate": "ffn_up"})
 
 
-FAMILY = Family(("phi3",), describe, gguf={"phi3": describe_gguf})
+FAMILY = Family(("phi3",), describe, gguf={"phi3": describe_gguf}, names=NAMES)

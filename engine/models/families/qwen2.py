@@ -16,4 +16,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(Layer(file.attention(index), file.dense(index)) for index in file.layers)
 
 
-FAMILY = Family(("qwen2",), describe, gguf={"qwen2": describe_gguf})
+FAMILY = Family(("qwen2",), describe, gguf={"qwen2": describe_gguf}, names=llama.NAMES)

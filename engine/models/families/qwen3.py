@@ -1,4 +1,4 @@
-"""Qwen3's dense models."""
+"""Qwen3's dense models, and the text models of Qwen3-VL's."""
 
 from engine.models.families import llama
 from engine.models.gguf_config import GgufConfig
@@ -16,4 +16,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(Layer(file.attention(index, head_norms=True), file.dense(index)) for index in file.layers)
 
 
-FAMILY = Family(("qwen3",), describe, gguf={"qwen3": describe_gguf})
+FAMILY = Family(("qwen3", "qwen3_vl_text"), describe, gguf={"qwen3": describe_gguf}, names=llama.NAMES)

@@ -79,4 +79,12 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return with_gguf_head(file, file.spec(gguf_layers(file, tiled=True), names, interleaved=("attn_q",)))
 
 
-FAMILY = Family(("qwen3_5_text",), describe, windows=False, layer_types=LAYER_TYPES, gguf={"qwen35": describe_gguf})
+FAMILY = Family(
+    ("qwen3_5_text",),
+    describe,
+    windows=False,
+    layer_types=LAYER_TYPES,
+    gguf={"qwen35": describe_gguf},
+    names=NAMES,
+    interleaved=(NAMES["query"],),
+)

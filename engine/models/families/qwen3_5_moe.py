@@ -28,4 +28,6 @@ FAMILY = Family(
     windows=False,
     layer_types=qwen3_5.LAYER_TYPES,
     gguf={"qwen35moe": qwen3_5.describe_gguf},
+    names=NAMES,
+    interleaved=(NAMES["query"],),
 )

@@ -24,5 +24,11 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
 
 
 FAMILY = Family(
-    ("qwen3_next",), describe, windows=False, layer_types=qwen3_5.LAYER_TYPES, gguf={"qwen3next": describe_gguf}
+    ("qwen3_next",),
+    describe,
+    windows=False,
+    layer_types=qwen3_5.LAYER_TYPES,
+    gguf={"qwen3next": describe_gguf},
+    names=NAMES,
+    interleaved=(NAMES["query"], _WIDE, _NARROW),
 )

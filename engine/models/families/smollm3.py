@@ -24,4 +24,4 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     return file.spec(map(Layer, mixers, map(file.dense, file.layers)), paired_rows=True)
 
 
-FAMILY = Family(("smollm3",), describe, gguf={"smollm3": describe_gguf})
+FAMILY = Family(("smollm3",), describe, gguf={"smollm3": describe_gguf}, names=llama.NAMES)

@@ -27,6 +27,7 @@ class Attention(Kind, frozen=True):
     value_norm: bool = False  # without weights
     keys_as_values: bool = False  # one projection gives both
     source: int | None = None  # it has no keys and values, and reads those of this earlier layer
+    both_ways: bool = False  # the tokens of one image see one another
 
     @property
     def labels(self) -> list[str]:
@@ -77,6 +78,7 @@ class Attention(Kind, frozen=True):
             if self.value_norm and key_norm
             else None,
             sinks=loader.floats("sinks"),
+            both_ways=self.both_ways,
         )
 
         def store(x: Any, norm: Any, batch: Any, side: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
 import msgspec
 
 from cache.layout import LayerKind, LayerPlace
-from engine.kernels.interface import Activation, Backend, Linear, Norm
+from engine.kernels.interface import Activation, Backend, Linear, Norm, Projection
 from engine.models.precision import Precision
 
 if TYPE_CHECKING:
@@ -80,7 +80,10 @@ class Loader(Protocol):
     def place(self, source: int | None = None) -> LayerPlace:
         """The next of `places`, or the one that the layer `source` took."""
 
-    def matrix(self, key: str) -> Linear: ...
+    def matrix(self, key: str) -> Projection:
+        """With what any adapters add to it."""
+
+    def table(self, key: str) -> Linear: ...
 
     def stack(self, key: str) -> list[Linear]:
         """One for each of the matrix's experts."""

@@ -47,7 +47,7 @@ class LayerInput(Kind, frozen=True):
 
     def load_for_model(self, loader: Loader, hidden: int) -> Callable[[Any, Any], Any]:
         """From tokens and their embeddings to [rows, layers * size]."""
-        backend, table, project = loader.backend, loader.matrix("input_table"), loader.matrix("input_projection")
+        backend, table, project = loader.backend, loader.table("input_table"), loader.matrix("input_projection")
         stored = loader.norm("input_projection_norm")
         assert stored
         norm = Norm(stored.weight * _MEAN, stored.eps * hidden)  # as if its input were divided by the root of `hidden`

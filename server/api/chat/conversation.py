@@ -9,7 +9,7 @@ from server.api.fields import Fields
 from server.api.history.part import Content, Part
 from server.api.history.transcript import Transcript, with_verbosity
 from server.api.thinking_fields import ThinkingFields
-from server.errors import ApiError, unsupported
+from server.errors import ApiError
 from server.text.conversation import Conversation, Message, ToolCall
 from server.text.formats.arguments import dump
 from server.text.tools.custom import custom_call
@@ -57,14 +57,13 @@ class ChatMessage(Fields):
     tool_name: str = Field("", description="Ollama's: the tool whose result this is.")
     function_call: CalledFunction | None = Field(None, description="The older form of one call.")
     audio: Any = Field(None, description="Passed over.")
-    images: Any = Field(None, description="Not supported.")
+    images: Any = Field(None, description="Ollama's: images in base64, which come before the content.")
 
     def add_to(self, transcript: Transcript, param: str) -> None:
         parts = Part.each(self.content, f"{param}.content")
-        if self.role in ("tool", "function"):
-            parts += [Part({"type": "image"}, f"{param}.images")] * bool(self.images)
-        elif self.images:
-            raise unsupported(f"{param}.images", "This model reads only text, so 'images'")
+        listed = self.images if isinstance(self.images, list) else [self.images] * bool(self.images)
+        images = [Part({"type": "image", "data": each}, f"{param}.images") for each in listed]
+        parts = parts + images if self.role in ("tool", "function") else images + parts
         if self.audio:
             transcript.pass_over("audio")
         if self.role == "assistant":
@@ -115,4 +114,5 @@ class ConversationFields(ThinkingFields):
             self.variables,
             self.effort,
             transcript.passed_over,
+            tuple(transcript.images),
         )

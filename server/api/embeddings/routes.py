@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from engine.messages import Caller
 from server.api.embeddings.body import EmbeddingBody
+from server.api.encoder_usage import EmbeddingUsage, count_encoded
 from server.api.openapi_document import RUNNING, Operation
 from server.background import in_thread
 from server.errors import ApiError
 from server.http.body import read_body
 from server.http.reply import JsonResponse
-from server.http.request_log import log_fields
-from server.http.scope import service_of, tenant_of, while_wanted
+from server.http.scope import tenant_of, while_wanted
 from server.inference.embedder import Embedder
 
 _ENCODE_IN_LOOP_VALUES = 1 << 14  # below this, writing the reply is quicker than a trip to a thread
@@ -29,11 +29,6 @@ class Embedding(Struct, tag_field="object", tag="embedding"):
     embedding: Annotated[list[float] | str, Meta(description="As a string: little-endian float32 in base64.")]
 
 
-class EmbeddingUsage(Struct):
-    prompt_tokens: int
-    total_tokens: int
-
-
 class Embeddings(Struct, tag_field="object", tag="list"):
     data: list[Embedding]
     model: str
@@ -43,25 +38,23 @@ class Embeddings(Struct, tag_field="object", tag="list"):
 @router.post("/v1/embeddings")
 @Operation(Embeddings, RUNNING, EmbeddingBody)
 async def create_embeddings(request: Request) -> Response:
-    """Vectors from the model that `--embedding-model` names."""
-    service, tenant = service_of(request), tenant_of(request)
+    """Vectors from the embedding model."""
     body = await read_body(request, EmbeddingBody)
     embedder: Embedder | None = request.app.state.embedder
     if embedder is None:
         message = "This server has no embedding model. Start it with --embedding-model NAME to serve embeddings."
         raise ApiError(400, message, "model")
-    asked, caller = body.to_request(embedder.max_tokens), Caller(tenant, body.priority)
+    asked, caller = body.to_request(embedder.max_tokens), Caller(tenant_of(request), body.priority)
     vectors, tokens = await while_wanted(request, embedder.embed(asked, caller))
-    service.metrics.count_embedding(tenant, tokens)
-    log_fields(request.scope)["prompt_tokens"] = tokens
+    usage = count_encoded(request, tokens)
     if vectors.size < _ENCODE_IN_LOOP_VALUES:
-        return _reply(embedder.model_name, vectors, tokens, body.encoding_format)
-    return await in_thread(_reply, embedder.model_name, vectors, tokens, body.encoding_format)
+        return _reply(embedder.model_name, vectors, usage, body.encoding_format)
+    return await in_thread(_reply, embedder.model_name, vectors, usage, body.encoding_format)
 
 
-def _reply(model: str, vectors: NDArray[np.float32], tokens: int, encoding: str) -> Response:
+def _reply(model: str, vectors: NDArray[np.float32], usage: EmbeddingUsage, encoding: str) -> Response:
     def spell(vector: NDArray[np.float32]) -> Any:
         return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
     data = [Embedding(index, spell(row)) for index, row in enumerate(vectors)]
-    return JsonResponse(Embeddings(data, model, EmbeddingUsage(tokens, tokens)))
+    return JsonResponse(Embeddings(data, model, usage))

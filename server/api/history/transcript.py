@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from server.api.history.part import Part
-from server.api.history.wording import medium_of, result_text, text_of
-from server.errors import unsupported
-from server.text.conversation import Message, Tool, ToolCall
+from server.api.history.wording import image_url, medium_of, result_text, text_of
+from server.errors import ApiError, unsupported
+from server.text.conversation import ImageSource, Message, Tool, ToolCall
 from server.text.formats.arguments import dump
+from server.text.image_marks import joined, mark
 
 _SUMMARY = "The conversation so far, in summary:\n"
 _LENGTHS = {"low": "Keep your answers brief.", "high": "Give full and detailed answers."}
@@ -26,12 +27,13 @@ class _Turn:
 
     def to_message(self) -> Message:
         reasoning = "\n".join(filter(None, self.thoughts))
-        return replace(self._start, content="\n".join(self.texts), reasoning=reasoning, tool_calls=tuple(self.calls))
+        return replace(self._start, content=joined(self.texts), reasoning=reasoning, tool_calls=tuple(self.calls))
 
 
 class Transcript:
     def __init__(self) -> None:
         self.messages: list[Message] = []
+        self.images: list[ImageSource] = []
         self.effort: str | None = None  # where the history has changed it
         self.loaded: set[str] = set()  # the names of the tools that it has called or referred to
         self._added: dict[str, Tool] = {}
@@ -97,7 +99,7 @@ class Transcript:
             for each in (part, *part.parts("tool_references")):
                 if each.kind == "tool_reference":
                     self.loaded.add(each.text("tool_name"))
-        text = opening + "\n".join(map(result_text, parts))
+        text = opening + joined([self._image(part, in_result=True) or result_text(part) for part in parts])
         calls = (each for each in self._unanswered if (each.id == call_id if call_id else name in ("", each.name)))
         if call := next(calls, None):
             self._unanswered.remove(call)
@@ -110,11 +112,25 @@ class Transcript:
         self.add(Message("user", _SUMMARY + summary))
 
     def _text(self, part: Part, role: str) -> str | None:
+        if role != "assistant" and (marked := self._image(part, in_result=False)):
+            return marked
         if (text := text_of(part)) is None:
             if medium_of(part) and role != "assistant":
                 raise unsupported(part.param, f"Content of type {part.kind!r}")
             self.pass_over(part.kind)
         return text
+
+    def _image(self, part: Part, in_result: bool) -> str | None:
+        try:
+            url = image_url(part)
+        except ApiError:
+            if not in_result:
+                raise
+            url = ""
+        if url is None:
+            return None
+        self.images.append(ImageSource(url, part.param, part.kind, in_result))
+        return mark(len(self.images) - 1)
 
     def _change_tool(self, change: str, tool: Part) -> None:
         defined = tool.part("definition") if "definition" in tool.fields else tool

@@ -7,6 +7,7 @@ from typing import Any
 
 from server.api.history.part import Part
 from server.errors import ApiError
+from server.text.conversation import left_out
 from server.text.formats.arguments import dump
 
 _TEXTS = ("", "text", "input_text", "output_text", "summary_text", "reasoning_text")
@@ -54,6 +55,18 @@ def text_of(part: Part) -> str | None:
     return None
 
 
+def image_url(part: Part) -> str | None:
+    """None where the part is no image, and empty where it gives none that could be read."""
+    if part.kind not in _MEDIA["An image"]:
+        return None
+    if (source := part.part("source")).kind == "base64":
+        return f"data:;base64,{source.text('data')}"
+    if isinstance(part.fields.get("image_url"), dict):
+        return part.part("image_url").text("url")
+    inline = part.text("data")  # as in MCP's results
+    return source.text("url") or part.text("image_url") or part.text("url") or (inline and f"data:;base64,{inline}")
+
+
 def medium_of(part: Part) -> str | None:
     return next((name for name, kinds in _MEDIA.items() if part.kind in kinds), None)
 
@@ -63,7 +76,7 @@ def result_text(part: Part) -> str:
     if (text := text_of(part)) is not None:
         return text
     if medium := medium_of(part):
-        return f"[{medium} was left out here, since the model reads only text.]"
+        return left_out(medium)
     if part.kind == "tool_reference":
         return f"The tool {part.text('tool_name')} can now be called."
     if part.kind == "encrypted_content":

@@ -99,6 +99,7 @@ class CountTokensBody(ThinkingFields):
             template_kwargs={"enable_thinking": self.thinks} | self.variables,
             reasoning_effort=transcript.effort or self.output_config.effort or self.effort,
             passed_over=transcript.passed_over,
+            images=tuple(transcript.images),
         )
 
     def _transcript(self) -> Transcript:

@@ -36,4 +36,6 @@ async def count_tokens(request: Request) -> Response:
     body = await read_body(request, CountTokensBody)
     service.check_model(body.model)
     async with service.queue.place(tenant_of(request)):
-        return JsonResponse(TokenCount(len(await service.tokenize(body.to_conversation(), "messages"))))
+        return JsonResponse(
+            TokenCount(len(await service.tokenize(body.to_conversation(), "messages", tenant_of(request))))
+        )

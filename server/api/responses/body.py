@@ -106,6 +106,7 @@ class ResponsesBody(GenerationBody, ThinkingFields):
             template_kwargs=self.variables,
             reasoning_effort=transcript.effort or self.effort,
             passed_over=transcript.passed_over,
+            images=tuple(transcript.images),
         )
 
     def to_request(self, history: History) -> GenerationRequest:

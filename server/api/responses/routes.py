@@ -44,7 +44,7 @@ async def count_input_tokens(request: Request) -> Response:
     service, exchange = service_of(request), await _read(request)
     service.check_model(exchange.body.model)
     async with service.queue.place(tenant_of(request)):
-        tokens = await service.tokenize(exchange.body.to_conversation(exchange.history), "input")
+        tokens = await service.tokenize(exchange.body.to_conversation(exchange.history), "input", tenant_of(request))
     return JsonResponse(reply.InputCount(len(tokens)))
 
 

@@ -15,8 +15,8 @@ class Bench:
 
     def encode(self, inputs):
         self.now += 3
-        self.pieces.append([len(tokens) for tokens, _ in inputs])
-        return [bytes(tokens[:1]) for tokens, _ in inputs]
+        self.pieces.append([len(each.tokens) for each in inputs])
+        return [bytes(each.tokens[:1]) for each in inputs]
 
 
 def test_pieces_are_bounded_with_their_padding_and_vectors_keep_the_inputs_order():

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModel, BertTokenizer
 
 from config.errors import StartupError
 from config.settings import Settings
+from engine.embedding.body import Input
 from engine.embedding.encoder import Encoder
 from engine.messages import Caller
 from engine.models.encoder_spec import POOLINGS
@@ -24,7 +25,8 @@ from engine.startup.cpu import choose_backend
 from server.commands.plan import run_plan
 from server.inference.embedder import EmbeddingRequest
 from server.inference.queue_limit import QueueLimit
-from server.startup.embedding_model import explaining_embedding, read_embedding_model
+from server.startup.encoders.embedding_model import read_embedding_model
+from server.startup.encoders.files import explaining
 from server.startup.hub import ModelFiles
 from tests.e2e.live import MODEL
 
@@ -58,7 +60,7 @@ def change(path, **options):
 
 
 def load(folder):
-    with explaining_embedding(folder.name):
+    with explaining("embedding-model", folder.name):
         model = read_embedding_model(ModelFiles(folder.name, folder), trust=False)
     return model, Encoder(model.spec, choose_backend(Settings(), Precision("float32"), 2, 0))
 
@@ -66,11 +68,11 @@ def load(folder):
 def assert_same_vectors(folder, prompt_name=None):
     model, encoder = load(folder)
 
-    async def embed(inputs, unpooled, caller):
-        return b"".join(encoder.encode([(tokens, unpooled) for tokens in inputs]))
+    async def embed(inputs, unpooled, *_):
+        return b"".join(encoder.encode([Input(tokens, unpooled) for tokens in inputs]))
 
     link = SimpleNamespace(embed=embed, check_open=lambda: None, waiting=Counter())
-    embedder = model.embedder(link, QueueLimit(Settings(), link))
+    embedder = model.embedder([folder.name], link, QueueLimit(Settings(), link))
     request = EmbeddingRequest(model=None, inputs=TEXTS, dimensions=None, prompt_name=prompt_name, truncate=None)
     oracle = SentenceTransformer(str(folder), device="cpu")
     expected = oracle.encode(TEXTS, prompt_name=prompt_name)

@@ -8,11 +8,12 @@ from structlog.testing import capture_logs
 
 from config.errors import StartupError
 from config.settings import Settings
+from engine.embedding.body import Input
 from engine.embedding.encoder import Encoder
 from engine.models.parameter_count import weight_bytes
 from engine.models.reading import read_spec
 from server.startup import hub
-from server.startup.embedding_model import read_embedding_model
+from server.startup.encoders.embedding_model import read_embedding_model
 from server.startup.tokenizer_files import load_tokenizer
 from tests.e2e.live import LiveServer
 from tests.engine.harness import make_engine, oracle_logprobs, random_model
@@ -151,7 +152,7 @@ def test_an_embedding_models_code_runs_only_when_trusted(folder):
         read_embedding_model(hub.ModelFiles("own", folder), trust=False)
     assert not ran(folder)
     model = read_embedding_model(hub.ModelFiles("own", folder), trust=True)
-    assert len(Encoder(model.spec, backend).encode([([1, 2], 0)])[0]) == 32 * 4
+    assert len(Encoder(model.spec, backend).encode([Input([1, 2])])[0]) == 32 * 4
     assert ran(folder) == {"own_encoder"}
 
 

@@ -11,7 +11,7 @@ namespace octavo {
 constexpr int kBlockTokens = 32, kMaxHeadSize = 576;
 
 enum DType : int { kFloat32, kBFloat16, kFloat16, kInt8, kFloat8, kAbsent };  // a matrix has one of the first three
-enum Gate : int { kNoGate, kSilu, kGeluTanh, kReluSquared, kClampedSilu };
+enum Gate : int { kNoGate, kSilu, kGeluTanh, kReluSquared, kClampedSilu, kGelu };
 
 struct Norm {
   const float* weight;  // null for none
@@ -67,6 +67,31 @@ struct Pointwise {
   int stride;
 };
 
+// Two thin matrices whose product, times `scale`, is added to `width` of a result's columns from `column` on.
+struct Factors {
+  const void *down, *up;  // see low_rank.h
+  int rank, column, width;
+  float scale;
+};
+
+// What all the adapters add to one matrix. Adapter `a` has the factors from `firsts[a]` to `firsts[a + 1]`.
+struct LowRank {
+  const Factors* factors;
+  const int* firsts;
+  DType dtype;
+  int inputs, outputs;
+};
+
+struct AdaptedRow {
+  int32_t adapter, row;
+};
+
+// Those of a batch that have an adapter, sorted by it.
+struct AdaptedRows {
+  const AdaptedRow* each;
+  int count;
+};
+
 // See interface.py.
 struct Routing {
   int experts, chosen, groups, kept_groups;
@@ -97,6 +122,7 @@ struct Pages {
   const int32_t* blocks;
   const int64_t* addresses;
   int64_t offset;
+  const int32_t* reaches = nullptr;  // the last position that each row sees, in a layer that looks `both_ways`
 
   char* block(const Span& span, int position) const {
     return reinterpret_cast<char*>(addresses[blocks[span.origin + position / kBlockTokens]] + offset);
@@ -117,6 +143,7 @@ struct Attention {
   int latent = 0;                // see latent.h
   bool paired = false;
   bool words = false;  // 16-bit integers may stand in for narrow floats: see word_cache.h
+  bool both_ways = false;
 
   int first_key() const { return heads * (1 + gated); }
   int value_size() const { return latent ? latent : head_size; }
@@ -264,6 +291,9 @@ struct Kernels {
   void (*collapse_streams)(const HyperConnection&, const float* streams, int rows, float* mixes, float* out, Team&);
   void (*expand_streams)(const HyperConnection&, const float* streams, int rows, const float* mixes, const float* x,
                          float* out, Team&);
+  void (*add_low_rank)(const LowRank&, AdaptedRows, const float* x, Norm, float* out, Team&);
+  void (*activate_rows)(Gate, bool halves, const float* x, int rows, int size, float* out, Team&);
+  void (*layer_norm)(const float* x, int rows, int size, Norm, const float* bias, float* out, Team&);
 };
 
 }  // namespace octavo

@@ -60,9 +60,10 @@ template <class Splits> class PagedAttention {
     run_jobs(workspace, [&](int kv_head, auto add) {
       for (const Span* span = spans; span < spans_end; span++) {
         for (int i = 0; i < span->width; i += job_tokens_) {
-          const int count = least(job_tokens_, span->width - i), start = span->start + i;
-          const int split = most(sharing.taken(span), oldest(start) / kSplitTokens);
-          add(Job{span, tokens + span->row + i, kv_head, count, split, ceil_div(start + count, kSplitTokens) - split});
+          const Token* const first = tokens + span->row + i;
+          const int count = least(job_tokens_, span->width - i);
+          const int split = most(sharing.taken(span), oldest(first->position) / kSplitTokens);
+          add(Job{span, first, kv_head, count, split, reach(first[count - 1]) / kSplitTokens + 1 - split});
         }
       }
     });
@@ -72,7 +73,7 @@ template <class Splits> class PagedAttention {
   // One head of one token.
   struct Row {
     size_t token;
-    int head, position;
+    int head, position, reach;
   };
 
   // What a thread holds for its job.
@@ -117,12 +118,14 @@ template <class Splits> class PagedAttention {
 
   Row row_of(const Job& job, int r) const {
     const Token token = job.first[r / group_];
-    return {size_t(token.row), job.kv_head * group_ + r % group_, token.position};
+    return {size_t(token.row), job.kv_head * group_ + r % group_, token.position, reach(token)};
   }
 
-  Range range(int position, int split) const {
+  int reach(Token token) const { return a_.both_ways && pages_.reaches ? pages_.reaches[token.row] : token.position; }
+
+  Range range(Row row, int split) const {
     const auto clamp = [&](int p) { return most(0, least(kSplitTokens, p - split * kSplitTokens)); };
-    return {clamp(oldest(position)), clamp(position + 1)};
+    return {clamp(oldest(row.position)), clamp(row.reach + 1)};
   }
 
   void run_wave() {
@@ -143,12 +146,12 @@ template <class Splits> class PagedAttention {
     for (int r = 0; r < job.tokens * group_; r++) {
       const float* slot = job.slots + r * (size_ + 2);
       const Row row = row_of(job, r);
-      if (!range(row.position, job.split).empty()) merge(row, job.split, slot + 2, slot[0], slot[1]);
+      if (!range(row, job.split).empty()) merge(row, job.split, slot + 2, slot[0], slot[1]);
     }
   }
 
   Split split_of(const Job& job, int s) const {
-    Split split{{range(job.first->position, s).low, range(job.first[job.tokens - 1].position, s).high}};
+    Split split{{range(row_of(job, 0), s).low, range(row_of(job, (job.tokens - 1) * group_), s).high}};
     for (int b = split.all.low / kBlockTokens; b < ceil_div(split.all.high, kBlockTokens); b++) {
       char* const block = pages_.block(*job.span, s * kSplitTokens + b * kBlockTokens);
       split.heads[b] = reinterpret_cast<const char*>(values_in<typename Splits::Stored>(block, a_, job.kv_head));
@@ -167,7 +170,7 @@ template <class Splits> class PagedAttention {
     Split next = split_of(job, job.split);
     for (int s = job.split; s < end; s++) {
       const Split split = std::exchange(next, s + 1 < end ? split_of(job, s + 1) : split_of(after, after.split));
-      for (int r = 0; r < count; r++) work.ranges[r] = range(work.rows[r].position, s);
+      for (int r = 0; r < count; r++) work.ranges[r] = range(work.rows[r], s);
       work.splits.attend(split, next, work.ranges, [&](int r, const float* sums, float peak, float mass) {
         if (!job.slots) return merge(work.rows[r], s, sums, peak, mass);
         float* slot = job.slots + r * (size_ + 2);
@@ -186,10 +189,10 @@ template <class Splits> class PagedAttention {
 
   // The output holds a row's running sums until its last split divides them by their mass.
   void merge(Row row, int split, const float* sums, float peak, float mass) const {
-    const int size = size_, at = row.position;
+    const int size = size_, at = row.reach;
     const size_t head = row.token * a_.heads + row.head;
     float *const out = out_ + head * size, *const total = totals_ + 2 * head;
-    const bool first = split == oldest(at) / kSplitTokens;
+    const bool first = split == oldest(row.position) / kSplitTokens;
     float keep = 1, add = 1;
     if (!first) {
       const float top = most(peak, total[0]);

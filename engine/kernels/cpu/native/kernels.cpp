@@ -5,6 +5,7 @@
 #include "experts.h"
 #include "head_linear.h"
 #include "hyper_connection.h"
+#include "low_rank.h"
 #include "pointwise.h"
 #include "recurrent.h"
 #include "sample.h"
@@ -17,6 +18,6 @@ namespace octavo::OCTAVO_ISA {
 extern const Kernels kernels = {NAME(OCTAVO_ISA), packed_bytes, settle, pack, pack_codes, linear, head_linear, pointwise,
                                 embed, norm, rope_and_store, store_latents, attention, short_conv, recur, experts,
                                 sample, logprobs, store_compressed, compressed_attention, collapse_streams,
-                                expand_streams};
+                                expand_streams, add_low_rank, activate_rows, layer_norm};
 
 }  // namespace octavo::OCTAVO_ISA

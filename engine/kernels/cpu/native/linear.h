@@ -20,7 +20,18 @@ template <int Bits, int Table, int Group> constexpr int kLeastWidePanels<CodedFo
 
 constexpr float kClamp = 7;
 
+// x times the normal distribution's share below it, within 2e-7 of x: formula 7.1.26 of Abramowitz and Stegun.
+INLINE vf gelu(vf x) {
+  const vf t = 1.f / fma(vf(vu(x) & 0x7FFFFFFF), splat(0.23164189f), splat(1));
+  vf series = splat(0.5307027145f);
+  series = fma(fma(series, t, splat(-0.7265760135f)), t, splat(0.7107068705f));
+  series = fma(fma(series, t, splat(-0.142248368f)), t, splat(0.127414796f));
+  const vf tail = series * t * exp(-0.5f * x * x);
+  return x * (x < 0 ? tail : 1.f - tail);
+}
+
 INLINE vf activate(Gate gate, vf x) {
+  if (gate == kGelu) return gelu(x);
   if (gate == kReluSquared) return x < 0 ? vf{} : x * x;
   if (gate == kClampedSilu) return x = x > kClamp ? splat(kClamp) : x, x * sigmoid(1.702f * x);
   return x * sigmoid(gate == kSilu ? x : 1.59576912f * fma(0.044715f * x * x, x, x));

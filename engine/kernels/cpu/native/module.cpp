@@ -37,6 +37,13 @@ struct Mixture {
   std::vector<Expert> experts;
 };
 
+struct Adapters {
+  std::vector<Factors> factors;
+  std::vector<int> firsts;
+  DType dtype;
+  int inputs, outputs;
+};
+
 struct Heads {
   std::vector<Matrix> matrices;
   int rotary;
@@ -63,6 +70,7 @@ struct Device {
   std::map<int, Pages> pages;  // the batch, for each layer group: a recorded call reads the present one
   std::map<int, Windows> windows;
   std::map<int, States> states;
+  AdaptedRows adapted = {};
   std::map<std::string, double> seconds;  // spent in each kernel
   Recording* recording = nullptr;
 };
@@ -150,9 +158,10 @@ NB_MODULE(_native, m) {
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, int heads, int kv_heads, int head_size, int dtype, int window, float scale,
                           float softcap, NormAt query_norm, NormAt key_norm, bool gated, int first, int projected,
-                          NormAt value_norm, Address sinks, int latent, bool paired, bool words) {
+                          NormAt value_norm, Address sinks, int latent, bool paired, bool words, bool both_ways) {
         *self = {heads, kv_heads, head_size, DType(dtype), window, scale, softcap, to_norm(query_norm),
-                 to_norm(key_norm), gated, first, projected, to_norm(value_norm), at(sinks), latent, paired, words};
+                 to_norm(key_norm), gated, first, projected, to_norm(value_norm), at(sinks), latent, paired, words,
+                 both_ways};
       });
   nb::class_<Heads>(m, "Heads").def("__init__", [](Heads* self, std::vector<Matrix> matrices, int rotary, bool paired) {
     for (Matrix& matrix : matrices) matrix.stride = matrices.size() * (matrix.outputs + rotary);
@@ -195,6 +204,17 @@ NB_MODULE(_native, m) {
         mixture.experts.push_back({{up.front(), up.back()}, int(up.size()), down});
         mixture.routing.experts++;
       });
+  nb::class_<Adapters>(m, "Adapters")
+      .def("__init__", [](Adapters* self, int dtype, int inputs, int outputs) {
+        new (self) Adapters{{}, {0}, DType(dtype), inputs, outputs};
+      })
+      .def("add", [](Adapters& all, const std::vector<std::tuple<Address, Address, int, int, int, float>>& factors) {
+        for (const auto& [down, up, rank, column, width, scale] : factors) {
+          all.factors.push_back({at(down), at(up), rank, column, width, scale});
+        }
+        all.firsts.push_back(all.factors.size());
+      });
+
   nb::class_<Seat>(m, "Seat").def(nb::init<int, int, int>());
   nb::class_<Tally>(m, "Tally")
       .def(nb::init<>())
@@ -220,9 +240,11 @@ NB_MODULE(_native, m) {
       })
       .def_ro("seconds", &Device::seconds)
       .def("record", [](Device& d, Recording* into) { d.recording = into; }, nb::arg().none())
-      .def("bind_pages", [](Device& d, int group, Address spans, int count, Address blocks, Address addresses) {
-        d.pages[group] = {at<Span>(spans), count, at<int32_t>(blocks), at<int64_t>(addresses), 0};
+      .def("bind_pages", [](Device& d, int group, Address spans, int count, Address blocks, Address addresses,
+                            Address reaches) {
+        d.pages[group] = {at<Span>(spans), count, at<int32_t>(blocks), at<int64_t>(addresses), 0, at<int32_t>(reaches)};
       })
+      .def("bind_adapted", [](Device& d, Address rows, int count) { d.adapted = {at<AdaptedRow>(rows), count}; })
       .def("bind_windows", [](Device& d, int group, Address rolls, int count, Address addresses) {
         d.windows[group] = {at<Roll>(rolls), count, at<int64_t>(addresses), 0};
       })
@@ -239,6 +261,22 @@ NB_MODULE(_native, m) {
         const HeadMatrices each{heads.matrices.data(), int(heads.matrices.size()), heads.rotary, heads.paired};
         d.run("linear", rows, [=, &d](int rows) {
           d.kernels->head_linear(each, at(x), rows, at(rotation), at(out), d.team);
+        });
+      })
+      .def("add_low_rank", [](Device& d, const Adapters& all, Address x, NormAt norm, Address out) {
+        const LowRank matrix{all.factors.data(), all.firsts.data(), all.dtype, all.inputs, all.outputs};
+        d.run("low_rank", 0, [=, &d](int) {
+          d.kernels->add_low_rank(matrix, d.adapted, at(x), to_norm(norm), at(out), d.team);
+        });
+      })
+      .def("activate", [](Device& d, int gate, bool halves, Address x, int rows, int size, Address out) {
+        d.run("pointwise", rows, [=, &d](int rows) {
+          d.kernels->activate_rows(Gate(gate), halves, at(x), rows, size, at(out), d.team);
+        });
+      })
+      .def("layer_norm", [](Device& d, Address x, int rows, int size, NormAt norm, Address bias, Address out) {
+        d.run("norm", rows, [=, &d](int rows) {
+          d.kernels->layer_norm(at(x), rows, size, to_norm(norm), at(bias), at(out), d.team);
         });
       })
       .def("pointwise", [](Device& d, Address x, int rows, int size, float factor, bool capped, int gate, Address gated,

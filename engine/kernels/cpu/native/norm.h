@@ -1,4 +1,4 @@
-// RMS norm.
+// RMS norm, and the layer norm of encoders.
 #pragma once
 
 #include "parallel.h"
@@ -24,6 +24,21 @@ INLINE void normalize(const float* x, int size, Norm norm, float* out, bool add 
 
 void norm(const float* x, int rows, int size, Norm norm, float* out, bool add, Team& team) {
   for_rows(rows, team, [&](size_t row) { normalize(x + row * size, size, norm, out + row * size, add); });
+}
+
+void layer_norm(const float* x, int rows, int size, Norm norm, const float* bias, float* out, Team& team) {
+  for_rows(rows, team, [&](size_t row) {
+    const float* const from = x + row * size;
+    float* const to = out + row * size;
+    vf total{};
+    for (int i = 0; i < size; i += kLanes) total += load(from + i, size - i);
+    const float mean = sum(total) / size;
+    for (int i = 0; i < size; i += kLanes) store(to + i, load(from + i, size - i) - mean, size - i);
+    const float scale = norm_scale(to, size, norm.eps);
+    for (int i = 0, n = size; n > 0; i += kLanes, n -= kLanes) {
+      store(to + i, fma(load(to + i, n) * scale, load(norm.weight + i, n), load(bias + i, n)), n);
+    }
+  });
 }
 
 }  // namespace

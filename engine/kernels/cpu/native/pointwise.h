@@ -20,4 +20,15 @@ void pointwise(const Pointwise& p, float* x, int rows, Team& team) {
   parallel_for(rows * pieces, team, [&](int task, int) { change(task / pieces, task % pieces * kPiece); });
 }
 
+// Of a result that was made without its activation. With `halves`, a row is `size` gates and then what they gate.
+void activate_rows(Gate gate, bool halves, const float* x, int rows, int size, float* out, Team& team) {
+  for_rows(rows, team, [&](size_t row) {
+    const float* const from = x + row * size * (1 + halves);
+    for (int i = 0, n = size; n > 0; i += kLanes, n -= kLanes) {
+      const vf first = load(from + i, n);
+      store(out + row * size + i, halves ? gated(gate, first, load(from + size + i, n)) : activate(gate, first), n);
+    }
+  });
+}
+
 }  // namespace

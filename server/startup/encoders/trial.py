@@ -1,4 +1,4 @@
-"""Has a child process load and run an embedding model as the worker would, without downloading its weights."""
+"""Has a child process load and run an encoder as the worker would, without downloading its weights."""
 
 import shutil
 import subprocess
@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from config.errors import StartupError
 from engine.models.encoder_spec import Dense
-from server.startup.embedding_model import EmbeddingModel
+from server.startup.encoders.files import EncoderModel
 from server.startup.hub import HubFiles
 
 
-def try_encoder(model: EmbeddingModel) -> None:
+def try_encoder(model: EncoderModel) -> None:
     """A file that is still on the hub is stood in for by its real header, with a hole where its values would be."""
     files, spec = model.files, model.spec
     with tempfile.TemporaryDirectory() as temporary:

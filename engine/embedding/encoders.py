@@ -1,0 +1,34 @@
+"""A worker's embedding and reranking models, each with its queue."""
+
+from collections.abc import Sequence
+
+from engine.embedding.encoder import Encoder
+from engine.embedding.queue import EmbeddingQueue
+from engine.kernels.interface import Backend
+from engine.messages import Embed, Embedded, Failure
+from engine.models.encoder_spec import EncoderSpec
+
+
+class Encoders:
+    def __init__(self, specs: Sequence[EncoderSpec], backend: Backend, piece_tokens: int) -> None:
+        self._encoders = {spec.role: Encoder(spec, backend) for spec in specs}
+        self._queues = {role: EmbeddingQueue(each.encode, piece_tokens) for role, each in self._encoders.items()}
+
+    def __len__(self) -> int:
+        """The requests that they have."""
+        return sum(map(len, self._queues.values()))
+
+    @property
+    def progress(self) -> int:
+        return sum(each.progress for each in self._encoders.values())
+
+    def submit(self, embed: Embed) -> None:
+        self._queues[embed.role].submit(embed)
+
+    def abort(self, request: int) -> None:
+        for queue in self._queues.values():
+            queue.abort(request)
+
+    def step(self, contested: bool) -> tuple[list[Embedded], list[Failure]]:
+        steps = [queue.step(contested) for queue in self._queues.values()]
+        return [each for done, _ in steps for each in done], [each for _, failed in steps for each in failed]

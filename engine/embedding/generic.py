@@ -1,0 +1,62 @@
+"""Any other encoder: transformers' own code on our packed matrices, with its inputs padded to one length."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers.utils import logging
+
+from config.errors import StartupError
+from engine.embedding.body import Input
+from engine.kernels.interface import Backend
+from engine.models.encoder_spec import EncoderSpec
+from engine.models.generic.packing import pack
+
+
+class GenericBody:
+    def __init__(self, spec: EncoderSpec, backend: Backend) -> None:
+        self.progress = 0
+        self._device, self._classifies = backend.torch_device, not spec.poolings
+        self._model = _load(Path(spec.folder), spec.trusted, self._classifies, backend)
+        self._padding = getattr(self._model.config, "pad_token_id", None) or 0
+        self._has_types = "token_type_ids" in inspect.signature(self._model.forward).parameters
+        for module in self._model.modules():
+            module.register_forward_hook(self._count)
+
+    def hidden(self, inputs: list[Input], only: int | None) -> list[torch.Tensor]:
+        """Of a model with its own classifier, its one row of scores."""
+        lengths = torch.tensor([len(each.tokens) for each in inputs])
+        places = torch.arange(width := int(lengths.max()))
+        given = {
+            "input_ids": torch.tensor([each.tokens + [self._padding] * (width - len(each.tokens)) for each in inputs]),
+            "attention_mask": places < lengths[:, None],
+        }
+        if self._has_types and any(each.second for each in inputs):
+            given["token_type_ids"] = places >= torch.tensor([each.second or width for each in inputs])[:, None]
+        output = self._model(**{name: tensor.long().to(self._device) for name, tensor in given.items()})
+        if self._classifies:
+            return list(output.logits[:, None])
+        own = [rows[:length] for rows, length in zip(output.last_hidden_state, lengths.tolist(), strict=True)]
+        return own if only is None else [rows[only][None] for rows in own]
+
+    def _count(self, *_: object) -> None:
+        self.progress += 1
+
+
+def _load(folder: Path, trust: bool, classifies: bool, backend: Backend) -> Any:
+    # What matters in its report is checked below.
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    config.dtype = None  # so that the weights stay as they are stored, which is what the plan counts
+    config.use_cache = False
+    model, report = (AutoModelForSequenceClassification if classifies else AutoModel).from_pretrained(
+        folder, config=config, dtype="auto", use_safetensors=True, trust_remote_code=trust, output_loading_info=True
+    )
+    # transformers fills them with random numbers. BERT's own pooler plays no part in an embedding.
+    if missing := [name for name in report["missing_keys"] if classifies or not name.startswith("pooler.")]:
+        raise StartupError(f"its checkpoint has no tensor named {min(missing)}.")
+    pack(model.eval().requires_grad_(False), model.dtype, backend)
+    return model

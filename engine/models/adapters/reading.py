@@ -1,0 +1,146 @@
+"""Fits a PEFT adapter's config and tensors to a model, and refuses what would not give peft's results."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from msgspec.structs import replace
+
+from config.errors import StartupError
+from config.text_file import read_text
+from engine.models.checkpoints.tensor_types import FLOATS
+from engine.models.gguf_config import STEMS
+from engine.models.layers.kind import Matrix
+from engine.models.model_config import Family
+from engine.models.spec import AdapterPair, AdapterSpec, ModelSpec
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# Options that change what an adapter computes, each with its name for users.
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "layer_replication": "replicated layers",
+    "target_parameters": "LoRA on experts",
+    "trainable_token_indices": "trained tokens",
+    "lora_bias": "biases",
+}
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+_TEXT_MODEL = re.compile(r"(?:base_model\.|model\.|language_model\.|text_model\.|backbone\.)*")
+_WRAPPER = "base_model.model."  # peft's own, before the model's names
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(folder / CONFIG)))
+    except (ValueError, TypeError) as error:
+        raise StartupError(f"Its {CONFIG} cannot be read: {error}.") from error
+
+
+def check_config(config: dict[str, Any], spec: ModelSpec) -> None:
+    """What shows without the adapter's weights."""
+    if spec.generic:
+        raise StartupError(f"Adapters run only on the tuned path, and this model is not: {spec.generic.reason}.")
+    if (kind := config.get("peft_type") or "LORA") != "LORA":
+        raise StartupError(f"Its peft_type is {kind}, and only LORA is supported.")
+    for option, name in _VARIANTS.items():
+        if config.get(option):
+            raise StartupError(f"It uses {name} ({option}), which is not supported. Merge it into its base first.")
+    if str(start := config.get("init_lora_weights")).startswith(_CHANGING_THE_BASE):
+        raise StartupError(
+            f"Its init_lora_weights is {start}, which changed the base's weights. Save it as plain LoRA, with peft's "
+            "path_initial_model_for_weight_conversion."
+        )
+
+
+def read_adapter(name: str, folder: Path, spec: ModelSpec, families: Mapping[str, Family]) -> AdapterSpec:
+    config, file = read_config(folder), folder / WEIGHTS
+    check_config(config, spec)
+    targets, pairs, unplaced = {target.module: target for target in _targets(spec, families[spec.family])}, [], []
+    for module, shapes in _modules(file).items():
+        if target := targets.get(_TEXT_MODEL.sub("", module, 1)):
+            pairs.append(_fitted(replace(target, module=module), shapes, config))
+        else:
+            unplaced.append(module)
+    if trained := _trained(file, unplaced):
+        raise StartupError(
+            f"It adapts {min(trained).removeprefix(_WRAPPER)}, which is not supported, or is not in this {spec.family} "
+            "model. An adapter may change the matrices of the text model's layers, but for routers, routed experts "
+            "and kv_b_proj."
+        )
+    return AdapterSpec(name, str(file), tuple(pairs))
+
+
+def _targets(spec: ModelSpec, family: Family) -> Iterator[AdapterPair]:
+    """By transformers' names, which an adapter has whatever the container of the base."""
+    names, interleaved = spec.names, spec.interleaved
+    if spec.stems == STEMS:
+        names, interleaved = dict(family.names), family.interleaved
+    for at, layer, tensors in spec.modules():
+        for key, matrix in tensors.items():
+            if not isinstance(matrix, Matrix) or matrix.experts or matrix.use in ("heads", "table"):
+                continue
+            column, roles = 0, iter(matrix.rows)
+            for module, sizes in matrix.stored(names):
+                own = {next(roles): size for size in sizes}
+                name = f"layers.{layer}.{module}" if at else module
+                yield AdapterPair(name, layer if at else None, key, own, column, matrix.columns, module in interleaved)
+                column += sum(sizes)
+
+
+def _modules(file: Path) -> dict[str, dict[str, list[int]]]:
+    """The shapes of each one's A and B."""
+    modules: dict[str, dict[str, list[int]]] = {}
+    try:
+        with safetensors.safe_open(file, "numpy") as stored:
+            for name in stored.keys():  # noqa: SIM118
+                tensor, factor = stored.get_slice(name), _FACTOR.fullmatch(name)
+                if factor is None:
+                    raise StartupError(
+                        f"It holds {name.removeprefix(_WRAPPER)}, but only LoRA on linear layers is supported, and no "
+                        "embeddings, biases or modules_to_save. Merge it into its base first."
+                    )
+                if tensor.get_dtype() not in FLOATS:
+                    raise StartupError(f"Its {name} is stored as {tensor.get_dtype()}, and not as floats.")
+                modules.setdefault(factor[1], {})[factor[2]] = tensor.get_shape()
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StartupError(f"Its {WEIGHTS} cannot be read: {error}") from error
+    if not modules:
+        raise StartupError(f"Its {WEIGHTS} holds no tensor.")
+    return modules
+
+
+def _trained(file: Path, modules: list[str]) -> list[str]:
+    """Training on text leaves zeros in the B of a vision tower's modules, which peft adapts if their names match."""
+    tensors = dict(safetensors.deserialize(file.read_bytes())) if modules else {}  # type: ignore[no-untyped-call]
+    ups = {module: tensors.get(f"{module}.lora_B.weight") for module in modules}
+    return [module for module, up in ups.items() if up is None or any(up["data"])]
+
+
+def _fitted(target: AdapterPair, shapes: dict[str, list[int]], config: dict[str, Any]) -> AdapterPair:
+    module = target.module.removeprefix(_WRAPPER)
+    try:
+        rank = int(_own(config.get("rank_pattern"), module, config.get("r", 8)))
+        alpha = float(_own(config.get("alpha_pattern"), module, config.get("lora_alpha", 8)))
+    except (ValueError, TypeError, AttributeError, re.error) as error:
+        raise StartupError(f"Its {CONFIG} has a faulty rank or alpha: {error}.") from error
+    wanted = {"A": [rank, target.inputs], "B": [target.outputs, rank]}
+    if shapes != wanted or rank < 1:
+        raise StartupError(
+            f"Its A and B for {module} have the shapes {shapes.get('A')} and {shapes.get('B')}, where its config and "
+            f"this model imply {wanted['A']} and {wanted['B']}. It may have been trained for another model."
+        )
+    return replace(target, rank=rank, scale=alpha / (rank**0.5 if config.get("use_rslora") else rank))
+
+
+def _own(patterns: dict[str, Any] | None, module: str, usual: Any) -> Any:
+    """The first pattern that matches the end of the module's name, from a dot on."""
+    matching = (value for each, value in (patterns or {}).items() if re.fullmatch(rf"(?:.*\.)?(?:{each})", module))
+    return next(matching, usual)

@@ -1,0 +1,1 @@
+"""Vision towers: transformers' own processors and modules, on our packed matrices and attention."""

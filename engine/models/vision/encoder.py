@@ -1,0 +1,153 @@
+"""Loads a tower's modules from a checkpoint onto the back end, and turns a picture into features with them."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AutoModel, PreTrainedModel
+from transformers.activations import GELUActivation, GELUTanh
+
+from config.errors import StartupError
+from engine.kernels.batch import Batch
+from engine.kernels.interface import Activation, AttentionLayer, Backend, Linear, Norm
+from engine.kernels.scratch_cache import ScratchCache, whole_attention
+from engine.kernels.weight import packable
+from engine.models.checkpoints.safetensors import Safetensors
+from engine.models.generic.packing import stand_in
+from engine.models.vision.tower import Tower
+
+_ATTENTION = "octavo_tower"
+_PIECE_PRODUCTS, _LEAST_ROWS = 1 << 29, 48  # of the work between two chances to give way: some milliseconds
+_ACTIVATIONS: dict[type, Activation] = {GELUTanh: "ungated_gelu_tanh", GELUActivation: "ungated_gelu"}
+_MLPS = ("fc1", "activation_fn"), ("linear_fc1", "act_fn")
+
+
+class Turn(Protocol):
+    """The tower's share of the worker."""
+
+    contested: bool
+
+    def give_way(self) -> None:
+        """Returns once it may go on."""
+
+
+class ImageEncoder:
+    """Rows never depend on one another's arithmetic, so it changes no bit how finely the work is cut."""
+
+    _turn: Turn
+
+    def __init__(self, tower: Tower, folder: Path, dtype: torch.dtype, backend: Backend) -> None:
+        self.tower, self.progress = tower, 0
+        self._backend, self._dtype = backend, dtype
+        self._caches: dict[tuple[int, int, int], tuple[AttentionLayer, ScratchCache]] = {}
+        self._checkpoint = Safetensors(folder)
+        self._names = {tower.renamed(name): name for name in self._checkpoint.names}
+        self._model = nn.Module()
+        with torch.device("meta"):
+            whole = AutoModel.from_config(tower.config, attn_implementation={"vision_config": _ATTENTION})  # type: ignore[no-untyped-call]
+        for name in tower.modules:
+            self._model.add_module(name, getattr(whole, name))
+        activations = dict(filter(None, map(_fused_activation, list(self._model.modules()))))
+        owners: dict[nn.Module, Any] = {}  # of each module, the innermost model
+        for owner in (each for each in whole.modules() if isinstance(each, PreTrainedModel)):
+            owners |= dict.fromkeys(owner.modules(), owner)
+        for path, module in list(self._model.named_modules())[1:]:
+            self._load(module, path, activations.get(module), owners[module]._init_weights)
+        self._model.eval()
+
+    def encode(self, inputs: Any, turn: Turn) -> torch.Tensor:
+        """From what `Tower.inputs` gave to [tokens, layers, hidden]."""
+        self._turn = turn
+        return torch.cat([torch.stack(layers, dim=1) for layers in self.tower.features(self._model, inputs)])
+
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
+        """From [heads, patches, size] to [patches, heads, size]."""
+        (heads, count, size), backend = queries.shape, self._backend
+        layer, cache = self._cache(heads, len(keys), size, scale)
+        rows = torch.cat([each.transpose(0, 1) for each in (queries, keys, values)], dim=1)
+        rows = (nn.functional.pad(rows, (0, layer.head_size - size)) if layer.head_size > size else rows).flatten(1)
+        whole = cache.batch([[0] * count], both_ways=True)
+        backend.rope_and_store(rows, None, layer, whole)
+
+        def some(first: int, piece: torch.Tensor) -> torch.Tensor:
+            span = whole.spans[0]._replace(tokens=[0] * len(piece), start=first)
+            return backend.attention(piece, layer, Batch([span], whole.storage))
+
+        return self._in_pieces(some, rows, 2 * count * heads * size).view(count, heads, -1)[..., :size]
+
+    def _cache(self, heads: int, kv_heads: int, size: int, scale: float) -> tuple[AttentionLayer, ScratchCache]:
+        """Heads are padded to a size that the integer kernels take."""
+        if (shape := (heads, kv_heads, size)) not in self._caches:
+            words = self._backend.word_attention and self._dtype != torch.float32
+            dtype, size = (torch.bfloat16, size + -size % 16) if words else (torch.float32, size + size % 2)
+            layer = whole_attention(heads, kv_heads, size, scale, dtype)
+            self._caches[shape] = layer, ScratchCache(2 * kv_heads * size * dtype.itemsize)
+        return self._caches[shape]
+
+    def _in_pieces(
+        self, work: Callable[[int, torch.Tensor], torch.Tensor], rows: torch.Tensor, row_products: int
+    ) -> torch.Tensor:
+        results, first = [], 0
+        while first < len(rows):
+            self._turn.give_way()
+            count = max(_LEAST_ROWS, _PIECE_PRODUCTS * (1 if self._turn.contested else 64) // row_products)
+            results.append(work(first, rows[first : first + count]))
+            first, self.progress = first + count, self.progress + 1
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+    def _multiply(self, linear: Linear, weights: int, x: torch.Tensor) -> torch.Tensor:
+        rows = x.reshape(-1, x.shape[-1]).float().contiguous()
+        return self._in_pieces(lambda _, piece: linear(piece), rows, weights).view(*x.shape[:-1], -1)
+
+    def _normalize(self, norm: Norm, bias: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return self._backend.layer_norm(x.reshape(-1, x.shape[-1]).contiguous(), norm, bias).view(x.shape)
+
+    def _load(self, module: Any, path: str, activation: Activation | None, initialize: Callable[[Any], None]) -> None:
+        """Only the module's own tensors. Buffers that no checkpoint holds are made as transformers makes them."""
+        stored = {name: tensor.shape for name, tensor in module.state_dict().items() if "." not in name}
+        if any(name not in stored for name, _ in module.named_buffers(recurse=False)):
+            initialize(module.to_empty(device="cpu", recurse=False))
+        for name, shape in stored.items():
+            delattr(module, name)
+            if type(module) is nn.Linear and name == "weight":
+                setattr(module, name, stand_in(shape))
+            else:
+                setattr(
+                    module, name, self._checkpoint.floats(self._name(path, name), *shape).to(torch.float32, copy=True)
+                )
+        if type(module) is nn.Linear:
+            weight = self._checkpoint.matrix(self._name(path, "weight"), module.out_features, module.in_features)
+            packed = packable([weight], self._dtype, self._backend.abilities.keeps_quantized)
+            linear = self._backend.linear(packed, module.bias, activation)
+            module.forward = partial(self._multiply, linear, module.out_features * module.in_features)  # type: ignore[method-assign]
+        elif type(module) is nn.LayerNorm and module.bias is not None:
+            module.forward = partial(self._normalize, Norm(module.weight, module.eps), module.bias)  # type: ignore[method-assign]
+        elif hasattr(module, "is_causal"):
+            module.attend = self.attend
+
+    def _name(self, path: str, tensor: str) -> str:
+        if (name := self._names.get(f"{path}.{tensor}")) is None:
+            raise StartupError(f"its checkpoint has no tensor named {path}.{tensor}")
+        return name
+
+
+def _fused_activation(mlp: nn.Module) -> tuple[nn.Module, Activation] | None:
+    """Takes an MLP's activation away, for the matrix before it to apply."""
+    for matrix, function in _MLPS:
+        if hasattr(mlp, matrix) and (activation := _ACTIVATIONS.get(type(getattr(mlp, function, None)))):
+            setattr(mlp, function, nn.Identity())
+            return getattr(mlp, matrix), activation
+    return None
+
+
+def _attend(
+    module: Any, queries: Any, keys: Any, values: Any, attention_mask: None, scaling: float, **_: Any
+) -> tuple[torch.Tensor, None]:
+    """A tower gets one piece of an image at a time, without padding."""
+    return module.attend(queries[0], keys[0], values[0], scaling)[None], None
+
+
+AttentionInterface.register(_ATTENTION, _attend)

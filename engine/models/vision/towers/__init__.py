@@ -1,0 +1,1 @@
+"""One file for each family of vision towers, which calls its class TOWER."""

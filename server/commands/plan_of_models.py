@@ -1,0 +1,64 @@
+"""`octavo plan --models`: each model's share of the memory, and whether all fit at once."""
+
+import json
+from typing import Any
+
+import structlog
+from rich.console import Console
+from rich.table import Column, Table
+
+from config.errors import StartupError
+from config.settings import Settings
+from config.sizes import format_size
+from engine.startup.plan_log import log_warnings
+from engine.startup.planning import MemoryPlan
+from server.fleet.survey import Survey, Surveyed
+
+
+def run_plan_of_models(settings: Settings, tables: dict[str, Settings], as_json: bool) -> int:
+    """Prints the plan of those that can be served, and then raises StartupError if any cannot."""
+    survey = Survey(settings, tables, rehearse=True)
+    for name, model in survey.models.items():
+        if isinstance(model.plan, MemoryPlan):
+            with structlog.contextvars.bound_contextvars(model_name=name):
+                log_warnings(model.plan)
+    models = {name: _report(model) for name, model in survey.models.items()}
+    devices = {
+        device: {
+            "available_bytes": available,
+            "shares_bytes": sum(m.share for m in survey.models.values() if m.device == device),
+        }
+        for device, available in survey.available.items()
+    }
+    if as_json:
+        print(json.dumps({"devices": devices, "models": models, "failures": survey.failures}, indent=2))
+    elif models:
+        _print(devices, models)
+    if survey.failures:
+        raise StartupError(" ".join(f"[{name}] cannot be served. {why}" for name, why in survey.failures.items()))
+    return 0
+
+
+def _report(model: Surveyed) -> dict[str, Any]:
+    own = {"model": model.settings.model, "device": model.device, "share_bytes": model.share}
+    return own | model.plan.cache_fields() | model.plan.memory_fields() | {"max_model_len": model.plan.max_model_len}
+
+
+def _print(devices: dict[str, dict[str, int]], models: dict[str, dict[str, Any]]) -> None:
+    figures = (Column(title, justify="right") for title in ("share", "weights", "the rest", "KV cache", "context"))
+    table = Table("Model", "device", *figures, box=None, pad_edge=False)
+    for name, model in models.items():
+        weights = sum(size for part, size in model["parts"].items() if part.endswith("weights"))
+        sizes = map(format_size, (model["share_bytes"], weights, sum(model["parts"].values()) - weights))
+        cache = "unbounded" if model["blocks"] is None else format_size(model["budget_bytes"])
+        table.add_row(name, model["device"], *sizes, cache, f"{model['max_model_len']:,}")
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(table)
+    console.print()
+    for device, memory in devices.items():
+        available, shares = memory["available_bytes"], memory["shares_bytes"]
+        outcome = "so all fit at once" if shares <= available else "so idle models are unloaded to make room"
+        line = (
+            f"On {device}, the shares come to {format_size(shares)} of {format_size(available)} available, {outcome}."
+        )
+        console.print(line, soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Several models behind one endpoint, each a whole application with its own worker."""

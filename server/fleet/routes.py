@@ -1,0 +1,151 @@
+"""The routes that speak of all models at once. They come before one model's own, and load none."""
+
+import asyncio
+import contextlib
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import UNSET, structs
+from prometheus_client.exposition import choose_encoder
+
+from config.logs import startup_warnings
+from config.models_file import request_names
+from engine.messages import Stats
+from server.api.monitoring import KeyUsage, block_runs, describe_service
+from server.api.remedies import explain
+from server.api.status import CacheReset, Health, Model, ModelList
+from server.errors import ApiError
+from server.fleet.lobby import Lobby
+from server.fleet.member import Member
+from server.http.reply import JsonResponse
+from server.http.scope import tenant_of
+from server.inference.metrics import Account, added_up
+from server.worker.link import SHUTTING_DOWN
+
+router = APIRouter(include_in_schema=False)
+
+_STATUSES = {"waiting": "loading", "unloading": "unloaded"}
+_NO_STATS = structs.asdict(Stats(0, 0, 0, 0, 0, 0, 0, 0, {}))
+
+
+@router.get("/v1/models")
+async def list_all_models(request: Request) -> Response:
+    return JsonResponse(ModelList(_cards(_lobby(request))))
+
+
+@router.get("/v1/models/{name:path}")
+async def get_any_model(request: Request, name: str) -> Response:
+    if not name:
+        return await list_all_models(request)
+    _lobby(request).find(name)
+    return JsonResponse(next(card for card in _cards(_lobby(request)) if card.id == name))
+
+
+@router.get("/v1/cache/stats")
+async def all_cache_stats(request: Request) -> Response:
+    lobby = _lobby(request)
+    if name := request.query_params.get("model"):
+        return JsonResponse(_stats(lobby.find(name)))
+    models = {each.name: _stats(each) for each in lobby.members}
+    counts = [name for name, value in _NO_STATS.items() if isinstance(value, int)]
+    return JsonResponse({name: sum(each[name] for each in models.values()) for name in counts} | {"models": models})
+
+
+@router.post("/v1/cache/reset")
+async def reset_all_caches(request: Request) -> Response:
+    async def reset(member: Member) -> int:
+        with contextlib.suppress(ApiError):  # it has been unloaded meanwhile, with its cache
+            return await member.service.link.reset_cache() if member.service and member.state == "loaded" else 0
+        return 0
+
+    lobby, name = _lobby(request), request.query_params.get("model")
+    return JsonResponse(
+        CacheReset(sum(await asyncio.gather(*map(reset, [lobby.find(name)] if name else lobby.members))))
+    )
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+async def health_of_all(request: Request) -> Response:
+    lobby = _lobby(request)
+    if lobby.draining:
+        raise ApiError(503, SHUTTING_DOWN)
+    return JsonResponse(Health())
+
+
+@router.get("/metrics")
+async def all_metrics(request: Request) -> Response:
+    encode, content_type = choose_encoder(request.headers.get("accept", ""))
+    return Response(encode(_lobby(request)), headers={"content-type": content_type})
+
+
+@router.get("/v1/usage")
+async def all_usage(request: Request) -> Response:
+    tenant = tenant_of(request)
+    accounts = {each.name: each.metrics.accounts[tenant] for each in _lobby(request).members if each.metrics}
+    return JsonResponse(
+        asdict(KeyUsage(key=tenant or None, **asdict(added_up(accounts.values())))) | {"models": accounts}
+    )
+
+
+@router.get("/v1/overview")
+async def overview_of_one(request: Request) -> Response:
+    """Of the model that a request without a name gets. Until that is loaded, its plan stands in."""
+    member = _lobby(request).find(request.query_params.get("model"))
+    if member.service:
+        return JsonResponse(describe_service(member.service))
+    if member.surveyed is None:
+        raise ApiError(503, member.failure)
+    plan = member.surveyed.plan
+    return JsonResponse(
+        {
+            "model": member.name,
+            "max_model_len": plan.max_model_len,
+            "chat": True,
+            "healthy": member.state != "failed",
+            "restarts": 0,
+            "memory": plan.memory_fields(),
+            "cache": plan.cache_fields(),
+            "stats": _NO_STATS | {"waiting": member.waiting},
+            "totals": member.metrics.total() if member.metrics else Account(),
+            "warnings": list(map(explain, startup_warnings())),
+        }
+    )
+
+
+@router.get("/v1/overview/blocks")
+async def blocks_of_one(request: Request) -> Response:
+    service = _lobby(request).find(request.query_params.get("model")).service
+    return JsonResponse(block_runs(await service.link.block_map() if service else b""))
+
+
+def _lobby(request: Request) -> Lobby:
+    lobby: Lobby = request.app.state.service
+    return lobby
+
+
+def _status(member: Member) -> str:
+    return _STATUSES.get(member.state, member.state)
+
+
+def _cards(lobby: Lobby) -> list[Model]:
+    """A context is the plan's until the worker has said what it really holds."""
+    cards = []
+    for member in lobby.members:
+        contexts, settings = member.surveyed.contexts if member.surveyed else {}, member.settings
+        if member.service:
+            contexts = contexts | dict.fromkeys(
+                [*settings.model_names, *settings.adapters], member.service.max_model_len
+            )
+        for name in request_names(settings):
+            parent = member.name if name in settings.adapters else UNSET
+            cards.append(Model(name, lobby.started, contexts.get(name, 0), parent=parent, status=_status(member)))
+    return cards
+
+
+def _stats(member: Member) -> dict[str, Any]:
+    cache, stats = member.surveyed.plan.cache_fields() if member.surveyed else {}, _NO_STATS
+    if member.service:
+        cache, stats = member.service.link.ready.cache, structs.asdict(member.service.link.stats)
+    own = {"status": _status(member), "share_bytes": member.surveyed and member.surveyed.share}
+    return cache | stats | own | {"waiting": stats["waiting"] + member.waiting}

@@ -1,0 +1,85 @@
+"""Gets an image's file: out of a data: URL, or from a host that the operator has listed."""
+
+import asyncio
+import base64
+import binascii
+from urllib.parse import unquote_to_bytes
+
+import httpx
+
+from config.settings import Settings
+from config.version import __version__
+
+_SECONDS, _REDIRECTS = 20, 5
+_USUAL_PORTS = {"http": 80, "https": 443}
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class ImageError(Exception):
+    """Says what is wrong with an image, as a clause that begins with "it" or "its"."""
+
+
+def is_inline(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def read_inline(url: str) -> bytes:
+    """The file's own first bytes tell its format, and not the URL's media type."""
+    header, _, payload = url.partition(",")
+    if not header.lower().endswith(";base64"):
+        return unquote_to_bytes(payload)
+    try:
+        return base64.b64decode(unquote_to_bytes(payload).translate(_URL_SAFE) + b"==")
+    except binascii.Error:
+        raise ImageError("its data is not base64") from None
+
+
+class Fetcher:
+    def __init__(self, settings: Settings) -> None:
+        self._hosts, self._most_bytes = settings.allowed_media_domains, settings.max_body_bytes
+
+    async def fetch(self, url: str, taken_bytes: int) -> bytes:
+        """A request's files may together be as large as its body."""
+        try:
+            target = self._allowed(httpx.URL(url), "its URL")
+            headers = {"user-agent": f"octavo/{__version__}", "accept": "image/*", "accept-encoding": "identity"}
+            # Without the environment, which could add the operator's credentials.
+            async with (
+                asyncio.timeout(_SECONDS),
+                httpx.AsyncClient(headers=headers, timeout=None, trust_env=False) as client,
+            ):
+                for _ in range(_REDIRECTS + 1):
+                    async with client.stream("GET", target) as response:
+                        if not response.next_request:
+                            return await self._read(response, self._most_bytes - taken_bytes)
+                        target = self._allowed(response.next_request.url, "it is redirected to a URL that")
+        except TimeoutError:
+            raise ImageError(f"it had not arrived after {_SECONDS} seconds") from None
+        except (httpx.InvalidURL, ValueError):
+            raise ImageError("its URL is malformed") from None
+        except httpx.HTTPError as error:
+            raise ImageError(f"it could not be fetched ({type(error).__name__})") from None
+        raise ImageError(f"it is redirected more than {_REDIRECTS} times")
+
+    def _allowed(self, url: httpx.URL, subject: str) -> httpx.URL:
+        if url.scheme not in _USUAL_PORTS:
+            raise ImageError(f"{subject} is none of data:, http: and https:")
+        if not self._hosts:
+            raise ImageError("it is not a data: URL, and this server fetches no others (allowed-media-domains)")
+        host = url.raw_host.decode()
+        host = f"[{host}]" if ":" in host else host
+        if host not in self._hosts and f"{host}:{url.port or _USUAL_PORTS[url.scheme]}" not in self._hosts:
+            raise ImageError(f"{subject} names a host that this server may not fetch from (allowed-media-domains)")
+        return url
+
+    async def _read(self, response: httpx.Response, room: int) -> bytes:
+        if response.status_code != 200:
+            raise ImageError(f"its host answered with HTTP {response.status_code}")
+        data = bytearray()
+        async for chunk in response.aiter_raw():
+            if len(data) + len(chunk) > room:
+                raise ImageError(
+                    f"it takes the request's fetched images beyond {self._most_bytes} bytes (max-body-bytes)"
+                )
+            data += chunk
+        return bytes(data)

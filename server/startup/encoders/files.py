@@ -1,0 +1,138 @@
+"""What sentence-transformers' embedding models and cross-encoders have in common."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from config.errors import StartupError
+from engine.kernels.interface import MAX_HEAD_SIZE, Activation
+from engine.models.encoder_spec import ACTIVATIONS, Bert, EncoderSpec
+from engine.models.layers.attention import Attention
+from engine.models.own_code import untrusted
+from engine.models.precision import DTYPE_BYTES
+from engine.models.reading import read_spec_as_encoder
+from engine.models.spec import ModelSpec
+from server.startup.hub import ModelFiles, own_classes
+from server.text.tokenizer import Tokenizer
+
+MODULES, TRANSFORMER, MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+# Options that would change the results, each with the values at which it does not. Empty values never do.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["model_args", "config_args", "tokenizer_args", "tokenizer_name_or_path", "use_residual"], ()),
+    **dict.fromkeys(["model_kwargs", "config_kwargs", "processor_kwargs", "processing_kwargs"], ()),
+    **dict.fromkeys(["query_length", "document_length", "query_expansion"], ()),
+}
+_ROBERTAS = ("roberta", "xlm-roberta", "camembert")
+_GELUS: dict[str, Activation] = {"gelu": "ungated_gelu"}
+_GELUS |= dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], "ungated_gelu_tanh")
+
+
+@dataclass(frozen=True)
+class EncoderModel:
+    files: ModelFiles
+    weight_files: list[str]
+    spec: EncoderSpec
+    tokenizer: Tokenizer
+
+    def fetch_weights(self) -> None:
+        self.files.fetch_weights()
+        self.files.fetch(self.weight_files)
+
+
+@contextlib.contextmanager
+def explaining(setting: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, OSError, ValueError, LookupError, TypeError, AttributeError, ImportError) as error:
+        reason = error if isinstance(error, StartupError) else f"Its files cannot be read: {error!r}"
+        raise StartupError(f"{setting} is {name!r}, which cannot be served. {reason}") from error
+
+
+def read_modules(folder: Path) -> list[tuple[str, str]]:
+    """The kind and the folder of each."""
+    return [(_kind(each["type"]), each["path"]) for each in json.loads((folder / MODULES).read_bytes())]
+
+
+def read_options(path: Path, harmless: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """`harmless` has further options that change the results, each with the values that are supported."""
+    options: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}
+    for name, values in (_UNSUPPORTED | harmless).items():
+        if options.get(name) and options[name] not in values:
+            raise StartupError(f"{path} sets {name} to {options[name]!r}, which is not supported.")
+    return options
+
+
+def read_activation(function: str, whose: str) -> str:
+    if not function.startswith("torch.nn.") or (activation := function.rpartition(".")[2]) not in ACTIVATIONS:
+        raise StartupError(f"{whose} activation is {function}, not torch's {', '.join(ACTIVATIONS)}.")
+    return activation
+
+
+def read_config(folder: Path, trust: bool) -> Any:
+    from transformers import AutoConfig
+
+    classes = own_classes(folder / "config.json")
+    if not trust and isinstance(classes, dict) and classes.get("AutoModel"):
+        raise untrusted("It")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    if config.is_encoder_decoder or config.model_type in ("t5", "mt5", "umt5"):
+        raise StartupError(f"Encoder-decoder models, such as this {config.model_type}, are not supported.")
+    return config
+
+
+def shared_fields(folder: Path, config: Any, transformer: dict[str, Any], trust: bool) -> dict[str, Any]:
+    """Of an `EncoderSpec`: those that follow from the Transformer module."""
+    own_code = trust and own_classes(folder / "config.json")
+    dtype = str(config.dtype).removeprefix("torch.")
+    return {
+        "folder": str(folder),
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
+        "heads": config.num_attention_heads,
+        "max_tokens": _max_tokens(folder, config, transformer),
+        "dtype": dtype if dtype in DTYPE_BYTES else "float32",
+        "trusted": trust,
+        "bert": None if own_code else _bert(config),
+        "decoder": None if own_code else _decoder(config),
+    }
+
+
+def _kind(module: str) -> str:
+    """sentence-transformers' own classes move between its modules. Anybody else's keeps its whole name."""
+    return module.rpartition(".")[2] if module.startswith("sentence_transformers.") else module
+
+
+def _max_tokens(folder: Path, config: Any, transformer: dict[str, Any]) -> int:
+    path = folder / "tokenizer_config.json"
+    stated = transformer.get("max_seq_length") or (
+        path.is_file() and json.loads(path.read_bytes()).get("model_max_length")
+    )
+    positions = config.max_position_embeddings
+    positions -= config.pad_token_id + 1 if config.model_type in _ROBERTAS else 0
+    return int(min(stated or positions, positions))
+
+
+def _bert(config: Any) -> Bert | None:
+    if config.model_type not in ("bert", *_ROBERTAS) or config.is_decoder or config.hidden_act not in _GELUS:
+        return None
+    head_size = config.hidden_size // config.num_attention_heads
+    if (
+        getattr(config, "position_embedding_type", "absolute") != "absolute"
+        or head_size % 2
+        or head_size > MAX_HEAD_SIZE
+    ):
+        return None
+    padding = config.pad_token_id if config.model_type in _ROBERTAS else None
+    sizes = config.num_hidden_layers, config.max_position_embeddings, padding, config.type_vocab_size
+    return Bert(*sizes, config.layer_norm_eps, _GELUS[config.hidden_act])
+
+
+def _decoder(config: Any) -> ModelSpec | None:
+    """Only where each layer can overwrite the keys and values of the one before."""
+    spec = read_spec_as_encoder(config)
+    mixers = [layer.mixer for layer in spec.layers] if spec else [None]
+    return spec if all(isinstance(mixer, Attention) and mixer.source is None for mixer in mixers) else None

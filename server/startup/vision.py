@@ -1,0 +1,53 @@
+"""Decides whether a model's images are served, and says so if they are not."""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+import structlog
+
+from config.errors import StartupError
+from config.settings import Settings
+from engine.models.spec import ModelSpec
+from server.startup.gguf_files import GgufFiles
+from server.startup.hub import ModelFiles
+
+if TYPE_CHECKING:
+    from engine.models.vision.tower import Tower
+
+
+def find_tower(settings: Settings, files: ModelFiles | GgufFiles, spec: ModelSpec) -> "Tower | str":
+    """Or the sentence that tells a caller why images are refused."""
+    name = settings.model_names[0]
+    if isinstance(files, GgufFiles):
+        return f"{name} is a GGUF, and no mmproj file is read. For images, serve the model's safetensors."
+    if "images" not in spec.towers:
+        warn_of_towers(files.name, spec.towers)
+        return f"{name} reads only text."
+    if settings.language_model_only or not settings.limit_mm_per_prompt:
+        setting = "language-model-only is set" if settings.language_model_only else "limit-mm-per-prompt is 0"
+        return without_images(name, setting)
+    from engine.models.vision.reading import PROCESSOR_FILES, read_tower
+
+    try:
+        if spec.generic:
+            raise StartupError("images need the tuned path")
+        with contextlib.suppress(StartupError):  # an offline cache may lack them, and text needs none
+            files.fetch(PROCESSOR_FILES)
+        tower = read_tower(files.folder, settings.max_image_tokens)
+    except StartupError as reason:
+        warn_of_towers(files.name, spec.towers, f", because {reason}")
+        return without_images(name, str(reason))
+    if others := [each for each in spec.towers if each != "images"]:
+        message = f"{files.name} also takes {' and '.join(others)}, but only text and images are served."
+        structlog.get_logger().warning("tower_ignored", message=message, model=files.name, towers=others)
+    return tower
+
+
+def without_images(name: str, because: str) -> str:
+    return f"{name} is served without images, because {because}."
+
+
+def warn_of_towers(name: str, towers: tuple[str, ...], why: str = "") -> None:
+    if towers:
+        message = f"{name} also takes {' and '.join(towers)}, but only its text model is served{why}."
+        structlog.get_logger().warning("tower_ignored", message=message, model=name, towers=towers)
