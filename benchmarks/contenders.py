@@ -1,6 +1,7 @@
 """The servers of a side-by-side run, each in a process of its own."""
 
 import contextlib
+import http.client
 import json
 import select
 import socket
@@ -9,7 +10,7 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import uvloop
 
@@ -27,12 +28,13 @@ class Contender(ABC):
         self.name, self._command = name, command
         self._cleanup = contextlib.ExitStack()
 
-    def start(self) -> None:
-        """Returns once the server is warm and idle."""
+    def start(self, warm: bool = True) -> None:
+        """Returns once the server is idle, and `warm` from some completions."""
         self._log: IO[bytes] = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         with self._explained():
             self._launch()
-            self._time(WARM_UP, "warm-up", None)
+            if warm:
+                self._time(WARM_UP, "warm-up", None)
 
     def stop(self) -> None:
         self._cleanup.close()
@@ -73,7 +75,9 @@ class HttpServer(Contender):
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         self._spawn(["--host", "127.0.0.1", "--port", str(port)], self._log)
-        endpoint, deadline = Endpoint(f"127.0.0.1:{port}", patience=3600), time.monotonic() + _PATIENCE
+        self._connection = http.client.HTTPConnection("127.0.0.1", port)
+        self.url = f"http://127.0.0.1:{port}"
+        endpoint, deadline = Endpoint(self.url, patience=3600), time.monotonic() + _PATIENCE
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(ClientError):
                 uvloop.run(endpoint.request("GET", "/health"))
@@ -81,6 +85,16 @@ class HttpServer(Contender):
                 return
             time.sleep(0.2)
         raise ClientError("It never became ready.")
+
+    def post(self, path: str, body: Body) -> Any:
+        """On a connection that stays open, as an SDK's does."""
+        if self._connection.sock and select.select([self._connection.sock], [], [], 0)[0]:
+            self._connection.close()  # as the server has, after a pause
+        self._connection.request("POST", path, json.dumps(body), {"content-type": "application/json"})
+        response = self._connection.getresponse()
+        if response.status != 200:
+            raise SystemExit(f"{self.name} answered {response.status}: {response.read()[:500]!r}")
+        return json.loads(response.read())
 
     def _time(self, workload: Workload, seed: str, limit: float | None) -> float:
         return uvloop.run(self._driver.measure(workload, seed, limit=limit)).seconds

@@ -208,7 +208,7 @@ class Settings(BaseSettings):
     limit_mm_per_prompt: Annotated[NonNegativeInt, BeforeValidator(values.image_count)] = _setting(
         64, "The most images in one request; more get 400.", 'an integer from 0 up, or JSON such as {"image": 4}'
     )
-    max_image_pixels: int = _count(50_000_000, "The most pixels in an image; more get 400, before it is decoded.")
+    max_image_pixels: int = _count(25_000_000, "The most pixels in an image; more get 400, before it is decoded.")
     max_image_tokens: int = _count(2048, "An image that would take more tokens is scaled down, where the model allows.")
     allowed_media_domains: Annotated[tuple[str, ...], BeforeValidator(values.hosts)] = _setting(
         (),

@@ -45,6 +45,7 @@ class Family(NamedTuple):
     gguf: Mapping[str, Callable[[GgufConfig], ModelSpec]] = {}  # for each of its architectures in GGUF
     names: Mapping[str, str] = {}  # as in the spec that `describe` gives, by which an adapter is fitted to a GGUF
     interleaved: tuple[str, ...] = ()
+    relatives: tuple[Mapping[str, str], ...] = ()  # the `names` of other families whose GGUFs are read as this one
 
 
 def rope_parameters(config: Any) -> dict[str | None, dict[str, Any]]:

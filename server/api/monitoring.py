@@ -55,6 +55,7 @@ def describe_service(service: Service) -> dict[str, Any]:
         "model": service.model_name,
         "max_model_len": service.max_model_len,
         "chat": service.template is not None,
+        "generates": service.generates,
         "healthy": link.healthy,
         "restarts": link.restarts,
         "memory": link.ready.memory,

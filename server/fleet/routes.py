@@ -102,6 +102,7 @@ async def overview_of_one(request: Request) -> Response:
             "model": member.name,
             "max_model_len": plan.max_model_len,
             "chat": True,
+            "generates": "generation" in member.surveyed.roles,
             "healthy": member.state != "failed",
             "restarts": 0,
             "memory": plan.memory_fields(),
@@ -129,9 +130,9 @@ def _status(member: Member) -> str:
 
 
 def _cards(lobby: Lobby) -> list[Model]:
-    """A context is the plan's until the worker has said what it really holds."""
+    """Clients take the first for a chat. A context is the plan's until the worker has said what it really holds."""
     cards = []
-    for member in lobby.members:
+    for member in sorted(lobby.members, key=lambda each: not (each.surveyed and "generation" in each.surveyed.roles)):
         contexts, settings = member.surveyed.contexts if member.surveyed else {}, member.settings
         if member.service:
             contexts = contexts | dict.fromkeys(

@@ -18,6 +18,7 @@ export function setUpPlayground(overview) {
   byId("transcript").dataset.empty = chat
     ? "Send a message, and watch its blocks fill the cache."
     : "This model has no chat template, so it continues each text that you send.";
+  if (!overview.generates) byId("transcript").dataset.empty = "This model only embeds or reranks, so it cannot chat.";
 }
 
 function requestFor(text) {

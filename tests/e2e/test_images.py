@@ -175,7 +175,7 @@ def claiming(width, height):
         ([inline(RED[: len(RED) // 2])], "it is damaged"),
         ([inline(circle("red", format="BMP"))], "not a PNG, JPEG, WebP or GIF"),
         (["data:image/png;base64,A"], "not base64"),
-        ([inline(claiming(10_000, 5_001))], "10000 by 5001 pixels, and an image may have at most 50000000"),
+        ([inline(claiming(5_000, 5_001))], "5000 by 5001 pixels, and an image may have at most 25000000"),
         ([inline(b"never decoded")] * 3, "3 images, but may hold at most 2"),
         (["file:///absent.png"], "none of data:, http: and https:"),
         ([""], "neither a URL nor data"),

@@ -225,12 +225,13 @@ def oracle_of(files, model):
     return oracle
 
 
-def error_of(path, oracle, length=100, **settings):
+def error_of(path, oracle, length=100, adapter=-1, **settings):
     """The worst logprob's distance from the oracle's, over a prompt of this length and a short reply."""
     exact = {"kernels": "reference", "dtype": "float32", "max_model_len": 256, "speculative": "off", "threads": 1}
     prompt = [(7 * index**2 + 3) % 211 for index in range(length)]
     [reply] = generate(
-        make_engine(path, **exact | settings), [(prompt, {"max_tokens": 4, "logprobs": 5, "prompt_logprobs": 5})]
+        make_engine(path, **exact | settings),
+        [(prompt, {"adapter": adapter, "max_tokens": 4, "logprobs": 5, "prompt_logprobs": 5})],
     )
     assert len(reply.tokens) == 4 and len(reply.prompt_logprobs) >= length - 1
     return worst_error(oracle, prompt, reply)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ def check_config(config: dict[str, Any], spec: ModelSpec) -> None:
 def read_adapter(name: str, folder: Path, spec: ModelSpec, families: Mapping[str, Family]) -> AdapterSpec:
     config, file = read_config(folder), folder / WEIGHTS
     check_config(config, spec)
-    targets, pairs, unplaced = {target.module: target for target in _targets(spec, families[spec.family])}, [], []
+    targets, pairs, unplaced = {target.module: target for target in adaptable(spec, families[spec.family])}, [], []
     for module, shapes in _modules(file).items():
         if target := targets.get(_TEXT_MODEL.sub("", module, 1)):
             pairs.append(_fitted(replace(target, module=module), shapes, config))
@@ -78,11 +79,15 @@ def read_adapter(name: str, folder: Path, spec: ModelSpec, families: Mapping[str
     return AdapterSpec(name, str(file), tuple(pairs))
 
 
-def _targets(spec: ModelSpec, family: Family) -> Iterator[AdapterPair]:
-    """By transformers' names, which an adapter has whatever the container of the base."""
-    names, interleaved = spec.names, spec.interleaved
-    if spec.stems == STEMS:
-        names, interleaved = dict(family.names), family.interleaved
+def adaptable(spec: ModelSpec, family: Family) -> Iterator[AdapterPair]:
+    """Each module that an adapter may change. It has transformers' names, whatever the container of the base."""
+    if spec.stems != STEMS:
+        return _modules_named(spec, spec.names, spec.interleaved)
+    namings = [{**family.names, **each} for each in ({}, *family.relatives)]
+    return chain.from_iterable(_modules_named(spec, names, family.interleaved) for names in namings)
+
+
+def _modules_named(spec: ModelSpec, names: dict[str, str], interleaved: tuple[str, ...]) -> Iterator[AdapterPair]:
     for at, layer, tensors in spec.modules():
         for key, matrix in tensors.items():
             if not isinstance(matrix, Matrix) or matrix.experts or matrix.use in ("heads", "table"):

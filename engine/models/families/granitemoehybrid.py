@@ -50,4 +50,12 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
 
 
 _GGUF = {"granitehybrid": describe_gguf, "granite": describe_gguf, "granitemoe": describe_gguf}
-FAMILY = Family(("granitemoehybrid",), describe, windows=False, layer_types=LAYER_TYPES, gguf=_GGUF, names=NAMES)
+FAMILY = Family(
+    ("granitemoehybrid",),
+    describe,
+    windows=False,
+    layer_types=LAYER_TYPES,
+    gguf=_GGUF,
+    names=NAMES,
+    relatives=(granite.NAMES,),
+)

@@ -14,6 +14,8 @@ from engine.kernels.reference.backend import ReferenceBackend
 from engine.models.reading import read_spec
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.families import SETTINGS, TUNED, eight_requests, family_model
+from tests.engine.gguf_files import FAMILIES as GGUF_FAMILIES
+from tests.engine.gguf_files import error_of, gguf_model
 from tests.engine.harness import generate, make_engine, one_by_one, worst_error
 
 PATTERNS = {"rank_pattern": {"q_proj": 9, r"layers\.1\..*down_proj": 2}, "alpha_pattern": {"v_proj": 20, "proj": 99}}
@@ -148,3 +150,18 @@ def test_a_towers_modules_are_passed_over_only_if_they_were_never_trained(three,
     assert len(fitted(torch.zeros(8, 5)).adapters[0].pairs) == 3
     with pytest.raises(StartupError, match=r"It adapts visual\.layers\.0"):
         fitted(torch.eye(8, 5))
+
+
+@pytest.mark.parametrize("name", GGUF_FAMILIES)
+def test_an_adapter_fits_a_quantized_gguf_of_its_base(tmp_path, name):
+    path, base = gguf_model(tmp_path / "model.gguf", name, "Q4_1")
+    adapted = save_adapter(base, tmp_path / "one", lora_alpha=2)
+    assert error_of(path, adapted, adapter=0, fit=with_adapters(tmp_path / "one")) < 0.002
+
+
+def test_an_adapter_is_added_to_the_kernels_own_quantized_products(tmp_path):
+    path, base = gguf_model(tmp_path / "model.gguf", "qwen3_5", "Q8_0")
+    adapted, native = save_adapter(base, tmp_path / "one", lora_alpha=2), {"kernels": "auto", "length": 20}
+    rounding = error_of(path, base, **native)  # of activations to 8 bits
+    error = error_of(path, adapted, adapter=0, fit=with_adapters(tmp_path / "one"), **native)
+    assert error < 1.5 * rounding < error_of(path, adapted, **native) / 2

@@ -8,9 +8,11 @@ from PIL import Image
 from structlog.testing import capture_logs
 
 from engine.messages import Abort, Caller, ResetCache, Submit
-from engine.models.vision.reading import read_tower
-from tests.engine.families import edit_weights
-from tests.engine.harness import generate, one_by_one, worst_error
+from engine.models.vision.reading import read_tower, with_tower
+from tests.engine.adapters import save_adapter, with_adapters
+from tests.engine.draft_heads import qwen_head, qwen_head_tensors
+from tests.engine.families import edit_config, edit_weights, family_model
+from tests.engine.harness import generate, make_engine, one_by_one, worst_error
 from tests.engine.simulation import make_sampling
 from tests.engine.towers import TOWERS, Seeing, picture_file
 
@@ -181,3 +183,23 @@ def test_a_layout_has_the_tokens_that_the_processor_makes_at_any_size(models, fa
         else:
             assert layout.grid == tuple(inputs["image_grid_thw"][0, 1:] // 2)
         assert layout.tokens <= tower.describe().most_tokens <= max(most, 70)
+
+
+def test_an_mtp_head_and_an_adapter_change_no_bit_of_a_reply_about_images(tmp_path):
+    model = Seeing(tmp_path, "qwen3_5")
+    text = family_model(tmp_path / "text", "qwen3_5")
+    head = qwen_head_tensors(qwen_head(text))
+    edit_weights(tmp_path, lambda weights: weights | head)
+    edit_config(tmp_path, lambda config: config | {"text_config": config["text_config"] | {"mtp_num_hidden_layers": 1}})
+    save_adapter(text, tmp_path / "one")
+
+    def engine(speculative):
+        fit = lambda spec, _: with_adapters(tmp_path / "one")(with_tower(spec, model.tower))  # noqa: E731
+        return make_engine(tmp_path, fit=fit, speculative=speculative, dtype="float32", speculative_tokens=2)
+
+    requests = [
+        (prompt, fields | {"adapter": place % 2 - 1}) for place, (prompt, fields) in enumerate(some_requests(model))
+    ]
+    drafting = engine("mtp")
+    assert generate(drafting, requests) == one_by_one(engine("off"), requests)
+    assert drafting.stats().accepted_draft_tokens > 0

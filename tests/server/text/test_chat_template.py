@@ -4,6 +4,7 @@ from config.errors import StartupError
 from server.errors import ApiError
 from server.text.chat_template import ChatTemplate, load_chat_template
 from server.text.conversation import Conversation, Message
+from server.text.image_marks import mark
 from server.text.probing.tool_support import ToolSupport
 
 LINES = "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}"
@@ -131,3 +132,14 @@ def test_a_templates_refusal_is_a_400_with_its_reason(byte_level):
 def test_a_template_that_does_not_compile_stops_the_start(byte_level):
     with pytest.raises(StartupError, match="line 2"):
         ChatTemplate(byte_level, "\n{% for %}")
+
+
+_PARTS = "{% for p in m.content %}{{ '<picture>' if p.type == 'image' else p.text }}{% endfor %}"
+
+
+@pytest.mark.parametrize("content", [_PARTS, "{{ m.content }}", "{{ '' + m.content }}"])
+def test_an_image_keeps_its_place_whether_a_template_takes_only_parts_or_only_text(byte_level, content):
+    source = "{% for m in messages %}[" + content + "]{% endfor %}"
+    template = ChatTemplate(byte_level, source, placeholder="<picture>")
+    messages = [Message("user", f"a{mark(1)}b"), Message("assistant", "c"), Message("user", mark(0))]
+    assert template.render(Conversation(messages)) == f"[a{mark(1)}b][c][{mark(0)}]"

@@ -5,12 +5,13 @@
 #pragma once
 
 #include "norm.h"
+#include "tile.h"
 
 namespace {
 
 constexpr int kRanks = 4, kRun = 16, kColumns = 64;
 constexpr int kAdaptedRows = kRegisters == 32 ? 6 : 3;  // four accumulators each
-constexpr int kTaskColumns = 8 * kColumns, kFactorsAheadBytes = 1024;
+constexpr int kTaskColumns = 8 * kColumns, kFactorsAheadBytes = 1536;
 
 // A few rows of one adapter, with one of its pairs of factors.
 struct AdaptedTile {
@@ -21,7 +22,7 @@ struct AdaptedTile {
 };
 
 template <int Bytes> INLINE void fetch_factors(const void* at) {
-  UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(static_cast<const char*>(at) + kFactorsAheadBytes + i);
+  Ahead{static_cast<const char*>(at), 0}.fetch<Bytes>(kFactorsAheadBytes);
 }
 
 template <int Rows, class W>
@@ -48,7 +49,7 @@ __attribute__((noinline)) void multiply_up(const Factors& f, const float* inner,
     const W* up = static_cast<const W*>(f.up) + size_t(at / kColumns) * f.rank * kColumns + at % kColumns;
     vf sums[Rows][kVectors] = {};
     for (int k = 0; k < f.rank; k++, up += kColumns) {
-      fetch_factors<kVectors * kLanes * sizeof(W)>(up + 8 * kColumns);
+      fetch_factors<kVectors * kLanes * sizeof(W)>(up);
       UNROLL for (int v = 0; v < kVectors; v++) {
         const vf weights = load(up + v * kLanes);
         UNROLL for (int r = 0; r < Rows; r++) sums[r][v] = fma(splat(inner[r * f.rank + k]), weights, sums[r][v]);

@@ -137,9 +137,17 @@ INLINE vf accumulate(vf sum, vf a, vf b) {
 // A 32-bit lane holds two neighbouring bfloat16 values, and one operation widens either.
 template <int Half> INLINE vf widen(vu pairs) { return vf(Half ? pairs & 0xFFFF0000u : pairs << 16); }
 
-INLINE vf load(const bf16* from) { return vf(__builtin_convertvector(load_as<vh>(from), vu) << 16); }
+INLINE vf load(const bf16* from) {
+#if defined(OCTAVO_AVX512)  // GCC's own code for this and the next takes several steps
+  return vf(vu(_mm512_cvtepu16_epi32(load_as<__m256i>(from))) << 16);
+#elif defined(OCTAVO_AVX2)
+  return vf(vu(_mm256_cvtepu16_epi32(load_as<__m128i>(from))) << 16);
+#else
+  return vf(__builtin_convertvector(load_as<vh>(from), vu) << 16);
+#endif
+}
 INLINE vf load(const i8* from) {
-#if defined(OCTAVO_AVX512)  // GCC's own code for this takes several steps
+#if defined(OCTAVO_AVX512)
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
 #elif defined(OCTAVO_AVX2)
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from))));

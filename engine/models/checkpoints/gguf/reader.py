@@ -67,12 +67,15 @@ class Gguf:
 
 
 def _rotary_orders(spec: ModelSpec) -> dict[str, Order]:
-    """For each module with queries or keys. We rotate a head's first half with its second, and the file neighbours."""
+    """For each module with queries or keys. We rotate a head's first half with its second, and the file neighbours.
+
+    Its layers without RoPE are reordered too, which only an adapter would notice.
+    """
     orders: dict[str, Order] = {}
     for index, layer in enumerate(spec.layers):
-        if not isinstance(mixer := layer.mixer, Attention) or mixer.rope is None:
+        if not isinstance(mixer := layer.mixer, Attention):
             continue
-        plain, dims = np.arange(mixer.head_size), mixer.rope.dims
+        plain, dims = np.arange(mixer.head_size), mixer.rope.dims if mixer.rope else mixer.head_size
         paired = np.concatenate([plain[:dims:2], plain[1:dims:2], plain[dims:]])
         parts = [("query", mixer.heads, paired), ("key", mixer.kv_heads, paired)]
         if spec.names["value"] == spec.names["key"]:
