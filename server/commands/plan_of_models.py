@@ -46,7 +46,7 @@ def _report(model: Surveyed) -> dict[str, Any]:
 
 def _print(devices: dict[str, dict[str, int]], models: dict[str, dict[str, Any]]) -> None:
     figures = (Column(title, justify="right") for title in ("share", "weights", "the rest", "KV cache", "context"))
-    table = Table("Model", "device", *figures, box=None, pad_edge=False)
+    table = Table(Column("Model", overflow="fold"), "device", *figures, box=None, pad_edge=False)
     for name, model in models.items():
         weights = sum(size for part, size in model["parts"].items() if part.endswith("weights"))
         sizes = map(format_size, (model["share_bytes"], weights, sum(model["parts"].values()) - weights))

@@ -51,7 +51,7 @@ def test_what_can_be_honoured_becomes_settings(run, line, settings):
 
 def test_a_flag_that_is_not_needed_takes_its_own_value_and_no_other_word(run):
     line = (
-        "-tp 1 --tool-call-parser hermes -O3 --quantization awq_marlin --limit-mm-per-prompt.image 0 --enforce_eager m"
+        "-tp 1 --tool-call-parser hermes -O3 --quantization awq_marlin --limit-mm-per-prompt.video 0 --enforce_eager m"
     )
     assert run(line) == (
         {"model": "m"},
@@ -60,7 +60,7 @@ def test_a_flag_that_is_not_needed_takes_its_own_value_and_no_other_word(run):
             "--tool-call-parser",
             "--optimization-level",
             "--quantization awq_marlin",
-            "--limit-mm-per-prompt.image",
+            "--limit-mm-per-prompt.video",
             "--enforce-eager",
         ],
     )

@@ -16,6 +16,7 @@ import httpx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 OCTAVO = [sys.executable, "-P", "-m", "server"]
 PATIENCE = 300  # seconds; reached only when something hangs, or by a first download
 

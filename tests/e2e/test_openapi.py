@@ -15,7 +15,7 @@ from schemathesis.specs.openapi.checks import (
 
 from server.api.openapi_document import OPERATIONS
 from tests.e2e.documented import check, streamed, whole
-from tests.e2e.live import EMBEDDING_MODEL, PATIENCE, LiveServer
+from tests.e2e.live import EMBEDDING_MODEL, PATIENCE, RERANKER_MODEL, LiveServer
 from tests.e2e.test_process import tiny  # noqa: F401
 from tests.server.scripted import TEMPLATE
 
@@ -30,6 +30,8 @@ SOUND = {
     "create_message": {"messages": HI},
     "count_tokens": {"messages": HI},
     "create_embeddings": {"input": "hi"},
+    "rerank": {"query": "hi", "documents": ["ho"]},
+    "score": {"text_1": "hi", "text_2": "ho"},
     "tokenize": {"messages": HI},
     "detokenize": {"tokens": [5]},
 }
@@ -39,6 +41,7 @@ SOUND = {
 def fuzzed(tiny):  # noqa: F811
     flags = ["--chat-template", TEMPLATE, "--max-model-len", 256, "--max-choices", 4]
     flags += ["--embedding-model", EMBEDDING_MODEL, "--override-generation-config", '{"max_new_tokens": 8}']
+    flags += ["--reranker-model", RERANKER_MODEL]
     with LiveServer(tiny, flags) as server:
         server.schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
         yield server

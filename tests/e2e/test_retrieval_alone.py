@@ -7,22 +7,21 @@ import numpy as np
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from tests.e2e.live import EMBEDDING_MODEL, LiveServer
+from tests.e2e.live import EMBEDDING_MODEL, RERANKER_MODEL, LiveServer
 
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = ["Berlin is known for its museums.", "", "Berlin has 3,520,031 registered inhabitants.", "Tides. " * 140]
 
 
 @pytest.fixture(scope="module")
 def live():
-    with LiveServer(EMBEDDING_MODEL, ["--reranker-model", RERANKER]) as server:
+    with LiveServer(EMBEDDING_MODEL, ["--reranker-model", RERANKER_MODEL]) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def oracle():
-    return CrossEncoder(RERANKER, device="cpu")
+    return CrossEncoder(RERANKER_MODEL, device="cpu")
 
 
 def error(live, path, status=400, **body):
@@ -33,7 +32,7 @@ def error(live, path, status=400, **body):
 
 def test_rerank_gives_the_order_and_the_scores_of_sentence_transformers(live, oracle):
     expected = oracle.rank(QUERY, DOCUMENTS, return_documents=True)
-    reply = live.post("/v1/rerank", model=RERANKER, query=QUERY, documents=DOCUMENTS)
+    reply = live.post("/v1/rerank", model=RERANKER_MODEL, query=QUERY, documents=DOCUMENTS)
     assert [(each["index"], each["document"]["text"]) for each in reply["results"]] == [
         (e["corpus_id"], e["text"]) for e in expected
     ]
@@ -71,9 +70,12 @@ def test_a_pair_that_is_too_long_is_refused_unless_truncation_is_asked_for(live,
 
 
 def test_each_model_has_its_own_card_and_its_own_tokens_and_none_generates(live, oracle):
-    assert {card.id: card.max_model_len for card in live.openai.models.list()} == {EMBEDDING_MODEL: 256, RERANKER: 512}
+    assert {card.id: card.max_model_len for card in live.openai.models.list()} == {
+        EMBEDDING_MODEL: 256,
+        RERANKER_MODEL: 512,
+    }
     text = "The moon pulls at the sea. " * 900
-    for name, most in [(None, 256), (RERANKER, 512)]:
+    for name, most in [(None, 256), (RERANKER_MODEL, 512)]:
         reply = live.post("/tokenize", model=name, prompt=text)
         assert (reply["tokens"], reply["max_model_len"]) == (oracle.tokenizer.encode(text), most)
     assert "generates no text" in error(live, "/v1/completions", prompt="a")["message"]

@@ -47,7 +47,7 @@ LACKS = [
 
 def place(found, draft=None, **settings):
     with capture_logs() as log:
-        return plan_on_gpu(Settings(**settings), found, SMOLLM2_135M, draft, None), [each["message"] for each in log]
+        return plan_on_gpu(Settings(**settings), found, SMOLLM2_135M, draft, ()), [each["message"] for each in log]
 
 
 @pytest.mark.parametrize(("settings", "found", "draft", "name"), LACKS)
@@ -116,5 +116,5 @@ def test_a_device_out_of_memory_is_a_full_pool_until_it_has_some_again(monkeypat
 @pytest.mark.parametrize(("share", "available"), [(None, 60), (0.5, 40), (0.9, 60)])
 def test_the_share_of_a_gpu_is_of_its_whole_memory_and_never_more_than_is_free(share, available):
     card = Gpu("Shared Card", 132, 60 * 2**30, total_bytes=80 * 2**30)
-    plan = plan_on_gpu(Settings(gpu_memory_utilization=share), card, SMOLLM2_135M, None, None)
+    plan = plan_on_gpu(Settings(gpu_memory_utilization=share), card, SMOLLM2_135M, None, ())
     assert plan.available_bytes == available * 2**30

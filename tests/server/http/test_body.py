@@ -133,10 +133,10 @@ def test_all_text_parts_are_kept_in_any_role(role):
     assert (message.role, message.content) == (role.replace("developer", "system"), "one\ntwo")
 
 
-def test_media_is_refused_by_name():
-    parts = [{"type": "text", "text": "see"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+def test_audio_is_refused_by_name():
+    parts = [{"type": "text", "text": "hear"}, {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}]
     error = refusal(request_of, ChatBody, messages=[{"role": "user", "content": parts}])
-    assert "image_url" in error.message
+    assert "input_audio" in error.message
     assert error.param == "messages[0].content[1]"
 
 

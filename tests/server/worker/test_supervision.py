@@ -8,7 +8,19 @@ import pytest
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from engine.messages import Abort, Caller, Embed, Embedded, FromWorker, Output, Ready, Step, Submit, ToWorker
+from engine.messages import (
+    Abort,
+    Caller,
+    Embed,
+    Embedded,
+    FromWorker,
+    Output,
+    Ready,
+    StartEncoders,
+    Step,
+    Submit,
+    ToWorker,
+)
 from engine.sampling import Sampling
 from engine.wire import Unframer, frame
 from server.errors import ApiError
@@ -91,7 +103,7 @@ def supervised(monkeypatch):
 
     async def run(test, stall_timeout):
         link = WorkerLink(worker := Worker(), READY)
-        boss = supervisor.Supervisor(link, worker, None, stall_timeout)
+        boss = supervisor.Supervisor(link, worker, StartEncoders({}, ()), stall_timeout)
 
         async def kill():
             restarts = link.restarts

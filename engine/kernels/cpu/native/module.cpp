@@ -61,6 +61,7 @@ struct Device {
       call(rows);
       *total += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
     };
+    const nb::gil_scoped_release release;  // the disk cache's threads work beside a step
     timed(rows);
     if (recording) recording->calls.emplace_back(timed);
   }
@@ -223,6 +224,7 @@ NB_MODULE(_native, m) {
       .def_ro("work", &Tally::work)
       .def_ro("longest", &Tally::longest);
   nb::class_<Recording>(m, "Recording").def(nb::init<>()).def("replay", [](const Recording& recording, int rows) {
+    const nb::gil_scoped_release release;
     for (const auto& call : recording.calls) call(rows);
   });
 
