@@ -18,7 +18,7 @@ NVIDIA := $(wildcard /dev/nvidiactl /proc/driver/nvidia /usr/lib/wsl/lib/libcuda
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt config/version.py $(wildcard engine/kernels/cpu/native engine/kernels/cpu/native/*)
 # What the GPU's tests need besides torch, Triton and numpy.
 GPU_PACKAGES := fastapi gguf httptools httpx jinja2 jsonschema llguidance msgspec pillow prometheus-client pydantic-settings \
-	pytest-xdist rich safetensors structlog transformers uvicorn uvloop websockets
+	pytest-xdist python-multipart rich safetensors structlog transformers uvicorn uvloop websockets xxhash
 
 .PHONY: run install test test-pins test-deploy test-image test-cuda-kernels test-gpu gpu-wheels lint format settings-doc
 

@@ -5,13 +5,17 @@ import http.client
 import json
 import select
 import socket
+import statistics
 import subprocess
 import tempfile
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import IO, Any
 
+import httpx
 import uvloop
 
 from server.commands.bench.driver import Driver
@@ -95,6 +99,27 @@ class HttpServer(Contender):
         if response.status != 200:
             raise SystemExit(f"{self.name} answered {response.status}: {response.read()[:500]!r}")
         return json.loads(response.read())
+
+    def gaps_beside(self, work: Callable[[], object]) -> tuple[float, float, float]:
+        """In milliseconds: a stream's usual gap, and its usual and its worst during the work."""
+        body = {
+            "prompt": "One",
+            "max_tokens": 4000,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "stream": True,
+            "temperature": 2,
+        }
+        working, times = threading.Thread(target=work), list[float]()
+        with httpx.stream("POST", f"{self.url}/v1/completions", json=body, timeout=600, trust_env=False) as stream:
+            for _ in filter(None, stream.iter_lines()):
+                times.append(time.perf_counter())
+                if len(times) == 100:
+                    working.start()
+                if len(times) > 100 and not working.is_alive():
+                    break
+        gaps = [1000 * (later - earlier) for earlier, later in pairwise(times)]
+        return statistics.median(gaps[:99]), statistics.median(gaps[99:]), max(gaps[99:])
 
     def _time(self, workload: Workload, seed: str, limit: float | None) -> float:
         return uvloop.run(self._driver.measure(workload, seed, limit=limit)).seconds

@@ -11,14 +11,11 @@ import io
 import shlex
 import statistics
 import sys
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
-import httpx
 import numpy as np
 import torch
 import transformers
@@ -63,21 +60,10 @@ def with_transformers(dtype: torch.dtype) -> Callable[[bytes], int]:
 
 
 def print_gaps(server: HttpServer) -> None:
-    body = {"prompt": "One", "max_tokens": 4000, "ignore_eos": True, "logprobs": 0, "stream": True, "temperature": 2}
-    asking, times = threading.Thread(target=ask, args=(server, new_photo())), list[float]()
-    with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60, trust_env=False) as stream:
-        for _ in filter(None, stream.iter_lines()):
-            times.append(time.perf_counter())
-            if len(times) == 100:
-                asking.start()
-            if len(times) > 100 and not asking.is_alive():
-                break
-    gaps = [1000 * (later - earlier) for earlier, later in pairwise(times)]
-    usual, middle, worst = statistics.median(gaps[:99]), statistics.median(gaps[99:]), max(gaps[99:])
+    usual, middle, worst = server.gaps_beside(partial(ask, server, new_photo()))
     print(
         f"A stream's gap is {usual:.0f} ms alone. Beside an image it is {middle:.0f} ms, and {worst:.0f} ms at worst."
     )
-    print(f"That image took {times[-1] - times[99]:.1f} s.")
 
 
 def main() -> None:
@@ -89,7 +75,7 @@ def main() -> None:
     servers += [HttpServer("llama.cpp", shlex.split(args.llama_cpp))] if args.llama_cpp else []
     try:
         for server in servers:
-            server.start()
+            server.start(warm=False)  # llama.cpp then takes no token ids, and the median drops a cold round
         calls: dict[str, Callable[[bytes], int]] = {server.name: partial(ask, server) for server in servers}
         calls["transformers"] = with_transformers(getattr(torch, args.peer_dtype))
         seconds, tokens = {name: list[float]() for name in calls}, {}

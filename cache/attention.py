@@ -1,10 +1,11 @@
 """Manages the blocks of attention layers."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Self
 
 from cache.layout import BLOCK_TOKENS, AttentionKind, blocks_for
 from cache.pool import BlockPool
+from cache.prefix import Key
 from cache.table import Copy, Table
 from cache.views import BlockList
 
@@ -19,19 +20,22 @@ class AttentionTable(Table):
         self.first = 0
         self.blocks: list[int] = []
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def longest_hit(self, hashes: list[bytes], limit: int, known: Container[Key]) -> int:
         # A hit needs every block of its window, so a missing block rules out each boundary whose window holds it.
         hit = limit
         while True:
             window = range(self._kind.oldest_block(hit * BLOCK_TOKENS), hit)
-            missing = next((i for i in window if self._cached(hashes[i]) is None), None)
+            missing = next((i for i in window if (self._group, hashes[i]) not in known), None)
             if missing is None:
                 return hit
             hit = missing
 
+    def keys_at(self, hashes: list[bytes], blocks: int) -> list[Key]:
+        return [(self._group, digest) for digest in hashes[self._kind.oldest_block(blocks * BLOCK_TOKENS) : blocks]]
+
     def resume(self, hashes: list[bytes], blocks: int) -> None:
         self.first = self._kind.oldest_block(blocks * BLOCK_TOKENS)
-        self.blocks = [self._share_cached(digest) for digest in hashes[self.first : blocks]]
+        self.blocks = self._share_hit(hashes, blocks)
         self._published = blocks
 
     def needed(self, start: int, end: int) -> int:

@@ -7,16 +7,19 @@ A block spans several of the prefix index's boundaries, and is published under e
 filled it may go on in place: any other would write over rows that later boundaries promise.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Self
 
 from cache.layout import BLOCK_TOKENS, CompressedKind
 from cache.pool import BlockPool
+from cache.prefix import Key
 from cache.table import Copy, Table
 from cache.views import BlockList
 
 
 class CompressedTable(Table):
+    kept_at_every_boundary = False
+
     def __init__(self, pool: BlockPool, group: int, kind: CompressedKind) -> None:
         super().__init__(pool, group)
         self._kind = kind
@@ -25,16 +28,18 @@ class CompressedTable(Table):
         self._borrowed = False  # the last block came from a hit
         self.blocks: list[int] = []
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def longest_hit(self, hashes: list[bytes], limit: int, known: Container[Key]) -> int:
         whole, each = 0, self._boundaries
-        while whole + each <= limit and self._cached(hashes[whole + each - 1]) is not None:
+        while whole + each <= limit and (self._group, hashes[whole + each - 1]) in known:
             whole += each
         within = range(min(limit, whole + each - 1), whole, -1)
-        return next((i for i in within if self._cached(hashes[i - 1]) is not None), whole)
+        return next((i for i in within if (self._group, hashes[i - 1]) in known), whole)
+
+    def keys_at(self, hashes: list[bytes], blocks: int) -> list[Key]:
+        return [(self._group, hashes[end - 1]) for end in (*range(self._boundaries, blocks, self._boundaries), blocks)]
 
     def resume(self, hashes: list[bytes], blocks: int) -> None:
-        ends = [*range(self._boundaries, blocks, self._boundaries), blocks]
-        self.blocks = [self._share_cached(hashes[end - 1]) for end in ends]
+        self.blocks = self._share_hit(hashes, blocks)
         self._published, self._borrowed = blocks, True
 
     def needed(self, start: int, end: int) -> int:

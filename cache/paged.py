@@ -1,6 +1,6 @@
 """The block accounting of whole sequences, across all layer groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ from cache.attention import AttentionTable
 from cache.compressed import CompressedTable
 from cache.layout import BLOCK_TOKENS, AttentionKind, CacheLayout, CompressedKind, RecurrentKind, RollingKind
 from cache.pool import BlockPool
-from cache.prefix import extend_hashes
+from cache.prefix import Key, extend_hashes
 from cache.recurrent import RecurrentTable
 from cache.rolling import RollingTable
 from cache.table import Copy, Marks, Table
@@ -21,7 +21,7 @@ _MANAGERS: dict[type, Callable[[BlockPool, int, Any], Table]] = {
 }
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class BlockTables:
     """One sequence's part of the cache: a table for each layer group while it runs, and none while it waits."""
 
@@ -31,6 +31,7 @@ class BlockTables:
     scope: bytes = b""  # only sequences of the same scope find each other's blocks
     contents: dict[int, bytes] = field(default_factory=dict)  # by block, the digests of the images that begin in it
     together: tuple[range, ...] = ()  # positions that depend on one another both ways, so no hit may end among them
+    fetching: bool = False  # it runs, but has no tables until its blocks have come from disk
 
     def hash_upto(self, tokens: list[int], upto: int) -> None:
         extend_hashes(self.hashes, tokens, upto, self.scope, self.contents)
@@ -55,16 +56,17 @@ class PagedCache:
     def open(self, own: BlockTables, tokens: list[int], reusable: int) -> int:
         """Takes hold of the longest cached prefix within `tokens[:reusable]`, and returns its length."""
         own.hash_upto(tokens, reusable)
-        own.groups = [_MANAGERS[type(g.kind)](self.pool, i, g.kind) for i, g in enumerate(self.layout.groups)]
-        hit = max(table.longest_hit(own.hashes, reusable // BLOCK_TOKENS) for table in own.groups)
-        own.marks = own.marks._replace(junction=hit * BLOCK_TOKENS)
-        # A group that can resume at one boundary need not be able to at an earlier one, so ask until all agree.
-        while (agreed := own.last_boundary(min(table.longest_hit(own.hashes, hit) for table in own.groups))) < hit:
-            hit = agreed
-        if hit:
-            for table in own.groups:
-                table.resume(own.hashes, hit)
+        own.groups = self._new_tables()
+        self._resume(own, hit := self._longest_hit(own, reusable, self.pool.index.keys))
         return hit * BLOCK_TOKENS
+
+    def fetch(self, own: BlockTables) -> bool:
+        """Where a disk has a longer prefix than `open` found, gives that one up and starts to read the longer."""
+        return False
+
+    def fetched(self, own: BlockTables) -> bool:
+        """Whether the reading has ended, well or not. The sequence is then closed, and must be opened at once."""
+        return True
 
     def has_room(self, own: BlockTables, tokens: int, spare: int) -> bool:
         """Whether the sequence could reach this length now and leave `spare` blocks."""
@@ -94,3 +96,23 @@ class PagedCache:
         for block in own.blocks():
             self.pool.release(block)
         own.groups = []
+
+    def reset(self) -> int:
+        """Forgets every prefix, and counts the blocks that this frees."""
+        return self.pool.drop_cached()
+
+    def _new_tables(self) -> list[Table]:
+        return [_MANAGERS[type(group.kind)](self.pool, i, group.kind) for i, group in enumerate(self.layout.groups)]
+
+    def _longest_hit(self, own: BlockTables, reusable: int, known: Container[Key]) -> int:
+        """In blocks. It also marks the junction."""
+        hit = max(table.longest_hit(own.hashes, reusable // BLOCK_TOKENS, known) for table in own.groups)
+        own.marks = own.marks._replace(junction=hit * BLOCK_TOKENS)
+        # A group that can resume at one boundary need not be able to at an earlier one, so ask until all agree.
+        while (agreed := own.last_boundary(min(t.longest_hit(own.hashes, hit, known) for t in own.groups))) < hit:
+            hit = agreed
+        return hit
+
+    def _resume(self, own: BlockTables, hit: int) -> None:
+        for table in own.groups if hit else ():
+            table.resume(own.hashes, hit)

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from cache.layout import BLOCK_TOKENS
 
@@ -20,26 +21,40 @@ def extend_hashes(
         hashes.append(hashlib.sha256(parent + own).digest())
 
 
+@dataclass(slots=True, eq=False)
+class Publication:
+    """A block's time in the index. While the same one stands, the block's published bytes do not change."""
+
+    block: int
+    keys: list[Key]  # several for a block of compressed rows
+
+
 class PrefixIndex:
     """The published blocks, and the order in which to evict those that no sequence holds."""
 
     def __init__(self) -> None:
         self._blocks: dict[Key, int] = {}
-        self._keys: dict[int, list[Key]] = {}  # several for a block of compressed rows
+        self._publications: dict[int, Publication] = {}
+        self.keys = self._blocks.keys()
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.passing: set[int] = set()  # their publisher may still take these back
 
     def __contains__(self, block: int) -> bool:
-        return block in self._keys
+        return block in self._publications
 
     def find(self, key: Key) -> int | None:
         return self._blocks.get(key)
+
+    def publication(self, key: Key) -> Publication | None:
+        """Any thread may ask."""
+        found = self._publications.get(self._blocks.get(key, -1))
+        return found if found and key in found.keys else None
 
     def publish(self, key: Key, block: int, passing: bool = False) -> None:
         """The first block to be published under a key keeps it."""
         if key not in self._blocks:
             self._blocks[key] = block
-            self._keys.setdefault(block, []).append(key)
+            self._publications.setdefault(block, Publication(block, [])).keys.append(key)
             if passing:
                 self.passing.add(block)
         elif not passing:
@@ -47,13 +62,13 @@ class PrefixIndex:
 
     def withdraw(self, block: int) -> None:
         self.passing.discard(block)
-        for key in self._keys.pop(block):
+        for key in self._publications.pop(block).keys:
             del self._blocks[key]
 
     def clear(self) -> list[int]:
         """Withdraws every block, and returns those that were idle."""
         idle = list(self.idle)
-        for table in (self._blocks, self._keys, self.idle, self.passing):
+        for table in (self._blocks, self._publications, self.idle, self.passing):
             table.clear()
         return idle
 

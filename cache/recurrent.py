@@ -4,7 +4,7 @@ The state stands at `base`, which no rejected draft can have touched. The raw in
 next step replays those that were accepted. A prefix hit needs a snapshot: a copy of it all at a block's boundary.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from cache.layout import BLOCK_TOKENS, RecurrentKind
 from cache.pool import BlockPool
@@ -17,6 +17,8 @@ _TRAIL = 2
 
 
 class RecurrentTable(Table):
+    kept_at_every_boundary = False
+
     def __init__(self, pool: BlockPool, group: int, kind: RecurrentKind) -> None:
         super().__init__(pool, group)
         self._kind = kind
@@ -31,12 +33,15 @@ class RecurrentTable(Table):
     def view(self) -> RecurrentState:
         return RecurrentState(self._start, self._base, (Kept(self._certain, self._blocks), *self._snapshots))
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        begun = (i for i in range(limit, 0, -1) if self._cached(hashes[i - 1]) is not None)
-        return next((i for i in begun if None not in map(self._pool.index.find, self._keys(hashes[i - 1]))), 0)
+    def longest_hit(self, hashes: list[bytes], limit: int, known: Container[Key]) -> int:
+        begun = (i for i in range(limit, 0, -1) if (self._group, hashes[i - 1]) in known)
+        return next((i for i in begun if all(key in known for key in self._keys(hashes[i - 1]))), 0)
+
+    def keys_at(self, hashes: list[bytes], blocks: int) -> list[Key]:
+        return list(self._keys(hashes[blocks - 1]))
 
     def resume(self, hashes: list[bytes], blocks: int) -> None:
-        self._blocks = tuple(self._share_cached(digest) for _, digest in self._keys(hashes[blocks - 1]))
+        self._blocks = tuple(self._share_hit(hashes, blocks))
         self._base = self._tokens = blocks * BLOCK_TOKENS
         self._lasting = 1
 

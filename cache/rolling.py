@@ -4,11 +4,12 @@ Slot `width - 1` holds position `tokens - 1`. Slots before `base` are padding, a
 nothing: the next step resumes at an earlier position, and writes the window anew.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from cache.layout import BLOCK_TOKENS, RollingKind
 from cache.pool import BlockPool
+from cache.prefix import Key
 from cache.table import Copy, Marks, RefusalError, Table
 from cache.views import RollingState
 
@@ -56,11 +57,14 @@ class RollingTable(Table):
         assert self.block is not None
         return RollingState(self.block, self._kind.width, self._start, *self.promise, self.snapshot)
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        return next((i for i in range(limit, 0, -1) if self._cached(hashes[i - 1]) is not None), 0)
+    def longest_hit(self, hashes: list[bytes], limit: int, known: Container[Key]) -> int:
+        return next((i for i in range(limit, 0, -1) if (self._group, hashes[i - 1]) in known), 0)
+
+    def keys_at(self, hashes: list[bytes], blocks: int) -> list[Key]:
+        return [(self._group, hashes[blocks - 1])]
 
     def resume(self, hashes: list[bytes], blocks: int) -> None:
-        self.block = self._share_cached(hashes[blocks - 1])
+        [self.block] = self._share_hit(hashes, blocks)
         self.promise = Promise(blocks * BLOCK_TOKENS, max(0, blocks * BLOCK_TOKENS - self._kind.history))
 
     def needed(self, start: int, end: int) -> int:

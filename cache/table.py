@@ -1,11 +1,12 @@
 """What the manager of each kind of layer provides: one sequence's blocks in one layer group."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from copy import copy
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from cache.pool import BlockPool
+from cache.prefix import Key
 from cache.views import TableView
 
 Copy = tuple[int, int]  # source and target block, to be copied in order before the step runs
@@ -23,13 +24,19 @@ class RefusalError(Exception):
 
 
 class Table(ABC):
+    kept_at_every_boundary: ClassVar[bool] = True  # on disk, where a boundary then adds the one block under its hash
+
     def __init__(self, pool: BlockPool, group: int) -> None:
         self._pool = pool
         self._group = group
 
     @abstractmethod
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        """The last block boundary, up to `limit` blocks, at which this group can resume from cached blocks."""
+    def longest_hit(self, hashes: list[bytes], limit: int, known: Container[Key]) -> int:
+        """The last block boundary, up to `limit` blocks, at which this group can resume from the known blocks."""
+
+    @abstractmethod
+    def keys_at(self, hashes: list[bytes], blocks: int) -> list[Key]:
+        """Those of the blocks that resuming at this boundary needs."""
 
     @abstractmethod
     def resume(self, hashes: list[bytes], blocks: int) -> None:
@@ -63,14 +70,13 @@ class Table(ABC):
             self._pool.share(block)
         return copy(self)
 
-    def _cached(self, digest: bytes) -> int | None:
-        return self._pool.index.find((self._group, digest))
-
-    def _share_cached(self, digest: bytes) -> int:
-        block = self._cached(digest)
-        assert block is not None, "resume follows longest_hit"
-        self._pool.share(block)
-        return block
+    def _share_hit(self, hashes: list[bytes], blocks: int) -> list[int]:
+        shared = []
+        for block in map(self._pool.index.find, self.keys_at(hashes, blocks)):
+            assert block is not None, "resume follows longest_hit"
+            self._pool.share(block)
+            shared.append(block)
+        return shared
 
     def _private_copy(self, block: int, copies: list[Copy]) -> int:
         """A block's only holder needs no spare one: at worst it evicts the original, and so gets that back."""

@@ -97,8 +97,8 @@ def read_settings(args: argparse.Namespace) -> Loaded:
 
     settings = validated(given, sources)
     if settings.api_key_file is not None:
-        keys = settings.api_key + _read_keys(settings.api_key_file, sources["api_key_file"])
-        settings = settings.model_copy(update={"api_key": tuple(dict.fromkeys(keys))})
+        keys = _with_key_file(settings.api_key, settings.api_key_file, sources["api_key_file"])
+        settings = settings.model_copy(update={"api_key": keys})
         sources["api_key"] = " and ".join(filter(None, [sources.get("api_key"), "the key file"]))
     places = ("the environment", environment), (".env", env_file.variables)
     unknown = [(name, place) for place, variables in places for name in sorted(variables) if name not in _NAMES]
@@ -118,18 +118,24 @@ def _given(source: Mapping[str, str | None]) -> dict[str, str]:
 
 def validated(given: dict[str, Any], sources: dict[str, str]) -> Settings:
     try:
-        return Settings.model_validate(given)
+        settings = Settings.model_validate(given)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         shown = "" if name == "api_key" else f" {given[name]!r}"
         raise SettingError(
             f"Invalid {flag(name)[2:]}{shown} (from {sources[name]}){_reason(error)}. Accepted: {accepted(name)}."
         ) from None
+    if settings.disk_cache_budget and not settings.data_dir:
+        where = f"{given['disk_cache_budget']!r} (from {sources['disk_cache_budget']})"
+        raise SettingError(
+            f"Invalid disk-cache-budget {where}: it needs a folder. Set --data-dir. Accepted without: 0."
+        )
+    return settings
 
 
-def _read_keys(path: str, source: str) -> tuple[str, ...]:
+def _with_key_file(keys: tuple[str, ...], path: str, source: str) -> tuple[str, ...]:
     try:
-        return values.keys(_KEY_COMMENT.sub("", read_text(Path(os.path.expanduser(path)))))
+        return values.keys(keys + values.keys(_KEY_COMMENT.sub("", read_text(Path(os.path.expanduser(path))))))
     except ValueError as error:
         raise SettingError(
             f"Invalid api-key-file {path!r} (from {source}): {error}. Accepted: {accepted('api_key_file')}."

@@ -16,7 +16,7 @@ from config.text_file import read_text
 _OF_THE_SERVER = {
     *("host", "port", "api_key", "api_key_file", "public_metrics", "allowed_origins", "models"),
     *("max_body_bytes", "max_json_depth", "slow_client_timeout", "shutdown_timeout", "response_store_bytes"),
-    *("log_format", "log_level"),
+    *("data_dir", "file_store_bytes", "log_format", "log_level"),
 }
 # These say what one model is, so no table takes them from the server's settings.
 OF_ONE_MODEL = (

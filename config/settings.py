@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from config import values
+from config.keys import ApiKey, labelled
 
 PREFIX = "OCTAVO_"
 _SIZE = "a size such as 1073741824, 512MiB, 2GB or 1.5g"
@@ -77,8 +78,8 @@ class Settings(BaseSettings):
     # Once loaded, it holds the key file's keys too.
     api_key: Annotated[tuple[str, ...], BeforeValidator(values.keys)] = _setting(
         (),
-        "Closes every route that is not public to callers without one of these keys.",
-        "keys of printable ASCII, with commas between",
+        "Closes every route that is not public to callers without one of these keys. A name labels usage and logs.",
+        "keys of printable ASCII, with commas between, each alone or as NAME: KEY",
         repr=False,
         exclude=True,
     )
@@ -240,6 +241,18 @@ class Settings(BaseSettings):
         "64MiB", "Memory for stored `/v1/responses`; the least recently used go first, and 0 stores none.", _SIZE
     )
 
+    data_dir: Annotated[str | None, BeforeValidator(values.folder)] = _setting(
+        None,
+        "Where files, batches, stored responses and usage outlast the server. Unset: nothing is written to disk.",
+        "the path of a folder",
+    )
+    disk_cache_budget: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
+        0, "Bytes of prefix cache in `data-dir`; the least recently used go first, and 0 keeps none.", _SIZE
+    )
+    file_store_bytes: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
+        "4GiB", "The most that one API key's `/v1/files` may take in `data-dir`, with its batches' results.", _SIZE
+    )
+
     log_format: Literal["console", "json"] = _setting("console", "The format of the log on standard error.")
     log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "The least severe events to log.")
 
@@ -247,6 +260,15 @@ class Settings(BaseSettings):
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
         """The library's own sources can neither name a faulty line of `.env` nor tell where a value came from."""
         return (sources["init_settings"],)
+
+    @property
+    def keys(self) -> list[ApiKey]:
+        return labelled(self.api_key)
+
+    @property
+    def owners(self) -> dict[str, str]:
+        """By label. A server without keys has one caller, whose label and owner are both empty."""
+        return {key.label: key.owner for key in self.keys} or {"": ""}
 
     @property
     def draft_model(self) -> str | None:

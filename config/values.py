@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 from pydantic import ConfigDict, Field, create_model
 
+from config.keys import checked
 from config.sampling import OPTIONAL_RULES
 from config.sizes import parse_size
 
@@ -26,22 +27,19 @@ _SamplingDefaults = create_model(
 )
 SAMPLING_KEYS = tuple(_SamplingDefaults.model_fields)
 SPECULATIVE_MODES = ("auto", "mtp", "ngram", "off")  # any other value names a draft model
-_KEY = re.compile(r"[!-~]+")
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
 _USUAL_PORTS = {"http": 80, "https": 443}
 
 
 def keys(value: str | Sequence[str]) -> tuple[str, ...]:
-    """No error quotes a key."""
     found = _items(value)
     if isinstance(value, str) and not found:
         raise ValueError("it holds no key")
-    for number, key in enumerate(found, 1):
-        if not _KEY.fullmatch(key):
-            raise ValueError(f"key {number} holds a space or a character that is not printable ASCII")
-        if key[0] in "'\"" or key[-1] in "'\"":  # docker's --env-file keeps them
-            raise ValueError(f"key {number} starts or ends with a quote")
-    return tuple(dict.fromkeys(found))
+    return checked(found)
+
+
+def folder(value: object) -> object:
+    return os.path.abspath(os.path.expanduser(value)) if isinstance(value, str) else value
 
 
 def origins(value: str | Sequence[str]) -> tuple[str, ...]:

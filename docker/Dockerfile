@@ -40,7 +40,8 @@ RUN python -m venv /opt/octavo \
 
 FROM base AS runtime
 # A new volume takes the owner of the folder that it covers.
-RUN useradd --uid 10001 --user-group --create-home octavo && install -d -o octavo -g octavo /models
+RUN useradd --uid 10001 --user-group --create-home octavo && install -d -o octavo -g octavo /models \
+    && install -d -o octavo -g octavo -m 700 /data
 ENV PATH=/opt/octavo/bin:$PATH HF_HOME=/models OCTAVO_HOST=0.0.0.0
 WORKDIR /home/octavo
 EXPOSE 8000

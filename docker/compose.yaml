@@ -9,12 +9,12 @@ x-server: &server
   security_opt: ["no-new-privileges:true"]
   # The parts of a duration add up, so this is always 15 seconds longer than the drain.
   stop_grace_period: ${OCTAVO_SHUTDOWN_TIMEOUT:-30}s15s
-  volumes:
-    - models:/models
+  volumes: ["models:/models", "data:/data"]
   environment:
     # Fixed inside the container. Your own OCTAVO_HOST and OCTAVO_PORT say where the port is published.
     OCTAVO_HOST: 0.0.0.0
     OCTAVO_PORT: "8000"
+    OCTAVO_DATA_DIR: ${OCTAVO_DATA_DIR-/data} # set it to nothing to keep nothing
     # A name without a value is passed on if it is set.
     HF_TOKEN:
     HF_ENDPOINT:
@@ -72,6 +72,8 @@ x-server: &server
     OCTAVO_STALL_TIMEOUT:
     OCTAVO_SHUTDOWN_TIMEOUT:
     OCTAVO_RESPONSE_STORE_BYTES:
+    OCTAVO_DISK_CACHE_BUDGET:
+    OCTAVO_FILE_STORE_BYTES:
     OCTAVO_LOG_FORMAT:
     OCTAVO_LOG_LEVEL:
 
@@ -86,6 +88,7 @@ services:
   octavo-gpu:
     <<: *server
     profiles: [gpu]
+    volumes: ["models:/models", "gpu-data:/data"] # two servers cannot share a folder
     build: { context: .., dockerfile: docker/Dockerfile, target: cuda }
     ports:
       - { host_ip: "${OCTAVO_HOST:-127.0.0.1}", published: "${GPU_PORT:-8001}", target: 8000 }
@@ -106,7 +109,7 @@ services:
       - sh
       - -c
       - >-
-        printf %s "$${KEYS%%,*}" > /tmp/octavo-key &&
+        first="$${KEYS%%,*}" && printf %s "$${first##*: }" > /tmp/octavo-key &&
         exec prometheus --config.file=/etc/prometheus/prometheus.yaml --storage.tsdb.path=/prometheus "$$@"
       - prometheus
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
@@ -134,4 +137,6 @@ services:
 
 volumes:
   models:
+  data:
+  gpu-data:
   prometheus:

@@ -7,8 +7,7 @@ from typing import Any
 
 import structlog
 
-from cache.paged import PagedCache
-from cache.pool import BlockPool
+from cache.disk.tiered import TieredCache
 from config.logs import startup_warnings
 from config.settings import Settings
 from engine.execution.draft_head import DraftHeadRunner
@@ -27,23 +26,28 @@ from engine.speculation.draft_head import HeadCosts, HeadDrafter
 from engine.speculation.draft_model import ModelDrafter
 from engine.speculation.ngram import NgramDrafter
 from engine.speculation.pace import most_drafts
-from engine.startup.device_choice import build_components
 from engine.startup.plan_log import log_plan
+from engine.startup.prefix_cache import build_with_cache
 from engine.structured.compiler import GrammarCompiler
 from engine.structured.matchers import Matchers
 
 _TOWER_SECONDS = 0.1  # between two looks at new messages, while no stream waits
+_DISK_SECONDS = 0.01  # likewise, while every sequence waits for the disk
 
 
 class Engine:
     def __init__(self, settings: Settings, start: Start, wake: Callable[[], object] = lambda: None) -> None:
         """Another thread calls `wake` when a step has work to do although the engine is not busy."""
         matchers = start.vocabulary and Matchers(start.vocabulary)  # first, so that the free memory allows for it
-        self.machine, self.plan, self.backend, self.storage, models = build_components(settings, start)
+        components, cache, adapter_digests = build_with_cache(settings, start, wake)
+        self.machine, self.plan, self.backend, self.storage, models = components
         plan, vocabulary, self._encoders = self.plan, start.drawable(start.spec), models.encoders
-        self.pool = BlockPool(plan.blocks, plan.slab_blocks, self.storage)
-        cache, drafter = PagedCache(plan.layout, self.pool), self._drafter(settings, start)
-        self.scheduler = Scheduler(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter)
+        self.pool, self.disk = cache.pool, cache if isinstance(cache, TieredCache) else None
+        limits, drafter = (settings.max_num_seqs, settings.max_num_batched_tokens), self._drafter(settings, start)
+        self._batch = Scheduler(cache, *limits, drafter)  # of work that nobody waits for
+        self.scheduler = Scheduler(cache, *limits, drafter, lower=self._batch)
+        self.scheduler.adapter_digests = self._batch.adapter_digests = adapter_digests
+        self._lanes = self.scheduler, self._batch
         draft: DraftModelRunner | DraftHeadRunner | None = None
         if models.draft and start.draft:
             draft = DraftModelRunner(models.draft, self.backend, self.storage, start.drawable(start.draft.spec))
@@ -57,7 +61,7 @@ class Engine:
             self._blind_because = models.tower
         elif models.tower and start.spec.vision:
             self._images = FeatureStore(models.tower, start.spec.vision, start.spec.hidden_size)
-            self.scheduler.encoded = self._runner.features = self._images.features
+            self.scheduler.encoded = self._batch.encoded = self._runner.features = self._images.features
         self.clock: Callable[[], float] = time.perf_counter
         self._pace, self._mask_pace = PromptPace(), MaskPace()
         self._dropped_blocks: list[int] = []
@@ -78,7 +82,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._encoders)
+        return self.scheduler.busy or self._batch.busy or bool(self._encoders)
 
     @property
     def compiling(self) -> bool:
@@ -96,40 +100,45 @@ class Engine:
                 assert self._grammars is not None
                 self._grammars.submit(message)
             case Submit():
-                self.scheduler.submit(message)
+                self._lane_of(message).submit(message)
             case Embed():
                 self._encoders.submit(message)
             case ResetCache():
-                self._dropped_blocks.append(self.pool.drop_cached())
+                self._dropped_blocks.append(self.scheduler.cache.reset())
                 if self._images:
-                    self._images.forget(self.scheduler.wanted_images())
+                    self._images.forget(self._active.wanted_images())
             case MapBlocks():
                 self._map_wanted = True
             case Abort():
-                self.scheduler.abort(message.request, message.choice)
+                for lane in self._lanes:
+                    lane.abort(message.request, message.choice)
                 if self._grammars:
                     self._grammars.abort(message.request, message.choice)
                 self._encoders.abort(message.request)
 
     def step(self) -> Step:
         """Takes one step of generation, a slice of any image, and a piece of the embeddings if it is their turn."""
-        uncompiled = self._admit_compiled()
-        contested = bool(self.scheduler.running or self.scheduler.waiting)
-        embedded, unembedded = self._encoders.step(contested)
+        uncompiled, scheduler = self._admit_compiled(), self._active
+        embedded, unembedded = self._encoders.step(scheduler.busy, background=scheduler is self._batch)
         if unembedded:
             self.backend.wait()
-        unseen = self._encode_images()
-        resting = self._mask_pace.resting([sequence.request for sequence in self.scheduler.seated])
-        schedule, started = self.scheduler.schedule(self._pace.allowance, resting), self.clock()
+        unseen = self._encode_images(scheduler)
+        resting = self._mask_pace.resting([sequence.request for sequence in scheduler.seated])
+        schedule, started = scheduler.schedule(self._pace.allowance, resting), self.clock()
         results = self._execute(schedule) if schedule.windows else []
         self._observe(schedule, results, self.clock() - started)
-        outputs, failures = self.scheduler.commit(schedule, results)
+        outputs, failures = scheduler.commit(schedule, results)
+        if self.disk and not (results or self._encoders) and any(each.tables.fetching for each in scheduler.running):
+            self.disk.reader.wait(_DISK_SECONDS)
         if constraints := self._runner.constraints:
-            for request in constraints.keys() - {s.request for s in (*self.scheduler.running, *self.scheduler.waiting)}:
+            live = {each.request for lane in self._lanes for each in (*lane.running, *lane.waiting)}
+            for request in constraints.keys() - live:
                 del constraints[request]
         dropped, self._dropped_blocks = self._dropped_blocks, []
         block_map, self._map_wanted = self.pool.states() if self._map_wanted else None, False
-        return Step(outputs, uncompiled + unembedded + unseen + failures, self.stats(), embedded, dropped, block_map)
+        step = Step(outputs, uncompiled + unembedded + unseen + failures, self.stats(), embedded, dropped, block_map)
+        step.disk_failure = self.disk.catalog.failure if self.disk else None
+        return step
 
     def cache_fields(self) -> dict[str, Any]:
         return self.plan.cache_fields() | {"blocks": self.pool.capacity, "slab_blocks": self.pool.slab_blocks}
@@ -139,17 +148,33 @@ class Engine:
         return Ready(plan.max_model_len, self.cache_fields(), self.stats(), plan.memory_fields(), *state)
 
     def stats(self) -> Stats:
-        return Stats(
-            running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting) + len(self._grammars or ()) + len(self._encoders),
+        """Batch work that is pausing counts as waiting."""
+        lanes, running = self._lanes, len(self._active.running)
+        others = len(self._grammars or ()) + len(self._encoders)
+        stats = Stats(
+            running=running,
+            waiting=sum(len(lane.running) + len(lane.waiting) for lane in lanes) - running + others,
             used_blocks=self.pool.used,
             cached_blocks=self.pool.cached,
             slabs=self.pool.slabs,
-            preemptions=self.scheduler.preemptions,
-            draft_tokens=self.scheduler.draft_tokens,
-            accepted_draft_tokens=self.scheduler.accepted_draft_tokens,
+            preemptions=sum(lane.preemptions for lane in lanes),
+            draft_tokens=sum(lane.draft_tokens for lane in lanes),
+            accepted_draft_tokens=sum(lane.accepted_draft_tokens for lane in lanes),
             attention_launches=dict(self.backend.launches),
         )
+        if disk := self.disk:
+            stats.disk_pending_blocks = disk.writer.pending  # first, so that with none pending the rest is final
+            stats.disk_blocks, stats.disk_bytes = len(disk.catalog), disk.catalog.bytes
+            stats.disk_written_blocks, stats.disk_read_blocks = disk.writer.written, disk.reader.read
+        return stats
+
+    @property
+    def _active(self) -> Scheduler:
+        """Batch work pauses, with its blocks, whenever there is any other."""
+        return self.scheduler if self.scheduler.busy or self._encoders.interactive else self._batch
+
+    def _lane_of(self, submit: Submit) -> Scheduler:
+        return self._batch if submit.caller.background else self.scheduler
 
     def _execute(self, schedule: Schedule) -> list[Result]:
         try:
@@ -161,30 +186,30 @@ class Engine:
             failed = Result(error=f"The model's step failed: {error!r}", among_others=requests > 1)
             return [failed] * len(schedule.windows)
 
-    def _encode_images(self) -> list[Failure]:
+    def _encode_images(self, scheduler: Scheduler) -> list[Failure]:
         """Streams wait for the tower about as long as they would for a chunk of a prompt."""
         if self._blind_because:  # the front end goes by the first worker, which may have had its tower
-            message, scheduler = f"The worker cannot read images, because {self._blind_because}.", self.scheduler
+            message = f"The worker cannot read images, because {self._blind_because}."
             return [failure for key in scheduler.wanted_images() for failure in scheduler.fail_image(key, message)]
         if (store := self._images) is None:
             return []
-        streams = any(sequence.decoding for sequence in self.scheduler.seated)
+        streams = any(sequence.decoding for sequence in scheduler.seated)
         seconds = self._pace.spare_seconds if streams else max(_TOWER_SECONDS, self._step_seconds)
         try:
-            store.advance(self.scheduler.wanted_images(), seconds, streams)
+            store.advance(scheduler.wanted_images(), seconds, streams)
         except Exception as error:
             assert store.encoding
             log_failed_step(1)
-            return self.scheduler.fail_image(store.encoding, f"The vision tower failed: {error!r}")
+            return scheduler.fail_image(store.encoding, f"The vision tower failed: {error!r}")
         return []
 
     def _admit_compiled(self) -> list[Failure]:
         compiled, failures = self._grammars.take() if self._grammars else ([], [])
         for each in compiled:
             self._runner.constraints[each.submit.request] = each.constraints
-            self.scheduler.submit(each.submit)
+            self._lane_of(each.submit).submit(each.submit)
             for choice in each.aborted:
-                self.scheduler.abort(each.submit.request, choice)
+                self._lane_of(each.submit).abort(each.submit.request, choice)
         return failures
 
     def _observe(self, schedule: Schedule, results: list[Result], seconds: float) -> None:

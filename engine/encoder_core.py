@@ -46,7 +46,7 @@ class EncoderEngine:
         self._map_wanted |= isinstance(message, MapBlocks)
 
     def step(self) -> Step:
-        embedded, failures = self._encoders.step(contested=False)
+        embedded, failures = self._encoders.step(contested=False, background=not self._encoders.interactive)
         step = Step([], failures, self._stats(), embedded, [0] * self._resets, b"" if self._map_wanted else None)
         self._resets, self._map_wanted = 0, False
         return step

@@ -23,6 +23,7 @@ class Caller(msgspec.Struct, frozen=True):
     tenant: str = ""  # the public name of an API key; empty where the server has none
     priority: int = 0  # lower goes first
     cache_scope: bytes = b""  # prefixes are shared only within one scope
+    background: bool = False  # batch work, which runs only while nobody else waits for the worker
 
 
 class DraftModel(msgspec.Struct):
@@ -164,6 +165,11 @@ class Stats(msgspec.Struct):
     draft_tokens: int
     accepted_draft_tokens: int
     attention_launches: dict[str, int]
+    disk_blocks: int = 0
+    disk_bytes: int = 0
+    disk_pending_blocks: int = 0  # that the writer has yet to look at
+    disk_written_blocks: int = 0
+    disk_read_blocks: int = 0
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -192,6 +198,7 @@ class Step(msgspec.Struct, tag=True):
     dropped_blocks: list[int] = []  # for each ResetCache since the last step
     block_map: bytes | None = None  # `BlockPool.states()`, if a MapBlocks came since the last step
     dropped_log_lines: int = 0  # by this worker, so far
+    disk_failure: str | None = None  # the first thing that went wrong with this worker's blocks on disk
 
 
 ToWorker = Start | StartEncoders | Submit | Embed | ResetCache | MapBlocks | Abort

@@ -31,13 +31,15 @@ class Inbox:
         self._connection = connection
         self._unframer: Unframer[ToWorker] = Unframer(ToWorker)
         self._alarm, self._bell = os.pipe()
+        os.set_blocking(self._bell, False)
         self._poller = select.poll()  # select() takes no descriptor above 1,023
         for source in (connection, self._alarm):
             self._poller.register(source, select.POLLIN)
 
     def wake(self) -> None:
         """Ends the wait in `receive`, or the next one. Any thread may call it."""
-        os.write(self._bell, b"!")
+        with contextlib.suppress(BlockingIOError):  # it has been rung enough
+            os.write(self._bell, b"!")
 
     def receive(self, wait: bool) -> list[ToWorker]:
         """All that has arrived, and with `wait` at least one message, unless `wake` comes first.

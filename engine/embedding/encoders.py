@@ -19,6 +19,11 @@ class Encoders:
         return sum(map(len, self._queues.values()))
 
     @property
+    def interactive(self) -> bool:
+        """Whether any of those is not batch work."""
+        return any(queue.interactive for queue in self._queues.values())
+
+    @property
     def progress(self) -> int:
         return sum(each.progress for each in self._encoders.values())
 
@@ -29,6 +34,6 @@ class Encoders:
         for queue in self._queues.values():
             queue.abort(request)
 
-    def step(self, contested: bool) -> tuple[list[Embedded], list[Failure]]:
-        steps = [queue.step(contested) for queue in self._queues.values()]
+    def step(self, contested: bool, background: bool) -> tuple[list[Embedded], list[Failure]]:
+        steps = [queue.step(contested, background) for queue in self._queues.values()]
         return [each for done, _ in steps for each in done], [each for _, failed in steps for each in failed]

@@ -36,6 +36,10 @@ class EmbeddingQueue:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    @property
+    def interactive(self) -> bool:
+        return any(not job.embed.caller.background for job in self._jobs.values())
+
     def submit(self, embed: Embed) -> None:
         places = sorted(range(len(embed.inputs)), key=lambda place: len(embed.inputs[place]))
         self._jobs[embed.request] = _Job(embed, places)
@@ -43,12 +47,12 @@ class EmbeddingQueue:
     def abort(self, request: int) -> None:
         self._jobs.pop(request, None)
 
-    def step(self, contested: bool) -> tuple[list[Embedded], list[Failure]]:
+    def step(self, contested: bool, background: bool = False) -> tuple[list[Embedded], list[Failure]]:
         """Encodes one piece. While the worker is `contested`, generation then gets as much time as that took."""
-        started = self._clock()
-        if not self._jobs or (contested and started < self._rest_until):
+        started, lane = self._clock(), [job for job in self._jobs.values() if job.embed.caller.background == background]
+        if not lane or (contested and started < self._rest_until):
             return [], []
-        piece = self._take_piece()
+        piece = self._take_piece(lane)
         self._pieces += 1
         self._turns[piece[0][0].embed.caller.tenant] = self._pieces
         jobs = {job.embed.request: job for job, _ in piece}
@@ -66,11 +70,11 @@ class EmbeddingQueue:
         done = [self._jobs.pop(request) for request, job in jobs.items() if not job.left]
         return [Embedded(j.embed.request, b"".join(j.vectors[p] for p in sorted(j.vectors))) for j in done], []
 
-    def _take_piece(self) -> list[tuple[_Job, int]]:
+    def _take_piece(self, jobs: list[_Job]) -> list[tuple[_Job, int]]:
         """As many inputs as fit, padding included, and at least one. Whoever is served goes to the back."""
         piece: list[tuple[_Job, int]] = []
         width = 0
-        for job in sorted(self._jobs.values(), key=self._rank):
+        for job in sorted(jobs, key=self._rank):
             while job.left:
                 width = max(width, len(job.embed.inputs[job.left[-1]]))
                 if piece and width * (len(piece) + 1) > self._piece_tokens:

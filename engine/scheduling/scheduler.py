@@ -37,15 +37,28 @@ class Drafter(Protocol):
 
 
 class Scheduler:
-    def __init__(self, cache: PagedCache, max_sequences: int, max_tokens: int, drafter: Drafter | None = None) -> None:
-        self.cache = cache
+    def __init__(
+        self,
+        cache: PagedCache,
+        max_sequences: int,
+        max_tokens: int,
+        drafter: Drafter | None = None,
+        lower: "Scheduler | None" = None,
+    ) -> None:
+        """The sequences of `lower`, which has the same cache, give their blocks up before any of this one's waits."""
+        self.cache, self._lower = cache, lower
         self._max_sequences = min(max_sequences, max_tokens)
         self.running: list[Sequence] = []  # by rank; any beyond the seats keep their blocks and pause
         self.waiting = FairQueue(cache, self._max_sequences)
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         self.encoded: Container[bytes] = ()  # the keys of the images whose features are there
+        self.adapter_digests: dict[int, bytes] = {}  # where blocks outlast the adapters' order
         self._drafter = drafter
         self._max_tokens = self._prompt_room = max_tokens
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
 
     @property
     def seated(self) -> list[Sequence]:
@@ -53,18 +66,18 @@ class Scheduler:
 
     def wanted_images(self) -> dict[bytes, Image]:
         """The next of each seated sequence, by rank."""
-        return dict(filter(None, (each.images.next(each.computed) for each in self.seated if each.images)))
+        return dict(filter(None, (each.next_image for each in self.seated)))
 
     def fail_image(self, key: bytes, message: str) -> list[Failure]:
         """Ends the requests that wait for its features."""
-        waiting = [s for s in self.seated if s.images and (image := s.images.next(s.computed)) and image[0] == key]
+        waiting = [s for s in self.seated if (image := s.next_image) and image[0] == key]
         requests = {sequence.request for sequence in waiting}
         for request in requests:
             self.abort(request)
         return [Failure(request, message) for request in requests]
 
     def submit(self, submit: Submit) -> None:
-        for sequence in Sequence.of(submit):
+        for sequence in Sequence.of(submit, self.adapter_digests):
             self.waiting.add(sequence)
 
     def abort(self, request: int, choice: int | None = None) -> None:
@@ -86,6 +99,11 @@ class Scheduler:
 
         The `resting` requests keep their seats and their blocks, but get no window.
         """
+        for sequence in self.running:
+            if sequence.tables.fetching and self.cache.fetched(sequence.tables):
+                self._open(sequence)
+                self._fetch(sequence)  # what it waited behind, or what turned out damaged, may leave more to read
+                sequence.note_hit()
         paced = any(sequence.decoding for sequence in self.running)
         self._prompt_room = prompt_allowance if paced and prompt_allowance else self._max_tokens
         schedule = Schedule()
@@ -121,12 +139,13 @@ class Scheduler:
             return
         if len(running) >= seats and not self.waiting.outranks(sequence, running, seats - 1):
             return
-        sequence.computed = self.cache.open(sequence.tables, sequence.tokens, sequence.reusable)
+        self._open(sequence)
         while not self._has_room(sequence):
             if not self.waiting.may_preempt(sequence, running):
                 self.cache.close(sequence.tables)
                 return
             self._preempt_last()
+        self._fetch(sequence)
         self._start(sequence)
         self.waiting.sort(running)
 
@@ -144,7 +163,7 @@ class Scheduler:
                 part = min(room, self._prompt_room - schedule.prompt_tokens) // len(unserved)
                 room = max(1, part) if sequence.caller.tenant in unserved else 1
             window = self._next_window(schedule, sequence, room)
-            if window.start == window.end:  # it waits for an image
+            if window.start == window.end:  # it waits for an image or for the disk
                 rested += 1
                 continue
             if self._drafter is not None and sequence.decoding:
@@ -166,11 +185,13 @@ class Scheduler:
             if (sequence := self.waiting.first(self.running)) is None:
                 return
             alone = not self.running
-            sequence.computed = self.cache.open(sequence.tables, sequence.tokens, sequence.reusable)
-            window = self._next_window(schedule, sequence, budget)
-            fits = alone or self._has_room(sequence)
+            self._open(sequence)
+            fits = (alone and not self._can_reclaim) or self._has_room(sequence) or alone
             if any(other.computes_next_block_of(sequence) for other in schedule.windows):
                 fits = False  # a step later, that block is a hit
+            if fits:
+                self._fetch(sequence)
+            window = self._next_window(schedule, sequence, budget)
             try:
                 if not (fits and (window.start == window.end or self._add(schedule, window, alone))):
                     self.cache.close(sequence.tables)
@@ -182,17 +203,39 @@ class Scheduler:
             budget -= min(budget, window.end - window.start)
 
     def _reading_tenants(self) -> set[str]:
-        return {sequence.caller.tenant for sequence in self.seated if not sequence.decoding}
+        return {
+            sequence.caller.tenant for sequence in self.seated if not (sequence.decoding or sequence.tables.fetching)
+        }
 
     def _has_room(self, sequence: Sequence) -> bool:
         spare = int((self.cache.pool.capacity or 0) * _WATERMARK)
-        return self.cache.has_room(sequence.tables, len(sequence.tokens), spare)
+        while not self.cache.has_room(sequence.tables, len(sequence.tokens), spare):
+            if not self._reclaim():
+                return False
+        return True
+
+    @property
+    def _can_reclaim(self) -> bool:
+        return self._lower is not None and bool(self._lower.running)
+
+    def _reclaim(self) -> bool:
+        if not (self._lower and self._can_reclaim):
+            return False
+        self._lower._preempt_last()
+        return True
+
+    def _open(self, sequence: Sequence) -> None:
+        sequence.computed = self.cache.open(sequence.tables, sequence.tokens, sequence.reusable)
+
+    def _fetch(self, sequence: Sequence) -> None:
+        if self.cache.fetch(sequence.tables):
+            sequence.computed = 0
 
     def _start(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens, sequence.started = sequence.computed, time.monotonic()
+        sequence.started = sequence.started or time.monotonic()
+        sequence.note_hit()
 
     def _end(self, sequence: Sequence) -> None:
         self.cache.close(sequence.tables)
@@ -200,6 +243,8 @@ class Scheduler:
         self.waiting.end_turn(sequence.caller.tenant)
 
     def _next_window(self, schedule: Schedule, sequence: Sequence, budget: int) -> Window:
+        if sequence.tables.fetching:
+            return Window(sequence, 0, 0)
         budget = min(budget, max(1, self._prompt_room - schedule.prompt_tokens))
         start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
         if sequence.images and not sequence.decoding:
@@ -212,7 +257,11 @@ class Scheduler:
         tables = window.sequence.tables
         if not (window.drafts and self.cache.extend(tables, window.start, window.end, schedule.copies)):
             window.drafts = []
-            if not self.cache.extend(tables, window.start, window.end, schedule.copies, insist=alone):
+            while not self.cache.extend(
+                tables, window.start, window.end, schedule.copies, alone and not self._can_reclaim
+            ):
+                if self._reclaim():
+                    continue
                 if alone:
                     raise RefusalError(f"the system has no memory for the blocks of {window.end} tokens")
                 return False

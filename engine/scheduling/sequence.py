@@ -1,5 +1,6 @@
 """One choice of one request, and its part in a step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from cache.paged import BlockTables
 from cache.table import Marks
 from engine.execution.step import ImageView, Work
 from engine.execution.token_counts import TokenCounts
-from engine.messages import Caller, FinishReason, Submit
+from engine.messages import Caller, FinishReason, Image, Submit
 from engine.sampling import Logprob, Sampling
 from engine.scheduling.prompt_images import PromptImages
 
@@ -35,11 +36,11 @@ class Sequence:
     images: PromptImages | None = None
 
     @classmethod
-    def of(cls, submit: Submit) -> list["Sequence"]:
+    def of(cls, submit: Submit, adapter_digests: Mapping[int, bytes] | None = None) -> list["Sequence"]:
         """The sequences to queue: one that the other choices follow, or each choice that is resumed."""
         prompt, outputs, scope = submit.prompt, submit.outputs, submit.caller.cache_scope
         images = PromptImages(submit.images, scope) if submit.images else None
-        tables = BlockTables(scope=scope + b"adapter %d" % submit.adapter)
+        tables = BlockTables(scope=scope + (adapter_digests or {}).get(submit.adapter, b"adapter %d" % submit.adapter))
         if images:
             tables.contents, tables.together = images.contents, images.together
         tables.hash_upto(prompt, len(prompt))
@@ -60,6 +61,15 @@ class Sequence:
     def extend(self, output: list[int]) -> None:
         self.tokens += output
         self.counts = self.counts and self.counts.after(output)
+
+    def note_hit(self) -> None:
+        if self.cached_tokens is None and not self.tables.fetching:
+            self.cached_tokens = self.computed
+
+    @property
+    def next_image(self) -> tuple[bytes, Image] | None:
+        """The first whose features it needs, after its key. What comes from disk may hold them all."""
+        return self.images.next(self.computed) if self.images and not self.tables.fetching else None
 
     @property
     def generated(self) -> int:

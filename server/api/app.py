@@ -14,15 +14,14 @@ from server.api.messages import routes as messages
 from server.api.openapi_document import describe
 from server.api.rerank import routes as rerank
 from server.api.responses import routes as responses
+from server.api.stored_work import batches, files
 from server.errors import ApiError
 from server.http.error_reply import error_reply
 from server.http.guards import guard
 from server.http.reply import JsonResponse
 
-ROUTERS = [
-    each.router
-    for each in (chat, completions, responses, messages, embeddings, rerank, tokens, status, monitoring, page)
-]
+MODEL_ROUTERS = [each.router for each in (chat, completions, responses, messages, embeddings, rerank, tokens)]
+ROUTERS = [*MODEL_ROUTERS, *(each.router for each in (files, batches, status, monitoring, page))]
 
 
 class _App(FastAPI):

@@ -13,8 +13,9 @@ from server.api.openapi_document import Operation
 from server.api.remedies import explain
 from server.http.reply import JsonResponse
 from server.http.scope import service_of, tenant_of
-from server.inference.metrics import Account
+from server.inference.metrics import Account, added_up
 from server.inference.service import Service
+from server.jobs.durable_app import durable_of
 
 router = APIRouter()
 
@@ -33,9 +34,10 @@ async def metrics(request: Request) -> Response:
 @router.get("/v1/usage")
 @Operation(KeyUsage)
 async def usage(request: Request) -> Response:
-    """What the caller's API key has used since the server started."""
-    tenant = tenant_of(request)
-    return JsonResponse(KeyUsage(key=tenant or None, **asdict(service_of(request).metrics.accounts[tenant])))
+    """What the caller's API key has used: since the server started or, with `--data-dir`, ever."""
+    tenant, durable = tenant_of(request), durable_of(request)
+    account = added_up(durable.usage.of(tenant).values()) if durable else service_of(request).metrics.accounts[tenant]
+    return JsonResponse(KeyUsage(key=tenant or None, **asdict(account)))
 
 
 @router.get("/v1/overview", include_in_schema=False)  # the web page's own, and free to change with it

@@ -43,6 +43,7 @@ class Operation:
     body: type[BaseModel] | None = None
     events: tuple[type, ...] = ()
     error: type = ErrorReply
+    body_type: str = "application/json"
 
     def __call__(self, route: Route) -> Route:
         OPERATIONS[route.__name__] = self
@@ -57,13 +58,16 @@ def describe(document: dict[str, Any], settings: Settings) -> dict[str, Any]:
             if 401 in refusals:  # the empty requirement says that a caller may do without
                 entry["security"] = [{name: []} for name in _SECURITY] + ([] if settings.api_key else [{}])
             if operation.body:
-                entry["requestBody"] = {"required": True, "content": _as_json(operation.body)}
-            success: dict[str, Any] = {"description": "The reply.", "content": _as_json(operation.reply)}
+                entry["requestBody"] = {
+                    "required": True,
+                    "content": {operation.body_type: {"schema": _reference(operation.body)}},
+                }
+            success: dict[str, Any] = {"description": "The reply.", "content": _content(operation.reply)}
             if operation.events:
                 success["description"] = _SUCCESS
                 success["content"]["text/event-stream"] = {"schema": {"anyOf": [*map(_reference, operation.events)]}}
             entry["responses"] = {"200": success} | {
-                str(status): {"description": HTTPStatus(status).phrase, "content": _as_json(operation.error)}
+                str(status): {"description": HTTPStatus(status).phrase, "content": _content(operation.error)}
                 for status in sorted({*operation.errors, *refusals})
             }
     bodies = {operation.body for operation in OPERATIONS.values() if operation.body}
@@ -76,7 +80,12 @@ def describe(document: dict[str, Any], settings: Settings) -> dict[str, Any]:
 
 def _reply_schemas() -> dict[str, Any]:
     unions = {event: _kinds(event) for op in OPERATIONS.values() for event in op.events if event.__subclasses__()}
-    used = [shape for op in OPERATIONS.values() for shape in (op.reply, op.error, *op.events) if shape not in unions]
+    used = [
+        shape
+        for op in OPERATIONS.values()
+        for shape in (op.reply, op.error, *op.events)
+        if shape not in (*unions, bytes)
+    ]
     _, schemas = schema_components(sum(unions.values(), used), ref_template=_REFERENCE.format(model="{name}"))
     for schema in schemas.values():  # a default is always written, so only a field that may be UNSET is optional
         schema["required"] += [name for name, field in schema["properties"].items() if field.pop("default", ...) != ...]
@@ -91,5 +100,7 @@ def _reference(shape: type) -> dict[str, str]:
     return {"$ref": _REFERENCE.format(model=shape.__name__)}
 
 
-def _as_json(shape: type) -> dict[str, Any]:
+def _content(shape: type) -> dict[str, Any]:
+    if shape is bytes:
+        return {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
     return {"application/json": {"schema": _reference(shape)}}

@@ -11,6 +11,7 @@ from server.api.openapi_document import Operation
 from server.errors import ApiError
 from server.http.reply import JsonResponse
 from server.http.scope import encoders_of, service_of
+from server.jobs.durable_app import durable_of
 
 router = APIRouter()
 
@@ -30,7 +31,7 @@ class ModelList(Struct, tag_field="object", tag="list"):
     data: list[Model]
 
 
-class CacheStats(Stats):
+class CacheStats(Stats, kw_only=True):
     directive: Literal["auto", "bytes", "none"]
     budget_bytes: int | None
     reserve_bytes: int
@@ -81,10 +82,13 @@ async def cache_stats(request: Request) -> Response:
 
 
 @router.post("/v1/cache/reset")
-@Operation(CacheReset, (503,))
+@Operation(CacheReset, (503, 507))
 async def reset_cache(request: Request) -> Response:
-    """Forgets the cached prefixes. Running requests keep their blocks."""
-    return JsonResponse(CacheReset(await service_of(request).link.reset_cache()))
+    """Forgets the cached prefixes, on disk too. Running requests keep their blocks."""
+    dropped = await service_of(request).link.reset_cache()
+    if durable := durable_of(request):
+        await durable.delete_blocks()
+    return JsonResponse(CacheReset(dropped))
 
 
 @router.get("/version")

@@ -48,6 +48,11 @@ def main() -> int:
             raise SettingError(
                 "`octavo ray` serves one model, so models must be unset. Deploy each under its own name."
             )
+        if settings.data_dir and args.command == "ray":
+            raise SettingError(
+                "`octavo ray` keeps nothing on disk, since its replicas come and go on any host, so data-dir must be "
+                "unset. Use `octavo serve` for files, batches and the disk cache."
+            )
         tables = read_models_file(settings) if settings.models else {}
         configure_logs(settings)
         log_ignored_settings(loaded)

@@ -26,4 +26,4 @@ def aim_at_server(args: argparse.Namespace) -> None:
     asked = args.url.removeprefix("http://").rstrip("/").removesuffix("/v1")
     is_local = asked == address or (host == "127.0.0.1" and asked == f"localhost:{settings.port}")
     if is_local and args.api_key is None and settings.api_key:
-        args.api_key = settings.api_key[0]
+        args.api_key = settings.keys[0].secret

@@ -14,6 +14,9 @@ from config.errors import StartupError
 from config.logs import startup_warnings
 from config.settings import Settings
 from server.startup.assembly import assemble
+from server.store.folder import open_records
+from server.store.records import Records
+from server.store.responses import MirroredStores
 from server.worker.process import WorkerProcess
 
 if TYPE_CHECKING:
@@ -24,17 +27,22 @@ log = structlog.get_logger()
 
 def run_serve(settings: Settings) -> int:
     def serve(listener: socket.socket) -> None:
-        with WorkerProcess() as worker:
-            _serve(settings, listener, worker)
+        with WorkerProcess() as worker, open_records(settings) as records:
+            _serve(settings, listener, worker, records)
 
     return serve_until_stopped(settings, serve)
 
 
 def run_serve_models(settings: Settings, tables: dict[str, Settings]) -> int:
     def serve(listener: socket.socket) -> None:
-        from server.fleet.app import FleetApp
+        with open_records(settings) as records:
+            from server.fleet.app import FleetApp
+            from server.jobs.durable_app import DurableApp
 
-        _run(FleetApp(settings, tables), listener, ", ".join(tables))
+            responses = MirroredStores(settings, records) if records else None
+            fleet = FleetApp(settings, tables, responses)
+            app = DurableApp(fleet, records, responses, fleet.accounts) if records and responses else fleet
+            _run(app, listener, ", ".join(tables))
 
     return serve_until_stopped(settings, serve)
 
@@ -64,8 +72,14 @@ def announce(listener: socket.socket, model: str, **fields: int) -> None:
     log.info("ready", message=f"Serving {model} at {url}", url=url, port=port, model=model, **fields)
 
 
-def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess) -> None:
+def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess, records: Records | None) -> None:
+    app: HostedApp
     app, service = assemble(settings, worker)
+    if records:
+        from server.jobs.durable_app import DurableApp
+
+        service.responses = responses = MirroredStores(settings, records)
+        app = DurableApp(app, records, responses, lambda: {service.model_name: service.metrics.accounts})
     _run(app, listener, service.model_name, max_model_len=service.max_model_len, worker_pid=worker.pid)
 
 

@@ -1,7 +1,7 @@
 """The one endpoint. A request that needs a model goes to that model's application, and any other to the lobby."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from fastapi.routing import APIRoute
 from starlette.requests import Request
@@ -9,7 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from config.errors import StartupError
 from config.settings import Settings
-from server.api.app import ROUTERS, build_app
+from server.api.app import MODEL_ROUTERS, build_app
 from server.api.fields import Fields
 from server.background import client_leaves, unless
 from server.errors import ApiError
@@ -23,11 +23,12 @@ from server.http.error_reply import error_reply
 from server.http.guards import guard
 from server.http.request_log import log_fields
 from server.http.served_app import HostedApp
+from server.inference.metrics import Account
 from server.inference.response_store import ResponseStores
 from server.worker.link import SHUTTING_DOWN
 
-_ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute)]
-_POSTED = {route.path: route for route in _ROUTES if "POST" in (route.methods or ()) and route.name != "reset_cache"}
+_ROUTES = [route for router in MODEL_ROUTERS for route in router.routes if isinstance(route, APIRoute)]
+_POSTED = {route.path: route for route in _ROUTES if "POST" in (route.methods or ()) and "{" not in route.path}
 _ROLES = {
     "create_embeddings": "embedding",
     "rerank": "reranker",
@@ -40,8 +41,10 @@ class _Named(Fields):
 
 
 class FleetApp(HostedApp):
-    def __init__(self, settings: Settings, tables: dict[str, Settings]) -> None:
-        survey, responses = Survey(settings, tables), ResponseStores(settings.response_store_bytes)
+    def __init__(
+        self, settings: Settings, tables: dict[str, Settings], responses: ResponseStores | None = None
+    ) -> None:
+        survey, responses = Survey(settings, tables), responses or ResponseStores(settings.response_store_bytes)
         if not survey.models:
             raise StartupError(
                 " ".join(["No model can be served.", *(f"[{n}]: {why}" for n, why in survey.failures.items())])
@@ -58,6 +61,9 @@ class FleetApp(HostedApp):
     @property
     def failure(self) -> None:
         """One model's failure is never the server's."""
+
+    def accounts(self) -> dict[str, Mapping[str, Account]]:
+        return self._lobby.accounts()
 
     async def start(self) -> None:
         pass

@@ -1,7 +1,7 @@
 """Stands where one model's `Service` would, for the routes that need no model: what holds for all of them."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,7 +12,7 @@ from config.settings import Settings
 from server.errors import ApiError
 from server.fleet.fleet import Fleet
 from server.fleet.member import Member
-from server.inference.metrics import reply_counter
+from server.inference.metrics import Account, reply_counter
 from server.inference.response_store import ResponseStores
 
 
@@ -40,6 +40,10 @@ class Lobby(Collector):
             )
             raise ApiError(404, message, "model", "model_not_found")
         return self._by_name[name]
+
+    def accounts(self) -> dict[str, Mapping[str, Account]]:
+        """By model, and then by tenant."""
+        return {each.name: each.metrics.accounts for each in self.members if each.metrics}
 
     def count_reply(self, route: str, status: int) -> None:
         self._replies.labels(route, status).inc()

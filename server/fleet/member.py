@@ -77,6 +77,7 @@ class Member:
         self.state, self.app, self.service, self._worker = "unloading", None, None, None
         try:
             if app and service:
+                await service.link.blocks_written()
                 await app.drain(hurry=lambda: True)
                 service.close()
         finally:

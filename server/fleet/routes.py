@@ -21,6 +21,7 @@ from server.fleet.member import Member
 from server.http.reply import JsonResponse
 from server.http.scope import tenant_of
 from server.inference.metrics import Account, added_up
+from server.jobs.durable_app import durable_of
 from server.worker.link import SHUTTING_DOWN
 
 router = APIRouter(include_in_schema=False)
@@ -60,9 +61,10 @@ async def reset_all_caches(request: Request) -> Response:
         return 0
 
     lobby, name = _lobby(request), request.query_params.get("model")
-    return JsonResponse(
-        CacheReset(sum(await asyncio.gather(*map(reset, [lobby.find(name)] if name else lobby.members))))
-    )
+    dropped = sum(await asyncio.gather(*map(reset, [lobby.find(name)] if name else lobby.members)))
+    if durable := durable_of(request):
+        await durable.delete_blocks(lobby.find(name).name if name else None)
+    return JsonResponse(CacheReset(dropped))
 
 
 @router.api_route("/health", methods=["GET", "HEAD"])
@@ -82,7 +84,9 @@ async def all_metrics(request: Request) -> Response:
 @router.get("/v1/usage")
 async def all_usage(request: Request) -> Response:
     tenant = tenant_of(request)
-    accounts = {each.name: each.metrics.accounts[tenant] for each in _lobby(request).members if each.metrics}
+    accounts = {model: each.get(tenant, Account()) for model, each in _lobby(request).accounts().items()}
+    if durable := durable_of(request):
+        accounts |= durable.usage.of(tenant)
     return JsonResponse(
         asdict(KeyUsage(key=tenant or None, **asdict(added_up(accounts.values())))) | {"models": accounts}
     )

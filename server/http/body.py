@@ -33,10 +33,12 @@ body_memory = BodyMemory()
 _parser = ThreadPoolExecutor(1, "body")
 
 
-async def read_body(request: Request, model: type[Body]) -> Body:
+async def read_body(request: Request, model: type[Body], copy: bytearray | None = None) -> Body:
     data, settings = bytearray(), service_of(request).settings
     try:
         await receive_body(request, data, settings)
+        if copy is not None:
+            copy += data
         if len(data) < SMALL_BYTES:
             return parse_body(bytes(data), model, settings.max_json_depth)
         parsed = await asyncio.get_running_loop().run_in_executor(_parser, _try, data, model, settings.max_json_depth)

@@ -13,12 +13,11 @@ from config.settings import Settings
 from server.errors import ApiError
 from server.http.error_reply import error_reply
 from server.http.request_log import log_fields
-from server.http.scope import TENANT
+from server.http.scope import OWN_CALL, TENANT
 
 log = structlog.get_logger()
 
 _PUBLIC = re.compile(r"/|/health|/health/live|/static(/[\w-][\w.-]*)+")  # no segment can be ".."
-_OPERATOR = "key-1"
 
 
 def is_public(path: str, settings: Settings) -> bool:
@@ -41,20 +40,18 @@ class KeyCheck:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._settings = settings
-        # Digests are all one length, so comparing them does not even show a key's length. A name is only a position,
-        # since anything derived from the key would let a reader of the logs test guesses at it.
-        self._tenants: dict[bytes, str] = {}
-        for key in settings.api_key:
-            digest = hashlib.sha256(key.encode()).digest()
-            self._tenants.setdefault(digest, f"key-{len(self._tenants) + 1}")
+        # Digests are all one length, so comparing them does not even show a key's length.
+        self._tenants = {hashlib.sha256(key.secret.encode()).digest(): key.label for key in settings.keys}
+        self._operator = next(iter(self._tenants.values()), "")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if self._tenants and not (scope["method"] in ("GET", "HEAD") and is_public(scope["path"], self._settings)):
             try:
-                tenant = scope[TENANT] = log_fields(scope)["key"] = self._identify(Headers(scope=scope))
+                tenant = scope[OWN_CALL].tenant if OWN_CALL in scope else self._identify(Headers(scope=scope))
+                scope[TENANT] = log_fields(scope)["key"] = tenant
                 # A prefix, since the router also takes the path with a newline after it.
-                if scope["path"].startswith("/v1/cache/reset") and tenant != _OPERATOR:
+                if scope["path"].startswith("/v1/cache/reset") and tenant != self._operator:
                     message = "Only the server's first API key may reset the cache, which holds every key's prefixes."
                     raise ApiError(403, message, code="first_key_only")
             except ApiError as error:

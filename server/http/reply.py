@@ -23,7 +23,7 @@ encode_json = msgspec.json.Encoder().encode
 
 _BUFFERED_BYTES, _CHUNK_BYTES = 4 << 20, 64 << 10
 _JSON_HEADER = (b"content-type", b"application/json")
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would otherwise gather the chunks
@@ -110,7 +110,7 @@ class Reply(Response):
             self._last_sent, self._comment_due = now(), False
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         if self._keep_alive:
             self._last_sent = now()
             self._check_silence()

@@ -76,6 +76,7 @@ class ServedApp(HostedApp):
         self.link.drain()
         try:
             await self._let_work_finish(hurry)
+            await self.link.blocks_written(hurry)
         finally:
             self.link.close(SHUTTING_DOWN)
             if self._supervising:

@@ -61,7 +61,7 @@ class Embedder(ServedEncoder):
     async def embed(self, request: EmbeddingRequest, caller: Caller) -> tuple[NDArray[np.float32], int]:
         """A row for each input, and the count of their tokens."""
         self._check(request)
-        async with self._queue.place(caller.tenant):
+        async with self._queue.place(caller.tenant, background=caller.background):
             inputs, unpooled = await in_thread(self._tokenize, request)
         vectors = await self._encode_all(inputs, unpooled, caller)
         vectors = vectors[:, : request.dimensions or self._text.truncate_dim]

@@ -21,7 +21,7 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 
 @dataclass
 class Account:
-    """What one API key has used since the server started."""
+    """What one API key has used."""
 
     requests: int = 0
     prompt_tokens: int = 0
@@ -97,6 +97,7 @@ class Metrics(Collector):
             ("octavo:kv_cache_cached_blocks", "Blocks that only the prefix cache holds.", stats.cached_blocks),
             ("octavo:kv_cache_slabs", "Slabs of blocks committed.", stats.slabs),
             ("octavo:kv_cache_state_blocks", "Blocks that one sequence's recurrent state takes.", state_blocks),
+            ("octavo:disk_cache_bytes", "What the prefix cache takes on disk.", stats.disk_bytes),
             ("octavo:ready", "1 while /health is 200.", link.healthy),
         ]:
             yield self._family(GaugeMetricFamily, name, text, [({}, value)])
@@ -112,6 +113,8 @@ class Metrics(Collector):
             ("vllm:num_preemptions", "Sequences that gave their blocks up, to be recomputed.", stats.preemptions),
             ("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.", stats.draft_tokens),
             ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", stats.accepted_draft_tokens),
+            ("octavo:disk_cache_written_blocks", "Blocks written to disk.", stats.disk_written_blocks),
+            ("octavo:disk_cache_read_blocks", "Blocks read from disk.", stats.disk_read_blocks),
             ("octavo:worker_restarts", "Times that the worker process was replaced.", link.restarts),
             ("octavo:log_lines_dropped", "Lines that the log lost.", log_writer().dropped + link.dropped_log_lines),
         ]:

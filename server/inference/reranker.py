@@ -41,7 +41,7 @@ class Reranker(ServedEncoder):
         """One for each pair, and the count of their tokens."""
         self._check_model(request.model)
         self._link.check_open()
-        async with self._queue.place(caller.tenant):
+        async with self._queue.place(caller.tenant, background=caller.background):
             pairs = await in_thread(self._tokenize, request)
         inputs, seconds = [pair.tokens for pair in pairs], [pair.second for pair in pairs if pair.second]
         scores = await self._encode_all(inputs, 0, caller, seconds or None)

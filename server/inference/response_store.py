@@ -30,12 +30,17 @@ class ResponseStores:
 
     def of(self, tenant: str) -> "ResponseStore":
         if tenant not in self._stores:
-            self._stores[tenant] = ResponseStore(self._most_bytes, self._stores.values())
+            self._stores[tenant] = self._new_store(tenant)
         return self._stores[tenant]
+
+    def _new_store(self, tenant: str) -> "ResponseStore":
+        return ResponseStore(self._most_bytes, self._stores.values())
 
 
 class ResponseStore:
     """One key's responses. Whichever of the `sharers` holds most makes room, so a flood evicts only its own."""
+
+    _lifetime = "Responses stay in memory until the server stops or newer ones fill"
 
     def __init__(self, most_bytes: int, sharers: Collection["ResponseStore"] = ()) -> None:
         self._most_bytes = most_bytes
@@ -52,11 +57,10 @@ class ResponseStore:
         others = [store for store in self._sharers if store is not self]
         if entry.size + sum(min(store._bytes, entry.size) for store in others) > self._most_bytes:
             return False
-        self._entries[response_id] = entry
-        self._bytes += entry.size
+        self._set(response_id, entry)
         while self._bytes + sum(store._bytes for store in others) > self._most_bytes:
             largest = max([self, *others], key=lambda store: store._bytes)
-            largest._bytes -= largest._entries.popitem(last=False)[1].size
+            largest._set(next(iter(largest._entries)), None)
         return True
 
     def get(self, response_id: str, param: str | None = None) -> Stored:
@@ -66,15 +70,26 @@ class ResponseStore:
         return self._entries[response_id]
 
     def delete(self, response_id: str) -> None:
-        self._bytes -= self.get(response_id).size
-        del self._entries[response_id]
+        self.get(response_id)
+        self._set(response_id, None)
+
+    def __contains__(self, response_id: str) -> bool:
+        return response_id in self._entries
+
+    def _set(self, response_id: str, entry: Stored | None) -> None:
+        """Every change goes through here."""
+        if old := self._entries.pop(response_id, None):
+            self._bytes -= old.size
+        if entry:
+            self._entries[response_id] = entry
+            self._bytes += entry.size
 
     def _missing(self, response_id: str, param: str | None) -> ApiError:
         reason = "This server stores no responses (response-store-bytes is 0)."
         if self._most_bytes:
             reason = (
-                "It has expired, was deleted, is still running, or was never stored. Responses stay in memory until "
-                f"the server stops or newer ones fill {format_size(self._most_bytes)} (response-store-bytes)."
+                "It has expired, was deleted, is still running, or was never stored. "
+                f"{self._lifetime} {format_size(self._most_bytes)} (response-store-bytes)."
             )
         code = "previous_response_not_found" if param == "previous_response_id" else "response_not_found"
         return ApiError(404, f"Response {response_id[:100]!r} was not found. {reason}", param, code)

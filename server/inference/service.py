@@ -37,9 +37,9 @@ from server.worker.link import WorkerLink
 _COLDEST = 1e-5  # dividing logits by less could overflow, and the result is greedy anyway
 
 
-def _cache_scope(tenant: str, salt: str) -> bytes:
+def _cache_scope(owner: str, salt: str) -> bytes:
     """JSON keeps the two apart, so that no salt can spell another key's scope."""
-    return hashlib.sha256(json.dumps([tenant, salt]).encode()).digest()
+    return hashlib.sha256(json.dumps([owner, salt]).encode()).digest()
 
 
 class Service:
@@ -77,6 +77,7 @@ class Service:
         self._sight = sight = sight or Sight(None, None, f"{self.model_name} reads only text.")
         self._images = ImageReader(settings, tokenizer, sight)
         self._seeds = random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
+        self._owners = settings.owners  # a replica has only labels
         self.queue = QueueLimit(settings, link)
         self.responses = ResponseStores(settings.response_store_bytes)
 
@@ -90,7 +91,7 @@ class Service:
             message = f"The model {name[:200]!r} does not exist. This server serves {served}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def prepare(self, request: GenerationRequest, tenant: str = "") -> Generation:
+    async def prepare(self, request: GenerationRequest, tenant: str = "", background: bool = False) -> Generation:
         """Raises every refusal there can be. The generation has not been started."""
         meter = Meter(self.metrics, tenant)
         self.check_model(request.model)
@@ -102,16 +103,19 @@ class Service:
         if request.n * len(request.prompts) > (most := self.settings.max_choices):
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
-        async with self.queue.place(tenant, len(request.prompts)):
+        async with self.queue.place(tenant, len(request.prompts), background):
             salt = request.cache_salt if self.settings.enable_prefix_caching else secrets.token_hex()
             request, pictures = await self._with_pictures(request, tenant)
             jobs, plan, scope = await in_thread(
-                lambda: (*self._make_jobs(request, defaults, pictures), _cache_scope(tenant, salt))
+                lambda: (
+                    *self._make_jobs(request, defaults, pictures),
+                    _cache_scope(self._owners.get(tenant, tenant), salt),
+                )
             )
             if enforcement := await self._enforcement(request, plan):
                 for job in jobs:
                     job.sampling, job.enforcement = replace(job.sampling, grammar=enforcement.grammar), enforcement
-        caller = Caller(tenant, request.priority, scope)
+        caller = Caller(tenant, request.priority, scope, background)
         name = request.model if request.model in self.adapter_names else None
         return Generation(request, name or self.model_name, jobs, self.tokenizer, self.link, caller, meter)
 

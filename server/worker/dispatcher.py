@@ -88,13 +88,17 @@ class Dispatcher:
                 self._on_trial, self._last_trials[tenant] = flight, next(self._ids)
             self._send(flight, channel)
 
-    def _order(self, flight: Flight) -> tuple[bool, int, bool, int]:
+    def _order(self, flight: Flight) -> tuple[bool, bool, int, bool, int]:
         """The likeliest culprit goes first, while there is nobody to take out for it. So do open streams."""
-        turn = self._last_trials.get(flight.message.caller.tenant, -1)
-        return not flight.suspicion.runs_alone, turn, not flight.begun, flight.message.request
+        caller = flight.message.caller
+        turn = self._last_trials.get(caller.tenant, -1)
+        return not flight.suspicion.runs_alone, caller.background, turn, not flight.begun, flight.message.request
 
     def _send(self, flight: Flight, channel: WorkerChannel) -> None:
         self._held.remove(flight)
         flight.run = next(self._ids)
         self.runs[flight.run] = flight
-        channel.send(replace(flight.remainder(), request=flight.run))
+        caller = flight.message.caller
+        if flight is self._on_trial:  # other suspects wait for it, so it must not pause
+            caller = replace(caller, background=False)
+        channel.send(replace(flight.remainder(), request=flight.run, caller=caller))

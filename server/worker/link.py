@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import time
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import Any
 
 import structlog
@@ -11,6 +13,7 @@ from msgspec.structs import replace
 from engine.messages import Caller, Embed, Image, MapBlocks, Output, Ready, ResetCache, Stats, Step, Submit
 from engine.models.encoder_spec import Role
 from engine.sampling import Sampling
+from server.disk_warning import warn_of_disk
 from server.errors import ApiError
 from server.worker.channel import WorkerChannel
 from server.worker.dispatcher import Dispatcher
@@ -21,6 +24,7 @@ from server.worker.stats import accumulated, emptied
 log = structlog.get_logger()
 
 SHUTTING_DOWN = "The server is shutting down."
+_WRITING_SECONDS = 5
 
 
 def _settle(future: asyncio.Future[Any], outcome: object) -> None:
@@ -89,7 +93,7 @@ class WorkerLink:
     def waiting(self) -> Counter[str]:
         """Each tenant's requests without a first token or out of the worker. The worker's count would lag a burst."""
         unserved = (each for each in self._flights.values() if not each.begun or each.run is None)
-        return Counter(each.message.caller.tenant for each in unserved)
+        return Counter(each.message.caller.tenant for each in unserved if not each.message.caller.background)
 
     @property
     def busy(self) -> bool:
@@ -164,6 +168,12 @@ class WorkerLink:
         self._maps.append(states := asyncio.Future[bytes]())
         return await states
 
+    async def blocks_written(self, hurry: Callable[[], bool] = lambda: False) -> None:
+        """Gives the worker a few seconds to finish writing its prefixes to disk."""
+        deadline = time.monotonic() + _WRITING_SECONDS
+        while self._channel and self._latest_stats.disk_pending_blocks and time.monotonic() < deadline and not hurry():
+            await asyncio.sleep(0.01)
+
     def abort(self, request: int, choice: int | None = None) -> None:
         if flight := self._flights.get(request):
             self._dispatcher.abort(flight, choice)
@@ -229,6 +239,8 @@ class WorkerLink:
         self._latest_stats, runs = step.stats, self._dispatcher.runs
         self.dropped_log_lines = self._earlier_drops + step.dropped_log_lines
         self.answers += len(step.outputs) + len(step.embedded)
+        if step.disk_failure:
+            warn_of_disk(step.disk_failure)
         for output in step.outputs:
             if flight := runs.get(output.request):
                 flight.record(output)

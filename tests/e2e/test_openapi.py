@@ -34,16 +34,19 @@ SOUND = {
     "score": {"text_1": "hi", "text_2": "ho"},
     "tokenize": {"messages": HI},
     "detokenize": {"tokens": [5]},
+    "create_file": {"file": b"{}", "purpose": "batch"},
 }
 
 
 @pytest.fixture(scope="module")
-def fuzzed(tiny):  # noqa: F811
+def fuzzed(tiny, tmp_path_factory):  # noqa: F811
     flags = ["--chat-template", TEMPLATE, "--max-model-len", 256, "--max-choices", 4]
     flags += ["--embedding-model", EMBEDDING_MODEL, "--override-generation-config", '{"max_new_tokens": 8}']
-    flags += ["--reranker-model", RERANKER_MODEL]
+    flags += ["--reranker-model", RERANKER_MODEL, "--data-dir", tmp_path_factory.mktemp("data")]
     with LiveServer(tiny, flags) as server:
         server.schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+        upload = server.openai.files.create(file=b"{}", purpose="batch")
+        SOUND["create_batch"] = {"input_file_id": upload.id, "endpoint": "/v1/completions"}
         yield server
 
 
@@ -59,6 +62,7 @@ def test_the_document_is_valid_lists_every_operation_and_promises_no_422(fuzzed)
 def test_generated_requests_get_documented_replies_and_never_a_5xx(fuzzed, name):
     operation, statuses = fuzzed.schema.find_operation_by_id(name), Counter()
     modes = list(GenerationMode) if OPERATIONS[name].body else [GenerationMode.POSITIVE]
+    media_type = OPERATIONS[name].body_type
 
     def send(case):
         response = case.call(base_url=fuzzed.url, timeout=PATIENCE, proxies={"http": ""})
@@ -71,7 +75,7 @@ def test_generated_requests_get_documented_replies_and_never_a_5xx(fuzzed, name)
         case.validate_response(response, checks=checks)
 
     if name in SOUND:
-        send(operation.Case(body=SOUND[name], media_type="application/json"))
+        send(operation.Case(body=SOUND[name], media_type=media_type))
     for mode in modes:
 
         @seed(0)
@@ -88,7 +92,7 @@ def test_generated_requests_get_documented_replies_and_never_a_5xx(fuzzed, name)
             # A body that is random throughout rarely gets past its first check, so each field is also tried alone.
             if isinstance(case.body, dict):
                 for field in sorted(case.body.keys() & OPERATIONS[name].body.model_fields.keys()):
-                    send(operation.Case(body=SOUND[name] | {field: case.body[field]}, media_type="application/json"))
+                    send(operation.Case(body=SOUND[name] | {field: case.body[field]}, media_type=media_type))
 
         explore()
     assert statuses[404 if "{" in operation.path else 200], statuses

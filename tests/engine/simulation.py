@@ -115,10 +115,7 @@ class Simulation:
     def step(self):
         live = [*self.scheduler.running, *self.scheduler.waiting]
         schedule = self.scheduler.schedule(self.prompt_allowance)
-        assert schedule.failures or schedule.windows or not live
-        if live and len({submit.caller for submit in self.requests.values()}) == 1:
-            oldest = min(live, key=lambda sequence: (sequence.arrival, sequence.request, sequence.choice))
-            assert schedule.failures or schedule.windows[0].sequence is oldest
+        self.check_progress(schedule, live)
         assert len(schedule.windows) <= self.limits[0]
         works = schedule.to_step().works
         assert sum(len(work.tokens + work.drafts) for work in works) <= self.limits[1]
@@ -144,6 +141,12 @@ class Simulation:
             self.record(output)
         self.check_blocks()
         return schedule
+
+    def check_progress(self, schedule, live):
+        assert schedule.failures or schedule.windows or not live
+        if live and len({submit.caller for submit in self.requests.values()}) == 1:
+            oldest = min(live, key=lambda sequence: (sequence.arrival, sequence.request, sequence.choice))
+            assert schedule.failures or schedule.windows[0].sequence is oldest
 
     def slots(self, table, position):
         assert position // BLOCK_TOKENS >= table.first
@@ -234,8 +237,11 @@ class Simulation:
         if output.finish:
             self.finished.add(key)
 
+    def held_blocks(self):
+        return [block for sequence in self.scheduler.running for block in sequence.tables.blocks()]
+
     def check_blocks(self):
-        held = Counter(block for sequence in self.scheduler.running for block in sequence.tables.blocks())
+        held = Counter(self.held_blocks())
         assert not any(sequence.tables.groups for sequence in self.scheduler.waiting)
         assert {b: n for b in range(len(self.memory.blocks)) if (n := self.pool.holders(b))} == held
         assert self.pool.used == len(held)

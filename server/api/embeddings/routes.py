@@ -8,7 +8,6 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from engine.messages import Caller
 from server.api.embeddings.body import EmbeddingBody
 from server.api.encoder_usage import EmbeddingUsage, count_encoded
 from server.api.openapi_document import RUNNING, Operation
@@ -16,7 +15,7 @@ from server.background import in_thread
 from server.errors import ApiError
 from server.http.body import read_body
 from server.http.reply import JsonResponse
-from server.http.scope import tenant_of, while_wanted
+from server.http.scope import caller_of, while_wanted
 from server.inference.embedder import Embedder
 
 _ENCODE_IN_LOOP_VALUES = 1 << 14  # below this, writing the reply is quicker than a trip to a thread
@@ -44,7 +43,7 @@ async def create_embeddings(request: Request) -> Response:
     if embedder is None:
         message = "This server has no embedding model. Start it with --embedding-model NAME to serve embeddings."
         raise ApiError(400, message, "model")
-    asked, caller = body.to_request(embedder.max_tokens), Caller(tenant_of(request), body.priority)
+    asked, caller = body.to_request(embedder.max_tokens), caller_of(request, body.priority)
     vectors, tokens = await while_wanted(request, embedder.embed(asked, caller))
     usage = count_encoded(request, tokens)
     if vectors.size < _ENCODE_IN_LOOP_VALUES:

@@ -6,14 +6,13 @@ import uuid
 from fastapi import APIRouter, Request, Response
 from msgspec import UNSET, Struct, UnsetType
 
-from engine.messages import Caller
 from server.api.encoder_usage import EmbeddingUsage, count_encoded
 from server.api.openapi_document import RUNNING, Operation
 from server.api.rerank.body import RerankBody, ScoreBody
 from server.errors import ApiError
 from server.http.body import read_body
 from server.http.reply import JsonResponse
-from server.http.scope import tenant_of, while_wanted
+from server.http.scope import caller_of, while_wanted
 from server.inference.reranker import Reranker
 
 router = APIRouter()
@@ -76,6 +75,6 @@ async def _score(request: Request, body: RerankBody | ScoreBody) -> tuple[str, l
     reranker: Reranker | None = request.app.state.reranker
     if reranker is None:
         raise ApiError(400, "This server has no reranker. Start it with --reranker-model NAME to serve one.", "model")
-    asked, caller = body.to_request(reranker.max_tokens), Caller(tenant_of(request), body.priority)
+    asked, caller = body.to_request(reranker.max_tokens), caller_of(request, body.priority)
     scores, tokens = await while_wanted(request, reranker.score(asked, caller))
     return reranker.model_name, scores, count_encoded(request, tokens)

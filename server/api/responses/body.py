@@ -58,7 +58,7 @@ class CacheOptions(Fields):
 
 class ResponsesBody(GenerationBody, ThinkingFields):
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
-        **dict.fromkeys(("background", "conversation", "prompt", "context_management", "return_token_ids"), ()),
+        **dict.fromkeys(("conversation", "prompt", "context_management", "return_token_ids"), ()),
         "truncation": ("disabled",),
     }
 
@@ -66,6 +66,7 @@ class ResponsesBody(GenerationBody, ThinkingFields):
     instructions: str | None = Field(None, description="A system message for this response alone.")
     previous_response_id: str | None = None
     store: bool = True
+    background: bool = Field(False, description="Answers at once, and runs on without the client. Needs `--data-dir`.")
     metadata: dict[str, str] = Field({}, max_length=16)
     include: list[str] = Field([], fail_fast=True)
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)

@@ -10,7 +10,7 @@ from server.inference.generation import Generation
 
 _COPIED = {
     *("instructions", "previous_response_id", "store", "metadata", "max_output_tokens", "parallel_tool_calls"),
-    *("top_logprobs", "max_tool_calls", "safety_identifier", "prompt_cache_key"),
+    *("top_logprobs", "max_tool_calls", "safety_identifier", "prompt_cache_key", "background"),
 }
 
 

@@ -110,10 +110,10 @@ class Response(Struct, tag_field="object", tag="response"):
     max_tool_calls: int | None
     safety_identifier: str | None
     prompt_cache_key: str | None
-    background: Literal[False] = False
+    background: bool = False
     service_tier: Literal["default"] = "default"
     truncation: Literal["disabled"] = "disabled"
-    status: Literal[Status, "failed"] = "in_progress"
+    status: Literal[Status, "failed", "queued", "cancelled"] = "in_progress"
     completed_at: int | None = None
     error: ResponseError | None = None
     incomplete_details: IncompleteDetails | None = None

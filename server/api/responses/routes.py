@@ -1,18 +1,24 @@
 """OpenAI's Responses, and the stored ones."""
 
+from operator import methodcaller
+
+import msgspec
 from fastapi import APIRouter, Request, Response
 
 from server.api.openapi_document import READING, RUNNING, Operation
 from server.api.responses import reply
+from server.api.responses.background import Retrieval, running_job, start_in_background, stream_again
 from server.api.responses.body import ResponsesBody
 from server.api.responses.compaction_writer import CompactedWriter, CompactionWriter
 from server.api.responses.stored import ItemList, ItemPage
 from server.api.responses.writer import Exchange, ResponseWriter
-from server.errors import unsupported
+from server.errors import ApiError
 from server.http.body import read_body, validated
 from server.http.reply import JsonResponse, Reply
 from server.http.scope import CONTINUED, prepare, service_of, tenant_of
 from server.inference.response_store import ResponseStore
+from server.jobs.background_responses import RUNNING_JOB, events_id
+from server.jobs.durable_app import durable_of
 
 router = APIRouter()
 
@@ -21,7 +27,10 @@ router = APIRouter()
 @Operation(reply.Response, RUNNING, ResponsesBody, events=(reply.ResponseEvent,))
 async def create_response(request: Request) -> Response:
     """A reply to `input`, which may go on from a stored response. A WebSocket on this path takes the same requests."""
-    exchange = await _read(request)
+    exchange = await _read(request, raw := bytearray() if durable_of(request) else None)
+    if exchange.body.background and not exchange.job:
+        return await start_in_background(request, exchange, bytes(raw or b""))
+    del raw
     generation = await prepare(request, exchange.body.to_request(exchange.history))
     writer = CompactionWriter if exchange.history.wants_compaction else ResponseWriter
     return Reply(generation, writer(generation, exchange), exchange.body.stream)
@@ -59,26 +68,47 @@ async def list_input_items(request: Request, response_id: str) -> Response:
 @router.get("/v1/responses/{response_id}")
 @Operation(reply.Response, (400, 404))
 async def get_response(request: Request, response_id: str) -> Response:
-    """A stored response."""
-    if request.query_params.get("stream") == "true":
-        raise unsupported("stream", "Streaming a stored response")
+    """A stored response. One that was made with `background` and `stream` takes `stream` and `starting_after`."""
+    if (query := validated(dict(request.query_params), Retrieval)).stream:
+        return await stream_again(request, _store(request), response_id, query.starting_after)
+    if job := running_job(request, response_id):
+        return JsonResponse(job.response)
     stored = await _store(request).consult(lambda store: store.get(response_id))
     return Response(stored.response, media_type=JsonResponse.media_type)
 
 
+@router.post("/v1/responses/{response_id}/cancel")
+@Operation(reply.Response, (400, 404, 503))
+async def cancel_response(request: Request, response_id: str) -> Response:
+    """Stops a background response. One that has ended stays as it is."""
+    await _cancel(request, response_id)
+    stored = await _store(request).consult(lambda store: store.get(response_id))
+    if not msgspec.json.decode(stored.response)["background"]:
+        raise ApiError(400, "Only a response that was made with 'background' can be cancelled.")
+    return Response(stored.response, media_type=JsonResponse.media_type)
+
+
 @router.delete("/v1/responses/{response_id}")
-@Operation(reply.DeletedResponse, (404,))
+@Operation(reply.DeletedResponse, (404, 503, 507))
 async def delete_response(request: Request, response_id: str) -> Response:
     """Forgets a stored response. Those that went on from it keep their own copy of the conversation."""
-    await _store(request).consult(lambda store: store.delete(response_id))
+    await _cancel(request, response_id)
+    for each in (response_id, events_id(response_id)):
+        if each == response_id or (durable_of(request) and each in _store(request)):
+            await _store(request).consult(methodcaller("delete", each))
     return JsonResponse(reply.DeletedResponse(response_id))
 
 
-async def _read(request: Request) -> Exchange:
-    store, body = _store(request), await read_body(request, ResponsesBody)
+async def _cancel(request: Request, response_id: str) -> None:
+    if (durable := durable_of(request)) and (job := running_job(request, response_id)):
+        await durable.background.cancel(job)
+
+
+async def _read(request: Request, copy: bytearray | None = None) -> Exchange:
+    store, body = _store(request), await read_body(request, ResponsesBody, copy)
     history = await store.consult(body.history)
     body.previous_response_id = request.scope.get(CONTINUED, body.previous_response_id)
-    return Exchange(body, history, store, is_open="openresponses-version" in request.headers)
+    return Exchange(body, history, store, "openresponses-version" in request.headers, request.scope.get(RUNNING_JOB))
 
 
 def _store(request: Request) -> ResponseStore:

@@ -26,6 +26,7 @@ from server.errors import ApiError
 from server.http.reply import encode_json
 from server.inference.generation import Generation
 from server.inference.response_store import ResponseStore, Stored
+from server.jobs.background_responses import Job
 from server.text.delta import Delta
 from server.text.formats.arguments import read_literal
 
@@ -41,6 +42,7 @@ class Exchange:
     history: History
     store: ResponseStore
     is_open: bool = False  # where Open Responses and OpenAI disagree, the caller wants the first
+    job: Job | None = None  # where this is the run of a background response
 
 
 class ResponseWriter(BlockWriter[Event]):
@@ -49,7 +51,9 @@ class ResponseWriter(BlockWriter[Event]):
         self._generation, self._exchange = generation, exchange
         self._response = new_response(generation, exchange.body, exchange.is_open)
         self._offers = exchange.body.offers(exchange.history)
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(exchange.job.first_number if exchange.job else 0)
+        if job := exchange.job:
+            self._response.id, self._response.created_at = job.id, job.response["created_at"]
         self._reasoning = "response.reasoning" if exchange.is_open else "response.reasoning_text"
         self._tokens = None if generation.request.logprobs is None else TextTokens(generation.tokenizer)
         self._logprobs: defaultdict[int, list[ChosenToken]] = defaultdict(list)  # by block
@@ -70,6 +74,8 @@ class ResponseWriter(BlockWriter[Event]):
 
     async def failure(self, error: ApiError) -> bytes:
         """An item that was under way gets no `done` events: a client must not act on half a call."""
+        if self._exchange.job and self._exchange.job.interrupted.is_set():
+            return b""  # whoever interrupted it knows how it has ended
         events = [] if self._last else self._started()
         if self._current:
             self._current.cut_off = True

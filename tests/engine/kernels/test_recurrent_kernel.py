@@ -120,7 +120,10 @@ def run(backend, layer, sequences, seed, widths=(1, 1, 2, 9, 40, 100), blocks=7)
             outputs[i] += result[:count].clone()
             done[i] += count
             tables[i].commit(hashes[i], done[i])
-            if (hit := tables[i].longest_hit(hashes[i], rng.randint(0, done[i] // 32))) and (i, hit) not in resumed:
+            if (hit := tables[i].longest_hit(hashes[i], rng.randint(0, done[i] // 32), pool.index.keys)) and (
+                i,
+                hit,
+            ) not in resumed:
                 resumed.add((i, hit))
                 for _, block in tables[i].held():
                     pool.release(block)

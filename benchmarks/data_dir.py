@@ -1,0 +1,123 @@
+"""What --data-dir gains and costs, over HTTP: a long prefix from disk, the writing of blocks, and a batch.
+
+    python -m benchmarks.data_dir [--rounds 5] [MODEL] [settings of `octavo serve`]
+
+The folder is a temporary one, so TMPDIR chooses the disk.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from benchmarks.contenders import HttpServer
+from server.commands.bench.workloads import STANDARD, Body
+
+_TEXT, _BATCH = "/v1/completions", STANDARD["batch"]
+_WHOLE: Body = {"stream": False, "stream_options": None}
+_SHORT: Body = {"prompt": [1000], "max_tokens": 1}
+
+
+def timed(server: HttpServer, body: Body) -> tuple[float, Any]:
+    started, reply = time.perf_counter(), server.post(_TEXT, body)
+    return time.perf_counter() - started, reply
+
+
+def restart(server: HttpServer, folder: str, forgetful: bool) -> None:
+    """`forgetful` also takes the blocks out of the system's page cache, as a reboot would."""
+    server.stop()
+    for path in Path(folder).rglob("*.block") if forgetful else ():
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    server.start()
+
+
+def print_hits(server: HttpServer, folder: str) -> None:
+    """The prefix has 7,168 tokens, and 16 follow it."""
+    body = STANDARD["deep"].bodies("prefix")[0] | _WHOLE | {"max_tokens": 1, "logprobs": 5}
+    cold, expected = timed(server, body)
+    print(f"Computed, the first token takes {cold:.2f} s.")
+    for where in ("the page cache", "the disk"):
+        restart(server, folder, forgetful=where == "the disk")
+        seconds, reply = timed(server, body)
+        cached, same = reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"] == expected["choices"]
+        outcome = f"{cached} tokens were cached, and the logprobs {'are the same' if same else 'DIFFER'}"
+        print(f"From {where}, it takes {seconds:.2f} s: {cold / seconds:.0f} times sooner. {outcome}.", flush=True)
+    restart(server, folder, forgetful=True)
+    usual, _, worst = server.gaps_beside(lambda: server.post(_TEXT, body))
+    print(f"A stream's gap is {usual:.0f} ms, and at worst {worst:.0f} ms until that request is answered.", flush=True)
+
+
+def batch_seconds(server: HttpServer, seed: str, meanwhile: Callable[[], object] = lambda: time.sleep(0.1)) -> float:
+    """From the upload until the batch has completed."""
+    bodies = enumerate(_BATCH.bodies(seed))
+    lines = [{"custom_id": str(n), "method": "POST", "url": _TEXT, "body": body | _WHOLE} for n, body in bodies]
+    content, started = "\n".join(map(json.dumps, lines)), time.perf_counter()
+    with httpx.Client(base_url=server.url, trust_env=False) as http:
+        file = http.post("/v1/files", data={"purpose": "batch"}, files={"file": content.encode()}).json()
+        batch = http.post("/v1/batches", json={"input_file_id": file["id"], "endpoint": _TEXT}).json()
+        while (batch := http.get(f"/v1/batches/{batch['id']}").json())["status"] not in ("completed", "failed"):
+            meanwhile()
+    if batch["request_counts"]["completed"] != _BATCH.requests:
+        raise SystemExit(f"The batch did not succeed: {batch}")
+    return time.perf_counter() - started
+
+
+def print_rates(plain: HttpServer, keeping: HttpServer, rounds: int) -> None:
+    cases: dict[str, Callable[[str], float | None]] = {
+        "`batch` without a folder": lambda seed: plain.seconds(_BATCH, seed, None),
+        "`batch` with the disk cache": lambda seed: keeping.seconds(_BATCH, seed, None),
+        "the same through /v1/batches": lambda seed: batch_seconds(keeping, seed),
+    }
+    rates = {name: list[float]() for name in cases}
+    for turn in range(rounds):
+        for name in list(cases)[:: -1 if turn % 2 else 1]:
+            rates[name].append(_BATCH.counted_tokens() / (cases[name](f"{name} {turn}") or 0))
+    for name, own in rates.items():
+        shares = sorted(rate / base for rate, base in zip(own, next(iter(rates.values())), strict=True))
+        spread = f"{statistics.median(shares):.3f} ({shares[0]:.2f} to {shares[-1]:.2f})"
+        print(f"{name:30}{statistics.median(own):7.1f} tokens/s, {spread}", flush=True)
+
+
+def print_waits(server: HttpServer) -> None:
+    alone, waits = statistics.median(timed(server, _SHORT)[0] for _ in range(5)), list[float]()
+
+    def ask() -> None:
+        time.sleep(1)
+        waits.append(timed(server, _SHORT)[0])
+
+    batch_seconds(server, "beside", ask)
+    beside = f"{1000 * statistics.median(waits):.0f} ms beside a batch, and {1000 * max(waits):.0f} ms at worst"
+    print(f"A first token takes {1000 * alone:.0f} ms alone, {beside}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=5)
+    args, settings = parser.parse_known_args()
+    serve = [sys.executable, "-m", "server", "serve", *settings, "--speculative", "off"]
+    with tempfile.TemporaryDirectory() as folder:
+        plain = HttpServer("Octavo", serve)
+        keeping = HttpServer("Octavo with a folder", [*serve, "--data-dir", folder, "--disk-cache-budget", "4GiB"])
+        try:
+            keeping.start()
+            print_hits(keeping, folder)
+            plain.start()
+            print_rates(plain, keeping, args.rounds)
+            print_waits(keeping)
+        finally:
+            plain.stop()
+            keeping.stop()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Blocks as files in one folder. docs/data-dir.md describes the format."""
+
+import contextlib
+import hashlib
+import os
+import struct
+import time
+from pathlib import Path
+
+import xxhash
+
+from cache.prefix import Key
+
+FORMAT = 1
+_MAGIC = b"OCTAVOKV"
+_HEADER = struct.Struct("<8sQ16s")  # the magic, the format, and a checksum of the file's name and its payload
+_SUFFIX, _UNFINISHED = ".block", ".unfinished"
+_PAGE = 4096
+
+
+def blocks_folder(data_dir: str, model: str | None = None) -> Path:
+    """Among several models each has a folder, and so a budget, of its own."""
+    return Path(data_dir, "blocks", hashlib.sha256(model.encode()).hexdigest()[:16] if model else "")
+
+
+def delete_blocks(folder: Path) -> None:
+    """Those of the folders within it too. A worker may be at work there meanwhile."""
+    for suffix in (_UNFINISHED, _SUFFIX):
+        for path in folder.rglob(f"*{suffix}"):
+            path.unlink(missing_ok=True)
+
+
+class BlockFiles:
+    """Nothing is synced, since the checksum turns whatever a crash leaves into a miss. Any method may raise OSError."""
+
+    def __init__(self, folder: Path, identity: bytes, block_bytes: int) -> None:
+        """`identity` stands for all that decides a block's bytes, apart from its key."""
+        self.folder = folder
+        self.block_bytes, self.file_bytes = block_bytes, _on_disk(_HEADER.size + block_bytes)
+        self._namespace = hashlib.sha256(b"%d:%b" % (FORMAT, identity)).hexdigest()[:32]
+
+    def name(self, key: Key) -> str:
+        return f"{self._namespace}-{key[0]}-{key[1].hex()}{_SUFFIX}"
+
+    def make_folder(self) -> None:
+        if not self.folder.is_dir():
+            for folder in (self.folder.parent, self.folder):
+                folder.mkdir(0o700, exist_ok=True)
+
+    def scan(self) -> dict[str, int]:
+        """The size of every block there, whatever model it is of, and the least recently used first."""
+        self.make_folder()
+        found = []
+        for entry in list(os.scandir(self.folder)):
+            with contextlib.suppress(OSError):
+                if entry.name.endswith(_UNFINISHED):
+                    os.unlink(entry)
+                elif entry.name.endswith(_SUFFIX) and entry.is_file():
+                    found.append((entry.stat().st_mtime_ns, entry.name, _on_disk(entry.stat().st_size)))
+        return {name: size for _, name, size in sorted(found)}
+
+    def write(self, name: str, payload: bytearray) -> None:
+        unfinished = f"{self.folder}/{os.getpid()}{_UNFINISHED}"
+        try:
+            with open(unfinished, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.writelines([_header(name, payload), payload])
+            os.replace(unfinished, f"{self.folder}/{name}")
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(unfinished)
+            raise
+        self.touch(name)
+
+    def read(self, name: str, payload: bytearray) -> bool:
+        """Whether the file is just as it was written."""
+        with open(f"{self.folder}/{name}", "rb") as file:
+            header = file.read(_HEADER.size)
+            return file.readinto(payload) == len(payload) and not file.read(1) and header == _header(name, payload)
+
+    def touch(self, name: str) -> bool:
+        """Whether the file is still there."""
+        now = time.time_ns()  # the file system's own clock is too coarse to keep an order
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(f"{self.folder}/{name}", ns=(now, now))
+            return True
+        return False
+
+    def delete(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
+
+def _header(name: str, payload: bytearray) -> bytes:
+    checksum = xxhash.xxh3_128(name.encode())
+    checksum.update(payload)
+    return _HEADER.pack(_MAGIC, FORMAT, checksum.digest())
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE

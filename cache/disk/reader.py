@@ -1,0 +1,95 @@
+"""Reads blocks from disk into the pool, beside the step loop."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import structlog
+
+from cache.disk.catalog import Catalog
+from cache.disk.files import BlockFiles
+from cache.prefix import Key
+
+PATIENCE_SECONDS = 10.0  # for one block
+
+
+@dataclass(eq=False)
+class Fetch:
+    """The blocks that one sequence waits for."""
+
+    targets: dict[Key, int]
+    loaded: list[Key] = field(default_factory=list)
+    done: bool = False  # no target will be written to any more
+
+
+class BlockReader:
+    """Fetches end in the order in which they were started."""
+
+    def __init__(self, files: BlockFiles, catalog: Catalog, copy_in: Callable[[int, bytearray], None]) -> None:
+        self.read = 0
+        self._files, self._catalog, self._copy_in = files, catalog, copy_in
+        self._fetches = queue.SimpleQueue[Fetch]()
+        self._copying = threading.Lock()
+        self._ended = threading.Event()
+        self._reading_since: float | None = None
+        threading.Thread(target=self._run, name="block reader", daemon=True).start()
+
+    @property
+    def stalled(self) -> bool:
+        return (since := self._reading_since) is not None and time.monotonic() - since > PATIENCE_SECONDS
+
+    def start(self, fetch: Fetch) -> None:
+        self._fetches.put(fetch)
+
+    def cancel(self, fetch: Fetch) -> None:
+        """Waits at most for one copy within memory, and never for the disk."""
+        with self._copying:
+            fetch.done = True
+
+    def wait(self, seconds: float) -> None:
+        """Until a fetch has ended since the last wait."""
+        self._ended.wait(seconds)
+        self._ended.clear()
+
+    def _run(self) -> None:
+        payload = bytearray(self._files.block_bytes)
+        while fetch := self._fetches.get():
+            if damaged := self._load(fetch, payload):
+                message = f"{damaged} of a prompt's blocks on disk were damaged, so they are computed again."
+                structlog.get_logger().warning("disk_blocks_damaged", message=message, blocks=damaged)
+            fetch.done = True
+            self._ended.set()
+
+    def _load(self, fetch: Fetch, payload: bytearray) -> int:
+        """Goes on past a bad file, so that all of them are written anew. Gives the number that were damaged."""
+        damaged = 0
+        for key, block in fetch.targets.items():
+            if fetch.done:
+                break
+            sound = self._read(self._files.name(key), payload)
+            damaged += sound is False
+            with self._copying:
+                if sound and not fetch.done:
+                    self._copy_in(block, payload)
+                    fetch.loaded.append(key)
+                    self.read += 1
+        return damaged
+
+    def _read(self, name: str, payload: bytearray) -> bool | None:
+        """None where there was nothing to check."""
+        sound, self._reading_since = None, time.monotonic()
+        try:
+            sound = self._files.read(name, payload)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._catalog.fail(error)
+        if not sound:
+            with contextlib.suppress(OSError):
+                self._files.delete(name)
+            self._catalog.drop(name)
+        self._reading_since = None
+        return sound

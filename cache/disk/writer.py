@@ -1,0 +1,106 @@
+"""Writes published blocks to disk, behind the step loop, and deletes the least recently used."""
+
+import errno
+import os
+import shutil
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from cache.disk.catalog import Catalog
+from cache.disk.files import BlockFiles
+from cache.prefix import Key, PrefixIndex
+
+_MOST_PENDING = 1 << 18  # keys, for a disk that hangs
+_SPARED_BYTES, _SPARED_SHARE = 256 << 20, 0.05  # the lesser is left free, for the server's records
+
+
+class BlockWriter:
+    """It holds no block, so a slow disk costs only what is evicted before its turn."""
+
+    def __init__(
+        self,
+        files: BlockFiles,
+        catalog: Catalog,
+        budget: int,
+        index: PrefixIndex,
+        copy_out: Callable[[int, bytearray], None],
+        on_idle: Callable[[], object],
+    ) -> None:
+        self.written = 0
+        self._files, self._catalog, self._budget, self._index = files, catalog, budget, index
+        self._copy_out, self._on_idle = copy_out, on_idle
+        self._pending: OrderedDict[Key, None] = OrderedDict()
+        self._busy = True
+        self._changed = threading.Condition()
+        threading.Thread(target=self._run, name="block writer", daemon=True).start()
+
+    @property
+    def pending(self) -> int:
+        return len(self._pending) + self._busy
+
+    def keep(self, keys: Iterable[Key]) -> None:
+        """Makes each the most recently used in turn, and writes those that the disk lacks and the memory has."""
+        with self._changed:
+            for key in keys:
+                self._pending[key] = None
+                self._pending.move_to_end(key)
+            while len(self._pending) > _MOST_PENDING:
+                self._pending.popitem(last=False)
+            if self._pending:
+                self._changed.notify()
+
+    def _run(self) -> None:
+        payload = bytearray(self._files.block_bytes)
+        self._try(lambda: self._shrink_to(self._budget))
+        while True:
+            self._try(lambda: self._keep(self._next(), payload))
+
+    def _try(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except FileNotFoundError:  # a reset has taken the file from under us
+            pass
+        except OSError as error:
+            self._catalog.fail(error)
+
+    def _next(self) -> Key:
+        with self._changed:
+            if not self._pending:
+                self._busy = False
+                self._on_idle()
+                self._changed.wait_for(lambda: self._pending)
+            self._busy = True
+            return self._pending.popitem(last=False)[0]
+
+    def _keep(self, key: Key, payload: bytearray) -> None:
+        files, catalog, name = self._files, self._catalog, self._files.name(key)
+        if catalog.use(name) and files.touch(name):
+            return
+        catalog.drop(name)
+        resets, publication = catalog.resets, self._index.publication(key)
+        if publication is None:
+            return
+        self._copy_out(publication.block, payload)
+        if self._index.publication(key) is not publication or not self._make_room():  # evicted while it was copied
+            return
+        files.write(name, payload)
+        if not catalog.add(name, files.file_bytes, resets):
+            files.delete(name)
+        self.written += 1
+
+    def _make_room(self) -> bool:
+        """For one more file. On a full disk the cache stops growing, and goes on replacing its oldest."""
+        self._files.make_folder()  # which somebody may have removed
+        total, _, free = shutil.disk_usage(self._files.folder)
+        most = self._catalog.bytes + free - min(_SPARED_BYTES, int(total * _SPARED_SHARE))
+        if total and most < min(self._budget, self._catalog.bytes + self._files.file_bytes):
+            self._catalog.fail(os.strerror(errno.ENOSPC))
+            return self._shrink_to(min(self._budget, most) - self._files.file_bytes)
+        return self._shrink_to(self._budget - self._files.file_bytes)
+
+    def _shrink_to(self, size: int) -> bool:
+        while self._catalog.bytes > size and (oldest := self._catalog.oldest()):
+            self._files.delete(oldest)
+            self._catalog.drop(oldest)
+        return self._catalog.bytes <= size

@@ -1,0 +1,78 @@
+"""OpenAI's batches."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+from pydantic import Field
+
+from server.api.fields import Fields
+from server.api.openapi_document import READING, Operation
+from server.api.stored_work.files import ExpiresAfter
+from server.http.body import read_body, validated
+from server.http.reply import JsonResponse
+from server.http.scope import tenant_of
+from server.jobs.durable_app import needs_durable
+from server.store.batch import Batch, BatchEndpoint
+
+router = APIRouter()
+
+
+class BatchBody(Fields):
+    input_file_id: str
+    endpoint: BatchEndpoint
+    completion_window: Literal["24h"] = "24h"
+    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None = Field(
+        None, max_length=16
+    )
+    output_expires_after: ExpiresAfter | None = Field(None, description="Unset: its files stay until they are deleted.")
+
+
+class BatchQuery(Fields):
+    limit: int = Field(20, ge=1, le=100)
+    after: str | None = None
+
+
+class BatchList(Struct, tag_field="object", tag="list"):
+    data: list[Batch]
+    first_id: str
+    last_id: str
+    has_more: bool
+
+
+@router.post("/v1/batches")
+@Operation(Batch, (*READING, 507), BatchBody)
+async def create_batch(request: Request) -> Response:
+    """Runs the requests of an uploaded file, whenever the server has nothing else to do."""
+    batches, body = needs_durable(request, "Batches").batches, await read_body(request, BatchBody)
+    seconds = body.output_expires_after.seconds if body.output_expires_after else None
+    return JsonResponse(
+        await batches.create(tenant_of(request), body.input_file_id, body.endpoint, body.metadata, seconds)
+    )
+
+
+@router.get("/v1/batches")
+@Operation(BatchList, (400, 404))
+async def list_batches(request: Request) -> Response:
+    """The key's batches, the newest first. The query may hold `limit` and `after`."""
+    durable, query = needs_durable(request, "Batches"), validated(dict(request.query_params), BatchQuery)
+    found = await durable.batches.records.page(durable.owners[tenant_of(request)], query.after, query.limit + 1)
+    page = found[: query.limit]
+    return JsonResponse(
+        BatchList(page, page[0].id if page else "", page[-1].id if page else "", len(found) > len(page))
+    )
+
+
+@router.get("/v1/batches/{batch_id}")
+@Operation(Batch, (400, 404))
+async def get_batch(request: Request, batch_id: str) -> Response:
+    """One batch, with its counts so far."""
+    durable = needs_durable(request, "Batches")
+    return JsonResponse(await durable.batches.records.get(durable.owners[tenant_of(request)], batch_id))
+
+
+@router.post("/v1/batches/{batch_id}/cancel")
+@Operation(Batch, (400, 404, 507))
+async def cancel_batch(request: Request, batch_id: str) -> Response:
+    """Stops a batch. Its results so far go to the output file, and the other requests to the error file."""
+    return JsonResponse(await needs_durable(request, "Batches").batches.cancel(tenant_of(request), batch_id))

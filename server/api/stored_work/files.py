@@ -1,0 +1,117 @@
+"""OpenAI's files."""
+
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse
+from msgspec import Struct
+from pydantic import Field
+
+from server.api.fields import Fields
+from server.api.openapi_document import Operation
+from server.api.stored_work.upload import declared_bytes, receive_upload
+from server.errors import ApiError
+from server.http.body import validated
+from server.http.reply import JsonResponse
+from server.http.scope import service_of, tenant_of
+from server.jobs.durable_app import needs_durable
+from server.store.files import File, Files
+
+router = APIRouter()
+
+
+class ExpiresAfter(Fields):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: int = Field(ge=3600, le=30 * 24 * 3600)
+
+
+class UploadBody(Fields):
+    file: bytes
+    purpose: Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]
+    expires_after: ExpiresAfter | None = Field(None, description="Unset: the file stays until it is deleted.")
+
+
+class FileQuery(Fields):
+    purpose: str | None = None
+    limit: int = Field(10_000, ge=1, le=10_000)
+    order: Literal["asc", "desc"] = "desc"
+    after: str | None = None
+
+
+class FileList(Struct, tag_field="object", tag="list"):
+    data: list[File]
+    first_id: str
+    last_id: str
+    has_more: bool
+
+
+class DeletedFile(Struct, tag_field="object", tag="file"):
+    id: str
+    deleted: Literal[True] = True
+
+
+@router.post("/v1/files")
+@Operation(File, (400, 408, 413, 507), UploadBody, body_type="multipart/form-data")
+async def create_file(request: Request) -> Response:
+    """Stores a file of up to 200 MiB. A batch's input has the purpose `batch`."""
+    files, owner = _files_of(request)
+    least, room = declared_bytes(request), await files.room(owner)
+    files.check_room(room - least)
+    async with files.draft(owner) as draft:
+        seconds = service_of(request).settings.slow_client_timeout
+        form = await receive_upload(request, draft, lambda: files.check_room(room - files.incoming(owner)), seconds)
+        expiry = {
+            key: form.fields[name]
+            for key in ExpiresAfter.model_fields
+            if (name := f"expires_after[{key}]") in form.fields
+        }
+        body = validated(form.fields | {"file": b"", "expires_after": expiry or None}, UploadBody)
+        file = await draft.finish(
+            form.filename or "", body.purpose, body.expires_after.seconds if body.expires_after else None
+        )
+        await files.keep(draft, file)
+    return JsonResponse(file)
+
+
+@router.get("/v1/files")
+@Operation(FileList, (400, 404))
+async def list_files(request: Request) -> Response:
+    """The key's files. The query may hold `purpose`, `limit`, `order` and `after`."""
+    (files, owner), query = _files_of(request), validated(dict(request.query_params), FileQuery)
+    found = await files.page(owner, query.purpose, query.after, query.order == "asc", query.limit + 1)
+    page = found[: query.limit]
+    return JsonResponse(FileList(page, page[0].id if page else "", page[-1].id if page else "", len(found) > len(page)))
+
+
+@router.get("/v1/files/{file_id}")
+@Operation(File, (400, 404))
+async def get_file(request: Request, file_id: str) -> Response:
+    """What is known of one file."""
+    files, owner = _files_of(request)
+    return JsonResponse(await files.get(owner, file_id))
+
+
+@router.get("/v1/files/{file_id}/content")
+@Operation(bytes, (400, 404))
+async def get_file_content(request: Request, file_id: str) -> Response:
+    """The file's bytes, as they were stored."""
+    files, owner = _files_of(request)
+    file = await files.get(owner, file_id)
+    if not (path := files.path(file.id)).is_file():
+        raise ApiError(404, f"The content of {file.id} is missing from the server's disk.", code="file_not_found")
+    headers = {"x-content-type-options": "nosniff"}
+    return FileResponse(path, headers=headers, media_type="application/octet-stream", filename=file.filename[:200])
+
+
+@router.delete("/v1/files/{file_id}")
+@Operation(DeletedFile, (400, 404, 507))
+async def delete_file(request: Request, file_id: str) -> Response:
+    """Deletes a file. A batch that was made from it still runs."""
+    files, owner = _files_of(request)
+    await files.delete(owner, file_id)
+    return JsonResponse(DeletedFile(file_id))
+
+
+def _files_of(request: Request) -> tuple[Files, str]:
+    durable = needs_durable(request, "Files")
+    return durable.files, durable.owners[tenant_of(request)]

@@ -1,0 +1,115 @@
+"""Keeps every batch that has not ended going. Each key's run one after another, and different keys' side by side."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+
+import structlog
+from starlette.types import ASGIApp
+
+from config.settings import Settings
+from server.background import spawn
+from server.errors import ApiError
+from server.jobs.batch_run import BatchRun, Shared
+from server.jobs.own_call import is_set_within
+from server.store.batch import Batch, BatchEndpoint, BatchUsage, LineError, LineErrors, RequestCounts
+from server.store.batches import BatchRecords
+from server.store.files import Files
+from server.store.records import DiskError, Records
+
+log = structlog.get_logger()
+
+WINDOW_SECONDS = 24 * 3600
+_RETRY_SECONDS = 5
+
+
+class Batches:
+    def __init__(self, app: ASGIApp, settings: Settings, records: Records, files: Files) -> None:
+        self.records, self._files, self._owners = BatchRecords(records, files), files, settings.owners
+        self._shared = Shared(app, settings, files, asyncio.Lock(), asyncio.Event())
+        self._runs: dict[BatchRun, asyncio.Task[None]] = {}  # the oldest first
+        self._found = self.records.unended() if records.writable else []
+
+    def start(self) -> None:
+        """Those of a key that the server no longer has wait for it."""
+        tenants = {owner: tenant for tenant, owner in self._owners.items()}
+        for owner, batch_id in self._found:
+            if owner in tenants:
+                log.info("batch_resumed", message=f"Carrying on with {batch_id}.", batch=batch_id)
+                self._begin(tenants[owner], batch_id)
+
+    async def stop(self) -> None:
+        """Requests under way are run again after the next start."""
+        self._shared.stopping.set()
+        for run in self._runs:
+            run.interrupted.set()
+        if self._runs:
+            _, slow = await asyncio.wait(self._runs.values(), timeout=1)
+            for task in slow:
+                task.cancel()
+
+    async def create(
+        self, tenant: str, file_id: str, endpoint: BatchEndpoint, metadata: dict[str, str] | None, seconds: int | None
+    ) -> Batch:
+        """`seconds` is the life of its output files."""
+        now, owner = int(time.time()), self._owners[tenant]
+        self._files.check_room(await self._files.room(owner) - 1)
+        times = now, now + WINDOW_SECONDS
+        batch = Batch(
+            f"batch_{uuid.uuid4().hex}", endpoint, file_id, "24h", metadata, *times, RequestCounts(), BatchUsage()
+        )
+        await self.records.create(owner, batch, seconds)
+        self._begin(tenant, batch.id)
+        return batch
+
+    async def cancel(self, tenant: str, batch_id: str) -> Batch:
+        def cancel(batch: Batch) -> None:
+            if batch.status in ("validating", "in_progress"):
+                batch.enter("cancelling", time.time())
+            elif batch.status not in ("cancelling", "cancelled"):
+                raise ApiError(400, f"The batch is {batch.status}, so it cannot be cancelled.", code="batch_ended")
+
+        batch = await self.records.of(self._owners[tenant], batch_id).change(cancel)
+        for run in self._runs:
+            if run.record.id == batch_id:
+                run.interrupted.set()
+        return batch
+
+    def _begin(self, tenant: str, batch_id: str) -> None:
+        if not self._shared.stopping.is_set():
+            run = BatchRun(self._shared, self.records.of(self._owners[tenant], batch_id), tenant)
+            self._runs[run] = spawn("batch", self._see_through(run), lambda why: self._give_up(run, why))
+            self._pass_turn(tenant)
+
+    def _pass_turn(self, tenant: str) -> None:
+        if first := next((run for run in self._runs if run.tenant == tenant), None):
+            first.turn.set()
+
+    async def _see_through(self, run: BatchRun) -> None:
+        try:
+            while True:
+                with contextlib.suppress(DiskError):
+                    try:
+                        await run.advance()
+                    except OSError as error:
+                        raise DiskError(error) from None
+                    break
+                if await is_set_within(self._shared.stopping, _RETRY_SECONDS):
+                    break
+            with contextlib.suppress(DiskError):
+                await self._files.sweep()  # its input may have been deleted meanwhile
+        finally:
+            del self._runs[run]
+            self._pass_turn(run.tenant)
+
+    def _give_up(self, run: BatchRun, reason: str) -> None:
+        """Its results so far stay in the records, and the next start takes it up again."""
+
+        def note(batch: Batch) -> None:
+            batch.errors = LineErrors([LineError("server_error", f"{reason} The batch goes on after a restart.")])
+
+        async def tell() -> None:
+            await run.record.change(note)
+
+        spawn("batch failure", tell(), lambda _: None)

@@ -1,0 +1,187 @@
+"""Each key's files: their bytes under a name of the server's own making, and a record of each."""
+
+import contextlib
+import os
+import re
+import sqlite3
+import time
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from config.sizes import format_size
+from server.background import in_thread
+from server.errors import ApiError
+from server.store.records import DiskError, Records
+
+_LEAST_BYTES = 4096  # that a file counts for
+_ID = re.compile(r"file-[0-9a-f]{32}")
+_COLUMNS = "id, filename, purpose, bytes, created_at, expires_at"
+_VISIBLE = "owner = :owner AND (expires_at IS NULL OR expires_at > :now)"
+_REMEMBERED_SECONDS = 3600
+
+
+class File(Struct, tag_field="object", tag="file"):
+    id: str
+    filename: str
+    purpose: str
+    bytes: int
+    created_at: int
+    expires_at: int | UnsetType = UNSET
+    status: Literal["processed"] = "processed"
+
+
+class Draft:
+    """A file that is being written. It is nobody's until its record is inserted."""
+
+    def __init__(self, file_id: str, owner: str, handle: BinaryIO, incoming: Counter[str]) -> None:
+        self.id, self.owner, self.bytes = file_id, owner, 0
+        self._handle, self._incoming = handle, incoming
+
+    async def write(self, data: bytes | bytearray) -> None:
+        self.bytes += len(data)
+        self._incoming[self.owner] += len(data)
+        await in_thread(self._handle.write, data)
+
+    async def finish(self, filename: str, purpose: str, seconds: int | None) -> File:
+        await in_thread(self._sync)
+        now = int(time.time())
+        return File(self.id, filename, purpose, self.bytes, now, now + seconds if seconds else UNSET)
+
+    def insert(self, connection: sqlite3.Connection, file: File) -> None:
+        row = file.id, file.filename, file.purpose, file.bytes, file.created_at, file.expires_at or None, self.owner
+        connection.execute(f"INSERT INTO files ({_COLUMNS}, owner) VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def _sync(self) -> None:
+        self._handle.flush()
+        os.fsync(self._handle)
+        folder = os.open(os.path.dirname(self._handle.name), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+class Files:
+    """To delete a file is to let it expire now. Its bytes stay, and count, for as long as a batch needs them."""
+
+    def __init__(self, folder: Path, records: Records, quota: int) -> None:
+        self._folder, self._records, self._quota = folder, records, quota
+        self._incoming = Counter[str]()  # the bytes of each owner's drafts
+        known = records.read_now(lambda connection: {row[0] for row in connection.execute("SELECT id FROM files")})
+        for path in folder.glob("*") if records.writable else ():
+            if _ID.fullmatch(path.name) and path.name not in known:  # the draft of a server that was killed
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def path(self, file_id: str) -> Path:
+        return self._folder / file_id
+
+    @contextlib.asynccontextmanager
+    async def draft(self, owner: str) -> AsyncIterator[Draft]:
+        """Afterwards it is deleted, unless it has a record."""
+        path, draft = self.path(f"file-{uuid.uuid4().hex}"), None
+        try:
+            with await in_thread(self._create, path) as handle:
+                yield (draft := Draft(path.name, owner, handle, self._incoming))
+        except OSError as error:
+            raise DiskError(error) from None
+        finally:
+            self._incoming[owner] -= draft.bytes if draft else 0
+            with contextlib.suppress(OSError, DiskError):
+                await self._records.read(lambda connection: self._unlink_unless_recorded(connection, path))
+
+    async def keep(self, draft: Draft, file: File) -> None:
+        def insert(connection: sqlite3.Connection) -> None:
+            self.check_room(self._room(connection, draft.owner) - max(_LEAST_BYTES, file.bytes))
+            draft.insert(connection, file)
+
+        await self._records.write(insert)
+
+    async def room(self, owner: str) -> int:
+        """What its recorded files leave of the quota."""
+        return await self._records.read(lambda connection: self._room(connection, owner))
+
+    def incoming(self, owner: str) -> int:
+        return self._incoming[owner]
+
+    def check_room(self, left: int) -> None:
+        if left < 0:
+            message = (
+                f"This key's files would take more than {format_size(self._quota)} (file-store-bytes). Delete some."
+            )
+            raise ApiError(413, message, code="file_quota_exceeded")
+
+    async def get(self, owner: str, file_id: str, param: str | None = None) -> File:
+        return await self._records.read(lambda connection: self.find(connection, owner, file_id, param))
+
+    def find(self, connection: sqlite3.Connection, owner: str, file_id: str, param: str | None = None) -> File:
+        given = {"owner": owner, "now": time.time(), "id": file_id}
+        if row := connection.execute(f"SELECT {_COLUMNS} FROM files WHERE id = :id AND {_VISIBLE}", given).fetchone():
+            return _file(row)
+        raise _missing(file_id, param)
+
+    async def page(self, owner: str, purpose: str | None, after: str | None, rising: bool, limit: int) -> list[File]:
+        def select(connection: sqlite3.Connection) -> list[File]:
+            given = {"owner": owner, "now": time.time(), "purpose": purpose, "id": after, "limit": limit, "place": None}
+            if after is not None:  # a client that deletes as it pages names a file that has just gone
+                places = (
+                    f"SELECT place FROM {t} WHERE id = :id AND owner = :owner" for t in ("files", "deleted_files")
+                )
+                if not (row := connection.execute(" UNION ".join(places), given).fetchone()):
+                    raise _missing(after, "after")
+                given["place"] = row[0]
+            beyond, order = (">", "ASC") if rising else ("<", "DESC")
+            query = (
+                f"SELECT {_COLUMNS} FROM files WHERE {_VISIBLE} AND (:purpose IS NULL OR purpose = :purpose) "
+                f"AND (:place IS NULL OR place {beyond} :place) ORDER BY place {order} LIMIT :limit"
+            )
+            return list(map(_file, connection.execute(query, given)))
+
+        return await self._records.read(select)
+
+    async def delete(self, owner: str, file_id: str) -> None:
+        def expire(connection: sqlite3.Connection) -> None:
+            self.find(connection, owner, file_id)
+            connection.execute("UPDATE files SET expires_at = 0 WHERE id = ?", [file_id])
+
+        await self._records.write(expire)
+        await self.sweep()
+
+    async def sweep(self) -> None:
+        """Removes the files that have expired, and that no batch needs."""
+        needed, now = "SELECT input_file FROM batches WHERE NOT ended", int(time.time())
+        due = f"FROM files WHERE expires_at <= :now AND id NOT IN ({needed})"
+
+        def remove(connection: sqlite3.Connection) -> None:
+            for [file_id] in connection.execute(f"SELECT id {due}", {"now": now}).fetchall():
+                self.path(file_id).unlink(missing_ok=True)
+            connection.execute("DELETE FROM deleted_files WHERE deleted_at < ?", [now - _REMEMBERED_SECONDS])
+            connection.execute(f"INSERT INTO deleted_files SELECT id, owner, place, :now {due}", {"now": now})
+            connection.execute(f"DELETE {due}", {"now": now})
+
+        await self._records.write(remove, synced=False)
+
+    def _room(self, connection: sqlite3.Connection, owner: str) -> int:
+        query = f"SELECT total(max(bytes, {_LEAST_BYTES})) FROM files WHERE owner = ?"
+        return self._quota - int(connection.execute(query, [owner]).fetchone()[0])
+
+    def _create(self, path: Path) -> BinaryIO:
+        self._folder.mkdir(0o700, exist_ok=True)
+        return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+    def _unlink_unless_recorded(self, connection: sqlite3.Connection, path: Path) -> None:
+        if not connection.execute("SELECT 1 FROM files WHERE id = ?", [path.name]).fetchone():
+            path.unlink(missing_ok=True)
+
+
+def _file(row: tuple[str, str, str, int, int, int | None]) -> File:
+    return File(*row[:5], row[5] or UNSET)
+
+
+def _missing(file_id: str, param: str | None) -> ApiError:
+    return ApiError(404, f"File {file_id[:100]!r} was not found.", param, "file_not_found")

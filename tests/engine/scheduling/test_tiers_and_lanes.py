@@ -1,0 +1,125 @@
+"""The disk and batch work under the made-up model, which checks every read of the cache."""
+
+import pickle
+import random
+import time
+
+import pytest
+
+from cache.disk.files import BlockFiles
+from cache.disk.tiered import TieredCache
+from cache.layout import AttentionKind
+from engine.messages import Caller, Submit
+from engine.scheduling.scheduler import Scheduler
+from tests.engine.simulation import Simulation, expected_tokens, make_sampling
+
+PAYLOAD = 8192
+
+
+class WithDisk(Simulation):
+    def attach(self, folder, blocks):
+        files = BlockFiles(folder, b"", PAYLOAD)
+        self.scheduler.cache = TieredCache(self.layout, self.pool, self, files, blocks * files.file_bytes, lambda: None)
+        return self.scheduler.cache
+
+    def copy_out(self, block, payload):
+        payload[:] = pickle.dumps(self.memory.blocks[block].copy()).ljust(PAYLOAD)
+        assert len(payload) == PAYLOAD
+
+    def copy_in(self, block, payload):
+        self.memory.blocks[block] = pickle.loads(payload)
+
+    def held_blocks(self):
+        return [*super().held_blocks(), *(b for each in self.scheduler.cache._waiting.values() for b in each.held)]
+
+    def check_progress(self, schedule, live):
+        if not schedule.windows and live:
+            assert any(sequence.tables.fetching for sequence in self.scheduler.running) or self.scheduler.preemptions
+            time.sleep(0.0002)
+
+
+def random_submit(rng, simulation, stems, request, background=False):
+    length = rng.randint(1, simulation.context - 1)
+    prompt = rng.choice(stems)[: rng.choice([length, length, length // 2])]
+    prompt += [rng.randrange(50) for _ in range(length - len(prompt))]
+    sampling = make_sampling(max_tokens=rng.randint(0, min(40, simulation.context - length)), n=rng.choice([1, 1, 3]))
+    return Submit(request, prompt, sampling, Caller(rng.choice("aab"), background=background))
+
+
+def check_answers(simulation):
+    for (request, choice), tokens in simulation.tokens.items():
+        expected = expected_tokens(simulation.requests[request], choice)
+        assert tokens == (expected[: len(tokens)] if (request, choice) in simulation.aborted else expected)
+    assert simulation.pool.used == 0 and not simulation.failures
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 30) for start in range(0, 150, 30)], ids=str)
+def test_with_a_disk_every_request_ends_with_its_own_answer_and_no_block_leaks(tmp_path, seeds):
+    read = 0
+    for seed in seeds:
+        simulation = WithDisk.at_random(rng := random.Random(seed))
+        cache = simulation.attach(tmp_path / str(seed), rng.choice([6, 30, 1000, 1000]))
+        stems = [[rng.randrange(50) for _ in range(200)] for _ in range(2)]
+        for request in range(16):
+            simulation.submit(random_submit(rng, simulation, stems, request))
+            for _ in range(rng.choice([0, 1, 5, 30])):
+                simulation.step()
+                if rng.random() < 0.03:
+                    simulation.abort(rng.randint(0, request), rng.choice([None, 0, 1]))
+                if rng.random() < 0.2:
+                    simulation.evict(rng)
+                if rng.random() < 0.005:
+                    cache.reset()
+            while rng.random() < 0.9 and cache.writer.pending:
+                time.sleep(0.0005)
+            if rng.random() < 0.5:
+                simulation.pool.drop_cached()
+        simulation.drain()
+        check_answers(simulation)
+        assert not (cache._hits or cache._keeping or cache._waiting or cache.catalog.failure)
+        read += cache.reader.read
+    assert read > 30
+
+
+class WithLanes(Simulation):
+    """As the engine does, it steps batch work only while there is no other."""
+
+    def split(self):
+        self.batch, cache = self.scheduler, self.scheduler.cache
+        self.interactive = Scheduler(cache, *self.limits, lower=self.batch)
+        return self
+
+    def submit(self, submit):
+        self.scheduler = self.batch if submit.caller.background else self.interactive
+        super().submit(submit)
+
+    def step(self):
+        self.scheduler = self.interactive if self.interactive.busy else self.batch
+        return super().step()
+
+    def held_blocks(self):
+        return [block for each in (*self.batch.running, *self.interactive.running) for block in each.tables.blocks()]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_batch_work_gives_way_and_still_ends_with_its_own_answers(seed):
+    simulation = WithLanes.at_random(rng := random.Random(seed)).split()
+    stems = [[rng.randrange(50) for _ in range(200)] for _ in range(2)]
+    for request in range(14):
+        simulation.submit(random_submit(rng, simulation, stems, request, background=rng.random() < 0.6))
+        for _ in range(rng.choice([0, 1, 5, 30])):
+            simulation.step()
+    while simulation.interactive.busy or simulation.batch.busy:
+        simulation.step()
+    check_answers(simulation)
+
+
+@pytest.mark.parametrize(("blocks", "preempted"), [(12, 0), (8, 1)])
+def test_an_interactive_request_starts_at_once_and_takes_batch_blocks_only_if_it_needs_them(blocks, preempted):
+    simulation = WithLanes([AttentionKind(64)], blocks, max_sequences=2).split()
+    for request in range(3):
+        simulation.submit(Submit(request, [request] * 100, make_sampling(max_tokens=20), Caller(background=True)))
+    simulation.step()
+    simulation.submit(Submit(9, [9] * 100, make_sampling(max_tokens=3)))
+    assert [[window.sequence.request for window in simulation.step().windows] for _ in range(4)] == [[9]] * 3 + [[0, 1]]
+    assert simulation.batch.preemptions == preempted
