@@ -32,6 +32,10 @@ def cached(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def completed(server, batch):
+    return server.openai.batches.retrieve(batch.id).request_counts.completed
+
+
 def kill(server):
     server.process.kill()
     server.process.wait()
@@ -78,9 +82,8 @@ def test_a_batch_and_a_background_response_carry_on_after_each_kill_and_stop(tin
         kill(server)
     for stop in (kill, kill, lambda _: None, kill):
         with LiveServer(tiny, flags) as server:
-            progress = lambda: server.openai.batches.retrieve(batch.id).request_counts.completed  # noqa: E731
-            counts.append(progress())
-            wait_until(lambda: progress() > counts[-1], "a result")
+            counts.append(completed(server, batch))
+            wait_until(lambda: completed(server, batch) > counts[-1], "a result")
             time.sleep(rng.random() / 5)
             stop(server)
     with LiveServer(tiny, flags) as server:

@@ -42,7 +42,8 @@ async def serve(settings, cancels, only_look):
         batches = Batches(echo, settings, records, files)
         found = await batches.records.page("", None, 9)
         if only_look:
-            return print(json.dumps([report(batch, files) for batch in found]), flush=True)
+            print(json.dumps([report(batch, files) for batch in found]), flush=True)
+            return
         batches.start()
         bodies = [{"number": number, "prompt": f"{number % 5}" * 9000} for number in range(LINES)]
         batch = found[0] if found else await upload_and_create(files, batches, bodies)
