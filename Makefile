@@ -19,6 +19,8 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt config/version.py $(wil
 # What the GPU's tests need besides torch, Triton and numpy.
 GPU_PACKAGES := fastapi gguf httptools httpx jinja2 jsonschema llguidance msgspec pillow prometheus-client pydantic-settings \
 	pytest-xdist python-multipart rich safetensors structlog transformers uvicorn uvloop websockets xxhash
+DOWNLOAD := $(BIN)/pip download --quiet --constraint constraints.txt --only-binary :all: --dest build/wheels \
+	$(if $(GPU_PYTHON),--python-version $(GPU_PYTHON))
 
 .PHONY: run install test test-pins test-deploy test-image test-cuda-kernels test-gpu gpu-wheels lint format settings-doc
 
@@ -41,12 +43,11 @@ test-gpu:
 		test -d build/wheels || $(MAKE) gpu-wheels || exit; tests/cuda/on_gpu.sh $(PYTHON) build/wheels; \
 		else $(MAKE) $(TOOLS) && tests/cuda/on_gpu.sh $(BIN)/python; fi
 
-# numpy stays the host's, like torch and Triton, which were built against it.
+# numpy stays the host's, like torch and Triton, which were built against it. hf_xet serves only downloads.
 gpu-wheels: | $(BIN)/pip
 	rm -rf build/wheels build/gpu-packages
-	$(BIN)/pip download --quiet --constraint constraints.txt --only-binary :all: --dest build/wheels \
-		$(if $(GPU_PYTHON),--python-version $(GPU_PYTHON)) pip $(GPU_PACKAGES) || { rm -rf build/wheels; exit 1; }
-	rm build/wheels/numpy-*
+	{ $(DOWNLOAD) pip $(GPU_PACKAGES) && $(DOWNLOAD) --no-deps peft accelerate psutil; } || { rm -rf build/wheels; exit 1; }
+	rm -f build/wheels/numpy-* build/wheels/hf_xet-*
 
 lint: $(TOOLS)
 	$(BIN)/ruff check

@@ -242,6 +242,11 @@ def main(arguments: list[str] | None = None) -> None:
     report("share of the card's bandwidth", size / fused / limit, ATTENTION_SHARE, ".1%")
     report("times as fast as gather", gather / fused, GATHER_RATIO, ".2f")
 
+    from benchmarks import gpu_kernels  # imports Triton
+
+    sizes = gpu_kernels.TINY if shape is TINY else gpu_kernels.FULL
+    gpu_kernels.measure(card, sizes, limit, lambda work: median_seconds(card, work, shape.repeats))
+
     card.release_cached()
     try:
         measure_steps(card, shape, limit)

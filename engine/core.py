@@ -21,6 +21,7 @@ from engine.models.interface import WithHead
 from engine.models.parameter_count import weight_bytes
 from engine.scheduling.mask_pace import MaskPace
 from engine.scheduling.prompt_pace import PromptPace
+from engine.scheduling.prompt_rate import PromptRate
 from engine.scheduling.scheduler import Drafter, Schedule, Scheduler
 from engine.speculation.draft_head import HeadCosts, HeadDrafter
 from engine.speculation.draft_model import ModelDrafter
@@ -56,29 +57,21 @@ class Engine:
         self._runner = Runner(models.target, self.backend, self.storage, vocabulary, draft)
         self._grammars = GrammarCompiler(matchers, vocabulary, wake) if matchers else None
         self._images: FeatureStore | None = None
-        self._blind_because = "its vision tower runs only on the CPU" if start.spec.vision and plan.gpu else None
+        self._blind_because: str | None = None
         if isinstance(models.tower, str):
             self._blind_because = models.tower
         elif models.tower and start.spec.vision:
             self._images = FeatureStore(models.tower, start.spec.vision, start.spec.hidden_size)
             self.scheduler.encoded = self._batch.encoded = self._runner.features = self._images.features
         self.clock: Callable[[], float] = time.perf_counter
-        self._pace, self._mask_pace = PromptPace(), MaskPace()
+        self._pace, self._mask_pace, self._prompt_rate = PromptPace(), MaskPace(), PromptRate()
         self._dropped_blocks: list[int] = []
         self._map_wanted, self._step_seconds = False, 0.0
         if start.machine is None:  # a successor's plan is no news
             log_plan(plan)
-            if start.spec.vision and plan.gpu:
-                message = f"{settings.model} also takes images, but they are read only with --device cpu."
-                structlog.get_logger().warning(
-                    "tower_ignored", message=message, model=settings.model, towers=["images"]
-                )
             if isinstance(drafter, HeadDrafter):
                 message = f"Drafting with the model's MTP head{', and from n-grams' * drafter.uses_ngrams}."
                 structlog.get_logger().info("draft_head_ready", message=message, ngrams=drafter.uses_ngrams)
-            elif start.spec.head_in_use:
-                message = "Drafting from n-grams alone, since the model's MTP head runs only on the CPU."
-                structlog.get_logger().info("draft_head_missing", message=message)
 
     @property
     def busy(self) -> bool:
@@ -125,7 +118,9 @@ class Engine:
         unseen = self._encode_images(scheduler)
         resting = self._mask_pace.resting([sequence.request for sequence in scheduler.seated])
         schedule, started = scheduler.schedule(self._pace.allowance, resting), self.clock()
+        began = time.monotonic()
         results = self._execute(schedule) if schedule.windows else []
+        self._prompt_rate.observe(began, time.monotonic(), schedule.prompt_tokens)
         self._observe(schedule, results, self.clock() - started)
         outputs, failures = scheduler.commit(schedule, results)
         if self.disk and not (results or self._encoders) and any(each.tables.fetching for each in scheduler.running):
@@ -161,6 +156,7 @@ class Engine:
             draft_tokens=sum(lane.draft_tokens for lane in lanes),
             accepted_draft_tokens=sum(lane.accepted_draft_tokens for lane in lanes),
             attention_launches=dict(self.backend.launches),
+            prompt_tokens_per_second=self._prompt_rate.at(time.monotonic()),
         )
         if disk := self.disk:
             stats.disk_pending_blocks = disk.writer.pending  # first, so that with none pending the rest is final
@@ -224,7 +220,7 @@ class Engine:
 
     def _drafter(self, settings: Settings, start: Start) -> Drafter | None:
         most, pinned, precision = most_drafts(settings), settings.speculative_tokens != "auto", self.plan.precision
-        if start.spec.head_in_use and self.plan.gpu is None:
+        if start.spec.head_in_use:
             tokens, ngrams = start.drawable(start.spec), settings.speculative == "auto"
             return HeadDrafter(HeadCosts.of(start.spec, tokens), tokens, most, pinned, ngrams)
         if start.draft is None:

@@ -165,6 +165,7 @@ class Stats(msgspec.Struct):
     draft_tokens: int
     accepted_draft_tokens: int
     attention_launches: dict[str, int]
+    prompt_tokens_per_second: float = 0.0  # that were computed of late
     disk_blocks: int = 0
     disk_bytes: int = 0
     disk_pending_blocks: int = 0  # that the writer has yet to look at

@@ -11,7 +11,7 @@ from config.errors import StartupError, first_line
 from engine.embedding.bert import BertBody
 from engine.embedding.body import Body, Input
 from engine.embedding.causal import CausalBody
-from engine.kernels.abilities import BOTH_WAYS
+from engine.kernels.abilities import TUNED_ENCODERS
 from engine.kernels.interface import Backend
 from engine.models.checkpoints.safetensors import Safetensors
 from engine.models.checkpoints.schemes.reading import read_scheme
@@ -88,7 +88,7 @@ class Encoder:
 def _load_body(spec: EncoderSpec, backend: Backend) -> tuple[Body, str]:
     if read_scheme(Path(spec.folder)):
         raise StartupError(f"its weights are quantized, and {_NAMES[spec.role]}'s have to be floats.")
-    if BOTH_WAYS in backend.abilities.kinds:
+    if TUNED_ENCODERS in backend.abilities.kinds:
         if spec.bert:
             return BertBody(spec, spec.bert, backend), "tuned"
         if spec.decoder:

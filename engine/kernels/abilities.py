@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-ADAPTERS, BOTH_WAYS = "LoRA adapters", "attention both ways"
+ADAPTERS, TUNED_ENCODERS = "LoRA adapters", "tuned encoders"
 # What the back ends on the CPU run.
 EVERY_KIND = frozenset(
     {"attention", "gated attention", "convolution layers", "compressed attention", "gated delta layers"}
     | {"Mamba-2 layers", "dense MLPs", "ungated MLPs", "experts", "latent attention", "attention sinks"}
     | {"heads above 256", "keys and values that are normed or shared", "clamped MLPs", "embeddings for each layer"}
-    | {"experts beside a dense MLP", ADAPTERS, BOTH_WAYS}
+    | {"experts beside a dense MLP", ADAPTERS, TUNED_ENCODERS}
 )
 
 

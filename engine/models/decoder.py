@@ -116,7 +116,9 @@ class Decoder:
         if not self._vision or (axes := batch.axes) is None:
             return self._backend.rotation(batch.positions, frequencies, scale)
         tables = torch.stack([self._backend.rotation(positions, frequencies, scale) for positions in axes])
-        return tables.gather(0, torch.tensor(self._vision.axes * 2).expand(1, *tables.shape[1:]))[0]
+        return tables.gather(0, torch.tensor(self._vision.axes * 2, device=tables.device).expand(1, *tables.shape[1:]))[
+            0
+        ]
 
     def _run_layers(self, batch: Batch, inputs: list[torch.Tensor], rows: list[int] | None = None) -> torch.Tensor:
         x = inputs[0]

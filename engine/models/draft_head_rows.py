@@ -36,7 +36,7 @@ class HiddenRows:
 
     def _before(self, batch: Batch, span: Span) -> torch.Tensor:
         if not span.start:
-            return torch.zeros(self._floats)
+            return batch.storage.blocks[0].new_zeros(self._floats, dtype=torch.float32)
         table, blocks = span.tables[self._place.group], tuple[int, ...]()
         if isinstance(table, RollingState):
             blocks, slot = (table.block,), table.width - 1 - (table.tokens - span.start)

@@ -34,7 +34,7 @@ def warn_of_changes(spec: ModelSpec, precision: Precision, keeps_quantized: bool
         size = sum(each.weights for each in spec.stored) * DTYPE_BYTES[precision.dtype]
         message = (
             f"The {weights} in {', '.join(formats)} are widened to {precision.dtype}, which takes {format_size(size)}, "
-            "because only the native CPU kernels multiply them as they are."
+            "because the reference back end cannot multiply them as they are."
         )
         log.warning("weights_widened", message=message, formats=formats, dtype=precision.dtype, bytes=size)
     if inexact := [each for each in spec.stored if not each.format.exact]:

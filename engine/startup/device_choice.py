@@ -4,7 +4,6 @@ import contextlib
 import gc
 
 import torch
-from msgspec.structs import replace
 
 from config.errors import StartupError, first_line
 from config.machine import default_threads, free_memory
@@ -13,7 +12,7 @@ from engine.kernels.cuda.card import Card, find_card
 from engine.messages import Machine, Start
 from engine.startup.components import Components
 from engine.startup.cpu import build_on_cpu
-from engine.startup.placement import decline, for_gpu, plan_on_gpu
+from engine.startup.placement import decline, plan_on_gpu
 
 
 def build_components(settings: Settings, start: Start) -> Components:
@@ -40,7 +39,7 @@ def _try_gpu(settings: Settings, start: Start, machine: Machine) -> Components |
     try:
         from engine.startup.gpu import build_on_gpu  # imports Triton
 
-        return build_on_gpu(settings, replace(start, spec=for_gpu(start.spec)), machine, plan, card)
+        return build_on_gpu(settings, start, machine, plan, card)
     except torch.OutOfMemoryError:
         reason = f"the {card.name} ran out of memory while loading the model or trying its widest step"
     except Exception as error:  # whatever it is, the CPU may not mind

@@ -7,9 +7,9 @@ import structlog
 import torch
 from msgspec.structs import replace
 
-from cache.layout import blocks_for
+from cache.layout import LayerKind, RecurrentKind, RollingKind, blocks_for
 from cache.storage import SlabStorage
-from cache.views import BlockList, TableView
+from cache.views import BlockList, Kept, RecurrentState, RollingState, TableView
 from config.errors import first_line
 from config.settings import Settings
 from engine.kernels.batch import Batch, Span
@@ -17,7 +17,7 @@ from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
 from engine.kernels.interface import Adjustment, Draw
 from engine.messages import Machine, Start
-from engine.models.interface import Model
+from engine.models.interface import Model, WithHead
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 from engine.startup import self_check
@@ -65,9 +65,11 @@ def build_on_gpu(
 def _checked_backend(settings: Settings, specs: list[ModelSpec], reserve_bytes: int, card: Card) -> CudaBackend | None:
     """Gives up as little as it can: the graphs, then fused attention, and last the GPU."""
 
+    dtype = getattr(torch, specs[0].resolve_precision(settings).dtype)
+
     def fault(test: _Check, fused: bool, graphs: bool = False) -> str | None:
         try:
-            backend = CudaBackend(card, reserve_bytes, self_check.GRAPH_ROWS, fused, graphs)
+            backend = CudaBackend(card, reserve_bytes, self_check.GRAPH_ROWS, fused, graphs, dtype)
         except RuntimeError as error:  # an earlier kernel's fault has made the device unusable
             return first_line(error)
         return next(filter(None, (test(backend, spec, spec.resolve_precision(settings)) for spec in specs)), None)
@@ -87,7 +89,7 @@ def _checked_backend(settings: Settings, specs: list[ModelSpec], reserve_bytes: 
         log_slower_path("gather", failed if asked else GATHER_ASKED)
     if in_graphs:
         log_slower_path("no_graphs", f"Decoding without CUDA graphs, which failed their self-check: {in_graphs}.")
-    return CudaBackend(card, reserve_bytes, drawn_rows(settings), fused, graphs=not in_graphs)
+    return CudaBackend(card, reserve_bytes, drawn_rows(settings), fused, not in_graphs, dtype)
 
 
 def _profile(
@@ -99,11 +101,13 @@ def _profile(
         raise torch.OutOfMemoryError
 
     def batch(widths: list[int]) -> Batch:
-        tables: list[TableView] = [BlockList(0, [0] * blocks_for(max(widths)))] * len(plan.layout.groups)
-        return Batch([Span([0] * width, 0, tables) for width in widths], storage)
+        kinds = [group.kind for group in plan.layout.groups]
+        return Batch([Span([0] * width, 0, [_scratch(kind, width) for kind in kinds]) for width in widths], storage)
 
     for size in reversed(backend.buckets) if graphs else []:  # the smaller reuse the memory of the larger
-        model.forward(batch([1] * size), list(range(size)))
+        hidden = model.forward(decodes := batch([1] * size), list(range(size)))
+        if isinstance(model, WithHead) and model.draft_head:
+            model.draft_head.forward(decodes, hidden)
     tokens = settings.max_num_batched_tokens
     width = min(tokens, plan.max_model_len)
     widest = batch([min(width, tokens - first) for first in range(0, tokens, width)])
@@ -111,6 +115,14 @@ def _profile(
     penalty = Adjustment(None, TokenBias(), np.zeros(1, np.int64), 1.1, np.zeros(1))
     backend.draw(logits, vocabulary, [Draw(row, 1.0, 2, 0.9, 0.0, 0, penalty, 1) for row in range(len(logits))])
     backend.draw(logits, vocabulary, [Draw(0, 0.0, 0, 1.0, 0.0, 0)])  # plain rows compile a kernel of their own
+
+
+def _scratch(kind: LayerKind, width: int) -> TableView:
+    if isinstance(kind, RollingKind):
+        return RollingState(0, kind.width, 0, 0, 0, None)
+    if isinstance(kind, RecurrentKind):
+        return RecurrentState(0, 0, (Kept(width, (0,) * kind.blocks),))
+    return BlockList(0, [0] * blocks_for(width))
 
 
 def _announce(backend: CudaBackend, threads: int) -> None:

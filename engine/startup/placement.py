@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import structlog
-from msgspec.structs import replace
 
 from config.errors import StartupError
 from config.settings import Settings
@@ -28,7 +27,7 @@ def plan_on_gpu(
         decline(settings, f"the cuda back end lacks {' and '.join(lacking)}")
         return None
     try:
-        plan = plan_memory(settings, for_gpu(spec), found.multiprocessors, found.free_bytes, draft, encoders, found)
+        plan = plan_memory(settings, spec, found.multiprocessors, found.free_bytes, draft, encoders, found)
     except StartupError as error:
         if settings.device == "cuda":
             raise
@@ -39,11 +38,6 @@ def plan_on_gpu(
         decline(settings, f"the model needs {needed} and the {found.name} has {format_size(found.free_bytes)} free")
         return None
     return plan
-
-
-def for_gpu(spec: ModelSpec) -> ModelSpec:
-    """An MTP head and a vision tower run only on the CPU, and are no reason to do without the GPU."""
-    return replace(spec, drafts_itself=False, vision=None)
 
 
 def decline(settings: Settings, reason: str) -> None:
@@ -62,7 +56,7 @@ def lacks(abilities: Abilities, settings: Settings, models: list[ModelSpec]) -> 
     needed = {label: m.family for m in models for kind in m.kinds for label in kind.labels}
     lacking = [f"{label}, which {family} has" for label, family in needed.items() if label not in abilities.kinds]
     lacking += [ADAPTERS] * (any(m.adapters for m in models) and ADAPTERS not in abilities.kinds)
-    quantized = f"quantized weights (quantization is {settings.quantization})"
+    quantized = f"quantizing as it loads (quantization is {settings.quantization})"
     return [quantized] * bool(settings.quantization and not abilities.quantizes) + lacking
 
 
@@ -70,7 +64,6 @@ def _lacks_on_gpu(settings: Settings, gpu: Gpu, models: list[ModelSpec]) -> list
     bfloat16 = any(model.resolve_precision(settings).dtype == "bfloat16" for model in models)
     features = {
         f"the CPU's kernels (kernels is {settings.kernels})": settings.kernels != "auto",
-        "MTP heads (speculative is mtp)": settings.speculative == "mtp",
         "bfloat16 under Triton's interpreter (set dtype to float16 or float32)": gpu.interpreted and bfloat16,
     }
     return [name for name, wanted in features.items() if wanted]

@@ -5,7 +5,7 @@ The worker, its log and `octavo plan` all read the one `MemoryPlan`, so they can
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from cache.budget import Budget, SlabSize, resolve_budget, resolve_slab
@@ -154,7 +154,8 @@ def plan_memory(
     if gpu is not None and gpu.profiled_free_bytes is not None:
         # All that went besides the weights and the reserve. Never less than the estimate, so that the context cannot
         # outgrow the one that the model was loaded for.
-        loaded = sum(part.bytes for part in weights) + sum(each.weight_bytes for each in encoders)
+        loaded = sum(part.bytes for part in (*weights, *islice(_vision_parts(settings, spec), 1)))
+        loaded += sum(each.weight_bytes for each in encoders)
         activations = max(activations, free_bytes - gpu.profiled_free_bytes - loaded - reserve)
     parts = (
         *weights,

@@ -56,7 +56,7 @@ def main(capability):
     JITFunction.run = compile_instead
     with torch.inference_mode():
         launch_everything()
-    modules = [importlib.import_module(f"{cuda.__name__}.{m.name}") for m in pkgutil.iter_modules(cuda.__path__)]
+    modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
     functions = {value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)}
     if missed := sorted(function.__name__ for function in functions - reached):
         sys.exit(f"Never launched, so never compiled: {', '.join(missed)}")

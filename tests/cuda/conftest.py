@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine.kernels.cuda.card import Card, find_card
+from tests.cuda.two_devices import TwoDevices, pretend
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
@@ -35,6 +36,17 @@ def unchecked(monkeypatch):
     """Spares an engine its self-check, which test_start.py covers."""
     for name in ("check_kernels", "check_attention", "check_graphs"):
         monkeypatch.setattr(f"engine.startup.self_check.{name}", lambda *_: None)
+
+
+@pytest.fixture
+def two_devices(card, monkeypatch):
+    """Without a GPU, an engine is still held to keeping its tensors on one."""
+    if not card.interpreted:
+        yield
+        return
+    pretend(monkeypatch)
+    with TwoDevices():
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -1,5 +1,7 @@
 """The launches that are compiled. Each attention kernel takes seconds, so the options are spread over a few."""
 
+from dataclasses import replace
+
 import torch
 
 from cache.attention import AttentionTable
@@ -11,7 +13,17 @@ from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
 from engine.kernels.interface import AttentionLayer, Norm
-from engine.startup.self_check import exercise
+from engine.kernels.recurrence import Recurrence
+from engine.models.checkpoints.gguf.formats import FORMATS
+from engine.models.layers.attention import Attention
+from engine.models.layers.kind import Rope
+from engine.models.layers.latent_attention import LatentAttention
+from engine.models.layers.recurrent import GatedDelta, Mamba2
+from engine.models.layers.short_convolution import ShortConvolution
+from engine.models.precision import Precision
+from engine.startup.checks import rows as checks
+from engine.startup.checks.mixers import take_steps
+from tests.engine.kernels.formats import BY_NAME
 
 F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
 # The rows' dtype, the cache's, query heads for each KV head, the head size, the window's width, and norms and a cap.
@@ -24,23 +36,48 @@ ATTENTION = [
 ]
 
 
+LATENT = LatentAttention(16, 512, None, 128, 128, Rope("default", 1e4, 64))
+# At published sizes: gpt-oss, Gemma 4's full layers, DeepSeek V3, LFM2, Qwen3.5 and Nemotron-H.
+MIXERS = [
+    (Attention(16, 2, 64, sinks=True, gated=True), Precision("bfloat16")),
+    (Attention(8, 1, 512, head_norms=True, value_norm=True, keys_as_values=True), Precision("bfloat16")),
+    (LATENT, Precision("bfloat16")),
+    (LATENT, Precision("float16", None, True)),
+    (ShortConvolution(3, bias=True), Precision("bfloat16")),
+    (GatedDelta(Recurrence(True, 16, 32, 128, 128, 4, 128), 1e-6), Precision("bfloat16")),
+    (Mamba2(Recurrence(False, 8, 64, 128, 64, 4, 512), 1e-5, taps_bias=True), Precision("bfloat16")),
+]
+# Between them, they have every way to hold a code and every type of factor.
+QUANTIZED = [FORMATS["Q3_K"], FORMATS["Q5_K"], BY_NAME["fp4"], BY_NAME["fp8 in rows"]]
+
+
 def launch_attention(rows, cache, group, size, width, extras):
     norm = Norm(torch.ones(size), 1e-6) if extras else None
     layer = AttentionLayer(8 * group, 8, size, 0.1, cache, LayerPlace(0, 0), None, 30.0 * extras or None, norm, norm)
-    storage = SlabStorage(64)
+    layer, storage = replace(layer, both_ways=extras), SlabStorage(64)
     pool = BlockPool(None, 2, storage)
     pool.reserve(2)
     table = AttentionTable(pool, 0, AttentionKind(2))
     table.extend(0, width, [])
     paged = PagedAttention(torch.device("cpu"), 2, 1 << 16)
-    paged.bind(Batch([Span([0] * width, 0, [table.view()])], storage))
+    paged.bind(Batch([Span([0] * width, 0, [table.view()], together=(range(width),))], storage))
     qkv = torch.empty(width, 8 * (group + 2) * size, dtype=rows)
     paged.rope_and_store(qkv, None if rows == F32 else torch.empty(width, size), layer)
     paged.attention(qkv, layer)
 
 
 def launch_everything():
+    def backend(dtype):
+        return CudaBackend(Card(torch.device("cpu"), "no device", 2), 1 << 20, 1, dtype=dtype)
+
     for dtype in (BF16, F16, F32):
-        exercise(CudaBackend(Card(torch.device("cpu"), "no device", 2), 0, 1), dtype)
+        checks.basics(backend(dtype), dtype)
     for case in ATTENTION:
         launch_attention(*case)
+    for mixer, precision in MIXERS:
+        take_steps(backend(BF16), mixer, precision, [[(0, 0, 1)]], replay=False)
+    checks.quantized(backend(BF16), BF16, QUANTIZED)
+    checks.quantized(backend(F32), F32, [FORMATS["Q8_0"]])
+    checks.experts(backend(BF16), BF16, None)
+    checks.experts(backend(F16), F16, FORMATS["MXFP4"])
+    checks.adapters(backend(BF16), BF16)

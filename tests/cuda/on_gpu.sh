@@ -5,9 +5,16 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=$1
 unset TRITON_INTERPRET
+tiny=()
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
-"$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else f"torch {torch.__version__} finds no GPU.")'
+if [[ -n ${REHEARSE:-} ]]; then
+    export TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
+    tiny=(--tiny)
+else
+    "$python" -c 'import sys, torch
+sys.exit(0 if torch.cuda.is_available() else f"torch {torch.__version__} finds no GPU. REHEARSE=1 does without.")'
+fi
 
 if (($# > 1)); then
     if [[ ! -d build/gpu-packages ]]; then
@@ -23,4 +30,4 @@ fi
 
 # Most of the time goes into compiling kernels. Each process takes about 1 GiB of the GPU.
 OMP_NUM_THREADS=2 "$python" -m pytest --numprocesses auto --maxprocesses 12 --confcutdir tests/cuda tests/cuda
-"$python" -m benchmarks.gpu
+"$python" -m benchmarks.gpu "${tiny[@]}"

@@ -221,8 +221,8 @@ def test_a_key_that_is_not_a_number_spoils_its_own_row_alone(device, dtype):
 
 
 def test_a_plan_and_a_page_table_are_sent_again_only_when_they_change(device, monkeypatch):
-    twins, sent, upload = Twins(device, [285, 62], 1, 1, 16, F32), [], pages._upload
-    monkeypatch.setattr(pages, "_upload", lambda *args: sent.append(upload(*args)))
+    twins, sent, upload = Twins(device, [285, 62], 1, 1, 16, F32), [], pages.overwrite
+    monkeypatch.setattr(pages, "overwrite", lambda *args: sent.append(upload(*args)))
     counts = []
     for _ in range(5):
         twins.step([1, 1])

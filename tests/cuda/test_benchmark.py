@@ -14,7 +14,9 @@ def test_the_benchmark_prints_each_figure_beside_its_aim(unchecked, capsys):
     """A toy shape reads a few kilobytes in a launch, so it cannot come near any device's bandwidth."""
     with torch.inference_mode():
         gpu.main(["--tiny"])
-    verdicts = dict(re.findall(r"\d%? +aim (\S+) +(\w+)", capsys.readouterr().out))
+    printed = capsys.readouterr().out
+    verdicts = dict(re.findall(r"\d%? +aim (\S+) +(\w+)", printed))
+    assert len(re.findall(r"1 rows +\d+ us", printed)) == 11
     assert list(verdicts) == ["80.0%", "3.00", "75.0%"] and verdicts["80.0%"] == verdicts["75.0%"] == "MISSED"
 
 

@@ -41,7 +41,9 @@ def kernels(capability, compilers):
 def test_every_kernel_compiles_and_fits_in_shared_memory(kernels, capability):
     assert all(kernel["binary_bytes"] for kernel in kernels)
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[capability]] == []
-    assert {"attend", "rotate_and_store"} < {kernel["kernel"] for kernel in kernels if "bf16" in kernel["types"]}
+    assert {"attend", "rotate_and_store", "store_latent", "multiply"} < {
+        kernel["kernel"] for kernel in kernels if "bf16" in kernel["types"]
+    }
 
 
 def test_attention_reads_ahead_in_16_byte_pieces_and_multiplies_on_tensor_cores(kernels):
@@ -50,3 +52,9 @@ def test_attention_reads_ahead_in_16_byte_pieces_and_multiplies_on_tensor_cores(
     for kernel in attention:
         assert kernel["wide_async_copies"], kernel
         assert kernel["tensor_cores"] == (kernel["constants"]["cache"] != "fp32"), kernel
+
+
+def test_quantized_matrices_and_experts_multiply_on_tensor_cores(kernels):
+    products = [kernel for kernel in kernels if kernel["kernel"] == "multiply"]
+    assert {kernel["constants"]["operands"] for kernel in products} == {"bf16", "fp16", "fp32"}
+    assert all(kernel["tensor_cores"] == (kernel["constants"]["operands"] != "fp32") for kernel in products)

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from structlog.testing import capture_logs
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import BertConfig, BertModel
 
@@ -12,7 +11,6 @@ from engine.kernels.cuda import transfer
 from engine.messages import Vocabulary
 from engine.models.encoder_spec import EncoderSpec
 from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
-from tests.engine.draft_heads import LastLayerOracle
 from tests.engine.families import FULL, SLIDING, family_model
 from tests.engine.harness import generate, make_engine, random_model, worst_error
 
@@ -99,15 +97,6 @@ def test_a_tuned_mixture_of_experts_agrees_too(tmp_path, family, config):
     engine, prompt = cuda_engine(tmp_path, max_num_seqs=1, max_num_batched_tokens=8), PROMPTS[0][:7]
     [reply] = generate(engine, [(prompt, SCORED | {"max_tokens": 3})])
     assert worst_error(oracle, prompt, reply) < 1e-3
-
-
-def test_a_model_with_an_mtp_head_runs_without_it_and_says_so(tmp_path):
-    oracle = LastLayerOracle(tmp_path, family_model(tmp_path, "glm4_moe", **TWO_LAYERS)).model
-    with capture_logs() as events:
-        engine = cuda_engine(tmp_path, max_num_seqs=1, max_num_batched_tokens=8, speculative="auto")
-    assert [event["event"] for event in events if "MTP" in event.get("message", "")] == ["draft_head_missing"]
-    [reply] = generate(engine, [(PROMPTS[1], SCORED | {"max_tokens": 3})])
-    assert worst_error(oracle, PROMPTS[1], reply) < 1e-3
 
 
 def test_drafts_penalties_choices_and_logprobs_come_back_in_one_transfer(tiny, transfers):

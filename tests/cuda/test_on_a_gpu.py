@@ -28,11 +28,7 @@ def gpu_engine(folder, **settings):
     return engine
 
 
-ONLY_ON_THE_CPU = {"lfm2", "lfm2_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "nemotron_h_latent"}
-ONLY_ON_THE_CPU |= {"granite_4", "granite_4_dense"}
-
-
-@pytest.mark.parametrize("family", [name for name in (*TUNED, *GENERIC) if name not in ONLY_ON_THE_CPU])
+@pytest.mark.parametrize("family", [*TUNED, *GENERIC])
 def test_eight_ragged_speculating_requests_match_transformers_also_when_preempted(tmp_path, family):
     oracle = family_model(tmp_path, family)
     roomy = gpu_engine(tmp_path, **SETTINGS)

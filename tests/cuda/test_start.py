@@ -8,10 +8,11 @@ from structlog.testing import capture_logs
 from config.errors import StartupError
 from config.settings import Settings
 from engine.core import Engine
-from engine.kernels.cuda import graphs, linear
+from engine.kernels.cuda import graphs
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
+from engine.kernels.cuda.matrices import linear
 from engine.messages import Start
 from engine.models.reading import read_spec
 from engine.startup import gpu

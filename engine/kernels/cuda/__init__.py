@@ -1,8 +1,11 @@
 """The back end for NVIDIA GPUs. Only `workspace` and `card` can be imported without Triton."""
 
-from engine.kernels.abilities import Abilities
+from engine.kernels.abilities import EVERY_KIND, TUNED_ENCODERS, Abilities
 from engine.kernels.cuda.workspace import reserve_bytes
 
 ABILITIES = Abilities(
-    kinds=frozenset({"attention", "dense MLPs", "experts"}), quantizes=False, reserve_bytes=reserve_bytes
+    kinds=EVERY_KIND - {"compressed attention", TUNED_ENCODERS},
+    quantizes=False,
+    reserve_bytes=reserve_bytes,
+    keeps_quantized=True,
 )

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from engine.kernels.interface import Activation
+from engine.kernels.reference import activation as plain
 
 _BLOCK = 1024
 
@@ -25,8 +26,10 @@ def _gate(both, bias, out, size, gelu: tl.constexpr, block: tl.constexpr):
     tl.store(out + row * size + columns, (gate / (1 + tl.exp(-slope)) * up).to(out.dtype.element_ty), mask=inside)
 
 
-def gated(both: torch.Tensor, bias: torch.Tensor | None, gate: Activation, dtype: torch.dtype) -> torch.Tensor:
-    """gate(first half) times the second half."""
+def activated(both: torch.Tensor, bias: torch.Tensor | None, gate: Activation, dtype: torch.dtype) -> torch.Tensor:
+    """The usual two have a kernel, and the others are a few of torch's."""
+    if gate not in ("silu", "gelu_tanh"):
+        return plain.activated(both if bias is None else both + bias, gate).to(dtype)
     rows, size = len(both), both.shape[1] // 2
     out = both.new_empty((rows, size), dtype=dtype)
     _gate[(rows, triton.cdiv(size, _BLOCK))](both, bias, out, size, gate == "gelu_tanh", _BLOCK)

@@ -4,22 +4,25 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from engine.kernels.batch import Batch
 from engine.kernels.cuda import workspace
 from engine.kernels.cuda.attention_kernel import attend
 from engine.kernels.cuda.attention_plan import Demand, rough_history, tile_rows
+from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.cuda.pages import PageTable, StepInputs
-from engine.kernels.cuda.rope import rotate_and_store
+from engine.kernels.cuda.pages_format import DTYPES
+from engine.kernels.cuda.rope import rotate_and_store, store_latent
+from engine.kernels.cuda.transfer import upload
 from engine.kernels.interface import AttentionLayer
+from engine.kernels.reference.latent import rotated
 
-_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.int8: tl.int8}
 _NO_WINDOW = 1 << 30
 _KEY_TILE_BYTES = 16 << 10  # so that the tiles in flight, of keys and values, fit in any card's shared memory
 _MERGED_FLOATS = 8 << 10  # loaded at once, into registers
 # Addresses are loaded ahead of the tiles that they lead to, and the compiler shares the stages between the two.
 _STAGES = 5
+_USUAL_SIZE = 256  # of a head. Larger ones get more warps, and in float32 leave no room to read ahead.
 
 
 class _Kind(NamedTuple):
@@ -30,7 +33,7 @@ class _Kind(NamedTuple):
     kv_heads: int
     head_size: int
     window: int | None
-    float32: bool
+    heavy: bool
 
 
 class PagedAttention:
@@ -45,6 +48,7 @@ class PagedAttention:
         self._inputs: dict[tuple[_Kind, int | None], StepInputs] = {}
         self._batch: Batch | None = None
         self._fixed_rows: int | None = None
+        self._reaches: torch.Tensor | None = None
         self._bound: dict[_Kind, tuple[AttentionLayer, StepInputs]] = {}
 
     @property
@@ -62,13 +66,20 @@ class PagedAttention:
             if fixed_rows is not None and not batch.first_rows[-1] == len(batch.spans) <= fixed_rows:
                 shape = f"{batch.first_rows[-1]} tokens in {len(batch.spans)} spans"
                 raise ValueError(f"{shape} are not a decode batch of up to {fixed_rows} rows.")
-            self._batch, self._fixed_rows, self._bound = batch, fixed_rows, {}
+            self._batch, self._fixed_rows, self._bound, self._reaches = batch, fixed_rows, {}, None
         for layer in layers:
             self._prepared(layer)
 
     def rope_and_store(self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer) -> None:
         places, group = self._prepared(layer).places, layer.heads // layer.kv_heads
-        norms = layer.query_norm, layer.key_norm
+        if layer.latent:
+            assert layer.key_norm and rotation is not None
+            latents = rms_norm(qkv[:, : layer.latent].contiguous(), layer.key_norm, torch.float32)
+            rotaries = rotated(qkv[:, None, layer.latent :], rotation, layer.paired)
+            sizes = layer.latent, _padded(layer.latent), rotaries.shape[2], _padded(rotaries.shape[2])
+            store_latent[(len(places),)](latents, rotaries, places, layer.place.offset, *sizes, DTYPES[layer.dtype])
+            return
+        norms = layer.query_norm, layer.key_norm, layer.value_norm
         rotate_and_store[len(places), layer.kv_heads](
             qkv,
             places,
@@ -79,19 +90,24 @@ class PagedAttention:
             kv_heads=layer.kv_heads,
             group=group,
             padded_group=_padded(group),
+            first_key=layer.heads * (1 + layer.gated),
+            projected=layer.projected,
             size=layer.head_size,
             padded_size=_padded(layer.head_size),
             rotated=0 if rotation is None else rotation.shape[1],
-            cache=_DTYPES[layer.dtype],
+            cache=DTYPES[layer.dtype],
             num_warps=1 if group * layer.head_size <= 1024 else 4,
         )
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
         """In the dtype of `qkv`. Padding rows are left unwritten."""
-        inputs, size = self._prepared(layer), max(16, _padded(layer.head_size))
-        assert inputs.demand is not None
+        inputs, width = self._prepared(layer), layer.latent or layer.head_size
+        size, rotary = max(16, _padded(width)), layer.head_size - width
+        assert inputs.demand is not None and self._batch is not None
+        if layer.both_ways and self._reaches is None and self._batch.reaches is not None:
+            self._reaches = upload(self._batch.reaches, self._device)
         rows = inputs.demand.tile_rows
-        out = qkv.new_empty(len(qkv), layer.heads * layer.head_size)
+        out = qkv.new_empty(len(qkv), layer.heads * width)
         operands = layer.dtype
         if operands == torch.int8:  # either 16-bit type holds its values exactly
             operands = torch.bfloat16 if qkv.dtype == torch.bfloat16 else torch.float16
@@ -103,29 +119,35 @@ class PagedAttention:
             inputs.items,
             self._counters,
             self._slots,
+            layer.sinks,
+            self._reaches if layer.both_ways else None,
             layer.place.offset,
             min(layer.window or _NO_WINDOW, _NO_WINDOW),
+            layer.first,
             float(layer.scale),
             float(layer.softcap or 0),
             kv_heads=layer.kv_heads,
             group=layer.heads // layer.kv_heads,
-            size=layer.head_size,
+            size=width,
             padded_size=size,
-            cache=_DTYPES[layer.dtype],
-            operands=_DTYPES[operands],
+            rotary=rotary,
+            padded_rotary=max(16, _padded(rotary)),
+            row_heads=layer.heads * (1 + layer.gated) + layer.projected * layer.kv_heads,
+            cache=DTYPES[layer.dtype],
+            operands=DTYPES[operands],
             capped=bool(layer.softcap),
             tile_rows=rows,
             tile_keys=_tile_keys(rows, size * operands.itemsize),
             merged_rows=merged_rows,
             merged_splits=min(16, _MERGED_FLOATS // (merged_rows * size)),
-            num_warps=4,
-            num_stages=_STAGES,
+            num_warps=8 if size > _USUAL_SIZE else 4,
+            num_stages=1 if size > _USUAL_SIZE and operands == torch.float32 else _STAGES,
         )
-        return out
+        return out.mul_(qkv[:, out.shape[1] : 2 * out.shape[1]].sigmoid()) if layer.gated else out
 
     def _prepared(self, layer: AttentionLayer) -> StepInputs:
-        float32 = layer.dtype == torch.float32
-        kind = _Kind(layer.place.group, layer.heads, layer.kv_heads, layer.head_size, layer.window, float32)
+        heavy = layer.dtype == torch.float32 or (layer.latent or layer.head_size) > _USUAL_SIZE
+        kind = _Kind(layer.place.group, layer.heads, layer.kv_heads, layer.head_size, layer.window, heavy)
         if kind not in self._bound:
             assert self._batch is not None, "bind comes first"
             if kind.group not in self._tables:
@@ -141,7 +163,7 @@ class PagedAttention:
     def _demand(self, kind: _Kind, batch: Batch) -> Demand:
         spans = tuple((len(span.tokens), rough_history(span.start, kind.window)) for span in batch.spans)
         group = kind.heads // kind.kv_heads
-        rows = tile_rows(max((width for width, _ in spans), default=1), group, kind.float32)
+        rows = tile_rows(max((width for width, _ in spans), default=1), group, kind.heavy)
         slots = min(self._programs, len(self._slots) // workspace.slot_floats(rows, kind.head_size))
         return Demand(spans, group, kind.window, rows, slots // kind.kv_heads)
 
@@ -149,7 +171,7 @@ class PagedAttention:
 def _tile_keys(rows: int, head_bytes: int) -> int:
     """The queries are kept in shared memory too, so a large tile of them leaves less for keys."""
     room = _KEY_TILE_BYTES if rows * head_bytes <= _KEY_TILE_BYTES else _KEY_TILE_BYTES // 2
-    return min(64, room // head_bytes)
+    return max(16, min(64, room // head_bytes))
 
 
 def _padded(count: int) -> int:

@@ -7,13 +7,13 @@ second launch, no program waits for another, and the result does not depend on w
 import triton
 import triton.language as tl
 
-from engine.kernels.cuda.pages_format import TOKENS, locate
+from engine.kernels.cuda.pages_format import TOKENS, locate, locate_latent
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _FLOOR = tl.constexpr(-1e30)  # a peak before any key. Being finite, it keeps inf - inf out of the rescaling.
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "first"])
 def attend(
     qkv,
     out,
@@ -21,14 +21,20 @@ def attend(
     items,
     counters,
     slots,
+    sinks,
+    reaches,
     offset,
     window,
+    first,
     scale,
     softcap,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
     padded_size: tl.constexpr,
+    rotary: tl.constexpr,
+    padded_rotary: tl.constexpr,
+    row_heads: tl.constexpr,
     cache: tl.constexpr,
     operands: tl.constexpr,
     capped: tl.constexpr,
@@ -37,6 +43,7 @@ def attend(
     merged_rows: tl.constexpr,
     merged_splits: tl.constexpr,
 ):
+    """With `rotary`, attention is latent: a query has that many more dimensions, and a key is also its value."""
     kv_head = tl.program_id(0) % kv_heads
     item = items + tl.program_id(0) // kv_heads * 5
     span = spans + tl.load(item) * 4
@@ -53,37 +60,63 @@ def attend(
 
     rows, dims = first_row + tl.arange(0, tile_rows), tl.arange(0, padded_size)
     live = (rows < end_row)[:, None] & (dims < size)[None, :]
-    heads = (batch_row + rows // group) * (group + 2) * kv_heads + kv_head * group + rows % group
-    queries = tl.load(qkv + heads[:, None] * size + dims[None, :], live, 0.0).to(operands)
+    heads = (batch_row + rows // group) * row_heads + kv_head * group + rows % group
+    queries_at = qkv + heads[:, None] * (size + rotary)
+    queries = tl.load(queries_at + dims[None, :], live, 0.0).to(operands)
+    if rotary:
+        turned = tl.arange(0, padded_rotary)[None, :]
+        rotated_queries = tl.load(queries_at + size + turned, (rows < end_row)[:, None] & (turned < rotary), 0.0)
 
-    oldest, end = tl.maximum(0, start + first_row // group - window + 1), start + (end_row - 1) // group + 1
+    positions = start + rows // group
+    oldest, end = tl.maximum(first, start + first_row // group - window + 1), start + (end_row - 1) // group + 1
+    latest = positions
+    if reaches is not None:
+        latest = tl.load(reaches + batch_row + rows // group, rows < end_row, 0)
+        end = tl.max(latest) + 1
     first_tile = oldest // tile_keys
     tiles = (end - 1) // tile_keys + 1 - first_tile
     low, high = first_tile + tiles * split // splits, first_tile + tiles * (split + 1) // splits
-    positions = start + rows // group
 
     peak = tl.full([tile_rows], _FLOOR, tl.float32)
     mass = tl.full([tile_rows], 0.0, tl.float32)
     sums = tl.full([tile_rows, padded_size], 0.0, tl.float32)
+    if sinks is not None:  # the first split counts it, as a key without a value
+        sink = tl.load(sinks + kv_head * group + rows % group) * _LOG2_E
+        peak, mass = tl.where(split == 0, sink, peak), tl.where(split == 0, 1.0, mass)
     for tile in range(low, high):
         at = tile * tile_keys + tl.arange(0, tile_keys)
         held = (at >= oldest) & (at < end)  # the rest may be freed, or hold anything
         blocks = tl.load(table + at // TOKENS, held, 0)
-        keys_at, values_at, key_scales, value_scales = locate(blocks, at % TOKENS, offset, kv_head, size, cache)
         wanted = held[:, None] & (dims < size)[None, :]
-        keys = tl.load(keys_at[:, None] + dims[None, :], wanted, 0.0).to(operands)
-        values = tl.load(values_at[:, None] + dims[None, :], wanted, 0.0).to(operands)
+        if rotary:
+            keys_at, rotaries_at, key_scales, rotary_scales = locate_latent(
+                blocks, at % TOKENS, offset, size, rotary, cache
+            )
+            keys = tl.load(keys_at[:, None] + dims[None, :], wanted, 0.0).to(operands)
+            values, value_scales = keys, key_scales
+            if cache == tl.int8:  # bytes that feed two products are not read ahead. Another filler makes two loads.
+                values = tl.load(keys_at[:, None] + dims[None, :], wanted, 1).to(operands)
+        else:
+            keys_at, values_at, key_scales, value_scales = locate(blocks, at % TOKENS, offset, kv_head, size, cache)
+            keys = tl.load(keys_at[:, None] + dims[None, :], wanted, 0.0).to(operands)
+            values = tl.load(values_at[:, None] + dims[None, :], wanted, 0.0).to(operands)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if cache == tl.int8:
             scores *= tl.load(key_scales, held, 0.0)[None, :]
+        if rotary:
+            rotaries = tl.load(rotaries_at[:, None] + turned, held[:, None] & (turned < rotary), 0.0).to(operands)
+            more = tl.dot(rotated_queries.to(operands), tl.trans(rotaries), input_precision="ieee")
+            if cache == tl.int8:
+                more *= tl.load(rotary_scales, held, 0.0)[None, :]
+            scores += more
         if capped:
             tanh = 1 - 2 / (1 + tl.exp2(scores * (2 * _LOG2_E * scale / softcap)))
             scores = tanh * (softcap * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
-        distance = positions[:, None] - at[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        seen = held[None, :] & (at[None, :] <= latest[:, None]) & (positions[:, None] - at[None, :] < window)
+        scores = tl.where(seen, scores, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)

@@ -33,9 +33,9 @@ class Item(NamedTuple):
     first_slot: int  # of the tile's splits
 
 
-def tile_rows(widest: int, group: int, float32: bool = False) -> int:
-    """Float32 products use no tensor cores, and a wide tile of them would overflow registers and shared memory."""
-    return NARROW_TILE if float32 or widest * group <= NARROW_TILE else WIDE_TILE
+def tile_rows(widest: int, group: int, heavy: bool = False) -> int:
+    """A wide tile of `heavy` rows, in float32 or of very large heads, would overflow registers and shared memory."""
+    return NARROW_TILE if heavy or widest * group <= NARROW_TILE else WIDE_TILE
 
 
 def rough_history(start: int, window: int | None) -> int:

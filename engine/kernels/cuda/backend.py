@@ -9,10 +9,15 @@ from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.graphs import BoundBatch, FixedDecode, GraphCapture, buckets, uncaptured
-from engine.kernels.cuda.linear import CudaLinear
 from engine.kernels.cuda.logprobs import read_scores, score
+from engine.kernels.cuda.matrices.adapters import Adapters
+from engine.kernels.cuda.matrices.experts import CudaExperts, CudaHeadLinear
+from engine.kernels.cuda.matrices.linear import CudaLinear
 from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.cuda.sample import sample
+from engine.kernels.cuda.states.recurrent import recur
+from engine.kernels.cuda.states.short_conv import short_conv
+from engine.kernels.cuda.states.tables import StateLayer, StateTables, Tables
 from engine.kernels.cuda.transfer import Readback, upload
 from engine.kernels.hyper_connection import HyperConnection, StreamMixer
 from engine.kernels.interface import (
@@ -44,15 +49,26 @@ class CudaBackend:
     draws_ahead = True
     word_attention = False
 
-    def __init__(self, card: Card, reserve_bytes: int, most_rows: int, fused: bool = True, graphs: bool = True) -> None:
-        """Steps of up to `most_rows` rows are replayed as graphs, which only fused attention allows."""
+    def __init__(
+        self,
+        card: Card,
+        reserve_bytes: int,
+        most_rows: int,
+        fused: bool = True,
+        graphs: bool = True,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """Steps of up to `most_rows` rows are replayed as graphs, which only fused attention allows.
+
+        Quantized matrices multiply in `dtype`.
+        """
         matmul = torch.backends.cuda.matmul  # by default, cuBLAS may round partial sums to 16 bits
         matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
         self.card, self.torch_device, self.fused = card, card.device, fused
         self.buckets = buckets(most_rows) if fused and graphs else []
         self._plain = ReferenceBackend()  # its torch runs on any device
         self.launches = self._plain.launches
-        self._routes = False  # the model being loaded has experts, whose wait for the host no graph can hold
+        self._dtype, self._adapters, self._states = dtype, Adapters(card.device), StateTables(card.device)
         self._readback = Readback()
         self._paged = PagedAttention(card.device, card.multiprocessors, reserve_bytes)
         self._capture = GraphCapture() if self.buckets and not card.interpreted else uncaptured
@@ -66,14 +82,12 @@ class CudaBackend:
         for_attention: bool = False,
     ) -> CudaLinear:
         assert bits is None, "plan_on_gpu refuses it"
-        assert isinstance(weight, torch.Tensor), "`packable` widens it"
-        return CudaLinear(self.torch_device, weight, bias, gate, narrow=for_attention and self.fused)
+        return CudaLinear(self.torch_device, self._dtype, weight, bias, gate, narrow=for_attention and self.fused)
 
     def replayed(self, layers: Layers) -> Layers:
-        routes, self._routes = self._routes, False
-        if routes or not self.buckets:
+        if not self.buckets:
             return layers
-        return FixedDecode(layers, self.buckets, self._paged, self._capture, self.launches)
+        return FixedDecode(layers, self.buckets, self._paged, self._states, self._capture, self.launches)
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
         return rms_norm(x, norm, torch.float32, add_to)
@@ -96,10 +110,10 @@ class CudaBackend:
         return self._bound(batch).attention(qkv, layer)
 
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
-        raise AssertionError("plan_on_gpu refuses it")
+        return short_conv(bcx, layer, self._tables(batch, layer))
 
     def recur(self, rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
-        raise AssertionError("plan_on_gpu refuses it")
+        return recur(rows, layer, self._tables(batch, layer))
 
     def experts(
         self,
@@ -108,8 +122,7 @@ class CudaBackend:
         bias: torch.Tensor | None,
         scales: torch.Tensor | None = None,
     ) -> RoutedExperts:
-        self._routes = True
-        return self._plain.experts(experts, routing, bias, scales)
+        return CudaExperts(experts, routing, bias, scales)
 
     def compressed(self, layer: CompressedLayer) -> PagedCompressed:
         raise AssertionError("plan_on_gpu refuses it")
@@ -118,16 +131,16 @@ class CudaBackend:
         raise AssertionError("plan_on_gpu refuses it")
 
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear:
-        raise AssertionError("plan_on_gpu refuses it")
+        return CudaHeadLinear(heads, rotary, paired)
 
     def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
-        raise AssertionError("plan_on_gpu refuses it")
+        self._plain.gate(x, activation, gated, first)
 
     def low_rank(self, adapters: list[list[Factors]], inputs: int, outputs: int, dtype: torch.dtype) -> LowRank:
-        raise AssertionError("plan_on_gpu refuses it")
+        return self._adapters.pack(adapters, dtype)
 
     def choose_adapters(self, adapters: list[int]) -> None:
-        raise AssertionError("plan_on_gpu refuses it")
+        self._adapters.choose(adapters)
 
     def layer_norm(self, x: torch.Tensor, norm: Norm, bias: torch.Tensor) -> torch.Tensor:
         return self._plain.layer_norm(x, norm, bias)
@@ -170,3 +183,8 @@ class CudaBackend:
         if not isinstance(batch, BoundBatch):
             self._paged.bind(batch)
         return self._paged
+
+    def _tables(self, batch: Batch, layer: StateLayer) -> Tables:
+        if not isinstance(batch, BoundBatch):
+            self._states.bind(batch)
+        return self._states.of(layer)

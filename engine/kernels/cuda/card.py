@@ -11,6 +11,7 @@ import torch
 from config.errors import first_line
 from config.machine import free_memory
 from engine.kernels.cuda.driver import explain_absence
+from engine.kernels.cuda.interpreter import mend_interpreter
 from engine.kernels.gpu import Gpu, NoGpu
 
 _INTERPRETER_LANES = 2
@@ -61,8 +62,10 @@ def find_card(may_interpret: bool = True) -> Card | NoGpu:
         return NoGpu("Triton is not installed; in Octavo's folder, run pip install '.[cuda]'")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # its default, of which newer versions warn if it is unset
     if interpreted:
-        card = Card(torch.device("cpu"), "Triton's interpreter", _INTERPRETER_LANES)
-        return card if may_interpret else NoGpu("TRITON_INTERPRET is set")
+        if not may_interpret:
+            return NoGpu("TRITON_INTERPRET is set")
+        mend_interpreter()
+        return Card(torch.device("cpu"), "Triton's interpreter", _INTERPRETER_LANES)
     if torch.version.cuda is None:
         return NoGpu("the GPU is not NVIDIA's")
     device = torch.device("cuda", 0)

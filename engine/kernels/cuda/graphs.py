@@ -8,16 +8,18 @@ import torch
 
 from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda.attention import PagedAttention
+from engine.kernels.cuda.states.tables import StateLayer, StateTables
 from engine.kernels.interface import AttentionLayer, Layers
 
-_MOST_ROWS = 256  # beyond this, launches are too small a share of a step to be worth a graph
+MOST_ROWS = 256  # beyond this, launches are too small a share of a step to be worth a graph
+_WIDEST_SPAN = 17  # a token and the most drafts. Attention would read a longer one's history again for each row.
 # Runs the launches once, and returns what runs them again.
 Capture = Callable[[Callable[[], object]], Callable[[], object]]
 
 
 def buckets(rows: int) -> list[int]:
     """The sizes that cover up to `rows`, ascending."""
-    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, _MOST_ROWS + 1, 32)]
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, MOST_ROWS + 1, 32)]
     return [size for size, before in zip(sizes, [0, *sizes], strict=False) if before < rows]
 
 
@@ -52,38 +54,46 @@ def uncaptured(launch: Callable[[], object]) -> Callable[[], object]:
 
 
 class BoundBatch(Batch):
-    """What the layers of a graph get. It is empty, since the real batch is in attention's buffers already."""
+    """What the layers of a graph get. It is empty, since the real batch is in the kernels' buffers already."""
 
 
 class FixedDecode:
     """A model's layers, replayed whenever the batch fits a bucket."""
 
     def __init__(
-        self, layers: Layers, sizes: list[int], paged: PagedAttention, capture: Capture, launches: dict[str, int]
+        self,
+        layers: Layers,
+        sizes: list[int],
+        paged: PagedAttention,
+        states: StateTables,
+        capture: Capture,
+        launches: dict[str, int],
     ) -> None:
-        self._layers, self._sizes, self._paged = layers, sizes, paged
+        self._layers, self._sizes, self._paged, self._states = layers, sizes, paged, states
         self._capture, self._launches = capture, launches
         self._inputs: list[torch.Tensor] = []
         self._replays: dict[int, Callable[[], object]] = {}
         self._groups: list[AttentionLayer] = []  # one layer of each group of the cache
+        self._state_groups: list[StateLayer] = []
         self._attention_calls = 0
 
     @torch.inference_mode()  # whatever the caller's mode, since buffers that were made in it can change only in it
     def __call__(self, batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
         rows = len(inputs[0])
         size = next((size for size in self._sizes if size >= rows), None)
-        if size is None:
+        if size is None or any(len(span.tokens) > _WIDEST_SPAN or span.together for span in batch.spans):
             return self._layers(batch, inputs)
         self._inputs = self._inputs or [x.new_zeros((self._sizes[-1], x.shape[1])) for x in inputs]
         for kept, x in zip(self._inputs, inputs, strict=True):
             kept[:rows] = x
         self._paged.bind(_token_by_token(batch), size, self._groups)
+        self._states.bind(batch, size, self._state_groups)
         launches = self._launches["fused"]
         if size in self._replays:
             self._replays[size]()
         else:
             self._replays[size] = self._capture(partial(self._launch, BoundBatch([], batch.storage), size))
-            self._groups = self._paged.bound_layers
+            self._groups, self._state_groups = self._paged.bound_layers, self._states.bound_layers
         self._launches["fused"] = launches + self._attention_calls
         return self._inputs[0][:rows]
 

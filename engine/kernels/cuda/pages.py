@@ -4,18 +4,16 @@ from itertools import chain
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from cache.layout import BLOCK_TOKENS
 from cache.storage import SlabStorage
 from cache.views import BlockList
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.attention_plan import Demand, Item, most_decode_items, plan
+from engine.kernels.cuda.transfer import Integers, integers, overwrite
 
 _SPAN_FIELDS = 4
 _ADDRESS_BYTES = 8
-
-Integers = NDArray[np.int64]
 
 
 class PageTable:
@@ -26,7 +24,7 @@ class PageTable:
 
     def __init__(self, device: torch.device, group: int) -> None:
         self._group = group
-        self._buffer = _zeros(0, device)
+        self._buffer = integers(0, device)
         self._storage: SlabStorage | None = None
         self._rows: list[tuple[list[int], Integers]] = []  # each span's blocks and their addresses
 
@@ -67,8 +65,8 @@ class PageTable:
         if rows:
             entries = np.concatenate([row for _, row in rows])
             if len(entries) > len(self._buffer):
-                self._buffer = _zeros(2 * len(entries), self._buffer.device)
-            _upload(entries, self._buffer)
+                self._buffer = integers(2 * len(entries), self._buffer.device)
+            overwrite(entries, self._buffer)
         self._rows, self._storage = rows, storage
 
 
@@ -77,7 +75,7 @@ class StepInputs:
 
     def __init__(self, device: torch.device, fixed_rows: int | None) -> None:
         self._fixed_rows = fixed_rows
-        self._rows = self.spans = self.places = self.items = _zeros(0, device)
+        self._rows = self.spans = self.places = self.items = integers(0, device)
         self.demand: Demand | None = None
 
     def set_rows(self, spans: list[int], places: list[int]) -> None:
@@ -85,11 +83,11 @@ class StepInputs:
         rows = self._fixed_rows or len(places)
         fields = _SPAN_FIELDS * self._fixed_rows if self._fixed_rows else len(spans)
         if (fields, rows) != (len(self.spans), len(self.places)):
-            self._rows = _zeros(fields + rows, self._rows.device)
+            self._rows = integers(fields + rows, self._rows.device)
             self.spans, self.places = self._rows[:fields], self._rows[fields:]
         values = np.zeros(fields + rows, np.int64)
         values[: len(spans)], values[fields : fields + len(places)] = spans, places
-        _upload(values, self._rows)
+        overwrite(values, self._rows)
 
     def set_plan(self, demand: Demand) -> None:
         if demand == self.demand:
@@ -99,16 +97,6 @@ class StepInputs:
         values = np.zeros(count * len(Item._fields), np.int64)
         values[: len(items) * len(Item._fields)] = list(chain.from_iterable(items))
         if count != len(self.items):
-            self.items = _zeros(len(values), self.items.device).view(count, len(Item._fields))
-        _upload(values, self.items.view(-1))
+            self.items = integers(len(values), self.items.device).view(count, len(Item._fields))
+        overwrite(values, self.items.view(-1))
         self.demand = demand
-
-
-def _zeros(count: int, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):  # or it could be refreshed only in that mode
-        return torch.zeros(count, dtype=torch.int64, device=device)
-
-
-def _upload(values: Integers, target: torch.Tensor) -> None:
-    """The driver has read pageable memory by the time that this returns, and the stream orders the write."""
-    target[: len(values)].copy_(torch.from_numpy(values), non_blocking=True)

@@ -4,12 +4,14 @@ This is the format in reference/gather.py with a panel as wide as the head: keys
 So a token is written in one piece, and a tile is read in whole, aligned lines.
 """
 
+import torch
 import triton
 import triton.language as tl
 
 from cache.layout import BLOCK_TOKENS
 
 TOKENS = tl.constexpr(BLOCK_TOKENS)
+DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.int8: tl.int8}
 
 
 @triton.jit
@@ -22,3 +24,12 @@ def locate(blocks, tokens, offset, kv_head, size: tl.constexpr, dtype: tl.conste
     values = tl.multiple_of(heads.to(tl.pointer_type(dtype)), 16) + tokens * size
     scales = (heads + data_bytes).to(tl.pointer_type(tl.float32)) + tokens
     return values + TOKENS * size, values, scales + TOKENS, scales
+
+
+@triton.jit
+def locate_latent(blocks, tokens, offset, size: tl.constexpr, rotary: tl.constexpr, dtype: tl.constexpr):
+    """Likewise for the latents and the rotated parts, which lie as in reference/latent.py."""
+    latents = tl.multiple_of((blocks + offset).to(tl.pointer_type(dtype)), 16)
+    data_bytes: tl.constexpr = TOKENS * (size + rotary) * dtype.primitive_bitwidth // 8
+    scales = (blocks + (offset + data_bytes)).to(tl.pointer_type(tl.float32)) + tokens
+    return latents + tokens * size, latents + TOKENS * size + tokens * rotary, scales, scales + TOKENS

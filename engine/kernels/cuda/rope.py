@@ -6,7 +6,7 @@ A program takes one token's KV head, and the query heads of its group.
 import triton
 import triton.language as tl
 
-from engine.kernels.cuda.pages_format import TOKENS, locate
+from engine.kernels.cuda.pages_format import TOKENS, locate, locate_latent
 
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # a float32 this large has no fraction, so adding it rounds half to even
 
@@ -18,12 +18,16 @@ def rotate_and_store(
     rotation,
     query_norm,
     key_norm,
+    value_norm,
     query_eps,
     key_eps,
+    value_eps,
     offset,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     padded_group: tl.constexpr,
+    first_key: tl.constexpr,
+    projected: tl.constexpr,
     size: tl.constexpr,
     padded_size: tl.constexpr,
     rotated: tl.constexpr,
@@ -35,21 +39,47 @@ def rotate_and_store(
         return
     members, dims = tl.arange(0, padded_group)[:, None], tl.arange(0, padded_size)[None, :]
     live, members_live = dims < size, (members < group) & (dims < size)
-    qkv += row * (group + 2) * kv_heads * size
+    qkv += row * (first_key + projected * kv_heads) * size
     queries_at = qkv + (kv_head * group + members) * size
-    key_at = qkv + (kv_heads * group + kv_head) * size
-    value = tl.load(key_at + kv_heads * size + dims, live, 0.0).to(tl.float32)
-    key = _transformed(key_at, dims, live, key_norm, key_eps, rotation, row, size, rotated)
+    if projected:
+        key_at = qkv + (first_key + kv_head) * size
+        value_at = key_at + (projected - 1) * kv_heads * size
+        value = _transformed(value_at, dims, live, value_norm, value_eps, None, row, size, 0)
+        key = _transformed(key_at, dims, live, key_norm, key_eps, rotation, row, size, rotated)
+        token = place % TOKENS
+        key_to, value_to, key_scale, value_scale = locate(place - token, token, offset, kv_head, size, cache)
+        _store(key_to + dims, key_scale, key, live, cache)
+        _store(value_to + dims, value_scale, value, live, cache)
     if rotation is not None or query_norm is not None or key_norm is not None:
         queries = _transformed(queries_at, dims, members_live, query_norm, query_eps, rotation, row, size, rotated)
         tl.debug_barrier()  # another thread reads each element as its partner
         tl.store(queries_at + dims, queries, members_live)
-        tl.store(key_at + dims, key, live)
+        if projected:
+            tl.store(key_at + dims, key, live)
 
-    token = place % TOKENS
-    key_to, value_to, key_scale, value_scale = locate(place - token, token, offset, kv_head, size, cache)
-    _store(key_to + dims, key_scale, key, live, cache)
-    _store(value_to + dims, value_scale, value, live, cache)
+
+@triton.jit
+def store_latent(
+    latents,
+    rotaries,
+    places,
+    offset,
+    size: tl.constexpr,
+    padded_size: tl.constexpr,
+    rotary: tl.constexpr,
+    padded_rotary: tl.constexpr,
+    cache: tl.constexpr,
+):
+    """One token's two parts, which have been normed and rotated."""
+    row = tl.program_id(0).to(tl.int64)
+    place = tl.load(places + row)
+    if place == 0:
+        return
+    token, dims, turned = place % TOKENS, tl.arange(0, padded_size), tl.arange(0, padded_rotary)
+    latent_to, rotary_to, latent_scale, rotary_scale = locate_latent(place - token, token, offset, size, rotary, cache)
+    _store(latent_to + dims, latent_scale, tl.load(latents + row * size + dims, dims < size, 0.0), dims < size, cache)
+    own = tl.load(rotaries + row * rotary + turned, turned < rotary, 0.0)
+    _store(rotary_to + turned, rotary_scale, own, turned < rotary, cache)
 
 
 @triton.jit

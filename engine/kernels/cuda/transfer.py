@@ -4,12 +4,26 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Does not wait for the device. torch reuses the pinned buffer only once the copy has run."""
     return values if values.device.type == device.type else values.pin_memory().to(device, non_blocking=True)
+
+
+def integers(count: int, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):  # or it could be refreshed only in that mode
+        return torch.zeros(count, dtype=torch.int64, device=device)
+
+
+def overwrite(values: Integers, target: torch.Tensor) -> None:
+    """The driver has read pageable memory by the time that this returns, and the stream orders the write."""
+    target[: len(values)].copy_(torch.from_numpy(values), non_blocking=True)
 
 
 def download(tensors: list[torch.Tensor]) -> list[Any]:

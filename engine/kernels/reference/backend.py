@@ -11,9 +11,6 @@ from engine.kernels.compressed import CompressedLayer
 from engine.kernels.host import HostBackend
 from engine.kernels.hyper_connection import HyperConnection
 from engine.kernels.interface import (
-    CLAMP,
-    CLAMPED_SLOPE,
-    UNGATED,
     Activation,
     AttentionLayer,
     ConvLayer,
@@ -27,6 +24,7 @@ from engine.kernels.interface import (
     Routing,
 )
 from engine.kernels.reference import ABILITIES
+from engine.kernels.reference.activation import activated
 from engine.kernels.reference.compressed import ReferenceCompressed
 from engine.kernels.reference.experts import ReferenceExperts
 from engine.kernels.reference.gather import gather_attention, store
@@ -44,21 +42,6 @@ def _rms_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
 
-def _gated(activation: Activation, gate: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    if activation == "clamped_silu":
-        gate = gate.clamp(max=CLAMP)
-        return gate * (CLAMPED_SLOPE * gate).sigmoid() * (x.clamp(-CLAMP, CLAMP) + 1)
-    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * x
-
-
-def _activated(x: torch.Tensor, activation: Activation) -> torch.Tensor:
-    if activation not in UNGATED:
-        return _gated(activation, *x.chunk(2, dim=1))
-    if activation == "relu2":
-        return x.relu().square()
-    return functional.gelu(x, approximate="none" if activation == "ungated_gelu" else "tanh")
-
-
 @dataclass(frozen=True)
 class ReferenceLinear:
     weight: torch.Tensor
@@ -73,7 +56,7 @@ class ReferenceLinear:
         if self.bias is not None:
             y += self.bias
         if self.gate is not None:
-            y = _activated(y, self.gate)
+            y = activated(y, self.gate)
         return y if add_to is None else add_to.add_(y)
 
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
@@ -146,13 +129,13 @@ class ReferenceBackend(HostBackend):
         return functional.layer_norm(x, x.shape[-1:], norm.weight, bias, norm.eps)
 
     def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-        return _activated(x, activation)
+        return activated(x, activation)
 
     def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
         (x.div_(factor).tanh_() if capped else x).mul_(factor)
 
     def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
-        x.copy_(_gated(activation, x, gated.narrow(1, first, x.shape[1])))
+        x.copy_(activated(torch.cat([x, gated.narrow(1, first, x.shape[1])], dim=1), activation))
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
         angles = positions[:, None].float() * frequencies

@@ -21,23 +21,26 @@ class ReferenceExperts:
         shared: torch.Tensor | None = None,
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        chosen, weights = self._route(logits[:, : self.routing.experts])
+        chosen, weights = route(logits[:, : self.routing.experts], self.routing, self.bias, self.scales)
         out = torch.zeros_like(x) if shared is None else shared * logits[:, -1:].sigmoid()
         for expert in sorted(set(chosen.flatten().tolist())):
             (rows, ranks), (up, down) = torch.where(chosen == expert), self.experts[expert]
             out[rows] += down(up(x[rows])) * weights[rows, ranks, None]
         return out if add_to is None else add_to.add_(out)
 
-    def _route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        routing = self.routing
-        scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
-        merits = scores if self.bias is None else scores + self.bias
-        if routing.kept_groups < routing.groups:
-            grouped = torch.unflatten(merits, 1, (routing.groups, -1))
-            ranked = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
-            merits = grouped.masked_fill(ranked.argsort(1)[..., None] >= routing.kept_groups, -torch.inf).flatten(1)
-        chosen = merits.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
-        weights = scores.gather(1, chosen)
-        if routing.normalize:
-            weights = weights / (weights.sum(1, keepdim=True) + routing.eps)
-        return chosen, weights * routing.scale * (1 if self.scales is None else self.scales[chosen])
+
+def route(
+    logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None, scales: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's experts and their weights, on any device."""
+    scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
+    merits = scores if bias is None else scores + bias
+    if routing.kept_groups < routing.groups:
+        grouped = torch.unflatten(merits, 1, (routing.groups, -1))
+        ranked = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+        merits = grouped.masked_fill(ranked.argsort(1)[..., None] >= routing.kept_groups, -torch.inf).flatten(1)
+    chosen = merits.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
+    weights = scores.gather(1, chosen)
+    if routing.normalize:
+        weights = weights / (weights.sum(1, keepdim=True) + routing.eps)
+    return chosen, weights * routing.scale * (1 if scales is None else scales[chosen])

@@ -60,6 +60,6 @@ def latent_attention(queries: torch.Tensor, layer: AttentionLayer, batch: Batch)
         parts = torch.stack(block_parts(layer, batch, _part_bytes(layer), origin, 0, end))
         keys = torch.cat([view.read(queries.dtype)[layer.first : end, 0] for view in _views(parts, layer)], dim=1)
         scores = queries[row : row + width].view(width, layer.heads, -1) @ keys.T * layer.scale
-        later = torch.arange(layer.first, end) > torch.arange(start, end)[:, None, None]
+        later = (torch.arange(layer.first, end) > torch.arange(start, end)[:, None, None]).to(scores.device)
         outputs.append((scores.masked_fill_(later, -torch.inf).softmax(-1) @ keys[:, : layer.latent]).flatten(1))
     return torch.cat(outputs)

@@ -22,14 +22,20 @@ def write_floats(storage: SlabStorage, blocks: tuple[int, ...], offset: int, flo
 
 def recur(rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
     shape, first = layer.shape, layer.shape.columns.gates
-    gates = functional.silu(rows[:, first : first + shape.values])
     inputs = torch.cat([rows[:, :first], rows[:, first + shape.values :]], dim=1)
     results = []
     for span, own in zip(batch.spans, torch.split(inputs, [len(span.tokens) for span in batch.spans]), strict=True):
         state = span.tables[layer.place.group]
         assert isinstance(state, RecurrentState)
         results.append(_run_span(own, span.start, state, layer, batch.storage))
-    result = torch.cat(results) if shape.delta else torch.cat(results) * gates
+    return gated_and_normed(torch.cat(results), rows, layer)
+
+
+def gated_and_normed(result: torch.Tensor, rows: torch.Tensor, layer: RecurrentLayer) -> torch.Tensor:
+    """On any device. A gated delta layer gates after its norm, and Mamba-2 before."""
+    shape = layer.shape
+    gates = functional.silu(rows.narrow(1, shape.columns.gates, shape.values))
+    result = result if shape.delta else result * gates
     normed = functional.rms_norm(result.view(-1, shape.norm_size), [shape.norm_size], eps=layer.norm.eps)
     return normed.view_as(result) * layer.norm.weight * (gates if shape.delta else 1)
 

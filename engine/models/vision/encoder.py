@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AutoModel, PreTrainedModel
 from transformers.activations import GELUActivation, GELUTanh
 
 from config.errors import StartupError
+from engine.kernels.abilities import TUNED_ENCODERS
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Activation, AttentionLayer, Backend, Linear, Norm
 from engine.kernels.scratch_cache import ScratchCache, whole_attention
@@ -60,12 +61,18 @@ class ImageEncoder:
 
     def encode(self, inputs: Any, turn: Turn) -> torch.Tensor:
         """From what `Tower.inputs` gave to [tokens, layers, hidden]."""
-        self._turn = turn
+        self._turn, inputs = turn, inputs.to(self._backend.torch_device)
         return torch.cat([torch.stack(layers, dim=1) for layers in self.tower.features(self._model, inputs)])
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
         """From [heads, patches, size] to [patches, heads, size]."""
         (heads, count, size), backend = queries.shape, self._backend
+        if (
+            TUNED_ENCODERS not in backend.abilities.kinds
+        ):  # scratch blocks lie on the host, and torch's kernel does well
+            q, k, v = (each.to(self._dtype)[None] for each in (queries, keys, values))
+            seen = nn.functional.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=len(keys) < heads)
+            return seen[0].transpose(0, 1).float()
         layer, cache = self._cache(heads, len(keys), size, scale)
         rows = torch.cat([each.transpose(0, 1) for each in (queries, keys, values)], dim=1)
         rows = (nn.functional.pad(rows, (0, layer.head_size - size)) if layer.head_size > size else rows).flatten(1)
@@ -108,15 +115,18 @@ class ImageEncoder:
     def _load(self, module: Any, path: str, activation: Activation | None, initialize: Callable[[Any], None]) -> None:
         """Only the module's own tensors. Buffers that no checkpoint holds are made as transformers makes them."""
         stored = {name: tensor.shape for name, tensor in module.state_dict().items() if "." not in name}
+        device = self._backend.torch_device
         if any(name not in stored for name, _ in module.named_buffers(recurse=False)):
-            initialize(module.to_empty(device="cpu", recurse=False))
+            initialize(module.to_empty(device=device, recurse=False))
         for name, shape in stored.items():
             delattr(module, name)
             if type(module) is nn.Linear and name == "weight":
-                setattr(module, name, stand_in(shape))
+                setattr(module, name, stand_in(shape, device=device))
             else:
                 setattr(
-                    module, name, self._checkpoint.floats(self._name(path, name), *shape).to(torch.float32, copy=True)
+                    module,
+                    name,
+                    self._checkpoint.floats(self._name(path, name), *shape).to(device, torch.float32, copy=True),
                 )
         if type(module) is nn.Linear:
             weight = self._checkpoint.matrix(self._name(path, "weight"), module.out_features, module.in_features)

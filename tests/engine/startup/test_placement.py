@@ -32,13 +32,8 @@ def with_attention(**fields):
 
 
 LACKS = [
-    ({"quantization": "int8"}, BIG, None, "quantized weights"),
+    ({"quantization": "int8"}, BIG, None, "quantizing as it loads"),
     ({"kernels": "avx2"}, BIG, None, "kernels is avx2"),
-    ({"speculative": "mtp"}, BIG, None, "MTP heads"),
-    ({}, BIG, with_attention(sinks=True), "attention sinks"),
-    ({}, BIG, with_attention(head_size=258), "heads above 256"),
-    ({}, BIG, with_attention(source=0), "keys and values that are normed or shared"),
-    ({}, BIG, CONVOLUTIONS, "convolution layers"),
     ({}, BIG, COMPRESSED, "compressed attention, which deepseek_v4 has"),
     ({}, NoGpu("Triton is not installed"), None, "Triton is not installed"),
     ({"paged_slab_blocks": "9999999", "kv_cache_budget": "none"}, BIG, None, "paged-slab-blocks"),

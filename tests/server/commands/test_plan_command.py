@@ -74,5 +74,5 @@ def test_the_command_prints_json_alone_and_warns_on_standard_error(model, tmp_pa
 
 
 def test_what_the_back_end_lacks_is_refused_as_when_serving(capsys, model):
-    with pytest.raises(StartupError, match="The reference back end lacks quantized weights"):
+    with pytest.raises(StartupError, match="The reference back end lacks quantizing as it loads"):
         printed(capsys, model, True, kernels="reference", quantization="int8")

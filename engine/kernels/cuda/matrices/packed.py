@@ -1,0 +1,109 @@
+"""A matrix in device memory, as floats or with its codes and factors as they arrived.
+
+A quantized one is one buffer of sections, each [outputs][...]. A code's low 8, 4 or 2 bits lie in one section and any
+others in a second, so that no code straddles two 32-bit words.
+"""
+
+import struct
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from engine.kernels.quantized_format import UNIT
+from engine.kernels.weight import Quantized, Weight
+
+FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 = range(1, 6)  # 0 is a factor that is absent
+_KINDS = {None: 0, "float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "int8": INT8, "float8_e4m3fn": FLOAT8}
+_KIND_BYTES = {0: 0, FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2, INT8: 1, FLOAT8: 1}
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A constant of the kernels, which are compiled for each. A field that ends in `_at` is a section's first byte."""
+
+    inputs: int
+    floats: int = 0  # their kind, where the matrix is not quantized, and nothing else here counts
+    padded: int = 0
+    low_bits: int = 0
+    high_bits: int = 0
+    zero: int = 0
+    fp8: bool = False
+    tabled: bool = False
+    table_0: int = 0  # four of the table's signed bytes in each
+    table_1: int = 0
+    table_2: int = 0
+    table_3: int = 0
+    block: int = 0
+    blocks: int = 0
+    group: int = 0
+    groups: int = 0
+    scale: int = 0
+    offset: int = 0
+    fine_scale: int = 0
+    fine_offset: int = 0
+    high_at: int = 0
+    scales_at: int = 0
+    offsets_at: int = 0
+    fine_scales_at: int = 0
+    fine_offsets_at: int = 0
+    order_at: int = 0  # of int32s, or 0 where each column multiplies its own input
+
+
+@dataclass(frozen=True)
+class Packed:
+    data: torch.Tensor
+    layout: Layout
+    outputs: int
+    address: torch.Tensor | None = None  # of `data`, on the device, for the kernels that take a quantized one alone
+
+    @classmethod
+    def of(cls, weight: Weight, device: torch.device) -> Self:
+        if isinstance(weight, torch.Tensor):
+            layout = Layout(weight.shape[1], _KINDS[str(weight.dtype).removeprefix("torch.")])
+            return cls(weight.to(device, copy=True).contiguous(), layout, len(weight))
+        layout, data = _pack(weight, device)
+        return cls(data, layout, weight.shape[0], torch.tensor([data.data_ptr()], device=device))
+
+    def leading(self, outputs: int) -> Self:
+        return replace(self, data=self.data[:outputs] if self.layout.floats else self.data, outputs=outputs)
+
+
+def _pack(weight: Quantized, device: torch.device) -> tuple[Layout, torch.Tensor]:
+    """A piece at a time, so neither the host nor the device ever holds the matrix with a byte for each code."""
+    form, (rows, inputs) = weight.format, weight.shape
+    padded, low = -(-inputs // UNIT) * UNIT, 1 << form.bits.bit_length() - 1
+    block, high = form.block or padded, form.bits - low
+    blocks, groups = -(-inputs // block), -(-inputs // form.group)
+    kinds = [_KINDS[name] for name in (form.scale, form.offset, form.fine_scale, form.fine_offset)]
+    widths = [padded * low // 8, padded * high // 8]
+    widths += [count * _KIND_BYTES[kind] for count, kind in zip((blocks, blocks, groups, groups), kinds, strict=True)]
+    starts = [0]
+    for width in widths:
+        starts.append(starts[-1] + -(-rows * width // _ALIGNMENT) * _ALIGNMENT)
+    data = torch.empty(starts[-1] + 4 * inputs * (weight.order is not None), dtype=torch.uint8, device=device)
+    for first in weight.starts:
+        stored, *factors = weight.piece(first)
+        assert stored is not None
+        codes = torch.nn.functional.pad(stored.to(device), (0, padded - inputs))
+        planes = _plane(codes, low), _plane(codes >> low, high) if high else None
+        for start, width, section in zip(starts, widths, [*planes, *factors], strict=False):
+            if section is not None:
+                data.narrow(0, start + first * width, len(codes) * width).copy_(_bytes(section))
+    if weight.order is not None:
+        data[starts[-1] :] = _bytes(weight.order.int())
+    table = struct.unpack("<4i", struct.pack("16b", *form.table or [0] * 16))
+    fields: list[Any] = [inputs, 0, padded, low, high, form.zero, form.fp8, bool(form.table), *table]
+    fields += [block, blocks, form.group, groups, *kinds, *starts[1:-1], starts[-1] * (weight.order is not None)]
+    return Layout(*fields), data
+
+
+def _plane(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """The lowest bits of each code, with the first code lowest in its byte."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
+    return ((codes & (1 << bits) - 1).reshape(-1, len(shifts)) << shifts).sum(1, dtype=torch.uint8)
+
+
+def _bytes(values: torch.Tensor) -> torch.Tensor:
+    return values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

@@ -1,0 +1,146 @@
+"""Multiplies by one `Packed` matrix, or each row by its own among several. Nothing here waits for the device."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+
+from engine.kernels.cuda.matrices.kernel import look_up, multiply
+from engine.kernels.cuda.matrices.packed import Layout, Packed
+from engine.kernels.cuda.pages_format import DTYPES
+from engine.kernels.cuda.transfer import upload
+
+FEW_ROWS, _MANY_ROWS = 16, 64  # in a tile
+_TILE_OUTPUTS = 64
+_ENOUGH_PROGRAMS, _MOST_SPLITS = 256, 8
+
+
+class Groups(NamedTuple):
+    """Rows, sorted by their matrices and cut into tiles. Both tensors' shapes depend on no value."""
+
+    tiles: torch.Tensor  # [tiles, 3], as the kernel takes them
+    order: torch.Tensor | None
+    tile_rows: int
+
+
+def grouped(matrices: torch.Tensor, count: int, tile_rows: int | None = None) -> Groups:
+    """From the matrix of each row, which is below `count`, or -1 for none."""
+    rows, device = len(matrices), matrices.device
+    size = tile_rows or (_MANY_ROWS if rows >= count * _MANY_ROWS // 2 else FEW_ROWS)
+    in_order, order = matrices.sort(stable=True)
+    bounds = torch.searchsorted(in_order, torch.arange(count + 1, device=device))
+    counts = (bounds.diff() + size - 1) // size
+    ends, tiles = counts.cumsum(0), torch.arange(min(rows, rows // size + count), device=device)
+    own = torch.searchsorted(ends, tiles, right=True).clamp_(max=count - 1)  # the last one's spare tiles are empty
+    return Groups(
+        torch.stack([own, bounds[own] + (tiles - (ends - counts)[own]) * size, bounds[own + 1]], 1), order, size
+    )
+
+
+def apart(matrices: torch.Tensor) -> Groups:
+    """Where no two rows have the same matrix, so that nothing needs sorting."""
+    places = torch.arange(len(matrices) + 1, device=matrices.device)
+    return Groups(torch.stack([matrices, places[:-1], places[1:]], 1), None, FEW_ROWS)
+
+
+def product(x: torch.Tensor, matrix: Packed) -> torch.Tensor:
+    """In float32, with the matrix rounded to the type of `x`."""
+    if not len(x):
+        return x.new_empty((0, matrix.outputs), dtype=torch.float32)
+    if matrix.layout.floats:
+        if x.is_cuda and matrix.data.dtype != torch.float32:
+            return torch.mm(x.to(matrix.data.dtype), matrix.data.T, out_dtype=torch.float32)
+        return x.float() @ matrix.data.float().T  # torch has `out_dtype` for CUDA alone
+    rows, splits = _MANY_ROWS, 1
+    if len(x) <= FEW_ROWS:  # one tile of them would leave most of the device idle
+        wanted = _ENOUGH_PROGRAMS // triton.cdiv(matrix.outputs, _TILE_OUTPUTS)
+        rows, splits = FEW_ROWS, max(1, min(wanted, _MOST_SPLITS, matrix.layout.inputs // 256))
+    out = x.new_empty((splits, len(x), matrix.outputs), dtype=torch.float32)
+    assert matrix.address is not None
+    _launch(x, out[0], matrix.address, matrix.layout, matrix.outputs, None, rows, splits=splits)
+    return out[0] if splits == 1 else out.sum(0)
+
+
+def rows_of(matrix: Packed, tokens: torch.Tensor) -> torch.Tensor:
+    tokens = upload(tokens, matrix.data.device)
+    if matrix.layout.floats:
+        return matrix.data.index_select(0, tokens).float()
+    out = torch.empty(len(tokens), matrix.layout.inputs, device=tokens.device)
+    grid = triton.cdiv(len(out), FEW_ROWS), triton.cdiv(out.shape[1], 128)
+    look_up[grid](tokens, out, matrix.address, len(out), matrix.layout, FEW_ROWS, 128)
+    return out
+
+
+class Stack:
+    """Matrices that stay where they are, found by their addresses. Each is its parts, after their first columns."""
+
+    def __init__(self, matrices: Sequence[Sequence[tuple[int, Packed]]], bias: torch.Tensor | None = None) -> None:
+        """`bias` is [matrices, outputs]."""
+        self._matrices, self._bias = matrices, bias
+        addresses: defaultdict[tuple[int, int, Layout], list[int]] = defaultdict(lambda: [0] * len(matrices))
+        for index, parts in enumerate(matrices):
+            for column, part in parts:
+                addresses[column, part.outputs, part.layout][index], device = part.data.data_ptr(), part.data.device
+        self._launches = {key: torch.tensor(each, device=device) for key, each in addresses.items()}
+        self.outputs = max(column + outputs for column, outputs, _ in addresses)
+
+    def __call__(
+        self, x: torch.Tensor, groups: Groups, share: int = 1, add_to: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Each row of `x` stands for `share` rows. A row that has no matrix is left as it was."""
+        out = x.new_empty((len(x) * share, self.outputs), dtype=torch.float32) if add_to is None else add_to
+        for (column, outputs, layout), addresses in self._launches.items() if len(x) else ():
+            bias = None if self._bias is None else self._bias[:, column:]
+            _launch(
+                x,
+                out[:, column:],
+                addresses,
+                layout,
+                outputs,
+                groups,
+                groups.tile_rows,
+                bias,
+                share,
+                add_to is not None,
+            )
+        return out
+
+
+def _launch(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    addresses: torch.Tensor,
+    layout: Layout,
+    outputs: int,
+    groups: Groups | None,
+    tile_rows: int,
+    bias: torch.Tensor | None = None,
+    share: int = 1,
+    add: bool = False,
+    splits: int = 1,
+) -> None:
+    tile_inputs = 128 // x.itemsize * (2 if tile_rows == FEW_ROWS else 1)
+    tiles = len(groups.tiles) if groups else triton.cdiv(len(out), tile_rows)
+    multiply[tiles, triton.cdiv(outputs, _TILE_OUTPUTS), splits](
+        x,
+        out,
+        addresses,
+        *(groups[:2] if groups else (None, None)),
+        bias,
+        len(out),
+        outputs,
+        x.stride(0),
+        out.stride(0),
+        share=share,
+        layout=layout,
+        operands=DTYPES[x.dtype],
+        tile_rows=tile_rows,
+        tile_outputs=_TILE_OUTPUTS,
+        tile_inputs=tile_inputs,
+        steps=triton.cdiv(layout.inputs, tile_inputs * splits),
+        add=add,
+        num_warps=4,
+        num_stages=3,
+    )

@@ -1,0 +1,168 @@
+"""What today's families add, each through a whole engine: against transformers, with padded decodes and drafts."""
+
+from pkgutil import resolve_name
+
+import pytest
+import torch
+from structlog.testing import capture_logs
+
+from engine.models.precision import Precision
+from engine.models.reading import read_spec
+from engine.startup import self_check
+from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
+from tests.engine.adapters import save_adapter, with_adapters
+from tests.engine.draft_heads import LastLayerOracle, add_qwen_head, qwen_head
+from tests.engine.families import FULL, SLIDING, family_model
+from tests.engine.gguf_files import gguf_model
+from tests.engine.harness import generate, make_engine, random_model, worst_error
+from tests.engine.towers import Seeing, picture_file
+
+TWO = {"num_hidden_layers": 2}
+DELTA = TWO | {"layer_types": ["linear_attention", FULL], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+SCORED = {"max_tokens": 3, "logprobs": 2}
+PROMPTS = [[11, 12, 13, 11, 12, 13, 11], [9, 8]]
+FEW = {"max_num_seqs": 2, "max_num_batched_tokens": 8}
+FAMILIES = {
+    "qwen3_5": DELTA,
+    "lfm2": TWO | {"layer_types": ["conv", FULL]},
+    "granite_4": TWO | {"layer_types": ["mamba", "attention"]},
+    "nemotron_h_latent": {},
+    "gpt_oss": TWO | {"layer_types": [SLIDING, FULL], "sliding_window": 5},
+    "deepseek_v3": TWO,
+    "gemma4": {},
+    "gemma4_experts": {},
+}
+
+
+@pytest.fixture
+def quick(unchecked, two_devices, monkeypatch):
+    monkeypatch.setattr("engine.startup.gpu._profile", lambda *_: None)
+
+
+def check(engine, oracle, tolerance=2e-3):
+    replies = generate(engine, [(prompt, SCORED) for prompt in PROMPTS])
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        assert len(reply.tokens) == 3, reply.error
+        assert worst_error(oracle, prompt, reply) < tolerance
+    assert engine.backend.name == "cuda"
+
+
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_transformers(tmp_path, family):
+    oracle = family_model(tmp_path, family, **FAMILIES[family])
+    check(cuda_engine(tmp_path, **FEW), oracle)
+
+
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize(
+    ("settings", "tolerance"), [({"kv_cache_dtype": "int8"}, 0.1), ({"attention": "gather"}, 2e-3)]
+)
+def test_latent_attention_also_has_an_int8_cache_and_a_slower_path(tmp_path, settings, tolerance):
+    oracle = family_model(tmp_path, "deepseek_v3", num_hidden_layers=1)
+    check(cuda_engine(tmp_path, **FEW | settings), oracle, tolerance)
+
+
+@pytest.mark.usefixtures("quick")
+def test_a_gguf_stays_quantized_and_the_plan_counts_it_so(tmp_path):
+    path, oracle = gguf_model(tmp_path / "m.gguf", kind="Q4_0", num_hidden_layers=1)
+    with capture_logs() as log:
+        engine = cuda_engine(path, dtype="float32", **FEW)
+    check(engine, oracle)
+    assert not [event for event in log if event["log_level"] == "warning"]
+    assert engine.plan.parts[0].bytes < 1.05 * path.stat().st_size
+
+
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3"])
+def test_an_mtp_head_drafts_what_it_does_on_the_cpu(tmp_path, monkeypatch, family):
+    model = family_model(
+        tmp_path, family, **DELTA if family == "qwen3_5" else {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    )
+    add_qwen_head(tmp_path, qwen_head(model)) if family == "qwen3_5" else LastLayerOracle(tmp_path, model)
+    outcomes = []
+    for device in ({"device": "cuda"}, {"kernels": "reference"}):
+        engine = make_engine(tmp_path, **SMALL_STEPS | FEW | device | {"speculative": "mtp", "speculative_tokens": 2})
+        head, drafted = engine._runner._drafter.head, []
+        monkeypatch.setattr(
+            head, "logits", lambda *both, real=head.logits, seen=drafted: seen.append(real(*both)) or seen[-1]
+        )
+        [reply] = generate(engine, [(PROMPTS[0], {"max_tokens": 5})])
+        outcomes.append((reply.tokens, torch.cat(drafted).cpu()))
+    assert outcomes[0][0] == outcomes[1][0] and len(outcomes[0][1]) > 2
+    torch.testing.assert_close(outcomes[0][1], outcomes[1][1], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.usefixtures("quick")
+def test_adapters_change_places_under_one_graph_and_match_peft(tmp_path):
+    base = random_model(tmp_path, **TINY)
+    oracles = [save_adapter(base, tmp_path / "a"), save_adapter(base, tmp_path / "b", 2, r=9), base]
+    engine = cuda_engine(tmp_path, fit=with_adapters(tmp_path / "a", tmp_path / "b"), **FEW)
+    for adapters in (0, -1), (1, 0):
+        requests = [(prompt, SCORED | {"adapter": own}) for prompt, own in zip(PROMPTS, adapters, strict=True)]
+        for (prompt, fields), reply in zip(requests, generate(engine, requests), strict=True):
+            assert worst_error(oracles[fields["adapter"]], prompt, reply) < 2e-3
+
+
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_an_image_matches_transformers(tmp_path, family):
+    model = Seeing(tmp_path, family)
+    prompt, fields = model.request([5, 6], picture_file(1, 40, 24), [7], max_tokens=2)
+    engine = model.engine(device="cuda", **SMALL_STEPS | {"max_num_seqs": 1})
+    [reply] = generate(engine, [(prompt, fields)])
+    assert engine.ready().blind_because is None and engine.backend.name == "cuda"
+    assert worst_error(model.with_images(fields["images"]), prompt, reply) < 2e-3
+
+
+def test_a_hybrid_with_a_head_passes_the_self_check_and_the_profiling_step(tmp_path, two_devices):
+    add_qwen_head(tmp_path, qwen_head(oracle := family_model(tmp_path, "qwen3_5", **DELTA)))
+    with capture_logs() as log:
+        engine = cuda_engine(
+            tmp_path, max_num_seqs=1, max_num_batched_tokens=4, speculative="mtp", speculative_tokens=1
+        )
+    assert "slower_path" not in {event["event"] for event in log} and engine.backend.buckets == [1, 2]
+    check(engine, oracle)
+
+
+SPOILT = {
+    "qwen3_5": ("engine.kernels.cuda.backend.recur", "gated delta layers"),
+    "lfm2": ("engine.kernels.cuda.backend.short_conv", "convolution layers"),
+    "qwen3_moe": ("engine.kernels.cuda.matrices.experts.CudaExperts.__call__", "experts"),
+    "deepseek_v3": ("engine.kernels.cuda.matrices.experts.CudaHeadLinear.__call__", "the heads' own matrices"),
+    "gguf": ("engine.kernels.cuda.matrices.linear.rows_of", "embeddings in Q8_0"),
+    "adapter": ("engine.kernels.cuda.matrices.adapters.rounded", "adapters"),
+}
+
+
+@pytest.mark.parametrize("name", SPOILT)
+def test_the_self_check_passes_each_new_kernel_and_names_it_when_it_is_wrong(tmp_path, backend, monkeypatch, name):
+    if name == "gguf":
+        spec = read_spec(gguf_model(tmp_path / "m.gguf", num_hidden_layers=1)[0])
+    else:
+        model, spec = family_model(tmp_path, "llama" if name == "adapter" else name), read_spec(tmp_path)
+    if name == "adapter":
+        save_adapter(model, tmp_path / "a")
+        spec = with_adapters(tmp_path / "a")(spec)
+    monkeypatch.setattr("engine.startup.checks.rows.basics", lambda *_, **__: {})
+    assert self_check.check_kernels(backend, spec, Precision("float32")) is None
+    target, told = SPOILT[name]
+    real = resolve_name(target)
+    monkeypatch.setattr(target, lambda *arguments: real(*arguments) * 1.02)
+    assert f"{told} differs" in self_check.check_kernels(backend, spec, Precision("float32"))
+
+
+def test_a_tensor_that_was_left_on_the_host_would_be_noticed(tmp_path, quick, monkeypatch):
+    random_model(tmp_path, **TINY)
+    monkeypatch.setattr("engine.kernels.cuda.backend.upload", lambda values, _: values)
+    [reply] = generate(cuda_engine(tmp_path, **FEW), [(PROMPTS[1], SCORED)])
+    assert "device" in reply.error
+
+
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3"])
+def test_in_16_bits_a_family_with_an_adapter_stays_near_to_peft(tmp_path, family):
+    adapted = save_adapter(family_model(tmp_path, family, dtype=torch.float16, **FAMILIES[family]), tmp_path / "a")
+    engine = cuda_engine(tmp_path, fit=with_adapters(tmp_path / "a"), **FEW)
+    [reply] = generate(engine, [(PROMPTS[1], SCORED | {"adapter": 0, "max_tokens": 2})])
+    assert engine.plan.precision.dtype == "float16" and worst_error(adapted, PROMPTS[1], reply) < 0.05
