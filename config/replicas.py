@@ -72,14 +72,18 @@ class Resources:
     """What a host offers, or what a replica takes."""
 
     cores: int
-    memory: int
+    memory: int  # the host's
+    gpus: int = 0
 
     def holds(self, share: "Resources") -> int:
-        return min(self.cores // share.cores, self.memory // max(1, share.memory))
+        by_host = min(self.cores // share.cores, self.memory // max(1, share.memory))
+        return min(by_host, self.gpus // share.gpus) if share.gpus else by_host
 
 
 def divide(hosts: Sequence[Resources], replicas: int, settings: Settings) -> Resources:
     """`threads` and `memory-limit` where they are set, or else the equal share that lets all the replicas fit."""
+    if settings.device == "cuda":
+        return _divide_with_gpus([host for host in hosts if host.gpus], settings)
     if not hosts:
         if settings.threads is None or settings.memory_limit is None:
             raise StartupError("The Ray cluster has no node with CPUs yet. Set --threads and --memory-limit.")
@@ -88,6 +92,21 @@ def divide(hosts: Sequence[Resources], replicas: int, settings: Settings) -> Res
     cores = settings.threads or max(1, min(host.cores for host in hosts) // each)
     memory = min(host.memory for host in hosts) // each if settings.memory_limit is None else settings.memory_limit
     return Resources(cores, memory)
+
+
+def _divide_with_gpus(hosts: Sequence[Resources], settings: Settings) -> Resources:
+    """Each replica takes one, and the cores that go with it. Its `memory-limit` is the GPU's, so Ray reserves none."""
+    if not hosts and settings.threads is None:
+        raise StartupError("device is cuda, but Ray finds no GPU. On a cluster that adds nodes, set --threads.")
+    return Resources(settings.threads or max(1, min(host.cores // host.gpus for host in hosts)), 0, 1)
+
+
+def check_gpus(host: Resources, replicas: int) -> None:
+    if host.gpus < replicas:
+        raise StartupError(
+            f"device is cuda, so each of the {replicas} replicas needs a GPU of its own, but Ray finds {host.gpus}. "
+            "Lower the number of replicas, or check CUDA_VISIBLE_DEVICES."
+        )
 
 
 def check_memory(host: Resources, replicas: int, share: Resources) -> None:

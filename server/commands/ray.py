@@ -31,9 +31,8 @@ def add_ray_flags(parser: argparse.ArgumentParser) -> None:
 def run_ray(settings: Settings, args: argparse.Namespace) -> int:
     if importlib.util.find_spec("ray") is None:
         raise StartupError("`octavo ray` needs Ray Serve. In Octavo's folder, install it with: pip install '.[ray]'")
-    if settings.device == "cuda":
-        raise StartupError("device is cuda, but `octavo ray` gives replicas no GPU. Run `octavo serve` for each GPU.")
-    settings = settings.model_copy(update={"device": "cpu"})  # or all on a host would plan with one GPU's whole memory
+    if settings.device == "auto":  # or all on a host would plan with one GPU's whole memory
+        settings = settings.model_copy(update={"device": "cpu"})
     config = read_ray_config(args.config, args.address, args.replicas)
     if args.join and not config.address:
         raise SettingError("--join needs the cluster's address, from --address or the config file.")

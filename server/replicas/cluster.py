@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
 from config.errors import StartupError
 from config.machine import default_threads, free_memory
-from config.replicas import RayConfig, Resources, check_memory, divide
+from config.replicas import RayConfig, Resources, check_gpus, check_memory, divide
 from config.settings import Settings
 from config.sizes import format_size
 
@@ -52,24 +53,37 @@ def divided(settings: Settings, config: RayConfig) -> Iterator[Resources]:
     most = config.autoscaling_config.max_replicas
     if config.address:
         with connected(config):
-            offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-            hosts = [Resources(int(each["CPU"]), int(each.get("memory", 0))) for each in offers if each.get("CPU")]
-            share = divide(hosts, most, settings)
+            share = divide(hosts := _hosts(), most, settings)
             _announce(share, most, hosts, "The others wait until it has more nodes.")
             yield share
         return
     host = Resources(default_threads(), max(0, free_memory() - _RAY_BYTES))
+    own = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES, "_memory": host.memory}
+    if settings.device == "cuda":
+        with connected(config, num_cpus=max(host.cores, most * (settings.threads or 1)), **own):  # Ray counts the GPUs
+            check_gpus(host := replace(host, gpus=_hosts()[0].gpus), most)
+            _announce(share := divide([host], most, settings), most, [host], "They will compete for its cores.")
+            yield share
+        return
     share = divide([host], most, settings)
     check_memory(host, most, share)
     _announce(share, most, [host], "They will compete for its cores.")
-    room = {"num_cpus": most * share.cores, "num_gpus": 0, "_memory": host.memory}
-    with connected(config, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **room):
+    with connected(config, num_cpus=most * share.cores, num_gpus=0, **own):
         yield share
+
+
+def _hosts() -> list[Resources]:
+    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    return [
+        Resources(*(int(each.get(name, 0)) for name in ("CPU", "memory", "GPU"))) for each in offers if each.get("CPU")
+    ]
 
 
 def _announce(share: Resources, most: int, hosts: list[Resources], otherwise: str) -> None:
     threads = f"{share.cores} thread{'s' * (share.cores > 1)}"
-    message = f"Each of up to {most} replicas gets {threads} and {format_size(share.memory)}."
+    message = (
+        f"Each of up to {most} replicas gets {threads} and {'a GPU' if share.gpus else format_size(share.memory)}."
+    )
     log.info("replica_share", message=message, replicas=most, threads=share.cores, memory_limit=share.memory)
     if (room := sum(host.holds(share) for host in hosts)) < most:
         message = f"The cluster has room for {room} of the {most} replicas. {otherwise}"

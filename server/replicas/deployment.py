@@ -96,7 +96,7 @@ def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, 
     deployment = serve.deployment(
         Replica,
         autoscaling_config=autoscaling,
-        ray_actor_options={"num_cpus": share.cores, "memory": share.memory},
+        ray_actor_options={"num_cpus": share.cores, "memory": share.memory, "num_gpus": share.gpus},
         request_router_config=RequestRouterConfig(**routing),
         max_ongoing_requests=settings.max_num_seqs + settings.max_waiting_requests + _SPARE_REQUESTS,
         max_queued_requests=settings.max_waiting_requests,
@@ -107,7 +107,7 @@ def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, 
         graceful_shutdown_timeout_s=max(settings.shutdown_timeout, _SCALE_DOWN_SECONDS),
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )
-    fields = settings.to_wire() | {"threads": share.cores, "memory_limit": share.memory}
+    fields = settings.to_wire() | {"threads": share.cores} | ({} if share.gpus else {"memory_limit": share.memory})
     fields["api_key"] = ("checked-by-the-endpoint",) if settings.api_key else ()  # /openapi.json says that there is one
     try:
         # Without a route, no proxy that the cluster may have leads past the key check.
