@@ -15,6 +15,7 @@ import random
 import re
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -41,6 +42,8 @@ class Plan:
     distinct: int = 60  # requests to choose from
     kv_cache_budget: str = "64MiB"
     seed: int = 0
+    adapter: str = ""  # a folder, which serves every other request
+    disk_cache_budget: str = "0"  # in a temporary folder
 
 
 @dataclass
@@ -70,13 +73,22 @@ class Soak:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._report = plan, Report()
         self._bodies = good_requests(plan.distinct, random.Random(plan.seed))
+        for body in self._bodies[::2] if plan.adapter else ():
+            body["model"] = "adapter"
         self._starts: list[dict[str, Any]] = []  # the log event of each worker that became ready
         self._began, self._sent = 0.0, 0
 
     async def run(self) -> Report:
+        with tempfile.TemporaryDirectory() as folder:
+            return await self._run(folder)
+
+    async def _run(self, folder: str) -> Report:
         plan = self._plan
         flags = ["--port", "0", "--log-format", "json", "--kv-cache-budget", plan.kv_cache_budget]
         flags += ["--device", "cpu"]  # only there is an answer the same under any load
+        flags += ["--lora-modules", f"adapter={plan.adapter}"] * bool(plan.adapter)
+        if plan.disk_cache_budget != "0":
+            flags += ["--data-dir", folder, "--disk-cache-budget", plan.disk_cache_budget]
         command = [sys.executable, "-P", "-m", "server", "serve", plan.model, *flags, "--host", "127.0.0.1"]
         own = {name: value for name, value in os.environ.items() if not name.startswith("OCTAVO_")}
         server = await asyncio.create_subprocess_exec(
@@ -185,7 +197,9 @@ class Soak:
         for name in ("running", "waiting", "used_blocks", "cached_blocks"):
             self._expect(f"{name} at the end", stats[name], 0)
         self._expect("workers started", len(self._starts), self._plan.kills + 1)
-        self._report.counts["preemptions"] = stats["preemptions"]
+        self._expect("disk_blocks at the end", stats["disk_blocks"], 0)
+        for name in ("preemptions", "disk_read_blocks", "draft_tokens", "accepted_draft_tokens"):
+            self._report.counts[name] = stats[name]
 
     def _expect(self, what: str, found: object, expected: object) -> None:
         if found != expected:
