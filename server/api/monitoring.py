@@ -58,6 +58,8 @@ def describe_service(service: Service) -> dict[str, Any]:
         "max_model_len": service.max_model_len,
         "chat": service.template is not None,
         "generates": service.generates,
+        "images": service.reads_images,
+        "choices": [service.model_name, *service.adapter_names],
         "healthy": link.healthy,
         "restarts": link.restarts,
         "memory": link.ready.memory,

@@ -1,22 +1,44 @@
-"""What an operator can do about each warning that start-up may log."""
+"""Each warning that start-up may log, as the web page shows it: with a title, and what an operator can do about it."""
 
+import re
 from typing import Any
 
-_REMEDIES = {
-    "kv_budget_exceeds_memory": "Lower --kv-cache-budget, or set it to auto.",
-    "max_model_len_capped": "Raise --kv-cache-budget, use --kv-cache-dtype int8, or lower --max-model-len.",
-    "setting_ignored": "Correct the setting, or remove it.",
-    "setting_unknown": "Correct the variable's name, or remove it.",
-    "env_line_ignored": "Write the line as NAME=value, or remove it.",
-    "own_code_ignored": "If you trust the model's own code, add --trust-remote-code.",
-    "adapter_ignored": "To serve the adapter too, name the folder with --lora-modules NAME=PATH.",
-    "tower_ignored": "Remove the cause that the message names, if it names one. Text is served meanwhile.",
-    "tool_format": "If tools matter, give --chat-template a template whose tool calls Octavo can read.",
-    "no_api_key": "Set --api-key, or keep the server behind a proxy that checks callers.",
-    "slower_path": "Remove the cause that the message names, if you can. The server works meanwhile.",
+from config.sizes import format_size
+
+_CAUSE = "Remove the cause that the message names"
+# One that has no remedy here ends with its own.
+_WARNINGS = {
+    "kv_budget_zero_blocks": ("The KV cache has no bound", None),
+    "kv_budget_exceeds_memory": ("The KV cache may outgrow the memory", "Lower --kv-cache-budget, or set it to auto."),
+    "max_model_len_capped": (
+        "The context is shortened",
+        "Raise --kv-cache-budget, use --kv-cache-dtype int8, or lower --max-model-len.",
+    ),
+    "setting_ignored": ("A setting is ignored", "Correct the setting, or remove it."),
+    "setting_unknown": ("A variable is not a setting", "Correct the variable's name, or remove it."),
+    "env_line_ignored": ("A line of .env is ignored", "Write the line as NAME=value, or remove it."),
+    "own_code_ignored": ("The model's own code is not run", "If you trust it, add --trust-remote-code."),
+    "adapter_ignored": ("An adapter is not served", "To serve it too, name the folder with --lora-modules NAME=PATH."),
+    "tower_ignored": ("Only text is served", f"{_CAUSE}, if it names one."),
+    "tool_format": (
+        "Tools use a built-in format",
+        "If tools matter, give --chat-template a template whose tool calls Octavo can read.",
+    ),
+    "weights_widened": ("Quantized weights are held as floats", None),
+    "weights_requantized": ("Some weights are quantized again", None),
+    "no_api_key": (
+        "The server is open to all",
+        "Set --api-key, or keep the server behind a proxy that checks callers.",
+    ),
+    "data_dir_failing": ("The data folder cannot be written", "Free or mend its disk, and restart the server."),
+    "slower_path": ("The server is on a slower path", f"{_CAUSE}, if you can. The server works meanwhile."),
 }
 
 
 def explain(event: dict[str, Any]) -> dict[str, Any]:
-    """A warning that has no remedy here ends with its own."""
-    return {"event": event["event"], "message": event.get("message", ""), "remedy": _REMEDIES.get(event["event"])}
+    """The log has exact counts of bytes, for programs. People get them with a unit."""
+    title, remedy = _WARNINGS.get(event["event"], (event["event"].replace("_", " ").capitalize(), None))
+    message = event.get("message", "")
+    for size in (value for name, value in event.items() if name.endswith("bytes") and value):
+        message = re.sub(rf"(?<![\d.,]){size}(?: bytes)?(?![.,]?\w)", format_size(size), message)
+    return {"event": event["event"], "title": title, "message": message, "remedy": remedy}

@@ -14,10 +14,17 @@ import uvloop
 from server.commands.client import ClientError, Endpoint
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not be able to drive the terminal
+_COMMAND = re.compile(r"/[a-z?]+")
+_HELP = """/clear   starts the conversation over
+/help    shows this
+/exit    leaves, as /quit and Ctrl-D do
+//word   sends /word to the model
+Ctrl-C   stops a reply, and leaves that turn out of the conversation
+"""
 
 
 class _Chat(Endpoint):
-    unreachable = "No server answers at {url} ({reason}). Start one with `octavo serve`, or give its --url."
+    unreachable = "No server answers at {url} ({reason}). Start one with `octavo serve`, or give its --port or --url."
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args.url, args.api_key, patience=None)
@@ -88,7 +95,7 @@ def _converse(chat: _Chat) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives `input` line editing
 
-    _write(sys.stderr, f"{chat.model} at {chat.url}. /clear starts over, Ctrl-C stops a reply, Ctrl-D leaves.\n", True)
+    _write(sys.stderr, f"{chat.model} at {chat.url}. /help lists the commands, and Ctrl-D leaves.\n", True)
     while True:
         try:
             line = input("> ").strip()
@@ -100,8 +107,11 @@ def _converse(chat: _Chat) -> None:
         try:
             if line == "/clear":
                 chat.history.clear()
+                _write(sys.stderr, "[The conversation starts over.]\n", dim=True)
+            elif _COMMAND.fullmatch(line):
+                _write(sys.stderr, _HELP if line in ("/help", "/?") else f"[{line} is no command. /help lists them.]\n")
             elif line:
-                uvloop.run(chat.say(line))
+                uvloop.run(chat.say(line[1:] if line[0] == "/" and _COMMAND.fullmatch(line[1:]) else line))
         except ClientError as error:
             _report(error)
         except KeyboardInterrupt:

@@ -7,15 +7,18 @@ from config.loading import load_settings
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--url", help="The server. Default: where `octavo serve` would listen.")
-    add("--api-key", metavar="KEY", help="Sent as a bearer token. Default: the local server's, for it alone.")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--url", help="The server. Default: where `octavo serve` would listen.")
+    where.add_argument("--port", help="The port of the local server, as given to `octavo serve`.")
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="Sent as a bearer token. Default: the local server's, for it alone."
+    )
 
 
 def aim_at_server(args: argparse.Namespace) -> None:
     """Fills in `url` and `api_key` from the variables and `.env`. The local key goes to no other address."""
     try:
-        settings = load_settings(argparse.Namespace(model_argument=None))
+        settings = load_settings(argparse.Namespace(model_argument=None, port=args.port))
     except SettingError:
         if args.url:  # the local settings may have nothing to do with that server
             return

@@ -96,8 +96,10 @@ async def all_usage(request: Request) -> Response:
 async def overview_of_one(request: Request) -> Response:
     """Of the model that a request without a name gets. Until that is loaded, its plan stands in."""
     member = _lobby(request).find(request.query_params.get("model"))
+    able = (each for each in _lobby(request).members if each.surveyed and "generation" in each.surveyed.roles)
+    choices = [name for each in able for name in (each.name, *each.settings.adapters)]
     if member.service:
-        return JsonResponse(describe_service(member.service))
+        return JsonResponse(describe_service(member.service) | {"choices": choices})
     if member.surveyed is None:
         raise ApiError(503, member.failure)
     plan = member.surveyed.plan
@@ -107,6 +109,8 @@ async def overview_of_one(request: Request) -> Response:
             "max_model_len": plan.max_model_len,
             "chat": True,
             "generates": "generation" in member.surveyed.roles,
+            "images": "vision weights" in plan.memory_fields()["parts"],
+            "choices": choices,
             "healthy": member.state != "failed",
             "restarts": 0,
             "memory": plan.memory_fields(),

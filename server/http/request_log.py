@@ -49,7 +49,8 @@ class RequestLog:
             log.exception("request_failed", message="A request met an internal error.", request_id=fields["request_id"])
         self._count_reply(getattr(scope.get("route"), "path", "other"), fields["status"])
         method, path = scope["method"], scope["path"][:200]
-        routine = method in ("GET", "HEAD") and fields["status"] == 200  # probes and polls would drown the rest
+        # Probes and the web page's polls would drown the rest.
+        routine = (method in ("GET", "HEAD") or path.startswith("/v1/overview/")) and fields["status"] == 200
         log.log(
             logging.DEBUG if routine else logging.INFO,
             "request",

@@ -75,6 +75,7 @@ class Service:
         variables = settings.default_chat_template_kwargs
         self._prompts = PromptReader(tokenizer, template, variables, self.model_name, self.max_model_len)
         self._sight = sight = sight or Sight(None, None, f"{self.model_name} reads only text.")
+        self.reads_images = sight.tower is not None
         self._images = ImageReader(settings, tokenizer, sight)
         self._seeds = random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
         self._owners = settings.owners  # a replica has only labels

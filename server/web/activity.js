@@ -17,7 +17,7 @@ function record({ totals, stats }) {
   samples = broken ? [] : samples.filter((sample) => time - sample.time <= WINDOW_SECONDS);
   const base = samples.find((sample) => time - sample.time <= SMOOTHING_SECONDS) ?? samples.at(-1);
   const perSecond = (name) => (base ? (totals[name] - base.totals[name]) / (time - base.time) : null);
-  const [output, prompt] = [perSecond("completion_tokens"), perSecond("prompt_tokens")];
+  const [output, prompt] = [perSecond("completion_tokens"), stats.prompt_tokens_per_second];
   samples.push({ time, totals, output, prompt, queue: stats.running + stats.waiting });
 }
 

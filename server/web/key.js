@@ -1,34 +1,21 @@
 // The API key: where it is kept, and the form that asks for it.
 
 import { byId } from "./dom.js";
+import { recall, remember } from "./storage.js";
 
-// One origin may hold several servers, each under its own prefix.
-const SLOT = `octavo.key:${location.pathname}`;
+// No server has any other key. fetch or the server would refuse the whole request, and so never say that it is wrong.
+const POSSIBLE = /^[!-~]{1,4096}$/;
 
-let key = "";
+let key = recall("key");
 let asking = null;
-try {
-  key = sessionStorage.getItem(SLOT) ?? "";
-} catch {
-  // Storage is blocked, so a key lasts until the page is reloaded.
-}
 
 function keep(value) {
   key = value;
-  try {
-    if (value) sessionStorage.setItem(SLOT, value);
-    else sessionStorage.removeItem(SLOT);
-  } catch {
-    // As above.
-  }
+  remember("key", value);
 }
 
 export const hasKey = () => key !== "";
-
-export function authorization() {
-  // A header holds bytes, and fetch refuses any character above 255.
-  return key ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
-}
+export const authorization = () => (POSSIBLE.test(key) ? { authorization: `Bearer ${key}` } : {});
 
 // Called after a refusal. Resolves once the reader has entered another key.
 export function askForKey() {
@@ -52,5 +39,7 @@ export function askForKey() {
 
 byId("forget-key").addEventListener("click", () => {
   keep("");
-  location.reload(); // which drops the conversation too
+  byId("clear").click();
+  byId("prompt").value = "";
+  location.reload();
 });

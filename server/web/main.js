@@ -5,6 +5,7 @@ import { getJson, ServerError } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { askForKey, hasKey } from "./key.js";
 import { showMemory } from "./memory.js";
+import { chooseModel, chosenModel } from "./options.js";
 import { setUpPlayground } from "./playground.js";
 import { showPool, showPoolIsStale } from "./pool.js";
 import { showWarnings } from "./warnings.js";
@@ -16,6 +17,7 @@ const BLOCKS_SECONDS = 30;
 
 const main = document.querySelector("main");
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+const ofModel = (path) => (chosenModel() ? `${path}?${new URLSearchParams({ model: chosenModel() })}` : path);
 let mapping = false;
 
 async function untilVisible() {
@@ -51,7 +53,7 @@ async function refreshMap({ cache, healthy }) {
   if (!healthy) return showPoolIsStale();
   if (mapping) return;
   mapping = true;
-  const reply = await getJson("v1/overview/blocks", BLOCKS_SECONDS).catch(() => null);
+  const reply = await getJson(ofModel("v1/overview/blocks"), BLOCKS_SECONDS).catch(() => null);
   mapping = false;
   if (reply) showPool(cache, reply.runs);
   else showPoolIsStale();
@@ -63,6 +65,8 @@ async function recover(error) {
     showHealth("Key needed", "warn");
     return askForKey();
   }
+  if (error.code === "model_not_found" && chosenModel()) return chooseModel("");
+  byId("forget-key").hidden = !hasKey(); // a proxy may refuse a key in its own way
   const cause = error instanceof ServerError ? error.message : "The server is not answering.";
   showHealth("Unreachable", "bad", `${cause} ${main.hidden ? "" : "The figures below are out of date. "}Trying again…`);
   return sleep(RETRY_MS);
@@ -70,7 +74,7 @@ async function recover(error) {
 
 for (;;) {
   await untilVisible();
-  const overview = await getJson("v1/overview", OVERVIEW_SECONDS).catch(recover);
+  const overview = await getJson(ofModel("v1/overview"), OVERVIEW_SECONDS).catch(recover);
   if (overview) {
     show(overview);
     refreshMap(overview);

@@ -1,7 +1,10 @@
 // The conversation as it is shown.
 
+import { thumbnail } from "./attachments.js";
+import { copyButton } from "./copy.js";
 import { byId, element } from "./dom.js";
 import { counted, number, rate } from "./format.js";
+import { Markdown } from "./markdown.js";
 
 const transcript = byId("transcript");
 const NEAR_END_PX = 40;
@@ -22,63 +25,87 @@ new ResizeObserver(() => {
 
 export const clearTranscript = () => transcript.replaceChildren();
 
-export function showPrompt(text) {
-  const body = element("p", { className: "text", dir: "auto" }, text);
-  transcript.append(element("article", { className: "turn user", ariaLabel: "You" }, body));
-  transcript.scrollTop = transcript.scrollHeight;
-}
-
-export class Reply {
-  #text = new Text();
+// A message and its reply.
+export class Turn {
+  text = "";
   #reasoning = new Text();
-  #thoughts = element(
-    "details",
-    { open: true, hidden: true },
-    element("summary", {}, "Reasoning"),
-    element("p", { className: "reasoning", dir: "auto" }, this.#reasoning),
-  );
+  #summary = element("summary", {}, "Thinking…");
+  #thoughts = element("details", { hidden: true }, this.#summary, element("p", { className: "reasoning", dir: "auto" }, this.#reasoning));
   #figures = element("p", { className: "figures muted" });
-  // While it is busy, a screen reader holds the reply back and does not read out each token.
-  #turn = element(
-    "article",
-    { className: "turn model", ariaLabel: "Model", ariaBusy: "true" },
-    this.#thoughts,
-    element("p", { className: "text", dir: "auto" }, this.#text),
-    this.#figures,
-  );
+  #foot = element("div", { className: "foot" }, this.#figures);
   #started = performance.now();
   #first = null;
   #latest = null;
   #usage = null;
+  #body;
+  #articles;
 
-  constructor() {
-    following(() => transcript.append(this.#turn));
+  // `lost` counts the images that a reload could not keep.
+  constructor({ prompt, images, lost, markdown }) {
+    this.message = { prompt, images, lost, markdown };
+    this.#body = new Markdown(markdown, following);
+    const asked = [...images.map(thumbnail), element("p", { className: "text", dir: "auto" }, prompt)];
+    if (lost) asked.push(element("p", { className: "muted" }, `${counted(lost, "image")} did not fit in the tab’s storage, so the model no longer sees that.`));
+    // While it is busy, a screen reader holds the reply back and does not read out each token.
+    const busy = { className: "turn model", ariaLabel: "Model", ariaBusy: "true" };
+    this.#articles = [
+      element("article", { className: "turn user", ariaLabel: "You" }, ...asked),
+      element("article", busy, this.#thoughts, this.#body.element, this.#foot),
+    ];
+    transcript.append(...this.#articles);
+    transcript.scrollTop = transcript.scrollHeight;
   }
 
-  get text() {
-    return this.#text.data;
+  static restored({ text, reasoning, figures, error, ...message }) {
+    const turn = new Turn(message);
+    turn.add(text, reasoning);
+    turn.end(figures, error);
+    return turn;
+  }
+
+  get answered() {
+    return Boolean(this.text || this.#reasoning.length);
+  }
+
+  get totalTokens() {
+    return this.#usage?.total_tokens ?? 0;
+  }
+
+  toJSON() {
+    const cut = this.#articles[1].ariaBusy === "true" ? " · cut off by a reload" : "";
+    const reply = { text: this.text, reasoning: this.#reasoning.data, error: this.error };
+    return { ...this.message, ...reply, figures: this.#figures.textContent + cut };
   }
 
   add(text, reasoning, usage) {
+    this.text += text;
     this.#usage = usage ?? this.#usage;
     if (usage && usage.completion_tokens > (this.#latest?.tokens ?? 0)) {
       this.#latest = { time: performance.now(), tokens: usage.completion_tokens };
       this.#first ??= this.#latest;
     }
     following(() => {
-      this.#text.appendData(text);
+      this.#body.append(text);
       this.#reasoning.appendData(reasoning);
       this.#thoughts.hidden = this.#reasoning.length === 0;
+      if (text) this.#summary.textContent = "Thinking";
       this.#figures.textContent = this.#describe().join(" · ");
     });
   }
 
   end(note, error) {
+    this.error = error;
     following(() => {
+      this.#summary.textContent = "Thinking";
       this.#figures.textContent = [...this.#describe(), note].filter(Boolean).join(" · ");
-      if (error) this.#turn.append(element("p", { className: "error", role: "alert" }, error));
-      this.#turn.ariaBusy = "false";
+      if (this.text) this.#foot.append(copyButton(() => this.text));
+      if (error) this.#articles[1].append(element("p", { className: "error", role: "alert" }, error));
+      this.#articles[1].ariaBusy = "false";
     });
+  }
+
+  remove() {
+    for (const article of this.#articles) article.remove();
   }
 
   #describe() {

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from engine.messages import Caller, Embed, Image, MapBlocks, Output, Ready, ResetCache, Stats, Step, Submit
 from engine.models.encoder_spec import Role
 from engine.sampling import Sampling
+from engine.scheduling.prompt_rate import RECENT_SECONDS
 from server.disk_warning import warn_of_disk
 from server.errors import ApiError
 from server.worker.channel import WorkerChannel
@@ -61,6 +62,7 @@ class WorkerLink:
         self._flights: dict[int, Flight] = {}
         self._witnesses: list[Flight] = []  # of the latest death
         self._latest_stats: Stats = ready.stats
+        self._last_step = 0.0
         self._earlier_stats: Stats | None = None  # of the workers before this one
         self._maps: list[asyncio.Future[bytes]] = []
         self._resets: deque[list[asyncio.Future[int]]] = deque()  # those who wait for each ResetCache
@@ -85,6 +87,8 @@ class WorkerLink:
     def stats(self) -> Stats:
         """Counters run on from worker to worker. A request that is kept out of the worker counts as waiting."""
         stats = self._worker_stats
+        if not self._flights and time.monotonic() - self._last_step > RECENT_SECONDS:  # an idle worker says nothing
+            stats = replace(stats, prompt_tokens_per_second=0.0)
         outside = sum(flight.run is None for flight in self._flights.values())
         unseated = len(self._flights) - outside - stats.running  # the worker may not have reported the latest yet
         return replace(stats, waiting=max(stats.waiting, unseated) + outside)
@@ -236,7 +240,7 @@ class WorkerLink:
         self._dispatcher.offer(flight)
 
     def _on_step(self, step: Step) -> None:
-        self._latest_stats, runs = step.stats, self._dispatcher.runs
+        self._latest_stats, self._last_step, runs = step.stats, time.monotonic(), self._dispatcher.runs
         self.dropped_log_lines = self._earlier_drops + step.dropped_log_lines
         self.answers += len(step.outputs) + len(step.embedded)
         if step.disk_failure:

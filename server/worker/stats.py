@@ -9,7 +9,16 @@ from engine.messages import Stats
 
 def emptied(stats: Stats) -> Stats:
     """What is left of a worker that has ended."""
-    return replace(stats, running=0, waiting=0, used_blocks=0, cached_blocks=0, slabs=0, disk_pending_blocks=0)
+    return replace(
+        stats,
+        prompt_tokens_per_second=0.0,
+        running=0,
+        waiting=0,
+        used_blocks=0,
+        cached_blocks=0,
+        slabs=0,
+        disk_pending_blocks=0,
+    )
 
 
 def accumulated(earlier: Stats, latest: Stats) -> Stats:

@@ -188,5 +188,5 @@ def test_what_no_browser_could_send_as_an_origin_is_refused(load, origin):
 )
 def test_chat_and_bench_use_the_local_key_only_for_the_local_server(load, url, given, sent):
     load(dotenv="OCTAVO_API_KEY=first,second\nOCTAVO_PORT=9000\nOCTAVO_HOST=0.0.0.0")
-    aim_at_server(args := argparse.Namespace(url=url, api_key=given))
+    aim_at_server(args := argparse.Namespace(url=url, port=None, api_key=given))
     assert (args.url, args.api_key) == (url or "http://127.0.0.1:9000", sent)

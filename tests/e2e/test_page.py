@@ -1,109 +1,14 @@
 """The web page, in Chromium, against real servers."""
 
+# ruff: noqa: F811
+
 import json
 import re
-import shutil
-from pathlib import Path
 
-import pytest
-from huggingface_hub import hf_hub_download
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.e2e.live import MODEL, PATIENCE, LiveServer
-from tests.engine.harness import random_model
-
-KEY = "the-right-key"
-MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; </p><script>alert(1)</script>'
-QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-QUIET += ["--disable-component-update", "--disable-sync"]
-CHAT = "**/v1/chat/completions"
-
-expect.set_options(timeout=60_000)
-
-
-def tiny_model(folder, chat):
-    random_model(folder, vocab_size=49152, max_position_embeddings=8192)
-    shutil.copy(hf_hub_download(MODEL, "tokenizer.json"), folder)
-    config = json.loads(Path(hf_hub_download(MODEL, "tokenizer_config.json")).read_text())
-    if not chat:
-        del config["chat_template"]
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """It has a key, a chat template and a bounded pool."""
-    model = tiny_model(tmp_path_factory.mktemp("chat"), chat=True)
-    with LiveServer(model, ["--kv-cache-budget", "32MiB", "--threads", 1], {"OCTAVO_API_KEY": KEY}) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
-
-
-class Tab:
-    """A page whose clock the test can move, with a record of what it asked for and complained of."""
-
-    def __init__(self, browser):
-        self.page = page = browser.new_page()
-        self.urls, self.errors = [], []
-        self.expected_error = None
-        page.set_default_timeout(PATIENCE * 1000)
-        page.clock.install()
-        page.on("request", lambda request: self.urls.append(request.url))
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
-        page.on("console", lambda line: line.type in ("error", "warning") and self.errors.append(line.text))
-
-    def __call__(self, selector):
-        return self.page.locator(selector)
-
-    def open(self, url, key=None):
-        self.root = f"{url}/"
-        if key:
-            self.page.add_init_script(f"sessionStorage.setItem('octavo.key:' + location.pathname, '{key}')")
-        self.page.goto(self.root)
-
-    def send(self, text):
-        """The body of the request, once its reply has ended."""
-        self("#prompt").fill(text)
-        with self.page.expect_request("**/completions") as sent:
-            self("#prompt").press("Enter")
-        expect(self("#send")).to_be_visible()
-        return sent.value.post_data_json
-
-    def add_to_requests(self, **fields):
-        self.page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | fields))
-
-    def polls_in_a_minute(self):
-        before = len(self.urls)
-        self.page.clock.run_for(60_000)
-        self.page.evaluate("fetch('health').then(reply => reply.text())")  # any poll was sent before this
-        return sum(url.endswith("/v1/overview") for url in self.urls[before:])
-
-    def poll(self):
-        self.page.clock.fast_forward(2000)
-
-
-@pytest.fixture
-def tab(browser):
-    tab = Tab(browser)
-    yield tab
-    tab.page.close()
-    assert [url for url in tab.urls if not url.startswith(tab.root)] == []
-    assert [text for text in tab.errors if not (tab.expected_error and tab.expected_error in text)] == []
-
-
-@pytest.fixture
-def chat(tab, server):
-    tab.open(server.url, KEY)
-    expect(tab("#health")).to_have_text("Healthy")
-    return tab
+from tests.e2e.browser import CHAT, KEY, MARKUP, browser, chat, server, tab, tiny_model  # noqa: F401
+from tests.e2e.live import LiveServer
 
 
 def test_the_files_need_no_key_and_are_revalidated_and_confined(server):
@@ -197,7 +102,7 @@ def test_only_a_plain_enter_sends_and_stop_ends_the_reply(chat):
 def test_reasoning_is_shown_apart_and_every_error_is_shown(chat):
     chat.expected_error = "400"
     chat.send("word " * 9000)
-    expect(chat(".turn .error")).to_contain_text("8192")
+    expect(chat("#problem")).to_contain_text("8192")
     expect(chat("#prompt")).to_have_value("word " * 9000)
 
     deltas = [{"choices": [{"delta": delta}]} for delta in ({"reasoning": MARKUP}, {"content": "So"})]
@@ -212,7 +117,7 @@ def test_reasoning_is_shown_apart_and_every_error_is_shown(chat):
 
 def test_one_live_block_shows_in_a_pool_of_half_a_million(chat):
     runs = [[0, 200_000], [2, 1], [1, 200_000], [3, 1], [0, 99_998]]
-    chat.page.route("**/v1/overview/blocks", lambda route: route.fulfill(json={"runs": runs}))
+    chat.page.route("**/v1/overview/blocks*", lambda route: route.fulfill(json={"runs": runs}))
     chat.poll()
     expect(chat("#blocks-free")).to_have_text("299,998")
     expect(chat("#map-note")).to_contain_text("A cell is")
@@ -247,8 +152,13 @@ def test_the_page_works_under_a_path_prefix(tab, server):
 def test_an_open_server_shows_its_warning_continues_text_and_is_missed_when_it_stops(tab, tmp_path):
     with LiveServer(tiny_model(tmp_path, chat=False), ["--kv-cache-budget", "1KiB", "--threads", 1]) as server:
         tab.open(server.url)
-        warning = tab("#warnings .notice").filter(has_text="kv_budget_zero_blocks")
-        expect(warning).to_contain_text(server.wait_for("kv_budget_zero_blocks")["message"])
+        warning = tab("#warnings .notice").filter(has_text="The KV cache has no bound")
+        expect(warning).to_contain_text("gives zero blocks: 1.0 KiB were requested")
+        assert not re.search(r"kv_budget|\d{4}", warning.text_content())
+        for width, height in (390, 664), (1280, 600):
+            tab.page.set_viewport_size({"width": width, "height": height})
+            expect(tab("#send")).to_be_in_viewport(ratio=1)
+        expect(tab("#warning-count")).to_have_text("1 warning")
         expect(warning).to_contain_text("Raise --kv-cache-budget")
         expect(tab("#pool-size")).to_contain_text("Unbounded")
         expect(tab("#memory-parts")).to_contain_text("Weights")

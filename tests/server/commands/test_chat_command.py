@@ -64,6 +64,17 @@ def test_at_a_terminal_a_failed_turn_is_forgotten_and_the_model_cannot_send_esca
     assert scripted.prompts[-1] == "[user]b<|im_end|>[assistant]Two\x1b[2J.<|im_end|>[user]d<|im_end|>[assistant]"
 
 
+def test_a_port_is_enough_and_help_and_a_mistyped_command_do_not_reach_the_model(scripted):
+    scripted.will_say("One.")
+    ours, theirs = pty.openpty()
+    with open(ours, "r+b", buffering=0) as terminal, open(theirs) as device:
+        terminal.write(b"/help\n/clera\n//help\n/exit\n")
+        result = chat("--port", scripted.url.rpartition(":")[2], stdin=device, env={"TERM": "dumb"})
+    assert "/clear   starts" in result.stderr and "/clera is no command" in result.stderr
+    assert scripted.prompts[-1] == "[user]/help<|im_end|>[assistant]"
+    assert (chat("--port", "x").returncode, chat("--port", "1", "--url", scripted.url).returncode) == (2, 2)
+
+
 def test_without_a_server_one_line_says_so():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))  # bound and not listening, so that nobody else can answer
