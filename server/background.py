@@ -1,6 +1,7 @@
 """Work beside a request's own task: in a task that cannot die unnoticed, in a thread, or until the client leaves."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -63,3 +64,18 @@ async def unless(work: Coroutine[Any, Any, Result], *interruptions: Coroutine[An
     finally:
         for each in tasks:
             each.cancel()
+
+
+async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
+async def first_set(*events: asyncio.Event) -> None:
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()

@@ -10,7 +10,7 @@ def warn_of_disk(reason: str) -> None:
     if not _given:
         _given = True
         message = (
-            f"The disk under data-dir is failing ({reason}). Serving goes on, but new prefixes, responses and usage "
-            "may not outlast the server, uploads are refused, and batches wait while it lasts. This is said only once."
+            f"The disk under data-dir has a fault ({reason}). Serving goes on. While that lasts, new prefixes, "
+            "responses and usage may not be kept, uploads may be refused, and batches may wait. This is said only once."
         )
         structlog.get_logger().warning("data_dir_failing", message=message, reason=reason)

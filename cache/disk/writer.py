@@ -1,7 +1,5 @@
 """Writes published blocks to disk, behind the step loop, and deletes the least recently used."""
 
-import errno
-import os
 import shutil
 import threading
 from collections import OrderedDict
@@ -10,6 +8,7 @@ from collections.abc import Callable, Iterable
 from cache.disk.catalog import Catalog
 from cache.disk.files import BlockFiles
 from cache.prefix import Key, PrefixIndex
+from config.sizes import format_size
 
 _MOST_PENDING = 1 << 18  # keys, for a disk that hangs
 _SPARED_BYTES, _SPARED_SHARE = 256 << 20, 0.05  # the lesser is left free, for the server's records
@@ -95,7 +94,7 @@ class BlockWriter:
         total, _, free = shutil.disk_usage(self._files.folder)
         most = self._catalog.bytes + free - min(_SPARED_BYTES, int(total * _SPARED_SHARE))
         if total and most < min(self._budget, self._catalog.bytes + self._files.file_bytes):
-            self._catalog.fail(os.strerror(errno.ENOSPC))
+            self._catalog.fail(f"only {format_size(free)} is free")
             return self._shrink_to(min(self._budget, most) - self._files.file_bytes)
         return self._shrink_to(self._budget - self._files.file_bytes)
 

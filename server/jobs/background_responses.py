@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 from starlette.types import ASGIApp
 
-from server.background import spawn
+from server.background import is_set_within, spawn
 from server.errors import ApiError
 from server.http.scope import OwnCall
 from server.inference.response_store import ResponseStore, ResponseStores, Stored
-from server.jobs.own_call import Answer, Call, is_set_within
+from server.jobs.own_call import Answer, Call
 from server.store.records import DiskError, Records
 
 RUNNING_JOB = "octavo.job"  # in the scope of the call that runs one

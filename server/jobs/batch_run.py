@@ -10,11 +10,11 @@ from msgspec import UNSET
 from starlette.types import ASGIApp
 
 from config.settings import Settings
-from server.background import in_thread
+from server.background import first_set, in_thread
 from server.http.scope import OwnCall
 from server.jobs.batch_input import BatchInput
 from server.jobs.batch_output import answered, new_request_id, unanswered
-from server.jobs.own_call import Call, first_set
+from server.jobs.own_call import Call
 from server.store.batch import Batch, Ending, LineError, LineErrors
 from server.store.batches import BatchRecord, Line
 from server.store.files import Draft, File, Files

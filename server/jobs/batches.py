@@ -9,10 +9,9 @@ import structlog
 from starlette.types import ASGIApp
 
 from config.settings import Settings
-from server.background import spawn
+from server.background import is_set_within, spawn
 from server.errors import ApiError
 from server.jobs.batch_run import BatchRun, Shared
-from server.jobs.own_call import is_set_within
 from server.store.batch import Batch, BatchEndpoint, BatchUsage, LineError, LineErrors, RequestCounts
 from server.store.batches import BatchRecords
 from server.store.files import Files

@@ -1,13 +1,13 @@
 """Requests that the server makes to itself for a key, so that they meet the same checks and give the same replies."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.types import ASGIApp, Message
 
+from server.background import first_set, is_set_within
 from server.http.scope import OWN_CALL, OwnCall
 
 _MOST_BYTES = 256 << 20
@@ -65,18 +65,3 @@ class Call:
         scope = {"type": "http", "method": "POST", "scheme": "http", "path": self.path, "query_string": b""}
         await self.app(scope | {"headers": headers, OWN_CALL: self.caller} | self.scope, receive, send)
         return answer
-
-
-async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
-    return event.is_set()
-
-
-async def first_set(*events: asyncio.Event) -> None:
-    waits = [asyncio.create_task(event.wait()) for event in events]
-    try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for wait in waits:
-            wait.cancel()

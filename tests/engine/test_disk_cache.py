@@ -1,6 +1,5 @@
 """The prefix cache on disk, under a real engine. A new engine on the same folder stands for a restart."""
 
-import errno
 import os
 import random
 import shutil
@@ -288,7 +287,7 @@ def test_a_nearly_full_disk_is_reported_and_its_oldest_blocks_are_replaced(tmp_p
     ask(engine := make_engine(llama, **on_disk(tmp_path)), words(200, 1))
     assert engine.step().disk_failure is None
     ask(engine)
-    assert engine.step().disk_failure == os.strerror(errno.ENOSPC) and len(blocks_in(tmp_path)) == 8
+    assert engine.step().disk_failure == "only 256.0 MiB is free" and len(blocks_in(tmp_path)) == 8
     assert ask(make_engine(llama, **on_disk(tmp_path))).cached_tokens == 192
 
 

@@ -46,9 +46,8 @@ def read_reranker_model(files: ModelFiles, trust: bool) -> RerankerModel:
     files.fetch([MODULES, TRANSFORMER, MODEL])
     options, transformer = (read_options(folder / file, _SUPPORTED) for file in (MODEL, TRANSFORMER))
     modules = read_modules(folder) if (folder / MODULES).is_file() else [("Transformer", "")]
-    if (kinds := [kind for kind, _ in modules]) not in (["Transformer"], ["Transformer", "LogitScore"]) or modules[0][
-        1
-    ]:
+    kinds = [kind for kind, _ in modules]
+    if kinds not in (["Transformer"], ["Transformer", "LogitScore"]) or modules[0][1]:
         raise StartupError(
             f"Its modules are {', '.join(kinds)}, but only a Transformer in the top folder, perhaps with a LogitScore "
             "after it, can be run."
