@@ -20,7 +20,9 @@ EXIT_SECONDS = 7  # after the drain: for clients to read their last event, and f
 def test_compose_passes_every_setting_on_and_outwaits_the_drain(name):
     service = COMPOSE["services"][name]
     ours = {name: value for name, value in service["environment"].items() if name.startswith("OCTAVO_")}
-    assert ours == dict.fromkeys(VARIABLES) | {"OCTAVO_HOST": "0.0.0.0", "OCTAVO_PORT": "8000"}
+    fixed = {"OCTAVO_HOST": "0.0.0.0", "OCTAVO_PORT": "8000", "OCTAVO_DATA_DIR": "${OCTAVO_DATA_DIR-/data}"}
+    assert ours == dict.fromkeys(VARIABLES) | fixed
+    assert {"octavo": "data:/data", "octavo-gpu": "gpu-data:/data"}[name] in service["volumes"]
     drain, more = re.fullmatch(r"\$\{OCTAVO_SHUTDOWN_TIMEOUT:-(\d+)\}s(\d+)s", service["stop_grace_period"]).groups()
     assert int(drain) == Settings().shutdown_timeout and int(more) > EXIT_SECONDS
 

@@ -67,7 +67,7 @@ def test_the_example_settings_resolve_once_uncommented(services, tmp_path):
     assert services("--profile", "*")["octavo"]["environment"]["OCTAVO_QUANTIZATION"] == "int8"
 
 
-@pytest.mark.parametrize("keys", ["", "first,second"])
+@pytest.mark.parametrize("keys", ["", "first,second", "ops: first,second"])
 def test_prometheus_scrapes_a_server_and_answers_every_query_of_the_dashboard(services, tmp_path, keys):
     service = services("--profile", "monitoring", env={"OCTAVO_API_KEY": keys})["prometheus"]
     with socket.socket() as probe:
