@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import structlog
+from msgspec.structs import replace
 
 from cache.disk.tiered import TieredCache
 from config.logs import startup_warnings
@@ -140,7 +141,8 @@ class Engine:
 
     def ready(self) -> Ready:
         plan, state = self.plan, (startup_warnings(), self.machine, self._blind_because)
-        return Ready(plan.max_model_len, self.cache_fields(), self.stats(), plan.memory_fields(), *state)
+        stats = replace(self.stats(), disk_pending_blocks=0)  # nothing has been computed that a stop should wait for
+        return Ready(plan.max_model_len, self.cache_fields(), stats, plan.memory_fields(), *state)
 
     def stats(self) -> Stats:
         """Batch work that is pausing counts as waiting."""

@@ -74,10 +74,10 @@ class WorkerLink:
         """To the first worker, or to one that takes up what the last one left."""
         worker = successor or self._first_worker
         channel = WorkerChannel(worker.unframer, self._on_step, self._dispatcher.dispatch, self._on_lost)
-        await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=worker.socket)
-        if ready:
+        if ready:  # first, since a worker that has tidied its disk sends a step unasked
             self.restarts, self._earlier_drops = self.restarts + 1, self.dropped_log_lines
             self._earlier_stats, self._latest_stats = self._worker_stats, ready.stats
+        await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=worker.socket)
         if not channel.lost.is_set():
             self._channel = channel
             self._dispatcher.attach(channel)
