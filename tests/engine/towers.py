@@ -79,6 +79,10 @@ class Seeing:
 
     def __init__(self, folder, name, dtype=torch.float32):
         kind, text_config, vision, whole, (processor, options) = json.loads(json.dumps(TOWERS[name]))
+        # Tiny keys in gated delta, and Gemma 4's unscaled scores, magnify rounding to 16 bits, in transformers too.
+        rounds = dtype != torch.float32
+        if rounds and "linear_key_head_dim" in text_config:
+            text_config["linear_key_head_dim"] = 128  # the published size
         torch.manual_seed(0)
         config = AutoConfig.for_model(kind, text_config=SMALL | text_config, vision_config=vision, **whole)
         model = AutoModelForImageTextToText.from_config(config)
@@ -87,6 +91,9 @@ class Seeing:
                 each.add_(torch.randn_like(each) * 0.2) if each.dim() == 1 else each.normal_(
                     std=each[0].numel() ** -0.5
                 )
+            for key, each in model.named_parameters():
+                if rounds and kind.startswith("gemma4") and key.endswith("q_norm.weight"):
+                    each.mul_(len(each) ** -0.5)
             for key, buffer in model.named_buffers():
                 if key.endswith(("put_min", "put_max", "std_scale", "std_bias")):
                     buffer.uniform_(1, 2).mul_(-1 if key.endswith("min") else 1)

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from structlog.testing import capture_logs
 
+from engine.kernels.cpu import _native
 from engine.messages import Abort, Caller, ResetCache, Submit
 from engine.models.vision.reading import read_tower, with_tower
 from tests.engine.adapters import save_adapter, with_adapters
@@ -64,7 +65,11 @@ def test_no_bit_depends_on_chunks_hits_preemption_or_how_finely_the_tower_gives_
     requests = some_requests(model)
     alone = one_by_one(model.engine(dtype="auto", speculative="off", max_num_batched_tokens=512, threads=1), requests)
     prompt, fields = requests[0]
-    assert worst_error(model.with_images(fields["images"]), prompt, alone[0]) < 0.1
+    oracle = model.with_images(fields["images"])
+    assert worst_error(oracle, prompt, alone[0]) < 0.1
+    for kernels in _native.instruction_sets():  # which round in different ways
+        [reply] = generate(model.engine(dtype="auto", kernels=kernels), requests[:1])
+        assert worst_error(oracle, prompt, reply) < 0.1, kernels
 
     monkeypatch.setattr("engine.models.vision.encoder._PIECE_PRODUCTS", 0)
     monkeypatch.setattr("engine.core._TOWER_SECONDS", 0)
