@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -31,28 +32,51 @@ def timed(server: HttpServer, body: Body) -> tuple[float, Any]:
     return time.perf_counter() - started, reply
 
 
-def restart(server: HttpServer, folder: str, forgetful: bool) -> None:
-    """`forgetful` also takes the blocks out of the system's page cache, as a reboot would."""
+def restart(server: HttpServer, folder: str) -> None:
+    """Where a file system has no direct I/O, the blocks must also leave its page cache."""
     server.stop()
-    for path in Path(folder).rglob("*.block") if forgetful else ():
+    for path in Path(folder).rglob("*.block"):
         with path.open("rb") as file:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     server.start()
 
 
-def print_hits(server: HttpServer, folder: str) -> None:
+def long_prompt(seed: str) -> Body:
     """The prefix has 7,168 tokens, and 16 follow it."""
-    body = STANDARD["deep"].bodies("prefix")[0] | _WHOLE | {"max_tokens": 1, "logprobs": 5}
+    return STANDARD["deep"].bodies(seed)[0] | _WHOLE | {"max_tokens": 1, "logprobs": 5}
+
+
+def blocks_read(server: HttpServer) -> int:
+    return int(httpx.get(f"{server.url}/v1/cache/stats", trust_env=False).json()["disk_read_blocks"])
+
+
+def small_pool(settings: list[str]) -> list[str]:
+    """The flags for a pool that one long prompt nearly fills."""
+    flags = ["--max-model-len", "8192"]
+    plan = json.loads(subprocess.check_output([sys.executable, "-m", "server", "plan", "--json", *settings, *flags]))
+    return [*flags, "--kv-cache-budget", str(plan["budget_bytes"] // plan["sequences"])]
+
+
+def print_hits(server: HttpServer, folder: str) -> None:
+    body = long_prompt("prefix")
     cold, expected = timed(server, body)
     print(f"Computed, the first token takes {cold:.2f} s.")
-    for where in ("the page cache", "the disk"):
-        restart(server, folder, forgetful=where == "the disk")
+
+    def print_hit(after: str) -> None:
         seconds, reply = timed(server, body)
         cached, same = reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"] == expected["choices"]
         outcome = f"{cached} tokens were cached, and the logprobs {'are the same' if same else 'DIFFER'}"
-        print(f"From {where}, it takes {seconds:.2f} s: {cold / seconds:.0f} times sooner. {outcome}.", flush=True)
-    restart(server, folder, forgetful=True)
+        print(f"After {after}, it takes {seconds:.2f} s: {cold / seconds:.0f} times sooner. {outcome}.", flush=True)
+
+    for other in ("one", "another"):
+        server.post(_TEXT, long_prompt(other))
+    before = blocks_read(server)
+    print_hit("an eviction")
+    print(f"{blocks_read(server) - before} blocks came from the disk.")
+    restart(server, folder)
+    print_hit("a restart")
+    restart(server, folder)
     usual, _, worst = server.gaps_beside(lambda: server.post(_TEXT, body))
     print(f"A stream's gap is {usual:.0f} ms, and at worst {worst:.0f} ms until that request is answered.", flush=True)
 
@@ -107,16 +131,20 @@ def main() -> None:
     serve = [sys.executable, "-m", "server", "serve", *settings, "--speculative", "off"]
     with tempfile.TemporaryDirectory() as folder:
         plain = HttpServer("Octavo", serve)
-        keeping = HttpServer("Octavo with a folder", [*serve, "--data-dir", folder, "--disk-cache-budget", "4GiB"])
+        serve_keeping = [*serve, "--data-dir", folder, "--disk-cache-budget", "4GiB"]
+        evicting = HttpServer("Octavo with a small pool", [*serve_keeping, *small_pool(settings)])
+        keeping = HttpServer("Octavo with a folder", serve_keeping)
         try:
+            evicting.start()
+            print_hits(evicting, folder)
+            evicting.stop()
             keeping.start()
-            print_hits(keeping, folder)
             plain.start()
             print_rates(plain, keeping, args.rounds)
             print_waits(keeping)
         finally:
-            plain.stop()
-            keeping.stop()
+            for server in evicting, plain, keeping:
+                server.stop()
 
 
 if __name__ == "__main__":

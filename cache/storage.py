@@ -60,9 +60,9 @@ class SlabStorage:
     def copy(self, source: int, target: int) -> None:
         self.blocks[target].copy_(self.blocks[source])
 
-    def copy_out(self, block: int, payload: bytearray) -> None:
+    def copy_out(self, block: int, payload: memoryview) -> None:
         """This and `copy_in` serve any thread, without the GIL, and only for blocks on the host."""
         np.copyto(np.frombuffer(payload, np.uint8), self.blocks[block].numpy())
 
-    def copy_in(self, block: int, payload: bytearray) -> None:
+    def copy_in(self, block: int, payload: memoryview) -> None:
         np.copyto(self.blocks[block].numpy(), np.frombuffer(payload, np.uint8))

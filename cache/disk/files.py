@@ -1,7 +1,9 @@
 """Blocks as files in one folder. docs/data-dir.md describes the format."""
 
 import contextlib
+import fcntl
 import hashlib
+import mmap
 import os
 import struct
 import time
@@ -28,6 +30,15 @@ def delete_blocks(folder: Path) -> None:
     for suffix in (_UNFINISHED, _SUFFIX):
         for path in folder.rglob(f"*{suffix}"):
             path.unlink(missing_ok=True)
+
+
+class BlockBuffer:
+    """Room for one file in whole pages of memory, as direct I/O needs, with at least a byte to spare."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self.size = _HEADER.size + block_bytes
+        self.pages = memoryview(mmap.mmap(-1, (self.size // mmap.PAGESIZE + 1) * mmap.PAGESIZE, mmap.MAP_PRIVATE))
+        self.header, self.payload = self.pages[: _HEADER.size], self.pages[_HEADER.size : self.size]
 
 
 class BlockFiles:
@@ -59,11 +70,14 @@ class BlockFiles:
                     found.append((entry.stat().st_mtime_ns, entry.name, _on_disk(entry.stat().st_size)))
         return {name: size for _, name, size in sorted(found)}
 
-    def write(self, name: str, payload: bytearray) -> None:
+    def write(self, name: str, buffer: BlockBuffer) -> None:
         unfinished = f"{self.folder}/{os.getpid()}{_UNFINISHED}"
+        buffer.header[:], rest = _header(name, buffer.payload), buffer.pages
         try:
-            with open(unfinished, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.writelines([_header(name, payload), payload])
+            with open(unfinished, "wb", buffering=0, opener=_open_direct) as file:
+                while rest:
+                    rest = rest[file.write(rest) :]
+                file.truncate(buffer.size)
             os.replace(unfinished, f"{self.folder}/{name}")
         except OSError:
             with contextlib.suppress(OSError):
@@ -71,11 +85,10 @@ class BlockFiles:
             raise
         self.touch(name)
 
-    def read(self, name: str, payload: bytearray) -> bool:
+    def read(self, name: str, buffer: BlockBuffer) -> bool:
         """Whether the file is just as it was written."""
-        with open(f"{self.folder}/{name}", "rb") as file:
-            header = file.read(_HEADER.size)
-            return file.readinto(payload) == len(payload) and not file.read(1) and header == _header(name, payload)
+        with open(f"{self.folder}/{name}", "rb", buffering=0, opener=_open_direct) as file:
+            return file.readinto(buffer.pages) == buffer.size and buffer.header == _header(name, buffer.payload)
 
     def touch(self, name: str) -> bool:
         """Whether the file is still there."""
@@ -89,7 +102,15 @@ class BlockFiles:
         (self.folder / name).unlink(missing_ok=True)
 
 
-def _header(name: str, payload: bytearray) -> bytes:
+def _open_direct(path: str, flags: int) -> int:
+    """The page cache would only hold a second copy of what is in the pool, and filling it takes time from the steps."""
+    file = os.open(path, flags, 0o600)
+    with contextlib.suppress(AttributeError, OSError):  # not every system and file system can
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+    return file
+
+
+def _header(name: str, payload: memoryview) -> bytes:
     checksum = xxhash.xxh3_128(name.encode())
     checksum.update(payload)
     return _HEADER.pack(_MAGIC, FORMAT, checksum.digest())

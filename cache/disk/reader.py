@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import structlog
 
 from cache.disk.catalog import Catalog
-from cache.disk.files import BlockFiles
+from cache.disk.files import BlockBuffer, BlockFiles
 from cache.prefix import Key
 
 PATIENCE_SECONDS = 10.0  # for one block
@@ -28,7 +28,7 @@ class Fetch:
 class BlockReader:
     """Fetches end in the order in which they were started."""
 
-    def __init__(self, files: BlockFiles, catalog: Catalog, copy_in: Callable[[int, bytearray], None]) -> None:
+    def __init__(self, files: BlockFiles, catalog: Catalog, copy_in: Callable[[int, memoryview], None]) -> None:
         self.read = 0
         self._files, self._catalog, self._copy_in = files, catalog, copy_in
         self._fetches = queue.SimpleQueue[Fetch]()
@@ -55,34 +55,34 @@ class BlockReader:
         self._ended.clear()
 
     def _run(self) -> None:
-        payload = bytearray(self._files.block_bytes)
+        buffer = BlockBuffer(self._files.block_bytes)
         while fetch := self._fetches.get():
-            if damaged := self._load(fetch, payload):
+            if damaged := self._load(fetch, buffer):
                 message = f"{damaged} of a prompt's blocks on disk were damaged, so they are computed again."
                 structlog.get_logger().warning("disk_blocks_damaged", message=message, blocks=damaged)
             fetch.done = True
             self._ended.set()
 
-    def _load(self, fetch: Fetch, payload: bytearray) -> int:
+    def _load(self, fetch: Fetch, buffer: BlockBuffer) -> int:
         """Goes on past a bad file, so that all of them are written anew. Gives the number that were damaged."""
         damaged = 0
         for key, block in fetch.targets.items():
             if fetch.done:
                 break
-            sound = self._read(self._files.name(key), payload)
+            sound = self._read(self._files.name(key), buffer)
             damaged += sound is False
             with self._copying:
                 if sound and not fetch.done:
-                    self._copy_in(block, payload)
+                    self._copy_in(block, buffer.payload)
                     fetch.loaded.append(key)
                     self.read += 1
         return damaged
 
-    def _read(self, name: str, payload: bytearray) -> bool | None:
+    def _read(self, name: str, buffer: BlockBuffer) -> bool | None:
         """None where there was nothing to check."""
         sound, self._reading_since = None, time.monotonic()
         try:
-            sound = self._files.read(name, payload)
+            sound = self._files.read(name, buffer)
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from cache.disk.catalog import Catalog
-from cache.disk.files import BlockFiles
+from cache.disk.files import BlockBuffer, BlockFiles
 from cache.prefix import Key, PrefixIndex
 from config.sizes import format_size
 
@@ -23,7 +23,7 @@ class BlockWriter:
         catalog: Catalog,
         budget: int,
         index: PrefixIndex,
-        copy_out: Callable[[int, bytearray], None],
+        copy_out: Callable[[int, memoryview], None],
         on_idle: Callable[[], object],
     ) -> None:
         self.written = 0
@@ -50,10 +50,10 @@ class BlockWriter:
                 self._changed.notify()
 
     def _run(self) -> None:
-        payload = bytearray(self._files.block_bytes)
+        buffer = BlockBuffer(self._files.block_bytes)
         self._try(lambda: self._shrink_to(self._budget))
         while True:
-            self._try(lambda: self._keep(self._next(), payload))
+            self._try(lambda: self._keep(self._next(), buffer))
 
     def _try(self, work: Callable[[], object]) -> None:
         try:
@@ -72,7 +72,7 @@ class BlockWriter:
             self._busy = True
             return self._pending.popitem(last=False)[0]
 
-    def _keep(self, key: Key, payload: bytearray) -> None:
+    def _keep(self, key: Key, buffer: BlockBuffer) -> None:
         files, catalog, name = self._files, self._catalog, self._files.name(key)
         if catalog.use(name) and files.touch(name):
             return
@@ -80,10 +80,10 @@ class BlockWriter:
         resets, publication = catalog.resets, self._index.publication(key)
         if publication is None:
             return
-        self._copy_out(publication.block, payload)
+        self._copy_out(publication.block, buffer.payload)
         if self._index.publication(key) is not publication or not self._make_room():  # evicted while it was copied
             return
-        files.write(name, payload)
+        files.write(name, buffer)
         if not catalog.add(name, files.file_bytes, resets):
             files.delete(name)
         self.written += 1
