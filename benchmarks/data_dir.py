@@ -53,9 +53,10 @@ def blocks_read(server: HttpServer) -> int:
 
 def small_pool(settings: list[str]) -> list[str]:
     """The flags for a pool that one long prompt nearly fills."""
-    flags = ["--max-model-len", "8192"]
-    plan = json.loads(subprocess.check_output([sys.executable, "-m", "server", "plan", "--json", *settings, *flags]))
-    return [*flags, "--kv-cache-budget", str(plan["budget_bytes"] // plan["sequences"])]
+    flags = ["--max-model-len", "8192", "--kv-cache-budget"]
+    command = [sys.executable, "-m", "server", "plan", "--json", *settings, *flags, "auto"]
+    plan = json.loads(subprocess.check_output(command))
+    return [*flags, str(plan["budget_bytes"] // plan["sequences"])]
 
 
 def print_hits(server: HttpServer, folder: str) -> None:
