@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from prometheus_client.exposition import choose_encoder
 
 from config.logs import startup_warnings
 from server.api.openapi_document import Operation
 from server.api.remedies import explain
+from server.http.metrics_reply import metrics_reply
 from server.http.reply import JsonResponse
 from server.http.scope import service_of, tenant_of
 from server.inference.metrics import Account, added_up
@@ -27,8 +27,8 @@ class KeyUsage(Account):
 
 @router.get("/metrics", include_in_schema=False)
 async def metrics(request: Request) -> Response:
-    encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(service_of(request).metrics.registry), headers={"content-type": content_type})
+    service = service_of(request)
+    return metrics_reply(request, service.metrics.registry, service.settings)
 
 
 @router.get("/v1/usage")

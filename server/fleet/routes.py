@@ -7,7 +7,6 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import UNSET, structs
-from prometheus_client.exposition import choose_encoder
 
 from config.logs import startup_warnings
 from config.models_file import request_names
@@ -18,6 +17,7 @@ from server.api.status import CacheReset, Health, Model, ModelList
 from server.errors import ApiError
 from server.fleet.lobby import Lobby
 from server.fleet.member import Member
+from server.http.metrics_reply import metrics_reply
 from server.http.reply import JsonResponse
 from server.http.scope import tenant_of
 from server.inference.metrics import Account, added_up
@@ -77,8 +77,8 @@ async def health_of_all(request: Request) -> Response:
 
 @router.get("/metrics")
 async def all_metrics(request: Request) -> Response:
-    encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(_lobby(request)), headers={"content-type": content_type})
+    lobby = _lobby(request)
+    return metrics_reply(request, lobby, lobby.settings)
 
 
 @router.get("/v1/usage")
