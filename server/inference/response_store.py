@@ -30,17 +30,12 @@ class ResponseStores:
 
     def of(self, tenant: str) -> "ResponseStore":
         if tenant not in self._stores:
-            self._stores[tenant] = self._new_store(tenant)
+            self._stores[tenant] = ResponseStore(self._most_bytes, self._stores.values())
         return self._stores[tenant]
-
-    def _new_store(self, tenant: str) -> "ResponseStore":
-        return ResponseStore(self._most_bytes, self._stores.values())
 
 
 class ResponseStore:
     """One key's responses. Whichever of the `sharers` holds most makes room, so a flood evicts only its own."""
-
-    _lifetime = "Responses stay in memory until the server stops or newer ones fill"
 
     def __init__(self, most_bytes: int, sharers: Collection["ResponseStore"] = ()) -> None:
         self._most_bytes = most_bytes
@@ -49,7 +44,7 @@ class ResponseStore:
         self._entries: OrderedDict[str, Stored] = OrderedDict()  # the least recently used first
 
     async def consult(self, work: Callable[["ResponseStore"], Result]) -> Result:
-        """Runs `work` on this store. A store in another process does so off the event loop."""
+        """Runs `work` on this store. A store on disk or in another process does so off the event loop."""
         return work(self)
 
     def put(self, response_id: str, entry: Stored) -> bool:
@@ -73,9 +68,6 @@ class ResponseStore:
         self.get(response_id)
         self._set(response_id, None)
 
-    def __contains__(self, response_id: str) -> bool:
-        return response_id in self._entries
-
     def _set(self, response_id: str, entry: Stored | None) -> None:
         """Every change goes through here."""
         if old := self._entries.pop(response_id, None):
@@ -84,12 +76,14 @@ class ResponseStore:
             self._entries[response_id] = entry
             self._bytes += entry.size
 
+    def _retention(self) -> str:
+        """A sentence that says for how long responses are kept."""
+        size = format_size(self._most_bytes)
+        return f"Responses stay in memory until the server stops or newer ones fill {size} (response-store-bytes)."
+
     def _missing(self, response_id: str, param: str | None) -> ApiError:
         reason = "This server stores no responses (response-store-bytes is 0)."
         if self._most_bytes:
-            reason = (
-                "It has expired, was deleted, is still running, or was never stored. "
-                f"{self._lifetime} {format_size(self._most_bytes)} (response-store-bytes)."
-            )
+            reason = f"It has expired, was deleted, is still running, or was never stored. {self._retention()}"
         code = "previous_response_not_found" if param == "previous_response_id" else "response_not_found"
         return ApiError(404, f"Response {response_id[:100]!r} was not found. {reason}", param, code)

@@ -2,166 +2,199 @@
 
 import asyncio
 import contextlib
-import sqlite3
+import random
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from starlette.types import ASGIApp
 
+from config.settings import Settings
+from config.sizes import format_size
 from server.background import is_set_within, spawn
 from server.errors import ApiError
 from server.http.scope import OwnCall
-from server.inference.response_store import ResponseStore, ResponseStores, Stored
+from server.inference.response_store import Stored
 from server.jobs.own_call import Answer, Call
-from server.store.records import DiskError, Records
+from server.store.records import DiskError
+from server.store.responses import Accepted, DiskStore, DiskStores
 
 RUNNING_JOB = "octavo.job"  # in the scope of the call that runs one
 _NUMBERS_IN_A_RUN = 10**7  # so that a client that resumes across a restart misses none of the new events
+_MOST_OPEN_BYTES = 256 << 20  # of one key's requests that have not ended, which memory holds
+_LEAST_BYTES = 64 << 10  # that each counts for
+_END_OF_STREAM = b"data: [DONE]\n\n"  # in Open Responses
 
 
-@dataclass(eq=False)
 class Job:
-    id: str
-    tenant: str
-    runs: int  # that were begun before this one
-    is_open: bool
-    streams: bool
-    request: bytes
-    response: dict[str, Any]  # as it stands, without any output
-    events: list[bytes] = field(default_factory=list)
-    interrupted: asyncio.Event = field(default_factory=asyncio.Event)
-    cancelled: bool = False
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
-    grown: asyncio.Event = field(default_factory=asyncio.Event)  # a new one each time
+    """One background response, from its acceptance until it has been stored."""
+
+    def __init__(self, tenant: str, store: DiskStore, accepted: Accepted) -> None:
+        self.id, self.tenant, self.store, self.accepted = accepted.id, tenant, store, accepted
+        self.response: dict[str, Any] = msgspec.json.decode(accepted.response)  # as it stands, without any output
+        self.outcome: Stored | None = None  # once it has ended
+        self.cancelled = accepted.cancelled
+        self.events: list[bytes] = []
+        self.interrupted = asyncio.Event()
+        self.ended = asyncio.Event()  # it has been stored, or is left for the next start
+        self._grown = asyncio.Event()  # a new one each time
+        self._first_number = accepted.runs * _NUMBERS_IN_A_RUN
 
     @property
-    def first_number(self) -> int:
-        return self.runs * _NUMBERS_IN_A_RUN
+    def size(self) -> int:
+        return max(_LEAST_BYTES, len(self.accepted.request) + len(self.accepted.response))
+
+    @property
+    def next_number(self) -> int:
+        return self._first_number + len(self.events)
 
     def add_events(self, body: bytes) -> None:
         self.events += [event + b"\n\n" for event in body.split(b"\n\n") if event.startswith((b"event:", b"data:"))]
-        self.grown.set()
-        self.grown = asyncio.Event()
+        self._grown.set()
+        self._grown = asyncio.Event()
 
     def add_event(self, kind: str, **fields: Any) -> None:
-        if self.streams:
-            data = msgspec.json.encode(
-                {"type": kind, **fields, "sequence_number": self.first_number + len(self.events)}
-            )
+        if self.accepted.streams:
+            data = msgspec.json.encode({"type": kind, **fields, "sequence_number": self.next_number})
             self.add_events(b"event: %b\ndata: %b" % (kind.encode(), data))
 
+    def end(self) -> None:
+        self.ended.set()
+        self._grown.set()
+
     async def follow(self, after: int, keep_alive: float) -> AsyncIterator[bytes]:
-        sent = max(0, after + 1 - self.first_number)
+        """The events after that sequence number. The last waits until it is stored, so that the next turn finds it."""
+        sent = max(0, after + 1 - self._first_number)
         while sent < len(self.events) or not self.ended.is_set():
-            if events := self.events[sent:]:
+            is_being_stored = self.outcome is not None and not self.ended.is_set()
+            if not is_being_stored and (events := self.events[sent:]):
                 sent += len(events)
                 yield b"".join(events)
-            elif not await is_set_within(self.grown, keep_alive or None):
+            elif not await is_set_within(self._grown, keep_alive or None) and not self.ended.is_set():
                 yield b": keep-alive\n\n"
 
 
 class BackgroundResponses:
-    def __init__(self, app: ASGIApp, records: Records, stores: ResponseStores, owners: dict[str, str]) -> None:
-        self._app, self._records, self._stores, self._owners = app, records, stores, owners
-        self._jobs: dict[tuple[str, str], Job] = {}  # by tenant and id
+    def __init__(self, app: ASGIApp, settings: Settings, stores: DiskStores) -> None:
+        self._app, self._stores = app, stores
+        self._seeds = random.Random(settings.seed)
+        self._jobs: dict[str, dict[str, Job]] = {tenant: {} for tenant in settings.owners}  # and then by id
         self._stopping = False
-        tenants = {owner: tenant for tenant, owner in owners.items()}
-        query = "SELECT * FROM background ORDER BY rowid"
-        rows = records.read_now(lambda connection: connection.execute(query).fetchall())
-        for job_id, owner, runs, is_open, streams, request, response in rows:
-            if owner in tenants:
-                job = Job(job_id, tenants[owner], runs + 1, is_open, streams, request, msgspec.json.decode(response))
-                self._jobs[job.tenant, job.id] = job
+        for tenant, jobs in self._jobs.items():
+            for accepted in stores.of(tenant).unended():
+                jobs[accepted.id] = Job(tenant, stores.of(tenant), accepted._replace(runs=accepted.runs + 1))
 
     def start(self) -> None:
-        for job in list(self._jobs.values()):
+        for job in self._all_jobs():
             self._begin(job)
 
     async def stop(self) -> None:
         self._stopping = True
-        for job in (jobs := list(self._jobs.values())):
+        for job in (jobs := self._all_jobs()):
             job.interrupted.set()
         await asyncio.gather(*(is_set_within(job.ended, 1) for job in jobs))
 
-    async def create(self, job: Job) -> None:
-        row = job.id, self._owners[job.tenant], job.is_open, job.streams, job.request, msgspec.json.encode(job.response)
-        await self._records.write(lambda c: c.execute("INSERT INTO background VALUES (?, ?, 0, ?, ?, ?, ?)", row))
-        self._jobs[job.tenant, job.id] = job
+    async def create(
+        self, tenant: str, request: bytes, queued: dict[str, Any], history: bytes, is_open: bool, streams: bool
+    ) -> Job:
+        """Records a request with its queued response and the items that it starts from, and begins to run it."""
+        accepted = Accepted(
+            id=queued["id"],
+            runs=0,
+            is_open=is_open,
+            streams=streams,
+            cancelled=False,
+            seed=self._seeds.getrandbits(63),
+            request=request,
+            response=msgspec.json.encode(queued),
+        )
+        job, jobs = Job(tenant, self._stores.of(tenant), accepted), self._jobs[tenant]
+        if jobs and job.size + sum(each.size for each in jobs.values()) > _MOST_OPEN_BYTES:
+            message = (
+                f"This key has {len(jobs)} background responses that have not ended, and their requests are at the "
+                f"limit of {format_size(_MOST_OPEN_BYTES)}. Try again shortly."
+            )
+            raise ApiError(429, message, code="queue_full")
+        jobs[job.id] = job
+        try:
+            await job.store.accept(accepted, history)
+        except BaseException:
+            del jobs[job.id]
+            raise
         self._begin(job)
+        return job
 
     def running(self, tenant: str, response_id: str) -> Job | None:
-        return self._jobs.get((tenant, response_id))
+        return self._jobs[tenant].get(response_id)
 
     async def cancel(self, job: Job) -> None:
-        """It may complete instead."""
+        """Stops it, unless it completes first. The disk hears first, so that no restart undoes a cancellation."""
+        if self._stopping:
+            raise ApiError(503, "The server is shutting down. Cancel the response after its next start.")
+        await job.store.mark_cancelled(job.id)
         job.cancelled = True
         job.interrupted.set()
         await job.ended.wait()
-        if self.running(job.tenant, job.id):
-            raise ApiError(503, "The server is shutting down. Cancel the response after its next start.")
+
+    def _all_jobs(self) -> list[Job]:
+        return [job for jobs in self._jobs.values() for job in jobs.values()]
 
     def _begin(self, job: Job) -> None:
         spawn("background response", self._see_through(job), lambda _: None)
 
     async def _see_through(self, job: Job) -> None:
-        store = self._stores.of(job.tenant)
         try:
-            answer = Answer() if job.id in store or self._stopping else await self._run(job)
-            if job.id not in store and self._stopping and not job.cancelled:
+            if job.accepted.runs:
+                with contextlib.suppress(DiskError):
+                    await job.store.count_run(job.id)
+            answer = await self._run(job)
+            if job.outcome is None and self._stopping and not job.cancelled:
                 message = "The server is shutting down. The response is run again after its next start."
                 job.add_event("error", code="server_error", message=message, param=None)
                 return
-            await store.consult(lambda store: _conclude(job, answer, store))
-            del self._jobs[job.tenant, job.id]
-            await self._note("DELETE FROM background WHERE id = ?", job)
+            outcome = job.outcome or await _unfinished_outcome(job, answer)
+            last_events = job.events[-2:] if job.events[-1:] == [_END_OF_STREAM] else job.events[-1:]
+            await job.store.end(job.id, outcome, b"".join(job.events), b"".join(last_events))
+            del self._jobs[job.tenant][job.id]
         finally:
-            job.ended.set()
-            job.grown.set()
+            job.end()
 
     async def _run(self, job: Job) -> Answer:
-        if job.runs:
-            await self._note("UPDATE background SET runs = runs + 1 WHERE id = ?", job)
-        call = Call(self._app, OwnCall(job.tenant), "/v1/responses", job.request, job.id, job.interrupted)
-        call.headers, call.scope = [(b"openresponses-version", b"1")] * job.is_open, {RUNNING_JOB: job}
-        call.on_events = job.add_events if job.streams else None
-        job.response = job.response | {"status": "in_progress"}
-        return await call.answer()
-
-    async def _note(self, statement: str, job: Job) -> None:
-        def write(connection: sqlite3.Connection) -> None:
-            connection.execute(statement, [job.id])
-
-        with contextlib.suppress(DiskError):
-            await self._records.write(write)
-
-
-def events_id(response_id: str) -> str:
-    """Under which the events of one that streamed are stored beside it."""
-    return f"{response_id}/events"
+        """Runs the request until it has an outcome, is refused or is interrupted."""
+        call = Call(self._app, OwnCall(job.tenant), "/v1/responses", job.accepted.request, job.id, job.interrupted)
+        call.scope = {RUNNING_JOB: job}
+        if job.accepted.is_open:
+            call.headers = [(b"openresponses-version", b"1")]
+        if job.accepted.streams:
+            call.on_events = job.add_events
+        while True:
+            job.response = job.response | {"status": "queued"}
+            job.add_event("response.created", response=job.response)
+            if job.cancelled or self._stopping:
+                return Answer()
+            answer = await call.answer()
+            lost_its_model = answer.status == 200 and job.outcome is None  # in mid-stream, and so it begins anew
+            if not lost_its_model or await is_set_within(job.interrupted, 1):
+                return answer
 
 
-def stored_events(stored: Stored, after: int) -> bytes:
-    first = int(msgspec.json.decode(stored.response.partition(b"data: ")[2].partition(b"\n")[0])["sequence_number"])
-    return b"\n\n".join(stored.response.split(b"\n\n")[max(0, after + 1 - first) :])
+def stored_events(events: bytes, after: int) -> bytes:
+    """Those of a stored stream that follow a sequence number."""
+    first = int(msgspec.json.decode(events.partition(b"data: ")[2].partition(b"\n")[0])["sequence_number"])
+    return b"\n\n".join(events.split(b"\n\n")[max(0, after + 1 - first) :])
 
 
-def _conclude(job: Job, answer: Answer, store: ResponseStore) -> None:
-    """A response that ran to its end has stored itself."""
-    if job.id not in store:
-        ending: dict[str, Any] = {"status": "cancelled"}
-        if not job.cancelled:
-            message = "The response was too large for the server's store (response-store-bytes)."
-            if answer.status != 200:
-                message = msgspec.json.decode(answer.body)["error"]["message"]
-            ending = {"status": "failed", "error": {"code": "server_error", "message": message}}
-        store.put(job.id, Stored(msgspec.json.encode(response := job.response | ending), b"[]"))
-        if job.cancelled or answer.status != 200:
-            job.add_event("response.incomplete" if job.cancelled else "response.failed", response=response)
-    if job.events:
-        # They are several times its size, and worth less, so it must not be what makes room for them.
-        response_entry = store.get(job.id) if job.id in store else None
-        store.put(events_id(job.id), Stored(b"".join(job.events), b"[]"))
-        if response_entry and job.id not in store:
-            store.put(job.id, response_entry)
+async def _unfinished_outcome(job: Job, answer: Answer) -> Stored:
+    """Ends a response that was cancelled or refused. It has no output, and keeps its input."""
+    history = await job.store.accepted_history(job.id)
+    if job.cancelled:
+        event, response = "response.incomplete", job.response | {"status": "cancelled"}
+    else:
+        code = "invalid_prompt" if answer.status == 400 else "server_error"
+        error = {"code": code, "message": msgspec.json.decode(answer.body)["error"]["message"]}
+        event, response = "response.failed", job.response | {"status": "failed", "error": error}
+    job.outcome = Stored(msgspec.json.encode(response), history or b"[]")
+    job.add_event(event, response=response)
+    if job.accepted.streams and job.accepted.is_open:
+        job.add_events(_END_OF_STREAM)
+    return job.outcome

@@ -17,23 +17,25 @@ from server.jobs.background_responses import BackgroundResponses
 from server.jobs.batches import Batches
 from server.store.files import Files
 from server.store.records import DiskError, Records
-from server.store.responses import MirroredStores
+from server.store.responses import DiskStores
 from server.store.usage import Accounts, UsageLedger
 
 _DURABLE = "octavo.durable"
 _SECONDS_BETWEEN_SWEEPS = 60
+_SECONDS_BETWEEN_OPENINGS = 5  # of records that cannot be written
 
 
 class DurableApp(HostedApp):
-    def __init__(self, inner: HostedApp, records: Records, responses: MirroredStores, accounts: Accounts) -> None:
+    def __init__(self, inner: HostedApp, records: Records, responses: DiskStores, accounts: Accounts) -> None:
         super().__init__(inner, settings := inner.settings)
         assert settings.data_dir
-        self._inner, self._responses, self._data_dir = inner, responses, settings.data_dir
+        self._inner, self._records, self._data_dir = inner, records, settings.data_dir
+        self.responses = responses
         self.owners = settings.owners
         self.files = Files(Path(settings.data_dir, "files"), records, settings.file_store_bytes)
         self.usage = UsageLedger(records, self.owners, accounts)
         self.batches = Batches(self, settings, records, self.files)
-        self.background = BackgroundResponses(self, records, responses, self.owners)
+        self.background = BackgroundResponses(self, settings, responses)
         self._upkeep: asyncio.Task[None] | None = None
 
     @property
@@ -46,7 +48,8 @@ class DurableApp(HostedApp):
 
     async def start(self) -> None:
         await self._inner.start()
-        self.batches.start()
+        if self._records.writable:
+            self.batches.start()
         self.background.start()
         self._upkeep = spawn("upkeep", self._keep_up(), lambda _: None)
 
@@ -57,6 +60,7 @@ class DurableApp(HostedApp):
         finally:
             if self._upkeep:
                 self._upkeep.cancel()
+            await self._records.reopen()
             await self._flush()
 
     async def delete_blocks(self, model: str | None = None) -> None:
@@ -68,17 +72,27 @@ class DurableApp(HostedApp):
             raise ApiError(507, message, code="data_dir_failing") from None
 
     async def _keep_up(self) -> None:
+        if not self._records.writable:
+            await self._wait_for_disk()
+            self.batches.start()
         for second in itertools.count():
             await self._flush()
             if second % _SECONDS_BETWEEN_SWEEPS == 0:
-                with contextlib.suppress(DiskError):
-                    await self.files.sweep()
+                for sweep in (self.files.sweep, self.responses.sweep):
+                    with contextlib.suppress(DiskError):
+                        await sweep()
             await asyncio.sleep(1)
 
+    async def _wait_for_disk(self) -> None:
+        """Returns once a folder that was full or read-only at the start can be written."""
+        while not self._records.writable:
+            await asyncio.sleep(_SECONDS_BETWEEN_OPENINGS)
+            await self._records.reopen()
+
     async def _flush(self) -> None:
-        with contextlib.suppress(DiskError):
-            await self.usage.flush()
-            await self._responses.flush()
+        for flush in (self.responses.flush, self.usage.flush):
+            with contextlib.suppress(DiskError):
+                await flush()
 
 
 def durable_of(request: Request) -> DurableApp | None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from config.errors import StartupError
 from server.disk_warning import warn_of_disk
 from server.errors import ApiError
-from server.store.schema import APPLICATION_ID, MIGRATIONS, migrate, version_of
+from server.store.schema import APPLICATION_ID, MIGRATIONS, READ_ONLY_VIEWS, migrate, version_of
 
 Result = TypeVar("Result")
 Work = Callable[[sqlite3.Connection], Result]
@@ -28,7 +28,8 @@ class DiskError(ApiError):
 class Records:
     def __init__(self, path: Path) -> None:
         self._path, self._thread = path, ThreadPoolExecutor(1, "records")
-        self._unwritable: Exception | None = None
+        self._unwritable: Exception | None = None  # why the database could not be opened for writing
+        self._is_unread = False  # an empty database stands in for one that could not even be read
         try:
             self._connection = self._open()
         except sqlite3.DatabaseError as error:
@@ -50,39 +51,72 @@ class Records:
 
     async def write(self, work: Work[Result], synced: bool = True) -> Result:
         """One transaction. Unless it is `synced`, a loss of power may undo it, though no end of the process can."""
+        return await self._run(lambda: self._transaction(work, synced))
 
-        def transaction() -> Result:
-            if self._unwritable:  # until the next start, which finds whatever could not be read either
-                raise self._unwritable.with_traceback(None)
-            self._connection.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
-            with self._connection:
-                self._connection.execute("BEGIN IMMEDIATE")
-                return work(self._connection)
+    def read_blocking(self, work: Work[Result]) -> Result:
+        """As `read`, for a thread other than the event loop's."""
+        return self._thread.submit(_or_disk_error, lambda: work(self._connection)).result()
 
-        return await self._run(transaction)
+    def write_blocking(self, work: Work[Result]) -> Result:
+        """As `write`, for a thread other than the event loop's."""
+        return self._thread.submit(_or_disk_error, lambda: self._transaction(work, synced=True)).result()
+
+    async def reopen(self) -> None:
+        """Tries again to open for writing, and to upgrade, records whose disk was full or read-only."""
+
+        def open_again() -> None:
+            self._connection.close()  # first, since closing any descriptor of a file lifts the process's locks on it
+            self._connection = self._open()
+
+        # Totals that were begun from an empty stand-in would overwrite the real ones.
+        if self._unwritable and not self._is_unread:
+            await self._run(open_again)
 
     def close(self) -> None:
         self._thread.shutdown()
         self._connection.close()
 
     async def _run(self, work: Callable[[], Result]) -> Result:
-        try:
-            return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, work))
-        except (sqlite3.OperationalError, OSError) as error:
-            raise DiskError(error) from None
+        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, _or_disk_error, work))
+
+    def _transaction(self, work: Work[Result], synced: bool) -> Result:
+        if self._unwritable:
+            raise self._unwritable.with_traceback(None)
+        self._connection.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+        with self._connection:
+            self._connection.execute("BEGIN IMMEDIATE")
+            return work(self._connection)
 
     def _open(self) -> sqlite3.Connection:
         """On a disk that is full or read-only, what is there can still be read."""
         try:
-            return self._open_for_writing()
+            connection = self._open_for_writing()
         except (sqlite3.OperationalError, OSError) as error:
-            self._unwritable, failure = error, DiskError(error)
-        for mode in ("mode=ro", "immutable=1"):  # the first also sees the log, but needs its index beside it
-            with contextlib.suppress(sqlite3.OperationalError):
-                if (version := self._version(connection := self._connect(mode))) == len(MIGRATIONS):
-                    return connection
-                if version:
-                    raise StartupError(f"{self._path} is from an older Octavo, and must be upgraded. {failure.message}")
+            self._unwritable = error
+            return self._open_for_reading(DiskError(error))
+        self._unwritable = None
+        return connection
+
+    def _open_for_reading(self, failure: DiskError) -> sqlite3.Connection:
+        """Needs no room on the disk. It takes no locks, since the folder's own lock keeps other servers out."""
+        for mode in ("mode=ro&vfs=unix-none", "immutable=1"):  # the first also sees the log, but needs there to be one
+            with contextlib.suppress(sqlite3.OperationalError), contextlib.ExitStack() as on_failure:
+                on_failure.callback((connection := self._connect(mode)).close)
+                connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # which keeps the log's index in memory
+                connection.execute("PRAGMA temp_store = MEMORY")
+                version = self._version(connection)
+                if not version:
+                    break
+                if version < len(MIGRATIONS):
+                    if version not in READ_ONLY_VIEWS:
+                        raise StartupError(
+                            f"{self._path} is from an older Octavo, and must be upgraded. {failure.message}"
+                        )
+                    connection.executescript(READ_ONLY_VIEWS[version])
+                on_failure.pop_all()
+                return connection
+        else:
+            self._is_unread = os.path.exists(self._path)
         migrate(connection := sqlite3.connect(":memory:", check_same_thread=False), MIGRATIONS)
         return connection
 
@@ -111,3 +145,10 @@ class Records:
         if application != APPLICATION_ID and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise StartupError(f"{self._path} is not Octavo's, and has been left as it is. Name another data-dir.")
         return version
+
+
+def _or_disk_error(work: Callable[[], Result]) -> Result:
+    try:
+        return work()
+    except (sqlite3.OperationalError, OSError) as error:
+        raise DiskError(error) from None

@@ -1,74 +1,258 @@
-"""Mirrors the stored responses into the records. Memory still holds them all, and decides which go."""
+"""Keeps each key's responses in the records for 30 days, within its quota. None is deleted to make room."""
 
+import asyncio
 import contextlib
 import sqlite3
-from collections.abc import Callable, Collection
-from typing import TypeVar
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from config.settings import Settings
+from config.sizes import format_size
+from server.errors import ApiError
 from server.inference.response_store import ResponseStore, ResponseStores, Stored
+from server.store.histories import load_history, release_history, save_history
 from server.store.records import DiskError, Records
 
 Result = TypeVar("Result")
 
+_KEPT_DAYS = 30
+_SWEPT_AT_ONCE = 100  # in one transaction, for which all other work on the records waits
 
-class MirroredStores(ResponseStores):
-    """The responses of a key that the server no longer has stay in the records, for the day that it comes back."""
+
+class Accepted(NamedTuple):
+    """A background response that has not ended."""
+
+    id: str
+    runs: int  # that were begun
+    is_open: bool
+    streams: bool
+    cancelled: bool
+    seed: int | None  # for a request that names none, so that every run gives the same text
+    request: bytes
+    response: bytes  # as it was queued
+
+
+class _Ended(NamedTuple):
+    entry: Stored
+    events: bytes = b""  # of one that streamed in the background
+    last_events: bytes = b""  # those that tell how it ended, which are kept where there is no room for all
+
+
+class DiskStores(ResponseStores):
+    """The responses of a key that the server no longer has stay in the records until they expire."""
 
     def __init__(self, settings: Settings, records: Records) -> None:
         super().__init__(settings.response_store_bytes)
-        self._records, self._owners = records, settings.owners
-        self.changes: dict[tuple[str, str], Stored | None] = {}  # by owner and id, until they are written
-        records.read_now(self._load)
+        self._records = records
+        self._by_tenant = {tenant: DiskStore(settings, records, owner) for tenant, owner in settings.owners.items()}
+
+    def of(self, tenant: str) -> "DiskStore":
+        return self._by_tenant[tenant]
 
     async def flush(self) -> None:
-        """What a failing disk does not take is tried again with the next."""
-        changes = self.changes.copy()
+        """Writes the responses that a failing disk did not take."""
+        for store in self._by_tenant.values():
+            await store.flush()
 
-        def write(connection: sqlite3.Connection) -> None:
-            for key, entry in changes.items():
-                connection.execute("DELETE FROM responses WHERE owner = ? AND id = ?", key)
-                if entry:
-                    connection.execute("INSERT INTO responses VALUES (?, ?, ?, ?)", (*key, *entry))
+    async def sweep(self) -> None:
+        """Deletes the responses that have expired."""
 
-        if changes:
-            await self._records.write(write)
-            for key, entry in changes.items():
-                if self.changes.get(key, ...) is entry:
-                    del self.changes[key]
+        def delete_some(connection: sqlite3.Connection) -> bool:
+            query = "SELECT owner, id FROM responses WHERE expires_at <= ? LIMIT ?"
+            expired = connection.execute(query, (time.time(), _SWEPT_AT_ONCE)).fetchall()
+            for owner, response_id in expired:
+                _delete_row(connection, "responses", owner, response_id)
+            return len(expired) == _SWEPT_AT_ONCE
 
-    def _load(self, connection: sqlite3.Connection) -> None:
-        tenants = {owner: tenant for tenant, owner in self._owners.items()}
-        for owner, response_id, *entry in connection.execute("SELECT * FROM responses ORDER BY rowid"):
-            if owner in tenants:
-                self.of(tenants[owner]).put(response_id, Stored(*entry))
-        self.changes.clear()  # a smaller bound may be a slip, so it deletes nothing
-
-    def _new_store(self, tenant: str) -> ResponseStore:
-        return _Mirrored(self._most_bytes, self._stores.values(), self, self._owners[tenant])
+        while await self._records.write(delete_some, synced=False):
+            pass
 
 
-class _Mirrored(ResponseStore):
-    _lifetime = "Responses stay until newer ones fill"
+class DiskStore(ResponseStore):
+    """One key's responses. Its plain methods wait for the disk, so the event loop reaches them through `consult`.
 
-    def __init__(self, most_bytes: int, sharers: Collection[ResponseStore], stores: MirroredStores, owner: str) -> None:
-        super().__init__(most_bytes, sharers)
-        self._stores, self._owner = stores, owner
-        self._changed = self._deleted = False
+    Memory holds only those that a failing disk has not taken, within the key's share of `response-store-bytes`.
+    """
+
+    def __init__(self, settings: Settings, records: Records, owner: str) -> None:
+        super().__init__(settings.response_store_bytes)
+        self._records, self._owner = records, owner
+        self._quota = settings.response_disk_bytes
+        self._memory_share = settings.response_store_bytes // len(settings.owners)
+        self._unwritten: dict[str, _Ended] = {}
+        self._writing = threading.Lock()  # keeps `_unwritten` in step with the records
+        self._threads = ThreadPoolExecutor(2, "responses")  # each key's own, so that keys take turns at the records
 
     async def consult(self, work: Callable[[ResponseStore], Result]) -> Result:
-        """A failing disk leaves a new response in memory alone, but fails a deletion, which a restart would undo."""
-        self._changed = self._deleted = False
-        result = work(self)
-        if self._changed:
-            with contextlib.suppress(*([] if self._deleted else [DiskError])):
-                await self._stores.flush()
-        return result
+        return await self._in_thread(lambda: work(self))
+
+    def put(self, response_id: str, entry: Stored) -> bool:
+        """Whether it was kept."""
+
+        def insert(connection: sqlite3.Connection) -> None:
+            self._insert(connection, response_id, _Ended(entry))
+            self._check_quota(connection)
+
+        if not self._most_bytes:
+            return False
+        with self._writing:
+            try:
+                self._records.write_blocking(insert)
+            except DiskError:
+                return self._hold(response_id, entry)
+            except _QuotaError:
+                return False
+        return True
+
+    def get(self, response_id: str, param: str | None = None) -> Stored:
+        def select(connection: sqlite3.Connection) -> Stored:
+            response, last_item = self._find(connection, "response, last_item", response_id, param)
+            return Stored(response, load_history(connection, last_item))
+
+        if unwritten := self._unwritten.get(response_id):
+            return unwritten.entry
+        return self._records.read_blocking(select)
 
     def delete(self, response_id: str) -> None:
-        super().delete(response_id)
-        self._deleted = True
+        """Changes nothing unless the disk takes it."""
 
-    def _set(self, response_id: str, entry: Stored | None) -> None:
-        super()._set(response_id, entry)
-        self._stores.changes[self._owner, response_id], self._changed = entry, True
+        def remove(connection: sqlite3.Connection) -> None:
+            if response_id not in self._unwritten:
+                self._find(connection, "1", response_id)
+            _delete_row(connection, "responses", self._owner, response_id)
+            _delete_row(connection, "background", self._owner, response_id)
+
+        with self._writing:
+            self._records.write_blocking(remove)
+            self._unwritten.pop(response_id, None)
+
+    async def events(self, response_id: str) -> bytes:
+        """The stream of a response that has ended. It is empty unless the response streamed in the background."""
+        if unwritten := self._unwritten.get(response_id):
+            return unwritten.events
+        events: bytes = await self._records.read(lambda connection: self._find(connection, "events", response_id)[0])
+        return events
+
+    async def flush(self) -> None:
+        for response_id in list(self._unwritten):
+            await self._in_thread(self._write_unwritten, response_id)
+
+    def unended(self) -> list[Accepted]:
+        """The background responses that an earlier server left, the oldest first."""
+        query = f"SELECT {', '.join(Accepted._fields)} FROM background WHERE owner = ? ORDER BY rowid"
+        rows = self._records.read_now(lambda connection: connection.execute(query, [self._owner]).fetchall())
+        return [Accepted(*row) for row in rows]
+
+    async def accept(self, accepted: Accepted, history: bytes) -> None:
+        """Records a background response with the items that it starts from, or refuses it for the quota."""
+
+        def insert(connection: sqlite3.Connection) -> None:
+            row = accepted._asdict() | {"owner": self._owner}
+            row["last_item"] = save_history(connection, self._owner, history)
+            values = ", ".join(f":{column}" for column in row)
+            connection.execute(f"INSERT INTO background ({', '.join(row)}) VALUES ({values})", row)
+            self._check_quota(connection)
+
+        await self._in_thread(self._records.write_blocking, insert)
+
+    async def accepted_history(self, response_id: str) -> bytes | None:
+        """The items that a background response starts from. Records of format 1 did not keep them."""
+
+        def select(connection: sqlite3.Connection) -> bytes | None:
+            [last_item] = connection.execute("SELECT last_item FROM background WHERE id = ?", [response_id]).fetchone()
+            return None if last_item is None else load_history(connection, last_item)
+
+        return await self._records.read(select)
+
+    async def count_run(self, response_id: str) -> None:
+        statement = "UPDATE background SET runs = runs + 1 WHERE id = ?"
+        await self._records.write(lambda connection: connection.execute(statement, [response_id]))
+
+    async def mark_cancelled(self, response_id: str) -> None:
+        statement = "UPDATE background SET cancelled = 1 WHERE id = ?"
+        await self._records.write(lambda connection: connection.execute(statement, [response_id]))
+
+    async def end(self, response_id: str, entry: Stored, events: bytes, last_events: bytes) -> None:
+        """Stores a background response, whatever the quota. Its request stays until the disk has taken it."""
+
+        def store() -> None:
+            with self._writing:
+                self._unwritten[response_id] = _Ended(entry, events, last_events)
+            with contextlib.suppress(DiskError):
+                self._write_unwritten(response_id)
+
+        await self._in_thread(store)
+
+    async def _in_thread(self, work: Callable[..., Result], *arguments: object) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+    def _hold(self, response_id: str, entry: Stored) -> bool:
+        """Keeps a response in memory until the disk takes it, if there is room both there and in the quota."""
+        size = entry.size + sum(each.entry.size + len(each.events) for each in self._unwritten.values())
+        try:
+            has_room = size <= min(self._memory_share, self._records.read_blocking(self._room))
+        except DiskError:
+            return False
+        if has_room:
+            self._unwritten[response_id] = _Ended(entry)
+        return has_room
+
+    def _write_unwritten(self, response_id: str) -> None:
+        with self._writing:
+            if ended := self._unwritten.get(response_id):
+                self._records.write_blocking(lambda connection: self._insert(connection, response_id, ended))
+                del self._unwritten[response_id]
+
+    def _insert(self, connection: sqlite3.Connection, response_id: str, ended: _Ended) -> None:
+        """Adds a response, in place of its request if it ran in the background."""
+        last_item = save_history(connection, self._owner, ended.entry.history)
+        fits = len(ended.entry.response) + len(ended.events) <= self._room(connection)
+        events = ended.events if fits else ended.last_events
+        expires_at = int(time.time()) + _KEPT_DAYS * 24 * 3600
+        row = self._owner, response_id, expires_at, last_item, ended.entry.response, events
+        # A commit that reported a failure may have reached the disk all the same.
+        connection.execute("INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", row)
+        _delete_row(connection, "background", self._owner, response_id)
+
+    def _find(
+        self, connection: sqlite3.Connection, columns: str, response_id: str, param: str | None = None
+    ) -> sqlite3.Row:
+        query = f"SELECT {columns} FROM responses WHERE owner = ? AND id = ? AND expires_at > ?"
+        row: sqlite3.Row | None = connection.execute(query, (self._owner, response_id, time.time())).fetchone()
+        if row is None:
+            raise self._missing(response_id, param)
+        return row
+
+    def _room(self, connection: sqlite3.Connection) -> int:
+        query = "SELECT total(bytes) FROM response_bytes WHERE owner = ?"
+        return self._quota - int(connection.execute(query, [self._owner]).fetchone()[0])
+
+    def _check_quota(self, connection: sqlite3.Connection) -> None:
+        """Ends a transaction that has added more than there was room for, which undoes it."""
+        if self._room(connection) < 0:
+            raise _QuotaError(self._quota)
+
+    def _retention(self) -> str:
+        return (
+            f"Responses stay for {_KEPT_DAYS} days, and new ones are stored while the key's take less than "
+            f"{format_size(self._quota)} (response-disk-bytes)."
+        )
+
+
+class _QuotaError(ApiError):
+    def __init__(self, quota: int) -> None:
+        message = (
+            f"This key's stored responses would take more than {format_size(quota)} (response-disk-bytes). Delete some."
+        )
+        super().__init__(413, message, code="response_quota_exceeded")
+
+
+def _delete_row(connection: sqlite3.Connection, table: str, owner: str, response_id: str) -> None:
+    """Deletes a response's row, if it has one in that table, with the items that only it needs."""
+    where = f"FROM {table} WHERE owner = ? AND id = ?"
+    if row := connection.execute(f"SELECT last_item {where}", (owner, response_id)).fetchone():
+        connection.execute(f"DELETE {where}", (owner, response_id))
+        release_history(connection, row[0])

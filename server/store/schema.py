@@ -32,7 +32,72 @@ MIGRATIONS = [
     CREATE TABLE batch_results (batch TEXT NOT NULL, line INTEGER NOT NULL, failed INTEGER NOT NULL,
         result BLOB NOT NULL, PRIMARY KEY (batch, line));
     """,
+    """
+    ALTER TABLE responses RENAME TO old_responses;
+    ALTER TABLE background RENAME TO old_background;
+
+    CREATE TABLE history_items (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, digest BLOB UNIQUE, previous INTEGER,
+        item BLOB NOT NULL);
+    CREATE INDEX items_by_previous ON history_items (previous);
+    CREATE TABLE responses (owner TEXT NOT NULL, id TEXT NOT NULL, expires_at INTEGER NOT NULL,
+        last_item INTEGER NOT NULL, response BLOB NOT NULL, events BLOB NOT NULL, PRIMARY KEY (owner, id));
+    CREATE INDEX responses_by_expiry ON responses (expires_at);
+    CREATE INDEX responses_by_item ON responses (last_item);
+    CREATE TABLE background (id TEXT PRIMARY KEY, owner TEXT NOT NULL, runs INTEGER NOT NULL, is_open INTEGER NOT NULL,
+        streams INTEGER NOT NULL, cancelled INTEGER NOT NULL, seed INTEGER, last_item INTEGER, request BLOB NOT NULL,
+        response BLOB NOT NULL);
+    CREATE INDEX background_by_item ON background (last_item);
+
+    -- What counts against each owner's quota: the JSON, and 256 bytes for each row.
+    CREATE TABLE response_bytes (owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+    CREATE TRIGGER item_added AFTER INSERT ON history_items BEGIN
+        INSERT INTO response_bytes VALUES (new.owner, 256 + length(new.item))
+        ON CONFLICT (owner) DO UPDATE SET bytes = bytes + excluded.bytes; END;
+    CREATE TRIGGER item_deleted AFTER DELETE ON history_items BEGIN
+        UPDATE response_bytes SET bytes = bytes - 256 - length(old.item) WHERE owner = old.owner; END;
+    CREATE TRIGGER response_added AFTER INSERT ON responses BEGIN
+        INSERT INTO response_bytes VALUES (new.owner, 256 + length(new.response) + length(new.events))
+        ON CONFLICT (owner) DO UPDATE SET bytes = bytes + excluded.bytes; END;
+    CREATE TRIGGER response_deleted AFTER DELETE ON responses BEGIN
+        UPDATE response_bytes SET bytes = bytes - 256 - length(old.response) - length(old.events)
+        WHERE owner = old.owner; END;
+    CREATE TRIGGER background_added AFTER INSERT ON background BEGIN
+        INSERT INTO response_bytes VALUES (new.owner, 256 + length(new.request) + length(new.response))
+        ON CONFLICT (owner) DO UPDATE SET bytes = bytes + excluded.bytes; END;
+    CREATE TRIGGER background_deleted AFTER DELETE ON background BEGIN
+        UPDATE response_bytes SET bytes = bytes - 256 - length(old.request) - length(old.response)
+        WHERE owner = old.owner; END;
+
+    -- An old history becomes one row, which holds all its items.
+    INSERT INTO history_items SELECT rowid, owner, NULL, NULL, substr(history, 2, length(history) - 2)
+        FROM old_responses WHERE id NOT LIKE '%/events';
+    INSERT INTO responses SELECT owner, id, strftime('%s', 'now') + 30 * 24 * 3600, rowid, response,
+        coalesce((SELECT response FROM old_responses WHERE owner = old.owner AND id = old.id || '/events'), x'')
+        FROM old_responses AS old WHERE id NOT LIKE '%/events';
+    INSERT INTO background SELECT id, owner, runs, is_open, streams, 0, NULL, NULL, request, response
+        FROM old_background WHERE (owner, id) NOT IN (SELECT owner, id FROM old_responses) ORDER BY rowid;
+    DROP TABLE old_responses;
+    DROP TABLE old_background;
+    """,
 ]
+
+# By version: views that show its tables as the latest version's, for a disk that cannot take the upgrade.
+# SQLite looks for a name among the temporary ones first.
+READ_ONLY_VIEWS = {
+    1: """
+    CREATE TEMP VIEW history_items AS SELECT rowid AS id, NULL AS previous,
+        substr(history, 2, length(history) - 2) AS item FROM main.responses;
+    CREATE TEMP VIEW responses AS SELECT owner, id, strftime('%s', 'now') + 30 * 24 * 3600 AS expires_at,
+        rowid AS last_item, response,
+        coalesce((SELECT response FROM main.responses WHERE owner = old.owner AND id = old.id || '/events'), x'')
+        AS events FROM main.responses AS old WHERE id NOT LIKE '%/events';
+    CREATE TEMP VIEW background AS SELECT rowid, id, owner, runs, is_open, streams, 0 AS cancelled, NULL AS seed,
+        NULL AS last_item, request, response
+        FROM main.background WHERE (owner, id) NOT IN (SELECT owner, id FROM main.responses);
+    CREATE TEMP VIEW response_bytes AS SELECT owner, sum(512 + length(response) + length(history)) AS bytes
+        FROM main.responses GROUP BY owner;
+    """,
+}
 
 
 def version_of(connection: sqlite3.Connection) -> int:

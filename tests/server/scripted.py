@@ -18,6 +18,9 @@ from server.http.http_server import HttpServer
 from server.http.served_app import ServedApp
 from server.inference.model_defaults import API_DEFAULTS, ModelDefaults
 from server.inference.service import Service
+from server.jobs.durable_app import DurableApp
+from server.store.folder import open_records
+from server.store.responses import DiskStores
 from server.text.chat_template import load_chat_template
 from server.worker.link import WorkerLink
 from tests.e2e.live import PATIENCE, LiveServer
@@ -43,6 +46,7 @@ class ScriptedServer(LiveServer):
     def __init__(self, tokenizer, source=TEMPLATE, ends=(), family="", **settings):
         super().__init__("scripted")
         self.prompts = []  # as text, in the order that the worker got them
+        self.seeds = []  # in the same order
         self._tokenizer, self._ends = tokenizer, ends
         self._template = load_chat_template(tokenizer, source, ends, family)
         self._settings = Settings(model=self.model, **settings)
@@ -60,7 +64,7 @@ class ScriptedServer(LiveServer):
         app.state.service = Service(self._settings, tokenizer.size, tokenizer, self._template, defaults, link)
         listener = self._cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = HttpServer(ServedApp(app, link, self._settings, None), ready.set)
+        server = HttpServer(self._with_data_folder(ServedApp(app, link, self._settings, None), app), ready.set)
         for work, argument in [(self._work, theirs), (server.run, [listener])]:
             thread = threading.Thread(target=work, args=[argument], daemon=True)
             thread.start()
@@ -71,6 +75,13 @@ class ScriptedServer(LiveServer):
         self.http = self._cleanup.enter_context(httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False))
         return self
 
+    def _with_data_folder(self, served, app):
+        self.records, service = self._cleanup.enter_context(open_records(self._settings)), app.state.service
+        if not self.records:
+            return served
+        service.responses = DiskStores(self._settings, self.records)
+        return DurableApp(served, self.records, service.responses, lambda: {self.model: service.metrics.accounts})
+
     def _work(self, link):
         unframer = Unframer(ToWorker)
         with contextlib.suppress(ConnectionError):
@@ -80,6 +91,7 @@ class ScriptedServer(LiveServer):
                         link.sendall(frame(self._answer(message)))
 
     def _answer(self, submit):
+        self.seeds.append(submit.sampling.seed)
         self.prompts.append(self._tokenizer.backend.decode(submit.prompt, skip_special_tokens=False))
         text, finish = ("", None) if self._script.empty() else self._script.get()
         tokens, scored = self._tokenizer.encode(text, False), submit.sampling.logprobs is not None

@@ -12,7 +12,7 @@ from server.api.history.transcript import with_verbosity
 from server.api.output_format import ANY_OBJECT
 from server.api.responses import compaction
 from server.api.responses.history import History
-from server.api.responses.stored import items_of, resolved
+from server.api.responses.stored import Item, is_reference, items_of, resolved
 from server.api.responses.tools import Choice, Offers, ResponsesTool, ResponsesToolChoice, offers_of
 from server.api.thinking_fields import ThinkingFields
 from server.api.token_details import MAX_TOP_LOGPROBS
@@ -81,11 +81,26 @@ class ResponsesBody(GenerationBody, ThinkingFields):
     safety_identifier: str | None = Field(None, description="Only repeated in the response.")
     prompt_cache_key: str | None = Field(None, description="Only repeated in the response: every prefix is cached.")
 
+    @property
+    def refers_to_store(self) -> bool:
+        return bool(self.previous_response_id) or any(map(is_reference, self.input))
+
     def history(self, store: ResponseStore) -> History:
         """The earlier conversation and the input, without the instructions, which no later response inherits."""
         previous = self.previous_response_id
         earlier = items_of(store.get(previous, "previous_response_id")) if previous else []
         return History(earlier, resolved(self.input, store))
+
+    def history_from(self, items: list[Item]) -> History:
+        """The same history again, from its items as they were listed when the request was accepted."""
+        earlier, own = list(items), []
+        for given in reversed(self.input):
+            if given.get("type") == "compaction_trigger":  # which a history does not keep
+                own.append(given)
+            else:
+                listed = earlier.pop()
+                own.append(listed if is_reference(given) else given)
+        return History(earlier, own[::-1])
 
     def offers(self, history: History) -> Offers:
         return dict(offers_of(self.tools, history.tools, history.transcript))

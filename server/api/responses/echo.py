@@ -7,7 +7,9 @@ from typing import Any
 from server.api.responses import reply
 from server.api.responses.body import ResponsesBody
 from server.inference.generation import Generation
+from server.inference.model_defaults import API_DEFAULTS
 
+_RULES = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 _COPIED = {
     *("instructions", "previous_response_id", "store", "metadata", "max_output_tokens", "parallel_tool_calls"),
     *("top_logprobs", "max_tool_calls", "safety_identifier", "prompt_cache_key", "background"),
@@ -15,19 +17,30 @@ _COPIED = {
 
 
 def new_response(generation: Generation, body: ResponsesBody, is_open: bool) -> reply.Response:
-    """Skipped tools are left out, since the model never saw them. `is_open` asks for Open Responses to the letter."""
-    sampling, wanted = generation.jobs[0].sampling, body.text.format
+    """A response without output yet. `is_open` asks for Open Responses to the letter."""
+    sampling = generation.jobs[0].sampling
+    return _response(generation.model_name, {name: getattr(sampling, name) for name in _RULES}, body, is_open)
+
+
+def response_before_loading(model: str, body: ResponsesBody, is_open: bool) -> reply.Response:
+    """The same for a model whose own defaults are not known yet. Those are null, where the protocol allows that."""
+    rules: dict[str, float | None] = {name: API_DEFAULTS[name] for name in _RULES}
+    if not is_open:
+        rules |= {"temperature": None, "top_p": None}
+    return _response(model, rules | body.given_rules(), body, is_open)
+
+
+def _response(model: str, rules: dict[str, Any], body: ResponsesBody, is_open: bool) -> reply.Response:
+    """Skipped tools are left out, since the model never saw them."""
+    wanted = body.text.format
     format: dict[str, Any] = {"type": wanted.type}
     if wanted.type == "json_schema":
         format = wanted.model_dump(by_alias=True, exclude_none=not is_open) | ({"schema": None} if is_open else {})
     return reply.Response(
         id=f"resp_{uuid.uuid4().hex}",
         created_at=int(time.time()),
-        model=generation.model_name,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
+        model=model,
+        **{name: rules[name] for name in _RULES},
         tools=[tool.echo() for tool in body.tools if tool.is_offered],
         tool_choice=body.tool_choice.echo(),
         text={"format": format} | body.text.model_dump(include={"verbosity"}, exclude_none=True),

@@ -8,6 +8,7 @@ from server.api.completion_writer import CachedTokens, ReasoningTokens
 from server.api.token_details import ChosenToken
 
 Status = Literal["in_progress", "completed", "incomplete"]
+_Rule = Annotated[float | None, Meta(description="Null where it is left to a model that has yet to be loaded.")]
 
 
 class OutputText(Struct, tag="output_text"):
@@ -80,7 +81,8 @@ class ResponseUsage(Struct):
     output_tokens_details: ReasoningTokens
 
 
-class ResponseError(Struct, tag_field="code", tag="server_error"):
+class ResponseError(Struct):
+    code: Literal["server_error", "invalid_prompt"]
     message: str
 
 
@@ -92,8 +94,8 @@ class Response(Struct, tag_field="object", tag="response"):
     id: str
     created_at: int
     model: str
-    temperature: float
-    top_p: float
+    temperature: _Rule
+    top_p: _Rule
     presence_penalty: float
     frequency_penalty: float
     top_logprobs: int

@@ -54,15 +54,19 @@ def items_of(stored: Stored) -> list[Item]:
     return msgspec.json.decode(stored.history, type=list[Item])
 
 
+def is_reference(item: Item) -> bool:
+    """Whether an input item only names a stored one."""
+    is_bare = item.get("type") in (None, "message") and bool(item.get("id")) and item.get("role") is None
+    return is_bare or item.get("type") == "item_reference"
+
+
 def resolved(items: list[Item], store: ResponseStore) -> list[Item]:
     """With the stored item in place of each reference."""
     known: dict[str, Item] = {}
     found, size = [], 0
     for item in items:
-        wanted = item.get("id")
-        is_bare = item.get("type") in (None, "message") and wanted and item.get("role") is None
-        if item.get("type") == "item_reference" or is_bare:
-            if (wanted := str(wanted)) not in known:
+        if is_reference(item):
+            if (wanted := str(item.get("id"))) not in known:
                 stored = store.get(f"resp_{wanted.partition('_')[2].partition('_')[0]}", "input")
                 known |= {each["id"]: each for each in items_of(stored)}
             if wanted not in known:

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, Final, cast
+from typing import Any, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -31,7 +31,6 @@ from server.text.delta import Delta
 from server.text.formats.arguments import read_literal
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", TOOL_SEARCH: "tsc"}
-_OPENING: Final = ("response.created", "response.in_progress")
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,11 @@ class ResponseWriter(BlockWriter[Event]):
         self._generation, self._exchange = generation, exchange
         self._response = new_response(generation, exchange.body, exchange.is_open)
         self._offers = exchange.body.offers(exchange.history)
-        self._numbers = itertools.count(exchange.job.first_number if exchange.job else 0)
+        self._numbers = itertools.count(exchange.job.next_number if exchange.job else 0)
         if job := exchange.job:
             self._response.id, self._response.created_at = job.id, job.response["created_at"]
+            self._response.previous_response_id = job.response["previous_response_id"]
+            job.response = msgspec.to_builtins(self._response)
         self._reasoning = "response.reasoning" if exchange.is_open else "response.reasoning_text"
         self._tokens = None if generation.request.logprobs is None else TextTokens(generation.tokenizer)
         self._logprobs: defaultdict[int, list[ChosenToken]] = defaultdict(list)  # by block
@@ -74,12 +75,12 @@ class ResponseWriter(BlockWriter[Event]):
 
     async def failure(self, error: ApiError) -> bytes:
         """An item that was under way gets no `done` events: a client must not act on half a call."""
-        if self._exchange.job and self._exchange.job.interrupted.is_set():
-            return b""  # whoever interrupted it knows how it has ended
+        if (job := self._exchange.job) and (job.interrupted.is_set() or error.status == 503):
+            return b""  # whoever interrupted it knows how it has ended, and one that has lost its model is run again
         events = [] if self._last else self._started()
         if self._current:
             self._current.cut_off = True
-        failed = replace(self._response, status="failed", error=reply.ResponseError(error.message))
+        failed = replace(self._response, status="failed", error=reply.ResponseError("server_error", error.message))
         return self._last_events([*events, reply.StatusEvent("response.failed", await self._conclude(failed))])
 
     def _advance(self, delta: Delta) -> list[Event]:
@@ -92,7 +93,10 @@ class ResponseWriter(BlockWriter[Event]):
         return super()._advance(delta)
 
     def _started(self) -> list[Event]:
-        return [reply.StatusEvent(name, self._response) for name in _OPENING]
+        in_progress = reply.StatusEvent("response.in_progress", self._response)
+        if self._exchange.job:  # which was announced when it was queued
+            return [in_progress]
+        return [reply.StatusEvent("response.created", self._response), in_progress]
 
     def _opened(self, block: Block) -> list[Event]:
         added = reply.ItemEvent("response.output_item.added", block.index, self._item(block, ended=False))
@@ -181,7 +185,10 @@ class ResponseWriter(BlockWriter[Event]):
         if response.store:
             items = as_listed(self._inputs(), response.id)
             entry = Stored(encode_json(response), encode_json([*items, *response.output]))
-            response.store = await self._exchange.store.consult(lambda store: store.put(response.id, entry))
+            if job := self._exchange.job:
+                job.outcome = entry  # it stores that with its events
+            else:
+                response.store = await self._exchange.store.consult(lambda store: store.put(response.id, entry))
         return response
 
 

@@ -1,12 +1,7 @@
 """The data folder's records: their versions, and a disk that cannot be written."""
 
 import asyncio
-import contextlib
-import errno
-import os
-import sqlite3
 import time
-from pathlib import Path
 
 import pytest
 from structlog.testing import capture_logs
@@ -14,11 +9,12 @@ from structlog.testing import capture_logs
 from config.errors import StartupError
 from config.settings import Settings
 from server.errors import ApiError
-from server.inference.response_store import ENTRY_BYTES, Stored
+from server.inference.response_store import Stored
 from server.store import schema
 from server.store.files import Files
 from server.store.folder import open_records
-from server.store.responses import MirroredStores
+from server.store.responses import DiskStores
+from tests.server.store.folders import execute, make_read_only
 
 ENTRY = Stored(b"{}", b"[]")
 
@@ -30,12 +26,7 @@ def _no_warning_yet(monkeypatch):
 
 def with_stores(folder, work, tenant="", **settings):
     with open_records(settings := Settings(data_dir=str(folder), **settings)) as records:
-        return asyncio.run(MirroredStores(settings, records).of(tenant).consult(work))
-
-
-def execute(folder, statement):
-    with contextlib.closing(sqlite3.connect(folder / "octavo.sqlite3")) as connection, connection:
-        return connection.execute(statement).fetchall()
+        return asyncio.run(DiskStores(settings, records).of(tenant).consult(work))
 
 
 def contents(folder):
@@ -78,38 +69,22 @@ def test_a_migration_keeps_the_data_and_one_that_fails_changes_nothing(tmp_path,
     )
 
 
-def test_the_first_format_is_what_it_was_when_it_was_released(tmp_path):
-    (tmp_path / "new").mkdir()
-    with contextlib.closing(sqlite3.connect(tmp_path / "octavo.sqlite3")) as connection:
-        connection.executescript(Path(__file__).with_name("format-1.sql").read_text())
-    assert with_stores(tmp_path, lambda store: store.get("resp_1"), "key-1", api_key="secret") == ENTRY
-    with_stores(tmp_path / "new", repr)
-    tables = "SELECT name, sql FROM sqlite_master ORDER BY name"
-    assert execute(tmp_path, tables) == execute(tmp_path / "new", tables)
-
-
-def test_evicted_responses_stay_gone_and_those_of_an_absent_key_wait_for_it(tmp_path):
-    settings = {"response_store_bytes": 2 * (ENTRY_BYTES + 4)}
-    with_stores(tmp_path, lambda store: [store.put(name, ENTRY) for name in "abc"], "key-1", api_key="k", **settings)
-    assert not with_stores(tmp_path, lambda store: "b" in store) and with_stores(
-        tmp_path, lambda store: store.put("d", ENTRY)
-    )
-    found = with_stores(tmp_path, lambda store: [name for name in "abcd" if name in store], "n", api_key="j,n: k")
-    assert found == ["b", "c"]
+def test_the_responses_of_an_absent_key_wait_for_it(tmp_path):
+    with_stores(tmp_path, lambda store: store.put("a", ENTRY), "key-1", api_key="k")
+    with pytest.raises(ApiError, match="not found"):
+        with_stores(tmp_path, lambda store: store.get("a"))
+    assert with_stores(tmp_path, lambda store: store.get("a"), "n", api_key="j,n: k") == ENTRY
 
 
 @pytest.mark.parametrize("has_records", [True, False])
 def test_on_a_read_only_disk_what_is_there_is_read_and_one_warning_is_given(tmp_path, monkeypatch, has_records):
-    def read_only(path, flags, *more, real=os.open):
-        if flags & os.O_CREAT:
-            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-        return real(path, flags, *more)
-
     if has_records:
         with_stores(tmp_path, lambda store: store.put("a", ENTRY))
-    monkeypatch.setattr(os, "open", read_only)
+    make_read_only(monkeypatch)
     with capture_logs() as logs:
-        assert with_stores(tmp_path, lambda store: (store.put("b", ENTRY), "a" in store)) == (True, has_records)
+        assert with_stores(tmp_path, lambda store: (store.put("b", ENTRY), store.get("b"))) == (True, ENTRY)
+        if has_records:
+            assert with_stores(tmp_path, lambda store: store.get("a")) == ENTRY
         with pytest.raises(ApiError, match="Read-only file system"):
             with_stores(tmp_path, lambda store: (store.put("b", ENTRY), store.delete("b")))
     assert [log["event"] for log in logs] == ["data_dir_failing"]
