@@ -193,12 +193,14 @@ class Engine:
             return []
         streams = any(sequence.decoding for sequence in scheduler.seated)
         seconds = self._pace.spare_seconds if streams else max(_TOWER_SECONDS, self._step_seconds)
+        paused = self._batch if scheduler is self.scheduler else self.scheduler
         try:
-            store.advance(scheduler.wanted_images(), seconds, streams)
+            store.advance(scheduler.seated, paused.seated, seconds, streams)
         except Exception as error:
             assert store.encoding
             log_failed_step(1)
-            return scheduler.fail_image(store.encoding, f"The vision tower failed: {error!r}")
+            message = f"The vision tower failed: {error!r}"
+            return [failure for lane in self._lanes for failure in lane.fail_image(store.encoding, message)]
         return []
 
     def _admit_compiled(self) -> list[Failure]:
