@@ -22,13 +22,15 @@ class QueueLimit:
         self._preparing: Counter[str] = Counter()
         threads = _THREADS_FOR_A_KEY if len(set(settings.api_key)) > 1 else self._most
         self._threads: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
-        self._batch_threads = asyncio.Semaphore(_THREADS_FOR_A_KEY)
+        self._batch_threads: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_THREADS_FOR_A_KEY)
+        )
 
     @asynccontextmanager
     async def place(self, tenant: str, prompts: int = 1, background: bool = False) -> AsyncIterator[None]:
         """Counts a request while a thread works on it. Once it is submitted, the link counts it."""
         if background:  # its runner bounds it, and it takes no place from anyone
-            async with self._batch_threads:
+            async with self._batch_threads[tenant]:
                 yield
             return
         waiting = self._preparing + self._link.waiting

@@ -20,6 +20,7 @@ class Dispatcher:
         self._held: set[Flight] = set()
         self._on_trial: Flight | None = None  # the one suspect that is in the worker
         self._last_trials: dict[str, int] = {}  # when each tenant had its latest
+        self._last_sendings: dict[str, int] = {}  # likewise
 
     def attach(self, channel: WorkerChannel) -> None:
         self._channel = channel
@@ -88,17 +89,28 @@ class Dispatcher:
                 self._on_trial, self._last_trials[tenant] = flight, next(self._ids)
             self._send(flight, channel)
 
-    def _order(self, flight: Flight) -> tuple[bool, bool, int, bool, int]:
-        """The likeliest culprit goes first, while there is nobody to take out for it. So do open streams."""
+    def _order(self, flight: Flight) -> tuple[bool, bool, int, bool, int, int]:
+        """The key by which held flights are sorted.
+
+        The likeliest culprit goes first, while there is nobody to take out for it. So do open streams. Otherwise
+        tenants take turns at the socket, which one tenant's images could keep full for many seconds.
+        """
         caller = flight.message.caller
-        turn = self._last_trials.get(caller.tenant, -1)
-        return not flight.suspicion.runs_alone, caller.background, turn, not flight.begun, flight.message.request
+        return (
+            not flight.suspicion.runs_alone,
+            caller.background,
+            self._last_trials.get(caller.tenant, -1),
+            not flight.begun,
+            self._last_sendings.get(caller.tenant, -1),
+            flight.message.request,
+        )
 
     def _send(self, flight: Flight, channel: WorkerChannel) -> None:
         self._held.remove(flight)
         flight.run = next(self._ids)
         self.runs[flight.run] = flight
         caller = flight.message.caller
+        self._last_sendings[caller.tenant] = flight.run
         if flight is self._on_trial:  # other suspects wait for it, so it must not pause
             caller = replace(caller, background=False)
         channel.send(replace(flight.remainder(), request=flight.run, caller=caller))
