@@ -2,24 +2,39 @@
 
 import hashlib
 import io
-import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import xxhash
 from msgspec import Meta, Raw, Struct
 
 from server.store.batch import LineError
-from server.store.batches import Line
 
 MOST_REQUESTS = 50_000
 _MOST_ERRORS = 100
 _ENVELOPE_CHARACTERS = 4096  # of a line, around its body
-_CHUNK_BYTES = 2 << 20
+_CHUNK_CHARACTERS = 512 << 10
+_LINE_CHARACTERS = 256  # that any line adds to a chunk, since many short ones take long too
+_MODEL_BYTES = 256
 _NONE = Raw(b"")
+_MISSING = LineError("file_not_found", "The input file is missing from the server's disk.")
+
+
+class Line(NamedTuple):
+    """A request of the input file, without its body."""
+
+    number: int
+    custom_id: str
+    model: str  # the JSON of the body's `model`, or empty
+    rank: bytes  # the lines of one model run in this order
+    position: int  # in the file, with only empty lines between there and this one
+    size: int  # of its body
+
+
+Chunk = list[Line | LineError]
 
 
 class _Request(Struct):
@@ -30,7 +45,7 @@ class _Request(Struct):
 
 
 class _Body(Struct):
-    """What decides the prompt, in the order in which it does, and then what a batch cannot take."""
+    """The model, then what decides the prompt in the order in which it does, and then what a batch cannot take."""
 
     model: Raw = _NONE
     cache_salt: Raw = _NONE
@@ -44,62 +59,87 @@ class _Body(Struct):
     background: Raw = _NONE
 
 
+class Validation:
+    """Counts the requests of a file as its chunks come, and keeps the first errors."""
+
+    def __init__(self) -> None:
+        self.is_over = False  # the rest of the file would change nothing
+        self._errors: list[LineError] = []
+        self._first_lines: dict[bytes, int] = {}  # by the digest of each custom_id
+
+    @property
+    def requests(self) -> int:
+        return len(self._first_lines)
+
+    @property
+    def errors(self) -> list[LineError]:
+        if not (self.requests or self._errors):
+            return [LineError("empty_file", "The input file holds no request.")]
+        return self._errors
+
+    def add(self, chunk: Chunk) -> None:
+        for line in chunk:
+            number = line.line if isinstance(line, LineError) else line.number
+            if self.requests + len(self._errors) == MOST_REQUESTS:
+                message = f"A batch takes at most {MOST_REQUESTS:,} requests, and line {number} is one more."
+                self._errors.append(LineError("too_many_requests", message, number))
+            elif isinstance(line, LineError):
+                self._errors.append(line)
+            elif (first := self._first_lines.setdefault(_digest(line.custom_id), line.number)) != number:
+                message = f"Line {number} has the same custom_id as line {first}."
+                self._errors.append(LineError("duplicate_custom_id", message, number, "custom_id"))
+            if len(self._errors) == _MOST_ERRORS or self.requests + len(self._errors) > MOST_REQUESTS:
+                self.is_over = True
+                return
+
+
 class BatchInput:
     def __init__(self, path: Path, endpoint: str, most_body_bytes: int) -> None:
         self._path, self._endpoint, self._most_body_bytes = path, endpoint, most_body_bytes
 
-    def check(self) -> tuple[int, list[LineError]]:
-        """The number of requests, and the first errors."""
-        errors: list[LineError] = []
-        first_lines: dict[bytes, int] = {}  # by the digest of each custom_id
-        for count, line in enumerate(self.lines(), 1):
-            number = line.line if isinstance(line, LineError) else line.number
-            if count > MOST_REQUESTS:
-                message = f"A batch takes at most {MOST_REQUESTS:,} requests, and line {number} is one more."
-                return 0, [*errors, LineError("too_many_requests", message, number)]
-            if isinstance(line, LineError):
-                errors.append(line)
-            elif (first := first_lines.setdefault(_digest(line.custom_id), line.number)) != number:
-                message = f"Line {number} has the same custom_id as line {first}."
-                errors.append(LineError("duplicate_custom_id", message, number, "custom_id"))
-            if len(errors) == _MOST_ERRORS:
-                break
-        if not (first_lines or errors):
-            errors.append(LineError("empty_file", "The input file holds no request."))
-        return len(first_lines), errors
-
-    def chunks(self) -> Iterator[list[Line | LineError]]:
-        chunk: list[Line | LineError] = []
-        size = 0
-        for line in self.lines():
-            chunk.append(line)
-            if (size := size + 256 + (len(line.body) if isinstance(line, Line) else 0)) > _CHUNK_BYTES:
-                yield chunk
-                chunk, size = [], 0
-        if chunk:
-            yield chunk
-
-    def lines(self) -> Iterator[Line | LineError]:
-        """Empty lines count in the numbers, as they do in an editor."""
-        longest, number = self._most_body_bytes + _ENVELOPE_CHARACTERS, 0
+    def chunks(self) -> Iterator[Chunk]:
+        """The lines, in pieces that are quick to read. Empty lines count in the numbers, as they do in an editor."""
+        chunk: Chunk = []
+        longest = self._most_body_bytes + _ENVELOPE_CHARACTERS
+        number = size = 0
         try:
-            with self._path.open("rb") as file:
-                text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
-                for number in itertools.count(1):
-                    if not (line := text.readline(longest)):
-                        return
+            with self._open() as text:
+                position = text.tell()
+                while line := text.readline(longest):
+                    number += 1
+                    size += _LINE_CHARACTERS + len(line)
                     if len(line) == longest and line[-1] != "\n":
-                        yield self._too_long(number)
+                        chunk.append(self._too_long(number))
                         while line and line[-1] != "\n":
-                            line = text.readline(_CHUNK_BYTES)
-                    elif line := line.lstrip("\ufeff").strip():  # files that were joined have a mark each
-                        yield self._parse(line, number)
+                            line = text.readline(_CHUNK_CHARACTERS)
+                    elif line := _trimmed(line):
+                        chunk.append(self._parse(line, number, position))
+                        position = text.tell()
+                    if size > _CHUNK_CHARACTERS:
+                        yield chunk
+                        chunk, size, position = [], 0, text.tell()
         except UnicodeError as error:
-            yield LineError("invalid_json_line", f"The file is not text from about line {number} on: {error}.", number)
+            message = f"The file is not text from about line {number + 1} on: {error}."
+            chunk.append(LineError("invalid_json_line", message, number + 1))
         except FileNotFoundError:
-            yield LineError("file_not_found", "The input file is missing from the server's disk.")
+            chunk.append(_MISSING)
+        yield chunk
 
-    def _parse(self, text: str, number: int) -> Line | LineError:
+    def body(self, line: Line) -> bytes | None:
+        """Reads the body of a line again. None if the file has gone."""
+        try:
+            with self._open() as text:
+                text.seek(line.position)
+                request = next(filter(None, map(_trimmed, text)), "")
+        except FileNotFoundError:
+            return None
+        return bytes(msgspec.json.decode(request, type=_Request).body)
+
+    def _open(self) -> io.TextIOWrapper:
+        file = self._path.open("rb")
+        return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+
+    def _parse(self, text: str, number: int, position: int) -> Line | LineError:
         def error(code: str, problem: str, param: str | None = None) -> LineError:
             return LineError(code, f"Line {number} {problem}.", number, param)
 
@@ -121,17 +161,22 @@ class BatchInput:
         if request.url != self._endpoint:
             problem_text = f"has the url {request.url[:100]!r}, but the batch's endpoint is {self._endpoint}"
             return error("mismatched_endpoint", problem_text, "url")
-        *prompt, stream, background = map(bytes, msgspec.structs.astuple(body))
+        model, *prompt, stream, background = map(bytes, msgspec.structs.astuple(body))
         for name, value in ("stream", stream), ("background", background):
             if value not in (b"", b"null", b"false"):
                 return error("invalid_request", f"sets {name!r}, which a batch cannot take", f"body.{name}")
         if len(request.body) > self._most_body_bytes:
             return self._too_long(number)
-        return Line(number, request.custom_id, _rank(b"\0".join(prompt)), bytes(request.body))
+        named = model[:_MODEL_BYTES].decode(errors="replace")
+        return Line(number, request.custom_id, named, _rank(b"\0".join(prompt)), position, len(request.body))
 
     def _too_long(self, number: int) -> LineError:
         message = f"Line {number} is larger than {self._most_body_bytes} bytes (max-body-bytes)."
         return LineError("request_too_large", message, number)
+
+
+def _trimmed(line: str) -> str:
+    return line.lstrip("\ufeff").strip()  # files that were joined have a mark each
 
 
 def _digest(custom_id: str) -> bytes:

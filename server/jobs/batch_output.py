@@ -5,9 +5,17 @@ import uuid
 import msgspec
 from msgspec import Raw, Struct, field
 
+from server.jobs.batch_input import Line
 from server.jobs.own_call import Answer
 from server.store.batch import BatchInputTokens, BatchOutputTokens, BatchUsage
-from server.store.batches import Line, Result
+from server.store.batches import Result
+
+# The code and the message of a line that has no result, by how its batch ended.
+UNANSWERED = {
+    "cancelled": ("batch_cancelled", "The batch was cancelled before this request had ended."),
+    "expired": ("batch_expired", "This request had not ended when the batch's completion window did."),
+    "completed": ("file_quota_exceeded", "The results had filled this key's quota (file-store-bytes)."),
+}
 
 
 class _Usage(BatchUsage):
@@ -51,6 +59,14 @@ def unanswered(line: Line, code: str, message: str) -> Result:
     return Result(line.number, True, _line(new_request_id(), line, None, error), BatchUsage())
 
 
+def reserved_bytes(line: Line) -> int:
+    """The room that is kept for the line until it has a result, so that the error file can always name it."""
+    return _UNANSWERED_BYTES + len(msgspec.json.encode(line.custom_id))
+
+
 def _line(request_id: str, line: Line, response: object, error: object) -> bytes:
     fields = {"id": request_id, "custom_id": line.custom_id, "response": response, "error": error}
     return msgspec.json.encode(fields) + b"\n"
+
+
+_UNANSWERED_BYTES = max(len(unanswered(Line(0, "", "", b"", 0, 0), *error).line) for error in UNANSWERED.values())

@@ -1,183 +1,145 @@
 """Takes one batch from wherever its record stands to its end. Each stage can be cut off, and begun again."""
 
 import asyncio
-import contextlib
 import time
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
 
 import structlog
 from msgspec import UNSET
-from starlette.types import ASGIApp
 
-from config.settings import Settings
+from config.sizes import format_size
 from server.background import first_set, in_thread
-from server.http.scope import OwnCall
-from server.jobs.batch_input import BatchInput
-from server.jobs.batch_output import answered, new_request_id, unanswered
-from server.jobs.own_call import Call
-from server.store.batch import Batch, Ending, LineError, LineErrors
-from server.store.batches import BatchRecord, Line
-from server.store.files import Draft, File, Files
+from server.jobs.batch_input import BatchInput, Chunk, Line, Validation
+from server.jobs.batch_lines import LineRunner, Shared, Turn
+from server.jobs.batch_output import UNANSWERED, reserved_bytes, unanswered
+from server.jobs.batch_results import ResultFiles
+from server.store.batch import Batch, Ending, LineError
+from server.store.batches import BatchRecord
 
 log = structlog.get_logger()
 
-_UNRUN = {
-    "cancelled": ("batch_cancelled", "The batch was cancelled before this request had ended."),
-    "expired": ("batch_expired", "This request had not ended when the batch's completion window did."),
-    "completed": ("file_quota_exceeded", "The results so far had filled this key's quota of files (file-store-bytes)."),
-}
-
-
-@dataclass(frozen=True)
-class Shared:
-    """By all runs."""
-
-    app: ASGIApp
-    settings: Settings
-    files: Files
-    reading: asyncio.Lock  # one input file at a time, which bounds the memory
-    stopping: asyncio.Event
+_ANY_BODY_BYTES = 1 << 40  # a line that was valid stays so. Under a lower limit, the route refuses it alone.
 
 
 class BatchRun:
-    def __init__(self, shared: Shared, record: BatchRecord, tenant: str) -> None:
+    def __init__(self, shared: Shared, record: BatchRecord, tenant: str, pass_turn: Callable[[], object]) -> None:
         self.record, self.tenant = record, tenant
-        self.interrupted = asyncio.Event()  # by a cancellation, its window's end, or the server's
-        self.turn = asyncio.Event()  # its key's earlier batches have ended
+        self.interrupted = asyncio.Event()  # by a cancellation, a full quota, its window's end, or the server's
+        self.turn = Turn(pass_turn)
         self._shared = shared
-        self._room = 0  # for further results
+        self._halted = False  # the quota is full, or the input has gone
 
     async def advance(self) -> None:
         """Returns early only if the server is stopping."""
         shared, batch = self._shared, await self.record.get()
-        source = BatchInput(shared.files.path(batch.input_file_id), batch.endpoint, shared.settings.max_body_bytes)
-        if not batch.request_counts.total and (batch := await self._validate(source)).ended:
-            return
+        path = shared.files.path(batch.input_file_id)
+        if not batch.request_counts.total:
+            await self._validate(BatchInput(path, batch.endpoint, shared.settings.max_body_bytes))
+        elif batch.errors:  # why it last waited
+            await self.record.change(_clear_errors)
+        batch, source = await self.record.get(), BatchInput(path, batch.endpoint, _ANY_BODY_BYTES)
         if batch.status == "in_progress" and time.time() < batch.expires_at:
             timer = asyncio.get_running_loop().call_later(batch.expires_at - time.time(), self.interrupted.set)
             try:
-                await first_set(self.turn, self.interrupted)
-                if not self.interrupted.is_set() and await self._load(source):
-                    await self._run(batch)
+                await first_set(self.turn.granted, self.interrupted)
+                if not self.interrupted.is_set():
+                    await self._run(batch, source)
             finally:
                 timer.cancel()
-        if not shared.stopping.is_set() and not (await self.record.get()).ended and await self._load(source):
-            await self._finalize()
+        if not (shared.stopping.is_set() or batch.ended):
+            await self._finalize(source)
 
-    async def _validate(self, source: BatchInput) -> Batch:
-        async with self._shared.reading:
-            total, errors = await in_thread(source.check)
-        if errors:
-            return await self._fail(errors)
+    async def _chunks(self, source: BatchInput) -> AsyncIterator[Chunk]:
+        """Reads the input in turns with other keys. The caller holds its key's `reading_file`."""
+        chunks = source.chunks()
+        while True:
+            async with self._shared.reading_chunk:
+                chunk = await in_thread(next, chunks, None)
+            if chunk is None:
+                return
+            yield chunk
 
+    async def _validate(self, source: BatchInput) -> None:
+        validation, reserved = Validation(), 0
+        async with self._shared.reading_file[self.tenant]:
+            async for chunk in self._chunks(source):
+                validation.add(chunk)
+                reserved += sum(reserved_bytes(line) for line in chunk if isinstance(line, Line))
+                if validation.is_over:
+                    break
+        if validation.errors:
+            await self._end("failed", validation.errors)
+        elif not await self.record.begin(validation.requests, reserved):
+            message = (
+                f"The results of {validation.requests} requests need at least {format_size(reserved)}, which this "
+                f"key's quota of {format_size(self._shared.files.quota)} (file-store-bytes) does not leave. "
+                "Delete some files."
+            )
+            await self._end("failed", [LineError("file_quota_exceeded", message)])
+
+    async def _run(self, batch: Batch, source: BatchInput) -> None:
+        answered = await self.record.answered()
+        lines: list[Line] = []
+        async with self._shared.reading_file[self.tenant]:
+            async for chunk in self._chunks(source):
+                lines += [line for line in chunk if isinstance(line, Line) and line.number not in answered]
+        runner = LineRunner(
+            self._shared, self.record, self.tenant, batch.endpoint, source, self.turn, self.interrupted, self._halt
+        )
+        await runner.run(lines)
+
+    def _halt(self) -> None:
+        self._halted = self._halted or not self.interrupted.is_set()
+        self.interrupted.set()
+
+    async def _finalize(self, source: BatchInput) -> None:
         def begin(batch: Batch) -> None:
-            batch.request_counts.total = total
-            if batch.status == "validating":
-                batch.enter("in_progress", time.time())
-
-        return await self.record.change(begin)
-
-    async def _load(self, source: BatchInput) -> bool:
-        """Copies the lines into the records, where they can be sorted. A lower limit since may fail the batch."""
-        if await self.record.is_loaded():
-            return True
-        async with self._shared.reading:
-            chunks = source.chunks()
-            while chunk := await in_thread(next, chunks, []):
-                if errors := [line for line in chunk if isinstance(line, LineError)]:
-                    await self._fail(errors[:1])
-                    return False
-                await self.record.load([line for line in chunk if isinstance(line, Line)])
-        await self.record.load([])
-        return True
-
-    async def _run(self, batch: Batch) -> None:
-        """Twice the seats are under way, so that the worker always has the next one waiting."""
-        settings, record = self._shared.settings, self.record
-        self._room = await self._shared.files.room(record.owner) - await record.result_bytes()
-        under_way: dict[asyncio.Task[None], int] = {}  # with the size of each body
-
-        async def wait_for_one() -> None:
-            for task in (await asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED))[0]:
-                del under_way[task]
-                task.result()
-
-        try:
-            line = None
-            while self._goes_on and (lines := await record.requests(after=line)):
-                for line in lines:
-                    size = len(line.body)
-                    while under_way and (
-                        len(under_way) >= 2 * settings.max_num_seqs
-                        or sum(under_way.values()) + size > settings.max_body_bytes
-                    ):
-                        await wait_for_one()
-                    if self._goes_on:
-                        under_way[asyncio.create_task(self._answer(batch, line))] = size
-            while under_way:
-                await wait_for_one()
-        finally:
-            await asyncio.gather(*under_way, return_exceptions=True)
-
-    @property
-    def _goes_on(self) -> bool:
-        return self._room > 0 and not self.interrupted.is_set()
-
-    async def _answer(self, batch: Batch, line: Line) -> None:
-        caller, request_id = OwnCall(self.tenant, batch=True), new_request_id()
-        answer = await Call(self._shared.app, caller, batch.endpoint, line.body, request_id, self.interrupted).answer()
-        if answer.status == 200 or not self.interrupted.is_set():
-            result = answered(line, request_id, answer)
-            self._room -= len(result.line)
-            await self.record.settle([result])
-
-    async def _finalize(self) -> None:
-        def begin(batch: Batch) -> None:
+            batch.errors = UNSET
             if batch.status == "in_progress":
-                counts, late = batch.request_counts, self.interrupted.is_set() or time.time() >= batch.expires_at
+                is_late = self.interrupted.is_set() or time.time() >= batch.expires_at
                 batch.enter("finalizing", time.time())
-                if late and counts.completed + counts.failed < counts.total:
+                if is_late and not self._halted and _has_unanswered(batch):
                     batch.expired_at = int(time.time())
 
         batch = await self.record.change(begin)
         ending: Ending = "cancelled" if batch.status == "cancelling" else "expired" if batch.expired_at else "completed"
-        while lines := await self.record.requests(after=None):
-            await self.record.settle([unanswered(line, *_UNRUN[ending]) for line in lines])
-        async with contextlib.AsyncExitStack() as stack:
-            drafts = [await stack.enter_async_context(self._shared.files.draft(self.record.owner)) for _ in range(2)]
-            output, errors = [
-                await self._write(draft, failed) for draft, failed in zip(drafts, (False, True), strict=True)
-            ]
+        files = ResultFiles(self._shared.files, self.record, await self.record.written())
+        errors = await self._write_unanswered(source, files, ending) if _has_unanswered(batch) else []
+        await files.write_remaining_results()
+        await self._end("failed" if errors else ending, errors[:1])
 
-            def end(batch: Batch) -> None:
-                batch.output_file_id, batch.error_file_id = (
-                    file.id if file.bytes else UNSET for file in (output, errors)
+    async def _write_unanswered(self, source: BatchInput, files: ResultFiles, ending: Ending) -> list[LineError]:
+        """Lists the lines that have no result in the error file. It gives what keeps the input from being read."""
+        errors: list[LineError] = []
+        async with self._shared.reading_file[self.tenant]:
+            answered, last_written = await self.record.answered(), files.written.line
+            async for chunk in self._chunks(source):
+                errors += [line for line in chunk if isinstance(line, LineError)]
+                lines = [line for line in chunk if isinstance(line, Line) and line.number > last_written]
+                await files.write_among_results(
+                    [unanswered(line, *UNANSWERED[ending]) for line in lines if line.number not in answered]
                 )
-                batch.errors = UNSET
-                batch.enter(ending, time.time())
+        return errors
 
-            files = [(draft, file) for draft, file in zip(drafts, (output, errors), strict=True) if file.bytes]
-            self._log_end(await self.record.end(end, files))
+    async def _end(self, ending: Ending, errors: list[LineError]) -> None:
+        def end(batch: Batch) -> None:
+            batch.enter("cancelled" if batch.status == "cancelling" else ending, time.time())
 
-    async def _write(self, draft: Draft, failed: bool) -> File:
-        after = 0
-        while results := await self.record.results(failed, after):
-            await draft.write(b"".join(line for _, line in results))
-            after = results[-1][0]
-        name = f"{self.record.id}_{'error' if failed else 'output'}.jsonl"
-        return await draft.finish(name, "batch_output", await self.record.output_seconds())
-
-    async def _fail(self, errors: list[LineError]) -> Batch:
-        def fail(batch: Batch) -> None:
-            batch.errors = LineErrors(errors)
-            batch.enter("cancelled" if batch.status == "cancelling" else "failed", time.time())
-
-        self._log_end(batch := await self.record.end(fail))
-        return batch
-
-    def _log_end(self, batch: Batch) -> None:
+        batch = await self.record.end(end, errors)
         counts = batch.request_counts
         outcome = f"{counts.completed} of its {counts.total} requests succeeded."
-        message = f"{batch.id} is {batch.status}. {'Its input file has errors.' if batch.errors else outcome}"
+        if errors:
+            outcome = errors[0].message if errors[0].line is None else "Its input file has errors."
         fields = {"batch": batch.id, "status": batch.status, "completed": counts.completed, "failed": counts.failed}
-        log.info("batch_ended", message=message, **fields, **({"key": self.tenant} if self.tenant else {}))
+        if self.tenant:
+            fields["key"] = self.tenant
+        log.info("batch_ended", message=f"{batch.id} is {batch.status}. {outcome}", **fields)
+
+
+def _clear_errors(batch: Batch) -> None:
+    batch.errors = UNSET
+
+
+def _has_unanswered(batch: Batch) -> bool:
+    counts = batch.request_counts
+    return counts.completed + counts.failed < counts.total

@@ -11,7 +11,8 @@ from starlette.types import ASGIApp
 from config.settings import Settings
 from server.background import is_set_within, spawn
 from server.errors import ApiError
-from server.jobs.batch_run import BatchRun, Shared
+from server.jobs.batch_lines import Shared
+from server.jobs.batch_run import BatchRun
 from server.store.batch import Batch, BatchEndpoint, BatchUsage, LineError, LineErrors, RequestCounts
 from server.store.batches import BatchRecords
 from server.store.files import Files
@@ -21,14 +22,15 @@ log = structlog.get_logger()
 
 WINDOW_SECONDS = 24 * 3600
 _RETRY_SECONDS = 5
+_MOST_BEGUN = 8  # of one key's batches, since each keeps the list of its lines in memory
 
 
 class Batches:
     def __init__(self, app: ASGIApp, settings: Settings, records: Records, files: Files) -> None:
         self.records, self._files, self._owners = BatchRecords(records, files), files, settings.owners
-        self._shared = Shared(app, settings, files, asyncio.Lock(), asyncio.Event())
+        self._shared = Shared(app, settings, files)
         self._runs: dict[BatchRun, asyncio.Task[None]] = {}  # the oldest first
-        self._found = self.records.unended() if records.writable else []
+        self._found = self.records.unended()
 
     def start(self) -> None:
         """Those of a key that the server no longer has wait for it."""
@@ -53,7 +55,6 @@ class Batches:
     ) -> Batch:
         """`seconds` is the life of its output files."""
         now, owner = int(time.time()), self._owners[tenant]
-        self._files.check_room(await self._files.room(owner) - 1)
         times = now, now + WINDOW_SECONDS
         batch = Batch(
             f"batch_{uuid.uuid4().hex}", endpoint, file_id, "24h", metadata, *times, RequestCounts(), BatchUsage()
@@ -77,13 +78,20 @@ class Batches:
 
     def _begin(self, tenant: str, batch_id: str) -> None:
         if not self._shared.stopping.is_set():
-            run = BatchRun(self._shared, self.records.of(self._owners[tenant], batch_id), tenant)
+            record = self.records.of(self._owners[tenant], batch_id)
+            run = BatchRun(self._shared, record, tenant, lambda: self._pass_turn(tenant))
             self._runs[run] = spawn("batch", self._see_through(run), lambda why: self._give_up(run, why))
             self._pass_turn(tenant)
 
     def _pass_turn(self, tenant: str) -> None:
-        if first := next((run for run in self._runs if run.tenant == tenant), None):
-            first.turn.set()
+        """Gives the turn to the key's oldest batch, and on to the next for as long as they only wait for a model."""
+        has_turn = True
+        for run in [run for run in self._runs if run.tenant == tenant][:_MOST_BEGUN]:
+            if has_turn:
+                run.turn.granted.set()
+            else:
+                run.turn.granted.clear()
+            has_turn = has_turn and run.turn.is_unused
 
     async def _see_through(self, run: BatchRun) -> None:
         try:

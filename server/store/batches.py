@@ -1,25 +1,27 @@
-"""The records of batches. A line is a request or a result, and one transaction moves it, so it ends just once."""
+"""The records of batches, and the room that each holds in its key's quota.
+
+A batch holds room before it uses it: for its files when it is created, for an error line for each request when it is
+validated, and for each result as that comes. So it can always end, with every result that it has counted.
+"""
 
 import sqlite3
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from server.errors import ApiError
-from server.store.batch import Batch, BatchUsage
-from server.store.files import Draft, File, Files
+from server.store.batch import Batch, BatchUsage, LineError, LineErrors
+from server.store.files import LEAST_FILE_BYTES, File, Files, ResultKind, insert_file, result_file_id
 from server.store.records import Records
 
 _MOST_OPEN = 1000  # for one key
-_PAGE_BYTES = 1 << 20
-
-
-class Line(NamedTuple):
-    number: int
-    custom_id: str
-    rank: bytes  # lines run in this order
-    body: bytes
+_PIECE_BYTES = 1 << 20  # of results that are read at once
+_OPENING_BYTES = 2 * LEAST_FILE_BYTES + 1024  # for its two files, and for what its record gains
+_RECORDS_PART = 4  # batches' own records get one part in so many of the quota
+_PAGE_BYTES, _LEAST_CELL_BYTES, _ROW_BYTES, _INDEX_BYTES = 4096, 512, 64, 96  # of SQLite
 
 
 class Result(NamedTuple):
@@ -27,6 +29,14 @@ class Result(NamedTuple):
     failed: bool
     line: bytes  # of the output file or the error file
     usage: BatchUsage
+
+
+class Written(NamedTuple):
+    """How far a batch's files have been written."""
+
+    line: int  # the number of the last line of the input that is in one of them
+    output_bytes: int
+    error_bytes: int
 
 
 class BatchRecords:
@@ -49,8 +59,13 @@ class BatchRecords:
             ).fetchone()
             if count >= _MOST_OPEN:
                 raise ApiError(429, f"This key has {count} batches that have not ended.", code="queue_full")
-            row = batch.id, owner, batch.input_file_id, output_seconds, msgspec.json.encode(batch)
-            connection.execute("INSERT INTO batches VALUES (NULL, ?, ?, ?, ?, 0, 0, ?)", row)
+            _forget_oldest(connection, owner, self._files.quota // _RECORDS_PART)
+            connection.execute(
+                "INSERT INTO batches (id, owner, input_file, output_seconds, ended, held_bytes, batch) "
+                "VALUES (?, ?, ?, ?, 0, ?, ?)",
+                (batch.id, owner, batch.input_file_id, output_seconds, _OPENING_BYTES, msgspec.json.encode(batch)),
+            )
+            self._files.check_room(self._files.room_in(connection, owner))
 
         await self._records.write(insert)
 
@@ -70,14 +85,15 @@ class BatchRecords:
         return await self._records.read(select)
 
     def of(self, owner: str, batch_id: str) -> "BatchRecord":
-        return BatchRecord(self._records, owner, batch_id)
+        return BatchRecord(self._records, self._files, owner, batch_id)
 
 
 class BatchRecord:
-    """One batch with its lines."""
+    """One batch, with the results that are not yet in its files."""
 
-    def __init__(self, records: Records, owner: str, batch_id: str) -> None:
-        self._records, self.owner, self.id = records, owner, batch_id
+    def __init__(self, records: Records, files: Files, owner: str, batch_id: str) -> None:
+        self._records, self._files = records, files
+        self.owner, self.id = owner, batch_id
 
     async def get(self) -> Batch:
         return await self._records.read(lambda connection: _find(connection, self.owner, self.id)[1])
@@ -85,66 +101,122 @@ class BatchRecord:
     async def change(self, edit: Callable[[Batch], object]) -> Batch:
         return await self._records.write(lambda connection: self._change(connection, edit))
 
-    async def is_loaded(self) -> bool:
-        return bool(await self._value("SELECT loaded FROM batches WHERE id = ?"))
+    async def begin(self, requests: int, reserved_bytes: int) -> bool:
+        """Notes that its input is valid, and holds room for its error file. False if the quota has none."""
 
-    async def output_seconds(self) -> int | None:
-        return await self._value("SELECT output_seconds FROM batches WHERE id = ?")
+        def enter(batch: Batch) -> None:
+            batch.request_counts.total = requests
+            if batch.status == "validating":
+                batch.enter("in_progress", time.time())
 
-    async def result_bytes(self) -> int:
-        return await self._value("SELECT sum(length(result)) FROM batch_results WHERE batch = ?") or 0
+        def begin(connection: sqlite3.Connection) -> bool:
+            if not self._hold(connection, reserved_bytes):
+                return False
+            self._change(connection, enter)
+            return True
 
-    async def load(self, lines: list[Line]) -> None:
-        """None at all says that they have all come. One that comes again, after a restart, changes nothing."""
+        return await self._records.write(begin)
 
-        def insert(connection: sqlite3.Connection) -> None:
-            rows = [(self.id, *line) for line in lines]
-            connection.executemany("INSERT OR IGNORE INTO batch_requests VALUES (?, ?, ?, ?, ?)", rows)
-            connection.execute("UPDATE batches SET loaded = ? WHERE id = ?", (not lines, self.id))
+    async def answered(self) -> set[int]:
+        """The numbers of the lines that have a result here."""
+        query = "SELECT line FROM batch_results WHERE batch = ?"
+        return await self._records.read(lambda connection: {line for [line] in connection.execute(query, [self.id])})
 
-        await self._records.write(insert, synced=False)
+    async def settle(self, result: Result, reserved_bytes: int) -> bool:
+        """Keeps a result in place of the room that was reserved for its line. False if the quota cannot take it."""
 
-    async def requests(self, after: Line | None) -> list[Line]:
-        """The next few that have no result, by rank."""
-        query = (
-            "SELECT line, custom_id, rank, body FROM batch_requests WHERE batch = ? AND (rank, line) > (?, ?) "
-            "ORDER BY rank, line LIMIT 256"
-        )
-        given = (self.id, after.rank, after.number) if after else (self.id, b"", 0)
-        return await self._records.read(lambda connection: [Line(*r) for r in _few(connection.execute(query, given))])
+        def count(batch: Batch) -> None:
+            if result.failed:
+                batch.request_counts.failed += 1
+            else:
+                batch.request_counts.completed += 1
+            batch.usage += result.usage
 
-    async def results(self, failed: bool, after: int) -> list[tuple[int, bytes]]:
-        """The next few, in the order of the input."""
-        query = "SELECT line, result FROM batch_results WHERE batch = ? AND line > ? AND failed = ? ORDER BY line"
-        return await self._records.read(lambda connection: _few(connection.execute(query, (self.id, after, failed))))
+        def insert(connection: sqlite3.Connection) -> bool:
+            if not self._hold(connection, max(0, _bytes_on_disk(result.line) - reserved_bytes)):
+                return False
+            row = self.id, result.number, result.failed, result.line
+            connection.execute("INSERT INTO batch_results VALUES (?, ?, ?, ?)", row)
+            self._change(connection, count)
+            return True
 
-    async def settle(self, results: list[Result]) -> None:
-        def move(connection: sqlite3.Connection, batch: Batch) -> None:
-            for number, failed, line, usage in results:
-                key = self.id, number
-                if connection.execute("DELETE FROM batch_requests WHERE batch = ? AND line = ?", key).rowcount:
-                    connection.execute("INSERT INTO batch_results VALUES (?, ?, ?, ?)", (*key, failed, line))
-                    batch.request_counts.completed += not failed
-                    batch.request_counts.failed += failed
-                    batch.usage += usage
+        return await self._records.write(insert, synced=False)
 
-        await self._records.write(lambda connection: self._change(connection, lambda b: move(connection, b)), False)
+    async def first_results(self, before: int) -> list[Result]:
+        """The first few of the results here whose lines come before this one, in order and without their usage."""
 
-    async def end(self, edit: Callable[[Batch], object], files: Iterable[tuple[Draft, File]] = ()) -> Batch:
-        """Its files appear and its lines go in the same transaction."""
+        def select(connection: sqlite3.Connection) -> list[Result]:
+            query = "SELECT line, failed, result FROM batch_results WHERE batch = ? AND line < ? ORDER BY line"
+            cursor = connection.execute(query, (self.id, before))
+            results, size = [], 0
+            while size < _PIECE_BYTES and (row := cursor.fetchone()):
+                results.append(Result(row[0], bool(row[1]), row[2], BatchUsage()))
+                size += len(row[2])
+            cursor.close()
+            return results
+
+        return await self._records.read(select)
+
+    async def written(self) -> Written:
+        return await self._records.read(self._written)
+
+    async def note_written(self, written: Written, unanswered: int) -> None:
+        """Drops the results that are in the files, and counts the lines that went there without one as failed."""
+
+        def count(batch: Batch) -> None:
+            batch.request_counts.failed += unanswered
+
+        def note(connection: sqlite3.Connection) -> None:
+            connection.execute("DELETE FROM batch_results WHERE batch = ? AND line <= ?", (self.id, written.line))
+            statement = "UPDATE batches SET written_line = ?, output_bytes = ?, error_bytes = ? WHERE id = ?"
+            connection.execute(statement, (*written, self.id))
+            self._change(connection, count)
+
+        await self._records.write(note, synced=False)
+
+    async def end(self, edit: Callable[[Batch], object], errors: list[LineError]) -> Batch:
+        """Ends the batch as `edit` says. Its files appear, and take the place of the room that it held."""
 
         def end(connection: sqlite3.Connection) -> Batch:
-            for draft, file in files:
-                draft.insert(connection, file)
-            for table in ("batch_requests", "batch_results"):
-                connection.execute(f"DELETE FROM {table} WHERE batch = ?", [self.id])
-            return self._change(connection, edit)
+            written = self._written(connection)
+            output_id = self._insert_file(connection, "output", written.output_bytes)
+            error_id = self._insert_file(connection, "error", written.error_bytes)
+            connection.execute("UPDATE batches SET held_bytes = 0 WHERE id = ?", [self.id])
+            kept, room = errors.copy(), self._files.room_in(connection, self.owner)
+            while len(kept) > 1 and len(msgspec.json.encode(kept)) > room:
+                kept.pop()
+
+            def conclude(batch: Batch) -> None:
+                batch.output_file_id, batch.error_file_id = output_id, error_id
+                batch.errors = LineErrors(kept) if kept else UNSET
+                edit(batch)
+
+            return self._change(connection, conclude)
 
         return await self._records.write(end)
 
-    async def _value(self, query: str) -> int | None:
-        value: int | None = await self._records.read(lambda c: c.execute(query, [self.id]).fetchone()[0])
-        return value
+    def _hold(self, connection: sqlite3.Connection, size: int) -> bool:
+        """Takes further room in the quota, if there is so much."""
+        if size > max(0, self._files.room_in(connection, self.owner)):
+            return False
+        connection.execute("UPDATE batches SET held_bytes = held_bytes + ? WHERE id = ?", (size, self.id))
+        return True
+
+    def _written(self, connection: sqlite3.Connection) -> Written:
+        query = "SELECT written_line, output_bytes, error_bytes FROM batches WHERE id = ?"
+        return Written(*connection.execute(query, [self.id]).fetchone())
+
+    def _insert_file(self, connection: sqlite3.Connection, kind: ResultKind, size: int) -> str | UnsetType:
+        """Records one of its files, unless that is empty, and gives the file's id."""
+        if not size:
+            return UNSET
+        [seconds] = connection.execute("SELECT output_seconds FROM batches WHERE id = ?", [self.id]).fetchone()
+        now = int(time.time())
+        file = File(result_file_id(self.id, kind), f"{self.id}_{kind}.jsonl", "batch_output", size, now)
+        if seconds:
+            file.expires_at = now + seconds
+        insert_file(connection, self.owner, file)
+        return file.id
 
     def _change(self, connection: sqlite3.Connection, edit: Callable[[Batch], object]) -> Batch:
         _, batch = _find(connection, self.owner, self.id)
@@ -163,11 +235,18 @@ def _find(connection: sqlite3.Connection, owner: str, batch_id: str, param: str 
     return row[0], msgspec.json.decode(row[1], type=Batch)
 
 
-def _few(cursor: sqlite3.Cursor) -> list[Any]:
-    """Rows whose last column may be large, up to a bound on those."""
-    rows, size = [], 0
-    while size < _PAGE_BYTES and (row := cursor.fetchone()):
-        rows.append(row)
-        size += len(row[-1])
-    cursor.close()
-    return rows
+def _forget_oldest(connection: sqlite3.Connection, owner: str, most_bytes: int) -> None:
+    """Deletes ended batches, which no request can do, until the key's records are within this size. Files stay."""
+    size = "SELECT total(record_bytes) FROM file_store WHERE owner = ?"
+    oldest = "SELECT place FROM batches WHERE owner = ? AND ended ORDER BY place LIMIT 1"
+    while connection.execute(size, [owner]).fetchone()[0] > most_bytes:
+        if not connection.execute(f"DELETE FROM batches WHERE place = ({oldest})", [owner]).rowcount:
+            return
+
+
+def _bytes_on_disk(result: bytes) -> int:
+    """What a result takes in the records: whole pages, and its part of a page that it shares with rows like it."""
+    pages, rest = divmod(len(result) + _ROW_BYTES, _PAGE_BYTES)
+    if pages:
+        rest = max(rest, _LEAST_CELL_BYTES)
+    return pages * _PAGE_BYTES + _PAGE_BYTES // (_PAGE_BYTES // rest) + _INDEX_BYTES

@@ -18,11 +18,13 @@ from server.background import in_thread
 from server.errors import ApiError
 from server.store.records import DiskError, Records
 
-_LEAST_BYTES = 4096  # that a file counts for
+LEAST_FILE_BYTES = 4096  # that a file counts for, here and in the schema's triggers
 _ID = re.compile(r"file-[0-9a-f]{32}")
 _COLUMNS = "id, filename, purpose, bytes, created_at, expires_at"
 _VISIBLE = "owner = :owner AND (expires_at IS NULL OR expires_at > :now)"
 _REMEMBERED_SECONDS = 3600
+
+ResultKind = Literal["output", "error"]
 
 
 class File(Struct, tag_field="object", tag="file"):
@@ -52,27 +54,19 @@ class Draft:
         now = int(time.time())
         return File(self.id, filename, purpose, self.bytes, now, now + seconds if seconds else UNSET)
 
-    def insert(self, connection: sqlite3.Connection, file: File) -> None:
-        row = file.id, file.filename, file.purpose, file.bytes, file.created_at, file.expires_at or None, self.owner
-        connection.execute(f"INSERT INTO files ({_COLUMNS}, owner) VALUES (?, ?, ?, ?, ?, ?, ?)", row)
-
     def _sync(self) -> None:
         self._handle.flush()
         os.fsync(self._handle)
-        folder = os.open(os.path.dirname(self._handle.name), os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        _sync_folder(Path(self._handle.name).parent)
 
 
 class Files:
     """To delete a file is to let it expire now. Its bytes stay, and count, for as long as a batch needs them."""
 
     def __init__(self, folder: Path, records: Records, quota: int) -> None:
-        self._folder, self._records, self._quota = folder, records, quota
+        self._folder, self._records, self.quota = folder, records, quota
         self._incoming = Counter[str]()  # the bytes of each owner's drafts
-        known = records.read_now(lambda connection: {row[0] for row in connection.execute("SELECT id FROM files")})
+        known = records.read_now(_known_ids)
         for path in folder.glob("*") if records.writable else ():
             if _ID.fullmatch(path.name) and path.name not in known:  # the draft of a server that was killed
                 with contextlib.suppress(OSError):
@@ -97,14 +91,33 @@ class Files:
 
     async def keep(self, draft: Draft, file: File) -> None:
         def insert(connection: sqlite3.Connection) -> None:
-            self.check_room(self._room(connection, draft.owner) - max(_LEAST_BYTES, file.bytes))
-            draft.insert(connection, file)
+            self.check_room(self.room_in(connection, draft.owner) - max(LEAST_FILE_BYTES, file.bytes))
+            insert_file(connection, draft.owner, file)
 
         await self._records.write(insert)
 
+    async def write_at(self, file_id: str, offset: int, data: bytes) -> None:
+        """Puts `data` in place of whatever a batch's result file has from `offset` on, and waits for the disk."""
+
+        def write() -> None:
+            self._folder.mkdir(0o700, exist_ok=True)
+            with open(self.path(file_id), "ab", opener=_private) as handle:
+                handle.truncate(offset)
+                handle.write(data)
+                handle.flush()
+                os.fsync(handle)
+            if offset == 0:
+                _sync_folder(self._folder)
+
+        await in_thread(write)
+
     async def room(self, owner: str) -> int:
-        """What its recorded files leave of the quota."""
-        return await self._records.read(lambda connection: self._room(connection, owner))
+        """What its files and batches leave of the quota."""
+        return await self._records.read(lambda connection: self.room_in(connection, owner))
+
+    def room_in(self, connection: sqlite3.Connection, owner: str) -> int:
+        query = "SELECT total(file_bytes + record_bytes) FROM file_store WHERE owner = ?"
+        return self.quota - int(connection.execute(query, [owner]).fetchone()[0])
 
     def incoming(self, owner: str) -> int:
         return self._incoming[owner]
@@ -112,7 +125,8 @@ class Files:
     def check_room(self, left: int) -> None:
         if left < 0:
             message = (
-                f"This key's files would take more than {format_size(self._quota)} (file-store-bytes). Delete some."
+                f"This key's files and batches would take more than {format_size(self.quota)} (file-store-bytes). "
+                "Delete some files."
             )
             raise ApiError(413, message, code="file_quota_exceeded")
 
@@ -150,7 +164,8 @@ class Files:
             connection.execute("UPDATE files SET expires_at = 0 WHERE id = ?", [file_id])
 
         await self._records.write(expire)
-        await self.sweep()
+        with contextlib.suppress(DiskError):  # it is deleted, and a later sweep takes its bytes
+            await self.sweep()
 
     async def sweep(self) -> None:
         """Removes the files that have expired, and that no batch needs."""
@@ -166,17 +181,42 @@ class Files:
 
         await self._records.write(remove, synced=False)
 
-    def _room(self, connection: sqlite3.Connection, owner: str) -> int:
-        query = f"SELECT total(max(bytes, {_LEAST_BYTES})) FROM files WHERE owner = ?"
-        return self._quota - int(connection.execute(query, [owner]).fetchone()[0])
-
     def _create(self, path: Path) -> BinaryIO:
         self._folder.mkdir(0o700, exist_ok=True)
-        return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+        return open(path, "xb", opener=_private)
 
     def _unlink_unless_recorded(self, connection: sqlite3.Connection, path: Path) -> None:
         if not connection.execute("SELECT 1 FROM files WHERE id = ?", [path.name]).fetchone():
             path.unlink(missing_ok=True)
+
+
+def insert_file(connection: sqlite3.Connection, owner: str, file: File) -> None:
+    row = file.id, file.filename, file.purpose, file.bytes, file.created_at, file.expires_at or None, owner
+    connection.execute(f"INSERT INTO files ({_COLUMNS}, owner) VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def result_file_id(batch_id: str, kind: ResultKind) -> str:
+    """The id of one of a batch's files. It follows from the batch's, so a restart finds one that is half written."""
+    return f"file-{uuid.uuid5(uuid.NAMESPACE_URL, f'{batch_id}/{kind}').hex}"
+
+
+def _known_ids(connection: sqlite3.Connection) -> set[str]:
+    known = {file_id for [file_id] in connection.execute("SELECT id FROM files")}
+    for [batch_id] in connection.execute("SELECT id FROM batches WHERE NOT ended"):
+        known |= {result_file_id(batch_id, "output"), result_file_id(batch_id, "error")}
+    return known
+
+
+def _private(name: str, flags: int) -> int:
+    return os.open(name, flags, 0o600)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _file(row: tuple[str, str, str, int, int, int | None]) -> File:

@@ -33,6 +33,41 @@ MIGRATIONS = [
         result BLOB NOT NULL, PRIMARY KEY (batch, line));
     """,
     """
+    DROP TABLE batch_requests;
+    ALTER TABLE batches DROP COLUMN loaded;
+    ALTER TABLE batches ADD COLUMN held_bytes INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE batches ADD COLUMN written_line INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE batches ADD COLUMN output_bytes INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE batches ADD COLUMN error_bytes INTEGER NOT NULL DEFAULT 0;
+
+    -- What counts against each owner's quota of files. `file_bytes` includes the room that its batches hold.
+    CREATE TABLE file_store (owner TEXT PRIMARY KEY, file_bytes INTEGER NOT NULL DEFAULT 0,
+        record_bytes INTEGER NOT NULL DEFAULT 0);
+    UPDATE batches SET held_bytes = (SELECT total(length(result)) FROM batch_results WHERE batch = batches.id);
+    INSERT INTO file_store (owner) SELECT owner FROM files UNION SELECT owner FROM batches;
+    UPDATE file_store SET
+        file_bytes = (SELECT total(max(bytes, 4096)) FROM files WHERE owner = file_store.owner)
+            + (SELECT total(held_bytes) FROM batches WHERE owner = file_store.owner),
+        record_bytes = (SELECT total(length(batch)) FROM batches WHERE owner = file_store.owner);
+    CREATE TRIGGER file_added AFTER INSERT ON files BEGIN
+        INSERT OR IGNORE INTO file_store (owner) VALUES (new.owner);
+        UPDATE file_store SET file_bytes = file_bytes + max(new.bytes, 4096) WHERE owner = new.owner;
+    END;
+    CREATE TRIGGER file_removed AFTER DELETE ON files BEGIN
+        UPDATE file_store SET file_bytes = file_bytes - max(old.bytes, 4096) WHERE owner = old.owner;
+    END;
+    CREATE TRIGGER batch_added AFTER INSERT ON batches BEGIN
+        UPDATE file_store SET file_bytes = file_bytes + new.held_bytes, record_bytes = record_bytes + length(new.batch)
+            WHERE owner = new.owner;
+    END;
+    CREATE TRIGGER batch_changed AFTER UPDATE ON batches BEGIN
+        UPDATE file_store SET file_bytes = file_bytes + new.held_bytes - old.held_bytes,
+            record_bytes = record_bytes + length(new.batch) - length(old.batch) WHERE owner = new.owner;
+    END;
+    CREATE TRIGGER batch_removed AFTER DELETE ON batches BEGIN
+        UPDATE file_store SET record_bytes = record_bytes - length(old.batch) WHERE owner = old.owner;
+    END;
+
     ALTER TABLE responses RENAME TO old_responses;
     ALTER TABLE background RENAME TO old_background;
 
@@ -85,6 +120,7 @@ MIGRATIONS = [
 # SQLite looks for a name among the temporary ones first.
 READ_ONLY_VIEWS = {
     1: """
+    CREATE TEMP VIEW file_store AS SELECT owner, max(bytes, 4096) AS file_bytes, 0 AS record_bytes FROM main.files;
     CREATE TEMP VIEW history_items AS SELECT rowid AS id, NULL AS previous,
         substr(history, 2, length(history) - 2) AS item FROM main.responses;
     CREATE TEMP VIEW responses AS SELECT owner, id, strftime('%s', 'now') + 30 * 24 * 3600 AS expires_at,

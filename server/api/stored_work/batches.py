@@ -43,7 +43,7 @@ class BatchList(Struct, tag_field="object", tag="list"):
 @router.post("/v1/batches")
 @Operation(Batch, (*READING, 507), BatchBody)
 async def create_batch(request: Request) -> Response:
-    """Runs the requests of an uploaded file, whenever the server has nothing else to do."""
+    """Runs the requests of an uploaded file, in the time that other requests leave, or else in a small share."""
     batches, body = needs_durable(request, "Batches").batches, await read_body(request, BatchBody)
     seconds = body.output_expires_after.seconds if body.output_expires_after else None
     return JsonResponse(

@@ -55,11 +55,15 @@ class DeletedFile(Struct, tag_field="object", tag="file"):
 async def create_file(request: Request) -> Response:
     """Stores a file of up to 200 MiB. A batch's input has the purpose `batch`."""
     files, owner = _files_of(request)
-    least, room = declared_bytes(request), await files.room(owner)
-    files.check_room(room - least)
+    least = declared_bytes(request)
+    files.check_room(await files.room(owner) - least)
+
+    async def check_room(size: int) -> None:
+        files.check_room(await files.room(owner) - files.incoming(owner) - size)
+
     async with files.draft(owner) as draft:
         seconds = service_of(request).settings.slow_client_timeout
-        form = await receive_upload(request, draft, lambda: files.check_room(room - files.incoming(owner)), seconds)
+        form = await receive_upload(request, draft, check_room, seconds)
         expiry = {
             key: form.fields[name]
             for key in ExpiresAfter.model_fields

@@ -1,7 +1,7 @@
 """Reads a multipart upload as it arrives: the file goes to disk, and only the small fields stay in memory."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from python_multipart import MultipartParser
@@ -69,7 +69,10 @@ def declared_bytes(request: Request) -> int:
     return least
 
 
-async def receive_upload(request: Request, draft: Draft, check_room: Callable[[], None], seconds: float) -> Form:
+async def receive_upload(
+    request: Request, draft: Draft, check_room: Callable[[int], Awaitable[None]], seconds: float
+) -> Form:
+    """Writes the file to the draft. `check_room` is asked before each write, with its size."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
         raise ApiError(400, "An upload is multipart/form-data, as in: curl -F purpose=batch -F file=@requests.jsonl")
@@ -83,9 +86,9 @@ async def receive_upload(request: Request, draft: Draft, check_room: Callable[[]
                 if (received := received + len(chunk)) - size > _MOST_OTHER_BYTES:
                     raise ApiError(400, f"Beside its 'file', an upload may hold at most {_MOST_OTHER_BYTES} bytes.")
                 if len(form.content) >= _WRITE_BYTES or form.complete:
+                    await check_room(len(form.content))
                     await draft.write(form.content)
                     form.content.clear()
-                    check_room()
     except FormParserError as error:
         raise ApiError(400, f"The upload is not valid multipart/form-data: {str(error)[:200]}.") from None
     except ClientDisconnect:

@@ -29,11 +29,15 @@ async def echo(scope, receive, send):
     await JsonResponse(body, 200 if body["number"] % 7 else 400)(scope, receive, send)
 
 
-async def upload_and_create(files, batches, bodies):
-    async with files.draft("") as draft:
+async def upload(files, bodies, owner=""):
+    async with files.draft(owner) as draft:
         await draft.write(jsonl(bodies))
         await files.keep(draft, await draft.finish("in.jsonl", "batch", None))
-    return await batches.create("", draft.id, TEXT, None, None)
+    return draft.id
+
+
+async def upload_and_create(files, batches, bodies):
+    return await batches.create("", await upload(files, bodies), TEXT, None, None)
 
 
 async def serve(settings, cancels, only_look):

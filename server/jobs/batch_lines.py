@@ -1,0 +1,154 @@
+"""Runs the lines of one batch, a bounded number at a time, and keeps their results."""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec import UNSET
+from starlette.types import ASGIApp
+
+from config.settings import Settings
+from server.background import first_set, in_thread
+from server.http.scope import OwnCall
+from server.jobs.batch_input import BatchInput, Line
+from server.jobs.batch_output import answered, new_request_id, reserved_bytes
+from server.jobs.outages import Outages
+from server.jobs.own_call import Call
+from server.store.batch import Batch, LineError, LineErrors
+from server.store.batches import BatchRecord
+from server.store.files import Files
+
+_MOST_REASON_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the runs of all batches have in common."""
+
+    app: ASGIApp
+    settings: Settings
+    files: Files
+    outages: Outages = field(default_factory=Outages)
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    # A key reads one input file at a time, and the keys take turns, a chunk each.
+    reading_file: defaultdict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+    reading_chunk: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Turn:
+    """A batch's leave to start lines, among the batches of its key."""
+
+    def __init__(self, on_change: Callable[[], object]) -> None:
+        self.granted = asyncio.Event()
+        self.is_unused = False  # all the lines that are left wait for a model, so a later batch may run
+        self._on_change = on_change
+
+    def set_unused(self, is_unused: bool) -> None:
+        if is_unused != self.is_unused:
+            self.is_unused = is_unused
+            self._on_change()
+
+
+@dataclass(eq=False)
+class LineRunner:
+    """Runs the lines a model at a time. Those of a model that is unavailable wait, and the others pass them."""
+
+    shared: Shared
+    record: BatchRecord
+    tenant: str
+    endpoint: str
+    source: BatchInput
+    turn: Turn
+    interrupted: asyncio.Event
+    halt: Callable[[], object]  # interrupts the batch, because it cannot go on
+    _pending: dict[str, deque[Line]] = field(default_factory=dict)  # by model; none is empty
+    _under_way: dict[Line, asyncio.Task[None]] = field(default_factory=dict)
+    _waiting: dict[Line, str] = field(default_factory=dict)  # those under way that wait for their model, and why
+    _reason: str | None = None  # for waiting, as the record has it
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def run(self, lines: list[Line]) -> None:
+        """Returns when each line has its result, or when the batch has been interrupted and none is under way."""
+        for line in sorted(lines, key=lambda line: line.rank):
+            self._pending.setdefault(line.model, deque()).append(line)
+        try:
+            while (self._pending or self._under_way) and not self.interrupted.is_set():
+                self._changed.clear()
+                self._start_lines()
+                events = [self._changed, self.interrupted]
+                if not self.turn.granted.is_set():
+                    events.append(self.turn.granted)
+                await self._report_waiting()
+                await first_set(*events)
+                self._collect()
+        finally:
+            await asyncio.gather(*self._under_way.values(), return_exceptions=True)
+            self.turn.set_unused(False)
+        self._collect()
+
+    def _start_lines(self) -> None:
+        """Starts lines until twice the seats are under way, so that the worker always has the next one waiting."""
+        settings = self.shared.settings
+        unavailable = {line.model for line in self._waiting}
+        sizes = [line.size for line in self._under_way if line not in self._waiting]
+        while (model := next((model for model in self._pending if model not in unavailable), None)) is not None:
+            line = self._pending[model][0]
+            is_full = len(sizes) >= 2 * settings.max_num_seqs or sum(sizes) + line.size > settings.max_body_bytes
+            if (sizes and is_full) or not self.turn.granted.is_set():
+                break
+            self._pending[model].popleft()
+            if not self._pending[model]:
+                del self._pending[model]
+            self._under_way[line] = task = asyncio.create_task(self._answer(line))
+            task.add_done_callback(lambda _: self._changed.set())
+            sizes.append(line.size)
+        self.turn.set_unused(model is None and not sizes)
+
+    def _collect(self) -> None:
+        """Forgets the lines that have ended, and raises what any of them did."""
+        for line in [line for line, task in self._under_way.items() if task.done()]:
+            self._waiting.pop(line, None)
+            self._under_way.pop(line).result()
+
+    async def _report_waiting(self) -> None:
+        """Keeps the batch's `errors` saying why lines wait, for as long as any do."""
+        reason = next(reversed(self._waiting.values()), None)
+
+        def report(batch: Batch) -> None:
+            batch.errors = UNSET
+            if reason:
+                message = f"The batch waits for its model, and tries again. {reason[:_MOST_REASON_CHARACTERS]}"
+                batch.errors = LineErrors([LineError("model_unavailable", message)])
+
+        if reason != self._reason:
+            await self.record.change(report)
+            self._reason = reason
+
+    async def _answer(self, line: Line) -> None:
+        def on_wait(reason: str | None) -> None:
+            self._waiting.pop(line, None)
+            if reason is not None:
+                self._waiting[line] = reason
+            self._changed.set()
+
+        if (body := await in_thread(self.source.body, line)) is None:
+            self.halt()
+        if body is None or self.interrupted.is_set():
+            return
+        call = Call(
+            self.shared.app,
+            OwnCall(self.tenant, batch=True),
+            self.endpoint,
+            body,
+            new_request_id(),
+            self.interrupted,
+            model=line.model,
+            outages=self.shared.outages,
+            on_wait=on_wait,
+        )
+        answer = await call.answer()
+        if answer.status != 200 and self.interrupted.is_set():
+            return
+        if not await self.record.settle(answered(line, call.request_id, answer), reserved_bytes(line)):
+            self.halt()
