@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from config.topology import ROOT, read_cores, read_system
 
@@ -21,9 +22,24 @@ def default_threads(root: Path = ROOT, cpus: Iterable[int] | None = None) -> int
     return max(1, min(limits))
 
 
+class FreeMemory(NamedTuple):
+    """The bytes that this process could still take."""
+
+    host: int
+    cgroup: int | None = None  # the least that any enclosing cgroup leaves; None where none has a limit
+
+    @property
+    def least(self) -> int:
+        return self.host if self.cgroup is None else min(self.host, self.cgroup)
+
+
+def measure_memory(root: Path = ROOT) -> FreeMemory:
+    return FreeMemory(_host_memory(root), min((max(0, room) for room in _cgroup_room(root)), default=None))
+
+
 def free_memory(root: Path = ROOT) -> int:
     """The least of what the host has available and what each enclosing cgroup leaves, in bytes."""
-    return max(0, min([_host_memory(root), *_cgroup_room(root)]))
+    return measure_memory(root).least
 
 
 def _host_memory(root: Path) -> int:

@@ -3,7 +3,7 @@
 import torch
 
 from config.logs import startup_warnings
-from config.machine import default_threads, free_memory
+from config.machine import default_threads, measure_memory
 from config.settings import Settings
 from engine.embedding.encoders import Encoders
 from engine.messages import Abort, Embed, Machine, MapBlocks, Ready, ResetCache, StartEncoders, Stats, Step, Submit
@@ -16,8 +16,8 @@ class EncoderEngine:
     compiling = False
 
     def __init__(self, settings: Settings, start: StartEncoders) -> None:
-        self._machine = machine = start.machine or Machine(free_memory(), settings.threads or default_threads())
-        self._plan = plan_encoders(settings, start.encoders, machine.free_bytes)
+        self._machine = machine = start.machine or Machine(measure_memory(), settings.threads or default_threads())
+        self._plan = plan_encoders(settings, start.encoders, machine.memory.least)
         torch.set_num_threads(machine.threads)
         self._backend = choose_backend(settings, Precision(start.encoders[0].dtype), machine.threads, 0)
         self._encoders = Encoders(start.encoders, self._backend, settings.max_num_batched_tokens)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from config.machine import FreeMemory
 from engine.kernels.gpu import Gpu
 from engine.models.encoder_spec import EncoderSpec, Role
 from engine.models.spec import ModelSpec
@@ -48,7 +49,7 @@ class SchemaCheck(msgspec.Struct, frozen=True):
 class Machine(msgspec.Struct, frozen=True):
     """What a worker measured, and planned its memory by."""
 
-    free_bytes: int
+    memory: FreeMemory
     threads: int
     gpu: Gpu | None = None  # where the model runs on one
 

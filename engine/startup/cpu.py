@@ -26,7 +26,10 @@ _WORDS = " It multiplies {} as 16-bit integers; --dtype {} keeps to floats, more
 
 def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Components:
     draft = start.draft.spec if start.draft else None
-    plan = plan_memory(settings, start.spec, machine.threads, machine.free_bytes, draft, start.encoders)
+    free = machine.memory
+    plan = plan_memory(
+        settings, start.spec, machine.threads, free.host, draft, start.encoders, cgroup_bytes=free.cgroup
+    )
     backend = choose_backend(settings, plan.precision, machine.threads, plan.reserve_bytes, bool(start.spec.stored))
     if lacking := lacks(backend.abilities, settings, [start.spec] if draft is None else [start.spec, draft]):
         raise StartupError(f"The {backend.name} back end lacks {' and '.join(lacking)}.")

@@ -6,7 +6,7 @@ import gc
 import torch
 
 from config.errors import StartupError, first_line
-from config.machine import default_threads, free_memory
+from config.machine import default_threads, measure_memory
 from config.settings import Settings
 from engine.kernels.cuda.card import Card, find_card
 from engine.messages import Machine, Start
@@ -18,7 +18,7 @@ from engine.startup.placement import decline, plan_on_gpu
 def build_components(settings: Settings, start: Start) -> Components:
     """A worker's successor stays on its device, since the front end has promised that plan's context."""
     first = start.machine
-    machine = first or Machine(free_memory(), settings.threads or default_threads())
+    machine = first or Machine(measure_memory(), settings.threads or default_threads())
     torch.set_num_threads(machine.threads)
     if first is None:
         built = None if settings.device == "cpu" else _try_gpu(settings, start, machine)

@@ -9,6 +9,7 @@ import structlog
 from cache.layout import BLOCK_TOKENS
 from config.settings import accepted, variable
 from config.sizes import format_size
+from engine.startup.memory_advice import CAUSES, as_setting, context_cause, memory_cause, steps_to_memory
 from engine.startup.planning import MemoryPlan
 
 _USEFUL_TOKENS = 4096
@@ -21,6 +22,9 @@ class Notice:
     event: str
     message: str
     fields: dict[str, Any]
+
+    def as_event(self) -> dict[str, Any]:
+        return {"event": self.event, "message": self.message, **self.fields}
 
 
 def log_plan(plan: MemoryPlan) -> None:
@@ -35,11 +39,11 @@ def log_plan(plan: MemoryPlan) -> None:
 
 
 def log_warnings(plan: MemoryPlan) -> None:
-    for notice in _warnings(plan):
+    for notice in plan_warnings(plan):
         structlog.get_logger().warning(notice.event, message=notice.message, **notice.fields)
 
 
-def _warnings(plan: MemoryPlan) -> Iterator[Notice]:
+def plan_warnings(plan: MemoryPlan) -> Iterator[Notice]:
     budget = plan.budget
     room = max(0, plan.available_bytes - plan.parts_bytes)
     if budget.zero_blocks:
@@ -48,17 +52,12 @@ def _warnings(plan: MemoryPlan) -> Iterator[Notice]:
         yield Notice(
             "kv_budget_exceeds_memory",
             f"The KV cache budget of {format_size(budget.budget_bytes)} is more than the {format_size(room)} that the "
-            "model leaves available. It is used as given, so the server may run out of memory as the cache fills.",
+            f"model leaves available within {CAUSES[memory_cause(plan)]}. "
+            "It is used as given, so the server may run out of memory as the cache fills.",
             {"budget_bytes": budget.budget_bytes, "room_bytes": room},
         )
-    if plan.max_model_len < plan.wanted_model_len:
-        needed = plan.budget_for(plan.wanted_model_len)
-        yield Notice(
-            "max_model_len_capped",
-            f"The context is capped at {plan.max_model_len} tokens, the most that the KV cache can hold. "
-            f"{plan.wanted_model_len} tokens need a kv-cache-budget of {needed} bytes.",
-            {"requested": plan.wanted_model_len, "max_model_len": plan.max_model_len, "needed_budget_bytes": needed},
-        )
+    if cause := context_cause(plan):
+        yield _context_capped(plan, cause)
     if plan.slab.origin == "malformed":
         name = variable("paged_slab_blocks")
         yield Notice(
@@ -69,6 +68,35 @@ def _warnings(plan: MemoryPlan) -> Iterator[Notice]:
         )
 
 
+def _context_capped(plan: MemoryPlan, cause: str) -> Notice:
+    wanted = plan.wanted_model_len
+    needed_budget = plan.budget_for(wanted)
+    steps = steps_to_memory(plan, wanted)
+    if cause == "kv_cache_budget":
+        assert plan.budget.budget_bytes is not None
+        reason = f"{CAUSES[cause]} is {format_size(plan.budget.budget_bytes)}"
+        steps.insert(0, f"raise --kv-cache-budget to {as_setting(needed_budget)}")
+    else:
+        reason = f"{CAUSES[cause]} allows {format_size(plan.available_bytes)} in all"
+    message = (
+        f"The context is capped at {plan.max_model_len:,} tokens, the most that the KV cache can hold, because "
+        f"{reason}. For a context of {wanted:,} tokens, {', and '.join(steps)}."
+    )
+    if plan.precision.cache_dtype != "int8":
+        message += " With --kv-cache-dtype int8, keys and values take less room."
+    message += f" To accept the shorter context, set --max-model-len {plan.max_model_len}."
+    if "model_share" in plan.bounds:
+        message += " A setting for this model alone goes in its table."
+    fields = {
+        "requested": wanted,
+        "max_model_len": plan.max_model_len,
+        "cause": cause,
+        "needed_budget_bytes": needed_budget,
+        "needed_memory_bytes": plan.memory_for(wanted),
+    }
+    return Notice("max_model_len_capped", message, fields)
+
+
 def _budget_too_small(plan: MemoryPlan) -> Notice:
     budget, tokens = plan.budget, min(_USEFUL_TOKENS, plan.wanted_model_len)
     state = f", whose recurrent state takes {format_size(plan.layout.state_bytes)}" if plan.layout.state_bytes else ""
@@ -77,7 +105,7 @@ def _budget_too_small(plan: MemoryPlan) -> Notice:
         f"The KV cache budget gives zero blocks: {budget.budget_bytes} bytes were requested, {budget.reserve_bytes} "
         f"are reserved for attention's workspace, and the minimum usable budget is {budget.minimum_bytes}. "
         f"The cache is unbounded instead. That minimum holds only one short sequence{state}. "
-        f"Raise --kv-cache-budget to {_setting(plan.budget_for(tokens))} or more for a context of {tokens:,} tokens, "
+        f"Raise --kv-cache-budget to {as_setting(plan.budget_for(tokens))} or more for a context of {tokens:,} tokens, "
         "or set it to auto.",
         {
             "directive": budget.directive,
@@ -100,6 +128,7 @@ def _no_room(plan: MemoryPlan) -> Notice:
         + _make_room(plan),
         {
             "directive": plan.budget.directive,
+            "cause": memory_cause(plan),
             "model_bytes": plan.parts_bytes,
             "available_bytes": plan.available_bytes,
             "state_bytes": state_bytes,
@@ -109,14 +138,7 @@ def _no_room(plan: MemoryPlan) -> Notice:
 
 def _make_room(plan: MemoryPlan) -> str:
     tokens = min(_USEFUL_TOKENS, plan.wanted_model_len)
-    needed = plan.memory_for(tokens)
-    steps = []
-    if plan.memory_limit is not None and plan.memory_limit < needed:
-        steps.append(f"raise --memory-limit to {_setting(needed)}")
-    if plan.free_bytes < needed:
-        more = format_size(needed - plan.free_bytes)
-        steps.append(f"free {more} more on the GPU" if plan.gpu else f"give the server {more} more memory")
-    advice = f"For a context of {tokens:,} tokens, {' and '.join(steps)}."
+    advice = f"For a context of {tokens:,} tokens, {', and '.join(steps_to_memory(plan, tokens))}."
     room, reached = plan.available_bytes - plan.parts_bytes, dict[str, int]()
     for name, saved in plan.savings.items():
         if room + saved >= plan.budget.minimum_bytes:
@@ -126,8 +148,3 @@ def _make_room(plan: MemoryPlan) -> str:
         name = max(reached, key=lambda name: min(reached[name], tokens))  # of equals, the one that loses least
         advice += f" Or set --quantization {name}, which leaves room for {reached[name]:,} tokens."
     return advice
-
-
-def _setting(size: int) -> str:
-    """Rounded up, and as a flag takes it."""
-    return f"{-(-size // 2**20)}MiB"

@@ -40,8 +40,7 @@ class MemoryPlan:
     precision: Precision
     layout: CacheLayout
     places: tuple[Places, ...]  # of the model, and then of any draft model
-    free_bytes: int
-    available_bytes: int
+    bounds: dict[str, int]  # on the memory, in bytes by cause, as `memory_advice` names them
     memory_limit: int | None
     parts: tuple[MemoryUse, ...]  # all that lies outside the cache's budget
     savings: dict[str, int]  # of each quantization that could be asked for instead
@@ -50,7 +49,12 @@ class MemoryPlan:
     slab_setting: str | None
     wanted_model_len: int
     max_model_len: int
+    share_is_elastic: bool  # among several models, it is sure only of a short context: no setting asks for more
     gpu: Gpu | None = None  # whose memory this is
+
+    @property
+    def available_bytes(self) -> int:
+        return min(self.bounds.values())
 
     @property
     def blocks(self) -> int | None:
@@ -127,8 +131,12 @@ def plan_memory(
     draft: ModelSpec | None = None,
     encoders: Sequence[EncoderSpec] = (),
     gpu: Gpu | None = None,
+    cgroup_bytes: int | None = None,
 ) -> MemoryPlan:
-    """`lanes` is the device's parallelism, and `free_bytes` its memory before the weights are loaded."""
+    """`lanes` is the device's parallelism, and `free_bytes` its memory before the weights are loaded.
+
+    `cgroup_bytes` is what a container's limit leaves of the host's memory.
+    """
     wanted = wanted_context(settings, spec, draft)
     models = {"weights": spec} | ({} if draft is None else {"draft weights": draft})
     rollback = most_drafts(settings)
@@ -136,9 +144,8 @@ def plan_memory(
     widest = max(settings.max_num_batched_tokens, _whole_image_tokens(spec))
     layout = lay_out([kind for own in kinds for kind in own], wanted, widest)
     every_place = map(layout.layer, count())
-    available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
-    if gpu and gpu.total_bytes and settings.gpu_memory_utilization:
-        available = min(available, int(gpu.total_bytes * settings.gpu_memory_utilization))
+    bounds = _memory_bounds(settings, free_bytes, cgroup_bytes, gpu)
+    available = min(bounds.values())
     reserve_bytes = (cuda if gpu else cpu).ABILITIES.reserve_bytes  # the CPU's also with the reference back end
     heads = {(each.heads, each.kv_heads, each.head_size) for m in models.values() for each in m.attentions}
     reserve = max((reserve_bytes(lanes, *shape) for shape in heads), default=0)
@@ -170,7 +177,8 @@ def plan_memory(
     slab = resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks)
     # The system would refuse such a slab, and so every request would fail.
     first_slab = min(slab.blocks, budget.blocks or slab.blocks) * layout.block_bytes
-    left = max(0, free_bytes - sum(part.bytes for part in parts if part.name.endswith("weights")))
+    usable = min(free_bytes, bounds.get("cgroup", free_bytes))
+    left = max(0, usable - sum(part.bytes for part in parts if part.name.endswith("weights")))
     if slab.origin == "set" and first_slab > left:
         raise StartupError(
             f"paged-slab-blocks is {settings.paged_slab_blocks}, which makes a slab of {format_size(first_slab)}, "
@@ -180,8 +188,7 @@ def plan_memory(
         precision=spec.resolve_precision(settings),
         layout=layout,
         places=tuple([next(every_place) for _ in own] for own in kinds),
-        free_bytes=free_bytes,
-        available_bytes=available,
+        bounds=bounds,
         memory_limit=settings.memory_limit,
         parts=parts,
         savings=_savings(settings, list(models.values())) if abilities_of(settings, gpu).quantizes else {},
@@ -190,8 +197,21 @@ def plan_memory(
         slab_setting=settings.paged_slab_blocks,
         wanted_model_len=wanted,
         max_model_len=length,
+        share_is_elastic=settings.max_model_len is None and settings.kv_cache_budget == "auto",
         gpu=gpu,
     )
+
+
+def _memory_bounds(settings: Settings, free_bytes: int, cgroup_bytes: int | None, gpu: Gpu | None) -> dict[str, int]:
+    bounds = {"gpu" if gpu else "host": free_bytes}
+    if cgroup_bytes is not None:
+        bounds["cgroup"] = cgroup_bytes
+    if gpu and gpu.total_bytes and settings.gpu_memory_utilization:
+        bounds["gpu_memory_utilization"] = int(gpu.total_bytes * settings.gpu_memory_utilization)
+    # A model's share brings along the bounds under which it was given, and free memory may have changed since.
+    for cause, size in settings.memory_bounds.items():
+        bounds[cause] = min(size, bounds.get(cause, size))
+    return bounds
 
 
 def abilities_of(settings: Settings, gpu: Gpu | None) -> Abilities:

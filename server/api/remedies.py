@@ -10,10 +10,7 @@ _CAUSE = "Remove the cause that the message names"
 _WARNINGS = {
     "kv_budget_zero_blocks": ("The KV cache has no bound", None),
     "kv_budget_exceeds_memory": ("The KV cache may outgrow the memory", "Lower --kv-cache-budget, or set it to auto."),
-    "max_model_len_capped": (
-        "The context is shortened",
-        "Raise --kv-cache-budget, use --kv-cache-dtype int8, or lower --max-model-len.",
-    ),
+    "max_model_len_capped": ("The context is shortened", None),
     "setting_ignored": ("A setting is ignored", "Correct the setting, or remove it."),
     "setting_unknown": ("A variable is not a setting", "Correct the variable's name, or remove it."),
     "env_line_ignored": ("A line of .env is ignored", "Write the line as NAME=value, or remove it."),

@@ -7,12 +7,13 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from cache.layout import BLOCK_TOKENS, CompressedKind
-from config.machine import default_threads, free_memory
+from config.machine import default_threads, measure_memory
 from config.settings import Settings
 from config.sizes import format_size
 from engine.models.generic.child import rehearse_start
 from engine.models.stored_weights import describe_weights, warn_of_changes, weights_by_format
 from engine.startup.encoder_plan import EncoderPlan
+from engine.startup.memory_advice import CAUSES, context_cause, memory_cause
 from engine.startup.plan_log import log_warnings
 from engine.startup.planning import MemoryPlan, abilities_of
 from server.startup.gpu_probe import probe_gpu
@@ -26,7 +27,7 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     """Prints the plan on standard output and logs its warnings. Raises StartupError where `serve` would."""
     models = read_models(settings, serving=False)
     models.rehearse()
-    plan, threads = foresee(settings, models, free_memory(), probe_gpu), settings.threads or default_threads()
+    plan, threads = foresee(settings, models, measure_memory(), probe_gpu), settings.threads or default_threads()
     if isinstance(plan, EncoderPlan):
         return _print_encoders(settings, plan, threads, as_json)
     assert isinstance(models, ModelSet)
@@ -81,6 +82,7 @@ def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any
             for group in plan.layout.groups
         ],
         "max_model_len": plan.max_model_len,
+        "capped_by": context_cause(plan),
         "tokens": plan.tokens,
         "sequences": plan.sequences,
     }
@@ -88,8 +90,7 @@ def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any
 
 def _memory_table(plan: MemoryPlan) -> Table:
     table = _table("Memory")
-    sources = "the GPU's free memory" if plan.gpu else "host, cgroup"
-    table.add_row("available", format_size(plan.available_bytes), f"the least of {sources} and memory-limit")
+    table.add_row("available", format_size(plan.available_bytes), f"bounded by {CAUSES[memory_cause(plan)]}")
     for part in plan.parts:
         table.add_row(part.name, format_size(part.bytes))
     table.add_row("reserve", format_size(plan.reserve_bytes), "attention's workspace, paid from the budget")
@@ -130,10 +131,9 @@ def _cache_table(plan: MemoryPlan) -> Table:
 
 def _capacity_table(settings: Settings, plan: MemoryPlan) -> Table:
     table = _table("What fits")
-    capped = plan.max_model_len < plan.wanted_model_len
-    table.add_row(
-        "context", f"{plan.max_model_len:,}", f"tokens, capped from {plan.wanted_model_len:,}" if capped else "tokens"
-    )
+    cause = context_cause(plan)
+    capped = f", capped from {plan.wanted_model_len:,} by {CAUSES[cause]}" if cause else ""
+    table.add_row("context", f"{plan.max_model_len:,}", f"tokens{capped}")
     together = "in all sequences together" + ", or fewer in short ones" * bool(plan.tokens and plan.layout.state_blocks)
     table.add_row("tokens", f"{plan.tokens:,}" if plan.tokens else "unbounded", together)
     at_once = settings.max_num_seqs

@@ -6,7 +6,7 @@ from functools import cache
 import structlog
 
 from config.errors import StartupError, first_line
-from config.machine import free_memory
+from config.machine import measure_memory
 from config.settings import Settings
 from engine.kernels.gpu import Gpu, NoGpu
 from engine.startup.encoder_plan import EncoderPlan
@@ -37,9 +37,10 @@ class Surveyed:
 class Survey:
     def __init__(self, settings: Settings, tables: dict[str, Settings], rehearse: bool = False) -> None:
         """A model that cannot be read is one of the `failures`, and no reason to do without the others."""
-        self._tables, self._limit, self._free = tables, settings.memory_limit, free_memory()
+        self._tables, self._limit, self._free = tables, settings.memory_limit, measure_memory()
         self._probe = cache(lambda device: probe_gpu(Settings(device=device)))
         self.available: dict[str, int] = {}  # by device
+        self._bounds: dict[str, dict[str, int]] = {}  # by device: what bounds all its models together
         self.failures: dict[str, str] = {}
         self.models: dict[str, Surveyed] = {}
         read: dict[str, tuple[ModelSet | EncoderSet, str, Need]] = {}
@@ -74,6 +75,8 @@ class Survey:
         plan = foresee(settings.model_copy(update={"memory_limit": self._limit}), models, self._free, self._gpu)
         device = "cuda" if isinstance(plan, MemoryPlan) and plan.gpu else "cpu"
         self.available.setdefault(device, plan.available_bytes)
+        if isinstance(plan, MemoryPlan):
+            self._bounds.setdefault(device, plan.bounds)
         need = _need(settings, plan)
         return models, device, Need(*(min(each, settings.memory_limit or each) for each in need))
 
@@ -82,9 +85,13 @@ class Survey:
 
     def _within(self, name: str, models: ModelSet | EncoderSet, device: str, share: int) -> Surveyed:
         settings = self._tables[name]
-        settings = settings.model_copy(
-            update={"memory_limit": share, "device": "cpu" if device == "cpu" else settings.device}
-        )
+        if device == "cpu":
+            settings = settings.model_copy(update={"device": "cpu"})
+        # The worker is told what its share came from, so that it can name the real cause of a shortage.
+        bounds = dict(self._bounds.get(device, {}))
+        if settings.memory_limit:
+            bounds["model_memory_limit"] = settings.memory_limit
+        settings = settings.within_memory(bounds | {"model_share": share})
         plan, roles = foresee(settings, models, self._free, self._gpu), set[str]()
         contexts = dict.fromkeys([*settings.model_names, *settings.adapters], plan.max_model_len)
         encoders = models.encoders if isinstance(models, ModelSet) else models

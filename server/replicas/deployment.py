@@ -107,7 +107,9 @@ def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, 
         graceful_shutdown_timeout_s=max(settings.shutdown_timeout, _SCALE_DOWN_SECONDS),
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )
-    fields = settings.to_wire() | {"threads": share.cores} | ({} if share.gpus else {"memory_limit": share.memory})
+    if settings.memory_limit is None and not share.gpus:
+        settings = settings.within_memory({"replica_share": share.memory})
+    fields = settings.to_wire() | {"threads": share.cores}
     fields["api_key"] = ("checked-by-the-endpoint",) if settings.api_key else ()  # /openapi.json says that there is one
     try:
         # Without a route, no proxy that the cluster may have leads past the key check.

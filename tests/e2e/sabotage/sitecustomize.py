@@ -14,6 +14,7 @@ def sabotage(folder):
     if (folder / "no-start").exists():
         os._exit(3)
 
+    from config.machine import FreeMemory
     from engine.execution.runner import Runner
     from engine.scheduling.scheduler import Schedule
     from engine.startup import cpu, device_choice
@@ -23,7 +24,8 @@ def sabotage(folder):
 
     trap, hung = folder / "kill-among", folder / "hung"
     if (folder / "little-memory").exists():
-        device_choice.free_memory = cpu.free_memory = lambda: 700 << 20
+        device_choice.measure_memory = lambda: FreeMemory(700 << 20)
+        cpu.free_memory = lambda: 700 << 20
 
     def sabotaged(runner, schedule):
         firsts = {window.sequence.tokens[0] for window in schedule.windows}
