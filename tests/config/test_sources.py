@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 from config.errors import SettingError
 from config.report import log_changed_settings, log_ignored_settings
 from config.settings import Settings
-from server.commands.cli import _parser
+from server.commands.dispatch import _parser
 from server.commands.local_server import aim_at_server
 
 CLEAN = "OCTAVO_PORT=9000\nOCTAVO_API_KEY=s3cr$et#1\nOCTAVO_SERVED_MODEL_NAME=café 中\n"
