@@ -1,7 +1,6 @@
 """Digests of all that decides a cached block's bytes, apart from its tokens, so that one on disk is never another's."""
 
 import hashlib
-import os
 import platform
 import secrets
 import sys
@@ -14,15 +13,32 @@ import torch
 import xxhash
 from msgspec.structs import replace
 
+from config.file_stamps import FileStamps
 from config.settings import Settings
 from engine.messages import Start
 from engine.models.checkpoints.gguf.header import is_gguf, shard_names
+from engine.models.checkpoints.tensor_files import TensorFiles
 from engine.startup.components import Components
 
-# Raise it with any change in Python that alters a bit of a block. The native kernels are known by their file.
-ARITHMETIC = 1
+_ROOT = Path(__file__).parents[2]  # of a checkout, or the folder that the wheel was installed in
+_PACKAGES = ("cache", "config", "engine", "server")  # the front end too, which lays out an image's positions
+_LIBRARIES = ("torch", "transformers", "pillow", "numpy", "safetensors", "gguf")
 _SUFFIXES = (".safetensors", ".json", ".py")  # weights, configs, processors and a model's own code
 _SETTINGS = {"dtype", "quantization", "kv_cache_dtype", "attention", "trust_remote_code"}
+
+
+def source_digest() -> str:
+    """The digest of Octavo's Python as it lies on disk, wherever that is."""
+    digest = xxhash.xxh3_128()
+    for package in _PACKAGES:
+        for path in sorted((_ROOT / package).rglob("*.py")):
+            if path.is_file():  # an editor's lock is a link to nowhere
+                digest.update(msgspec.msgpack.encode([str(path.relative_to(_ROOT)), path.read_bytes()]))
+    return digest.hexdigest()
+
+
+# An upgrade may come between a worker's imports and the end of its loading, which imports more. So both are digested.
+_IMPORTED_SOURCE = source_digest()
 
 
 class BlockIdentity:
@@ -30,7 +46,9 @@ class BlockIdentity:
 
     def __init__(self, settings: Settings, start: Start) -> None:
         self._settings, self._start = settings, start
-        self._stamps = self._stamp()
+        models = [start.folder, *([start.draft.folder] if start.draft else [])]
+        self._files = [_files_of(Path(model)) for model in models]
+        self._stamps = FileStamps.of(*chain(*self._files), *(Path(adapter.file) for adapter in start.spec.adapters))
 
     def digests(self, components: Components) -> tuple[bytes, dict[int, bytes]]:
         """That of the model as it runs here, and one for each adapter."""
@@ -38,8 +56,8 @@ class BlockIdentity:
         specs = [replace(spec, adapters=()), *([draft.spec] if draft else [])]
         native = sys.modules.get("engine.kernels.cpu._native")
         facts = [
-            ARITHMETIC,
-            [[(path.suffix, _content(path)) for path in files] for files in self._weights()],
+            [_IMPORTED_SOURCE, source_digest()],
+            [[(path.suffix, _content(path)) for path in files] for files in self._files],
             specs,
             settings.model_dump(include=_SETTINGS | ({"max_image_tokens"} if spec.vision else set())),
             plan.max_model_len if any(each.dynamic_rope or each.long_rope_from for each in specs) else None,
@@ -48,25 +66,17 @@ class BlockIdentity:
             native and (native.instruction_sets()[0] if settings.kernels == "auto" else settings.kernels),
             native and native.__file__ and _content(Path(native.__file__)),
             [platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()],
-            [metadata.version(name) for name in ("torch", "transformers", "pillow")],
+            [platform.python_version(), *map(metadata.version, _LIBRARIES)],
         ]
         adapters = {place: _digest([each.pairs, _content(Path(each.file))]) for place, each in enumerate(spec.adapters)}
-        return _digest(facts) if self._stamp() == self._stamps else secrets.token_bytes(), adapters
-
-    def _weights(self) -> list[list[Path]]:
-        folders = [self._start.folder, *([self._start.draft.folder] if self._start.draft else [])]
-        return [_files_of(Path(folder)) for folder in folders]
-
-    def _stamp(self) -> list[tuple[int, int, int]]:
-        paths = [*chain(*self._weights()), *(Path(adapter.file) for adapter in self._start.spec.adapters)]
-        stats = map(os.stat, filter(os.path.exists, paths))  # the loader says what is missing
-        return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+        return secrets.token_bytes() if self._stamps.changed() else _digest(facts), adapters
 
 
 def _files_of(model: Path) -> list[Path]:
     if is_gguf(model):
         return [model.with_name(name) for name in shard_names(model.name)]
-    return sorted(path for path in model.glob("*") if path.suffix in _SUFFIXES and path.is_file())
+    shards = {tensor.path for tensor in TensorFiles(model).values()}  # an index may name any path
+    return sorted(shards | {path for path in model.glob("*") if path.suffix in _SUFFIXES and path.is_file()})
 
 
 def _content(path: Path) -> str:

@@ -5,6 +5,7 @@ import random
 import shutil
 import stat
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from structlog.testing import capture_logs
 from cache.disk.files import BlockFiles
 from engine.kernels.cpu import _native
 from engine.messages import Abort, Caller, ResetCache, Submit
+from engine.startup import block_identity
 from tests.e2e.live import wait_until
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.draft_heads import add_qwen_head, qwen_head
@@ -133,6 +135,28 @@ def test_one_changed_weight_never_hits_even_in_a_file_of_the_same_size_and_time(
     flip(weights, before.st_size // 2)
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert ask(make_engine(model, **on_disk(tmp_path))).cached_tokens == 0
+
+
+@pytest.mark.parametrize("file", ["engine/models/rope.py", "cache/layout.py", "server/inference/images/placing.py"])
+def test_blocks_follow_the_source_wherever_it_is_installed(tmp_path, llama, monkeypatch, file):
+    def cached_tokens(installation):
+        monkeypatch.setattr(block_identity, "_ROOT", tmp_path / installation)
+        return ask(make_engine(llama, **on_disk(tmp_path))).cached_tokens
+
+    source = (Path(__file__).parents[2] / file).read_text()
+    for installation, text in {"first": source, "moved": source, "upgraded": source + "SCALE = 2\n"}.items():
+        (tmp_path / installation / file).parent.mkdir(parents=True)
+        (tmp_path / installation / file).write_text(text)
+    assert [cached_tokens(each) for each in ("first", "moved", "upgraded")] == [0, 192, 0]
+
+
+def test_a_worker_that_imported_its_source_before_an_upgrade_shares_no_block_with_later_ones(
+    tmp_path, llama, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(block_identity, "_IMPORTED_SOURCE", "the earlier release")
+        ask(make_engine(llama, **on_disk(tmp_path)))
+    assert ask(make_engine(llama, **on_disk(tmp_path))).cached_tokens == 0
 
 
 def test_a_split_gguf_is_known_by_all_its_files(tmp_path):
