@@ -84,7 +84,8 @@ class ReferenceBackend(HostBackend):
     ) -> ReferenceLinear:
         assert bits is None, "choose_backend refuses it"
         assert isinstance(weight, torch.Tensor), "`packable` widens it"
-        return ReferenceLinear(weight, bias, gate)
+        # Copies, since either may map the checkpoint's file, and would change if that were written to.
+        return ReferenceLinear(weight.clone(), None if bias is None else bias.clone(), gate)
 
     def experts(
         self,

@@ -71,22 +71,22 @@ def shard_names(first: str) -> list[str]:
 def read_header(path: Path) -> Header:
     """Of a whole split set. Callers share the result, and must not change it."""
     names = shard_names(str(path))
-    files: list[tuple[str, int, int]] = []
+    files: list[tuple[str, int, int, int]] = []
     try:
         for name in names:
             if files and not Path(name).exists():
                 raise StartupError(f"{name} is missing. It is file {len(files) + 1} of a split set of {len(names)}.")
             status = Path(name).stat()
-            files.append((str(Path(name).absolute()), status.st_size, status.st_mtime_ns))
+            files.append((str(Path(name).absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         return _read_set(tuple(files))
     except OSError as error:
         raise StartupError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
 @lru_cache(maxsize=2)  # a model and its draft
-def _read_set(files: tuple[tuple[str, int, int], ...]) -> Header:
+def _read_set(files: tuple[tuple[str, int, int, int], ...]) -> Header:
     whole = None
-    for index, (name, size, _) in enumerate(files):
+    for index, (name, size, *_) in enumerate(files):
         with open(name, "rb") as stream:
             header = parse_header(stream, name, size)
         number = header.metadata.get(Keys.Split.LLM_KV_SPLIT_NO, 0)
