@@ -4,6 +4,8 @@ import difflib
 import json
 import os
 import tomllib
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,9 @@ from config.text_file import read_text
 
 # One value holds for all models.
 _OF_THE_SERVER = {
-    *("host", "port", "api_key", "api_key_file", "public_metrics", "allowed_origins", "models"),
+    *("host", "port", "api_key", "api_key_file", "public_metrics", "allowed_origins", "allowed_hosts", "models"),
     *("max_body_bytes", "max_json_depth", "slow_client_timeout", "shutdown_timeout", "response_store_bytes"),
-    *("data_dir", "file_store_bytes", "log_format", "log_level"),
+    *("data_dir", "file_store_bytes", "response_disk_bytes", "log_format", "log_level"),
 }
 # These say what one model is, so no table takes them from the server's settings.
 OF_ONE_MODEL = (
@@ -30,7 +32,7 @@ def read_models_file(settings: Settings) -> dict[str, Settings]:
     assert settings.models
     where = f"models {settings.models!r}"
     try:
-        tables = tomllib.loads(read_text(Path(os.path.expanduser(settings.models))))
+        tables = tomllib.loads(read_text(Path(os.path.expanduser(settings.models))), parse_float=Decimal)
     except ValueError as error:
         raise SettingError(f"Invalid {where}: {error}. Accepted: the path of a TOML file.") from None
     if not tables:
@@ -77,5 +79,15 @@ def _given(name: str, table: Any, where: str) -> dict[str, Any]:
         if setting == "lora_modules" and isinstance(value, dict):
             value = [f"{adapter}={path}" for adapter, path in value.items()]
         if value != "":
-            given[setting] = value if isinstance(value, str) else json.dumps(value, default=str)
+            given[setting] = _as_text(value)
     return given
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Decimal):
+        return f"{value:f}"  # as a revision or a name, 3.10 is not 3.1
+    if isinstance(value, date):
+        return str(value)
+    return json.dumps(value, default=lambda each: float(each) if isinstance(each, Decimal) else str(each))

@@ -7,22 +7,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
-from pathlib import Path
-from typing import Any, TypeVar
-
-import yaml
+from typing import TypeVar
 
 from config import vllm_flags
-from config.errors import SettingError, first_line
+from config.errors import SettingError
 from config.loading import SWITCHES, TRUTH_WORDS
 from config.settings import Settings, flag
-from config.text_file import read_text
+from config.vllm_config_file import read_config_file
 
 Entry = TypeVar("Entry")
 
 _OURS = {flag(name)[2:] for name in Settings.model_fields}
 _SEVERAL = ("served-model-name", "api-key")
 _LISTS = ("lora-modules", "allowed-media-domains")
+_FALSE_WORDS = ("false", "no", "off", "0", "f", "n")
 
 
 @dataclass
@@ -41,7 +39,8 @@ def from_vllm(words: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
         flags.remove(config)
         loose += config.values[1:]
         given = {each.name for each in flags} | ({"model"} if loose else set())
-        listed = [each for each in _read_config(config.values[:1]) if each.name not in (*given, "config")]
+        lines = read_config_file("".join(config.values[:1]))
+        listed = [_as_flag(name, value) for name, value in lines.items() if name not in (*given, "config")]
         flags = listed + flags
     several = [each for each in flags if each.name in _SEVERAL]
     has_model = any(each.name == "model" for each in flags) or bool(loose)
@@ -78,8 +77,8 @@ def _arity(given: _Flag) -> int:
         return 1 + len(list(takewhile(re.compile(fits).search, given.values[1:])))
     if given.is_joined or (given.name in _OURS and f"--{given.name}" not in SWITCHES):
         return 1
-    is_switch = f"--{given.name}" in SWITCHES or _matches(given.name, f"json join {vllm_flags.WITHOUT_VALUE}")
-    has_value = given.name == "disable-access-log-for-endpoints" or "".join(given.values[:1]).lower() in TRUTH_WORDS
+    is_switch = _is_switch(given.name) or given.name in ("json", "join")
+    has_value = "".join(given.values[:1]).lower() in TRUTH_WORDS
     return int(has_value or not is_switch)
 
 
@@ -87,7 +86,7 @@ def _respelled(given: _Flag, unneeded: list[tuple[str, str]]) -> list[str]:
     name, value = vllm_flags.RENAMED.get(given.name, given.name), "".join(given.values[:1])
     if name in ("speculative-config", "spec-method"):
         return list(_speculation(given.name, json.dumps({"method": value}) if name == "spec-method" else value))
-    if name == "quantization" and _matches(value, vllm_flags.CHECKPOINT_FORMATS):
+    if name == "quantization" and any(fnmatchcase(value, each) for each in vllm_flags.CHECKPOINT_FORMATS.split()):
         reason = (
             "a checkpoint's format is read from its files, and weights in floats are quantized only by int8 or int4"
         )
@@ -99,7 +98,7 @@ def _respelled(given: _Flag, unneeded: list[tuple[str, str]]) -> list[str]:
         if name == "api-key":
             return [f"--api-key={key}" for key in given.values]
         return [f"--{name}={value}", f"--extra-model-names={json.dumps(given.values[1:])}"]
-    stem = name.partition(".")[0].removeprefix("no-")
+    stem = name.removeprefix("no-") if _is_switch(name) else name.partition(".")[0]
     if name.removeprefix("no-") not in _OURS and not any(
         each.startswith(name) for each in _OURS
     ):  # argparse takes a start
@@ -146,29 +145,24 @@ def _speculation(name: str, text: str) -> Iterator[str]:
         yield f"--speculative-tokens={config['num_speculative_tokens']}"
 
 
-def _read_config(paths: list[str]) -> list[_Flag]:
-    try:
-        content = yaml.safe_load(read_text(Path("".join(paths)).expanduser())) or {}
-    except (ValueError, yaml.YAMLError) as error:
-        reason = f"it is not YAML, near line {error.problem_mark.line + 1}" if hasattr(error, "problem_mark") else None
-        raise SettingError(f"Invalid --config {''.join(paths)!r}: {reason or first_line(error)}.") from None
-    if not isinstance(content, dict):
-        raise SettingError(f"Invalid --config {paths[0]!r}: it must hold lines of a flag's name and its value.")
-    return [_as_flag(str(name).replace("_", "-"), value) for name, value in content.items() if value is not None]
+def _as_flag(name: str, value: str | list[str]) -> _Flag:
+    """The flag for a line of the config file."""
+    if isinstance(value, str):
+        if not (_is_switch(name) and value and value.lower() in TRUTH_WORDS):
+            return _Flag(name, [value], is_joined=True)
+        if value.lower() not in _FALSE_WORDS:
+            return _Flag(name)
+        return _Flag(name.removeprefix("no-") if name.startswith("no-") else f"no-{name}")
+    if name in _SEVERAL:
+        return _Flag(name, value, is_joined=True)
+    return _Flag(name, [json.dumps([_adapter(each) for each in value])], is_joined=True)
 
 
-def _as_flag(name: str, value: Any) -> _Flag:
-    if isinstance(value, bool):
-        return _Flag(name if value else f"no-{name}")
-    values = value if isinstance(value, list) and name in _SEVERAL else [value]
-    if isinstance(value, list) and name in _LISTS:
-        values = [json.dumps([_adapter(json.dumps(it)) if isinstance(it, dict) else str(it) for it in value])]
-    return _Flag(name, [json.dumps(it, default=str) if isinstance(it, dict | list) else str(it) for it in values], True)
-
-
-def _matches(name: str, patterns: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+def _is_switch(name: str) -> bool:
+    """Whether it is a flag without a value, of ours or of vLLM's."""
+    name = name.removeprefix("no-")
+    return f"--{name}" in SWITCHES or name in vllm_flags.WITHOUT_VALUE.split()
 
 
 def _look_up(name: str, table: dict[str, Entry]) -> Entry | None:
-    return next((entry for patterns, entry in table.items() if _matches(name, patterns)), None)
+    return next((entry for names, entry in table.items() if name in names.split()), None)

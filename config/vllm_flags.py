@@ -1,6 +1,6 @@
 """vLLM's flags that are not settings here: why Octavo does not need one, or what to use where it cannot honour it.
 
-Names are shell patterns, without their dashes. The first match counts, and the refusals come first.
+Each entry lists whole names, without their dashes, so that a flag which vLLM does not have is never accepted.
 """
 
 _ONE_DEVICE = "a model runs on one device"
@@ -10,7 +10,8 @@ _KINDS = "serve a model that generates, or one that sentence-transformers loads 
 
 # Each is not needed at these values, and is refused with this advice at any other.
 NEUTRAL: dict[str, tuple[tuple[str, ...], str, str]] = {
-    "*-parallel-size": (("1",), _ONE_DEVICE, _SPREAD),
+    "data-parallel-size decode-context-parallel-size pipeline-parallel-size prefill-context-parallel-size "
+    "speculative-draft-tensor-parallel-size tensor-parallel-size": (("1",), _ONE_DEVICE, _SPREAD),
     "nnodes": (("1",), _ONE_DEVICE, _SPREAD),
     "cpu-offload-gb": (("0", "0.0"), "nothing is offloaded", "use --device cpu, or --quantization"),
     "response-role": (("assistant",), "that is the default", "replies always have the role assistant"),
@@ -25,24 +26,32 @@ NEUTRAL: dict[str, tuple[tuple[str, ...], str, str]] = {
 }
 
 REFUSED: dict[str, str] = {
-    "ssl-* enable-ssl-refresh root-path uds middleware grpc*": "put a reverse proxy in front of --host and --port",
+    "ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile enable-ssl-refresh root-path uds middleware "
+    "grpc grpc-port": "put a reverse proxy in front of --host and --port",
     "default-mm-loras": "name the adapter with --lora-modules, and ask for it by that name",
     "hf-token": "set the variable HF_TOKEN",
-    "hf-overrides hf-config-path rope-* model-class-overrides disable-sliding-window": (
+    "hf-overrides hf-config-path rope-scaling rope-theta model-class-overrides disable-sliding-window": (
         "edit config.json in a local copy of the model"
     ),
     "num-gpu-blocks-override": "use --kv-cache-budget",
     "device-ids": "set the variable CUDA_VISIBLE_DEVICES",
     "code-revision": "use --revision",
-    "data-parallel-* master-* node-rank headless": _SPREAD,
-    "logits-processor* masked-token-ids watermark-config": "use logit_bias or bad_words in each request",
-    "*-plugin worker-cls worker-extension-cls scheduler-cls tool-server": "Octavo loads no plug-ins",
-    "kv-transfer-config kv-events-config ec-* weight-transfer-config enable-scale-out": (
-        "the cache and the weights stay in one server"
+    "data-parallel-address data-parallel-backend data-parallel-coordinator-startup-timeout-seconds "
+    "data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb data-parallel-rank "
+    "data-parallel-rpc-port data-parallel-size-local data-parallel-start-rank data-parallel-supervisor-port "
+    "master-addr master-port node-rank headless": _SPREAD,
+    "logits-processor-pattern logits-processors masked-token-ids watermark-config": (
+        "use logit_bias or bad_words in each request"
     ),
+    "io-processor-plugin reasoning-parser-plugin tool-parser-plugin worker-cls worker-extension-cls scheduler-cls "
+    "tool-server": "Octavo loads no plug-ins",
+    "kv-transfer-config kv-events-config ec-events-config ec-manager-config ec-transfer-config "
+    "weight-transfer-config enable-scale-out": "the cache and the weights stay in one server",
     "otlp-traces-endpoint collect-detailed-traces": "use /metrics and the request log",
     "enable-log-outputs enable-log-deltas": "the log never holds users' text",
-    "enable-sleep-mode sleep-*": "stop the server to free its memory",
+    "enable-sleep-mode sleep-mode-backend sleep-mode-offload-cudagraph sleep-preserve-parameter-names": (
+        "stop the server to free its memory"
+    ),
     "skip-tokenizer-init tokens-only enable-prompt-embeds enable-mm-embeds": "send token ids to /v1/completions",
     "return-tokens-as-token-ids": "set return_tokens_as_token_ids in each request",
     "enable-force-include-usage": "set stream_options.include_usage in each request",
@@ -55,42 +64,102 @@ REFUSED: dict[str, str] = {
 
 NOT_NEEDED: dict[str, str] = {
     "enable-auto-tool-choice tool-call-parser tool-strict-level": "tool calls are found from the chat template",
-    "reasoning-parser reasoning-config enable-reasoning anthropic-disabled-thinking-effort cohere-*": (
-        "thinking is found from the chat template"
-    ),
+    "reasoning-parser reasoning-config enable-reasoning anthropic-disabled-thinking-effort cohere-format "
+    "cohere-is-reasoning-model": "thinking is found from the chat template",
     "chat-template-content-format": "the form of content that a template takes is found from it",
-    "structured-outputs-config guided-decoding-*": "structured output is always on, through llguidance",
-    "enable-chunked-prefill long-prefill-* max-*-partial-prefills prefill-* enable-prefill-hold": (
+    "structured-outputs-config guided-decoding-backend guided-decoding-disable-additional-properties "
+    "guided-decoding-disable-any-whitespace guided-decoding-disable-fallback": (
+        "structured output is always on, through llguidance"
+    ),
+    "enable-chunked-prefill long-prefill-token-threshold long-prefill-token-threshold-adaptive "
+    "max-long-partial-prefills max-num-partial-prefills prefill-hold-max-wait prefill-hold-ttft-weight "
+    "prefill-schedule-interval enable-prefill-hold": (
         "prompts are always read in chunks, which are paced to keep streams flowing"
     ),
-    "scheduling-policy async-scheduling* scheduler-* num-scheduler-steps stream-interval max-num-scheduled-tokens "
-    "max-num-active-seqs cache-aware-* watermark performance-mode": "the one scheduler always heeds priority",
-    "block-size swap-space preemption-mode prefix-* *kv-cache* kv-* calculate-kv-scales mamba-* enable-mamba-* "
-    "replayssm-* use-replayssm swa-* max-*-kv-loads*": "the cache lays itself out within --kv-cache-budget",
-    "enforce-eager compilation-config optimization-level *cudagraph* cuda-graph-* max-seq-len-to-capture *-backend "
-    "attention-config kernel-config ir-op-priority model-impl monokernel *flashinfer* disable-cascade-attn "
-    "enable-cumem-allocator use-fp64-gumbel use-v2-block-manager jit-* numa-*": "Octavo chooses its own kernels",
-    "disable-custom-all-reduce enable-expert-parallel enable-eplb eplb-* expert-placement-* all2all-* dcp-* dp-* "
-    "*distributed-* api-server-count enable-dbo dbo-* ubatch-size": _ONE_DEVICE,
-    "limit-mm-per-prompt video-*": "images are the only medium that is read",
-    "*mm-* media-io-kwargs": "images are read as the model's processor says, within --max-image-tokens",
+    "scheduling-policy async-scheduling async-scheduling-depth scheduler-delay-factor scheduler-reserve-full-isl "
+    "num-scheduler-steps stream-interval max-num-scheduled-tokens max-num-active-seqs "
+    "cache-aware-admission-threshold cache-aware-admission-window watermark performance-mode": (
+        "the one scheduler always heeds priority"
+    ),
+    "block-size swap-space preemption-mode prefix-cache-retention-interval prefix-caching-hash-algo "
+    "prefix-match-unit cp-kv-cache-interleave-size dcp-kv-cache-interleave-size disable-hybrid-kv-cache-manager "
+    "enable-extensible-kv-cache kv-cache-dtype-skip-layers kv-cache-metrics kv-cache-metrics-sample "
+    "kv-offloading-backend kv-offloading-size kv-sharing-fast-prefill calculate-kv-scales mamba-backend "
+    "mamba-block-size mamba-cache-dtype mamba-cache-mode mamba-cache-philox-rounds mamba-prefill-backend "
+    "mamba-ssm-cache-dtype mamba-ssu-algorithm enable-mamba-cache-stochastic-rounding "
+    "enable-mamba-shared-prefix-checkpoint replayssm-buffer-len use-replayssm swa-bounded-replay "
+    "max-async-kv-loads-per-step max-num-inflight-kv-loads": "the cache lays itself out within --kv-cache-budget",
+    "enforce-eager compilation-config optimization-level cudagraph-capture-sizes cudagraph-metrics "
+    "max-cudagraph-capture-size cuda-graph-sizes max-seq-len-to-capture all2all-backend attention-backend "
+    "dcp-comm-backend distributed-executor-backend gdn-prefill-backend kda-decode-backend kda-prefill-backend "
+    "linear-backend mm-encoder-attn-backend moe-backend offload-backend sparse-indexer-topk-backend "
+    "attention-config kernel-config ir-op-priority model-impl monokernel enable-flashinfer-autotune "
+    "disable-cascade-attn enable-cumem-allocator use-fp64-gumbel use-v2-block-manager jit-monitor-mode "
+    "jit-monitor-verbose numa-bind numa-bind-cpus numa-bind-nodes": "Octavo chooses its own kernels",
+    "disable-custom-all-reduce enable-expert-parallel enable-eplb eplb-config eplb-log-balancedness "
+    "eplb-step-interval eplb-window-size expert-placement-strategy all2all-timeout-seconds dcp-q-replicate "
+    "dp-supervisor-probe-failure-threshold dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s "
+    "dp-sync-interval cpu-distributed-timeout-seconds distributed-timeout-seconds api-server-count enable-dbo "
+    "dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule ubatch-size": _ONE_DEVICE,
+    "limit-mm-per-prompt video-pruning-method video-pruning-rate": "images are the only medium that is read",
+    "disable-chunked-mm-input disable-mm-preprocessor-cache enable-nccl-comm-suspend interleave-mm-strings "
+    "mm-device-do-normalize mm-encoder-attn-dtype mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-every-wrap "
+    "mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path mm-encoder-only mm-encoder-tp-mode "
+    "mm-hasher-algorithm mm-ipc-gpu-memory-gb mm-processor-cache-gb mm-processor-cache-type mm-processor-device "
+    "mm-processor-kwargs mm-shm-cache-buffer-name mm-shm-cache-max-object-size-mb mm-tensor-ipc "
+    "mm-tensor-refs-config skip-mm-profiling trust-request-mm-kwargs media-io-kwargs": (
+        "images are read as the model's processor says, within --max-image-tokens"
+    ),
     "allowed-local-media-path": "the server never reads a caller's image from its own disk",
-    "enable-lora *-lora* lora-*": "every adapter of --lora-modules is always loaded, whatever its rank",
-    "safetensors-* max-parallel-loading-workers use-tqdm-on-load ignore-patterns model-loader-extra-config "
-    "pt-load-map-location": "Octavo has one way to load weights, and fetches only the files that it needs",
-    "*-log-* *-log *-logging* logging-config log-* disable-fastapi-docs enable-offline-docs": (
+    "enable-lora enable-lora-bias enable-lora-embedding-modules enable-mixed-moe-lora-format "
+    "enable-moe-shared-loras enable-tower-connector-lora fully-sharded-loras long-lora-scaling-factors "
+    "max-cpu-loras max-expert-lora-rank max-lora-cls-labels max-lora-rank max-loras specialize-active-lora "
+    "lora-dtype lora-extra-vocab-size lora-split-k-reduction lora-target-modules": (
+        "every adapter of --lora-modules is always loaded, whatever its rank"
+    ),
+    "safetensors-load-strategy safetensors-prefetch-block-size safetensors-prefetch-num-threads "
+    "max-parallel-loading-workers use-tqdm-on-load ignore-patterns model-loader-extra-config pt-load-map-location": (
+        "Octavo has one way to load weights, and fetches only the files that it needs"
+    ),
+    "disable-access-log-for-endpoints disable-log-requests disable-log-stats enable-log-requests max-log-len "
+    "uvicorn-log-level disable-uvicorn-access-log aggregate-engine-logging enable-logging-iteration-details "
+    "logging-config log-config-file log-error-stack disable-fastapi-docs enable-offline-docs": (
         "each request gets one line in the log, without its text, and --log-level sets the rest"
     ),
-    "enable-prompt-tokens-details enable-request-id-headers enable-tokenizer-info-endpoint enable-prompt-token-ids "
-    "enable-server-load-tracking *-metrics*": "usage details, request ids and metrics are always on",
+    "enable-prompt-tokens-details enable-request-id-headers enable-tokenizer-info-endpoint "
+    "enable-prompt-token-ids enable-server-load-tracking enable-mfu-metrics enable-per-request-metrics "
+    "per-request-spec-decode-metrics show-hidden-metrics-for-version": (
+        "usage details, request ids and metrics are always on"
+    ),
     "allow-credentials allowed-methods allowed-headers": "--allowed-origins is all that a page needs",
     "disable-frontend-multiprocessing renderer-num-workers": "the model always has a process of its own",
 }
 
-# These take no value, so a word after one is the MODEL.
+# These take no value, so a word after one is the MODEL. Each also exists with `no-` before it.
 WITHOUT_VALUE = (
-    "enable-* disable-* no-* use-* enforce-eager async-scheduling allow-credentials monokernel "
-    "calculate-kv-scales skip-mm-profiling fully-sharded-loras numa-bind log-error-stack kv-sharing-* *-metrics"
+    "aggregate-engine-logging allow-credentials async-scheduling calculate-kv-scales cohere-is-reasoning-model "
+    "cudagraph-metrics data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb "
+    "dcp-q-replicate disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs "
+    "disable-frontend-multiprocessing disable-hybrid-kv-cache-manager disable-log-requests disable-log-stats "
+    "disable-mm-preprocessor-cache disable-sliding-window disable-uvicorn-access-log enable-auto-tool-choice "
+    "enable-chunked-prefill enable-cumem-allocator enable-dbo enable-eplb enable-expert-parallel "
+    "enable-extensible-kv-cache enable-flashinfer-autotune enable-force-include-usage enable-log-deltas "
+    "enable-log-outputs enable-log-requests enable-logging-iteration-details enable-lora enable-lora-bias "
+    "enable-lora-embedding-modules enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint "
+    "enable-mfu-metrics enable-mixed-moe-lora-format enable-mm-embeds enable-moe-shared-loras "
+    "enable-nccl-comm-suspend enable-offline-docs enable-per-request-metrics enable-prefill-hold "
+    "enable-prompt-embeds enable-prompt-token-ids enable-prompt-tokens-details enable-reasoning "
+    "enable-request-id-headers enable-return-routed-experts enable-scale-out enable-server-load-tracking "
+    "enable-sleep-mode enable-ssl-refresh enable-tokenizer-info-endpoint enable-tower-connector-lora "
+    "enforce-eager eplb-log-balancedness exclude-tools-when-tool-choice-none fully-sharded-loras grpc "
+    "guided-decoding-disable-additional-properties guided-decoding-disable-any-whitespace "
+    "guided-decoding-disable-fallback headless interleave-mm-strings jit-monitor-verbose kv-cache-metrics "
+    "kv-sharing-fast-prefill log-error-stack long-prefill-token-threshold-adaptive mm-device-do-normalize "
+    "mm-encoder-fp8-scale-save-every-wrap mm-encoder-only monokernel numa-bind return-sampling-mask "
+    "return-tokens-as-token-ids scheduler-reserve-full-isl skip-mm-profiling skip-tokenizer-init "
+    "sleep-mode-offload-cudagraph specialize-active-lora swa-bounded-replay tokens-only "
+    "trust-request-chat-template trust-request-mm-kwargs use-fp64-gumbel use-replayssm use-tqdm-on-load "
+    "use-v2-block-manager"
 )
 SHORT = {
     "-tp": "tensor-parallel-size",
@@ -111,5 +180,5 @@ RENAMED = {
     "spec-tokens": "speculative-tokens",
     "num-speculative-tokens": "speculative-tokens",
 }
-# Values of --quantization that only say what a checkpoint already is.
+# Shell patterns for the values of --quantization that only say what a checkpoint already is.
 CHECKPOINT_FORMATS = "awq* gptq* marlin compressed-tensors gguf mxfp4 modelopt* moe_wna16 fp8"

@@ -43,6 +43,13 @@ def test_a_table_overrides_the_servers_settings_however_the_file_was_saved(tmp_p
     )
 
 
+def test_a_value_that_looks_like_a_number_or_a_date_stays_as_written(tmp_path):
+    text = "[a]\nrevision = 3.10\ntokenizer-revision = 2026-01-02\noverride-generation-config = { top_p = 0.50 }"
+    model = read(tmp_path, text)["a"]
+    assert (model.revision, model.tokenizer_revision) == ("3.10", "2026-01-02")
+    assert model.override_generation_config == {"top_p": 0.5}
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

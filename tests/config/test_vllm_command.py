@@ -108,6 +108,56 @@ def test_a_config_file_gives_way_to_the_command_line(run, tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        ("api-key: 01234567", {"api_key": ("01234567",)}),
+        ("api-key: [0x1f, 1_000, 12:30, yes]", {"api_key": ("0x1f", "1_000", "12:30", "yes")}),
+        ("revision: 3.10", {"revision": "3.10"}),
+        ("revision: 2026-13-01", {"revision": "2026-13-01"}),
+        ("served-model-name: [1.10, no]", {"served_model_name": "1.10", "extra_model_names": ("no",)}),
+        ("speculative: off", {"speculative": "off"}),
+        ("port: 010\nseed: null", {"port": 10}),
+        ("enable-prefix-caching: no\nheadless: false", {"enable_prefix_caching": False}),
+        ("no-enable-prefix-caching: true", {"enable_prefix_caching": False}),
+        ("lora-modules: [{name: 1.10, path: 007}, 2.0=b]", {"lora_modules": ("1.10=007", "2.0=b")}),
+        ("allowed-hosts: [a.example]", {"allowed_hosts": ("a.example",)}),
+        (
+            "speculative-config: {model: 1.10, num_speculative_tokens: 2}",
+            {"speculative": "1.10", "speculative_tokens": 2},
+        ),
+        ("override-generation-config: {temperature: 0.5}", {"override_generation_config": {"temperature": 0.5}}),
+        (
+            "default-chat-template-kwargs: {enable_thinking: off, code: 007, day: 2026-01-02, word: 'no'}",
+            {
+                "default_chat_template_kwargs": {
+                    "enable_thinking": False,
+                    "code": "007",
+                    "day": "2026-01-02",
+                    "word": "no",
+                }
+            },
+        ),
+    ],
+)
+def test_a_value_in_a_config_file_means_what_it_would_after_its_flag(run, tmp_path, line, settings):
+    (tmp_path / "vllm.yaml").write_text(line)
+    assert run("--config vllm.yaml")[0] == settings
+
+
+def test_a_key_that_yaml_takes_for_a_comment_does_not_leave_the_server_open(run, tmp_path):
+    (tmp_path / "vllm.yaml").write_text("api-key: #secret")
+    with pytest.raises(SettingError, match="api-key has no value"):
+        run("--config vllm.yaml")
+
+
+@pytest.mark.parametrize(
+    "flag", ["--lora-dirr", "--max-lora-rnak", "--kv-cache-budgte", "--log-levle", "--ssl-nonsense", "--no-block-size"]
+)
+def test_a_flag_that_vllm_does_not_have_is_left_for_the_parser_to_refuse(flag):
+    assert from_vllm(["serve", flag, "1"]) == (["serve", flag, "1"], [])
+
+
+@pytest.mark.parametrize(
     "line", ["ray --config ray.yaml --join m", "plan --json m --misspelt 1", "serve --api-key=k m -h"]
 )
 def test_octavos_own_words_pass_unchanged(line):
