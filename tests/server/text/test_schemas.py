@@ -164,6 +164,50 @@ def test_the_last_check_names_the_keyword_and_the_place(schema, value, misfit):
     assert find_misfit(SchemaCheck(schema, json.dumps(value))) == misfit
 
 
+DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
+PAIR = [{"type": "string"}, {"type": "integer"}]
+CAPITALS = {r"^\p{Lu}+$": {"type": "integer"}, r"^\p{Lu}": {"minimum": 1}}
+
+
+@pytest.mark.parametrize("draft", [None, DRAFT_4, DRAFT_7, "https://json-schema.org/draft/2020-12/schema"])
+@pytest.mark.parametrize(
+    ("schema", "fitting", "unfitting"),
+    [
+        ({"multipleOf": 0.01}, ["0.07", "19.99", "3", "1e40", "12345678901234567.89"], ["0.075", "1e-30"]),
+        ({"type": "integer", "multipleOf": 1.5}, ["3", "3.0", "3e2"], ["4.5", "4", "true"]),
+        ({"enum": [0.1, 2]}, ["0.1", "0.10", "2.0"], ["0.2"]),
+        ({"items": PAIR}, ['["a", 1]', '["a"]', '["a", 1, null]'], ['[1, "a"]']),
+        ({"items": PAIR, "additionalItems": False}, ['["a", 1]'], ['["a", 1, 2]']),
+        ({"prefixItems": PAIR, "items": {"type": "null"}}, ['["a", 1, null]'], ['["a", 1, 2]', "[null]"]),
+        ({"minimum": 0, "exclusiveMinimum": True}, ["0.5"], ["0"]),
+        ({"maximum": 5, "exclusiveMaximum": False}, ["5", "3"], ["5.5"]),
+        ({"minimum": 1, "exclusiveMinimum": 0.5, "exclusiveMaximum": 2}, ["1"], ["2"]),
+        ({"pattern": r"^\p{Lu}\p{Ll}+$"}, ['"Émile"'], ['"émile"', '"Émile\\n"']),
+        ({"items": {"$ref": "#"}, "pattern": r"^\p{Lu}"}, ['[["É"]]'], ['[["é"]]']),
+        ({"items": {"$schema": DRAFT_7, "pattern": r"^\p{Lu}"}}, ['["É"]'], ['["é"]']),
+        ({"patternProperties": CAPITALS, "additionalProperties": False}, ['{"É": 1}'], ['{"É": 0}', '{"é": 1}']),
+        ({"patternProperties": CAPITALS}, ['{"Éa": 1.5}', '{"é": 0}'], ['{"É": 1.5}']),
+        ({"pattern": r"^\W[^\w-.][\D]\bx$"}, ['"éé٣x"'], ['"aé٣x"', '"é-٣x"', '"éé3x"']),
+        ({"pattern": r"^(?<a>[^])\k<a>\u{1F600}[\uD83D\uDE00]\cJ[$]$"}, ['"aa😀😀\\n$"'], ['"ab😀😀\\n$"']),
+        ({"enum": [{"$schema": "a"}]}, ['{"$schema": "a"}'], ["{}"]),
+        ({"properties": {"$schema": {"type": "string"}}}, ['{"$schema": "a"}'], ['{"$schema": 1}']),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_the_last_check_takes_exactly_the_values_that_fit_under_any_draft(draft, schema, fitting, unfitting):
+    if draft:
+        schema = schema | {"$schema": draft}
+    assert [find_misfit(SchemaCheck(schema, text)) for text in fitting] == [""] * len(fitting)
+    for text in unfitting:
+        assert find_misfit(SchemaCheck(schema, text)).startswith("it breaks"), text
+
+
+def test_unevaluated_properties_know_the_names_that_a_unicode_pattern_covers():
+    schema = {"allOf": [{"patternProperties": CAPITALS}], "unevaluatedProperties": False}
+    assert find_misfit(SchemaCheck(schema, '{"É": 1}')) == ""
+    assert "unevaluatedProperties" in find_misfit(SchemaCheck(schema, '{"é": 1}'))
+
+
 def test_the_last_check_reads_no_file_that_a_schema_names(tmp_path):
     (other := tmp_path / "other.json").write_text('{"type": "string"}')
     assert "cannot be applied" in find_misfit(SchemaCheck({"not": {"$ref": other.as_uri()}}, "1"))
