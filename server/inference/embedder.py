@@ -38,6 +38,7 @@ class EmbeddingRequest:
     inputs: Sequence[str | list[int]]
     dimensions: int | None
     prompt_name: str | None
+    own_token_ids: bool = False  # the caller says that any ids are from this model's tokenizer
     truncate: int | None  # the most tokens to keep of each input; None refuses one that is too long
 
 
@@ -76,6 +77,14 @@ class Embedder(ServedEncoder):
         if request.prompt_name not in (None, *self._text.prompts):
             names = ", ".join(map(repr, self._text.prompts)) or "none"
             raise ApiError(400, f"'prompt_name' is not one of this model's prompts, which are: {names}.", "prompt_name")
+        is_unmarked = not (self._opening or self._closing)
+        if is_unmarked and not isinstance(request.inputs[0], str) and not request.own_token_ids:
+            message = (
+                "This model has no special tokens by which to tell its own token ids from another tokenizer's, "
+                f"which would give meaningless vectors. {_FOREIGN_IDS} If these are its own, set 'own_token_ids' to "
+                "true."
+            )
+            raise ApiError(400, message, "input")
         self._link.check_open()
 
     def _tokenize(self, request: EmbeddingRequest) -> tuple[list[list[int]], int]:

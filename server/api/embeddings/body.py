@@ -19,6 +19,9 @@ class EmbeddingBody(PriorityField):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keeps the leading values, normalized again if they were.")
     prompt_name: str | None = Field(None, description="One of the model's own prompts, such as `query`.")
+    own_token_ids: bool = Field(
+        False, description="Says that token ids are the model's own. A model without special tokens takes no others."
+    )
     truncate_prompt_tokens: int | None = Field(
         None, ge=-1, description="Keeps this many tokens of each input. -1 keeps as many as the model takes."
     )
@@ -41,5 +44,6 @@ class EmbeddingBody(PriorityField):
             inputs=[given] if isinstance(given, str) or isinstance(given[0], int) else given,
             dimensions=self.dimensions,
             prompt_name=self.prompt_name,
+            own_token_ids=self.own_token_ids,
             truncate=max_tokens if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens or None,
         )
