@@ -22,7 +22,8 @@ from config.text_file import read_text
 
 _NAMES = {variable(name): name for name in Settings.model_fields}
 SWITCHES = {flag(name) for name, field in Settings.model_fields.items() if field.annotation is bool}
-_LISTS = ("api_key", "allowed_origins", "allowed_media_domains", "lora_modules")  # their flags may be repeated
+# Their flags may be repeated.
+_LISTS = ("api_key", "allowed_origins", "allowed_hosts", "allowed_media_domains", "lora_modules")
 TRUTH_WORDS = {"", "true", "false", "yes", "no", "on", "off", "1", "0", "t", "f", "y", "n"}
 _KEY_COMMENT = re.compile(r"(?:^|\s)#.*")
 # Kubernetes gives every pod these for each Service named "octavo" or "octavo-something".
@@ -129,6 +130,12 @@ def validated(given: dict[str, Any], sources: dict[str, str]) -> Settings:
         where = f"{given['disk_cache_budget']!r} (from {sources['disk_cache_budget']})"
         raise SettingError(
             f"Invalid disk-cache-budget {where}: it needs a folder. Set --data-dir. Accepted without: 0."
+        )
+    if settings.trust_remote_code and settings.ignore_remote_code:
+        source = sources.get("ignore_remote_code") or sources["trust_remote_code"]
+        raise SettingError(
+            f"Invalid ignore-remote-code beside trust-remote-code (from {source}): a model's own code is either run "
+            "or ignored. Accepted: only one of them true."
         )
     return settings
 

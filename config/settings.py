@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, cast, get_args
 
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PrivateAttr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from config import values
@@ -92,8 +92,16 @@ class Settings(BaseSettings):
         "Other origins whose pages may call the server from a browser.",
         "origins such as http://localhost:3000, with commas between or as a JSON list, or *",
     )
+    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(values.host_names)] = _setting(
+        (),
+        "Further names by which a server without keys may be called, beside its addresses and its local names.",
+        "names such as llm.example.com or *.example.com, with commas between or as a JSON list, or *",
+    )
     trust_remote_code: bool = _setting(
         False, "Lets the Python that comes with a model be downloaded and run.", "true or false"
+    )
+    ignore_remote_code: bool = _setting(
+        False, "Serves a model whose own code differs from its family's as a plain one of that family.", "true or false"
     )
 
     device: Literal["auto", "cpu", "cuda"] = _setting(
@@ -238,7 +246,10 @@ class Settings(BaseSettings):
     )
 
     response_store_bytes: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
-        "64MiB", "Memory for stored `/v1/responses`; the least recently used go first, and 0 stores none.", _SIZE
+        "64MiB",
+        "Memory for stored `/v1/responses`; the least recently used go first. With `data-dir`, it holds only those "
+        "that a failing disk has not taken. 0 stores none.",
+        _SIZE,
     )
 
     data_dir: Annotated[str | None, BeforeValidator(values.folder)] = _setting(
@@ -252,9 +263,14 @@ class Settings(BaseSettings):
     file_store_bytes: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
         "4GiB", "The most that one API key's `/v1/files` may take in `data-dir`, with its batches' results.", _SIZE
     )
+    response_disk_bytes: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
+        "4GiB", "The most that one API key's stored responses may take in `data-dir`. Each is kept for 30 days.", _SIZE
+    )
 
     log_format: Literal["console", "json"] = _setting("console", "The format of the log on standard error.")
     log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "The least severe events to log.")
+
+    _memory_bounds: dict[str, int] = PrivateAttr(default_factory=dict)  # see `within_memory`
 
     @classmethod
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
@@ -284,13 +300,29 @@ class Settings(BaseSettings):
         """The path of each, by its name."""
         return {name: path for name, _, path in (each.partition("=") for each in self.lora_modules)}
 
+    @property
+    def memory_bounds(self) -> dict[str, int]:
+        """What `memory_limit` stands for, in bytes by cause: the operator's own limit, or what a share came from."""
+        if self._memory_bounds or self.memory_limit is None:
+            return self._memory_bounds
+        return {"memory_limit": self.memory_limit}
+
+    def within_memory(self, bounds: dict[str, int]) -> Self:
+        """A copy for one of several models or replicas, whose `memory_limit` is the least of `bounds`."""
+        copy = self.model_copy(update={"memory_limit": min(bounds.values())})
+        copy._memory_bounds = bounds
+        return copy
+
     def to_wire(self) -> dict[str, Any]:
         """For the worker, and so without the keys."""
-        return self.model_dump()
+        return self.model_dump() | {"memory_bounds": self._memory_bounds}
 
     @classmethod
     def from_wire(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields)
+        given = dict(fields)
+        bounds = given.pop("memory_bounds", None)
+        settings = cls(**given)
+        return settings.within_memory(bounds) if bounds else settings
 
 
 def flag(name: str) -> str:

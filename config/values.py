@@ -58,6 +58,21 @@ def hosts(value: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(host.lower().encode("idna").decode() for host in found))
 
 
+def host_names(value: str | Sequence[str]) -> tuple[str, ...]:
+    """Each as a browser spells it in its Host header, but without a port, which says nothing of who owns a name."""
+    return tuple(dict.fromkeys(map(_host_name, _items(value))))
+
+
+def _host_name(text: str) -> str:
+    if text == "*":
+        return text
+    match = _ORIGIN.fullmatch(f"x://{text.lower().removeprefix('*.')}")
+    if match is None:
+        raise ValueError(f"{text!r} is not a host's name")
+    name = match[2].removesuffix(".").encode("idna").decode()
+    return f"*.{name}" if text.startswith("*.") else name
+
+
 def adapters(value: str | Sequence[str]) -> tuple[str, ...]:
     found: dict[str, str] = {}
     for item in _items(value):
