@@ -24,6 +24,11 @@ def is_public(path: str, settings: Settings) -> bool:
     return bool(_PUBLIC.fullmatch(path)) or (settings.public_metrics and path == "/metrics")
 
 
+def is_operator(tenant: str, settings: Settings) -> bool:
+    """Whether the caller has the first key. On a server without keys, every caller is the operator."""
+    return not settings.keys or tenant == settings.keys[0].label
+
+
 def warn_if_open(settings: Settings, address: str) -> None:
     """`address` is the one that the socket is really bound to."""
     if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
@@ -35,26 +40,28 @@ def warn_if_open(settings: Settings, address: str) -> None:
 
 
 class KeyCheck:
-    """Runs before routing and reads no body, so a new route is closed without knowing it."""
+    """Runs before routing and reads no body, so a new route is closed without knowing it.
+
+    A public route takes any caller, but still learns the tenant of one who has a key.
+    """
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._settings = settings
         # Digests are all one length, so comparing them does not even show a key's length.
         self._tenants = {hashlib.sha256(key.secret.encode()).digest(): key.label for key in settings.keys}
-        self._operator = next(iter(self._tenants.values()), "")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if self._tenants and not (scope["method"] in ("GET", "HEAD") and is_public(scope["path"], self._settings)):
-            try:
-                tenant = scope[OWN_CALL].tenant if OWN_CALL in scope else self._identify(Headers(scope=scope))
-                scope[TENANT] = log_fields(scope)["key"] = tenant
-                # A prefix, since the router also takes the path with a newline after it.
-                if scope["path"].startswith("/v1/cache/reset") and tenant != self._operator:
-                    message = "Only the server's first API key may reset the cache, which holds every key's prefixes."
-                    raise ApiError(403, message, code="first_key_only")
-            except ApiError as error:
+        try:
+            tenant = scope[OWN_CALL].tenant if OWN_CALL in scope else self._identify(Headers(scope=scope))
+            scope[TENANT] = log_fields(scope)["key"] = tenant
+            # A prefix, since the router also takes the path with a newline after it.
+            if scope["path"].startswith("/v1/cache/reset") and not is_operator(tenant, self._settings):
+                message = "Only the server's first API key may reset the cache, which holds every key's prefixes."
+                raise ApiError(403, message, code="first_key_only")
+        except ApiError as error:
+            if not (scope["method"] in ("GET", "HEAD") and is_public(scope["path"], self._settings)):
                 app = error_reply(scope, error)
         await app(scope, receive, send)
 

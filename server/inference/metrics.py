@@ -66,6 +66,7 @@ class Metrics(Collector):
 
     def follow(self, link: WorkerLink) -> None:
         """Goes on counting for a model that has been loaded again."""
+        link.count_on_from(self._link)
         self._link = link
 
     def count_ends(self, reason: str, choices: int) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.exposition import choose_encoder
 from ray.exceptions import ActorDiedError, RayError
 from ray.serve.exceptions import RayServeException
 from starlette.requests import Request
@@ -26,6 +25,7 @@ from server.errors import ApiError
 from server.http.body import SMALL_BYTES, receive_body
 from server.http.error_reply import error_reply
 from server.http.guards import guard
+from server.http.metrics_reply import metrics_reply
 from server.http.reply import JsonResponse
 from server.http.scope import tenant_of
 from server.http.served_app import HostedApp
@@ -133,7 +133,7 @@ class Endpoint(HostedApp):
         call.scope["headers"] = []  # so that every scrape comes as plain text
         answers, asked = await self._ask_all(call, probe=path == "/health")
         if path == "/metrics":
-            return await asyncio.to_thread(self._metrics, answers, request.headers.get("accept", ""))
+            return await asyncio.to_thread(self._metrics, answers, request)
         if not answers:
             raise ApiError(503, "No replica is ready.", code="no_replica")
         if path == "/v1/cache/reset" and len(answers) < asked:
@@ -144,6 +144,7 @@ class Endpoint(HostedApp):
             total["replicas"] = values
         if path == "/v1/overview":
             total["warnings"] = [*map(explain, startup_warnings()), *total["warnings"]]
+            total["replicas"] = list(values)  # the page computes no rate across a change in who answered
         return JsonResponse(total)
 
     async def _ask_all(self, call: Call, probe: bool) -> tuple[dict[str, bytes], int]:
@@ -165,9 +166,7 @@ class Endpoint(HostedApp):
             task.cancel()
         return answers, len(replies)
 
-    def _metrics(self, scrapes: dict[str, bytes], accept: str) -> Response:
+    def _metrics(self, scrapes: dict[str, bytes], request: Request) -> Response:
         count = GaugeMetricFamily("octavo:replicas", "Replicas that answered this scrape.", len(scrapes))
         texts = {replica: body.decode() for replica, body in scrapes.items()}
-        encode, content_type = choose_encoder(accept)
-        body = encode(LabelledMetrics(texts, [count, *self._replies.collect()]))
-        return Response(body, headers={"content-type": content_type})
+        return metrics_reply(request, LabelledMetrics(texts, [count, *self._replies.collect()]), self.settings)

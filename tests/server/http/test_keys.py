@@ -279,3 +279,13 @@ def test_listening_beyond_loopback_without_a_key_warns(address, keys, warns):
     with capture_logs() as events:
         warn_if_open(Settings(api_key=keys), address)
     assert [event["event"] for event in events] == ["no_api_key"] * warns
+
+
+def test_only_the_first_key_sees_other_keys_in_the_metrics_and_the_public_sees_totals(byte_level):
+    with ScriptedServer(byte_level, api_key="ann: ann's,bob: bob's,eve: eve's", public_metrics=True) as server:
+        for headers in ANN, BOB, {"x-api-key": "eve's"}:
+            generate(server, "/v1/completions", headers)
+        callers = ANN, BOB, {}, {"x-api-key": "wrong"}
+        scrapes = [server.http.get("/metrics", headers=headers).text for headers in callers]
+    assert [set(re.findall('key="(.*?)"', text)) for text in scrapes] == [{"ann", "bob", "eve"}, {"bob"}, set(), set()]
+    assert {re.search(r"^vllm:generation_tokens_total.* (.*)", text, re.MULTILINE)[1] for text in scrapes} == {"3.0"}
