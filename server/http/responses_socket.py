@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -22,6 +23,10 @@ from server.inference.response_store import ResponseStores
 _PATH = "/v1/responses"
 _HANDSHAKE = "octavo.handshake"
 _MOST_WAITING = 8  # messages behind the one that is being answered
+_QUEUE_FULL = ApiError(
+    429, f"This WebSocket had {_MOST_WAITING} requests waiting already, so this one was dropped.", code="queue_full"
+)
+_REFUSAL_BYTES = 256  # what one that waits for its turn counts as, so that they cannot pile up without limit
 _DROPPED_HEADERS = (b"content-length", b"content-encoding", b"x-request-id")
 
 
@@ -68,42 +73,66 @@ class ResponsesSockets:
             await _Socket(self._app, post, send, history, self._patience).run(receive)
 
 
+@dataclass(frozen=True)
+class _Message:
+    stream_id: bytes  # as JSON, or empty
+    data: bytes | None  # None if it came when too many were waiting
+
+    @property
+    def size(self) -> int:
+        return _REFUSAL_BYTES + len(self.stream_id) if self.data is None else len(self.data)
+
+
+class _Labelled(msgspec.Struct):
+    stream_id: msgspec.Raw = msgspec.Raw(b"")
+
+
 class _Socket:
     """Answers its messages one at a time, in order."""
 
     def __init__(self, app: ASGIApp, post: Scope, send: Send, history: SocketHistory, patience: float) -> None:
         self._app, self._post, self._send, self._history, self._patience = app, post, send, history, patience
         self._connection: SocketConnection = post["state"][CONNECTION]
-        self._waiting = asyncio.Queue[bytes | None]()
+        self._waiting = asyncio.Queue[_Message | None]()
+        self._unanswered: list[_Message] = []  # of those accepted: the running one, and those behind it
         self._gone = asyncio.Event()
-        self._label = b""  # the current message's stream_id, as the last member of an object
 
     async def run(self, receive: Receive) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._listen(receive))
-            while (data := await self._waiting.get()) is not None and not self._gone.is_set():
-                self._connection.add_waiting(-len(data))
-                await tasks.create_task(self._answer(data))  # a body's memory counts until its task ends
+            while (message := await self._waiting.get()) is not None and not self._gone.is_set():
+                self._connection.add_waiting(-message.size)
+                if message.data is None:
+                    await self._refuse(_QUEUE_FULL, message.stream_id)
+                else:
+                    # A body's memory counts until its task ends.
+                    await tasks.create_task(self._answer(message.data, message.stream_id))
+                    self._unanswered.remove(message)
 
     async def _listen(self, receive: Receive) -> None:
-        while (message := await receive())["type"] == "websocket.receive":
-            if self._waiting.qsize() < _MOST_WAITING:
-                self._waiting.put_nowait(data := message.get("bytes") or message.get("text", "").encode())
-                self._connection.add_waiting(len(data))
+        while (received := await receive())["type"] == "websocket.receive":
+            data = received.get("bytes") or received.get("text", "").encode()
+            stream_id = _stream_id_of(data)
+            if len(self._unanswered) <= _MOST_WAITING:
+                self._unanswered.append(message := _Message(stream_id, data))
+                self._queue(message)
+            elif any(each.stream_id == stream_id for each in self._unanswered):
+                self._queue(_Message(stream_id, None))  # refused now, it would look like the end of an earlier one
             else:
-                reason = f"This WebSocket has {_MOST_WAITING} requests waiting already, so one more was dropped."
-                await self._refuse(429, msgspec.to_builtins(openai_error(ApiError(429, reason, code="queue_full"))))
+                await self._refuse(_QUEUE_FULL, stream_id)
         self._gone.set()
         self._waiting.put_nowait(None)
 
-    async def _answer(self, data: bytes) -> None:
-        self._label = b""
+    def _queue(self, message: _Message) -> None:
+        self._waiting.put_nowait(message)
+        self._connection.add_waiting(message.size)
+
+    async def _answer(self, data: bytes, stream_id: bytes) -> None:
         try:
             fields = _fields_of(data)
-            self._label = b',"stream_id":%b' % bytes(fields["stream_id"]) if "stream_id" in fields else b""
             continued = self._history.extend(fields)
         except ApiError as error:
-            await self._refuse(error.status, msgspec.to_builtins(openai_error(error)))
+            await self._refuse(error, stream_id)
             return
         unsent, status, refusal = [encode_json(fields | {"stream": True})], 0, bytearray()
 
@@ -122,7 +151,7 @@ class _Socket:
             for line in message.get("body", b"").split(b"\n"):  # a body holds only whole events
                 if line.startswith(b"data: {"):
                     self._history.notice(event := line.removeprefix(b"data: "))
-                    await self._emit(event)
+                    await self._emit(event, stream_id)
 
         with self._connection.busy() as admitted:
             scope = {**self._post, CROWDED: not admitted} | ({CONTINUED: continued} if continued else {})
@@ -130,20 +159,32 @@ class _Socket:
         if continued:
             self._history.forget(continued)  # as specified, even where nothing has taken its place
         if status != 200:
-            await self._refuse(status, msgspec.json.decode(refusal))
+            await self._emit_error(status, msgspec.json.decode(refusal), stream_id)
 
-    async def _refuse(self, status: int, reply: dict[str, Any]) -> None:
+    async def _refuse(self, error: ApiError, stream_id: bytes) -> None:
+        await self._emit_error(error.status, msgspec.to_builtins(openai_error(error)), stream_id)
+
+    async def _emit_error(self, status: int, reply: dict[str, Any], stream_id: bytes) -> None:
         error = reply["error"] | {"code": reply["error"]["code"] or reply["error"]["type"]}
         status = 400 if error["code"] == "previous_response_not_found" else status
-        await self._emit(encode_json({"type": "error", "status": status, "error": error}))
+        await self._emit(encode_json({"type": "error", "status": status, "error": error}), stream_id)
 
-    async def _emit(self, event: bytes) -> None:
+    async def _emit(self, event: bytes, stream_id: bytes) -> None:
+        if stream_id:
+            event = b'%b,"stream_id":%b}' % (event[:-1], stream_id)
         try:
             async with asyncio.timeout(self._patience):
-                await self._send({"type": "websocket.send", "text": (event[:-1] + self._label + b"}").decode()})
+                await self._send({"type": "websocket.send", "text": event.decode()})
         except (OSError, RuntimeError):  # the client has left, has been closed on, or does not read
             self._gone.set()
             self._connection.shed()
+
+
+def _stream_id_of(data: bytes) -> bytes:
+    try:
+        return bytes(msgspec.json.decode(data.decode("utf-8-sig"), type=_Labelled).stream_id)
+    except (ValueError, RecursionError):  # the message gets that error in its turn
+        return b""
 
 
 def _fields_of(data: bytes) -> dict[str, Any]:

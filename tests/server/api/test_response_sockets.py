@@ -1,6 +1,7 @@
 """Responses over a WebSocket, under the keys, the origin check and the limits of every other request."""
 
 import json
+import threading
 
 import pytest
 from structlog.testing import capture_logs
@@ -14,9 +15,17 @@ from tests.server.scripted import ScriptedServer
 ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
 
 
+class PausingServer(ScriptedServer):
+    paused = threading.Lock()  # the worker answers nothing while a test holds this
+
+    def _answer(self, submit):
+        with self.paused:
+            return super()._answer(submit)
+
+
 @pytest.fixture(scope="module")
 def keyed(byte_level):
-    with ScriptedServer(byte_level, api_key="one,two", max_body_bytes="100KiB", max_json_depth=8) as server:
+    with PausingServer(byte_level, api_key="one,two", max_body_bytes="100KiB", max_json_depth=8) as server:
         yield server
 
 
@@ -134,6 +143,37 @@ def test_messages_are_answered_in_order(keyed):
             keyed.will_say(reply)
             socket.send(json.dumps({"type": "response.create", "input": "a"}))
         assert [answer(socket)[-1]["response"]["output"][0]["content"][0]["text"] for _ in "AB"] == ["A", "B"]
+
+
+def test_a_message_too_many_is_refused_under_its_own_stream_id(keyed):
+    with open_socket(keyed) as socket:
+        keyed.will_say("Half", "never")
+        started = len(keyed.prompts)
+        for number in range(11):
+            socket.send(json.dumps({"type": "response.create", "input": "a", "stream_id": f"s{number}"}))
+        refusals = [answer(socket)[-1] for _ in range(2)]
+        wait_until(lambda: len(keyed.prompts) > started, "the first request to start")
+    assert [(each["status"], each["stream_id"]) for each in refusals] == [(429, "s9"), (429, "s10")]
+
+
+@pytest.mark.parametrize("label", [{}, {"stream_id": "lane"}])
+def test_a_refusal_never_overtakes_an_earlier_message_of_its_stream(keyed, label):
+    with open_socket(keyed) as socket:
+        for _ in range(9):
+            keyed.will_say("A.")
+        with keyed.paused:
+            for _ in range(11):
+                socket.send(json.dumps({"type": "response.create", "input": "a", "store": False} | label))
+            socket.send(json.dumps({"type": "response.create", "input": "a", "stream_id": "last"}))
+            assert answer(socket)[-1]["stream_id"] == "last"
+        ends = [answer(socket)[-1] for _ in range(11)]
+    assert [each.get("status", each["type"]) for each in ends] == ["response.completed"] * 9 + [429] * 2
+    assert {each.get("stream_id") for each in ends} == {label.get("stream_id")}
+
+
+def test_a_message_of_an_unknown_type_is_refused_under_its_stream_id(keyed):
+    with open_socket(keyed) as socket:
+        assert turn(socket, type="response.steer", stream_id="lane")[0]["stream_id"] == "lane"
 
 
 def test_leaving_ends_the_request_and_its_line_in_the_log_says_so(keyed):
