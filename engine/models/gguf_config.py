@@ -63,10 +63,9 @@ _IDLE = {
     "tensor_data_layout",
     "use_parallel_residual",
     "attention.value_length",  # checked where a layer has attention
-    "rope.freq_base_swa",
+    "rope.freq_base_swa",  # checked where a layer has a window
     "rope.scaling.finetuned",
-    # It holds either a replacement for YaRN's own factor or a factor on it. llama.cpp applies neither.
-    "rope.scaling.yarn_attn_factor",
+    "rope.scaling.yarn_attn_factor",  # without YaRN
 }
 _FEATURES = {
     "expert_count": "experts",
@@ -74,6 +73,11 @@ _FEATURES = {
     "attn_logit_softcapping": "soft-capping",
     "attention.max_alibi_bias": "ALiBi biases",
 }
+
+
+def yarn_magnitude(stretch: float, rate: float = 1.0) -> float:
+    """YaRN's usual factor on cosines and sines, for a context that is `stretch` times the original."""
+    return 1 + 0.1 * rate * math.log(max(stretch, 1))
 
 
 class GgufConfig:
@@ -202,10 +206,13 @@ class GgufConfig:
         head_size = head_size or self.key_size("", self.head_size)
         shape = self.size("attention.head_count", layer=layer), self.kv_heads(layer), head_size
         check_heads(self._family, *shape)
+        rope = rope or self.rope
+        if window and (local := self.get("rope.freq_base_swa")) and local != rope.theta:
+            raise self.faulty("rope.freq_base_swa", local, f"{rope.theta:g}, as for the other layers of this family")
         return Attention(
             *shape,
             window if window and window < self.context else None,
-            rope or self.rope,
+            rope,
             input_bias=self.has(layer, "attn_q.bias", "attn_qkv.bias"),
             output_bias=self.has(layer, "attn_output.bias"),
             **fields,
@@ -320,8 +327,10 @@ class GgufConfig:
         if unread:
             raise self.refusal(f"it sets {self._prefix + unread[0]!r}, which the tuned decoder does not apply")
 
-    def read_rope(self, truncate: bool = True) -> Rope:
-        """`truncate` is whether YaRN rounds the ends of its ramp, unless the file says."""
+    def read_rope(self, truncate: bool = True, magnifies: bool = True) -> Rope:
+        """Unless the file says, `truncate` is whether YaRN rounds the ends of its ramp, and `magnifies` whether it
+        scales the cosines and sines.
+        """
         dims = self.rotated_size("", self.head_size)
         theta, kind = self.number("rope.freq_base", 10_000.0, above=1.0), self.get("rope.scaling.type", "linear")
         if kind not in ("none", "linear", "yarn", "longrope"):
@@ -330,8 +339,8 @@ class GgufConfig:
         factor = self.number(given[0]) if given and kind != "none" else 1.0
         magnitude, original = self.number("rope.scaling.attn_factor", 1.0), self._original_context or self.context
         ramp = self._yarn_ramp(theta, dims, original, truncate) if kind == "yarn" else None
-        if ramp and factor > 1:
-            magnitude *= 1 + 0.1 * math.log(factor)
+        if ramp:
+            magnitude *= self._yarn_magnitude(yarn_magnitude(factor) if magnifies else 1.0)
         if "rope_freqs.weight" in self._header.tensors:
             scaling = RopeScaling(factor, magnitude, ramp, ("rope_freqs.weight",))
         elif kind == "longrope" or "rope_factors_long.weight" in self._header.tensors:
@@ -340,6 +349,20 @@ class GgufConfig:
         else:
             scaling = RopeScaling(factor, magnitude, ramp)
         return Rope("default", theta, dims, scaling=None if scaling == RopeScaling() else scaling)
+
+    def _yarn_magnitude(self, usual: float) -> float:
+        """The factor on cosines and sines, which is `usual` unless the file has a yarn_attn_factor.
+
+        The converter fills that key from a config's attention_factor, which replaces the usual factor, or else from its
+        attn_factor, which multiplies it. Models have the second to cancel the usual factor, or beside an
+        extrapolation_factor.
+        """
+        key = "rope.scaling.yarn_attn_factor"
+        if not self.get(key):
+            return usual
+        stated = self.number(key)
+        multiplies = math.isclose(stated * usual, 1, rel_tol=1e-3) or self.get("rope.scaling.yarn_ext_factor")
+        return stated * usual if multiplies else stated
 
     def _yarn_ramp(self, theta: float, dims: int, original: int, truncate: bool) -> tuple[float, float]:
         """Its ends are the pairs that turn beta_fast and beta_slow times within the original context."""

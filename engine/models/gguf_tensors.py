@@ -13,11 +13,9 @@ from engine.models.checkpoints.gguf.header import FLOAT_TYPES, TensorInfo, same_
 from engine.models.layers.attention import Attention
 from engine.models.layers.kind import Floats, Matrix
 from engine.models.layers.latent_attention import LatentAttention
-from engine.models.precision import DType
+from engine.models.precision import DType, common_dtype
 from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec
-
-_FEW = 0.01  # A type of floats with no more than this share of the weights has no say in the model's dtype.
 
 
 class _Declared(NamedTuple):
@@ -56,10 +54,7 @@ def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
         )
         for (kind, vocabulary), shapes in quantized.items()
     )
-    few = _FEW * (floats.total() + sum(each.weights for each in stored))
-    dtypes = [dtype for dtype, weights in floats.items() if weights > few]
-    # Only float32 holds the values of two types of floats.
-    dtype = "float32" if len(dtypes) > 1 else min(dtypes, default="bfloat16")
+    dtype = common_dtype(floats, floats.total() + sum(each.weights for each in stored)) or "bfloat16"
     return msgspec.structs.replace(spec, dtype=dtype, stored=stored)
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from engine.kernels.interface import Activation
-from engine.models.gguf_config import GgufConfig
+from engine.models.gguf_config import GgufConfig, yarn_magnitude
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.kind import Rope, RopeScaling
-from engine.models.precision import DTYPE_BYTES
+from engine.models.precision import DType
 from engine.models.refusals import HEAD_SHAPE, check_heads, refusal
 from engine.models.spec import Generic, Layer, ModelSpec
 
@@ -56,15 +56,32 @@ def rope_parameters(config: Any) -> dict[str | None, dict[str, Any]]:
     return {layer_type: values for layer_type, values in parameters.items() if isinstance(values, dict)}
 
 
+def apply_attn_factor(config: Any) -> None:
+    """Puts YaRN's `attn_factor` into the `attention_factor` that transformers reads.
+
+    The first is a factor on the usual magnitude, as in YaRN's own code and in vLLM. The second replaces that magnitude.
+    """
+    for values in rope_parameters(config).values():
+        if values.get("rope_type") != "yarn" or not values.get("attn_factor") or values.get("attention_factor"):
+            continue
+        stretch = values.get("factor") or config.max_position_embeddings / values["original_max_position_embeddings"]
+        usual = yarn_magnitude(stretch)
+        if values.get("mscale") and values.get("mscale_all_dim"):
+            usual = yarn_magnitude(stretch, values["mscale"]) / yarn_magnitude(stretch, values["mscale_all_dim"])
+        values["attention_factor"] = usual * values["attn_factor"]
+
+
 def config_of(config: Any, layer_type: str | None) -> Any:
     """As the layers of this type see it."""
     return config.per_layer_config[layer_type] if layer_type and config.per_layer_attributes else config
 
 
 class ModelConfig:
-    def __init__(self, config: Any, windows: bool, code: str | None) -> None:
-        """`code` is the folder with the model's own Python, if that is to run."""
+    def __init__(self, config: Any, windows: bool, code: str | None, dtype: DType) -> None:
+        """`code` is the folder with the model's own Python, if that is to run. `dtype` is the checkpoint's."""
         self.text = text = config.get_text_config()
+        self._dtype = dtype
+        apply_attn_factor(text)
         self.layer_types = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
         self._config, self._windows, self._code = config, windows, code
         self._ropes = {values.get("rope_type"): values for values in rope_parameters(text).values()}
@@ -102,10 +119,9 @@ class ModelConfig:
     def spec(self, layers: Iterable[Layer], **fields: Any) -> ModelSpec:
         """`fields` are those of `ModelSpec` in which the family is its own."""
         config, text = self._config, self.text
-        dtype = str(config.dtype or text.dtype).removeprefix("torch.")
         return ModelSpec(
             family=text.model_type,
-            dtype=dtype if dtype in DTYPE_BYTES else "float32",
+            dtype=self._dtype,
             context=self.context,
             vocab_size=text.vocab_size,
             hidden_size=text.hidden_size,

@@ -1,11 +1,30 @@
 """The types in which a model's matrices and its cache are held."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 DType = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 _INT4_BYTES = 0.5 + 2 / 32  # with a step and an offset for each 32 weights
+_FEW = 0.01  # A type of floats with no more than this share of the weights has no say in the model's dtype.
+
+
+def named_dtype(*names: object) -> DType | None:
+    """The first of a config's values that is one of our types, as torch's object or by its name."""
+    for name in names:
+        for dtype in DTYPE_BYTES:
+            if str(name).removeprefix("torch.") == dtype:
+                return dtype
+    return None
+
+
+def common_dtype(floats: Mapping[DType, int], weights: int) -> DType | None:
+    """The type for a model that has so many of its `weights` in each type of floats. None if it has hardly any."""
+    dtypes = [dtype for dtype, count in floats.items() if count > _FEW * weights]
+    if len(dtypes) > 1:
+        return "float32"  # no other holds the values of two types
+    return dtypes[0] if dtypes else None
 
 
 @dataclass(frozen=True)

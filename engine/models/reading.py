@@ -3,6 +3,7 @@
 import copy
 import importlib
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ from config.errors import StartupError, first_line
 from engine.models import families
 from engine.models.checkpoints.gguf.header import is_gguf, read_header
 from engine.models.checkpoints.schemes.reading import read_scheme
+from engine.models.checkpoints.stored_dtype import dtype_in_folder
 from engine.models.draft_head_spec import with_head_tensors
 from engine.models.gguf_config import GgufConfig
 from engine.models.gguf_tensors import with_tensors
 from engine.models.model_config import Family, ModelConfig, NotTunedError
 from engine.models.own_code import read_config, runs_own_code
 from engine.models.parameter_count import with_stored
+from engine.models.precision import DType, named_dtype
 from engine.models.refusals import check_config, refusal
 from engine.models.spec import ModelSpec
 
@@ -26,10 +29,11 @@ FAMILIES: dict[str, Family] = {model_type: file.FAMILY for file in _FILES for mo
 _ARCHITECTURES = {architecture: family for family in FAMILIES.values() for architecture in family.gguf}
 
 
-def read_spec(folder: Path, trust: bool = False) -> ModelSpec:
+def read_spec(folder: Path, trust: bool = False, tensor_dtype: Callable[[], DType | None] | None = None) -> ModelSpec:
     """Reads `config.json` in the folder, or raises StartupError with the reason why the model cannot be served.
 
     `folder` may also be a GGUF file, whose header alone is read. `trust` lets the Python that comes with the model run.
+    A config that names no dtype takes that of the tensors, which `tensor_dtype` finds if they may not be in the folder.
     """
     if is_gguf(folder):
         return _describe_gguf(folder)
@@ -37,7 +41,10 @@ def read_spec(folder: Path, trust: bool = False) -> ModelSpec:
         own_code = runs_own_code(folder, trust)
         config = read_config(folder, own_code)
         scheme = read_scheme(folder)
-        return with_stored(_describe(config, str(folder) if own_code else None), scheme)
+        dtype = named_dtype(config.dtype, config.get_text_config().dtype)
+        dtype = dtype or (tensor_dtype() if tensor_dtype else dtype_in_folder(folder))
+        dtype = dtype or ("bfloat16" if scheme else "float32")  # for a plan from a config alone
+        return with_stored(_describe(config, str(folder) if own_code else None, dtype), scheme)
     except StartupError:
         raise
     except Exception as error:  # each config class checks its fields in its own way
@@ -45,14 +52,14 @@ def read_spec(folder: Path, trust: bool = False) -> ModelSpec:
         raise StartupError(f"Cannot read the model's config in {folder}: {detail}") from error
 
 
-def read_spec_as_encoder(config: Any) -> ModelSpec | None:
+def read_spec_as_encoder(config: Any, dtype: DType = "float32") -> ModelSpec | None:
     """Of a causal model in a tuned family, whatever follows its last layer. None for any other."""
     config = copy.deepcopy(config)
     config.architectures, config.tie_word_embeddings = None, True
     if config.model_type not in FAMILIES:
         return None
     try:
-        spec = _describe(config, None)
+        spec = _describe(config, None, dtype)
     except StartupError:
         return None
     return None if spec.generic or spec.logit_scale != 1 or spec.logit_cap else spec
@@ -87,11 +94,11 @@ def _checked(spec: ModelSpec) -> ModelSpec:
     return spec
 
 
-def _describe(config: Any, code: str | None) -> ModelSpec:
+def _describe(config: Any, code: str | None, dtype: DType) -> ModelSpec:
     model_type = config.get_text_config().model_type
     family = FAMILIES.get(model_type)
     check_config(config, bool(code), family.layer_types if family else None, bool(family and family.generic_lacks))
-    model = ModelConfig(config, family.windows if family else True, code)
+    model = ModelConfig(config, family.windows if family else True, code, dtype)
     try:
         if code:
             raise NotTunedError("it runs code of its own")

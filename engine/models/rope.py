@@ -9,7 +9,7 @@ import torch
 from config.errors import StartupError, first_line
 from engine.models.checkpoints.reader import Checkpoint
 from engine.models.layers.kind import Rope, RopeScaling
-from engine.models.model_config import config_of, rope_parameters
+from engine.models.model_config import apply_attn_factor, config_of, rope_parameters
 from engine.models.own_code import read_config
 from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec
@@ -28,6 +28,7 @@ def frequencies(rope: Rope, folder: Path, checkpoint: Checkpoint, context: int) 
 
     config = config_of(read_config(folder).get_text_config(), rope.layer_type)
     pin_long_rope(config, context)
+    apply_attn_factor(config)
     try:
         values, scale = ROPE_INIT_FUNCTIONS[rope.type](config, layer_type=rope.layer_type)
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:

@@ -64,7 +64,7 @@ def describe_gguf(file: GgufConfig) -> ModelSpec:
     rope, factor, split = file.rope, 1.0, not file.has(0, "attn_kv_b.weight")
     if file.get("rope.scaling.yarn_log_multiplier") and rope.scaling and rope.scaling.ramp:
         factor = _score_factor(rope.scaling.factor, file.number("rope.scaling.yarn_log_multiplier"))
-        rope = replace(rope, scaling=replace(rope.scaling, magnitude=1.0))
+        rope = file.read_rope(magnifies=False)
     ranks = file.size("attention.kv_lora_rank"), file.size("attention.q_lora_rank", 0, least=0) or None
     keys, values = (
         file.size(f"attention.{part}_length_mla", file.get(f"attention.{part}_length")) for part in ("key", "value")
