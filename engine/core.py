@@ -20,6 +20,8 @@ from engine.images.feature_store import FeatureStore
 from engine.messages import Abort, Embed, Failure, MapBlocks, Ready, ResetCache, Start, Stats, Step, Submit
 from engine.models.interface import WithHead
 from engine.models.parameter_count import weight_bytes
+from engine.scheduling.batch_share import Turn
+from engine.scheduling.lanes import Lanes
 from engine.scheduling.mask_pace import MaskPace
 from engine.scheduling.prompt_pace import PromptPace
 from engine.scheduling.prompt_rate import PromptRate
@@ -45,11 +47,10 @@ class Engine:
         self.machine, self.plan, self.backend, self.storage, models = components
         plan, vocabulary, self._encoders = self.plan, start.drawable(start.spec), models.encoders
         self.pool, self.disk = cache.pool, cache if isinstance(cache, TieredCache) else None
-        limits, drafter = (settings.max_num_seqs, settings.max_num_batched_tokens), self._drafter(settings, start)
-        self._batch = Scheduler(cache, *limits, drafter)  # of work that nobody waits for
-        self.scheduler = Scheduler(cache, *limits, drafter, lower=self._batch)
+        drafter = self._drafter(settings, start)
+        self._lanes = Lanes(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter)
+        self.scheduler, self._batch = self._lanes.both
         self.scheduler.adapter_digests = self._batch.adapter_digests = adapter_digests
-        self._lanes = self.scheduler, self._batch
         draft: DraftModelRunner | DraftHeadRunner | None = None
         if models.draft and start.draft:
             draft = DraftModelRunner(models.draft, self.backend, self.storage, start.drawable(start.draft.spec))
@@ -94,7 +95,7 @@ class Engine:
                 assert self._grammars is not None
                 self._grammars.submit(message)
             case Submit():
-                self._lane_of(message).submit(message)
+                self._lanes.of(message).submit(message)
             case Embed():
                 self._encoders.submit(message)
             case ResetCache():
@@ -104,30 +105,32 @@ class Engine:
             case MapBlocks():
                 self._map_wanted = True
             case Abort():
-                for lane in self._lanes:
-                    lane.abort(message.request, message.choice)
+                self._lanes.abort(message.request, message.choice)
                 if self._grammars:
                     self._grammars.abort(message.request, message.choice)
                 self._encoders.abort(message.request)
 
     def step(self) -> Step:
         """Takes one step of generation, a slice of any image, and a piece of the embeddings if it is their turn."""
-        uncompiled, scheduler = self._admit_compiled(), self._active
-        embedded, unembedded = self._encoders.step(scheduler.busy, background=scheduler is self._batch)
+        uncompiled, encoders = self._admit_compiled(), self._encoders
+        embeds_batch, tokens_before = encoders.has_batch_work, encoders.encoded_tokens
+        turn, turn_started = self._lanes.next_turn(encoders.interactive, embeds_batch), self.clock()
+        scheduler = self._batch if turn.is_batch else self.scheduler
+        embedded, unembedded = encoders.step(scheduler.busy, turn.is_batch, turn.most_tokens)
         if unembedded:
             self.backend.wait()
-        unseen = self._encode_images(scheduler)
-        resting = self._mask_pace.resting([sequence.request for sequence in scheduler.seated])
-        schedule, started = scheduler.schedule(self._pace.allowance, resting), self.clock()
-        began = time.monotonic()
-        results = self._execute(schedule) if schedule.windows else []
-        self._prompt_rate.observe(began, time.monotonic(), schedule.prompt_tokens)
-        self._observe(schedule, results, self.clock() - started)
+        unseen = self._encode_images(scheduler, turn)
+        schedule, results = self._generate(scheduler, turn)
         outputs, failures = scheduler.commit(schedule, results)
-        if self.disk and not (results or self._encoders) and any(each.tables.fetching for each in scheduler.running):
+        for failure in failures:
+            self._lanes.abort(failure.request)  # one of its choices may be in the other lane
+        seconds = self.clock() - turn_started
+        self._lanes.observe(turn, schedule, seconds, encoders.encoded_tokens - tokens_before, embeds_batch)
+        is_idle = not (results or encoders) and turn.most_tokens is None
+        if self.disk and is_idle and any(each.tables.fetching for each in scheduler.running):
             self.disk.reader.wait(_DISK_SECONDS)
         if constraints := self._runner.constraints:
-            live = {each.request for lane in self._lanes for each in (*lane.running, *lane.waiting)}
+            live = {each.request for lane in self._lanes.both for each in (*lane.running, *lane.waiting)}
             for request in constraints.keys() - live:
                 del constraints[request]
         dropped, self._dropped_blocks = self._dropped_blocks, []
@@ -145,8 +148,8 @@ class Engine:
         return Ready(plan.max_model_len, self.cache_fields(), stats, plan.memory_fields(), *state)
 
     def stats(self) -> Stats:
-        """Batch work that is pausing counts as waiting."""
-        lanes, running = self._lanes, len(self._active.running)
+        """The engine's gauges and counters. Batch work counts as waiting while there is any other."""
+        lanes, running = self._lanes.both, len(self._active.running)
         others = len(self._grammars or ()) + len(self._encoders)
         stats = Stats(
             running=running,
@@ -168,11 +171,23 @@ class Engine:
 
     @property
     def _active(self) -> Scheduler:
-        """Batch work pauses, with its blocks, whenever there is any other."""
+        """The lane that gets most of the steps."""
         return self.scheduler if self.scheduler.busy or self._encoders.interactive else self._batch
 
-    def _lane_of(self, submit: Submit) -> Scheduler:
-        return self._batch if submit.caller.background else self.scheduler
+    def _generate(self, scheduler: Scheduler, turn: Turn) -> tuple[Schedule, list[Result]]:
+        """Schedules a step and runs it. A short one of batch work, between interactive ones, has its own pace."""
+        is_paced = turn.most_tokens is None
+        if is_paced:
+            resting = self._mask_pace.resting([sequence.request for sequence in scheduler.seated])
+            schedule = scheduler.schedule(self._pace.allowance, resting)
+        else:
+            schedule = scheduler.schedule(most_tokens=turn.most_tokens)
+        started, began = self.clock(), time.monotonic()
+        results = self._execute(schedule) if schedule.windows else []
+        self._prompt_rate.observe(began, time.monotonic(), schedule.prompt_tokens)
+        if is_paced:
+            self._observe(schedule, results, self.clock() - started)
+        return schedule, results
 
     def _execute(self, schedule: Schedule) -> list[Result]:
         try:
@@ -184,7 +199,7 @@ class Engine:
             failed = Result(error=f"The model's step failed: {error!r}", among_others=requests > 1)
             return [failed] * len(schedule.windows)
 
-    def _encode_images(self, scheduler: Scheduler) -> list[Failure]:
+    def _encode_images(self, scheduler: Scheduler, turn: Turn) -> list[Failure]:
         """Streams wait for the tower about as long as they would for a chunk of a prompt."""
         if self._blind_because:  # the front end goes by the first worker, which may have had its tower
             message = f"The worker cannot read images, because {self._blind_because}."
@@ -193,6 +208,8 @@ class Engine:
             return []
         streams = any(sequence.decoding for sequence in scheduler.seated)
         seconds = self._pace.spare_seconds if streams else max(_TOWER_SECONDS, self._step_seconds)
+        if turn.most_tokens is not None:
+            streams, seconds = True, self._lanes.share.step_seconds
         paused = self._batch if scheduler is self.scheduler else self.scheduler
         try:
             store.advance(scheduler.seated, paused.seated, seconds, streams)
@@ -200,16 +217,16 @@ class Engine:
             assert store.encoding
             log_failed_step(1)
             message = f"The vision tower failed: {error!r}"
-            return [failure for lane in self._lanes for failure in lane.fail_image(store.encoding, message)]
+            return [failure for lane in self._lanes.both for failure in lane.fail_image(store.encoding, message)]
         return []
 
     def _admit_compiled(self) -> list[Failure]:
         compiled, failures = self._grammars.take() if self._grammars else ([], [])
         for each in compiled:
             self._runner.constraints[each.submit.request] = each.constraints
-            self._lane_of(each.submit).submit(each.submit)
+            self._lanes.of(each.submit).submit(each.submit)
             for choice in each.aborted:
-                self._lane_of(each.submit).abort(each.submit.request, choice)
+                self._lanes.of(each.submit).abort(each.submit.request, choice)
         return failures
 
     def _observe(self, schedule: Schedule, results: list[Result], seconds: float) -> None:
@@ -219,8 +236,7 @@ class Engine:
                 masks[window.sequence.request] += result.mask_seconds
         self._step_seconds = seconds
         self._mask_pace.observe(seconds, masks)
-        rows = sum(window.end - window.start for window in schedule.windows)
-        self._pace.observe(seconds, rows, schedule.prompt_tokens)
+        self._pace.observe(seconds, schedule.tokens, schedule.prompt_tokens)
 
     def _drafter(self, settings: Settings, start: Start) -> Drafter | None:
         most, pinned, precision = most_drafts(settings), settings.speculative_tokens != "auto", self.plan.precision

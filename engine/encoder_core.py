@@ -1,5 +1,8 @@
 """The engine of a worker that only embeds or reranks."""
 
+import time
+from collections.abc import Callable
+
 import torch
 
 from config.logs import startup_warnings
@@ -8,6 +11,7 @@ from config.settings import Settings
 from engine.embedding.encoders import Encoders
 from engine.messages import Abort, Embed, Machine, MapBlocks, Ready, ResetCache, StartEncoders, Stats, Step, Submit
 from engine.models.precision import Precision
+from engine.scheduling.batch_share import BatchShare
 from engine.startup.cpu import choose_backend, finish_loading
 from engine.startup.encoder_plan import plan_encoders
 
@@ -21,6 +25,8 @@ class EncoderEngine:
         torch.set_num_threads(machine.threads)
         self._backend = choose_backend(settings, Precision(start.encoders[0].dtype), machine.threads, 0)
         self._encoders = Encoders(start.encoders, self._backend, settings.max_num_batched_tokens)
+        self.clock: Callable[[], float] = time.perf_counter
+        self._share = BatchShare(settings.max_num_batched_tokens)
         finish_loading(settings, self._backend)
         self._resets, self._map_wanted = 0, False
 
@@ -46,7 +52,15 @@ class EncoderEngine:
         self._map_wanted |= isinstance(message, MapBlocks)
 
     def step(self) -> Step:
-        embedded, failures = self._encoders.step(contested=False, background=not self._encoders.interactive)
+        encoders, started = self._encoders, self.clock()
+        turn = self._share.next_turn(encoders.interactive, encoders.has_batch_work)
+        tokens_before = encoders.encoded_tokens
+        embedded, failures = encoders.step(contested=False, background=turn.is_batch, most_tokens=turn.most_tokens)
+        seconds = self.clock() - started
+        if turn.most_tokens is not None:
+            self._share.observe_batch(seconds, encoders.encoded_tokens - tokens_before)
+        elif not turn.is_batch and encoders.has_batch_work:
+            self._share.observe_interactive(seconds)
         step = Step([], failures, self._stats(), embedded, [0] * self._resets, b"" if self._map_wanted else None)
         self._resets, self._map_wanted = 0, False
         return step

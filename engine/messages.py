@@ -24,7 +24,7 @@ class Caller(msgspec.Struct, frozen=True):
     tenant: str = ""  # the public name of an API key; empty where the server has none
     priority: int = 0  # lower goes first
     cache_scope: bytes = b""  # prefixes are shared only within one scope
-    background: bool = False  # batch work, which runs only while nobody else waits for the worker
+    background: bool = False  # batch work, which gets only a small share while others wait for the worker
 
 
 class DraftModel(msgspec.Struct):

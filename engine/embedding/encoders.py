@@ -24,6 +24,14 @@ class Encoders:
         return any(queue.interactive for queue in self._queues.values())
 
     @property
+    def has_batch_work(self) -> bool:
+        return any(queue.has_batch_work for queue in self._queues.values())
+
+    @property
+    def encoded_tokens(self) -> int:
+        return sum(queue.encoded_tokens for queue in self._queues.values())
+
+    @property
     def progress(self) -> int:
         return sum(each.progress for each in self._encoders.values())
 
@@ -34,6 +42,8 @@ class Encoders:
         for queue in self._queues.values():
             queue.abort(request)
 
-    def step(self, contested: bool, background: bool) -> tuple[list[Embedded], list[Failure]]:
-        steps = [queue.step(contested, background) for queue in self._queues.values()]
+    def step(
+        self, contested: bool, background: bool, most_tokens: int | None = None
+    ) -> tuple[list[Embedded], list[Failure]]:
+        steps = [queue.step(contested, background, most_tokens) for queue in self._queues.values()]
         return [each for done, _ in steps for each in done], [each for _, failed in steps for each in failed]

@@ -31,7 +31,8 @@ class EmbeddingQueue:
         self._jobs: OrderedDict[int, _Job] = OrderedDict()  # in the order of their turns
         self._turns: dict[str, int] = {}  # for each tenant, the last piece that it was first in
         self._pieces = 0
-        self._rest_until = 0.0
+        self._rest_until = {False: 0.0, True: 0.0}  # for interactive work and for batch work
+        self.encoded_tokens = 0
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -40,6 +41,10 @@ class EmbeddingQueue:
     def interactive(self) -> bool:
         return any(not job.embed.caller.background for job in self._jobs.values())
 
+    @property
+    def has_batch_work(self) -> bool:
+        return any(job.embed.caller.background for job in self._jobs.values())
+
     def submit(self, embed: Embed) -> None:
         places = sorted(range(len(embed.inputs)), key=lambda place: len(embed.inputs[place]))
         self._jobs[embed.request] = _Job(embed, places)
@@ -47,12 +52,15 @@ class EmbeddingQueue:
     def abort(self, request: int) -> None:
         self._jobs.pop(request, None)
 
-    def step(self, contested: bool, background: bool = False) -> tuple[list[Embedded], list[Failure]]:
+    def step(
+        self, contested: bool, background: bool = False, most_tokens: int | None = None
+    ) -> tuple[list[Embedded], list[Failure]]:
         """Encodes one piece. While the worker is `contested`, generation then gets as much time as that took."""
         started, lane = self._clock(), [job for job in self._jobs.values() if job.embed.caller.background == background]
-        if not lane or (contested and started < self._rest_until):
+        if not lane or (contested and started < self._rest_until[background]):
             return [], []
-        piece = self._take_piece(lane)
+        piece = self._take_piece(lane, most_tokens or self._piece_tokens)
+        self.encoded_tokens += sum(len(job.embed.inputs[place]) for job, place in piece)
         self._pieces += 1
         self._turns[piece[0][0].embed.caller.tenant] = self._pieces
         jobs = {job.embed.request: job for job, _ in piece}
@@ -64,20 +72,20 @@ class EmbeddingQueue:
                 self.abort(request)
             message = f"The {piece[0][0].embed.role} model's step failed: {error!r}"
             return [], [Failure(request, message, among_others=len(jobs) > 1) for request in jobs]
-        self._rest_until = 2 * self._clock() - started
+        self._rest_until[background] = 2 * self._clock() - started
         for (job, place), vector in zip(piece, vectors, strict=True):
             job.vectors[place] = vector
         done = [self._jobs.pop(request) for request, job in jobs.items() if not job.left]
         return [Embedded(j.embed.request, b"".join(j.vectors[p] for p in sorted(j.vectors))) for j in done], []
 
-    def _take_piece(self, jobs: list[_Job]) -> list[tuple[_Job, int]]:
+    def _take_piece(self, jobs: list[_Job], most_tokens: int) -> list[tuple[_Job, int]]:
         """As many inputs as fit, padding included, and at least one. Whoever is served goes to the back."""
         piece: list[tuple[_Job, int]] = []
         width = 0
         for job in sorted(jobs, key=self._rank):
             while job.left:
                 width = max(width, len(job.embed.inputs[job.left[-1]]))
-                if piece and width * (len(piece) + 1) > self._piece_tokens:
+                if piece and width * (len(piece) + 1) > most_tokens:
                     return piece
                 piece.append((job, job.left.pop()))
                 self._jobs.move_to_end(job.embed.request)

@@ -27,6 +27,10 @@ class Schedule:
     prompt_tokens: int = 0  # those of its tokens that are read in chunks, recomputed ones included
     overran: bool = False  # one window may exceed the budget, to take a whole image
 
+    @property
+    def tokens(self) -> int:
+        return sum(window.end - window.start for window in self.windows)
+
     def to_step(self) -> StepInput:
         return StepInput(self.copies, [window.to_work() for window in self.windows])
 
@@ -55,6 +59,7 @@ class Scheduler:
         self.adapter_digests: dict[int, bytes] = {}  # where blocks outlast the adapters' order
         self._drafter = drafter
         self._max_tokens = self._prompt_room = max_tokens
+        self._gives_way = False  # in this step, to a lane that may hold blocks too
 
     @property
     def busy(self) -> bool:
@@ -94,11 +99,23 @@ class Scheduler:
                     self.cache.close(sequence.tables)  # open if it was refused as it was being admitted
                     self.waiting.remove(sequence)
 
-    def schedule(self, prompt_allowance: int | None = None, resting: Container[int] = ()) -> Schedule:
+    def remove(self, sequence: Sequence) -> None:
+        """Takes a sequence out of this lane, as if it had ended."""
+        if sequence in self.running:
+            self._end(sequence)
+        else:
+            self.waiting.remove(sequence)
+            self.waiting.end_turn(sequence.caller.tenant)
+
+    def schedule(
+        self, prompt_allowance: int | None = None, resting: Container[int] = (), most_tokens: int | None = None
+    ) -> Schedule:
         """While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget.
 
-        The `resting` requests keep their seats and their blocks, but get no window.
+        The `resting` requests keep their seats and their blocks, but get no window. `most_tokens` is the budget of a
+        short step between those of a higher lane, whose sequences may hold the blocks that this one's lack.
         """
+        self._gives_way = most_tokens is not None
         for sequence in self.running:
             if sequence.tables.fetching and self.cache.fetched(sequence.tables):
                 self._open(sequence)
@@ -111,7 +128,7 @@ class Scheduler:
         self.waiting.sort(self.running)
         if self.waiting.contested:
             self._claim_share()
-        budget = self._advance_running(schedule, resting)
+        budget = self._advance_running(schedule, resting, most_tokens or self._max_tokens)
         if preemptions == self.preemptions:
             self._admit(schedule, budget)
         for window in schedule.windows:
@@ -149,11 +166,12 @@ class Scheduler:
         self._start(sequence)
         self.waiting.sort(running)
 
-    def _advance_running(self, schedule: Schedule, resting: Container[int]) -> int:
+    def _advance_running(self, schedule: Schedule, resting: Container[int], budget: int) -> int:
         """Gives each running sequence that has a seat a window, and returns what is left of the token budget."""
-        budget, rested = self._max_tokens, 0
+        most_seats = min(self._max_sequences, budget)
+        rested = 0
         unserved = self._reading_tenants()
-        while (place := len(schedule.windows) + rested) < (seats := min(len(self.running), self._max_sequences)):
+        while (place := len(schedule.windows) + rested) < (seats := min(len(self.running), most_seats)):
             sequence = self.running[place]
             if sequence.request in resting:
                 rested += 1
@@ -170,7 +188,7 @@ class Scheduler:
                 most = min(room, sequence.sampling.max_tokens - sequence.generated) - 1
                 window.drafts = self._drafter.propose(sequence, most, seats)
             try:
-                if self._add(schedule, window, alone=len(self.running) == 1):
+                if self._add(schedule, window, alone=len(self.running) == 1 and not self._gives_way):
                     budget -= min(room, window.end - window.start)
                     if not sequence.decoding:
                         unserved.discard(sequence.caller.tenant)
@@ -184,7 +202,7 @@ class Scheduler:
         while budget and len(self.running) < self._max_sequences and schedule.prompt_tokens < self._prompt_room:
             if (sequence := self.waiting.first(self.running)) is None:
                 return
-            alone = not self.running
+            alone = not (self.running or self._gives_way)
             self._open(sequence)
             fits = (alone and not self._can_reclaim) or self._has_room(sequence) or alone
             if any(other.computes_next_block_of(sequence) for other in schedule.windows):

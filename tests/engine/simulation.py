@@ -69,7 +69,7 @@ class Memory:
 
 
 class Simulation:
-    prompt_allowance = None
+    prompt_allowance = most_tokens = None
 
     def __init__(self, kinds, blocks=None, slab_blocks=3, max_sequences=8, max_tokens=512, context=160, drafter=None):
         self.context, self.limits = context, (max_sequences, max_tokens)
@@ -114,7 +114,7 @@ class Simulation:
 
     def step(self):
         live = [*self.scheduler.running, *self.scheduler.waiting]
-        schedule = self.scheduler.schedule(self.prompt_allowance)
+        schedule = self.scheduler.schedule(self.prompt_allowance, most_tokens=self.most_tokens)
         self.check_progress(schedule, live)
         assert len(schedule.windows) <= self.limits[0]
         works = schedule.to_step().works

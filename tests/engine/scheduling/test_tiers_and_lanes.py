@@ -1,4 +1,4 @@
-"""The disk and batch work under the made-up model, which checks every read of the cache."""
+"""The disk under the made-up model, which checks every read of the cache."""
 
 import pickle
 import random
@@ -8,9 +8,7 @@ import pytest
 
 from cache.disk.files import BlockFiles
 from cache.disk.tiered import TieredCache
-from cache.layout import AttentionKind
 from engine.messages import Caller, Submit
-from engine.scheduling.scheduler import Scheduler
 from tests.engine.simulation import Simulation, expected_tokens, make_sampling
 
 PAYLOAD = 8192
@@ -79,47 +77,3 @@ def test_with_a_disk_every_request_ends_with_its_own_answer_and_no_block_leaks(t
         assert not (cache._hits or cache._keeping or cache._waiting or cache.catalog.failure)
         read += cache.reader.read
     assert read > 30
-
-
-class WithLanes(Simulation):
-    """As the engine does, it steps batch work only while there is no other."""
-
-    def split(self):
-        self.batch, cache = self.scheduler, self.scheduler.cache
-        self.interactive = Scheduler(cache, *self.limits, lower=self.batch)
-        return self
-
-    def submit(self, submit):
-        self.scheduler = self.batch if submit.caller.background else self.interactive
-        super().submit(submit)
-
-    def step(self):
-        self.scheduler = self.interactive if self.interactive.busy else self.batch
-        return super().step()
-
-    def held_blocks(self):
-        return [block for each in (*self.batch.running, *self.interactive.running) for block in each.tables.blocks()]
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_batch_work_gives_way_and_still_ends_with_its_own_answers(seed):
-    simulation = WithLanes.at_random(rng := random.Random(seed)).split()
-    stems = [[rng.randrange(50) for _ in range(200)] for _ in range(2)]
-    for request in range(14):
-        simulation.submit(random_submit(rng, simulation, stems, request, background=rng.random() < 0.6))
-        for _ in range(rng.choice([0, 1, 5, 30])):
-            simulation.step()
-    while simulation.interactive.busy or simulation.batch.busy:
-        simulation.step()
-    check_answers(simulation)
-
-
-@pytest.mark.parametrize(("blocks", "preempted"), [(12, 0), (8, 1)])
-def test_an_interactive_request_starts_at_once_and_takes_batch_blocks_only_if_it_needs_them(blocks, preempted):
-    simulation = WithLanes([AttentionKind(64)], blocks, max_sequences=2).split()
-    for request in range(3):
-        simulation.submit(Submit(request, [request] * 100, make_sampling(max_tokens=20), Caller(background=True)))
-    simulation.step()
-    simulation.submit(Submit(9, [9] * 100, make_sampling(max_tokens=3)))
-    assert [[window.sequence.request for window in simulation.step().windows] for _ in range(4)] == [[9]] * 3 + [[0, 1]]
-    assert simulation.batch.preemptions == preempted
