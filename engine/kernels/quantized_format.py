@@ -28,7 +28,6 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
     group: Literal[16, 32] = 32
     fine_scale: ScaleType | None = None
     fine_offset: ScaleType | None = None
-    exact: bool = True  # False where the file's own type has no kernel, so that its values were quantized again
 
     def __post_init__(self) -> None:
         assert not (self.offset and self.zero), "the kernels take an offset or a zero, and not both"

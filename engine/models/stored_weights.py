@@ -37,15 +37,6 @@ def warn_of_changes(spec: ModelSpec, precision: Precision, keeps_quantized: bool
             "because the reference back end cannot multiply them as they are."
         )
         log.warning("weights_widened", message=message, formats=formats, dtype=precision.dtype, bytes=size)
-    if inexact := [each for each in spec.stored if not each.format.exact]:
-        names, size = sorted({each.format.name for each in inexact}), sum(each.packed_bytes for each in inexact)
-        takes = f", and takes {format_size(size)}" * keeps_quantized
-        message = (
-            f"No kernel multiplies {', '.join(names)}, so those {weights} are quantized again, to "
-            f"{inexact[0].format.bits} bits. That changes them slightly{takes}. "
-            "A file in K-quants keeps its values."
-        )
-        log.warning("weights_requantized", message=message, formats=names, bytes=size)
     if formats and keeps_quantized and precision.quantization:
         message = (
             f"quantization is {precision.quantization}, but the {weights} in {', '.join(formats)} are not quantized "

@@ -13,7 +13,7 @@ from engine.models.checkpoints.gguf.formats import FORMATS
 from tests.engine.kernels.formats import BY_NAME
 from tests.engine.models.test_gguf_blocks import gguf_weight
 
-NAMES = [*(name for name, form in FORMATS.items() if form.exact), *BY_NAME]
+NAMES = [*FORMATS, *BY_NAME]
 
 
 @pytest.fixture(params=_native.instruction_sets())

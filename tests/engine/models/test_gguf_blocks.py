@@ -36,14 +36,19 @@ def test_every_type_that_the_library_can_dequantize_has_a_format():
     assert {kind.name for kind in gguf.GGMLQuantizationType if readable(kind)} == {*FORMATS, "F32", "F16", "BF16"}
 
 
-@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.exact])
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 256), (37, 768)])
 def test_no_value_changes(name, rows, inputs):
     weight, values = gguf_weight(name, rows, inputs)
     assert torch.equal(weight.widened(torch.float32), values)
 
 
-@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if not form.exact])
-def test_a_type_without_a_kernel_loses_little(name):
-    weight, values = gguf_weight(name, 37, 768)
-    assert (weight.widened(torch.float32) - values).norm() < 0.04 * values.norm()
+@pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith(("IQ", "TQ"))])
+def test_no_value_changes_with_the_smallest_or_the_largest_scales(name):
+    kind = gguf.GGMLQuantizationType[name]
+    blocks = np.random.default_rng(0).integers(0, 256, (2000, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    with np.errstate(all="ignore"):
+        raw = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)]
+    values = torch.from_numpy(gguf.dequantize(raw, kind))
+    weight = Quantized(FORMATS[name], tuple(values.shape), lambda start, stop: unpack(name, raw[start:stop]))
+    assert torch.equal(weight.widened(torch.float32), values)

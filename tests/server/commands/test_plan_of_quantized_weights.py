@@ -1,5 +1,7 @@
 """What becomes of weights that arrive quantized is said alike by the plan and by the worker."""
 
+import json
+
 import gguf
 import pytest
 from structlog.testing import capture_logs
@@ -11,7 +13,7 @@ from tests.engine.harness import make_engine
 from tests.engine.models.test_gguf_blocks import random_blocks
 
 WEIGHTS = 288 * 256 + 2 * 256 * 256 + 2 * 128 * 256 + 3 * 512 * 256  # the embeddings and one layer
-EVENTS = "weights_widened", "weights_requantized", "setting_ignored"
+EVENTS = "weights_widened", "setting_ignored"
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +39,7 @@ def warnings(path, **settings):
 
 def test_weights_that_are_held_as_they_are_stored_get_no_warning(files):
     assert not warnings(files["Q4_0"])
+    assert not warnings(files["IQ2_XS"])
     assert not warnings(files["F16"], quantization="int8")
 
 
@@ -45,15 +48,15 @@ def test_widened_weights_are_named_with_their_size(files):
     assert line.items() >= {"event": "weights_widened", "formats": ["Q4_0"], "bytes": 4 * WEIGHTS}.items()
 
 
-def test_a_type_without_a_kernel_is_not_quantized_again_in_silence(files):
-    [line] = warnings(files["IQ2_XS"])
-    assert line.items() >= {"event": "weights_requantized", "formats": ["IQ2_XS"], "bytes": WEIGHTS * 11 // 16}.items()
-    assert "to 5 bits" in line["message"]
-
-
-def test_weights_that_are_quantized_again_and_then_widened_are_given_one_size(files):
-    widened, requantized = warnings(files["IQ2_XS"], kernels="reference")
-    assert "takes" in widened["message"] and "takes" not in requantized["message"]
+def test_the_plan_counts_a_type_with_a_grid_as_it_is_held(files, capsys):
+    sizes = {}
+    for kind in "Q4_0", "IQ2_XS":
+        capsys.readouterr()
+        with capture_logs():
+            run_plan(Settings(model=str(files[kind]), device="cpu"), as_json=True)
+        sizes[kind] = json.loads(capsys.readouterr().out)["parts"]["weights"]
+    # Both have codes of 4 bits. Of 256 weights, Q4_0's scales take 16 bytes, and IQ2_XS's 20.
+    assert sizes["IQ2_XS"] - sizes["Q4_0"] == WEIGHTS // 256 * 4
 
 
 def test_quantization_leaves_quantized_weights_alone_and_says_so(files):
@@ -62,5 +65,5 @@ def test_quantization_leaves_quantized_weights_alone_and_says_so(files):
 
 
 def test_a_draft_models_weights_are_warned_of_too(files):
-    [line] = warnings(files["Q4_0"], speculative=str(files["IQ2_XS"]))
-    assert line["formats"] == ["IQ2_XS"]
+    [line] = warnings(files["F16"], speculative=str(files["IQ2_XS"]), quantization="int8")
+    assert line["using"] == "IQ2_XS" and "draft model" in line["message"]

@@ -10,18 +10,13 @@ from numpy.typing import NDArray
 
 from engine.kernels.weight import Codes
 from engine.models.checkpoints.gguf.formats import FORMATS
-
-Bytes = NDArray[np.uint8]  # [blocks, some bytes of each]
-Fields = tuple[NDArray[Any] | None, ...]  # in the order of `Codes`
+from engine.models.checkpoints.gguf.grids import GRID_TYPES, Bytes, Fields
 
 
 def unpack(name: str, rows: Bytes) -> Codes:
     """`rows` are whole rows of a tensor of the type `name`, as the file has them."""
     form, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
-    if form.exact:
-        fields = _TYPES[name](rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
-    else:
-        fields = _to_five_bits(gguf.dequantize(rows, kind).reshape(-1, 32))
+    fields = _TYPES[name](rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
     types = "uint8", form.scale, form.offset, form.fine_scale, form.fine_offset
     tensors: list[Any] = [
         None if field is None else torch.from_numpy(_own(field).reshape(len(rows), -1)).view(getattr(torch, str(dtype)))
@@ -109,10 +104,14 @@ def _nvfp4(blocks: Bytes) -> Fields:
     return _spread(blocks[:, 4:], 4, 8), np.full((len(blocks), 1), 0.5, np.float16), None, fine
 
 
-def _to_five_bits(groups: NDArray[Any]) -> Fields:
-    scales = (np.abs(groups).max(axis=1, keepdims=True) / 15).astype(np.float16)
-    numbers = np.divide(groups, scales, out=np.zeros_like(groups), where=scales > 0)
-    return (numbers.clip(-16, 15) + 16.5).astype(np.uint8), scales
+def _tq1_0(blocks: Bytes) -> Fields:
+    """A byte is a fraction of 256 with five ternary digits, or four. A run's first digits come first, and so on."""
+    runs = []
+    for packed, digits in (blocks[:, :32], 5), (blocks[:, 32:48], 5), (blocks[:, 48:52], 4):
+        for digit in range(digits):
+            rest = packed * np.uint8(3**digit)  # the digits before it overflow
+            runs.append((rest.astype(np.uint16) * 3 >> 8).astype(np.uint8))
+    return np.concatenate(runs, axis=1), blocks[:, 52:]
 
 
 _TYPES: dict[str, Callable[[Bytes], Fields]] = {
@@ -131,4 +130,6 @@ _TYPES: dict[str, Callable[[Bytes], Fields]] = {
     "MXFP4": _mxfp4,
     "NVFP4": _nvfp4,
     "TQ2_0": lambda blocks: (_spread(blocks[:, :64], 2, 32), blocks[:, 64:]),
+    "TQ1_0": _tq1_0,
+    **GRID_TYPES,
 }
