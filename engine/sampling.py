@@ -25,6 +25,42 @@ class ThinkingBudget:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cutoffs:
+    """transformers' further ways to leave out unlikely tokens. Each default is off."""
+
+    top_h: float = 0.0
+    typical_p: float = 1.0
+    epsilon: float = 0.0
+    eta: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRules:
+    """What a model's own generation settings ask for. A run of tokens may begin in the prompt."""
+
+    suppressed: TokenSet = field(default_factory=TokenSet)
+    suppressed_first: TokenSet = field(default_factory=TokenSet)  # as a reply's first token
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs that are never completed
+    biases: tuple[tuple[tuple[int, ...], float], ...] = ()  # runs, and what is added to the logit that completes each
+    forced_bos: int | None = None  # follows a prompt of one token
+    no_repeat_ngram: int = 0  # no run of this many tokens comes twice
+    no_prompt_ngram: int = 0  # no run of this many of the prompt's comes again
+    prompt_reward: float = 1.0  # the inverse of a repetition penalty, on the prompt's tokens
+    penalty_window: int | None = None  # penalties count only so many of the last tokens
+    ends: tuple[int, ...] = ()  # the EOS ids, on which the next three bear
+    min_new_tokens: int = 0
+    min_length: int = 0  # with the prompt
+    end_reward: tuple[int, float] | None = None  # after so many new tokens, the ends' logits grow at this rate
+    cutoffs: Cutoffs | None = None
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether a draw depends on which tokens came before it."""
+        runs = self.bad_words or self.biases or self.no_repeat_ngram or self.no_prompt_ngram
+        return bool(runs) or self.prompt_reward != 1 or self.penalty_window is not None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sampling(SamplingRules):
     """How to continue a prompt. The front end has checked every value and filled in every default."""
 
@@ -41,6 +77,7 @@ class Sampling(SamplingRules):
     allowed_token_ids: TokenSet | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output never holds
     thinking_budget: ThinkingBudget | None = None
+    model_rules: ModelRules | None = None
 
     @property
     def is_constrained(self) -> bool:

@@ -43,6 +43,14 @@ class TokenBias:
     def __bool__(self) -> bool:
         return bool(self.data)
 
+    def plus(self, more: Mapping[int, float]) -> Self:
+        """With these amounts added."""
+        tokens, values = np.frombuffer(self.data, np.int32).reshape(2, -1)
+        every = np.concatenate([tokens, np.fromiter(more, np.int32)])
+        amounts = np.concatenate([values.view(np.float32), np.fromiter(more.values(), np.float32)])
+        unique, places = np.unique(every, return_inverse=True)
+        return type(self)(unique.tobytes() + np.bincount(places, amounts).astype(np.float32).tobytes())
+
     def row(self, vocabulary: int) -> NDArray[np.float32]:
         """What is added to each token below `vocabulary`."""
         if vocabulary not in self._rows:

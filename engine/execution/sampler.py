@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from engine.execution.model_rules import RulesAtDraw
 from engine.execution.step import Work
-from engine.kernels.interface import Adjustment, Draw
+from engine.kernels.interface import Adjustment, CutoffChain, Draw, Scaling
 from engine.token_lists import Mask
 
 _MASK = 2**64 - 1
@@ -28,6 +29,10 @@ def plan_draw(work: Work, choice: int, depth: int, row: int, vocabulary: int, ma
         return Draw(row, 0.0, 0, 1.0, 0.0, 0, adjustment, sampling.logprobs)
     key = random_key(sampling.seed, choice, work.start + len(work.tokens) + depth)
     temperature, top_k = min(sampling.temperature, _HOTTEST), sampling.top_k if sampling.top_k < vocabulary else 0
+    if sampling.model_rules and (cutoffs := sampling.model_rules.cutoffs):
+        chain = CutoffChain(cutoffs, temperature, max(top_k, 0), sampling.top_p, sampling.min_p)
+        adjustment = (adjustment or Adjustment(None, sampling.logit_bias))._replace(chain=chain)
+        return Draw(row, temperature, 0, 1.0, 0.0, key, adjustment, sampling.logprobs)
     return Draw(row, temperature, top_k, sampling.top_p, sampling.min_p, key, adjustment, sampling.logprobs)
 
 
@@ -35,9 +40,15 @@ def _adjustment(work: Work, depth: int, vocabulary: int, mask: Mask | None) -> A
     sampling = work.sampling
     if mask is None and work.generated + depth < sampling.min_tokens:  # a constraint's mask has seen to that already
         mask = ~sampling.stop_token_ids.mask(vocabulary, -(-vocabulary // 8))
-    if work.counts is None:
-        return Adjustment(mask, sampling.logit_bias) if mask is not None or sampling.logit_bias else None
-    tokens, counts = work.counts.after(work.drafts[:depth])
-    counts = counts[: tokens.searchsorted(vocabulary)]
+    bias, seen = sampling.logit_bias, work.counts and work.counts.after(work.drafts[:depth])
+    scalings: tuple[Scaling, ...] = ()
+    if rules := sampling.model_rules:
+        here = RulesAtDraw(rules, work, depth, vocabulary)
+        mask, bias, scalings = here.mask(mask), here.bias(), here.scalings()
+        if seen and rules.penalty_window is not None:
+            seen = here.counts_in_window(rules.penalty_window)
+    if seen is None:
+        return Adjustment(mask, bias, scalings=scalings) if mask is not None or bias or scalings else None
+    counts = seen.counts[: seen.tokens.searchsorted(vocabulary)]
     less = np.where(counts, counts * sampling.frequency_penalty + sampling.presence_penalty, 0.0)
-    return Adjustment(mask, sampling.logit_bias, tokens[: len(counts)], sampling.repetition_penalty, less)
+    return Adjustment(mask, bias, seen.tokens[: len(counts)], sampling.repetition_penalty, less, scalings)

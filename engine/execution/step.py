@@ -46,6 +46,7 @@ class Work(NamedTuple):
     head_tokens: int = 0  # unless 0, the MTP head replaces the drafts, choosing among this many leading tokens
     adapter: int = -1
     images: ImageView = ImageView()
+    history: list[int] = []  # noqa: RUF012 - all of the sequence's tokens, where it draws by rules that read them
 
 
 class StepInput(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from engine.kernels.interface import Adjustment, Draw, LaterScores
+from engine.kernels.reshaping import reshape
 from engine.sampling import Logprob
 
 _SCRATCH_ROWS = 16
@@ -72,3 +73,5 @@ def _adjust(adjustment: Adjustment, original: NDArray[np.float32], scratch: NDAr
         values, penalty = row[tokens].astype(np.float64), adjustment.repetition
         with np.errstate(over="ignore"):
             row[tokens] = np.where(values > 0, values / penalty, values * penalty).astype(np.float32) - adjustment.less
+    if adjustment.scalings or adjustment.chain:
+        reshape(torch.from_numpy(row), adjustment)

@@ -18,7 +18,7 @@ from engine.kernels.abilities import Abilities
 from engine.kernels.compressed import CompressedLayer, PagedCompressed
 from engine.kernels.hyper_connection import HyperConnection, StreamMixer
 from engine.kernels.recurrence import Recurrence
-from engine.sampling import Logprob
+from engine.sampling import Cutoffs, Logprob
 from engine.token_lists import Mask, TokenBias
 
 if TYPE_CHECKING:  # the kinds of layer import this, and the front end plans with those
@@ -104,6 +104,24 @@ class Routing(msgspec.Struct, frozen=True):
     scale: float = 1.0
 
 
+class Scaling(NamedTuple):
+    """Factors on some tokens' logits, by their sign."""
+
+    tokens: NDArray[np.int64]  # no token twice
+    positive: float
+    negative: float
+
+
+class CutoffChain(NamedTuple):
+    """Further cutoffs, with the usual ones among which they take their turn. The draw then has none of its own."""
+
+    cutoffs: Cutoffs
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+
 class Adjustment(NamedTuple):
     """What is done to a copy of one row of logits before a draw, in this order."""
 
@@ -112,6 +130,8 @@ class Adjustment(NamedTuple):
     penalized: NDArray[np.int64] = np.empty(0, np.int64)  # no token twice
     repetition: float = 1.0  # divides their positive logits, and multiplies the negative
     less: NDArray[np.float64] = np.empty(0)  # is then taken off each
+    scalings: tuple[Scaling, ...] = ()
+    chain: CutoffChain | None = None
 
 
 class Draw(NamedTuple):

@@ -120,6 +120,7 @@ class Window:
     def to_work(self) -> Work:
         sequence, unscored = self.sequence, self.sequence.unscored
         scored_from, draws = max(unscored.start, self.start), self.reaches_end and sequence.sampling.max_tokens > 0
+        rules = sequence.sampling.model_rules
         return Work(
             sequence.request,
             sequence.sampling,
@@ -135,6 +136,7 @@ class Window:
             sequence.head_tokens,
             sequence.adapter,
             sequence.images.view(self.start, self.end) if sequence.images else ImageView(),
+            sequence.tokens.copy() if draws and rules and rules.reads_history else [],
         )
 
     def computes_next_block_of(self, other: Sequence) -> bool:

@@ -35,7 +35,9 @@ class GenerationBody(SamplingFields, CallerFields, OtherServersFields):
     stop_token_ids: TokenIds = Field(default_factory=list)
     max_completion_tokens: int | None = Field(None, ge=1, description="Takes priority over max_tokens.")
     max_output_tokens: int | None = Field(None, ge=1, description="Responses' name for the same.")
-    min_tokens: int = Field(0, ge=0, description="No stop token or stop string ends a reply within this many tokens.")
+    min_tokens: int | None = Field(
+        None, ge=0, description="No stop token or stop string ends a reply within this many tokens."
+    )
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     include_stop_str_in_output: bool = False

@@ -1,24 +1,22 @@
-"""What a request gets for the fields that it leaves out, and which tokens end a reply."""
+"""What a request gets for the fields that it leaves out, the model's own rules, and which tokens end a reply."""
 
-import json
-from dataclasses import asdict, dataclass
+import reprlib
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import structlog
-from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from config.errors import StartupError
 from config.sampling import OPTIONAL_RULES, SamplingRules
-from engine.models.checkpoints.gguf.header import is_gguf, read_header
-from server.text.gguf.vocabulary import GgufVocabulary
+from engine.sampling import ModelRules
+from server.inference.generation_config import LIMITS, UNSUPPORTED, RuleKeys, read_generation_config
+from server.inference.request import GenerationRequest
 
 _Given = create_model(
     "Given", __config__=ConfigDict(allow_inf_nan=False), **OPTIONAL_RULES, max_tokens=(int | None, Field(None, ge=0))
 )
 API_DEFAULTS: dict[str, float] = asdict(SamplingRules())
-_GGUF_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-_GGUF_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 
 
 @dataclass(frozen=True)
@@ -27,69 +25,91 @@ class ModelDefaults:
     max_tokens: int | None
     sources: dict[str, str]  # where each value came from that is not the API's own
     eos_ids: frozenset[int]
+    rules: ModelRules | None = None
+    stop: tuple[str, ...] = ()
+    rule_keys: dict[str, Any] = field(default_factory=dict)  # from which the last two were made
+    unused_limits: tuple[str, ...] = ()  # the model's keys among `LIMITS`
+
+    def rules_for(self, request: GenerationRequest) -> ModelRules | None:
+        """Without those on which the request has its own say."""
+        rules = self.rules
+        if rules and request.min_tokens is not None:
+            rules = replace(rules, min_new_tokens=0, min_length=0)
+        if rules and request.ignore_eos:
+            rules = replace(rules, ends=())
+        return rules
 
     def log(self) -> None:
         values = self.sampling | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
-        changed = ", ".join(f"{name} {values[name]} from {source}" for name, source in self.sources.items())
+        changed = ", ".join(f"{name} {values.get(name)} from {source}" for name, source in self.sources.items())
+        message = f"Sampling defaults: {changed or 'those of the API'}."
+        if self.rule_keys:
+            rules = ", ".join(f"{name} {reprlib.repr(value)}" for name, value in self.rule_keys.items())
+            message += f" The model's own rules: {rules}."
+        if self.unused_limits:
+            message += f" Each request sets its own limits, in place of the model's {', '.join(self.unused_limits)}."
         structlog.get_logger().info(
             "sampling_defaults",
-            message=f"Sampling defaults: {changed or 'those of the API'}.",
+            message=message,
             **values,
             eos_token_ids=sorted(self.eos_ids),
+            rules=list(self.rule_keys),
         )
 
 
 def read_defaults(
     model: Path, tokenizer_eos: int | list[int] | None, vocab_size: int, override: dict[str, Any], samples: bool = True
 ) -> ModelDefaults:
-    """`model` is a folder, or a GGUF file. Without `samples`, it gives only the tokens that end a reply."""
-    own_source, own, ends = _read_gguf(model) if is_gguf(model) else _read_folder(model)
+    """`model` is a folder, or a GGUF file.
+
+    Without `samples`, it gives only what its tokens mean: which end a reply, and which are no text to be written.
+    """
+    config = read_generation_config(model)
+    own = {name: value for name, value in config.values.items() if samples or name == "suppress_tokens"}
     values: dict[str, Any] = dict(API_DEFAULTS)
     sources = {}
-    for source, given in [(own_source, own if samples else {}), ("--override-generation-config", override)]:
-        for name, value in given.items():
-            name = "max_tokens" if name == "max_new_tokens" else name
-            if name not in _Given.model_fields or value is None:
-                continue
-            try:
-                values[name] = getattr(_Given.model_validate({name: value}), name)
-                sources[name] = source
-            except ValidationError as error:
-                using = values.get(name)
-                problem = error.errors()[0]["msg"].lower()
-                message = f"Ignoring {name} {value!r} from {source} ({problem}); using {using}."
-                structlog.get_logger().warning(
-                    "setting_ignored", message=message, setting=name, value=value, using=using
-                )
+    for source, given in [(config.source, own), ("--override-generation-config", override)]:
+        renamed = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in given.items()}
+        valid = _valid(_Given, renamed, source, values)
+        values |= valid
+        sources |= dict.fromkeys(valid, source)
 
     eos_ids = set()
-    for listed in (tokenizer_eos, *ends):
+    for listed in (tokenizer_eos, *config.ends):
         for token in listed if isinstance(listed, list) else [listed]:
             if isinstance(token, int) and 0 <= token < vocab_size:
                 eos_ids.add(token)
+    for name, harmless in UNSUPPORTED.items():
+        if own.get(name) and own[name] not in harmless:
+            _warn(name, own[name], config.source, "Octavo has no such way of decoding", None)
+    keys = RuleKeys(**_valid(RuleKeys, own, config.source, RuleKeys().model_dump()))
     max_tokens = values.pop("max_tokens", None)
-    return ModelDefaults(values, max_tokens or None, sources, frozenset(eos_ids))
+    return ModelDefaults(
+        sampling=values,
+        max_tokens=max_tokens or None,
+        sources=sources,
+        eos_ids=frozenset(eos_ids),
+        rules=keys.for_worker(vocab_size, eos_ids),
+        stop=tuple(filter(None, keys.stop_strings)),
+        rule_keys=keys.model_dump(exclude_defaults=True),
+        unused_limits=tuple(name for name in LIMITS if name in own),
+    )
 
 
-def _read_folder(folder: Path) -> tuple[str, dict[str, Any], list[Any]]:
-    generation_config, config = _read_object(folder / "generation_config.json"), _read_object(folder / "config.json")
-    configs = config, config.get("text_config") or {}, generation_config
-    return "generation_config.json", generation_config, [each.get("eos_token_id") for each in configs]
+def _valid(fields: type[BaseModel], given: dict[str, Any], source: str, in_use: dict[str, Any]) -> dict[str, Any]:
+    """Those of the given values that have a field and fit it. One that does not fit leaves that `in_use` standing."""
+    valid = {}
+    for name, value in given.items():
+        if name not in fields.model_fields or value is None:
+            continue
+        try:
+            valid[name] = getattr(fields.model_validate({name: value}), name)
+        except ValidationError as error:
+            _warn(name, value, source, error.errors()[0]["msg"].lower(), in_use.get(name))
+    return valid
 
 
-def _read_gguf(file: Path) -> tuple[str, dict[str, Any], list[Any]]:
-    metadata = read_header(file).metadata
-    given = {name: metadata.get(f"general.sampling.{key}") for key, name in _GGUF_SAMPLING.items()}
-    # As a float32, 0.6 has become 0.6000000238.
-    given = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in given.items()}
-    return file.name, given, list(GgufVocabulary(metadata).end_ids())
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object.")
-    return content
+def _warn(name: str, value: Any, source: str, problem: str, using: Any) -> None:
+    instead = "going without" if using is None else f"using {using}"
+    message = f"Ignoring {name} {reprlib.repr(value)} from {source} ({problem}); {instead}."
+    structlog.get_logger().warning("setting_ignored", message=message, setting=name, value=value, using=using)

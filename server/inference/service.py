@@ -101,6 +101,8 @@ class Service:
             raise ApiError(
                 400, f"{self.model_name} is an embedding or reranking model, and generates no text.", "model"
             )
+        if defaults.stop and not request.ignore_eos:
+            request = replace(request, stop=(*request.stop, *defaults.stop))
         if request.n * len(request.prompts) > (most := self.settings.max_choices):
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
@@ -158,11 +160,11 @@ class Service:
             values["top_k"] = 0
         if values["temperature"] < _COLDEST or values["top_p"] * self._vocab_size < 1:
             values |= {"temperature": 0.0, "top_p": 1.0}
-        wanted = request.max_tokens
+        wanted, min_tokens = request.max_tokens, request.min_tokens or 0
         if wanted is None:
             wanted = defaults.max_tokens or request.default_max_tokens or self.max_model_len
-            wanted = max(wanted, request.min_tokens)
-        if request.min_tokens > wanted:
+            wanted = max(wanted, min_tokens)
+        if min_tokens > wanted:
             raise ApiError(400, f"'min_tokens' may be at most the limit on tokens, {wanted}.", "min_tokens")
         infill = self._prompts.infill
         eos_ids = defaults.eos_ids | (infill.end_ids if infill and request.suffix else frozenset())
@@ -182,7 +184,7 @@ class Service:
             max_tokens = min(wanted, self.max_model_len - len(tokens))
             sampling = Sampling(
                 max_tokens=max_tokens,
-                min_tokens=min(request.min_tokens, max_tokens),
+                min_tokens=min(min_tokens, max_tokens),
                 seed=self._seeds.getrandbits(64) if request.seed is None else request.seed % 2**64,
                 n=request.n,
                 logit_bias=logit_bias,
@@ -193,6 +195,7 @@ class Service:
                 allowed_token_ids=allowed,
                 bad_words=bad_words,
                 thinking_budget=thinking_budget(self.tokenizer, self.template, plan, tokens, request),
+                model_rules=defaults.rules_for(request),
                 **values,
             )
             reading = (plan.syntax(), plan.custom_tools) if plan else (None, frozenset[str]())

@@ -8,7 +8,9 @@ from engine.execution.sampler import plan_draw
 from engine.kernels.interface import Draw
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import Submit
+from engine.sampling import Cutoffs, ModelRules
 from engine.scheduling.sequence import Sequence, Window
+from engine.token_lists import TokenSet
 from tests.engine.simulation import make_sampling
 
 REFERENCE = ReferenceBackend()
@@ -85,3 +87,13 @@ def test_penalties_biases_and_masks_choose_as_on_the_host(backend, device, monke
     there = logits.to(device, copy=True)
     assert backend.draw(there, 13, draws) == REFERENCE.draw(logits, 13, draws)
     assert torch.equal(there[:3].cpu(), logits[:3])
+
+
+def test_a_models_own_rules_choose_as_on_the_host(backend, device):
+    rules = ModelRules(suppressed=TokenSet.of([0, 5]), prompt_reward=2.0, cutoffs=Cutoffs(typical_p=0.5, eta=0.05))
+    logits, draws = torch.randn(4, 16, generator=torch.Generator().manual_seed(0)), []
+    for seed in range(12):
+        sampling = make_sampling(max_tokens=9, seed=seed, temperature=0.9, top_k=9, model_rules=rules)
+        [sequence] = Sequence.of(Submit(0, [1, 2, 14], sampling))
+        draws.append(plan_draw(Window(sequence, 0, 3).to_work(), 0, 0, seed % 4, 13))
+    assert backend.draw(logits.to(device), 13, draws) == REFERENCE.draw(logits, 13, draws)

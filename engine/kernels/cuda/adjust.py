@@ -9,6 +9,7 @@ import triton.language as tl
 
 from engine.kernels.cuda.transfer import upload
 from engine.kernels.interface import Adjustment, Draw
+from engine.kernels.reshaping import reshape
 from engine.token_lists import Mask, TokenBias
 
 _BLOCK = 1024
@@ -65,6 +66,9 @@ def adjusted(logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> torch.
         penalties = [np.full(len(each.penalized), each.repetition) for each in adjustments]
         edits = np.concatenate([*places, *penalties, *(each.less for each in adjustments)], dtype=np.float64)
         _edit[(triton.cdiv(count, _BLOCK),)](out, upload(torch.from_numpy(edits), device), count, _BLOCK)
+    for row, each in enumerate(adjustments):
+        if each.scalings or each.chain:
+            reshape(out[row], each)
     return out
 
 
