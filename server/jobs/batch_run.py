@@ -83,6 +83,8 @@ class BatchRun:
         async with self._shared.reading_file[self.tenant]:
             async for chunk in self._chunks(source):
                 lines += [line for line in chunk if isinstance(line, Line) and line.number not in answered]
+                if self.interrupted.is_set():
+                    return
         runner = LineRunner(
             self._shared, self.record, self.tenant, batch.endpoint, source, self.turn, self.interrupted, self._halt
         )

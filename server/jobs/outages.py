@@ -1,6 +1,7 @@
 """Paces the stored work that waits for a model, so that however much of it there is, one request tries at a time."""
 
 import asyncio
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 import structlog
@@ -20,6 +21,7 @@ class Outage:
 
     def __init__(self) -> None:
         self.refusal: ApiError | None = None  # the latest, while the outage lasts
+        self.on_end: set[Callable[[], object]] = set()  # of the requests that have met it, whether they wait or try
         self._over = asyncio.Event()
         self._queue = asyncio.Lock()
         self._pause = FIRST_PAUSE_SECONDS
@@ -36,6 +38,8 @@ class Outage:
         """Lets all that waits go."""
         self.refusal = None
         self._over.set()
+        while self.on_end:
+            self.on_end.pop()()
 
     async def wait(self) -> None:
         """Returns when the outage is over, or when it is this request's turn to find out."""

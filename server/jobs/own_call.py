@@ -38,7 +38,7 @@ class Answer:
         return ApiError(self.status, error.message, error.param, error.code)
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     app: ASGIApp
     caller: OwnCall
@@ -60,14 +60,22 @@ class Call:
         It gives the refusal if it is interrupted, if its deadline passes, or if it keeps costing the model its worker.
         """
         outage = self.outages.of(self.caller, self.model)
+        try:
+            return await self._answer_after(outage)
+        finally:
+            outage.on_end.discard(self._stop_waiting)
+
+    def _stop_waiting(self) -> None:
+        self.on_wait(None)
+
+    async def _answer_after(self, outage: Outage) -> Answer:
         lost_workers = 0
         while True:
             if refusal := outage.refusal:
                 self.on_wait(refusal.message)
+                outage.on_end.add(self._stop_waiting)
                 if not await self._wait(outage):
                     return Answer.of(outage.refusal or refusal)
-                if outage.refusal is None:
-                    self.on_wait(None)
             tries_alone = outage.refusal is not None
             answer = await asyncio.create_task(self._once(outage))  # a body's memory counts until its task ends
             if answer.status not in _TRY_LATER or self.interrupted.is_set():
@@ -102,9 +110,8 @@ class Call:
         async def send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 answer.status = message["status"]
-                if outage.refusal and answer.status not in (*_TRY_LATER, _CLIENT_LEFT):
+                if answer.status not in (*_TRY_LATER, _CLIENT_LEFT):
                     outage.end()
-                    self.on_wait(None)
             if self.on_events and answer.status == 200:
                 self.on_events(message.get("body", b""))
             elif len(answer.body) <= _MOST_BYTES:

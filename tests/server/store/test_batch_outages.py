@@ -122,6 +122,27 @@ def test_a_line_that_kills_workers_fails_alone(tmp_path, error):
     asyncio.run(run())
 
 
+def test_a_long_line_that_was_let_through_holds_no_others_back_once_the_model_has_answered(tmp_path):
+    async def run():
+        models, begun = Models(), []
+
+        async def first_never_ends(scope, receive, send):
+            if models.back and not begun:
+                begun.append(await receive())
+                await receive()
+                await JsonResponse({}, 499)(scope, receive, send)
+            else:
+                await models(scope, receive, send)
+
+        async with batch_server(tmp_path, first_never_ends, max_num_seqs=2) as server:
+            batch = await server.start([DOWN] * 20)
+            await models.refused(10)
+            models.back = True
+            await server.until(batch, lambda batch: batch.request_counts.completed == 19 and not batch.errors)
+
+    asyncio.run(run())
+
+
 def test_a_call_gives_the_refusal_at_its_deadline():
     call = Call(Models(), OwnCall(""), "/", json.dumps(DOWN).encode(), "id", asyncio.Event(), deadline=time.time())
     error = asyncio.run(call.answer()).error()
