@@ -5,6 +5,7 @@ Both raise `SettingError`, which means exit status 2.
 """
 
 import argparse
+import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -103,7 +104,26 @@ def read_settings(args: argparse.Namespace) -> Loaded:
         sources["api_key"] = " and ".join(filter(None, [sources.get("api_key"), "the key file"]))
     places = ("the environment", environment), (".env", env_file.variables)
     unknown = [(name, place) for place, variables in places for name in sorted(variables) if name not in _NAMES]
+    if not settings.api_key:
+        _refuse_misspelt_keys(unknown)
     return Loaded(settings, sources, unknown, env_file.skipped_lines, injected_port)
+
+
+def nearest_variable(unknown: str) -> str | None:
+    """The setting that a misspelt variable may mean. The prefix is left out, since it makes all names look alike."""
+    typed, names = unknown.removeprefix(PREFIX).lower(), list(Settings.model_fields)
+    close = difflib.get_close_matches(typed, names, 1) or [name for name in names if typed in name.split("_")]
+    return variable(close[0]) if close else None
+
+
+def _refuse_misspelt_keys(unknown: list[tuple[str, str]]) -> None:
+    """Passing over `OCTAVO_API_KEYS` would start a server that is open to all."""
+    for name, place in unknown:
+        if (nearest := nearest_variable(name)) in (variable("api_key"), variable("api_key_file")):
+            raise SettingError(
+                f"{name} in {place} is not a setting, and the server would start without a key. "
+                f"Rename it to {nearest}, or remove it."
+            )
 
 
 def _is_ours(name: str, text: str) -> bool:

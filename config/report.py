@@ -1,13 +1,12 @@
 """Tells the operator which settings took effect, and what was passed over."""
 
-import difflib
 import json
 
 import structlog
 
-from config.loading import Loaded
+from config.loading import Loaded, nearest_variable
 from config.models_file import OF_ONE_MODEL
-from config.settings import PREFIX, Settings, flag, variable
+from config.settings import Settings, flag, variable
 
 _TEMPLATE_CHARACTERS = 60
 
@@ -28,7 +27,7 @@ def log_ignored_settings(loaded: Loaded) -> None:
             message = f"Ignoring {flag(name)[2:]} (from {source}), since each model takes it from its table in models."
             log.warning("setting_ignored", message=message, setting=variable(name), using=None)
     for name, place in loaded.unknown:  # never with its value, which may be a key
-        nearest = _nearest(name)
+        nearest = nearest_variable(name)
         advice = f"Did you mean {nearest}?" if nearest else "`octavo serve --help` lists the settings."
         message = f"Ignoring {name} in {place}, which is not a setting. {advice}"
         log.warning("setting_unknown", message=message, setting=name, source=place, nearest=nearest)
@@ -61,10 +60,3 @@ def _shown(settings: Settings, name: str) -> object:
     if name == "chat_template" and len(value) > _TEMPLATE_CHARACTERS:
         return f"{value[:_TEMPLATE_CHARACTERS]}... ({len(value)} characters)"
     return value
-
-
-def _nearest(unknown: str) -> str | None:
-    """Compares without the prefix, which would make all names look alike."""
-    typed, names = unknown.removeprefix(PREFIX).lower(), list(Settings.model_fields)
-    close = difflib.get_close_matches(typed, names, 1) or [name for name in names if typed in name.split("_")]
-    return variable(close[0]) if close else None

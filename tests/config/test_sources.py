@@ -89,7 +89,7 @@ def test_a_folder_named_dotenv_is_no_settings_file(load):
 
 
 def test_an_unknown_variable_warns_with_the_nearest_name_and_without_its_value(read):
-    loaded = read(OCTAVO_APIKEY="s3cret", OCTAVO_ZZZ="s3cret", dotenv="octavo_max_model_length=s3cret")
+    loaded = read("--api-key=k", OCTAVO_APIKEY="s3cret", OCTAVO_ZZZ="s3cret", dotenv="octavo_max_model_length=s3cret")
     events = events_of(log_ignored_settings, loaded)
     assert [(event["setting"], event["source"], event["nearest"]) for event in events] == [
         ("OCTAVO_APIKEY", "the environment", "OCTAVO_API_KEY"),
@@ -190,3 +190,11 @@ def test_chat_and_bench_use_the_local_key_only_for_the_local_server(load, url, g
     load(dotenv="OCTAVO_API_KEY=first,second\nOCTAVO_PORT=9000\nOCTAVO_HOST=0.0.0.0")
     aim_at_server(args := argparse.Namespace(url=url, port=None, api_key=given))
     assert (args.url, args.api_key) == (url or "http://127.0.0.1:9000", sent)
+
+
+@pytest.mark.parametrize("name", ["OCTAVO_API_KEYS", "OCTAVO_APIKEY", "OCTAVO_KEY", "OCTAVO_API_KEYFILE"])
+def test_a_misspelt_key_never_leaves_the_server_open(load, name):
+    with pytest.raises(SettingError, match=f"{name} in the environment is not a setting") as caught:
+        load(**{name: "hush"})
+    assert "hush" not in str(caught.value)
+    assert load("--api-key", "k", **{name: "hush"}).api_key == ("k",)
