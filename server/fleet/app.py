@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from fastapi.routing import APIRoute
 from starlette.requests import Request
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from config.errors import StartupError
 from config.settings import Settings
@@ -14,7 +15,9 @@ from server.api.fields import Fields
 from server.background import client_leaves, unless
 from server.errors import ApiError
 from server.fleet import routes
+from server.fleet.background import accept_in_background
 from server.fleet.fleet import Fleet
+from server.fleet.lease import Lease
 from server.fleet.lobby import Lobby
 from server.fleet.member import Member
 from server.fleet.survey import Survey
@@ -22,6 +25,7 @@ from server.http.body import read_body
 from server.http.error_reply import error_reply
 from server.http.guards import guard
 from server.http.request_log import log_fields
+from server.http.scope import OWN_CALL
 from server.http.served_app import HostedApp
 from server.inference.metrics import Account
 from server.inference.response_store import ResponseStores
@@ -38,6 +42,7 @@ _ROLES = {
 
 class _Named(Fields):
     model: str | None = None
+    background: Any = None  # which the route's own body validates
 
 
 class FleetApp(HostedApp):
@@ -91,26 +96,39 @@ class FleetApp(HostedApp):
 
         scope["app"], scope["route"] = self._lobby_app, route
         try:
-            if self._lobby.draining:
-                raise ApiError(503, SHUTTING_DOWN)
-            request = Request(scope, keep)
-            name = (await read_body(request, _Named)).model if route else request.query_params.get("model")
-            member = self._lobby.find(name, _ROLES.get(route.name if route else "", "generation"))
-            log_fields(scope)["model_name"] = member.name
-            await self._enter(member, receive)
+            member, starts_job = await self._read_target(Request(scope, keep), route)
+            lease = Lease(in_background=starts_job or OWN_CALL in scope)
+            if starts_job and member.surveyed and not member.admits(lease):
+                queued = await accept_in_background(Request(scope, replay), member)
+                await queued(scope, replay, send)
+                return
         except ApiError as error:
             await error_reply(scope, error)(scope, receive, send)
             return
         try:
-            if app := member.app:
-                await app(scope, replay, send)
-            else:  # its worker was given up, or the server has stopped, since the request was let in
-                await error_reply(scope, ApiError(503, member.failure or SHUTTING_DOWN))(scope, receive, send)
+            app = await self._enter(member, lease, scope, receive)
+            await app(scope, replay, lease.watching(send))
         finally:
-            self._fleet.leave(member)
+            self._fleet.leave(member, lease)
 
-    async def _enter(self, member: Member, receive: Receive) -> None:
-        if member.state == "loaded" and not member.yielding:
-            await self._fleet.enter(member)  # which does not wait
-        else:
-            await unless(self._fleet.enter(member), client_leaves(receive))
+    async def _read_target(self, request: Request, route: APIRoute | None) -> tuple[Member, bool]:
+        """The model that the request is for, and whether it only starts a background response."""
+        if self._lobby.draining:
+            raise ApiError(503, SHUTTING_DOWN)
+        named = await read_body(request, _Named) if route else _Named(model=request.query_params.get("model"))
+        route_name = route.name if route else ""
+        member = self._lobby.find(named.model, _ROLES.get(route_name, "generation"))
+        log_fields(request.scope)["model_name"] = member.name
+        return member, route_name == "create_response" and named.background is True and OWN_CALL not in request.scope
+
+    async def _enter(self, member: Member, lease: Lease, scope: Scope, receive: Receive) -> ASGIApp:
+        """Waits for the model, and gives its application, or the reply that says why it cannot be had."""
+        try:
+            if member.admits(lease):
+                await self._fleet.enter(member, lease)  # which does not wait
+            else:
+                await unless(self._fleet.enter(member, lease), client_leaves(receive))
+        except ApiError as error:
+            return error_reply(scope, error)
+        # Its worker may have been given up, or the server have stopped, since the request was let in.
+        return member.app or error_reply(scope, ApiError(503, member.failure or SHUTTING_DOWN))
