@@ -1,6 +1,7 @@
 """Tells whether a model's files are still the ones that were read, without reading them again."""
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ _MODEL_FILES = (
     "[0-9]_*/config.json",  # the modules of a sentence-transformers model
     "[0-9]_*/model.safetensors",
 )
+_SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.\w+$)")
 _MOST_NAMED = 3
 
 
@@ -63,6 +65,12 @@ class FileStamps:
         """The files that only one of the two has, or that they have with different stamps."""
         return sorted({path for path, _ in self._stamped_files() ^ other._stamped_files()})
 
+    def mixes_shards_with(self, earlier: "FileStamps") -> bool:
+        """Whether one set of shards has both changed and unchanged files, as when a save is only partly done."""
+        changed = set(self.differences(earlier))
+        unchanged = {path for path, _ in self._stamped_files()} - changed
+        return not _sets_of_shards(changed).isdisjoint(_sets_of_shards(unchanged))
+
     def changed(self) -> list[Path]:
         """The files that have been written to, replaced, added or removed since."""
         return self.differences(self.now())
@@ -87,6 +95,11 @@ class FilesChangedError(StartupError):
         super().__init__(f"The model's files have changed since they were read: {named}.")
         self.paths = paths
         self.files = files or FileStamps.of(*paths)
+
+
+def _sets_of_shards(paths: set[Path]) -> set[str]:
+    """Each path without the shard's own number, as in model-of-00004.safetensors."""
+    return {_SHARD_NUMBER.sub("", str(path)) for path in paths}
 
 
 def _stamps_of(source: Path) -> dict[Path, Stamp]:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
+import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import structlog
@@ -43,6 +45,21 @@ async def in_thread(work: Callable[..., Result], *arguments: Any) -> Result:
         if not job.cancel():
             await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
         raise
+
+
+def beside(work: Callable[[], Result]) -> asyncio.Future[Result]:
+    """Runs the work in a thread that does not keep the server from stopping, since it may be deep in a download."""
+    done = Future[Result]()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    done.set_running_or_notify_cancel()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], name="load", daemon=True).start()
+    return asyncio.wrap_future(done)
 
 
 async def client_leaves(receive: Receive) -> ApiError:

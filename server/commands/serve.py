@@ -13,10 +13,10 @@ import structlog
 from config.errors import StartupError
 from config.logs import startup_warnings
 from config.settings import Settings
-from server.startup.assembly import assemble
+from server.startup.assembly import assemble_at_start
 from server.store.folder import open_records
 from server.store.records import Records
-from server.store.responses import MirroredStores
+from server.store.responses import DiskStores
 from server.worker.process import WorkerProcess
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def run_serve_models(settings: Settings, tables: dict[str, Settings]) -> int:
             from server.fleet.app import FleetApp
             from server.jobs.durable_app import DurableApp
 
-            responses = MirroredStores(settings, records) if records else None
+            responses = DiskStores(settings, records) if records else None
             fleet = FleetApp(settings, tables, responses)
             app = DurableApp(fleet, records, responses, fleet.accounts) if records and responses else fleet
             _run(app, listener, ", ".join(tables))
@@ -73,14 +73,17 @@ def announce(listener: socket.socket, model: str, **fields: int) -> None:
 
 
 def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess, records: Records | None) -> None:
-    app: HostedApp
-    app, service = assemble(settings, worker)
+    served, service = assemble_at_start(settings, worker)
+
+    from server.startup.reloading import ReloadingApp
+
+    app: HostedApp = ReloadingApp(served, service)
     if records:
         from server.jobs.durable_app import DurableApp
 
-        service.responses = responses = MirroredStores(settings, records)
+        service.responses = responses = DiskStores(settings, records)
         app = DurableApp(app, records, responses, lambda: {service.model_name: service.metrics.accounts})
-    _run(app, listener, service.model_name, max_model_len=service.max_model_len, worker_pid=worker.pid)
+    _run(app, listener, service.model_name, max_model_len=service.max_model_len, worker_pid=served.worker.pid)
 
 
 def _run(app: "HostedApp", listener: socket.socket, model: str, **fields: int) -> None:

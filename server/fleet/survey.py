@@ -6,6 +6,7 @@ from functools import cache
 import structlog
 
 from config.errors import StartupError, first_line
+from config.file_stamps import FileStamps
 from config.machine import measure_memory
 from config.settings import Settings
 from engine.kernels.gpu import Gpu, NoGpu
@@ -27,6 +28,7 @@ class Surveyed:
     plan: MemoryPlan | EncoderPlan
     contexts: dict[str, int]  # by the name of each model that it serves
     roles: frozenset[str]  # "generation", and those of its encoders
+    files: FileStamps  # that the plan was made from
 
     @property
     def share(self) -> int:
@@ -53,6 +55,7 @@ class Survey:
         shares: dict[str, int] = {}
         for device, available in self.available.items():
             shares |= divide(available, {name: need for name, (_, own, need) in read.items() if own == device})
+        self._shares = {(name, device, need): shares[name] for name, (_, device, need) in read.items()}
         for name, (models, device, _) in read.items():
             try:
                 self.models[name] = self._within(name, models, device, shares[name])
@@ -60,9 +63,13 @@ class Survey:
                 self.failures[name] = str(error)
 
     def again(self, name: str) -> Surveyed:
-        """For one that failed. The others keep their shares, so it takes turns with them."""
+        """Plans a model that failed, or whose files have changed.
+
+        The others keep their shares, so unless it needs what it did at the start, it takes turns with them.
+        """
         models, device, need = self._read(name, rehearse=False)
-        return self._within(name, models, device, share_in_turns(self.available[device], need, len(self._tables)))
+        in_turns = share_in_turns(self.available[device], need, len(self._tables))
+        return self._within(name, models, device, self._shares.get((name, device, need), in_turns))
 
     def _read(self, name: str, rehearse: bool) -> tuple[ModelSet | EncoderSet, str, Need]:
         settings = self._tables[name]
@@ -98,9 +105,9 @@ class Survey:
         for spec in encoders.specs:
             contexts.setdefault(encoders.names(spec.role)[0], spec.max_tokens)
             roles.add(spec.role)
-        return Surveyed(
-            settings, device, plan, contexts, frozenset(roles | ({"generation"} if models is not encoders else set()))
-        )
+        if models is not encoders:
+            roles.add("generation")
+        return Surveyed(settings, device, plan, contexts, frozenset(roles), models.stamps())
 
 
 def _need(settings: Settings, plan: MemoryPlan | EncoderPlan) -> Need:

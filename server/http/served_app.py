@@ -7,9 +7,12 @@ from collections.abc import Callable
 import structlog
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from config.file_stamps import FilesChangedError, FileStamps
 from config.settings import Settings
 from server.background import spawn
+from server.worker.channel import WorkerChannel
 from server.worker.link import SHUTTING_DOWN, WorkerLink
+from server.worker.process import WorkerProcess
 from server.worker.supervisor import Supervisor
 
 log = structlog.get_logger()
@@ -66,19 +69,67 @@ class ServedApp(HostedApp):
     def failure(self) -> str | None:
         return self._supervisor.failure if self._supervisor else None
 
+    @property
+    def supervisor(self) -> Supervisor:
+        assert self._supervisor, "Only an app with a real worker has one."
+        return self._supervisor
+
+    @property
+    def worker(self) -> WorkerProcess:
+        """The latest one."""
+        return self.supervisor.worker
+
+    @property
+    def files(self) -> FileStamps:
+        """The model's files, as they were when it was loaded."""
+        return self.supervisor.files
+
+    @property
+    def files_changed(self) -> bool:
+        """Whether it has stopped serving because the model must be loaded afresh. That is no failure."""
+        return self.link.files_changed
+
     async def start(self) -> None:
         channel = await self.link.connect()
         if self._supervisor:
-            self._supervising = spawn("supervisor", self._supervisor.run(channel), self._supervisor.give_up)
+            self._supervise(channel)
+
+    async def suspend(self) -> None:
+        """Ends the worker, which frees its memory, and keeps the requests in flight for `resume`."""
+        await self.link.blocks_written()
+        await self._end_worker()
+
+    async def resume(self) -> None:
+        """Starts a worker that takes up the requests that `suspend` kept.
+
+        Raises StartupError if it does not load. That is FilesChangedError if the model's files have changed, and the
+        requests have then been ended.
+        """
+        self._supervise(await self.supervisor.resume())
+
+    def retire(self, error: FilesChangedError) -> None:
+        """Stops serving from files that have been superseded, although its worker lives."""
+        if self._supervising:
+            self._supervising.cancel()
+        self.supervisor.retire(error)
 
     async def drain(self, hurry: Callable[[], bool] = lambda: False) -> None:
         """Ends the worker too."""
         self.link.drain()
         try:
-            await self._let_work_finish(hurry)
+            if not self.files_changed:  # or its requests have been ended, and the server may well go on
+                await self._let_work_finish(hurry)
             await self.link.blocks_written(hurry)
         finally:
             self.link.close(SHUTTING_DOWN)
-            if self._supervising:
-                self._supervising.cancel()
-                await asyncio.wait([self._supervising])
+            await self._end_worker()
+
+    def _supervise(self, channel: WorkerChannel) -> None:
+        self._supervising = spawn("supervisor", self.supervisor.run(channel), self.supervisor.give_up)
+
+    async def _end_worker(self) -> None:
+        if supervising := self._supervising:
+            supervising.cancel()  # before it can take the end of the connection for a death
+            await self.link.disconnect()
+            await asyncio.wait([supervising])
+            self.worker.end()  # a task that is cancelled before its first step cleans nothing up

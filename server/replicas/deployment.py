@@ -19,6 +19,7 @@ from config.replicas import RayConfig, Resources
 from config.settings import Settings
 from server.replicas.cluster import connected, divided
 from server.replicas.exchange import Handle
+from server.replicas.loads import LOADS, LoadRecord
 from server.replicas.replica import Replica
 from server.replicas.routing import TREE, ConversationRouter, ConversationTree
 from server.replicas.shared_store import STORE, StoreKeeper
@@ -39,6 +40,7 @@ def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, An
         try:
             store = _actor(StoreKeeper, STORE, settings.response_store_bytes)
             tree = _actor(ConversationTree, TREE)
+            loads = _actor(LoadRecord, LOADS)
         except ValueError:
             message = f"This cluster already serves {config.name!r}. Add --join, or give the config file another name."
             raise StartupError(message) from None
@@ -49,7 +51,7 @@ def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, An
         finally:
             if config.address:
                 _remove(config.name, max(settings.shutdown_timeout, _REMOVAL_SECONDS))
-            del tree  # it lives as long as its handle
+            del tree, loads  # each lives as long as its handle
 
 
 @contextlib.contextmanager

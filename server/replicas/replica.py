@@ -18,7 +18,7 @@ from config.settings import Settings
 from server.background import spawn
 from server.http.request_log import log_fields
 from server.replicas.exchange import Call, Piece
-from server.startup.assembly import assemble
+from server.startup.assembly import assemble_at_start
 from server.startup.transformers_import import prepare_transformers
 from server.worker.process import WorkerProcess
 
@@ -43,14 +43,18 @@ class Replica:
             _keep_to_loopback()
         configure_logs(settings)
         prepare_transformers(with_torch=settings.trust_remote_code)
-        worker = WorkerProcess()
-        self._app, service = await asyncio.to_thread(assemble, settings, worker, guarded=False)
+        served, service = await asyncio.to_thread(assemble_at_start, settings, WorkerProcess())
 
+        from server.replicas.loads import LOADS, follow_loads
         from server.replicas.shared_store import STORE, SharedStores
+        from server.startup.reloading import ReloadingApp
 
+        self._app = ReloadingApp(served, service, guarded=False)
         # This actor's own namespace is that of whoever first started Serve on the cluster.
         service.responses = SharedStores(ray.get_actor(STORE, context.app_name), settings.response_store_bytes)
         await self._app.start()
+        record, node = ray.get_actor(LOADS, context.app_name), ray.get_runtime_context().get_node_id()
+        spawn("loads", follow_loads(self._app, record, node), self._app.give_up)
         startup_warnings()  # closes the list
         gc.freeze()
         log.info(
@@ -58,7 +62,7 @@ class Replica:
             message=f"Replica {self._name} is ready.",
             replica=self._name,
             pid=os.getpid(),
-            worker_pid=worker.pid,
+            worker_pid=served.worker.pid,
             max_model_len=service.max_model_len,
         )
 

@@ -25,6 +25,8 @@ from server.worker.stats import accumulated, emptied
 log = structlog.get_logger()
 
 SHUTTING_DOWN = "The server is shutting down."
+BEING_RELOADED = "The model's files have changed, so it is being loaded afresh. Send the request again."
+_FILES_CHANGED = "model_files_changed"
 _WRITING_SECONDS = 5
 
 
@@ -52,6 +54,7 @@ class WorkerLink:
     def __init__(self, worker: WorkerProcess, ready: Ready) -> None:
         self.ready = ready  # the first worker's; later ones keep to its plan
         self.restarts = 0
+        self.files_changed = False  # it has closed for that reason
         self.answers = 0  # grows whenever a request gets anything
         self.dropped_log_lines = 0  # by all workers
         self._earlier_drops = 0
@@ -70,18 +73,39 @@ class WorkerLink:
         self._closed_because: str | None = None
         self._closed = asyncio.Event()
 
-    async def connect(self, successor: WorkerProcess | None = None, ready: Ready | None = None) -> WorkerChannel:
-        """To the first worker, or to one that takes up what the last one left."""
+    async def connect(
+        self, successor: WorkerProcess | None = None, ready: Ready | None = None, is_restart: bool = True
+    ) -> WorkerChannel:
+        """Connects to the first worker, or to one that takes up what the last one left.
+
+        That counts as a restart, unless the last one was ended on purpose.
+        """
         worker = successor or self._first_worker
         channel = WorkerChannel(worker.unframer, self._on_step, self._dispatcher.dispatch, self._on_lost)
         if ready:  # first, since a worker that has tidied its disk sends a step unasked
-            self.restarts, self._earlier_drops = self.restarts + 1, self.dropped_log_lines
+            if is_restart:
+                self.restarts += 1
+            self._earlier_drops = self.dropped_log_lines
             self._earlier_stats, self._latest_stats = self._worker_stats, ready.stats
         await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=worker.socket)
         if not channel.lost.is_set():
             self._channel = channel
             self._dispatcher.attach(channel)
         return channel
+
+    async def disconnect(self) -> None:
+        """Lets go of the worker, and holds the requests that it had for the next one."""
+        if channel := self._channel:
+            channel.close()
+            await channel.lost.wait()
+
+    def count_on_from(self, earlier: "WorkerLink") -> None:
+        """Carries on the counters of the link that the model had before it was loaded again."""
+        if earlier is self:
+            return
+        self.restarts = earlier.restarts + 1 if earlier.files_changed else earlier.restarts
+        self.dropped_log_lines = self._earlier_drops = earlier.dropped_log_lines
+        self._earlier_stats = earlier._worker_stats
 
     @property
     def stats(self) -> Stats:
@@ -218,21 +242,32 @@ class WorkerLink:
         if self._channel:
             self._channel.close()
         for flight in list(self._flights.values()):
-            flight.listener.fail(ApiError(503, reason))
-        self._answer_questions(ApiError(503, reason), ApiError(503, reason))
+            error = self._refusal()
+            if flight.suspicion.deaths and not self.files_changed:  # it may be why no worker lasts
+                error.code = "worker_lost"
+            flight.listener.fail(error)
+        self._answer_questions(self._refusal(), self._refusal())
+
+    def close_for_changed_files(self, reason: str) -> None:
+        """Closes, since no worker can go on with the requests. A later call brings the reason up to date."""
+        self.files_changed, self._closed_because = True, reason
+        self.close(reason)
 
     async def closes(self) -> ApiError:
         """Waits for `close`, for work that is no flight yet."""
         await self._closed.wait()
-        return ApiError(503, self._closed_because or SHUTTING_DOWN)
+        return self._refusal()
 
     @property
     def _worker_stats(self) -> Stats:
         return accumulated(self._earlier_stats, self._latest_stats) if self._earlier_stats else self._latest_stats
 
+    def _refusal(self) -> ApiError:
+        return ApiError(503, self._closed_because or SHUTTING_DOWN, code=_FILES_CHANGED if self.files_changed else None)
+
     def _check_not_closed(self) -> None:
         if self._closed_because:
-            raise ApiError(503, self._closed_because)
+            raise self._refusal()
 
     def _add(self, flight: Flight) -> None:
         self._check_not_closed()

@@ -30,6 +30,7 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
             )
         self.pid = self._process.pid
         self.load_seconds = self._started = 0.0
+        self.loading_bytes = 0  # of the files that it was told to load
 
     def __exit__(self, *_: object) -> None:
         self.end()
@@ -61,7 +62,8 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
             self._process.wait(_EXIT_SECONDS)
         self.socket.close()
 
-    def start(self, message: Start | StartEncoders) -> None:
+    def start(self, message: Start | StartEncoders, file_bytes: int = 0) -> None:
+        self.loading_bytes = file_bytes
         self._started = time.monotonic()
         with contextlib.suppress(ConnectionError):  # wait_until_ready reports how it ended
             self.socket.sendall(frame(message))

@@ -1,4 +1,7 @@
-"""Replaces a worker that has died or stalled, and gives up when new ones are no use."""
+"""Replaces a worker that has died or stalled, and gives up when new ones are no use.
+
+A successor serves exactly what the first worker did. So none is used once the model's files have changed.
+"""
 
 import asyncio
 import time
@@ -7,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import structlog
 
 from config.errors import StartupError
+from config.file_stamps import FilesChangedError, FileStamps
 from engine.messages import Ready, Start, StartEncoders
 from server.worker.channel import WorkerChannel
-from server.worker.link import WorkerLink
+from server.worker.link import BEING_RELOADED, WorkerLink
 from server.worker.process import WorkerProcess
 
 log = structlog.get_logger()
@@ -22,25 +26,37 @@ _RETRY_SECONDS = 0.5
 _LOAD_FACTOR, _IMPORT_SECONDS = 4, 10
 
 
+def warn_of_changed_files(error: FilesChangedError) -> None:
+    message = f"{error} The model is loaded afresh, and no request goes on from the old files to the new."
+    log.warning("model_files_changed", message=message, files=[str(path) for path in error.paths])
+
+
 class Supervisor:
     def __init__(
-        self, link: WorkerLink, worker: WorkerProcess, start: Start | StartEncoders, stall_timeout: float
+        self,
+        link: WorkerLink,
+        worker: WorkerProcess,
+        start: Start | StartEncoders,
+        stall_timeout: float,
+        files: FileStamps,
     ) -> None:
-        """`worker` is the first one, and ready. `start` is for its successors."""
-        self.worker = worker
+        """`worker` is the first one, and ready. `start` is for its successors, and `files` are those that it loaded."""
+        self.worker, self.files = worker, files
         self.failure: str | None = None  # why it has given up
         self._link, self._start = link, start
         self._stall_timeout = stall_timeout
-        self._load_timeout = stall_timeout + _IMPORT_SECONDS + _LOAD_FACTOR * worker.load_seconds
+        self.load_timeout = stall_timeout + _IMPORT_SECONDS + _LOAD_FACTOR * worker.load_seconds
         self._patience = _PATIENCE
         self._thread = ThreadPoolExecutor(1, "supervisor")  # the loop's own may all be tokenizing
 
     async def run(self, channel: WorkerChannel) -> None:
-        """Returns only when it has given up. However it ends, it leaves no worker."""
+        """Returns only when it has given up, or the files have changed. However it ends, it leaves no worker."""
         try:
             while True:
                 await self._see_out(channel)
                 channel = await self._replace()
+        except FilesChangedError as error:
+            self.retire(error)
         except StartupError as error:
             self.give_up(str(error))
         except Exception as error:  # with nobody to watch the worker, requests could wait for ever
@@ -48,7 +64,23 @@ class Supervisor:
             self.give_up(f"Supervising the worker process failed: {error!r}")
         finally:
             self.worker.end()
-            self._thread.shutdown(wait=False)
+
+    async def resume(self) -> WorkerChannel:
+        """Starts a successor to a worker that was ended on purpose. If that fails, it leaves no worker."""
+        try:
+            return await self._link.connect(*await self._load(), is_restart=False)
+        except BaseException as error:
+            self.worker.end()
+            if isinstance(error, FilesChangedError):
+                self.retire(error)
+            if isinstance(error, OSError):
+                raise StartupError(f"A new worker process did not start. {error}") from error
+            raise
+
+    def retire(self, error: FilesChangedError) -> None:
+        """Ends the requests in flight, so that the link's owner can load the model afresh."""
+        warn_of_changed_files(error)
+        self._link.close_for_changed_files(BEING_RELOADED)
 
     async def _see_out(self, channel: WorkerChannel) -> None:
         """Waits for the worker's end, logs it, and lays the blame."""
@@ -91,15 +123,17 @@ class Supervisor:
         started = time.monotonic()
         while True:
             try:
-                ready = await self._load()
+                worker, ready = await self._load()
                 break
+            except FilesChangedError:
+                raise
             except (StartupError, OSError) as error:
                 from_outside = isinstance(error, StartupError) and self.worker.was_killed
                 await asyncio.get_running_loop().run_in_executor(self._thread, self.worker.end)
                 log.error("worker_start_failed", message=f"A new worker process did not start. {error}")
                 self._lose_patience(from_outside, f"The worker process cannot be started again. {error}")
                 await asyncio.sleep(_RETRY_SECONDS)
-        channel = await self._link.connect(self.worker, ready)
+        channel = await self._link.connect(worker, ready)
         log.info(
             "worker_restarted",
             message="A new worker process is ready, and takes up the requests in flight.",
@@ -109,19 +143,27 @@ class Supervisor:
         )
         return channel
 
-    async def _load(self) -> Ready:
+    async def _load(self) -> tuple[WorkerProcess, Ready]:
+        """Starts a successor. Raises FilesChangedError if the files changed at any time before it was ready."""
         worker = self.worker = WorkerProcess()
 
         def load() -> Ready:
-            worker.start(self._start)
-            return worker.wait_until_ready()
+            self.files.check()
+            try:
+                worker.start(self._start)
+                ready = worker.wait_until_ready()
+            finally:
+                self.files.check()  # which also explains a failure better than its own words
+            if ready.blind_because and not self._link.ready.blind_because:
+                raise StartupError(f"It could not read images as the first one did, because {ready.blind_because}.")
+            return ready
 
         try:
-            async with asyncio.timeout(self._load_timeout):
-                return await asyncio.get_running_loop().run_in_executor(self._thread, load)
+            async with asyncio.timeout(self.load_timeout):
+                return worker, await asyncio.get_running_loop().run_in_executor(self._thread, load)
         except TimeoutError:
             worker.kill()  # which frees the thread
-            raise TimeoutError(f"It had not loaded the model after {self._load_timeout:.0f} seconds.") from None
+            raise TimeoutError(f"It had not loaded the model after {self.load_timeout:.0f} seconds.") from None
 
     def _lose_patience(self, from_outside: bool, reason: str) -> None:
         self._patience -= _KILL if from_outside else _OWN_FAILURE

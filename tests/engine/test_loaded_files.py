@@ -8,7 +8,7 @@ import pytest
 
 from engine.models.checkpoints import safetensors
 from tests.engine.adapters import save_adapter, with_adapters
-from tests.engine.families import GENERIC, family_model
+from tests.engine.families import deepseek_model, family_model
 from tests.engine.gguf_files import gguf_model
 from tests.engine.harness import generate, make_engine
 from tests.engine.towers import Seeing, picture_file
@@ -47,7 +47,7 @@ def test_a_gguf(tmp_path, kind, kernels):
 
 
 def test_a_model_on_the_generic_path(tmp_path):
-    family_model(tmp_path, next(iter(GENERIC)))
+    deepseek_model(tmp_path)  # which has stored buffers too
     assert_independent(tmp_path, lambda: make_engine(tmp_path))
 
 

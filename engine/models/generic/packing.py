@@ -116,10 +116,17 @@ def pack(
         setattr(module, matrix.attribute, stand_in(shape, device=backend.torch_device))
     for module, (up, down) in experts.items():
         module.forward = partial(_mix_experts, module, up, down)
-    for tensor in (*model.parameters(), *model.buffers()):
-        # A copy, or it would keep the checkpoint's file mapped.
-        kept = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        tensor.data = tensor.data.to(backend.torch_device, kept, copy=True)
+    for parameter in model.parameters():
+        parameter.data = _copied(parameter, backend)
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, _copied(buffer, backend))  # with only new data, a view would still hold its base
+
+
+def _copied(tensor: torch.Tensor, backend: Backend) -> torch.Tensor:
+    """A copy on the back end's device, in float32 if it is of floats. The original may map the checkpoint's file."""
+    kept = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.data.to(backend.torch_device, kept, copy=True)
 
 
 def _is_grouped(module: Any) -> bool:

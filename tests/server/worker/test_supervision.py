@@ -8,6 +8,8 @@ import pytest
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
+from config.errors import StartupError
+from config.file_stamps import FileStamps
 from engine.messages import (
     Abort,
     Caller,
@@ -39,7 +41,7 @@ class Worker:
         self.theirs.setblocking(False)
         self.unframer, self._inbox, self._killed = Unframer(FromWorker), Unframer(ToWorker), threading.Event()
 
-    def start(self, _):
+    def start(self, *_):
         pass
 
     def wait_until_ready(self):
@@ -96,14 +98,14 @@ async def until(condition):
 
 
 @pytest.fixture
-def supervised(monkeypatch):
+def supervised(monkeypatch, tmp_path):
     """Runs a coroutine function with a link, its supervisor and a way to kill the worker. Gives the log's events."""
     monkeypatch.setattr(supervisor, "WorkerProcess", Worker)
     monkeypatch.setattr(supervisor, "_RETRY_SECONDS", 0)
 
     async def run(test, stall_timeout):
         link = WorkerLink(worker := Worker(), READY)
-        boss = supervisor.Supervisor(link, worker, StartEncoders({}, ()), stall_timeout)
+        boss = supervisor.Supervisor(link, worker, StartEncoders({}, ()), stall_timeout, FileStamps.of(tmp_path))
 
         async def kill():
             restarts = link.restarts
@@ -287,3 +289,34 @@ def test_little_is_written_to_a_worker_that_does_not_read(supervised):
         assert len(heard) < 100
 
     supervised(test)
+
+
+@pytest.mark.parametrize("when", ["before the death", "while the successor loads", "and the successor fails"])
+def test_no_request_goes_on_with_files_that_have_changed(supervised, monkeypatch, tmp_path, when):
+    def load(_):
+        (tmp_path / "model.safetensors").touch()
+        if when == "and the successor fails":
+            raise StartupError("The weights are cut short.")
+        return READY
+
+    async def test(link, boss, _):
+        request = Request(link, [5])
+        if when == "before the death":
+            load(None)
+        else:
+            monkeypatch.setattr(Worker, "wait_until_ready", load)
+        boss.worker.kill()
+        await until(lambda: request.error or link.restarts)
+        assert (request.error.status, request.error.code, boss.failure) == (503, "model_files_changed", None)
+
+    assert supervised(test) == ["worker_died", "model_files_changed"]
+
+
+def test_a_successor_that_cannot_run_the_first_workers_tower_is_not_used(supervised, monkeypatch):
+    answers = iter([replace(READY, blind_because="it ran out of memory"), READY])
+    monkeypatch.setattr(Worker, "wait_until_ready", lambda _: next(answers))
+
+    async def test(link, boss, kill):
+        await kill()
+
+    assert supervised(test) == ["worker_died", "worker_start_failed", "worker_restarted"]
