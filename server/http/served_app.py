@@ -51,7 +51,7 @@ class HostedApp(ABC):
     async def _let_work_finish(self, hurry: Callable[[], bool]) -> None:
         now, seconds = asyncio.get_running_loop().time, self.settings.shutdown_timeout
         deadline = now() + seconds
-        if self._unfinished and not self.failure:
+        if self._unfinished and not (self.failure or hurry()):
             message = f"Stopping. Running requests have {seconds:g} seconds to finish; a second signal stops at once."
             log.info("draining", message=message, requests=self._unfinished)
         while self._unfinished and now() < deadline and not (hurry() or self.failure):
@@ -117,8 +117,7 @@ class ServedApp(HostedApp):
         """Ends the worker too."""
         self.link.drain()
         try:
-            if not self.files_changed:  # or its requests have been ended, and the server may well go on
-                await self._let_work_finish(hurry)
+            await self._let_work_finish(hurry)
             await self.link.blocks_written(hurry)
         finally:
             self.link.close(SHUTTING_DOWN)

@@ -20,7 +20,7 @@ from tests.engine.gguf_files import gguf_model
 from tests.engine.harness import load_oracle
 from tests.server.scripted import CACHE, STATS
 from tests.server.startup.test_embedding_model import save_model
-from tests.server.worker.test_supervision import Worker, until
+from tests.server.worker.test_supervision import Request, Worker, settle, until
 
 
 class Loader(Worker):
@@ -84,8 +84,8 @@ def test_a_load_answers_for_every_model_that_it_serves(tmp_path, worker):
 
 
 def test_a_config_that_changes_once_the_front_end_has_read_it_is_not_served(tmp_path, worker, monkeypatch):
-    def read_and_then_change(*arguments, read=model_set.read_spec):
-        spec = read(*arguments)
+    def read_and_then_change(*arguments, read=model_set.read_spec, **options):
+        spec = read(*arguments, **options)
         append_to(tmp_path / "config.json")
         return spec
 
@@ -99,6 +99,24 @@ def test_a_server_whose_files_change_while_it_starts_loads_them_again(gguf):
         app, _ = assemble_at_start(Settings(model=str(gguf)), first := Loader(lambda: append_to(gguf)))
     assert app.worker is not first and app.files.changed() == []
     assert [event["files"] for event in events if event["event"] == "model_files_changed"] == [[str(gguf)]]
+
+
+def test_a_paused_request_resumes_only_with_the_same_files(gguf, worker):
+    async def test():
+        app, _ = assemble(Settings(model=str(gguf)), worker)
+        await app.start()
+        request = Request(app.link, [5])
+        await app.suspend()
+        await app.resume()
+        await settle()
+        assert [message.prompt for message in app.worker.heard()] == [[5]] and app.link.restarts == 0
+        await app.suspend()
+        append_to(gguf)
+        with pytest.raises(FilesChangedError):
+            await app.resume()
+        assert request.error.code == "model_files_changed" and app.files_changed
+
+    asyncio.run(asyncio.wait_for(test(), 120))
 
 
 def test_a_save_that_pauses_between_two_shards_is_waited_for(tmp_path):
