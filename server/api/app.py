@@ -6,7 +6,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from server.api import markdown, monitoring, page, status, tokens
+from server.api import monitoring, page, status, tokens
 from server.api.chat import routes as chat
 from server.api.completions import routes as completions
 from server.api.embeddings import routes as embeddings
@@ -21,7 +21,7 @@ from server.http.guards import guard
 from server.http.reply import JsonResponse
 
 MODEL_ROUTERS = [each.router for each in (chat, completions, responses, messages, embeddings, rerank, tokens)]
-ROUTERS = [*MODEL_ROUTERS, *(each.router for each in (files, batches, status, monitoring, markdown, page))]
+ROUTERS = [*MODEL_ROUTERS, *(each.router for each in (files, batches, status, monitoring, page))]
 
 
 class _App(FastAPI):

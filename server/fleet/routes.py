@@ -11,6 +11,8 @@ from msgspec import UNSET, structs
 from config.logs import startup_warnings
 from config.models_file import request_names
 from engine.messages import Stats
+from engine.startup.plan_log import plan_warnings
+from engine.startup.planning import MemoryPlan
 from server.api.monitoring import KeyUsage, block_runs, describe_service
 from server.api.remedies import explain
 from server.api.status import CacheReset, Health, Model, ModelList
@@ -57,7 +59,7 @@ async def all_cache_stats(request: Request) -> Response:
 async def reset_all_caches(request: Request) -> Response:
     async def reset(member: Member) -> int:
         with contextlib.suppress(ApiError):  # it has been unloaded meanwhile, with its cache
-            return await member.service.link.reset_cache() if member.service and member.state == "loaded" else 0
+            return await member.service.link.reset_cache() if member.service else 0
         return 0
 
     lobby, name = _lobby(request), request.query_params.get("model")
@@ -94,32 +96,22 @@ async def all_usage(request: Request) -> Response:
 
 @router.get("/v1/overview")
 async def overview_of_one(request: Request) -> Response:
-    """Of the model that a request without a name gets. Until that is loaded, its plan stands in."""
-    member = _lobby(request).find(request.query_params.get("model"))
-    able = (each for each in _lobby(request).members if each.surveyed and "generation" in each.surveyed.roles)
-    choices = [name for each in able for name in (each.name, *each.settings.adapters)]
-    if member.service:
-        return JsonResponse(describe_service(member.service) | {"choices": choices})
-    if member.surveyed is None:
-        raise ApiError(503, member.failure)
-    plan = member.surveyed.plan
-    return JsonResponse(
-        {
-            "model": member.name,
-            "max_model_len": plan.max_model_len,
-            "chat": True,
-            "generates": "generation" in member.surveyed.roles,
-            "images": "vision weights" in plan.memory_fields()["parts"],
-            "choices": choices,
-            "healthy": member.state != "failed",
-            "restarts": 0,
-            "memory": plan.memory_fields(),
-            "cache": plan.cache_fields(),
-            "stats": _NO_STATS | {"waiting": member.waiting},
-            "totals": member.metrics.total() if member.metrics else Account(),
-            "warnings": list(map(explain, startup_warnings())),
-        }
-    )
+    """The page's view of the named model, or of the one that a request without a name gets."""
+    lobby = _lobby(request)
+    member = lobby.find(request.query_params.get("model"))
+    overview = describe_service(member.service) if member.service else _describe_unloaded(member)
+    statuses = {
+        name: _status(each)
+        for each in lobby.members
+        if _may_generate(each)
+        for name in (each.name, *each.settings.adapters)
+    }
+    overview |= {"choices": list(statuses), "statuses": statuses, "state": _state(member)}
+    if member.state == "failed":
+        overview["failure"] = member.failure
+    if lobby.draining:
+        overview["healthy"] = False
+    return JsonResponse(overview)
 
 
 @router.get("/v1/overview/blocks")
@@ -134,7 +126,39 @@ def _lobby(request: Request) -> Lobby:
 
 
 def _status(member: Member) -> str:
-    return _STATUSES.get(member.state, member.state)
+    return _STATUSES.get(_state(member), _state(member))
+
+
+def _state(member: Member) -> str:
+    """Its state as a client would see it. One for which only background work waits is not about to load."""
+    return "unloaded" if member.state == "waiting" and not member.is_awaited else member.state
+
+
+def _may_generate(member: Member) -> bool:
+    """Whether to offer it for a chat. One whose files cannot be read is offered, so that its failure shows."""
+    return member.surveyed is None or "generation" in member.surveyed.roles
+
+
+def _describe_unloaded(member: Member) -> dict[str, Any]:
+    """What `describe_service` gives for a loaded model. Its plan stands in, if its files could be read to make one."""
+    plan = member.surveyed.plan if member.surveyed else None
+    warnings = startup_warnings()
+    if isinstance(plan, MemoryPlan):
+        warnings += [notice.as_event() for notice in plan_warnings(plan)]
+    return {
+        "model": member.name,
+        "max_model_len": plan.max_model_len if plan else 0,
+        "chat": True,
+        "generates": _may_generate(member),
+        "images": plan is not None and "vision weights" in plan.memory_fields()["parts"],
+        "healthy": plan is not None and member.state != "failed",
+        "restarts": 0,
+        "memory": plan.memory_fields() if plan else None,
+        "cache": plan.cache_fields() if plan else None,
+        "stats": _NO_STATS | {"waiting": member.waiting},
+        "totals": member.metrics.total() if member.metrics else Account(),
+        "warnings": list(map(explain, warnings)),
+    }
 
 
 def _cards(lobby: Lobby) -> list[Model]:

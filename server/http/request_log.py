@@ -50,7 +50,7 @@ class RequestLog:
         self._count_reply(getattr(scope.get("route"), "path", "other"), fields["status"])
         method, path = scope["method"], scope["path"][:200]
         # Probes and the web page's polls would drown the rest.
-        routine = (method in ("GET", "HEAD") or path.startswith("/v1/overview/")) and fields["status"] == 200
+        routine = method in ("GET", "HEAD") and fields["status"] == 200
         log.log(
             logging.DEBUG if routine else logging.INFO,
             "request",

@@ -9,16 +9,18 @@ const GAP_SECONDS = 10;
 
 let samples = [];
 
-function record({ totals, stats }) {
+function record({ totals, stats, model, replicas }) {
+  const source = JSON.stringify([model, replicas]); // whose totals these are
   const time = performance.now() / 1000;
   const last = samples.at(-1);
-  // No rate holds across a time unseen, nor across a new server, whose totals start from zero.
-  const broken = last && (time - last.time > GAP_SECONDS || Object.keys(totals).some((n) => totals[n] < last.totals[n]));
+  // No rate holds across a time unseen, from one source to another, or across a new server, whose totals start from zero.
+  const fell = (name) => totals[name] < last.totals[name];
+  const broken = last && (time - last.time > GAP_SECONDS || source !== last.source || Object.keys(totals).some(fell));
   samples = broken ? [] : samples.filter((sample) => time - sample.time <= WINDOW_SECONDS);
   const base = samples.find((sample) => time - sample.time <= SMOOTHING_SECONDS) ?? samples.at(-1);
   const perSecond = (name) => (base ? (totals[name] - base.totals[name]) / (time - base.time) : null);
   const [output, prompt] = [perSecond("completion_tokens"), stats.prompt_tokens_per_second];
-  samples.push({ time, totals, output, prompt, queue: stats.running + stats.waiting });
+  samples.push({ time, source, totals, output, prompt, queue: stats.running + stats.waiting });
 }
 
 function chart(series, unit) {

@@ -10,10 +10,16 @@ export class ServerError extends Error {
   }
 }
 
+// The server was not reached, or was lost on the way.
+export class ConnectionError extends Error {}
+
+const GATEWAY_STATUSES = [502, 503, 504];
+
 async function request(path, { headers, ...options }) {
   const response = await fetch(path, { cache: "no-store", headers: { ...headers, ...authorization() }, ...options });
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's error may be anything
+  if (!body?.error && GATEWAY_STATUSES.includes(response.status)) throw new ConnectionError(`A proxy answered HTTP ${response.status}.`);
   throw new ServerError(body?.error?.message ?? `The reply was HTTP ${response.status}.`, response.status, body?.error?.code);
 }
 
@@ -21,16 +27,10 @@ export async function getJson(path, seconds) {
   return (await request(path, { signal: AbortSignal.timeout(seconds * 1000) })).json();
 }
 
-const post = (path, body, signal) =>
-  request(path, { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body), signal });
-
-export async function postJson(path, body, seconds) {
-  return (await post(path, body, AbortSignal.timeout(seconds * 1000))).json();
-}
-
 // Yields each chunk of a streamed completion. Throws unless the stream ends as it should.
 export async function* stream(path, body, signal) {
-  const response = await post(path, body, signal);
+  const headers = { "content-type": "application/json" };
+  const response = await request(path, { method: "POST", headers, body: JSON.stringify(body), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   let complete = false;
@@ -46,5 +46,5 @@ export async function* stream(path, body, signal) {
       yield chunk;
     }
   }
-  if (!complete) throw new ServerError("The connection closed before the reply was complete.");
+  if (!complete) throw new ConnectionError("The connection closed before the reply was complete.");
 }

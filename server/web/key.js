@@ -1,7 +1,7 @@
 // The API key: where it is kept, and the form that asks for it.
 
 import { byId } from "./dom.js";
-import { recall, remember } from "./storage.js";
+import { forgetAll, recall, remember } from "./storage.js";
 
 // No server has any other key. fetch or the server would refuse the whole request, and so never say that it is wrong.
 const POSSIBLE = /^[!-~]{1,4096}$/;
@@ -37,9 +37,9 @@ export function askForKey() {
   return asking;
 }
 
+// Nothing that was written or chosen with this key is left for the next.
 byId("forget-key").addEventListener("click", () => {
-  keep("");
-  byId("clear").click();
-  byId("prompt").value = "";
+  forgetAll();
+  byId("composer").reset(); // some browsers carry a form's fields across a reload
   location.reload();
 });

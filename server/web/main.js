@@ -1,24 +1,43 @@
 // Polls the server while the tab is visible, and hands what it says to each view.
 
 import { showActivity } from "./activity.js";
-import { getJson, ServerError } from "./api.js";
+import { ConnectionError, ServerError } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { askForKey, hasKey } from "./key.js";
 import { showMemory } from "./memory.js";
 import { chooseModel, chosenModel } from "./options.js";
-import { setUpPlayground } from "./playground.js";
+import { fetchBlocks, fetchOverview, isCurrent } from "./overview.js";
+import { noteOutage, setUpPlayground } from "./playground.js";
 import { showPool, showPoolIsStale } from "./pool.js";
 import { showWarnings } from "./warnings.js";
 
 const POLL_MS = 1000;
 const RETRY_MS = 2000;
-const OVERVIEW_SECONDS = 8;
-const BLOCKS_SECONDS = 30;
+// By the state of one of several models. One that is loaded is as healthy as its worker.
+const STATES = {
+  unloaded: { text: "Not loaded", tone: "" },
+  unloading: { text: "Not loaded", tone: "" },
+  waiting: { text: "Waiting to load", tone: "warn" },
+  loading: { text: "Loading", tone: "warn" },
+  failed: { text: "Failed", tone: "bad" },
+};
 
 const main = document.querySelector("main");
-const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-const ofModel = (path) => (chosenModel() ? `${path}?${new URLSearchParams({ model: chosenModel() })}` : path);
 let mapping = false;
+let wake = null;
+
+// A choice of another model cuts it short.
+function sleep(ms) {
+  return new Promise((resolve) => {
+    wake = resolve;
+    setTimeout(resolve, ms);
+  });
+}
+
+byId("model-choice").addEventListener("change", () => {
+  showPoolIsStale();
+  wake?.();
+});
 
 async function untilVisible() {
   while (document.hidden) {
@@ -40,22 +59,25 @@ function show(overview) {
   byId("forget-key").hidden = !hasKey();
   document.title = `${overview.model} · Octavo`;
   setText(byId("model"), overview.model);
-  if (overview.healthy) showHealth("Healthy", "good");
+  if (overview.state in STATES) showHealth(STATES[overview.state].text, STATES[overview.state].tone);
+  else if (overview.healthy) showHealth("Healthy", "good");
   else showHealth("Restarting or stopping", "warn");
   showWarnings(overview.warnings);
   showActivity(overview);
-  showMemory(overview);
+  // A model whose files cannot be read has no plan.
+  byId("pool").hidden = byId("memory").hidden = !overview.memory;
+  if (overview.memory) showMemory(overview);
   setUpPlayground(overview);
 }
 
 // The map waits for a step, so nothing else waits for the map.
-async function refreshMap({ cache, healthy }) {
-  if (!healthy) return showPoolIsStale();
+async function refreshMap(overview) {
+  if (!overview.healthy) return showPoolIsStale();
   if (mapping) return;
   mapping = true;
-  const reply = await getJson(ofModel("v1/overview/blocks"), BLOCKS_SECONDS).catch(() => null);
+  const reply = await fetchBlocks(overview).catch(() => null);
   mapping = false;
-  if (reply) showPool(cache, reply.runs);
+  if (reply && isCurrent(overview)) showPool(overview.cache, reply.runs);
   else showPoolIsStale();
 }
 
@@ -67,14 +89,15 @@ async function recover(error) {
   }
   if (error.code === "model_not_found" && chosenModel()) return chooseModel("");
   byId("forget-key").hidden = !hasKey(); // a proxy may refuse a key in its own way
-  const cause = error instanceof ServerError ? error.message : "The server is not answering.";
+  noteOutage();
+  const cause = error instanceof ServerError || error instanceof ConnectionError ? error.message : "The server is not answering.";
   showHealth("Unreachable", "bad", `${cause} ${main.hidden ? "" : "The figures below are out of date. "}Trying again…`);
   return sleep(RETRY_MS);
 }
 
 for (;;) {
   await untilVisible();
-  const overview = await getJson(ofModel("v1/overview"), OVERVIEW_SECONDS).catch(recover);
+  const overview = await fetchOverview().catch(recover);
   if (overview) {
     show(overview);
     refreshMap(overview);

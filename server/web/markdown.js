@@ -1,71 +1,68 @@
-// Shows a growing text as Markdown. The server parses it, and until that answers the newest part stays plain.
+// Shows a growing text as Markdown. Elements are built from the parser's tree, so no text is ever read as markup.
 
-import { postJson } from "./api.js";
 import { copyButton } from "./copy.js";
 import { element } from "./dom.js";
+import { parseMarkdown } from "./markdown-blocks.js";
 
-const PAUSE_MS = 200;
-const CHARACTERS_PER_MS = 20;
-const PARSE_SECONDS = 10;
-const CONTAINERS = "p, ul, ol, li, blockquote, .code, pre, code:only-child, h1, h2, h3, h4, h5, h6";
-
-function built(node) {
-  if (typeof node === "string") return node;
-  const [tag, properties, children] = node;
-  const made = element(tag, properties, ...children.map(built));
-  if (tag === "a") Object.assign(made, { target: "_blank", rel: "noopener noreferrer" });
-  if (tag === "pre") return element("div", { className: "code" }, copyButton(() => made.textContent), made);
-  return tag === "table" ? element("div", { className: "table" }, made) : made;
-}
+const LEAST_PAUSE_MS = 50;
+const PAUSE_PER_COST = 10; // so that a long text leaves the page most of its time
 
 export class Markdown {
   element = element("div", { className: "text", dir: "auto" });
   #text = "";
-  #shown = []; // the JSON of each block
-  #tail = new Text(); // what has not been parsed
-  #parsing = false;
-  #wanted;
+  #shown = []; // the tree that the element shows
+  #pause = 0;
+  #timer = null;
+  #parse;
   #around;
 
-  // `around` wraps each change to the page.
+  // Unless Markdown is `wanted`, the text is shown as it is. `around` wraps each change to the page.
   constructor(wanted, around) {
-    this.#wanted = wanted;
+    this.#parse = wanted ? parseMarkdown : (text) => [text];
     this.#around = around;
-    this.element.append(this.#tail);
   }
 
   append(text) {
     this.#text += text;
-    this.#tail.appendData(text);
-    if (text && this.#wanted && !this.#parsing) this.#catchUp();
+    if (text) this.#timer ??= setTimeout(() => this.flush(), this.#pause);
   }
 
-  async #catchUp() {
-    this.#parsing = true;
-    while (this.#tail.length) {
-      const text = this.#text;
-      const blocks = await postJson("v1/overview/markdown", { text }, PARSE_SECONDS).catch(() => null);
-      this.#wanted = Boolean(blocks);
-      if (!blocks) break;
-      this.#around(() => this.#show(blocks, text.length));
-      // A long text is parsed less often, which leaves the server its time.
-      await new Promise((resolve) => setTimeout(resolve, PAUSE_MS + text.length / CHARACTERS_PER_MS));
-    }
-    this.#parsing = false;
+  // Shows all that has been appended, at once.
+  flush() {
+    clearTimeout(this.#timer);
+    this.#timer = null;
+    const started = performance.now();
+    const nodes = this.#parse(this.#text);
+    this.#around(() => update(this.element, this.#shown, nodes));
+    this.#shown = nodes;
+    this.#pause = Math.max(LEAST_PAUSE_MS, PAUSE_PER_COST * (performance.now() - started));
   }
+}
 
-  // Blocks that are as they were stay, and with them the reader's selection.
-  #show(blocks, length) {
-    const wanted = blocks.map((block) => JSON.stringify(block));
-    let same = 0;
-    while (same < wanted.length && wanted[same] === this.#shown[same]) same++;
-    this.#tail.remove();
-    while (this.element.childNodes.length > same) this.element.lastChild.remove();
-    this.element.append(...blocks.slice(same).map(built));
-    this.#shown = wanted;
-    let last = this.element;
-    while (last.lastChild?.matches?.(CONTAINERS)) last = last.lastChild;
-    this.#tail.data = this.#text.slice(length);
-    last.append(this.#tail);
-  }
+const isText = (node) => typeof node === "string";
+const isFramed = ({ tag }) => tag === "pre" || tag === "table";
+const isSameElement = (old, node) => old.tag === node.tag && JSON.stringify(old.properties) === JSON.stringify(node.properties);
+
+function built(node) {
+  if (isText(node)) return node;
+  const made = element(node.tag, node.properties);
+  update(made, [], node.children);
+  if (node.tag === "a") Object.assign(made, { target: "_blank", rel: "noopener noreferrer" });
+  if (node.tag === "pre") return element("div", { className: "code" }, copyButton(() => made.textContent), made);
+  return node.tag === "table" ? element("div", { className: "table" }, made) : made;
+}
+
+// Changes the children of `parent`, which show `before`, to show `nodes`. What can stay does, and so a selection stays.
+function update(parent, before, nodes) {
+  const children = [...parent.childNodes];
+  for (const child of children.slice(nodes.length)) child.remove();
+  nodes.forEach((node, index) => {
+    const old = before[index];
+    const child = children[index];
+    if (old === node) return;
+    if (!child) parent.append(built(node));
+    else if (isText(old) && isText(node) && node.startsWith(old)) child.appendData(node.slice(old.length));
+    else if (isText(node) || !isSameElement(old, node)) child.replaceWith(built(node));
+    else update(isFramed(node) ? child.lastChild : child, old.children, node.children);
+  });
 }

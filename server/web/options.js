@@ -22,10 +22,11 @@ export function chooseModel(name) {
 
 byId("model-choice").addEventListener("change", (event) => chooseModel(event.target.value));
 
-export function showModels({ choices, model: usual }) {
+export function showModels({ choices, statuses, model: usual }) {
   const names = [...new Set(choices)];
   if (!names.includes(model)) chooseModel("");
-  setChildren(byId("model-choice"), names.map((name) => element("option", { value: name }, name)));
+  const label = (name) => (["loading", "failed"].includes(statuses?.[name]) ? `${name} (${statuses[name]})` : name);
+  setChildren(byId("model-choice"), names.map((name) => element("option", { value: name }, label(name))));
   if (byId("model-choice").value !== (model || usual)) byId("model-choice").value = model || usual;
   byId("model-choice").hidden = names.length < 2;
   byId("model").hidden = names.length > 1;

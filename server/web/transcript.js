@@ -8,6 +8,9 @@ import { Markdown } from "./markdown.js";
 
 const transcript = byId("transcript");
 const NEAR_END_PX = 40;
+export const CUT_BY_RELOAD = "cut off by a reload";
+
+const listed = (...notes) => notes.filter(Boolean).join(" · ");
 
 // Keeps the end in view, unless the reader has scrolled back.
 function following(change) {
@@ -37,6 +40,7 @@ export class Turn {
   #first = null;
   #latest = null;
   #usage = null;
+  #alert = element("p", { className: "error", role: "alert" });
   #body;
   #articles;
 
@@ -72,9 +76,9 @@ export class Turn {
   }
 
   toJSON() {
-    const cut = this.#articles[1].ariaBusy === "true" ? " · cut off by a reload" : "";
-    const reply = { text: this.text, reasoning: this.#reasoning.data, error: this.error };
-    return { ...this.message, ...reply, figures: this.#figures.textContent + cut };
+    const cut = this.#articles[1].ariaBusy === "true" ? CUT_BY_RELOAD : "";
+    const reply = { text: this.text, reasoning: this.#reasoning.data, error: this.#alert.textContent };
+    return { ...this.message, ...reply, figures: listed(this.#figures.textContent, cut) };
   }
 
   add(text, reasoning, usage) {
@@ -89,19 +93,27 @@ export class Turn {
       this.#reasoning.appendData(reasoning);
       this.#thoughts.hidden = this.#reasoning.length === 0;
       if (text) this.#summary.textContent = "Thinking";
-      this.#figures.textContent = this.#describe().join(" · ");
+      this.#figures.textContent = listed(...this.#describe());
     });
   }
 
   end(note, error) {
-    this.error = error;
+    this.#body.flush();
     following(() => {
       this.#summary.textContent = "Thinking";
-      this.#figures.textContent = [...this.#describe(), note].filter(Boolean).join(" · ");
+      this.#figures.textContent = listed(...this.#describe(), note);
       if (this.text) this.#foot.append(copyButton(() => this.text));
-      if (error) this.#articles[1].append(element("p", { className: "error", role: "alert" }, error));
+      this.#alert.textContent = error ?? "";
+      if (error) this.#articles[1].append(this.#alert);
       this.#articles[1].ariaBusy = "false";
     });
+  }
+
+  // The server is back, so its error goes. That the reply is incomplete stays true.
+  withdrawError() {
+    this.#alert.textContent = "";
+    this.#alert.remove();
+    this.#figures.textContent = listed(this.#figures.textContent, "cut off by a lost connection");
   }
 
   remove() {

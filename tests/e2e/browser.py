@@ -12,6 +12,7 @@ from tests.e2e.live import MODEL, PATIENCE, LiveServer
 from tests.engine.harness import random_model
 
 KEY = "the-right-key"
+OTHER_NAME, OTHER_KEY = "somebody-else", "the-other-key"
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; </p><script>alert(1)</script>'
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 QUIET += ["--disable-component-update", "--disable-sync"]
@@ -32,9 +33,10 @@ def tiny_model(folder, chat):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """It has a key, a chat template and a bounded pool."""
+    """It has two keys, a chat template and a bounded pool."""
+    keys = f"{KEY}, {OTHER_NAME}: {OTHER_KEY}"
     model = tiny_model(tmp_path_factory.mktemp("chat"), chat=True)
-    with LiveServer(model, ["--kv-cache-budget", "32MiB", "--threads", 1], {"OCTAVO_API_KEY": KEY}) as server:
+    with LiveServer(model, ["--kv-cache-budget", "32MiB", "--threads", 1], {"OCTAVO_API_KEY": keys}) as server:
         yield server
 
 
@@ -78,6 +80,19 @@ class Tab:
 
     def add_to_requests(self, **fields):
         self.page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | fields))
+
+    def override_overview(self, server, **fields):
+        """From the next poll on, the page is told these, whichever model it asks about."""
+        overview = server.http.get("/v1/overview", headers={"authorization": f"Bearer {KEY}"}).json() | fields
+        self.page.route("**/v1/overview*", lambda route: route.fulfill(json=overview))
+        self.poll()
+
+    def attach(self, *contents):
+        before = self("#attachments button").count()
+        self("#image-files").set_input_files(
+            [{"name": "a.png", "mimeType": "image/png", "buffer": content} for content in contents]
+        )
+        expect(self("#attachments button")).to_have_count(before + len(contents))
 
     def polls_in_a_minute(self):
         before = len(self.urls)
