@@ -14,15 +14,20 @@ _WARNINGS = {
     "setting_ignored": ("A setting is ignored", "Correct the setting, or remove it."),
     "setting_unknown": ("A variable is not a setting", "Correct the variable's name, or remove it."),
     "env_line_ignored": ("A line of .env is ignored", "Write the line as NAME=value, or remove it."),
-    "own_code_ignored": ("The model's own code is not run", "If you trust it, add --trust-remote-code."),
-    "adapter_ignored": ("An adapter is not served", "To serve it too, name the folder with --lora-modules NAME=PATH."),
+    "own_code_ignored": (
+        "The model's own code is not run",
+        "If you trust it, give --trust-remote-code in place of --ignore-remote-code.",
+    ),
+    "adapter_ignored": (
+        "The draft model runs without its adapter",
+        "Merge the adapter into the draft model's weights.",
+    ),
     "tower_ignored": ("Only text is served", f"{_CAUSE}, if it names one."),
     "tool_format": (
         "Tools use a built-in format",
         "If tools matter, give --chat-template a template whose tool calls Octavo can read.",
     ),
     "weights_widened": ("Quantized weights are held as floats", None),
-    "weights_requantized": ("Some weights are quantized again", None),
     "no_api_key": (
         "The server is open to all",
         "Set --api-key, or keep the server behind a proxy that checks callers.",
