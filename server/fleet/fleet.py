@@ -28,6 +28,7 @@ log = structlog.get_logger()
 
 PATIENCE_SECONDS = 30  # after which a model that waits for memory has the busy ones take no further requests
 RETRY_SECONDS = 10  # for which a model's failure is repeated rather than tried again
+QUIET_SECONDS = 3  # without a client's request, after which a model may be unloaded for new background work
 LOOK_SECONDS = 0.1  # between two looks at what nobody announces: the time, and which clients are reading
 
 
@@ -235,8 +236,8 @@ class Fleet:
     def _gives_way(self, holder: Member, wanted: Member) -> bool:
         """Whether the holder may be unloaded for the wanted model at this moment.
 
-        Background work whose turn is not due takes only a model that has nothing to do. Once it has given way, that
-        model must also have been unused for a while, or it would be unloaded between any two requests of a client.
+        Background work whose turn is not due takes only a model that has nothing to do, and that no client has used
+        for a while, or it would take it between any two requests. It waits longer if it has had to give way before.
         """
         if not holder.can_give_way:
             return False
@@ -244,7 +245,8 @@ class Fleet:
             return True
         if holder.works_in_background:
             return False
-        return not wanted.leases or time.monotonic() >= holder.last_used + wanted.turn.seconds
+        quiet_seconds = wanted.turn.seconds if wanted.leases else QUIET_SECONDS
+        return time.monotonic() >= holder.last_used + quiet_seconds
 
     def _release_claim(self, member: Member, device: str) -> None:
         if self._claimants.get(device) is member:

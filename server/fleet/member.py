@@ -38,7 +38,7 @@ class Member:
         self.turn = background_turn.BackgroundTurn(background_turn.LEAST_SECONDS)
         self.loads = self.failures = 0
         self.loaded_at = self.failed_at = 0.0
-        self.last_used = 0.0  # by a client
+        self.last_used = -math.inf  # by a client
         self.last_used_in_background = -math.inf
         self.failure = ""
         self.yielding = False  # it takes no further request, since another model has long waited for its memory
@@ -122,7 +122,9 @@ class Member:
         assert self.app and self._service
         self.state = "loaded"
         self.loads += 1
-        self.loaded_at = self.last_used = time.monotonic()
+        self.loaded_at = time.monotonic()
+        if self.is_busy:  # a paused reply has caught up
+            self.last_used = self.loaded_at
         self.turn.seconds = max(background_turn.LEAST_SECONDS, self.app.worker.load_seconds)
         log.info(
             "model_ready",

@@ -161,6 +161,7 @@ async def test_a_failure_reaches_all_who_waited_frees_the_share_and_is_tried_aga
 async def test_under_random_load_every_request_is_served_within_the_memory(monkeypatch):
     monkeypatch.setattr(policy, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr("server.fleet.background_turn.LEAST_SECONDS", 0.001)
+    monkeypatch.setattr(policy, "QUIET_SECONDS", 0)
     monkeypatch.setattr("server.fleet.member.LINGER_SECONDS", 0)
     monkeypatch.setattr(policy, "LOOK_SECONDS", 0)
     (fleet, *members), rng = make(2, 3, 5, 7, 10), random.Random(0)
@@ -260,7 +261,11 @@ async def test_a_model_whose_files_changed_while_it_gave_way_is_loaded_afresh_fo
 async def test_background_work_gives_way_at_once_and_returns_only_when_the_client_has_gone_quiet(monkeypatch):
     clock, (fleet, batch, chat) = Clock(monkeypatch), make(6, 6)
     await use(fleet, chat)
-    await enter(fleet, batch, in_background=True)
+    line = await settled(enter(fleet, batch, in_background=True))
+    await clock.passes(2)
+    assert not line.done()
+    await clock.passes(1)
+    assert line.done()
     for _ in range(3):
         await use(fleet, chat)
         await clock.passes(14)
