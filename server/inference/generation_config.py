@@ -49,8 +49,8 @@ class RuleKeys(BaseModel):
     forced_bos_token_id: _Count | None = None
     no_repeat_ngram_size: _Count = 0
     encoder_no_repeat_ngram_size: _Count = 0
-    encoder_repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    penalty_last_n: int = Field(-1, ge=-1, lt=2**31)
+    encoder_repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    penalty_last_n: int = Field(default=-1, ge=-1, lt=2**31)
     min_new_tokens: _Count = 0
     min_length: _Count = 0
     exponential_decay_length_penalty: tuple[_Count, Annotated[float, Field(gt=0, le=100)]] | None = None

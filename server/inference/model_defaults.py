@@ -67,7 +67,7 @@ def read_defaults(
     config = read_generation_config(model)
     own = {name: value for name, value in config.values.items() if samples or name == "suppress_tokens"}
     values: dict[str, Any] = dict(API_DEFAULTS)
-    sources = {}
+    sources: dict[str, str] = {}
     for source, given in [(config.source, own), ("--override-generation-config", override)]:
         renamed = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in given.items()}
         valid = _valid(_Given, renamed, source, values)

@@ -29,7 +29,7 @@ def _grid(name: str) -> NDArray[Any]:
     """Each point as one word, with a byte for each of its numbers: its rank among the grid's different numbers."""
     kind = getattr(gguf.quants, name)
     kind.init_grid()
-    ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+    ranks: Bytes = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
     return ranks.view(f"u{ranks.shape[1]}")[:, 0]
 
 
@@ -39,7 +39,7 @@ def _words(packed: Bytes, dtype: type[np.generic]) -> NDArray[Any]:
 
 def _bit_fields(words: NDArray[Any], bits: int, count: int) -> NDArray[np.uint16]:
     """The lowest `count` fields of each word, the lowest first."""
-    fields = words[:, :, None] >> np.arange(0, bits * count, bits, dtype=words.dtype) & 2**bits - 1
+    fields: NDArray[Any] = words[:, :, None] >> np.arange(0, bits * count, bits, dtype=words.dtype) & 2**bits - 1
     return fields.astype(np.uint16).reshape(len(words), -1)
 
 
@@ -50,7 +50,7 @@ def _scale(halves: Bytes, factor: float) -> NDArray[np.float32]:
 
 def _odd(numbers: NDArray[Any]) -> NDArray[np.int8]:
     """The fine scales that 0, 1, 2 and so on stand for: 1, 3, 5."""
-    return (2 * numbers + 1).astype(np.int8)
+    return np.asarray(2 * numbers + 1, np.int8)
 
 
 def _signed_codes(name: str, points: NDArray[Any], signs: NDArray[Any]) -> Bytes:
