@@ -64,6 +64,10 @@ class ResponseStore:
         self._entries.move_to_end(response_id)
         return self._entries[response_id]
 
+    def response(self, response_id: str) -> bytes:
+        """A response's JSON, without its history."""
+        return self.get(response_id).response
+
     def delete(self, response_id: str) -> None:
         self.get(response_id)
         self._set(response_id, None)

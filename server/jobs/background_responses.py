@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from server.background import is_set_within, spawn
 from server.errors import ApiError
 from server.http.scope import OwnCall
 from server.inference.response_store import Stored
+from server.jobs.outages import Outages
 from server.jobs.own_call import Answer, Call
 from server.store.records import DiskError
 from server.store.responses import Accepted, DiskStore, DiskStores
@@ -23,6 +25,9 @@ RUNNING_JOB = "octavo.job"  # in the scope of the call that runs one
 _NUMBERS_IN_A_RUN = 10**7  # so that a client that resumes across a restart misses none of the new events
 _MOST_OPEN_BYTES = 256 << 20  # of one key's requests that have not ended, which memory holds
 _LEAST_BYTES = 64 << 10  # that each counts for
+_MOST_WAITING_SECONDS = 24 * 3600  # for a model that is unavailable
+_MOST_LOST_WORKERS = 3  # in mid-stream, since it may be the request that ends them
+_SECONDS_BETWEEN_RUNS = 1
 _END_OF_STREAM = b"data: [DONE]\n\n"  # in Open Responses
 
 
@@ -39,6 +44,7 @@ class Job:
         self.ended = asyncio.Event()  # it has been stored, or is left for the next start
         self._grown = asyncio.Event()  # a new one each time
         self._first_number = accepted.runs * _NUMBERS_IN_A_RUN
+        self._lost_workers = 0
 
     @property
     def size(self) -> int:
@@ -57,6 +63,15 @@ class Job:
         if self.accepted.streams:
             data = msgspec.json.encode({"type": kind, **fields, "sequence_number": self.next_number})
             self.add_events(b"event: %b\ndata: %b" % (kind.encode(), data))
+
+    def runs_again_after(self, error: ApiError) -> bool:
+        """Whether a run whose stream this error has broken off is begun anew, once the model is back."""
+        if error.code == "worker_lost":
+            self._lost_workers += 1
+        return error.status == 503 and self._lost_workers < _MOST_LOST_WORKERS
+
+    def mark_queued(self) -> None:
+        self.response = self.response | {"status": "queued"}
 
     def end(self) -> None:
         self.ended.set()
@@ -79,6 +94,7 @@ class BackgroundResponses:
         self._app, self._stores = app, stores
         self._seeds = random.Random(settings.seed)
         self._jobs: dict[str, dict[str, Job]] = {tenant: {} for tenant in settings.owners}  # and then by id
+        self._outages = Outages()
         self._stopping = False
         for tenant, jobs in self._jobs.items():
             for accepted in stores.of(tenant).unended():
@@ -135,6 +151,8 @@ class BackgroundResponses:
         job.cancelled = True
         job.interrupted.set()
         await job.ended.wait()
+        if self.running(job.tenant, job.id):
+            raise ApiError(503, "The response has stopped, and is stored as cancelled at the server's next start.")
 
     def _all_jobs(self) -> list[Job]:
         return [job for jobs in self._jobs.values() for job in jobs.values()]
@@ -161,20 +179,34 @@ class BackgroundResponses:
 
     async def _run(self, job: Job) -> Answer:
         """Runs the request until it has an outcome, is refused or is interrupted."""
-        call = Call(self._app, OwnCall(job.tenant), "/v1/responses", job.accepted.request, job.id, job.interrupted)
-        call.scope = {RUNNING_JOB: job}
-        if job.accepted.is_open:
-            call.headers = [(b"openresponses-version", b"1")]
-        if job.accepted.streams:
-            call.on_events = job.add_events
+
+        def on_wait(reason: str | None) -> None:
+            if reason:
+                job.mark_queued()
+
+        call = Call(
+            self._app,
+            OwnCall(job.tenant),
+            "/v1/responses",
+            job.accepted.request,
+            job.id,
+            job.interrupted,
+            headers=[(b"openresponses-version", b"1")] if job.accepted.is_open else [],
+            scope={RUNNING_JOB: job},
+            on_events=job.add_events if job.accepted.streams else None,
+            model=job.response["model"],
+            outages=self._outages,
+            on_wait=on_wait,
+            deadline=time.time() + _MOST_WAITING_SECONDS,
+        )
         while True:
-            job.response = job.response | {"status": "queued"}
+            job.mark_queued()
             job.add_event("response.created", response=job.response)
             if job.cancelled or self._stopping:
                 return Answer()
             answer = await call.answer()
             lost_its_model = answer.status == 200 and job.outcome is None  # in mid-stream, and so it begins anew
-            if not lost_its_model or await is_set_within(job.interrupted, 1):
+            if not lost_its_model or await is_set_within(job.interrupted, _SECONDS_BETWEEN_RUNS):
                 return answer
 
 
@@ -191,7 +223,7 @@ async def _unfinished_outcome(job: Job, answer: Answer) -> Stored:
         event, response = "response.incomplete", job.response | {"status": "cancelled"}
     else:
         code = "invalid_prompt" if answer.status == 400 else "server_error"
-        error = {"code": code, "message": msgspec.json.decode(answer.body)["error"]["message"]}
+        error = {"code": code, "message": answer.error().message}
         event, response = "response.failed", job.response | {"status": "failed", "error": error}
     job.outcome = Stored(msgspec.json.encode(response), history or b"[]")
     job.add_event(event, response=response)

@@ -17,7 +17,8 @@ def save_history(connection: sqlite3.Connection, owner: str, history: bytes) -> 
         digest = hashlib.sha256(digest + bytes(item)).digest()  # so it stands for the owner and all items up to here
         digests.append(digest)
 
-    shared, last = len(items), None
+    shared = len(items)
+    last: int | None = None
     while shared:
         if row := connection.execute("SELECT id FROM history_items WHERE digest = ?", [digests[shared - 1]]).fetchone():
             last = row[0]

@@ -116,6 +116,11 @@ class DiskStore(ResponseStore):
             return unwritten.entry
         return self._records.read_blocking(select)
 
+    def response(self, response_id: str) -> bytes:
+        if unwritten := self._unwritten.get(response_id):
+            return unwritten.entry.response
+        return self._records.read_blocking(lambda connection: bytes(self._find(connection, "response", response_id)[0]))
+
     def delete(self, response_id: str) -> None:
         """Changes nothing unless the disk takes it."""
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 APPLICATION_ID = int.from_bytes(b"Octv")
 
 # Entry N takes version N to N + 1. One that has been released never changes.
+# They keep to SQLite 3.24, since some systems' is too old for DROP COLUMN.
 MIGRATIONS = [
     """
     CREATE TABLE responses (owner TEXT NOT NULL, id TEXT NOT NULL, response BLOB NOT NULL, history BLOB NOT NULL,
@@ -34,11 +35,16 @@ MIGRATIONS = [
     """,
     """
     DROP TABLE batch_requests;
-    ALTER TABLE batches DROP COLUMN loaded;
-    ALTER TABLE batches ADD COLUMN held_bytes INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE batches ADD COLUMN written_line INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE batches ADD COLUMN output_bytes INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE batches ADD COLUMN error_bytes INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE batches RENAME TO old_batches;
+    CREATE TABLE batches (place INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
+        input_file TEXT NOT NULL, output_seconds INTEGER, ended INTEGER NOT NULL, batch BLOB NOT NULL,
+        held_bytes INTEGER NOT NULL DEFAULT 0, written_line INTEGER NOT NULL DEFAULT 0,
+        output_bytes INTEGER NOT NULL DEFAULT 0, error_bytes INTEGER NOT NULL DEFAULT 0);
+    INSERT INTO batches (place, id, owner, input_file, output_seconds, ended, batch)
+        SELECT place, id, owner, input_file, output_seconds, ended, batch FROM old_batches;
+    DROP TABLE old_batches;
+    CREATE INDEX batches_by_owner ON batches (owner, place);
+    CREATE INDEX open_batches ON batches (input_file) WHERE NOT ended;
 
     -- What counts against each owner's quota of files. `file_bytes` includes the room that its batches hold.
     CREATE TABLE file_store (owner TEXT PRIMARY KEY, file_bytes INTEGER NOT NULL DEFAULT 0,

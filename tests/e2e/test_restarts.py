@@ -1,5 +1,6 @@
 """What outlasts a real server: after a stop, after `kill -9`, and on a disk that fails."""
 
+import json
 import os
 import random
 import resource
@@ -121,7 +122,9 @@ def test_a_disk_that_fills_gives_one_warning_and_serving_goes_on_and_a_batch_wai
 
 
 def test_among_several_models_each_has_its_blocks_and_usage_and_a_batch_uses_them_all(tiny, tmp_path):  # noqa: F811
-    (models := tmp_path / "models.toml").write_text(f'[a]\nmodel = "{tiny}"\n[b]\nmodel = "{tiny}"\n')
+    (models := tmp_path / "models.toml").write_text(
+        f'[a]\nmodel = "{tiny}"\n[b]\nmodel = "{tiny}"\nchat-template = {json.dumps(TEMPLATE)}\n'
+    )
     flags = ["--models", models, "--data-dir", tmp_path, "--disk-cache-budget", "64MiB", "--threads", 1]
     with LiveServer(None, flags) as server:
         batch = start_batch(server.openai, jsonl(LONG | {"model": name} for name in "ab"))
@@ -131,4 +134,20 @@ def test_among_several_models_each_has_its_blocks_and_usage_and_a_batch_uses_the
         usage = server.http.get("/v1/usage").json()
         assert (usage["requests"], usage["models"]["b"]["prompt_tokens"]) == (2, 300)
         server.post("/v1/cache/reset?model=a")
+        check_background_responses_do_not_wait_for_the_model(server, "b")
         assert [cached(server.post(TEXT, **LONG, model=name)) for name in "ab"] == [0, 288]
+
+
+def check_background_responses_do_not_wait_for_the_model(server, model):
+    client, asked = server.openai, {"model": model, "background": True, "max_output_tokens": 3}
+    queued = client.responses.create(input="hi", **asked)
+    unfit = client.responses.create(input="hi", **asked, extra_body={"logit_bias": {"999999": 1}})  # no such token
+    with pytest.raises(openai.BadRequestError, match="'input' is required"):
+        client.responses.create(**asked)
+    with client.responses.create(input="hi", stream=True, **asked) as stream:
+        created = next(stream)
+        assert not server.events("model_ready")
+        assert (queued.status, queued.model, created.response.status) == ("queued", model, "queued")
+        *_, last = stream
+    assert last.response.id == created.response.id and finished(client, queued).usage.output_tokens == 3
+    assert finished(client, unfit).error.code == "invalid_prompt"

@@ -76,8 +76,8 @@ async def get_response(request: Request, response_id: str) -> Response:
         return await stream_again(request, response_id, query.starting_after)
     if job := running_job(request, response_id):
         return JsonResponse(job.response)
-    stored = await _store(request).consult(lambda store: store.get(response_id))
-    return Response(stored.response, media_type=JsonResponse.media_type)
+    stored = await _store(request).consult(lambda store: store.response(response_id))
+    return Response(stored, media_type=JsonResponse.media_type)
 
 
 @router.post("/v1/responses/{response_id}/cancel")
@@ -85,10 +85,10 @@ async def get_response(request: Request, response_id: str) -> Response:
 async def cancel_response(request: Request, response_id: str) -> Response:
     """Stops a background response. One that has ended stays as it is."""
     await _cancel(request, response_id)
-    stored = await _store(request).consult(lambda store: store.get(response_id))
-    if not msgspec.json.decode(stored.response)["background"]:
+    stored = await _store(request).consult(lambda store: store.response(response_id))
+    if not msgspec.json.decode(stored)["background"]:
         raise ApiError(400, "Only a response that was made with 'background' can be cancelled.")
-    return Response(stored.response, media_type=JsonResponse.media_type)
+    return Response(stored, media_type=JsonResponse.media_type)
 
 
 @router.delete("/v1/responses/{response_id}")

@@ -75,7 +75,7 @@ class ResponseWriter(BlockWriter[Event]):
 
     async def failure(self, error: ApiError) -> bytes:
         """An item that was under way gets no `done` events: a client must not act on half a call."""
-        if (job := self._exchange.job) and (job.interrupted.is_set() or error.status == 503):
+        if (job := self._exchange.job) and (job.interrupted.is_set() or job.runs_again_after(error)):
             return b""  # whoever interrupted it knows how it has ended, and one that has lost its model is run again
         events = [] if self._last else self._started()
         if self._current:
