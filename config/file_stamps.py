@@ -66,10 +66,10 @@ class FileStamps:
         return sorted({path for path, _ in self._stamped_files() ^ other._stamped_files()})
 
     def mixes_shards_with(self, earlier: "FileStamps") -> bool:
-        """Whether one set of shards has both changed and unchanged files, as when a save is only partly done."""
-        changed = set(self.differences(earlier))
-        unchanged = {path for path, _ in self._stamped_files()} - changed
-        return not _sets_of_shards(changed).isdisjoint(_sets_of_shards(unchanged))
+        """Whether one set of shards has both replaced and unchanged files, as when a save is only partly done."""
+        unchanged = {path for path, _ in earlier._stamped_files() & self._stamped_files()}
+        replaced = {path for path, _ in earlier._stamped_files()} - unchanged
+        return not _sets_of_shards(replaced).isdisjoint(_sets_of_shards(unchanged))
 
     def changed(self) -> list[Path]:
         """The files that have been written to, replaced, added or removed since."""

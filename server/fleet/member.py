@@ -108,6 +108,8 @@ class Member:
 
     def admits(self, lease: Lease) -> bool:
         """Whether the request can be passed to `app` at once. Background work never keeps it from giving way."""
+        if self.app and self.app.files_changed:  # it is about to be unloaded, and the request can have the next load
+            return False
         return self.state == "loaded" and (lease.in_background or not self.yielding)
 
     async def load(self) -> None:

@@ -102,13 +102,13 @@ class ReloadingApp(HostedApp):
 
     async def _load_at_last(self) -> tuple[ServedApp, Service]:
         """Tries until it succeeds. Files that do not load may be half written, and a restart would not mend them."""
-        files = self.current.files
+        earlier = self.current.files
         while True:
-            files = await settled(files)
+            files = await settled(earlier)
             try:
                 return await self._load()
             except FilesChangedError as error:
-                files |= error.files
+                earlier |= error.files  # a link may lead to another folder by now
                 continue
             except StartupError as error:
                 cause = str(error)
