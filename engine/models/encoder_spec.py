@@ -60,7 +60,7 @@ class EncoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     heads: int
     max_tokens: int  # in one input
     weight_bytes: int
-    dtype: DType = "float32"  # as its config has it
+    dtype: DType = "float32"  # as its config has it, or else its tensors
     poolings: tuple[str, ...]  # their results are laid end to end. With none, the model's own classifier scores.
     head: tuple[HeadLayer, ...]  # what follows the pooling
     trusted: bool = False  # whether the Python that comes with the model may run

@@ -1,5 +1,8 @@
 """Decides whether a model needs the Python that comes with it, which runs only under trust-remote-code."""
 
+import contextlib
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,24 +29,97 @@ def read_config(folder: Path, own_code: bool = False) -> Any:
     return AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
 
 
+def check_own_code(folder: Path, trust: bool, ignore: bool) -> None:
+    """Refuses a model whose own class is not its family's, unless the operator has chosen to run it or to ignore it."""
+    config = _stored_config(folder)
+    if not trust and _family(config) and (own := _differing_class(config)):
+        _refuse_or_ignore(folder, config, own, ignore)
+
+
+def check_own_encoder_code(folder: Path, trust: bool, ignore: bool) -> None:
+    """As `check_own_code`, but any AutoModel counts: some keep a decoder's name for a class that looks both ways."""
+    config = _stored_config(folder)
+    own = _own_classes(config).get("AutoModel") or _differing_class(config)
+    if trust or not own:
+        return
+    if not _family(config):
+        raise untrusted("It")
+    _refuse_or_ignore(folder, config, own, ignore)
+
+
 def runs_own_code(folder: Path, trust: bool) -> bool:
-    """Many models still carry code that transformers has since taken in. Its copy is used, and needs no trust."""
-    from transformers import CONFIG_MAPPING, PreTrainedConfig
-
-    config: dict[str, Any] = PreTrainedConfig.get_config_dict(folder)[0]
-    if not (classes := config.get("auto_map")):
+    """Whether a decoder's own Python runs. Where transformers has taken that code in, its copy is used instead."""
+    config = _stored_config(folder)
+    if not config.get("auto_map"):
         return False
-    named = config.get("model_type", "unnamed")
-    if (family := _READ_AS.get(named, named)) not in CONFIG_MAPPING:
-        if not trust:
-            raise untrusted(f"The {family} model in {folder}")
-        return True
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    own = classes.get(MODEL_CLASS, "").rpartition(".")[2]
-    if own in ("", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)):
-        return False
+    if _family(config):
+        return trust and _differing_class(config) is not None
     if not trust:
-        message = f"The model's own class {own} runs only with --trust-remote-code, so it is read as a plain {family}."
-        structlog.get_logger().warning("own_code_ignored", message=message, model_class=own, family=family)
-    return trust
+        raise untrusted(f"The {config.get('model_type', 'unnamed')} model in {folder}")
+    return True
+
+
+def _refuse_or_ignore(folder: Path, config: dict[str, Any], own: str, ignore: bool) -> None:
+    family = _family(config)
+    if not ignore:
+        raise StartupError(
+            f"The model in {folder} has code of its own, the class {own}, so a plain {family} may answer differently. "
+            f"Run that code with --trust-remote-code after reading it, or serve a plain {family} with "
+            "--ignore-remote-code."
+        )
+    message = f"The model's own class {own} is not run, as ignore-remote-code is set. It is served as a plain {family}."
+    structlog.get_logger().warning("own_code_ignored", message=message, model_class=own, family=family)
+
+
+def _stored_config(folder: Path) -> dict[str, Any]:
+    """Empty if config.json holds no JSON object. Whatever reads the model from it says what is wrong."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    return {}
+
+
+def _family(config: dict[str, Any]) -> str | None:
+    """The model type that transformers reads the config as, or None if it has no such type."""
+    from transformers import CONFIG_MAPPING
+
+    named = str(config.get("model_type"))
+    family = _READ_AS.get(named, named)
+    return family if family in CONFIG_MAPPING else None
+
+
+def _own_classes(config: dict[str, Any]) -> dict[str, str]:
+    """The name of the class that the auto_map gives for each of transformers' Auto classes."""
+    if not isinstance(classes := config.get("auto_map"), dict):
+        return {}
+    return {auto: path.rpartition(".")[2] for auto, path in classes.items() if isinstance(path, str)}
+
+
+def _differing_class(config: dict[str, Any]) -> str | None:
+    """The name of the model's own class, unless it is one that transformers has taken in as the family's."""
+    classes, architectures = _own_classes(config), config.get("architectures") or []
+    own = classes.get(MODEL_CLASS) or next((name for name in classes.values() if name in architectures), None)
+    if own is None:
+        return None
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+        MODEL_MAPPING_NAMES,
+    )
+
+    tables: list[Mapping[str, object]] = [
+        MODEL_MAPPING_NAMES,
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    ]
+    family = _family(config) or ""
+    taken_in = {_loosely(str(table[family])) for table in tables if family in table}
+    if family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:  # it may have become another family's class, as EXAONE's did
+        taken_in.add(_loosely(f"{family}ForCausalLM"))
+    return None if _loosely(own) in taken_in else own
+
+
+def _loosely(name: str) -> str:
+    """A class's name without its case and underscores, which transformers changes: PhiMoE became Phimoe."""
+    return name.lower().replace("_", "")

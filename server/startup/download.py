@@ -34,6 +34,10 @@ log = structlog.get_logger()
 logging.getLogger(snapshot_download.__module__).addFilter(lambda record: "No files matched" not in record.getMessage())
 
 
+class MissingRevisionError(StartupError):
+    """The hub has the repository, but not that branch, tag or commit."""
+
+
 class _LoggedProgress(tqdm):
     """The hub's client shows no bytes at all away from a terminal, as in a container's log."""
 
@@ -82,7 +86,8 @@ def download_files(name: str, revision: str, cache: str | None, files: list[str]
     """One file after another in this thread: the client's own pool would hold Ctrl-C up until a file is complete."""
     progress = None if sys.stderr and sys.stderr.isatty() else _LoggedProgress
     for file in files:
-        with _explaining(name), contextlib.suppress(errors.RemoteEntryNotFoundError):  # the caller says what is missing
+        # The caller says what is missing.
+        with _explaining(name, revision), contextlib.suppress(errors.RemoteEntryNotFoundError):
             hf_hub_download(name, file, revision=revision, cache_dir=cache, tqdm_class=progress)
 
 
@@ -124,7 +129,7 @@ def _explaining(name: str, revision: str | None = None) -> Iterator[None]:
             f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name}, then set HF_TOKEN or run `hf auth login`."
         ) from error
     except errors.RevisionNotFoundError as error:
-        raise StartupError(f"{name} has no branch, tag or commit named {revision or 'main'!r}.") from error
+        raise MissingRevisionError(f"{name} has no branch, tag or commit named {revision or 'main'!r}.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise StartupError(
             f"No folder or Hugging Face model is named {name}. Check the spelling; a private model needs HF_TOKEN."
@@ -132,7 +137,7 @@ def _explaining(name: str, revision: str | None = None) -> Iterator[None]:
     except Exception as error:  # the hub's client lets the errors of its HTTP library and of the disk through
         cause = error.__cause__ or error
         if constants.HF_HUB_OFFLINE:
-            reason = "it is not in the cache and HF_HUB_OFFLINE is set"
+            reason = "it is not in the cache, or not whole, and HF_HUB_OFFLINE is set"
         elif isinstance(cause, errors.HfHubHTTPError):
             reason = f"{constants.ENDPOINT} answered with HTTP {cause.response.status_code}. Check the model's name"
             reason += f" and the revision {revision!r}" if revision else ""

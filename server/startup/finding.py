@@ -4,8 +4,6 @@ import contextlib
 import os
 from pathlib import Path
 
-import structlog
-
 from config.errors import StartupError
 from server.startup.gguf_files import GgufFiles
 from server.startup.gguf_names import USUAL, choose, quantizations
@@ -29,10 +27,13 @@ def find_model(
     if tag is not None and os.path.isfile(os.path.expanduser(source)):
         raise StartupError(f"{source} is a file, so it has only one quantization. Leave out ':{tag}'.")
 
-    if cached := find_cached(source, revision, cache):
-        with contextlib.suppress(StartupError):  # the hub may have gained the file since
-            if (found := _cached_gguf(name, cached, tag)) and not found.absent(found.weight_files()):
-                return found
+    if (cached := find_cached(source, revision, cache)) and (found := _cached_gguf(name, cached, tag)):
+        if not found.absent(found.weight_files()):
+            return found
+        with cached.explaining_lack(found.weight_files()):
+            files = list_repository(source, revision, cache)
+        if tag is not None or _offers_only_gguf(files):
+            return _choose(name, files, tag)
     if tag is not None:
         return _choose(name, list_repository(source, revision, cache), tag)
     files = find_files(source, revision, cache, weights=weights, tokenizer=tokenizer)
@@ -46,19 +47,16 @@ def check_files(files: ModelFiles, trust: bool, tokenizer: bool) -> None:
     """What shows before any config is read. With `trust`, it also fetches the model's own code."""
     files.check_config()
     if tokenizer:
+        files.fetch_tokenizer()
         files.check_tokenizer()
     if trust:
         files.fetch_code()
-    if files.has("adapter_config.json"):
-        message = (
-            f"{files.name} holds an adapter (adapter_config.json), which is not applied. Its base model is served."
-        )
-        structlog.get_logger().warning("adapter_ignored", message=message, model=files.name)
 
 
 def _cached_gguf(name: str, files: HubFiles, tag: str | None) -> GgufFiles | None:
     if tag is not None or (files.is_listed and _offers_only_gguf(files)):
-        return _choose(name, files, tag)
+        with contextlib.suppress(StartupError):  # the hub may have gained the file since
+            return _choose(name, files, tag)
     return None
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from config.errors import StartupError
+from config.file_stamps import FileStamps
 from engine.models.checkpoints.gguf.header import parse_header, read_header, shard_names
 from engine.models.reading import read_spec
 from engine.models.spec import ModelSpec
@@ -22,6 +23,9 @@ class GgufFiles:
     first: str  # of the split set, or the only file
     others: tuple[str, ...] = ()  # the tags of the quantizations passed over, where the name chose none
 
+    def __post_init__(self) -> None:
+        self._found = self._stamps_now()  # before any is read
+
     @property
     def path(self) -> Path:
         return self.source.folder / self.first
@@ -31,6 +35,10 @@ class GgufFiles:
 
     def absent(self, files: list[str]) -> list[str]:
         return self.source.absent(files)
+
+    def stamps(self) -> FileStamps:
+        """The stamps that the files had when they were found, or for any that were downloaded since, have now."""
+        return self._found | self._stamps_now()
 
     def fetch_weights(self) -> None:
         self.source.fetch(self.weight_files())
@@ -52,6 +60,9 @@ class GgufFiles:
                     return parse_header(stream, str(path), path.stat().st_size).metadata
             except OSError as error:
                 raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+
+    def _stamps_now(self) -> FileStamps:
+        return FileStamps.of(*(self.source.folder / file for file in self.weight_files()))
 
     def _check_complete(self) -> None:
         files = self.weight_files()

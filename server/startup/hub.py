@@ -1,37 +1,32 @@
 """Finds a model's files: in a local folder, in the Hugging Face cache, or by downloading them."""
 
+import contextlib
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
-from config.errors import StartupError
+import structlog
 
-_INDEX = "model.safetensors.index.json"
+from config.errors import StartupError
+from config.file_stamps import FileStamps
+from server.startup.small_files import (
+    BARE_VOCABULARY_FILES,
+    CONFIG_FILES,
+    FURTHER_TEMPLATES,
+    INDEX,
+    SMALL_FILES,
+    TOKENIZER_FILES,
+    expected_files,
+)
+
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model"]
 _MODULE = re.compile(r'"(\w+)\.\w+"')  # transformers itself fetches a class of another repository: owner/name--...
 _SIBLING = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    "quantize_config.json",
-    "hf_quant_config.json",
-    "adapter_config.json",
-    "modules.json",
-    "config_sentence_transformers.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    _INDEX,
-    *_VOCABULARIES,
-]
+_MOST_NAMED = 4  # files in one message
 
 
 @dataclass(frozen=True)
@@ -40,6 +35,7 @@ class ModelFiles:
 
     name: str
     folder: Path
+    found: FileStamps = field(default_factory=FileStamps, kw_only=True, compare=False)  # before any file was read
 
     @property
     def path(self) -> Path:
@@ -66,11 +62,21 @@ class ModelFiles:
     def fetch(self, files: list[str]) -> None:
         """Brings into the folder those of the files that the model has."""
 
+    def fetch_configs(self) -> None:
+        """Brings into the folder every config that the model has."""
+
+    def fetch_tokenizer(self) -> None:
+        """Brings into the folder every file of the tokenizer and of its chat templates."""
+
+    def stamps(self) -> FileStamps:
+        """The stamps that the files had when they were found, or for any that were downloaded since, have now."""
+        return self.found | FileStamps.of(self.folder, *(self.folder / file for file in self.weight_files()))
+
     def absent(self, files: list[str]) -> list[str]:
         return [file for file in files if not (self.folder / file).is_file()]
 
     def weight_files(self) -> list[str]:
-        if not (index := self.folder / _INDEX).is_file():
+        if not (index := self.folder / INDEX).is_file():
             return ["model.safetensors"]
         try:
             return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
@@ -87,8 +93,8 @@ class ModelFiles:
     def check_weights(self) -> None:
         """Downloads nothing."""
         if lacking := [file for file in self.weight_files() if self.has(file) is False]:
-            if not self.absent([_INDEX]):
-                raise StartupError(f"{self.name} lacks {lacking[0]}, which its {_INDEX} lists.")
+            if not self.absent([INDEX]):
+                raise StartupError(f"{self.name} lacks {lacking[0]}, which its {INDEX} lists.")
             raise StartupError(f"{self.name} has no model.safetensors. Octavo reads only safetensors and GGUF.")
 
     def check_tokenizer(self) -> None:
@@ -142,13 +148,44 @@ class HubFiles(ModelFiles):
             return super().size(file)
         from server.startup.download import remote_bytes
 
-        return remote_bytes(self.name, self.commit, file)
+        with self.explaining_lack([file]):
+            return remote_bytes(self.name, self.commit, file)
 
     def fetch(self, files: list[str]) -> None:
-        if wanted := [file for file in self.absent(files) if self.has(file) is not False]:
+        if wanted := self._wanted(files):
             from server.startup.download import download_files
 
-            download_files(self.name, self.commit, self.cache, wanted)
+            with self.explaining_lack(wanted):
+                download_files(self.name, self.commit, self.cache, wanted)
+
+    def fetch_configs(self) -> None:
+        self._complete(CONFIG_FILES)
+
+    def fetch_tokenizer(self) -> None:
+        templates = [file for file in self._listing or () if fnmatchcase(file, FURTHER_TEMPLATES)]
+        self._complete([*TOKENIZER_FILES, *templates])
+        if self.absent(["tokenizer.json"]):
+            self._complete(BARE_VOCABULARY_FILES)
+
+    @contextlib.contextmanager
+    def explaining_lack(self, files: list[str]) -> Iterator[None]:
+        """Has an error in asking the hub also say which of the files the cache lacks."""
+        from server.startup.download import MissingRevisionError
+
+        try:
+            yield
+        except StartupError as error:
+            if isinstance(error, MissingRevisionError) or not (wanted := self._wanted(files)):
+                raise
+            named = ", ".join(wanted[:_MOST_NAMED])
+            if len(wanted) > _MOST_NAMED:
+                named += f" and {len(wanted) - _MOST_NAMED} more"
+            if self.is_listed:
+                raise StartupError(f"The cache lacks {named} of {self.name}. {error}") from error
+            raise StartupError(
+                f"The cache lacks {named}, which {self.name} may have. "
+                f"{error} If the cached files are all that it has, serve their folder: {self.folder}"
+            ) from error
 
     def check_tokenizer(self) -> None:
         if all(self.has(file) is False for file in _VOCABULARIES):
@@ -158,7 +195,37 @@ class HubFiles(ModelFiles):
                 "the model's with --tokenizer."
             )
 
+    def _wanted(self, files: list[str]) -> list[str]:
+        """Those of the files that have not been downloaded, unless the commit is known not to have them."""
+        return [file for file in self.absent(files) if self.has(file) is not False]
+
+    def _complete(self, files: list[str]) -> None:
+        """Fetches those of the small files that the commit has, or without its list, those that it should have."""
+        if not self._wanted(files):
+            return
+        error = None if self.is_listed else self._listing_error
+        if not self.is_listed:
+            expected = expected_files(self.folder)
+            files = [file for file in files if file in expected]
+        if error and self._wanted(files):
+            with self.explaining_lack(files):
+                raise error
+        self.fetch(files)
+
     @cached_property
+    def _listing_error(self) -> StartupError | None:
+        """Asks the hub, only once, for the commit's list of files and its small ones. Returns why that failed."""
+        from server.startup.download import download_small_files
+
+        try:
+            download_small_files(self.name, self.commit, self.cache, SMALL_FILES)
+        except StartupError as error:
+            message = f"The cache has no list of the files of {self.name}, so it is judged by those it holds. {error}"
+            structlog.get_logger().info("cache_unlisted", message=message, model=self.name)
+            return error
+        return None
+
+    @property
     def _listing(self) -> set[str] | None:
         from huggingface_hub import get_cached_repo_tree
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
@@ -174,23 +241,52 @@ def find_files(
 ) -> ModelFiles:
     """A folder, or a repository with its small files downloaded.
 
-    If the cache has the revision, with its `weights` and its `tokenizer` where those are wanted, that costs no network
-    call. Otherwise the hub is asked which commit the revision is now.
+    If the cache has the revision's `weights`, where those are wanted, it is completed from the same commit, and a whole
+    one costs no network call. Otherwise the hub is asked which commit the revision is now.
     """
     if local := _find_folder(name):
         return local
-    from huggingface_hub import try_to_load_from_cache
+    from server.startup.download import MissingRevisionError
 
-    cache, marks = _resolved(cache), _VOCABULARIES if tokenizer else ["config.json"]
-    found = [path for file in marks if isinstance(path := try_to_load_from_cache(name, file, cache, revision), str)]
-    if found:
-        files = HubFiles(name, Path(found[0]).parent, cache)
-        if not (weights and files.absent(["config.json", *files.weight_files()])):
-            return files
+    if (cached := find_cached(name, revision, cache)) is None:
+        return _completed(_download_newest(name, revision, cache), weights, tokenizer)
+    if not (lacking := _lacking_for_a_start(cached, weights, tokenizer)):
+        with contextlib.suppress(MissingRevisionError):  # the repository's history has been rewritten since
+            return _completed(cached, weights, tokenizer)
+    with cached.explaining_lack(lacking):
+        newest = _download_newest(name, revision, cache)
+    return _completed(newest, weights, tokenizer)
 
+
+def _completed(files: HubFiles, weights: bool, tokenizer: bool) -> HubFiles:
+    """Fetches the small files that are wanted. Of a model that only lends its tokenizer, the configs are not."""
+    if files.absent(["config.json"]) and files.gguf_files() and not files.is_listed:
+        return files  # a GGUF holds its configs and its tokenizer
+    if weights or not tokenizer:
+        files.fetch_configs()
+    if tokenizer:
+        files.fetch_tokenizer()
+    return files
+
+
+def _lacking_for_a_start(files: HubFiles, weights: bool, tokenizer: bool) -> list[str]:
+    """The main files that the cache lacks, or none if it holds enough of its commit to stay with that."""
+    if not files.absent(["adapter_model.safetensors"]):
+        return []
+    if weights:
+        lacking = files.absent(files.weight_files())
+        if lacking == ["model.safetensors"] and files.is_listed:  # the list shows which of these it has
+            return [*lacking, INDEX, "adapter_model.safetensors"]
+        return lacking
+    marks = _VOCABULARIES if tokenizer else ["config.json"]
+    return marks if files.absent(marks) == marks else []
+
+
+def _download_newest(name: str, revision: str | None, cache: str | None) -> HubFiles:
     from server.startup.download import download_small_files
 
-    return HubFiles(name, download_small_files(name, revision, cache, _SMALL_FILES), cache)
+    cache = _resolved(cache)
+    return HubFiles(name, download_small_files(name, revision, cache, SMALL_FILES), cache)
 
 
 def list_repository(name: str, revision: str | None, cache: str | None) -> ModelFiles:
@@ -220,19 +316,28 @@ def _find_folder(name: str) -> ModelFiles | None:
     """None for the name of a repository."""
     folder = Path(name).expanduser()
     if name and folder.is_dir():
-        return ModelFiles(name, folder.resolve())
+        return ModelFiles(name, folder.resolve(), found=FileStamps.of(folder.resolve()))
     if folder.is_file():
         raise StartupError(f"{name} is a file, and no GGUF. Give the folder that holds it and the model's other files.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise StartupError(f"The model folder {name} does not exist.")
+    if not is_repository_name(name):
+        raise StartupError(f"{name!r} is neither a folder nor a model name of the form owner/name.")
+    return None
+
+
+def is_repository_name(name: object) -> bool:
+    """Whether it has the form of a name on the hub."""
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+    if not isinstance(name, str):
+        return False
     try:
         validate_repo_id(name)
-    except HFValidationError as error:
-        raise StartupError(f"{name!r} is neither a folder nor a model name of the form owner/name.") from error
-    return None
+    except HFValidationError:
+        return False
+    return True
 
 
 def _resolved(cache: str | None) -> str | None:
@@ -242,6 +347,7 @@ def _resolved(cache: str | None) -> str | None:
 def fetch_model(name: str, weights: bool) -> Path:
     """The folder that holds a model's config and tokenizer, and its weights if asked for."""
     files = find_files(name, weights=weights, tokenizer=True)
+    files.fetch_configs()
     files.check_config()
     if weights:
         files.fetch_weights()

@@ -3,28 +3,31 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import structlog
 from msgspec import structs
 
 from config.errors import StartupError
+from config.file_stamps import FileStamps
 from config.settings import Settings, flag
 from config.values import SPECULATIVE_MODES
 from engine.messages import DraftModel, Start
 from engine.models.draft_head_spec import settle_draft_head
 from engine.models.encoder_spec import Role
+from engine.models.own_code import check_own_code
 from engine.models.parameter_count import weight_bytes
 from engine.models.reading import read_spec
 from engine.models.spec import ModelSpec
 from engine.startup.planning import wanted_context
-from server.startup.adapters import Adapter, is_adapter, named_adapters
+from server.startup.adapters import Adapter, has_adapter_beside, named_adapters, own_adapter
 from server.startup.encoders.encoder_set import EncoderSet, role_of
 from server.startup.finding import check_files, find_model
 from server.startup.gguf_files import GgufFiles
 from server.startup.hub import HubFiles, ModelFiles
 from server.startup.tokenizer_files import check_gguf_tokenizer, load_gguf_tokenizer, load_tokenizer
 from server.startup.vision import find_tower, warn_of_towers
+from server.startup.weight_headers import tensor_dtype, tensor_dtype_for_plan
 from server.text.gguf.vocabulary import GgufVocabulary, as_converted
 from server.text.tokenizer import Tokenizer
 
@@ -38,7 +41,7 @@ class _Decoder:
 
 
 def read_models(settings: Settings, serving: bool) -> "ModelSet | EncoderSet":
-    """Reads the configs. Without `serving`, the cache need hold no more than those."""
+    """Reads the configs. Without `serving`, the cache need hold no weights."""
     files = _find(settings, settings.model, settings.revision, serving, _has_own_tokenizer(settings))
     role, generates = role_of(settings, files)
     if generates or not (role and isinstance(files, ModelFiles)):
@@ -58,10 +61,11 @@ class ModelSet:
         self._settings, self._serving, self._own_tokenizer = settings, serving, _has_own_tokenizer(settings)
         files = files or _find(settings, settings.model, settings.revision, serving, self._own_tokenizer)
         self._tokenizer_files, adapters = files, list(named_adapters(settings))
-        self.base_name: str | None = None  # where the main model is only an adapter
-        if isinstance(files, ModelFiles) and is_adapter(files):
-            adapters.insert(0, Adapter(settings.model_names[0], files))
-            files = self._find_base(adapters[0])
+        self.base_name: str | None = None  # where the main model is an adapter
+        if isinstance(files, ModelFiles) and (own := own_adapter(settings.model_names[0], files, adapters)):
+            adapters.insert(0, own)
+            self.base_name, files = self._find_base(own)
+        self._adapters = adapters
         target = self._settled(self._decoder(files, self._own_tokenizer and files is self._tokenizer_files))
         if self._own_tokenizer and not serving and isinstance(self._tokenizer_files, GgufFiles):
             check_gguf_tokenizer(self._tokenizer_files)
@@ -77,6 +81,7 @@ class ModelSet:
             with self._explaining_draft():
                 self._draft = self._decoder(_find(settings, settings.draft_model, None, serving, True), tokenizer=True)
                 warn_of_towers(settings.draft_model, self._draft.spec.towers)
+                _warn_of_drafts_adapter(self._draft.files)
         self.encoders = EncoderSet(settings, serving, (role, files) if role and isinstance(files, ModelFiles) else None)
 
     @property
@@ -98,9 +103,18 @@ class ModelSet:
             _warn_of_unused_revision(files, "tokenizer-revision", revision)
             if settings.trust_remote_code and isinstance(files, ModelFiles):
                 files.fetch_code()
+            self._tokenizer_files = files
             return self._load_tokenizer(files)
         except StartupError as error:
             raise StartupError(f"tokenizer is {name!r}, which cannot be used. {error}") from error
+
+    def stamps(self) -> FileStamps:
+        """The stamps of every file that the models are read from, and the tokenizer once it has been."""
+        decoders = [each.files for each in (self.target, self._draft) if each]
+        stamps = self.encoders.stamps()
+        for files in (*decoders, *(adapter.files for adapter in self._adapters), self._tokenizer_files):
+            stamps |= files.stamps()
+        return stamps
 
     def rehearse(self) -> None:
         """Raises what the worker would, as far as that shows without the weights. It can take seconds."""
@@ -161,24 +175,32 @@ class ModelSet:
             _log_choice(files)
             return _Decoder(files, files.read_spec())
         check_files(files, self._settings.trust_remote_code, tokenizer)
-        spec = read_spec(files.folder, self._settings.trust_remote_code)
+        check_own_code(files.folder, self._settings.trust_remote_code, self._settings.ignore_remote_code)
+        find_dtype = tensor_dtype if self._serving else tensor_dtype_for_plan
+        spec = read_spec(files.folder, self._settings.trust_remote_code, tensor_dtype=partial(find_dtype, files))
         if self._serving or isinstance(files, HubFiles):  # a plan can be made for a folder with only a config
             files.check_weights()
         return _Decoder(files, spec)
 
-    def _find_base(self, adapter: Adapter) -> ModelFiles | GgufFiles:
-        """A tokenizer that was saved with the adapter has the template that it was trained with."""
-        self.base_name, revision = adapter.base()
+    def _find_base(self, adapter: Adapter) -> tuple[str, ModelFiles | GgufFiles]:
+        """The name and the files of the model that the main model's adapter goes on."""
+        if adapter.runs_on_own_weights():
+            return adapter.files.name, adapter.files
+        name, revision = adapter.base()
+        # A tokenizer that was saved with the adapter has the template that it was trained with.
+        has_tokenizer = not adapter.files.absent(["tokenizer.json", "tokenizer_config.json"])
         try:
-            files = _find(self._settings, self.base_name, revision, self._serving, True)
+            files = _find(self._settings, name, revision, self._serving, self._own_tokenizer and not has_tokenizer)
+            if isinstance(files, ModelFiles) and has_adapter_beside(files):
+                raise StartupError("It has an adapter of its own beside its weights, and a request can run only one.")
         except StartupError as error:
             raise StartupError(
-                f"{adapter.files.name} is an adapter for {self.base_name}, which cannot be used. {error} To name "
+                f"{adapter.files.name} is an adapter for {name}, which cannot be used. {error} To name "
                 "another base, serve that with --lora-modules NAME=PATH."
             ) from error
-        if adapter.files.absent(["tokenizer.json", "tokenizer_config.json"]):
+        if not has_tokenizer:
             self._tokenizer_files = files
-        return files
+        return name, files
 
     @contextlib.contextmanager
     def _explaining_draft(self) -> Iterator[None]:
@@ -208,6 +230,15 @@ def _log_choice(files: GgufFiles) -> None:
             f"{files.name}:TAG with one of {', '.join(files.others)}."
         )
         log.info("quantization_chosen", message=message, model=files.name, file=files.first)
+
+
+def _warn_of_drafts_adapter(files: ModelFiles | GgufFiles) -> None:
+    if isinstance(files, ModelFiles) and has_adapter_beside(files):
+        message = (
+            f"The draft model {files.name} runs without the adapter beside its weights. That changes no answer, but "
+            "fewer of its drafts may be accepted."
+        )
+        log.warning("adapter_ignored", message=message, model=files.name)
 
 
 def _warn_of_unused_revision(files: ModelFiles | GgufFiles, setting: str, revision: str | None) -> None:

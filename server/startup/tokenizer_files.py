@@ -14,25 +14,23 @@ from server.text.gguf.building import build_tokenizer, word_split
 from server.text.gguf.vocabulary import GgufVocabulary
 from server.text.kimi_tokenizer import RANKS_FILE, build_kimi_tokenizer, is_kimis
 from server.text.tokenizer import Tokenizer
+from server.text.tokenizer_json import load_tokenizer_json
 
 _SAMPLE = "Hello, World!  It's 12345 o'clock.\n\tcafé 世界"
 
 
 def load_tokenizer(folder: Path, trust: bool = False) -> Tokenizer:
-    """`trust` lets the model's own tokenizer class run."""
-    from transformers import AutoTokenizer
-
+    """Loads the tokenizer in a folder. `trust` lets the model's own tokenizer class run."""
     classes = own_classes(folder / "tokenizer_config.json")
     if is_kimis(classes) and (folder / RANKS_FILE).is_file():
         return _load_kimis(folder)
-    own = bool(classes)
+    own = bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
     try:
-        pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust and own)
-        if trust and own:
-            _check_own_class(pretrained)
-        tokenizer = Tokenizer(pretrained)
+        tokenizer = Tokenizer(_load_pretrained(folder, own, trust))
+    except StartupError:
+        raise
     except Exception as error:  # the Rust library raises plain Exception
-        if own and not trust:
+        if own and not trust and not (folder / "tokenizer.json").is_file():
             raise untrusted(f"The tokenizer in {folder}") from error
         reason = " ".join(str(error).split())
         raise StartupError(f"Cannot load the tokenizer in {folder}, which needs a tokenizer.json: {reason}") from error
@@ -44,6 +42,40 @@ def load_tokenizer(folder: Path, trust: bool = False) -> Tokenizer:
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise StartupError(f"Cannot read a chat template from {path}: {error!r}") from error
     return tokenizer
+
+
+def _load_pretrained(folder: Path, own: bool, trust: bool) -> Any:
+    """Returns transformers' tokenizer. With `own`, the folder has a tokenizer class of its own."""
+    from transformers import AutoTokenizer
+
+    if own and trust:
+        pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+        _check_own_class(pretrained)
+        return pretrained
+    if not (folder / "tokenizer.json").is_file():  # only a class has the rules that go with a bare vocabulary
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    config = _read_config(folder / "tokenizer_config.json")
+    usual_class = _usual_class(config, _read_config(folder / "config.json"))
+    if own and usual_class is None:
+        raise untrusted(f"The tokenizer in {folder}")
+    return load_tokenizer_json(folder, config, usual_class)
+
+
+def _usual_class(config: dict[str, Any], model_config: dict[str, Any]) -> Any:
+    """The class of transformers that either config names, or else the model's family has. None if there is neither."""
+    from transformers import CONFIG_MAPPING, TokenizersBackend
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
+
+    family = model_config.get("model_type", "")
+    for name in config.get("tokenizer_class"), model_config.get("tokenizer_class"), TOKENIZER_MAPPING_NAMES.get(family):
+        found = tokenizer_class_from_name(name) if name else None
+        if isinstance(found, type) and issubclass(found, TokenizersBackend):
+            return found
+    return TokenizersBackend if family in CONFIG_MAPPING else None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def _load_kimis(folder: Path) -> Tokenizer:

@@ -1,6 +1,5 @@
 """Decides whether a model's images are served, and says so if they are not."""
 
-import contextlib
 from typing import TYPE_CHECKING
 
 import structlog
@@ -28,11 +27,15 @@ def find_tower(settings: Settings, files: ModelFiles | GgufFiles, spec: ModelSpe
         return without_images(name, setting)
     from engine.models.vision.reading import PROCESSOR_FILES, read_tower
 
+    # Without the list of its files, a cache that holds either is taken to hold the only one.
+    if not spec.generic and (files.is_listed or files.absent(PROCESSOR_FILES) == PROCESSOR_FILES):
+        try:
+            files.fetch(PROCESSOR_FILES)
+        except StartupError as error:
+            raise StartupError(f"{error} To serve only its text model, set --language-model-only.") from error
     try:
         if spec.generic:
             raise StartupError("images need the tuned path")
-        with contextlib.suppress(StartupError):  # an offline cache may lack them, and text needs none
-            files.fetch(PROCESSOR_FILES)
         tower = read_tower(files.folder, settings.max_image_tokens)
     except StartupError as reason:
         warn_of_towers(files.name, spec.towers, f", because {reason}")

@@ -8,6 +8,7 @@ import msgspec
 
 from config.errors import StartupError
 from engine.models.encoder_spec import POOLINGS, Dense, EncoderSpec, Normalize
+from engine.models.own_code import check_own_encoder_code
 from server.inference.embedder import Embedder, EmbeddingText
 from server.inference.queue_limit import QueueLimit
 from server.startup.encoders.files import (
@@ -45,9 +46,10 @@ class EmbeddingModel(EncoderModel):
         return Embedder(names, self.spec, self.text, self.tokenizer, link, queue)
 
 
-def read_embedding_model(files: ModelFiles, trust: bool) -> EmbeddingModel:
-    """Downloads no weights."""
+def read_embedding_model(files: ModelFiles, trust: bool, ignore: bool = False) -> EmbeddingModel:
+    """Reads all but the weights. `trust` runs the model's own code, and `ignore` serves the model without it."""
     folder = files.folder
+    check_own_encoder_code(folder, trust, ignore)
     files.fetch([MODULES, TRANSFORMER, MODEL])
     if not (folder / MODULES).is_file():
         raise StartupError(f"It has no {MODULES}, in which a sentence-transformers model says how to pool.")
@@ -60,7 +62,8 @@ def read_embedding_model(files: ModelFiles, trust: bool) -> EmbeddingModel:
         )
     dense_weights = [f"{path}/model.safetensors" for kind, path in modules if kind == "Dense"]
     configs = [f"{path}/config.json" for kind, path in modules[1:] if kind != "Normalize"]
-    files.fetch(configs)
+    optional = [f"{path}/config.json" for kind, path in modules if kind == "Normalize"]
+    files.fetch(configs + [file for file in optional if files.has(file)])
     files.check_weights()
     for file in configs + dense_weights:
         if files.has(file) is False:
@@ -72,7 +75,7 @@ def read_embedding_model(files: ModelFiles, trust: bool) -> EmbeddingModel:
         raise StartupError(f"Its default prompt {text.default_prompt_name!r} is not among its prompts.")
     weight_files = files.weight_files() + dense_weights
     spec = EncoderSpec(
-        **shared_fields(folder, read_config(folder, trust), transformer, trust),
+        **shared_fields(files, read_config(folder, trust), transformer, trust),
         weight_bytes=sum(map(files.size, weight_files)),
         poolings=_poolings(pooling),
         head=tuple(_layer(kind, folder / path) for kind, path in modules[2:]),

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from config.errors import StartupError
+from config.file_stamps import FileStamps
 from config.settings import Settings
 from engine.messages import StartEncoders
 from engine.models.encoder_spec import EncoderSpec, Role
+from server.startup.adapters import has_adapter_beside
 from server.startup.encoders.embedding_model import EmbeddingModel, read_embedding_model
 from server.startup.encoders.files import MODEL, MODULES, EncoderModel, explaining
 from server.startup.encoders.reranker_model import RerankerModel, read_reranker_model
@@ -45,6 +47,14 @@ def role_of(settings: Settings, files: ModelFiles | GgufFiles) -> tuple[Role | N
     return None, True
 
 
+def _check_no_adapter(files: ModelFiles) -> None:
+    if has_adapter_beside(files):
+        raise StartupError(
+            "An adapter lies beside its weights (adapter_config.json), and adapters apply only to a model that "
+            "generates. Merge it into the weights with peft's merge_and_unload."
+        )
+
+
 class EncoderSet:
     def __init__(self, settings: Settings, serving: bool, main: tuple[Role, ModelFiles] | None = None) -> None:
         """`main` is the model that `settings.model` names, where that is one of them."""
@@ -60,8 +70,9 @@ class EncoderSet:
                 with explaining(self._setting(role), name):
                     files = main[1] if main and role == main[0] else self._find(name, role)
                     check_files(files, settings.trust_remote_code, tokenizer=True)
+                    _check_no_adapter(files)
                     read = read_embedding_model if role == "embedding" else read_reranker_model
-                    self._models[role] = read(files, settings.trust_remote_code)
+                    self._models[role] = read(files, settings.trust_remote_code, settings.ignore_remote_code)
 
     def __iter__(self) -> Iterator[EncoderModel]:
         """The main model first."""
@@ -74,6 +85,13 @@ class EncoderSet:
     @property
     def lacks_weights(self) -> bool:
         return any(model.files.absent(model.weight_files) for model in self)
+
+    def stamps(self) -> FileStamps:
+        """The stamps of every file that the models are read from."""
+        stamps = FileStamps()
+        for model in self:
+            stamps |= model.files.stamps() | FileStamps.of(*(model.files.folder / file for file in model.weight_files))
+        return stamps
 
     def names(self, role: Role) -> list[str]:
         settings = self._settings

@@ -11,11 +11,11 @@ from config.errors import StartupError
 from engine.kernels.interface import MAX_HEAD_SIZE, Activation
 from engine.models.encoder_spec import ACTIVATIONS, Bert, EncoderSpec
 from engine.models.layers.attention import Attention
-from engine.models.own_code import untrusted
-from engine.models.precision import DTYPE_BYTES
+from engine.models.precision import DType, named_dtype
 from engine.models.reading import read_spec_as_encoder
 from engine.models.spec import ModelSpec
 from server.startup.hub import ModelFiles, own_classes
+from server.startup.weight_headers import tensor_dtype
 from server.text.tokenizer import Tokenizer
 
 MODULES, TRANSFORMER, MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -74,19 +74,17 @@ def read_activation(function: str, whose: str) -> str:
 def read_config(folder: Path, trust: bool) -> Any:
     from transformers import AutoConfig
 
-    classes = own_classes(folder / "config.json")
-    if not trust and isinstance(classes, dict) and classes.get("AutoModel"):
-        raise untrusted("It")
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     if config.is_encoder_decoder or config.model_type in ("t5", "mt5", "umt5"):
         raise StartupError(f"Encoder-decoder models, such as this {config.model_type}, are not supported.")
     return config
 
 
-def shared_fields(folder: Path, config: Any, transformer: dict[str, Any], trust: bool) -> dict[str, Any]:
+def shared_fields(files: ModelFiles, config: Any, transformer: dict[str, Any], trust: bool) -> dict[str, Any]:
     """Of an `EncoderSpec`: those that follow from the Transformer module."""
+    folder = files.folder
     own_code = trust and own_classes(folder / "config.json")
-    dtype = str(config.dtype).removeprefix("torch.")
+    dtype = named_dtype(config.dtype, config.get_text_config().dtype) or tensor_dtype(files) or "float32"
     return {
         "folder": str(folder),
         "vocab_size": config.vocab_size,
@@ -94,10 +92,10 @@ def shared_fields(folder: Path, config: Any, transformer: dict[str, Any], trust:
         "intermediate_size": getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
         "heads": config.num_attention_heads,
         "max_tokens": _max_tokens(folder, config, transformer),
-        "dtype": dtype if dtype in DTYPE_BYTES else "float32",
+        "dtype": dtype,
         "trusted": trust,
         "bert": None if own_code else _bert(config),
-        "decoder": None if own_code else _decoder(config),
+        "decoder": None if own_code else _decoder(config, dtype),
     }
 
 
@@ -131,8 +129,8 @@ def _bert(config: Any) -> Bert | None:
     return Bert(*sizes, config.layer_norm_eps, _GELUS[config.hidden_act])
 
 
-def _decoder(config: Any) -> ModelSpec | None:
+def _decoder(config: Any, dtype: DType) -> ModelSpec | None:
     """Only where each layer can overwrite the keys and values of the one before."""
-    spec = read_spec_as_encoder(config)
+    spec = read_spec_as_encoder(config, dtype)
     mixers = [layer.mixer for layer in spec.layers] if spec else [None]
     return spec if all(isinstance(mixer, Attention) and mixer.source is None for mixer in mixers) else None

@@ -6,6 +6,7 @@ from typing import Any
 
 from config.errors import StartupError
 from engine.models.encoder_spec import Activate, Dense, EncoderSpec, HeadLayer, TokenScore
+from engine.models.own_code import check_own_encoder_code
 from server.inference.queue_limit import QueueLimit
 from server.inference.reranker import Reranker
 from server.startup.encoders.files import (
@@ -40,9 +41,10 @@ class RerankerModel(EncoderModel):
         return Reranker(names, self.spec, self.pairs, self.tokenizer, link, queue)
 
 
-def read_reranker_model(files: ModelFiles, trust: bool) -> RerankerModel:
-    """Downloads no weights."""
+def read_reranker_model(files: ModelFiles, trust: bool, ignore: bool = False) -> RerankerModel:
+    """Reads all but the weights. `trust` runs the model's own code, and `ignore` serves the model without it."""
     folder = files.folder
+    check_own_encoder_code(folder, trust, ignore)
     files.fetch([MODULES, TRANSFORMER, MODEL])
     options, transformer = (read_options(folder / file, _SUPPORTED) for file in (MODEL, TRANSFORMER))
     modules = read_modules(folder) if (folder / MODULES).is_file() else [("Transformer", "")]
@@ -55,7 +57,7 @@ def read_reranker_model(files: ModelFiles, trust: bool) -> RerankerModel:
     files.fetch([f"{path}/config.json" for _, path in modules[1:]])
     files.check_weights()
     config, tokenizer = read_config(folder, trust), load_tokenizer(folder, trust)
-    fields, architecture = shared_fields(folder, config, transformer, trust), (config.architectures or ["none"])[0]
+    fields, architecture = shared_fields(files, config, transformer, trust), (config.architectures or ["none"])[0]
     head: list[HeadLayer]
     if architecture.endswith("ForCausalLM"):
         if fields["decoder"] is None:

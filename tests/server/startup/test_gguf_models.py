@@ -124,6 +124,19 @@ def test_a_cache_without_the_hubs_list_serves_a_tag_but_decides_no_bare_name(hub
     assert hub.fetch("acme/model").endswith("tiny-Q4_K_M.gguf")
 
 
+def test_a_split_set_that_is_cached_in_part_is_completed_or_refused_with_the_file_it_lacks(hub, ggufs, tmp_path):
+    hub.publish("acme/model", ggufs)
+    hub.fetch("acme/model:Q8_0")
+    [second] = (tmp_path / "home").rglob(SPLIT[1])
+    second.resolve().unlink()
+    second.unlink()
+    assert hub.fetch("acme/model:Q8_0").endswith(SPLIT[0]) and hub.downloaded == [f"acme/model/{SPLIT[1]}"]
+    second.unlink()
+    hub.shutdown()
+    hub.server_close()
+    assert f"The cache lacks {SPLIT[1]} of acme/model." in hub.fetch("acme/model:Q8_0")
+
+
 def test_a_plan_reads_only_headers_and_so_does_every_refusal(hub, ggufs, source):
     write = source[1]
     hub.publish("acme/model", ggufs)

@@ -138,16 +138,17 @@ def warnings(model, **settings):
 def test_what_is_left_unused_is_named(model):
     assert warnings(model) == {}
     assert "is a local folder" in warnings(model, revision="v1")["setting_ignored"]
-    (model / "adapter_config.json").write_text("{}")
+    draft = shutil.copytree(model, model.parent / "draft")
+    (draft / "adapter_config.json").write_text("{}")
+    assert "changes no answer" in warnings(model, speculative=str(draft))["adapter_ignored"]
     text = json.loads((model / "config.json").read_text())
     edit_config(model, lambda _: {"model_type": "llava", "text_config": text})
-    found = warnings(model)
-    assert "is not applied" in found["adapter_ignored"] and "also takes images" in found["tower_ignored"]
+    assert "also takes images" in warnings(model)["tower_ignored"]
 
 
-def test_an_adapter_on_the_hub_is_named_too_with_or_without_its_base(hub, model):
+def test_an_adapter_on_the_hub_that_cannot_be_applied_is_refused_with_or_without_its_base(hub, model):
     (model / "adapter_config.json").write_text("{}")
     hub.publish("acme/model", model)
     hub.publish("acme/adapter", {"adapter_config.json": "{}", "tokenizer.json": "{}"})
-    assert "adapter_ignored" in octavo(hub, "plan", "acme/model").stderr
+    assert "It has no adapter_model.safetensors" in octavo(hub, "plan", "acme/model").stderr
     assert "is an adapter, and no whole model" in octavo(hub, "plan", "acme/adapter").stderr

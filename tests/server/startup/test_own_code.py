@@ -10,10 +10,12 @@ from config.errors import StartupError
 from config.settings import Settings
 from engine.embedding.body import Input
 from engine.embedding.encoder import Encoder
+from engine.models.own_code import check_own_code, runs_own_code
 from engine.models.parameter_count import weight_bytes
 from engine.models.reading import read_spec
 from server.startup import hub
 from server.startup.encoders.embedding_model import read_embedding_model
+from server.startup.model_set import read_models
 from server.startup.tokenizer_files import load_tokenizer
 from tests.e2e.live import LiveServer
 from tests.engine.harness import make_engine, oracle_logprobs, random_model
@@ -93,9 +95,56 @@ def test_a_model_that_needs_its_own_code_is_refused_with_the_flag_and_nothing_ru
     assert not ran(folder)
 
 
+def read(folder, **settings):
+    return read_models(Settings(**{"model": str(folder)} | settings), serving=False)
+
+
+def test_a_known_family_with_another_class_is_refused_until_the_operator_chooses(folder, plain):
+    change(folder / "config.json", auto_map=CLASSES)
+    for settings in {}, {"model": str(plain[0]), "speculative": str(folder)}:
+        with pytest.raises(StartupError, match=r"the class OwnModel.*--trust-remote-code.*--ignore-remote-code"):
+            read(folder, **settings)
+    with capture_logs() as events:
+        assert read(folder, ignore_remote_code=True).target.spec.generic is None
+    assert [event["event"] for event in events] == ["own_code_ignored"]
+    assert not ran(folder)
+
+
+def test_an_own_class_counts_under_any_auto_class_if_the_weights_were_saved_from_it(folder):
+    change(folder / "config.json", auto_map={"AutoModel": "own_model.OwnModel"})
+    read(folder)
+    change(folder / "config.json", architectures=["OwnModel"])
+    with pytest.raises(StartupError, match="the class OwnModel"):
+        read(folder)
+
+
+def test_a_type_that_transformers_lacks_has_no_family_to_be_served_as(folder):
+    change(folder / "config.json", model_type="own", auto_map=CLASSES)
+    with pytest.raises(StartupError, match="only with --trust-remote-code"):
+        read(folder, ignore_remote_code=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "own"),
+    [
+        ("phimoe", "modeling_phimoe.PhiMoEForCausalLM"),
+        ("kimi_k25", "modeling_kimi_k25.KimiK25ForConditionalGeneration"),
+        ("exaone", "modeling_exaone.ExaoneForCausalLM"),
+        ("kimi_k2", "modeling_deepseek.DeepseekV3ForCausalLM"),
+        ("nemotron_h", "modeling_nemotron_h.NemotronHForCausalLM"),
+    ],
+)
+def test_published_code_that_transformers_has_taken_in_needs_no_choice(tmp_path, model_type, own):
+    config = {"model_type": model_type, "auto_map": {"AutoModelForCausalLM": own}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_own_code(tmp_path, trust=False, ignore=False)
+    assert not runs_own_code(tmp_path, trust=True)
+
+
 def test_a_known_family_loads_without_its_code_on_the_generic_path_too(folder):
     change(folder / "config.json", auto_map=CLASSES, hidden_act="relu")
     with capture_logs() as events:
+        read(folder, ignore_remote_code=True)
         make_engine(folder)
     assert {"own_code_ignored", "slower_path"} <= {event["event"] for event in events}
     assert not ran(folder)
@@ -150,10 +199,20 @@ def test_an_embedding_models_code_runs_only_when_trusted(folder):
     (folder / "pool/config.json").write_text("{}")
     with pytest.raises(StartupError, match="--trust-remote-code"):
         read_embedding_model(hub.ModelFiles("own", folder), trust=False)
+    assert read(folder, ignore_remote_code=True).specs[0].bert
     assert not ran(folder)
     model = read_embedding_model(hub.ModelFiles("own", folder), trust=True)
     assert len(Encoder(model.spec, backend).encode([Input([1, 2])])[0]) == 32 * 4
     assert ran(folder) == {"own_encoder"}
+
+
+def test_a_reranker_with_a_classifier_of_its_own_is_refused_until_the_operator_chooses(folder):
+    classes = {"AutoModelForSequenceClassification": "own_model.OwnForSequenceClassification"}
+    change(folder / "config.json", architectures=["OwnForSequenceClassification"], num_labels=1, auto_map=classes)
+    with pytest.raises(StartupError, match="the class OwnForSequenceClassification"):
+        read(folder)
+    assert read(folder, ignore_remote_code=True).specs[0].role == "reranker"
+    assert not ran(folder)
 
 
 def test_python_is_fetched_only_when_asked_for_with_the_modules_that_it_imports(folder, monkeypatch):

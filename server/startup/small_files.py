@@ -1,0 +1,84 @@
+"""Names the small files beside a model's weights, and tells which of them a model can be expected to have."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from engine.models.checkpoints.schemes.reading import CONFIG_KEYS
+
+INDEX = "model.safetensors.index.json"
+# A model that has one of these files is another model without it.
+CONFIG_FILES = [
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    "hf_quant_config.json",
+    "adapter_config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+    INDEX,
+]
+TOKENIZER_FILES = [
+    "config.json",  # the family says which tokens are special, where no other file does
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+FURTHER_TEMPLATES = "additional_chat_templates/*.jinja"
+BARE_VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"]  # in place of a tokenizer.json
+SMALL_FILES = [
+    *CONFIG_FILES,
+    *TOKENIZER_FILES,
+    *BARE_VOCABULARY_FILES,
+    FURTHER_TEMPLATES,
+    "preprocessor_config.json",
+    "processor_config.json",
+]
+_QUANTIZED_BY = {".qweight": "quantize_config.json", ".weight_scale": "hf_quant_config.json"}
+
+
+def expected_files(folder: Path) -> set[str]:
+    """The small files that a model of the folder's kind has as a rule, judged by those that are there.
+
+    Without the repository's list of files, a cache is whole if it has each of these or knows that there is none.
+    """
+    config = _read(folder / "config.json")
+    if not config and (folder / "adapter_config.json").is_file():
+        own_tokenizer = {"tokenizer.json", "tokenizer_config.json"}  # an adapter need have none
+        if any((folder / file).is_file() for file in own_tokenizer):
+            return {*own_tokenizer, *_template_files(folder, config)}
+        return set()
+    expected = {"config.json", "tokenizer_config.json"}
+    if not (folder / "tiktoken.model").is_file():
+        expected.add("tokenizer.json")
+    if (folder / "vocab.json").is_file():
+        expected.add("merges.txt")
+    architectures = " ".join(map(str, config.get("architectures") or []))
+    if architectures.endswith(("Model", "ForMaskedLM")) and not architectures.endswith("LMHeadModel"):
+        expected.add("modules.json")
+    elif not architectures.endswith("ForSequenceClassification") and not (folder / "modules.json").is_file():
+        expected |= {"generation_config.json", *_template_files(folder, config)}
+    if not any(key in config for key in CONFIG_KEYS):
+        tensors = _read(folder / INDEX).get("weight_map") or ()
+        expected |= {file for ending, file in _QUANTIZED_BY.items() if any(name.endswith(ending) for name in tensors)}
+    return expected
+
+
+def _template_files(folder: Path, config: dict[str, Any]) -> list[str]:
+    """Where a chat template may still lie, if the folder holds none."""
+    places = ["chat_template.jinja", "chat_template.json"]
+    if _read(folder / "tokenizer_config.json").get("chat_template") or any((folder / it).is_file() for it in places):
+        return []
+    return places if "vision_config" in config else places[:1]  # only a processor keeps it in JSON
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Empty if the file holds no JSON object. The code that loads the model says what is wrong with it."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
