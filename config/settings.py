@@ -197,7 +197,9 @@ class Settings(BaseSettings):
         {}, "Variables for the chat template, where a request does not set them.", "a JSON object"
     )
     generation_config: Literal["auto", "vllm"] = _setting(
-        "auto", "`auto` takes sampling defaults from the model, and `vllm` keeps to the API's."
+        "auto",
+        "`auto` applies the model's own generation settings. `vllm` keeps to the API's defaults, and takes only the "
+        "model's end tokens and `suppress_tokens`.",
     )
     override_generation_config: Annotated[dict[str, Any], BeforeValidator(values.sampling_defaults)] = _setting(
         {},
@@ -261,7 +263,7 @@ class Settings(BaseSettings):
         0, "Bytes of prefix cache in `data-dir`; the least recently used go first, and 0 keeps none.", _SIZE
     )
     file_store_bytes: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
-        "4GiB", "The most that one API key's `/v1/files` may take in `data-dir`, with its batches' results.", _SIZE
+        "4GiB", "The most that one API key's files and batches may take in `data-dir`, running ones included.", _SIZE
     )
     response_disk_bytes: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
         "4GiB", "The most that one API key's stored responses may take in `data-dir`. Each is kept for 30 days.", _SIZE
