@@ -13,8 +13,8 @@ from engine.embedding.body import Body, Input
 from engine.embedding.causal import CausalBody
 from engine.kernels.abilities import TUNED_ENCODERS
 from engine.kernels.interface import Backend
+from engine.models.checkpoints.quantization.reading import read_scheme
 from engine.models.checkpoints.safetensors import Safetensors
-from engine.models.checkpoints.schemes.reading import read_scheme
 from engine.models.encoder_spec import Activate, EncoderSpec, HeadLayer, Normalize, TokenScore
 
 _ONE_ROW: dict[tuple[str, ...], int] = {("cls",): 0, ("lasttoken",): -1}  # poolings that read no other

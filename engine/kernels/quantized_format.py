@@ -40,7 +40,7 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
         return padded * self.bits // 8 + blocks * coarse + padded // self.group * fine
 
 
-class Stored(msgspec.Struct, frozen=True):
+class FormatTotal(msgspec.Struct, frozen=True):
     """The matrices of a model that arrive in one format."""
 
     format: Format

@@ -1,17 +1,16 @@
 """Describes a model's MTP head, decides whether it is used, and counts its bytes. Needs no torch."""
 
-import json
 from pathlib import Path
 
 import structlog
 from msgspec.structs import replace
-from safetensors import SafetensorError, safe_open
 
 from config.errors import StartupError
 from config.settings import Settings
 from engine.models.checkpoints.gguf.header import TensorInfo, is_gguf
-from engine.models.checkpoints.schemes.reading import read_scheme
-from engine.models.checkpoints.schemes.sizes import stored_formats
+from engine.models.checkpoints.quantization.reading import read_scheme
+from engine.models.checkpoints.quantization.scheme import stored_formats
+from engine.models.checkpoints.shards import tensor_locations
 from engine.models.gguf_config import GgufConfig
 from engine.models.gguf_tensors import with_tensors
 from engine.models.layers.attention import Attention
@@ -73,7 +72,7 @@ def settle_draft_head(spec: ModelSpec, settings: Settings, path: Path) -> ModelS
         return spec
     fault = head.fault
     if not is_gguf(path):
-        tensors, module = _tensor_names(path), head.stem + spec.names["head_input"]
+        tensors, module = tensor_locations(path), head.stem + spec.names["head_input"]
         if tensors is None and not (head.announced or insisted):  # Qwen3-Next's config never announces its head
             return spec
         if tensors is None or any(f".{module}." in f".{name}" for name in tensors):
@@ -110,17 +109,6 @@ def _with_stored(spec: ModelSpec, head: DraftHead, folder: Path) -> DraftHead:
         return replace(head, stored=with_stored(_alone(spec, head), scheme).stored)
     sizes = [size for at, own in head.modules(spec.hidden_size) for size in matrix_sizes(spec, scheme, at, own)]
     return replace(head, stored=stored_formats(scheme, sizes, spec.dtype))
-
-
-def _tensor_names(folder: Path) -> list[str] | None:
-    """None if they cannot be read. Whatever is wrong with the files, loading them says."""
-    try:
-        if (index := folder / "model.safetensors.index.json").exists():
-            return list(json.loads(index.read_bytes())["weight_map"])
-        with safe_open(folder / "model.safetensors", "numpy") as file:
-            return list(file.keys())
-    except (OSError, ValueError, LookupError, TypeError, SafetensorError):
-        return None
 
 
 def _absent(tensor: str) -> str:

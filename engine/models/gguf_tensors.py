@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from engine.kernels.quantized_format import Stored
+from engine.kernels.quantized_format import FormatTotal
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.checkpoints.gguf.header import FLOAT_TYPES, TensorInfo, same_shape
 from engine.models.layers.attention import Attention
@@ -46,7 +46,7 @@ def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
         elif use != "floats":
             quantized[info.type, use == "vocabulary"].append(shape)
     stored = tuple(
-        Stored(
+        FormatTotal(
             FORMATS[kind],
             sum(map(math.prod, shapes)),
             sum(math.prod(shape[:-1]) * FORMATS[kind].row_bytes(shape[-1]) for shape in shapes),

@@ -10,8 +10,7 @@ from functools import cache
 import msgspec
 
 from config.errors import StartupError
-from engine.models.checkpoints.schemes.scheme import Scheme
-from engine.models.checkpoints.schemes.sizes import MatrixSize, stored_formats
+from engine.models.checkpoints.quantization.scheme import MatrixSize, Scheme, stored_formats
 from engine.models.generic.child import ask_child
 from engine.models.layers.kind import Floats, Matrix, Tensors
 from engine.models.precision import Precision

@@ -10,7 +10,7 @@ from typing import Any
 from config.errors import StartupError, first_line
 from engine.models import families
 from engine.models.checkpoints.gguf.header import is_gguf, read_header
-from engine.models.checkpoints.schemes.reading import read_scheme
+from engine.models.checkpoints.quantization.reading import read_scheme
 from engine.models.checkpoints.stored_dtype import dtype_in_folder
 from engine.models.draft_head_spec import with_head_tensors
 from engine.models.gguf_config import GgufConfig

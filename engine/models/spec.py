@@ -7,7 +7,7 @@ import msgspec
 from cache.layout import LayerKind, RecurrentKind, RollingKind
 from config.errors import StartupError
 from config.settings import Settings
-from engine.kernels.quantized_format import Stored
+from engine.kernels.quantized_format import FormatTotal
 from engine.models.layers.attention import Attention
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.layers.dense import DenseMlp
@@ -62,7 +62,7 @@ class DraftHead(Layer, frozen=True, kw_only=True):
     block: str  # before those of its mixer and its MLP
     announced: bool  # by the config, which does not prove that the checkpoint has it
     fault: str | None = None  # why a GGUF's head cannot be read
-    stored: tuple[Stored, ...] = ()
+    stored: tuple[FormatTotal, ...] = ()
     generic: Generic | None = None  # a model of its block alone, by which to count it
 
     def modules(self, hidden: int) -> list[tuple[str, Tensors]]:
@@ -143,7 +143,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     streams: int = 1  # of the residual
     towers: tuple[str, ...] = ()  # what else the checkpoint takes in, such as images
     vision: VisionSpec | None = None  # where those are served
-    stored: tuple[Stored, ...] = ()  # the matrices that arrive quantized
+    stored: tuple[FormatTotal, ...] = ()  # the matrices that arrive quantized
     generic: Generic | None = None
     draft_head: DraftHead | None = None
     drafts_itself: bool = False  # that head is in use

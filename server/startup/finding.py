@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from config.errors import StartupError
+from engine.models.checkpoints.shards import INDEX, SINGLE_FILE
 from server.startup.gguf_files import GgufFiles
 from server.startup.gguf_names import USUAL, choose, quantizations
 from server.startup.hub import HubFiles, ModelFiles, find_cached, find_files, list_repository
@@ -73,8 +74,7 @@ def _choose(name: str, files: ModelFiles, tag: str | None) -> GgufFiles:
 
 
 def _offers_only_gguf(files: ModelFiles) -> bool:
-    weights = ("model.safetensors", "model.safetensors.index.json")
-    if files.has("config.json") and any(map(files.has, weights)):
+    if files.has("config.json") and (files.has(SINGLE_FILE) or files.has(INDEX)):
         return False
     return bool(quantizations(files.gguf_files()))
 

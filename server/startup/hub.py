@@ -13,11 +13,11 @@ import structlog
 
 from config.errors import StartupError
 from config.file_stamps import FileStamps
+from engine.models.checkpoints.shards import INDEX, SINGLE_FILE, shard_files
 from server.startup.small_files import (
     BARE_VOCABULARY_FILES,
     CONFIG_FILES,
     FURTHER_TEMPLATES,
-    INDEX,
     SMALL_FILES,
     TOKENIZER_FILES,
     expected_files,
@@ -76,12 +76,7 @@ class ModelFiles:
         return [file for file in files if not (self.folder / file).is_file()]
 
     def weight_files(self) -> list[str]:
-        if not (index := self.folder / INDEX).is_file():
-            return ["model.safetensors"]
-        try:
-            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise StartupError(f"{index} is not a valid safetensors index.") from error
+        return shard_files(self.folder)
 
     def check_config(self) -> None:
         if not self.absent(["config.json"]):
@@ -275,7 +270,7 @@ def _lacking_for_a_start(files: HubFiles, weights: bool, tokenizer: bool) -> lis
         return []
     if weights:
         lacking = files.absent(files.weight_files())
-        if lacking == ["model.safetensors"] and files.is_listed:  # the list shows which of these it has
+        if lacking == [SINGLE_FILE] and files.is_listed:  # the list shows which of these it has
             return [*lacking, INDEX, "adapter_model.safetensors"]
         return lacking
     marks = _VOCABULARIES if tokenizer else ["config.json"]

@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from engine.models.checkpoints.schemes.reading import CONFIG_KEYS
+from config.errors import StartupError
+from engine.models.checkpoints.quantization.reading import CONFIG_KEYS
+from engine.models.checkpoints.shards import INDEX, read_index
 
-INDEX = "model.safetensors.index.json"
 # A model that has one of these files is another model without it.
 CONFIG_FILES = [
     "config.json",
@@ -64,9 +65,17 @@ def expected_files(folder: Path) -> set[str]:
     elif not architectures.endswith("ForSequenceClassification") and not (folder / "modules.json").is_file():
         expected |= {"generation_config.json", *_template_files(folder, config)}
     if not any(key in config for key in CONFIG_KEYS):
-        tensors = _read(folder / INDEX).get("weight_map") or ()
+        tensors = _indexed_tensors(folder)
         expected |= {file for ending, file in _QUANTIZED_BY.items() if any(name.endswith(ending) for name in tensors)}
     return expected
+
+
+def _indexed_tensors(folder: Path) -> list[str]:
+    """The tensors that the folder's index lists, if it has a valid one."""
+    try:
+        return list(read_index(folder) or ())
+    except StartupError:  # the code that loads the model says what is wrong with it
+        return []
 
 
 def _template_files(folder: Path, config: dict[str, Any]) -> list[str]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from config.errors import StartupError
 from config.text_file import read_text
-from engine.models.checkpoints.tensor_types import FLOATS
+from engine.models.checkpoints.shards import FLOATS
 from engine.models.gguf_config import STEMS
 from engine.models.layers.kind import Matrix
 from engine.models.model_config import Family

@@ -9,9 +9,9 @@ from config.errors import StartupError
 from engine.kernels.weight import Weight
 from engine.models.checkpoints.layouts.matrix_tensors import MatrixTensors, plain_name
 from engine.models.checkpoints.layouts.table import READERS
-from engine.models.checkpoints.schemes.reading import read_scheme
+from engine.models.checkpoints.quantization.reading import read_scheme
+from engine.models.checkpoints.shards import FLOATS
 from engine.models.checkpoints.tensor_files import StoredTensor, TensorFiles, misshapen
-from engine.models.checkpoints.tensor_types import FLOATS
 
 _COPIED = 1 << 22  # values. Mapping a tensor parses its file's whole header, which is long where experts lie apart.
 

@@ -1,6 +1,5 @@
 """Finds the type of a checkpoint's floats from the headers of its files. Needs no torch."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -8,17 +7,18 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from config.errors import StartupError
+from engine.models.checkpoints.shards import shard_files
 from engine.models.precision import DType, common_dtype
 
 _DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float32"}
 
 
 def dtype_in_folder(folder: Path) -> DType | None:
-    """As `dtype_in_files`, for the checkpoint in a folder."""
-    index = folder / "model.safetensors.index.json"
+    """Returns the type of the floats of the checkpoint in a folder, as `dtype_in_files` does."""
     try:
-        shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        shards = shard_files(folder)
+    except StartupError:
         return None
     return dtype_in_files(folder / shard for shard in shards)
 
@@ -28,7 +28,8 @@ def dtype_in_files(files: Iterable[Path]) -> DType | None:
 
     None if there are none, or a file cannot be read. Whatever is wrong with the files, loading them says.
     """
-    floats, total = Counter[DType](), 0
+    floats = Counter[DType]()  # how many weights are stored in each type
+    total = 0  # with the quantized ones
     try:
         for path in files:
             with safe_open(path, "numpy") as file:
@@ -45,4 +46,4 @@ def dtype_in_files(files: Iterable[Path]) -> DType | None:
         return None
     if not floats:
         return None
-    return common_dtype(floats, total) or max(sorted(floats), key=floats.__getitem__)
+    return common_dtype(floats, total) or max(sorted(floats), key=lambda dtype: floats[dtype])

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from config.errors import StartupError
-from engine.models.checkpoints.tensor_types import FLOATS
+from engine.models.checkpoints.shards import FLOATS, shard_files
 
 _SMALL = 1 << 16  # values
 _DTYPES = {
@@ -68,12 +68,7 @@ class StoredTensor:
 class TensorFiles(dict[str, StoredTensor]):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        index = folder / "model.safetensors.index.json"
-        try:
-            shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-        except (ValueError, KeyError) as error:
-            raise StartupError(f"{index} is not an index of safetensors shards: {error}") from error
-        for path in sorted({folder / shard for shard in shards}):
+        for path in sorted(folder / shard for shard in shard_files(folder)):
             start, header = _header(path)
             for name, entry in header.items():
                 at = start + entry["data_offsets"][0]

@@ -13,9 +13,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging
 
 from config.errors import StartupError, first_line
+from engine.models.checkpoints.quantization.reading import CONFIG_KEYS
+from engine.models.checkpoints.quantization.scheme import MatrixSize
 from engine.models.checkpoints.safetensors import Safetensors
-from engine.models.checkpoints.schemes.reading import CONFIG_KEYS
-from engine.models.checkpoints.schemes.sizes import MatrixSize
 from engine.models.generic.naming import Naming
 from engine.models.generic.packing import ReadParts, matrices
 from engine.models.generic.quantized import scale_activations, split_checkpoint

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from engine.models.checkpoints.schemes.sizes import MatrixSize
+from engine.models.checkpoints.quantization.scheme import MatrixSize
 from engine.models.generic.packing import matrices
 
 _MLX_EXPERTS = re.compile(r"\.switch_mlp\.(gate|up|down)_proj\.weight$")

@@ -84,3 +84,13 @@ def test_a_local_folder_is_told_what_it_lacks(tmp_path):
 def test_a_name_that_cannot_be_on_the_hub_is_refused_without_asking_it(name, cause):
     with pytest.raises(StartupError, match=cause):
         fetch_model(name, weights=True)
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"), [("{", "Expecting"), ("{}", "weight_map"), ('{"weight_map": {"a": 1}}', "Expected `str`")]
+)
+def test_a_damaged_index_is_refused_with_the_cause(tmp_path, index, cause):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(StartupError, match=f"is not a valid safetensors index: .*{cause}"):
+        fetch_model(str(tmp_path), weights=True)

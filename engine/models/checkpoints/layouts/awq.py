@@ -8,7 +8,7 @@ from config.errors import StartupError
 from engine.kernels.weight import Quantized
 from engine.models.checkpoints.layouts.integer_matrix import integer_matrix, offsets_of
 from engine.models.checkpoints.layouts.matrix_tensors import SCALES, WORDS, MatrixTensors
-from engine.models.checkpoints.schemes.encoding import Encoding
+from engine.models.checkpoints.quantization.encoding import Encoding
 
 _OUTPUTS = ((0, 2), (4, 6), (1, 3), (5, 7))  # in the low and the high half of each byte of a word
 

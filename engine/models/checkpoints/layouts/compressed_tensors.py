@@ -8,7 +8,7 @@ from engine.kernels.weight import Quantized
 from engine.models.checkpoints.layouts.bit_fields import unpack, word_count
 from engine.models.checkpoints.layouts.integer_matrix import group_order, integer_matrix, offsets_of
 from engine.models.checkpoints.layouts.matrix_tensors import SCALES, WORDS, MatrixTensors
-from engine.models.checkpoints.schemes.encoding import Encoding
+from engine.models.checkpoints.quantization.encoding import Encoding
 
 _ZEROS = "_zero_point"
 

@@ -7,7 +7,7 @@ import torch
 from engine.kernels.weight import Codes, Quantized
 from engine.models.checkpoints.layouts.bit_fields import unpack, word_count
 from engine.models.checkpoints.layouts.matrix_tensors import EXPONENTS, SCALES, WORDS, MatrixTensors
-from engine.models.checkpoints.schemes.encoding import Encoding
+from engine.models.checkpoints.quantization.encoding import Encoding
 
 
 def read_nvfp4(tensors: MatrixTensors, encoding: Encoding) -> Quantized:

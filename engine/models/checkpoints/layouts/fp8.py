@@ -5,7 +5,7 @@ import torch
 from engine.kernels.weight import Codes, Quantized
 from engine.models.checkpoints.layouts.integer_matrix import scale_type
 from engine.models.checkpoints.layouts.matrix_tensors import EXPONENTS, SCALES, MatrixTensors
-from engine.models.checkpoints.schemes.encoding import Encoding
+from engine.models.checkpoints.quantization.encoding import Encoding
 
 
 def read(tensors: MatrixTensors, encoding: Encoding) -> Quantized:

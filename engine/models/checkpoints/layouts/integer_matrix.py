@@ -9,7 +9,7 @@ from config.errors import StartupError
 from engine.kernels.quantized_format import ScaleType
 from engine.kernels.weight import Codes, Quantized
 from engine.models.checkpoints.layouts.matrix_tensors import MatrixTensors
-from engine.models.checkpoints.schemes.encoding import Encoding
+from engine.models.checkpoints.quantization.encoding import Encoding
 
 
 def scale_type(scales: torch.Tensor) -> ScaleType:

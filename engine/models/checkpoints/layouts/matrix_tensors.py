@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from config.errors import StartupError
-from engine.models.checkpoints.schemes.encoding import Encoding
+from engine.models.checkpoints.quantization.encoding import Encoding
+from engine.models.checkpoints.shards import FLOATS
 from engine.models.checkpoints.tensor_files import StoredTensor, TensorFiles, misshapen
-from engine.models.checkpoints.tensor_types import FLOATS
 
 SCALES = ("BF16", "F16", "F32")
 EXPONENTS = ("U8", "F8_E8M0")  # powers of two, as their exponent plus 127

@@ -6,7 +6,7 @@ from engine.kernels.weight import Quantized
 from engine.models.checkpoints.layouts.bit_fields import unpack, word_count
 from engine.models.checkpoints.layouts.integer_matrix import integer_matrix
 from engine.models.checkpoints.layouts.matrix_tensors import SCALES, WORDS, MatrixTensors
-from engine.models.checkpoints.schemes.encoding import Encoding
+from engine.models.checkpoints.quantization.encoding import Encoding
 
 
 def read(tensors: MatrixTensors, encoding: Encoding) -> Quantized:

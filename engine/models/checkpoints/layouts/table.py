@@ -5,7 +5,7 @@ from collections.abc import Callable
 from engine.kernels.weight import Quantized
 from engine.models.checkpoints.layouts import awq, compressed_tensors, fp4, fp8, gptq, mlx
 from engine.models.checkpoints.layouts.matrix_tensors import MatrixTensors
-from engine.models.checkpoints.schemes.encoding import Encoding, Layout
+from engine.models.checkpoints.quantization.encoding import Encoding, Layout
 
 READERS: dict[Layout, Callable[[MatrixTensors, Encoding], Quantized]] = {
     "awq": awq.read,

@@ -1,7 +1,7 @@
 """AWQ, as AutoAWQ and GPTQModel describe it."""
 
-from engine.models.checkpoints.schemes.encoding import UnsupportedError, integers
-from engine.models.checkpoints.schemes.scheme import Options, Scheme, everything, is_embeddings, is_head
+from engine.models.checkpoints.quantization.encoding import UnsupportedError, integers
+from engine.models.checkpoints.quantization.scheme import Options, Scheme, everything, is_embeddings, is_head
 
 
 def scheme(options: Options) -> Scheme:

@@ -1,7 +1,15 @@
 """GPTQ, as AutoGPTQ, GPTQModel and optimum describe it."""
 
-from engine.models.checkpoints.schemes.encoding import Encoding, UnsupportedError, integers
-from engine.models.checkpoints.schemes.scheme import Match, Options, Scheme, any_of, everything, is_embeddings, is_head
+from engine.models.checkpoints.quantization.encoding import Encoding, UnsupportedError, integers
+from engine.models.checkpoints.quantization.scheme import (
+    Match,
+    Options,
+    Scheme,
+    any_of,
+    everything,
+    is_embeddings,
+    is_head,
+)
 
 
 def scheme(options: Options) -> Scheme:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from engine.models.checkpoints.schemes.encoding import (
+from engine.models.checkpoints.quantization.encoding import (
     MXFP4,
     NVFP4,
     Encoding,
@@ -12,7 +12,7 @@ from engine.models.checkpoints.schemes.encoding import (
     fp8,
     integers,
 )
-from engine.models.checkpoints.schemes.scheme import Match, Options, Scheme, any_of, is_embeddings
+from engine.models.checkpoints.quantization.scheme import Match, Options, Scheme, any_of, is_embeddings
 
 _TOOL = "compressed-tensors"
 _FLOATS = ("dense", "fakequant")

@@ -4,8 +4,8 @@ from collections import defaultdict
 from fnmatch import translate
 from itertools import accumulate
 
-from engine.models.checkpoints.schemes.encoding import NVFP4, Encoding, UnsupportedError, fp8
-from engine.models.checkpoints.schemes.scheme import Match, Options, Scheme, any_of, everything, is_embeddings
+from engine.models.checkpoints.quantization.encoding import NVFP4, Encoding, UnsupportedError, fp8
+from engine.models.checkpoints.quantization.scheme import Match, Options, Scheme, any_of, everything, is_embeddings
 
 _ALGORITHMS = {
     "NVFP4": NVFP4,

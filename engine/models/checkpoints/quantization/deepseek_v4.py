@@ -1,14 +1,14 @@
 """DeepSeek V4's FP8. Its config leaves unsaid which matrices stay floats, and may not say that experts are in FP4."""
 
-import json
 import re
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from engine.models.checkpoints.schemes import fp8, modelopt
-from engine.models.checkpoints.schemes.encoding import MXFP4, Encoding, UnsupportedError
-from engine.models.checkpoints.schemes.scheme import Match, Options, Scheme
+from engine.models.checkpoints.quantization import fp8, modelopt
+from engine.models.checkpoints.quantization.encoding import MXFP4, Encoding, UnsupportedError
+from engine.models.checkpoints.quantization.scheme import Match, Options, Scheme
+from engine.models.checkpoints.shards import tensor_locations
 
 _EXPERT = re.compile(r"\.experts\.")
 _FLOATS = re.compile(r"\.compressor\.(wkv|wgate)$|\.weights_proj$")
@@ -35,13 +35,14 @@ def _without_prefix(match: Match) -> Match:
 
 def _stored_experts(folder: Path) -> str:
     """Some copies' configs have no `expert_dtype`. Without weights to look at, this is transformers' default."""
-    index, shard = folder / "model.safetensors.index.json", "model.safetensors"
+    locations = tensor_locations(folder) or {}
+    name = next(filter(_is_codes, locations), None)
+    if name is None:
+        return "fp8"
     try:
-        if index.exists():
-            shard = next(file for name, file in json.loads(index.read_bytes())["weight_map"].items() if _is_codes(name))
-        with safe_open(folder / shard, "numpy") as file:
-            dtype = file.get_slice(next(filter(_is_codes, file.keys()))).get_dtype()
-    except (OSError, ValueError, LookupError, StopIteration, SafetensorError):  # loading them says what is wrong
+        with safe_open(folder / locations[name], "numpy") as file:
+            dtype = file.get_slice(name).get_dtype()
+    except (OSError, SafetensorError):  # loading them says what is wrong
         return "fp8"
     return "fp4" if dtype in ("I8", "U8") else "fp8"
 

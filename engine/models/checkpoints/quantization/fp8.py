@@ -1,7 +1,14 @@
 """FP8, as transformers, vLLM and DeepSeek describe it."""
 
-from engine.models.checkpoints.schemes.encoding import UnsupportedError, fp8
-from engine.models.checkpoints.schemes.scheme import Options, Scheme, everything, is_embeddings, is_head, unconverted
+from engine.models.checkpoints.quantization.encoding import UnsupportedError, fp8
+from engine.models.checkpoints.quantization.scheme import (
+    Options,
+    Scheme,
+    everything,
+    is_embeddings,
+    is_head,
+    unconverted,
+)
 
 
 def scheme(options: Options) -> Scheme:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from config.errors import StartupError, first_line
-from engine.models.checkpoints.schemes import awq, compressed_tensors, deepseek_v4, fp8, gptq, mlx, modelopt, mxfp4
-from engine.models.checkpoints.schemes.encoding import UnsupportedError
-from engine.models.checkpoints.schemes.scheme import Options, Scheme
+from engine.models.checkpoints.quantization import awq, compressed_tensors, deepseek_v4, fp8, gptq, mlx, modelopt, mxfp4
+from engine.models.checkpoints.quantization.encoding import UnsupportedError
+from engine.models.checkpoints.quantization.scheme import Options, Scheme
 from engine.models.refusals import refusal
 
 CONFIG_KEYS = ("quantization", "quantization_config", "compression_config")  # MLX's first: it may leave the others

@@ -1,7 +1,7 @@
 """MXFP4 as transformers describes it, which quantizes experts alone."""
 
-from engine.models.checkpoints.schemes.encoding import MXFP4
-from engine.models.checkpoints.schemes.scheme import Options, Scheme, everything, unconverted
+from engine.models.checkpoints.quantization.encoding import MXFP4
+from engine.models.checkpoints.quantization.scheme import Options, Scheme, everything, unconverted
 
 
 def scheme(options: Options) -> Scheme:

@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 
-from engine.models.checkpoints.schemes.encoding import MXFP4, Encoding, UnsupportedError, integers
-from engine.models.checkpoints.schemes.scheme import Match, Options, Scheme, everything
+from engine.models.checkpoints.quantization.encoding import MXFP4, Encoding, UnsupportedError, integers
+from engine.models.checkpoints.quantization.scheme import Match, Options, Scheme, everything
 
 _EXPERT = re.compile(r"\.experts\.\d+\.(\w+)$")
 _PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}

@@ -1,10 +1,12 @@
 """Which modules of a model are quantized, and how. A module goes by its name in the checkpoint."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from engine.models.checkpoints.schemes.encoding import Encoding
+from engine.kernels.quantized_format import Format, FormatTotal, ScaleType
+from engine.models.checkpoints.quantization.encoding import Encoding
 
 Options = dict[str, Any]  # a tool's part of the config
 Match = Callable[[str], object]  # true for some modules' names
@@ -73,3 +75,21 @@ def unconverted(entries: Iterable[str] | None) -> Match:
     endings = tuple(entries or ())
     parents = any_of(rf"(?:{'.' * entry.startswith('*')}{entry})(?:(?<=\.)|\.|$)" for entry in endings)
     return lambda module: module.endswith(endings) or parents(module)
+
+
+class MatrixSize(NamedTuple):
+    module: str  # as a checkpoint names it. One expert stands for all of its layer's, and has all their rows.
+    rows: int
+    inputs: int
+    vocabulary: bool = False
+
+
+def stored_formats(scheme: Scheme, matrices: Iterable[MatrixSize], dtype: ScaleType) -> tuple[FormatTotal, ...]:
+    """`dtype` is the model's own."""
+    weights, packed = Counter[tuple[Format, bool]](), Counter[tuple[Format, bool]]()
+    for module, rows, inputs, vocabulary in matrices:
+        if encoding := scheme.expected(module, inputs):
+            form = encoding.format(encoding.scale or dtype, encoding.symmetric)
+            weights[form, vocabulary] += rows * inputs
+            packed[form, vocabulary] += rows * form.row_bytes(inputs)
+    return tuple(FormatTotal(key[0], count, packed[key], key[1]) for key, count in weights.items())

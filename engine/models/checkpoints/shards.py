@@ -1,0 +1,52 @@
+"""Tells which safetensors files a folder's checkpoint has, and which tensors they hold. Needs no torch.
+
+A checkpoint is either one file, or several shards with an index that says where each tensor is.
+"""
+
+import json
+from pathlib import Path
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+
+from config.errors import StartupError
+
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+FLOATS = ("BF16", "F16", "F32", "F64")  # safetensors' names for the types of tensors that are not quantized
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def read_index(folder: Path) -> dict[str, str] | None:
+    """Returns the file of each tensor, or None if there is no index. Raises StartupError if it cannot be read."""
+    path = folder / INDEX
+    if not path.is_file():
+        return None
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), _Index).weight_map
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise StartupError(f"{path} is not a valid safetensors index: {error}") from error
+
+
+def shard_files(folder: Path) -> list[str]:
+    """Returns the sorted names of the files that should hold the weights, whether they exist or not."""
+    index = read_index(folder)
+    return [SINGLE_FILE] if index is None else sorted(set(index.values()))
+
+
+def tensor_locations(folder: Path) -> dict[str, str] | None:
+    """Returns the file of each tensor, from the index or else from the single file's header.
+
+    Returns None if neither can be read. Loading the weights says what is wrong with them.
+    """
+    try:
+        index = read_index(folder)
+        if index is not None:
+            return index
+        with safe_open(folder / SINGLE_FILE, "numpy") as file:
+            return dict.fromkeys(file.keys(), SINGLE_FILE)
+    except (StartupError, OSError, SafetensorError):
+        return None
