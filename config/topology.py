@@ -34,7 +34,7 @@ def read_cores(root: Path = ROOT, cpus: Iterable[int] | None = None) -> list[Cor
     return [Core(cpu, nodes.get(cpu, 0), speeds.get(cpu, 1)) for cpu in firsts.values()]
 
 
-def seat_threads(cores: list[Core], threads: int) -> list[Core]:
+def assign_cores(cores: list[Core], threads: int) -> list[Core]:
     """A core for each thread, or none for any.
 
     With fewer threads than cores, other servers are likely to share the machine, and all would choose the same ones.
@@ -44,7 +44,7 @@ def seat_threads(cores: list[Core], threads: int) -> list[Core]:
     return sorted(cores, key=lambda core: (core.node, -core.speed))
 
 
-def describe_seats(cores: list[Core]) -> str:
+def describe_cores(cores: list[Core]) -> str:
     if not cores:
         return ""
     nodes, uneven = len({core.node for core in cores}), len({core.speed for core in cores}) > 1

@@ -59,9 +59,9 @@ class Engine:
         self._runner = Runner(models.target, self.backend, self.storage, vocabulary, draft)
         self._grammars = GrammarCompiler(matchers, vocabulary, wake) if matchers else None
         self._images: FeatureStore | None = None
-        self._blind_because: str | None = None
+        self._tower_failure: str | None = None
         if isinstance(models.tower, str):
-            self._blind_because = models.tower
+            self._tower_failure = models.tower
         elif models.tower and start.spec.vision:
             self._images = FeatureStore(models.tower, start.spec.vision, start.spec.hidden_size)
             self.scheduler.encoded = self._batch.encoded = self._runner.features = self._images.features
@@ -143,7 +143,7 @@ class Engine:
         return self.plan.cache_fields() | {"blocks": self.pool.capacity, "slab_blocks": self.pool.slab_blocks}
 
     def ready(self) -> Ready:
-        plan, state = self.plan, (startup_warnings(), self.machine, self._blind_because)
+        plan, state = self.plan, (startup_warnings(), self.machine, self._tower_failure)
         stats = replace(self.stats(), disk_pending_blocks=0)  # nothing has been computed that a stop should wait for
         return Ready(plan.max_model_len, self.cache_fields(), stats, plan.memory_fields(), *state)
 
@@ -178,12 +178,12 @@ class Engine:
         """Schedules a step and runs it. A short one of batch work, between interactive ones, has its own pace."""
         is_paced = turn.most_tokens is None
         if is_paced:
-            resting = self._mask_pace.resting([sequence.request for sequence in scheduler.seated])
+            resting = self._mask_pace.resting([sequence.request for sequence in scheduler.in_slots])
             schedule = scheduler.schedule(self._pace.allowance, resting)
         else:
             schedule = scheduler.schedule(most_tokens=turn.most_tokens)
         started, began = self.clock(), time.monotonic()
-        results = self._execute(schedule) if schedule.windows else []
+        results = self._execute(schedule) if schedule.chunks else []
         self._prompt_rate.observe(began, time.monotonic(), schedule.prompt_tokens)
         if is_paced:
             self._observe(schedule, results, self.clock() - started)
@@ -194,25 +194,25 @@ class Engine:
             return self._runner.execute(schedule.to_step())
         except Exception as error:  # nothing of the step has been published, so the worker can go on
             self.backend.wait()  # a broken GPU ends the worker, whose successor takes the requests up
-            requests = len({window.sequence.request for window in schedule.windows})
+            requests = len({chunk.sequence.request for chunk in schedule.chunks})
             log_failed_step(requests)
             failed = Result(error=f"The model's step failed: {error!r}", among_others=requests > 1)
-            return [failed] * len(schedule.windows)
+            return [failed] * len(schedule.chunks)
 
     def _encode_images(self, scheduler: Scheduler, turn: Turn) -> list[Failure]:
         """Streams wait for the tower about as long as they would for a chunk of a prompt."""
-        if self._blind_because:  # the front end goes by the first worker, which may have had its tower
-            message = f"The worker cannot read images, because {self._blind_because}."
+        if self._tower_failure:  # the front end goes by the first worker, which may have had its tower
+            message = f"The worker cannot read images, because {self._tower_failure}."
             return [failure for key in scheduler.wanted_images() for failure in scheduler.fail_image(key, message)]
         if (store := self._images) is None:
             return []
-        streams = any(sequence.decoding for sequence in scheduler.seated)
+        streams = any(sequence.decoding for sequence in scheduler.in_slots)
         seconds = self._pace.spare_seconds if streams else max(_TOWER_SECONDS, self._step_seconds)
         if turn.most_tokens is not None:
             streams, seconds = True, self._lanes.share.step_seconds
         paused = self._batch if scheduler is self.scheduler else self.scheduler
         try:
-            store.advance(scheduler.seated, paused.seated, seconds, streams)
+            store.advance(scheduler.in_slots, paused.in_slots, seconds, streams)
         except Exception as error:
             assert store.encoding
             log_failed_step(1)
@@ -231,9 +231,9 @@ class Engine:
 
     def _observe(self, schedule: Schedule, results: list[Result], seconds: float) -> None:
         masks: defaultdict[int, float] = defaultdict(float)
-        for window, result in zip(schedule.windows, results, strict=True):
+        for chunk, result in zip(schedule.chunks, results, strict=True):
             if result.mask_seconds:
-                masks[window.sequence.request] += result.mask_seconds
+                masks[chunk.sequence.request] += result.mask_seconds
         self._step_seconds = seconds
         self._mask_pace.observe(seconds, masks)
         self._pace.observe(seconds, schedule.tokens, schedule.prompt_tokens)

@@ -181,7 +181,7 @@ class Ready(msgspec.Struct, tag=True):
     memory: dict[str, Any] = {}  # `MemoryPlan.memory_fields()`
     warnings: list[dict[str, Any]] = []  # the events that the worker logged as warnings while it started
     machine: Machine | None = None
-    blind_because: str | None = None  # why this worker cannot run the spec's vision tower
+    tower_failure: str | None = None  # why this worker cannot run the spec's vision tower
 
 
 class StartFailed(msgspec.Struct, tag=True):

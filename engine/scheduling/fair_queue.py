@@ -19,13 +19,13 @@ def _precedence(sequence: Sequence) -> tuple[int, int, int, int]:
 class FairQueue:
     """Holds the waiting sequences, and ranks them and the running ones alike.
 
-    A tenant's share is its part of the seats or of the blocks, whichever is larger. A sequence ranks by the share of
+    A tenant's share is its part of the slots or of the blocks, whichever is larger. A sequence ranks by the share of
     its tenant's sequences that precede it. Ties go to the tenant whose last sequence ended longest ago: preemption
     never changes that order, so the one at its front keeps its best sequence running until something ends.
     """
 
-    def __init__(self, cache: PagedCache, seats: int) -> None:
-        self._layout, self._blocks, self._seats = cache.layout, cache.pool.capacity or math.inf, seats
+    def __init__(self, cache: PagedCache, slots: int) -> None:
+        self._layout, self._blocks, self._slots = cache.layout, cache.pool.capacity or math.inf, slots
         self._queues: dict[str, list[Sequence]] = {}  # none is empty
         self._turns: dict[str, int] = {}
         self._clock = itertools.count()
@@ -96,7 +96,7 @@ class FairQueue:
         """Each sequence with its tenant's share so far. A shared block counts for each of its holders."""
         held: dict[str, tuple[int, int]] = {}
         for sequence in sequences:
-            seats, blocks = held.get(sequence.caller.tenant, (0, 0))
-            seats, blocks = seats + 1, blocks + self._layout.peak_blocks(len(sequence.tokens))
-            held[sequence.caller.tenant] = seats, blocks
-            yield sequence, max(seats / self._seats, blocks / self._blocks)
+            slots, blocks = held.get(sequence.caller.tenant, (0, 0))
+            slots, blocks = slots + 1, blocks + self._layout.peak_blocks(len(sequence.tokens))
+            held[sequence.caller.tenant] = slots, blocks
+            yield sequence, max(slots / self._slots, blocks / self._blocks)

@@ -80,7 +80,7 @@ class Lanes:
         promoted = [each for each in sequences if each.caller.background]  # its further choices too
         if len(promoted) < len(sequences):
             self._steps_alone = 0
-            tokens = sum(each.end - each.start for each in schedule.windows if each.sequence.caller.background)
+            tokens = sum(each.end - each.start for each in schedule.chunks if each.sequence.caller.background)
             keeps_others_out = any(each.caller.background for each in lane.running) and bool(lane.waiting)
             self.share.observe_interactive(seconds, 1.0 if keeps_others_out else tokens / max(1, schedule.tokens))
         elif any(each.decoding for each in lane.running):

@@ -1,4 +1,4 @@
-"""Where a prompt's images lie, and what follows from that for its windows, its blocks and its positions."""
+"""Where a prompt's images lie, and what follows from that for its chunks, its blocks and its positions."""
 
 from collections.abc import Container
 
@@ -30,8 +30,8 @@ class PromptImages:
         key = next((run.key for run in self._runs if run.positions.stop > computed), None)
         return None if key is None else (key, self._images[key])
 
-    def window_end(self, start: int, end: int, encoded: Container[bytes], may_overrun: bool) -> int:
-        """A window stops before features that are not there yet, and takes tokens that belong together all or not."""
+    def chunk_end(self, start: int, end: int, encoded: Container[bytes], may_overrun: bool) -> int:
+        """A chunk stops before features that are not there yet, and takes tokens that belong together all or not."""
         for key, _, positions in self._runs:
             if positions.stop <= start or positions.start >= end:
                 continue

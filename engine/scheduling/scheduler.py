@@ -1,6 +1,6 @@
 """Decides which tokens each step computes.
 
-There is no prefill or decode phase: each sequence gets a window of any width under one token budget.
+There is no prefill or decode phase: each sequence gets a chunk of any width under one token budget.
 `FairQueue` ranks the sequences. The first always advances, and the last is the one to be preempted.
 """
 
@@ -14,25 +14,25 @@ from cache.table import Copy, RefusalError
 from engine.execution.step import Drawn, Result, StepInput
 from engine.messages import Failure, Image, Output, Submit
 from engine.scheduling.fair_queue import FairQueue
-from engine.scheduling.sequence import Sequence, Window
+from engine.scheduling.sequence import Chunk, Sequence
 
 _WATERMARK = 0.01  # of a bounded pool: admission leaves it to the running sequences
 
 
 @dataclass(slots=True)
 class Schedule:
-    windows: list[Window] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     prompt_tokens: int = 0  # those of its tokens that are read in chunks, recomputed ones included
-    overran: bool = False  # one window may exceed the budget, to take a whole image
+    overran: bool = False  # one chunk may exceed the budget, to take a whole image
 
     @property
     def tokens(self) -> int:
-        return sum(window.end - window.start for window in self.windows)
+        return sum(chunk.end - chunk.start for chunk in self.chunks)
 
     def to_step(self) -> StepInput:
-        return StepInput(self.copies, [window.to_work() for window in self.windows])
+        return StepInput(self.copies, [chunk.to_work() for chunk in self.chunks])
 
 
 class Drafter(Protocol):
@@ -52,7 +52,7 @@ class Scheduler:
         """The sequences of `lower`, which has the same cache, give their blocks up before any of this one's waits."""
         self.cache, self._lower = cache, lower
         self._max_sequences = min(max_sequences, max_tokens)
-        self.running: list[Sequence] = []  # by rank; any beyond the seats keep their blocks and pause
+        self.running: list[Sequence] = []  # by rank; any beyond the slots keep their blocks and pause
         self.waiting = FairQueue(cache, self._max_sequences)
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         self.encoded: Container[bytes] = ()  # the keys of the images whose features are there
@@ -66,16 +66,16 @@ class Scheduler:
         return bool(self.running or self.waiting)
 
     @property
-    def seated(self) -> list[Sequence]:
+    def in_slots(self) -> list[Sequence]:
         return self.running[: self._max_sequences]
 
     def wanted_images(self) -> dict[bytes, Image]:
-        """The next of each seated sequence, by rank."""
-        return dict(filter(None, (each.next_image for each in self.seated)))
+        """The next of each sequence in a slot, by rank."""
+        return dict(filter(None, (each.next_image for each in self.in_slots)))
 
     def fail_image(self, key: bytes, message: str) -> list[Failure]:
         """Ends the requests that wait for its features."""
-        waiting = [s for s in self.seated if (image := s.next_image) and image[0] == key]
+        waiting = [s for s in self.in_slots if (image := s.next_image) and image[0] == key]
         requests = {sequence.request for sequence in waiting}
         for request in requests:
             self.abort(request)
@@ -112,7 +112,7 @@ class Scheduler:
     ) -> Schedule:
         """While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget.
 
-        The `resting` requests keep their seats and their blocks, but get no window. `most_tokens` is the budget of a
+        The `resting` requests keep their slots and their blocks, but get no chunk. `most_tokens` is the budget of a
         short step between those of a higher lane, whose sequences may hold the blocks that this one's lack.
         """
         self._gives_way = most_tokens is not None
@@ -131,18 +131,18 @@ class Scheduler:
         budget = self._advance_running(schedule, resting, most_tokens or self._max_tokens)
         if preemptions == self.preemptions:
             self._admit(schedule, budget)
-        for window in schedule.windows:
-            self.cache.use_spare_blocks(window.sequence.tables, schedule.copies)
+        for chunk in schedule.chunks:
+            self.cache.use_spare_blocks(chunk.sequence.tables, schedule.copies)
         return schedule
 
     def commit(self, schedule: Schedule, results: list[Result]) -> tuple[list[Output], list[Failure]]:
         outputs: list[Output] = []
         errors: dict[int, Failure] = {}
-        for window, result in zip(schedule.windows, results, strict=True):
+        for chunk, result in zip(schedule.chunks, results, strict=True):
             if result.error is None:
-                outputs += self._commit_window(window, result)
+                outputs += self._commit_chunk(chunk, result)
             else:
-                request = window.sequence.request
+                request = chunk.sequence.request
                 errors[request] = Failure(request, result.error, result.callers_fault, result.among_others)
         for request in errors:
             self.abort(request)
@@ -150,11 +150,11 @@ class Scheduler:
 
     def _claim_share(self) -> None:
         """Starts one waiting sequence ahead of other tenants' running ones, which might leave it nothing for long."""
-        running, seats = self.running, self._max_sequences
+        running, slots = self.running, self._max_sequences
         sequence = self.waiting.first(running, without=self._reading_tenants())
         if sequence is None or all(other.caller.tenant == sequence.caller.tenant for other in running):
             return
-        if len(running) >= seats and not self.waiting.outranks(sequence, running, seats - 1):
+        if len(running) >= slots and not self.waiting.outranks(sequence, running, slots - 1):
             return
         self._open(sequence)
         while not self._has_room(sequence):
@@ -167,29 +167,29 @@ class Scheduler:
         self.waiting.sort(running)
 
     def _advance_running(self, schedule: Schedule, resting: Container[int], budget: int) -> int:
-        """Gives each running sequence that has a seat a window, and returns what is left of the token budget."""
-        most_seats = min(self._max_sequences, budget)
+        """Gives each running sequence that has a slot a chunk, and returns what is left of the token budget."""
+        most_slots = min(self._max_sequences, budget)
         rested = 0
         unserved = self._reading_tenants()
-        while (place := len(schedule.windows) + rested) < (seats := min(len(self.running), most_seats)):
+        while (place := len(schedule.chunks) + rested) < (slots := min(len(self.running), most_slots)):
             sequence = self.running[place]
             if sequence.request in resting:
                 rested += 1
                 continue
-            room = budget - (seats - place - 1)  # leaves one token for each sequence behind this one
+            room = budget - (slots - place - 1)  # leaves one token for each sequence behind this one
             if unserved and not sequence.decoding:  # tenants split the prompt tokens, each for its first prompt
                 part = min(room, self._prompt_room - schedule.prompt_tokens) // len(unserved)
                 room = max(1, part) if sequence.caller.tenant in unserved else 1
-            window = self._next_window(schedule, sequence, room)
-            if window.start == window.end:  # it waits for an image or for the disk
+            chunk = self._next_chunk(schedule, sequence, room)
+            if chunk.start == chunk.end:  # it waits for an image or for the disk
                 rested += 1
                 continue
             if self._drafter is not None and sequence.decoding:
                 most = min(room, sequence.sampling.max_tokens - sequence.generated) - 1
-                window.drafts = self._drafter.propose(sequence, most, seats)
+                chunk.drafts = self._drafter.propose(sequence, most, slots)
             try:
-                if self._add(schedule, window, alone=len(self.running) == 1 and not self._gives_way):
-                    budget -= min(room, window.end - window.start)
+                if self._add(schedule, chunk, alone=len(self.running) == 1 and not self._gives_way):
+                    budget -= min(room, chunk.end - chunk.start)
                     if not sequence.decoding:
                         unserved.discard(sequence.caller.tenant)
                 else:
@@ -205,24 +205,24 @@ class Scheduler:
             alone = not (self.running or self._gives_way)
             self._open(sequence)
             fits = (alone and not self._can_reclaim) or self._has_room(sequence) or alone
-            if any(other.computes_next_block_of(sequence) for other in schedule.windows):
+            if any(other.computes_next_block_of(sequence) for other in schedule.chunks):
                 fits = False  # a step later, that block is a hit
             if fits:
                 self._fetch(sequence)
-            window = self._next_window(schedule, sequence, budget)
+            chunk = self._next_chunk(schedule, sequence, budget)
             try:
-                if not (fits and (window.start == window.end or self._add(schedule, window, alone))):
+                if not (fits and (chunk.start == chunk.end or self._add(schedule, chunk, alone))):
                     self.cache.close(sequence.tables)
                     return
             except RefusalError as refusal:
                 self._fail(schedule, sequence, refusal)
                 continue
             self._start(sequence)
-            budget -= min(budget, window.end - window.start)
+            budget -= min(budget, chunk.end - chunk.start)
 
     def _reading_tenants(self) -> set[str]:
         return {
-            sequence.caller.tenant for sequence in self.seated if not (sequence.decoding or sequence.tables.fetching)
+            sequence.caller.tenant for sequence in self.in_slots if not (sequence.decoding or sequence.tables.fetching)
         }
 
     def _has_room(self, sequence: Sequence) -> bool:
@@ -260,32 +260,32 @@ class Scheduler:
         self.running.remove(sequence)
         self.waiting.end_turn(sequence.caller.tenant)
 
-    def _next_window(self, schedule: Schedule, sequence: Sequence, budget: int) -> Window:
+    def _next_chunk(self, schedule: Schedule, sequence: Sequence, budget: int) -> Chunk:
         if sequence.tables.fetching:
-            return Window(sequence, 0, 0)
+            return Chunk(sequence, 0, 0)
         budget = min(budget, max(1, self._prompt_room - schedule.prompt_tokens))
         start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
         if sequence.images and not sequence.decoding:
-            end = sequence.images.window_end(start, end, self.encoded, not schedule.overran)
+            end = sequence.images.chunk_end(start, end, self.encoded, not schedule.overran)
             schedule.overran |= end > start + budget
-        return Window(sequence, start, end)
+        return Chunk(sequence, start, end)
 
-    def _add(self, schedule: Schedule, window: Window, alone: bool) -> bool:
-        """Finds blocks for the window. Drafts never push anyone out, and a sequence that is alone cannot wait."""
-        tables = window.sequence.tables
-        if not (window.drafts and self.cache.extend(tables, window.start, window.end, schedule.copies)):
-            window.drafts = []
+    def _add(self, schedule: Schedule, chunk: Chunk, alone: bool) -> bool:
+        """Finds blocks for the chunk. Drafts never push anyone out, and a sequence that is alone cannot wait."""
+        tables = chunk.sequence.tables
+        if not (chunk.drafts and self.cache.extend(tables, chunk.start, chunk.end, schedule.copies)):
+            chunk.drafts = []
             while not self.cache.extend(
-                tables, window.start, window.end, schedule.copies, alone and not self._can_reclaim
+                tables, chunk.start, chunk.end, schedule.copies, alone and not self._can_reclaim
             ):
                 if self._reclaim():
                     continue
                 if alone:
-                    raise RefusalError(f"the system has no memory for the blocks of {window.end} tokens")
+                    raise RefusalError(f"the system has no memory for the blocks of {chunk.end} tokens")
                 return False
-        schedule.windows.append(window)
-        if not window.sequence.decoding:
-            schedule.prompt_tokens += window.end - window.start
+        schedule.chunks.append(chunk)
+        if not chunk.sequence.decoding:
+            schedule.prompt_tokens += chunk.end - chunk.start
         return True
 
     def _preempt_last(self) -> None:
@@ -298,20 +298,20 @@ class Scheduler:
         request = sequence.request
         message = f"The KV cache refused the row of request {request}, choice {sequence.choice}: {refusal}."
         schedule.failures.append(Failure(request, message))
-        schedule.windows = [window for window in schedule.windows if window.sequence.request != request]
+        schedule.chunks = [chunk for chunk in schedule.chunks if chunk.sequence.request != request]
         self.abort(request)
 
-    def _commit_window(self, window: Window, result: Result) -> list[Output]:
+    def _commit_chunk(self, chunk: Chunk, result: Result) -> list[Output]:
         """Each sequence keeps its own accepted drafts. The cache rolls the rest back."""
-        sequence, first, reaches_end = window.sequence, window.sequence.generated == 0, window.reaches_end
+        sequence, first, reaches_end = chunk.sequence, chunk.sequence.generated == 0, chunk.reaches_end
         drawn = result.drawn.get(sequence.choice) or Drawn()
         accepted = max(0, len(drawn.tokens) - 1)
-        self.draft_tokens += len(window.drafts)
+        self.draft_tokens += len(chunk.drafts)
         self.accepted_draft_tokens += accepted
         sequence.prompt_logprobs += result.prompt_logprobs
-        sequence.last_guesses = accepted, min(len(window.drafts), accepted + 1)
+        sequence.last_guesses = accepted, min(len(chunk.drafts), accepted + 1)
         sequence.extend(drawn.tokens)
-        sequence.computed = window.known_end + accepted
+        sequence.computed = chunk.known_end + accepted
         self.cache.commit(sequence.tables, sequence.tokens, sequence.computed)
         if not reaches_end:
             return []

@@ -100,7 +100,7 @@ class Sequence:
 
 
 @dataclass(slots=True)
-class Window:
+class Chunk:
     """The positions from `start` to `end` that a sequence computes in one step. The last ones may be drafts."""
 
     sequence: Sequence
@@ -114,7 +114,7 @@ class Window:
 
     @property
     def reaches_end(self) -> bool:
-        """Whether the window leaves none of the sequence's tokens uncomputed."""
+        """Whether the chunk leaves none of the sequence's tokens uncomputed."""
         return self.known_end == len(self.sequence.tokens)
 
     def to_work(self) -> Work:
@@ -140,7 +140,7 @@ class Window:
         )
 
     def computes_next_block_of(self, other: Sequence) -> bool:
-        """Whether this window completes the first block that `other` missed in the prefix cache."""
+        """Whether this chunk completes the first block that `other` missed in the prefix cache."""
         block = other.computed // BLOCK_TOKENS
         if not self.start < (block + 1) * BLOCK_TOKENS <= min(self.known_end, other.reusable):
             return False

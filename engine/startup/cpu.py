@@ -7,7 +7,7 @@ from cache.storage import SlabStorage
 from config.errors import StartupError
 from config.machine import free_memory
 from config.settings import Settings
-from config.topology import describe_seats, read_cores, seat_threads
+from config.topology import assign_cores, describe_cores, read_cores
 from engine.kernels.interface import Backend
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import Machine, Start
@@ -85,8 +85,8 @@ def choose_backend(
     rounded = ["matrices"] * (words and not quantized)
     rounded += ["the usual sizes of attention"] * (word_attention and precision.dtype != "float32")
     remark = _WORDS.format(" and ".join(rounded), precision.dtype) if rounded else ""
-    cores = seat_threads(read_cores(), threads) if settings.pin_threads else []
-    _announce(CpuBackend.name, chosen, threads, describe_seats(cores) + remark)
+    cores = assign_cores(read_cores(), threads) if settings.pin_threads else []
+    _announce(CpuBackend.name, chosen, threads, describe_cores(cores) + remark)
     return CpuBackend(chosen, threads, reserve_bytes, fused, words, word_attention, cores)
 
 

@@ -88,7 +88,7 @@ class LineRunner:
         self._collect()
 
     def _start_lines(self) -> None:
-        """Starts lines until twice the seats are under way, so that the worker always has the next one waiting."""
+        """Starts lines until twice the slots are under way, so that the worker always has the next one waiting."""
         settings = self.shared.settings
         unavailable = {line.model for line in self._waiting}
         sizes = [line.size for line in self._under_way if line not in self._waiting]

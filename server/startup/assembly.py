@@ -124,8 +124,8 @@ def _generating_service(settings: Settings, models: "ModelSet", worker: WorkerPr
     placeholder = "" if isinstance(tower, str) else tower.placeholder(tokenizer.piece)
     template = load_chat_template(tokenizer, settings.chat_template, defaults.eos_ids, spec.family, placeholder)
     link = WorkerLink(worker, worker.wait_until_ready())
-    if link.ready.blind_because:
-        tower = without_images(settings.model_names[0], link.ready.blind_because)
+    if link.ready.tower_failure:
+        tower = without_images(settings.model_names[0], link.ready.tower_failure)
     sight = Sight(None, None, tower) if isinstance(tower, str) else Sight(tower, spec.vision)
     adapters = [adapter.name for adapter in spec.adapters]
     defaults.log()

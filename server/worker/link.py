@@ -114,8 +114,8 @@ class WorkerLink:
         if not self._flights and time.monotonic() - self._last_step > RECENT_SECONDS:  # an idle worker says nothing
             stats = replace(stats, prompt_tokens_per_second=0.0)
         outside = sum(flight.run is None for flight in self._flights.values())
-        unseated = len(self._flights) - outside - stats.running  # the worker may not have reported the latest yet
-        return replace(stats, waiting=max(stats.waiting, unseated) + outside)
+        without_slot = len(self._flights) - outside - stats.running  # the worker may not have reported the latest yet
+        return replace(stats, waiting=max(stats.waiting, without_slot) + outside)
 
     @property
     def waiting(self) -> Counter[str]:
@@ -213,7 +213,7 @@ class WorkerLink:
             self._dispatcher.remove(flight)
 
     def pause(self, request: int) -> None:
-        """Takes a request out of the worker, which frees its seat and its blocks, until `resume`."""
+        """Takes a request out of the worker, which frees its slot and its blocks, until `resume`."""
         self._dispatcher.withdraw(self._flights[request])
 
     def resume(self, request: int) -> None:

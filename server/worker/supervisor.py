@@ -154,8 +154,8 @@ class Supervisor:
                 ready = worker.wait_until_ready()
             finally:
                 self.files.check()  # which also explains a failure better than its own words
-            if ready.blind_because and not self._link.ready.blind_because:
-                raise StartupError(f"It could not read images as the first one did, because {ready.blind_because}.")
+            if ready.tower_failure and not self._link.ready.tower_failure:
+                raise StartupError(f"It could not read images as the first one did, because {ready.tower_failure}.")
             return ready
 
         try:

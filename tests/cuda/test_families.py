@@ -111,7 +111,7 @@ def test_an_image_matches_transformers(tmp_path, family):
     prompt, fields = model.request([5, 6], picture_file(1, 40, 24), [7], max_tokens=2)
     engine = model.engine(device="cuda", **SMALL_STEPS | {"max_num_seqs": 1})
     [reply] = generate(engine, [(prompt, fields)])
-    assert engine.ready().blind_because is None and engine.backend.name == "cuda"
+    assert engine.ready().tower_failure is None and engine.backend.name == "cuda"
     assert worst_error(model.with_images(fields["images"]), prompt, reply) < 2e-3
 
 

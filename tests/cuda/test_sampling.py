@@ -9,7 +9,7 @@ from engine.kernels.interface import Draw
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import Submit
 from engine.sampling import Cutoffs, ModelRules
-from engine.scheduling.sequence import Sequence, Window
+from engine.scheduling.sequence import Chunk, Sequence
 from engine.token_lists import TokenSet
 from tests.engine.simulation import make_sampling
 
@@ -82,7 +82,7 @@ def test_penalties_biases_and_masks_choose_as_on_the_host(backend, device, monke
         resumed = {seed % 2: rng.choices(range(15), k=5)}
         [sequence] = Sequence.of(Submit(0, rng.choices(range(15), k=4), sampling, resumed=resumed))
         mask = rng.choice([None, np.array([rng.randrange(256) & 0xFE, 0xF2, 0, 0], np.uint8)])
-        work = Window(sequence, 8, 9, rng.choices(range(13), k=2)).to_work()
+        work = Chunk(sequence, 8, 9, rng.choices(range(13), k=2)).to_work()
         draws.append(plan_draw(work, seed % 2, 2, seed % 4, 13, mask))
     there = logits.to(device, copy=True)
     assert backend.draw(there, 13, draws) == REFERENCE.draw(logits, 13, draws)
@@ -95,5 +95,5 @@ def test_a_models_own_rules_choose_as_on_the_host(backend, device):
     for seed in range(12):
         sampling = make_sampling(max_tokens=9, seed=seed, temperature=0.9, top_k=9, model_rules=rules)
         [sequence] = Sequence.of(Submit(0, [1, 2, 14], sampling))
-        draws.append(plan_draw(Window(sequence, 0, 3).to_work(), 0, 0, seed % 4, 13))
+        draws.append(plan_draw(Chunk(sequence, 0, 3).to_work(), 0, 0, seed % 4, 13))
     assert backend.draw(logits.to(device), 13, draws) == REFERENCE.draw(logits, 13, draws)

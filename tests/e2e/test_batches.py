@@ -190,11 +190,11 @@ def test_lines_run_in_an_order_that_shares_prefixes(live, client):
     assert [len(set(order[start : start + 4])) for start in (0, 4, 8)] == [1, 1, 1]
 
 
-def test_a_batch_that_fills_every_seat_keeps_nobody_waiting_and_can_be_cancelled(live, client):
+def test_a_batch_that_fills_every_slot_keeps_nobody_waiting_and_can_be_cancelled(live, client):
     done = start_batch(client, jsonl([SHORT] * 3 + [ENDLESS] * 5))
     later = start_batch(client, jsonl([SHORT]))
     client.files.delete(later.input_file_id)
-    wait_until(lambda: live.stats()["running"] == 4, "the seats to fill")
+    wait_until(lambda: live.stats()["running"] == 4, "the slots to fill")
     assert live.post(TEXT, **SHORT)["usage"]["completion_tokens"] == 2
     assert len(live.post("/v1/embeddings", input="hi")["data"]) == 1
     assert client.batches.retrieve(later.id).request_counts.completed == 0

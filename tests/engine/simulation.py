@@ -116,7 +116,7 @@ class Simulation:
         live = [*self.scheduler.running, *self.scheduler.waiting]
         schedule = self.scheduler.schedule(self.prompt_allowance, most_tokens=self.most_tokens)
         self.check_progress(schedule, live)
-        assert len(schedule.windows) <= self.limits[0]
+        assert len(schedule.chunks) <= self.limits[0]
         works = schedule.to_step().works
         assert sum(len(work.tokens + work.drafts) for work in works) <= self.limits[1]
         self.check_blocks()
@@ -124,16 +124,16 @@ class Simulation:
             self.memory.blocks[target] = self.memory.blocks[source].copy()
         prints = [
             fingerprints(w.sequence.tokens[: w.start] + work.tokens + work.drafts, w.sequence.caller.cache_scope)
-            for w, work in zip(schedule.windows, works, strict=True)
+            for w, work in zip(schedule.chunks, works, strict=True)
         ]
         writes = {AttentionKind: self.write, RollingKind: self.roll, CompressedKind: self.compress}
         writes |= {RecurrentKind: self.recur}
         reads = {AttentionKind: self.read, CompressedKind: self.read_compressed, RecurrentKind: self.read_state}
         for acts in (writes, reads):  # writes first, so that a wrongly shared block shows
-            for window, own in zip(schedule.windows, prints, strict=True):
-                for group, table in enumerate(window.sequence.tables.groups):
+            for chunk, own in zip(schedule.chunks, prints, strict=True):
+                for group, table in enumerate(chunk.sequence.tables.groups):
                     if act := acts.get(type(self.layout.groups[group].kind)):
-                        act(window, own, group, table)
+                        act(chunk, own, group, table)
         results = [self.result(work, own) for work, own in zip(works, prints, strict=True)]
         outputs, failures = self.scheduler.commit(schedule, results)
         self.failures += failures
@@ -143,22 +143,22 @@ class Simulation:
         return schedule
 
     def check_progress(self, schedule, live):
-        assert schedule.failures or schedule.windows or not live
+        assert schedule.failures or schedule.chunks or not live
         if live and len({submit.caller for submit in self.requests.values()}) == 1:
             oldest = min(live, key=lambda sequence: (sequence.arrival, sequence.request, sequence.choice))
-            assert schedule.failures or schedule.windows[0].sequence is oldest
+            assert schedule.failures or schedule.chunks[0].sequence is oldest
 
     def slots(self, table, position):
         assert position // BLOCK_TOKENS >= table.first
         return self.memory.blocks[table.blocks[position // BLOCK_TOKENS - table.first]]
 
-    def write(self, window, own, group, table):
-        for position in range(window.start, len(own)):
+    def write(self, chunk, own, group, table):
+        for position in range(chunk.start, len(own)):
             self.slots(table, position)[position % BLOCK_TOKENS] = (group, own[position])
 
-    def read(self, window, own, group, table):
+    def read(self, chunk, own, group, table):
         reach = self.layout.groups[group].kind.window or len(own)
-        for position in range(max(0, window.start - reach + 1), len(own)):
+        for position in range(max(0, chunk.start - reach + 1), len(own)):
             assert self.slots(table, position)[position % BLOCK_TOKENS] == (group, own[position])
 
     def compressed_rows(self, own, group, table, since):
@@ -169,41 +169,41 @@ class Simulation:
             slots += [None] * (kind.block_rows - len(slots))
             yield slots, row % kind.block_rows, (group, own[(row + 1) * kind.rate - 1])
 
-    def compress(self, window, own, group, table):
-        for slots, slot, content in self.compressed_rows(own, group, table, window.start):
+    def compress(self, chunk, own, group, table):
+        for slots, slot, content in self.compressed_rows(own, group, table, chunk.start):
             slots[slot] = content
 
-    def read_compressed(self, window, own, group, table):
+    def read_compressed(self, chunk, own, group, table):
         assert all(slots[slot] == content for slots, slot, content in self.compressed_rows(own, group, table, 0))
 
-    def roll(self, window, own, group, table):
+    def roll(self, chunk, own, group, table):
         """Checks the whole promise and the history, then writes the window and any snapshot, amid padding."""
         kind, (tokens, base) = self.layout.groups[group].kind, table.promise
         run = [(group, fingerprint) for fingerprint in own]
-        assert tokens - kind.width <= base <= max(0, window.start - kind.history)
-        for position in range(base, window.start):
+        assert tokens - kind.width <= base <= max(0, chunk.start - kind.history)
+        for position in range(base, chunk.start):
             assert self.memory.blocks[table.block][position - tokens] == run[position]
         self.memory.blocks[table.block] = [None] * BLOCK_TOKENS + run[max(base, len(run) - kind.width) :]
         if table.snapshot:
             block, position = table.snapshot
             self.memory.blocks[block] = [None] * BLOCK_TOKENS + run[position - kind.history : position]
 
-    def recur(self, window, own, group, table):
+    def recur(self, chunk, own, group, table):
         """Each piece of a state holds the fingerprint at its base, and those of the inputs since then."""
         state, rollback = table.view(), self.layout.groups[group].kind.rollback
         (certain, blocks), *snapshots = state.kept
-        assert state.base <= state.start == window.start < certain <= window.known_end
+        assert state.base <= state.start == chunk.start < certain <= chunk.known_end
         assert len(own) - certain <= rollback and len(snapshots) <= 3
-        for piece, block in enumerate(blocks if window.start else ()):
-            promised = [(group, piece), *own[state.base - 1 : window.start]]
+        for piece, block in enumerate(blocks if chunk.start else ()):
+            promised = [(group, piece), *own[state.base - 1 : chunk.start]]
             assert self.memory.blocks[block][: len(promised)] == promised
         for position, kept in state.kept:
-            assert window.start < position <= len(own) and len(kept) == self.layout.groups[group].kind.blocks
+            assert chunk.start < position <= len(own) and len(kept) == self.layout.groups[group].kind.blocks
             for piece, block in enumerate(kept):
                 run = own[position - 1 : None if kept is blocks else position]
                 self.memory.blocks[block] = [(group, piece), *run] + [None] * BLOCK_TOKENS
 
-    def read_state(self, window, own, group, table):
+    def read_state(self, chunk, own, group, table):
         for position, blocks in table.view().kept:
             for piece, block in enumerate(blocks):
                 assert self.memory.blocks[block][:2] == [(group, piece), own[position - 1]]

@@ -30,7 +30,7 @@ class Driver:
         bodies = workload.bodies(seed)
         for primer in workload.primers(bodies):
             await self.complete(primer)
-        seats = asyncio.Semaphore(workload.clients)
+        slots = asyncio.Semaphore(workload.clients)
 
         async def send(place: int) -> Reply:
             if workload.rate:
@@ -39,7 +39,7 @@ class Driver:
                     await asyncio.sleep(early)
                 reply = await self.complete(bodies[place], due)
             else:
-                async with seats:
+                async with slots:
                     reply = await self.complete(bodies[place])
             on_reply()
             return reply

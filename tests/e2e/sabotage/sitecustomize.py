@@ -28,11 +28,11 @@ def sabotage(folder):
         cpu.free_memory = lambda: 700 << 20
 
     def sabotaged(runner, schedule):
-        firsts = {window.sequence.tokens[0] for window in schedule.windows}
+        firsts = {chunk.sequence.tokens[0] for chunk in schedule.chunks}
         if CRASH in firsts:
             os._exit(70)
-        if any(window.sequence.tokens[0] == RAISE and window.sequence.generated > 3 for window in schedule.windows):
-            execute(runner, schedule)  # so that the others' grammars and windows have moved on
+        if any(chunk.sequence.tokens[0] == RAISE and chunk.sequence.generated > 3 for chunk in schedule.chunks):
+            execute(runner, schedule)  # so that the others' grammars and chunks have moved on
             raise ValueError("sabotaged")
         if LOSE_THREAD in firsts and not (lost := folder / "lost").exists():
             lost.touch()
@@ -49,7 +49,7 @@ def sabotage(folder):
                 execute(runner, schedule)
                 time.sleep(0.05)
         if trap.exists():  # dies once this many sequences are well under way, and dawdles until then
-            if sum(window.sequence.generated > 5 for window in schedule.windows) >= int(trap.read_text()):
+            if sum(chunk.sequence.generated > 5 for chunk in schedule.chunks) >= int(trap.read_text()):
                 trap.unlink()
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(0.1)

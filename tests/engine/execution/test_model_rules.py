@@ -11,7 +11,7 @@ from engine.execution.sampler import plan_draw
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.kernels.reshaping import reshape
 from engine.messages import Submit, Vocabulary
-from engine.scheduling.sequence import Sequence, Window
+from engine.scheduling.sequence import Chunk, Sequence
 from engine.wire import Unframer, frame
 from server.inference.model_defaults import read_defaults
 from tests.engine.harness import VOCABULARY, generate, make_engine, one_by_one, random_model
@@ -85,7 +85,7 @@ def test_a_forced_first_token_follows_only_a_prompt_of_one(folder, oracle, engin
 
 def first_draw(fields, prompt=PROMPT, output=()):
     [sequence] = Sequence.of(Submit(0, prompt, make_sampling(max_tokens=99, **fields), resumed={0: list(output)}))
-    return plan_draw(Window(sequence, 0, len(sequence.tokens)).to_work(), 0, 0, 0, VOCABULARY)
+    return plan_draw(Chunk(sequence, 0, len(sequence.tokens)).to_work(), 0, 0, 0, VOCABULARY)
 
 
 @pytest.mark.parametrize("usual", [{}, {"temperature": 0.7, "top_k": 60, "top_p": 0.97, "min_p": 0.002}], ids=str)

@@ -23,7 +23,7 @@ def prompt_of(length):
 
 
 def watched(folder, **settings):
-    """An engine whose new blocks are NaN, and a list that gets (tokens, drafts, the head's logits) for each window."""
+    """An engine whose new blocks are NaN, and a list that gets (tokens, drafts, the head's logits) for each chunk."""
     engine, seen = make_engine(folder, speculative="mtp", **SETTINGS | settings), []
     runner, grow, commit = engine._runner._drafter, engine.storage.grow, engine.scheduler.commit
     logits, fill, made = runner.head.logits, runner.fill, []
@@ -45,11 +45,11 @@ def watched(folder, **settings):
             return self.works
 
     def note(schedule, results):
-        pairs = zip(schedule.windows, engine._runner._drafter.works, strict=True)
-        for row, (window, work) in enumerate(sorted(pairs, key=lambda pair: -len(pair[1].drafts))):
+        pairs = zip(schedule.chunks, engine._runner._drafter.works, strict=True)
+        for row, (chunk, work) in enumerate(sorted(pairs, key=lambda pair: -len(pair[1].drafts))):
             if work.drafts:
                 own = torch.stack([each[row] for each in made[: len(work.drafts)]])
-                seen.append((window.sequence.tokens.copy(), work.drafts, own))
+                seen.append((chunk.sequence.tokens.copy(), work.drafts, own))
         return commit(schedule, results)
 
     engine.storage.grow, engine.scheduler.commit = grow_poisoned, note

@@ -163,7 +163,7 @@ def test_a_checkpoint_without_its_tower_still_serves_text(tmp_path):
     edit_weights(tmp_path, lambda all: {name: each for name, each in all.items() if "visual" not in name})
     with capture_logs() as events:
         engine = model.engine()
-    assert "no tensor named visual." in engine.ready().blind_because
+    assert "no tensor named visual." in engine.ready().tower_failure
     assert "tower_ignored" in [event["event"] for event in events]
     seeing, blind = generate(engine, [model.request([5], WIDE, [6]), model.request(words(9))])
     assert "cannot read images" in seeing.error and len(blind.tokens) == 12

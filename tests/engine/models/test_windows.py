@@ -124,8 +124,8 @@ def test_each_row_commits_its_own_accepted_count():
         submit(simulation, request, range(request, 30), max_tokens=40)
     simulation.step()
     schedule = simulation.step()
-    assert len({len(window.drafts) for window in schedule.windows}) > 2
-    assert len({window.sequence.generated for window in schedule.windows}) > 2
+    assert len({len(chunk.drafts) for chunk in schedule.chunks}) > 2
+    assert len({chunk.sequence.generated for chunk in schedule.chunks}) > 2
     simulation.drain()
     assert right_answers(simulation) == set(range(6))
 

@@ -33,13 +33,13 @@ class WithLanes(Simulation):
         self.most_tokens = turn.most_tokens
         schedule = super().step()
         assert schedule.tokens <= (turn.most_tokens or self.limits[1])
-        seconds = 10 + schedule.tokens if schedule.windows else 0
+        seconds = 10 + schedule.tokens if schedule.chunks else 0
         self.steps.append((turn.is_batch, seconds))
         self.lanes.observe(turn, schedule, seconds)
         return schedule
 
     def check_progress(self, schedule, live):
-        assert schedule.windows or self.most_tokens or not live
+        assert schedule.chunks or self.most_tokens or not live
 
     def held_blocks(self):
         return [block for lane in self.lanes.both for each in lane.running for block in each.tables.blocks()]
@@ -90,13 +90,13 @@ def test_an_interactive_request_starts_at_once_and_takes_batch_blocks_only_if_it
         simulation.submit(Submit(request, [request] * 100, make_sampling(max_tokens=20), BATCH))
     simulation.step()
     simulation.submit(Submit(9, [9] * 100, make_sampling(max_tokens=3)))
-    assert [[window.sequence.request for window in simulation.step().windows] for _ in range(4)] == [[9]] * 3 + [[0, 1]]
+    assert [[chunk.sequence.request for chunk in simulation.step().chunks] for _ in range(4)] == [[9]] * 3 + [[0, 1]]
     assert simulation.lanes.batch.preemptions == preempted
 
 
-@pytest.mark.parametrize("seats", [3, 64])
-def test_beside_steady_clients_a_batch_ends_in_an_eighth_of_the_time_and_in_short_steps(seats):
-    simulation = WithLanes([AttentionKind(64)], max_sequences=seats).split()
+@pytest.mark.parametrize("slots", [3, 64])
+def test_beside_steady_clients_a_batch_ends_in_an_eighth_of_the_time_and_in_short_steps(slots):
+    simulation = WithLanes([AttentionKind(64)], max_sequences=slots).split()
     simulation.beside_three_clients([simulation.add(60, 10, BATCH) for _ in range(20)], most_steps=2500)
     time = Counter()
     for is_batch, seconds in simulation.steps:

@@ -11,7 +11,7 @@ from tests.engine.simulation import Simulation
 
 
 def served(schedule):
-    return Counter(window.sequence.caller.tenant for window in schedule.windows)
+    return Counter(chunk.sequence.caller.tenant for chunk in schedule.chunks)
 
 
 def test_lower_priorities_start_first_and_equal_ones_as_they_arrived():
@@ -34,7 +34,7 @@ def test_the_newest_of_the_lowest_priority_is_preempted():
 @pytest.mark.parametrize(
     ("limits", "requests", "length", "n"),
     [
-        pytest.param({}, 30, 5, 1, id="seats"),
+        pytest.param({}, 30, 5, 1, id="slots"),
         pytest.param({}, 2, 5, 40, id="choices"),
         pytest.param({"blocks": 12}, 30, 70, 1, id="blocks"),
         pytest.param({"max_tokens": 16}, 30, 900, 1, id="prompt tokens"),
@@ -52,7 +52,7 @@ def test_a_tenant_behind_a_flood_of_the_highest_priority_is_served_at_once(limit
     assert simulation.finished == {(99, 0)}
 
 
-def test_two_floods_settle_at_half_the_seats_each_without_recomputing():
+def test_two_floods_settle_at_half_the_slots_each_without_recomputing():
     simulation = Simulation([FULL])
     for request in range(40):
         submit(simulation, request, [request], "a" if request < 20 else "b", max_tokens=100)
@@ -96,4 +96,4 @@ def test_a_request_that_is_sent_again_keeps_its_place():
     simulation = Simulation([FULL], max_sequences=1)
     for request, arrival in [(5, 3), (6, 1)]:
         simulation.submit(Submit(request, [1, 2], Sampling(max_tokens=1), arrival=arrival))
-    assert [window.sequence.request for window in simulation.step().windows] == [6]
+    assert [chunk.sequence.request for chunk in simulation.step().chunks] == [6]

@@ -18,7 +18,7 @@ def submit(simulation, request, prompt, tenant="", priority=0, **sampling):
 
 
 def widths(schedule):
-    return [window.end - window.start for window in schedule.windows]
+    return [chunk.end - chunk.start for chunk in schedule.chunks]
 
 
 @pytest.mark.parametrize("seed", range(600))
@@ -101,7 +101,7 @@ def test_the_newest_sequence_is_preempted_and_the_oldest_advances():
     submit(simulation, 0, range(32), max_tokens=9)
     submit(simulation, 1, range(100, 132), max_tokens=9)
     simulation.step()
-    assert [window.sequence.request for window in simulation.step().windows] == [0]
+    assert [chunk.sequence.request for chunk in simulation.step().chunks] == [0]
     assert simulation.scheduler.preemptions == 1
 
 

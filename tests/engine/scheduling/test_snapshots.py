@@ -133,7 +133,7 @@ def test_snapshots_never_cause_a_preemption_or_a_wait(seed, monkeypatch):
         simulation = Simulation(HYBRID, blocks, max_tokens=48)
         for request, prompt in enumerate(prompts):
             submit(simulation, request, prompt, max_tokens=70)
-        steps = next(step for step in itertools.count() if not simulation.step().windows)
+        steps = next(step for step in itertools.count() if not simulation.step().chunks)
         return steps, simulation.scheduler.preemptions
 
     steps, preemptions = run()

@@ -31,7 +31,7 @@ class WithDisk(Simulation):
         return [*super().held_blocks(), *(b for each in self.scheduler.cache._waiting.values() for b in each.held)]
 
     def check_progress(self, schedule, live):
-        if not schedule.windows and live:
+        if not schedule.chunks and live:
             assert any(sequence.tables.fetching for sequence in self.scheduler.running) or self.scheduler.preemptions
             time.sleep(0.0002)
 

@@ -53,15 +53,15 @@ def plain(folder):
 
 
 def with_log(engine):
-    """The list gets each step's windows as (request, tokens before it, drafts, accepted drafts, from the head)."""
+    """The list gets each step's chunks as (request, tokens before it, drafts, accepted drafts, from the head)."""
     steps, commit = [], engine.scheduler.commit
 
     def note(schedule, results):
         steps.append([])
-        for window, result in zip(schedule.windows, results, strict=True):
-            sequence = window.sequence
+        for chunk, result in zip(schedule.chunks, results, strict=True):
+            sequence = chunk.sequence
             if drawn := result.drawn.get(sequence.choice):
-                counts = window.start, len(window.drafts), len(drawn.tokens) - 1
+                counts = chunk.start, len(chunk.drafts), len(drawn.tokens) - 1
                 steps[-1].append((sequence.request, *counts, bool(sequence.head_tokens)))
         return commit(schedule, results)
 

@@ -178,17 +178,17 @@ def test_between_workers_health_is_down_new_requests_wait_and_counters_carry_on(
     supervised(test)
 
 
-async def serve(worker, running, seats, kills=lambda _: False):
+async def serve(worker, running, slots, kills=lambda _: False):
     """One step, which gives a token to the first few requests. False if one of those kills the worker."""
     for message in worker.heard():
         if isinstance(message, Abort):
             running.pop(message.request, None)
         else:
             running[message.request] = message
-    seated = list(running.values())[:seats]
-    if any(map(kills, seated)):
+    in_slots = list(running.values())[:slots]
+    if any(map(kills, in_slots)):
         return False
-    worker.say([Output(submit.request, 0, [9]) for submit in seated])
+    worker.say([Output(submit.request, 0, [9]) for submit in in_slots])
     await settle()
     return True
 
@@ -200,12 +200,12 @@ def test_random_kills_convict_none_of_200_requests(supervised, kills, steps):
         for _ in range(kills):
             running = {}
             for _ in range(steps):
-                await serve(boss.worker, running, seats=8)
+                await serve(boss.worker, running, slots=8)
             await kill()
         assert not any(request.error for request in requests)
         running = {}
         while pending := [request for request in requests if request.id in link._flights]:
-            await serve(boss.worker, running, seats=8)
+            await serve(boss.worker, running, slots=8)
             for request in pending:
                 if len(request.outputs) > kills * steps:
                     request.fail(None)
@@ -221,7 +221,7 @@ def test_one_keys_suspects_hold_up_no_other_key(supervised):
         await kill()
         late, running = Request(link, [51], tenant="c"), {}
         for _ in range(2):
-            await serve(boss.worker, running, seats=8)
+            await serve(boss.worker, running, slots=8)
         assert late.outputs and other.outputs
         assert sum(bool(request.outputs) for request in flood) == 1
 
@@ -313,7 +313,7 @@ def test_no_request_goes_on_with_files_that_have_changed(supervised, monkeypatch
 
 
 def test_a_successor_that_cannot_run_the_first_workers_tower_is_not_used(supervised, monkeypatch):
-    answers = iter([replace(READY, blind_because="it ran out of memory"), READY])
+    answers = iter([replace(READY, tower_failure="it ran out of memory"), READY])
     monkeypatch.setattr(Worker, "wait_until_ready", lambda _: next(answers))
 
     async def test(link, boss, kill):

@@ -52,8 +52,8 @@ struct Heads {
 
 // One instruction set's kernels on a number of threads.
 struct Device {
-  Device(size_t instruction_set, const std::vector<Seat>& seats)
-      : kernels(runnable_kernels().at(instruction_set)), team(seats.size(), seats.data()) {}
+  Device(size_t instruction_set, const std::vector<Core>& cores)
+      : kernels(runnable_kernels().at(instruction_set)), team(cores.size(), cores.data()) {}
 
   template <class Call> void run(const char* kernel, int rows, Call call) {
     const auto timed = [=, total = &seconds[kernel]](int rows) {
@@ -216,7 +216,7 @@ NB_MODULE(_native, m) {
         all.firsts.push_back(all.factors.size());
       });
 
-  nb::class_<Seat>(m, "Seat").def(nb::init<int, int, int>());
+  nb::class_<Core>(m, "Seat").def(nb::init<int, int, int>());
   nb::class_<Tally>(m, "Tally")
       .def(nb::init<>())
       .def_ro("calls", &Tally::calls)
@@ -229,7 +229,7 @@ NB_MODULE(_native, m) {
   });
 
   nb::class_<Device>(m, "Device")
-      .def(nb::init<size_t, const std::vector<Seat>&>())
+      .def(nb::init<size_t, const std::vector<Core>&>())
       .def("rehearse", [](Device& d, Tally* into) { d.team.rehearsal = into; }, nb::arg().none())
       .def("settle", [](Device& d, const Matrix& matrix) { d.kernels->settle(matrix, d.team); })
       .def("packed_bytes", [](Device& d, const Matrix& matrix) { return d.kernels->packed_bytes(matrix); })

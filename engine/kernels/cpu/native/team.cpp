@@ -41,10 +41,10 @@ void pin(std::thread& thread, int cpu) {
 #endif
 }
 
-std::vector<int> first_threads(int size, const Seat* seats) {
+std::vector<int> first_threads(int size, const Core* cores) {
   std::vector<int> firsts{0};
-  for (int i = 1; seats && i < size; i++) {
-    if (seats[i].node != seats[i - 1].node) firsts.push_back(i);
+  for (int i = 1; cores && i < size; i++) {
+    if (cores[i].node != cores[i - 1].node) firsts.push_back(i);
   }
   return firsts;
 }
@@ -73,8 +73,8 @@ struct Team::State {
     std::atomic<uint64_t> tasks{0};
   };
 
-  State(int size, const Seat* seats) : runs(size), speeds_before(size + 1), node_threads(first_threads(size, seats)) {
-    for (int i = 0; i < size; i++) speeds_before[i + 1] = speeds_before[i] + (seats ? seats[i].speed : 1);
+  State(int size, const Core* cores) : runs(size), speeds_before(size + 1), node_threads(first_threads(size, cores)) {
+    for (int i = 0; i < size; i++) speeds_before[i + 1] = speeds_before[i] + (cores ? cores[i].speed : 1);
     node_threads.push_back(size);
   }
 
@@ -132,10 +132,10 @@ struct Team::State {
   std::condition_variable wake;
 };
 
-Team::Team(int size, const Seat* seats)
-    : size(size), nodes(first_threads(size, seats).size()), state_(new State(size, seats)) {
+Team::Team(int size, const Core* cores)
+    : size(size), nodes(first_threads(size, cores).size()), state_(new State(size, cores)) {
   for (int thread = 1; thread < size; thread++) {
-    pin(state_->threads.emplace_back(&State::serve, state_, thread), seats ? seats[thread].cpu : -1);
+    pin(state_->threads.emplace_back(&State::serve, state_, thread), cores ? cores[thread].cpu : -1);
   }
 }
 

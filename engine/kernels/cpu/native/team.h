@@ -5,8 +5,8 @@
 
 namespace octavo {
 
-// Where a thread runs. The seats of one node are neighbours, and a thread's share of each call follows its speed.
-struct Seat {
+// Where a thread runs. The cores of one node are neighbours, and a thread's share of each call follows its speed.
+struct Core {
   int cpu, node, speed;  // a `cpu` of -1 is any
 };
 
@@ -22,8 +22,8 @@ class Team {
  public:
   using Task = void (*)(void* context, int task, int thread);
 
-  // The caller is never pinned, since the threads that it starts would inherit that. Its seat is left free for it.
-  explicit Team(int size, const Seat* seats = nullptr);
+  // The caller is never pinned, since the threads that it starts would inherit that. Its core is left free for it.
+  explicit Team(int size, const Core* cores = nullptr);
   Team(const Team&) = delete;
   ~Team();
 
