@@ -104,7 +104,8 @@ def open_engine(settings: Settings, speculative: str) -> Engine:
     """A model with random weights may have borrowed a smaller tokenizer, which would make each draw cheaper."""
     settings = settings.model_copy(update={"device": "cpu", "speculative": speculative})
     start = ModelSet(settings, serving=True).fetch()
-    start.tokenizer_size = start.spec.vocab_size
+    assert start.generator
+    start.generator.tokenizer_size = start.generator.spec.vocab_size
     return Engine(settings, start)
 
 

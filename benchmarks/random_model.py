@@ -10,7 +10,7 @@ import torch
 from config.settings import Settings
 from engine.core import Engine
 from engine.kernels.weight import Weight
-from engine.messages import Start, Submit
+from engine.messages import GeneratorModel, Start, Submit
 from engine.models.checkpoints.reader import Checkpoint
 from engine.models.families.llama import NAMES
 from engine.models.layers.attention import Attention
@@ -74,7 +74,9 @@ class _RandomCheckpoint:
 def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> Engine:
     checkpoint: Checkpoint = _RandomCheckpoint(getattr(torch, spec.dtype), made_on)
     with patch("engine.models.decoder.open_checkpoint", lambda *_: checkpoint):
-        return Engine(Settings(speculative="off", **settings), Start({}, spec, str(Path()), spec.vocab_size))
+        return Engine(
+            Settings(speculative="off", **settings), Start({}, GeneratorModel(spec, str(Path()), spec.vocab_size))
+        )
 
 
 def start_after(engine: Engine, sequences: int, history: int, unread: int = 1, temperature: float = 0.0) -> None:

@@ -35,7 +35,7 @@ def load(file: str, threads: int) -> None:
     from config.logs import configure_logs
     from config.settings import Settings
     from engine.core import Engine
-    from engine.messages import Start
+    from engine.messages import GeneratorModel, Start
     from engine.models.parameter_count import weight_bytes
     from engine.models.reading import read_spec
 
@@ -48,7 +48,7 @@ def load(file: str, threads: int) -> None:
     settings, spec = Settings(device="cpu", threads=threads, log_level="error"), read_spec(Path(file))
     configure_logs(settings)
     before, started = _memory("VmRSS"), time.perf_counter()
-    loaded = Engine(settings, Start({}, spec, file, spec.vocab_size))
+    loaded = Engine(settings, Start({}, GeneratorModel(spec, file, spec.vocab_size)))
     seconds, resident = time.perf_counter() - started, _memory("VmRSS") - before
     print(
         f"  {size / 1e9:.3f} GB load at {size / seconds / 1e6:.0f} MB/s. The process grew by {resident / size:.3f} "

@@ -11,13 +11,26 @@ from msgspec.structs import replace
 from cache.disk.tiered import TieredCache
 from config.logs import startup_warnings
 from config.settings import Settings
+from engine.embedding.encoders import Encoders
 from engine.execution.draft_head import DraftHeadRunner
 from engine.execution.draft_model import DraftModelRunner
 from engine.execution.runner import Runner
 from engine.execution.step import Result
 from engine.failed_step import log_failed_step
 from engine.images.feature_store import FeatureStore
-from engine.messages import Abort, Embed, Failure, MapBlocks, Ready, ResetCache, Start, Stats, Step, Submit
+from engine.messages import (
+    Abort,
+    Embed,
+    Failure,
+    GeneratorModel,
+    MapBlocks,
+    Ready,
+    ResetCache,
+    Start,
+    Stats,
+    Step,
+    Submit,
+)
 from engine.models.interface import WithHead
 from engine.models.parameter_count import weight_bytes
 from engine.scheduling.batch_share import Turn
@@ -42,18 +55,26 @@ _DISK_SECONDS = 0.01  # likewise, while every sequence waits for the disk
 class Engine:
     def __init__(self, settings: Settings, start: Start, wake: Callable[[], object] = lambda: None) -> None:
         """Another thread calls `wake` when a step has work to do although the engine is not busy."""
-        matchers = start.vocabulary and Matchers(start.vocabulary)  # first, so that the free memory allows for it
-        components, cache, adapter_digests = build_with_cache(settings, start, wake)
+        generator = start.generator
+        assert generator
+        matchers = generator.vocabulary and Matchers(
+            generator.vocabulary
+        )  # first, so that the free memory allows for it
+        components, cache, adapter_digests = build_with_cache(settings, generator, start.encoders, start.machine, wake)
         self.machine, self.plan, self.backend, self.storage, models = components
-        plan, vocabulary, self._encoders = self.plan, start.drawable(start.spec), models.encoders
+        plan, vocabulary, self._encoders = (
+            self.plan,
+            generator.drawable(generator.spec),
+            Encoders(models.encoders, settings.max_num_batched_tokens),
+        )
         self.pool, self.disk = cache.pool, cache if isinstance(cache, TieredCache) else None
-        drafter = self._drafter(settings, start)
+        drafter = self._drafter(settings, generator)
         self._lanes = Lanes(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter)
         self.scheduler, self._batch = self._lanes.both
         self.scheduler.adapter_digests = self._batch.adapter_digests = adapter_digests
         draft: DraftModelRunner | DraftHeadRunner | None = None
-        if models.draft and start.draft:
-            draft = DraftModelRunner(models.draft, self.backend, self.storage, start.drawable(start.draft.spec))
+        if models.draft and generator.draft:
+            draft = DraftModelRunner(models.draft, self.backend, self.storage, generator.drawable(generator.draft.spec))
         elif isinstance(models.target, WithHead) and (head := models.target.draft_head):
             draft = DraftHeadRunner(head, self.backend, self.storage)
         self._runner = Runner(models.target, self.backend, self.storage, vocabulary, draft)
@@ -62,8 +83,8 @@ class Engine:
         self._tower_failure: str | None = None
         if isinstance(models.tower, str):
             self._tower_failure = models.tower
-        elif models.tower and start.spec.vision:
-            self._images = FeatureStore(models.tower, start.spec.vision, start.spec.hidden_size)
+        elif models.tower and generator.spec.vision:
+            self._images = FeatureStore(models.tower, generator.spec.vision, generator.spec.hidden_size)
             self.scheduler.encoded = self._batch.encoded = self._runner.features = self._images.features
         self.clock: Callable[[], float] = time.perf_counter
         self._pace, self._mask_pace, self._prompt_rate = PromptPace(), MaskPace(), PromptRate()
@@ -238,13 +259,13 @@ class Engine:
         self._mask_pace.observe(seconds, masks)
         self._pace.observe(seconds, schedule.tokens, schedule.prompt_tokens)
 
-    def _drafter(self, settings: Settings, start: Start) -> Drafter | None:
+    def _drafter(self, settings: Settings, generator: GeneratorModel) -> Drafter | None:
         most, pinned, precision = most_drafts(settings), settings.speculative_tokens != "auto", self.plan.precision
-        if start.spec.head_in_use:
-            tokens, ngrams = start.drawable(start.spec), settings.speculative == "auto"
-            return HeadDrafter(HeadCosts.of(start.spec, tokens), tokens, most, pinned, ngrams)
-        if start.draft is None:
+        if generator.spec.head_in_use:
+            tokens, ngrams = generator.drawable(generator.spec), settings.speculative == "auto"
+            return HeadDrafter(HeadCosts.of(generator.spec, tokens), tokens, most, pinned, ngrams)
+        if generator.draft is None:
             return NgramDrafter(most, pinned) if most else None
         return ModelDrafter(
-            weight_bytes(start.draft.spec, precision) / weight_bytes(start.spec, precision), most, pinned
+            weight_bytes(generator.draft.spec, precision) / weight_bytes(generator.spec, precision), most, pinned
         )

@@ -8,8 +8,9 @@ import torch
 from config.logs import startup_warnings
 from config.machine import default_threads, measure_memory
 from config.settings import Settings
+from engine.embedding.encoder import load_encoders
 from engine.embedding.encoders import Encoders
-from engine.messages import Abort, Embed, Machine, MapBlocks, Ready, ResetCache, StartEncoders, Stats, Step, Submit
+from engine.messages import Abort, Embed, Machine, MapBlocks, Ready, ResetCache, Start, Stats, Step, Submit
 from engine.models.precision import Precision
 from engine.scheduling.batch_share import BatchShare
 from engine.startup.cpu import choose_backend, finish_loading
@@ -19,12 +20,12 @@ from engine.startup.encoder_plan import plan_encoders
 class EncoderEngine:
     compiling = False
 
-    def __init__(self, settings: Settings, start: StartEncoders) -> None:
+    def __init__(self, settings: Settings, start: Start) -> None:
         self._machine = machine = start.machine or Machine(measure_memory(), settings.threads or default_threads())
         self._plan = plan_encoders(settings, start.encoders, machine.memory.least)
         torch.set_num_threads(machine.threads)
         self._backend = choose_backend(settings, Precision(start.encoders[0].dtype), machine.threads, 0)
-        self._encoders = Encoders(start.encoders, self._backend, settings.max_num_batched_tokens)
+        self._encoders = Encoders(load_encoders(start.encoders, self._backend), settings.max_num_batched_tokens)
         self.clock: Callable[[], float] = time.perf_counter
         self._share = BatchShare(settings.max_num_batched_tokens)
         finish_loading(settings, self._backend)

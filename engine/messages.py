@@ -54,27 +54,27 @@ class Machine(msgspec.Struct, frozen=True):
     gpu: Gpu | None = None  # where the model runs on one
 
 
-class Start(msgspec.Struct, tag=True):
-    settings: dict[str, Any]  # Settings.to_wire()
+class GeneratorModel(msgspec.Struct):
+    """The model that generates text, with its draft model if it has one."""
+
     spec: ModelSpec
     folder: str  # holds the weights
     tokenizer_size: int  # ids from here up are never sampled
     draft: DraftModel | None = None
-    encoders: tuple[EncoderSpec, ...] = ()
     vocabulary: Vocabulary | None = None
-    machine: Machine | None = None  # the first worker's, so that its successors have the same context and pool
 
     def drawable(self, spec: ModelSpec) -> int:
-        """Tokens from here up are never drawn from this model, which may be the draft one."""
+        """How many leading token ids may be drawn from `spec`, which is this model's or its draft model's."""
         return min(spec.vocab_size, self.spec.vocab_size, self.tokenizer_size)
 
 
-class StartEncoders(msgspec.Struct, tag=True):
-    """In place of `Start`, for a worker that generates nothing."""
+class Start(msgspec.Struct, tag=True):
+    """Tells a new worker which models to load: a generator, embedding and reranking models, or both."""
 
-    settings: dict[str, Any]
-    encoders: tuple[EncoderSpec, ...]
-    machine: Machine | None = None
+    settings: dict[str, Any]  # Settings.to_wire()
+    generator: GeneratorModel | None = None
+    encoders: tuple[EncoderSpec, ...] = ()
+    machine: Machine | None = None  # the first worker's, so that its successors have the same context and pool
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -203,5 +203,5 @@ class Step(msgspec.Struct, tag=True):
     disk_failure: str | None = None  # the first thing that went wrong with this worker's blocks on disk
 
 
-ToWorker = Start | StartEncoders | Submit | Embed | ResetCache | MapBlocks | Abort
+ToWorker = Start | Submit | Embed | ResetCache | MapBlocks | Abort
 FromWorker = Ready | StartFailed | Pulse | Step

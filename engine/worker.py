@@ -19,7 +19,7 @@ from config.logs import configure_logs, log_thread_failure, log_writer, name_mod
 from config.settings import Settings
 from engine.core import Engine
 from engine.encoder_core import EncoderEngine
-from engine.messages import FromWorker, Pulse, Start, StartEncoders, StartFailed, ToWorker
+from engine.messages import FromWorker, Pulse, Start, StartFailed, ToWorker
 from engine.pulse import start_pulse
 from engine.wire import Unframer, frame
 
@@ -89,14 +89,14 @@ def _serve(connection: socket.socket) -> int:
         return time.monotonic() if idle and engine.compiling else engine.progress
 
     [start] = inbox.receive(wait=True)
-    assert isinstance(start, Start | StartEncoders)
+    assert isinstance(start, Start)
     settings = Settings.from_wire(start.settings)
     configure_logs(settings)
     name_model_in_logs(settings)
     threading.excepthook = _exit_on_thread_failure
     try:
         try:
-            engine = Engine(settings, start, inbox.wake) if isinstance(start, Start) else EncoderEngine(settings, start)
+            engine = Engine(settings, start, inbox.wake) if start.generator else EncoderEngine(settings, start)
         finally:
             log_writer().flush()  # so that these lines come before the front end's, and before it ends this process
     except StartupError as error:
@@ -110,7 +110,7 @@ def _serve(connection: socket.socket) -> int:
         messages = inbox.receive(wait=idle)
         idle = False
         for message in messages:
-            assert not isinstance(message, Start | StartEncoders)
+            assert not isinstance(message, Start)
             engine.receive(message)
         step = engine.step()
         step.dropped_log_lines = log_writer().dropped

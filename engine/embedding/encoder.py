@@ -1,6 +1,6 @@
 """An embedding or reranking model: its layers, then its pooling and its head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from engine.kernels.abilities import TUNED_ENCODERS
 from engine.kernels.interface import Backend
 from engine.models.checkpoints.quantization.reading import read_scheme
 from engine.models.checkpoints.safetensors import Safetensors
-from engine.models.encoder_spec import Activate, EncoderSpec, HeadLayer, Normalize, TokenScore
+from engine.models.encoder_spec import Activate, EncoderSpec, HeadLayer, Normalize, Role, TokenScore
 
 _ONE_ROW: dict[tuple[str, ...], int] = {("cls",): 0, ("lasttoken",): -1}  # poolings that read no other
 _NAMES = {"embedding": "an embedding model", "reranker": "a reranker"}
@@ -83,6 +83,10 @@ class Encoder:
         for layer in self._head:
             vectors = layer(vectors)
         return vectors
+
+
+def load_encoders(specs: Iterable[EncoderSpec], backend: Backend) -> dict[Role, Encoder]:
+    return {spec.role: Encoder(spec, backend) for spec in specs}
 
 
 def _load_body(spec: EncoderSpec, backend: Backend) -> tuple[Body, str]:

@@ -1,17 +1,14 @@
 """A worker's embedding and reranking models, each with its queue."""
 
-from collections.abc import Sequence
-
 from engine.embedding.encoder import Encoder
 from engine.embedding.queue import EmbeddingQueue
-from engine.kernels.interface import Backend
 from engine.messages import Embed, Embedded, Failure
-from engine.models.encoder_spec import EncoderSpec
+from engine.models.encoder_spec import Role
 
 
 class Encoders:
-    def __init__(self, specs: Sequence[EncoderSpec], backend: Backend, piece_tokens: int) -> None:
-        self._encoders = {spec.role: Encoder(spec, backend) for spec in specs}
+    def __init__(self, encoders: dict[Role, Encoder], piece_tokens: int) -> None:
+        self._encoders = encoders
         self._queues = {role: EmbeddingQueue(each.encode, piece_tokens) for role, each in self._encoders.items()}
 
     def __len__(self) -> int:

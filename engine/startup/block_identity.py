@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from config.file_stamps import FileStamps
 from config.settings import Settings
-from engine.messages import Start
+from engine.messages import GeneratorModel
 from engine.models.checkpoints.gguf.header import is_gguf, shard_names
 from engine.models.checkpoints.tensor_files import TensorFiles
 from engine.startup.components import Components
@@ -44,15 +44,15 @@ _IMPORTED_SOURCE = source_digest()
 class BlockIdentity:
     """It is made before the weights load, and asked after. Files that were replaced in between vouch for nothing."""
 
-    def __init__(self, settings: Settings, start: Start) -> None:
-        self._settings, self._start = settings, start
-        models = [start.folder, *([start.draft.folder] if start.draft else [])]
+    def __init__(self, settings: Settings, generator: GeneratorModel) -> None:
+        self._settings, self._generator = settings, generator
+        models = [generator.folder, *([generator.draft.folder] if generator.draft else [])]
         self._files = [_files_of(Path(model)) for model in models]
-        self._stamps = FileStamps.of(*chain(*self._files), *(Path(adapter.file) for adapter in start.spec.adapters))
+        self._stamps = FileStamps.of(*chain(*self._files), *(Path(adapter.file) for adapter in generator.spec.adapters))
 
     def digests(self, components: Components) -> tuple[bytes, dict[int, bytes]]:
         """That of the model as it runs here, and one for each adapter."""
-        settings, spec, draft, plan = self._settings, self._start.spec, self._start.draft, components.plan
+        settings, spec, draft, plan = self._settings, self._generator.spec, self._generator.draft, components.plan
         specs = [replace(spec, adapters=()), *([draft.spec] if draft else [])]
         native = sys.modules.get("engine.kernels.cpu._native")
         facts = [

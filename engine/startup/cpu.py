@@ -10,7 +10,8 @@ from config.settings import Settings
 from config.topology import assign_cores, describe_cores, read_cores
 from engine.kernels.interface import Backend
 from engine.kernels.reference.backend import ReferenceBackend
-from engine.messages import Machine, Start
+from engine.messages import GeneratorModel, Machine
+from engine.models.encoder_spec import EncoderSpec
 from engine.models.precision import Precision
 from engine.startup.components import Components, load_models
 from engine.startup.placement import lacks
@@ -24,21 +25,21 @@ _REINSTALL = (
 _WORDS = " It multiplies {} as 16-bit integers; --dtype {} keeps to floats, more slowly."
 
 
-def build_on_cpu(settings: Settings, start: Start, machine: Machine) -> Components:
-    draft = start.draft.spec if start.draft else None
+def build_on_cpu(
+    settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], machine: Machine
+) -> Components:
+    draft = generator.draft.spec if generator.draft else None
     free = machine.memory
-    plan = plan_memory(
-        settings, start.spec, machine.threads, free.host, draft, start.encoders, cgroup_bytes=free.cgroup
-    )
-    backend = choose_backend(settings, plan.precision, machine.threads, plan.reserve_bytes, bool(start.spec.stored))
-    if lacking := lacks(backend.abilities, settings, [start.spec] if draft is None else [start.spec, draft]):
+    plan = plan_memory(settings, generator.spec, machine.threads, free.host, draft, encoders, cgroup_bytes=free.cgroup)
+    backend = choose_backend(settings, plan.precision, machine.threads, plan.reserve_bytes, bool(generator.spec.stored))
+    if lacking := lacks(backend.abilities, settings, [generator.spec] if draft is None else [generator.spec, draft]):
         raise StartupError(f"The {backend.name} back end lacks {' and '.join(lacking)}.")
 
     def may_grow(committed_bytes: int, more_bytes: int) -> bool:
         return plan.may_grow(committed_bytes, more_bytes, free_memory())
 
     storage = SlabStorage(plan.layout.block_bytes, may_grow if plan.blocks is None else None)
-    models = load_models(settings, start, plan, backend)
+    models = load_models(settings, generator, encoders, plan, backend)
     finish_loading(settings, backend)
     return Components(machine, plan, backend, storage, models)
 

@@ -16,7 +16,8 @@ from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
 from engine.kernels.interface import Adjustment, Draw
-from engine.messages import Machine, Start
+from engine.messages import GeneratorModel, Machine
+from engine.models.encoder_spec import EncoderSpec
 from engine.models.interface import Model, WithHead
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
@@ -31,28 +32,33 @@ _Check = Callable[[CudaBackend, ModelSpec, Precision], str | None]
 
 
 def build_on_gpu(
-    settings: Settings, start: Start, machine: Machine, estimate: MemoryPlan, card: Card
+    settings: Settings,
+    generator: GeneratorModel,
+    encoders: tuple[EncoderSpec, ...],
+    machine: Machine,
+    estimate: MemoryPlan,
+    card: Card,
 ) -> Components | None:
     """None, after a warning, if the kernels cannot be trusted."""
-    gpu, draft = estimate.gpu, start.draft.spec if start.draft else None
+    gpu, draft = estimate.gpu, generator.draft.spec if generator.draft else None
     assert gpu is not None
-    specs = [start.spec] if draft is None else [start.spec, draft]
+    specs = [generator.spec] if draft is None else [generator.spec, draft]
     backend = _checked_backend(settings, specs, estimate.reserve_bytes, card)
     if backend is None:
         return None
     _announce(backend, machine.threads)
-    models = load_models(settings, start, estimate, backend)
+    models = load_models(settings, generator, encoders, estimate, backend)
     card.release_cached()
     # The target goes last, since capturing a graph frees the memory that an earlier step left cached.
     for spec, model in reversed(list(zip(specs, (models.target, models.draft), strict=False))):
         assert model is not None
-        _profile(settings, model, start.drawable(spec), estimate, backend, spec.generic is None)
+        _profile(settings, model, generator.drawable(spec), estimate, backend, spec.generic is None)
     card.wait()
     backend.launches.update(fused=0, gather=0)
     working_bytes = card.cached_bytes()  # the widest step's, which slabs must leave to it
     if gpu.profiled_free_bytes is None:  # a successor keeps to the first worker's figure
         gpu = replace(gpu, profiled_free_bytes=card.free_bytes())
-    plan = plan_memory(settings, start.spec, gpu.multiprocessors, gpu.free_bytes, draft, start.encoders, gpu)
+    plan = plan_memory(settings, generator.spec, gpu.multiprocessors, gpu.free_bytes, draft, encoders, gpu)
 
     def may_grow(committed_bytes: int, more_bytes: int) -> bool:
         return plan.may_grow(committed_bytes, more_bytes, card.free_bytes() + card.cached_bytes() - working_bytes)

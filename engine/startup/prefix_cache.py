@@ -10,23 +10,28 @@ from cache.paged import PagedCache
 from cache.pool import BlockPool
 from config.settings import Settings, variable
 from config.sizes import format_size
-from engine.messages import Start
+from engine.messages import GeneratorModel, Machine
+from engine.models.encoder_spec import EncoderSpec
 from engine.startup.block_identity import BlockIdentity
 from engine.startup.components import Components
 from engine.startup.device_choice import build_components
 
 
 def build_with_cache(
-    settings: Settings, start: Start, wake: Callable[[], object]
+    settings: Settings,
+    generator: GeneratorModel,
+    encoders: tuple[EncoderSpec, ...],
+    first: Machine | None,
+    wake: Callable[[], object],
 ) -> tuple[Components, PagedCache, dict[int, bytes]]:
     """The last is a digest for each adapter, where blocks go to disk."""
     budget, log = settings.disk_cache_budget, structlog.get_logger()
-    identity = BlockIdentity(settings, start) if budget else None
-    components = build_components(settings, start)
+    identity = BlockIdentity(settings, generator) if budget else None
+    components = build_components(settings, generator, encoders, first)
     plan = components.plan
     layout, pool = plan.layout, BlockPool(plan.blocks, plan.slab_blocks, components.storage)
     obstacle = _obstacle(settings, components) if identity else None
-    if obstacle and start.machine is None:
+    if obstacle and first is None:
         message = f"Ignoring disk-cache-budget, since {obstacle}."
         log.warning("setting_ignored", message=message, setting=variable("disk_cache_budget"), using=0)
     if obstacle or not (identity and settings.data_dir):
@@ -38,7 +43,7 @@ def build_with_cache(
         layout.block_bytes,
     )
     cache = TieredCache(layout, pool, components.storage, files, budget, wake)
-    if start.machine is None:
+    if first is None:
         found, most = cache.catalog.bytes, budget // files.file_bytes
         message = f"The prefix cache keeps up to {most} blocks ({format_size(budget)}) in {files.folder}, "
         message += f"which holds {format_size(found)}."

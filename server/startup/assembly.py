@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from config.errors import StartupError
 from config.file_stamps import FilesChangedError, FileStamps
 from config.settings import Settings
-from engine.messages import Start, StartEncoders
+from engine.messages import Start
 from server.background import beside
 from server.worker.process import WorkerProcess
 from server.worker.supervisor import Supervisor, warn_of_changed_files
@@ -89,7 +89,7 @@ def _served_app(
     settings: Settings,
     models: "ModelSet | EncoderSet",
     worker: WorkerProcess,
-    start: Start | StartEncoders,
+    start: Start,
     files: FileStamps,
 ) -> tuple["ServedApp", "Service"]:
     from server.api.app import build_app

@@ -12,7 +12,7 @@ from config.errors import StartupError
 from config.file_stamps import FileStamps
 from config.settings import Settings, flag
 from config.values import SPECULATIVE_MODES
-from engine.messages import DraftModel, Start
+from engine.messages import DraftModel, GeneratorModel, Start
 from engine.models.draft_head_spec import settle_draft_head
 from engine.models.encoder_spec import Role
 from engine.models.own_code import check_own_code
@@ -141,15 +141,14 @@ class ModelSet:
                 draft.files.fetch_weights()
         target.files.fetch_weights()
         target = self.target = self._settled(target)  # only the weights may show whether there is a head
-        return Start(
-            self._settings.to_wire(),
-            target.spec,
-            str(target.files.path),
-            min(tokenizer.size, target.spec.vocab_size),
-            DraftModel(draft.spec, str(draft.files.path)) if draft else None,
-            self.encoders.specs,
-            tokenizer.vocabulary,
+        generator = GeneratorModel(
+            spec=target.spec,
+            folder=str(target.files.path),
+            tokenizer_size=min(tokenizer.size, target.spec.vocab_size),
+            draft=DraftModel(draft.spec, str(draft.files.path)) if draft else None,
+            vocabulary=tokenizer.vocabulary,
         )
+        return Start(self._settings.to_wire(), generator, self.encoders.specs)
 
     def _settled(self, target: _Decoder) -> _Decoder:
         return replace(target, spec=settle_draft_head(target.spec, self._settings, target.files.path))

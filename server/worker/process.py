@@ -9,7 +9,7 @@ import sys
 import time
 
 from config.errors import StartupError
-from engine.messages import FromWorker, Ready, Start, StartEncoders, StartFailed
+from engine.messages import FromWorker, Ready, Start, StartFailed
 from engine.wire import Unframer, frame
 
 _EXIT_SECONDS = 5
@@ -62,7 +62,7 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
             self._process.wait(_EXIT_SECONDS)
         self.socket.close()
 
-    def start(self, message: Start | StartEncoders, file_bytes: int = 0) -> None:
+    def start(self, message: Start, file_bytes: int = 0) -> None:
         self.loading_bytes = file_bytes
         self._started = time.monotonic()
         with contextlib.suppress(ConnectionError):  # wait_until_ready reports how it ended

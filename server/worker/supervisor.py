@@ -11,7 +11,7 @@ import structlog
 
 from config.errors import StartupError
 from config.file_stamps import FilesChangedError, FileStamps
-from engine.messages import Ready, Start, StartEncoders
+from engine.messages import Ready, Start
 from server.worker.channel import WorkerChannel
 from server.worker.link import BEING_RELOADED, WorkerLink
 from server.worker.process import WorkerProcess
@@ -36,7 +36,7 @@ class Supervisor:
         self,
         link: WorkerLink,
         worker: WorkerProcess,
-        start: Start | StartEncoders,
+        start: Start,
         stall_timeout: float,
         files: FileStamps,
     ) -> None:

@@ -13,7 +13,7 @@ from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.matrices import linear
-from engine.messages import Start
+from engine.messages import GeneratorModel, Start
 from engine.models.reading import read_spec
 from engine.startup import gpu
 from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
@@ -108,7 +108,7 @@ def test_auto_takes_what_the_profiling_step_leaves_and_a_successor_keeps_to_it(m
     assert first.plan.budget.budget_bytes - first.plan.reserve_bytes == 15.75 * GIB  # less 5% of 20, and 256 MiB
 
     settings, spec = Settings(device="cuda", paged_slab_blocks="7", **SMALL_STEPS | LEAST), read_spec(model[0])
-    start = Start({}, spec, str(model[0]), spec.vocab_size, machine=first.machine)
+    start = Start({}, GeneratorModel(spec, str(model[0]), spec.vocab_size), machine=first.machine)
     assert Engine(settings, start).cache_fields() == first.cache_fields() and len(free) == 3
     monkeypatch.setattr("engine.startup.self_check.check_kernels", lambda *_: "wrong")
     with pytest.raises(StartupError, match="no longer passes"):

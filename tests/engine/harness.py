@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import DraftModel, Start, Submit
+from engine.messages import DraftModel, GeneratorModel, Start, Submit
 from engine.models.draft_head_spec import settle_draft_head
 from engine.models.reading import read_spec
 from tests.engine.simulation import make_sampling
@@ -70,7 +70,8 @@ def make_engine(folder, tokenizer_size=None, vocabulary=None, fit=lambda spec, s
     draft = None
     if settings.draft_model:
         draft = DraftModel(read_spec(Path(settings.speculative)), settings.speculative)
-    engine = Engine(settings, Start({}, spec, str(folder), tokenizer_size or spec.vocab_size, draft, (), vocabulary))
+    generator = GeneratorModel(spec, str(folder), tokenizer_size or spec.vocab_size, draft, vocabulary)
+    engine = Engine(settings, Start({}, generator))
     engine.clock = itertools.count().__next__  # prompt chunks follow the clock, and tests should not
     return engine
 

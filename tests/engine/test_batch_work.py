@@ -9,7 +9,7 @@ from transformers import BertConfig, BertModel
 from config.settings import Settings
 from engine.core import Engine
 from engine.encoder_core import EncoderEngine
-from engine.messages import Caller, Embed, Start, StartEncoders, Submit
+from engine.messages import Caller, Embed, GeneratorModel, Start, Submit
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.reading import read_spec
 from tests.engine.harness import engine_with_blocks, generate, make_engine, random_model
@@ -75,9 +75,11 @@ def test_a_line_ends_beside_steady_clients_with_the_bits_that_it_has_alone(folde
 def test_an_embedding_line_ends_beside_steady_clients_with_the_bits_that_it_has_alone(folder, encoder, generates, ask):
     if generates:
         spec = read_spec(folder)
-        engine = Engine(Settings(**SETTINGS), Start({}, spec, str(folder), spec.vocab_size, encoders=(encoder,)))
+        engine = Engine(
+            Settings(**SETTINGS), Start({}, GeneratorModel(spec, str(folder), spec.vocab_size), encoders=(encoder,))
+        )
     else:
-        engine = EncoderEngine(Settings(**SETTINGS), StartEncoders({}, (encoder,)))
+        engine = EncoderEngine(Settings(**SETTINGS), Start({}, encoders=(encoder,)))
     engine.clock = itertools.count().__next__
     inputs = [[number % 9, 4, 5, 6] for number in range(12)]
     engine.receive(Embed(0, inputs, caller=BATCH))

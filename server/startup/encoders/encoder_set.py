@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from config.errors import StartupError
 from config.file_stamps import FileStamps
 from config.settings import Settings
-from engine.messages import StartEncoders
+from engine.messages import Start
 from engine.models.encoder_spec import EncoderSpec, Role
 from server.startup.adapters import has_adapter_beside
 from server.startup.encoders.embedding_model import EmbeddingModel, read_embedding_model
@@ -108,12 +108,12 @@ class EncoderSet:
             with explaining(self._setting(model.spec.role), model.files.name):
                 model.fetch_weights()
 
-    def fetch(self) -> StartEncoders:
+    def fetch(self) -> Start:
         """Downloads the weights, and returns what a worker needs to load them alone."""
         if self.lacks_weights:
             self.rehearse()
         self.fetch_weights()
-        return StartEncoders(self._settings.to_wire(), self.specs)
+        return Start(self._settings.to_wire(), encoders=self.specs)
 
     def attach(self, app: "FastAPI", service: "Service") -> None:
         for model in self:

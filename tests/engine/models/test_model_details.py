@@ -11,7 +11,7 @@ import torch
 from structlog.testing import capture_logs
 from transformers import AutoConfig
 
-from engine.messages import Start
+from engine.messages import GeneratorModel, Start
 from engine.models.reading import read_spec
 from server.startup.hub import fetch_model
 from server.startup.tokenizer_files import load_tokenizer
@@ -252,7 +252,7 @@ def test_a_chat_template_kept_with_the_processor_is_found(tmp_path):
 
 def test_the_worker_loads_a_tuned_model_without_importing_transformers_or_triton(tmp_path):
     family_model(tmp_path, "lfm2")
-    start = msgspec.json.encode(Start({}, read_spec(tmp_path), str(tmp_path), 100))
+    start = msgspec.json.encode(Start({}, GeneratorModel(read_spec(tmp_path), str(tmp_path), 100)))
     code = (
         "import sys, msgspec; from engine.worker import Engine, Settings, Start;"
         "Engine(Settings(paged_slab_blocks='7'), msgspec.json.decode(sys.stdin.read(), type=Start));"

@@ -39,7 +39,7 @@ def behead(folder):
 def started(model, **settings):
     """Whether the head is in use, and the lines that say why not."""
     with capture_logs() as log:
-        spec = ModelSet(Settings(model=str(model), **settings), serving=True).fetch().spec
+        spec = ModelSet(Settings(model=str(model), **settings), serving=True).fetch().generator.spec
     return spec.drafts_itself, [line["message"] for line in log if line["event"] == "draft_head_missing"]
 
 
@@ -51,8 +51,8 @@ def test_only_auto_and_mtp_use_the_head(model):
 
 def test_a_folder_that_is_named_like_a_mode_is_given_by_its_path(model, monkeypatch):
     monkeypatch.chdir(model.rename(model.with_name("mtp")).parent)
-    start = ModelSet(Settings(model="./mtp", speculative="./mtp"), serving=True).fetch()
-    assert start.draft and not start.spec.drafts_itself and not start.draft.spec.drafts_itself
+    generator = ModelSet(Settings(model="./mtp", speculative="./mtp"), serving=True).fetch().generator
+    assert generator.draft and not generator.spec.drafts_itself and not generator.draft.spec.drafts_itself
 
 
 def test_a_head_that_is_announced_and_absent_gets_one_line_or_with_mtp_an_error(model):

@@ -31,7 +31,8 @@ for line in sys.stdin:
     serving, settings = json.loads(line)
     try:
         models = ModelSet(Settings(**settings), serving)
-        print("=>", models.fetch().folder if serving else models.target.spec.stored[0].format.name, flush=True)
+        found = models.fetch().generator.folder if serving else models.target.spec.stored[0].format.name
+        print("=>", found, flush=True)
     except StartupError as error:
         print("=>", error, flush=True)
 """
@@ -93,7 +94,7 @@ def hub(tmp_path):
 
 def start(model, **settings):
     settings = {name: str(value) for name, value in settings.items()}
-    return ModelSet(Settings(model=str(model), **settings), serving=True).fetch()
+    return ModelSet(Settings(model=str(model), **settings), serving=True).fetch().generator
 
 
 def test_one_quantization_is_downloaded_alone_and_once_and_is_never_taken_for_another(hub, ggufs):

@@ -41,7 +41,7 @@ for name in sys.argv[1:]:
         if isinstance(models, ModelSet):
             templates = models.tokenizer.pretrained.chat_template
             files = models.target.files
-            found[name] = {"base": files.name, "templates": templates, "adapters": len(start.spec.adapters)}
+            found[name] = {"base": files.name, "templates": templates, "adapters": len(start.generator.spec.adapters)}
             found[name] |= {"ends": (files.folder / "generation_config.json").is_file(), "commit": files.folder.name}
         else:
             found[name] = {"poolings": len(models.specs[0].poolings)}

@@ -18,7 +18,7 @@ from engine.messages import (
     FromWorker,
     Output,
     Ready,
-    StartEncoders,
+    Start,
     Step,
     Submit,
     ToWorker,
@@ -105,7 +105,7 @@ def supervised(monkeypatch, tmp_path):
 
     async def run(test, stall_timeout):
         link = WorkerLink(worker := Worker(), READY)
-        boss = supervisor.Supervisor(link, worker, StartEncoders({}, ()), stall_timeout, FileStamps.of(tmp_path))
+        boss = supervisor.Supervisor(link, worker, Start({}), stall_timeout, FileStamps.of(tmp_path))
 
         async def kill():
             restarts = link.restarts
