@@ -13,7 +13,7 @@ from engine.kernels.weight import packable
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.startup.checks.rows import random_quantized
 from tests.engine.kernels.formats import BY_NAME
-from tests.engine.models.test_gguf_blocks import gguf_weight
+from tests.engine.kernels.random_weights import gguf_weight
 
 EVERY_FORMAT = {form.name: form for form in FORMATS.values()} | BY_NAME
 TYPES = {torch.float32: 1e-5, torch.float16: 4e-3} | ({torch.bfloat16: 3e-2} if torch.cuda.is_available() else {})

@@ -29,3 +29,10 @@ def lines_of(client, file_id):
 def results_of(client, batch):
     """The lines of its output file, and those of its error file."""
     return lines_of(client, batch.output_file_id), lines_of(client, batch.error_file_id)
+
+
+def finished(client, response):
+    def poll():
+        return (now := client.responses.retrieve(response.id)).status not in ("queued", "in_progress") and now
+
+    return wait_until(poll, "the response")

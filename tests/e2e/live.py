@@ -9,10 +9,12 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -143,3 +145,17 @@ class LiveServer:
         finally:
             self.process.kill()
         self._reader.join(30)
+
+
+def samples(server):
+    response = server.http.get("/metrics")
+    assert response.headers["content-type"].startswith("text/plain")
+    return [sample for family in text_string_to_metric_families(response.text) for sample in family.samples]
+
+
+def scrape(server):
+    """Each metric's value, summed over all its labels but the reason for finishing."""
+    values = Counter()
+    for sample in samples(server):
+        values[sample.name + sample.labels.get("finished_reason", "")] += sample.value
+    return values

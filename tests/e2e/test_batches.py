@@ -9,10 +9,9 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.e2e.batching import TEXT, ended, jsonl, results_of, start_batch
+from tests.e2e.batching import TEXT, ended, finished, jsonl, results_of, start_batch
 from tests.e2e.documented import check
 from tests.e2e.live import EMBEDDING_MODEL, LiveServer, wait_until
-from tests.e2e.test_process import tiny  # noqa: F401
 from tests.server.scripted import TEMPLATE
 
 SHORT = {"prompt": "hi", "max_tokens": 2}
@@ -22,7 +21,7 @@ FORM = {"content-type": "multipart/form-data; boundary=b"}
 
 
 @pytest.fixture(scope="module")
-def live(tiny, tmp_path_factory):  # noqa: F811
+def live(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("batches") / "data"
     flags = ["--chat-template", TEMPLATE, "--embedding-model", EMBEDDING_MODEL, "--data-dir", folder, "--threads", 1]
     flags += ["--api-key", "ada: none,other", "--file-store-bytes", "300MiB", "--max-num-seqs", 4]
@@ -224,13 +223,6 @@ def test_what_one_key_stores_no_other_can_see_or_touch(client):
         with pytest.raises(openai.NotFoundError):
             attempt()
     client.responses.delete(response.id)
-
-
-def finished(client, response):
-    def poll():
-        return (now := client.responses.retrieve(response.id)).status not in ("queued", "in_progress") and now
-
-    return wait_until(poll, "the response")
 
 
 def test_a_background_response_is_queued_and_then_what_it_would_have_been_at_once(live, client):

@@ -10,8 +10,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.e2e.live import EMBEDDING_MODEL, LiveServer, wait_until
-from tests.e2e.test_metrics import scrape
+from tests.e2e.live import EMBEDDING_MODEL, LiveServer, scrape, wait_until
 
 TEXTS = ["The cat sat on the mat.", "tides " * 254, "Ünïcödé, 猫 and 🙂", " ", "a", "Bread needs time. " * 20]
 

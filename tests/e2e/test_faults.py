@@ -12,9 +12,10 @@ import pytest
 
 from tests.e2e.live import PATIENCE, LiveServer, is_running, wait_until
 from tests.e2e.sabotage.sitecustomize import CRASH, CRAWL, HANG_ONCE, LOSE_THREAD, RAISE
+from tests.e2e.streams import CHAT, TEXT, streamed, whole
 from tests.e2e.tiny_model import CONTEXT, write_tiny_model
 
-TEXT, CHAT, STALL_SECONDS = "/v1/completions", "/v1/chat/completions", 3
+STALL_SECONDS = 3
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}[assistant]"
 LONG = {"max_tokens": 200, "ignore_eos": True, "temperature": 1, "top_k": 0, "seed": 7}
 PLAIN = LONG | {"prompt": [5, 6, 7]}
@@ -46,21 +47,6 @@ def server(tmp_path_factory, switches):
     flags = ["--stall-timeout", STALL_SECONDS, "--threads", 1]
     with LiveServer(model, flags, {"PYTHONPATH": path, "SABOTAGE": str(switches)}) as live:
         yield live
-
-
-def whole(chunks):
-    """All that a stream says, however it was cut into chunks."""
-    said = {"usage": chunks[-1]["usage"]}
-    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
-        calls = choice.get("delta", {}).get("tool_calls") or []
-        parts = {"text": choice.get("text"), "finish": choice["finish_reason"], **(choice.get("logprobs") or {})}
-        for name, part in [*parts.items(), *(pair for call in calls for pair in call["function"].items())]:
-            said.setdefault((choice["index"], name), []).extend(part or ())
-    return said
-
-
-def streamed(server, path, body):
-    return whole(server.stream(path, **body, stream_options={"include_usage": True}))
 
 
 def test_streams_cross_a_restart_unchanged_and_are_counted_once(server, switches):

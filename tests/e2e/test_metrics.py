@@ -3,23 +3,7 @@ import signal
 import time
 from collections import Counter
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from tests.e2e.live import MODEL, wait_until
-
-
-def samples(server):
-    response = server.http.get("/metrics")
-    assert response.headers["content-type"].startswith("text/plain")
-    return [sample for family in text_string_to_metric_families(response.text) for sample in family.samples]
-
-
-def scrape(server):
-    """Each metric's value, summed over all its labels but the reason for finishing."""
-    values = Counter()
-    for sample in samples(server):
-        values[sample.name + sample.labels.get("finished_reason", "")] += sample.value
-    return values
+from tests.e2e.live import MODEL, samples, scrape, wait_until
 
 
 def test_counters_grow_by_what_the_replies_say_was_used(server):

@@ -16,7 +16,6 @@ from schemathesis.specs.openapi.checks import (
 from server.api.openapi_document import OPERATIONS
 from tests.e2e.documented import check, streamed, whole
 from tests.e2e.live import EMBEDDING_MODEL, PATIENCE, RERANKER_MODEL, LiveServer
-from tests.e2e.test_process import tiny  # noqa: F401
 from tests.server.scripted import TEMPLATE
 
 EXAMPLES = 10  # for each operation, of valid requests and of invalid ones
@@ -39,7 +38,7 @@ SOUND = {
 
 
 @pytest.fixture(scope="module")
-def fuzzed(tiny, tmp_path_factory):  # noqa: F811
+def fuzzed(tiny, tmp_path_factory):
     flags = ["--chat-template", TEMPLATE, "--max-model-len", 256, "--max-choices", 4]
     flags += ["--embedding-model", EMBEDDING_MODEL, "--override-generation-config", '{"max_new_tokens": 8}']
     flags += ["--reranker-model", RERANKER_MODEL, "--data-dir", tmp_path_factory.mktemp("data")]

@@ -11,15 +11,10 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.live import OCTAVO, PATIENCE, LiveServer, clean_environment, is_running, wait_until
-from tests.e2e.tiny_model import CONTEXT, TOKENIZER_SIZE, write_tiny_model
+from tests.e2e.tiny_model import CONTEXT, TOKENIZER_SIZE
 
 TEXT = "/v1/completions"
 ENDLESS = {"prompt": [5], "max_tokens": CONTEXT, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="module")

@@ -4,21 +4,20 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import unix_connect
 
 from config.machine import default_threads, free_memory
 from tests.e2e.live import PATIENCE, LiveServer, is_running, wait_until
+from tests.e2e.live_ray import LiveRay
 from tests.e2e.namespace import Namespace
 from tests.e2e.tiny_model import write_tiny_model
-from tests.server.api.test_response_sockets import turn
+from tests.server.api.sockets import turn
 
 KEYS = ["first-secret-key", "second-secret-key"]
 SECOND_KEY = {"authorization": f"Bearer {KEYS[1]}"}
@@ -28,38 +27,6 @@ FLAGS += ["--max-body-bytes", "1MiB", "--shutdown-timeout", "300"]
 SYSTEM = "You answer every question briefly and with care. " * 6
 ENDLESS = {"prompt": "Once", "max_tokens": 190_000, "ignore_eos": True}
 REPLICA = "x-octavo-replica"
-
-
-class LiveRay(LiveServer):
-    def __init__(self, namespace, model, flags, port=8000, env=None, cwd=None):
-        environment = {"RAY_TMPDIR": namespace.folder, "RAY_AUTH_TOKEN": "only-for-this-test"} | (env or {})
-        environment |= {f"RAY_SERVE_{who}_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "0.5" for who in ("HANDLE", "REPLICA")}
-        super().__init__(model, [*flags, "--port", port], environment, cwd)
-        self._command = [*namespace.enter, *("ray" if word == "serve" else word for word in self._command)]
-        self.namespace, self.socket_path = namespace, namespace.socket_path(port)
-
-    def __enter__(self):
-        super().__enter__()
-        transport = httpx.HTTPTransport(uds=self.socket_path)
-        self.http = self._cleanup.enter_context(httpx.Client(base_url=self.url, timeout=PATIENCE, transport=transport))
-        return self
-
-    def wait_for(self, name):
-        return {"worker_pid": None} | super().wait_for(name)
-
-    def replicas(self):
-        return self.stats()["replicas"]
-
-    def started(self, replica):
-        return wait_until(lambda: [e for e in self.events("replica_ready") if e["replica"] == replica], "its log")[0]
-
-    @contextlib.contextmanager
-    def connect(self, head, body=b""):
-        with socket.socket(socket.AF_UNIX) as client:
-            client.settimeout(PATIENCE)
-            client.connect(self.socket_path)
-            client.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{head}\r\n\r\n".encode() + body)
-            yield client
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.live_ray import LiveRay
 from tests.e2e.namespace import Namespace
-from tests.e2e.test_ray import LiveRay
 from tests.engine.gguf_files import gguf_model
 
 GPUS = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}', "CUDA_VISIBLE_DEVICES": "4,7", "TRITON_INTERPRET": "1"}

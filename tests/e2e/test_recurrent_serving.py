@@ -8,7 +8,7 @@ import pytest
 
 from server.startup.hub import fetch_model
 from tests.e2e.live import MODEL, LiveServer
-from tests.e2e.test_faults import CHAT, TEXT, streamed
+from tests.e2e.streams import CHAT, TEXT, streamed
 from tests.e2e.tiny_model import TOKENIZER_SIZE
 from tests.engine.families import family_model
 

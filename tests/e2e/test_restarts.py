@@ -11,10 +11,8 @@ import time
 import openai
 import pytest
 
-from tests.e2e.batching import TEXT, ended, jsonl, results_of, start_batch
+from tests.e2e.batching import TEXT, ended, finished, jsonl, results_of, start_batch
 from tests.e2e.live import OCTAVO, LiveServer, clean_environment, wait_until
-from tests.e2e.test_batches import finished
-from tests.e2e.test_process import tiny  # noqa: F401
 from tests.server.scripted import TEMPLATE
 
 LONG = {"prompt": list(range(100, 400)), "max_tokens": 8, "logprobs": 2, "temperature": 0}
@@ -72,7 +70,7 @@ def test_a_keys_prefixes_responses_files_and_usage_follow_it_to_another_place_an
         assert not list(tmp_path.rglob("*.block")) and cached(server.post(TEXT, **LONG)) == 0
 
 
-def test_a_batch_and_a_background_response_carry_on_after_each_kill_and_stop(tiny, tmp_path):  # noqa: F811
+def test_a_batch_and_a_background_response_carry_on_after_each_kill_and_stop(tiny, tmp_path):
     bodies = [{"prompt": [5, number], "max_tokens": 60, "ignore_eos": True} for number in range(400)]
     asked = {"input": "hi", "max_output_tokens": 2500, "extra_body": {"ignore_eos": True}}
     rng, flags, counts = random.Random(0), flags_for(tmp_path, "--max-num-seqs", 4), []
@@ -100,7 +98,7 @@ def test_a_batch_and_a_background_response_carry_on_after_each_kill_and_stop(tin
         assert (again[0].type, again[-1].response) == ("response.created", response)
 
 
-def test_a_disk_that_fills_gives_one_warning_and_serving_goes_on_and_a_batch_waits(tiny, tmp_path):  # noqa: F811
+def test_a_disk_that_fills_gives_one_warning_and_serving_goes_on_and_a_batch_waits(tiny, tmp_path):
     with LiveServer(tiny, flags_for(tmp_path)) as server:
 
         def limit(size):
@@ -121,7 +119,7 @@ def test_a_disk_that_fills_gives_one_warning_and_serving_goes_on_and_a_batch_wai
     assert [event["event"] for event in server.events() if event["level"] != "info"] == ["data_dir_failing"]
 
 
-def test_among_several_models_each_has_its_blocks_and_usage_and_a_batch_uses_them_all(tiny, tmp_path):  # noqa: F811
+def test_among_several_models_each_has_its_blocks_and_usage_and_a_batch_uses_them_all(tiny, tmp_path):
     (models := tmp_path / "models.toml").write_text(
         f'[a]\nmodel = "{tiny}"\n[b]\nmodel = "{tiny}"\nchat-template = {json.dumps(TEMPLATE)}\n'
     )

@@ -9,9 +9,12 @@ from cache.layout import BLOCK_TOKENS, AttentionKind, CompressedKind, RecurrentK
 from cache.paged import PagedCache
 from cache.pool import BlockPool
 from engine.execution.step import Drawn, Result
+from engine.messages import Caller, Submit
 from engine.sampling import Logprob, Sampling
 from engine.scheduling.scheduler import Scheduler
 from engine.token_lists import TokenBias, TokenSet
+
+FULL = AttentionKind(64)
 
 
 def make_sampling(logit_bias=None, stop_token_ids=(), temperature=0.0, **fields):
@@ -247,3 +250,33 @@ class Simulation:
         assert self.pool.used == len(held)
         assert all(block in self.pool.index for block in self.pool.index.passing)
         assert len(self.memory.blocks) <= (self.pool.capacity or math.inf)
+
+
+class Fixed:
+    """A drafter that always proposes the same tokens."""
+
+    def __init__(self, drafts):
+        self.drafts = drafts
+
+    def propose(self, sequence, room, sequences):
+        return self.drafts[:room]
+
+
+def submit(simulation, request, prompt, tenant="", priority=0, **sampling):
+    caller = Caller(tenant, priority, tenant.encode())
+    simulation.submit(Submit(request, list(prompt), make_sampling(**sampling), caller))
+
+
+def random_submit(rng, simulation, stems, request, background=False):
+    length = rng.randint(1, simulation.context - 1)
+    prompt = rng.choice(stems)[: rng.choice([length, length, length // 2])]
+    prompt += [rng.randrange(50) for _ in range(length - len(prompt))]
+    sampling = make_sampling(max_tokens=rng.randint(0, min(40, simulation.context - length)), n=rng.choice([1, 1, 3]))
+    return Submit(request, prompt, sampling, Caller(rng.choice("aab"), background=background))
+
+
+def check_answers(simulation):
+    for (request, choice), tokens in simulation.tokens.items():
+        expected = expected_tokens(simulation.requests[request], choice)
+        assert tokens == (expected[: len(tokens)] if (request, choice) in simulation.aborted else expected)
+    assert simulation.pool.used == 0 and not simulation.failures

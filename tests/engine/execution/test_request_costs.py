@@ -16,7 +16,7 @@ from engine.token_lists import TokenSet
 from engine.wire import Unframer, frame
 from tests.engine.harness import make_engine, random_model
 from tests.engine.simulation import make_sampling
-from tests.engine.structured.test_structured import PIECES, regex, vocabulary
+from tests.engine.structured.grammars import PIECES, regex, vocabulary
 
 WIDE = 20_000
 

@@ -1,7 +1,5 @@
 """Attention with gates, sinks, normed values and positions that no token sees, against its equation in float64."""
 
-import random
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ from engine.kernels.cpu import _native
 from engine.kernels.cpu.backend import CpuBackend
 from engine.kernels.interface import AttentionLayer, Norm
 from engine.kernels.reference.backend import ReferenceBackend
-from tests.engine.kernels.test_kernels import Cache
+from tests.engine.kernels.attention_cases import attend
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -61,19 +59,6 @@ def oracle(layer, rows):
     sinks = 0 if layer.sinks is None else layer.sinks.double().exp()[:, None, None]
     result = torch.einsum("hqk,khd->qhd", scores.exp() / (scores.exp().sum(2, keepdim=True) + sinks), values)
     return (result * gates.sigmoid() if layer.gated else result).flatten(1).float()
-
-
-def attend(backend, layer, sequences, widths, kind=Cache):
-    """The positions before `first` are never written, and so are NaN."""
-    cache, rng = kind(backend, layer, sequences), random.Random(0)
-    done, outputs = [layer.first] * len(sequences), [[] for _ in sequences]
-    while windows := [
-        (i, done[i], min(len(x), done[i] + rng.choice(widths))) for i, x in enumerate(sequences) if done[i] < len(x)
-    ]:
-        for (i, _, end), output in zip(windows, cache.attend(windows), strict=True):
-            outputs[i].append(output)
-            done[i] = end
-    return torch.cat([output for own in outputs for output in own])
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=" ".join)

@@ -11,7 +11,8 @@ from engine.kernels.cpu.backend import CpuBackend
 from engine.kernels.interface import Routing
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.kernels.weight import Codes
-from tests.engine.kernels.test_quantized_kernels import FORMATS, NAMES, of_codes, random_weight
+from engine.models.checkpoints.gguf.formats import FORMATS
+from tests.engine.kernels.random_weights import NAMES, float_weights, linears, mixture, of_codes, random_weight
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -65,26 +66,6 @@ def weighed(results, routing, bias, logits):
     bias = [0] * routing.experts if bias is None else bias.tolist()
     picks = [route(routing, row[: routing.experts], bias) for row in logits.tolist()]
     return torch.stack([sum(results[i][row] * weight for i, weight in own) for row, own in enumerate(picks)]).float()
-
-
-def linears(backend, weights, activation, bits):
-    def linear(parts, gate):
-        floats = all(isinstance(part, torch.Tensor) for part in parts)
-        return backend.linear(torch.cat(parts) if floats else parts, None, gate, bits)
-
-    return [(linear(ups, activation), linear([down], None)) for ups, down in weights]
-
-
-def mixture(backend, weights, activation, routing, bias=None, bits=None):
-    return backend.experts(linears(backend, weights, activation, bits), routing, bias)
-
-
-def float_weights(count, activation="silu", dtype=torch.float32, size=37, inner=21):
-    def matrix(rows, inputs):
-        return (torch.randn(rows, inputs) / inputs**0.5).to(dtype)
-
-    parts = 1 if activation == "relu2" else 2
-    return [([matrix(inner, size) for _ in range(parts)], matrix(size, inner)) for _ in range(count)]
 
 
 def check(isa, weights, activation, routing, tolerance, bias=None, bits=None, words=False, spread=1.0):

@@ -6,8 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from cache.attention import AttentionTable
-from cache.layout import AttentionKind, LayerPlace, RollingKind
+from cache.layout import LayerPlace, RollingKind
 from cache.pool import BlockPool
 from cache.rolling import RollingTable
 from cache.storage import SlabStorage
@@ -16,8 +15,9 @@ from engine.kernels.batch import Batch, Span
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.backend import CpuBackend
 from engine.kernels.cpu.workspace import reserve_bytes
-from engine.kernels.interface import AttentionLayer, ConvLayer, Draw, Norm
+from engine.kernels.interface import ConvLayer, Draw, Norm
 from engine.kernels.reference.backend import ReferenceBackend
+from tests.engine.kernels.attention_cases import Cache, attention_case
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 reference = ReferenceBackend()
@@ -158,33 +158,6 @@ def test_rotation_matches_the_reference_at_far_positions(cpu):
     close(cpu.rotation(positions, frequencies, 1.2), reference.rotation(positions, frequencies, 1.2))
 
 
-class Cache:
-    """One layer's cache in slabs of three blocks. Whatever was never written is NaN."""
-
-    def __init__(self, backend, layer, sequences):
-        self.backend, self.layer = backend, layer
-        kind = AttentionKind(2 * layer.kv_heads * (layer.head_size * layer.dtype.itemsize + 4))
-        self.storage = SlabStorage(layer.place.offset + kind.layer_bytes)
-        pool = BlockPool(None, 3, self.storage)
-        self.tables = [AttentionTable(pool, 0, kind) for _ in sequences]
-        for table, qkv in zip(self.tables, sequences, strict=True):
-            pool.reserve(table.needed(0, len(qkv)))
-            table.extend(0, len(qkv), [])
-        for block in self.storage.blocks:
-            block.fill_(0xFF)
-        self.sequences = sequences
-
-    def attend(self, windows):
-        """Takes (sequence, start, end) and returns each window's output."""
-        batch = Batch(
-            [Span([0] * (end - start), start, [self.tables[i].view()]) for i, start, end in windows], self.storage
-        )
-        qkv = torch.cat([self.sequences[i][start:end] for i, start, end in windows])
-        frequencies = torch.logspace(0, -4, max(1, self.layer.head_size * 3 // 8))
-        self.backend.rope_and_store(qkv, self.backend.rotation(batch.positions, frequencies, 1.0), self.layer, batch)
-        return self.backend.attention(qkv, self.layer, batch).split([end - start for _, start, end in windows])
-
-
 ATTENTION = [
     {"heads": 3, "kv_heads": 1, "head_size": 64},
     {"heads": 2, "kv_heads": 2, "head_size": 2, "window": 1},
@@ -193,14 +166,6 @@ ATTENTION = [
     {"heads": 2, "kv_heads": 1, "head_size": 512},
     {"heads": 50, "kv_heads": 1, "head_size": 6},
 ]
-
-
-def attention_case(dtype, norms=False, **shape):
-    size = shape["head_size"]
-    if norms:
-        shape |= {"query_norm": Norm(torch.rand(size) + 1, 1e-6), "key_norm": Norm(torch.rand(size), 1e-6)}
-    layer = AttentionLayer(scale=size**-0.5, dtype=dtype, place=LayerPlace(0, 128), **shape)
-    return layer, [torch.randn(length, (layer.heads + 2 * layer.kv_heads) * size) for length in (1, 33, 257, 590)]
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.int8])

@@ -5,40 +5,12 @@ import random
 import pytest
 import torch
 
-from cache.layout import LayerPlace
-from engine.kernels.batch import Batch, Span
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.backend import CpuBackend
-from engine.kernels.interface import AttentionLayer, Norm
 from engine.kernels.reference.backend import ReferenceBackend
-from tests.engine.kernels.test_attention_options import attend
-from tests.engine.kernels.test_kernels import Cache
+from tests.engine.kernels.attention_cases import LatentCache, attend, frequencies, latent_case
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
-
-
-class LatentCache(Cache):
-    """A sequence's row is its key, and then its queries."""
-
-    def attend(self, windows):
-        spans = [Span([0] * (end - start), start, [self.tables[i].view()]) for i, start, end in windows]
-        batch, layer = Batch(spans, self.storage), self.layer
-        rows = torch.cat([self.sequences[i][start:end] for i, start, end in windows])
-        keys, queries = (part.contiguous().clone() for part in rows.tensor_split([layer.head_size], dim=1))
-        self.backend.rope_and_store(keys, self.backend.rotation(batch.positions, frequencies(layer), 1.0), layer, batch)
-        return self.backend.attention(queries, layer, batch).split([end - start for _, start, end in windows])
-
-
-def frequencies(layer):
-    return torch.logspace(0, -4, (layer.head_size - layer.latent) // 2)
-
-
-def latent_case(heads, latent, rotary, dtype=torch.float32, **options):
-    torch.manual_seed(0)
-    size, norm = latent + rotary, Norm(torch.rand(latent) + 0.5, 1e-6)
-    shape = heads, 1, size, size**-0.5, dtype, LayerPlace(0, 128)
-    layer = AttentionLayer(*shape, key_norm=norm, projected=0, latent=latent, **options)
-    return layer, [torch.randn(layer.first + length, (1 + heads) * size) for length in (1, 33, 300)]
 
 
 def oracle(layer, rows):

@@ -8,40 +8,14 @@ from engine.kernels.cpu.backend import CpuBackend
 from engine.kernels.interface import Norm
 from engine.kernels.quantized_format import Format
 from engine.kernels.reference.backend import ReferenceBackend
-from engine.kernels.weight import Codes, Quantized
-from engine.models.checkpoints.gguf.formats import FORMATS
-from tests.engine.kernels.formats import BY_NAME
-from tests.engine.models.test_gguf_blocks import gguf_weight
-
-NAMES = [*FORMATS, *BY_NAME]
+from engine.kernels.weight import Codes
+from tests.engine.kernels.random_weights import NAMES, of_codes, random_weight
 
 
 @pytest.fixture(params=_native.instruction_sets())
 def cpu(request):
     torch.manual_seed(0)
     return CpuBackend(request.param, 2, 0)
-
-
-def of_codes(form, codes, order=None):
-    return Quantized(
-        form, tuple(codes.codes.shape), lambda a, b: Codes(*(None if f is None else f[a:b] for f in codes)), order
-    )
-
-
-def random_weight(name, rows, order=False, inputs=None):
-    if name in FORMATS:
-        return gguf_weight(name, rows, 768, seed=rows)[0]
-    form, inputs = BY_NAME[name], inputs or 333
-
-    def factors(kind, span):
-        return kind and (torch.randn(rows, -(-inputs // span)) / 8).to(getattr(torch, kind))
-
-    codes = torch.randint(2**form.bits, (rows, inputs), dtype=torch.uint8)
-    if form.fp8:
-        codes[codes & 127 == 127] = 0  # NaN
-    block = form.block or inputs
-    fields = factors(form.scale, block), factors(form.offset, block), factors(form.fine_scale, form.group)
-    return of_codes(form, Codes(codes, *fields), torch.randperm(inputs) if order else None)
 
 
 def check(cpu, parts, gate=None):

@@ -10,8 +10,7 @@ from config.topology import Core
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.backend import CpuBackend
 from engine.kernels.interface import Norm, Routing
-from tests.engine.kernels.test_experts_kernel import float_weights, mixture
-from tests.engine.kernels.test_quantized_kernels import NAMES, random_weight
+from tests.engine.kernels.random_weights import NAMES, float_weights, mixture, random_weight
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 on_linux = pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="reads /proc")

@@ -10,9 +10,7 @@ from engine.kernels.cpu import _native
 from engine.kernels.cpu.backend import CpuBackend
 from engine.kernels.interface import AttentionLayer
 from engine.kernels.reference.backend import ReferenceBackend
-from tests.engine.kernels.test_attention_options import attend
-from tests.engine.kernels.test_kernels import Cache, attention_case
-from tests.engine.kernels.test_latent_kernels import LatentCache, latent_case
+from tests.engine.kernels.attention_cases import Cache, LatentCache, attend, attention_case, latent_case
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 

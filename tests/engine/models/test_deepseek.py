@@ -10,10 +10,9 @@ from cache.layout import BLOCK_TOKENS, CompressedKind, RollingKind
 from config.settings import Settings
 from engine.models.reading import read_spec
 from engine.startup.planning import plan_memory
-from tests.engine.families import YARN, deepseek_model, edit_weights
+from tests.engine.families import YARN, check_against_transformers, deepseek_model, edit_weights
 from tests.engine.harness import VOCABULARY, engine_with_blocks, generate, make_engine, one_by_one, worst_error
-from tests.engine.models.test_families import check_against_transformers
-from tests.engine.models.test_windows import Fixed
+from tests.engine.simulation import Fixed
 
 SETTINGS = {"dtype": "float32", "max_model_len": 352, "max_num_batched_tokens": 96, "speculative_tokens": 3}
 # Replies keep to three tokens, so that drafts from their own text are sometimes right.

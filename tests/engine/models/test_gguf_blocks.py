@@ -8,22 +8,7 @@ import torch
 from engine.kernels.weight import Quantized
 from engine.models.checkpoints.gguf.blocks import unpack
 from engine.models.checkpoints.gguf.formats import FORMATS
-
-
-def random_blocks(name, rows, inputs, seed=0):
-    """Random bytes, in which each block's values are finite and of an ordinary size, and those values."""
-    kind, rng = gguf.GGMLQuantizationType[name], np.random.default_rng(seed)
-    size, width = gguf.GGML_QUANT_SIZES[kind]
-    blocks = rng.integers(0, 256, (2000, width), np.uint8)
-    with np.errstate(all="ignore"):
-        peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
-    raw = rng.choice(blocks[(peaks > 0.01) & (peaks < 10)], rows * inputs // size).reshape(rows, -1)
-    return raw, torch.from_numpy(gguf.dequantize(raw, kind))
-
-
-def gguf_weight(name, rows, inputs, seed=0):
-    raw, values = random_blocks(name, rows, inputs, seed)
-    return Quantized(FORMATS[name], (rows, inputs), lambda start, stop: unpack(name, raw[start:stop])), values
+from tests.engine.kernels.random_weights import gguf_weight
 
 
 def test_every_type_that_the_library_can_dequantize_has_a_format():

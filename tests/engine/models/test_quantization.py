@@ -15,13 +15,9 @@ from tests.engine.harness import (
     random_model,
     worst_error,
 )
+from tests.engine.models.requests import PROMPT, REQUESTS
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "vocab_size": 1024, "num_hidden_layers": 2}
-PROMPT = [(7 * i) % 200 for i in range(70)]
-REQUESTS = [
-    (PROMPT[:length], {"max_tokens": 40, "logprobs": 1, "temperature": length % 2, "logit_bias": {7: 5, 14: 5}})
-    for length in (1, 30, 65, 70)
-]
 PRECISIONS = [{"quantization": "int8"}, {"quantization": "int4"}, {"kv_cache_dtype": "int8"}]
 
 

@@ -7,9 +7,9 @@ from engine.kernels.cpu import _native
 from engine.models.reading import read_spec
 from tests.engine.gguf_files import convert, source_model, write_gguf
 from tests.engine.harness import engine_with_blocks, generate, make_engine, one_by_one
+from tests.engine.kernels.random_weights import random_blocks
 from tests.engine.models.quantized.checkpoints import CASES, write_checkpoint
-from tests.engine.models.test_gguf_blocks import random_blocks
-from tests.engine.models.test_quantization import REQUESTS
+from tests.engine.models.requests import REQUESTS
 
 MATRICES = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
 LAYER_TYPES = [

@@ -5,19 +5,10 @@ import pytest
 from cache.layout import AttentionKind, CompressedKind, RollingKind
 from cache.rolling import Promise
 from cache.table import RefusalError
-from tests.engine.scheduling.test_scheduler import FULL, submit
-from tests.engine.simulation import NoisyOracle, Simulation, expected_tokens
+from tests.engine.simulation import FULL, Fixed, NoisyOracle, Simulation, expected_tokens, submit
 
 SLIDING = AttentionKind(64, window=64)
 ROLLING = RollingKind(64, history=3, rollback=8)
-
-
-class Fixed:
-    def __init__(self, drafts):
-        self.drafts = drafts
-
-    def propose(self, sequence, room, sequences):
-        return self.drafts[:room]
 
 
 def most_blocks_held(length):

@@ -9,8 +9,7 @@ import pytest
 from cache.layout import AttentionKind, RecurrentKind
 from engine.messages import Caller, Submit
 from engine.scheduling.lanes import Lanes
-from tests.engine.scheduling.test_tiers_and_lanes import check_answers, random_submit
-from tests.engine.simulation import Simulation, make_sampling
+from tests.engine.simulation import Simulation, check_answers, make_sampling, random_submit
 
 BATCH = Caller(background=True)
 

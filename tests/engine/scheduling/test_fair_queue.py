@@ -6,8 +6,7 @@ import pytest
 
 from engine.messages import Submit
 from engine.sampling import Sampling
-from tests.engine.scheduling.test_scheduler import FULL, submit
-from tests.engine.simulation import Simulation
+from tests.engine.simulation import FULL, Simulation, submit
 
 
 def served(schedule):

@@ -4,17 +4,8 @@ import random
 
 import pytest
 
-from cache.layout import AttentionKind
-from engine.messages import Caller, Submit
 from engine.scheduling.prompt_pace import PromptPace
-from tests.engine.simulation import Simulation, expected_tokens, make_sampling
-
-FULL = AttentionKind(64)
-
-
-def submit(simulation, request, prompt, tenant="", priority=0, **sampling):
-    caller = Caller(tenant, priority, tenant.encode())
-    simulation.submit(Submit(request, list(prompt), make_sampling(**sampling), caller))
+from tests.engine.simulation import FULL, Simulation, expected_tokens, submit
 
 
 def widths(schedule):

@@ -8,8 +8,7 @@ import pytest
 
 from cache.layout import AttentionKind, RecurrentKind
 from cache.recurrent import RecurrentTable
-from tests.engine.scheduling.test_scheduler import submit
-from tests.engine.simulation import NoisyOracle, Simulation
+from tests.engine.simulation import NoisyOracle, Simulation, submit
 
 FULL, STATE = AttentionKind(64), RecurrentKind(20_000, 4)
 STATE_BLOCKS = 10  # of 2,048 bytes

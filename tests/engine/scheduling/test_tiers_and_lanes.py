@@ -8,8 +8,7 @@ import pytest
 
 from cache.disk.files import BlockFiles
 from cache.disk.tiered import TieredCache
-from engine.messages import Caller, Submit
-from tests.engine.simulation import Simulation, expected_tokens, make_sampling
+from tests.engine.simulation import Simulation, check_answers, random_submit
 
 PAYLOAD = 8192
 
@@ -34,21 +33,6 @@ class WithDisk(Simulation):
         if not schedule.chunks and live:
             assert any(sequence.tables.fetching for sequence in self.scheduler.running) or self.scheduler.preemptions
             time.sleep(0.0002)
-
-
-def random_submit(rng, simulation, stems, request, background=False):
-    length = rng.randint(1, simulation.context - 1)
-    prompt = rng.choice(stems)[: rng.choice([length, length, length // 2])]
-    prompt += [rng.randrange(50) for _ in range(length - len(prompt))]
-    sampling = make_sampling(max_tokens=rng.randint(0, min(40, simulation.context - length)), n=rng.choice([1, 1, 3]))
-    return Submit(request, prompt, sampling, Caller(rng.choice("aab"), background=background))
-
-
-def check_answers(simulation):
-    for (request, choice), tokens in simulation.tokens.items():
-        expected = expected_tokens(simulation.requests[request], choice)
-        assert tokens == (expected[: len(tokens)] if (request, choice) in simulation.aborted else expected)
-    assert simulation.pool.used == 0 and not simulation.failures
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 30) for start in range(0, 150, 30)], ids=str)

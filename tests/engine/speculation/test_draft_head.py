@@ -11,7 +11,7 @@ from engine.scheduling.sequence import Sequence
 from engine.speculation.draft_head import HeadCosts, HeadDrafter, leading_tokens
 from tests.engine.draft_heads import BRANCHING, CYCLE, NOISE, QwenOracle, train_qwen
 from tests.engine.harness import engine_with_blocks, generate, make_engine, one_by_one
-from tests.engine.structured.test_structured import MIXED, PIECES, WORDS
+from tests.engine.structured.grammars import MIXED, PIECES, WORDS
 
 
 def cycle(length):

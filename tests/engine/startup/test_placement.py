@@ -17,7 +17,7 @@ from engine.models.layers.dense import DenseMlp
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.spec import Layer
 from engine.startup.placement import plan_on_gpu
-from tests.engine.startup.test_planning import SMOLLM2_135M
+from tests.engine.startup.specs import SMOLLM2_135M
 
 BIG = Gpu("Big Card", 132, 80 * 2**30)
 CONVOLUTIONS = replace(SMOLLM2_135M, layers=(Layer(ShortConvolution(3), DenseMlp(8)), *SMOLLM2_135M.layers))

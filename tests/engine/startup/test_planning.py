@@ -5,22 +5,10 @@ from structlog.testing import capture_logs
 
 from config.errors import StartupError
 from config.settings import Settings
-from engine.models.layers.attention import Attention
-from engine.models.layers.dense import DenseMlp
-from engine.models.spec import Layer, ModelSpec
 from engine.startup.plan_log import log_plan
 from engine.startup.planning import plan_memory
+from tests.engine.startup.specs import GIB, MIB, SMOLLM2_135M
 
-MIB, GIB = 2**20, 2**30
-SMOLLM2_135M = ModelSpec(
-    family="llama",
-    dtype="bfloat16",
-    context=8192,
-    vocab_size=49152,
-    hidden_size=576,
-    layers=(Layer(Attention(9, 3, 64), DenseMlp(1536)),) * 30,
-    tied_head=True,
-)
 BLOCK = 737_280  # 30 layers, keys and values, 3 heads of 64, 32 tokens, 2 bytes
 NORMS = 61 * 576  # parameters that are float32 in every dtype
 # With 2 lanes the reserve is far below one block, and with 512 far above.

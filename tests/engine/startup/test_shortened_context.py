@@ -17,7 +17,7 @@ from engine.startup.planning import plan_memory
 from server.api.remedies import explain
 from server.commands import plan as plan_command
 from server.fleet import survey
-from tests.engine.startup.test_planning import GIB, MIB, SMOLLM2_135M
+from tests.engine.startup.specs import GIB, MIB, SMOLLM2_135M
 
 # The model leaves some room in these, but not the 180 MiB of its whole context.
 SHORT, SHORT_ON_GPU = 1150 * MIB, 750 * MIB

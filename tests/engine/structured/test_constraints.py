@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 from engine.sampling import ThinkingBudget
 from engine.token_lists import TokenSet
 from tests.engine.harness import engine_with_blocks, generate, make_engine, one_by_one, random_model
-from tests.engine.structured.test_structured import EOS, ID, WORDS, ask, regex, text
+from tests.engine.structured.grammars import EOS, ID, WORDS, ask, regex, text
 
 NEVER_ENDS = {EOS: -100.0, 1: -100.0}
 THREES = {ID["3"]: 100.0}

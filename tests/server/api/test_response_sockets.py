@@ -10,9 +10,8 @@ from websockets.sync.client import connect
 
 from tests.e2e.documented import check
 from tests.e2e.live import PATIENCE, wait_until
+from tests.server.api.sockets import ENDS, answer, turn
 from tests.server.scripted import ScriptedServer
-
-ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
 
 
 class PausingServer(ScriptedServer):
@@ -32,18 +31,6 @@ def keyed(byte_level):
 def open_socket(server, key="one", path="/v1/responses", **options):
     headers = {"authorization": f"Bearer {key}"}
     return connect(f"ws{server.url[4:]}{path}", additional_headers=headers, proxy=None, **options)
-
-
-def answer(socket):
-    events = [json.loads(socket.recv(PATIENCE))]
-    while events[-1]["type"] not in ENDS:
-        events.append(json.loads(socket.recv(PATIENCE)))
-    return events
-
-
-def turn(socket, **body):
-    socket.send(json.dumps({"type": "response.create", "store": False} | body))
-    return answer(socket)
 
 
 def test_the_sdk_goes_on_from_a_response_that_was_not_stored(scripted):

@@ -4,12 +4,8 @@ import subprocess
 import pytest
 
 from config.errors import StartupError
-from config.settings import Settings
-from server.commands.plan import run_plan
 from tests.e2e.live import OCTAVO, clean_environment
-
-BLOCK = 16_384  # 2 layers, keys and values, 2 heads of 32, 32 tokens, 2 bytes
-RESERVE = 17_408  # on 2 threads
+from tests.server.commands.plans import BLOCK, RESERVE, printed
 
 
 @pytest.fixture
@@ -29,11 +25,6 @@ def model(tmp_path):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
-
-
-def printed(capsys, model, as_json, **settings):
-    assert run_plan(Settings(model=model, threads=2, **settings), as_json) == 0
-    return capsys.readouterr().out
 
 
 def test_the_json_tells_how_many_tokens_and_sequences_fit(capsys, model):

@@ -10,7 +10,7 @@ from config.settings import Settings
 from server.commands.plan import run_plan
 from tests.engine.gguf_files import convert, source_model, write_gguf
 from tests.engine.harness import make_engine
-from tests.engine.models.test_gguf_blocks import random_blocks
+from tests.engine.kernels.random_weights import random_blocks
 
 WEIGHTS = 288 * 256 + 2 * 256 * 256 + 2 * 128 * 256 + 3 * 512 * 256  # the embeddings and one layer
 EVENTS = "weights_widened", "setting_ignored"

@@ -3,7 +3,7 @@ import json
 import pytest
 from structlog.testing import capture_logs
 
-from tests.server.commands.test_plan_command import BLOCK, RESERVE, printed
+from tests.server.commands.plans import BLOCK, RESERVE, printed
 
 STATE = 18 * BLOCK  # 4 layers of 4 matrices of 64 by 64, and 3 rows of 520 inputs, in float32: 287,104 bytes
 

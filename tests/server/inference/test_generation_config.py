@@ -15,7 +15,7 @@ from server.inference.model_defaults import API_DEFAULTS, read_defaults
 from server.inference.service import Service
 from tests.engine.gguf_files import write_gguf
 from tests.server.fronts import byte_tokenizer, parsed
-from tests.server.inference.test_model_defaults import folder_with
+from tests.server.inference.model_folders import folder_with
 
 APPLIED = {*API_DEFAULTS, *RuleKeys.model_fields, "max_new_tokens", "do_sample", "eos_token_id"}
 NO_EFFECT = {

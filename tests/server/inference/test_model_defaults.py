@@ -1,14 +1,7 @@
-import json
-
 from structlog.testing import capture_logs
 
 from server.inference.model_defaults import read_defaults
-
-
-def folder_with(path, **files):
-    for name, content in files.items():
-        (path / f"{name}.json").write_text(json.dumps(content))
-    return path
+from tests.server.inference.model_folders import folder_with
 
 
 def test_the_operator_outranks_the_model_which_outranks_the_api(tmp_path):

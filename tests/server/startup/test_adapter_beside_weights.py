@@ -14,7 +14,7 @@ from tests.engine.adapters import save_adapter
 from tests.engine.families import edit_config
 from tests.engine.harness import load_oracle, oracle_logprobs, random_model
 from tests.server.fronts import byte_tokenizer
-from tests.server.startup.test_embedding_model import save_model
+from tests.server.startup.encoder_models import save_model
 
 TOKENS = [5, 60, 7, 80, 9, 100, 11, 120]
 

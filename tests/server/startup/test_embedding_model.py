@@ -8,18 +8,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
-from transformers import AutoConfig, AutoModel, BertTokenizer
 
 from config.errors import StartupError
 from config.settings import Settings
 from engine.embedding.body import Input
 from engine.embedding.encoder import Encoder
 from engine.messages import Caller
-from engine.models.encoder_spec import POOLINGS
 from engine.models.precision import Precision
 from engine.startup.cpu import choose_backend
 from server.commands.plan import run_plan
@@ -29,30 +25,9 @@ from server.startup.encoders.embedding_model import read_embedding_model
 from server.startup.encoders.files import explaining
 from server.startup.hub import ModelFiles
 from tests.e2e.live import MODEL
+from tests.server.startup.encoder_models import save_model
 
-WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "find", "keep", ":", "the", "cat", "sat", "down", "Cat"]
 TEXTS = ["the Cat sat", "cat", "down the cat sat down the cat"]
-SIZES = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
-
-
-def save_model(folder, model_type="bert", include_prompt=True, **config):
-    torch.manual_seed(0)
-    config |= SIZES | {"vocab_size": len(WORDS), "max_position_embeddings": 40, "pad_token_id": 1}
-    AutoModel.from_config(AutoConfig.for_model(model_type, initializer_range=0.3, **config)).save_pretrained(folder)
-    names = ["input_ids", "attention_mask"]
-    BertTokenizer({w: i for i, w in enumerate(WORDS)}, do_lower_case=False, model_input_names=names).save_pretrained(
-        folder
-    )
-    modules = [
-        Transformer(str(folder), max_seq_length=20),
-        Pooling(24, POOLINGS[::-1], include_prompt),
-        Dense(6 * 24, 16),
-        Normalize(),
-        Dense(16, 10, bias=False, activation_function=torch.nn.Identity()),
-    ]
-    prompts = {"query": "find : ", "document": "keep the : "}
-    model = SentenceTransformer(modules=modules, prompts=prompts, default_prompt_name="document", device="cpu")
-    model.save(str(folder), create_model_card=False)
 
 
 def change(path, **options):

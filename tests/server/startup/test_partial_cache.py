@@ -13,7 +13,7 @@ from tests.engine.families import edit_config
 from tests.engine.harness import random_model
 from tests.server.fronts import byte_tokenizer
 from tests.server.stand_in_hub import StandInHub
-from tests.server.startup.test_embedding_model import save_model
+from tests.server.startup.encoder_models import save_model
 
 # The hub's client reads its variables once, on import, so each round has a process of its own.
 FILL = """

@@ -19,8 +19,8 @@ from tests.engine.adapters import save_adapter
 from tests.engine.gguf_files import gguf_model
 from tests.engine.harness import load_oracle
 from tests.server.scripted import CACHE, STATS
-from tests.server.startup.test_embedding_model import save_model
-from tests.server.worker.test_supervision import Request, Worker, settle, until
+from tests.server.startup.encoder_models import save_model
+from tests.server.worker.played_workers import Request, Worker, settle, until
 
 
 class Loader(Worker):

@@ -31,7 +31,7 @@ from server.startup.encoders.encoder_set import EncoderSet
 from server.startup.hub import fetch_model
 from server.startup.model_set import read_models
 from tests.e2e.live import MODEL
-from tests.server.startup.test_embedding_model import SIZES, WORDS
+from tests.server.startup.encoder_models import SIZES, WORDS
 
 PAIRS = [
     ("the cat", "cat sat down"),

@@ -8,8 +8,7 @@ import pytest
 
 from tests.server.chat_families import ARGUMENTS, FAMILIES, family_front
 from tests.server.fronts import ASK, WEATHER, tools
-from tests.server.text.test_tool_formats import parsed, wander
-from tests.server.text.test_tool_prompts import loop
+from tests.server.text.tool_calls import loop, parsed, wander
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 CALLS = [("weather", ARGUMENTS), ("now", {})]

@@ -4,7 +4,7 @@ import pytest
 
 from config.errors import StartupError
 from tests.server.fronts import ASK, FOREIGN, Front, byte_tokenizer, front, tools
-from tests.server.text.test_tool_formats import NOW, parsed
+from tests.server.text.tool_calls import NOW, parsed
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 YES_OR_NO = {"structured_outputs": {"choice": ["yes", "no"]}}

@@ -4,13 +4,13 @@ import random
 import sys
 
 import jsonschema
-import numpy as np
 import pytest
 
 from server.api.chat.body import ChatBody
 from server.errors import ApiError
 from server.text.parsing.delta_builder import DeltaBuilder
 from tests.server.fronts import ASK, TAGS, TEMPLATES, WEATHER, front, tools
+from tests.server.text.tool_calls import NOW, parsed, wander
 
 CITY = 'O"slo, {é}] <b> \\ 🦜'
 GIVEN = json.dumps({"city": CITY, "days": 2, "place": [True, None]}, ensure_ascii=False)
@@ -31,21 +31,6 @@ TWO_CALLS = {
 }
 every_family = pytest.mark.parametrize("family", TEMPLATES)
 every_vocabulary = pytest.mark.parametrize("tags", ["special", "added", "text"])
-
-
-def parsed(syntax, pieces, cut=False):
-    parts = DeltaBuilder(0)
-    parser = syntax.parser(parts)
-    [whole] = parts.drain()
-    for piece in pieces:
-        parser.push(piece)
-        for delta in parts.drain():
-            whole.extend(delta)
-    parser.end(cut)
-    parts.end()
-    for delta in parts.drain():
-        whole.extend(delta)
-    return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.calls]
 
 
 @every_family
@@ -110,26 +95,6 @@ def test_a_call_cut_off_anywhere_ends_with_length_and_a_start_of_its_arguments(f
     assert (content, name, finish) == (None, "weather", "length")
 
 
-def wander(model, rng, endings=("</parameter>", "</think>"), **body):
-    """A random reply that the request's grammar allows, leaning to tags and to whatever closes something."""
-    matcher = model.matchers.start(model.prepare(**body).jobs[0].sampling.grammar)
-    weights = np.ones(model.tokenizer.size)
-    triggers = [token for token, tag in model.tokenizer.added.items() if tag.content in ("<tool_call>", "[TOOL_CALLS]")]
-    weights[model.tokenizer.encode(",;<[", False) + triggers] = 30
-    weights[[*model.tokenizer.encode('"}])', False), model.tokenizer.eos_id]] = 50
-    endings = [model.tokenizer.encode(text, False) for text in endings]
-    tokens = []
-    while not matcher.is_stopped():
-        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(weights)] > 0
-        run = rng.choice(endings)
-        if rng.random() > 0.2 or matcher.validate_tokens(run) < len(run):
-            run = rng.choices(range(len(weights)), cum_weights=np.cumsum(weights * allowed))
-        assert matcher.consume_tokens(run), matcher.get_error()
-        tokens += run
-        assert len(tokens) < 3000, model.tokenizer.backend.decode(tokens[:300], False)
-    return tokens
-
-
 @every_family
 @every_vocabulary
 def test_all_that_a_strict_grammar_allows_is_read_as_calls_that_fit_their_schemas(family, tags):
@@ -144,18 +109,6 @@ def test_all_that_a_strict_grammar_allows_is_read_as_calls_that_fit_their_schema
             names.append(name)
     assert set(names) == {"weather", "now"}
     assert (len(names) > 12) == (family != "built-in")
-
-
-NOW = {
-    "built-in": ('<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', "{0}\n{0}"),
-    "hermes": ('<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', "{0}\n{0}"),
-    "qwen-xml": ("<tool_call>\n<function=now>\n</function>\n</tool_call>", "{0}\n{0}"),
-    "llama3": ('{"name": "now", "parameters": {}}', "{0}; {0}"),
-    "mistral-list": ('[TOOL_CALLS][{"name": "now", "arguments": {}}]', None),
-    "mistral-named": ("[TOOL_CALLS]now[ARGS]{}", "{0}{0}"),
-    "mistral-id": ("[TOOL_CALLS]now[CALL_ID]abc123xyz[ARGS]{}", "{0}{0}"),
-    "lfm2": ("<|tool_call_start|>[now()]<|tool_call_end|>", None),
-}
 
 
 @every_family

@@ -4,19 +4,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from tests.server.fronts import ASK, FOREIGN, TAGS, TEMPLATES, Front, byte_tokenizer, front, tools
-
-
-def loop(first='{"city": "Oslo"}', second='{"city": "Rome"}', result="Cold", ids=("call_1", "call_2"), **extra):
-    calls = [
-        {"id": call, "type": "function", "function": {"name": "weather", "arguments": arguments}}
-        for call, arguments in zip(ids, (first, second), strict=True)
-    ]
-    return [
-        *ASK,
-        {"role": "assistant", "content": None, "tool_calls": calls, **extra},
-        {"role": "tool", "tool_call_id": ids[0], "content": result},
-        {"role": "tool", "tool_call_id": ids[1], "content": [{"type": "text", "text": "Warm"}]},
-    ]
+from tests.server.text.tool_calls import loop
 
 
 @pytest.mark.parametrize("family", [*TEMPLATES, pytest.param(FOREIGN, id="foreign")])

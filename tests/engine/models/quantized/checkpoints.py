@@ -194,3 +194,7 @@ def logit_error(written, **settings):
     [reply] = generate(engine, [(PROMPT, {"max_tokens": 4, "logprobs": 3, "prompt_logprobs": 0})])
     assert len(reply.prompt_logprobs) == len(PROMPT) - 1
     return worst_error(written.oracle, PROMPT, reply)
+
+
+EXACT = 0.002
+ROUNDED_ACTIVATIONS = 0.25

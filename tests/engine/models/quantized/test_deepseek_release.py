@@ -15,7 +15,7 @@ from engine.models.reading import read_spec
 from engine.models.stored_weights import weights_by_format
 from tests.engine.families import edit_config, edit_weights
 from tests.engine.harness import make_engine
-from tests.engine.models.quantized.checkpoints import logit_error
+from tests.engine.models.quantized.checkpoints import EXACT, ROUNDED_ACTIVATIONS, logit_error
 from tests.engine.models.quantized.deepseek_release import (
     CUT,
     FLASH,
@@ -24,7 +24,6 @@ from tests.engine.models.quantized.deepseek_release import (
     released_tensors,
     write_release,
 )
-from tests.engine.models.quantized.test_models import EXACT, ROUNDED_ACTIVATIONS
 from tests.engine.models.quantized.writers import nvfp4
 
 PARTS = "weight", "scale"

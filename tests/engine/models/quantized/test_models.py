@@ -24,7 +24,9 @@ from tests.engine.families import deepseek_model, edit_config, edit_weights
 from tests.engine.harness import load_oracle, make_engine
 from tests.engine.models.quantized.checkpoints import (
     CASES,
+    EXACT,
     GROUPS,
+    ROUNDED_ACTIVATIONS,
     UNTUNED,
     Case,
     Written,
@@ -36,8 +38,6 @@ from tests.engine.models.quantized.checkpoints import (
 )
 from tests.engine.models.quantized.writers import fp8, gptq, library_scales, mlx, mxfp4, nvfp4
 
-EXACT = 0.002
-ROUNDED_ACTIVATIONS = 0.25
 EACH_LAYOUT = ["awq", "gptq-act-order", "w4a16", "w8a8", "fp8-block", "modelopt-nvfp4", "library-mxfp4", "mlx-4"]
 HYBRIDS_AND_MIXTURES = ["qwen3_moe", "qwen3_5_moe_text", "lfm2_moe", "nemotron_h", "granitemoehybrid"]
 

@@ -12,7 +12,7 @@ import uvloop
 from server.commands.bench.command import add_bench_flags, chosen_workloads, run_bench
 from server.commands.client import Endpoint
 from tests.e2e.live import OCTAVO, PATIENCE
-from tests.server.commands.bench.test_timing import event, text
+from tests.server.commands.bench.events import event, text
 
 
 def parse(*flags):

@@ -1,18 +1,9 @@
-import json
-
 import pytest
 
 from server.commands.bench.timing import Spread, read_reply
 from server.commands.bench.workloads import STANDARD
 from server.commands.client import ClientError
-
-
-def event(**fields):
-    return b"data: " + json.dumps(fields).encode() + b"\n\n"
-
-
-def text(words, finish=None):
-    return event(choices=[{"text": words, "finish_reason": finish}])
+from tests.server.commands.bench.events import event, text
 
 
 def reply_of(tokens, *pieces):
