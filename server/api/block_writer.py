@@ -1,15 +1,16 @@
 """What Responses and Messages share: a reply is a row of blocks, each opened, filled and closed in turn."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
+from msgspec import Struct
+
+from server.inference.reply import Writer
 from server.text.delta import Delta
 
-Event = TypeVar("Event")
+Event = TypeVar("Event", bound=Struct)
 Kind = Literal["reasoning", "text", "call"]
-
-NAMED_EVENT = b"event: %b\ndata: %b\n\n"
 
 
 @dataclass
@@ -26,7 +27,7 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockWriter(ABC, Generic[Event]):
+class BlockWriter(Writer, Generic[Event]):
     """Words one choice. A reply that is not streamed takes the same steps, and its events are dropped."""
 
     def __init__(self, shows_thinking: bool) -> None:
@@ -47,13 +48,7 @@ class BlockWriter(ABC, Generic[Event]):
     @abstractmethod
     def _closed(self, block: Block) -> list[Event]: ...
 
-    @abstractmethod
-    def _encode(self, events: list[Event]) -> bytes: ...
-
-    async def events(self, delta: Delta) -> bytes:
-        return self._encode(self._advance(delta))
-
-    def _advance(self, delta: Delta) -> list[Event]:
+    def events(self, delta: Delta) -> list[Event]:
         events = [] if self._last else self._started()
         self._last = delta
         if delta.reasoning and self._shows_thinking:

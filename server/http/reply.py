@@ -1,146 +1,144 @@
-"""Sends a generation to its client, streamed or whole, and stops it when the client leaves."""
+"""Sends a reply over HTTP, as server-sent events or as one JSON body, and stops it when the client leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any, Protocol
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Any
 
 import msgspec
-import structlog
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from server.background import client_leaves, spawn
 from server.errors import ApiError
 from server.http.request_log import log_fields
 from server.http.scope import service_of
+from server.http.sse import KEEP_ALIVE, STREAM_HEADERS, frame
 from server.inference.generation import Generation
-from server.text.delta import Delta
-
-log = structlog.get_logger()
+from server.inference.reply import GenerationReply, Reply, Writer
 
 encode_json = msgspec.json.Encoder().encode
 
-_BUFFERED_BYTES, _CHUNK_BYTES = 4 << 20, 64 << 10
+_BUFFERED_BYTES = 4 << 20
 _JSON_HEADER = (b"content-type", b"application/json")
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # nginx would otherwise gather the chunks
-]
 
 
 class JsonResponse(Response):
+    """A response whose content msgspec encodes, so that it may be a `Struct`."""
+
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
         return encode_json(content)
 
 
-class Writer(Protocol):
-    """A protocol's wording of one generation. All but `whole` give server-sent events."""
+class ReplyResponse(Response):
+    """The HTTP response that carries a `Reply`."""
 
-    def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
-        """The JSON of the reply, in pieces."""
-
-    async def events(self, delta: Delta) -> bytes: ...
-
-    async def ending(self) -> bytes: ...
-
-    async def failure(self, error: ApiError) -> bytes: ...
-
-
-class Reply(Response):
-    def __init__(self, generation: Generation, writer: Writer, stream: bool) -> None:
+    def __init__(self, reply: Reply, keep_alive: float) -> None:
+        """A stream that has been silent for `keep_alive` seconds gets a comment, unless that is 0."""
         super().__init__()
-        self._generation = generation
-        self._writer = writer
-        self._stream = stream
-        self._keep_alive = self._last_sent = 0.0
-        self._comment_due = False
-        self._departure: ApiError | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._reply = reply
+        self._keep_alive = keep_alive
+        self._client_has_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._keep_alive = service_of(Request(scope)).settings.sse_keep_alive
-        watcher = spawn("client watch", self._watch(receive), lambda why: self._generation.fail(ApiError(500, why)))
+        reply = self._reply
+        watcher = spawn("client watch", self._watch(receive), lambda why: reply.stop(ApiError(500, why)))
         try:
-            self._generation.start()
-            if self._stream:
-                await self._send_stream(send, log_fields(scope))
+            if reply.streams:
+                await self._send_stream(send)
             else:
                 await self._send_whole(send)
         finally:
             watcher.cancel()
-            if self._timer:
-                self._timer.cancel()
-            self._generation.fail(ApiError(500, "The reply was abandoned."))
-            usage = self._generation.usage
+            if reply.error:
+                log_fields(scope)["status"] = reply.error.status  # the header said 200, but the log tells how it ended
             log_fields(scope).update(
-                prompt_tokens=usage.prompt_tokens,
-                cached_tokens=usage.cached_tokens,
-                completion_tokens=usage.completion_tokens,
+                prompt_tokens=reply.usage.prompt_tokens,
+                cached_tokens=reply.usage.cached_tokens,
+                completion_tokens=reply.usage.completion_tokens,
             )
 
     async def _watch(self, receive: Receive) -> None:
-        self._departure = await client_leaves(receive)
-        self._generation.fail(self._departure)
+        departure = await client_leaves(receive)
+        self._client_has_left = True
+        self._reply.stop(departure)
 
     async def _send_whole(self, send: Send) -> None:
-        """Logprobs can make it gigabytes long. It then goes in chunks, each made when the client has taken the last."""
-        start: Message | None = {"type": "http.response.start", "status": 200, "headers": [_JSON_HEADER]}
+        """Sends one JSON body. Logprobs can make it gigabytes long, and it then goes in chunks of unstated length."""
         body = bytearray()
-        async for piece in self._writer.whole(await self._generation.fold()):
-            body += piece
-            if len(body) > _BUFFERED_BYTES:
-                if self._departure:
+        is_chunked = False
+        async with aclosing(self._reply.whole()) as pieces:
+            async for piece in pieces:
+                body += piece
+                if len(body) <= _BUFFERED_BYTES:
+                    continue
+                if self._client_has_left:
                     break
-                if start:
-                    await send(start)
+                if not is_chunked:
+                    await send({"type": "http.response.start", "status": 200, "headers": [_JSON_HEADER]})
+                    is_chunked = True
                 await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
-                start, body = None, bytearray()
-        if start:
-            await send({**start, "headers": [(b"content-length", b"%d" % len(body)), _JSON_HEADER]})
+                body = bytearray()
+        if not is_chunked:
+            headers = [(b"content-length", b"%d" % len(body)), _JSON_HEADER]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": bytes(body)})
 
-    async def _send_stream(self, send: Send, logged: dict[str, Any]) -> None:
-        generation, writer, now = self._generation, self._writer, asyncio.get_running_loop().time
+    async def _send_stream(self, send: Send) -> None:
+        async with aclosing(self._reply.events()) as groups:
+            events = await anext(groups)  # until here, an error can still have a status of its own
+            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+            if events:
+                await send({"type": "http.response.body", "body": b"".join(map(frame, events)), "more_body": True})
+            with _SilenceTimer(self._keep_alive, self._reply.wake) as silence:
+                async for events in groups:
+                    try:
+                        body = b"".join(map(frame, events))
+                    except Exception as error:  # the reply ends as on any other internal error
+                        body = b"".join(map(frame, await groups.athrow(error)))
+                    if body or silence.is_too_long:
+                        silence.restart()
+                        await send({"type": "http.response.body", "body": body or KEEP_ALIVE, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
 
-        async def flush(body: bytes) -> None:
-            self._last_sent, self._comment_due = now(), False
-            await send({"type": "http.response.body", "body": body, "more_body": True})
 
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        if self._keep_alive:
-            self._last_sent = now()
-            self._check_silence()
-        try:
-            while not generation.finished:
-                body = b""
-                for delta in await generation.read():
-                    body += await writer.events(delta)
-                    if len(body) > _CHUNK_BYTES:  # as where each of many choices echoes its prompt
-                        if self._departure:
-                            raise self._departure
-                        await flush(body)
-                        body = b""
-                if body or self._comment_due:
-                    await flush(body or b": keep-alive\n\n")
-            last = await writer.ending()
-        except ApiError as error:
-            logged["status"] = error.status  # the header said 200, but the log tells how it ended
-            last = await writer.failure(error)
-        except Exception:
-            logged["status"] = 500
-            log.exception("stream_failed", message="A stream ended on an internal error.", **logged)
-            last = await writer.failure(ApiError(500, "The server met an internal error."))
-        await send({"type": "http.response.body", "body": last})
+def reply_response(request: Request, generation: Generation, writer: Writer, streams: bool) -> ReplyResponse:
+    """The response that carries what a writer makes of a request's generation."""
+    reply = GenerationReply(generation, writer, streams, log_fields(request.scope))
+    return ReplyResponse(reply, service_of(request).settings.sse_keep_alive)
 
-    def _check_silence(self) -> None:
-        """One timer for each interval, rather than a timeout around each chunk."""
-        loop = asyncio.get_running_loop()
-        left = self._last_sent + self._keep_alive - loop.time()
-        if left <= 0:
-            self._comment_due, left = True, self._keep_alive
-            self._generation.wake()
-        self._timer = loop.call_later(max(left, 0.001), self._check_silence)
+
+class _SilenceTimer:
+    """Tells when a stream has sent nothing for some seconds, by one timer for each interval and not for each chunk."""
+
+    def __init__(self, seconds: float, on_too_long: Callable[[], None]) -> None:
+        self.is_too_long = False
+        self._seconds = seconds
+        self._on_too_long = on_too_long
+        self._loop = asyncio.get_running_loop()
+        self._last_sent = self._loop.time()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> "_SilenceTimer":
+        if self._seconds:
+            self._check()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def restart(self) -> None:
+        self._last_sent = self._loop.time()
+        self.is_too_long = False
+
+    def _check(self) -> None:
+        seconds_left = self._last_sent + self._seconds - self._loop.time()
+        if seconds_left <= 0:
+            self.is_too_long = True
+            self._on_too_long()
+            seconds_left = self._seconds
+        self._timer = self._loop.call_later(max(seconds_left, 0.001), self._check)

@@ -18,6 +18,7 @@ from server.api.completions.body import CompletionBody
 from server.api.completions.writer import TextWriter
 from server.http.body import parse_body
 from server.inference.model_defaults import API_DEFAULTS, ModelDefaults
+from server.inference.reply import GenerationReply
 from server.inference.service import Service
 from server.text.chat_template import load_chat_template
 from server.text.grammar_check import GrammarChecker
@@ -133,16 +134,22 @@ class Front:
     def reply(self, *said, finish="stop", **body):
         """The whole reply, where the model says these texts or token lists, one for each choice, in turns."""
         generation = self.prepare(n=len(said), **body)
-        generation.start()
         runs = [self.tokenizer.encode(each, False) if isinstance(each, str) else each for each in said]
-        for place in range(max(map(len, runs)) + 1):
-            for choice, run in enumerate(runs):
-                if place <= len(run) and generation._open:
-                    generation.on_output(Output(0, choice, run[place : place + 1], None if run[place:] else finish))
         writer = (TextWriter if "prompt" in body else ChatWriter)(generation, parsed(body))
 
+        async def read():
+            return [piece async for piece in GenerationReply(generation, writer, False, {}).whole()]
+
+        async def speak():
+            for place in range(max(map(len, runs)) + 1):
+                for choice, run in enumerate(runs):
+                    if place <= len(run) and generation._open:
+                        generation.on_output(Output(0, choice, run[place : place + 1], None if run[place:] else finish))
+
         async def whole():
-            return b"".join([piece async for piece in writer.whole(await generation.fold())])
+            # The reply starts the generation, and is waiting for it by the time that the model speaks.
+            pieces, _ = await asyncio.gather(read(), speak())
+            return b"".join(pieces)
 
         return json.loads(asyncio.run(whole()))
 

@@ -7,7 +7,7 @@ from server.api.chat.writer import ChatChunk, ChatReply, ChatWriter
 from server.api.openapi_document import RUNNING, Operation
 from server.http.body import read_body
 from server.http.error_reply import ErrorReply
-from server.http.reply import Reply
+from server.http.reply import reply_response
 from server.http.scope import prepare
 
 router = APIRouter()
@@ -19,4 +19,4 @@ async def create_chat_completion(request: Request) -> Response:
     """A reply to `messages`, rendered with the model's chat template."""
     body = await read_body(request, ChatBody)
     generation = await prepare(request, body.to_request())
-    return Reply(generation, ChatWriter(generation, body), body.stream)
+    return reply_response(request, generation, ChatWriter(generation, body), body.stream)

@@ -112,10 +112,10 @@ class ChatWriter(CompletionWriter):
         self._announced: set[int] = set()
 
     async def _beside_choices(self) -> dict[str, Any]:
-        return await in_thread(self._of_prompt, 0) if self._tells_of_prompt else {}
+        return await in_thread(self._prompt_details, 0) if self._tells_of_prompt else {}
 
-    def _is_long(self, delta: Delta) -> bool:
-        return super()._is_long(delta) or (self._tells_of_prompt and not self._announced)
+    def is_expensive(self, delta: Delta) -> bool:
+        return super().is_expensive(delta) or (self._tells_of_prompt and not self._announced)
 
     def _choice(self, choice: Delta) -> ChatChoice:
         assert choice.finish
@@ -129,19 +129,24 @@ class ChatWriter(CompletionWriter):
         message = ReplyMessage(content, reasoning=self._reasoning(choice), tool_calls=calls or UNSET)
         return ChatChoice(choice.index, message, self._logprobs(choice), choice.finish, self._token_ids(choice))
 
-    def _events(self, delta: Delta) -> bytes:
-        events, token_ids = b"", self._token_ids(delta)
+    def events(self, delta: Delta) -> list[Struct]:
+        events: list[Struct] = []
         if delta.index not in self._announced:
-            of_prompt = {} if self._announced else self._of_prompt(0)
+            prompt_details = {} if self._announced else self._prompt_details(0)
             self._announced.add(delta.index)
-            events = self._chunk(ChunkChoice(delta.index, ChatDelta("assistant", "")), **of_prompt)
-        if (reasoning := self._reasoning(delta)) or delta.calls:
-            gained = ChatDelta(UNSET, delta.text or UNSET, reasoning, [*map(_call_delta, delta.calls)] or UNSET)
+            opening = ChunkChoice(delta.index, ChatDelta(role="assistant", content=""))
+            events.append(self._chunk(opening, **prompt_details))
+        token_ids = self._token_ids(delta)
+        reasoning = self._reasoning(delta)
+        if reasoning or delta.calls:
+            calls = [_call_delta(call) for call in delta.calls]
+            gained = ChatDelta(content=delta.text or UNSET, reasoning=reasoning, tool_calls=calls or UNSET)
         elif delta.text or delta.logprobs or delta.finish or token_ids:
-            gained = ChatDelta(UNSET, delta.text)
+            gained = ChatDelta(content=delta.text)
         else:
             return events
-        return events + self._chunk(ChunkChoice(delta.index, gained, self._logprobs(delta), delta.finish, token_ids))
+        events.append(self._chunk(ChunkChoice(delta.index, gained, self._logprobs(delta), delta.finish, token_ids)))
+        return events
 
     def _reasoning(self, delta: Delta) -> str | UnsetType:
         return delta.reasoning if delta.reasoning and self._shows_thinking else UNSET

@@ -7,7 +7,7 @@ from server.api.completions.writer import TextReply, TextWriter
 from server.api.openapi_document import RUNNING, Operation
 from server.http.body import read_body
 from server.http.error_reply import ErrorReply
-from server.http.reply import Reply
+from server.http.reply import reply_response
 from server.http.scope import prepare
 
 router = APIRouter()
@@ -19,4 +19,4 @@ async def create_completion(request: Request) -> Response:
     """A continuation of `prompt`: text, token ids, or a batch of either."""
     body = await read_body(request, CompletionBody)
     generation = await prepare(request, body.to_request())
-    return Reply(generation, TextWriter(generation, body), body.stream)
+    return reply_response(request, generation, TextWriter(generation, body), body.stream)

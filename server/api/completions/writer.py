@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any, Literal
 
+import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import astuple
 
@@ -10,7 +11,6 @@ from engine.sampling import Logprob
 from server.api.completion_writer import CompletionWriter, Envelope
 from server.api.completions.body import CompletionBody
 from server.api.token_details import PromptLogprobs, finite
-from server.http.reply import encode_json
 from server.inference.generation import Generation
 from server.text.choice_text import Detokenizer
 from server.text.delta import Delta
@@ -64,21 +64,21 @@ class TextWriter(CompletionWriter):
         self._echoes: dict[int, tuple[str, _Columns]] = {}  # for each prompt, while some of its choices have not
         self._echoed = Counter[int]()
 
-    def _is_long(self, delta: Delta) -> bool:
+    def is_expensive(self, delta: Delta) -> bool:
         opens_with_prompt = self._generation.request.echo or self._tells_of_prompt
-        return super()._is_long(delta) or (opens_with_prompt and delta.index not in self._offsets)
+        return super().is_expensive(delta) or (opens_with_prompt and delta.index not in self._offsets)
 
-    def _events(self, delta: Delta) -> bytes:
+    def events(self, delta: Delta) -> list[Struct]:
         choice = self._choice(delta)
         is_news = choice.text or delta.logprobs or delta.finish or choice.token_ids or choice.prompt_logprobs
-        return self._chunk(choice) if is_news else b""
+        return [self._chunk(choice)] if is_news else []
 
     def _choice(self, delta: Delta) -> TextChoice:
         assert delta.finish != "tool_calls"
         request, tokenizer = self._generation.request, self._generation.tokenizer
         text, echoed, logprobs, of_prompt = "", _Columns(), None, {}
         if delta.index not in self._offsets:
-            of_prompt = self._of_prompt(delta.index // request.n)
+            of_prompt = self._prompt_details(delta.index // request.n)
             if request.echo:
                 text, echoed = self._shared_echo(delta.index // request.n)
             detokenizer = Detokenizer(tokenizer, request.skip_special_tokens, starts_text=False)
@@ -125,4 +125,4 @@ class TextWriter(CompletionWriter):
 
 
 def _columns(logprobs: TextLogprobs) -> _Columns:
-    return [encode_json(column)[1:-1] for column in astuple(logprobs)]
+    return [msgspec.json.encode(column)[1:-1] for column in astuple(logprobs)]

@@ -8,7 +8,7 @@ from server.api.messages.writer import Message, MessageEvent, MessageWriter
 from server.api.openapi_document import READING, RUNNING, Operation
 from server.http.body import read_body
 from server.http.error_reply import MessagesError
-from server.http.reply import JsonResponse, Reply
+from server.http.reply import JsonResponse, reply_response
 from server.http.scope import prepare, service_of, tenant_of
 
 router = APIRouter()
@@ -25,7 +25,7 @@ async def create_message(request: Request) -> Response:
     body = await read_body(request, MessagesBody)
     generation = await prepare(request, body.to_request())
     writer = MessageWriter(generation, body.thinks and body.shows_thinking)
-    return Reply(generation, writer, body.stream)
+    return reply_response(request, generation, writer, body.stream)
 
 
 @router.post("/v1/messages/count_tokens")

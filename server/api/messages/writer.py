@@ -2,18 +2,15 @@
 
 import json
 import uuid
-from collections.abc import AsyncIterator
-from functools import cache
 from typing import Annotated, Any, Literal
 
 import pydantic_core
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import asdict
 
-from server.api.block_writer import NAMED_EVENT, Block, BlockWriter
+from server.api.block_writer import Block, BlockWriter
 from server.errors import ApiError
 from server.http.error_reply import messages_error
-from server.http.reply import encode_json
 from server.inference.generation import Generation
 from server.text.delta import Delta
 
@@ -104,15 +101,15 @@ class MessageWriter(BlockWriter[Struct]):
         super().__init__(shows_thinking)
         self._generation = generation
 
-    async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
-        self._advance(choices[0])
-        yield encode_json(self._message(self._stop()))
+    async def whole(self, choices: list[Delta]) -> Message:
+        self.events(choices[0])
+        return self._message(self._stop())
 
-    async def ending(self) -> bytes:
-        return self._encode([MessageDelta(self._stop(), self._usage()), MessageStop()])
+    async def ending(self) -> list[Struct]:
+        return [MessageDelta(self._stop(), self._usage()), MessageStop()]
 
-    async def failure(self, error: ApiError) -> bytes:
-        return self._encode([messages_error(error)])
+    async def failure(self, error: ApiError) -> list[Struct]:
+        return [messages_error(error)]
 
     def _started(self) -> list[Struct]:
         return [MessageStart(self._message(Stop()))]
@@ -136,9 +133,6 @@ class MessageWriter(BlockWriter[Struct]):
             events.append(BlockDelta(block.index, BlockGrowth("signature_delta", signature=_SIGNATURE)))
         return [*events, BlockStop(block.index)]
 
-    def _encode(self, events: list[Struct]) -> bytes:
-        return b"".join([NAMED_EVENT % (_tag(type(event)), encode_json(event)) for event in events])
-
     def _message(self, stop: Stop) -> Message:
         content = [_content(block, _SIGNATURE) for block in self._blocks]
         return Message(f"msg_{uuid.uuid4().hex}", self._generation.model_name, content, self._usage(), **asdict(stop))
@@ -152,11 +146,6 @@ class MessageWriter(BlockWriter[Struct]):
         """In this protocol, the three kinds of input tokens add up to the prompt."""
         usage = self._generation.usage
         return MessageUsage(usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, usage.completion_tokens)
-
-
-@cache  # asking a class is too slow to do for every token
-def _tag(shape: type[Struct]) -> bytes:
-    return str(shape.__struct_config__.tag).encode()
 
 
 def _content(block: Block, signature: str) -> ThinkingBlock | TextBlock | ToolUseBlock:

@@ -11,8 +11,9 @@ from server.api.responses.body import ResponsesBody
 from server.api.responses.stored import as_listed
 from server.api.responses.writer import Exchange
 from server.errors import ApiError, unsupported
-from server.http.reply import STREAM_HEADERS, JsonResponse, encode_json
+from server.http.reply import JsonResponse, encode_json
 from server.http.scope import service_of, tenant_of
+from server.http.sse import STREAM_HEADERS
 from server.jobs.background_responses import Job, stored_events
 from server.jobs.durable_app import durable_of, needs_durable
 

@@ -1,6 +1,5 @@
 """Words a response whose one item is the model's summary of the history."""
 
-from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
@@ -11,7 +10,6 @@ from server.api.responses.reply import Event
 from server.api.responses.stored import as_listed, item_id
 from server.api.responses.writer import ResponseWriter, usage_of
 from server.errors import ApiError
-from server.http.reply import encode_json
 from server.text.delta import Delta
 
 
@@ -42,8 +40,8 @@ class CompactionWriter(ResponseWriter):
 class CompactedWriter(CompactionWriter):
     """For the route that gives back the whole of the new history."""
 
-    async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
+    async def whole(self, choices: list[Delta]) -> reply.Compacted:
         self._advance(choices[0])
         response = self._outcome()
         output = [*as_listed(self._inputs(), response.id), *msgspec.to_builtins([*map(self._item, self._blocks)])]
-        yield encode_json(reply.Compacted(response.id, response.created_at, output, usage_of(self._generation)))
+        return reply.Compacted(response.id, response.created_at, output, usage_of(self._generation))

@@ -13,7 +13,7 @@ from server.api.responses.stored import Item, ItemList, ItemPage
 from server.api.responses.writer import Exchange, ResponseWriter
 from server.errors import ApiError
 from server.http.body import read_body, validated
-from server.http.reply import JsonResponse, Reply
+from server.http.reply import JsonResponse, reply_response
 from server.http.scope import CONTINUED, prepare, service_of, tenant_of
 from server.inference.response_store import ResponseStore
 from server.jobs.background_responses import RUNNING_JOB, Job
@@ -36,7 +36,7 @@ async def create_response(request: Request) -> Response:
     del raw
     generation = await prepare(request, exchange.body.to_request(exchange.history))
     writer = CompactionWriter if exchange.history.wants_compaction else ResponseWriter
-    return Reply(generation, writer(generation, exchange), exchange.body.stream)
+    return reply_response(request, generation, writer(generation, exchange), exchange.body.stream)
 
 
 @router.post("/v1/responses/compact")
@@ -46,7 +46,7 @@ async def compact_response(request: Request) -> Response:
     exchange = await read_exchange(request)
     exchange.history.wants_compaction = True
     generation = await prepare(request, exchange.body.to_request(exchange.history))
-    return Reply(generation, CompactedWriter(generation, exchange), stream=False)
+    return reply_response(request, generation, CompactedWriter(generation, exchange), streams=False)
 
 
 @router.post("/v1/responses/input_tokens")

@@ -3,14 +3,14 @@
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, cast
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
-from server.api.block_writer import NAMED_EVENT, Block, BlockWriter
+from server.api.block_writer import Block, BlockWriter
 from server.api.completion_writer import ReasoningTokens
 from server.api.responses import reply
 from server.api.responses.body import ResponsesBody
@@ -23,8 +23,8 @@ from server.api.responses.tools import TOOL_SEARCH
 from server.api.token_details import ChosenToken, TokenWording
 from server.background import in_thread
 from server.errors import ApiError
-from server.http.reply import encode_json
 from server.inference.generation import Generation
+from server.inference.reply import EndOfStream
 from server.inference.response_store import ResponseStore, Stored
 from server.jobs.background_responses import Job
 from server.text.delta import Delta
@@ -59,24 +59,27 @@ class ResponseWriter(BlockWriter[Event]):
         self._tokens = None if generation.request.logprobs is None else TextTokens(generation.tokenizer)
         self._logprobs: defaultdict[int, list[ChosenToken]] = defaultdict(list)  # by block
 
-    async def whole(self, choices: list[Delta]) -> AsyncIterator[bytes]:
+    async def whole(self, choices: list[Delta]) -> Struct:
         if self._tokens:
             await in_thread(self._advance, choices[0])
         else:
             self._advance(choices[0])
-        yield encode_json(await self._conclude(self._outcome()))
+        return await self._conclude(self._outcome())
 
-    async def ending(self) -> bytes:
+    def events(self, delta: Delta) -> list[Event]:
+        return self._numbered(self._advance(delta))
+
+    async def ending(self) -> list[Struct]:
         response = await self._conclude(self._outcome())
         cut_off = response.status == "incomplete"
         return self._last_events(
             [reply.StatusEvent("response.incomplete" if cut_off else "response.completed", response)]
         )
 
-    async def failure(self, error: ApiError) -> bytes:
+    async def failure(self, error: ApiError) -> list[Struct]:
         """An item that was under way gets no `done` events: a client must not act on half a call."""
         if (job := self._exchange.job) and (job.interrupted.is_set() or job.runs_again_after(error)):
-            return b""  # whoever interrupted it knows how it has ended, and one that has lost its model is run again
+            return []  # whoever interrupted it knows how it has ended, and one that has lost its model is run again
         events = [] if self._last else self._started()
         if self._current:
             self._current.cut_off = True
@@ -90,7 +93,7 @@ class ResponseWriter(BlockWriter[Event]):
         if self._tokens:
             self._tokens.add(delta)
             self._tokens.take(delta.reasoning)
-        return super()._advance(delta)
+        return super().events(delta)
 
     def _started(self) -> list[Event]:
         in_progress = reply.StatusEvent("response.in_progress", self._response)
@@ -137,13 +140,15 @@ class ResponseWriter(BlockWriter[Event]):
                 return [text, reply.PartEvent("response.content_part.done", *place, thought), done]
         return [done]
 
-    def _encode(self, events: list[Event]) -> bytes:
+    def _numbered(self, events: list[Event]) -> list[Event]:
         for event in events:
             event.sequence_number = next(self._numbers)
-        return b"".join([NAMED_EVENT % (event.type.encode(), encode_json(event)) for event in events])
+        return events
 
-    def _last_events(self, events: list[Event]) -> bytes:
-        return self._encode(events) + b"data: [DONE]\n\n" * self._exchange.is_open
+    def _last_events(self, events: list[Event]) -> list[Struct]:
+        if self._exchange.is_open:
+            return [*self._numbered(events), EndOfStream()]
+        return [*self._numbered(events)]
 
     def _kind(self, block: Block) -> str:
         if block.kind != "call":
@@ -184,7 +189,7 @@ class ResponseWriter(BlockWriter[Event]):
         response.usage, response.output = usage_of(self._generation), tuple(map(self._item, self._blocks))
         if response.store:
             items = as_listed(self._inputs(), response.id)
-            entry = Stored(encode_json(response), encode_json([*items, *response.output]))
+            entry = Stored(msgspec.json.encode(response), msgspec.json.encode([*items, *response.output]))
             if job := self._exchange.job:
                 job.outcome = entry  # it stores that with its events
             else:
