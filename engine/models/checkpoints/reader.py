@@ -13,28 +13,29 @@ from engine.models.spec import ModelSpec
 
 
 class Checkpoint(Protocol):
-    """Reading a tensor that is absent, or has another shape, raises StartupError."""
+    """A container of weights. Reading a tensor that is absent, or has another shape, raises StartupError."""
 
     mixes_floats: bool  # a matrix whose type is not the model's was meant to keep it
     has_norm_offsets: bool  # its writer has added the family's `norm_offset` to the norms' weights
 
     def find(self, ending: str) -> str | None:
-        """The name that ends so, whatever the text model's prefix is. Other towers' tensors are passed over."""
+        """Returns the name that ends so, whatever the text model's prefix is. It passes over other towers' tensors."""
 
     def __contains__(self, name: str) -> bool: ...
 
     def matrix(
         self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None, transposed: bool = False
     ) -> Weight:
-        """As it is stored, quantized or not. With `expert`, an index and a count, the tensor is a stack of those.
+        """Returns a matrix as it is stored, quantized or not.
 
-        With `transposed`, a stack of floats in safetensors has its inputs before its outputs, unless its shape
-        shows otherwise.
+        With `expert`, which is an index and a count, the tensor is a stack of so many matrices. With `transposed`, a
+        stack of floats in safetensors has its inputs before its outputs, unless its shape shows otherwise.
         """
 
-    def floats(self, name: str, *shape: int) -> torch.Tensor: ...
+    def floats(self, name: str, *shape: int) -> torch.Tensor:
+        """Returns a tensor as floats, even if it is stored quantized."""
 
 
 def open_checkpoint(path: Path, spec: ModelSpec) -> Checkpoint:
-    """`path` is a folder of safetensors, or a GGUF file."""
+    """Returns the reader for a folder of safetensors or for a GGUF file."""
     return Gguf(path, spec) if is_gguf(path) else Safetensors(path)

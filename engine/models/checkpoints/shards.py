@@ -13,7 +13,12 @@ from config.errors import StartupError
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-FLOATS = ("BF16", "F16", "F32", "F64")  # safetensors' names for the types of tensors that are not quantized
+
+# Groups of safetensors' names for types.
+FLOATS = ("BF16", "F16", "F32", "F64")  # of tensors that are not quantized
+SCALES = ("BF16", "F16", "F32")
+EXPONENTS = ("U8", "F8_E8M0")  # scales that are powers of two, stored as their exponent plus 127
+INT32S = ("I32", "U32")  # the words that codes are packed in
 
 
 class _Index(msgspec.Struct):

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from config.errors import StartupError
 from engine.models.checkpoints.shards import FLOATS, shard_files
 
-_SMALL = 1 << 16  # values
+_SMALL = 1 << 16  # values. A tensor up to this size is cheaper to copy than to map.
 _DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -31,7 +31,10 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """safetensors reads all of a tensor for any slice of it, or else maps it. This reads only the rows asked for."""
+    """Where a tensor lies in its file, and the means to read some of its rows.
+
+    The safetensors library would read all of a tensor for any slice of it, or else map it.
+    """
 
     name: str
     dtype: str
@@ -46,10 +49,11 @@ class StoredTensor:
         return self._read(self.at, self.shape)
 
     def row(self, index: int) -> "StoredTensor":
+        """Returns one entry along the first dimension, such as one expert of a stack, without reading it."""
         return replace(self, shape=self.shape[1:], at=self._at_row(index))
 
     def mapped(self) -> torch.Tensor:
-        """The file's pages stop counting as ours once the tensor is dropped. A small one is cheaper to copy."""
+        """Returns the tensor mapped from its file, whose pages stop counting as ours once it is dropped."""
         if self.dtype in FLOATS and 0 < math.prod(self.shape) <= _SMALL:
             return self.whole()
         with safe_open(self.path, "pt") as file:
@@ -66,6 +70,8 @@ class StoredTensor:
 
 
 class TensorFiles(dict[str, StoredTensor]):
+    """The tensors of the checkpoint in a folder, by name. Looking up an absent one raises StartupError."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         for path in sorted(folder / shard for shard in shard_files(folder)):
@@ -79,11 +85,12 @@ class TensorFiles(dict[str, StoredTensor]):
 
 
 def misshapen(name: str, stored: tuple[int, ...], implied: tuple[int, ...]) -> StartupError:
+    """Returns the error for a tensor whose shape is not the one that the config implies."""
     return StartupError(f"{name} has the shape {list(stored)}, but the config implies {list(implied)}.")
 
 
 def _header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data starts, and the entry of each tensor."""
+    """Returns where a file's data starts, and the header's entry for each tensor."""
     try:
         with safe_open(path, "pt") as checked, path.open("rb") as file:  # the library checks every size and offset
             length = int.from_bytes(file.read(8), "little")

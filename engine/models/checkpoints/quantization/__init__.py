@@ -1,1 +1,6 @@
-"""How each tool says in a config that it has quantized a checkpoint. Needs no torch."""
+"""The quantization formats of safetensors checkpoints, one file for each.
+
+A format's file has a `scheme` function, which reads the tool's config, and an `Encoding`, which reads the tensors of
+one matrix. The front end plans with both, so no format's file imports torch: an `Encoding` does its work through the
+`MatrixTensors` that it is given.
+"""

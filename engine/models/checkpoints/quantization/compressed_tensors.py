@@ -1,26 +1,42 @@
-"""compressed-tensors, which llm-compressor writes."""
+"""compressed-tensors, which llm-compressor writes. Its integers have layouts of their own, and its floats do not."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from engine.models.checkpoints.quantization.encoding import (
-    MXFP4,
-    NVFP4,
     Encoding,
-    Layout,
+    IntegerEncoding,
     UnsupportedError,
+    checked_bits,
     checked_block,
-    fp8,
-    integers,
+    checked_group,
 )
-from engine.models.checkpoints.quantization.scheme import Match, Options, Scheme, any_of, is_embeddings
+from engine.models.checkpoints.quantization.fp8 import fp8_encoding
+from engine.models.checkpoints.quantization.modelopt import NVFP4
+from engine.models.checkpoints.quantization.mxfp4 import MXFP4
+from engine.models.checkpoints.quantization.scheme import (
+    Match,
+    Options,
+    Rule,
+    Scheme,
+    any_of,
+    is_embeddings,
+)
+from engine.models.checkpoints.shards import INT32S, SCALES
+
+if TYPE_CHECKING:
+    import torch
+
+    from engine.kernels.weight import Quantized
+    from engine.models.checkpoints.quantization.matrix_tensors import MatrixTensors, ReadRows
 
 _TOOL = "compressed-tensors"
+_ZEROS = "_zero_point"
+# The library's names for its packings, by what they hold.
 _FLOATS = ("dense", "fakequant")
-_INTEGERS: dict[str, Layout] = {
-    "pack-quantized": "packed_integers",
-    "int-quantized": "integers",
-    "naive-quantized": "integers",
-}
+_INTEGERS = ("pack-quantized", "int-quantized", "naive-quantized")
 _FP8 = ("float-quantized", "naive-quantized", "mxfp8-quantized")
 _FP4 = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
 _CLASSES: dict[str, Match] = {"Embedding": is_embeddings, "Linear": lambda module: not is_embeddings(module)}
@@ -40,15 +56,23 @@ def scheme(options: Options) -> Scheme:
         packing = group.get("format") or options.get("format") or "dense"
         quantized = group.get("weights") and packing not in _FLOATS
         targets |= dict.fromkeys(group["targets"], _encoding(group["weights"], packing) if quantized else None)
-    # As in the library, a name comes before a pattern, and a pattern before a class.
-    named = [target for target in targets if target not in _CLASSES and not target.startswith("re:")]
-    rules = [(_matching(t for t in named if targets[t] == own), own) for own in {targets[t] for t in named}]
-    others = sorted(targets.keys() - named, key=lambda target: (target in _CLASSES, target))
-    rules += [(_matching([target]), targets[target]) for target in others]
-    return Scheme(rules, [_matching(options.get("ignore") or ())])
+    return Scheme(_rules(targets), skips=[_matching(options.get("ignore") or ())])
+
+
+def _rules(targets: dict[str, Encoding | None]) -> list[Rule]:
+    """Orders the targets as the library does: a module's name comes before a pattern, and a pattern before a class."""
+    patterns = sorted(target for target in targets if target.startswith("re:"))
+    classes = sorted(target for target in targets if target in _CLASSES)
+    names = defaultdict[Encoding | None, list[str]](list)  # there can be thousands, so they share a rule
+    for target, encoding in targets.items():
+        if not target.startswith("re:") and target not in _CLASSES:
+            names[encoding].append(target)
+    rules = [Rule(_matching(modules), encoding) for encoding, modules in names.items()]
+    return rules + [Rule(_matching([target]), targets[target]) for target in patterns + classes]
 
 
 def _matching(targets: Iterable[str]) -> Match:
+    """Matches any of the targets, each of which is a module's name, a pattern after "re:", or a class."""
     names = set(targets)
     matches = [any_of(name.removeprefix("re:") for name in names if name.startswith("re:"))]
     matches += [_CLASSES[name] for name in names & _CLASSES.keys()]
@@ -56,21 +80,61 @@ def _matching(targets: Iterable[str]) -> Match:
 
 
 def _encoding(weights: Options, packing: str) -> Encoding:
-    kind, bits, group = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size")
-    strategy, symmetric = weights.get("strategy") or "group", bool(weights.get("symmetric", True))
-    if strategy not in ("tensor", "channel", "group", "tensor_group", "block"):
-        raise UnsupportedError(f"{_TOOL} with a scale for each {strategy}")
-    rows, group = checked_block(_TOOL, weights.get("block_structure")) if strategy == "block" else (1, group)
+    kind = weights.get("type", "int")
+    bits = weights.get("num_bits", 8)
+    symmetric = bool(weights.get("symmetric", True))
+    strategy = weights.get("strategy") or "group"
     if strategy in ("tensor", "channel"):
-        group = None
+        rows, group = 1, None
+    elif strategy in ("group", "tensor_group"):
+        rows, group = 1, weights.get("group_size")
+    elif strategy == "block":
+        rows, group = checked_block(_TOOL, weights.get("block_structure"))
+    else:
+        raise UnsupportedError(f"{_TOOL} with a scale for each {strategy}")
+
     if kind == "int" and packing in _INTEGERS and strategy != "tensor_group":
-        widths = 2, 3, 4, 5, 6, 8
-        return integers(_INTEGERS[packing], _TOOL, bits, widths, group, group_rows=rows, symmetric=symmetric)
+        return SignedIntegers(
+            name=f"{_TOOL} {bits}-bit",
+            bits=checked_bits(_TOOL, bits, (2, 3, 4, 5, 6, 8)),
+            group=checked_group(_TOOL, group),
+            group_rows=rows,
+            symmetric=symmetric,
+            packed=packing == "pack-quantized",
+        )
     if kind == "float" and symmetric:
         if bits == 8 and packing in _FP8 and strategy != "tensor_group":
-            return fp8((rows, group), "bfloat16" if packing == "mxfp8-quantized" else None)
+            return fp8_encoding((rows, group), scale="bfloat16" if packing == "mxfp8-quantized" else None)
         if bits == 4 and packing in _FP4:
             if (rows, group) != (1, _FP4[packing].group):
                 raise UnsupportedError(f"{_FP4[packing].name} in groups of {group!r}")
             return _FP4[packing]
-    raise UnsupportedError(f"{_TOOL} in the {packing} format, as {'asymmetric ' * (not symmetric)}{bits}-bit {kind}s")
+    numbers = f"{bits}-bit {kind}s" if symmetric else f"asymmetric {bits}-bit {kind}s"
+    raise UnsupportedError(f"{_TOOL} in the {packing} format, as {numbers}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SignedIntegers(IntegerEncoding):
+    """The integers of compressed-tensors."""
+
+    packed: bool  # in words, with the middle code added. Otherwise each is a signed byte.
+
+    def read(self, tensors: "MatrixTensors") -> "Quantized":
+        codes = self._codes(tensors)
+        scales = tensors.factors("_scale", SCALES)
+        offsets = None if self.symmetric else tensors.offsets(scales, self._zeros(tensors))
+        return tensors.integer_matrix(codes, scales, offsets, tensors.group_order("_g_idx"))
+
+    def _codes(self, tensors: "MatrixTensors") -> "ReadRows":
+        if self.packed:
+            words = tensors.get("_packed", INT32S, (tensors.rows, tensors.word_count(tensors.inputs)))
+            return tensors.packed_rows(words)
+        signed = tensors.get("", ("I8",), (tensors.rows, tensors.inputs))
+        return lambda start, stop: tensors.unsigned(signed.rows(start, stop))
+
+    def _zeros(self, tensors: "MatrixTensors") -> "torch.Tensor":
+        """Returns the zero points as [rows, groups]. Packed ones run down the rows, and not along them."""
+        if tensors.dtype(_ZEROS) not in INT32S:
+            return tensors.unsigned(tensors.factors(_ZEROS, ("I8",)))
+        words = tensors.get(_ZEROS, INT32S, (tensors.word_count(tensors.rows), tensors.groups)).whole()
+        return tensors.unpack(words.T.contiguous(), tensors.rows).T

@@ -1,13 +1,15 @@
 """DeepSeek V4's FP8. Its config leaves unsaid which matrices stay floats, and may not say that experts are in FP4."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from engine.models.checkpoints.quantization import fp8, modelopt
-from engine.models.checkpoints.quantization.encoding import MXFP4, Encoding, UnsupportedError
-from engine.models.checkpoints.quantization.scheme import Match, Options, Scheme
+from engine.models.checkpoints.quantization.encoding import UnsupportedError
+from engine.models.checkpoints.quantization.mxfp4 import MXFP4
+from engine.models.checkpoints.quantization.scheme import Match, Options, Rule, Scheme
 from engine.models.checkpoints.shards import tensor_locations
 
 _EXPERT = re.compile(r"\.experts\.")
@@ -15,28 +17,35 @@ _FLOATS = re.compile(r"\.compressor\.(wkv|wgate)$|\.weights_proj$")
 
 
 def scheme(options: Options, folder: Path) -> Scheme:
-    experts, plain = options.get("expert_dtype") or _stored_experts(folder), fp8.scheme(options)
+    experts = options.get("expert_dtype") or _stored_experts(folder)
+    plain = fp8.scheme(options)
     if experts not in ("fp4", "fp8"):
         raise UnsupportedError(f"experts of the type {experts}, and only fp4 and fp8 can be read")
-    rules: list[tuple[Match, Encoding | None]] = []
+    rules: list[Rule] = []
     if options.get("quant_algo"):  # NVIDIA's copies have the experts of the layers that they list in NVFP4
-        rules += [(_without_prefix(match), encoding) for match, encoding in modelopt.scheme(options).rules]
-    if experts == "fp4":  # these checkpoints store every scale as an exponent, which is held as a bfloat16
-        rules.append((_EXPERT.search, MXFP4))
-        rules += [(match, encoding and encoding._replace(scale="bfloat16")) for match, encoding in plain.rules]
+        rules += [Rule(_without_prefix(rule.match), rule.encoding) for rule in modelopt.scheme(options).rules]
+    if experts == "fp4":
+        rules.append(Rule(_EXPERT.search, MXFP4))
+        for rule in plain.rules:  # these checkpoints store every scale as an exponent, which is held as a bfloat16
+            assert rule.encoding is not None
+            rules.append(Rule(rule.match, replace(rule.encoding, scale="bfloat16")))
     else:
         rules += plain.rules
-    return Scheme(rules, [*plain.skips, _FLOATS.search])
+    return Scheme(rules, skips=[*plain.skips, _FLOATS.search])
 
 
 def _without_prefix(match: Match) -> Match:
+    """Matches a module by its name with or without `model.` before it."""
     return lambda module: match(module) or match(module.removeprefix("model."))
 
 
 def _stored_experts(folder: Path) -> str:
-    """Some copies' configs have no `expert_dtype`. Without weights to look at, this is transformers' default."""
+    """Returns "fp4" or "fp8" by the experts' tensors, for the copies whose configs have no `expert_dtype`.
+
+    Without weights to look at, it returns transformers' default.
+    """
     locations = tensor_locations(folder) or {}
-    name = next(filter(_is_codes, locations), None)
+    name = next(filter(_is_expert_matrix, locations), None)
     if name is None:
         return "fp8"
     try:
@@ -47,5 +56,5 @@ def _stored_experts(folder: Path) -> str:
     return "fp4" if dtype in ("I8", "U8") else "fp8"
 
 
-def _is_codes(name: str) -> bool:
+def _is_expert_matrix(name: str) -> bool:
     return name.endswith(".weight") and bool(_EXPERT.search(name))

@@ -1,72 +1,87 @@
-"""How one matrix is quantized in a safetensors checkpoint."""
+"""How one matrix is quantized, and the checks of a config's numbers that the formats share."""
 
-from typing import Any, Literal, NamedTuple
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
-from engine.kernels.quantized_format import E2M1_TWICE, UNIT, Format, ScaleType
+from engine.kernels.quantized_format import UNIT, Format, ScaleType
 
-Layout = Literal["awq", "gptq", "mlx", "packed_integers", "integers", "fp8", "nvfp4", "mxfp4"]  # of its tensors
-_SMALL_GROUP = 16
+if TYPE_CHECKING:
+    from engine.kernels.weight import Quantized
+    from engine.models.checkpoints.quantization.matrix_tensors import MatrixTensors
+
+Bits = Literal[2, 3, 4, 5, 6, 8]
+_SMALL_GROUP: Literal[16] = 16  # inputs. This is the only size of group that need not be a multiple of UNIT.
 
 
 class UnsupportedError(Exception):
-    """Completes "its weights are quantized with"."""
+    """A config asks for a quantization that cannot be read. The text completes "its weights are quantized with"."""
 
 
-class Encoding(NamedTuple):
-    layout: Layout
+@dataclass(frozen=True, kw_only=True)
+class Encoding(ABC):
+    """How one matrix is quantized. Each format has a subclass, which knows how its tensors are laid out."""
+
     name: str  # as users know it
-    bits: Literal[2, 3, 4, 5, 6, 8]
-    group: int | None = None  # the inputs that share a scale, or None for all
-    group_rows: int = 1  # the outputs that do
-    symmetric: bool = True
+    bits: Bits
+    group: int | None = None  # how many inputs share a scale, or None for all
+    group_rows: int = 1  # how many outputs share one
+    symmetric: bool = True  # whether it has no zero points or offsets
     scale: ScaleType | None = None  # the usual type of its scales, or None for the model's own
-    zeros_less_one: bool = False
+
+    @abstractmethod
+    def format(self, scale: ScaleType, symmetric: bool) -> Format:
+        """Returns the format in which the kernels get the matrix. The arguments count where the format has a choice."""
+
+    @abstractmethod
+    def read(self, tensors: "MatrixTensors") -> "Quantized":
+        """Checks the matrix's tensors, and returns the means to read it a few rows at a time."""
+
+
+class IntegerEncoding(Encoding):
+    """Integer codes with a scale for each group, and unless it is symmetric, a zero point or an offset too."""
+
+    def offset_type(self, scale: ScaleType) -> ScaleType:
+        """Returns the type of the offsets. Only float32 holds the product of a scale and a zero point exactly."""
+        return "float32"
 
     def format(self, scale: ScaleType, symmetric: bool) -> Format:
-        """For scales of this type, where the layout leaves that open."""
-        if self.layout == "nvfp4":
-            fine: dict[str, Any] = {"block": None, "group": _SMALL_GROUP, "fine_scale": "float8_e4m3fn"}
-            return Format(name=self.name, bits=4, table=E2M1_TWICE, scale="float32", **fine)
-        if self.layout == "mxfp4":
-            return Format(name=self.name, bits=4, table=E2M1_TWICE, scale="bfloat16")
-        if self.layout == "fp8":
-            return Format(name=self.name, bits=8, fp8=True, block=self.group, scale=scale)
-        # Only float32 holds the product of a scale and a zero point exactly. MLX stores the offset itself.
-        offset: ScaleType | None = None if symmetric else scale if self.layout == "mlx" else "float32"
-        factors: dict[str, Any] = {"block": self.group, "scale": scale, "offset": offset}
-        if self.group == _SMALL_GROUP:  # less than a block, so they are fine factors under a scale of 1
-            factors = {"block": None, "scale": "float32", "offset": offset and "float32"}
-            factors |= {"group": _SMALL_GROUP, "fine_scale": scale, "fine_offset": offset}
-        return Format(name=self.name, bits=self.bits, zero=symmetric << self.bits - 1, **factors)
+        zero = 1 << (self.bits - 1) if symmetric else 0
+        offset = None if symmetric else self.offset_type(scale)
+        if self.group != _SMALL_GROUP:
+            return Format(name=self.name, bits=self.bits, zero=zero, block=self.group, scale=scale, offset=offset)
+        # Such a group is smaller than any block, so its factors become fine ones under a scale and an offset of 1.
+        return Format(
+            name=self.name,
+            bits=self.bits,
+            zero=zero,
+            block=None,
+            scale="float32",
+            offset=None if symmetric else "float32",
+            group=_SMALL_GROUP,
+            fine_scale=scale,
+            fine_offset=offset,
+        )
 
 
-NVFP4 = Encoding("nvfp4", "NVFP4", 4, 16)
-MXFP4 = Encoding("mxfp4", "MXFP4", 4, 32)
-
-
-def integers(layout: Layout, tool: str, bits: Any, widths: tuple[int, ...], group: Any, **fields: Any) -> Encoding:
-    """`bits` and `group` are as a config has them, and `widths` are the bits that the layout can hold."""
-    if type(bits) is not int or bits not in widths:
+def checked_bits(tool: str, bits: Any, allowed: tuple[Bits, ...]) -> Bits:
+    """Returns a config's number of bits, which must be one that the format can hold."""
+    if type(bits) is not int or bits not in allowed:
         raise UnsupportedError(f"{tool} at {bits!r} bits")
-    group = _checked_group(tool, group, _SMALL_GROUP)
-    return Encoding(layout, f"{tool} {bits}-bit", bits, group, **fields)  # type: ignore[arg-type]
+    return bits
 
 
-def fp8(block: Any = None, scale: ScaleType | None = "float32") -> Encoding:
-    """Without a block of outputs by inputs, a scale is the whole matrix's or one row's."""
-    rows, inputs = checked_block("FP8", block or (1, None))
-    return Encoding("fp8", "FP8", 8, _checked_group("FP8", inputs), rows, scale=scale)
+def checked_group(tool: str, group: Any, allow_small: bool = True) -> int | None:
+    """Returns a config's size of group, or None for whole rows. It must be one that the kernels take."""
+    if group in (None, -1):
+        return None
+    if type(group) is int and group > 0 and (group % UNIT == 0 or (allow_small and group == _SMALL_GROUP)):
+        return group
+    raise UnsupportedError(f"{tool} in groups of {group!r}")
 
 
 def checked_block(tool: str, block: Any) -> tuple[int, Any]:
+    """Returns the outputs and the inputs of a config's block. The inputs are left for `checked_group`."""
     if not isinstance(block, list | tuple) or len(block) != 2 or type(block[0]) is not int or block[0] < 1:
         raise UnsupportedError(f"{tool} in blocks of {block!r}")
     return block[0], block[1]
-
-
-def _checked_group(tool: str, group: Any, also: int = UNIT) -> int | None:
-    if group in (None, -1):
-        return None
-    if type(group) is not int or group < 1 or (group % UNIT and group != also):
-        raise UnsupportedError(f"{tool} in groups of {group!r}")
-    return group

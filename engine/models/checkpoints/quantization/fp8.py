@@ -1,19 +1,60 @@
-"""FP8, as transformers, vLLM and DeepSeek describe it."""
+"""FP8, as transformers, vLLM and DeepSeek write it."""
 
-from engine.models.checkpoints.quantization.encoding import UnsupportedError, fp8
+from typing import TYPE_CHECKING, Any
+
+from engine.kernels.quantized_format import Format, ScaleType
+from engine.models.checkpoints.quantization.encoding import (
+    Encoding,
+    UnsupportedError,
+    checked_block,
+    checked_group,
+)
 from engine.models.checkpoints.quantization.scheme import (
     Options,
+    Rule,
     Scheme,
     everything,
     is_embeddings,
     is_head,
     unconverted,
 )
+from engine.models.checkpoints.shards import EXPONENTS, SCALES
+
+if TYPE_CHECKING:
+    from engine.kernels.weight import Quantized
+    from engine.models.checkpoints.quantization.matrix_tensors import MatrixTensors
 
 
 def scheme(options: Options) -> Scheme:
     if (kind := options.get("fmt") or "e4m3") not in ("e4m3", "e4m3fn"):
         raise UnsupportedError(f"FP8 of the type {kind}")
-    rules = [(everything, fp8(options.get("weight_block_size")))]
+    encoding = fp8_encoding(options.get("weight_block_size"))
     skipped = options.get("modules_to_not_convert") or options.get("ignored_layers")
-    return Scheme(rules, [is_embeddings, is_head, unconverted(skipped)])
+    return Scheme([Rule(everything, encoding)], skips=[is_embeddings, is_head, unconverted(skipped)])
+
+
+def fp8_encoding(block: Any = None, scale: ScaleType | None = "float32") -> Encoding:
+    """Returns FP8 with a scale for each block of [outputs, inputs], or without one, for each row or the matrix."""
+    rows, inputs = checked_block("FP8", block or (1, None))
+    group = checked_group("FP8", inputs, allow_small=False)
+    return Fp8(name="FP8", bits=8, group=group, group_rows=rows, scale=scale)
+
+
+class Fp8(Encoding):
+    """E4M3 codes, with a scale for the matrix, for each row or for each block."""
+
+    def format(self, scale: ScaleType, symmetric: bool) -> Format:
+        return Format(name=self.name, bits=8, fp8=True, block=self.group, scale=scale)
+
+    def read(self, tensors: "MatrixTensors") -> "Quantized":
+        codes = tensors.get("", ("F8_E4M3",), (tensors.rows, tensors.inputs))
+        # A weight_scale_inv multiplies the codes like any other scale. It is the inverse of what made them.
+        ending = tensors.first_of("_scale", "_scale_inv", ".scale")
+        scales = tensors.factors(ending, SCALES + EXPONENTS)
+        if tensors.dtype(ending) in EXPONENTS:
+            scales = (scales.float() - 127).exp2().bfloat16()
+        return tensors.float_matrix(
+            self.format(tensors.scale_type(scales), symmetric=True),
+            codes=tensors.byte_rows(codes),
+            scales=lambda start, stop: scales[start:stop],
+        )

@@ -1,27 +1,52 @@
-"""GPTQ, as AutoGPTQ, GPTQModel and optimum describe it."""
+"""GPTQ, as AutoGPTQ, GPTQModel and optimum write it."""
 
-from engine.models.checkpoints.quantization.encoding import Encoding, UnsupportedError, integers
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from engine.models.checkpoints.quantization.encoding import (
+    Encoding,
+    IntegerEncoding,
+    UnsupportedError,
+    checked_bits,
+    checked_group,
+)
 from engine.models.checkpoints.quantization.scheme import (
     Match,
     Options,
+    Rule,
     Scheme,
     any_of,
     everything,
     is_embeddings,
     is_head,
 )
+from engine.models.checkpoints.shards import INT32S, SCALES
+
+if TYPE_CHECKING:
+    import torch
+
+    from engine.kernels.weight import Quantized
+    from engine.models.checkpoints.quantization.matrix_tensors import MatrixTensors
 
 
 def scheme(options: Options) -> Scheme:
-    rules: list[tuple[Match, Encoding | None]] = []
-    for pattern, own in (options.get("dynamic") or {}).items():
-        encoding = None if pattern.startswith("-:") else _encoding(options | own)
-        rules.append((any_of([pattern.removeprefix("-:").removeprefix("+:")]), encoding))
-    skips: list[Match] = [is_embeddings] if options.get("lm_head") else [is_embeddings, is_head]
+    rules = []
+    # `dynamic` overrides options for the modules that match a pattern. A pattern after "-:" leaves them as floats.
+    for pattern, overrides in (options.get("dynamic") or {}).items():
+        encoding = None if pattern.startswith("-:") else _encoding(options | overrides)
+        rules.append(Rule(any_of([pattern.removeprefix("-:").removeprefix("+:")]), encoding))
+    rules.append(Rule(everything, _encoding(options)))
+
+    skips: list[Match] = [is_embeddings]
+    if not options.get("lm_head"):
+        skips.append(is_head)
     if steps := options.get("modules_in_block_to_quantize"):
-        endings = tuple(name for step in steps for name in ([step] if isinstance(step, str) else step))
-        skips.append(lambda module: not (module.endswith(endings) or is_head(module)))
-    return Scheme([*rules, (everything, _encoding(options))], skips)
+        endings: list[str] = []
+        for step in steps:
+            endings += [step] if isinstance(step, str) else step
+        skips.append(lambda module: not (module.endswith(tuple(endings)) or is_head(module)))
+    return Scheme(rules, skips)
 
 
 def _encoding(options: Options) -> Encoding:
@@ -34,10 +59,44 @@ def _encoding(options: Options) -> Encoding:
         raise UnsupportedError(f"GPTQ packed in {word}")
     if options.get("adapter"):
         raise UnsupportedError("GPTQ and an adapter that corrects it")
-    bits, symmetric, first = options.get("bits"), bool(options.get("sym", True)), packing == "gptq"
-    if bits == 3 and first and not symmetric:
+    bits = checked_bits("GPTQ", options.get("bits"), (2, 3, 4, 8))
+    symmetric = bool(options.get("sym", True))
+    zeros_less_one = packing == "gptq"
+    if bits == 3 and zeros_less_one and not symmetric:
         raise UnsupportedError("asymmetric GPTQ at 3 bits, whose zero points its tools store in different ways")
-    group = options.get("group_size")
-    return integers(
-        "gptq", "GPTQ", bits, (2, 3, 4, 8), group, symmetric=symmetric, scale="float16", zeros_less_one=first
+    return Gptq(
+        name=f"GPTQ {bits}-bit",
+        bits=bits,
+        group=checked_group("GPTQ", options.get("group_size")),
+        symmetric=symmetric,
+        scale="float16",
+        zeros_less_one=zeros_less_one,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gptq(IntegerEncoding):
+    """GPTQ's packing, which is [inputs, outputs] with several inputs to a word."""
+
+    zeros_less_one: bool  # the first version of the packing stores each zero point with 1 taken off
+
+    def read(self, tensors: "MatrixTensors") -> "Quantized":
+        rows, inputs = tensors.rows, tensors.inputs
+        # Every row of ours is spread over the whole tensor, so that is read once and kept.
+        words = cache(tensors.get(".qweight", INT32S, (tensors.word_count(inputs), rows)).whole)
+        scales = tensors.get(".scales", SCALES, (tensors.groups, rows)).whole().T.contiguous()
+        offsets = self._offsets(tensors, scales)
+
+        def codes(start: int, stop: int) -> "torch.Tensor":
+            return tensors.unpack(words()[:, start:stop].contiguous().T.contiguous(), inputs)
+
+        return tensors.integer_matrix(codes, scales, offsets, tensors.group_order(".g_idx"))
+
+    def _offsets(self, tensors: "MatrixTensors", scales: "torch.Tensor") -> "torch.Tensor | None":
+        zeros = tensors.get(".qzeros", INT32S, (tensors.groups, tensors.word_count(tensors.rows))).whole()
+        if self.zeros_less_one:
+            if self.bits == 3:  # the tools store these differently, so only symmetric ones get here
+                return None
+            # The ones were taken from whole words, where a zero point of 0 borrows from its neighbour.
+            zeros += sum(1 << shift for shift in range(0, 32, self.bits))
+        return tensors.offsets(scales, tensors.unpack(zeros, tensors.rows).T)

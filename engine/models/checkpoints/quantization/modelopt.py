@@ -1,18 +1,65 @@
-"""NVFP4 and FP8, as NVIDIA's Model Optimizer describes them in config.json or in hf_quant_config.json."""
+"""NVIDIA's Model Optimizer, and its format NVFP4. It also writes FP8.
+
+Its config is in config.json or in hf_quant_config.json.
+"""
 
 from collections import defaultdict
 from fnmatch import translate
-from itertools import accumulate
+from typing import TYPE_CHECKING
 
-from engine.models.checkpoints.quantization.encoding import NVFP4, Encoding, UnsupportedError, fp8
-from engine.models.checkpoints.quantization.scheme import Match, Options, Scheme, any_of, everything, is_embeddings
+from engine.kernels.quantized_format import E2M1_TWICE, Format, ScaleType
+from engine.models.checkpoints.quantization.encoding import (
+    Encoding,
+    UnsupportedError,
+)
+from engine.models.checkpoints.quantization.fp8 import fp8_encoding
+from engine.models.checkpoints.quantization.scheme import (
+    Match,
+    Options,
+    Rule,
+    Scheme,
+    any_of,
+    everything,
+    is_embeddings,
+)
+from engine.models.checkpoints.shards import SCALES
 
+if TYPE_CHECKING:
+    from engine.kernels.weight import Quantized
+    from engine.models.checkpoints.quantization.matrix_tensors import MatrixTensors
+
+
+class Nvfp4(Encoding):
+    """Two E2M1 codes to a byte, with an FP8 scale for each 16 and a further scale for the whole matrix."""
+
+    def format(self, scale: ScaleType, symmetric: bool) -> Format:
+        return Format(
+            name=self.name, bits=4, table=E2M1_TWICE, block=None, scale="float32", group=16, fine_scale="float8_e4m3fn"
+        )
+
+    def read(self, tensors: "MatrixTensors") -> "Quantized":
+        codes = tensors.fp4_rows()
+        fine_scales = tensors.get("_scale", ("F8_E4M3",), (tensors.rows, tensors.groups))
+        # The matrix's scale is halved, since the table holds twice each code's value.
+        if tensors.has("_packed"):  # compressed-tensors, which stores the scale's inverse
+            scales = 0.5 / tensors.factors("_global_scale", SCALES, grouped=False).float()
+        else:
+            scales = 0.5 * tensors.factors("_scale_2", SCALES, grouped=False).float()
+        return tensors.float_matrix(
+            self.format("float32", symmetric=True),
+            codes=codes,
+            scales=lambda start, stop: scales[start:stop],
+            fine_scales=fine_scales.rows,
+        )
+
+
+NVFP4 = Nvfp4(name="NVFP4", bits=4, group=16)
 _ALGORITHMS = {
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
-    "FP8": fp8(),
-    "FP8_PER_CHANNEL_PER_TOKEN": fp8(),
-    "FP8_PB_WO": fp8((128, 128)),
+    "FP8": fp8_encoding(),
+    "FP8_PER_CHANNEL_PER_TOKEN": fp8_encoding(),
+    "FP8_PB_WO": fp8_encoding((128, 128)),
 }
 
 
@@ -20,14 +67,16 @@ def scheme(options: Options) -> Scheme:
     options = options | options.get("quantization", {})
     if options.get("quant_algo") == "MIXED_PRECISION":
         modules = defaultdict[Encoding, set[str]](set)
-        for module, own in options["quantized_layers"].items():
-            modules[_encoding(own)].add(module)
-        return Scheme([(_within(names.__contains__), encoding) for encoding, names in modules.items()])
+        for module, module_options in options["quantized_layers"].items():
+            modules[_encoding(module_options)].add(module)
+        return Scheme([Rule(_within(names.__contains__), encoding) for encoding, names in modules.items()])
     if options.get("quant_algo") is None:  # only its cache was quantized
         return Scheme([])
     excluded = options.get("exclude_modules", options.get("ignore"))
-    patterns = map(translate, ["lm_head"] if excluded is None else excluded)
-    return Scheme([(everything, _encoding(options))], [is_embeddings, _within(any_of(patterns))])
+    if excluded is None:
+        excluded = ["lm_head"]
+    rule = Rule(everything, _encoding(options))
+    return Scheme([rule], skips=[is_embeddings, _within(any_of(translate(glob) for glob in excluded))])
 
 
 def _encoding(options: Options) -> Encoding:
@@ -36,11 +85,17 @@ def _encoding(options: Options) -> Encoding:
     if options.get("pre_quant_scale"):
         raise UnsupportedError(f"ModelOpt's {algorithm} with scaled inputs (pre_quant_scale)")
     encoding = _ALGORITHMS[algorithm]
-    if encoding.group and (group := options.get("group_size") or encoding.group) != encoding.group:
+    group = options.get("group_size")
+    if encoding.group and group and group != encoding.group:
         raise UnsupportedError(f"ModelOpt's {algorithm} in groups of {group!r}")
     return encoding
 
 
 def _within(match: Match) -> Match:
-    """The module or any of its parents."""
-    return lambda module: any(map(match, accumulate(module.split("."), "{}.{}".format)))
+    """Matches a module if `match` matches it or any of its parents."""
+
+    def matches(module: str) -> bool:
+        parts = module.split(".")
+        return any(match(".".join(parts[:length])) for length in range(1, len(parts) + 1))
+
+    return matches

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from config.errors import StartupError, first_line
@@ -28,7 +29,10 @@ _SERVED = "AWQ, GPTQ, compressed-tensors, FP8, MXFP4, NVFP4 and MLX"
 
 
 def read_scheme(folder: Path) -> Scheme | None:
-    """None where the weights are floats. Raises StartupError where they cannot be read."""
+    """Returns how the checkpoint in a folder is quantized, or None if its weights are floats.
+
+    Raises StartupError if it is quantized in a way that cannot be read.
+    """
     try:
         config = _json(folder / "config.json")
         if (found := _find(folder, config)) is None:
@@ -38,7 +42,7 @@ def read_scheme(folder: Path) -> Scheme | None:
             raise UnsupportedError(f"{method}, and only {_SERVED} can be read")
         if (config.get("model_type"), method) == ("deepseek_v4", "fp8"):
             return deepseek_v4.scheme(options, folder)
-        return _METHODS[method](options)._replace(wrapped="text_config" in config)
+        return replace(_METHODS[method](options), wrapped="text_config" in config)
     except UnsupportedError as error:
         raise refusal(config.get("model_type", "unnamed"), f"its weights are quantized with {error}") from error
     except (OSError, ValueError, LookupError, TypeError, AttributeError, re.error) as error:
@@ -46,6 +50,7 @@ def read_scheme(folder: Path) -> Scheme | None:
 
 
 def _find(folder: Path, config: Options) -> tuple[str, Options] | None:
+    """Returns the name of the quantization method and its options, from config.json or from the tool's own file."""
     text = config.get("text_config") or {}
     for key in CONFIG_KEYS:
         if options := config.get(key) or text.get(key):
@@ -60,6 +65,7 @@ def _find(folder: Path, config: Options) -> tuple[str, Options] | None:
 
 
 def _method(options: Options, key: str) -> str:
+    """Returns the method that the options name, or else the one that they look like."""
     if method := options.get("quant_method"):
         return str(method).lower()
     if options.get("load_in_4bit") or options.get("load_in_8bit"):

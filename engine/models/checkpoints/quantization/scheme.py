@@ -1,8 +1,9 @@
-"""Which modules of a model are quantized, and how. A module goes by its name in the checkpoint."""
+"""Which modules of a model are quantized and how, and what that adds up to. Modules have the checkpoint's names."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from engine.kernels.quantized_format import Format, FormatTotal, ScaleType
@@ -10,46 +11,72 @@ from engine.models.checkpoints.quantization.encoding import Encoding
 
 Options = dict[str, Any]  # a tool's part of the config
 Match = Callable[[str], object]  # true for some modules' names
-_EMBEDDINGS = {"embed_tokens", "embed_in", "embed", "embeddings", "tok_embeddings", "word_embeddings", "wte"}
-_EMBEDDINGS |= {"embed_tokens_per_layer"}
+_EMBEDDINGS = {
+    "embed_tokens",
+    "embed_tokens_per_layer",
+    "embed_in",
+    "embed",
+    "embeddings",
+    "tok_embeddings",
+    "word_embeddings",
+    "wte",
+}
 _HEADS = {"lm_head", "embed_out", "head"}
 _TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)?(model\.)?")
 
 
-class Scheme(NamedTuple):
-    rules: Sequence[tuple[Match, Encoding | None]]  # the first that matches holds
+class Rule(NamedTuple):
+    """Gives the modules that match an encoding, or with None leaves them as floats."""
+
+    match: Match
+    encoding: Encoding | None
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What a checkpoint's config says about its quantization, in one form for every tool."""
+
+    rules: Sequence[Rule]  # the first that matches holds
     skips: Sequence[Match] = ()  # modules that stay floats, whatever the rules say
     whole_groups: bool = False  # whether a matrix stays floats unless its groups divide it
-    channels_last: bool = False  # in convolutions
+    channels_last: bool = False  # whether convolutions have their channels as the last dimension
     wrapped: bool = False  # whether the text model is one part of the checkpoint
     listed: frozenset[str] = frozenset()  # the modules that the config names one by one
 
     def encoding(self, module: str) -> Encoding | None:
-        """Of a module that is known to be quantized."""
+        """Returns the encoding of a module that its tensors show to be quantized."""
         names = self._spellings(module)
-        return next((encoding for match, encoding in self.rules if any(map(match, names))), None)
+        for rule in self.rules:
+            if any(rule.match(name) for name in names):
+                return rule.encoding
+        return None
 
     def expected(self, module: str, inputs: int) -> Encoding | None:
-        """As far as the config tells."""
-        names, encoding = self._spellings(module), self.encoding(module)
+        """Returns the encoding that the config alone implies for a module, or None if that is floats."""
+        encoding = self.encoding(module)
+        names = self._spellings(module)
         if encoding is None or any(match(name) for match in self.skips for name in names):
             return None
-        return None if self.whole_groups and inputs % (encoding.group or inputs) else encoding
+        if self.whole_groups and encoding.group and inputs % encoding.group:
+            return None
+        return encoding
 
     def lists(self, module: str) -> bool:
+        """Whether the config names this very module."""
         return not self.listed.isdisjoint(self._spellings(module))
 
     def _spellings(self, module: str) -> list[str]:
-        """transformers has moved the text model within its wrappers, and a config may use either place.
+        """Returns the names by which a config may know a module.
 
-        What it calls `model` is `backbone` in Nemotron-H's checkpoints.
+        transformers has moved the text model within its wrappers, and a config may use either place. What it calls
+        `model` is `backbone` in Nemotron-H's checkpoints.
         """
         if not self.wrapped:
             return [module, f"backbone.{module.removeprefix('model.')}"] if module.startswith("model.") else [module]
-        own = _TEXT_MODEL.sub("", module)
-        if is_head(own):
-            return [own, f"language_model.{own}"]
-        return [f"model.language_model.{own}", f"language_model.model.{own}"]
+        inner = _TEXT_MODEL.sub("", module)
+        if is_head(inner):
+            return [inner, f"language_model.{inner}"]
+        return [f"model.language_model.{inner}", f"language_model.model.{inner}"]
 
 
 def everything(module: str) -> bool:
@@ -65,31 +92,41 @@ def is_head(module: str) -> bool:
 
 
 def any_of(patterns: Iterable[str]) -> Match:
-    """Each is a regular expression for the start of a name."""
+    """Matches the modules whose names start with a match of any of these regular expressions."""
     compiled = [re.compile(pattern) for pattern in patterns]
     return lambda module: any(pattern.match(module) for pattern in compiled)
 
 
 def unconverted(entries: Iterable[str] | None) -> Match:
-    """As transformers reads `modules_to_not_convert`: a module's ending, or a pattern for it or for a parent."""
+    """Matches the modules in `modules_to_not_convert`, as transformers reads that.
+
+    An entry is a module's ending, or a pattern for the module or for one of its parents.
+    """
     endings = tuple(entries or ())
-    parents = any_of(rf"(?:{'.' * entry.startswith('*')}{entry})(?:(?<=\.)|\.|$)" for entry in endings)
+    patterns = [f".{entry}" if entry.startswith("*") else entry for entry in endings]  # a glob's leading * becomes .*
+    parents = any_of(rf"(?:{pattern})(?:(?<=\.)|\.|$)" for pattern in patterns)
     return lambda module: module.endswith(endings) or parents(module)
 
 
 class MatrixSize(NamedTuple):
+    """A matrix of a model, as far as planning needs to know it."""
+
     module: str  # as a checkpoint names it. One expert stands for all of its layer's, and has all their rows.
     rows: int
     inputs: int
-    vocabulary: bool = False
+    vocabulary: bool = False  # whether it is the embeddings or the head
 
 
 def stored_formats(scheme: Scheme, matrices: Iterable[MatrixSize], dtype: ScaleType) -> tuple[FormatTotal, ...]:
-    """`dtype` is the model's own."""
-    weights, packed = Counter[tuple[Format, bool]](), Counter[tuple[Format, bool]]()
-    for module, rows, inputs, vocabulary in matrices:
-        if encoding := scheme.expected(module, inputs):
+    """Adds up the weights and bytes of the matrices that the scheme quantizes, by format. `dtype` is the model's."""
+    weights = Counter[tuple[Format, bool]]()
+    packed_bytes = Counter[tuple[Format, bool]]()
+    for matrix in matrices:
+        if encoding := scheme.expected(matrix.module, matrix.inputs):
             form = encoding.format(encoding.scale or dtype, encoding.symmetric)
-            weights[form, vocabulary] += rows * inputs
-            packed[form, vocabulary] += rows * form.row_bytes(inputs)
-    return tuple(FormatTotal(key[0], count, packed[key], key[1]) for key, count in weights.items())
+            weights[form, matrix.vocabulary] += matrix.rows * matrix.inputs
+            packed_bytes[form, matrix.vocabulary] += matrix.rows * form.row_bytes(matrix.inputs)
+    return tuple(
+        FormatTotal(format=form, weights=count, packed_bytes=packed_bytes[form, vocabulary], vocabulary=vocabulary)
+        for (form, vocabulary), count in weights.items()
+    )

@@ -1,1 +1,0 @@
-"""Turns the tensors that hold a quantized matrix in a safetensors checkpoint into a `Quantized`."""
