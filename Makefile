@@ -60,7 +60,7 @@ format: $(TOOLS)
 	$(BIN)/ruff format
 
 settings-doc: $(INSTALLED)
-	$(BIN)/python -m config.reference docs/settings.md
+	$(BIN)/python -m config.flags docs/settings.md
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(not "$(OLDEST_PYTHON)" <= "%d.%02d" % sys.version_info[:2] <= "$(NEWEST_PYTHON)")' \

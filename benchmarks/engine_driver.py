@@ -3,7 +3,8 @@
 import argparse
 import random
 
-from config.loading import add_flags, load_settings
+from config.flags import add_flags
+from config.loading import load_settings
 from config.settings import Settings
 from engine.core import Engine
 from engine.messages import Submit

@@ -11,6 +11,8 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")
 
 @dataclass(frozen=True)
 class ApiKey:
+    """A key, and the label by which usage and logs know it."""
+
     # Without a name it is only a position, since anything derived from the key would let a reader of the logs test
     # guesses at it.
     label: str
@@ -18,12 +20,15 @@ class ApiKey:
 
     @property
     def owner(self) -> str:
-        """What its stored data goes by, which neither a new name nor a new place in the list changes."""
+        """The id under which this key's data is stored. Neither a new name nor a new place in the list changes it."""
         return hashlib.sha256(b"octavo owner:" + self.secret.encode()).hexdigest()
 
 
 def checked(entries: Sequence[str]) -> tuple[str, ...]:
-    """Each key once, at its first place, and with the name that any of its entries has. No error quotes an entry."""
+    """Validates entries of the form KEY or NAME: KEY, and drops repeated keys.
+
+    A key stays at its first place, with the name that any of its entries has. No error quotes an entry.
+    """
     names: dict[str, str] = {}
     for number, (name, key) in enumerate(map(_split, entries), 1):
         if not _KEY.fullmatch(key):
@@ -32,20 +37,25 @@ def checked(entries: Sequence[str]) -> tuple[str, ...]:
             raise ValueError(f"key {number} starts or ends with a quote")
         if name and not _NAME.fullmatch(name):
             raise ValueError(f"the name of key {number} is not up to 64 letters, digits and any of _.@-")
-        if name and names.get(key, name) not in ("", name):
+        earlier_name = names.get(key, "")
+        if name and earlier_name and name != earlier_name:
             raise ValueError(f"key {number} already has another name")
-        names[key] = name or names.get(key, "")
+        names[key] = name or earlier_name
     unique = tuple(f"{name}: {key}" if name else key for key, name in names.items())
-    labels = [key.label for key in labelled(unique)]
-    if twice := next((number for number, label in enumerate(labels, 1) if label in labels[: number - 1]), None):
-        raise ValueError(f"keys {labels.index(labels[twice - 1]) + 1} and {twice} have the same name")
+    first_with_label: dict[str, int] = {}
+    for number, each in enumerate(labelled(unique), 1):
+        if each.label in first_with_label:
+            raise ValueError(f"keys {first_with_label[each.label]} and {number} have the same name")
+        first_with_label[each.label] = number
     return unique
 
 
 def labelled(entries: Sequence[str]) -> list[ApiKey]:
+    """Makes keys of checked entries. One without a name is labelled by its place, as in key-2."""
     return [ApiKey(name or f"key-{number}", key) for number, (name, key) in enumerate(map(_split, entries), 1)]
 
 
 def _split(entry: str) -> tuple[str, str]:
+    """Returns an entry's name, which may be empty, and its key."""
     name, _, key = entry.partition(": ")
     return (name, key.lstrip(" ")) if name and key else ("", entry)

@@ -11,24 +11,50 @@ from typing import Any
 
 from config.errors import SettingError
 from config.loading import validated
-from config.settings import Settings, flag
+from config.settings import Settings, dashed, flag
 from config.text_file import read_text
 
 # One value holds for all models.
 _OF_THE_SERVER = {
-    *("host", "port", "api_key", "api_key_file", "public_metrics", "allowed_origins", "allowed_hosts", "models"),
-    *("max_body_bytes", "max_json_depth", "slow_client_timeout", "shutdown_timeout", "response_store_bytes"),
-    *("data_dir", "file_store_bytes", "response_disk_bytes", "log_format", "log_level"),
+    "host",
+    "port",
+    "api_key",
+    "api_key_file",
+    "public_metrics",
+    "allowed_origins",
+    "allowed_hosts",
+    "models",
+    "max_body_bytes",
+    "max_json_depth",
+    "slow_client_timeout",
+    "shutdown_timeout",
+    "response_store_bytes",
+    "data_dir",
+    "file_store_bytes",
+    "response_disk_bytes",
+    "log_format",
+    "log_level",
 }
 # These say what one model is, so no table takes them from the server's settings.
 OF_ONE_MODEL = (
-    *("model", "revision", "tokenizer", "tokenizer_revision", "served_model_name", "extra_model_names"),
-    *("embedding_model", "reranker_model", "lora_modules", "chat_template"),
+    "model",
+    "revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "served_model_name",
+    "extra_model_names",
+    "embedding_model",
+    "reranker_model",
+    "lora_modules",
+    "chat_template",
 )
 
 
 def read_models_file(settings: Settings) -> dict[str, Settings]:
-    """By the name under which each is served, in the file's order. A table's `memory_limit` is its own alone."""
+    """Returns each model's settings, by the name under which it is served, in the file's order.
+
+    A table's `memory_limit` is its own alone.
+    """
     assert settings.models
     where = f"models {settings.models!r}"
     try:
@@ -38,44 +64,45 @@ def read_models_file(settings: Settings) -> dict[str, Settings]:
     if not tables:
         raise SettingError(f"Invalid {where}: it names no model. Give each a table, as in [chat].")
     shared = settings.model_dump(exclude={*OF_ONE_MODEL, "memory_limit"})
-    models, owners = {}, dict[str, str]()
+    models = {}
+    table_of_name: dict[str, str] = {}
     for name, table in tables.items():
-        given = {"model": name, "served_model_name": name} | _given(name, table, where)
+        given = {"model": name, "served_model_name": name} | _table_values(name, table, where)
         own = validated(shared | given, dict.fromkeys(given, f"[{name}] in {settings.models}"))
         for each in request_names(own):
-            if owners.setdefault(each, name) != name:
-                raise SettingError(f"Invalid {where}: both [{owners[each]}] and [{name}] serve a model named {each!r}.")
+            first = table_of_name.setdefault(each, name)
+            if first != name:
+                raise SettingError(f"Invalid {where}: both [{first}] and [{name}] serve a model named {each!r}.")
         models[own.model_names[0]] = own.model_copy(update={"api_key": settings.api_key})
     return models
 
 
 def request_names(settings: Settings) -> list[str]:
-    """All by which a request can ask for one of these settings' models."""
-    others = [
-        name for name in (settings.embedding_model, settings.reranker_model) if name not in (None, settings.model)
-    ]
-    return [*settings.model_names, *settings.adapters, *filter(None, others)]
+    """Every name by which a request can ask for one of these settings' models."""
+    encoders = [name for name in (settings.embedding_model, settings.reranker_model) if name and name != settings.model]
+    return [*settings.model_names, *settings.adapters, *encoders]
 
 
-def _given(name: str, table: Any, where: str) -> dict[str, Any]:
-    """As text, so that a value means just what it would as a flag."""
+def _table_values(name: str, table: Any, where: str) -> dict[str, Any]:
+    """Returns the settings in a model's table as text, so that a value means just what it would as a flag."""
     if not isinstance(table, dict):
         raise SettingError(
             f"Invalid {where}: {name} stands outside any model's table. Give it as a flag or a variable."
         )
     given = {}
     for key, value in table.items():
-        if (setting := key.replace("-", "_")) in _OF_THE_SERVER:
+        setting = key.replace("-", "_")
+        if setting in _OF_THE_SERVER:
             raise SettingError(
                 f"Invalid {where}: {key} in [{name}] holds for the whole server. Give it as {flag(setting)}."
             )
         if setting not in Settings.model_fields:
-            nearest = [
-                f" Did you mean {flag(each)[2:]}?"
-                for each in difflib.get_close_matches(setting, Settings.model_fields, 1)
-            ]
-            dotted = f' A name with a dot needs quotes: ["{name}.{key}"].' if isinstance(value, dict) else ""
-            raise SettingError(f"Invalid {where}: {key} in [{name}] is not a setting.{dotted or ''.join(nearest)}")
+            advice = ""
+            if isinstance(value, dict):
+                advice = f' A name with a dot needs quotes: ["{name}.{key}"].'
+            elif nearest := difflib.get_close_matches(setting, Settings.model_fields, 1):
+                advice = f" Did you mean {dashed(nearest[0])}?"
+            raise SettingError(f"Invalid {where}: {key} in [{name}] is not a setting.{advice}")
         if setting == "lora_modules" and isinstance(value, dict):
             value = [f"{adapter}={path}" for adapter, path in value.items()]
         if value != "":

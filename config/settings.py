@@ -1,9 +1,8 @@
-"""Declares each setting once. `Settings(...)` takes only its arguments: `config.loading` reads the environment."""
+"""Declares each setting once. Its flag, its variable, its help and its row in the docs all derive from that."""
 
 from typing import Annotated, Any, Literal, Self, cast, get_args
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PrivateAttr
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PrivateAttr
 
 from config import values
 from config.keys import ApiKey, labelled
@@ -14,18 +13,30 @@ _TOKENS = "a positive integer, which may end in k (1000) or K (1024)"
 
 
 def _setting(default: object, description: str, accepts: str = "", **limits: Any) -> Any:
-    """A setting with a fixed set of choices needs no `accepts`."""
+    """Declares a setting. `accepts` words its values for errors and help, unless they are a fixed set of choices."""
     return Field(default, description=description, json_schema_extra={"accepts": accepts}, **limits)
 
 
 def _count(default: int | None, description: str, most: int | None = None) -> Any:
+    """Declares a setting that is a positive integer."""
     accepts = f"an integer from 1 to {most}" if most else "a positive integer"
     return _setting(default, description, accepts, ge=1, le=most or 2**62)
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        hide_input_in_errors=True, coerce_numbers_to_str=True, allow_inf_nan=False, frozen=True
+class Settings(BaseModel):
+    """The values that a server runs with.
+
+    `Settings(...)` takes only its arguments, so a worker gets its front end's values whatever its own environment.
+    `config.loading` gathers them from the flags and from pydantic-settings' sources.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        validate_default=True,
+        hide_input_in_errors=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
     )
 
     model: str = _setting(
@@ -256,7 +267,7 @@ class Settings(BaseSettings):
 
     data_dir: Annotated[str | None, BeforeValidator(values.folder)] = _setting(
         None,
-        "Where files, batches, stored responses and usage outlast the server. Unset: nothing is written to disk.",
+        "Where files, batches, stored responses and usage outlast the server. Unset: none of these is kept.",
         "the path of a folder",
     )
     disk_cache_budget: Annotated[NonNegativeInt, BeforeValidator(values.size)] = _setting(
@@ -274,33 +285,33 @@ class Settings(BaseSettings):
 
     _memory_bounds: dict[str, int] = PrivateAttr(default_factory=dict)  # see `within_memory`
 
-    @classmethod
-    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
-        """The library's own sources can neither name a faulty line of `.env` nor tell where a value came from."""
-        return (sources["init_settings"],)
-
     @property
     def keys(self) -> list[ApiKey]:
+        """The API keys with their labels. The first is the operator's."""
         return labelled(self.api_key)
 
     @property
     def owners(self) -> dict[str, str]:
-        """By label. A server without keys has one caller, whose label and owner are both empty."""
+        """The owner of each key's stored data, by the key's label.
+
+        A server without keys has one caller, whose label and owner are both empty.
+        """
         return {key.label: key.owner for key in self.keys} or {"": ""}
 
     @property
     def draft_model(self) -> str | None:
+        """The name of the draft model, if `speculative` names one."""
         return None if self.speculative in values.SPECULATIVE_MODES else self.speculative
 
     @property
     def model_names(self) -> list[str]:
-        """In the API. Replies have the first."""
+        """The names that requests may use for the model. Replies have the first."""
         return list(dict.fromkeys([self.served_model_name or self.model, *self.extra_model_names]))
 
     @property
     def adapters(self) -> dict[str, str]:
-        """The path of each, by its name."""
-        return {name: path for name, _, path in (each.partition("=") for each in self.lora_modules)}
+        """The path of each LoRA adapter, by its name."""
+        return dict(each.split("=", 1) for each in self.lora_modules)
 
     @property
     def memory_bounds(self) -> dict[str, int]:
@@ -316,26 +327,38 @@ class Settings(BaseSettings):
         return copy
 
     def to_wire(self) -> dict[str, Any]:
-        """For the worker, and so without the keys."""
+        """The settings as plain values for the worker, without the keys."""
         return self.model_dump() | {"memory_bounds": self._memory_bounds}
 
     @classmethod
     def from_wire(cls, fields: dict[str, Any]) -> Self:
+        """Rebuilds the settings that `to_wire` gave."""
         given = dict(fields)
         bounds = given.pop("memory_bounds", None)
         settings = cls(**given)
         return settings.within_memory(bounds) if bounds else settings
 
 
+def dashed(name: str) -> str:
+    """A setting's name as messages spell it: max-model-len."""
+    return name.replace("_", "-")
+
+
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """A setting's flag: --max-model-len."""
+    return f"--{dashed(name)}"
 
 
 def variable(name: str) -> str:
+    """A setting's environment variable: OCTAVO_MAX_MODEL_LEN."""
     return PREFIX + name.upper()
 
 
+SETTING_OF_VARIABLE = {variable(name): name for name in Settings.model_fields}
+
+
 def accepted(name: str) -> str:
+    """The values that a setting accepts, in words."""
     field = Settings.model_fields[name]
     if accepts := cast(dict[str, str], field.json_schema_extra)["accepts"]:
         return accepts

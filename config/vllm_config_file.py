@@ -14,7 +14,7 @@ from config.errors import SettingError, first_line
 from config.text_file import read_text
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NAMING = ("name", "path", "model")  # members of an adapter or of a speculative-config, which are always text
+_ALWAYS_TEXT = ("name", "path", "model")  # members of an adapter or of a speculative-config
 
 
 class _Unquoted(str):
@@ -22,7 +22,7 @@ class _Unquoted(str):
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
-    pass
+    """A YAML loader that keeps every word as it is written."""
 
 
 for _kind in ("bool", "int", "float", "timestamp", "value"):
@@ -30,7 +30,7 @@ for _kind in ("bool", "int", "float", "timestamp", "value"):
 
 
 def read_config_file(path: str) -> dict[str, str | list[str]]:
-    """The word or the words for each flag, by its name without dashes. An object is given as JSON."""
+    """Returns the word or the words for each flag, by its name without dashes. An object is given as JSON."""
     try:
         content = yaml.load(read_text(Path(path).expanduser()), _Loader) or {}
         if not isinstance(content, dict):
@@ -39,9 +39,13 @@ def read_config_file(path: str) -> dict[str, str | list[str]]:
         if "api-key" in values and not values["api-key"]:  # as in `api-key: #1`, which must not leave a server open
             raise ValueError("api-key has no value. Put a key that starts with # in quotes, or remove the line")
         return {name: _words(value) for name, value in values.items() if value is not None}
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        reason = f"it is not YAML, near line {error.problem_mark.line + 1}" if hasattr(error, "problem_mark") else None
-        raise SettingError(f"Invalid --config {path!r}: {reason or first_line(error)}.") from None
+    except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
+        reason = f"it is not YAML, near line {error.problem_mark.line + 1}"
+    except ValueError as error:
+        reason = str(error)
+    except (RecursionError, yaml.YAMLError) as error:
+        reason = first_line(error)
+    raise SettingError(f"Invalid --config {path!r}: {reason}.")
 
 
 def _words(value: object) -> str | list[str]:
@@ -53,9 +57,9 @@ def _word(value: object) -> str:
 
 
 def _typed(value: object) -> Any:
-    """Within an object, a word is a truth value where YAML says so, and a number where JSON does."""
+    """Gives the words within an object their types: a truth value where YAML says so, and a number where JSON does."""
     if isinstance(value, dict):
-        return {name: each if name in _NAMING else _typed(each) for name, each in value.items()}
+        return {name: each if name in _ALWAYS_TEXT else _typed(each) for name, each in value.items()}
     if isinstance(value, list):
         return [_typed(each) for each in value]
     if isinstance(value, _Unquoted):

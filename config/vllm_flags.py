@@ -3,28 +3,43 @@
 Each entry lists whole names, without their dashes, so that a flag which vLLM does not have is never accepted.
 """
 
+from typing import NamedTuple
+
 _ONE_DEVICE = "a model runs on one device"
 _SPREAD = "run replicas with `octavo ray`, and shrink a model that does not fit with --quantization"
 _FILES_TELL = "a model's files tell what it is for"
 _KINDS = "serve a model that generates, or one that sentence-transformers loads to embed or to rerank"
 
-# Each is not needed at these values, and is refused with this advice at any other.
-NEUTRAL: dict[str, tuple[tuple[str, ...], str, str]] = {
+
+class Neutral(NamedTuple):
+    """A flag that changes nothing at some values, and is refused at any other."""
+
+    values: tuple[str, ...]
+    reason: str  # why it is not needed at those values
+    advice: str  # what to use in place of another value
+
+
+NEUTRAL: dict[str, Neutral] = {
     "data-parallel-size decode-context-parallel-size pipeline-parallel-size prefill-context-parallel-size "
-    "speculative-draft-tensor-parallel-size tensor-parallel-size": (("1",), _ONE_DEVICE, _SPREAD),
-    "nnodes": (("1",), _ONE_DEVICE, _SPREAD),
-    "cpu-offload-gb": (("0", "0.0"), "nothing is offloaded", "use --device cpu, or --quantization"),
-    "response-role": (("assistant",), "that is the default", "replies always have the role assistant"),
-    "logprobs-mode": (("raw_logprobs",), "that is the default", "logprobs are always the model's own"),
-    "load-format": (("auto", "safetensors", "gguf"), "the files tell their format", "use safetensors or a GGUF"),
-    "config-format": (("auto", "hf"), "that is the default", "use a model with a config.json, or a GGUF"),
-    "tokenizer-mode": (("auto", "hf"), "that is the default", "use --tokenizer to name one that transformers reads"),
-    "runner": (("auto", "generate", "pooling"), _FILES_TELL, _KINDS),
-    "task": (("auto", "generate", "embed", "embedding", "score"), _FILES_TELL, _KINDS),
-    "convert": (("auto", "none"), "that is the default", _KINDS),
-    "max-logprobs": (tuple(map(str, range(21))), "up to 20 are always allowed", "a request may ask for 20 at most"),
+    "speculative-draft-tensor-parallel-size tensor-parallel-size": Neutral(("1",), _ONE_DEVICE, _SPREAD),
+    "nnodes": Neutral(("1",), _ONE_DEVICE, _SPREAD),
+    "cpu-offload-gb": Neutral(("0", "0.0"), "nothing is offloaded", "use --device cpu, or --quantization"),
+    "response-role": Neutral(("assistant",), "that is the default", "replies always have the role assistant"),
+    "logprobs-mode": Neutral(("raw_logprobs",), "that is the default", "logprobs are always the model's own"),
+    "load-format": Neutral(("auto", "safetensors", "gguf"), "the files tell their format", "use safetensors or a GGUF"),
+    "config-format": Neutral(("auto", "hf"), "that is the default", "use a model with a config.json, or a GGUF"),
+    "tokenizer-mode": Neutral(
+        ("auto", "hf"), "that is the default", "use --tokenizer to name one that transformers reads"
+    ),
+    "runner": Neutral(("auto", "generate", "pooling"), _FILES_TELL, _KINDS),
+    "task": Neutral(("auto", "generate", "embed", "embedding", "score"), _FILES_TELL, _KINDS),
+    "convert": Neutral(("auto", "none"), "that is the default", _KINDS),
+    "max-logprobs": Neutral(
+        tuple(map(str, range(21))), "up to 20 are always allowed", "a request may ask for 20 at most"
+    ),
 }
 
+# The flags that Octavo cannot honour, with what to use instead.
 REFUSED: dict[str, str] = {
     "ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile enable-ssl-refresh root-path uds middleware "
     "grpc grpc-port": "put a reverse proxy in front of --host and --port",
@@ -62,6 +77,7 @@ REFUSED: dict[str, str] = {
     "enable-return-routed-experts return-sampling-mask": "replies do not hold these",
 }
 
+# The flags that are accepted at any value and have no effect, with the reason.
 NOT_NEEDED: dict[str, str] = {
     "enable-auto-tool-choice tool-call-parser tool-strict-level": "tool calls are found from the chat template",
     "reasoning-parser reasoning-config enable-reasoning anthropic-disabled-thinking-effort cohere-format "
@@ -169,6 +185,7 @@ SHORT = {
     "-cc": "compilation-config",
     "-sc": "speculative-config",
 }
+# vLLM's names for Octavo's settings.
 RENAMED = {
     "limit-mm-per-prompt.image": "limit-mm-per-prompt",
     "kv-cache-memory-bytes": "kv-cache-budget",
@@ -181,4 +198,4 @@ RENAMED = {
     "num-speculative-tokens": "speculative-tokens",
 }
 # Shell patterns for the values of --quantization that only say what a checkpoint already is.
-CHECKPOINT_FORMATS = "awq* gptq* marlin compressed-tensors gguf mxfp4 modelopt* moe_wna16 fp8"
+CHECKPOINT_FORMATS = ("awq*", "gptq*", "marlin", "compressed-tensors", "gguf", "mxfp4", "modelopt*", "moe_wna16", "fp8")

@@ -6,7 +6,8 @@ import sys
 from typing import NoReturn
 
 from config.errors import SettingError, StartupError
-from config.loading import add_flags, read_settings, refuse_loose_keys, spell_out_switches
+from config.flags import add_flags, spell_out_switches
+from config.loading import read_settings
 from config.logs import configure_logs, log_writer
 from config.models_file import read_models_file
 from config.report import log_changed_settings, log_ignored_settings, log_unneeded_flags
@@ -41,7 +42,6 @@ def run_command() -> int:
 
             aim_at_server(args)
             return run_chat(args) if args.command == "chat" else run_bench(args)
-        refuse_loose_keys(words)
         loaded = read_settings(args)
         settings = loaded.settings
         if settings.models and args.command == "ray":

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from config.loading import add_flags, read_settings, spell_out_switches
+from config.flags import add_flags, spell_out_switches
+from config.loading import read_settings
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def read(folder, text, encoding="utf-8", **settings):
     return read_models_file(Settings(models=str(path), **settings))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_table_overrides_the_servers_settings_however_the_file_was_saved(tmp_path, encoding):
     server = {"threads": 4, "revision": "v1", "memory_limit": "1GB", "api_key": "one,two"}
     models = read(tmp_path, FILE.replace("\n", "\r\n"), encoding, **server)
@@ -41,6 +41,11 @@ def test_a_table_overrides_the_servers_settings_however_the_file_was_saved(tmp_p
         None,
         ("one", "two"),
     )
+
+
+def test_a_file_in_another_encoding_is_refused_with_the_fix(tmp_path):
+    with pytest.raises(SettingError, match="save the file as UTF-8"):
+        read(tmp_path, FILE, "utf-16")
 
 
 def test_a_value_that_looks_like_a_number_or_a_date_stays_as_written(tmp_path):

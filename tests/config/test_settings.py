@@ -6,8 +6,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from config.errors import SettingError
-from config.loading import add_flags, refuse_loose_keys
-from config.reference import with_current_table
+from config.flags import add_flags, with_current_table
 from config.report import log_ignored_settings
 from config.settings import Settings
 
@@ -142,11 +141,3 @@ def test_the_help_tells_each_flags_meaning_and_default():
 def test_the_docs_list_the_settings_as_declared():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     assert page == with_current_table(page), "run `make settings-doc`"
-
-
-def test_a_second_key_after_a_space_is_not_taken_for_the_model():
-    with pytest.raises(SettingError, match="commas") as caught:
-        refuse_loose_keys(["serve", "--api-key", "one", "secret"])
-    assert "secret" not in str(caught.value)
-    for rest in (["org/model"], ["--port", "1"], []):
-        refuse_loose_keys(["serve", "--api-key", "one", *rest])

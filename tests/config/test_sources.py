@@ -32,19 +32,14 @@ def refusal(load, *flags, **sources):
 @pytest.mark.parametrize(
     "dotenv",
     [
-        *(
-            CLEAN.replace("\n", "\r\n").encode(encoding)
-            for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-        ),
+        *(CLEAN.replace("\n", "\r\n").encode(encoding) for encoding in ("utf-8", "utf-8-sig")),
         CLEAN.replace("\n", "\r"),
         CLEAN.lower().rstrip(),
         CLEAN.replace("OCTAVO", "export OCTAVO"),
-        CLEAN.replace("OCTAVO", "$env:OCTAVO"),
-        CLEAN.replace("OCTAVO", "\ufeffOCTAVO"),
         CLEAN.replace("=", '="').replace("\n", '" # note\n'),
         CLEAN.replace("=", " = '").replace("\n", "'\n\n\t"),
         CLEAN.replace("\n", "  # don't\n# OCTAVO_PORT=1\n"),
-        b"# caf\xe9\nTHEIRS=\xe9\n" + CLEAN.encode(),
+        'THEIRS="one\n\n# two\nthree"\nMY_OCTAVO_API_KEY=x\nURL=${OCTAVO_HOST}\n' + CLEAN,
         "P=9000\n" + CLEAN.replace("9000", "${P}"),
     ],
 )
@@ -62,6 +57,9 @@ def test_a_dotenv_reads_the_same_however_it_was_saved(read, dotenv):
         "OCTAVO_API_KEY:s3cret",
         "OCTAVO_API_KEYs3cret",
         "set OCTAVO_API_KEY=s3cret",
+        "$env:OCTAVO_API_KEY=s3cret",
+        "\ufeffOCTAVO_API_KEY=s3cret",
+        "THEIRS=1OCTAVO_API_KEY=s3cret",
         "OCTAVO_API_KEY=${s3cret}",
         "OCTAVO_API_KEY_FILE=${NOT_SET_ANYWHERE}",
         'THEIRS="open\nOCTAVO_API_KEY="s3cret"',
@@ -69,6 +67,34 @@ def test_a_dotenv_reads_the_same_however_it_was_saved(read, dotenv):
 )
 def test_a_line_of_ours_that_cannot_be_read_is_named_but_not_quoted(load, line):
     assert "line 3 of .env" in refusal(load, dotenv=f"A=1\n\n{line}\n")
+
+
+@pytest.mark.parametrize(
+    "dotenv",
+    [
+        'OCTAVO_API_KEY=\nOCTAVO_API_KEY="s3cret',
+        'THEIRS="open\nOCTAVO_API_KEY=s3cret\nOTHER=closed"',
+        "'open\nOCTAVO_API_KEY=s3cret\nOTHER='x'",
+        "OCTAVO_API_KEY=\n'open\nOCTAVO_API_KEY=s3cret\nOTHER='x'",
+    ],
+)
+def test_another_line_cannot_hide_that_the_key_was_not_read(load, dotenv):
+    assert "Cannot read line" in refusal(load, dotenv=dotenv)
+
+
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_a_quoted_value_may_span_lines(read, quote):
+    loaded = read(dotenv="OCTAVO_CHAT_TEMPLATE='{{ a }}\n  b c\n'\nOCTAVO_API_KEY='one\ntwo'".replace("'", quote))
+    assert (loaded.settings.chat_template, loaded.settings.api_key) == ("{{ a }}\n  b c\n", ("one", "two"))
+    assert loaded.skipped_lines == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_file_that_is_not_utf8_stops_the_start_with_the_fix(load, encoding):
+    comment = "# café\n" if encoding == "cp1252" else ""
+    Path("keys").write_bytes(f"{comment}s3cret\n".encode(encoding))
+    assert "save the file as UTF-8" in refusal(load, "--api-key-file=keys")
+    assert "save the file as UTF-8" in refusal(load, dotenv=f"{comment}OCTAVO_API_KEY=s3cret\n".encode(encoding))
 
 
 def test_another_programs_odd_line_only_warns(read):
@@ -106,7 +132,7 @@ def test_what_kubernetes_injects_is_not_a_misspelling(read):
     assert loaded.unknown == [("OCTAVO_HTTP_PORT", "the environment")]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_the_key_file_adds_its_keys_in_order_and_once(load, encoding):
     Path("keys").write_bytes("# teams\r\nc, a\r\n\r\nd#1 # Dana\r\n".encode(encoding))
     assert load("--api-key", "b,a", "--api-key=e", OCTAVO_API_KEY_FILE="keys").api_key == ("b", "a", "e", "c", "d#1")

@@ -40,13 +40,37 @@ def run(load):
         ("m --api-key k1 k2 --port 1", {"model": "m", "api_key": ("k1", "k2"), "port": 1}),
         ("m --served-model-name a b,c", {"model": "m", "served_model_name": "a", "extra_model_names": ("b,c",)}),
         ("--served-model-name a b --model m", {"model": "m", "served_model_name": "a", "extra_model_names": ("b",)}),
-        ("--served-model-name a b c", {"served_model_name": "a", "extra_model_names": ("b", "c")}),
-        ("--served-model-name a m", {"model": "m", "served_model_name": "a"}),
+        ("m --served-model-name a b c", {"model": "m", "served_model_name": "a", "extra_model_names": ("b", "c")}),
+        ("--served-model-name=a m", {"model": "m", "served_model_name": "a"}),
+        ("--api-key k1 k2 --port 1 m", {"model": "m", "api_key": ("k1", "k2"), "port": 1}),
+        ("--api-key k --port 1", {"api_key": ("k",), "port": 1}),
+        ("--api-key k -- m", {"model": "m", "api_key": ("k",)}),
+        ("--lora-modules a=x b=y", {"lora_modules": ("a=x", "b=y")}),
         ("--served-model-name 'a, b_c' --max-mod 5", {"served_model_name": "a, b_c", "max_model_len": 5}),
     ],
 )
 def test_what_can_be_honoured_becomes_settings(run, line, settings):
     assert run(line) == (settings, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "as_model", "as_value"),
+    [
+        ("--served-model-name a m", "m --served-model-name a", "--served-model-name a --extra-model-names m"),
+        ("--served-model-name a b c", "c --served-model-name a b", "--served-model-name a --extra-model-names b,c"),
+        ("--lora-modules a=x org/m", "org/m --lora-modules a=x", "--lora-modules a=x NAME=org/m"),
+        ("--allowed-media-domains a.test m", "m --allowed-media-domains a.test", "--allowed-media-domains a.test,m"),
+        ("--api-key hush1 hush/2 --port 1", "MODEL --api-key KEY", "--api-key KEY1,KEY2"),
+    ],
+)
+def test_a_word_that_may_be_the_model_or_a_value_is_refused_with_both_right_lines(run, line, as_model, as_value):
+    with pytest.raises(SettingError) as caught:
+        run(line)
+    assert f"`octavo serve {as_model}`" in str(caught.value)
+    assert f"`{as_value}`" in str(caught.value)
+    assert "hush" not in str(caught.value)
+    run(as_model)
+    run(as_value)
 
 
 def test_a_flag_that_is_not_needed_takes_its_own_value_and_no_other_word(run):
@@ -75,6 +99,7 @@ def test_a_flag_that_is_not_needed_takes_its_own_value_and_no_other_word(run):
         ("--spec-method eagle3", "'eagle3' of vLLM's --spec-method"),
         ("--speculative-config 7", "must be a JSON object"),
         ("--kv-cache-dtype fp8", "auto or int8"),
+        ("--model m --api-key=k hush", "given twice"),
         ("--config nowhere.yaml", "no such file"),
     ],
 )
@@ -84,7 +109,7 @@ def test_what_cannot_is_refused_by_name_with_what_to_use(run, line, words):
     assert "hush" not in str(caught.value)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_config_file_gives_way_to_the_command_line(run, tmp_path, encoding):
     lines = [
         "model: m",
@@ -142,6 +167,13 @@ def test_a_config_file_gives_way_to_the_command_line(run, tmp_path, encoding):
 def test_a_value_in_a_config_file_means_what_it_would_after_its_flag(run, tmp_path, line, settings):
     (tmp_path / "vllm.yaml").write_text(line)
     assert run("--config vllm.yaml")[0] == settings
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_a_config_file_in_another_encoding_is_refused_with_the_fix(run, tmp_path, encoding):
+    (tmp_path / "vllm.yaml").write_bytes("api-key: k".encode(encoding))
+    with pytest.raises(SettingError, match="save the file as UTF-8"):
+        run("--config vllm.yaml")
 
 
 def test_a_key_that_yaml_takes_for_a_comment_does_not_leave_the_server_open(run, tmp_path):
