@@ -14,7 +14,7 @@ Kind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
-class Block:
+class ReplyBlock:
     kind: Kind
     index: int
     call_id: str = ""
@@ -32,21 +32,21 @@ class BlockWriter(Writer, Generic[Event]):
 
     def __init__(self, shows_thinking: bool) -> None:
         self._shows_thinking = shows_thinking
-        self._blocks: list[Block] = []
-        self._current: Block | None = None
+        self._blocks: list[ReplyBlock] = []
+        self._current: ReplyBlock | None = None
         self._last: Delta | None = None
 
     @abstractmethod
     def _started(self) -> list[Event]: ...
 
     @abstractmethod
-    def _opened(self, block: Block) -> list[Event]: ...
+    def _opened(self, block: ReplyBlock) -> list[Event]: ...
 
     @abstractmethod
-    def _grown(self, block: Block, piece: str) -> list[Event]: ...
+    def _grown(self, block: ReplyBlock, piece: str) -> list[Event]: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> list[Event]: ...
+    def _closed(self, block: ReplyBlock) -> list[Event]: ...
 
     def events(self, delta: Delta) -> list[Event]:
         events = [] if self._last else self._started()
@@ -67,7 +67,7 @@ class BlockWriter(Writer, Generic[Event]):
         events = []
         if self._current is None or self._current.kind != kind or call_id:
             events = self._close(cut_off=False)
-            self._current = Block(kind, len(self._blocks), call_id, name)
+            self._current = ReplyBlock(kind, len(self._blocks), call_id, name)
             self._blocks.append(self._current)
             events += self._opened(self._current)
         if piece:

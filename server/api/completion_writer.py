@@ -96,12 +96,12 @@ class CompletionWriter(Writer):
 
     def _prompt_details(self, position: int) -> dict[str, Any]:
         """The fields that tell of one prompt's tokens, as far as the request asks for them."""
-        job = self._generation.jobs[position]
+        prompt = self._generation.prompts[position]
         fields: dict[str, Any] = {}
         if self._details.return_token_ids:
-            fields["prompt_token_ids"] = job.tokens
+            fields["prompt_token_ids"] = prompt.tokens
         if self._details.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = self._wording.of_prompt(job, self._details.prompt_logprobs)
+            fields["prompt_logprobs"] = self._wording.of_prompt(prompt, self._details.prompt_logprobs)
         return fields
 
     def _token_ids(self, delta: Delta) -> list[int] | UnsetType:

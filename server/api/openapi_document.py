@@ -1,5 +1,6 @@
 """Completes FastAPI's OpenAPI document. The routes read and write their own JSON, so it knows none of their shapes."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -24,6 +25,7 @@ _SECURITY = {
     "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 _REFERENCE = "#/components/schemas/{model}"
+_PUBLISHED_NAMES = {"BatchJob": "Batch"}  # of the classes that the document calls by OpenAI's name
 _DESCRIPTION = (
     "An inference server that speaks OpenAI's and Anthropic's protocols. In a request, null means absent and unknown "
     "fields are ignored. Every reply has an `x-request-id` header."
@@ -89,7 +91,16 @@ def _reply_schemas() -> dict[str, Any]:
     _, schemas = schema_components(sum(unions.values(), used), ref_template=_REFERENCE.format(model="{name}"))
     for schema in schemas.values():  # a default is always written, so only a field that may be UNSET is optional
         schema["required"] += [name for name, field in schema["properties"].items() if field.pop("default", ...) != ...]
+    schemas = _with_published_names(schemas)
     return schemas | {union.__name__: {"anyOf": [*map(_reference, kinds)]} for union, kinds in unions.items()}
+
+
+def _with_published_names(schemas: dict[str, Any]) -> dict[str, Any]:
+    """Renames schemas, with their titles and the references to them. msgspec knows each only by its class's name."""
+    text = json.dumps(schemas)
+    for own, published in _PUBLISHED_NAMES.items():
+        text = text.replace(f'"{own}"', f'"{published}"').replace(f'/{own}"', f'/{published}"')
+    return dict(json.loads(text))
 
 
 def _kinds(shape: type[object]) -> list[type]:
@@ -97,7 +108,7 @@ def _kinds(shape: type[object]) -> list[type]:
 
 
 def _reference(shape: type) -> dict[str, str]:
-    return {"$ref": _REFERENCE.format(model=shape.__name__)}
+    return {"$ref": _REFERENCE.format(model=_PUBLISHED_NAMES.get(shape.__name__, shape.__name__))}
 
 
 def _content(shape: type) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from engine.sampling import Logprob
 from server.api.fields import Fields
-from server.inference.choice import Job
+from server.inference.choice import PreparedPrompt
 from server.text.tokenizer import Tokenizer
 
 MAX_TOP_LOGPROBS = 20
@@ -64,10 +64,10 @@ class TokenWording:
             *self._entry(token, logprob.value), [TokenLogprob(*self._entry(*top)) for top in logprob.top]
         )
 
-    def of_prompt(self, job: Job, alternatives: int) -> PromptLogprobs:
+    def of_prompt(self, prompt: PreparedPrompt, alternatives: int) -> PromptLogprobs:
         """The first token has none. Each other comes first in its entry."""
         entries: PromptLogprobs = [None]
-        for token, logprob in zip(job.tokens[1:], job.prompt_logprobs or [], strict=True):
+        for token, logprob in zip(prompt.tokens[1:], prompt.prompt_logprobs or [], strict=True):
             entries.append(entry := {token: RankedToken(finite(logprob.value), logprob.rank, self.label(token))})
             for rank, (other, value) in enumerate(logprob.top[:alternatives], 1):
                 entry.setdefault(other, RankedToken(finite(value), rank, self.label(other)))

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from server.errors import ApiError
 from server.http.reply import encode_json
-from server.inference.response_store import ResponseStore, Stored
+from server.inference.response_store import ResponseStore, StoredResponse
 
 
 class _Response(Struct):
@@ -50,7 +50,7 @@ class SocketHistory:
             compacted = any(bytes(each).startswith(b'{"type":"compaction"') for each in response.output)
             if not (response.store or compacted):
                 self._latest = response.id
-                self._store.put(response.id, Stored(self._base, encode_json(self._items + response.output)))
+                self._store.put(response.id, StoredResponse(self._base, encode_json(self._items + response.output)))
             self._items = []
 
     def forget(self, response_id: str) -> None:

@@ -13,7 +13,7 @@ from server.text.parsing.parser import Syntax
 
 
 @dataclass
-class Job:
+class PreparedPrompt:
     """One prompt, ready for the worker."""
 
     tokens: list[int]
@@ -33,18 +33,18 @@ class Job:
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, detokenizer: Detokenizer, stops: StopStrings) -> None:
-        self.job = job
+    def __init__(self, index: int, prompt: PreparedPrompt, detokenizer: Detokenizer, stops: StopStrings) -> None:
+        self.prompt = prompt
         self._index = index
         self._detokenizer = detokenizer
         self._stops = stops
         self._length = self.reasoning_tokens = 0
-        self._builder = DeltaBuilder(index, job.custom_tools)
-        self._parser = job.syntax and job.syntax.parser(self._builder)
+        self._builder = DeltaBuilder(index, prompt.custom_tools)
+        self._parser = prompt.syntax and prompt.syntax.parser(self._builder)
 
     def advance(self, output: Output, usage: Usage) -> list[Delta]:
         """Goes token by token, so that the reply and its counts are the same however the tokens were grouped."""
-        stops, parser, builder, sampling = self._stops, self._parser, self._builder, self.job.sampling
+        stops, parser, builder, sampling = self._stops, self._parser, self._builder, self.prompt.sampling
         text, count, thought = "", 0, 0
         for token in output.tokens:
             count += 1

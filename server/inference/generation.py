@@ -8,7 +8,7 @@ from dataclasses import replace
 from engine.messages import Caller, Output
 from engine.sampling import Sampling
 from server.errors import ApiError
-from server.inference.choice import Choice, Job
+from server.inference.choice import Choice, PreparedPrompt
 from server.inference.metrics import Meter
 from server.inference.request import GenerationRequest, Usage
 from server.text.choice_text import Detokenizer, StopStrings
@@ -27,16 +27,16 @@ class Generation:
         self,
         request: GenerationRequest,
         model_name: str,
-        jobs: list[Job],
+        prompts: list[PreparedPrompt],
         tokenizer: Tokenizer,
         link: WorkerLink,
         caller: Caller,
         meter: Meter,
     ) -> None:
         self.request, self.model_name = request, model_name
-        self.jobs = jobs
+        self.prompts = prompts
         self.tokenizer = tokenizer
-        self.usage = Usage(prompt_tokens=sum(len(job.tokens) for job in jobs))
+        self.usage = Usage(prompt_tokens=sum(len(prompt.tokens) for prompt in prompts))
         self._link, self._caller, self._meter = link, caller, meter
         self._open: dict[int, dict[int, Choice]] = {}  # by the worker's request id, then by choice
         self._unread: list[Delta] = []
@@ -51,8 +51,8 @@ class Generation:
     def start(self) -> None:
         """Whoever calls this must see to it that the generation is read to its end or failed."""
         self._meter.accepted()
-        for position, job in enumerate(self.jobs):
-            self._submit(position, job.sampling, range(position * self.request.n, (position + 1) * self.request.n))
+        for position, prompt in enumerate(self.prompts):
+            self._submit(position, prompt.sampling, range(position * self.request.n, (position + 1) * self.request.n))
 
     @property
     def finished(self) -> bool:
@@ -63,7 +63,7 @@ class Generation:
         """Waits for the next deltas, and gives none if `wake` came first. An error comes after all earlier deltas."""
         deltas = await self._take()
         for place, delta in enumerate(deltas):
-            if rules := self._job_of(delta).checks:
+            if rules := self._prompt_of(delta).checks:
                 whole = self._so_far.setdefault(delta.index, Delta(delta.index, "", [], [], None))
                 whole.extend(delta)
                 if misfit := await self._misfit(rules, whole):
@@ -82,7 +82,7 @@ class Generation:
             for delta in await self._take():
                 if (choice := whole.setdefault(delta.index, delta)) is not delta:
                     choice.extend(delta)
-                if (rules := self._job_of(delta).checks) and (misfit := await self._misfit(rules, choice)):
+                if (rules := self._prompt_of(delta).checks) and (misfit := await self._misfit(rules, choice)):
                     draws[delta.index] += 1
                     if draws[delta.index] == _DRAWS:
                         self._reject(rules.error(misfit, f"It was drawn {_DRAWS} times."))
@@ -102,21 +102,19 @@ class Generation:
         self.fail(error)
         self._error, self._unread = error, []
 
-    def _job_of(self, delta: Delta) -> Job:
-        return self.jobs[delta.index // self.request.n]
+    def _prompt_of(self, delta: Delta) -> PreparedPrompt:
+        return self.prompts[delta.index // self.request.n]
 
     def _submit(self, position: int, sampling: Sampling, indices: Sequence[int]) -> int:
-        request, job = self.request, self.jobs[position]
-        starts_text = (
-            isinstance(prompt := request.prompts[position], Conversation) and not prompt.continue_final_message
-        )
-        added, markers = self.tokenizer.added, job.syntax and job.syntax.markers
+        request, prompt = self.request, self.prompts[position]
+        starts_text = isinstance(asked := request.prompts[position], Conversation) and not asked.continue_final_message
+        added, markers = self.tokenizer.added, prompt.syntax and prompt.syntax.markers
         kept = frozenset(token for token in added if added[token].content in markers) if markers else frozenset()
-        number = self._link.submit(job.tokens, sampling, self._caller, self, job.adapter, job.images)
+        number = self._link.submit(prompt.tokens, sampling, self._caller, self, prompt.adapter, prompt.images)
         self._open[number] = {
             choice: Choice(
                 index,
-                job,
+                prompt,
                 Detokenizer(self.tokenizer, request.skip_special_tokens, starts_text, kept),
                 StopStrings(request.stop, request.include_stop),
             )
@@ -129,7 +127,7 @@ class Generation:
         if self._error:
             return
         self._link.check_open()
-        first = self._job_of(unfit).sampling
+        first = self._prompt_of(unfit).sampling
         seed = (first.seed * bool(first.temperature) + unfit.index * _DRAWS + attempt) % 2**64
         warm = max(first.temperature, 1.0)
         sampling = replace(first, n=1, seed=seed, temperature=warm, top_k=0, top_p=1.0, min_p=0.0, prompt_logprobs=None)
@@ -160,13 +158,13 @@ class Generation:
             self._meter.prompt_started(output.started)
         if output.cached_tokens is not None and output.request not in self._redraws:
             self.usage.cached_tokens += output.cached_tokens
-            self._meter.prompt_read(len(choice.job.tokens), output.cached_tokens)
+            self._meter.prompt_read(len(choice.prompt.tokens), output.cached_tokens)
         if output.prompt_logprobs is not None:
-            choice.job.prompt_logprobs = output.prompt_logprobs
+            choice.prompt.prompt_logprobs = output.prompt_logprobs
         deltas = choice.advance(output, self.usage)
         self._meter.made(deltas[-1].index, len(deltas[-1].tokens))
         if deltas[-1].finish:
-            if not choice.job.checks:
+            if not choice.prompt.checks:
                 self._meter.ended(deltas[-1].index, deltas[-1].finish)
             self._thought[deltas[-1].index] = choices.pop(output.choice).reasoning_tokens
             if not output.finish:

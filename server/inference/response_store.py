@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 ENTRY_BYTES = 400  # a key, two bytes objects and their place in the table
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     """Both are JSON. Each entry stands alone, so that losing a response never breaks a later one."""
 
     response: bytes
@@ -41,13 +41,13 @@ class ResponseStore:
         self._most_bytes = most_bytes
         self._sharers = sharers
         self._bytes = 0
-        self._entries: OrderedDict[str, Stored] = OrderedDict()  # the least recently used first
+        self._entries: OrderedDict[str, StoredResponse] = OrderedDict()  # the least recently used first
 
     async def consult(self, work: Callable[["ResponseStore"], Result]) -> Result:
         """Runs `work` on this store. A store on disk or in another process does so off the event loop."""
         return work(self)
 
-    def put(self, response_id: str, entry: Stored) -> bool:
+    def put(self, response_id: str, entry: StoredResponse) -> bool:
         """Whether it was kept. One that would itself have to go pushes nothing out."""
         others = [store for store in self._sharers if store is not self]
         if entry.size + sum(min(store._bytes, entry.size) for store in others) > self._most_bytes:
@@ -58,7 +58,7 @@ class ResponseStore:
             largest._set(next(iter(largest._entries)), None)
         return True
 
-    def get(self, response_id: str, param: str | None = None) -> Stored:
+    def get(self, response_id: str, param: str | None = None) -> StoredResponse:
         if response_id not in self._entries:
             raise self._missing(response_id, param)
         self._entries.move_to_end(response_id)
@@ -72,7 +72,7 @@ class ResponseStore:
         self.get(response_id)
         self._set(response_id, None)
 
-    def _set(self, response_id: str, entry: Stored | None) -> None:
+    def _set(self, response_id: str, entry: StoredResponse | None) -> None:
         """Every change goes through here."""
         if old := self._entries.pop(response_id, None):
             self._bytes -= old.size

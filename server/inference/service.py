@@ -15,7 +15,7 @@ from engine.sampling import Sampling
 from engine.token_lists import TokenBias, TokenSet
 from server.background import in_thread
 from server.errors import ApiError
-from server.inference.choice import Job
+from server.inference.choice import PreparedPrompt
 from server.inference.generation import Generation
 from server.inference.images.placing import locate
 from server.inference.images.reader import ImageReader, Picture, Sight
@@ -109,18 +109,18 @@ class Service:
         async with self.queue.place(tenant, len(request.prompts), background):
             salt = request.cache_salt if self.settings.enable_prefix_caching else secrets.token_hex()
             request, pictures = await self._with_pictures(request, tenant)
-            jobs, plan, scope = await in_thread(
+            prepared, plan, scope = await in_thread(
                 lambda: (
-                    *self._make_jobs(request, defaults, pictures),
+                    *self._prepare_prompts(request, defaults, pictures),
                     _cache_scope(self._owners.get(tenant, tenant), salt),
                 )
             )
             if enforcement := await self._enforcement(request, plan):
-                for job in jobs:
-                    job.sampling, job.enforcement = replace(job.sampling, grammar=enforcement.grammar), enforcement
+                for each in prepared:
+                    each.sampling, each.enforcement = replace(each.sampling, grammar=enforcement.grammar), enforcement
         caller = Caller(tenant, request.priority, scope, background)
         name = request.model if request.model in self.adapter_names else None
-        return Generation(request, name or self.model_name, jobs, self.tokenizer, self.link, caller, meter)
+        return Generation(request, name or self.model_name, prepared, self.tokenizer, self.link, caller, meter)
 
     async def tokenize(self, prompt: Prompt, param: str, tenant: str, add_special_tokens: bool = False) -> list[int]:
         """The ids that generating from this prompt would start with, whether or not they fit the context."""
@@ -148,9 +148,9 @@ class Service:
             return await plan.enforcement(self.tokenizer, self._checker)
         return await enforce(self.tokenizer, self._checker, request.output_format) if request.output_format else None
 
-    def _make_jobs(
+    def _prepare_prompts(
         self, request: GenerationRequest, defaults: ModelDefaults, pictures: dict[int, Picture]
-    ) -> tuple[list[Job], ReplyPlan | None]:
+    ) -> tuple[list[PreparedPrompt], ReplyPlan | None]:
         """Without their grammar. The plan is a conversation's, which is always its request's only prompt."""
         self._check_ids(request.logit_bias, "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
@@ -173,7 +173,7 @@ class Service:
         allowed = TokenSet.of(request.allowed_token_ids) if request.allowed_token_ids else None
         bad_words = bad_word_tokens(self.tokenizer, request.bad_words)
 
-        jobs, plan, adapter = [], None, self._adapters[request.model or self.model_name]
+        prepared, plan, adapter = [], None, self._adapters[request.model or self.model_name]
         for prompt in request.prompts:
             tokens, plan, is_truncated, shown = self._prompts.read(prompt, request, pictures)
             if not tokens:
@@ -202,8 +202,8 @@ class Service:
             images = (
                 locate(tokens, shown, vision, request.prompt_param) if shown and (vision := self._sight.spec) else ()
             )
-            jobs.append(Job(tokens, sampling, *reading, is_truncated, adapter, images))
-        return jobs, plan
+            prepared.append(PreparedPrompt(tokens, sampling, *reading, is_truncated, adapter, images))
+        return prepared, plan
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:

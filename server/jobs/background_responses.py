@@ -15,7 +15,7 @@ from config.sizes import format_size
 from server.background import is_set_within, spawn
 from server.errors import ApiError
 from server.http.scope import OwnCall
-from server.inference.response_store import Stored
+from server.inference.response_store import StoredResponse
 from server.jobs.outages import Outages
 from server.jobs.own_call import Answer, Call
 from server.store.records import DiskError
@@ -37,7 +37,7 @@ class Job:
     def __init__(self, tenant: str, store: DiskStore, accepted: Accepted) -> None:
         self.id, self.tenant, self.store, self.accepted = accepted.id, tenant, store, accepted
         self.response: dict[str, Any] = msgspec.json.decode(accepted.response)  # as it stands, without any output
-        self.outcome: Stored | None = None  # once it has ended
+        self.outcome: StoredResponse | None = None  # once it has ended
         self.cancelled = accepted.cancelled
         self.events: list[bytes] = []
         self.interrupted = asyncio.Event()
@@ -216,7 +216,7 @@ def stored_events(events: bytes, after: int) -> bytes:
     return b"\n\n".join(events.split(b"\n\n")[max(0, after + 1 - first) :])
 
 
-async def _unfinished_outcome(job: Job, answer: Answer) -> Stored:
+async def _unfinished_outcome(job: Job, answer: Answer) -> StoredResponse:
     """Ends a response that was cancelled or refused. It has no output, and keeps its input."""
     history = await job.store.accepted_history(job.id)
     if job.cancelled:
@@ -225,7 +225,7 @@ async def _unfinished_outcome(job: Job, answer: Answer) -> Stored:
         code = "invalid_prompt" if answer.status == 400 else "server_error"
         error = {"code": code, "message": answer.error().message}
         event, response = "response.failed", job.response | {"status": "failed", "error": error}
-    job.outcome = Stored(msgspec.json.encode(response), history or b"[]")
+    job.outcome = StoredResponse(msgspec.json.encode(response), history or b"[]")
     job.add_event(event, response=response)
     if job.accepted.streams and job.accepted.is_open:
         job.add_events(_END_OF_STREAM)

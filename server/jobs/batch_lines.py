@@ -15,7 +15,7 @@ from server.jobs.batch_input import BatchInput, Line
 from server.jobs.batch_output import answered, new_request_id, reserved_bytes
 from server.jobs.outages import Outages
 from server.jobs.own_call import Call
-from server.store.batch import Batch, LineError, LineErrors
+from server.store.batch import BatchJob, LineError, LineErrors
 from server.store.batches import BatchRecord
 from server.store.files import Files
 
@@ -115,7 +115,7 @@ class LineRunner:
         """Keeps the batch's `errors` saying why lines wait, for as long as any do."""
         reason = next(reversed(self._waiting.values()), None)
 
-        def report(batch: Batch) -> None:
+        def report(batch: BatchJob) -> None:
             batch.errors = UNSET
             if reason:
                 message = f"The batch waits for its model, and tries again. {reason[:_MOST_REASON_CHARACTERS]}"

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct, field
 from server.jobs.batch_input import Line
 from server.jobs.own_call import Answer
 from server.store.batch import BatchInputTokens, BatchOutputTokens, BatchUsage
-from server.store.batches import Result
+from server.store.batches import LineResult
 
 # The code and the message of a line that has no result, by how its batch ended.
 UNANSWERED = {
@@ -35,7 +35,7 @@ def new_request_id() -> str:
     return f"batch_req_{uuid.uuid4().hex}"
 
 
-def answered(line: Line, request_id: str, answer: Answer) -> Result:
+def answered(line: Line, request_id: str, answer: Answer) -> LineResult:
     """A refusal goes to the error file, with its status and its body."""
     if answer.too_large:
         return unanswered(line, "response_too_large", "The reply to this request is too large for a batch's file.")
@@ -51,12 +51,12 @@ def answered(line: Line, request_id: str, answer: Answer) -> Result:
         used.completion_tokens_details or used.output_tokens_details,
     )
     response = {"status_code": answer.status, "request_id": request_id, "body": Raw(answer.body)}
-    return Result(line.number, answer.status != 200, _line(request_id, line, response, None), usage)
+    return LineResult(line.number, answer.status != 200, _line(request_id, line, response, None), usage)
 
 
-def unanswered(line: Line, code: str, message: str) -> Result:
+def unanswered(line: Line, code: str, message: str) -> LineResult:
     error = {"code": code, "message": message}
-    return Result(line.number, True, _line(new_request_id(), line, None, error), BatchUsage())
+    return LineResult(line.number, True, _line(new_request_id(), line, None, error), BatchUsage())
 
 
 def reserved_bytes(line: Line) -> int:

@@ -2,7 +2,7 @@
 
 from bisect import bisect
 
-from server.store.batches import BatchRecord, Result, Written
+from server.store.batches import BatchRecord, LineResult, Written
 from server.store.files import Files, ResultKind, result_file_id
 
 _BEYOND_ANY_LINE = 2**62
@@ -15,7 +15,7 @@ class ResultFiles:
         self._files, self._record = files, record
         self.written = written
 
-    async def write_among_results(self, unanswered: list[Result]) -> None:
+    async def write_among_results(self, unanswered: list[LineResult]) -> None:
         """Writes the next lines that have no result, and the results that come before the last of them."""
         while unanswered:
             results = await self._record.first_results(before=unanswered[-1].number)
@@ -29,7 +29,7 @@ class ResultFiles:
         while results := await self._record.first_results(before=_BEYOND_ANY_LINE):
             await self._write(results, [])
 
-    async def _write(self, results: list[Result], unanswered: list[Result]) -> None:
+    async def _write(self, results: list[LineResult], unanswered: list[LineResult]) -> None:
         piece = sorted(results + unanswered, key=lambda each: each.number)
         output = [each.line for each in piece if not each.failed]
         errors = [each.line for each in piece if each.failed]

@@ -13,7 +13,7 @@ from server.jobs.batch_input import BatchInput, Chunk, Line, Validation
 from server.jobs.batch_lines import LineRunner, Shared, Turn
 from server.jobs.batch_output import UNANSWERED, reserved_bytes, unanswered
 from server.jobs.batch_results import ResultFiles
-from server.store.batch import Batch, Ending, LineError
+from server.store.batch import BatchJob, Ending, LineError
 from server.store.batches import BatchRecord
 
 log = structlog.get_logger()
@@ -77,7 +77,7 @@ class BatchRun:
             )
             await self._end("failed", [LineError("file_quota_exceeded", message)])
 
-    async def _run(self, batch: Batch, source: BatchInput) -> None:
+    async def _run(self, batch: BatchJob, source: BatchInput) -> None:
         answered = await self.record.answered()
         lines: list[Line] = []
         async with self._shared.reading_file[self.tenant]:
@@ -95,7 +95,7 @@ class BatchRun:
         self.interrupted.set()
 
     async def _finalize(self, source: BatchInput) -> None:
-        def begin(batch: Batch) -> None:
+        def begin(batch: BatchJob) -> None:
             batch.errors = UNSET
             if batch.status == "in_progress":
                 is_late = self.interrupted.is_set() or time.time() >= batch.expires_at
@@ -124,7 +124,7 @@ class BatchRun:
         return errors
 
     async def _end(self, ending: Ending, errors: list[LineError]) -> None:
-        def end(batch: Batch) -> None:
+        def end(batch: BatchJob) -> None:
             batch.enter("cancelled" if batch.status == "cancelling" else ending, time.time())
 
         batch = await self.record.end(end, errors)
@@ -138,10 +138,10 @@ class BatchRun:
         log.info("batch_ended", message=f"{batch.id} is {batch.status}. {outcome}", **fields)
 
 
-def _clear_errors(batch: Batch) -> None:
+def _clear_errors(batch: BatchJob) -> None:
     batch.errors = UNSET
 
 
-def _has_unanswered(batch: Batch) -> bool:
+def _has_unanswered(batch: BatchJob) -> bool:
     counts = batch.request_counts
     return counts.completed + counts.failed < counts.total

@@ -13,7 +13,7 @@ from server.background import is_set_within, spawn
 from server.errors import ApiError
 from server.jobs.batch_lines import Shared
 from server.jobs.batch_run import BatchRun
-from server.store.batch import Batch, BatchEndpoint, BatchUsage, LineError, LineErrors, RequestCounts
+from server.store.batch import BatchEndpoint, BatchJob, BatchUsage, LineError, LineErrors, RequestCounts
 from server.store.batches import BatchRecords
 from server.store.files import Files
 from server.store.records import DiskError, Records
@@ -52,19 +52,19 @@ class Batches:
 
     async def create(
         self, tenant: str, file_id: str, endpoint: BatchEndpoint, metadata: dict[str, str] | None, seconds: int | None
-    ) -> Batch:
+    ) -> BatchJob:
         """`seconds` is the life of its output files."""
         now, owner = int(time.time()), self._owners[tenant]
         times = now, now + WINDOW_SECONDS
-        batch = Batch(
+        batch = BatchJob(
             f"batch_{uuid.uuid4().hex}", endpoint, file_id, "24h", metadata, *times, RequestCounts(), BatchUsage()
         )
         await self.records.create(owner, batch, seconds)
         self._begin(tenant, batch.id)
         return batch
 
-    async def cancel(self, tenant: str, batch_id: str) -> Batch:
-        def cancel(batch: Batch) -> None:
+    async def cancel(self, tenant: str, batch_id: str) -> BatchJob:
+        def cancel(batch: BatchJob) -> None:
             if batch.status in ("validating", "in_progress"):
                 batch.enter("cancelling", time.time())
             elif batch.status not in ("cancelling", "cancelled"):
@@ -113,7 +113,7 @@ class Batches:
     def _give_up(self, run: BatchRun, reason: str) -> None:
         """Its results so far stay in the records, and the next start takes it up again."""
 
-        def note(batch: Batch) -> None:
+        def note(batch: BatchJob) -> None:
             batch.errors = LineErrors([LineError("server_error", f"{reason} The batch goes on after a restart.")])
 
         async def tell() -> None:

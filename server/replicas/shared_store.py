@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ray.exceptions import RayError
 
 from server.errors import ApiError
-from server.inference.response_store import ResponseStore, ResponseStores, Stored
+from server.inference.response_store import ResponseStore, ResponseStores, StoredResponse
 
 Result = TypeVar("Result")
 
@@ -52,13 +52,13 @@ class SharedStore(ResponseStore):
     async def consult(self, work: Callable[[ResponseStore], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(_threads, work, self)
 
-    def put(self, response_id: str, entry: Stored) -> bool:
+    def put(self, response_id: str, entry: StoredResponse) -> bool:
         with contextlib.suppress(ApiError):
             return entry.size <= self._most_bytes and bool(self._call("put", response_id, entry))
         return False
 
-    def get(self, response_id: str, param: str | None = None) -> Stored:
-        return Stored(*self._call("get", response_id, param))
+    def get(self, response_id: str, param: str | None = None) -> StoredResponse:
+        return StoredResponse(*self._call("get", response_id, param))
 
     def delete(self, response_id: str) -> None:
         self._call("delete", response_id)

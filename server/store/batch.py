@@ -53,7 +53,7 @@ class BatchUsage(Struct):
         )
 
 
-class Batch(Struct, tag_field="object", tag="batch"):
+class BatchJob(Struct, tag_field="object", tag="batch"):
     id: str
     endpoint: BatchEndpoint
     input_file_id: str

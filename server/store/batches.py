@@ -13,7 +13,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from server.errors import ApiError
-from server.store.batch import Batch, BatchUsage, LineError, LineErrors
+from server.store.batch import BatchJob, BatchUsage, LineError, LineErrors
 from server.store.files import LEAST_FILE_BYTES, File, Files, ResultKind, insert_file, result_file_id
 from server.store.records import Records
 
@@ -24,7 +24,7 @@ _RECORDS_PART = 4  # batches' own records get one part in so many of the quota
 _PAGE_BYTES, _LEAST_CELL_BYTES, _ROW_BYTES, _INDEX_BYTES = 4096, 512, 64, 96  # of SQLite
 
 
-class Result(NamedTuple):
+class LineResult(NamedTuple):
     number: int
     failed: bool
     line: bytes  # of the output file or the error file
@@ -48,7 +48,7 @@ class BatchRecords:
         query = "SELECT owner, id FROM batches WHERE NOT ended ORDER BY place"
         return self._records.read_now(lambda connection: connection.execute(query).fetchall())
 
-    async def create(self, owner: str, batch: Batch, output_seconds: int | None) -> None:
+    async def create(self, owner: str, batch: BatchJob, output_seconds: int | None) -> None:
         def insert(connection: sqlite3.Connection) -> None:
             if (
                 purpose := self._files.find(connection, owner, batch.input_file_id, "input_file_id").purpose
@@ -69,17 +69,17 @@ class BatchRecords:
 
         await self._records.write(insert)
 
-    async def get(self, owner: str, batch_id: str) -> Batch:
+    async def get(self, owner: str, batch_id: str) -> BatchJob:
         return await self._records.read(lambda connection: _find(connection, owner, batch_id)[1])
 
-    async def page(self, owner: str, after: str | None, limit: int) -> list[Batch]:
+    async def page(self, owner: str, after: str | None, limit: int) -> list[BatchJob]:
         """The newest first."""
 
-        def select(connection: sqlite3.Connection) -> list[Batch]:
+        def select(connection: sqlite3.Connection) -> list[BatchJob]:
             before = 2**62 if after is None else _find(connection, owner, after, "after")[0]
             query = "SELECT batch FROM batches WHERE owner = ? AND place < ? ORDER BY place DESC LIMIT ?"
             return [
-                msgspec.json.decode(row[0], type=Batch) for row in connection.execute(query, (owner, before, limit))
+                msgspec.json.decode(row[0], type=BatchJob) for row in connection.execute(query, (owner, before, limit))
             ]
 
         return await self._records.read(select)
@@ -95,16 +95,16 @@ class BatchRecord:
         self._records, self._files = records, files
         self.owner, self.id = owner, batch_id
 
-    async def get(self) -> Batch:
+    async def get(self) -> BatchJob:
         return await self._records.read(lambda connection: _find(connection, self.owner, self.id)[1])
 
-    async def change(self, edit: Callable[[Batch], object]) -> Batch:
+    async def change(self, edit: Callable[[BatchJob], object]) -> BatchJob:
         return await self._records.write(lambda connection: self._change(connection, edit))
 
     async def begin(self, requests: int, reserved_bytes: int) -> bool:
         """Notes that its input is valid, and holds room for its error file. False if the quota has none."""
 
-        def enter(batch: Batch) -> None:
+        def enter(batch: BatchJob) -> None:
             batch.request_counts.total = requests
             if batch.status == "validating":
                 batch.enter("in_progress", time.time())
@@ -122,10 +122,10 @@ class BatchRecord:
         query = "SELECT line FROM batch_results WHERE batch = ?"
         return await self._records.read(lambda connection: {line for [line] in connection.execute(query, [self.id])})
 
-    async def settle(self, result: Result, reserved_bytes: int) -> bool:
+    async def settle(self, result: LineResult, reserved_bytes: int) -> bool:
         """Keeps a result in place of the room that was reserved for its line. False if the quota cannot take it."""
 
-        def count(batch: Batch) -> None:
+        def count(batch: BatchJob) -> None:
             if result.failed:
                 batch.request_counts.failed += 1
             else:
@@ -142,15 +142,15 @@ class BatchRecord:
 
         return await self._records.write(insert, synced=False)
 
-    async def first_results(self, before: int) -> list[Result]:
+    async def first_results(self, before: int) -> list[LineResult]:
         """The first few of the results here whose lines come before this one, in order and without their usage."""
 
-        def select(connection: sqlite3.Connection) -> list[Result]:
+        def select(connection: sqlite3.Connection) -> list[LineResult]:
             query = "SELECT line, failed, result FROM batch_results WHERE batch = ? AND line < ? ORDER BY line"
             cursor = connection.execute(query, (self.id, before))
             results, size = [], 0
             while size < _PIECE_BYTES and (row := cursor.fetchone()):
-                results.append(Result(row[0], bool(row[1]), row[2], BatchUsage()))
+                results.append(LineResult(row[0], bool(row[1]), row[2], BatchUsage()))
                 size += len(row[2])
             cursor.close()
             return results
@@ -163,7 +163,7 @@ class BatchRecord:
     async def note_written(self, written: Written, unanswered: int) -> None:
         """Drops the results that are in the files, and counts the lines that went there without one as failed."""
 
-        def count(batch: Batch) -> None:
+        def count(batch: BatchJob) -> None:
             batch.request_counts.failed += unanswered
 
         def note(connection: sqlite3.Connection) -> None:
@@ -174,10 +174,10 @@ class BatchRecord:
 
         await self._records.write(note, synced=False)
 
-    async def end(self, edit: Callable[[Batch], object], errors: list[LineError]) -> Batch:
+    async def end(self, edit: Callable[[BatchJob], object], errors: list[LineError]) -> BatchJob:
         """Ends the batch as `edit` says. Its files appear, and take the place of the room that it held."""
 
-        def end(connection: sqlite3.Connection) -> Batch:
+        def end(connection: sqlite3.Connection) -> BatchJob:
             written = self._written(connection)
             output_id = self._insert_file(connection, "output", written.output_bytes)
             error_id = self._insert_file(connection, "error", written.error_bytes)
@@ -186,7 +186,7 @@ class BatchRecord:
             while len(kept) > 1 and len(msgspec.json.encode(kept)) > room:
                 kept.pop()
 
-            def conclude(batch: Batch) -> None:
+            def conclude(batch: BatchJob) -> None:
                 batch.output_file_id, batch.error_file_id = output_id, error_id
                 batch.errors = LineErrors(kept) if kept else UNSET
                 edit(batch)
@@ -218,7 +218,7 @@ class BatchRecord:
         insert_file(connection, self.owner, file)
         return file.id
 
-    def _change(self, connection: sqlite3.Connection, edit: Callable[[Batch], object]) -> Batch:
+    def _change(self, connection: sqlite3.Connection, edit: Callable[[BatchJob], object]) -> BatchJob:
         _, batch = _find(connection, self.owner, self.id)
         edit(batch)
         row = batch.ended, msgspec.json.encode(batch), self.id
@@ -226,13 +226,13 @@ class BatchRecord:
         return batch
 
 
-def _find(connection: sqlite3.Connection, owner: str, batch_id: str, param: str | None = None) -> tuple[int, Batch]:
+def _find(connection: sqlite3.Connection, owner: str, batch_id: str, param: str | None = None) -> tuple[int, BatchJob]:
     row = connection.execute(
         "SELECT place, batch FROM batches WHERE id = ? AND owner = ?", (batch_id, owner)
     ).fetchone()
     if row is None:
         raise ApiError(404, f"Batch {batch_id[:100]!r} was not found.", param, "batch_not_found")
-    return row[0], msgspec.json.decode(row[1], type=Batch)
+    return row[0], msgspec.json.decode(row[1], type=BatchJob)
 
 
 def _forget_oldest(connection: sqlite3.Connection, owner: str, most_bytes: int) -> None:

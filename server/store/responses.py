@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from config.settings import Settings
 from config.sizes import format_size
 from server.errors import ApiError
-from server.inference.response_store import ResponseStore, ResponseStores, Stored
+from server.inference.response_store import ResponseStore, ResponseStores, StoredResponse
 from server.store.histories import load_history, release_history, save_history
 from server.store.records import DiskError, Records
 
@@ -36,7 +36,7 @@ class Accepted(NamedTuple):
 
 
 class _Ended(NamedTuple):
-    entry: Stored
+    entry: StoredResponse
     events: bytes = b""  # of one that streamed in the background
     last_events: bytes = b""  # those that tell how it ended, which are kept where there is no room for all
 
@@ -89,7 +89,7 @@ class DiskStore(ResponseStore):
     async def consult(self, work: Callable[[ResponseStore], Result]) -> Result:
         return await self._in_thread(lambda: work(self))
 
-    def put(self, response_id: str, entry: Stored) -> bool:
+    def put(self, response_id: str, entry: StoredResponse) -> bool:
         """Whether it was kept."""
 
         def insert(connection: sqlite3.Connection) -> None:
@@ -107,10 +107,10 @@ class DiskStore(ResponseStore):
                 return False
         return True
 
-    def get(self, response_id: str, param: str | None = None) -> Stored:
-        def select(connection: sqlite3.Connection) -> Stored:
+    def get(self, response_id: str, param: str | None = None) -> StoredResponse:
+        def select(connection: sqlite3.Connection) -> StoredResponse:
             response, last_item = self._find(connection, "response, last_item", response_id, param)
-            return Stored(response, load_history(connection, last_item))
+            return StoredResponse(response, load_history(connection, last_item))
 
         if unwritten := self._unwritten.get(response_id):
             return unwritten.entry
@@ -180,7 +180,7 @@ class DiskStore(ResponseStore):
         statement = "UPDATE background SET cancelled = 1 WHERE id = ?"
         await self._records.write(lambda connection: connection.execute(statement, [response_id]))
 
-    async def end(self, response_id: str, entry: Stored, events: bytes, last_events: bytes) -> None:
+    async def end(self, response_id: str, entry: StoredResponse, events: bytes, last_events: bytes) -> None:
         """Stores a background response, whatever the quota. Its request stays until the disk has taken it."""
 
         def store() -> None:
@@ -194,7 +194,7 @@ class DiskStore(ResponseStore):
     async def _in_thread(self, work: Callable[..., Result], *arguments: object) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
-    def _hold(self, response_id: str, entry: Stored) -> bool:
+    def _hold(self, response_id: str, entry: StoredResponse) -> bool:
         """Keeps a response in memory until the disk takes it, if there is room both there and in the quota."""
         size = entry.size + sum(each.entry.size + len(each.events) for each in self._unwritten.values())
         try:

@@ -123,11 +123,11 @@ class Front:
         return asyncio.run(self._service.prepare(parsed(body).to_request()))
 
     def prompt(self, **body):
-        return self.tokenizer.backend.decode(self.prepare(**body).jobs[0].tokens, skip_special_tokens=False)
+        return self.tokenizer.backend.decode(self.prepare(**body).prompts[0].tokens, skip_special_tokens=False)
 
     def allows(self, text, **body):
         """Whether the request's grammar takes this as a whole reply."""
-        matcher = self.matchers.start(self.prepare(**body).jobs[0].sampling.grammar)
+        matcher = self.matchers.start(self.prepare(**body).prompts[0].sampling.grammar)
         tokens = self.tokenizer.encode(text, False)
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 

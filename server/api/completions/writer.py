@@ -100,15 +100,15 @@ class TextWriter(CompletionWriter):
 
     def _echo(self, position: int) -> tuple[str, _Columns]:
         generation = self._generation
-        job, prompt = generation.jobs[position], generation.request.prompts[position]
+        prepared, prompt = generation.prompts[position], generation.request.prompts[position]
         detokenizer = Detokenizer(generation.tokenizer, skip_special=False, starts_text=True)
-        spelled = "".join(map(detokenizer.push, job.tokens)) + detokenizer.flush()
-        text = prompt if isinstance(prompt, str) and not job.is_truncated else spelled
+        spelled = "".join(map(detokenizer.push, prepared.tokens)) + detokenizer.flush()
+        text = prompt if isinstance(prompt, str) and not prepared.is_truncated else spelled
         if generation.request.logprobs is None:
             return text, []
         # What the tokenizer put before the caller's text, such as BOS, takes no room in the echo.
         offsets = _Offsets(Detokenizer(generation.tokenizer, False, True), -max(spelled.rfind(text), 0))
-        return text, _columns(self._logprobs(job.tokens, [None, *(job.prompt_logprobs or [])], offsets))
+        return text, _columns(self._logprobs(prepared.tokens, [None, *(prepared.prompt_logprobs or [])], offsets))
 
     def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], offsets: _Offsets) -> TextLogprobs:
         values = [finite(logprob.value) if logprob else None for logprob in logprobs]

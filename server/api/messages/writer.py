@@ -8,7 +8,7 @@ import pydantic_core
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import asdict
 
-from server.api.block_writer import Block, BlockWriter
+from server.api.block_writer import BlockWriter, ReplyBlock
 from server.errors import ApiError
 from server.http.error_reply import messages_error
 from server.inference.generation import Generation
@@ -114,17 +114,17 @@ class MessageWriter(BlockWriter[Struct]):
     def _started(self) -> list[Struct]:
         return [MessageStart(self._message(Stop()))]
 
-    def _opened(self, block: Block) -> list[Struct]:
+    def _opened(self, block: ReplyBlock) -> list[Struct]:
         return [BlockStart(block.index, _content(block, signature=""))]
 
-    def _grown(self, block: Block, piece: str) -> list[Struct]:
+    def _grown(self, block: ReplyBlock, piece: str) -> list[Struct]:
         if block.kind == "call":  # the SDKs throw on broken JSON, so the input is sent once it is known to be sound
             return []
         if block.kind == "reasoning":
             return [BlockDelta(block.index, BlockGrowth("thinking_delta", thinking=piece))]
         return [BlockDelta(block.index, BlockGrowth("text_delta", piece))]
 
-    def _closed(self, block: Block) -> list[Struct]:
+    def _closed(self, block: ReplyBlock) -> list[Struct]:
         events = []
         if block.kind == "call":
             text = json.dumps(_input(block), ensure_ascii=False)
@@ -148,13 +148,13 @@ class MessageWriter(BlockWriter[Struct]):
         return MessageUsage(usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, usage.completion_tokens)
 
 
-def _content(block: Block, signature: str) -> ThinkingBlock | TextBlock | ToolUseBlock:
+def _content(block: ReplyBlock, signature: str) -> ThinkingBlock | TextBlock | ToolUseBlock:
     if block.kind == "call":
         return ToolUseBlock(block.call_id, block.name, _input(block))
     return ThinkingBlock(block.text, signature) if block.kind == "reasoning" else TextBlock(block.text)
 
 
-def _input(block: Block) -> dict[str, Any]:
+def _input(block: ReplyBlock) -> dict[str, Any]:
     """Has to be an object: the finished members of a call that was cut off, and nothing of a broken one."""
     try:
         value = pydantic_core.from_json(block.text, allow_inf_nan=False, allow_partial=block.cut_off)

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from server.api.block_writer import Block
+from server.api.block_writer import ReplyBlock
 from server.api.responses import compaction, reply
 from server.api.responses.reply import Event
 from server.api.responses.stored import as_listed, item_id
@@ -17,13 +17,13 @@ class CompactionWriter(ResponseWriter):
     def _advance(self, delta: Delta) -> list[Event]:
         return super()._advance(Delta(delta.index, delta.text, [], [], delta.finish))
 
-    def _opened(self, block: Block) -> list[Event]:
+    def _opened(self, block: ReplyBlock) -> list[Event]:
         return [reply.ItemEvent("response.output_item.added", block.index, self._item(block, ended=False))]
 
-    def _grown(self, block: Block, piece: str) -> list[Event]:
+    def _grown(self, block: ReplyBlock, piece: str) -> list[Event]:
         return []
 
-    def _item(self, block: Block, ended: bool = True) -> reply.Item:
+    def _item(self, block: ReplyBlock, ended: bool = True) -> reply.Item:
         return reply.CompactionItem(item_id("cmp", self._response.id, block.index), compaction.sealed(block.text))
 
     def _outcome(self) -> reply.Response:

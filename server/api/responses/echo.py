@@ -18,7 +18,7 @@ _COPIED = {
 
 def new_response(generation: Generation, body: ResponsesBody, is_open: bool) -> reply.Response:
     """A response without output yet. `is_open` asks for Open Responses to the letter."""
-    sampling = generation.jobs[0].sampling
+    sampling = generation.prompts[0].sampling
     return _response(generation.model_name, {name: getattr(sampling, name) for name in _RULES}, body, is_open)
 
 

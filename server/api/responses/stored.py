@@ -8,7 +8,7 @@ from pydantic import Field
 
 from server.api.fields import Fields
 from server.errors import ApiError
-from server.inference.response_store import ResponseStore, Stored
+from server.inference.response_store import ResponseStore, StoredResponse
 
 Item = dict[str, Any]
 
@@ -50,7 +50,7 @@ def _full_part(part: str | Item, role: str) -> Item:
     return part | {"type": "input_text"}
 
 
-def items_of(stored: Stored) -> list[Item]:
+def items_of(stored: StoredResponse) -> list[Item]:
     return msgspec.json.decode(stored.history, type=list[Item])
 
 
@@ -89,7 +89,7 @@ class ItemPage(Fields):
     order: Literal["asc", "desc"] = "desc"
     after: str | None = None
 
-    def of(self, stored: Stored) -> ItemList:
+    def of(self, stored: StoredResponse) -> ItemList:
         items = items_of(stored)
         items = items[: len(items) - len(msgspec.json.decode(stored.response)["output"])]
         items = items if self.order == "asc" else items[::-1]

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from server.api.block_writer import Block, BlockWriter
+from server.api.block_writer import BlockWriter, ReplyBlock
 from server.api.completion_writer import ReasoningTokens
 from server.api.responses import reply
 from server.api.responses.body import ResponsesBody
@@ -25,7 +25,7 @@ from server.background import in_thread
 from server.errors import ApiError
 from server.inference.generation import Generation
 from server.inference.reply import EndOfStream
-from server.inference.response_store import ResponseStore, Stored
+from server.inference.response_store import ResponseStore, StoredResponse
 from server.jobs.background_responses import Job
 from server.text.delta import Delta
 from server.text.formats.arguments import read_literal
@@ -101,14 +101,14 @@ class ResponseWriter(BlockWriter[Event]):
             return [in_progress]
         return [reply.StatusEvent("response.created", self._response), in_progress]
 
-    def _opened(self, block: Block) -> list[Event]:
+    def _opened(self, block: ReplyBlock) -> list[Event]:
         added = reply.ItemEvent("response.output_item.added", block.index, self._item(block, ended=False))
         if block.kind == "call":
             return [added]
         part = reply.ReasoningText("") if block.kind == "reasoning" else reply.OutputText("", [])
         return [added, reply.PartEvent("response.content_part.added", added.item.id, block.index, part)]
 
-    def _grown(self, block: Block, piece: str) -> list[Event]:
+    def _grown(self, block: ReplyBlock, piece: str) -> list[Event]:
         growth, kind = (self._item_id(block), block.index, piece), self._kind(block)
         if kind == "text":
             wording = TokenWording(self._generation.tokenizer)
@@ -121,7 +121,7 @@ class ResponseWriter(BlockWriter[Event]):
             return [reply.CallDeltaEvent("response.custom_tool_call_input.delta", *growth)]
         return [reply.CallDeltaEvent("response.function_call_arguments.delta", *growth)] if kind == "function" else []
 
-    def _closed(self, block: Block) -> list[Event]:
+    def _closed(self, block: ReplyBlock) -> list[Event]:
         item = self._item(block)
         place, done = (item.id, block.index), reply.ItemEvent("response.output_item.done", block.index, item)
         match item:
@@ -150,15 +150,15 @@ class ResponseWriter(BlockWriter[Event]):
             return [*self._numbered(events), EndOfStream()]
         return [*self._numbered(events)]
 
-    def _kind(self, block: Block) -> str:
+    def _kind(self, block: ReplyBlock) -> str:
         if block.kind != "call":
             return block.kind
         return self._offers[block.name].tool.type if block.name in self._offers else "function"
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ReplyBlock) -> str:
         return item_id(_ID_PREFIXES[self._kind(block)], self._response.id, block.index)
 
-    def _item(self, block: Block, ended: bool = True) -> reply.Item:
+    def _item(self, block: ReplyBlock, ended: bool = True) -> reply.Item:
         status: reply.Status = "incomplete" if block.cut_off else "completed" if ended else "in_progress"
         heading, kind, offer = (self._item_id(block), status), self._kind(block), self._offers.get(block.name)
         if kind == "text":
@@ -189,7 +189,7 @@ class ResponseWriter(BlockWriter[Event]):
         response.usage, response.output = usage_of(self._generation), tuple(map(self._item, self._blocks))
         if response.store:
             items = as_listed(self._inputs(), response.id)
-            entry = Stored(msgspec.json.encode(response), msgspec.json.encode([*items, *response.output]))
+            entry = StoredResponse(msgspec.json.encode(response), msgspec.json.encode([*items, *response.output]))
             if job := self._exchange.job:
                 job.outcome = entry  # it stores that with its events
             else:

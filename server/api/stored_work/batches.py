@@ -13,7 +13,7 @@ from server.http.body import read_body, validated
 from server.http.reply import JsonResponse
 from server.http.scope import tenant_of
 from server.jobs.durable_app import needs_durable
-from server.store.batch import Batch, BatchEndpoint
+from server.store.batch import BatchEndpoint, BatchJob
 
 router = APIRouter()
 
@@ -34,14 +34,14 @@ class BatchQuery(Fields):
 
 
 class BatchList(Struct, tag_field="object", tag="list"):
-    data: list[Batch]
+    data: list[BatchJob]
     first_id: str
     last_id: str
     has_more: bool
 
 
 @router.post("/v1/batches")
-@Operation(Batch, (*READING, 507), BatchBody)
+@Operation(BatchJob, (*READING, 507), BatchBody)
 async def create_batch(request: Request) -> Response:
     """Runs the requests of an uploaded file, in the time that other requests leave, or else in a small share."""
     batches, body = needs_durable(request, "Batches").batches, await read_body(request, BatchBody)
@@ -64,7 +64,7 @@ async def list_batches(request: Request) -> Response:
 
 
 @router.get("/v1/batches/{batch_id}")
-@Operation(Batch, (400, 404))
+@Operation(BatchJob, (400, 404))
 async def get_batch(request: Request, batch_id: str) -> Response:
     """One batch, with its counts so far."""
     durable = needs_durable(request, "Batches")
@@ -72,7 +72,7 @@ async def get_batch(request: Request, batch_id: str) -> Response:
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
-@Operation(Batch, (400, 404, 507))
+@Operation(BatchJob, (400, 404, 507))
 async def cancel_batch(request: Request, batch_id: str) -> Response:
     """Stops a batch. Its results so far go to the output file, and the other requests to the error file."""
     return JsonResponse(await needs_durable(request, "Batches").batches.cancel(tenant_of(request), batch_id))

@@ -60,7 +60,7 @@ def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(least, text):
 
 
 def test_min_tokens_raises_the_default_limit_but_may_not_exceed_a_given_one():
-    sampling = front("hermes").prepare(prompt="x", min_tokens=40).jobs[0].sampling
+    sampling = front("hermes").prepare(prompt="x", min_tokens=40).prompts[0].sampling
     assert (sampling.min_tokens, sampling.max_tokens) == (40, 40)
     with pytest.raises(ApiError, match="min_tokens"):
         front("hermes").prepare(prompt="x", min_tokens=5, max_tokens=4)
@@ -70,8 +70,8 @@ def test_a_suffix_is_laid_out_with_the_models_own_tokens_and_its_end_tokens_stop
     model = Front(None, byte_tokenizer(added=["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>"]))
     assert model.prompt(prompt="a{", suffix="}b") == "<|fim_prefix|>a{<|fim_suffix|>}b<|fim_middle|>"
     [pad] = model.tokenizer.encode("<|fim_pad|>", False)
-    assert pad in model.prepare(prompt="a", suffix="b").jobs[0].sampling.stop_token_ids
-    assert pad not in model.prepare(prompt="a").jobs[0].sampling.stop_token_ids
+    assert pad in model.prepare(prompt="a", suffix="b").prompts[0].sampling.stop_token_ids
+    assert pad not in model.prepare(prompt="a").prompts[0].sampling.stop_token_ids
     for unable, body in [(front("hermes"), {}), (model, {"echo": True}), (model, {"prompt": [1]})]:
         with pytest.raises(ApiError, match="'suffix' is not supported"):
             unable.prepare(**{"prompt": "a", "suffix": "b"} | body)

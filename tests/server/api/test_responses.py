@@ -7,7 +7,7 @@ import pytest
 
 from server.api.responses.history import History
 from server.errors import ApiError
-from server.inference.response_store import ENTRY_BYTES, ResponseStore, Stored
+from server.inference.response_store import ENTRY_BYTES, ResponseStore, StoredResponse
 from tests.e2e.documented import streamed, whole
 from tests.server.scripted import ScriptedServer, call
 
@@ -170,7 +170,7 @@ def test_an_expired_response_is_a_404_that_says_why_and_its_successor_still_work
 
 
 def test_the_store_drops_the_least_recently_used_exactly_when_it_is_over_its_bound():
-    store, entry = ResponseStore(3 * (ENTRY_BYTES + 10)), Stored(b"12345", b"67890")
+    store, entry = ResponseStore(3 * (ENTRY_BYTES + 10)), StoredResponse(b"12345", b"67890")
     for name in "abc":
         assert store.put(name, entry)
     store.delete("c")
@@ -184,7 +184,7 @@ def test_the_store_drops_the_least_recently_used_exactly_when_it_is_over_its_bou
 
 def test_a_store_of_no_bytes_keeps_nothing_and_says_so():
     store = ResponseStore(0)
-    assert not store.put("a", Stored(b"", b""))
+    assert not store.put("a", StoredResponse(b"", b""))
     with pytest.raises(ApiError, match="stores no responses"):
         store.get("a")
 

@@ -17,7 +17,7 @@ from server.api.app import build_app
 from server.errors import ApiError
 from server.http.keys import is_public, warn_if_open
 from server.inference.queue_limit import QueueLimit
-from server.inference.response_store import ENTRY_BYTES, ResponseStores, Stored
+from server.inference.response_store import ENTRY_BYTES, ResponseStores, StoredResponse
 from server.worker.link import WorkerLink
 from tests.e2e.live import PATIENCE
 from tests.server.scripted import ScriptedServer
@@ -151,12 +151,12 @@ def test_another_keys_response_is_not_found_by_any_way_in(server):
 
 
 def test_a_flood_of_responses_evicts_only_from_the_key_that_holds_most():
-    stores, entry = ResponseStores(4 * ENTRY_BYTES), Stored(b"", b"")
+    stores, entry = ResponseStores(4 * ENTRY_BYTES), StoredResponse(b"", b"")
     flood, quiet = stores.of("flood"), stores.of("quiet")
     quiet.put("old", entry)
     for number in range(9):
         assert flood.put(str(number), entry)
-    assert not flood.put("huge", Stored(bytes(2 * ENTRY_BYTES + 1), b""))
+    assert not flood.put("huge", StoredResponse(bytes(2 * ENTRY_BYTES + 1), b""))
     assert quiet.put("new", entry)
     assert quiet.get("old") == quiet.get("new") == flood.get("7") == flood.get("8") == entry
     with pytest.raises(ApiError):

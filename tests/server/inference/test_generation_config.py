@@ -120,7 +120,7 @@ def test_a_request_gets_the_models_rules_and_has_the_last_word_on_its_length(tmp
 
     def prepare(**body):
         generation = asyncio.run(service.prepare(parsed({"prompt": "a"} | body).to_request()))
-        return generation.jobs[0].sampling.model_rules, generation.request.stop
+        return generation.prompts[0].sampling.model_rules, generation.request.stop
 
     rules, stop = prepare(stop="x")
     assert (3 in rules.suppressed, rules.min_new_tokens, rules.ends) == (True, 5, (tokenizer.eos_id,))

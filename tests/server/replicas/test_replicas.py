@@ -10,7 +10,7 @@ import pytest
 from config.errors import SettingError, StartupError
 from config.replicas import Resources, check_memory, divide, read_ray_config
 from config.settings import Settings
-from server.inference.response_store import ResponseStore, Stored
+from server.inference.response_store import ResponseStore, StoredResponse
 from server.replicas.affinity import affinity_of
 from server.replicas.totals import add_up
 from tests.e2e.live import clean_environment
@@ -31,7 +31,7 @@ def test_a_later_turn_extends_the_text_of_an_earlier_one_in_every_protocol():
     assert text("messages", system=SYSTEM["content"], messages=TURNS) == third
     assert text("responses", instructions=SYSTEM["content"], input=TURNS) == third
     store = ResponseStore(GIB)
-    store.put("resp_1", Stored(b"", json.dumps(TURNS[:4]).encode()))
+    store.put("resp_1", StoredResponse(b"", json.dumps(TURNS[:4]).encode()))
     going_on = {"instructions": SYSTEM["content"], "input": TURNS[4:], "previous_response_id": "resp_1"}
     assert text("responses", store=store, **going_on) == third
 

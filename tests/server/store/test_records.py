@@ -9,14 +9,14 @@ from structlog.testing import capture_logs
 from config.errors import StartupError
 from config.settings import Settings
 from server.errors import ApiError
-from server.inference.response_store import Stored
+from server.inference.response_store import StoredResponse
 from server.store import schema
 from server.store.files import Files
 from server.store.folder import open_records
 from server.store.responses import DiskStores
 from tests.server.store.folders import execute, make_read_only
 
-ENTRY = Stored(b"{}", b"[]")
+ENTRY = StoredResponse(b"{}", b"[]")
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import pytest
 from config.settings import Settings
 from server.errors import ApiError
 from server.inference.generation import Generation
-from server.inference.response_store import Stored
+from server.inference.response_store import StoredResponse
 from server.store.folder import open_records
 from server.store.responses import DiskStores
 from tests.e2e.live import PATIENCE, wait_until
@@ -118,9 +118,9 @@ def test_a_response_is_there_for_30_days_and_then_swept_away(tmp_path, monkeypat
     with open_records(settings := Settings(data_dir=str(tmp_path))) as records:
         stores = DiskStores(settings, records)
         for number in range(120):
-            stores.of("").put(f"resp_{number}", Stored(b"{}", b"[1,%d]" % number))
+            stores.of("").put(f"resp_{number}", StoredResponse(b"{}", b"[1,%d]" % number))
         assert asyncio.run(sweep_after(30 * DAY - 1)) == 120
-        assert stores.of("").get("resp_7") == Stored(b"{}", b"[1,7]")
+        assert stores.of("").get("resp_7") == StoredResponse(b"{}", b"[1,7]")
         assert asyncio.run(sweep_after(30 * DAY)) == 0 and not counted_bytes(tmp_path)
 
 

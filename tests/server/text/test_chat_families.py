@@ -39,7 +39,7 @@ def test_thinking_text_and_calls_come_apart(name, tags):
 @pytest.mark.filterwarnings("ignore:invalid escape sequence")
 def test_the_result_is_the_same_however_the_text_is_split(name):
     family, rng = FAMILIES[name], random.Random(name)
-    syntax = family_front(name).prepare(tools=tools(), **THINKING).jobs[0].syntax
+    syntax = family_front(name).prepare(tools=tools(), **THINKING).prompts[0].syntax
     noise = [*family.tags.split(), *"{}[]()\"'\\,:<; \n", "text", "weather", family.now]
     whole = 0
     for _ in range(200):
@@ -59,7 +59,7 @@ def test_the_result_is_the_same_however_the_text_is_split(name):
 @every_family
 def test_a_reply_cut_off_after_any_token_is_a_start_of_the_whole_one(name):
     model = family_front(name)
-    syntax = model.prepare(tools=tools(), **THINKING).jobs[0].syntax
+    syntax = model.prepare(tools=tools(), **THINKING).prompts[0].syntax
     tokens = model.tokenizer.encode(busy(FAMILIES[name]), False)
     _, _, whole = parsed(syntax, [busy(FAMILIES[name])])
     for length in range(len(tokens)):
@@ -145,7 +145,7 @@ def test_a_familys_tags_stay_text_in_questions_tools_arguments_and_results(name,
 
     def control_tokens(text):
         messages = [{"role": "user", "content": text}, *loop(json.dumps({"city": text}), result=text)[1:]]
-        tokens = model.prepare(messages=messages, tools=tools(description=text)).jobs[0].tokens
+        tokens = model.prepare(messages=messages, tools=tools(description=text)).prompts[0].tokens
         return [token for token in tokens if token in model.tokenizer.added]
 
     assert control_tokens(f"{family.tags} {family.ends}") == control_tokens("x")

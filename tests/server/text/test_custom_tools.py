@@ -29,7 +29,7 @@ def asking(syntax="lark", definition=EDIT):
 
 def written(model, text):
     format = model.template.tool_support(constrained=True).format
-    thinking = model.prepare(**asking()).jobs[0].syntax.layout.thinking
+    thinking = model.prepare(**asking()).prompts[0].syntax.layout.thinking
     lead = thinking.closer if thinking and thinking.opened else ""
     if quote := getattr(format.arguments, "quote", ""):
         return lead + format.write([("edit", {})]).replace("{}", f"{{input:{quote}{text}{quote}}}")

@@ -106,7 +106,7 @@ def test_what_a_response_template_cannot_read_is_given_as_text(templated):
 
 
 def test_a_response_template_gives_the_same_result_however_the_text_is_split(templated):
-    rng, syntax = random.Random(0), templated.prepare(tools=tools()).jobs[0].syntax
+    rng, syntax = random.Random(0), templated.prepare(tools=tools()).prompts[0].syntax
     for _ in range(100):
         at, edge = rng.choices(range(len(TEMPLATED)), k=2)
         text = TEMPLATED[:at] + TEMPLATED[at + rng.randrange(3) :]

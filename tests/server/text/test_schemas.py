@@ -71,11 +71,11 @@ def test_one_hard_keyword_leaves_the_rest_of_the_schema_in_force(hard, fitting):
     schema = {"properties": {"speed": {"enum": ["p7"]}, "hard": hard}, "required": ["speed"], "type": "object"}
     assert allows(schema, {"speed": "p7", "hard": fitting})
     assert not allows(schema, {"speed": "p8", "hard": fitting}) and not allows(schema, {"speed": "p7", "hard": True})
-    assert front("hermes").prepare(json_schema=schema).jobs[0].enforcement.leaves_checks
+    assert front("hermes").prepare(json_schema=schema).prompts[0].enforcement.leaves_checks
 
 
 def test_a_schema_that_the_grammar_enforces_whole_is_not_checked_again():
-    assert not front("hermes").prepare(json_schema=BOOLEANS | {"required": ["a"]}).jobs[0].enforcement.leaves_checks
+    assert not front("hermes").prepare(json_schema=BOOLEANS | {"required": ["a"]}).prompts[0].enforcement.leaves_checks
 
 
 def test_random_schemas_never_rule_out_a_value_that_fits():
@@ -105,7 +105,7 @@ def test_random_schemas_never_rule_out_a_value_that_fits():
         schema = BOOLEANS | condition(chance.randint(1, 2))
         if fitting := [value for value in values if jsonschema.Draft202012Validator(schema).is_valid(value)]:
             model = front("hermes")
-            grammar = model.prepare(json_schema=schema).jobs[0].sampling.grammar
+            grammar = model.prepare(json_schema=schema).prompts[0].sampling.grammar
             for value in fitting:
                 matcher, tokens = model.matchers.start(grammar), model.tokenizer.encode(json.dumps(value), False)
                 assert matcher.try_consume_tokens(tokens) == len(tokens), (schema, value)

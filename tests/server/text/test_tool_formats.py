@@ -44,7 +44,7 @@ def test_each_familys_calls_are_found_without_a_flag_whatever_kind_of_token_mark
 @pytest.mark.filterwarnings("ignore:invalid escape sequence")
 def test_the_result_is_the_same_however_the_text_is_split(family):
     rng = random.Random(family)
-    syntax = front(family).prepare(tools=tools()).jobs[0].syntax
+    syntax = front(family).prepare(tools=tools()).prompts[0].syntax
     noise = [*TAGS, *"{}[]()\"'\\,:<; \n", "text", "weather", "</parameter>", TWO_CALLS[family]]
     with_calls = 0
     for _ in range(300):
@@ -67,7 +67,7 @@ def test_the_result_is_the_same_however_the_text_is_split(family):
 @pytest.mark.parametrize("filler", ["x", " ", "<"])
 def test_a_late_token_costs_no_more_than_an_early_one(family, filler):
     """Counts Python's calls and the text kept for scanning, within thinking, text and an argument."""
-    syntax = front(family).prepare(tools=tools()).jobs[0].syntax
+    syntax = front(family).prepare(tools=tools()).prompts[0].syntax
     for start in ("<think>a", "a", TWO_CALLS[family].partition("slo")[0]):
         parts = DeltaBuilder(0)
         parser = syntax.parser(parts)
@@ -87,7 +87,7 @@ def test_a_late_token_costs_no_more_than_an_early_one(family, filler):
 @every_family
 def test_a_call_cut_off_anywhere_ends_with_length_and_a_start_of_its_arguments(family):
     text = TWO_CALLS[family]
-    syntax = front(family).prepare(tools=tools()).jobs[0].syntax
+    syntax = front(family).prepare(tools=tools()).prompts[0].syntax
     for length in range(len(text)):
         calls = parsed(syntax, [text[:length]], cut=True)[2]
         assert not calls or GIVEN.startswith(calls[0][1])
@@ -217,7 +217,7 @@ def test_a_rule_over_the_whole_object_is_enforced_or_checked_where_arguments_are
     assert front("lfm2").allows(call, **body)
     assert not front("lfm2").allows(call.replace('"b"', '"c"'), **body)
     assert front("lfm2").outcome(call, **body)[2] == [("weather", '{"b": 1}')]
-    assert front("qwen-xml").prepare(**body).jobs[0].enforcement.tools.keys() == {"weather"}
+    assert front("qwen-xml").prepare(**body).prompts[0].enforcement.tools.keys() == {"weather"}
 
 
 @pytest.mark.parametrize(

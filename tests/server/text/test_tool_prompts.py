@@ -83,7 +83,7 @@ def test_control_tokens_spelled_in_tools_calls_results_and_kwargs_stay_text(fami
             chat_template_kwargs={"note": text},
             reasoning_effort=text,
         )
-        return generation.jobs[0].tokens
+        return generation.prompts[0].tokens
 
     meaningful = [
         tag for tag in TAGS if tags == "special" or tag in TEMPLATES[family] + "<tool_call>" * (family == "built-in")
@@ -104,7 +104,7 @@ def test_the_built_in_convention_does_not_invite_a_call_that_is_forbidden():
 def test_a_name_that_the_templates_next_character_would_make_a_control_token_stays_text():
     model = front("qwen-xml")
     hostile, plain = (
-        model.prepare(messages=loop(json.dumps({key: 1})), tools=tools()).jobs[0].tokens for key in ("<|end|", "x")
+        model.prepare(messages=loop(json.dumps({key: 1})), tools=tools()).prompts[0].tokens for key in ("<|end|", "x")
     )
     assert hostile.count(model.tokenizer.eos_id) == plain.count(model.tokenizer.eos_id)
     assert "<parameter=<|end|>" in model.tokenizer.backend.decode(hostile, False)

@@ -23,7 +23,7 @@ def parsed(syntax, pieces, cut=False):
 
 def wander(model, rng, endings=("</parameter>", "</think>"), **body):
     """A random reply that the request's grammar allows, leaning to tags and to whatever closes something."""
-    matcher = model.matchers.start(model.prepare(**body).jobs[0].sampling.grammar)
+    matcher = model.matchers.start(model.prepare(**body).prompts[0].sampling.grammar)
     weights = np.ones(model.tokenizer.size)
     triggers = [token for token, tag in model.tokenizer.added.items() if tag.content in ("<tool_call>", "[TOOL_CALLS]")]
     weights[model.tokenizer.encode(",;<[", False) + triggers] = 30
