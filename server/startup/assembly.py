@@ -118,15 +118,17 @@ def _generating_service(settings: Settings, models: "ModelSet", worker: WorkerPr
     from server.text.chat_template import load_chat_template
     from server.worker.link import WorkerLink
 
-    spec, path, tokenizer, tower = models.target.spec, models.target.files.path, models.tokenizer, models.tower
+    spec, path = models.target.spec, models.target.files.path
+    tokenizer = models.tokenizer
+    images = models.images
     sampling = settings.override_generation_config, settings.generation_config == "auto"
     defaults = read_defaults(path, tokenizer.end_ids, spec.vocab_size, *sampling)
-    placeholder = "" if isinstance(tower, str) else tower.placeholder(tokenizer.piece)
+    placeholder = images.tower.placeholder(tokenizer.piece) if images.tower else ""
     template = load_chat_template(tokenizer, settings.chat_template, defaults.eos_ids, spec.family, placeholder)
     link = WorkerLink(worker, worker.wait_until_ready())
     if link.ready.tower_failure:
-        tower = without_images(settings.model_names[0], link.ready.tower_failure)
-    sight = Sight(None, None, tower) if isinstance(tower, str) else Sight(tower, spec.vision)
+        images = without_images(settings.model_names[0], link.ready.tower_failure)
+    sight = Sight(images.tower, images.spec, images.refusal or "")
     adapters = [adapter.name for adapter in spec.adapters]
     defaults.log()
     return Service(settings, spec.vocab_size, tokenizer, template, defaults, link, sight, adapters, models.base_name)

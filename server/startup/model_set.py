@@ -26,7 +26,7 @@ from server.startup.finding import check_files, find_model
 from server.startup.gguf_files import GgufFiles
 from server.startup.hub import HubFiles, ModelFiles
 from server.startup.tokenizer_files import check_gguf_tokenizer, load_gguf_tokenizer, load_tokenizer
-from server.startup.vision import find_tower, warn_of_towers
+from server.startup.vision import find_image_support, warn_of_towers
 from server.startup.weight_headers import tensor_dtype, tensor_dtype_for_plan
 from server.text.gguf.vocabulary import GgufVocabulary, as_converted
 from server.text.tokenizer import Tokenizer
@@ -70,11 +70,11 @@ class ModelSet:
         if self._own_tokenizer and not serving and isinstance(self._tokenizer_files, GgufFiles):
             check_gguf_tokenizer(self._tokenizer_files)
         spec = structs.replace(target.spec, adapters=tuple(adapter.fitted(target.spec) for adapter in adapters))
-        self.tower = find_tower(settings, files, spec)
-        if not isinstance(self.tower, str):
+        self.images = find_image_support(settings, files, spec)
+        if self.images.tower is not None:
             from engine.models.vision.reading import with_tower
 
-            spec = with_tower(spec, self.tower)
+            spec = with_tower(spec, self.images.tower)
         self.target = _Decoder(files, spec)
         self._draft = None
         if settings.draft_model:

@@ -1,27 +1,25 @@
 """Decides whether a model's images are served, and says so if they are not."""
 
-from typing import TYPE_CHECKING
-
 import structlog
 
 from config.errors import StartupError
 from config.settings import Settings
 from engine.models.spec import ModelSpec
+from engine.models.vision.tower import ImageSupport
 from server.startup.gguf_files import GgufFiles
 from server.startup.hub import ModelFiles
 
-if TYPE_CHECKING:
-    from engine.models.vision.tower import Tower
 
-
-def find_tower(settings: Settings, files: ModelFiles | GgufFiles, spec: ModelSpec) -> "Tower | str":
-    """Or the sentence that tells a caller why images are refused."""
+def find_image_support(settings: Settings, files: ModelFiles | GgufFiles, spec: ModelSpec) -> ImageSupport:
+    """Reads the model's vision tower, or finds the reason why its images are refused."""
     name = settings.model_names[0]
     if isinstance(files, GgufFiles):
-        return f"{name} is a GGUF, and no mmproj file is read. For images, serve the model's safetensors."
+        return ImageSupport(
+            refusal=f"{name} is a GGUF, and no mmproj file is read. For images, serve the model's safetensors."
+        )
     if "images" not in spec.towers:
         warn_of_towers(files.name, spec.towers)
-        return f"{name} reads only text."
+        return ImageSupport(refusal=f"{name} reads only text.")
     if settings.language_model_only or not settings.limit_mm_per_prompt:
         setting = "language-model-only is set" if settings.language_model_only else "limit-mm-per-prompt is 0"
         return without_images(name, setting)
@@ -43,11 +41,11 @@ def find_tower(settings: Settings, files: ModelFiles | GgufFiles, spec: ModelSpe
     if others := [each for each in spec.towers if each != "images"]:
         message = f"{files.name} also takes {' and '.join(others)}, but only text and images are served."
         structlog.get_logger().warning("tower_ignored", message=message, model=files.name, towers=others)
-    return tower
+    return ImageSupport(tower, tower.describe())
 
 
-def without_images(name: str, because: str) -> str:
-    return f"{name} is served without images, because {because}."
+def without_images(name: str, because: str) -> ImageSupport:
+    return ImageSupport(refusal=f"{name} is served without images, because {because}.")
 
 
 def warn_of_towers(name: str, towers: tuple[str, ...], why: str = "") -> None:

@@ -1,21 +1,21 @@
 """What each family of vision towers provides. No tower's file imports torch, since the front end reads them too."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from PIL.Image import Image
 
 from engine.models.spec import VisionSpec
 
 if TYPE_CHECKING:
     import torch
+    from PIL.Image import Image
 
 Spell = Callable[[int], str]  # a token's text
 _PIXEL_BYTES = 60  # a processor holds several copies of a resized image in floats
 
 
-class Layout(NamedTuple):
+class ImageLayout(NamedTuple):
     """How an image of some size appears in a prompt."""
 
     text: str
@@ -57,11 +57,11 @@ class Tower:
         """What the chat template writes for an image."""
         return spell(self.config.image_token_id)
 
-    def layout(self, width: int, height: int, spell: Spell) -> Layout:
+    def layout(self, width: int, height: int, spell: Spell) -> ImageLayout:
         """Raises ValueError for a shape that the processor cannot take."""
         raise NotImplementedError
 
-    def inputs(self, picture: Image) -> Any:
+    def inputs(self, picture: "Image") -> Any:
         return self.processor(images=[picture], return_tensors="pt")
 
     def features(self, model: Any, inputs: Any) -> Iterator[list["torch.Tensor"]]:
@@ -79,3 +79,12 @@ class Tower:
             activation_bytes=4 * patches * (14 * hidden + (1 + 2 * gated) * inner) + _PIXEL_BYTES * pixels,
             **fields,
         )
+
+
+@dataclass(frozen=True)
+class ImageSupport:
+    """Whether a served model reads images: it has either a tower and its spec, or the reason for refusing them."""
+
+    tower: Tower | None = None
+    spec: VisionSpec | None = None
+    refusal: str | None = None  # a sentence for the caller

@@ -20,7 +20,7 @@ from server.text.image_marks import MARK, mark
 from server.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from engine.models.vision.tower import Layout, Tower
+    from engine.models.vision.tower import ImageLayout, Tower
 
 _REMEMBERED = 4096  # files, so that a later turn need not decode them again
 _decoder = ThreadPoolExecutor(1, "image")  # one at a time, since a small file can take hundreds of megabytes
@@ -29,7 +29,7 @@ _decoder = ThreadPoolExecutor(1, "image")  # one at a time, since a small file c
 class Picture(NamedTuple):
     data: bytes
     digest: bytes  # of its pixels
-    layout: "Layout"
+    layout: "ImageLayout"
 
 
 class Sight(NamedTuple):

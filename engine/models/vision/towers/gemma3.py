@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from engine.models.spec import VisionSpec
-from engine.models.vision.tower import Layout, Spell, Tower
+from engine.models.vision.tower import ImageLayout, Spell, Tower
 
 
 class Gemma3(Tower):
@@ -28,10 +28,10 @@ class Gemma3(Tower):
     def placeholder(self, spell: Spell) -> str:
         return spell(self.config.boi_token_id)
 
-    def layout(self, width: int, height: int, spell: Spell) -> Layout:
+    def layout(self, width: int, height: int, spell: Spell) -> ImageLayout:
         config, tokens = self.config, self.config.mm_tokens_per_image
         text = spell(config.boi_token_id) + spell(config.image_token_id) * tokens + spell(config.eoi_token_id)
-        return Layout(f"\n\n{text}\n\n", tokens)
+        return ImageLayout(f"\n\n{text}\n\n", tokens)
 
     def features(self, model: Any, inputs: Any) -> Iterator[list[Any]]:
         yield [model.multi_modal_projector(model.vision_tower(inputs["pixel_values"]).last_hidden_state)[0]]

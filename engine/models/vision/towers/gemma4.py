@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from engine.models.spec import VisionSpec
-from engine.models.vision.tower import Layout, Spell, Tower
+from engine.models.vision.tower import ImageLayout, Spell, Tower
 
 _TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # that it was trained for
 
@@ -27,14 +27,14 @@ class Gemma4(Tower):
     def looks_both_ways(self, layer_type: str) -> bool:
         return layer_type == "sliding_attention" and self.config.text_config.use_bidirectional_attention == "vision"
 
-    def layout(self, width: int, height: int, spell: Spell) -> Layout:
+    def layout(self, width: int, height: int, spell: Spell) -> ImageLayout:
         from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
         config, patch, pooled = self.config, self.processor.patch_size, self.processor.pooling_kernel_size
         height, width = get_aspect_ratio_preserving_size(height, width, patch, self._patches, pooled)
         tokens = height * width // (patch * pooled) ** 2
         text = spell(config.boi_token_id) + spell(config.image_token_id) * tokens + spell(config.eoi_token_id)
-        return Layout(text, tokens)
+        return ImageLayout(text, tokens)
 
     def features(self, model: Any, inputs: Any) -> Iterator[list[Any]]:
         yield [model.embed_vision(model.vision_tower(*self._unpadded(inputs)).last_hidden_state)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from engine.models.spec import VisionSpec
-from engine.models.vision.tower import Layout, Spell, Tower
+from engine.models.vision.tower import ImageLayout, Spell, Tower
 
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _MOST_TILES = 6  # along a side: the vocabulary has no tokens for more
@@ -33,11 +33,11 @@ class Idefics3(Tower):
         pixels = tiles * vision.image_size**2
         return self._spec(connector, embeddings, self._patches, pixels, most_tokens=tiles * self._tile_tokens)
 
-    def layout(self, width: int, height: int, spell: Spell) -> Layout:
+    def layout(self, width: int, height: int, spell: Spell) -> ImageLayout:
         tile, (_, rows, columns) = self.placeholder(spell) * self._tile_tokens, self._layout_of(width, height)
         lines = ["".join(f"{_BORDER}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows)]
         tiles = "\n".join([*lines, "", ""]) if lines else ""
-        return Layout(f"{tiles}{_BORDER}{_WHOLE}{tile}{_BORDER}", (rows * columns + 1) * self._tile_tokens)
+        return ImageLayout(f"{tiles}{_BORDER}{_WHOLE}{tile}{_BORDER}", (rows * columns + 1) * self._tile_tokens)
 
     def features(self, model: Any, inputs: Any) -> Iterator[list[Any]]:
         for tile in inputs["pixel_values"][0]:

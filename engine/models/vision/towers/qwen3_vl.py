@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.models.model_config import rope_parameters
 from engine.models.spec import VisionSpec
-from engine.models.vision.tower import Layout, Spell, Tower
+from engine.models.vision.tower import ImageLayout, Spell, Tower
 
 
 class Qwen3Vl(Tower):
@@ -34,7 +34,7 @@ class Qwen3Vl(Tower):
     def placeholder(self, spell: Spell) -> str:
         return self._text(1, spell)
 
-    def layout(self, width: int, height: int, spell: Spell) -> Layout:
+    def layout(self, width: int, height: int, spell: Spell) -> ImageLayout:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         size = self.processor.size
@@ -42,7 +42,7 @@ class Qwen3Vl(Tower):
         rows, columns = (pixels // self._side for pixels in resized)
         if rows * columns * self._side**2 > size.longest_edge:
             raise ValueError("its short side cannot be scaled below one token")
-        return Layout(self._text(rows * columns, spell), rows * columns, (rows, columns))
+        return ImageLayout(self._text(rows * columns, spell), rows * columns, (rows, columns))
 
     def features(self, model: Any, inputs: Any) -> Iterator[list[Any]]:
         output = model.visual(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"])
