@@ -1,271 +1,188 @@
-"""Puts the plan, the cache, the scheduler and the model together, and takes one step at a time."""
+"""The worker's engine: hands each message to the workload that it is for, and steps the workloads together."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import structlog
-from msgspec.structs import replace
-
-from cache.disk.tiered import TieredCache
+from cache.pool import BlockPool
+from cache.storage import SlabStorage
 from config.logs import startup_warnings
 from config.settings import Settings
-from engine.embedding.encoders import Encoders
-from engine.execution.draft_head import DraftHeadRunner
-from engine.execution.draft_model import DraftModelRunner
-from engine.execution.runner import Runner
-from engine.execution.step import Result
-from engine.failed_step import log_failed_step
-from engine.images.feature_store import FeatureStore
-from engine.messages import (
-    Abort,
-    Embed,
-    Failure,
-    GeneratorModel,
-    MapBlocks,
-    Ready,
-    ResetCache,
-    Start,
-    Stats,
-    Step,
-    Submit,
-)
-from engine.models.interface import WithHead
-from engine.models.parameter_count import weight_bytes
-from engine.scheduling.batch_share import Turn
-from engine.scheduling.lanes import Lanes
-from engine.scheduling.mask_pace import MaskPace
-from engine.scheduling.prompt_pace import PromptPace
-from engine.scheduling.prompt_rate import PromptRate
-from engine.scheduling.scheduler import Drafter, Schedule, Scheduler
-from engine.speculation.draft_head import HeadCosts, HeadDrafter
-from engine.speculation.draft_model import ModelDrafter
-from engine.speculation.ngram import NgramDrafter
-from engine.speculation.pace import most_drafts
-from engine.startup.plan_log import log_plan
-from engine.startup.prefix_cache import build_with_cache
-from engine.structured.compiler import GrammarCompiler
-from engine.structured.matchers import Matchers
-
-_TOWER_SECONDS = 0.1  # between two looks at new messages, while no stream waits
-_DISK_SECONDS = 0.01  # likewise, while every sequence waits for the disk
+from engine.kernels.interface import Backend
+from engine.messages import Abort, Command, Embed, MapBlocks, Ready, ResetCache, Start, Stats, Step, Submit
+from engine.scheduling.batch_share import BatchShare
+from engine.scheduling.scheduler import Scheduler
+from engine.startup.planning import MemoryPlan
+from engine.workloads.generation import GenerationWorkload
+from engine.workloads.interface import Clock, StepReport
+from engine.workloads.loading import load_workloads
+from engine.workloads.vision import MissingTower, VisionWorkload
 
 
 class Engine:
-    def __init__(self, settings: Settings, start: Start, wake: Callable[[], object] = lambda: None) -> None:
-        """Another thread calls `wake` when a step has work to do although the engine is not busy."""
-        generator = start.generator
-        assert generator
-        matchers = generator.vocabulary and Matchers(
-            generator.vocabulary
-        )  # first, so that the free memory allows for it
-        components, cache, adapter_digests = build_with_cache(settings, generator, start.encoders, start.machine, wake)
-        self.machine, self.plan, self.backend, self.storage, models = components
-        plan, vocabulary, self._encoders = (
-            self.plan,
-            generator.drawable(generator.spec),
-            Encoders(models.encoders, settings.max_num_batched_tokens),
-        )
-        self.pool, self.disk = cache.pool, cache if isinstance(cache, TieredCache) else None
-        drafter = self._drafter(settings, generator)
-        self._lanes = Lanes(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter)
-        self.scheduler, self._batch = self._lanes.both
-        self.scheduler.adapter_digests = self._batch.adapter_digests = adapter_digests
-        draft: DraftModelRunner | DraftHeadRunner | None = None
-        if models.draft and generator.draft:
-            draft = DraftModelRunner(models.draft, self.backend, self.storage, generator.drawable(generator.draft.spec))
-        elif isinstance(models.target, WithHead) and (head := models.target.draft_head):
-            draft = DraftHeadRunner(head, self.backend, self.storage)
-        self._runner = Runner(models.target, self.backend, self.storage, vocabulary, draft)
-        self._grammars = GrammarCompiler(matchers, vocabulary, wake) if matchers else None
-        self._images: FeatureStore | None = None
-        self._tower_failure: str | None = None
-        if isinstance(models.tower, str):
-            self._tower_failure = models.tower
-        elif models.tower and generator.spec.vision:
-            self._images = FeatureStore(models.tower, generator.spec.vision, generator.spec.hidden_size)
-            self.scheduler.encoded = self._batch.encoded = self._runner.features = self._images.features
-        self.clock: Callable[[], float] = time.perf_counter
-        self._pace, self._mask_pace, self._prompt_rate = PromptPace(), MaskPace(), PromptRate()
-        self._dropped_blocks: list[int] = []
-        self._map_wanted, self._step_seconds = False, 0.0
-        if start.machine is None:  # a successor's plan is no news
-            log_plan(plan)
-            if isinstance(drafter, HeadDrafter):
-                message = f"Drafting with the model's MTP head{', and from n-grams' * drafter.uses_ngrams}."
-                structlog.get_logger().info("draft_head_ready", message=message, ngrams=drafter.uses_ngrams)
+    """Runs whichever workloads a `Start` message asks for, and shares the time between interactive and batch work."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        start: Start,
+        wake: Callable[[], object] = lambda: None,
+        clock: Clock = time.perf_counter,
+    ) -> None:
+        """Another thread calls `wake` when a step has work to do although the engine is not busy.
+
+        `clock` times the steps. That decides when a token is computed, and never which.
+        """
+        self.workloads = load_workloads(settings, start, wake, clock)
+        self._in_order = self.workloads.in_order()
+        self._share = BatchShare(settings.max_num_batched_tokens)
+        self._clock = clock
+        self._dropped_blocks: list[int] = []  # for each ResetCache that the next step answers
+        self._map_wanted = False
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy or self._batch.busy or bool(self._encoders)
+        """Whether there is work for a step, without a new message or a call of `wake`."""
+        return self._has_interactive_work() or self._has_batch_work()
 
     @property
     def compiling(self) -> bool:
-        return bool(self._grammars)
+        """Whether another thread is compiling a request's grammar."""
+        generation = self.workloads.generation
+        return generation is not None and generation.compiling > 0
 
     @property
     def progress(self) -> int:
-        """Grows layer by layer within a step. Any thread may read it."""
-        encoded = self._encoders.progress + (self._images.progress if self._images else 0)
-        return sum(list(self.backend.launches.values())) + self._runner.scored_chunks + encoded
+        """A count that grows layer by layer within a step. Any thread may read it."""
+        return sum(workload.progress for workload in self._in_order)
 
-    def receive(self, message: Submit | Embed | ResetCache | MapBlocks | Abort) -> None:
+    def receive(self, message: Command) -> None:
+        """Takes a message in. Whatever answers it comes with a later step."""
         match message:
-            case Submit() if message.sampling.is_constrained:
-                assert self._grammars is not None
-                self._grammars.submit(message)
             case Submit():
-                self._lanes.of(message).submit(message)
+                self.generation.submit(message)
             case Embed():
-                self._encoders.submit(message)
+                assert self.workloads.embedding
+                self.workloads.embedding.submit(message)
+            case Abort():
+                self._abort(message)
             case ResetCache():
-                self._dropped_blocks.append(self.scheduler.cache.reset())
-                if self._images:
-                    self._images.forget(self._active.wanted_images())
+                self._dropped_blocks.append(self._reset_cache())
             case MapBlocks():
                 self._map_wanted = True
-            case Abort():
-                self._lanes.abort(message.request, message.choice)
-                if self._grammars:
-                    self._grammars.abort(message.request, message.choice)
-                self._encoders.abort(message.request)
 
     def step(self) -> Step:
-        """Takes one step of generation, a slice of any image, and a piece of the embeddings if it is their turn."""
-        uncompiled, encoders = self._admit_compiled(), self._encoders
-        embeds_batch, tokens_before = encoders.has_batch_work, encoders.encoded_tokens
-        turn, turn_started = self._lanes.next_turn(encoders.interactive, embeds_batch), self.clock()
-        scheduler = self._batch if turn.is_batch else self.scheduler
-        embedded, unembedded = encoders.step(scheduler.busy, turn.is_batch, turn.most_tokens)
-        if unembedded:
-            self.backend.wait()
-        unseen = self._encode_images(scheduler, turn)
-        schedule, results = self._generate(scheduler, turn)
-        outputs, failures = scheduler.commit(schedule, results)
-        for failure in failures:
-            self._lanes.abort(failure.request)  # one of its choices may be in the other lane
-        seconds = self.clock() - turn_started
-        self._lanes.observe(turn, schedule, seconds, encoders.encoded_tokens - tokens_before, embeds_batch)
-        is_idle = not (results or encoders) and turn.most_tokens is None
-        if self.disk and is_idle and any(each.tables.fetching for each in scheduler.running):
-            self.disk.reader.wait(_DISK_SECONDS)
-        if constraints := self._runner.constraints:
-            live = {each.request for lane in self._lanes.both for each in (*lane.running, *lane.waiting)}
-            for request in constraints.keys() - live:
-                del constraints[request]
-        dropped, self._dropped_blocks = self._dropped_blocks, []
-        block_map, self._map_wanted = self.pool.states() if self._map_wanted else None, False
-        step = Step(outputs, uncompiled + unembedded + unseen + failures, self.stats(), embedded, dropped, block_map)
-        step.disk_failure = self.disk.catalog.failure if self.disk else None
-        return step
+        """Gives each workload one step, all of interactive work or all of batch work, and returns the outcome."""
+        generation = self.workloads.generation
+        report = StepReport()
+        if generation:
+            report.failures += generation.admit_compiled()
 
-    def cache_fields(self) -> dict[str, Any]:
-        return self.plan.cache_fields() | {"blocks": self.pool.capacity, "slab_blocks": self.pool.slab_blocks}
+        turn = self._share.next_turn(self._has_interactive_work(), self._has_batch_work())
+        started = self._clock()
+        for workload in self._in_order:
+            workload.run(turn, report)
+        self._share.observe(turn, self._clock() - started, report.tokens, self._has_batch_work(), report.promoted)
+
+        if generation and not (report.tokens or turn.is_short or self._embedding_requests()):
+            generation.wait_for_disk(turn)  # or the loop would spin
+        return self._step_message(report)
 
     def ready(self) -> Ready:
-        plan, state = self.plan, (startup_warnings(), self.machine, self._tower_failure)
-        stats = replace(self.stats(), disk_pending_blocks=0)  # nothing has been computed that a stop should wait for
-        return Ready(plan.max_model_len, self.cache_fields(), stats, plan.memory_fields(), *state)
+        """The message that tells the front end what has been loaded."""
+        workloads = self.workloads
+        stats = self.stats()
+        stats.disk_pending_blocks = 0  # nothing has been computed that a stop should wait for
+        return Ready(
+            max_model_len=workloads.plan.max_model_len,
+            cache=self.cache_fields(),
+            stats=stats,
+            memory=workloads.plan.memory_fields(),
+            warnings=startup_warnings(),
+            machine=workloads.machine,
+            tower_failure=workloads.vision.reason if isinstance(workloads.vision, MissingTower) else None,
+        )
+
+    def cache_fields(self) -> dict[str, Any]:
+        """The fields of the kv_cache_ready event, with the sizes that the pool really has."""
+        fields = self.workloads.plan.cache_fields()
+        if self.workloads.generation:
+            fields |= {"blocks": self.pool.capacity, "slab_blocks": self.pool.slab_blocks}
+        return fields
 
     def stats(self) -> Stats:
-        """The engine's gauges and counters. Batch work counts as waiting while there is any other."""
-        lanes, running = self._lanes.both, len(self._active.running)
-        others = len(self._grammars or ()) + len(self._encoders)
-        stats = Stats(
-            running=running,
-            waiting=sum(len(lane.running) + len(lane.waiting) for lane in lanes) - running + others,
-            used_blocks=self.pool.used,
-            cached_blocks=self.pool.cached,
-            slabs=self.pool.slabs,
-            preemptions=sum(lane.preemptions for lane in lanes),
-            draft_tokens=sum(lane.draft_tokens for lane in lanes),
-            accepted_draft_tokens=sum(lane.accepted_draft_tokens for lane in lanes),
-            attention_launches=dict(self.backend.launches),
-            prompt_tokens_per_second=self._prompt_rate.at(time.monotonic()),
-        )
-        if disk := self.disk:
-            stats.disk_pending_blocks = disk.writer.pending  # first, so that with none pending the rest is final
-            stats.disk_blocks, stats.disk_bytes = len(disk.catalog), disk.catalog.bytes
-            stats.disk_written_blocks, stats.disk_read_blocks = disk.writer.written, disk.reader.read
+        """The gauges and counters of all the workloads. An embedding request counts as waiting until it ends."""
+        if generation := self.workloads.generation:
+            stats = generation.stats(batch_work_pauses=self._has_interactive_work())
+        else:
+            stats = Stats(attention_launches=dict(self.backend.launches))
+        stats.waiting += self._embedding_requests()
         return stats
 
     @property
-    def _active(self) -> Scheduler:
-        """The lane that gets most of the steps."""
-        return self.scheduler if self.scheduler.busy or self._encoders.interactive else self._batch
+    def backend(self) -> Backend:
+        return self.workloads.backend
 
-    def _generate(self, scheduler: Scheduler, turn: Turn) -> tuple[Schedule, list[Result]]:
-        """Schedules a step and runs it. A short one of batch work, between interactive ones, has its own pace."""
-        is_paced = turn.most_tokens is None
-        if is_paced:
-            resting = self._mask_pace.resting([sequence.request for sequence in scheduler.in_slots])
-            schedule = scheduler.schedule(self._pace.allowance, resting)
-        else:
-            schedule = scheduler.schedule(most_tokens=turn.most_tokens)
-        started, began = self.clock(), time.monotonic()
-        results = self._execute(schedule) if schedule.chunks else []
-        self._prompt_rate.observe(began, time.monotonic(), schedule.prompt_tokens)
-        if is_paced:
-            self._observe(schedule, results, self.clock() - started)
-        return schedule, results
+    # The rest of the public properties exist only in an engine that generates. Benchmarks and tests look in by them.
 
-    def _execute(self, schedule: Schedule) -> list[Result]:
-        try:
-            return self._runner.execute(schedule.to_step())
-        except Exception as error:  # nothing of the step has been published, so the worker can go on
-            self.backend.wait()  # a broken GPU ends the worker, whose successor takes the requests up
-            requests = len({chunk.sequence.request for chunk in schedule.chunks})
-            log_failed_step(requests)
-            failed = Result(error=f"The model's step failed: {error!r}", among_others=requests > 1)
-            return [failed] * len(schedule.chunks)
+    @property
+    def generation(self) -> GenerationWorkload:
+        assert self.workloads.generation, "this worker has no model that generates"
+        return self.workloads.generation
 
-    def _encode_images(self, scheduler: Scheduler, turn: Turn) -> list[Failure]:
-        """Streams wait for the tower about as long as they would for a chunk of a prompt."""
-        if self._tower_failure:  # the front end goes by the first worker, which may have had its tower
-            message = f"The worker cannot read images, because {self._tower_failure}."
-            return [failure for key in scheduler.wanted_images() for failure in scheduler.fail_image(key, message)]
-        if (store := self._images) is None:
-            return []
-        streams = any(sequence.decoding for sequence in scheduler.in_slots)
-        seconds = self._pace.spare_seconds if streams else max(_TOWER_SECONDS, self._step_seconds)
-        if turn.most_tokens is not None:
-            streams, seconds = True, self._lanes.share.step_seconds
-        paused = self._batch if scheduler is self.scheduler else self.scheduler
-        try:
-            store.advance(scheduler.in_slots, paused.in_slots, seconds, streams)
-        except Exception as error:
-            assert store.encoding
-            log_failed_step(1)
-            message = f"The vision tower failed: {error!r}"
-            return [failure for lane in self._lanes.both for failure in lane.fail_image(store.encoding, message)]
-        return []
+    @property
+    def plan(self) -> MemoryPlan:
+        return self.generation.components.plan
 
-    def _admit_compiled(self) -> list[Failure]:
-        compiled, failures = self._grammars.take() if self._grammars else ([], [])
-        for each in compiled:
-            self._runner.constraints[each.submit.request] = each.constraints
-            self._lanes.of(each.submit).submit(each.submit)
-            for choice in each.aborted:
-                self._lanes.of(each.submit).abort(each.submit.request, choice)
-        return failures
+    @property
+    def pool(self) -> BlockPool:
+        return self.generation.cache.pool
 
-    def _observe(self, schedule: Schedule, results: list[Result], seconds: float) -> None:
-        masks: defaultdict[int, float] = defaultdict(float)
-        for chunk, result in zip(schedule.chunks, results, strict=True):
-            if result.mask_seconds:
-                masks[chunk.sequence.request] += result.mask_seconds
-        self._step_seconds = seconds
-        self._mask_pace.observe(seconds, masks)
-        self._pace.observe(seconds, schedule.tokens, schedule.prompt_tokens)
+    @property
+    def storage(self) -> SlabStorage:
+        return self.generation.components.storage
 
-    def _drafter(self, settings: Settings, generator: GeneratorModel) -> Drafter | None:
-        most, pinned, precision = most_drafts(settings), settings.speculative_tokens != "auto", self.plan.precision
-        if generator.spec.head_in_use:
-            tokens, ngrams = generator.drawable(generator.spec), settings.speculative == "auto"
-            return HeadDrafter(HeadCosts.of(generator.spec, tokens), tokens, most, pinned, ngrams)
-        if generator.draft is None:
-            return NgramDrafter(most, pinned) if most else None
-        return ModelDrafter(
-            weight_bytes(generator.draft.spec, precision) / weight_bytes(generator.spec, precision), most, pinned
+    @property
+    def scheduler(self) -> Scheduler:
+        """The scheduler of interactive requests."""
+        return self.generation.lanes.interactive
+
+    def _has_interactive_work(self) -> bool:
+        return any(workload.has_interactive_work for workload in self._in_order)
+
+    def _has_batch_work(self) -> bool:
+        return any(workload.has_batch_work for workload in self._in_order)
+
+    def _embedding_requests(self) -> int:
+        return self.workloads.embedding.requests if self.workloads.embedding else 0
+
+    def _abort(self, abort: Abort) -> None:
+        if self.workloads.generation:
+            self.workloads.generation.abort(abort.request, abort.choice)
+        if self.workloads.embedding:
+            self.workloads.embedding.abort(abort.request)
+
+    def _reset_cache(self) -> int:
+        """Forgets the cached prefixes and images, and returns how many blocks that dropped."""
+        workloads = self.workloads
+        if isinstance(workloads.vision, VisionWorkload):
+            workloads.vision.reset_cache()
+        return workloads.generation.cache.reset() if workloads.generation else 0
+
+    def _step_message(self, report: StepReport) -> Step:
+        """Puts a step's outcome together with the answers to the messages that came before it."""
+        generation = self.workloads.generation
+        step = Step(
+            outputs=report.outputs,
+            failures=report.failures,
+            stats=self.stats(),
+            embedded=report.embedded,
+            dropped_blocks=self._dropped_blocks,
         )
+        self._dropped_blocks = []
+        if self._map_wanted:
+            step.block_map = self.pool.states() if generation else b""
+            self._map_wanted = False
+        if generation and generation.disk:
+            step.disk_failure = generation.disk.catalog.failure
+        return step

@@ -157,15 +157,17 @@ class Failure(msgspec.Struct):
 
 
 class Stats(msgspec.Struct):
-    running: int
-    waiting: int
-    used_blocks: int
-    cached_blocks: int
-    slabs: int
-    preemptions: int
-    draft_tokens: int
-    accepted_draft_tokens: int
-    attention_launches: dict[str, int]
+    """A worker's gauges and counters. Those of a workload that it lacks stay at 0."""
+
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    cached_blocks: int = 0
+    slabs: int = 0
+    preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    attention_launches: dict[str, int] = {}
     prompt_tokens_per_second: float = 0.0  # that were computed of late
     disk_blocks: int = 0
     disk_bytes: int = 0
@@ -203,5 +205,6 @@ class Step(msgspec.Struct, tag=True):
     disk_failure: str | None = None  # the first thing that went wrong with this worker's blocks on disk
 
 
-ToWorker = Start | Submit | Embed | ResetCache | MapBlocks | Abort
+Command = Submit | Embed | ResetCache | MapBlocks | Abort  # what a worker takes once it has started
+ToWorker = Start | Command
 FromWorker = Ready | StartFailed | Pulse | Step

@@ -18,52 +18,117 @@ from config.errors import StartupError
 from config.logs import configure_logs, log_thread_failure, log_writer, name_model_in_logs
 from config.settings import Settings
 from engine.core import Engine
-from engine.encoder_core import EncoderEngine
 from engine.messages import FromWorker, Pulse, Start, StartFailed, ToWorker
-from engine.pulse import start_pulse
 from engine.wire import Unframer, frame
 
-_READ_BYTES, _FLOOD_BYTES = 1 << 20, 2 << 20
+_READ_BYTES = 1 << 20
+_FLOOD_BYTES = 2 << 20  # of messages, after which a step comes first
+_PULSES_PER_TIMEOUT = 4  # of stall-timeout
+_LONGEST_PULSE_SECONDS = 60
 
 
 class Inbox:
+    """Reads the front end's messages from the socket."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._unframer: Unframer[ToWorker] = Unframer(ToWorker)
-        self._alarm, self._bell = os.pipe()
-        os.set_blocking(self._bell, False)
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
         self._poller = select.poll()  # select() takes no descriptor above 1,023
-        for source in (connection, self._alarm):
+        for source in (connection, self._wake_reader):
             self._poller.register(source, select.POLLIN)
 
     def wake(self) -> None:
         """Ends the wait in `receive`, or the next one. Any thread may call it."""
-        with contextlib.suppress(BlockingIOError):  # it has been rung enough
-            os.write(self._bell, b"!")
+        with contextlib.suppress(BlockingIOError):  # a full pipe wakes it as well
+            os.write(self._wake_writer, b"!")
 
     def receive(self, wait: bool) -> list[ToWorker]:
-        """All that has arrived, and with `wait` at least one message, unless `wake` comes first.
+        """Returns the messages that have arrived. With `wait` that is at least one, unless `wake` comes first.
 
         A flood is taken in a little at a time, with a step after each.
         """
         messages: list[ToWorker] = []
-        read = 0
-        while (wait or read < _FLOOD_BYTES) and (ready := dict(self._poller.poll(None if wait else 0))):
-            if self._alarm in ready:
-                os.read(self._alarm, _READ_BYTES)
+        bytes_read = 0
+        while wait or bytes_read < _FLOOD_BYTES:
+            ready = dict(self._poller.poll(None if wait else 0))
+            if not ready:
+                break
+            if self._wake_reader in ready:
+                os.read(self._wake_reader, _READ_BYTES)
                 wait = False
                 continue
             data = self._connection.recv(_READ_BYTES)
             if not data:
                 raise ConnectionResetError
-            read += len(data)
+            bytes_read += len(data)
             messages += self._unframer.feed(data)
-            wait = wait and not messages
+            if messages:
+                wait = False
         return messages
 
 
+class _Outbox:
+    """Writes messages to the socket, from any thread."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._lock = threading.Lock()
+
+    def send(self, message: FromWorker) -> None:
+        with self._lock:
+            self._connection.sendall(frame(message))
+
+
+class _StepLoop:
+    """Takes messages in and steps the engine, for as long as the process lives."""
+
+    def __init__(self, engine: Engine, inbox: Inbox, outbox: _Outbox, stall_timeout: float) -> None:
+        self._engine = engine
+        self._inbox = inbox
+        self._outbox = outbox
+        self._pulse_seconds = min(stall_timeout / _PULSES_PER_TIMEOUT, _LONGEST_PULSE_SECONDS)
+        self._is_idle = False  # waiting for a message, with no step to take
+
+    def run(self) -> None:
+        engine = self._engine
+        threading.Thread(target=self._send_pulses, name="pulse", daemon=True).start()
+        while True:
+            self._is_idle = not engine.busy
+            messages = self._inbox.receive(wait=self._is_idle)
+            self._is_idle = False
+            for message in messages:
+                assert not isinstance(message, Start)
+                engine.receive(message)
+            step = engine.step()
+            step.dropped_log_lines = log_writer().dropped
+            self._outbox.send(step)
+
+    def _send_pulses(self) -> None:
+        """Tells the front end that the worker is getting on, when no step ends to say so.
+
+        A pulse goes only if there has been progress, so that a hung step is as silent as a stopped process.
+        """
+        before = self._progress()
+        with contextlib.suppress(ConnectionError):
+            while True:
+                time.sleep(self._pulse_seconds)
+                now = self._progress()
+                if now != before:
+                    before = now
+                    self._outbox.send(Pulse())
+
+    def _progress(self) -> float:
+        """A number that changes while the worker gets on."""
+        if self._is_idle and self._engine.compiling:
+            # Compiling shows no progress, but the front end has seen each grammar compile within a limit.
+            return time.monotonic()
+        return self._engine.progress
+
+
 def _exit_on_hangup(connection: socket.socket) -> None:
-    """Notices the front end's death even in the middle of loading weights, or of a long step."""
+    """Ends the process when the front end dies, even in the middle of loading weights or of a long step."""
     poller = select.poll()
     poller.register(connection, select.POLLHUP)
     poller.poll()
@@ -71,23 +136,16 @@ def _exit_on_hangup(connection: socket.socket) -> None:
 
 
 def _exit_on_thread_failure(failure: threading.ExceptHookArgs) -> None:
-    """Without its pulse or its watch on the front end, this worker is better replaced."""
+    """Ends the process when one of its threads fails: without its pulse or its watch, it is better replaced."""
     log_thread_failure(failure)
     log_writer().flush()
     os._exit(1)
 
 
-def _serve(connection: socket.socket) -> int:
-    inbox, sending, idle = Inbox(connection), threading.Lock(), False
-
-    def send(message: FromWorker) -> None:
-        with sending:
-            connection.sendall(frame(message))
-
-    def progress() -> float:
-        # Compiling shows no progress, but the front end has seen each grammar compile within a limit.
-        return time.monotonic() if idle and engine.compiling else engine.progress
-
+def _serve(connection: socket.socket) -> None:
+    """Loads the models that the first message names, and serves them. It returns only if they cannot be loaded."""
+    inbox = Inbox(connection)
+    outbox = _Outbox(connection)
     [start] = inbox.receive(wait=True)
     assert isinstance(start, Start)
     settings = Settings.from_wire(start.settings)
@@ -96,34 +154,27 @@ def _serve(connection: socket.socket) -> int:
     threading.excepthook = _exit_on_thread_failure
     try:
         try:
-            engine = Engine(settings, start, inbox.wake) if start.generator else EncoderEngine(settings, start)
+            engine = Engine(settings, start, inbox.wake)
         finally:
             log_writer().flush()  # so that these lines come before the front end's, and before it ends this process
     except StartupError as error:
-        send(StartFailed(str(error)))
-        return 1
+        outbox.send(StartFailed(str(error)))
+        return
     gc.freeze()  # or each full collection would walk all of torch's objects in the middle of a step
-    send(engine.ready())
-    start_pulse(progress, lambda: send(Pulse()), settings.stall_timeout)
-    while True:
-        idle = not engine.busy
-        messages = inbox.receive(wait=idle)
-        idle = False
-        for message in messages:
-            assert not isinstance(message, Start)
-            engine.receive(message)
-        step = engine.step()
-        step.dropped_log_lines = log_writer().dropped
-        send(step)
+    outbox.send(engine.ready())
+    _StepLoop(engine, inbox, outbox, settings.stall_timeout).run()
 
 
 def main() -> int:
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.setblocking(True)
     threading.Thread(target=_exit_on_hangup, args=(connection,), daemon=True).start()
-    with contextlib.suppress(ConnectionError), torch.inference_mode():
-        return _serve(connection)
-    return 0
+    try:
+        with torch.inference_mode():
+            _serve(connection)
+    except ConnectionError:
+        return 0  # the front end has gone
+    return 1
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ There is no prefill or decode phase: each sequence gets a chunk of any width und
 """
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -47,16 +47,23 @@ class Scheduler:
         max_sequences: int,
         max_tokens: int,
         drafter: Drafter | None = None,
+        encoded_images: Container[bytes] = (),
+        adapter_digests: Mapping[int, bytes] | None = None,
         lower: "Scheduler | None" = None,
     ) -> None:
-        """The sequences of `lower`, which has the same cache, give their blocks up before any of this one's waits."""
-        self.cache, self._lower = cache, lower
+        """`encoded_images` holds, at each moment, the keys of the images whose features are there.
+
+        `adapter_digests` name the adapters in the blocks' hashes, where blocks outlast the adapters' order. The
+        sequences of `lower`, which has the same cache, give their blocks up before any of this scheduler's waits.
+        """
+        self.cache = cache
+        self._lower = lower
         self._max_sequences = min(max_sequences, max_tokens)
         self.running: list[Sequence] = []  # by rank; any beyond the slots keep their blocks and pause
         self.waiting = FairQueue(cache, self._max_sequences)
         self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
-        self.encoded: Container[bytes] = ()  # the keys of the images whose features are there
-        self.adapter_digests: dict[int, bytes] = {}  # where blocks outlast the adapters' order
+        self._encoded_images = encoded_images
+        self._adapter_digests = adapter_digests
         self._drafter = drafter
         self._max_tokens = self._prompt_room = max_tokens
         self._gives_way = False  # in this step, to a lane that may hold blocks too
@@ -82,7 +89,7 @@ class Scheduler:
         return [Failure(request, message) for request in requests]
 
     def submit(self, submit: Submit) -> None:
-        for sequence in Sequence.of(submit, self.adapter_digests):
+        for sequence in Sequence.of(submit, self._adapter_digests):
             self.waiting.add(sequence)
 
     def abort(self, request: int, choice: int | None = None) -> None:
@@ -266,7 +273,7 @@ class Scheduler:
         budget = min(budget, max(1, self._prompt_room - schedule.prompt_tokens))
         start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
         if sequence.images and not sequence.decoding:
-            end = sequence.images.chunk_end(start, end, self.encoded, not schedule.overran)
+            end = sequence.images.chunk_end(start, end, self._encoded_images, not schedule.overran)
             schedule.overran |= end > start + budget
         return Chunk(sequence, start, end)
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from engine.messages import Caller, Embed, Image, MapBlocks, Output, Ready, ResetCache, Stats, Step, Submit
 from engine.models.encoder_spec import Role
 from engine.sampling import Sampling
-from engine.scheduling.prompt_rate import RECENT_SECONDS
+from engine.scheduling.pacing import RECENT_SECONDS
 from server.disk_warning import warn_of_disk
 from server.errors import ApiError
 from server.worker.channel import WorkerChannel

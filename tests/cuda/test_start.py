@@ -87,7 +87,7 @@ def test_other_wrong_kernels_fall_back_to_the_cpu(model, monkeypatch, fault, tol
     monkeypatch.setattr(linear, "rms_norm", fault)
     with capture_logs() as log:
         engine = cuda_engine(model[0], **LEAST)
-    assert engine.backend.name != "cuda" and engine.machine.gpu is None
+    assert engine.backend.name != "cuda" and engine.workloads.machine.gpu is None
     assert [told in event["message"] for event in log if event.get("path") == "cpu"] == [True]
 
 
@@ -108,7 +108,7 @@ def test_auto_takes_what_the_profiling_step_leaves_and_a_successor_keeps_to_it(m
     assert first.plan.budget.budget_bytes - first.plan.reserve_bytes == 15.75 * GIB  # less 5% of 20, and 256 MiB
 
     settings, spec = Settings(device="cuda", paged_slab_blocks="7", **SMALL_STEPS | LEAST), read_spec(model[0])
-    start = Start({}, GeneratorModel(spec, str(model[0]), spec.vocab_size), machine=first.machine)
+    start = Start({}, GeneratorModel(spec, str(model[0]), spec.vocab_size), machine=first.workloads.machine)
     assert Engine(settings, start).cache_fields() == first.cache_fields() and len(free) == 3
     monkeypatch.setattr("engine.startup.self_check.check_kernels", lambda *_: "wrong")
     with pytest.raises(StartupError, match="no longer passes"):

@@ -63,7 +63,7 @@ def oracle_logprobs(model, tokens):
         return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
 
 
-def make_engine(folder, tokenizer_size=None, vocabulary=None, fit=lambda spec, settings: spec, **settings):
+def make_engine(folder, tokenizer_size=None, vocabulary=None, fit=lambda spec, settings: spec, clock=None, **settings):
     """`fit` adds to the spec what the front end would, such as adapters."""
     settings = Settings(**{"device": "cpu", "paged_slab_blocks": "7", "threads": 2} | settings)
     spec = fit(settle_draft_head(read_spec(folder), settings, folder), settings)
@@ -71,9 +71,8 @@ def make_engine(folder, tokenizer_size=None, vocabulary=None, fit=lambda spec, s
     if settings.draft_model:
         draft = DraftModel(read_spec(Path(settings.speculative)), settings.speculative)
     generator = GeneratorModel(spec, str(folder), tokenizer_size or spec.vocab_size, draft, vocabulary)
-    engine = Engine(settings, Start({}, generator))
-    engine.clock = itertools.count().__next__  # prompt chunks follow the clock, and tests should not
-    return engine
+    clock = clock or itertools.count().__next__  # prompt chunks follow the clock, and tests should not
+    return Engine(settings, Start({}, generator), clock=clock)
 
 
 def engine_with_blocks(folder, blocks, **settings):

@@ -8,8 +8,7 @@ from transformers import BertConfig, BertModel
 
 from config.settings import Settings
 from engine.core import Engine
-from engine.encoder_core import EncoderEngine
-from engine.messages import Caller, Embed, GeneratorModel, Start, Submit
+from engine.messages import Caller, Embed, GeneratorModel, MapBlocks, ResetCache, Start, Submit
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.reading import read_spec
 from tests.engine.harness import engine_with_blocks, generate, make_engine, random_model
@@ -73,14 +72,9 @@ def test_a_line_ends_beside_steady_clients_with_the_bits_that_it_has_alone(folde
 
 @pytest.mark.parametrize(("generates", "ask"), [(True, generation), (True, embedding), (False, embedding)])
 def test_an_embedding_line_ends_beside_steady_clients_with_the_bits_that_it_has_alone(folder, encoder, generates, ask):
-    if generates:
-        spec = read_spec(folder)
-        engine = Engine(
-            Settings(**SETTINGS), Start({}, GeneratorModel(spec, str(folder), spec.vocab_size), encoders=(encoder,))
-        )
-    else:
-        engine = EncoderEngine(Settings(**SETTINGS), Start({}, encoders=(encoder,)))
-    engine.clock = itertools.count().__next__
+    spec = read_spec(folder)
+    generator = GeneratorModel(spec, str(folder), spec.vocab_size) if generates else None
+    engine = Engine(Settings(**SETTINGS), Start({}, generator, (encoder,)), clock=itertools.count().__next__)
     inputs = [[number % 9, 4, 5, 6] for number in range(12)]
     engine.receive(Embed(0, inputs, caller=BATCH))
     with torch.inference_mode():
@@ -88,3 +82,15 @@ def test_an_embedding_line_ends_beside_steady_clients_with_the_bits_that_it_has_
     engine.receive(Embed(0, inputs, caller=BATCH))
     steps = beside_three_clients(engine, ask)
     assert next(each for step in steps for each in step.embedded if each.request == 0) == alone
+
+
+def test_an_embedding_model_alone_has_no_other_workload_and_answers_for_an_empty_cache(encoder):
+    engine = Engine(Settings(**SETTINGS), Start({}, encoders=(encoder,)))
+    assert engine.workloads.in_order() == [engine.workloads.embedding]
+    for message in (ResetCache(), MapBlocks(), embedding(0)):
+        engine.receive(message)
+    assert engine.ready().cache["blocks"] == 0 and engine.stats().waiting == 1
+    with torch.inference_mode():
+        step = engine.step()
+    assert (step.dropped_blocks, step.block_map, len(step.embedded)) == ([0], b"", 1)
+    assert not engine.busy

@@ -184,7 +184,7 @@ def test_an_image_on_disk_does_not_go_through_the_tower_again(tmp_path, family):
     prompt, fields = model.request(words(5), picture_file(1, 90, 41), words(100))
     settings = {"data_dir": str(tmp_path), "disk_cache_budget": 1 << 30}
     cold = ask(model.engine(**settings), prompt, **fields)
-    assert ask(engine := model.engine(**settings), prompt, **fields) == cold and not engine._images.progress
+    assert ask(engine := model.engine(**settings), prompt, **fields) == cold and not engine.workloads.vision.progress
     prompt, fields = model.request(words(5), picture_file(2, 90, 41), words(100))
     assert ask(engine, prompt, **fields).cached_tokens == 0
 
@@ -295,7 +295,7 @@ def test_a_reset_forgets_the_disk_and_what_was_being_read_from_it(tmp_path, llam
 def test_a_block_that_is_reused_while_it_is_being_copied_is_not_written(tmp_path, llama):
     engine = engine_with_blocks(llama, 7, **on_disk(tmp_path) | {"max_model_len": 224})
     begun, going, copy = threading.Event(), threading.Event(), engine.storage.copy_out
-    engine.disk.writer._copy_out = lambda *arguments: (begun.set(), going.wait(), copy(*arguments))
+    engine.generation.disk.writer._copy_out = lambda *arguments: (begun.set(), going.wait(), copy(*arguments))
     [cold] = generate(engine, [(PROMPT, FIELDS)])
     begun.wait()
     generate(engine, [(words(220, 1), FIELDS | {"max_tokens": 1})])

@@ -31,12 +31,12 @@ def test_one_keys_image_does_not_wait_behind_anothers_sixty(model, requests, ima
     for request in range(requests):
         submit(request, "many", images)
     with torch.inference_mode():
-        while len(engine._images.features) < 2:
+        while len(engine.workloads.vision.store.features) < 2:
             engine.step()
         submit(100, "one", 1)
         while all(output.request != 100 for output in engine.step().outputs):
             assert engine.busy
-    owners = [key.startswith(b"many") for key in engine._images.features]
+    owners = [key.startswith(b"many") for key in engine.workloads.vision.store.features]
     assert owners.count(False) == 1 and owners.count(True) <= 4
 
 

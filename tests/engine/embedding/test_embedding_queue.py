@@ -1,7 +1,7 @@
 """How embedding requests are cut into pieces, and how they share the worker with generation."""
 
-from engine.embedding.queue import EmbeddingQueue
 from engine.messages import Caller, Embed, Embedded
+from engine.workloads.embedding import EmbeddingQueue
 
 
 class Bench:

@@ -72,9 +72,8 @@ def test_no_bit_depends_on_chunks_hits_preemption_or_how_finely_the_tower_gives_
         assert worst_error(oracle, prompt, reply) < 0.1, kernels
 
     monkeypatch.setattr("engine.models.vision.encoder._PIECE_PRODUCTS", 0)
-    monkeypatch.setattr("engine.core._TOWER_SECONDS", 0)
-    roomy = model.engine(dtype="auto", max_num_batched_tokens=23)
-    roomy.clock = float
+    monkeypatch.setattr("engine.workloads.vision._TOWER_SECONDS", 0)
+    roomy = model.engine(dtype="auto", max_num_batched_tokens=23, clock=float)
     assert generate(roomy, requests) == alone
     cached = generate(roomy, requests)
     assert cached == alone and cached[2].cached_tokens > 0
@@ -127,8 +126,7 @@ def test_no_hit_ends_inside_an_image_that_looks_both_ways(models):
 
 def test_streams_go_on_while_the_tower_works_and_an_abandoned_image_holds_nobody_up(models):
     model = models("idefics3")
-    engine = model.engine(speculative="off")
-    engine.clock = float  # which leaves the tower the shortest of slices
+    engine = model.engine(speculative="off", clock=float)  # which leaves the tower the shortest of slices
     engine.receive(Submit(0, words(5), make_sampling(max_tokens=500)))
     with torch.inference_mode():
         engine.step()

@@ -8,6 +8,7 @@ import pytest
 
 from cache.layout import AttentionKind, RecurrentKind
 from engine.messages import Caller, Submit
+from engine.scheduling.batch_share import BatchShare
 from engine.scheduling.lanes import Lanes
 from tests.engine.simulation import Simulation, check_answers, make_sampling, random_submit
 
@@ -19,22 +20,24 @@ class WithLanes(Simulation):
 
     def split(self, drafter=None):
         self.lanes = Lanes(self.scheduler.cache, *self.limits, drafter)
+        self.share = BatchShare(self.limits[1])
         self.steps, self.ids = [], itertools.count(1000)  # whether each step was batch work's, and its time
         return self
 
     def submit(self, submit):
-        self.scheduler = self.lanes.of(submit)
+        self.scheduler = self.lanes.for_request(submit)
         super().submit(submit)
 
     def step(self):
-        turn = self.lanes.next_turn()
-        self.scheduler = self.lanes.batch if turn.is_batch else self.lanes.interactive
+        turn = self.share.next_turn(self.lanes.interactive.busy, self.lanes.batch.busy)
+        self.scheduler = self.lanes.for_turn(turn)
         self.most_tokens = turn.most_tokens
         schedule = super().step()
         assert schedule.tokens <= (turn.most_tokens or self.limits[1])
         seconds = 10 + schedule.tokens if schedule.chunks else 0
         self.steps.append((turn.is_batch, seconds))
-        self.lanes.observe(turn, schedule, seconds)
+        promoted = self.lanes.end_turn(turn, schedule)
+        self.share.observe(turn, seconds, schedule.tokens, self.lanes.batch.busy, promoted)
         return schedule
 
     def check_progress(self, schedule, live):

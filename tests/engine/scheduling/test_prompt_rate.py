@@ -1,6 +1,6 @@
 import pytest
 
-from engine.scheduling.prompt_rate import PromptRate
+from engine.scheduling.pacing import PromptRate
 
 
 @pytest.mark.parametrize("seconds", [0.1, 1.5, 12.0])

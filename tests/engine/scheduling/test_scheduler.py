@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from engine.scheduling.prompt_pace import PromptPace
+from engine.scheduling.pacing import PromptPace
 from tests.engine.simulation import FULL, Simulation, expected_tokens, submit
 
 

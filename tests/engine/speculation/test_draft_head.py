@@ -82,7 +82,7 @@ def test_rows_of_one_batch_each_advance_by_their_own_accepted_drafts(folder):
 
     def step_once_all_are_compiled():
         while engine.compiling:
-            engine._admit_compiled()
+            engine.generation.admit_compiled()
         return step()
 
     engine.step = step_once_all_are_compiled

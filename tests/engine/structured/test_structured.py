@@ -114,11 +114,15 @@ def test_a_grammar_that_keeps_the_worker_busy_for_too_long_fails(engine, monkeyp
     assert "takes too long" in reply.error
 
 
-def test_dear_masks_take_less_than_half_of_the_time_beside_another_request_and_change_no_reply(engine, monkeypatch):
+def test_expensive_masks_take_less_than_half_of_the_time_beside_another_request_and_change_no_reply(
+    folder, monkeypatch
+):
     """On a made-up clock, where a step takes 4 ms and each mask 10."""
     requests = [ask(regex("[xy]{40}"), n=4, temperature=1.0), ask(max_tokens=100, stop_token_ids=())]
-    expected, now, ends = generate(engine, requests), [0.0], []
-    mask, execute = Constraint.mask, engine._runner.execute
+    now, ends = [0.0], []
+    engine = make_engine(folder, speculative="off", clock=lambda: now[0], **WORDS)
+    expected = generate(engine, requests)
+    mask, execute = Constraint.mask, engine.generation.runner.execute
 
     def slow_mask(constraint, generated):
         now[0] += 0.01
@@ -132,8 +136,7 @@ def test_dear_masks_take_less_than_half_of_the_time_beside_another_request_and_c
     monkeypatch.setattr(time, "thread_time", lambda: 0.0)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(Constraint, "mask", slow_mask)
-    monkeypatch.setattr(engine._runner, "execute", slow_execute)
-    monkeypatch.setattr(engine, "clock", lambda: now[0])
+    monkeypatch.setattr(engine.generation.runner, "execute", slow_execute)
     assert generate(engine, requests) == expected
     assert 1.5 * 100 * 0.004 < ends[-1] < 2 * 100 * 0.004
 

@@ -1,0 +1,175 @@
+"""Generates text: takes requests in, and in each step schedules chunks, runs the model and commits its tokens."""
+
+import time
+from collections import defaultdict
+
+from cache.disk.tiered import TieredCache
+from cache.paged import PagedCache
+from engine.execution.runner import Runner
+from engine.execution.step import Result
+from engine.messages import Failure, Stats, Submit
+from engine.scheduling.batch_share import WorkerTurn
+from engine.scheduling.lanes import Lanes
+from engine.scheduling.pacing import MaskPace, PromptPace, PromptRate
+from engine.scheduling.scheduler import Schedule, Scheduler
+from engine.startup.components import Components
+from engine.structured.compiler import GrammarCompiler
+from engine.workloads.interface import Clock, StepReport, Workload, log_failed_step
+
+_DISK_SECONDS = 0.01  # between two looks at new messages, while every sequence waits for the disk
+
+
+class GenerationWorkload(Workload):
+    """The generator's sequences, from their arrival to their last token."""
+
+    def __init__(
+        self,
+        components: Components,
+        cache: PagedCache,
+        lanes: Lanes,
+        runner: Runner,
+        grammars: GrammarCompiler | None,
+        prompt_pace: PromptPace,
+        clock: Clock,
+    ) -> None:
+        self.components = components
+        self.cache = cache
+        self.disk = cache if isinstance(cache, TieredCache) else None
+        self.lanes = lanes
+        self.runner = runner
+        self._grammars = grammars
+        self._constraints = runner.constraints  # by request and choice
+        self._prompt_pace = prompt_pace
+        self._mask_pace = MaskPace()
+        self._prompt_rate = PromptRate()
+        self._clock = clock
+
+    @property
+    def has_interactive_work(self) -> bool:
+        return self.lanes.interactive.busy
+
+    @property
+    def has_batch_work(self) -> bool:
+        return self.lanes.batch.busy
+
+    @property
+    def compiling(self) -> int:
+        """How many requests wait for their grammars, and so are in neither lane yet."""
+        return 0 if self._grammars is None else len(self._grammars)
+
+    @property
+    def progress(self) -> int:
+        return sum(list(self.components.backend.launches.values())) + self.runner.scored_chunks
+
+    def submit(self, submit: Submit) -> None:
+        if submit.sampling.is_constrained:
+            assert self._grammars is not None
+            self._grammars.submit(submit)
+        else:
+            self.lanes.for_request(submit).submit(submit)
+
+    def abort(self, request: int, choice: int | None) -> None:
+        self.lanes.abort(request, choice)
+        if self._grammars:
+            self._grammars.abort(request, choice)
+
+    def admit_compiled(self) -> list[Failure]:
+        """Queues the requests whose grammars are ready, and returns those whose grammars cannot be compiled."""
+        if not self._grammars:
+            return []
+        compiled, failures = self._grammars.take()
+        for compilation in compiled:
+            submit = compilation.submit
+            self._constraints[submit.request] = compilation.constraints
+            lane = self.lanes.for_request(submit)
+            lane.submit(submit)
+            for choice in compilation.aborted:
+                lane.abort(submit.request, choice)
+        return failures
+
+    def run(self, turn: WorkerTurn, report: StepReport) -> None:
+        scheduler = self.lanes.for_turn(turn)
+        schedule = self._schedule(scheduler, turn)
+        tokens = schedule.tokens
+
+        started = self._clock()
+        monotonic_start = time.monotonic()
+        results = self._execute(schedule) if schedule.chunks else []
+        self._prompt_rate.observe(monotonic_start, time.monotonic(), schedule.prompt_tokens)
+        if not turn.is_short:
+            seconds = self._clock() - started
+            self._mask_pace.observe(seconds, _mask_seconds(schedule, results))
+            self._prompt_pace.observe(seconds, tokens, schedule.prompt_tokens)
+
+        outputs, failures = scheduler.commit(schedule, results)
+        for failure in failures:
+            self.lanes.abort(failure.request)  # one of its choices may be in the other lane
+        report.outputs += outputs
+        report.failures += failures
+        report.tokens += tokens
+        report.promoted = self.lanes.end_turn(turn, schedule)
+        if self._constraints:
+            self._drop_ended_constraints()
+
+    def wait_for_disk(self, turn: WorkerTurn) -> None:
+        """Waits a moment for blocks from the disk, if a sequence of this turn is held up by them."""
+        if self.disk and any(sequence.tables.fetching for sequence in self.lanes.for_turn(turn).running):
+            self.disk.reader.wait(_DISK_SECONDS)
+
+    def stats(self, batch_work_pauses: bool) -> Stats:
+        """The gauges and counters of generation. Batch work that pauses for interactive work counts as waiting."""
+        lanes = self.lanes.both
+        pool = self.cache.pool
+        running = len(self.lanes.interactive.running if batch_work_pauses else self.lanes.batch.running)
+        sequences = sum(len(lane.running) + len(lane.waiting) for lane in lanes)
+        stats = Stats(
+            running=running,
+            waiting=sequences - running + self.compiling,
+            used_blocks=pool.used,
+            cached_blocks=pool.cached,
+            slabs=pool.slabs,
+            preemptions=sum(lane.preemptions for lane in lanes),
+            draft_tokens=sum(lane.draft_tokens for lane in lanes),
+            accepted_draft_tokens=sum(lane.accepted_draft_tokens for lane in lanes),
+            attention_launches=dict(self.components.backend.launches),
+            prompt_tokens_per_second=self._prompt_rate.at(time.monotonic()),
+        )
+        if disk := self.disk:
+            stats.disk_pending_blocks = disk.writer.pending  # first, so that with none pending the rest is final
+            stats.disk_blocks = len(disk.catalog)
+            stats.disk_bytes = disk.catalog.bytes
+            stats.disk_written_blocks = disk.writer.written
+            stats.disk_read_blocks = disk.reader.read
+        return stats
+
+    def _schedule(self, scheduler: Scheduler, turn: WorkerTurn) -> Schedule:
+        """Chooses the step's chunks. A short turn has a budget of its own, and takes no part in the pacing."""
+        if turn.is_short:
+            return scheduler.schedule(most_tokens=turn.most_tokens)
+        resting = self._mask_pace.resting([sequence.request for sequence in scheduler.in_slots])
+        return scheduler.schedule(self._prompt_pace.allowance, resting)
+
+    def _execute(self, schedule: Schedule) -> list[Result]:
+        """Runs the model. If that raises an exception, every chunk's result is the error."""
+        try:
+            return self.runner.execute(schedule.to_step())
+        except Exception as error:  # nothing of the step has been published, so the worker can go on
+            self.components.backend.wait()  # a broken GPU ends the worker, whose successor takes the requests up
+            requests = len({chunk.sequence.request for chunk in schedule.chunks})
+            log_failed_step(requests)
+            failed = Result(error=f"The model's step failed: {error!r}", among_others=requests > 1)
+            return [failed] * len(schedule.chunks)
+
+    def _drop_ended_constraints(self) -> None:
+        live = {sequence.request for lane in self.lanes.both for sequence in (*lane.running, *lane.waiting)}
+        for request in self._constraints.keys() - live:
+            del self._constraints[request]
+
+
+def _mask_seconds(schedule: Schedule, results: list[Result]) -> dict[int, float]:
+    """The time that each constrained request spent on its masks in a step."""
+    seconds: defaultdict[int, float] = defaultdict(float)
+    for chunk, result in zip(schedule.chunks, results, strict=True):
+        if result.mask_seconds:
+            seconds[chunk.sequence.request] += result.mask_seconds
+    return seconds

@@ -1,0 +1,139 @@
+"""Loads the models that a `Start` message names, and builds a workload for each kind."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import structlog
+import torch
+
+from config.machine import default_threads, measure_memory
+from config.settings import Settings
+from engine.embedding.encoder import load_encoders
+from engine.execution.draft_head import DraftHeadRunner
+from engine.execution.draft_model import DraftModelRunner
+from engine.execution.runner import Runner
+from engine.images.feature_store import FeatureStore
+from engine.kernels.interface import Backend
+from engine.messages import GeneratorModel, Machine, Start
+from engine.models.interface import WithHead
+from engine.models.parameter_count import weight_bytes
+from engine.models.precision import Precision
+from engine.scheduling.lanes import Lanes
+from engine.scheduling.pacing import PromptPace
+from engine.scheduling.scheduler import Drafter
+from engine.speculation.draft_head import HeadCosts, HeadDrafter
+from engine.speculation.draft_model import ModelDrafter
+from engine.speculation.ngram import NgramDrafter
+from engine.speculation.pace import most_drafts
+from engine.startup.cpu import choose_backend, finish_loading
+from engine.startup.encoder_plan import EncoderPlan, plan_encoders
+from engine.startup.plan_log import log_plan
+from engine.startup.planning import MemoryPlan
+from engine.startup.prefix_cache import build_with_cache
+from engine.structured.compiler import GrammarCompiler
+from engine.structured.matchers import Matchers
+from engine.workloads.embedding import EmbeddingWorkload
+from engine.workloads.generation import GenerationWorkload
+from engine.workloads.interface import Clock, Workload
+from engine.workloads.vision import MissingTower, VisionWorkload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workloads:
+    """The workloads that one worker has, with the machine, the plan and the back end that they share."""
+
+    machine: Machine
+    plan: MemoryPlan | EncoderPlan
+    backend: Backend
+    embedding: EmbeddingWorkload | None = None
+    vision: VisionWorkload | MissingTower | None = None
+    generation: GenerationWorkload | None = None
+
+    def in_order(self) -> list[Workload]:
+        """The order within a step. The tower precedes generation, which can then read an image that has just ended."""
+        return [each for each in (self.embedding, self.vision, self.generation) if each is not None]
+
+
+def load_workloads(settings: Settings, start: Start, wake: Callable[[], object], clock: Clock) -> Workloads:
+    """Loads the worker's models. Other threads call `wake` when they have finished something for the next step."""
+    if start.generator is None:
+        return _load_encoders_alone(settings, start, clock)
+    return _load_with_generator(settings, start, start.generator, wake, clock)
+
+
+def _load_encoders_alone(settings: Settings, start: Start, clock: Clock) -> Workloads:
+    """Loads embedding and reranking models on the CPU, with no KV cache and no scheduler."""
+    machine = start.machine or Machine(measure_memory(), settings.threads or default_threads())
+    plan = plan_encoders(settings, start.encoders, machine.memory.least)
+    torch.set_num_threads(machine.threads)
+    backend = choose_backend(settings, Precision(start.encoders[0].dtype), machine.threads, reserve_bytes=0)
+    encoders = load_encoders(start.encoders, backend)
+    finish_loading(settings, backend)
+    embedding = EmbeddingWorkload(encoders, backend, settings.max_num_batched_tokens, lanes=None, clock=clock)
+    return Workloads(machine=machine, plan=plan, backend=backend, embedding=embedding)
+
+
+def _load_with_generator(
+    settings: Settings, start: Start, generator: GeneratorModel, wake: Callable[[], object], clock: Clock
+) -> Workloads:
+    """Loads a generator, and on its back end its vision tower and any embedding and reranking models."""
+    spec = generator.spec
+    # The grammars' tokenizer comes first, so that the measure of free memory allows for it.
+    matchers = Matchers(generator.vocabulary) if generator.vocabulary else None
+    components, cache, adapter_digests = build_with_cache(settings, generator, start.encoders, start.machine, wake)
+    backend = components.backend
+    models = components.models
+    drafter = _choose_drafter(settings, generator, components.plan.precision)
+    if start.machine is None:  # a successor's plan is no news
+        log_plan(components.plan)
+        if isinstance(drafter, HeadDrafter):
+            also = ", and from n-grams" if drafter.uses_ngrams else ""
+            message = f"Drafting with the model's MTP head{also}."
+            structlog.get_logger().info("draft_head_ready", message=message, ngrams=drafter.uses_ngrams)
+
+    store = None
+    if models.tower and not isinstance(models.tower, str) and spec.vision:
+        store = FeatureStore(models.tower, spec.vision, spec.hidden_size)
+    features = store.features if store else {}
+    lanes = Lanes(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter, features, adapter_digests)
+    prompt_pace = PromptPace()
+
+    draft: DraftModelRunner | DraftHeadRunner | None = None
+    if models.draft and generator.draft:
+        draft = DraftModelRunner(models.draft, backend, components.storage, generator.drawable(generator.draft.spec))
+    elif isinstance(models.target, WithHead) and (head := models.target.draft_head):
+        draft = DraftHeadRunner(head, backend, components.storage)
+    runner = Runner(models.target, backend, components.storage, generator.drawable(spec), draft)
+    runner.features = features
+    grammars = GrammarCompiler(matchers, generator.drawable(spec), wake) if matchers else None
+    generation = GenerationWorkload(components, cache, lanes, runner, grammars, prompt_pace, clock)
+
+    vision: VisionWorkload | MissingTower | None = None
+    if store:
+        vision = VisionWorkload(store, lanes, prompt_pace)
+    elif isinstance(models.tower, str):
+        vision = MissingTower(models.tower, lanes)
+
+    embedding = None
+    if models.encoders:
+        embedding = EmbeddingWorkload(models.encoders, backend, settings.max_num_batched_tokens, lanes, clock)
+
+    return Workloads(
+        machine=components.machine,
+        plan=components.plan,
+        backend=backend,
+        embedding=embedding,
+        vision=vision,
+        generation=generation,
+    )
+
+
+def _choose_drafter(settings: Settings, generator: GeneratorModel, precision: Precision) -> Drafter | None:
+    most, pinned = most_drafts(settings), settings.speculative_tokens != "auto"
+    if generator.spec.head_in_use:
+        tokens, ngrams = generator.drawable(generator.spec), settings.speculative == "auto"
+        return HeadDrafter(HeadCosts.of(generator.spec, tokens), tokens, most, pinned, ngrams)
+    if generator.draft is None:
+        return NgramDrafter(most, pinned) if most else None
+    cost = weight_bytes(generator.draft.spec, precision) / weight_bytes(generator.spec, precision)
+    return ModelDrafter(cost, most, pinned)
