@@ -21,13 +21,14 @@ Body = TypeVar("Body", bound=BaseModel)
 SMALL_BYTES = 1 << 16  # below this, parsing is quicker than a trip to a thread, and a socket's buffers hold more
 _MAX_CONTAINERS = 50_000  # 16 MiB of empty messages would take most of a minute and a gigabyte to refuse
 _MAX_VALUES = 1 << 21  # parsing holds the GIL and takes up to 100 bytes for each
-_MAX_FIELDS = 300_000  # dearer still; enough for a logit_bias over the largest vocabularies
+_MAX_FIELDS = 300_000  # more expensive still; enough for a logit_bias over the largest vocabularies
 _COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 _SOUND_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..", re.IGNORECASE)
 _LONE_SURROGATE = re.compile(rb"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
-_DEPTH_STEP = np.zeros(256, np.int8)
-_DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
+_DEPTH_STEP = np.zeros(256, np.int8)  # what each byte adds to the depth of nesting
+_DEPTH_STEP[list(b"[{")] = 1
+_DEPTH_STEP[list(b"]}")] = -1
 body_memory = BodyMemory()
 # Parsing takes many times a body's size, and holds the GIL, so more threads would only add memory.
 _parser = ThreadPoolExecutor(1, "body")
@@ -84,7 +85,7 @@ def parse_body(data: bytes, model: type[Body], max_depth: int) -> Body:
 
 
 def validated(fields: dict[str, Any], model: type[Body], within: str = "") -> Body:
-    """`within` is the place of these fields in the request."""
+    """Checks fields against a model, or raises a 400 that names the first wrong one. `within` is their place."""
     try:
         return model.model_validate(fields)
     except ValidationError as error:
@@ -99,27 +100,43 @@ def validated(fields: dict[str, Any], model: type[Body], within: str = "") -> Bo
 
 def _parse_object(data: bytes, max_depth: int) -> dict[str, Any]:
     try:
-        data = data.decode(json.detect_encoding(data)).encode()
-        _check_structure(data, max_depth)
-        content = msgspec.json.decode(data)  # refuses NaN, infinities and lone surrogates
+        content = json.loads(data, cls=_LimitedDecoder, max_depth=max_depth)  # takes UTF-8 or UTF-16, and a BOM
     except UnicodeError as error:
-        raise ApiError(400, f"The request body is not valid UTF-8 or UTF-16 text: {error}.") from None
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        lone = _LONE_SURROGATE.search(_SOUND_ESCAPE.sub(b"", data))  # the parser may call this truncated input
-        reason = f"{lone[0].decode()} is half of a surrogate pair" if lone else error
-        raise ApiError(400, f"The request body is not valid JSON: {reason}.") from None
+        raise ApiError(400, f"The request body is not valid UTF-8 or UTF-16 text: {error}. Send it as UTF-8.") from None
     if not isinstance(content, dict):
         raise ApiError(400, "The request body must be a JSON object.")
     return content
 
 
+class _LimitedDecoder(json.JSONDecoder):
+    """Parses the text that `json.loads` has made of a body, within the limits on its structure.
+
+    The parsing is msgspec's, which is quicker, and refuses NaN, infinities and lone surrogates.
+    """
+
+    def __init__(self, max_depth: int) -> None:
+        self._max_depth = max_depth
+
+    def decode(self, text: str) -> Any:  # type: ignore[override]
+        data = text.encode()
+        _check_structure(data, self._max_depth)
+        try:
+            return msgspec.json.decode(data)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            lone = _LONE_SURROGATE.search(_SOUND_ESCAPE.sub(b"", data))  # the parser may call this truncated input
+            reason = f"{lone[0].decode()} is half of a surrogate pair" if lone else error
+            raise ApiError(400, f"The request body is not valid JSON: {reason}.") from None
+
+
 def _check_structure(data: bytes, max_depth: int) -> None:
-    """Counts the punctuation outside strings, before any parser recurses or builds what it marks."""
+    """Refuses JSON that is too deep or holds too much, by its punctuation, before any parser recurses or builds."""
     separators = data.count(b",") + data.count(b":")
     if data.count(b"[") + data.count(b"{") <= min(max_depth, _MAX_CONTAINERS) and separators <= _MAX_FIELDS:
         return
-    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    without_escapes = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(without_escapes.translate(None, _NOT_STRUCTURE), np.uint8)
+    is_in_string = np.logical_xor.accumulate(marks == ord('"'))
+    marks = marks[~is_in_string]
     if np.count_nonzero(marks == ord(",")) >= _MAX_VALUES:
         raise ApiError(400, f"The request body holds more than {_MAX_VALUES} values.")
     if np.count_nonzero(marks == ord(":")) > _MAX_FIELDS:

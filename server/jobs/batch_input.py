@@ -1,8 +1,6 @@
 """Reads a batch's input file, a line at a time, and says what is wrong with a line by its number."""
 
 import hashlib
-import io
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -15,10 +13,11 @@ from server.store.batch import LineError
 
 MOST_REQUESTS = 50_000
 _MOST_ERRORS = 100
-_ENVELOPE_CHARACTERS = 4096  # of a line, around its body
-_CHUNK_CHARACTERS = 512 << 10
-_LINE_CHARACTERS = 256  # that any line adds to a chunk, since many short ones take long too
+_ENVELOPE_BYTES = 16 << 10  # of a line, around its body
+_CHUNK_BYTES = 512 << 10
+_LINE_BYTES = 256  # that any line adds to a chunk, since many short ones take long too
 _MODEL_BYTES = 256
+_NOT_UTF8 = "is not UTF-8 text. Save the file as UTF-8"
 _NONE = Raw(b"")
 _MISSING = LineError("file_not_found", "The input file is missing from the server's disk.")
 
@@ -30,7 +29,7 @@ class Line(NamedTuple):
     custom_id: str
     model: str  # the JSON of the body's `model`, or empty
     rank: bytes  # the lines of one model run in this order
-    position: int  # in the file, with only empty lines between there and this one
+    position: int  # of its first byte in the file
     size: int  # of its body
 
 
@@ -100,27 +99,25 @@ class BatchInput:
     def chunks(self) -> Iterator[Chunk]:
         """The lines, in pieces that are quick to read. Empty lines count in the numbers, as they do in an editor."""
         chunk: Chunk = []
-        longest = self._most_body_bytes + _ENVELOPE_CHARACTERS
+        longest = self._most_body_bytes + _ENVELOPE_BYTES
         number = size = 0
         try:
-            with self._open() as text:
-                position = text.tell()
-                while line := text.readline(longest):
+            with self._path.open("rb") as file:
+                position = 0
+                while line := file.readline(longest):
                     number += 1
-                    size += _LINE_CHARACTERS + len(line)
-                    if len(line) == longest and line[-1] != "\n":
+                    size += _LINE_BYTES + len(line)
+                    if len(line) == longest and not line.endswith(b"\n"):
                         chunk.append(self._too_long(number))
-                        while line and line[-1] != "\n":
-                            line = text.readline(_CHUNK_CHARACTERS)
-                    elif line := _trimmed(line):
-                        chunk.append(self._parse(line, number, position))
-                        position = text.tell()
-                    if size > _CHUNK_CHARACTERS:
+                        while line and not line.endswith(b"\n"):
+                            line = file.readline(_CHUNK_BYTES)
+                    elif entry := self._parse(line, number, position):
+                        chunk.append(entry)
+                    position = file.tell()
+                    if size > _CHUNK_BYTES:
                         yield chunk
-                        chunk, size, position = [], 0, text.tell()
-        except UnicodeError as error:
-            message = f"The file is not text from about line {number + 1} on: {error}."
-            chunk.append(LineError("invalid_json_line", message, number + 1))
+                        chunk = []
+                        size = 0
         except FileNotFoundError:
             chunk.append(_MISSING)
         yield chunk
@@ -128,32 +125,33 @@ class BatchInput:
     def body(self, line: Line) -> bytes | None:
         """Reads the body of a line again. None if the file has gone."""
         try:
-            with self._open() as text:
-                text.seek(line.position)
-                request = next(filter(None, map(_trimmed, text)), "")
+            with self._path.open("rb") as file:
+                file.seek(line.position)
+                text = _text_of(file.readline())
         except FileNotFoundError:
             return None
-        return bytes(msgspec.json.decode(request, type=_Request).body)
+        return bytes(msgspec.json.decode(text, type=_Request).body)
 
-    def _open(self) -> io.TextIOWrapper:
-        file = self._path.open("rb")
-        return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+    def _parse(self, line: bytes, number: int, position: int) -> Line | LineError | None:
+        """The request on a line, or what is wrong with it. None for an empty line."""
 
-    def _parse(self, text: str, number: int, position: int) -> Line | LineError:
         def error(code: str, problem: str, param: str | None = None) -> LineError:
             return LineError(code, f"Line {number} {problem}.", number, param)
 
         try:
-            request = msgspec.json.decode(text.encode(), type=_Request)
+            text = _text_of(line)
+            if not text:
+                return None
+            request = msgspec.json.decode(text, type=_Request)
             if bytes(memoryview(request.body)[:1]) != b"{":
                 return error("invalid_request", "has a body that is not an object", "body")
             body = msgspec.json.decode(request.body, type=_Body)
         except UnicodeError:
-            return error("invalid_json_line", "is not UTF-8 text")
+            return error("invalid_json_line", _NOT_UTF8)
         except msgspec.ValidationError as problem:
             return error("invalid_request", f"is not a request with a custom_id, a method, a url and a body: {problem}")
         except (msgspec.DecodeError, RecursionError) as problem:
-            return error("invalid_json_line", f"is not JSON: {problem}")
+            return error("invalid_json_line", _why_not_json(line, problem))
         if request.method.upper() != "POST":
             return error(
                 "invalid_method", f"has the method {request.method[:20]!r}, where only POST is taken", "method"
@@ -175,8 +173,18 @@ class BatchInput:
         return LineError("request_too_large", message, number)
 
 
-def _trimmed(line: str) -> str:
-    return line.lstrip("\ufeff").strip()  # files that were joined have a mark each
+def _text_of(line: bytes) -> str:
+    """A line without the space around it or a BOM. Any line may have one, since joined files keep theirs."""
+    return line.decode("utf-8-sig").strip()
+
+
+def _why_not_json(line: bytes, problem: Exception) -> str:
+    """Completes a sentence about a line that the parser refused, with the cause if it is how the file was saved."""
+    if b"\0" in line:  # as in UTF-16
+        return _NOT_UTF8
+    if b"}\r{" in line:
+        return "holds several requests parted by bare carriage returns. Save the file with LF or CRLF line ends"
+    return f"is not JSON: {problem}"
 
 
 def _digest(custom_id: str) -> bytes:

@@ -155,7 +155,6 @@ SAVED = {
     "Windows line ends": lambda data: data.replace(b"\n", b"\r\n"),
     "empty lines": lambda data: b"\n" + data.replace(b"\n", b"\n \r\n\n"),
     "no last line end": bytes.rstrip,
-    "UTF-16": lambda data: data.decode().encode("utf-16"),
 }
 
 
@@ -164,6 +163,21 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(client, saved):
     data = SAVED[saved](jsonl({"prompt": text, "max_tokens": 0, "echo": True} for text in ("é", "日本")))
     output, errors = results_of(client, ended(client, start_batch(client, data)))
     assert [line["response"]["body"]["choices"][0]["text"] for line in output] == ["é", "日本"] and not errors
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line_end", "fix"),
+    [
+        ("utf-16", "\n", "Save the file as UTF-8."),
+        ("utf-16-be", "\n", "Save the file as UTF-8."),
+        ("cp1252", "\n", "Save the file as UTF-8."),
+        ("utf-8", "\r", "Save the file with LF or CRLF line ends."),
+    ],
+)
+def test_a_file_saved_in_another_way_is_refused_with_the_fix(client, encoding, line_end, fix):
+    text = jsonl([{"prompt": "cafe"}, {"prompt": "cafe"}]).decode().replace("cafe", "café").replace("\n", line_end)
+    batch = ended(client, start_batch(client, text.encode(encoding)))
+    assert batch.status == "failed" and all(error.message.endswith(fix) for error in batch.errors.data)
 
 
 def test_each_bad_line_is_reported_with_its_number_and_nothing_runs(client):

@@ -259,9 +259,12 @@ def test_an_allowed_origin_gets_a_preflight_without_a_key_and_can_read_errors_an
     ]
     monkeypatch.setattr("server.api.status._model_cards", lambda _: 1 / 0)
     replies.append(server.http.get("/v1/models", headers=ANN | origin))
-    assert [reply.status_code for reply in replies] == [204, 401, 200, 500]
+    assert [reply.status_code for reply in replies] == [200, 401, 200, 500]
     assert replies[0].headers["access-control-allow-headers"] == "authorization,x-sdk"
-    assert {(r.headers["access-control-allow-origin"], r.headers["vary"]) for r in replies} == {(FRIEND, "Origin")}
+    assert {reply.headers["access-control-allow-origin"] for reply in replies} == {FRIEND}
+    assert {reply.headers["vary"] for reply in replies[1:]} == {"Origin"}
+    assert "Origin" in replies[0].headers["vary"].split(", ")
+    assert all("retry-after" in reply.headers["access-control-expose-headers"] for reply in replies[1:])
 
 
 def test_the_document_asks_for_a_key_where_the_server_does(server):
