@@ -7,39 +7,47 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 
 class _AbandonedError(Exception):
-    pass
+    """Unwinds the thread of a call that nobody wants any more."""
 
 
-class SlicedCall(Generic[Result]):
-    def __init__(self, prepare: Callable[[], Any], work: Callable[[Any, "SlicedCall[Result]"], Result]) -> None:
+class SlicedCall(Generic[Value]):
+    """A call in a thread of its own, which works only while the step loop waits for it in `advance`."""
+
+    def __init__(self, prepare: Callable[[], Any], work: Callable[[Any, "SlicedCall[Value]"], Value]) -> None:
         """`prepare` needs no kernels, and starts at once. `work` gets its result, and calls `give_way` often."""
-        self.contested = False
-        self._outcome: list[Result | Exception] = []
-        self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
+        self.contested = False  # whether streams wait for this slice, so that `work` should take small pieces
+        self._value: Value | None = None
+        self._error: Exception | None = None
+        self._go = threading.Semaphore(0)  # released when the thread may work
+        self._paused = threading.Semaphore(0)  # released when it has stopped
         self._prepared = threading.Event()
-        self._deadline, self._abandoned = 0.0, False
+        self._deadline = 0.0
+        self._abandoned = False
         threading.Thread(target=self._run, args=(prepare, work), name="tower", daemon=True).start()
 
-    def advance(self, seconds: float, contested: bool) -> Result | None:
-        """Its result, once it has one. It raises what the call raised."""
+    def advance(self, seconds: float, contested: bool) -> Value | None:
+        """Lets the call work for about so long, and returns its value once it has one. It raises what the call did."""
         if not self._prepared.wait(0 if contested else seconds):
             return None
-        self._deadline, self.contested = time.perf_counter() + seconds, contested
+        self._deadline = time.perf_counter() + seconds
+        self.contested = contested
         self._go.release()
         self._paused.acquire()
-        if self._outcome and isinstance(self._outcome[0], Exception):
-            raise self._outcome[0]
-        return self._outcome[0] if self._outcome else None  # type: ignore[return-value]
+        if self._error is not None:
+            raise self._error
+        return self._value
 
     def abandon(self) -> None:
+        """Ends the thread, without any further work."""
         self._abandoned = True
         self._go.release()
 
     def give_way(self) -> None:
+        """Pauses the work until the next `advance`, if this slice's time is up. Only the work itself calls it."""
         if time.perf_counter() >= self._deadline:
             self._paused.release()
             self._wait()
@@ -49,7 +57,7 @@ class SlicedCall(Generic[Result]):
         if self._abandoned:
             raise _AbandonedError
 
-    def _run(self, prepare: Callable[[], Any], work: Callable[[Any, "SlicedCall[Result]"], Result]) -> None:
+    def _run(self, prepare: Callable[[], Any], work: Callable[[Any, "SlicedCall[Value]"], Value]) -> None:
         try:
             try:
                 prepared = prepare()
@@ -57,7 +65,7 @@ class SlicedCall(Generic[Result]):
                 self._prepared.set()
                 self._wait()
             with torch.inference_mode():
-                self._outcome.append(work(prepared, self))
+                self._value = work(prepared, self)
         except Exception as error:
-            self._outcome.append(error)
+            self._error = error
         self._paused.release()

@@ -6,6 +6,7 @@ A priority is never compared with another tenant's, so it cannot take anything f
 import itertools
 import math
 from bisect import insort
+from collections import defaultdict
 from collections.abc import Container, Iterator
 
 from cache.paged import PagedCache
@@ -13,6 +14,7 @@ from engine.scheduling.sequence import Sequence
 
 
 def _precedence(sequence: Sequence) -> tuple[int, int, int, int]:
+    """Orders the sequences of one tenant."""
     return sequence.caller.priority, sequence.arrival, sequence.request, sequence.choice
 
 
@@ -25,9 +27,11 @@ class FairQueue:
     """
 
     def __init__(self, cache: PagedCache, slots: int) -> None:
-        self._layout, self._blocks, self._slots = cache.layout, cache.pool.capacity or math.inf, slots
-        self._queues: dict[str, list[Sequence]] = {}  # none is empty
-        self._turns: dict[str, int] = {}
+        self._layout = cache.layout
+        self._blocks = cache.pool.capacity or math.inf
+        self._slots = slots
+        self._queues: dict[str, list[Sequence]] = {}  # by tenant; none is empty
+        self._turns: dict[str, int] = {}  # when each tenant came, or its last sequence ended
         self._clock = itertools.count()
 
     def __len__(self) -> int:
@@ -38,6 +42,7 @@ class FairQueue:
 
     @property
     def contested(self) -> bool:
+        """Whether several tenants have sequences here."""
         return len(self._turns) > 1
 
     def add(self, sequence: Sequence) -> None:
@@ -51,6 +56,7 @@ class FairQueue:
             del self._queues[sequence.caller.tenant]
 
     def end_turn(self, tenant: str) -> None:
+        """Notes that one of the tenant's sequences has ended, which puts it last in ties."""
         self._turns[tenant] = next(self._clock)
 
     def first(self, running: list[Sequence], without: Container[str] = ()) -> Sequence | None:
@@ -62,11 +68,12 @@ class FairQueue:
         return heads[0] if heads else None
 
     def sort(self, running: list[Sequence]) -> None:
+        """Puts the running sequences in order of rank, and forgets the tenants that have left."""
         running.sort(key=_precedence)
         if self.contested:
             present = {*self._queues, *(sequence.caller.tenant for sequence in running)}
             self._turns = {tenant: turn for tenant, turn in self._turns.items() if tenant in present}
-        if self.contested:
+        if self.contested:  # still
             shares: dict[str, float] = {}
             ranks = {}
             for sequence, share in self._accumulate(running):
@@ -75,11 +82,14 @@ class FairQueue:
             running.sort(key=ranks.__getitem__)
 
     def outranks(self, waiting: Sequence, running: list[Sequence], place: int) -> bool:
-        """Whether it would come before `running[place]`, were it to start behind its tenant's others."""
+        """Whether `waiting` would come before `running[place]`, were it to start behind its tenant's others."""
         return self._rank(waiting, self._shares(running)) < self._rank(running[place], self._shares(running[:place]))
 
     def may_preempt(self, waiting: Sequence, running: list[Sequence]) -> bool:
-        """Whether the last of `running` owes it blocks. The margin keeps two tenants from taking them to and fro."""
+        """Whether `waiting` may take the blocks of the last of `running`.
+
+        That one's tenant must be left with no less, which keeps two tenants from taking blocks to and fro.
+        """
         tenant = waiting.caller.tenant
         left = self._shares(running[:-1]).get(running[-1].caller.tenant, 0.0)
         if all(sequence.caller.tenant != tenant for sequence in running):
@@ -90,13 +100,15 @@ class FairQueue:
         return shares.get(sequence.caller.tenant, 0.0), self._turns[sequence.caller.tenant]
 
     def _shares(self, sequences: list[Sequence]) -> dict[str, float]:
+        """The share that each tenant has with these sequences."""
         return {sequence.caller.tenant: share for sequence, share in self._accumulate(sequences)}
 
     def _accumulate(self, sequences: list[Sequence]) -> Iterator[tuple[Sequence, float]]:
         """Each sequence with its tenant's share so far. A shared block counts for each of its holders."""
-        held: dict[str, tuple[int, int]] = {}
+        slots: defaultdict[str, int] = defaultdict(int)
+        blocks: defaultdict[str, int] = defaultdict(int)
         for sequence in sequences:
-            slots, blocks = held.get(sequence.caller.tenant, (0, 0))
-            slots, blocks = slots + 1, blocks + self._layout.peak_blocks(len(sequence.tokens))
-            held[sequence.caller.tenant] = slots, blocks
-            yield sequence, max(slots / self._slots, blocks / self._blocks)
+            tenant = sequence.caller.tenant
+            slots[tenant] += 1
+            blocks[tenant] += self._layout.peak_blocks(len(sequence.tokens))
+            yield sequence, max(slots[tenant] / self._slots, blocks[tenant] / self._blocks)

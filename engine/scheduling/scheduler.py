@@ -21,10 +21,12 @@ _WATERMARK = 0.01  # of a bounded pool: admission leaves it to the running seque
 
 @dataclass(slots=True)
 class Schedule:
+    """What one step is to do: the blocks to copy first, and a chunk for each sequence that advances."""
+
     chunks: list[Chunk] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
-    prompt_tokens: int = 0  # those of its tokens that are read in chunks, recomputed ones included
+    failures: list[Failure] = field(default_factory=list)  # the requests that the cache refused
+    prompt_tokens: int = 0  # those of its tokens that are not being decoded, recomputed ones included
     overran: bool = False  # one chunk may exceed the budget, to take a whole image
 
     @property
@@ -36,11 +38,15 @@ class Schedule:
 
 
 class Drafter(Protocol):
+    """Guesses at the next tokens, for speculative decoding."""
+
     def propose(self, sequence: Sequence, room: int, sequences: int) -> list[int]:
         """At most `room` guesses at the sequence's next tokens, in a step of this many sequences."""
 
 
 class Scheduler:
+    """Holds the sequences of one lane, and gives them slots, blocks and a chunk in each step."""
+
     def __init__(
         self,
         cache: PagedCache,
@@ -61,11 +67,14 @@ class Scheduler:
         self._max_sequences = min(max_sequences, max_tokens)
         self.running: list[Sequence] = []  # by rank; any beyond the slots keep their blocks and pause
         self.waiting = FairQueue(cache, self._max_sequences)
-        self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
+        self.preemptions = 0
+        self.draft_tokens = 0
+        self.accepted_draft_tokens = 0
         self._encoded_images = encoded_images
         self._adapter_digests = adapter_digests
         self._drafter = drafter
-        self._max_tokens = self._prompt_room = max_tokens
+        self._max_tokens = max_tokens
+        self._prompt_room = max_tokens  # the most prompt tokens in this step
         self._gives_way = False  # in this step, to a lane that may hold blocks too
 
     @property
@@ -74,16 +83,16 @@ class Scheduler:
 
     @property
     def in_slots(self) -> list[Sequence]:
+        """The running sequences that have a slot in the batch."""
         return self.running[: self._max_sequences]
 
     def wanted_images(self) -> dict[bytes, Image]:
-        """The next of each sequence in a slot, by rank."""
-        return dict(filter(None, (each.next_image for each in self.in_slots)))
+        """The next image of each sequence in a slot, by the key of its features and in the sequences' order."""
+        return dict(sequence.next_image for sequence in self.in_slots if sequence.next_image)
 
     def fail_image(self, key: bytes, message: str) -> list[Failure]:
-        """Ends the requests that wait for its features."""
-        waiting = [s for s in self.in_slots if (image := s.next_image) and image[0] == key]
-        requests = {sequence.request for sequence in waiting}
+        """Ends the requests that wait for the features with this key, and returns their failures."""
+        requests = {each.request for each in self.in_slots if each.next_image and each.next_image.key == key}
         for request in requests:
             self.abort(request)
         return [Failure(request, message) for request in requests]
@@ -93,13 +102,19 @@ class Scheduler:
             self.waiting.add(sequence)
 
     def abort(self, request: int, choice: int | None = None) -> None:
+        """Ends one choice of a request, or with None all of them."""
+
+        def survives(sequence: Sequence) -> bool:
+            return choice is not None and sequence.choice != choice
+
         for queue in (self.waiting, self.running):
-            for sequence in [s for s in queue if s.request == request]:
-                rest = [s for s in sequence.followers if choice not in (None, s.choice)]
-                if choice not in (None, sequence.choice):
-                    sequence.followers = rest
-                elif rest:  # the prompt is still wanted, so the next choice takes this one's place
-                    sequence.choice, sequence.followers = rest[0].choice, rest[1:]
+            for sequence in [each for each in queue if each.request == request]:
+                followers = [each for each in sequence.followers if survives(each)]
+                if survives(sequence):
+                    sequence.followers = followers
+                elif followers:  # the prompt is still wanted, so the next choice takes this one's place
+                    sequence.choice = followers[0].choice
+                    sequence.followers = followers[1:]
                 elif queue is self.running:
                     self._end(sequence)
                 else:
@@ -117,10 +132,11 @@ class Scheduler:
     def schedule(
         self, prompt_allowance: int | None = None, resting: Container[int] = (), most_tokens: int | None = None
     ) -> Schedule:
-        """While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget.
+        """Chooses the next step's chunks, and finds blocks for them.
 
-        The `resting` requests keep their slots and their blocks, but get no chunk. `most_tokens` is the budget of a
-        short step between those of a higher lane, whose sequences may hold the blocks that this one's lack.
+        While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget. The `resting`
+        requests keep their slots and their blocks, but get no chunk. `most_tokens` is the budget of a short step
+        between those of a higher lane, whose sequences may hold the blocks that this one's lack.
         """
         self._gives_way = most_tokens is not None
         for sequence in self.running:
@@ -143,6 +159,7 @@ class Scheduler:
         return schedule
 
     def commit(self, schedule: Schedule, results: list[Result]) -> tuple[list[Output], list[Failure]]:
+        """Records the results of a step, one for each chunk, and returns what the front end is to be told."""
         outputs: list[Output] = []
         errors: dict[int, Failure] = {}
         for chunk, result in zip(schedule.chunks, results, strict=True):
@@ -150,21 +167,24 @@ class Scheduler:
                 outputs += self._commit_chunk(chunk, result)
             else:
                 request = chunk.sequence.request
-                errors[request] = Failure(request, result.error, result.callers_fault, result.among_others)
+                errors[request] = Failure(
+                    request, result.error, callers_fault=result.callers_fault, among_others=result.among_others
+                )
         for request in errors:
             self.abort(request)
         return outputs, schedule.failures + list(errors.values())
 
     def _claim_share(self) -> None:
         """Starts one waiting sequence ahead of other tenants' running ones, which might leave it nothing for long."""
-        running, slots = self.running, self._max_sequences
+        running = self.running
+        slots = self._max_sequences
         sequence = self.waiting.first(running, without=self._reading_tenants())
         if sequence is None or all(other.caller.tenant == sequence.caller.tenant for other in running):
             return
         if len(running) >= slots and not self.waiting.outranks(sequence, running, slots - 1):
             return
         self._open(sequence)
-        while not self._has_room(sequence):
+        while not self._make_room(sequence):
             if not self.waiting.may_preempt(sequence, running):
                 self.cache.close(sequence.tables)
                 return
@@ -176,12 +196,16 @@ class Scheduler:
     def _advance_running(self, schedule: Schedule, resting: Container[int], budget: int) -> int:
         """Gives each running sequence that has a slot a chunk, and returns what is left of the token budget."""
         most_slots = min(self._max_sequences, budget)
-        rested = 0
+        skipped = 0
         unserved = self._reading_tenants()
-        while (place := len(schedule.chunks) + rested) < (slots := min(len(self.running), most_slots)):
+        while True:
+            place = len(schedule.chunks) + skipped
+            slots = min(len(self.running), most_slots)  # preemptions and failures make them fewer
+            if place >= slots:
+                return budget
             sequence = self.running[place]
             if sequence.request in resting:
-                rested += 1
+                skipped += 1
                 continue
             room = budget - (slots - place - 1)  # leaves one token for each sequence behind this one
             if unserved and not sequence.decoding:  # tenants split the prompt tokens, each for its first prompt
@@ -189,7 +213,7 @@ class Scheduler:
                 room = max(1, part) if sequence.caller.tenant in unserved else 1
             chunk = self._next_chunk(schedule, sequence, room)
             if chunk.start == chunk.end:  # it waits for an image or for the disk
-                rested += 1
+                skipped += 1
                 continue
             if self._drafter is not None and sequence.decoding:
                 most = min(room, sequence.sampling.max_tokens - sequence.generated) - 1
@@ -203,22 +227,22 @@ class Scheduler:
                     self._preempt_last()
             except RefusalError as refusal:
                 self._fail(schedule, sequence, refusal)
-        return budget
 
     def _admit(self, schedule: Schedule, budget: int) -> None:
+        """Starts waiting sequences, for as long as there are slots, tokens and blocks for them."""
         while budget and len(self.running) < self._max_sequences and schedule.prompt_tokens < self._prompt_room:
-            if (sequence := self.waiting.first(self.running)) is None:
+            sequence = self.waiting.first(self.running)
+            if sequence is None:
                 return
             alone = not (self.running or self._gives_way)
             self._open(sequence)
-            fits = (alone and not self._can_reclaim) or self._has_room(sequence) or alone
-            if any(other.computes_next_block_of(sequence) for other in schedule.chunks):
-                fits = False  # a step later, that block is a hit
-            if fits:
-                self._fetch(sequence)
+            if not self._may_start(schedule, sequence, alone):
+                self.cache.close(sequence.tables)
+                return
+            self._fetch(sequence)
             chunk = self._next_chunk(schedule, sequence, budget)
             try:
-                if not (fits and (chunk.start == chunk.end or self._add(schedule, chunk, alone))):
+                if chunk.start != chunk.end and not self._add(schedule, chunk, alone):
                     self.cache.close(sequence.tables)
                     return
             except RefusalError as refusal:
@@ -227,12 +251,24 @@ class Scheduler:
             self._start(sequence)
             budget -= min(budget, chunk.end - chunk.start)
 
+    def _may_start(self, schedule: Schedule, sequence: Sequence, alone: bool) -> bool:
+        """Whether a waiting sequence can start in this step. One that is `alone` has nobody's blocks to wait for."""
+        if alone:
+            if self._can_reclaim:
+                self._make_room(sequence)
+        elif not self._make_room(sequence):
+            return False
+        # If another sequence is computing its next block, that block is a hit a step later.
+        return not any(other.computes_next_block_of(sequence) for other in schedule.chunks)
+
     def _reading_tenants(self) -> set[str]:
+        """The tenants that have a prompt to read in a slot."""
         return {
             sequence.caller.tenant for sequence in self.in_slots if not (sequence.decoding or sequence.tables.fetching)
         }
 
-    def _has_room(self, sequence: Sequence) -> bool:
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Preempts the lower lane until the pool has room for all the sequence's tokens. False if it never has."""
         spare = int((self.cache.pool.capacity or 0) * _WATERMARK)
         while not self.cache.has_room(sequence.tables, len(sequence.tokens), spare):
             if not self._reclaim():
@@ -244,15 +280,18 @@ class Scheduler:
         return self._lower is not None and bool(self._lower.running)
 
     def _reclaim(self) -> bool:
+        """Preempts one sequence of the lower lane. False if there is none."""
         if not (self._lower and self._can_reclaim):
             return False
         self._lower._preempt_last()
         return True
 
     def _open(self, sequence: Sequence) -> None:
+        """Gives the sequence the longest prefix of it that is cached in memory."""
         sequence.computed = self.cache.open(sequence.tables, sequence.tokens, sequence.reusable)
 
     def _fetch(self, sequence: Sequence) -> None:
+        """Starts to read a longer prefix from the disk, if that has one."""
         if self.cache.fetch(sequence.tables):
             sequence.computed = 0
 
@@ -268,22 +307,28 @@ class Scheduler:
         self.waiting.end_turn(sequence.caller.tenant)
 
     def _next_chunk(self, schedule: Schedule, sequence: Sequence, budget: int) -> Chunk:
+        """The tokens that the sequence would compute next. It is empty while it waits for an image or the disk."""
         if sequence.tables.fetching:
             return Chunk(sequence, 0, 0)
         budget = min(budget, max(1, self._prompt_room - schedule.prompt_tokens))
-        start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
+        start = sequence.computed
+        end = min(len(sequence.tokens), start + budget)
         if sequence.images and not sequence.decoding:
-            end = sequence.images.chunk_end(start, end, self._encoded_images, not schedule.overran)
-            schedule.overran |= end > start + budget
+            end = sequence.images.chunk_end(start, end, self._encoded_images, may_overrun=not schedule.overran)
+            if end > start + budget:
+                schedule.overran = True
         return Chunk(sequence, start, end)
 
     def _add(self, schedule: Schedule, chunk: Chunk, alone: bool) -> bool:
-        """Finds blocks for the chunk. Drafts never push anyone out, and a sequence that is alone cannot wait."""
+        """Finds blocks for the chunk and adds it to the schedule. False if there are none.
+
+        Drafts never push anyone out, and a sequence that is alone cannot wait.
+        """
         tables = chunk.sequence.tables
         if not (chunk.drafts and self.cache.extend(tables, chunk.start, chunk.end, schedule.copies)):
             chunk.drafts = []
             while not self.cache.extend(
-                tables, chunk.start, chunk.end, schedule.copies, alone and not self._can_reclaim
+                tables, chunk.start, chunk.end, schedule.copies, insist=alone and not self._can_reclaim
             ):
                 if self._reclaim():
                     continue
@@ -296,12 +341,14 @@ class Scheduler:
         return True
 
     def _preempt_last(self) -> None:
+        """Sends the lowest-ranking running sequence back to the queue, without its blocks."""
         sequence = self.running.pop()
         self.cache.close(sequence.tables)
         self.waiting.add(sequence)
         self.preemptions += 1
 
     def _fail(self, schedule: Schedule, sequence: Sequence, refusal: RefusalError) -> None:
+        """Ends the request of a sequence that the cache has refused, and takes its chunks out of the schedule."""
         request = sequence.request
         message = f"The KV cache refused the row of request {request}, choice {sequence.choice}: {refusal}."
         schedule.failures.append(Failure(request, message))
@@ -309,8 +356,13 @@ class Scheduler:
         self.abort(request)
 
     def _commit_chunk(self, chunk: Chunk, result: Result) -> list[Output]:
-        """Each sequence keeps its own accepted drafts. The cache rolls the rest back."""
-        sequence, first, reaches_end = chunk.sequence, chunk.sequence.generated == 0, chunk.reaches_end
+        """Records one chunk's result, and returns an output for each choice that drew.
+
+        Each sequence keeps its own accepted drafts. The cache rolls the rest back.
+        """
+        sequence = chunk.sequence
+        is_first_output = sequence.generated == 0
+        reaches_end = chunk.reaches_end  # before the new tokens move the end
         drawn = result.drawn.get(sequence.choice) or Drawn()
         accepted = max(0, len(drawn.tokens) - 1)
         self.draft_tokens += len(chunk.drafts)
@@ -324,26 +376,32 @@ class Scheduler:
             return []
         choices = [sequence, *self._fork(sequence, result)]
         outputs = [self._report(each, result.drawn.get(each.choice) or Drawn()) for each in choices]
-        if first:
-            outputs[0].cached_tokens, outputs[0].started = sequence.cached_tokens, sequence.started
+        if is_first_output:
+            outputs[0].cached_tokens = sequence.cached_tokens
+            outputs[0].started = sequence.started
             if sequence.sampling.prompt_logprobs is not None:
-                outputs[0].prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
+                outputs[0].prompt_logprobs = sequence.prompt_logprobs
+                sequence.prompt_logprobs = []
         return outputs
 
     def _fork(self, leader: Sequence, result: Result) -> list[Sequence]:
         """Starts the other choices on the leader's blocks, which are copied only when someone writes to them."""
-        followers, leader.followers = leader.followers, []
+        followers = leader.followers
+        leader.followers = []
         for follower in followers:
             follower.tokens = follower.tokens.copy()  # until now, the prompt that all share
             follower.extend((result.drawn.get(follower.choice) or Drawn()).tokens)
-            follower.computed, follower.tables = leader.computed, self.cache.fork(leader.tables)
+            follower.computed = leader.computed
+            follower.tables = self.cache.fork(leader.tables)
         if followers:
             behind = self.running.index(leader) + 1
             self.running[behind:behind] = followers
         return followers
 
     def _report(self, sequence: Sequence, drawn: Drawn) -> Output:
-        if finish := "stop" if drawn.complete else sequence.finish:
+        """Makes the output for what a sequence has drawn, and ends the sequence if that was its last."""
+        finish = "stop" if drawn.complete else sequence.finish
+        if finish:
             self._end(sequence)
         logprobs = None if sequence.sampling.logprobs is None else drawn.logprobs
         return Output(sequence.request, sequence.choice, drawn.tokens, finish, logprobs)

@@ -2,24 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from cache.layout import BLOCK_TOKENS
 from cache.paged import BlockTables
 from cache.table import Marks
 from engine.execution.step import ImageView, Work
 from engine.execution.token_counts import TokenCounts
-from engine.messages import Caller, FinishReason, Image, Submit
+from engine.messages import Caller, FinishReason, Submit
 from engine.sampling import Logprob, Sampling
-from engine.scheduling.prompt_images import PromptImages
+from engine.scheduling.prompt_images import PromptImages, WantedImage
+
+_NO_IMAGES = ImageView()
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
+    """One choice of a request: its prompt and output so far, and its blocks in the cache."""
+
     request: int
     choice: int
     sampling: Sampling
-    tokens: list[int]
+    tokens: list[int]  # the prompt, and then the output
     prompt_length: int
     computed: int = 0  # the leading tokens whose state is in the cache
     tables: BlockTables = field(default_factory=BlockTables)
@@ -38,41 +41,54 @@ class Sequence:
     @classmethod
     def of(cls, submit: Submit, adapter_digests: Mapping[int, bytes] | None = None) -> list["Sequence"]:
         """The sequences to queue: one that the other choices follow, or each choice that is resumed."""
-        prompt, outputs, scope = submit.prompt, submit.outputs, submit.caller.cache_scope
-        images = PromptImages(submit.images, scope) if submit.images else None
-        tables = BlockTables(scope=scope + (adapter_digests or {}).get(submit.adapter, b"adapter %d" % submit.adapter))
-        if images:
-            tables.contents, tables.together = images.contents, images.together
-        tables.hash_upto(prompt, len(prompt))
-        tables.marks = Marks(turn=max(0, len(tables.hashes) - 1) * BLOCK_TOKENS)
-        shared: dict[str, Any] = {"caller": submit.caller, "counts": TokenCounts.of(prompt, submit.sampling)}
-        shared |= {"adapter": submit.adapter, "images": images}
+        prompt = submit.prompt
+        outputs = submit.outputs
+        images = PromptImages(submit.images, submit.caller.cache_scope) if submit.images else None
+        tables = _prompt_tables(submit, images, adapter_digests or {})
+        counts = TokenCounts.of(prompt, submit.sampling)
         choices = [
-            cls(submit.request, choice, submit.sampling, prompt, len(prompt), arrival=submit.arrival, **shared)
+            cls(
+                request=submit.request,
+                choice=choice,
+                sampling=submit.sampling,
+                tokens=prompt,
+                prompt_length=len(prompt),
+                caller=submit.caller,
+                arrival=submit.arrival,
+                counts=counts,
+                adapter=submit.adapter,
+                images=images,
+            )
             for choice in outputs
         ]
+        queued = choices
         if submit.resumed is None:
-            choices[0].followers, choices = choices[1:], choices[:1]
-        for sequence in choices:
-            sequence.tokens, sequence.tables = prompt.copy(), replace(tables, groups=[], hashes=tables.hashes.copy())
+            choices[0].followers = choices[1:]
+            queued = choices[:1]
+        for sequence in queued:  # followers get tokens and tables of their own only when they fork
+            sequence.tokens = prompt.copy()
+            sequence.tables = replace(tables, groups=[], hashes=tables.hashes.copy())
             sequence.extend(outputs[sequence.choice])
-        return choices
+        return queued
 
     def extend(self, output: list[int]) -> None:
         self.tokens += output
-        self.counts = self.counts and self.counts.after(output)
+        if self.counts:
+            self.counts = self.counts.after(output)
 
     def note_hit(self) -> None:
+        """Records how much of the prompt was cached, the first time that this is known."""
         if self.cached_tokens is None and not self.tables.fetching:
             self.cached_tokens = self.computed
 
     @property
-    def next_image(self) -> tuple[bytes, Image] | None:
-        """The first whose features it needs, after its key. What comes from disk may hold them all."""
+    def next_image(self) -> WantedImage | None:
+        """The first image whose features it needs. None while blocks come from disk, which may hold them all."""
         return self.images.next(self.computed) if self.images and not self.tables.fetching else None
 
     @property
     def generated(self) -> int:
+        """How many tokens of output it has."""
         return len(self.tokens) - self.prompt_length
 
     @property
@@ -94,9 +110,23 @@ class Sequence:
 
     @property
     def finish(self) -> FinishReason | None:
+        """Why it has ended, if a stop token or `max_tokens` says that it has."""
         if self.generated and self.tokens[-1] in self.sampling.stop_token_ids:
             return "stop"
         return "length" if self.generated == self.sampling.max_tokens else None
+
+
+def _prompt_tables(submit: Submit, images: PromptImages | None, adapter_digests: Mapping[int, bytes]) -> BlockTables:
+    """Block tables that hold no blocks yet, with the prompt's hashes: those cover its scope, adapter and images."""
+    adapter = adapter_digests.get(submit.adapter, b"adapter %d" % submit.adapter)
+    tables = BlockTables(
+        scope=submit.caller.cache_scope + adapter,
+        contents=images.contents if images else {},
+        together=images.together if images else (),
+    )
+    tables.hash_upto(submit.prompt, len(submit.prompt))
+    tables.marks = Marks(turn=max(0, len(tables.hashes) - 1) * BLOCK_TOKENS)
+    return tables
 
 
 @dataclass(slots=True)
@@ -105,7 +135,7 @@ class Chunk:
 
     sequence: Sequence
     start: int
-    known_end: int
+    known_end: int  # where the sequence's own tokens end, and the drafts begin
     drafts: list[int] = field(default_factory=list)
 
     @property
@@ -118,25 +148,28 @@ class Chunk:
         return self.known_end == len(self.sequence.tokens)
 
     def to_work(self) -> Work:
-        sequence, unscored = self.sequence, self.sequence.unscored
-        scored_from, draws = max(unscored.start, self.start), self.reaches_end and sequence.sampling.max_tokens > 0
+        """The chunk as plain data, for the runner."""
+        sequence = self.sequence
+        unscored = sequence.unscored
+        scored_from = max(unscored.start, self.start)
+        draws = self.reaches_end and sequence.sampling.max_tokens > 0
         rules = sequence.sampling.model_rules
         return Work(
-            sequence.request,
-            sequence.sampling,
-            self.start,
-            sequence.tokens[self.start : self.known_end],
-            self.drafts,
-            [table.view() for table in sequence.tables.groups],
-            [each.choice for each in (sequence, *sequence.followers)] if draws else [],
-            sequence.generated,
-            sequence.counts,
-            scored_from,
-            sequence.tokens[scored_from + 1 : min(unscored.stop, self.end) + 1],
-            sequence.head_tokens,
-            sequence.adapter,
-            sequence.images.view(self.start, self.end) if sequence.images else ImageView(),
-            sequence.tokens.copy() if draws and rules and rules.reads_history else [],
+            request=sequence.request,
+            sampling=sequence.sampling,
+            start=self.start,
+            tokens=sequence.tokens[self.start : self.known_end],
+            drafts=self.drafts,
+            tables=[table.view() for table in sequence.tables.groups],
+            choices=[each.choice for each in (sequence, *sequence.followers)] if draws else [],
+            generated=sequence.generated,
+            counts=sequence.counts,
+            scored_from=scored_from,
+            scored=sequence.tokens[scored_from + 1 : min(unscored.stop, self.end) + 1],
+            head_tokens=sequence.head_tokens,
+            adapter=sequence.adapter,
+            images=sequence.images.view(self.start, self.end) if sequence.images else _NO_IMAGES,
+            history=sequence.tokens.copy() if draws and rules and rules.reads_history else [],
         )
 
     def computes_next_block_of(self, other: Sequence) -> bool:
