@@ -51,14 +51,19 @@ class FileStamps:
 
     @property
     def bytes(self) -> int:
+        """The size of all the files together."""
         return sum(stamp.size for _, stamp in self._stamped_files())
 
     def __or__(self, later: "FileStamps") -> "FileStamps":
-        """The sources of both. The earlier stamps stand, so a change in between still shows, unless there were none."""
+        """Joins the sources of both.
+
+        The earlier stamps stand, so that a change in between still shows, unless a source had none.
+        """
         earlier = {source: stamps for source, stamps in self.by_source.items() if stamps}
         return FileStamps(self.by_source | later.by_source | earlier)
 
     def now(self) -> "FileStamps":
+        """Stamps the same sources again."""
         return FileStamps.of(*self.by_source)
 
     def differences(self, other: "FileStamps") -> list[Path]:
@@ -85,7 +90,7 @@ class FileStamps:
 
 
 class FilesChangedError(StartupError):
-    """What has been read of a model so far may not belong with what its files hold now."""
+    """A model's files have changed, so what has been read of them so far may not belong with the rest."""
 
     def __init__(self, paths: list[Path], files: FileStamps | None = None) -> None:
         """`paths` have changed, among all the model's `files`."""
@@ -103,7 +108,7 @@ def _sets_of_shards(paths: set[Path]) -> set[str]:
 
 
 def _stamps_of(source: Path) -> dict[Path, Stamp]:
-    """A file that is missing or out of reach has no stamp. Whatever reads it says what is wrong."""
+    """Stamps a source's files. One that is missing or out of reach gets none: whatever reads it says what is wrong."""
     stamps = {}
     for path in _files_of(source):
         with contextlib.suppress(OSError):

@@ -11,15 +11,20 @@ _FLUSH_SECONDS = 1
 
 
 class LogWriter:
-    """A line is dropped if it cannot be written, or if too many wait. The next to get through follows a notice."""
+    """A queue of lines for a file descriptor, which never blocks its callers.
+
+    A line is dropped if it cannot be written, or if too many wait. The next to get through follows a notice.
+    """
 
     def __init__(self, descriptor: int, notice: Callable[[int, str], str]) -> None:
         """`notice` words the line that says how many were dropped, and why."""
         self.dropped = 0
-        self._descriptor, self._notice = descriptor, notice
+        self._descriptor = descriptor
+        self._notice = notice
         self._lines: deque[bytes] = deque()  # the first is being written
-        self._bytes = self._told = 0
-        self._cause = ""
+        self._bytes = 0  # of those lines
+        self._reported = 0  # how many of the dropped lines a notice has counted
+        self._cause = ""  # of the latest drop
         self._torn = False  # the last write ended within a line
         self._changed = threading.Condition()
         threading.Thread(target=self._run, name="log", daemon=True).start()
@@ -42,17 +47,19 @@ class LogWriter:
             self._changed.wait_for(lambda: not self._lines, _FLUSH_SECONDS)
 
     def _drop(self, cause: str) -> None:
-        self.dropped, self._cause = self.dropped + 1, cause
+        self.dropped += 1
+        self._cause = cause
 
     def _run(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._lines)
-                data, untold = self._lines[0], self.dropped - self._told
+                data = self._lines[0]
+                unreported = self.dropped - self._reported
             try:
-                if untold:
-                    self._send(f"{self._notice(untold, self._cause)}\n".encode())
-                    self._told += untold
+                if unreported:
+                    self._send(f"{self._notice(unreported, self._cause)}\n".encode())
+                    self._reported += unreported
                 self._send(data)
             except OSError as error:
                 with self._changed:
@@ -62,11 +69,13 @@ class LogWriter:
                 self._changed.notify_all()
 
     def _send(self, data: bytes) -> None:
-        """One write for each line, so that the lines of two processes never mix."""
-        data = b"\n" * self._torn + data
+        """Writes a line with one call where it can, so that the lines of two processes never mix."""
+        if self._torn:
+            data = b"\n" + data
         while data:
             try:
-                data = data[os.write(self._descriptor, data) :]
+                written = os.write(self._descriptor, data)
+                data = data[written:]
                 self._torn = bool(data)
             except BlockingIOError:  # whoever shares the descriptor may have made it non-blocking
                 writable = select.poll()

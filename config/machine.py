@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from config.topology import ROOT, read_cores, read_system
+from config.topology import ROOT, read_cores, read_system_file
 
 
 def default_threads(root: Path = ROOT, cpus: Iterable[int] | None = None) -> int:
@@ -15,8 +15,11 @@ def default_threads(root: Path = ROOT, cpus: Iterable[int] | None = None) -> int
     """
     limits = [len(read_cores(root, cpus))]
     for group in _cgroups(root, "cpu"):
-        v1 = [read_system(group / "cpu.cfs_quota_us"), read_system(group / "cpu.cfs_period_us")]
-        quota, period = read_system(group / "cpu.max").split() or v1
+        if v2 := read_system_file(group / "cpu.max"):
+            quota, period = v2.split()
+        else:
+            quota = read_system_file(group / "cpu.cfs_quota_us")
+            period = read_system_file(group / "cpu.cfs_period_us")
         if quota.isdigit() and period.isdigit():  # no quota is "max" in v2 and -1 in v1
             limits.append(int(quota) // int(period))
     return max(1, min(limits))
@@ -34,7 +37,9 @@ class FreeMemory(NamedTuple):
 
 
 def measure_memory(root: Path = ROOT) -> FreeMemory:
-    return FreeMemory(_host_memory(root), min((max(0, room) for room in _cgroup_room(root)), default=None))
+    """Reads what the host and the cgroups leave free now."""
+    rooms = [max(0, room) for room in _cgroup_room(root)]
+    return FreeMemory(host=_host_memory(root), cgroup=min(rooms, default=None))
 
 
 def free_memory(root: Path = ROOT) -> int:
@@ -50,19 +55,21 @@ def _host_memory(root: Path) -> int:
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:
+    """Yields the bytes left under each memory limit of each enclosing cgroup. Page cache counts as free."""
     for group in _cgroups(root, "memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
             ("memory.high", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
-            if (limit := read_system(group / limit_file)).isdigit():
+            if (limit := read_system_file(group / limit_file)).isdigit():
                 # The two file lists leave out shared memory and tmpfs, which the kernel cannot drop.
                 stat = _counters(group / "memory.stat")
                 reclaimable = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
                 # In v1, this tells of a limit on a parent that a container cannot see.
                 least = min(int(limit), stat.get("hierarchical_memory_limit", int(limit)))
-                yield least - max(0, int(read_system(group / usage_file) or 0) - reclaimable)
+                used = int(read_system_file(group / usage_file) or 0)
+                yield least - max(0, used - reclaimable)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -70,7 +77,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
     Some may not exist: a container often has its own cgroup mounted at the top, whatever its path on the host.
     """
-    for line in read_system(root / "proc/self/cgroup").splitlines():
+    for line in read_system_file(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / controllers
@@ -81,5 +88,6 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _counters(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in read_system(path).splitlines())
+    """Reads a file of lines with a name and a number, such as /proc/meminfo."""
+    rows = (line.split() for line in read_system_file(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

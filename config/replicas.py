@@ -15,7 +15,7 @@ from config.text_file import read_text
 
 
 class Autoscaling(BaseModel):
-    """Ray Serve checks the fields that are not named here."""
+    """How many replicas run. Ray Serve checks the fields that are not named here."""
 
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
@@ -31,6 +31,8 @@ class Autoscaling(BaseModel):
 
 
 class RayConfig(BaseModel):
+    """The content of the file that `octavo ray --config` names."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     address: str | None = None
@@ -40,16 +42,18 @@ class RayConfig(BaseModel):
 
 
 def read_ray_config(path: str | None, address: str | None, replicas: int | None) -> RayConfig:
-    """The flags take priority over the file."""
+    """Reads the file at `path`, if there is one. The flags `address` and `replicas` take priority over it."""
     import yaml
 
     if replicas is not None and replicas < 1:
         raise SettingError(f"Invalid replicas {replicas}. Accepted: a positive integer.")
     try:
-        fields: Any = (yaml.safe_load(read_text(Path(path).expanduser())) if path else None) or {}
+        text = read_text(Path(path).expanduser()) if path else ""
+        fields: Any = yaml.safe_load(text) or {}
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        raise SettingError(f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}.") from None
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise SettingError(f"{path} is not valid YAML{where}.") from None
     except ValueError as error:
         raise SettingError(f"Cannot read {path}: {error}.") from None
     try:
@@ -76,32 +80,41 @@ class Resources:
     gpus: int = 0
 
     def holds(self, share: "Resources") -> int:
+        """How many replicas of that share fit."""
         by_host = min(self.cores // share.cores, self.memory // max(1, share.memory))
         return min(by_host, self.gpus // share.gpus) if share.gpus else by_host
 
 
 def divide(hosts: Sequence[Resources], replicas: int, settings: Settings) -> Resources:
-    """`threads` and `memory-limit` where they are set, or else the equal share that lets all the replicas fit."""
+    """Returns one replica's share of a host.
+
+    That is `threads` and `memory-limit` where they are set, or else the equal share that lets all the replicas fit.
+    """
     if settings.device == "cuda":
         return _divide_with_gpus([host for host in hosts if host.gpus], settings)
     if not hosts:
         if settings.threads is None or settings.memory_limit is None:
             raise StartupError("The Ray cluster has no node with CPUs yet. Set --threads and --memory-limit.")
         return Resources(settings.threads, settings.memory_limit)
-    each = math.ceil(replicas / len(hosts))
-    cores = settings.threads or max(1, min(host.cores for host in hosts) // each)
-    memory = min(host.memory for host in hosts) // each if settings.memory_limit is None else settings.memory_limit
+    per_host = math.ceil(replicas / len(hosts))
+    cores = settings.threads or max(1, min(host.cores for host in hosts) // per_host)
+    memory = min(host.memory for host in hosts) // per_host if settings.memory_limit is None else settings.memory_limit
     return Resources(cores, memory)
 
 
 def _divide_with_gpus(hosts: Sequence[Resources], settings: Settings) -> Resources:
-    """Each replica takes one, and the cores that go with it. Its `memory-limit` is the GPU's, so Ray reserves none."""
+    """Gives each replica one GPU, and the cores that go with it.
+
+    Its `memory-limit` is the GPU's, so Ray reserves no memory.
+    """
     if not hosts and settings.threads is None:
         raise StartupError("device is cuda, but Ray finds no GPU. On a cluster that adds nodes, set --threads.")
-    return Resources(settings.threads or max(1, min(host.cores // host.gpus for host in hosts)), 0, 1)
+    cores = settings.threads or max(1, min(host.cores // host.gpus for host in hosts))
+    return Resources(cores=cores, memory=0, gpus=1)
 
 
 def check_gpus(host: Resources, replicas: int) -> None:
+    """Raises StartupError unless the host has a GPU for each replica."""
     if host.gpus < replicas:
         raise StartupError(
             f"device is cuda, so each of the {replicas} replicas needs a GPU of its own, but Ray finds {host.gpus}. "
@@ -110,6 +123,7 @@ def check_gpus(host: Resources, replicas: int) -> None:
 
 
 def check_memory(host: Resources, replicas: int, share: Resources) -> None:
+    """Raises StartupError unless the host has the memory for every replica's share."""
     if replicas * share.memory > host.memory:
         raise StartupError(
             f"{replicas} replicas with a memory-limit of {format_size(share.memory)} each do not fit in the "

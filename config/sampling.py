@@ -8,7 +8,10 @@ from pydantic import Field
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingRules:
-    """The defaults are the API's, which a model's generation config and then the operator may replace."""
+    """How a token is drawn.
+
+    The defaults are the API's, which a model's generation config and then the operator may replace.
+    """
 
     temperature: Annotated[float, Field(ge=0, le=100, description="0 is greedy.")] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0

@@ -8,7 +8,10 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?|\.[0-9]+) *(?:b|([kmgt])(ib?|b)?)
 
 
 def parse_size(text: str) -> int:
-    """`GB` is decimal; `GiB`, Kubernetes' `Gi` and Docker's bare `g` are binary. Raises ValueError."""
+    """Parses a size such as 2GiB into bytes, or raises ValueError.
+
+    `GB` is decimal; `GiB`, Kubernetes' `Gi` and Docker's bare `g` are binary.
+    """
     match = _SIZE.fullmatch(text.strip().lower())
     if match is None:
         raise ValueError("a comma is ambiguous" if "," in text else "")
@@ -22,7 +25,7 @@ def parse_size(text: str) -> int:
 
 
 def format_size(size: int) -> str:
-    """Rounded, for people to read."""
+    """Writes a number of bytes for people to read, as in 1.5 GiB."""
     for power, unit in (4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB"):
         if size >= 1024**power:
             return f"{size / 1024**power:.1f} {unit}"

@@ -24,6 +24,8 @@ Ctrl-C   stops a reply, and leaves that turn out of the conversation
 
 
 class _Chat(Endpoint):
+    """A conversation with the first model that a server lists."""
+
     unreachable = "No server answers at {url} ({reason}). Start one with `octavo serve`, or give its --port or --url."
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -34,13 +36,16 @@ class _Chat(Endpoint):
         self.model = uvloop.run(self.first_model(advice=""))
 
     async def say(self, text: str) -> None:
-        """Prints the reply as it comes. A turn that fails or is interrupted stays out of the history."""
+        """Sends a message, and prints the reply as it comes. A turn that fails or is interrupted is forgotten."""
         turn = {"role": "user", "content": text}
         body = self._options | {"model": self.model, "messages": [*self._system, *self.history, turn]}
-        reply, thinking, finish = "", False, None
+        reply = ""
+        thinking = False
+        finish = None
         try:
             async for choice in self._choices(body):
-                delta, finish = choice["delta"], choice["finish_reason"]
+                delta = choice["delta"]
+                finish = choice["finish_reason"]
                 if thought := delta.get("reasoning") or delta.get("reasoning_content"):
                     thinking = True
                     _write(sys.stderr, thought, dim=True)
@@ -59,12 +64,16 @@ class _Chat(Endpoint):
         self.history += [turn, {"role": "assistant", "content": reply}]
 
     async def _choices(self, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        """Sends a chat request, and yields the choices of each streamed chunk."""
         rest = b""
         try:
             async with self.open("POST", "/v1/chat/completions", json.dumps(body).encode()) as stream:
                 async for data in stream:
                     *lines, rest = (rest + data).split(b"\n")  # httpx's lines would also end at a U+2028 in the text
-                    for chunk in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
+                    for line in lines:
+                        if not line.startswith(b"data: {"):
+                            continue
+                        chunk = json.loads(line.removeprefix(b"data: "))
                         if "error" in chunk:
                             raise ClientError(chunk["error"]["message"])
                         for choice in chunk["choices"]:
@@ -74,6 +83,7 @@ class _Chat(Endpoint):
 
 
 def run_chat(args: argparse.Namespace) -> int:
+    """Sends one message, converses at a terminal, or answers each line of the input. Returns the exit status."""
     try:
         chat = _Chat(args)
         if args.quick is not None:
@@ -92,10 +102,11 @@ def run_chat(args: argparse.Namespace) -> int:
 
 
 def _converse(chat: _Chat) -> None:
+    """Reads messages and /commands at a terminal until the user leaves."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives `input` line editing
 
-    _write(sys.stderr, f"{chat.model} at {chat.url}. /help lists the commands, and Ctrl-D leaves.\n", True)
+    _write(sys.stderr, f"{chat.model} at {chat.url}. /help lists the commands, and Ctrl-D leaves.\n", dim=True)
     while True:
         try:
             line = input("> ").strip()
@@ -108,10 +119,14 @@ def _converse(chat: _Chat) -> None:
             if line == "/clear":
                 chat.history.clear()
                 _write(sys.stderr, "[The conversation starts over.]\n", dim=True)
+            elif line in ("/help", "/?"):
+                _write(sys.stderr, _HELP)
             elif _COMMAND.fullmatch(line):
-                _write(sys.stderr, _HELP if line in ("/help", "/?") else f"[{line} is no command. /help lists them.]\n")
+                _write(sys.stderr, f"[{line} is no command. /help lists them.]\n")
+            elif line.startswith("/") and _COMMAND.fullmatch(line[1:]):  # //word sends /word
+                uvloop.run(chat.say(line[1:]))
             elif line:
-                uvloop.run(chat.say(line[1:] if line[0] == "/" and _COMMAND.fullmatch(line[1:]) else line))
+                uvloop.run(chat.say(line))
         except ClientError as error:
             _report(error)
         except KeyboardInterrupt:
@@ -125,5 +140,6 @@ def _report(error: Exception) -> None:
 def _write(stream: TextIO, text: str, dim: bool = False) -> None:
     if stream.isatty():
         text = _CONTROL.sub("", text)
-        text = f"\x1b[2m{text}\x1b[0m" if dim and not os.environ.get("NO_COLOR") else text
+        if dim and not os.environ.get("NO_COLOR"):
+            text = f"\x1b[2m{text}\x1b[0m"
     print(text, end="", file=stream, flush=True)

@@ -9,22 +9,22 @@ from collections.abc import AsyncIterator
 import httpx
 import msgspec
 
-Piece = tuple[float, bytes]  # part of a reply's body, and when it came
+Piece = tuple[float, bytes]  # when part of a reply's body came, and that part
 
 
 class ClientError(Exception):
-    """Why there is no whole reply, or no measurement."""
+    """A request got no whole reply, or none that can be measured. The text says why."""
 
 
 class Endpoint:
-    """A server's address. Each request has a connection of its own, which cancelling it closes."""
+    """A client of one server. Each request has a connection of its own, which cancelling it closes."""
 
     unreachable = "Cannot connect to {url} ({reason}). Start a server, or give its --url."
 
     def __init__(self, url: str, api_key: str | None = None, patience: float | None = 600.0) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
-            self._base = base = httpx.URL(self.url, userinfo=b"")  # or httpx would send that in place of the key
+            base = httpx.URL(self.url, userinfo=b"")  # or httpx would send that in place of the key
             usable = base.scheme in ("http", "https") and base.host and 0 <= (base.port or 0) <= 65535
         except (httpx.InvalidURL, UnicodeError):
             usable = False
@@ -33,15 +33,22 @@ class Endpoint:
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise ClientError("The API key holds a character that is not printable ASCII.")
         self._headers = {"content-type": "application/json", "accept-encoding": "identity", "connection": "close"}
-        self._headers |= {"authorization": f"Bearer {api_key}".rstrip()} if api_key else {}
-        self._patience, self._tls = patience, ssl.create_default_context()  # too dear to make for each request
+        if api_key:
+            self._headers["authorization"] = f"Bearer {api_key}".rstrip()
+        self._base = base
+        self._patience = patience  # seconds of silence
+        self._tls = ssl.create_default_context()  # too expensive to make for each request
 
     @contextlib.asynccontextmanager
     async def open(self, method: str, path: str, body: bytes = b"") -> AsyncIterator[AsyncIterator[bytes]]:
-        """The body of a 200 reply, as it comes. Takes no proxy, and follows no redirect, which could leak the key."""
+        """Sends a request, and gives the body of a 200 reply as it comes.
+
+        It takes no proxy, and follows no redirect, which could leak the key.
+        """
         # A shared pool would look through all its connections at every request.
         client = httpx.AsyncClient(base_url=self._base, timeout=self._patience, verify=self._tls, trust_env=False)
-        server, response = f"The server at {self.url}", None
+        server = f"The server at {self.url}"
+        response = None
         try:
             async with client, client.stream(method, path, content=body, headers=self._headers) as response:
                 if response.status_code != 200:
@@ -59,7 +66,10 @@ class Endpoint:
             raise ClientError(f"{server} closed the connection before its reply was complete.") from None
 
     async def request(self, method: str, path: str, body: bytes = b"") -> list[Piece]:
-        """It often shares its cores with the server, so while a reply streams it only notes the time."""
+        """Sends a request, and returns the pieces of its reply with their times.
+
+        The client often shares its cores with the server, so nothing is parsed while a reply streams.
+        """
         pieces: list[Piece] = []
         now: list[float] = []  # kept until the loop turns, so that the pieces of one read have one time
         async with self.open(method, path, body) as stream:
@@ -71,6 +81,7 @@ class Endpoint:
         return pieces
 
     async def first_model(self, advice: str = " Name one with --model.") -> str:
+        """The name of the first model that the server lists. `advice` ends the error if there is none."""
         listing = b"".join(data for _, data in await self.request("GET", "/v1/models"))
         try:
             return str(msgspec.json.decode(listing)["data"][0]["id"])
@@ -79,6 +90,7 @@ class Endpoint:
 
 
 def error_message(body: bytes) -> str:
+    """The message in an OpenAI error, or else the start of the body."""
     try:
         return str(msgspec.json.decode(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):
@@ -86,6 +98,6 @@ def error_message(body: bytes) -> str:
 
 
 def _system_reason(error: BaseException) -> str | None:
-    """httpx says only that all attempts failed."""
+    """The operating system's reason for a failed connection. httpx says only that all attempts failed."""
     cause = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
     return getattr(error, "strerror", None) or (_system_reason(cause) if cause else None)

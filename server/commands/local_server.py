@@ -7,6 +7,7 @@ from config.loading import load_settings
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that say which server to call, and with which key."""
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--url", help="The server. Default: where `octavo serve` would listen.")
     where.add_argument("--port", help="The port of the local server, as given to `octavo serve`.")

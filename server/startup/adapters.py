@@ -17,15 +17,18 @@ _ADAPTED_FOR_AUDIO = ("granite_speech", "granite_speech_plus")  # which switch t
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter's files, and the name under which it is served."""
+
     name: str
     files: ModelFiles
 
     def base(self) -> tuple[str, str | None]:
-        """Its name and its revision."""
+        """Returns the name and the revision of the base model that its config names."""
         with _explaining(self.name, self.files.name):
             self.files.fetch([CONFIG])
             config = read_config(self.files.folder)
-            if not (isinstance(name := config.get("base_model_name_or_path"), str) and name):
+            name = config.get("base_model_name_or_path")
+            if not name or not isinstance(name, str):
                 raise StartupError(
                     "It is an adapter, and no whole model, and names no base_model_name_or_path. Serve its base "
                     "with --lora-modules NAME=PATH."
@@ -47,7 +50,10 @@ class Adapter:
         return named == self.files.name or not is_repository_name(named)
 
     def fitted(self, spec: ModelSpec) -> AdapterSpec:
-        """Downloads its weights, which are small, and whose shapes the plan needs."""
+        """Checks the adapter against a model, and describes it.
+
+        This downloads its weights, which are small, and whose shapes the plan needs.
+        """
         files = self.files
         remedy = f" To serve the weights beside it alone, take {CONFIG} out of their folder."
         with _explaining(self.name, files.name, remedy if has_adapter_beside(files) else ""):
@@ -83,6 +89,7 @@ def has_adapter_beside(files: ModelFiles) -> bool:
 
 
 def named_adapters(settings: Settings) -> Iterator[Adapter]:
+    """Finds each adapter of `lora-modules`."""
     for name, path in settings.adapters.items():
         with _explaining(name, path):
             if name in {*settings.model_names, settings.embedding_model, settings.reranker_model}:
@@ -94,7 +101,8 @@ def named_adapters(settings: Settings) -> Iterator[Adapter]:
 
 
 def _find_adapter(path: str, cache: str | None) -> ModelFiles:
-    if (cached := find_cached(path, None, cache)) is None:
+    cached = find_cached(path, None, cache)
+    if cached is None:
         return list_repository(path, None, cache)
     if not cached.absent([CONFIG, WEIGHTS]):
         return cached
@@ -104,6 +112,7 @@ def _find_adapter(path: str, cache: str | None) -> ModelFiles:
 
 @contextlib.contextmanager
 def _explaining(name: str, path: str, remedy: str = "") -> Iterator[None]:
+    """Puts the adapter's name before a StartupError's text, and `remedy` after it."""
     try:
         yield
     except StartupError as error:

@@ -39,7 +39,7 @@ class MissingRevisionError(StartupError):
 
 
 class _LoggedProgress(tqdm):
-    """The hub's client shows no bytes at all away from a terminal, as in a container's log."""
+    """A progress bar that writes to the log. The hub's own shows no bytes away from a terminal, as in a container."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options | {"disable": False, "mininterval": 5, "file": io.StringIO()})  # type: ignore[no-untyped-call]
@@ -54,10 +54,13 @@ class _CopiedRanges:
     """Reads a file on the hub from its start, one range at a time, and writes what it has read to `copy`."""
 
     def __init__(self, name: str, revision: str, file: str, copy: BinaryIO) -> None:
-        self._name, self._url, self._copy = name, hf_hub_url(name, file, revision=revision), copy
+        self._name = name
+        self._url = hf_hub_url(name, file, revision=revision)
+        self._copy = copy
 
     def read(self, count: int) -> bytes:
-        start, data = self._copy.tell(), bytearray()
+        start = self._copy.tell()
+        data = bytearray()
         headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
         request = get_session().stream(
             "GET", self._url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
@@ -69,11 +72,13 @@ class _CopiedRanges:
                 data += chunk
                 if len(data) >= skipped + count:
                     break
-            self._copy.write(wanted := bytes(data[skipped : skipped + count]))
+            wanted = bytes(data[skipped : skipped + count])
+            self._copy.write(wanted)
         return wanted
 
 
 def download_small_files(name: str, revision: str | None, cache: str | None, patterns: list[str]) -> Path:
+    """Downloads a revision's list of files and those that match `patterns`, and returns the commit's folder."""
     log.info("model_download", message=f"Fetching {name} from the Hugging Face Hub.", model=name)
     with _explaining(name, revision), disable_progress_bars():
         # snapshot_download asks the same with no time limit. A refusal is left for it to meet and explain.
@@ -83,7 +88,10 @@ def download_small_files(name: str, revision: str | None, cache: str | None, pat
 
 
 def download_files(name: str, revision: str, cache: str | None, files: list[str]) -> None:
-    """One file after another in this thread: the client's own pool would hold Ctrl-C up until a file is complete."""
+    """Downloads files one after another, in this thread.
+
+    The client's own pool would hold Ctrl-C up until a file is complete.
+    """
     progress = None if sys.stderr and sys.stderr.isatty() else _LoggedProgress
     for file in files:
         # The caller says what is missing.
@@ -92,7 +100,7 @@ def download_files(name: str, revision: str, cache: str | None, files: list[str]
 
 
 def write_hollow_weights(name: str, revision: str, file: str, target: Path) -> None:
-    """A sparse file with the header of a safetensors file on the hub. All its values are zero."""
+    """Writes a sparse file with the header of a safetensors file on the hub. All its values are zero."""
     with _explaining(name):
         found = parse_safetensors_file_metadata(name, file, revision=revision)
     tensors = {
@@ -107,7 +115,7 @@ def write_hollow_weights(name: str, revision: str, file: str, target: Path) -> N
 
 
 def write_hollow_gguf(name: str, revision: str, file: str, target: Path) -> None:
-    """A sparse file with the header and the length of a GGUF file on the hub."""
+    """Writes a sparse file with the header and the length of a GGUF file on the hub."""
     size = remote_bytes(name, revision, file)
     with target.open("wb") as hollow:
         # Only parsing a header shows where it ends.
@@ -116,12 +124,14 @@ def write_hollow_gguf(name: str, revision: str, file: str, target: Path) -> None
 
 
 def remote_bytes(name: str, revision: str, file: str) -> int:
+    """The size of a file on the hub."""
     with _explaining(name):
         return get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).size or 0
 
 
 @contextlib.contextmanager
 def _explaining(name: str, revision: str | None = None) -> Iterator[None]:
+    """Turns any error of the hub's client into a StartupError that says what to do."""
     try:
         yield
     except errors.GatedRepoError as error:
@@ -140,7 +150,8 @@ def _explaining(name: str, revision: str | None = None) -> Iterator[None]:
             reason = "it is not in the cache, or not whole, and HF_HUB_OFFLINE is set"
         elif isinstance(cause, errors.HfHubHTTPError):
             reason = f"{constants.ENDPOINT} answered with HTTP {cause.response.status_code}. Check the model's name"
-            reason += f" and the revision {revision!r}" if revision else ""
+            if revision:
+                reason += f" and the revision {revision!r}"
         elif isinstance(error, errors.LocalEntryNotFoundError | httpx.NetworkError | httpx.TimeoutException):
             reason = f"{constants.ENDPOINT} cannot be reached. Check the network, or serve a local folder"
         else:

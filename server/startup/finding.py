@@ -14,12 +14,16 @@ from server.startup.hub import HubFiles, ModelFiles, find_cached, find_files, li
 def find_model(
     name: str, revision: str | None = None, cache: str | None = None, *, weights: bool, tokenizer: bool
 ) -> ModelFiles | GgufFiles:
-    """As `find_files`, and for a GGUF that the cache holds there is no network call either."""
+    """Finds the model that a name means, with no network call if the cache holds it.
+
+    `weights` and `tokenizer` say what the caller will read, as for `find_files`.
+    """
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path) and _is_gguf(path):
         # The file itself may be a link, as in the hub's cache, where only the link has the name of a split set.
         return GgufFiles(name, ModelFiles(str(Path(name).parent), path.parent.resolve()), path.name)
-    source, tag = name, None
+    source = name
+    tag = None
     if not os.path.exists(path):
         if ":" in name:
             source, _, tag = name.rpartition(":")
@@ -28,7 +32,9 @@ def find_model(
     if tag is not None and os.path.isfile(os.path.expanduser(source)):
         raise StartupError(f"{source} is a file, so it has only one quantization. Leave out ':{tag}'.")
 
-    if (cached := find_cached(source, revision, cache)) and (found := _cached_gguf(name, cached, tag)):
+    cached = find_cached(source, revision, cache)
+    found = _cached_gguf(name, cached, tag) if cached else None
+    if cached and found:
         if not found.absent(found.weight_files()):
             return found
         with cached.explaining_lack(found.weight_files()):
@@ -45,7 +51,10 @@ def find_model(
 
 
 def check_files(files: ModelFiles, trust: bool, tokenizer: bool) -> None:
-    """What shows before any config is read. With `trust`, it also fetches the model's own code."""
+    """Raises StartupError for faults that show before any config is read.
+
+    With `trust`, it also fetches the model's own code.
+    """
     files.check_config()
     if tokenizer:
         files.fetch_tokenizer()
@@ -55,6 +64,7 @@ def check_files(files: ModelFiles, trust: bool, tokenizer: bool) -> None:
 
 
 def _cached_gguf(name: str, files: HubFiles, tag: str | None) -> GgufFiles | None:
+    """The GGUF that the name means, if the cache alone can tell."""
     if tag is not None or (files.is_listed and _offers_only_gguf(files)):
         with contextlib.suppress(StartupError):  # the hub may have gained the file since
             return _choose(name, files, tag)
@@ -62,6 +72,7 @@ def _cached_gguf(name: str, files: HubFiles, tag: str | None) -> GgufFiles | Non
 
 
 def _choose(name: str, files: ModelFiles, tag: str | None) -> GgufFiles:
+    """Picks the GGUF that the tag means, or the usual one without a tag."""
     listed = files.gguf_files()
     try:
         first = choose(files.name, listed, tag)
@@ -69,7 +80,9 @@ def _choose(name: str, files: ModelFiles, tag: str | None) -> GgufFiles:
         if files.is_listed:
             raise
         raise StartupError(f"The hub cannot be reached, so only what is cached is known. {error}") from error
-    others = [each for each, file in quantizations(listed).items() if file != first and tag is None]
+    if tag is not None:
+        return GgufFiles(name, files, first)
+    others = [each for each, file in quantizations(listed).items() if file != first]
     return GgufFiles(name, files, first, tuple(others))
 
 
@@ -80,7 +93,7 @@ def _offers_only_gguf(files: ModelFiles) -> bool:
 
 
 def _is_gguf(path: Path) -> bool:
-    """Ollama, for one, keeps GGUFs under names without an ending."""
+    """Whether a file is a GGUF, by its first bytes or its name. Ollama, for one, uses names without an ending."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         if file.read(4) == b"GGUF":
             return True

@@ -18,6 +18,8 @@ from server.startup.hub import HubFiles, ModelFiles
 
 @dataclass
 class GgufFiles:
+    """The file, or the split set of files, of one GGUF model within `source`."""
+
     name: str
     source: ModelFiles
     first: str  # of the split set, or the only file
@@ -45,6 +47,7 @@ class GgufFiles:
         self._check_complete()
 
     def read_spec(self) -> ModelSpec:
+        """Describes the model from the files' headers, without downloading its weights."""
         self._check_complete()
         with self._readable(self.weight_files()) as path:
             spec = read_spec(path)
@@ -53,7 +56,7 @@ class GgufFiles:
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        """The first file has it all, so a tokenizer needs no other."""
+        """The GGUF's metadata. The first file has it all, so a tokenizer needs no other."""
         with self._readable([self.first]) as path:
             try:
                 with path.open("rb") as stream:
@@ -71,9 +74,13 @@ class GgufFiles:
 
     @contextlib.contextmanager
     def _readable(self, files: list[str]) -> Iterator[Path]:
-        """The first of the files. While any is not downloaded, they are stand-ins with only the headers."""
+        """Gives a path at which the first of the files can be read.
+
+        While any is not downloaded, they are stand-ins with only the headers.
+        """
         source = self.source
-        if not isinstance(source, HubFiles) or not (absent := source.absent(files)):
+        absent = source.absent(files)
+        if not isinstance(source, HubFiles) or not absent:
             yield self.path
             return
         from server.startup.download import write_hollow_gguf

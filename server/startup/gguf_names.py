@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from config.errors import StartupError
 
 USUAL = "Q4_K_M"
-_ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?(\.gguf)\Z", re.IGNORECASE)
+_ENDING = re.compile(r"(?:-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gguf)\Z", re.IGNORECASE)
 _TAG = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}(?![A-Z0-9]))*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
 )
@@ -24,31 +24,36 @@ def quantizations(files: Iterable[str]) -> dict[str, str]:
     """The first file of each model among the files, by its tag. Where two share a tag, each goes by its path."""
     firsts: dict[str, str] = {}
     for file in sorted(files):
-        if not (ending := _ENDING.search(file)) or _is_companion(stem := file[: ending.start()]):
+        ending = _ENDING.search(file)
+        if ending is None:
             continue
-        if ending[1]:  # even where the first file is missing, so that the refusal names it
-            firsts.setdefault(stem, f"{stem}-00001-of-{ending[1]}{ending[2]}")
+        stem = file[: ending.start()]
+        if _is_companion(stem):
+            continue
+        if ending["count"]:  # even where the first file is missing, so that the refusal names it
+            firsts.setdefault(stem, f"{stem}-00001-of-{ending['count']}{ending['suffix']}")
         else:  # some publish the same model both whole and split
             firsts[stem] = file
     tags = {first: _tag(stem) for stem, first in firsts.items()}
     uses = Counter(tags.values())
-    return dict(sorted((tag if tag and uses[tag] == 1 else first, first) for first, tag in tags.items()))
+    by_name = {tag if tag and uses[tag] == 1 else first: first for first, tag in tags.items()}
+    return dict(sorted(by_name.items()))
 
 
 def choose(source: str, files: Iterable[str], tag: str | None) -> str:
     """The first file of the model that the tag means. A file's name or path is a tag too."""
     files = list(files)
-    if not (offered := quantizations(files)):
+    offered = quantizations(files)
+    if not offered:
         raise StartupError(f"{source} holds no GGUF model" + (f", so {tag!r} selects nothing." if tag else "."))
     if tag is None and len(offered) == 1:
         return next(iter(offered.values()))
     wanted = (USUAL if tag is None else tag).upper()
     models = [file for file in files if quantizations([file])]
-    for found in (
-        [first for first in offered.values() if _tag(_ENDING.sub("", first)) == wanted],
-        [file for file in models if file.upper() == wanted],
-        [file for file in models if PurePosixPath(file).name.upper() == wanted],
-    ):
+    by_tag = [first for first in offered.values() if _tag(_ENDING.sub("", first)) == wanted]
+    by_path = [file for file in models if file.upper() == wanted]
+    by_name = [file for file in models if PurePosixPath(file).name.upper() == wanted]
+    for found in by_tag, by_path, by_name:
         if len(found) == 1:
             return found[0]
         if found:
@@ -59,11 +64,13 @@ def choose(source: str, files: Iterable[str], tag: str | None) -> str:
 
 
 def _tag(stem: str) -> str | None:
-    """The last in the file's name, or else in that of its folder."""
-    return next(reversed(_TAG.findall(stem.upper())), None)
+    """The quantization that a path names: the last in the file's name, or else in that of its folder."""
+    tags = _TAG.findall(stem.upper())
+    return tags[-1] if tags else None
 
 
 def _is_companion(stem: str) -> bool:
+    """Whether a GGUF is no model itself: a vision tower, a draft head, an importance matrix or a hidden file."""
     name = PurePosixPath(stem).name
     if name.startswith(".") or _COMPANION.search(name):
         return True

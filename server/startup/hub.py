@@ -1,8 +1,8 @@
 """Finds a model's files: in a local folder, in the Hugging Face cache, or by downloading them."""
 
+import ast
 import contextlib
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -24,14 +24,12 @@ from server.startup.small_files import (
 )
 
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model"]
-_MODULE = re.compile(r'"(\w+)\.\w+"')  # transformers itself fetches a class of another repository: owner/name--...
-_SIBLING = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
 _MOST_NAMED = 4  # files in one message
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A local folder."""
+    """A model's files in a local folder. `HubFiles` extends it to a repository, whose files arrive on demand."""
 
     name: str
     folder: Path
@@ -48,12 +46,12 @@ class ModelFiles:
         return True
 
     def gguf_files(self) -> list[str]:
-        """Publishers put a split set into a sub-folder, and never deeper."""
+        """The paths of the GGUF files. Publishers put a split set into a sub-folder, and never deeper."""
         found = (path for depth in ("*", "*/*") for path in self.folder.glob(f"{depth}.[gG][gG][uU][fF]"))
         return [str(path.relative_to(self.folder)) for path in found if path.is_file()]
 
     def has(self, file: str) -> bool | None:
-        """Whether it has been downloaded or not. None where only the hub knows."""
+        """Whether the model has a file, downloaded or not. None where only the hub knows."""
         return (self.folder / file).is_file()
 
     def size(self, file: str) -> int:
@@ -73,12 +71,15 @@ class ModelFiles:
         return self.found | FileStamps.of(self.folder, *(self.folder / file for file in self.weight_files()))
 
     def absent(self, files: list[str]) -> list[str]:
+        """Those of the files that are not in the folder now."""
         return [file for file in files if not (self.folder / file).is_file()]
 
     def weight_files(self) -> list[str]:
+        """The names of the safetensors files that hold the weights."""
         return shard_files(self.folder)
 
     def check_config(self) -> None:
+        """Raises StartupError if there is no config.json."""
         if not self.absent(["config.json"]):
             return
         if self.has("adapter_config.json"):
@@ -86,29 +87,30 @@ class ModelFiles:
         raise StartupError(f"{self.name} has no config.json, so it is not a model in the transformers format.")
 
     def check_weights(self) -> None:
-        """Downloads nothing."""
+        """Raises StartupError if the model is known to lack a file of its weights. Downloads nothing."""
         if lacking := [file for file in self.weight_files() if self.has(file) is False]:
             if not self.absent([INDEX]):
                 raise StartupError(f"{self.name} lacks {lacking[0]}, which its {INDEX} lists.")
             raise StartupError(f"{self.name} has no model.safetensors. Octavo reads only safetensors and GGUF.")
 
     def check_tokenizer(self) -> None:
-        """What the list of files alone shows. Whatever else is wrong, loading the tokenizer says."""
+        """Raises StartupError if the list of files shows no tokenizer. Loading it finds any other fault."""
 
     def fetch_weights(self) -> None:
+        """Brings the weights into the folder, or raises StartupError."""
         self.check_weights()
         self.fetch(self.weight_files())
         self.check_weights()
 
     def fetch_code(self) -> None:
-        """The modules that the configs name, and those that they import."""
-        classes = [own_classes(self.folder / file) for file in ("config.json", "tokenizer_config.json")]
-        wanted, seen = set(_MODULE.findall(json.dumps(classes))), set[str]()
-        while wanted := wanted - seen:
-            seen.add(module := wanted.pop())
+        """Brings into the folder the Python modules that the configs name, and those that they import."""
+        wanted = _named_modules(self.folder / "config.json") | _named_modules(self.folder / "tokenizer_config.json")
+        fetched = set()
+        while wanted:
+            module = wanted.pop()
             self.fetch([f"{module}.py"])
-            if (path := self.folder / f"{module}.py").is_file():
-                wanted |= {"".join(match) for match in _SIBLING.findall(path.read_text("utf-8", "replace"))}
+            fetched.add(module)
+            wanted |= _imported_siblings(self.folder / f"{module}.py") - fetched
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,8 @@ class HubFiles(ModelFiles):
         from huggingface_hub import try_to_load_from_cache
 
         # The cache also knows the files that were asked for and are absent.
-        if (cached := try_to_load_from_cache(self.name, file, self.cache, self.commit)) is not None:
+        cached = try_to_load_from_cache(self.name, file, self.cache, self.commit)
+        if cached is not None:
             return isinstance(cached, str)
         return None if self._listing is None else file in self._listing
 
@@ -164,13 +167,16 @@ class HubFiles(ModelFiles):
 
     @contextlib.contextmanager
     def explaining_lack(self, files: list[str]) -> Iterator[None]:
-        """Has an error in asking the hub also say which of the files the cache lacks."""
+        """Adds to an error from the hub which of the files the cache lacks."""
         from server.startup.download import MissingRevisionError
 
         try:
             yield
         except StartupError as error:
-            if isinstance(error, MissingRevisionError) or not (wanted := self._wanted(files)):
+            if isinstance(error, MissingRevisionError):
+                raise
+            wanted = self._wanted(files)
+            if not wanted:
                 raise
             named = ", ".join(wanted[:_MOST_NAMED])
             if len(wanted) > _MOST_NAMED:
@@ -222,6 +228,7 @@ class HubFiles(ModelFiles):
 
     @property
     def _listing(self) -> set[str] | None:
+        """The paths of all the commit's files, if the cache has that list."""
         from huggingface_hub import get_cached_repo_tree
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
@@ -234,7 +241,7 @@ class HubFiles(ModelFiles):
 def find_files(
     name: str, revision: str | None = None, cache: str | None = None, *, weights: bool, tokenizer: bool
 ) -> ModelFiles:
-    """A folder, or a repository with its small files downloaded.
+    """Finds a local folder, or a repository, whose small files it downloads.
 
     If the cache has the revision's `weights`, where those are wanted, it is completed from the same commit, and a whole
     one costs no network call. Otherwise the hub is asked which commit the revision is now.
@@ -243,9 +250,11 @@ def find_files(
         return local
     from server.startup.download import MissingRevisionError
 
-    if (cached := find_cached(name, revision, cache)) is None:
+    cached = find_cached(name, revision, cache)
+    if cached is None:
         return _completed(_download_newest(name, revision, cache), weights, tokenizer)
-    if not (lacking := _lacking_for_a_start(cached, weights, tokenizer)):
+    lacking = _lacking_for_a_start(cached, weights, tokenizer)
+    if not lacking:
         with contextlib.suppress(MissingRevisionError):  # the repository's history has been rewritten since
             return _completed(cached, weights, tokenizer)
     with cached.explaining_lack(lacking):
@@ -273,8 +282,8 @@ def _lacking_for_a_start(files: HubFiles, weights: bool, tokenizer: bool) -> lis
         if lacking == [SINGLE_FILE] and files.is_listed:  # the list shows which of these it has
             return [*lacking, INDEX, "adapter_model.safetensors"]
         return lacking
-    marks = _VOCABULARIES if tokenizer else ["config.json"]
-    return marks if files.absent(marks) == marks else []
+    any_of = _VOCABULARIES if tokenizer else ["config.json"]
+    return any_of if files.absent(any_of) == any_of else []
 
 
 def _download_newest(name: str, revision: str | None, cache: str | None) -> HubFiles:
@@ -285,7 +294,7 @@ def _download_newest(name: str, revision: str | None, cache: str | None) -> HubF
 
 
 def list_repository(name: str, revision: str | None, cache: str | None) -> ModelFiles:
-    """A folder, or a repository as the hub has it now, with none of its files downloaded."""
+    """Finds a local folder, or a repository as the hub has it now. Downloads only its list of files."""
     if local := _find_folder(name):
         return local
     from server.startup.download import download_small_files
@@ -302,13 +311,13 @@ def find_cached(name: str, revision: str | None, cache: str | None) -> HubFiles 
     cache = _resolved(cache)
     try:
         folder = snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=[], local_files_only=True)
-    except OSError:  # which its errors for "not cached" are
+    except OSError:  # the hub's client says "not cached" with several subclasses of this
         return None
     return HubFiles(name, Path(folder), cache)
 
 
 def _find_folder(name: str) -> ModelFiles | None:
-    """None for the name of a repository."""
+    """Returns the local folder of that name, or None for a repository's name. Raises StartupError for any other."""
     folder = Path(name).expanduser()
     if name and folder.is_dir():
         return ModelFiles(name, folder.resolve(), found=FileStamps.of(folder.resolve()))
@@ -336,11 +345,12 @@ def is_repository_name(name: object) -> bool:
 
 
 def _resolved(cache: str | None) -> str | None:
+    """The cache's folder as an absolute path."""
     return cache and str(Path(cache).expanduser().resolve())
 
 
 def fetch_model(name: str, weights: bool) -> Path:
-    """The folder that holds a model's config and tokenizer, and its weights if asked for."""
+    """Downloads a model's config and tokenizer, and its weights if asked, and returns their folder."""
     files = find_files(name, weights=weights, tokenizer=True)
     files.fetch_configs()
     files.check_config()
@@ -355,3 +365,27 @@ def own_classes(path: Path) -> object:
         return json.loads(path.read_bytes()).get("auto_map")
     except (OSError, ValueError, AttributeError):
         return None
+
+
+def _named_modules(config: Path) -> set[str]:
+    """The repository's modules that a config's auto_map names, as in "modeling_own.OwnModel"."""
+    classes = own_classes(config)
+    entries = list(classes.values()) if isinstance(classes, dict) else [classes]
+    # A tokenizer's entry is a list of its slow and its fast class, either of which may be null.
+    names = [name for entry in entries for name in (entry if isinstance(entry, list) else [entry])]
+    modules = {name.rpartition(".")[0] for name in names if isinstance(name, str)}
+    # transformers itself fetches a class of another repository, which is written as owner/name--module.Class.
+    return {module for module in modules if module.replace("_", "").isalnum()}
+
+
+def _imported_siblings(path: Path) -> set[str]:
+    """The modules that a Python file imports from its own folder. The file is parsed, and never run."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # the code that loads the model says what is wrong with it
+        return set()
+    modules = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.level == 1:
+            modules |= {node.module} if node.module else {alias.name for alias in node.names}
+    return {module for module in modules if module.isidentifier()}

@@ -48,7 +48,7 @@ def expected_files(folder: Path) -> set[str]:
 
     Without the repository's list of files, a cache is whole if it has each of these or knows that there is none.
     """
-    config = _read(folder / "config.json")
+    config = _read_object(folder / "config.json")
     if not config and (folder / "adapter_config.json").is_file():
         own_tokenizer = {"tokenizer.json", "tokenizer_config.json"}  # an adapter need have none
         if any((folder / file).is_file() for file in own_tokenizer):
@@ -81,13 +81,15 @@ def _indexed_tensors(folder: Path) -> list[str]:
 def _template_files(folder: Path, config: dict[str, Any]) -> list[str]:
     """Where a chat template may still lie, if the folder holds none."""
     places = ["chat_template.jinja", "chat_template.json"]
-    if _read(folder / "tokenizer_config.json").get("chat_template") or any((folder / it).is_file() for it in places):
+    if _read_object(folder / "tokenizer_config.json").get("chat_template"):
+        return []
+    if any((folder / place).is_file() for place in places):
         return []
     return places if "vision_config" in config else places[:1]  # only a processor keeps it in JSON
 
 
-def _read(path: Path) -> dict[str, Any]:
-    """Empty if the file holds no JSON object. The code that loads the model says what is wrong with it."""
+def _read_object(path: Path) -> dict[str, Any]:
+    """Reads a JSON object, or gives an empty one. The code that loads the model says what is wrong with the file."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}

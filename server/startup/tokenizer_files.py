@@ -23,20 +23,21 @@ def load_tokenizer(folder: Path, trust: bool = False) -> Tokenizer:
     """Loads the tokenizer in a folder. `trust` lets the model's own tokenizer class run."""
     classes = own_classes(folder / "tokenizer_config.json")
     if is_kimis(classes) and (folder / RANKS_FILE).is_file():
-        return _load_kimis(folder)
-    own = bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
+        return _load_kimi_tokenizer(folder)
+    has_own_class = bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
     try:
-        tokenizer = Tokenizer(_load_pretrained(folder, own, trust))
+        tokenizer = Tokenizer(_load_pretrained(folder, has_own_class, trust))
     except StartupError:
         raise
     except Exception as error:  # the Rust library raises plain Exception
-        if own and not trust and not (folder / "tokenizer.json").is_file():
+        if has_own_class and not trust and not (folder / "tokenizer.json").is_file():
             raise untrusted(f"The tokenizer in {folder}") from error
         reason = " ".join(str(error).split())
         raise StartupError(f"Cannot load the tokenizer in {folder}, which needs a tokenizer.json: {reason}") from error
     if tokenizer.size <= len(tokenizer.added):  # without its files, transformers builds an empty tokenizer
         raise StartupError(f"{folder} holds no tokenizer. It needs a tokenizer.json.")
-    if not tokenizer.pretrained.chat_template and (path := folder / "chat_template.json").is_file():
+    path = folder / "chat_template.json"
+    if not tokenizer.pretrained.chat_template and path.is_file():
         try:  # a multimodal checkpoint may keep the template with its processor
             tokenizer.pretrained.chat_template = json.loads(path.read_bytes())["chat_template"]
         except (OSError, ValueError, LookupError, TypeError) as error:
@@ -44,11 +45,11 @@ def load_tokenizer(folder: Path, trust: bool = False) -> Tokenizer:
     return tokenizer
 
 
-def _load_pretrained(folder: Path, own: bool, trust: bool) -> Any:
-    """Returns transformers' tokenizer. With `own`, the folder has a tokenizer class of its own."""
+def _load_pretrained(folder: Path, has_own_class: bool, trust: bool) -> Any:
+    """Returns transformers' tokenizer for a folder."""
     from transformers import AutoTokenizer
 
-    if own and trust:
+    if has_own_class and trust:
         pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
         _check_own_class(pretrained)
         return pretrained
@@ -56,7 +57,7 @@ def _load_pretrained(folder: Path, own: bool, trust: bool) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     config = _read_config(folder / "tokenizer_config.json")
     usual_class = _usual_class(config, _read_config(folder / "config.json"))
-    if own and usual_class is None:
+    if has_own_class and usual_class is None:
         raise untrusted(f"The tokenizer in {folder}")
     return load_tokenizer_json(folder, config, usual_class)
 
@@ -78,7 +79,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def _load_kimis(folder: Path) -> Tokenizer:
+def _load_kimi_tokenizer(folder: Path) -> Tokenizer:
     try:
         config = json.loads((folder / "tokenizer_config.json").read_bytes())
         if (template := folder / "chat_template.jinja").is_file():
@@ -89,12 +90,13 @@ def _load_kimis(folder: Path) -> Tokenizer:
 
 
 def load_gguf_tokenizer(files: GgufFiles) -> Tokenizer:
+    """Builds the tokenizer that a GGUF's metadata describes."""
     with _explaining_gguf(files):
         return build_tokenizer(files.metadata)
 
 
 def check_gguf_tokenizer(files: GgufFiles) -> None:
-    """What shows without the seconds that building it can take."""
+    """Raises StartupError for the faults of a GGUF's tokenizer that show without the seconds that building it takes."""
     with _explaining_gguf(files):
         word_split(GgufVocabulary(files.metadata))
 
@@ -113,7 +115,7 @@ def _explaining_gguf(files: GgufFiles) -> Iterator[None]:
 
 
 def _check_own_class(pretrained: Any) -> None:
-    """Only the back end that a class sets up is used from here on, so its Python must add nothing to the ids."""
+    """Refuses a tokenizer class whose Python changes the ids, since only its back end is used from here on."""
     backend = getattr(pretrained, "backend_tokenizer", None)
     if backend is None or backend.encode(_SAMPLE).ids != pretrained.encode(_SAMPLE):
         raise ValueError(f"its own class {type(pretrained).__name__} tokenizes in Python, which Octavo cannot follow.")

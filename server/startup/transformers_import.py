@@ -5,7 +5,10 @@ import sys
 
 
 def prepare_transformers(with_torch: bool) -> None:
-    """transformers imports torch wherever it finds it, which would cost this process seconds and hundreds of MB."""
+    """Sets this process up for importing transformers, which must come later.
+
+    transformers imports torch wherever it finds it, which would cost this process seconds and hundreds of MB.
+    """
     if not with_torch:
         sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it says that PyTorch was not found

@@ -25,12 +25,16 @@ def tensor_dtype(files: ModelFiles) -> DType | None:
     files.check_weights()
     with tempfile.TemporaryDirectory(prefix="octavo-") as temporary, ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         hollow = {name: Path(temporary, str(number)) for number, name in enumerate(absent)}
-        list(threads.map(lambda name: write_hollow_weights(files.name, files.commit, name, hollow[name]), absent))
+
+        def write(name: str) -> None:
+            write_hollow_weights(files.name, files.commit, name, hollow[name])
+
+        list(threads.map(write, absent))  # waits for all, and raises the first error
         return dtype_in_files(hollow.get(name, files.folder / name) for name in names)
 
 
 def tensor_dtype_for_plan(files: ModelFiles) -> DType | None:
-    """As `tensor_dtype`, but a plan can also be made from a config alone, and then says what it lacked."""
+    """The matrices' type, for a plan. That can be made from a config alone, so a failure is only logged."""
     try:
         if dtype := tensor_dtype(files):
             return dtype

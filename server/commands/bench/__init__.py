@@ -1,0 +1,1 @@
+"""`octavo bench`: its workloads, the client that sends them, and the figures that it reports."""

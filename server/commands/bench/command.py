@@ -17,9 +17,12 @@ _NAMES = [*STANDARD, "custom"]
 
 
 def _number(kind: Callable[[str], float], least: float, noun: str) -> Callable[[str], float]:
+    """Makes an argparse type for a finite number from `least` up."""
+
     def parse(text: str) -> float:
         try:
-            if least <= (value := kind(text)) < math.inf:
+            value = kind(text)
+            if least <= value < math.inf:
                 return value
         except ValueError:
             pass
@@ -29,6 +32,7 @@ def _number(kind: Callable[[str], float], least: float, noun: str) -> Callable[[
 
 
 def _lengths(text: str) -> tuple[int, int]:
+    """Parses a length or a range of lengths into its least and its most."""
     ends = text.split("-")
     if len(ends) > 2 or not all(map(str.isdecimal, ends)) or not 1 <= int(ends[0]) <= int(ends[-1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a length such as 128, or a range such as 16-192")
@@ -42,7 +46,8 @@ def _name(text: str) -> str:
 
 
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:
-    count, positive = _number(int, 1, "a whole number"), _number(float, 0.001, "a number")
+    count = _number(int, 1, "a whole number")
+    positive = _number(float, 0.001, "a number")
     add = parser.add_argument
     add("workloads", nargs="*", type=_name, metavar="WORKLOAD", help=f"{', '.join(_NAMES)}. Default: the first five.")
     add_server_flags(parser)
@@ -51,7 +56,8 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=positive, default=600, metavar="SECONDS", help="Of silence in one request. Default: 600.")
     add("--json", action="store_true", help="Print the figures as JSON.")
     custom = parser.add_argument_group("the custom workload", "Any of these flags adds it to the named workloads.")
-    pace, add = custom.add_mutually_exclusive_group(), custom.add_argument
+    pace = custom.add_mutually_exclusive_group()
+    add = custom.add_argument
     pace.add_argument("--clients", type=count, metavar="N", help="Each waits for its reply, then sends. Default: 8.")
     pace.add_argument("--rate", type=positive, metavar="PER_SECOND", help="Send at this rate, without waiting.")
     add("--requests", type=count, metavar="N", help="In all. Default: 32, or two for each client if that is more.")
@@ -62,23 +68,27 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_workloads(args: argparse.Namespace) -> dict[str, Workload]:
-    fields = (field.name for field in dataclasses.fields(Workload))
-    changes = {name: value for name in fields if (value := getattr(args, name, None)) is not None}
-    names = [*args.workloads, *(["custom"] if changes else [])] or USUAL
+    """The workloads that the command line asks for, by name."""
+    given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Workload)}
+    changes = {name: value for name, value in given.items() if value is not None}
+    names = [*args.workloads, "custom"] if changes else args.workloads or USUAL
     changes.setdefault("requests", max(_CUSTOM.requests, 2 * (args.clients or 0)))
     return {name: STANDARD.get(name) or dataclasses.replace(_CUSTOM, **changes) for name in names}
 
 
 def run_bench(args: argparse.Namespace) -> int:
-    """The caller has filled in `args.url`. Workloads that ended before a failure are still reported."""
+    """Measures the server at `args.url`, prints the figures, and returns the exit status.
+
+    Workloads that ended before a failure are still reported.
+    """
     import uvloop
 
-    from server.commands.bench.display import progress, table
-    from server.commands.bench.driver import Driver
-    from server.commands.bench.timing import Figures
+    from server.commands.bench.driver import Driver, progress
+    from server.commands.bench.timing import Figures, table
     from server.commands.client import ClientError, Endpoint
 
-    workloads, seed = chosen_workloads(args), args.seed or str(time.time_ns())
+    workloads = chosen_workloads(args)
+    seed = args.seed or str(time.time_ns())
     results: dict[str, Figures] = {}
     try:
         endpoint = Endpoint(args.url, args.api_key, args.timeout)

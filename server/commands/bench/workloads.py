@@ -11,6 +11,8 @@ _ORDINARY_IDS = range(1000, 30000)  # no common vocabulary has control tokens he
 
 @dataclass(frozen=True)
 class Workload:
+    """A set of requests, and the pace at which they are sent."""
+
     clients: int
     requests: int
     prompt_tokens: tuple[int, int]  # the least and the most, after the shared prefix
@@ -26,10 +28,14 @@ class Workload:
         return [(draw(*self.prompt_tokens), draw(*self.output_tokens)) for _ in range(self.requests)]
 
     def counted_tokens(self) -> int:
-        return sum(self.shared_prefix + own if self.counts_prompts else output for own, output in self.lengths())
+        """The tokens by which the workload's speed is measured."""
+        if self.counts_prompts:
+            return sum(self.shared_prefix + prompt for prompt, _ in self.lengths())
+        return sum(output for _, output in self.lengths())
 
     @property
     def context(self) -> int:
+        """The context length that its longest request needs."""
         return self.shared_prefix + self.prompt_tokens[1] + self.output_tokens[1]
 
     def bodies(self, seed: str) -> list[Body]:
@@ -52,14 +58,14 @@ class Workload:
         return [bodies[0] | {"prompt": bodies[0]["prompt"][: self.shared_prefix + 1], "max_tokens": 1}]
 
 
-WARM_UP = Workload(4, 4, (32, 32), (8, 8))
+WARM_UP = Workload(clients=4, requests=4, prompt_tokens=(32, 32), output_tokens=(8, 8))
 STANDARD = {
-    "solo": Workload(1, 3, (32, 32), (128, 128)),
-    "batch": Workload(32, 64, (16, 192), (32, 160)),
-    "sampled": Workload(32, 64, (16, 192), (32, 160), temperature=0.8),
-    "prefill": Workload(1, 3, (2048, 2048), (1, 1), counts_prompts=True),
-    "agents": Workload(16, 32, (16, 48), (64, 64), shared_prefix=2048),
-    "long": Workload(1, 1, (7168, 7168), (1, 1), counts_prompts=True),
-    "deep": Workload(1, 2, (16, 16), (96, 96), shared_prefix=7168),
+    "solo": Workload(clients=1, requests=3, prompt_tokens=(32, 32), output_tokens=(128, 128)),
+    "batch": Workload(clients=32, requests=64, prompt_tokens=(16, 192), output_tokens=(32, 160)),
+    "sampled": Workload(clients=32, requests=64, prompt_tokens=(16, 192), output_tokens=(32, 160), temperature=0.8),
+    "prefill": Workload(clients=1, requests=3, prompt_tokens=(2048, 2048), output_tokens=(1, 1), counts_prompts=True),
+    "agents": Workload(clients=16, requests=32, prompt_tokens=(16, 48), output_tokens=(64, 64), shared_prefix=2048),
+    "long": Workload(clients=1, requests=1, prompt_tokens=(7168, 7168), output_tokens=(1, 1), counts_prompts=True),
+    "deep": Workload(clients=1, requests=2, prompt_tokens=(16, 16), output_tokens=(96, 96), shared_prefix=7168),
 }
 USUAL = list(STANDARD)[:5]  # the others need a context that not every server has

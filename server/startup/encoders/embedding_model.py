@@ -40,6 +40,8 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class EmbeddingModel(EncoderModel):
+    """An embedding model, with the prompts that it puts before its inputs."""
+
     text: EmbeddingText
 
     def embedder(self, names: list[str], link: WorkerLink, queue: QueueLimit) -> Embedder:
@@ -47,29 +49,33 @@ class EmbeddingModel(EncoderModel):
 
 
 def read_embedding_model(files: ModelFiles, trust: bool, ignore: bool = False) -> EmbeddingModel:
-    """Reads all but the weights. `trust` runs the model's own code, and `ignore` serves the model without it."""
+    """Reads all of an embedding model but its weights.
+
+    `trust` runs the model's own code, and `ignore` serves the model without it.
+    """
     folder = files.folder
     check_own_encoder_code(folder, trust, ignore)
     files.fetch([MODULES, TRANSFORMER, MODEL])
     if not (folder / MODULES).is_file():
         raise StartupError(f"It has no {MODULES}, in which a sentence-transformers model says how to pool.")
     modules = read_modules(folder)
-    kinds = [kind for kind, _ in modules]
-    if kinds[:2] != ["Transformer", "Pooling"] or modules[0][1] or set(kinds[2:]) - {"Dense", "Normalize"}:
+    kinds = [module.kind for module in modules]
+    if kinds[:2] != ["Transformer", "Pooling"] or modules[0].path or set(kinds[2:]) - {"Dense", "Normalize"}:
         raise StartupError(
             f"Its modules are {', '.join(kinds)}, but only a Transformer in the top folder, then Pooling, then any of "
             "Dense and Normalize can be run."
         )
-    dense_weights = [f"{path}/model.safetensors" for kind, path in modules if kind == "Dense"]
-    configs = [f"{path}/config.json" for kind, path in modules[1:] if kind != "Normalize"]
-    optional = [f"{path}/config.json" for kind, path in modules if kind == "Normalize"]
+    dense_weights = [f"{module.path}/model.safetensors" for module in modules if module.kind == "Dense"]
+    configs = [module.config_file for module in modules[1:] if module.kind != "Normalize"]
+    optional = [module.config_file for module in modules if module.kind == "Normalize"]
     files.fetch(configs + [file for file in optional if files.has(file)])
     files.check_weights()
     for file in configs + dense_weights:
         if files.has(file) is False:
             raise StartupError(f"It has no {file}.")
 
-    pooling, transformer = _options(folder / configs[0]), _options(folder / TRANSFORMER)
+    pooling = _options(folder / modules[1].config_file)
+    transformer = _options(folder / TRANSFORMER)
     text = msgspec.convert(transformer | pooling | _options(folder / MODEL), EmbeddingText)
     if text.default_prompt_name not in (None, *text.prompts):
         raise StartupError(f"Its default prompt {text.default_prompt_name!r} is not among its prompts.")
@@ -78,7 +84,7 @@ def read_embedding_model(files: ModelFiles, trust: bool, ignore: bool = False) -
         **shared_fields(files, read_config(folder, trust), transformer, trust),
         weight_bytes=sum(map(files.size, weight_files)),
         poolings=_poolings(pooling),
-        head=tuple(_layer(kind, folder / path) for kind, path in modules[2:]),
+        head=tuple(_layer(module.kind, folder / module.path) for module in modules[2:]),
     )
     return EmbeddingModel(files, weight_files, spec, load_tokenizer(folder, trust), text)
 
@@ -88,6 +94,7 @@ def _options(path: Path) -> dict[str, Any]:
 
 
 def _poolings(options: dict[str, Any]) -> tuple[str, ...]:
+    """The poolings that the Pooling module's options ask for."""
     switched = [name for name, switch in zip(POOLINGS, _SWITCHES, strict=True) if options.get(f"pooling_mode_{switch}")]
     modes = options.get("pooling_mode") or switched or "mean"
     poolings = (modes,) if isinstance(modes, str) else tuple(modes)
@@ -97,8 +104,15 @@ def _poolings(options: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _layer(kind: str, folder: Path) -> Dense | Normalize:
+    """Describes a Dense or a Normalize module."""
     options = _options(folder / "config.json")
     if kind == "Normalize":
         return Normalize()
     activation = read_activation(options.get("activation_function", "torch.nn.Tanh"), "A Dense module's")
-    return Dense(str(folder), options["in_features"], options["out_features"], options.get("bias", True), activation)
+    return Dense(
+        str(folder),
+        inputs=options["in_features"],
+        outputs=options["out_features"],
+        bias=options.get("bias", True),
+        activation=activation,
+    )

@@ -14,6 +14,7 @@ from server.startup.encoders.files import (
     MODULES,
     TRANSFORMER,
     EncoderModel,
+    Module,
     read_activation,
     read_config,
     read_modules,
@@ -35,6 +36,8 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class RerankerModel(EncoderModel):
+    """A reranker, with the format in which it reads a query and a document."""
+
     pairs: PairFormat
 
     def reranker(self, names: list[str], link: WorkerLink, queue: QueueLimit) -> Reranker:
@@ -42,29 +45,36 @@ class RerankerModel(EncoderModel):
 
 
 def read_reranker_model(files: ModelFiles, trust: bool, ignore: bool = False) -> RerankerModel:
-    """Reads all but the weights. `trust` runs the model's own code, and `ignore` serves the model without it."""
+    """Reads all of a reranker but its weights.
+
+    `trust` runs the model's own code, and `ignore` serves the model without it.
+    """
     folder = files.folder
     check_own_encoder_code(folder, trust, ignore)
     files.fetch([MODULES, TRANSFORMER, MODEL])
-    options, transformer = (read_options(folder / file, _SUPPORTED) for file in (MODEL, TRANSFORMER))
-    modules = read_modules(folder) if (folder / MODULES).is_file() else [("Transformer", "")]
-    kinds = [kind for kind, _ in modules]
-    if kinds not in (["Transformer"], ["Transformer", "LogitScore"]) or modules[0][1]:
+    options = read_options(folder / MODEL, _SUPPORTED)
+    transformer = read_options(folder / TRANSFORMER, _SUPPORTED)
+    modules = read_modules(folder) if (folder / MODULES).is_file() else [Module("Transformer", path="")]
+    kinds = [module.kind for module in modules]
+    if kinds not in (["Transformer"], ["Transformer", "LogitScore"]) or modules[0].path:
         raise StartupError(
             f"Its modules are {', '.join(kinds)}, but only a Transformer in the top folder, perhaps with a LogitScore "
             "after it, can be run."
         )
-    files.fetch([f"{path}/config.json" for _, path in modules[1:]])
+    files.fetch([module.config_file for module in modules[1:]])
     files.check_weights()
-    config, tokenizer = read_config(folder, trust), load_tokenizer(folder, trust)
-    fields, architecture = shared_fields(files, config, transformer, trust), (config.architectures or ["none"])[0]
+    config = read_config(folder, trust)
+    tokenizer = load_tokenizer(folder, trust)
+    fields = shared_fields(files, config, transformer, trust)
+    architecture = config.architectures[0] if config.architectures else "none"
     head: list[HeadLayer]
     if architecture.endswith("ForCausalLM"):
         if fields["decoder"] is None:
             raise StartupError(
                 f"It is a {architecture}, and a language model reranks only in the plain tuned families."
             )
-        poolings, head = ["lasttoken"], [_token_score(folder, modules, tokenizer)]
+        poolings = ["lasttoken"]
+        head = [_token_score(folder, modules, tokenizer)]
     elif architecture.endswith("ForSequenceClassification"):
         poolings, head = _classifier(config, fields)
     else:
@@ -80,25 +90,30 @@ def read_reranker_model(files: ModelFiles, trust: bool, ignore: bool = False) ->
 
 
 def _classifier(config: Any, fields: dict[str, Any]) -> tuple[list[str], list[HeadLayer]]:
+    """Returns a classifier's poolings and head. Both are empty off the tuned path, where its own code scores."""
     if config.num_labels != 1:
         raise StartupError(f"It has {config.num_labels} labels, and a reranker must give one score.")
-    folder, hidden = fields["folder"], config.hidden_size
+    folder = fields["folder"]
+    hidden = config.hidden_size
     if fields["bert"]:
-        first, second = ("pooler.dense", "classifier")
-        if config.model_type != "bert":
-            first, second = "classifier.dense", "classifier.out_proj"
+        is_roberta = config.model_type != "bert"
+        pooler = "classifier.dense" if is_roberta else "pooler.dense"
+        scorer = "classifier.out_proj" if is_roberta else "classifier"
         return ["cls"], [
-            Dense(folder, hidden, hidden, True, "Tanh", first),
-            Dense(folder, hidden, 1, True, "Identity", second),
+            Dense(folder, inputs=hidden, outputs=hidden, bias=True, activation="Tanh", module=pooler),
+            Dense(folder, inputs=hidden, outputs=1, bias=True, activation="Identity", module=scorer),
         ]
     if fields["decoder"]:
-        return ["lasttoken"], [Dense(folder, hidden, 1, False, "Identity", "score")]
+        return ["lasttoken"], [
+            Dense(folder, inputs=hidden, outputs=1, bias=False, activation="Identity", module="score")
+        ]
     return [], []
 
 
-def _token_score(folder: Path, modules: list[tuple[str, str]], tokenizer: Tokenizer) -> TokenScore:
+def _token_score(folder: Path, modules: list[Module], tokenizer: Tokenizer) -> TokenScore:
+    """The two tokens by whose logits a language model scores: those that its files name, or yes and no."""
     if len(modules) > 1:
-        options = read_options(folder / modules[1][1] / "config.json", {"module_input_name": ("causal_logits",)})
+        options = read_options(folder / modules[1].path / "config.json", {"module_input_name": ("causal_logits",)})
         return TokenScore(options["true_token_id"], options.get("false_token_id"))
     yes, no = map(tokenizer.backend.token_to_id, ("yes", "no"))
     if yes is None or no is None:
@@ -107,7 +122,7 @@ def _token_score(folder: Path, modules: list[tuple[str, str]], tokenizer: Tokeni
 
 
 def _activation(options: dict[str, Any], config: Any) -> str:
-    """Where each version of sentence-transformers has kept it."""
+    """The name of the score's activation, from wherever a version of sentence-transformers has kept it."""
     older = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
     oldest = getattr(config, "sbert_ce_default_activation_function", None)
     return str(options.get("activation_fn") or older or oldest or "torch.nn.Sigmoid")

@@ -16,8 +16,12 @@ from server.startup.hub import HubFiles
 
 
 def try_encoder(model: EncoderModel) -> None:
-    """A file that is still on the hub is stood in for by its real header, with a hole where its values would be."""
-    files, spec = model.files, model.spec
+    """Raises StartupError if a child process cannot load and run the model.
+
+    A file that is still on the hub is stood in for by its real header, with a hole where its values would be.
+    """
+    files = model.files
+    spec = model.spec
     with tempfile.TemporaryDirectory() as temporary:
         if isinstance(files, HubFiles) and (absent := files.absent(model.weight_files)):
             from server.startup.download import write_hollow_weights

@@ -224,3 +224,16 @@ def test_python_is_fetched_only_when_asked_for_with_the_modules_that_it_imports(
     asked.clear()
     hub.ModelFiles("own", folder).fetch_code()
     assert asked == ["own_model.py", "own_config.py"]
+
+
+def test_the_modules_that_own_code_imports_are_found_however_the_import_is_written(tmp_path, monkeypatch):
+    classes = {"AutoModel": "main.Model", "AutoTokenizer": [None, "words.Fast"], "AutoConfig": "a/b--other.Config"}
+    (tmp_path / "config.json").write_text(json.dumps({"auto_map": classes}))
+    source = '"""\nfrom .quoted import x\n"""\nfrom . import (one,\n two as t)\ndef f():\n from .three import x'
+    (tmp_path / "main.py").write_text(source)
+    (tmp_path / "one.py").write_text("from .main import f")
+    (tmp_path / "two.py").write_text("not Python at all")
+    asked = []
+    monkeypatch.setattr(hub.ModelFiles, "fetch", lambda _, files: asked.extend(files))
+    hub.ModelFiles("own", tmp_path).fetch_code()
+    assert sorted(asked) == ["main.py", "one.py", "three.py", "two.py", "words.py"]
