@@ -18,7 +18,8 @@ from engine.models.layers.kind import Matrix
 from engine.models.model_config import Family
 from engine.models.spec import AdapterPair, AdapterSpec, ModelSpec
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 # Options that change what an adapter computes, each with its name for users.
 _VARIANTS = {
     "use_dora": "DoRA",
@@ -62,9 +63,12 @@ def check_config(config: dict[str, Any], spec: ModelSpec) -> None:
 
 
 def read_adapter(name: str, folder: Path, spec: ModelSpec, families: Mapping[str, Family]) -> AdapterSpec:
-    config, file = read_config(folder), folder / WEIGHTS
+    config = read_config(folder)
+    file = folder / WEIGHTS
     check_config(config, spec)
-    targets, pairs, unplaced = {target.module: target for target in adaptable(spec, families[spec.family])}, [], []
+    targets = {target.module: target for target in adaptable(spec, families[spec.family])}
+    pairs = []
+    unplaced = []
     for module, shapes in _modules(file).items():
         if target := targets.get(_TEXT_MODEL.sub("", module, 1)):
             pairs.append(_fitted(replace(target, module=module), shapes, config))
@@ -92,7 +96,8 @@ def _modules_named(spec: ModelSpec, names: dict[str, str], interleaved: tuple[st
         for key, matrix in tensors.items():
             if not isinstance(matrix, Matrix) or matrix.experts or matrix.use in ("heads", "table"):
                 continue
-            column, roles = 0, iter(matrix.rows)
+            column = 0
+            roles = iter(matrix.rows)
             for module, sizes in matrix.stored(names):
                 own = {next(roles): size for size in sizes}
                 name = f"layers.{layer}.{module}" if at else module
@@ -106,7 +111,8 @@ def _modules(file: Path) -> dict[str, dict[str, list[int]]]:
     try:
         with safetensors.safe_open(file, "numpy") as stored:
             for name in stored.keys():  # noqa: SIM118
-                tensor, factor = stored.get_slice(name), _FACTOR.fullmatch(name)
+                tensor = stored.get_slice(name)
+                factor = _FACTOR.fullmatch(name)
                 if factor is None:
                     raise StartupError(
                         f"It holds {name.removeprefix(_WRAPPER)}, but only LoRA on linear layers is supported, and no "

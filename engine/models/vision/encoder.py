@@ -21,27 +21,35 @@ from engine.models.generic.packing import stand_in
 from engine.models.vision.tower import Tower
 
 _ATTENTION = "octavo_tower"
-_PIECE_PRODUCTS, _LEAST_ROWS = 1 << 29, 48  # of the work between two chances to give way: some milliseconds
+# The size of a piece, which is the work between two chances to give way to the step loop.
+_PIECE_PRODUCTS = 1 << 29  # multiplications, which take some milliseconds
+_UNCONTESTED_FACTOR = 64  # a piece is so many times as large while nothing else waits
+_LEAST_ROWS = 48
 _ACTIVATIONS: dict[type, Activation] = {GELUTanh: "ungated_gelu_tanh", GELUActivation: "ungated_gelu"}
-_MLPS = ("fc1", "activation_fn"), ("linear_fc1", "act_fn")
+_MLPS = ("fc1", "activation_fn"), ("linear_fc1", "act_fn")  # the names of an MLP's first matrix and its activation
 
 
-class Turn(Protocol):
-    """The tower's share of the worker."""
+class Pacer(Protocol):
+    """Lets the tower share the worker with the step loop."""
 
-    contested: bool
+    contested: bool  # whether other work is waiting
 
     def give_way(self) -> None:
-        """Returns once it may go on."""
+        """Lets other work run, and returns once the tower may go on."""
 
 
 class ImageEncoder:
-    """Rows never depend on one another's arithmetic, so it changes no bit how finely the work is cut."""
+    """Runs a tower's transformers modules, with the back end's matrices, norms and attention in them.
 
-    _turn: Turn
+    It works through the rows in pieces, and gives way between them. Rows never depend on one another's arithmetic, so
+    it changes no bit how finely the work is cut.
+    """
+
+    _pacer: Pacer  # of the call to `encode` that is running
 
     def __init__(self, tower: Tower, folder: Path, dtype: torch.dtype, backend: Backend) -> None:
-        self.tower, self.progress = tower, 0
+        self.tower = tower
+        self.progress = 0  # the pieces done so far, which shows that the worker has not stalled
         self._backend, self._dtype = backend, dtype
         self._caches: dict[tuple[int, int, int], tuple[AttentionLayer, ScratchCache]] = {}
         self._checkpoint = Safetensors(folder)
@@ -51,45 +59,51 @@ class ImageEncoder:
             whole = AutoModel.from_config(tower.config, attn_implementation={"vision_config": _ATTENTION})  # type: ignore[no-untyped-call]
         for name in tower.modules:
             self._model.add_module(name, getattr(whole, name))
-        activations = dict(filter(None, map(_fused_activation, list(self._model.modules()))))
-        owners: dict[nn.Module, Any] = {}  # of each module, the innermost model
+        activations = _take_activations(self._model)
+        owners: dict[nn.Module, Any] = {}  # the innermost model that each module is part of
         for owner in (each for each in whole.modules() if isinstance(each, PreTrainedModel)):
             owners |= dict.fromkeys(owner.modules(), owner)
         for path, module in list(self._model.named_modules())[1:]:
             self._load(module, path, activations.get(module), owners[module]._init_weights)
         self._model.eval()
 
-    def encode(self, inputs: Any, turn: Turn) -> torch.Tensor:
-        """From what `Tower.inputs` gave to [tokens, layers, hidden]."""
-        self._turn, inputs = turn, inputs.to(self._backend.torch_device)
+    def encode(self, inputs: Any, pacer: Pacer) -> torch.Tensor:
+        """Returns an image's features as [tokens, layers, hidden], from what `Tower.inputs` gave."""
+        self._pacer, inputs = pacer, inputs.to(self._backend.torch_device)
         return torch.cat([torch.stack(layers, dim=1) for layers in self.tower.features(self._model, inputs)])
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
-        """From [heads, patches, size] to [patches, heads, size]."""
-        (heads, count, size), backend = queries.shape, self._backend
-        if (
-            TUNED_ENCODERS not in backend.abilities.kinds
-        ):  # scratch blocks lie on the host, and torch's kernel does well
+        """Lets every patch attend to all, from [heads, patches, size] to [patches, heads, size]."""
+        heads, count, size = queries.shape
+        backend = self._backend
+        # On a GPU the scratch blocks would lie on the host, and torch's own kernel does well.
+        if TUNED_ENCODERS not in backend.abilities.kinds:
             q, k, v = (each.to(self._dtype)[None] for each in (queries, keys, values))
             seen = nn.functional.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=len(keys) < heads)
             return seen[0].transpose(0, 1).float()
         layer, cache = self._cache(heads, len(keys), size, scale)
         rows = torch.cat([each.transpose(0, 1) for each in (queries, keys, values)], dim=1)
-        rows = (nn.functional.pad(rows, (0, layer.head_size - size)) if layer.head_size > size else rows).flatten(1)
+        if layer.head_size > size:
+            rows = nn.functional.pad(rows, (0, layer.head_size - size))
+        rows = rows.flatten(1)
         whole = cache.batch([[0] * count], both_ways=True)
         backend.rope_and_store(rows, None, layer, whole)
 
-        def some(first: int, piece: torch.Tensor) -> torch.Tensor:
+        def attend_piece(first: int, piece: torch.Tensor) -> torch.Tensor:
             span = whole.spans[0]._replace(tokens=[0] * len(piece), start=first)
             return backend.attention(piece, layer, Batch([span], whole.storage))
 
-        return self._in_pieces(some, rows, 2 * count * heads * size).view(count, heads, -1)[..., :size]
+        return self._in_pieces(attend_piece, rows, 2 * count * heads * size).view(count, heads, -1)[..., :size]
 
     def _cache(self, heads: int, kv_heads: int, size: int, scale: float) -> tuple[AttentionLayer, ScratchCache]:
-        """Heads are padded to a size that the integer kernels take."""
-        if (shape := (heads, kv_heads, size)) not in self._caches:
-            words = self._backend.word_attention and self._dtype != torch.float32
-            dtype, size = (torch.bfloat16, size + -size % 16) if words else (torch.float32, size + size % 2)
+        """Returns the layer and the scratch blocks for a shape. Heads are padded to a size that the kernels take."""
+        shape = heads, kv_heads, size
+        if shape not in self._caches:
+            if self._backend.word_attention and self._dtype != torch.float32:
+                dtype, multiple = torch.bfloat16, 16
+            else:
+                dtype, multiple = torch.float32, 2
+            size += -size % multiple
             layer = whole_attention(heads, kv_heads, size, scale, dtype)
             self._caches[shape] = layer, ScratchCache(2 * kv_heads * size * dtype.itemsize)
         return self._caches[shape]
@@ -97,12 +111,15 @@ class ImageEncoder:
     def _in_pieces(
         self, work: Callable[[int, torch.Tensor], torch.Tensor], rows: torch.Tensor, row_products: int
     ) -> torch.Tensor:
+        """Calls `work(first row, rows)` piece by piece, and joins the results. A row costs `row_products`."""
         results, first = [], 0
         while first < len(rows):
-            self._turn.give_way()
-            count = max(_LEAST_ROWS, _PIECE_PRODUCTS * (1 if self._turn.contested else 64) // row_products)
+            self._pacer.give_way()
+            products = _PIECE_PRODUCTS if self._pacer.contested else _PIECE_PRODUCTS * _UNCONTESTED_FACTOR
+            count = max(_LEAST_ROWS, products \/\/ row_products)
             results.append(work(first, rows[first : first + count]))
-            first, self.progress = first + count, self.progress + 1
+            first += count
+            self.progress += 1
         return results[0] if len(results) == 1 else torch.cat(results)
 
     def _multiply(self, linear: Linear, weights: int, x: torch.Tensor) -> torch.Tensor:

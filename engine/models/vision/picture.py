@@ -14,19 +14,21 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # of faulty EXIF, and the li
 
 
 def open_picture(data: bytes) -> Image.Image:
-    """Reads only the header. Here and in `as_seen`, Pillow raises errors of many kinds for a damaged file."""
+    """Opens an image file, of which it reads only the header.
+
+    Here and in `as_seen`, Pillow raises errors of many kinds for a damaged file.
+    """
     return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
 def as_seen(picture: Image.Image) -> Image.Image:
-    """Its first frame in sRGB, upright, and on white where it is transparent."""
+    """Returns the picture's first frame in sRGB, upright, and on white where it is transparent."""
     profile, picture = picture.info.get("icc_profile"), ImageOps.exif_transpose(picture)
     if picture.mode in _SIXTEEN_BITS:  # converting would clip it
         picture = picture.point(lambda value: value / 257).convert("L")
     if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert(
-            "RGB"
-        )
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
     if profile:
         with contextlib.suppress(ImageCms.PyCMSError):  # a viewer also passes over a profile that does not fit
             srgb = ImageCms.createProfile("sRGB")

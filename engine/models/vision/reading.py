@@ -17,11 +17,8 @@ PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 
 
 def read_tower(folder: Path, most_tokens: int) -> Tower:
-    """The text of a StartupError follows "because"."""
-    files = [
-        importlib.import_module(f"{towers.__name__}.{each.name}") for each in pkgutil.iter_modules(towers.__path__)
-    ]
-    known: dict[str, type[Tower]] = {name: file.TOWER for file in files for name in file.TOWER.model_types}
+    """Returns the tower of the model in a folder. The text of a StartupError is written to follow "because"."""
+    known = _known_towers()
     config = read_config(folder)
     if config.model_type not in known:
         raise StartupError(f"the vision tower of {config.model_type} is not supported")
@@ -35,12 +32,25 @@ def read_tower(folder: Path, most_tokens: int) -> Tower:
     return tower
 
 
+def _known_towers() -> dict[str, type[Tower]]:
+    """Imports every file in towers/, and returns their classes by `model_type`."""
+    known: dict[str, type[Tower]] = {}
+    for file in pkgutil.iter_modules(towers.__path__):
+        tower = importlib.import_module(f"{towers.__name__}.{file.name}").TOWER
+        known |= dict.fromkeys(tower.model_types, tower)
+    return known
+
+
 def with_tower(spec: ModelSpec, tower: Tower) -> ModelSpec:
+    """Returns the spec with the tower's sizes, and with attention that looks both ways where the family wants it."""
+
     def fitted(layer: Layer, layer_type: str) -> Layer:
         if isinstance(layer.mixer, Attention) and tower.looks_both_ways(layer_type):
             return replace(layer, mixer=replace(layer.mixer, both_ways=True))
         return layer
 
     vision = tower.describe()
-    layers = tuple(map(fitted, spec.layers, tower.config.text_config.layer_types)) if vision.together else spec.layers
+    layers = spec.layers
+    if vision.together:
+        layers = tuple(map(fitted, layers, tower.config.text_config.layer_types))
     return replace(spec, vision=vision, layers=layers)

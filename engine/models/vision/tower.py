@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
-Spell = Callable[[int], str]  # a token's text
+Spell = Callable[[int], str]  # returns a token's text
 _PIXEL_BYTES = 60  # a processor holds several copies of a resized image in floats
 
 
@@ -24,29 +24,41 @@ class ImageLayout(NamedTuple):
 
 
 class Tower:
+    """A family's vision tower: how it sizes an image, writes it into a prompt, and makes its features.
+
+    The front end uses it to lay out prompts, and the worker's `ImageEncoder` runs its modules.
+    """
+
     model_types: ClassVar[tuple[str, ...]]  # of the whole model's config
     processor_class: ClassVar[str]  # in transformers, the one that needs only Pillow
     modules: ClassVar[tuple[str, ...]]  # of the whole model, those that `features` runs
-    renames: ClassVar[dict[str, str]] = {}  # of the starts of names in published checkpoints, to the modules' own
+    renames: ClassVar[dict[str, str]] = {}  # from prefixes in published checkpoints to the modules' own
 
     def __init__(self, config: Any, folder: Path, most_tokens: int) -> None:
-        """An image is scaled down to `most_tokens`, as far as the family allows."""
+        """Reads the folder's image processor, which will scale images down to `most_tokens` as far as the family
+        allows.
+        """
         import transformers
 
         self.config, self.vision = config, config.vision_config
-        kind = getattr(transformers, self.processor_class)
-        self.processor = kind.from_dict(kind.get_image_processor_dict(folder)[0])
-        self._adjust(most_tokens)
+        processor_class = getattr(transformers, self.processor_class)
+        self.processor = processor_class.from_dict(processor_class.get_image_processor_dict(folder)[0])
+        self._configure(most_tokens)
 
-    def _adjust(self, most_tokens: int) -> None:
-        """Changes the processor's options."""
+    def _configure(self, most_tokens: int) -> None:
+        """Sets the processor's options for images of at most so many tokens."""
         raise NotImplementedError
 
     def renamed(self, tensor: str) -> str:
+        """Returns the name that transformers' modules have for a tensor of the checkpoint."""
         name = tensor.removeprefix("model.")
-        return next((new + name.removeprefix(old) for old, new in self.renames.items() if name.startswith(old)), name)
+        for old, new in self.renames.items():
+            if name.startswith(old):
+                return new + name.removeprefix(old)
+        return name
 
     def describe(self) -> VisionSpec:
+        """Returns the tower's sizes, for the memory plan and the scheduler."""
         raise NotImplementedError
 
     def looks_both_ways(self, layer_type: str) -> bool:
@@ -54,29 +66,44 @@ class Tower:
         return False
 
     def placeholder(self, spell: Spell) -> str:
-        """What the chat template writes for an image."""
+        """Returns the text that the chat template writes for an image."""
         return spell(self.config.image_token_id)
 
     def layout(self, width: int, height: int, spell: Spell) -> ImageLayout:
-        """Raises ValueError for a shape that the processor cannot take."""
+        """Returns how an image of this size appears in a prompt. Raises ValueError if the processor cannot take it."""
         raise NotImplementedError
 
     def inputs(self, picture: "Image") -> Any:
+        """Runs the processor on a picture, and returns what `features` takes."""
         return self.processor(images=[picture], return_tensors="pt")
 
     def features(self, model: Any, inputs: Any) -> Iterator[list["torch.Tensor"]]:
-        """For one piece of the image after another, [tokens, hidden] in each of `VisionSpec.layers`."""
+        """Runs the tower on one piece of the image after another.
+
+        For each piece it yields a tensor [tokens, hidden] for each of `VisionSpec.layers`.
+        """
         raise NotImplementedError
 
-    def _spec(self, matrices: int, others: int, patches: int, pixels: int, **fields: Any) -> VisionSpec:
-        """The weights are those outside the layers, and `patches` the most that pass the layers at once."""
-        layers, gated = getattr(self.vision, "num_hidden_layers", 0), fields.pop("gated", False)
-        hidden, inner = (self.vision.hidden_size, self.vision.intermediate_size) if layers else (0, 0)
+    def _spec(
+        self, *, matrix_weights: int, other_weights: int, patches: int, pixels: int, gated: bool = False, **fields: Any
+    ) -> VisionSpec:
+        """Returns the spec, with the weights and activations of the tower's transformer layers added.
+
+        The weights given are those outside the layers. `patches` is the most that pass the layers at once, `gated`
+        tells of their MLPs, and `fields` go to the spec as they are.
+        """
+        layers = getattr(self.vision, "num_hidden_layers", 0)
+        hidden = self.vision.hidden_size if layers else 0
+        inner = self.vision.intermediate_size if layers else 0
+        if gated:
+            mlp_matrices, norms_and_biases, inner_rows = 3, 4 * hidden, 3
+        else:
+            mlp_matrices, norms_and_biases, inner_rows = 2, 9 * hidden + inner, 1
         return VisionSpec(
             image_token=self.config.image_token_id,
-            matrix_weights=matrices + layers * hidden * (4 * hidden + (2 + gated) * inner),
-            other_weights=others + layers * (4 * hidden if gated else 9 * hidden + inner),
-            activation_bytes=4 * patches * (14 * hidden + (1 + 2 * gated) * inner) + _PIXEL_BYTES * pixels,
+            matrix_weights=matrix_weights + layers * hidden * (4 * hidden + mlp_matrices * inner),
+            other_weights=other_weights + layers * norms_and_biases,
+            activation_bytes=4 * patches * (14 * hidden + inner_rows * inner) + _PIXEL_BYTES * pixels,
             **fields,
         )
 

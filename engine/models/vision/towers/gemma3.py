@@ -13,14 +13,20 @@ class Gemma3(Tower):
     modules = ("vision_tower", "multi_modal_projector")
     renames: ClassVar[dict[str, str]] = {"vision_tower.vision_model.": "vision_tower."}
 
-    def _adjust(self, most_tokens: int) -> None:
+    def _configure(self, most_tokens: int) -> None:
         self.processor.do_pan_and_scan = False
 
     def describe(self) -> VisionSpec:
         vision, patches = self.vision, (self.vision.image_size // self.vision.patch_size) ** 2
         others = vision.hidden_size * (3 * vision.patch_size**2 + patches + self.config.text_config.hidden_size)
-        tokens = self.config.mm_tokens_per_image
-        return self._spec(0, others, patches, vision.image_size**2, most_tokens=tokens, together=True)
+        return self._spec(
+            matrix_weights=0,
+            other_weights=others,
+            patches=patches,
+            pixels=vision.image_size**2,
+            most_tokens=self.config.mm_tokens_per_image,
+            together=True,
+        )
 
     def looks_both_ways(self, layer_type: str) -> bool:
         return True

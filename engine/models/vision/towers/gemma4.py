@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from engine.models.spec import VisionSpec
 from engine.models.vision.tower import ImageLayout, Spell, Tower
 
-_TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # that it was trained for
+_TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # the numbers of tokens for an image that it was trained with
 
 
 class Gemma4(Tower):
@@ -14,7 +14,7 @@ class Gemma4(Tower):
     processor_class = "Gemma4ImageProcessorPil"
     modules: ClassVar[tuple[str, ...]] = ("vision_tower", "embed_vision")
 
-    def _adjust(self, most_tokens: int) -> None:
+    def _configure(self, most_tokens: int) -> None:
         most = min(most_tokens, self.processor.max_soft_tokens)
         self.processor.max_soft_tokens = max((each for each in _TOKEN_BUDGETS if each <= most), default=70)
         self.processor.do_resize = True
@@ -41,15 +41,21 @@ class Gemma4(Tower):
 
     @property
     def _patches(self) -> int:
+        """The most patches that an image is cut into."""
         return int(self.processor.max_soft_tokens * self.processor.pooling_kernel_size**2)
 
     def _unpadded(self, inputs: Any) -> tuple[Any, Any]:
+        """Returns the pixels and positions of the image's own patches, without the processor's padding."""
         real = inputs["image_position_ids"][0, :, 0] >= 0
         return inputs["pixel_values"][:, real], inputs["image_position_ids"][:, real]
 
     def _described(self, matrices: int, others: int) -> VisionSpec:
+        """Returns the spec, given the numbers of weights outside the layers."""
         return self._spec(
-            *(matrices, others, self._patches, self._patches * self.processor.patch_size**2),
+            matrix_weights=matrices,
+            other_weights=others,
+            patches=self._patches,
+            pixels=self._patches * self.processor.patch_size**2,
             gated=True,
             most_tokens=self.processor.max_soft_tokens,
             together=self.looks_both_ways("sliding_attention"),

@@ -15,9 +15,12 @@ class Gemma4Unified(Gemma4):
         "embed_vision.embedding_projection.": "embed_vision.multimodal_embedder.embedding_projection.",
     }
 
-    def _adjust(self, most_tokens: int) -> None:
-        """Its own processor needs torchvision. That joins patches into larger ones, which Gemma 4's can cut at once."""
-        super()._adjust(most_tokens)
+    def _configure(self, most_tokens: int) -> None:
+        """Has Gemma 4's processor stand in for this family's, which needs torchvision.
+
+        That one joins patches into larger ones, which Gemma 4's can cut at once.
+        """
+        super()._configure(most_tokens)
         self.processor.patch_size, self.processor.pooling_kernel_size = self.vision.model_patch_size, 1
 
     def describe(self) -> VisionSpec:

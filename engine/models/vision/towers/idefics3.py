@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.models.spec import VisionSpec
 from engine.models.vision.tower import ImageLayout, Spell, Tower
@@ -11,12 +11,20 @@ _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _MOST_TILES = 6  # along a side: the vocabulary has no tokens for more
 
 
+class _Tiling(NamedTuple):
+    """How an image is cut. All are 0 where the whole is the only tile."""
+
+    tiles: int
+    rows: int
+    columns: int
+
+
 class Idefics3(Tower):
     model_types = ("idefics3", "smolvlm")
     processor_class = "Idefics3ImageProcessorPil"
     modules = ("vision_model", "connector")
 
-    def _adjust(self, most_tokens: int) -> None:
+    def _configure(self, most_tokens: int) -> None:
         self._patches = (self.vision.image_size // self.vision.patch_size) ** 2
         self._tile_tokens, tile = self._patches // self.config.scale_factor**2, self.vision.image_size
         if self.processor.max_image_size["longest_edge"] != tile:
@@ -27,26 +35,36 @@ class Idefics3(Tower):
 
     def describe(self) -> VisionSpec:
         vision, edge = self.vision, self.processor.size.longest_edge
-        tiles = self._layout_of(edge, edge)[0] or 1
+        tiles = self._tiling(edge, edge).tiles or 1
         connector = vision.hidden_size * self.config.scale_factor**2 * self.config.text_config.hidden_size
         embeddings = vision.hidden_size * (3 * vision.patch_size**2 + self._patches)
         pixels = tiles * vision.image_size**2
-        return self._spec(connector, embeddings, self._patches, pixels, most_tokens=tiles * self._tile_tokens)
+        return self._spec(
+            matrix_weights=connector,
+            other_weights=embeddings,
+            patches=self._patches,
+            pixels=pixels,
+            most_tokens=tiles * self._tile_tokens,
+        )
 
     def layout(self, width: int, height: int, spell: Spell) -> ImageLayout:
-        tile, (_, rows, columns) = self.placeholder(spell) * self._tile_tokens, self._layout_of(width, height)
-        lines = ["".join(f"{_BORDER}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows)]
-        tiles = "\n".join([*lines, "", ""]) if lines else ""
-        return ImageLayout(f"{tiles}{_BORDER}{_WHOLE}{tile}{_BORDER}", (rows * columns + 1) * self._tile_tokens)
+        tile = self.placeholder(spell) * self._tile_tokens
+        tiling = self._tiling(width, height)
+        text = ""
+        for row in range(1, tiling.rows + 1):
+            text += "".join(f"{_BORDER}<row_{row}_col_{column}>{tile}" for column in range(1, tiling.columns + 1))
+            text += "\n"
+        if text:
+            text += "\n"
+        text += f"{_BORDER}{_WHOLE}{tile}{_BORDER}"
+        return ImageLayout(text, (tiling.rows * tiling.columns + 1) * self._tile_tokens)
 
     def features(self, model: Any, inputs: Any) -> Iterator[list[Any]]:
         for tile in inputs["pixel_values"][0]:
             yield [model.connector(model.vision_model(tile[None]).last_hidden_state)[0]]
 
-    def _layout_of(self, width: int, height: int) -> tuple[int, int, int]:
-        """Tiles in all, rows and columns. All are 0 where the whole is the only one."""
-        tiles, rows, columns = self.processor.get_number_of_image_patches(height, width)
-        return tiles, rows, columns
+    def _tiling(self, width: int, height: int) -> _Tiling:
+        return _Tiling(*self.processor.get_number_of_image_patches(height, width))
 
 
 TOWER = Idefics3

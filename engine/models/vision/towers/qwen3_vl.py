@@ -13,23 +13,31 @@ class Qwen3Vl(Tower):
     processor_class = "Qwen2VLImageProcessorPil"
     modules = ("visual",)
 
-    def _adjust(self, most_tokens: int) -> None:
-        self._side, size = self.processor.patch_size * self.processor.merge_size, self.processor.size
+    def _configure(self, most_tokens: int) -> None:
+        self._side = self.processor.patch_size * self.processor.merge_size  # of one token's square, in pixels
+        size = self.processor.size  # whose edges are areas, in pixels
         size.longest_edge = min(size.longest_edge, most_tokens * self._side**2)
         size.shortest_edge = min(size.shortest_edge, size.longest_edge // 2)  # scaling up rounds both sides up
         self.processor.do_resize = True
 
     def describe(self) -> VisionSpec:
         vision, pixels = self.vision, self.processor.size.longest_edge
-        layers = 1 + len(getattr(vision, "deepstack_visual_indexes", ())) * self.config.model_type.startswith(
-            "qwen3_vl"
-        )
+        layers = 1
+        if self.config.model_type.startswith("qwen3_vl"):  # which adds further features after its first layers
+            layers += len(getattr(vision, "deepstack_visual_indexes", ()))
         merged = vision.hidden_size * vision.spatial_merge_size**2
         mergers = layers * merged * (merged + vision.out_hidden_size)
         patch = 3 * vision.temporal_patch_size * vision.patch_size**2
         embeddings = vision.hidden_size * (patch + vision.num_position_embeddings)
-        fields = {"most_tokens": pixels // self._side**2, "layers": layers, "axes": self._axes()}
-        return self._spec(mergers, embeddings, pixels // vision.patch_size**2, pixels, **fields)
+        return self._spec(
+            matrix_weights=mergers,
+            other_weights=embeddings,
+            patches=pixels // vision.patch_size**2,
+            pixels=pixels,
+            most_tokens=pixels // self._side**2,
+            layers=layers,
+            axes=self._axes(),
+        )
 
     def placeholder(self, spell: Spell) -> str:
         return self._text(1, spell)
@@ -57,7 +65,10 @@ class Qwen3Vl(Tower):
         )
 
     def _axes(self) -> tuple[int, ...]:
-        """Time, height and width take turns, the last two until their sections are used up."""
+        """Returns the axis that turns each pair of RoPE's dimensions: 0 is time, 1 height and 2 width.
+
+        They take turns, the last two until their sections are used up.
+        """
         text = self.config.text_config
         [rope] = rope_parameters(text).values()
         sections = rope.get("mrope_section") or ([24, 20, 20] if "_vl" in text.model_type else [11, 11, 10])
