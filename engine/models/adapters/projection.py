@@ -17,7 +17,10 @@ _BY_VALUE_HEAD = ("state_value", "state_gate", "strengths", "steps")
 
 @dataclass(frozen=True)
 class AdaptedProjection:
-    """The base is packed without its activation, since that comes after the adapters' part."""
+    """A linear layer that adds each row's own adapter to the base's result.
+
+    The base is packed without its activation, since that comes after the adapters' part.
+    """
 
     backend: Backend
     base: Linear
@@ -34,10 +37,13 @@ class AdaptedProjection:
 def read_factors(
     adapter: AdapterSpec, layer: int | None, key: str, matrix: Matrix, mixer: Kind | None
 ) -> list[Factors]:
-    """With their rows and columns in the order of the base's matrix."""
+    """Reads what an adapter adds to one matrix, with rows and columns in the order of the base's."""
     factors = []
-    for pair in (pair for pair in adapter.pairs if (pair.layer, pair.matrix) == (layer, key)):
-        down, up = (_read(adapter, f"{pair.module}.lora_{which}.weight") for which in "AB")
+    for pair in adapter.pairs:
+        if pair.layer != layer or pair.matrix != key:
+            continue
+        down = _read(adapter, f"{pair.module}.lora_A.weight")
+        up = _read(adapter, f"{pair.module}.lora_B.weight")
         if pair.interleaved:
             up = up[role_order(list(pair.roles.values()), matrix.heads)]
         if isinstance(mixer, GatedDelta) and mixer.shape.tiled:
@@ -47,7 +53,7 @@ def read_factors(
 
 
 def role_order(sizes: list[int], heads: int) -> torch.Tensor:
-    """The stored row for each of ours, where roles of these sizes take turns head by head."""
+    """Returns the stored row for each of ours, in a tensor where roles of these sizes take turns head by head."""
     turns = torch.arange(sum(sizes)).view(heads, -1)
     return torch.cat([role.flatten() for role in torch.split(turns, [size // heads for size in sizes], dim=1)])
 
@@ -63,7 +69,7 @@ def _read(adapter: AdapterSpec, name: str) -> torch.Tensor:
 def _as_tiled(
     down: torch.Tensor, up: torch.Tensor, pair: AdapterPair, shape: Recurrence
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A GGUF has reordered the value heads of a gated delta layer, and the adapter has not."""
+    """Reorders an adapter's value heads for a gated delta layer, as a GGUF has reordered the base's."""
 
     def tiled(rows: torch.Tensor) -> torch.Tensor:
         heads = rows.reshape(shape.key_heads, shape.value_heads // shape.key_heads, -1, rows.shape[1])
@@ -71,4 +77,6 @@ def _as_tiled(
 
     parts = zip(pair.roles, torch.split(up, list(pair.roles.values())), strict=True)
     up = torch.cat([tiled(rows) if role in _BY_VALUE_HEAD else rows for role, rows in parts])
-    return tiled(down.T).T if "state_output" in pair.roles else down, up
+    if "state_output" in pair.roles:
+        down = tiled(down.T).T
+    return down, up

@@ -47,7 +47,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def check_config(config: dict[str, Any], spec: ModelSpec) -> None:
-    """What shows without the adapter's weights."""
+    """Refuses an adapter for what its config shows, before its weights are at hand."""
     if spec.generic:
         raise StartupError(f"Adapters run only on the tuned path, and this model is not: {spec.generic.reason}.")
     if (kind := config.get("peft_type") or "LORA") != "LORA":
@@ -63,6 +63,7 @@ def check_config(config: dict[str, Any], spec: ModelSpec) -> None:
 
 
 def read_adapter(name: str, folder: Path, spec: ModelSpec, families: Mapping[str, Family]) -> AdapterSpec:
+    """Checks the adapter in a folder against a model, and returns where each of its pairs of factors goes."""
     config = read_config(folder)
     file = folder / WEIGHTS
     check_config(config, spec)
@@ -84,7 +85,7 @@ def read_adapter(name: str, folder: Path, spec: ModelSpec, families: Mapping[str
 
 
 def adaptable(spec: ModelSpec, family: Family) -> Iterator[AdapterPair]:
-    """Each module that an adapter may change. It has transformers' names, whatever the container of the base."""
+    """Yields each module that an adapter may change, by transformers' name whatever the base's container."""
     if spec.stems != STEMS:
         return _modules_named(spec, spec.names, spec.interleaved)
     namings = [{**family.names, **each} for each in ({}, *family.relatives)]
@@ -92,6 +93,7 @@ def adaptable(spec: ModelSpec, family: Family) -> Iterator[AdapterPair]:
 
 
 def _modules_named(spec: ModelSpec, names: dict[str, str], interleaved: tuple[str, ...]) -> Iterator[AdapterPair]:
+    """Yields the modules that an adapter may change, under one naming of the roles."""
     for at, layer, tensors in spec.modules():
         for key, matrix in tensors.items():
             if not isinstance(matrix, Matrix) or matrix.experts or matrix.use in ("heads", "table"):
@@ -99,14 +101,16 @@ def _modules_named(spec: ModelSpec, names: dict[str, str], interleaved: tuple[st
             column = 0
             roles = iter(matrix.rows)
             for module, sizes in matrix.stored(names):
-                own = {next(roles): size for size in sizes}
+                role_rows = {next(roles): size for size in sizes}
                 name = f"layers.{layer}.{module}" if at else module
-                yield AdapterPair(name, layer if at else None, key, own, column, matrix.columns, module in interleaved)
+                yield AdapterPair(
+                    name, layer if at else None, key, role_rows, column, matrix.columns, module in interleaved
+                )
                 column += sum(sizes)
 
 
 def _modules(file: Path) -> dict[str, dict[str, list[int]]]:
-    """The shapes of each one's A and B."""
+    """Returns the shapes of A and B for each module that the adapter's file has."""
     modules: dict[str, dict[str, list[int]]] = {}
     try:
         with safetensors.safe_open(file, "numpy") as stored:
@@ -129,17 +133,21 @@ def _modules(file: Path) -> dict[str, dict[str, list[int]]]:
 
 
 def _trained(file: Path, modules: list[str]) -> list[str]:
-    """Training on text leaves zeros in the B of a vision tower's modules, which peft adapts if their names match."""
+    """Returns those of the modules that change anything, since their B is not all zeros.
+
+    Training on text leaves zeros in the B of a vision tower's modules, which peft adapts if their names match.
+    """
     tensors = dict(safetensors.deserialize(file.read_bytes())) if modules else {}  # type: ignore[no-untyped-call]
     ups = {module: tensors.get(f"{module}.lora_B.weight") for module in modules}
     return [module for module, up in ups.items() if up is None or any(up["data"])]
 
 
 def _fitted(target: AdapterPair, shapes: dict[str, list[int]], config: dict[str, Any]) -> AdapterPair:
+    """Returns the target with its rank and scale, after checking the shapes of its factors."""
     module = target.module.removeprefix(_WRAPPER)
     try:
-        rank = int(_own(config.get("rank_pattern"), module, config.get("r", 8)))
-        alpha = float(_own(config.get("alpha_pattern"), module, config.get("lora_alpha", 8)))
+        rank = int(_option_for(config.get("rank_pattern"), module, config.get("r", 8)))
+        alpha = float(_option_for(config.get("alpha_pattern"), module, config.get("lora_alpha", 8)))
     except (ValueError, TypeError, AttributeError, re.error) as error:
         raise StartupError(f"Its {CONFIG} has a faulty rank or alpha: {error}.") from error
     wanted = {"A": [rank, target.inputs], "B": [target.outputs, rank]}
@@ -151,7 +159,7 @@ def _fitted(target: AdapterPair, shapes: dict[str, list[int]], config: dict[str,
     return replace(target, rank=rank, scale=alpha / (rank**0.5 if config.get("use_rslora") else rank))
 
 
-def _own(patterns: dict[str, Any] | None, module: str, usual: Any) -> Any:
-    """The first pattern that matches the end of the module's name, from a dot on."""
+def _option_for(patterns: dict[str, Any] | None, module: str, usual: Any) -> Any:
+    """Returns the value of the first pattern that matches the end of the module's name, or else `usual`."""
     matching = (value for each, value in (patterns or {}).items() if re.fullmatch(rf"(?:.*\.)?(?:{each})", module))
     return next(matching, usual)

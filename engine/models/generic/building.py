@@ -24,7 +24,10 @@ from engine.models.refusals import refusal
 
 
 def parse_config(text: str, code: str | None) -> Any:
-    """`code`, here and below, is the folder with the model's own Python, if that is to run."""
+    """Returns the transformers config for the text of a config.json, without its quantization.
+
+    `code`, here and below, is the folder with the model's own Python, if that is to run.
+    """
     logging.set_verbosity(ERROR)  # what matters in its reports, we check and say ourselves
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     if code:
@@ -37,6 +40,7 @@ def parse_config(text: str, code: str | None) -> Any:
 
 
 def count_on_meta(config_text: str, code: str | None) -> tuple[int, int, list[MatrixSize]]:
+    """Returns the numbers of packed and of other parameters, and the packed matrices, without any weights."""
     model = empty_model(parse_config(config_text, code), code)
     packed = sum(parameter.numel() for parameter in {matrix.parameter for matrix in matrices(model)})
     return packed, sum(parameter.numel() for parameter in model.parameters()) - packed, list(Naming(model).sizes())
@@ -45,21 +49,24 @@ def count_on_meta(config_text: str, code: str | None) -> tuple[int, int, list[Ma
 def load_pretrained(
     config: Any, folder: Path, dtype: torch.dtype, code: str | None, renames: dict[str, str] | None = None
 ) -> tuple[Any, dict[torch.Tensor, ReadParts]]:
-    """The text model alone, with weights in `dtype`, which map the checkpoint's files where that has the same.
+    """Has transformers load the text model alone, and returns it with a reader for each quantized matrix.
 
-    Its quantized matrices are only stand-ins, and each comes with the way to read it. `renames` maps patterns in
-    the checkpoint's names to the model's.
+    Its weights are in `dtype`, and map the checkpoint's files where those have the same. Its quantized matrices are
+    only stand-ins. `renames` maps patterns in the checkpoint's names to the model's.
     """
-    kind, checkpoint = _model_class(config, code), Safetensors(folder)
+    model_class = _model_class(config, code)
+    checkpoint = Safetensors(folder)
     renames = dict(renames or {})
-    if "language_model" in (embeddings := checkpoint.find("embed_tokens.weight") or ""):
-        renames[f"^{re.escape(embeddings.removesuffix('embed_tokens.weight'))}"] = f"{kind.base_model_prefix}."
+    embeddings = checkpoint.find("embed_tokens.weight") or ""
+    if "language_model" in embeddings:
+        renames[f"^{re.escape(embeddings.removesuffix('embed_tokens.weight'))}"] = f"{model_class.base_model_prefix}."
         renames[r"^language_model\.lm_head\."] = "lm_head."
-    tensors, readers = None, dict[str, ReadParts]()
+    tensors = None
+    readers = dict[str, ReadParts]()
     if checkpoint.quantized:
         tensors, readers = split_checkpoint(empty_model(config, code), checkpoint, folder, renames, dtype)
     try:
-        model, report = kind.from_pretrained(
+        model, report = model_class.from_pretrained(
             folder if tensors is None else None,
             state_dict=tensors,
             config=config,
@@ -83,32 +90,35 @@ def load_pretrained(
 
 
 def empty_model(config: Any, code: str | None) -> Any:
-    kind = _model_class(config, code)
+    """Builds the model on the meta device, where its parameters take no memory."""
+    model_class = _model_class(config, code)
     try:
         with torch.device("meta"):
-            return kind(copy.deepcopy(config))
+            return model_class(copy.deepcopy(config))
     except Exception as error:
         raise refusal(config.model_type, f"transformers cannot build it ({first_line(error)})") from error
 
 
 def _model_class(config: Any, code: str | None) -> Any:
-    kind: Any = _own_class(config, code) if code else MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not kind._can_set_attn_implementation():
+    """Returns the model's class, which must let us replace its attention."""
+    model_class: Any = _own_class(config, code) if code else MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not model_class._can_set_attn_implementation():
         whose = "own code" if code else "code in transformers"
         raise refusal(config.model_type, f"its {whose} does not let paged attention replace its own")
-    return kind
+    return model_class
 
 
 def _own_class(config: Any, code: str) -> Any:
+    """Imports the class from the model's own code."""
     try:
-        kind = get_class_from_dynamic_module(config.auto_map[MODEL_CLASS], code)
+        model_class = get_class_from_dynamic_module(config.auto_map[MODEL_CLASS], code)
     except Exception as error:
         raise refusal(config.model_type, f"its own code cannot be imported ({first_line(error)})") from error
-    if not (isinstance(kind, type) and issubclass(kind, PreTrainedModel)):
+    if not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
         raise refusal(config.model_type, "its own class is not a transformers model")
-    return kind
+    return model_class
 
 
 def _special_float(entry: dict[str, Any]) -> Any:
-    """transformers writes infinity as an object, which is valid JSON."""
+    """Decodes the JSON objects in which transformers writes floats such as infinity."""
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry

@@ -1,4 +1,4 @@
-"""Has another process do what takes torch, for a process that may have to keep torch out."""
+"""Runs work that needs torch in a child process, since the front end must not import torch."""
 
 import subprocess
 import sys
@@ -11,7 +11,10 @@ from engine.models.spec import ModelSpec
 
 
 def ask_child(module: str, question: str, *arguments: str) -> str:
-    """The last line that the module prints. Its last words on failing become the error."""
+    """Runs a module with `question` as its input, and returns the last line that it prints.
+
+    If it fails, the last line of its stderr is raised as a StartupError.
+    """
     command = [sys.executable, "-P", "-m", module, *arguments]
     child = subprocess.run(command, input=question, capture_output=True, text=True)
     if child.returncode:
@@ -21,6 +24,6 @@ def ask_child(module: str, question: str, *arguments: str) -> str:
 
 
 def rehearse_start(spec: ModelSpec, context: int) -> None:
-    """Raises the StartupError that the probe would, once the weights were there."""
+    """Raises the StartupError that the probe would raise at a start, without needing the weights."""
     if spec.generic and isinstance(spec.layers[0].mixer, Attention):
         ask_child(f"{__package__}.rehearsal", msgspec.json.encode(spec).decode(), str(context))

@@ -20,38 +20,44 @@ class Destination(NamedTuple):
     """Where a checkpoint's tensor goes."""
 
     parameter: str
-    part: int = 0  # among those that make up its rows, which are of one size
+    part: int = 0  # which of the equal parts that make up the parameter's rows
     parts: int = 1
     one_expert: bool = False  # the tensor is one expert's, and the parameter is all of theirs
     rearranged: bool = False  # in some other way than by stacking experts
 
 
 class Naming:
+    """Maps between the tensors of a checkpoint and the parameters of a transformers model."""
+
     def __init__(self, model: Any, renames: dict[str, str] | None = None) -> None:
         transforms = get_model_conversion_mapping(model, renames)
-        self._model, self._parameters = model, model.state_dict()
+        self._model = model
+        self._parameters = model.state_dict()
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
 
     def destination(self, name: str) -> Destination | None:
-        """None where the model has no use for the tensor."""
-        part, parts = 0, 1
+        """Returns where a tensor of the checkpoint goes, or None if the model has no use for it."""
+        part = 0
+        parts = 1
         if stacked := _MLX_EXPERTS.search(name):
             ending, part, parts = _MLX_PARTS[stacked[1]]
             name = f"{name[: stacked.start()]}.experts.{ending}"
-        known = self._model.base_model_prefix, self._parameters
-        parameter, pattern = rename_source_key(name, self._renamings, self._converters, *known)
+        prefix = self._model.base_model_prefix
+        parameter, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._parameters)
         if parameter not in self._parameters:
             return Destination(name, part, parts) if name in self._parameters else None
         if pattern is None:
             return Destination(parameter, part, parts)
         converter = next(each for each in self._converters if pattern in each.source_patterns)
-        sources, stacks = converter.source_patterns, _stacks(converter)
-        return Destination(parameter, sources.index(pattern), len(sources), stacks, not stacks)
+        sources = converter.source_patterns
+        stacks = _stacks(converter)
+        return Destination(parameter, sources.index(pattern), len(sources), one_expert=stacks, rearranged=not stacks)
 
     def sizes(self) -> Iterator[MatrixSize]:
-        """Of the matrices that are packed, with a head that is tied to the embeddings left out."""
-        embeddings, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        """Yields the packed matrices by the checkpoint's names. A head that is tied to the embeddings is left out."""
+        embeddings = self._model.get_input_embeddings()
+        head = self._model.get_output_embeddings()
         backwards = [
             each.reverse_transform()
             for each in reversed(get_model_conversion_mapping(self._model, add_legacy=False))
@@ -70,7 +76,7 @@ class Naming:
                 yield MatrixSize(name.removesuffix(".weight"), rows, inputs, matrix.module in (embeddings, head))
 
     def _expert_matrices(self, parameter: str) -> list[str]:
-        """What each expert's parts of the parameter are called, where a checkpoint holds experts apart."""
+        """Returns the names of each expert's parts of a parameter, where a checkpoint holds experts apart."""
         for converter in filter(_stacks, self._converters):
             if parameter.endswith(converter.target_patterns[0]):
                 return [found[1] for found in map(_EXPERT_MATRIX.search, converter.source_patterns) if found]
@@ -78,4 +84,5 @@ class Naming:
 
 
 def _stacks(converter: WeightConverter) -> bool:
+    """Whether a converter only stacks experts, and perhaps joins their matrices."""
     return [type(operation).__name__ for operation in converter.operations] in _STACKING

@@ -14,17 +14,20 @@ from engine.kernels.weight import Quantized, Weight, packable, reordered
 
 _ROUTERS = ("gate", "router")  # small, and their rounding would send tokens to other experts
 
-ReadParts = Callable[[int], list[Weight]]  # the parts of one expert's matrix, or of the only one, from a checkpoint
+# Reads from a checkpoint the parts of the matrix of the expert with this index, or of the only matrix.
+ReadParts = Callable[[int], list[Weight]]
 
 
 class _PackedEmbedding(nn.Embedding):
+    """An embedding that looks its rows up in a packed matrix."""
+
     packed: Linear
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.packed.embed(tokens.reshape(-1).int().contiguous()).view(*tokens.shape, -1)
 
 
-class Matrix(NamedTuple):
+class MatrixParameter(NamedTuple):
     """A parameter that is packed: one matrix, or one for each expert."""
 
     path: str  # of its module
@@ -42,23 +45,30 @@ class Matrix(NamedTuple):
         return parameter
 
 
-def matrices(model: Any) -> Iterator[Matrix]:
-    """The embeddings come after a head that is tied to them, and experts' down matrices after their others."""
+def matrices(model: Any) -> Iterator[MatrixParameter]:
+    """Yields the model's parameters that are to be packed.
+
+    The embeddings come after a head that is tied to them, and experts' down matrices after their others.
+    """
     modules = list(model.named_modules())
     for path, module in modules:
         if type(module) in (nn.Linear, Conv1D) and path.rpartition(".")[2] not in _ROUTERS:
-            yield Matrix(path, module, "weight", isinstance(module, Conv1D))
+            yield MatrixParameter(path, module, "weight", isinstance(module, Conv1D))
         elif _is_grouped(module):
-            yield Matrix(path, module, "weight")
+            yield MatrixParameter(path, module, "weight")
         elif hasattr(module, "is_concatenated"):  # experts in transformers' standard form
-            for attribute in "gate_up_proj" if module.has_gate else "up_proj", "down_proj":
-                yield Matrix(path, module, attribute, module.is_transposed)
+            first = "gate_up_proj" if module.has_gate else "up_proj"
+            for attribute in (first, "down_proj"):
+                yield MatrixParameter(path, module, attribute, module.is_transposed)
     if isinstance(embeddings := model.get_input_embeddings(), nn.Embedding):
-        yield Matrix(next(path for path, module in modules if module is embeddings), embeddings, "weight")
+        yield MatrixParameter(next(path for path, module in modules if module is embeddings), embeddings, "weight")
 
 
 def stand_in(shape: torch.Size, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> torch.Tensor:
-    """Code may still ask for its shape and dtype. Code that reads it gets NaN, which the probe notices."""
+    """Returns a tensor of NaN that takes no memory, to take the place of a packed matrix.
+
+    Code may still ask for its shape and dtype. Code that reads it gets NaN, which the probe notices.
+    """
     return torch.tensor(torch.nan, dtype=dtype, device=device).expand(shape)
 
 
@@ -70,14 +80,14 @@ def pack(
     vocabulary_bits: int | None = None,
     readers: Mapping[torch.Tensor, ReadParts] | None = None,
 ) -> None:
-    """Each matrix is dropped as soon as it is packed, so loading takes little more memory than serving.
+    """Replaces the model's matrices by packed ones, and copies its other tensors to the back end's device.
 
-    It is then its module's `packed`, experts aside. `readers` has the parameters that only stand in for quantized
-    matrices.
+    Each matrix is dropped as soon as it is packed, so loading takes little more memory than serving. It is then its
+    module's `packed`, experts aside. `readers` has the parameters that only stand in for quantized matrices.
     """
 
     def linear(
-        matrix: Matrix, bias: torch.Tensor | None, bits: int | None, expert: int = 0, rows: range | None = None
+        matrix: MatrixParameter, bias: torch.Tensor | None, bits: int | None, expert: int = 0, rows: range | None = None
     ) -> Linear:
         if readers and matrix.parameter in readers:
             parts = readers[matrix.parameter](expert)
@@ -89,21 +99,17 @@ def pack(
         packed = packable(parts, dtype, backend.abilities.keeps_quantized)
         return backend.linear(packed, None if bias is None else bias.float(), bits=bits)
 
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     tied = type(head) is nn.Linear and head.weight is embeddings.weight
     experts: dict[nn.Module, list[list[Linear]]] = {}
     for matrix in matrices(model):
         module = matrix.module
         if module is embeddings:
-            table = head.packed if tied else linear(matrix, None, vocabulary_bits)
-            kind = type(module)  # a subclass keeps its own forward, which scales what ours looks up
-            module.__class__ = (
-                _PackedEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, _PackedEmbedding), {})
-            )
-            module.packed = table
+            _look_up_in(module, head.packed if tied else linear(matrix, None, vocabulary_bits))
         elif _is_grouped(module):
-            each = module.out_features // module.n_groups
-            groups = [range(first, first + each) for first in range(0, module.out_features, each)]
+            size = module.out_features // module.n_groups
+            groups = [range(first, first + size) for first in range(0, module.out_features, size)]
             module.packed = backend.head_linear([linear(matrix, None, bits, rows=rows) for rows in groups])
         elif matrix.attribute == "weight":
             module.packed = linear(matrix, module.bias, vocabulary_bits if module is head else bits)
@@ -123,6 +129,16 @@ def pack(
             setattr(module, name, _copied(buffer, backend))  # with only new data, a view would still hold its base
 
 
+def _look_up_in(embeddings: Any, table: Linear) -> None:
+    """Makes an embedding module read a packed matrix. A subclass keeps its own forward, which scales the rows."""
+    original = type(embeddings)
+    if original is nn.Embedding:
+        embeddings.__class__ = _PackedEmbedding
+    else:
+        embeddings.__class__ = type(original.__name__, (original, _PackedEmbedding), {})
+    embeddings.packed = table
+
+
 def _copied(tensor: torch.Tensor, backend: Backend) -> torch.Tensor:
     """A copy on the back end's device, in float32 if it is of floats. The original may map the checkpoint's file."""
     kept = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -130,7 +146,7 @@ def _copied(tensor: torch.Tensor, backend: Backend) -> torch.Tensor:
 
 
 def _is_grouped(module: Any) -> bool:
-    """DeepSeek V4's first output matrix: each of its equal groups of rows multiplies an input of its own."""
+    """Whether each equal group of the module's rows multiplies an input of its own, as in DeepSeek V4's output."""
     return isinstance(module, nn.Linear) and hasattr(module, "n_groups")
 
 
@@ -152,7 +168,10 @@ def _mix_experts(
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
-    """Sorts the (row, expert) pairs by expert, so that each expert's matrices are read once."""
+    """Runs a layer's experts, in place of transformers' forward.
+
+    It sorts the (row, expert) pairs by expert, so that each expert's matrices are read once.
+    """
     experts, order = top_k_index.flatten().sort(stable=True)
     used, counts = (values.tolist() for values in torch.unique_consecutive(experts.cpu(), return_counts=True))
 

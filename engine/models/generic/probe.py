@@ -22,33 +22,37 @@ _UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "dropout", "
 _FEATURES = {"s_aux": "sinks", "alibi": "ALiBi biases", "position_bias": "position biases"}
 
 
-class Scores(NamedTuple):
+class ScoreRule(NamedTuple):
     """How a layer turns products of queries and keys into scores."""
 
     scale: float
     softcap: float | None
 
 
-def _distances(context: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """An early, a middle and the last position as queries, and every position as keys."""
+def _sampled_positions(context: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns an early, a middle and the last position as queries, and every position as keys."""
     return torch.tensor([[0], [context // 2], [context - 1]]), torch.arange(context)[None]
 
 
 def _sampled_mask(context: int) -> Callable[..., torch.Tensor]:
+    """Returns a mask builder for transformers that evaluates the model's mask only at the sampled positions."""
+
     def build(mask_function: Callable[..., torch.Tensor], **_: Any) -> torch.Tensor:
         zero = torch.tensor(0)
-        return mask_function(zero, zero, *_distances(context))[None, None]
+        return mask_function(zero, zero, *_sampled_positions(context))[None, None]
 
     return build
 
 
-class _Witness:
-    """Stands in for attention during one pass."""
+class _CheckingAttention:
+    """Stands in for attention during one pass, and refuses any call that paged attention could not answer."""
 
     def __init__(self, spec: ModelSpec, context: int, masks: bool) -> None:
-        self._spec, self._context, self._masks = spec, context, masks
+        self._spec = spec
+        self._context = context
+        self._masks = masks
         self._layers = [each for each in spec.attentions if isinstance(each, Attention)]
-        self.scores: list[Scores] = []
+        self.scores: list[ScoreRule] = []
 
     def __call__(
         self,
@@ -59,30 +63,33 @@ class _Witness:
         attention_mask: torch.Tensor | None = None,
         **options: Any,
     ) -> torch.Tensor:
-        spec, rows = self._spec, query.shape[2]
-        own = self._layers[min(len(self.scores), len(self._layers) - 1)]
+        spec = self._spec
+        rows = query.shape[2]
+        layer = self._layers[min(len(self.scores), len(self._layers) - 1)]
         shapes = [list(x.shape) for x in (query, key, value)]
-        expected = [[1, heads, rows, own.head_size] for heads in (own.heads, own.kv_heads, own.kv_heads)]
+        expected = [[1, heads, rows, layer.head_size] for heads in (layer.heads, layer.kv_heads, layer.kv_heads)]
         if shapes != expected:
             raise refusal(spec.family, f"its queries, keys and values have the shapes {shapes}, not {expected}")
         if reason := self._objection(module, attention_mask, options):
             raise refusal(spec.family, reason)
         scale = options.get("scaling")
-        self.scores.append(Scores(own.head_size**-0.5 if scale is None else float(scale), options.get("softcap")))
-        key, value = (x.repeat_interleave(own.heads // own.kv_heads, dim=1) for x in (key, value))
+        self.scores.append(ScoreRule(layer.head_size**-0.5 if scale is None else float(scale), options.get("softcap")))
+        key, value = (x.repeat_interleave(layer.heads // layer.kv_heads, dim=1) for x in (key, value))
         return (value + (query.tanh() + key.tanh()) * value.abs().mean(-1, keepdim=True)).transpose(1, 2).contiguous()
 
     def _objection(self, module: Any, mask: torch.Tensor | None, options: dict[str, Any]) -> str | None:
+        """Returns why paged attention cannot do what this call asks, or None if it can."""
         for name, option in options.items():
             if name not in _UNDERSTOOD and option is not None and option is not False:
                 return f"its attention takes {_FEATURES.get(name, f'the argument {name!r}')}, unlike paged attention"
         if options.get("is_causal") is False or not getattr(module, "is_causal", True):
             return "its attention is not causal"
-        index, context = len(self.scores), self._context
+        index = len(self.scores)
+        context = self._context
         if index >= len(self._spec.layers):
             return f"its {index} layers ask for attention more than once each"
         window = min(self._layers[index].window or context, context)
-        queries, keys = _distances(context)
+        queries, keys = _sampled_positions(context)
         visible = (keys <= queries) & (keys > queries - window)
         masked_alike = mask is None or (self._masks and torch.equal(mask, visible[None, None]))
         if not masked_alike or min(options.get("sliding_window") or window, context) != window:
@@ -90,7 +97,7 @@ class _Witness:
         return None
 
 
-def probe(model: SplitModel, spec: ModelSpec, context: int, tolerance: float) -> list[Scores]:
+def probe(model: SplitModel, spec: ModelSpec, context: int, tolerance: float) -> list[ScoreRule]:
     """Returns what each layer asks of attention, or raises StartupError."""
     try:
         return _probe(model, spec, context, tolerance)
@@ -100,9 +107,11 @@ def probe(model: SplitModel, spec: ModelSpec, context: int, tolerance: float) ->
         raise refusal(spec.family, f"its code fails on a flat batch ({first_line(error)})") from error
 
 
-def _probe(model: SplitModel, spec: ModelSpec, context: int, tolerance: float) -> list[Scores]:
+def _probe(model: SplitModel, spec: ModelSpec, context: int, tolerance: float) -> list[ScoreRule]:
     def logits(tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return model.head(model.body(tokens, positions.clamp(0, context - 1), _Witness(spec, context, masks=False)))
+        return model.head(
+            model.body(tokens, positions.clamp(0, context - 1), _CheckingAttention(spec, context, masks=False))
+        )
 
     def differ(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
         return bool(((ours - theirs).std(1) > tolerance * theirs.std(1)).any())
@@ -111,20 +120,20 @@ def _probe(model: SplitModel, spec: ModelSpec, context: int, tolerance: float) -
     AttentionInterface.register(_WITH_MASKS, dispatch)
     AttentionMaskInterface.register(_WITH_MASKS, _sampled_mask(context))
     model.whole.config._attn_implementation = _WITH_MASKS
-    model.attend = witness = _Witness(spec, context, masks=True)
-    own = model.whole(input_ids=tokens[None, : min(3, context)], use_cache=False).logits[0]
+    model.attend = checker = _CheckingAttention(spec, context, masks=True)
+    expected = model.whole(input_ids=tokens[None, : min(3, context)], use_cache=False).logits[0]
     model.whole.config._attn_implementation = IMPLEMENTATION
 
-    if len(witness.scores) != len(spec.layers):
-        raise refusal(spec.family, f"only {len(witness.scores)} of its {len(spec.layers)} layers use attention")
-    if own.shape[1] != spec.vocab_size:
-        raise refusal(spec.family, f"it gives {own.shape[1]} logits for a vocabulary of {spec.vocab_size}")
-    if not own.isfinite().all():
+    if len(checker.scores) != len(spec.layers):
+        raise refusal(spec.family, f"only {len(checker.scores)} of its {len(spec.layers)} layers use attention")
+    if expected.shape[1] != spec.vocab_size:
+        raise refusal(spec.family, f"it gives {expected.shape[1]} logits for a vocabulary of {spec.vocab_size}")
+    if not expected.isfinite().all():
         raise refusal(spec.family, "its logits are not finite numbers once its matrices are packed")
-    if differ(logits(tokens[: len(own)], torch.arange(len(own))), own):
+    if differ(logits(tokens[: len(expected)], torch.arange(len(expected))), expected):
         raise refusal(spec.family, "it computes otherwise when it is given positions and its head runs apart")
-    # The same sequence without its first token, between two others, of which one is at the context's end.
+    # Tokens 1 and 2 of the same sequence, between two other sequences, of which one is at the context's end.
     mixed = logits(tokens[[3, 4, 1, 2, 5]], torch.tensor([context - 2, context - 1, 1, 2, 0]))
-    if differ(mixed[2 : 1 + len(own)], own[1:]):
+    if differ(mixed[2 : 1 + len(expected)], expected[1:]):
         raise refusal(spec.family, "tokens in one batch affect one another outside attention")
-    return witness.scores
+    return checker.scores

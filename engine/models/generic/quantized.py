@@ -22,31 +22,38 @@ _ACTIVATION_SCALES = re.compile(r"(.*\.(act|act_fn|activation_fn|gelu_impl))\.sc
 def split_checkpoint(
     empty: Any, checkpoint: Safetensors, folder: Path, renames: dict[str, str], dtype: torch.dtype
 ) -> tuple[dict[str, torch.Tensor], dict[str, ReadParts]]:
-    """What transformers is to load, and how to read each parameter that it gets a stand-in for.
+    """Returns the tensors that transformers is to load, and a reader for each parameter that gets a stand-in.
 
     `empty` is the model on the meta device.
     """
-    naming, sources = Naming(empty, renames or None), defaultdict[str, dict[str, Destination]](dict)
+    naming = Naming(empty, renames or None)
+    sources = defaultdict[str, dict[str, Destination]](dict)  # the checkpoint's tensors for each parameter
     for name in checkpoint.names:
         if destination := naming.destination(name):
             sources[destination.parameter][name] = destination
-    packed, parameters = {matrix.name: matrix for matrix in matrices(empty)}, empty.state_dict()
+    packed = {matrix.name: matrix for matrix in matrices(empty)}
+    parameters = empty.state_dict()
     tensors: dict[str, torch.Tensor] = {}
     readers: dict[str, ReadParts] = {}
-    for parameter, own in sources.items():
-        (first, destination), shape = next(iter(own.items())), parameters[parameter].shape
-        if not any(name in checkpoint.quantized or ".switch_mlp." in name for name in own):
-            tensors |= {name: checkpoint.tensor(name) for name in own}
+    for parameter, parts in sources.items():
+        first, destination = next(iter(parts.items()))
+        shape = parameters[parameter].shape
+        if not any(name in checkpoint.quantized or ".switch_mlp." in name for name in parts):
+            tensors |= {name: checkpoint.tensor(name) for name in parts}
         elif destination.rearranged or (parameter not in packed and len(shape) != 2):
             raise refusal(empty.config.model_type, f"its code takes {first} in a form that cannot stay quantized")
         elif parameter in packed:
-            names = {each.part: name for name, each in own.items()}
+            names = {each.part: name for name, each in parts.items()}
             if len(names) < destination.parts:
                 raise StartupError(f"The checkpoint in {folder} has {first}, but not the rest of {parameter}.")
             tensors[parameter] = stand_in(shape, dtype)
-            shape = (*shape[:-2], shape[-1], shape[-2]) if packed[parameter].transposed else shape
+            rows, inputs = shape[-2:]
+            if packed[parameter].transposed:
+                rows, inputs = inputs, rows
             in_order = [names[part] for part in sorted(names)]
-            readers[parameter] = partial(_read, checkpoint, in_order, shape, destination.one_expert)
+            readers[parameter] = partial(
+                _read, checkpoint, in_order, (*shape[:-2], rows, inputs), destination.one_expert
+            )
         else:  # a router, or another small matrix that the model's code multiplies by itself
             weight = checkpoint.matrix(first, *shape)
             tensors[first] = weight if isinstance(weight, torch.Tensor) else weight.widened(torch.float32)
@@ -54,7 +61,7 @@ def split_checkpoint(
 
 
 def scale_activations(model: Any, checkpoint: Safetensors) -> None:
-    """Where an MLP has no gate to take up AWQ's scales, its activation is divided by them."""
+    """Divides activations by AWQ's scales, in the MLPs that have no gate to take those up."""
     for found in filter(None, map(_ACTIVATION_SCALES.fullmatch, checkpoint.names)):
         try:
             activation = model.get_submodule(found[1])
@@ -65,7 +72,9 @@ def scale_activations(model: Any, checkpoint: Safetensors) -> None:
 
 
 def _read(checkpoint: Safetensors, names: list[str], shape: tuple[int, ...], apart: bool, expert: int) -> list[Weight]:
-    rows, inputs = shape[-2] // len(names), shape[-1]
+    """Reads the parts of one expert's matrix. With `apart`, each expert has tensors of its own."""
+    rows = shape[-2] // len(names)
+    inputs = shape[-1]
     if apart:
         return [checkpoint.matrix(_EXPERT_INDEX.sub(str(expert), name), rows, inputs) for name in names]
     return [checkpoint.matrix(name, rows, inputs, (expert, shape[0]) if len(shape) == 3 else None) for name in names]

@@ -25,7 +25,7 @@ _MOST_UNPACKED = 1 << 28  # parameters outside the packed matrices, which a rehe
 
 @dataclass(frozen=True)
 class _MadeUpMatrix:
-    """Each output is one input times a number of its own, which takes no memory."""
+    """A `Linear` that takes no memory: each output is one input times a number of its own."""
 
     outputs: int
     inputs: int
@@ -39,6 +39,7 @@ class _MadeUpMatrix:
 
 
 def rehearse(spec: ModelSpec, context: int) -> None:
+    """Runs the probe with made-up weights. It does nothing for a model whose unpacked parameters are too many."""
     assert spec.generic is not None
     config = parse_config(spec.generic.config, spec.generic.code)
     pin_long_rope(config, context)
@@ -58,7 +59,7 @@ def rehearse(spec: ModelSpec, context: int) -> None:
 
 
 def _fill(model: Any, packed: set[torch.Tensor]) -> None:
-    """Buffers get what transformers computes for them, and the other parameters seeded values near 1."""
+    """Gives buffers the values that transformers computes for them, and unpacked parameters seeded values near 1."""
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))

@@ -15,6 +15,7 @@ Attend = Callable[..., torch.Tensor]
 
 
 def dispatch(module: Any, *arguments: Any, **options: Any) -> tuple[torch.Tensor, None]:
+    """The attention function that transformers calls. It passes the call to the `attend` of the present pass."""
     return module.split_model.attend(module, *arguments, **options), None
 
 
@@ -22,7 +23,9 @@ AttentionInterface.register(IMPLEMENTATION, dispatch)
 
 
 class SplitModel:
-    attend: Attend
+    """Runs a transformers model's body and its head as separate calls."""
+
+    attend: Attend  # of the pass that is running
 
     def __init__(self, model: Any) -> None:
         self.whole = model
@@ -33,6 +36,7 @@ class SplitModel:
         model.config._attn_implementation = IMPLEMENTATION
 
     def body(self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor:
+        """Returns the last hidden rows of a flat batch, with `attend` as every layer's attention."""
         self.attend = attend
         output = self._body(input_ids=tokens[None].long(), position_ids=positions[None].long(), use_cache=False)
         self._output = type(output)
@@ -40,7 +44,11 @@ class SplitModel:
         return hidden
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Runs the whole model with a body that only returns `hidden`: soft-capping and scaling live around it."""
+        """Returns the logits of hidden rows.
+
+        It runs the whole model with a body that only returns `hidden`, since soft-capping and scaling live around the
+        head.
+        """
         self._body.forward = partial(_answer, self._output(last_hidden_state=hidden[None]))
         try:
             tokens = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)

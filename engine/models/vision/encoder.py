@@ -50,7 +50,8 @@ class ImageEncoder:
     def __init__(self, tower: Tower, folder: Path, dtype: torch.dtype, backend: Backend) -> None:
         self.tower = tower
         self.progress = 0  # the pieces done so far, which shows that the worker has not stalled
-        self._backend, self._dtype = backend, dtype
+        self._backend = backend
+        self._dtype = dtype
         self._caches: dict[tuple[int, int, int], tuple[AttentionLayer, ScratchCache]] = {}
         self._checkpoint = Safetensors(folder)
         self._names = {tower.renamed(name): name for name in self._checkpoint.names}
@@ -69,7 +70,8 @@ class ImageEncoder:
 
     def encode(self, inputs: Any, pacer: Pacer) -> torch.Tensor:
         """Returns an image's features as [tokens, layers, hidden], from what `Tower.inputs` gave."""
-        self._pacer, inputs = pacer, inputs.to(self._backend.torch_device)
+        self._pacer = pacer
+        inputs = inputs.to(self._backend.torch_device)
         return torch.cat([torch.stack(layers, dim=1) for layers in self.tower.features(self._model, inputs)])
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
@@ -100,9 +102,11 @@ class ImageEncoder:
         shape = heads, kv_heads, size
         if shape not in self._caches:
             if self._backend.word_attention and self._dtype != torch.float32:
-                dtype, multiple = torch.bfloat16, 16
+                dtype = torch.bfloat16
+                multiple = 16
             else:
-                dtype, multiple = torch.float32, 2
+                dtype = torch.float32
+                multiple = 2
             size += -size % multiple
             layer = whole_attention(heads, kv_heads, size, scale, dtype)
             self._caches[shape] = layer, ScratchCache(2 * kv_heads * size * dtype.itemsize)
@@ -112,11 +116,12 @@ class ImageEncoder:
         self, work: Callable[[int, torch.Tensor], torch.Tensor], rows: torch.Tensor, row_products: int
     ) -> torch.Tensor:
         """Calls `work(first row, rows)` piece by piece, and joins the results. A row costs `row_products`."""
-        results, first = [], 0
+        results = []
+        first = 0
         while first < len(rows):
             self._pacer.give_way()
             products = _PIECE_PRODUCTS if self._pacer.contested else _PIECE_PRODUCTS * _UNCONTESTED_FACTOR
-            count = max(_LEAST_ROWS, products \/\/ row_products)
+            count = max(_LEAST_ROWS, products // row_products)
             results.append(work(first, rows[first : first + count]))
             first += count
             self.progress += 1
@@ -130,7 +135,10 @@ class ImageEncoder:
         return self._backend.layer_norm(x.reshape(-1, x.shape[-1]).contiguous(), norm, bias).view(x.shape)
 
     def _load(self, module: Any, path: str, activation: Activation | None, initialize: Callable[[Any], None]) -> None:
-        """Only the module's own tensors. Buffers that no checkpoint holds are made as transformers makes them."""
+        """Loads a module's own tensors, without its children's, and has the back end run it where it can.
+
+        Buffers that no checkpoint holds are made as transformers makes them.
+        """
         stored = {name: tensor.shape for name, tensor in module.state_dict().items() if "." not in name}
         device = self._backend.torch_device
         if any(name not in stored for name, _ in module.named_buffers(recurse=False)):
@@ -140,11 +148,8 @@ class ImageEncoder:
             if type(module) is nn.Linear and name == "weight":
                 setattr(module, name, stand_in(shape, device=device))
             else:
-                setattr(
-                    module,
-                    name,
-                    self._checkpoint.floats(self._name(path, name), *shape).to(device, torch.float32, copy=True),
-                )
+                tensor = self._checkpoint.floats(self._name(path, name), *shape)
+                setattr(module, name, tensor.to(device, torch.float32, copy=True))
         if type(module) is nn.Linear:
             weight = self._checkpoint.matrix(self._name(path, "weight"), module.out_features, module.in_features)
             packed = packable([weight], self._dtype, self._backend.abilities.keeps_quantized)
@@ -161,19 +166,23 @@ class ImageEncoder:
         return name
 
 
-def _fused_activation(mlp: nn.Module) -> tuple[nn.Module, Activation] | None:
-    """Takes an MLP's activation away, for the matrix before it to apply."""
-    for matrix, function in _MLPS:
-        if hasattr(mlp, matrix) and (activation := _ACTIVATIONS.get(type(getattr(mlp, function, None)))):
-            setattr(mlp, function, nn.Identity())
-            return getattr(mlp, matrix), activation
-    return None
+def _take_activations(model: nn.Module) -> dict[nn.Module, Activation]:
+    """Removes the MLPs' activations that the back end has, and returns them by the matrix that is to apply each."""
+    activations = {}
+    for mlp in list(model.modules()):
+        for matrix, function in _MLPS:
+            activation = _ACTIVATIONS.get(type(getattr(mlp, function, None)))
+            if activation and hasattr(mlp, matrix):
+                setattr(mlp, function, nn.Identity())
+                activations[getattr(mlp, matrix)] = activation
+                break
+    return activations
 
 
 def _attend(
     module: Any, queries: Any, keys: Any, values: Any, attention_mask: None, scaling: float, **_: Any
 ) -> tuple[torch.Tensor, None]:
-    """A tower gets one piece of an image at a time, without padding."""
+    """The attention function that transformers calls. A tower gets one piece of an image at a time, unpadded."""
     return module.attend(queries[0], keys[0], values[0], scaling)[None], None
 
 

@@ -23,7 +23,8 @@ def open_picture(data: bytes) -> Image.Image:
 
 def as_seen(picture: Image.Image) -> Image.Image:
     """Returns the picture's first frame in sRGB, upright, and on white where it is transparent."""
-    profile, picture = picture.info.get("icc_profile"), ImageOps.exif_transpose(picture)
+    profile = picture.info.get("icc_profile")
+    picture = ImageOps.exif_transpose(picture)
     if picture.mode in _SIXTEEN_BITS:  # converting would clip it
         picture = picture.point(lambda value: value / 257).convert("L")
     if picture.has_transparency_data:

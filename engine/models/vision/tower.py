@@ -40,7 +40,8 @@ class Tower:
         """
         import transformers
 
-        self.config, self.vision = config, config.vision_config
+        self.config = config
+        self.vision = config.vision_config
         processor_class = getattr(transformers, self.processor_class)
         self.processor = processor_class.from_dict(processor_class.get_image_processor_dict(folder)[0])
         self._configure(most_tokens)
@@ -96,9 +97,13 @@ class Tower:
         hidden = self.vision.hidden_size if layers else 0
         inner = self.vision.intermediate_size if layers else 0
         if gated:
-            mlp_matrices, norms_and_biases, inner_rows = 3, 4 * hidden, 3
+            mlp_matrices = 3
+            norms_and_biases = 4 * hidden
+            inner_rows = 3
         else:
-            mlp_matrices, norms_and_biases, inner_rows = 2, 9 * hidden + inner, 1
+            mlp_matrices = 2
+            norms_and_biases = 9 * hidden + inner
+            inner_rows = 1
         return VisionSpec(
             image_token=self.config.image_token_id,
             matrix_weights=matrix_weights + layers * hidden * (4 * hidden + mlp_matrices * inner),

@@ -14,31 +14,41 @@ from engine.models.checkpoints.gguf.grids import GRID_TYPES, Bytes, Fields
 
 
 def unpack(name: str, rows: Bytes) -> Codes:
-    """`rows` are whole rows of a tensor of the type `name`, as the file has them."""
-    form, kind = FORMATS[name], gguf.GGMLQuantizationType[name]
+    """Takes apart whole rows of a tensor of the type `name`, given as the file has them."""
+    form = FORMATS[name]
+    kind = gguf.GGMLQuantizationType[name]
     fields = _TYPES[name](rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
     types = "uint8", form.scale, form.offset, form.fine_scale, form.fine_offset
-    tensors: list[Any] = [
-        None if field is None else torch.from_numpy(_own(field).reshape(len(rows), -1)).view(getattr(torch, str(dtype)))
-        for field, dtype in zip(fields, types, strict=False)
-    ]
-    if form.block is None:
+    tensors: list[Any] = []
+    for field, dtype in zip(fields, types, strict=False):
+        if field is None:
+            tensors.append(None)
+        else:
+            tensors.append(torch.from_numpy(_contiguous(field).reshape(len(rows), -1)).view(getattr(torch, str(dtype))))
+    if form.block is None:  # every block has given the same scale, and a row takes one
         tensors[1] = tensors[1][:, :1]
     return Codes(*tensors)
 
 
-def _own(field: NDArray[Any]) -> NDArray[Any]:
-    """Contiguous. numpy copies one wide element many times as fast as a short run of bytes."""
+def _contiguous(field: NDArray[Any]) -> NDArray[Any]:
+    """Returns the field contiguous and writable, as a copy if need be.
+
+    Each row is copied as one wide element, which numpy does many times as fast as a short run of bytes.
+    """
     if field.flags.c_contiguous and field.flags.writeable:
         return field
     return field.view(f"V{field.shape[-1] * field.itemsize}").copy().view(field.dtype)
 
 
 def _spread(packed: Bytes, bits: int, run: int, up: int = 0) -> Bytes:
-    """The values in the lowest `bits` of a run of bytes come first, then those above them. Each is moved `up` bits."""
-    whole, count = _own(packed).reshape(-1), 8 // bits
+    """Unpacks values of `bits` bits into a byte each, shifted `up` bits.
+
+    Within each `run` of bytes, the values in the lowest bits come first, and then those above them.
+    """
+    whole = _contiguous(packed).reshape(-1)
+    count = 8 // bits
     words: NDArray[Any] = whole.view(np.uint64 if len(whole) % 8 == 0 else np.uint8)
-    mask = int.from_bytes(bytes([2**bits - 1 << up]) * words.itemsize)
+    mask = int.from_bytes(bytes([(2**bits - 1) << up]) * words.itemsize)
     spread = np.empty((len(whole) // run, count), f"V{run}")
     for place, shift in enumerate(range(-up, 8 - up, bits)):
         moved = words >> shift if shift >= 0 else words << -shift
@@ -48,16 +58,21 @@ def _spread(packed: Bytes, bits: int, run: int, up: int = 0) -> Bytes:
 
 
 def _negated(halves: Bytes) -> NDArray[np.uint16]:
+    """Flips the sign of each float16. GGUF subtracts its minimums, and we add offsets."""
     return halves.view(np.uint16) ^ np.uint16(0x8000)
 
 
 def _five_bits(packed: Bytes) -> Bytes:
-    fifth = np.unpackbits(_own(packed[:, :4]).reshape(-1), bitorder="little").reshape(len(packed), 32)
+    """Unpacks the codes of Q5_0 and Q5_1, whose fifth bits come first and apart."""
+    fifth = np.unpackbits(_contiguous(packed[:, :4]).reshape(-1), bitorder="little").reshape(len(packed), 32)
     return _spread(packed[:, 4:], 4, 16) | fifth * np.uint8(16)
 
 
 def _six_bit_factors(blocks: Bytes) -> Fields:
-    """Of Q4_K and Q5_K. The first four of each eight have a byte, whose top bits belong to the other four."""
+    """Returns the scales, offsets and 6-bit fine factors of Q4_K and Q5_K.
+
+    Of each eight fine factors, the first four have a byte each, whose top bits belong to the other four.
+    """
     words = blocks[:, 4:16].view(np.uint32)
     low = words[:, 2]
     fine = (
@@ -68,7 +83,7 @@ def _six_bit_factors(blocks: Bytes) -> Fields:
 
 
 def _q2_k(blocks: Bytes) -> Fields:
-    both = _own(blocks[:, :16])
+    both = _contiguous(blocks[:, :16])
     return _spread(blocks[:, 16:80], 2, 32), blocks[:, 80:82], _negated(blocks[:, 82:]), both & 15, both >> 4
 
 
@@ -93,19 +108,22 @@ def _iq4_xs(blocks: Bytes) -> Fields:
 
 
 def _mxfp4(blocks: Bytes) -> Fields:
-    """A scale is 2 ** (byte - 127), and is halved for the table. These are its bits as a bfloat16."""
+    """Unpacks MXFP4. A scale is 2 ** (byte - 127), halved for the table, and is built as the bits of a bfloat16."""
     exponents = blocks[:, :1].astype(np.uint16)
-    return _spread(blocks[:, 1:], 4, 16), np.where(exponents < 2, 0x20 << exponents, exponents - 1 << 7)
+    return _spread(blocks[:, 1:], 4, 16), np.where(exponents < 2, 0x20 << exponents, (exponents - 1) << 7)
 
 
 def _nvfp4(blocks: Bytes) -> Fields:
-    fine = _own(blocks[:, :4]) & 0x7F
+    fine = _contiguous(blocks[:, :4]) & 0x7F
     fine[fine == 0x7F] = 0  # which would be NaN
     return _spread(blocks[:, 4:], 4, 8), np.full((len(blocks), 1), 0.5, np.float16), None, fine
 
 
 def _tq1_0(blocks: Bytes) -> Fields:
-    """A byte is a fraction of 256 with five ternary digits, or four. A run's first digits come first, and so on."""
+    """Unpacks TQ1_0, in which a byte is a fraction of 256 with five ternary digits, or four.
+
+    The first digits of a run of bytes come first, then the second ones, and so on.
+    """
     runs = []
     for packed, digits in (blocks[:, :32], 5), (blocks[:, 32:48], 5), (blocks[:, 48:52], 4):
         for digit in range(digits):
@@ -119,7 +137,7 @@ _TYPES: dict[str, Callable[[Bytes], Fields]] = {
     "Q4_1": lambda blocks: (_spread(blocks[:, 4:], 4, 16), blocks[:, :2], blocks[:, 2:4]),
     "Q5_0": lambda blocks: (_five_bits(blocks[:, 2:]), blocks[:, :2]),
     "Q5_1": lambda blocks: (_five_bits(blocks[:, 4:]), blocks[:, :2], blocks[:, 2:4]),
-    "Q8_0": lambda blocks: (_own(blocks[:, 2:]) ^ 128, blocks[:, :2]),
+    "Q8_0": lambda blocks: (_contiguous(blocks[:, 2:]) ^ 128, blocks[:, :2]),
     "Q2_K": _q2_k,
     "Q3_K": _q3_k,
     "Q4_K": lambda blocks: (_spread(blocks[:, 16:], 4, 32), *_six_bit_factors(blocks)),

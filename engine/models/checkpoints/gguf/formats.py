@@ -5,7 +5,8 @@ from typing import Any
 from engine.kernels.quantized_format import E2M1_TWICE, Format
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_K: dict[str, Any] = {"block": 256, "fine_scale": "int8"}
+# Fields that several formats share.
+_K: dict[str, Any] = {"block": 256, "fine_scale": "int8"}  # the K-quants' blocks
 _MINIMUMS: dict[str, Any] = {"offset": "float16", "fine_offset": "int8"}
 _GRID: dict[str, Any] = _K | {"bits": 4, "scale": "float32"}
 

@@ -26,7 +26,10 @@ _WITH_EIGHTH_SIGN = _BYTES[:128] | _BITS[:128].sum(axis=1, dtype=np.uint8) % 2 <
 
 @cache
 def _grid(name: str) -> NDArray[Any]:
-    """Each point as one word, with a byte for each of its numbers: its rank among the grid's different numbers."""
+    """Returns a type's grid, each point as one word.
+
+    The word has a byte for each of the point's numbers, which is its rank among the grid's different numbers.
+    """
     kind = getattr(gguf.quants, name)
     kind.init_grid()
     ranks: Bytes = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
@@ -44,7 +47,7 @@ def _bit_fields(words: NDArray[Any], bits: int, count: int) -> NDArray[np.uint16
 
 
 def _scale(halves: Bytes, factor: float) -> NDArray[np.float32]:
-    """As a float32, since the product can be too small or too fine for a float16."""
+    """Returns float16 scales times a factor, as float32: the product can be too small or too fine for a float16."""
     return _words(halves, np.float16).astype(np.float32) * np.float32(factor)
 
 
@@ -54,13 +57,13 @@ def _odd(numbers: NDArray[Any]) -> NDArray[np.int8]:
 
 
 def _signed_codes(name: str, points: NDArray[Any], signs: NDArray[Any]) -> Bytes:
-    """`signs` has a byte for each eight weights."""
+    """Returns the codes of the grid's points with their signs. `signs` has a byte for each eight weights."""
     codes: NDArray[np.uint64] = _grid(name).take(points).view(np.uint64) | _NEGATIONS.take(signs)
     return codes.view(np.uint8)
 
 
 def _signs_and_scales(words: NDArray[np.uint32]) -> tuple[Bytes, NDArray[np.int8]]:
-    """Of the XXS types, in which a word has four times seven signs, and a fine scale above them."""
+    """Returns the signs and fine scales of the XXS types. A word has four times seven signs, and a scale on top."""
     return _WITH_EIGHTH_SIGN.take(_bit_fields(words, 7, 4)), _odd(words >> 28)
 
 
@@ -95,21 +98,27 @@ def _iq3_s(blocks: Bytes) -> Fields:
 
 
 def _iq1_s(blocks: Bytes) -> Fields:
-    """A group's numbers are -1, 0 and 1, all shifted up or down by an eighth.
+    """Unpacks IQ1_S, in which a group's numbers are -1, 0 and 1, all shifted up or down by an eighth.
 
     Shifted up, they are the codes 0, 1 and 2 less 7/8. Shifted down, they are the negatives of the same.
     """
     words = _words(blocks[:, 34:], np.uint16)
     points = blocks[:, 2:34] | _bit_fields(words, 3, 4) << 8
     ranks = _grid("IQ1_S").take(points).view(np.uint8).reshape(len(blocks), 8, 32)
-    down, size = words >> 15 == 1, _odd(words >> 12 & 7)
-    codes, fine = np.where(down[:, :, None], 2 - ranks, ranks), np.where(down, -size, size)
+    down = (words >> 15) == 1
+    size = _odd((words >> 12) & 7)
+    codes = np.where(down[:, :, None], 2 - ranks, ranks)
+    fine = np.where(down, -size, size)
     return codes, blocks[:, :2], _scale(blocks[:, :2], -7 / 8), fine, fine
 
 
 def _iq1_m(blocks: Bytes) -> Fields:
-    """Each run of eight has a shift of its own. The scale lies in the top four bits of each of the last four words."""
-    nibbles, words = _bit_fields(blocks[:, 32:48], 4, 2), _words(blocks[:, 48:], np.uint16)
+    """Unpacks IQ1_M, in which each run of eight has a shift of its own.
+
+    The scale lies in the top four bits of each of the last four words.
+    """
+    nibbles = _bit_fields(blocks[:, 32:48], 4, 2)
+    words = _words(blocks[:, 48:], np.uint16)
     points = blocks[:, :32] | (nibbles & 7) << 8
     codes = _grid("IQ1_M").take(points) | _NEGATIONS.take(np.where(nibbles & 8, 0xFF, 0))
     scale = np.bitwise_or.reduce(words >> 12 << np.array([0, 4, 8, 12], np.uint16), axis=1, keepdims=True)

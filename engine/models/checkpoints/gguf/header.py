@@ -34,6 +34,8 @@ _BEFORE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
 
 
 class TensorInfo(NamedTuple):
+    """A tensor's type and shape, and where its bytes lie."""
+
     type: str  # such as Q4_K
     shape: tuple[int, ...]  # as torch has it, with a row's length last
     file: str
@@ -42,23 +44,25 @@ class TensorInfo(NamedTuple):
 
 
 class Header(NamedTuple):
+    """What a GGUF file or split set says before its data."""
+
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
     data_start: int  # the bytes that the header takes, in the first file of a split set
 
 
 def is_gguf(path: Path) -> bool:
-    """Any other model is a folder."""
+    """Whether a model's path is that of a GGUF file. Any other model is a folder."""
     return path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
 
 
 def same_shape(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    """GGUF's writers drop dimensions of 1."""
+    """Whether two shapes are equal apart from dimensions of 1, which GGUF's writers drop."""
     return [size for size in stored if size != 1] == [size for size in wanted if size != 1]
 
 
 def shard_names(first: str) -> list[str]:
-    """The files of the split set that begins with this one, which may stand alone."""
+    """Returns the files of the split set that begins with this one, which may stand alone."""
     if not (match := _SHARD.fullmatch(first)):
         return [first]
     stem, number, count, suffix = match.groups()
@@ -68,27 +72,40 @@ def shard_names(first: str) -> list[str]:
     return names
 
 
+class _FileVersion(NamedTuple):
+    """A file as it is now. As a key of the cache of headers, it changes when the file does."""
+
+    name: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
 def read_header(path: Path) -> Header:
-    """Of a whole split set. Callers share the result, and must not change it."""
+    """Returns the header of a file, or of its whole split set. Callers share the result, and must not change it."""
     names = shard_names(str(path))
-    files: list[tuple[str, int, int, int]] = []
+    files: list[_FileVersion] = []
     try:
         for name in names:
             if files and not Path(name).exists():
                 raise StartupError(f"{name} is missing. It is file {len(files) + 1} of a split set of {len(names)}.")
             status = Path(name).stat()
-            files.append((str(Path(name).absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            files.append(
+                _FileVersion(str(Path(name).absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            )
         return _read_set(tuple(files))
     except OSError as error:
         raise StartupError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
 @lru_cache(maxsize=2)  # a model and its draft
-def _read_set(files: tuple[tuple[str, int, int, int], ...]) -> Header:
+def _read_set(files: tuple[_FileVersion, ...]) -> Header:
+    """Joins the headers of a split set's files, and checks that they belong together."""
     whole = None
-    for index, (name, size, *_) in enumerate(files):
+    for index, file in enumerate(files):
+        name = file.name
         with open(name, "rb") as stream:
-            header = parse_header(stream, name, size)
+            header = parse_header(stream, name, file.size)
         number = header.metadata.get(Keys.Split.LLM_KV_SPLIT_NO, 0)
         count = header.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT) or 1
         if type(number) is not int or type(count) is not int:
@@ -106,17 +123,21 @@ def _read_set(files: tuple[tuple[str, int, int, int], ...]) -> Header:
             whole.tensors.update(header.tensors)
     assert whole is not None
     if whole.metadata.get(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, len(whole.tensors)) != len(whole.tensors):
-        raise StartupError(f"The files beside {files[0][0]} are not of one split set: their tensors do not add up.")
+        raise StartupError(f"The files beside {files[0].name} are not of one split set: their tensors do not add up.")
     return whole
 
 
 def parse_header(stream: BinaryIO, name: str, size: int) -> Header:
-    """Of one file of `size` bytes. Only reads forwards, and at most 1 MiB past the header."""
+    """Parses the header of one file of `size` bytes. It reads only forwards, and at most 1 MiB past the header."""
     parser = _Parser(stream, name, size)
     parser.check_start()
-    tensor_count, key_count = parser.count("tensors", _MAX_ENTRIES), parser.count("keys", _MAX_ENTRIES)
+    tensor_count = parser.count("tensors", _MAX_ENTRIES)
+    key_count = parser.count("keys", _MAX_ENTRIES)
     metadata = {parser.name(): parser.value(parser.number("I")) for _ in range(key_count)}
-    tensors = {(tensor := parser.name()): parser.tensor(tensor) for _ in range(tensor_count)}
+    tensors: dict[str, TensorInfo] = {}
+    for _ in range(tensor_count):
+        tensor = parser.name()
+        tensors[tensor] = parser.tensor(tensor)
     if (len(tensors), len(metadata)) != (tensor_count, key_count):
         raise _damaged(name, "it has two keys or two tensors of one name")
     alignment = metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
@@ -139,9 +160,15 @@ def _damaged(name: str, reason: str) -> StartupError:
 
 
 class _Parser:
+    """Reads a header's values in order from a stream, and bounds every count that the file claims."""
+
     def __init__(self, stream: BinaryIO, name: str, size: int) -> None:
-        self._stream, self._name, self._size = stream, name, size
-        self._buffer, self._at, self._passed = b"", 0, 0
+        self._stream = stream
+        self._name = name
+        self._size = size
+        self._buffer = b""
+        self._at = 0  # the next byte in the buffer
+        self._passed = 0  # the file's bytes before the buffer
         self._items_left = _MAX_ITEMS
 
     @property
@@ -149,6 +176,7 @@ class _Parser:
         return self._passed + self._at
 
     def check_start(self) -> None:
+        """Reads the magic number and the version, and says what the file is if it is no readable GGUF."""
         name = self._name
         self._fill(min(self._size, 64))
         if self._buffer.startswith(b"version https://git-lfs"):
@@ -169,6 +197,7 @@ class _Parser:
         return self._numbers(code, 1)[0]
 
     def count(self, what: str, limit: int, code: str = "Q") -> int:
+        """Reads a count of `what`, which must not exceed the limit."""
         count: int = self.number(code)
         if count > limit:
             raise _damaged(self._name, f"its header claims {count:,} {what}")
@@ -181,16 +210,19 @@ class _Parser:
         return self._values(kind, 1, 0)[0]
 
     def tensor(self, tensor: str) -> TensorInfo:
-        """Its offset counts from the end of the header."""
+        """Reads a tensor's entry, whose offset counts from the end of the header."""
         shape = tuple(reversed(self._numbers("Q", self.count("dimensions for a tensor", 4, "I"))))
-        number, offset = self.number("I"), self.number("Q")
+        number = self.number("I")
+        offset = self.number("Q")
         if number not in GGML_QUANT_SIZES:
             raise StartupError(
                 f"{self._name} stores {tensor!r} in a type that is not known (number {number}). "
                 "Use another quantization of the model, such as Q4_K_M."
             )
-        kind, (block, block_bytes) = GGMLQuantizationType(number).name, GGML_QUANT_SIZES[number]
-        if (shape or (1,))[-1] % block or math.prod(shape) >> 48:
+        kind = GGMLQuantizationType(number).name
+        block, block_bytes = GGML_QUANT_SIZES[number]
+        row_length = shape[-1] if shape else 1
+        if row_length % block or math.prod(shape) >= 1 << 48:
             raise _damaged(self._name, f"a {kind} tensor cannot have the shape {list(shape)}, as {tensor!r} does")
         return TensorInfo(kind, shape, self._name, offset, math.prod(shape) // block * block_bytes)
 
@@ -206,7 +238,8 @@ class _Parser:
         return [self._array(depth + 1) for _ in range(count)]
 
     def _array(self, depth: int) -> list[Any]:
-        kind, count = self.number("I"), self.count("items for an array", self._items_left)
+        kind = self.number("I")
+        count = self.count("items for an array", self._items_left)
         cost = 16 if kind == GGUFValueType.ARRAY else 1  # a list takes longer to make, and more memory
         self._items_left = max(0, self._items_left - count * cost)
         return self._values(kind, count, depth)
@@ -215,11 +248,13 @@ class _Parser:
         return list(struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(f"<{code}"))))
 
     def _strings(self, count: int) -> list[str]:
-        """A vocabulary is nearly all of a header, so those that lie within the buffer take no call of ours."""
+        """Reads strings. A vocabulary is nearly all of a header, so those in the buffer are read in a tight loop."""
         strings: list[str] = []
         while len(strings) < count:
             strings.append(self._take(self.count("bytes for a string", _MAX_BYTES)).decode(errors="replace"))
-            buffer, at, length = self._buffer, self._at, _LENGTH.unpack_from
+            buffer = self._buffer
+            at = self._at
+            length = _LENGTH.unpack_from
             last = len(buffer) - 8
             for _ in range(count - len(strings)):
                 if at > last or (end := at + 8 + length(buffer, at)[0]) > last:
@@ -235,6 +270,7 @@ class _Parser:
         return self._buffer[self._at - count : self._at]
 
     def _fill(self, count: int) -> None:
+        """Makes sure that the buffer holds the next `count` bytes."""
         if (lacking := self._at + count - len(self._buffer)) <= 0:
             return
         if self.position + count > _MAX_BYTES:
@@ -245,4 +281,6 @@ class _Parser:
                 raise StartupError(f"{self._name} is cut short: it ends within its header. Download it again.")
             parts.append(part)
             lacking -= len(part)
-        self._buffer, self._at, self._passed = b"".join(parts), 0, self.position
+        self._passed = self.position
+        self._buffer = b"".join(parts)
+        self._at = 0

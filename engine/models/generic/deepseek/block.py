@@ -14,27 +14,39 @@ from engine.models.generic.deepseek.mixture import Mixture
 def stream_mixer(
     config: Any, backend: Backend, matrix: torch.Tensor, scales: torch.Tensor, base: torch.Tensor
 ) -> StreamMixer:
-    """A checkpoint has one scale for reading, and in a layer two more, for adding and for passing on."""
+    """Returns the back end's hyper-connection for a checkpoint's tensors.
+
+    A checkpoint has one scale for reading, and in a layer two more, for adding and for passing on.
+    """
     n = config.hc_mult
-    each = scales.repeat_interleave(torch.tensor([n, n, n * n][: len(scales)]))
-    constants = config.hc_sinkhorn_iters, config.hc_eps, config.rms_norm_eps
-    return backend.stream_mixer(HyperConnection(n, config.hidden_size, matrix, each, base, *constants))
+    connection = HyperConnection(
+        streams=n,
+        size=config.hidden_size,
+        matrix=matrix,
+        scales=scales.repeat_interleave(torch.tensor([n, n, n * n][: len(scales)])),
+        base=base,
+        iterations=config.hc_sinkhorn_iters,
+        eps=config.hc_eps,
+        norm_eps=config.rms_norm_eps,
+    )
+    return backend.stream_mixer(connection)
 
 
 class Block:
-    """Streams are [rows, streams * hidden]."""
+    """One layer of DeepSeek V4. The residual streams that it takes and returns are [rows, streams * hidden]."""
 
     def __init__(self, module: Any, attention: Attention, config: Any, backend: Backend) -> None:
-        self._backend, self._attention, self._mixture = backend, attention, Mixture(module.mlp, backend)
-        self._attention_norm, self._mixture_norm = map(
-            norm_of, (module.input_layernorm, module.post_attention_layernorm)
-        )
-        self._around_attention, self._around_mixture = (
-            stream_mixer(config, backend, each.fn, each.scale, each.base) for each in (module.attn_hc, module.ffn_hc)
-        )
+        self._backend = backend
+        self._attention = attention
+        self._mixture = Mixture(module.mlp, backend)
+        self._attention_norm = norm_of(module.input_layernorm)
+        self._mixture_norm = norm_of(module.post_attention_layernorm)
+        first, second = module.attn_hc, module.ffn_hc
+        self._around_attention = stream_mixer(config, backend, first.fn, first.scale, first.base)
+        self._around_mixture = stream_mixer(config, backend, second.fn, second.scale, second.base)
 
     def store(self, streams: torch.Tensor, batch: Batch, rotations: Rotations) -> None:
-        """Only writes to the cache."""
+        """Writes the rows' keys to the cache, without computing the layer's result."""
         x, _ = self._around_attention.collapse(streams)
         self._attention.store(self._backend.norm(x, self._attention_norm), batch, rotations)
 

@@ -6,20 +6,26 @@ import torch
 
 from engine.kernels.interface import Backend, Linear
 
-_EPS = 1e-20  # beside the sum of the chosen scores
+_EPS = 1e-20  # is added to the sum of the chosen scores before dividing by it
 
 
 class Mixture:
+    """One layer's router and experts. In the first layers, a table gives each token its experts."""
+
     def __init__(self, module: Any, backend: Backend) -> None:
-        """`module` is packed. In the first layers, a table gives each token its experts."""
+        """Takes the weights from `module`, which is packed."""
         router, shared = module.gate, module.shared_experts
-        self._backend, self._router = backend, backend.linear(router.weight)
+        self._backend = backend
+        self._router = backend.linear(router.weight)
         del router.weight  # the plan counts it once
-        self._score, self._chosen, self._scale = router.score_fn, router.top_k, router.routed_scaling_factor
+        self._score = router.score_fn
+        self._chosen = router.top_k
+        self._scale = router.routed_scaling_factor
         self._by_token: bool = module.is_hash
         self._choice: torch.Tensor = router.tid2eid if self._by_token else router.e_score_correction_bias
         self._shared: list[Linear] = [each.packed for each in (shared.gate_proj, shared.up_proj, shared.down_proj)]
-        self._limit, self._experts = shared.limit, module.experts
+        self._limit = shared.limit
+        self._experts = module.experts
         self._experts._apply_gate = lambda both: self._gated(*both.chunk(2, dim=1))
 
     def __call__(self, x: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
@@ -35,6 +41,7 @@ class Mixture:
         return down(self._gated(gate(x), up(x)), add_to=self._experts(x, chosen, weights))
 
     def _gated(self, gates: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """Returns SiLU of the gates times `x`, both clamped to the model's limit."""
         gates = gates.clamp(max=self._limit).contiguous()
         self._backend.gate(gates, "silu", x.clamp(-self._limit, self._limit).contiguous(), 0)
         return gates

@@ -17,7 +17,8 @@ class Gemma3(Tower):
         self.processor.do_pan_and_scan = False
 
     def describe(self) -> VisionSpec:
-        vision, patches = self.vision, (self.vision.image_size // self.vision.patch_size) ** 2
+        vision = self.vision
+        patches = (self.vision.image_size // self.vision.patch_size) ** 2
         others = vision.hidden_size * (3 * vision.patch_size**2 + patches + self.config.text_config.hidden_size)
         return self._spec(
             matrix_weights=0,
@@ -35,7 +36,8 @@ class Gemma3(Tower):
         return spell(self.config.boi_token_id)
 
     def layout(self, width: int, height: int, spell: Spell) -> ImageLayout:
-        config, tokens = self.config, self.config.mm_tokens_per_image
+        config = self.config
+        tokens = self.config.mm_tokens_per_image
         text = spell(config.boi_token_id) + spell(config.image_token_id) * tokens + spell(config.eoi_token_id)
         return ImageLayout(f"\n\n{text}\n\n", tokens)
 

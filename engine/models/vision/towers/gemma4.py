@@ -30,7 +30,9 @@ class Gemma4(Tower):
     def layout(self, width: int, height: int, spell: Spell) -> ImageLayout:
         from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
-        config, patch, pooled = self.config, self.processor.patch_size, self.processor.pooling_kernel_size
+        config = self.config
+        patch = self.processor.patch_size
+        pooled = self.processor.pooling_kernel_size
         height, width = get_aspect_ratio_preserving_size(height, width, patch, self._patches, pooled)
         tokens = height * width // (patch * pooled) ** 2
         text = spell(config.boi_token_id) + spell(config.image_token_id) * tokens + spell(config.eoi_token_id)

@@ -21,10 +21,12 @@ class Gemma4Unified(Gemma4):
         That one joins patches into larger ones, which Gemma 4's can cut at once.
         """
         super()._configure(most_tokens)
-        self.processor.patch_size, self.processor.pooling_kernel_size = self.vision.model_patch_size, 1
+        self.processor.patch_size = self.vision.model_patch_size
+        self.processor.pooling_kernel_size = 1
 
     def describe(self) -> VisionSpec:
-        vision, hidden = self.vision, self.config.text_config.hidden_size
+        vision = self.vision
+        hidden = self.config.text_config.hidden_size
         matrices = vision.mm_embed_dim * (3 * vision.model_patch_size**2 + hidden)
         return self._described(matrices, 2 * vision.mm_posemb_size * vision.mm_embed_dim)
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from engine.models.spec import VisionSpec
 from engine.models.vision.tower import ImageLayout, Spell, Tower
 
-_BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
+_BORDER = "<fake_token_around_image>"
+_WHOLE = "<global-img>"
 _MOST_TILES = 6  # along a side: the vocabulary has no tokens for more
 
 
@@ -26,7 +27,8 @@ class Idefics3(Tower):
 
     def _configure(self, most_tokens: int) -> None:
         self._patches = (self.vision.image_size // self.vision.patch_size) ** 2
-        self._tile_tokens, tile = self._patches // self.config.scale_factor**2, self.vision.image_size
+        self._tile_tokens = self._patches // self.config.scale_factor**2
+        tile = self.vision.image_size
         if self.processor.max_image_size["longest_edge"] != tile:
             raise ValueError("its processor's tiles are not of its tower's size")
         most = max(1, min(_MOST_TILES, math.isqrt(max(0, most_tokens // self._tile_tokens - 1))))
@@ -34,7 +36,8 @@ class Idefics3(Tower):
         self.processor.do_resize = True
 
     def describe(self) -> VisionSpec:
-        vision, edge = self.vision, self.processor.size.longest_edge
+        vision = self.vision
+        edge = self.processor.size.longest_edge
         tiles = self._tiling(edge, edge).tiles or 1
         connector = vision.hidden_size * self.config.scale_factor**2 * self.config.text_config.hidden_size
         embeddings = vision.hidden_size * (3 * vision.patch_size**2 + self._patches)

@@ -21,7 +21,8 @@ class Qwen3Vl(Tower):
         self.processor.do_resize = True
 
     def describe(self) -> VisionSpec:
-        vision, pixels = self.vision, self.processor.size.longest_edge
+        vision = self.vision
+        pixels = self.processor.size.longest_edge
         layers = 1
         if self.config.model_type.startswith("qwen3_vl"):  # which adds further features after its first layers
             layers += len(getattr(vision, "deepstack_visual_indexes", ()))
