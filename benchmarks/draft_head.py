@@ -59,11 +59,11 @@ class Run:
 
     def __post_init__(self) -> None:
         backend: Any = self.engine.backend
-        drafter: Any = self.engine.generation.runner._drafter
+        drafter: Any = self.engine.executor.draft_runner
         self._draw, backend.draw = backend.draw, self._replaced_draw
         if drafter is not None:
             self._drafter = drafter
-            self.engine.generation.runner._drafter = self  # type: ignore[assignment]
+            self.engine.executor.draft_runner = self  # type: ignore[assignment]
 
     def fill(self, works: Any) -> Any:
         self._drafting = True

@@ -4,6 +4,7 @@ A layer, here, keeps one kind of thing. A model's layer that keeps several is li
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -15,6 +16,7 @@ _SHORT_TOKENS = 4096
 
 
 def blocks_for(tokens: int) -> int:
+    """The blocks that this many tokens reach into."""
     return -(-tokens // BLOCK_TOKENS)
 
 
@@ -111,7 +113,7 @@ class CompressedKind:
 
     @property
     def block_tokens(self) -> int:
-        """It ends on a group's boundary, and on one of the prefix index's."""
+        """The tokens that a block spans. It ends on a group's boundary, and on one of the prefix index's."""
         return self.stretch * math.lcm(BLOCK_TOKENS, self.rate)
 
     @property
@@ -133,13 +135,15 @@ class CompressedKind:
         return self.blocks_for(tokens)
 
     def stretched(self, room_bytes: int, context: int) -> "CompressedKind":
-        """With as many rows as fit in a layer's part of a block, and as the context has a use for."""
+        """This kind with as many rows as fit in a layer's part of a block, and as the context has a use for."""
         fitting = room_bytes // _ALIGNMENT * _ALIGNMENT // self.layer_bytes
         return replace(self, stretch=self.stretch * min(fitting, self.blocks_for(context)))
 
 
 @dataclass(frozen=True)
 class LayerGroup:
+    """Layers of one kind that share a block table, and so lie side by side in each of its blocks."""
+
     kind: LayerKind
     layers: tuple[int, ...]
 
@@ -160,13 +164,40 @@ Places = list[tuple[LayerKind, LayerPlace]]  # what one model keeps in the cache
 
 @dataclass(frozen=True)
 class CacheLayout:
+    """The groups of a model's layers, and the one size of block that they all use."""
+
     groups: tuple[LayerGroup, ...]
     block_bytes: int
-    step_tokens: int  # the widest window that a sequence gets in one step
+    step_tokens: int  # the longest chunk that a sequence gets in one step
 
     def layer(self, layer: int) -> tuple[LayerKind, LayerPlace]:
+        """What this layer keeps, and where."""
         index, group = next((i, group) for i, group in enumerate(self.groups) if layer in group.layers)
         return group.kind, LayerPlace(index, group.layers.index(layer) * _aligned(group.kind))
+
+    def only(self, layers: range) -> "CacheLayout":
+        """The layout of a stage that has these layers: the same groups and tables, in blocks just large enough."""
+        groups = tuple(
+            LayerGroup(group.kind, tuple(layer for layer in group.layers if layer in layers)) for group in self.groups
+        )
+        needed = max(-(-len(group.layers) * _aligned(group.kind) // _spanned(group.kind)) for group in groups)
+        return CacheLayout(groups, _round_up(max(needed, 1)), self.step_tokens)
+
+    def interleaved(self) -> "CacheLayout":
+        """The same groups, with the layers of each kind dealt out to them in turns.
+
+        A stage's blocks must hold its largest part of any group, so they are smallest when it has a like part of all.
+        """
+        dealt: list[list[int]] = [[] for _ in self.groups]
+        for kind in dict.fromkeys(group.kind for group in self.groups):
+            alike = {index: group.layers for index, group in enumerate(self.groups) if group.kind == kind}
+            layers = sorted(layer for members in alike.values() for layer in members)
+            # Each group's turns are spread evenly from 0 to 1, however many layers it has.
+            turns = [((i + 0.5) / len(members), index) for index, members in alike.items() for i in range(len(members))]
+            for layer, (_, index) in zip(layers, sorted(turns), strict=True):
+                dealt[index].append(layer)
+        groups = tuple(LayerGroup(group.kind, tuple(own)) for group, own in zip(self.groups, dealt, strict=True))
+        return replace(self, groups=groups)
 
     def peak_blocks(self, tokens: int) -> int:
         """The most blocks that one sequence of this length holds at a time, in all groups."""
@@ -179,20 +210,15 @@ class CacheLayout:
 
     def longest_sequence(self, blocks: int, limit: int) -> int:
         """The most tokens, up to `limit`, that one sequence can reach in a pool of this size."""
-        low, high = 0, limit
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (middle, high) if self.peak_blocks(middle) <= blocks else (low, middle - 1)
-        return low
+        return bisect_right(range(1, limit + 1), blocks, key=self.peak_blocks)
 
     def padding_bytes(self, group: LayerGroup) -> int:
         """What each of the group's blocks leaves unused, on average."""
-        blocks = group.kind.blocks if isinstance(group.kind, RecurrentKind) else 1
-        return self.block_bytes - len(group.layers) * group.kind.layer_bytes // blocks
+        return self.block_bytes - len(group.layers) * group.kind.layer_bytes // _spanned(group.kind)
 
     @property
     def state_blocks(self) -> int:
-        """What the recurrent state of one sequence takes."""
+        """The blocks that the recurrent state of one sequence takes."""
         return sum(group.kind.blocks for group in self.groups if isinstance(group.kind, RecurrentKind))
 
     @property
@@ -215,31 +241,48 @@ def lay_out(kinds: Sequence[LayerKind], context: int, step_tokens: int) -> Cache
     whole = [kind for kind in layers if not isinstance(kind, RecurrentKind)]  # a block holds whole layers of these
     smallest = max(map(_aligned, whole), default=0)
     sizes = {count * _aligned(kind) for kind in whole for count in range(1, len(layers[kind]) + 1)}
-    sizes = sizes or set(map(_aligned, layers))
+    if not sizes:
+        sizes = set(map(_aligned, layers))
 
-    def grouped(block_bytes: int) -> CacheLayout:
-        groups = []
-        for kind, members in layers.items():
-            if isinstance(kind, RecurrentKind):
-                blocks = -(-len(members) * _aligned(kind) // block_bytes)
-                groups.append(LayerGroup(replace(kind, blocks=blocks), tuple(members)))
-                continue
-            room = block_bytes // _aligned(kind)
-            for i in range(0, len(members), room):
-                own = tuple(members[i : i + room])
-                fitted = kind.stretched(block_bytes // len(own), context) if isinstance(kind, CompressedKind) else kind
-                groups.append(LayerGroup(fitted, own))
-        return CacheLayout(tuple(groups), block_bytes, step_tokens)
+    lengths = [context]  # of the sequences in which the padding is judged
+    if any(isinstance(kind, CompressedKind) for kind in layers):
+        # Compressed rows fill a block of any size, so in a long sequence they hide what all else wastes in a short one.
+        lengths.append(min(context, _SHORT_TOKENS))
+    if any(isinstance(kind, RecurrentKind) for kind in layers):
+        lengths.append(BLOCK_TOKENS)  # a long sequence's keys would hide a state's padding
 
-    # Compressed rows fill a block of any size, so in a long sequence they hide what all else wastes in a short one.
-    stretching = any(isinstance(kind, CompressedKind) for kind in layers)
-    lengths = [context, min(context, _SHORT_TOKENS)] if stretching else [context]
-    lengths += [BLOCK_TOKENS] * (len(whole) < len(layers))  # a long sequence's keys would hide a state's padding
-    return min(
-        (grouped(size) for size in sorted(sizes) if size >= smallest),
-        key=lambda layout: (max(_FAIR_PADDING, *map(layout.padding_share, lengths)), len(layout.groups)),
-    )
+    def badness(layout: CacheLayout) -> tuple[float, int]:
+        return max(_FAIR_PADDING, *map(layout.padding_share, lengths)), len(layout.groups)
+
+    sizes_that_fit = [size for size in sorted(sizes) if size >= smallest]
+    return min((CacheLayout(_groups(layers, size, context), size, step_tokens) for size in sizes_that_fit), key=badness)
+
+
+def _groups(layers: dict[LayerKind, list[int]], block_bytes: int, context: int) -> tuple[LayerGroup, ...]:
+    """Puts the layers of each kind into as few groups as blocks of this size allow."""
+    groups = []
+    for kind, members in layers.items():
+        if isinstance(kind, RecurrentKind):
+            blocks = -(-len(members) * _aligned(kind) // block_bytes)
+            groups.append(LayerGroup(replace(kind, blocks=blocks), tuple(members)))
+            continue
+        room = block_bytes // _aligned(kind)
+        for first in range(0, len(members), room):
+            own = tuple(members[first : first + room])
+            fitted = kind.stretched(block_bytes // len(own), context) if isinstance(kind, CompressedKind) else kind
+            groups.append(LayerGroup(fitted, own))
+    return tuple(groups)
+
+
+def _spanned(kind: LayerKind) -> int:
+    """The blocks across which a group of this kind lays its layers."""
+    return kind.blocks if isinstance(kind, RecurrentKind) else 1
 
 
 def _aligned(kind: LayerKind) -> int:
-    return -(-kind.layer_bytes // _ALIGNMENT) * _ALIGNMENT
+    """One layer's part of a block, with the padding that lets the next begin on a cache line."""
+    return _round_up(kind.layer_bytes)
+
+
+def _round_up(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -22,7 +22,10 @@ def allocate(size: int, huge_pages: bool = True) -> torch.Tensor:
 
 
 class SlabStorage:
-    """Kernels find block `i` at `addresses[i]`, so they read across slabs and growing copies nothing."""
+    """The bytes of one stage's blocks, on one device.
+
+    Kernels find block `i` at `addresses[i]`, so they read across slabs and growing copies nothing.
+    """
 
     def __init__(
         self, block_bytes: int, may_grow: Callable[[int, int], bool] | None = None, device: torch.device = _HOST
@@ -35,7 +38,9 @@ class SlabStorage:
         self.addresses = torch.empty(0, dtype=torch.int64)
 
     def grow(self, blocks: int, insist: bool) -> bool:
-        size, on_host = blocks * self.block_bytes, self._device == _HOST
+        """Adds a slab, or answers that there is no room. With `insist`, only a failed allocation is a no."""
+        size = blocks * self.block_bytes
+        on_host = self._device == _HOST
         may_grow = None if insist else self._may_grow
         if may_grow and not may_grow(len(self.blocks) * self.block_bytes, size):
             return False
@@ -52,7 +57,7 @@ class SlabStorage:
         return True
 
     def pieces(self, blocks: Sequence[int], offset: int, size: int) -> list[torch.Tensor]:
-        """The bytes from `offset` on of blocks that are laid end to end."""
+        """Views of `size` bytes from `offset` on, within blocks that are laid end to end."""
         each = self.block_bytes
         spanned = range(offset // each, -(-(offset + size) // each))
         return [self.blocks[blocks[i]][max(0, offset - i * each) : offset + size - i * each] for i in spanned]
@@ -61,8 +66,45 @@ class SlabStorage:
         self.blocks[target].copy_(self.blocks[source])
 
     def copy_out(self, block: int, payload: memoryview) -> None:
-        """This and `copy_in` serve any thread, without the GIL, and only for blocks on the host."""
+        """Copies a block on the host into `payload`. This and `copy_in` serve any thread, without the GIL."""
         np.copyto(np.frombuffer(payload, np.uint8), self.blocks[block].numpy())
 
     def copy_in(self, block: int, payload: memoryview) -> None:
         np.copyto(self.blocks[block].numpy(), np.frombuffer(payload, np.uint8))
+
+
+class SplitStorage:
+    """The storages of all stages as one. Each has its own part of every block, under the same number."""
+
+    def __init__(self, parts: Sequence[SlabStorage]) -> None:
+        self._parts = parts
+        self._blocks = 0  # that every part has
+
+    def grow(self, blocks: int, insist: bool) -> bool:
+        """Adds a slab to every part, or answers that one has no room. The others then keep theirs for the next try."""
+        wanted = self._blocks + blocks
+        for part in self._parts:
+            missing = wanted - len(part.blocks)
+            if missing > 0 and not part.grow(missing, insist):
+                return False
+        self._blocks = wanted
+        return True
+
+    def copy(self, source: int, target: int) -> None:
+        for part in self._parts:
+            part.copy(source, target)
+
+    def copy_out(self, block: int, payload: memoryview) -> None:
+        """Copies the parts of a block into `payload`, one after the other."""
+        for part, share in self._shares(payload):
+            part.copy_out(block, share)
+
+    def copy_in(self, block: int, payload: memoryview) -> None:
+        for part, share in self._shares(payload):
+            part.copy_in(block, share)
+
+    def _shares(self, payload: memoryview) -> Iterator[tuple[SlabStorage, memoryview]]:
+        start = 0
+        for part in self._parts:
+            yield part, payload[start : start + part.block_bytes]
+            start += part.block_bytes

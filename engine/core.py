@@ -8,6 +8,7 @@ from cache.pool import BlockPool
 from cache.storage import SlabStorage
 from config.logs import startup_warnings
 from config.settings import Settings
+from engine.execution.executor import Executor
 from engine.kernels.interface import Backend
 from engine.messages import Abort, Command, Embed, MapBlocks, Ready, ResetCache, Start, Stats, Step, Submit
 from engine.scheduling.batch_share import BatchShare
@@ -139,8 +140,13 @@ class Engine:
         return self.generation.cache.pool
 
     @property
+    def executor(self) -> Executor:
+        return self.generation.components.executor
+
+    @property
     def storage(self) -> SlabStorage:
-        return self.generation.components.storage
+        """That of the first stage, whose back end `backend` is."""
+        return self.executor.stages[0].storage
 
     @property
     def scheduler(self) -> Scheduler:

@@ -1,24 +1,24 @@
-"""Executes a step on any device: the model over all its works, then scoring and sampling."""
+"""Executes a step on any device: the model over all its works, and then scoring and sampling."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
-from cache.storage import SlabStorage
-from engine.execution.draft_head import DraftHeadRunner
-from engine.execution.draft_model import DraftModelRunner
+from engine.execution.executor import Executor
 from engine.execution.sampler import plan_draw
 from engine.execution.step import SCORED_ROWS, Drawn, Result, StepInput, Work
-from engine.kernels.batch import Batch, ImageRows, Span
-from engine.kernels.interface import Backend, Draw, LaterScores
-from engine.models.interface import Model
+from engine.kernels.batch import ImageRows, Span
+from engine.kernels.interface import Draw, LaterScores
 from engine.sampling import Logprob
 from engine.structured.constraint import Constraint
 from engine.structured.matchers import GrammarError
+
+Constraints = Mapping[int, Mapping[int, Constraint]]  # by request and then by choice, where there are any
 
 _NOT_FINITE = "The model's logits are not finite numbers, so no token can be chosen."
 
@@ -34,17 +34,19 @@ class _Choice:
     result: Result
 
     def draws(self, depth: int, vocabulary: int, ahead: bool) -> list[Draw]:
-        """A row after a draft matters only if that draft is accepted, and then all that its draw depends on is known.
+        """The draw that follows its first `depth` drafts, or with `ahead` the draws of all its rows at once.
 
-        So with `ahead` every row is drawn at once. A constraint is the exception: its next mask needs the last token.
+        A row after a draft matters only if that draft is accepted, and then all that its draw depends on is known.
+        A constraint is the exception: its next mask needs the last token.
         """
-        mask, work = None, self.work
+        work = self.work
+        mask = None
         if self.constraint:
             started = time.perf_counter()
             try:
                 mask = self.constraint.mask(work.generated + depth)
             except GrammarError as error:
-                self.result.error, self.result.callers_fault = str(error), True
+                self._fail_grammar(error)
                 return []
             self.result.mask_seconds += time.perf_counter() - started
         depths = range(len(work.drafts) + 1) if ahead and not self.constraint else [depth]
@@ -52,101 +54,148 @@ class _Choice:
 
     def take(self, token: int, logprob: Logprob | None) -> bool:
         """Keeps the token, and tells whether the choice goes on to its next row."""
-        drawn = self.result.drawn[self.index]
         if token < 0:
             self.result.error = _NOT_FINITE
             return False
+        drawn = self.result.drawn[self.index]
         drawn.tokens.append(token)
-        drawn.logprobs += [logprob] if logprob else []
+        if logprob:
+            drawn.logprobs.append(logprob)
         if self.constraint:
             try:
                 drawn.complete = self.constraint.advance(token)
             except GrammarError as error:
-                self.result.error, self.result.callers_fault = str(error), True
-        guessed = self.work.drafts[: len(drawn.tokens)] == drawn.tokens
-        return guessed and not (drawn.complete or self.result.error or token in self.work.sampling.stop_token_ids)
+                self._fail_grammar(error)
+        was_drafted = self.work.drafts[: len(drawn.tokens)] == drawn.tokens
+        return was_drafted and not (drawn.complete or self.result.error or token in self.work.sampling.stop_token_ids)
+
+    def _fail_grammar(self, error: GrammarError) -> None:
+        self.result.error = str(error)
+        self.result.callers_fault = True
+
+
+class _ScoredPrompt(NamedTuple):
+    """A work whose prompt's logprobs are asked for."""
+
+    work: Work
+    result: Result
+    place: int  # of its first row among the wanted ones
+
+
+class _Wanted(NamedTuple):
+    """The rows of a step whose hidden state is needed, and what for."""
+
+    rows: list[int]  # of the batch
+    prompts: list[_ScoredPrompt]
+    drawing: list[int]  # the places among `rows` of those that are drawn from
+    choices: list[_Choice]
 
 
 class Runner:
-    def __init__(
-        self,
-        model: Model,
-        backend: Backend,
-        storage: SlabStorage,
-        vocabulary: int,
-        drafter: DraftModelRunner | DraftHeadRunner | None,
-    ) -> None:
-        """Tokens from `vocabulary` up are never drawn."""
-        self.scored_chunks = 0
-        self.constraints: dict[int, dict[int, Constraint]] = {}  # by request and choice, where there are any
-        self.features: dict[bytes, torch.Tensor] = {}  # of images, by their keys
-        self._model, self._backend, self._storage = model, backend, storage
-        self._vocabulary, self._drafter = vocabulary, drafter
+    """Turns a step's works into spans for the executor, and the hidden rows that it returns into results."""
 
-    def execute(self, step: StepInput) -> list[Result]:
-        for source, target in step.copies:
-            self._storage.copy(source, target)
-        works = self._drafter.fill(step.works) if self._drafter else step.works
-        batch = Batch(list(map(self._span, works)), self._storage)
+    def __init__(self, executor: Executor, features: Mapping[bytes, torch.Tensor]) -> None:
+        """`features` has those of every image that a step reaches, by their keys. The runner only reads it."""
+        self._executor = executor
+        self._features = features
+        self._scored_pieces = 0
 
-        rows: list[int] = []  # of the batch, whose hidden state is wanted
-        scoring: list[tuple[int, Work, Result]] = []  # each after its first place in `rows`
-        drawing: list[int] = []  # places in `rows`
-        choices: list[_Choice] = []
+    @property
+    def progress(self) -> int:
+        """A count that grows throughout a step, also while a long prompt is scored. Any thread may read it."""
+        return self._executor.progress + self._scored_pieces
+
+    def execute(self, step: StepInput, constraints: Constraints) -> list[Result]:
+        """Computes the step, and returns a result for each of its works. It advances the constraints that it uses."""
+        executor = self._executor
+        executor.copy_blocks(step.copies)
+        works = executor.fill_drafts(step.works)
         results = [Result({choice: Drawn() for choice in work.choices}) for work in works]
-        for work, result, first_row in zip(works, results, batch.first_rows, strict=False):
-            if work.scored:
-                scoring.append((len(rows), work, result))
-                first = first_row + work.scored_from - work.start
-                rows += range(first, first + len(work.scored))
-            if work.choices:
-                constraints, last = self.constraints.get(work.request, {}), first_row + len(work.tokens) - 1
-                choices += [_Choice(work, i, len(drawing), constraints.get(i), result) for i in work.choices]
-                drawing += range(len(rows), len(rows) + len(work.drafts) + 1)
-                rows += range(last, last + len(work.drafts) + 1)
+        wanted = _wanted_rows(works, results, constraints)
+        hidden = executor.forward([self._span(work) for work in works], wanted.rows)
 
-        hidden = self._model.forward(batch, rows)
-        scores = [(result, later) for place, work, result in scoring for later in self._score(hidden[place:], work)]
-        if drawing:
-            self._draw(self._model.logits(hidden[drawing] if scoring else hidden), choices)
+        scores = [
+            (prompt.result, later_scores)
+            for prompt in wanted.prompts
+            for later_scores in self._score(hidden[prompt.place :], prompt.work)
+        ]
+        if wanted.drawing:
+            drawn_from = hidden[wanted.drawing] if wanted.prompts else hidden
+            self._draw(executor.logits(drawn_from), wanted.choices)
         else:
-            self._backend.wait()  # prompts are paced by the time that a step takes
-        for result, later in scores:
-            result.prompt_logprobs += (found := later())
-            if not all(math.isfinite(logprob.value) for logprob in found):
+            executor.wait()  # prompts are paced by the time that a step takes
+        for result, later_scores in scores:
+            logprobs = later_scores()
+            result.prompt_logprobs += logprobs
+            if not all(math.isfinite(logprob.value) for logprob in logprobs):
                 result.error = _NOT_FINITE
         return results
 
     def _span(self, work: Work) -> Span:
-        runs = work.images.runs
-        images = tuple(ImageRows(own.start, self.features[key][row : row + len(own)]) for key, row, own in runs)
-        return Span(work.tokens + work.drafts, work.start, work.tables, work.adapter, images, *work.images[1:])
+        view = work.images
+        images = tuple(
+            ImageRows(run.positions.start, self._features[run.key][run.row : run.row + len(run.positions)])
+            for run in view.runs
+        )
+        tokens = work.tokens + work.drafts
+        return Span(tokens, work.start, work.tables, work.adapter, images, view.together, view.shift, view.axes)
 
     def _score(self, hidden: torch.Tensor, work: Work) -> Iterator[LaterScores]:
+        """Starts on the logprobs of a work's prompt, a few rows at a time, since each row of logits is large."""
+        executor = self._executor
         for first in range(0, len(work.scored), SCORED_ROWS):
             tokens = work.scored[first : first + SCORED_ROWS]
-            logits = self._model.logits(hidden[first : first + len(tokens)])
-            self.scored_chunks += 1
-            ranks = _ranks(logits[:, : self._vocabulary], logits, tokens) if work.sampling.prompt_ranks else None
-            scores = self._backend.score(logits, self._vocabulary, tokens, work.sampling.prompt_logprobs or 0)
+            logits = executor.logits(hidden[first : first + len(tokens)])
+            self._scored_pieces += 1
+            ranks = _ranks(logits, executor.vocabulary, tokens) if work.sampling.prompt_ranks else None
+            scores = executor.score(logits, tokens, work.sampling.prompt_logprobs or 0)
             yield scores if ranks is None else partial(_with_ranks, scores, ranks)
 
     def _draw(self, logits: torch.Tensor, choices: list[_Choice]) -> None:
         """Draws in rounds. A choice goes on to its next row only if the token that it drew is its draft."""
-        depth, backend, vocabulary = 0, self._backend, self._vocabulary
-        while asked := [
-            (each, draw) for each in choices for draw in each.draws(depth, vocabulary, backend.draws_ahead)
-        ]:
-            going, answers = dict(asked), backend.draw(logits, vocabulary, [draw for _, draw in asked])
-            for (choice, _), answer in zip(asked, answers, strict=True):
-                if choice in going and not choice.take(*answer):
-                    del going[choice]
-            choices, depth = list(going), depth + 1
+        vocabulary = self._executor.vocabulary
+        ahead = self._executor.draws_ahead
+        depth = 0
+        while choices:
+            asked = [(choice, draw) for choice in choices for draw in choice.draws(depth, vocabulary, ahead)]
+            if not asked:
+                return
+            answers = self._executor.draw(logits, [draw for _, draw in asked])
+            going_on = dict(asked)  # as an ordered set of the choices
+            for (choice, _), (token, logprob) in zip(asked, answers, strict=True):
+                if choice in going_on and not choice.take(token, logprob):
+                    del going_on[choice]
+            choices = list(going_on)
+            depth += 1
 
 
-def _ranks(rivals: torch.Tensor, logits: torch.Tensor, tokens: list[int]) -> torch.Tensor:
+def _wanted_rows(works: list[Work], results: list[Result], constraints: Constraints) -> _Wanted:
+    """Finds the rows that score a prompt or draw a token, in a batch that has the works end to end."""
+    rows: list[int] = []
+    prompts: list[_ScoredPrompt] = []
+    drawing: list[int] = []
+    choices: list[_Choice] = []
+    first_row = 0
+    for work, result in zip(works, results, strict=True):
+        if work.scored:
+            prompts.append(_ScoredPrompt(work, result, place=len(rows)))
+            first_scored = first_row + work.scored_from - work.start
+            rows += range(first_scored, first_scored + len(work.scored))
+        if work.choices:
+            own_constraints = constraints.get(work.request, {})
+            choices += [_Choice(work, i, len(drawing), own_constraints.get(i), result) for i in work.choices]
+            last_token = first_row + len(work.tokens) - 1
+            drawn_rows = 1 + len(work.drafts)
+            drawing += range(len(rows), len(rows) + drawn_rows)
+            rows += range(last_token, last_token + drawn_rows)
+        first_row += len(work.tokens) + len(work.drafts)
+    return _Wanted(rows, prompts, drawing, choices)
+
+
+def _ranks(logits: torch.Tensor, vocabulary: int, tokens: list[int]) -> torch.Tensor:
+    """The place of each row's token among the first `vocabulary` logits, from 1 for the likeliest."""
     own = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
-    return (rivals > own).sum(1) + 1
+    return (logits[:, :vocabulary] > own).sum(1) + 1
 
 
 def _with_ranks(scores: LaterScores, ranks: torch.Tensor) -> list[Logprob]:

@@ -1,4 +1,4 @@
-"""The tuned decoder: embeddings, each layer's mixer and MLP around one residual, and the head."""
+"""The tuned decoder: embeddings, each layer's mixer and MLP around one residual, and the output matrix."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,138 +9,249 @@ from cache.layout import Places
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Backend, Norm
 from engine.models.checkpoints.reader import open_checkpoint
-from engine.models.draft_head import TunedHead
+from engine.models.draft_head import RopeTable, TunedHead
+from engine.models.interface import Activations
 from engine.models.layers.attention import Attention
-from engine.models.layers.kind import Loaded, Rope, SideInputs
+from engine.models.layers.kind import Loaded, Loader, Rope, SideInputs
 from engine.models.layers.latent_attention import LatentAttention
 from engine.models.layers.layer_inputs import LAYER_INPUTS
 from engine.models.precision import Precision
 from engine.models.rope import frequencies
-from engine.models.spec import ModelSpec
+from engine.models.spec import Layer, ModelSpec
 from engine.models.weights import Weights
 
 _DEEP_FEATURES = "deep features"  # their key among a step's `SideInputs`
 
 
 class _Sublayer(NamedTuple):
+    """A mixer, an MLP or a layer's input, with all that is done around it."""
+
     norm: Norm | None
     loaded: Loaded
     post_norm: Norm | None
+    is_mixer: bool
+    writes_cache: bool
     scale: float = 1.0  # of the whole residual after it
-    ends: int | None = None  # the layer whose last it is
+    ends_layer: int | None = None  # the layer whose last sublayer it is
 
 
 class Decoder:
+    """A tuned model, or the run of its `layers` that one stage has.
+
+    The run that begins the model has the embeddings. The one that ends it has the final norm, the output matrix and
+    any MTP head, and is the only one on which `forward` and `logits` may be called. The others `advance`.
+    """
+
     def __init__(
-        self, spec: ModelSpec, folder: Path, precision: Precision, context: int, places: Places, backend: Backend
+        self,
+        spec: ModelSpec,
+        folder: Path,
+        precision: Precision,
+        context: int,
+        places: Places,
+        backend: Backend,
+        layers: range | None = None,
     ) -> None:
-        checkpoint = open_checkpoint(folder, spec)
-        weights = Weights(spec, checkpoint, precision, places, backend)
-        ropes = dict.fromkeys(
-            each.rope for each in spec.attentions if isinstance(each, Attention | LatentAttention) and each.rope
+        """`places` are those of its own layers. Without `layers` it has them all."""
+        if layers is None:
+            layers = range(len(spec.layers))
+        begins_model = layers.start == 0
+        ends_model = layers.stop == len(spec.layers)
+        head = spec.head_in_use if ends_model else None
+        weights = Weights(spec, open_checkpoint(folder, spec), precision, places, backend)
+        self._spec = spec
+        self._backend = backend
+
+        ropes = [_rope_of(spec.layers[index]) for index in layers]
+        head_rope = _rope_of(head) if head else None
+        self._ropes = {
+            rope: _load_rope(rope, folder, weights, context) for rope in dict.fromkeys([*ropes, head_rope]) if rope
+        }
+
+        self._embeddings, self._output = weights.vocabulary(
+            with_embeddings=begins_model or head is not None, with_output=ends_model
         )
-        tables = {rope: frequencies(rope, folder, checkpoint, context) for rope in ropes}
-        self._ropes = {rope: (values.to(backend.torch_device), scale) for rope, (values, scale) in tables.items()}
-        self._backend, self._adapted, self._vision = backend, bool(spec.adapters), spec.vision
-        self._embeddings, self._head = weights.embeddings_and_head()
         # Rounded to the weights' dtype, as it is in transformers.
         scale = torch.tensor(spec.embedding_scale, dtype=getattr(torch, precision.dtype)).item()
         # Rather than scale every result, the residual is held divided by that scale. Its norms differ only in eps.
         self._embedding_scale = scale / spec.residual_scale
 
-        def norm(key: str, factor: float = 1.0) -> Norm | None:
-            found = weights.norm(key)
-            return found and Norm(found.weight * factor, found.eps / spec.residual_scale**2)
+        outside = weights.outside_layers()
+        self._final_norm = self._residual_norm(outside, "final_norm", spec.logit_scale) if ends_model else None
+        layer_input = spec.layers[0].input
+        self._make_layer_inputs = None
+        if layer_input and begins_model:
+            self._make_layer_inputs = layer_input.load_for_model(outside, spec.hidden_size)
+        # What follows the residual among the inputs of `_run_layers`. The last is there only in a step with images.
+        self._side_keys: list[Rope | str] = [*self._ropes]
+        if layer_input:
+            self._side_keys.append(LAYER_INPUTS)
+        self._side_keys.append(_DEEP_FEATURES)
 
-        self._final_norm = norm("final_norm", spec.logit_scale)
-        self._logit_cap, inputs = spec.logit_cap, spec.layers[0].input
-        self._layer_inputs = inputs.load_for_model(weights, spec.hidden_size) if inputs else None
-        self._side_keys: list[Rope | str] = [*self._ropes, *[LAYER_INPUTS] * bool(inputs), _DEEP_FEATURES]
-        self._sublayers: list[_Sublayer] = []
-        for index, layer in enumerate(spec.layers):
-            weights.move_to(index)
-            for name, kind in layer.kinds.items():
-                post_norm = weights.norm(f"{name}_post_norm")
-                self._sublayers.append(_Sublayer(norm(f"{name}_norm"), kind.load(weights), post_norm))
-                if name == "mixer":
-                    self._last_mixer = self._sublayers[-1].loaded
-                if kind.cache(spec.hidden_size, precision, 0):
-                    self._last_writer = self._sublayers[-1].loaded
-            stored = weights.floats("layer_scale")
-            self._sublayers[-1] = self._sublayers[-1]._replace(
-                scale=1.0 if stored is None else stored.item(), ends=index
-            )
+        self._sublayers = [sublayer for index in layers for sublayer in self._load_layer(weights, index)]
+        self._last_mixer = next((each for each in reversed(self._sublayers) if each.is_mixer), None)
+        self._last_writer = next((each for each in reversed(self._sublayers) if each.writes_cache), None)
         self._replayed = backend.replayed(self._run_layers)
-        self.draft_head: TunedHead | None = None
-        if head := spec.head_in_use:
-            [table] = self._ropes.values()  # no family with a head has a second
-            vocabulary = self._embeddings, self._head
-            self.draft_head = TunedHead(head, spec.hidden_size, weights, vocabulary, table)
 
-    def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
-        if self._adapted:
-            self._backend.choose_adapters(batch.adapters)
-        x = self._embeddings.embed(batch.tokens, self._embedding_scale)
-        tokens, deep = self._place_images(batch, x)
-        inputs = [x, *(self._rotation(batch, *table) for table in self._ropes.values())]
-        if self._layer_inputs:
-            inputs.append(self._layer_inputs(tokens, x))
-        every_row = self._run_layers if deep else self._replayed
-        inputs += deep
-        if self.draft_head is None:
-            return every_row(batch, inputs) if len(rows) == len(x) else self._run_layers(batch, inputs, rows)
-        hidden = every_row(batch, inputs)  # the head reads them all
-        self.draft_head.fill(batch, self.normed(hidden), inputs[1])
-        return hidden if len(rows) == len(x) else hidden[rows]
+        self.draft_head: TunedHead | None = None
+        if head:
+            assert self._embeddings and self._output and head_rope
+            rope_table = self._ropes[head_rope]
+            self.draft_head = TunedHead(head, weights, self._embeddings, self._output, head_rope, rope_table)
+
+    def advance(self, batch: Batch, received: Activations | None) -> Activations:
+        """Runs every row through its layers, for the next stage."""
+        entering = self._enter(batch, received)
+        hidden = self._run_every_row(batch, entering, self._rotations(batch))
+        return entering._replace(hidden=hidden)
+
+    def forward(self, batch: Batch, rows: list[int], received: Activations | None = None) -> torch.Tensor:
+        """Computes the batch into the cache, and returns the last hidden state of the given rows."""
+        entering = self._enter(batch, received)
+        rotations = self._rotations(batch)
+        wants_every_row = len(rows) == len(entering.hidden)
+        # An MTP head reads every row, and the unwanted ones can be dropped only at a mixer.
+        if not wants_every_row and self.draft_head is None and self._last_mixer is not None:
+            return self._run_layers(batch, _layers_inputs(entering, rotations), rows)
+        hidden = self._run_every_row(batch, entering, rotations)
+        if self.draft_head:
+            self.draft_head.fill(batch, self.normed(hidden), rotations[self.draft_head.rope])
+        return hidden if wants_every_row else hidden[rows]
 
     def normed(self, hidden: torch.Tensor) -> torch.Tensor:
+        """These rows after the final norm."""
         assert self._final_norm
         return self._backend.norm(hidden, self._final_norm)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = self._head(hidden, self._final_norm)
-        if self._logit_cap:
-            self._backend.scale(logits, self._logit_cap, capped=True)
+        assert self._output
+        logits = self._output(hidden, self._final_norm)
+        if self._spec.logit_cap:
+            self._backend.scale(logits, self._spec.logit_cap, capped=True)
         return logits
 
-    def _place_images(self, batch: Batch, x: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """Puts their embeddings into `x`. Returns the tokens with stand-ins, and any [rows, layers, hidden] to add."""
-        if not (self._vision and (images := batch.images)):
-            return batch.tokens, []
-        tokens, deep = batch.tokens.clone(), x.new_zeros(len(x), self._vision.layers - 1, x.shape[1])
-        for rows, features in images:
-            tokens[rows], x[rows], deep[rows] = self._vision.stand_in, features[:, 0], features[:, 1:]
-        return tokens, [deep] * (self._vision.layers > 1)
-
-    def _rotation(self, batch: Batch, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
-        if not self._vision or (axes := batch.axes) is None:
-            return self._backend.rotation(batch.positions, frequencies, scale)
-        tables = torch.stack([self._backend.rotation(positions, frequencies, scale) for positions in axes])
-        return tables.gather(0, torch.tensor(self._vision.axes * 2, device=tables.device).expand(1, *tables.shape[1:]))[
-            0
+    def _load_layer(self, weights: Weights, index: int) -> list[_Sublayer]:
+        loader = weights.layer(index)
+        sublayers = [
+            _Sublayer(
+                norm=self._residual_norm(loader, f"{name}_norm"),
+                loaded=kind.load(loader),
+                post_norm=loader.norm(f"{name}_post_norm"),
+                is_mixer=name == "mixer",
+                writes_cache=bool(kind.cache(self._spec.hidden_size, weights.precision, 0)),
+            )
+            for name, kind in self._spec.layers[index].kinds.items()
         ]
+        scale = loader.floats("layer_scale")
+        sublayers[-1] = sublayers[-1]._replace(scale=1.0 if scale is None else scale.item(), ends_layer=index)
+        return sublayers
+
+    def _residual_norm(self, loader: Loader, key: str, factor: float = 1.0) -> Norm | None:
+        """A norm that reads the residual, which is held divided by the model's `residual_scale`."""
+        stored = loader.norm(key)
+        if stored is None:
+            return None
+        return Norm(stored.weight * factor, stored.eps / self._spec.residual_scale**2)
+
+    def _enter(self, batch: Batch, received: Activations | None) -> Activations:
+        """Tells the back end each row's adapter, and returns what the first of the layers reads."""
+        if self._spec.adapters:
+            self._backend.choose_adapters(batch.adapters)
+        if received is not None:
+            return received
+        assert self._embeddings
+        hidden = self._embeddings.embed(batch.tokens, self._embedding_scale)
+        tokens, deep_features = self._place_images(batch, hidden)
+        layer_inputs = self._make_layer_inputs(tokens, hidden) if self._make_layer_inputs else None
+        return Activations(hidden, layer_inputs, deep_features)
+
+    def _place_images(self, batch: Batch, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Puts the images' embeddings into `hidden`.
+
+        Returns the tokens, with a stand-in for each of an image's, and any features to add after the first layers.
+        """
+        vision = self._spec.vision
+        if vision is None or not (images := batch.images):
+            return batch.tokens, None
+        tokens = batch.tokens.clone()
+        deep_features = hidden.new_zeros(len(hidden), vision.layers - 1, hidden.shape[1])
+        for rows, features in images:
+            tokens[rows] = vision.stand_in
+            hidden[rows] = features[:, 0]
+            deep_features[rows] = features[:, 1:]
+        return tokens, deep_features if vision.layers > 1 else None
+
+    def _rotations(self, batch: Batch) -> dict[Rope, torch.Tensor]:
+        """Each RoPE's cosines and sines for the batch. Every stage works out its own."""
+        return {rope: self._rotation(batch, table) for rope, table in self._ropes.items()}
+
+    def _rotation(self, batch: Batch, table: RopeTable) -> torch.Tensor:
+        vision = self._spec.vision
+        if vision is None or (axes := batch.axes) is None:
+            return self._backend.rotation(batch.positions, table.frequencies, table.scale)
+        # With three axes, each pair of dimensions takes its cosine and its sine from the axis that it follows.
+        by_axis = torch.stack([self._backend.rotation(each, table.frequencies, table.scale) for each in axes])
+        axis_of_column = torch.tensor(vision.axes * 2, device=by_axis.device)
+        return by_axis.gather(0, axis_of_column.expand(1, *by_axis.shape[1:]))[0]
+
+    def _run_every_row(self, batch: Batch, entering: Activations, rotations: dict[Rope, torch.Tensor]) -> torch.Tensor:
+        """Replays the recorded step, unless there are deep features, which a recording would not add."""
+        run = self._replayed if entering.deep_features is None else self._run_layers
+        return run(batch, _layers_inputs(entering, rotations))
 
     def _run_layers(self, batch: Batch, inputs: list[torch.Tensor], rows: list[int] | None = None) -> torch.Tensor:
+        """Updates the residual, which is the first input, in place. With `rows`, it drops the others once it can."""
         x = inputs[0]
         side: SideInputs = dict(zip(self._side_keys, inputs[1:], strict=False))
-        for norm, loaded, post_norm, scale, ends in self._sublayers:
-            inner = loaded.inner(x, norm, batch, side)
-            # The other rows have left their mark in the cache. Later mixers only read it, and take whole spans.
-            if rows is not None and (loaded is self._last_mixer or loaded is self._last_writer):
+        for sublayer in self._sublayers:
+            inner = sublayer.loaded.inner(x, sublayer.norm, batch, side)
+            if rows is not None and (sublayer is self._last_writer or sublayer is self._last_mixer):
                 if not rows:
                     return x[:0]
-                adapters = batch.adapters if self._adapted else []
-                batch, kept = (batch, rows) if loaded is self._last_mixer else batch.tails(rows)
-                if self._adapted:
-                    self._backend.choose_adapters([adapters[row] for row in kept])
-                x, inner, side = x[kept], inner[kept], {key: value[kept] for key, value in side.items()}
-                rows = list(map({row: index for index, row in enumerate(kept)}.__getitem__, rows))
-            if post_norm is None:
-                loaded.output(inner, add_to=x)
+                batch, kept = self._drop_rows(batch, rows, keep_tails=sublayer is not self._last_mixer)
+                x = x[kept]
+                inner = inner[kept]
+                side = {key: value[kept] for key, value in side.items()}
+                place_of = {row: place for place, row in enumerate(kept)}
+                rows = [place_of[row] for row in rows]
+            if sublayer.post_norm is None:
+                sublayer.loaded.output(inner, add_to=x)
             else:
-                self._backend.norm(loaded.output(inner), post_norm, add_to=x)
-            if scale != 1:
-                self._backend.scale(x, scale)
-            if ends is not None and _DEEP_FEATURES in side and ends < side[_DEEP_FEATURES].shape[1]:
-                x += side[_DEEP_FEATURES][:, ends]
+                self._backend.norm(sublayer.loaded.output(inner), sublayer.post_norm, add_to=x)
+            if sublayer.scale != 1:
+                self._backend.scale(x, sublayer.scale)
+            layer, deep_features = sublayer.ends_layer, side.get(_DEEP_FEATURES)
+            if layer is not None and deep_features is not None and layer < deep_features.shape[1]:
+                x += deep_features[:, layer]
         return x
+
+    def _drop_rows(self, batch: Batch, rows: list[int], keep_tails: bool) -> tuple[Batch, list[int]]:
+        """The batch for the later sublayers and its rows, once the unwanted ones have left their mark in the cache.
+
+        Mixers that only read the cache take whole spans. While any is to come, `keep_tails` keeps each span from its
+        first wanted row on.
+        """
+        later, kept = batch.tails(rows) if keep_tails else (batch, rows)
+        if self._spec.adapters:
+            adapters = batch.adapters
+            self._backend.choose_adapters([adapters[row] for row in kept])
+        return later, kept
+
+
+def _rope_of(layer: Layer) -> Rope | None:
+    return layer.mixer.rope if isinstance(layer.mixer, Attention | LatentAttention) else None
+
+
+def _load_rope(rope: Rope, folder: Path, weights: Weights, context: int) -> RopeTable:
+    values, scale = frequencies(rope, folder, weights.checkpoint, context)
+    return RopeTable(values.to(weights.backend.torch_device), scale)
+
+
+def _layers_inputs(entering: Activations, rotations: dict[Rope, torch.Tensor]) -> list[torch.Tensor]:
+    """The residual and the side inputs as one list, which is how a back end records and replays them."""
+    inputs = [entering.hidden, *rotations.values()]
+    if entering.layer_inputs is not None:
+        inputs.append(entering.layer_inputs)
+    if entering.deep_features is not None:
+        inputs.append(entering.deep_features)
+    return inputs

@@ -1,34 +1,60 @@
-"""What the runner needs of a model."""
+"""What a stage needs of a model, whichever path runs it."""
 
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import torch
 
 from engine.kernels.batch import Batch
-from engine.models.draft_head_rows import HiddenRows
+from engine.models.draft_head import PreviousRows
+
+
+class Activations(NamedTuple):
+    """All that passes from one stage to the next. Each is float32, with a row for every token of the batch."""
+
+    hidden: torch.Tensor  # the residual
+    layer_inputs: torch.Tensor | None = None  # the embeddings for each layer, which only the first stage can make
+    deep_features: torch.Tensor | None = None  # [rows, layers, hidden]: what images add after the first layers
+
+    def to(self, device: torch.device) -> "Activations":
+        """The same rows on this device. Those that lie there already are not copied."""
+        return Activations(
+            self.hidden.to(device),
+            None if self.layer_inputs is None else self.layer_inputs.to(device),
+            None if self.deep_features is None else self.deep_features.to(device),
+        )
+
+
+class MtpHead(Protocol):
+    """A model's multi-token prediction head, whose cache the model's own `forward` fills."""
+
+    previous_rows: PreviousRows
+
+    def forward(self, batch: Batch, before: torch.Tensor) -> torch.Tensor:
+        """Makes, of each token and the hidden row before it, a row that stands in for the model's own."""
+
+    def logits(self, hidden: torch.Tensor, tokens: int) -> torch.Tensor:
+        """The logits of at least the first `tokens` of the vocabulary."""
 
 
 class Model(Protocol):
-    def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
-        """Computes the batch into the cache, and returns the last hidden state of the given rows, which ascend."""
+    """A whole model, or the last stage's part of one."""
+
+    @property
+    def draft_head(self) -> MtpHead | None:
+        """Its MTP head, if one is in use."""
+
+    def forward(self, batch: Batch, rows: list[int], received: Activations | None = None) -> torch.Tensor:
+        """Computes the batch into the cache, and returns the last hidden state of the given rows, which ascend.
+
+        It starts from what it has `received` of the stage before it, and otherwise from the batch's tokens.
+        """
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Apart from `forward`, so that a long prompt's logits can be computed a few rows at a time."""
+        """The logits of these rows. It is apart from `forward`, so that a long prompt can go a few rows at a time."""
 
 
-class Head(Protocol):
-    """A model's MTP head, whose cache the model's own `forward` fills."""
+class EarlyLayers(Protocol):
+    """The part of a model that a stage before the last one runs."""
 
-    rows: HiddenRows
-
-    def forward(self, batch: Batch, before: torch.Tensor) -> torch.Tensor:
-        """From each token and the hidden row before it to a row that stands in for the model's own."""
-
-    def logits(self, hidden: torch.Tensor, tokens: int) -> torch.Tensor:
-        """Of at least the first `tokens` of the vocabulary."""
-
-
-@runtime_checkable
-class WithHead(Protocol):
-    @property
-    def draft_head(self) -> Head | None: ...
+    def advance(self, batch: Batch, received: Activations | None) -> Activations:
+        """Computes the batch into the cache, and returns every row for the next stage, good until the next call."""

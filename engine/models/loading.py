@@ -1,14 +1,15 @@
-"""Loads a model by the path that its spec names, and says which that is."""
+"""Loads a model by the path that its spec names, tuned or generic, and logs which that is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 
 from cache.layout import Places
 from engine.kernels.interface import Backend
 from engine.models.decoder import Decoder
-from engine.models.interface import Model
+from engine.models.interface import EarlyLayers, Model
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.precision import Precision
 from engine.models.rope import log_long_rope
@@ -16,33 +17,44 @@ from engine.models.spec import ModelSpec
 from engine.models.stored_weights import describe_weights, warn_of_changes
 
 
+class LayerRun(NamedTuple):
+    """The layers that one stage is to load, where they lie in its blocks, and the back end that packs them."""
+
+    layers: range
+    places: Places
+    backend: Backend
+
+
+class LoadedModel(NamedTuple):
+    """A model with its weights, in one part for each stage."""
+
+    early: list[EarlyLayers]
+    last: Model
+
+
 def load_model(
-    spec: ModelSpec,
-    folder: Path,
-    precision: Precision,
-    context: int,
-    places: Places,
-    backend: Backend,
-    draft: bool = False,
-) -> Model:
-    log, family = structlog.get_logger(), spec.family
-    what = f"{family} draft model" if draft else f"{family} model"
-    keeps = backend.abilities.keeps_quantized
-    weights = describe_weights(spec, precision, keeps)
-    warn_of_changes(spec, precision, keeps, draft)
-    model: Model
+    spec: ModelSpec, folder: Path, precision: Precision, context: int, runs: Sequence[LayerRun], is_draft: bool = False
+) -> LoadedModel:
+    """Loads each run of the model's layers onto its back end. On the generic path there is only one."""
+    log = structlog.get_logger()
+    what = f"{spec.family} draft model" if is_draft else f"{spec.family} model"
+    keeps_quantized = all(run.backend.abilities.keeps_quantized for run in runs)
+    weights = describe_weights(spec, precision, keeps_quantized)
+    warn_of_changes(spec, precision, keeps_quantized, is_draft)
     if spec.generic is None:
-        model = Decoder(spec, folder, precision, context, places, backend)
+        *early, last = [Decoder(spec, folder, precision, context, run.places, run.backend, run.layers) for run in runs]
+        model = LoadedModel(list(early), last)
         message = f"Loaded a {what} in {weights} on the tuned path."
-        log.info("model_loaded", message=message, path="tuned", family=family, dtype=precision.dtype)
+        log.info("model_loaded", message=message, path="tuned", family=spec.family, dtype=precision.dtype)
     else:
-        model = _generic_class(spec)(spec, folder, precision, context, places, backend)
+        [run] = runs
+        model = LoadedModel([], _generic_class(spec)(spec, folder, precision, context, run.places, run.backend))
         varies = "" if _is_deepseek(spec) else ", and the last digits of its results can vary with the batch"
         message = (
             f"Loaded a {what} in {weights} on the generic path, because {spec.generic.reason}. "
             f"That path is slower{varies}."
         )
-        log.warning("slower_path", message=message, path="generic", family=family, dtype=precision.dtype)
+        log.warning("slower_path", message=message, path="generic", family=spec.family, dtype=precision.dtype)
     log_long_rope(spec, context)
     return model
 
@@ -52,7 +64,7 @@ def _is_deepseek(spec: ModelSpec) -> bool:
 
 
 def _generic_class(spec: ModelSpec) -> Callable[[ModelSpec, Path, Precision, int, Places, Backend], Model]:
-    """Either imports transformers, which takes seconds."""
+    """The class that runs this model on the generic path. Either imports transformers, which takes seconds."""
     if _is_deepseek(spec):
         from engine.models.generic.deepseek.model import DeepseekModel
 

@@ -7,6 +7,7 @@ import sys
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -18,7 +19,7 @@ from config.settings import Settings
 from engine.messages import GeneratorModel
 from engine.models.checkpoints.gguf.header import is_gguf, shard_names
 from engine.models.checkpoints.tensor_files import TensorFiles
-from engine.startup.components import Components
+from engine.startup.planning import MemoryPlan
 
 _ROOT = Path(__file__).parents[2]  # of a checkout, or the folder that the wheel was installed in
 _PACKAGES = ("cache", "config", "engine", "server")  # the front end too, which lays out an image's positions
@@ -41,38 +42,63 @@ def source_digest() -> str:
 _IMPORTED_SOURCE = source_digest()
 
 
+class Digests(NamedTuple):
+    model: bytes  # as it runs here
+    adapters: dict[int, bytes]
+
+
 class BlockIdentity:
-    """It is made before the weights load, and asked after. Files that were replaced in between vouch for nothing."""
+    """Makes the digests for one worker.
+
+    It is made before the weights load, and asked after. Files that were replaced in between vouch for nothing.
+    """
 
     def __init__(self, settings: Settings, generator: GeneratorModel) -> None:
-        self._settings, self._generator = settings, generator
-        models = [generator.folder, *([generator.draft.folder] if generator.draft else [])]
-        self._files = [_files_of(Path(model)) for model in models]
-        self._stamps = FileStamps.of(*chain(*self._files), *(Path(adapter.file) for adapter in generator.spec.adapters))
+        self._settings = settings
+        self._generator = generator
+        self._files = [_files_of(Path(generator.folder))]  # of the model, and then of any draft model
+        if generator.draft:
+            self._files.append(_files_of(Path(generator.draft.folder)))
+        adapter_files = [Path(adapter.file) for adapter in generator.spec.adapters]
+        self._stamps = FileStamps.of(*chain(*self._files), *adapter_files)
 
-    def digests(self, components: Components) -> tuple[bytes, dict[int, bytes]]:
-        """That of the model as it runs here, and one for each adapter."""
-        settings, spec, draft, plan = self._settings, self._generator.spec, self._generator.draft, components.plan
-        specs = [replace(spec, adapters=()), *([draft.spec] if draft else [])]
-        native = sys.modules.get("engine.kernels.cpu._native")
+    def digests(self, plan: MemoryPlan, backend_name: str) -> Digests:
+        """The model's digest and each adapter's. If a file has changed, the model's matches no block on disk."""
+        settings = self._settings
+        spec = self._generator.spec
+        specs = [replace(spec, adapters=())]
+        if self._generator.draft:
+            specs.append(self._generator.draft.spec)
+        deciding_settings = _SETTINGS | {"max_image_tokens"} if spec.vision else _SETTINGS
+        rope_follows_context = any(each.dynamic_rope or each.long_rope_from for each in specs)
         facts = [
             [_IMPORTED_SOURCE, source_digest()],
             [[(path.suffix, _content(path)) for path in files] for files in self._files],
             specs,
-            settings.model_dump(include=_SETTINGS | ({"max_image_tokens"} if spec.vision else set())),
-            plan.max_model_len if any(each.dynamic_rope or each.long_rope_from for each in specs) else None,
-            repr((plan.precision, plan.layout.groups, plan.layout.block_bytes)),
-            components.backend.name,
-            native and (native.instruction_sets()[0] if settings.kernels == "auto" else settings.kernels),
-            native and native.__file__ and _content(Path(native.__file__)),
+            settings.model_dump(include=deciding_settings),
+            plan.max_model_len if rope_follows_context else None,
+            repr((plan.precision, plan.placement, plan.layout.groups, plan.layout.block_bytes)),
+            backend_name,
+            _native_kernels(settings),
             [platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()],
             [platform.python_version(), *map(metadata.version, _LIBRARIES)],
         ]
         adapters = {place: _digest([each.pairs, _content(Path(each.file))]) for place, each in enumerate(spec.adapters)}
-        return secrets.token_bytes() if self._stamps.changed() else _digest(facts), adapters
+        model = secrets.token_bytes() if self._stamps.changed() else _digest(facts)
+        return Digests(model, adapters)
+
+
+def _native_kernels(settings: Settings) -> list[str]:
+    """The instruction set in use and the digest of the native module, or nothing if that was not loaded."""
+    native = sys.modules.get("engine.kernels.cpu._native")
+    if native is None:
+        return []
+    instruction_set = native.instruction_sets()[0] if settings.kernels == "auto" else settings.kernels
+    return [instruction_set, _content(Path(native.__file__)) if native.__file__ else ""]
 
 
 def _files_of(model: Path) -> list[Path]:
+    """Every file that loading this GGUF or folder may read."""
     if is_gguf(model):
         return [model.with_name(name) for name in shard_names(model.name)]
     shards = {tensor.path for tensor in TensorFiles(model).values()}  # an index may name any path

@@ -1,75 +1,132 @@
-"""What an engine is made of, on any device."""
+"""What a worker that generates is made of, and the steps of making it that are the same on every device."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import structlog
 import torch
 
-from cache.layout import Places
+from cache.paged import PagedCache
 from cache.storage import SlabStorage
 from config.errors import StartupError, first_line
 from config.settings import Settings
 from engine.embedding.encoder import Encoder, load_encoders
+from engine.execution.drafting import DraftHeadRunner, DraftModelRunner, DraftRunner
+from engine.execution.executor import EarlyStage, Executor, LastStage
 from engine.kernels.interface import Backend
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec, Role
 from engine.models.interface import Model
-from engine.models.loading import load_model
-from engine.models.spec import ModelSpec
+from engine.models.loading import LayerRun, LoadedModel, load_model
 from engine.startup.planning import MemoryPlan
 
 if TYPE_CHECKING:
     from engine.models.vision.encoder import ImageEncoder
 
 
-class Models(NamedTuple):
-    target: Model
+@dataclass(frozen=True, kw_only=True)
+class Models:
+    """All of a worker's models, with their weights."""
+
+    target: LoadedModel
     draft: Model | None
     encoders: dict[Role, Encoder]
-    tower: "ImageEncoder | str | None"  # or why it cannot be run
+    tower: "ImageEncoder | None"
+    tower_failure: str | None  # why the model's vision tower cannot be run
 
 
-class Components(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class DeviceParts:
+    """What is built differently on the CPU and on a GPU."""
+
     machine: Machine
     plan: MemoryPlan
-    backend: Backend
-    storage: SlabStorage
+    executor: Executor
     models: Models
 
 
+@dataclass(frozen=True, kw_only=True)
+class Components:
+    """All that the worker's loop is given to generate with."""
+
+    machine: Machine
+    plan: MemoryPlan
+    executor: Executor
+    cache: PagedCache
+    adapter_digests: dict[int, bytes]  # by adapter, where blocks go to disk
+    encoders: dict[Role, Encoder]
+    tower: "ImageEncoder | None"
+    tower_failure: str | None  # why the model's vision tower cannot be run
+
+
 def load_models(
-    settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], plan: MemoryPlan, backend: Backend
+    settings: Settings,
+    generator: GeneratorModel,
+    encoders: tuple[EncoderSpec, ...],
+    plan: MemoryPlan,
+    backends: Sequence[Backend],
 ) -> Models:
-    def load(spec: ModelSpec, folder: str, places: Places, draft: bool = False) -> Model:
+    """Loads every model where the plan's placement puts it. There is a back end for each stage."""
+    runs = [
+        LayerRun(stage.layers, cache.places, backend)
+        for stage, cache, backend in zip(plan.placement.stages, plan.stage_caches, backends, strict=True)
+    ]
+    target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.max_model_len, runs)
+    draft = None
+    if generator.draft:
+        spec = generator.draft.spec
+        folder = Path(generator.draft.folder)
+        whole = LayerRun(range(len(spec.layers)), plan.stage_caches[-1].draft_places, backends[-1])
         precision = spec.resolve_precision(settings)
-        return load_model(spec, Path(folder), precision, plan.max_model_len, places, backend, draft)
+        draft = load_model(spec, folder, precision, plan.max_model_len, [whole], is_draft=True).last
+    loaded_encoders = load_encoders(encoders, backends[0])
+    tower = tower_failure = None
+    if generator.spec.vision:
+        try:
+            tower = _load_tower(settings, Path(generator.folder), plan.precision.dtype, backends[0])
+        except Exception as error:  # whatever it is, it is no reason to do without the text model
+            tower_failure = _warn_of_tower(settings, error)
+        else:
+            _log_tower(generator.spec.vision.most_tokens)
+    return Models(target=target, draft=draft, encoders=loaded_encoders, tower=tower, tower_failure=tower_failure)
 
-    target = load(generator.spec, generator.folder, plan.places[0])
-    draft = load(generator.draft.spec, generator.draft.folder, plan.places[1], draft=True) if generator.draft else None
-    loaded = load_encoders(encoders, backend)
-    return Models(target, draft, loaded, _load_tower(settings, generator, backend) if generator.spec.vision else None)
+
+def build_executor(
+    generator: GeneratorModel, models: Models, backends: Sequence[Backend], storages: Sequence[SlabStorage]
+) -> Executor:
+    """Makes a stage of each part of the model, with its back end and its storage."""
+    early = [
+        EarlyStage(backend, storage, layers)
+        for backend, storage, layers in zip(backends[:-1], storages[:-1], models.target.early, strict=True)
+    ]
+    last = LastStage(backends[-1], storages[-1], models.target.last)
+    draft_runner: DraftRunner | None = None
+    if models.draft and generator.draft:
+        vocabulary = generator.drawable(generator.draft.spec)
+        draft_runner = DraftModelRunner(models.draft, last.backend, last.storage, vocabulary)
+    elif last.model.draft_head:
+        draft_runner = DraftHeadRunner(last.model.draft_head, last.backend, last.storage)
+    return Executor(early, last, generator.drawable(generator.spec), draft_runner)
 
 
-def _load_tower(settings: Settings, generator: GeneratorModel, backend: Backend) -> "ImageEncoder | str":
-    """Or why it cannot be run. That is no reason to do without the text model."""
+def _load_tower(settings: Settings, folder: Path, dtype: str, backend: Backend) -> "ImageEncoder":
     from engine.models.vision.encoder import ImageEncoder  # imports transformers, which takes seconds
     from engine.models.vision.reading import read_tower
 
-    folder, dtype, log = (
-        Path(generator.folder),
-        generator.spec.resolve_precision(settings).dtype,
-        structlog.get_logger(),
-    )
-    try:
-        encoder = ImageEncoder(read_tower(folder, settings.max_image_tokens), folder, getattr(torch, dtype), backend)
-    except Exception as error:
-        cause = str(error) if isinstance(error, StartupError) else first_line(error)
-        reason = f"its vision tower cannot be loaded ({cause.removesuffix('.')})"
-        message = f"{settings.model} also takes images, but only its text model is served, because {reason}."
-        log.warning("tower_ignored", message=message, model=settings.model, towers=["images"])
-        return reason
-    assert generator.spec.vision
-    most = generator.spec.vision.most_tokens
-    log.info("tower_loaded", message=f"Loaded the vision tower. An image takes up to {most} tokens.", most_tokens=most)
-    return encoder
+    return ImageEncoder(read_tower(folder, settings.max_image_tokens), folder, getattr(torch, dtype), backend)
+
+
+def _warn_of_tower(settings: Settings, error: Exception) -> str:
+    """Logs that the vision tower could not be loaded, and returns the reason as callers will be told it."""
+    cause = str(error) if isinstance(error, StartupError) else first_line(error)
+    reason = f"its vision tower cannot be loaded ({cause.removesuffix('.')})"
+    message = f"{settings.model} also takes images, but only its text model is served, because {reason}."
+    structlog.get_logger().warning("tower_ignored", message=message, model=settings.model, towers=["images"])
+    return reason
+
+
+def _log_tower(most_tokens: int) -> None:
+    message = f"Loaded the vision tower. An image takes up to {most_tokens} tokens."
+    structlog.get_logger().info("tower_loaded", message=message, most_tokens=most_tokens)

@@ -1,4 +1,4 @@
-"""Builds an engine's components on the CPU: chooses the back end, says which it is, and loads the models."""
+"""Builds a worker's models on the CPU: chooses the back end, logs which it is, and loads the weights."""
 
 import structlog
 import torch
@@ -13,38 +13,54 @@ from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.precision import Precision
-from engine.startup.components import Components, load_models
-from engine.startup.placement import lacks
-from engine.startup.planning import plan_memory
+from engine.startup.components import DeviceParts, build_executor, load_models
+from engine.startup.device_choice import lacks
+from engine.startup.planning import MemoryPlan, plan_memory
 
 GATHER_ASKED = "Attention copies keys and values out of the cache, as the attention setting asks."
 _REINSTALL = (
     "Install a C++ compiler (g++ or clang++), and then run make again, or pip install Octavo from its source with "
     "--force-reinstall --no-deps --no-cache-dir so that pip does not reuse its earlier build."
 )
-_WORDS = " It multiplies {} as 16-bit integers; --dtype {} keeps to floats, more slowly."
+_WORD_MATRIX_SETS = ("avx2", "avxvnni")  # which lack bfloat16, and multiply such matrices as 16-bit integers
 
 
 def build_on_cpu(
     settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], machine: Machine
-) -> Components:
+) -> DeviceParts:
+    """Plans the memory, and gives each stage of the plan a back end, its weights and a storage."""
+    spec = generator.spec
     draft = generator.draft.spec if generator.draft else None
     free = machine.memory
-    plan = plan_memory(settings, generator.spec, machine.threads, free.host, draft, encoders, cgroup_bytes=free.cgroup)
-    backend = choose_backend(settings, plan.precision, machine.threads, plan.reserve_bytes, bool(generator.spec.stored))
-    if lacking := lacks(backend.abilities, settings, [generator.spec] if draft is None else [generator.spec, draft]):
-        raise StartupError(f"The {backend.name} back end lacks {' and '.join(lacking)}.")
+    plan = plan_memory(settings, spec, machine.threads, free.host, draft, encoders, cgroup_bytes=free.cgroup)
+    backends = [
+        choose_backend(settings, plan.precision, machine.threads, cache.workspace_bytes, quantized=bool(spec.stored))
+        for cache in plan.stage_caches
+    ]
+    if lacking := lacks(backends[0].abilities, settings, [spec] if draft is None else [spec, draft]):
+        raise StartupError(f"The {backends[0].name} back end lacks {' and '.join(lacking)}.")
+    models = load_models(settings, generator, encoders, plan, backends)
+    for backend in backends:
+        finish_loading(settings, backend)
+    storages = [_storage(plan, cache.block_bytes) for cache in plan.stage_caches]
+    executor = build_executor(generator, models, backends, storages)
+    return DeviceParts(machine=machine, plan=plan, executor=executor, models=models)
+
+
+def _storage(plan: MemoryPlan, block_bytes: int) -> SlabStorage:
+    """One stage's storage. Only that of an unbounded pool looks at the free memory before it grows."""
+
+    def in_all_stages(own_bytes: int) -> int:
+        return own_bytes // block_bytes * plan.layout.block_bytes
 
     def may_grow(committed_bytes: int, more_bytes: int) -> bool:
-        return plan.may_grow(committed_bytes, more_bytes, free_memory())
+        return plan.may_grow(in_all_stages(committed_bytes), in_all_stages(more_bytes), free_memory())
 
-    storage = SlabStorage(plan.layout.block_bytes, may_grow if plan.blocks is None else None)
-    models = load_models(settings, generator, encoders, plan, backend)
-    finish_loading(settings, backend)
-    return Components(machine, plan, backend, storage, models)
+    return SlabStorage(block_bytes, may_grow if plan.blocks is None else None)
 
 
 def finish_loading(settings: Settings, backend: Backend) -> None:
+    """Waits until every weight is packed, and then leaves the cores to the kernels."""
     backend.wait()
     if backend.name == "cpu" and settings.attention == "fused":
         torch.set_num_threads(1)  # its idle threads spin, on the cores that the kernels need next
@@ -53,7 +69,10 @@ def finish_loading(settings: Settings, backend: Backend) -> None:
 def choose_backend(
     settings: Settings, precision: Precision, threads: int, reserve_bytes: int, quantized: bool = False
 ) -> Backend:
-    """`quantized` tells that the model's matrices arrive so."""
+    """Makes the fastest back end that the settings and the processor allow, and logs which it is.
+
+    `quantized` tells that the model's matrices arrive so.
+    """
     if settings.kernels == "reference":
         return _reference(settings, threads, "The kernels setting asks for it.")
     try:
@@ -66,32 +85,42 @@ def choose_backend(
         return _reference(settings, threads, f"{reason} {_REINSTALL}")
     from engine.kernels.cpu.backend import CpuBackend
 
-    runnable = native.instruction_sets()
-    chosen = runnable[0] if settings.kernels == "auto" else settings.kernels
-    if chosen not in runnable:
-        raise StartupError(f"kernels is {chosen}, but this processor can run only {', '.join(runnable)}.")
-    if chosen != runnable[0]:
-        log_slower_path(
-            chosen, f"Using {chosen} kernels, as the kernels setting asks, where {runnable[0]} would be faster."
-        )
+    chosen = _choose_instruction_set(settings, native.instruction_sets())
     if settings.attention == "gather":
         log_slower_path("gather", GATHER_ASKED)
-    words = chosen in ("avx2", "avxvnni") and (settings.dtype, precision.dtype, precision.bits) == (
-        "auto",
-        "bfloat16",
-        None,
-    )
     fused = settings.attention == "fused"
-    word_attention = fused and chosen.startswith("avx") and settings.dtype == "auto"
-    rounded = ["matrices"] * (words and not quantized)
-    rounded += ["the usual sizes of attention"] * (word_attention and precision.dtype != "float32")
-    remark = _WORDS.format(" and ".join(rounded), precision.dtype) if rounded else ""
+    may_round = settings.dtype == "auto"  # to 16-bit integers, which the kernels call words
+    plain_bfloat16 = precision.dtype == "bfloat16" and precision.bits is None
+    word_matrices = may_round and plain_bfloat16 and chosen in _WORD_MATRIX_SETS
+    word_attention = may_round and fused and chosen.startswith("avx")
+    rounded = []
+    if word_matrices and not quantized:
+        rounded.append("matrices")
+    if word_attention and precision.dtype != "float32":
+        rounded.append("the usual sizes of attention")
     cores = assign_cores(read_cores(), threads) if settings.pin_threads else []
-    _announce(CpuBackend.name, chosen, threads, describe_cores(cores) + remark)
-    return CpuBackend(chosen, threads, reserve_bytes, fused, words, word_attention, cores)
+    remark = describe_cores(cores)
+    if rounded:
+        remark += f" It multiplies {' and '.join(rounded)} as 16-bit integers;"
+        remark += f" --dtype {precision.dtype} keeps to floats, more slowly."
+    _announce(CpuBackend.name, chosen, threads, remark)
+    return CpuBackend(chosen, threads, reserve_bytes, fused, word_matrices, word_attention, cores)
+
+
+def _choose_instruction_set(settings: Settings, runnable: list[str]) -> str:
+    """The one that the settings name, or else the first of those that this processor runs, which is the fastest."""
+    fastest = runnable[0]
+    chosen = fastest if settings.kernels == "auto" else settings.kernels
+    if chosen not in runnable:
+        raise StartupError(f"kernels is {chosen}, but this processor can run only {', '.join(runnable)}.")
+    if chosen != fastest:
+        message = f"Using {chosen} kernels, as the kernels setting asks, where {fastest} would be faster."
+        log_slower_path(chosen, message)
+    return chosen
 
 
 def _reference(settings: Settings, threads: int, reason: str) -> Backend:
+    """Makes the reference back end, with a warning that gives the reason."""
     if settings.quantization and not ReferenceBackend.abilities.quantizes:
         raise StartupError(f"quantization is {settings.quantization}, which the reference back end lacks. {reason}")
     log_slower_path("reference", f"Running on the slow reference back end, whose results vary with the batch. {reason}")
@@ -105,9 +134,10 @@ def log_slower_path(path: str, message: str) -> None:
 
 def _announce(backend: str, instruction_set: str | None, threads: int, remark: str = "") -> None:
     kernels = f" with {instruction_set} kernels" if instruction_set else ""
+    on_threads = "1 thread" if threads == 1 else f"{threads} threads"
     structlog.get_logger().info(
         "backend_ready",
-        message=f"Using the {backend} back end{kernels} on {threads} thread{'s' * (threads > 1)}.{remark}",
+        message=f"Using the {backend} back end{kernels} on {on_threads}.{remark}",
         backend=backend,
         instruction_set=instruction_set,
         threads=threads,

@@ -1,4 +1,4 @@
-"""Builds an engine's components on the GPU: checks the kernels, loads, profiles a step, and plans with what is left."""
+"""Builds a worker's models on the GPU: checks the kernels, loads, profiles a step, and plans with what is left."""
 
 from collections.abc import Callable
 
@@ -18,13 +18,13 @@ from engine.kernels.cuda.card import Card
 from engine.kernels.interface import Adjustment, Draw
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
-from engine.models.interface import Model, WithHead
+from engine.models.interface import Model
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 from engine.startup import self_check
-from engine.startup.components import Components, load_models
+from engine.startup.components import DeviceParts, build_executor, load_models
 from engine.startup.cpu import GATHER_ASKED, log_slower_path
-from engine.startup.placement import warn_of_cpu
+from engine.startup.device_choice import warn_of_cpu
 from engine.startup.planning import MemoryPlan, drawn_rows, plan_memory
 from engine.token_lists import TokenBias
 
@@ -38,21 +38,26 @@ def build_on_gpu(
     machine: Machine,
     estimate: MemoryPlan,
     card: Card,
-) -> Components | None:
-    """None, after a warning, if the kernels cannot be trusted."""
-    gpu, draft = estimate.gpu, generator.draft.spec if generator.draft else None
+) -> DeviceParts | None:
+    """Builds the one stage of the `estimate`, or returns None after a warning if the kernels cannot be trusted."""
+    gpu = estimate.gpu
     assert gpu is not None
+    draft = generator.draft.spec if generator.draft else None
     specs = [generator.spec] if draft is None else [generator.spec, draft]
     backend = _checked_backend(settings, specs, estimate.reserve_bytes, card)
     if backend is None:
         return None
     _announce(backend, machine.threads)
-    models = load_models(settings, generator, encoders, estimate, backend)
+    models = load_models(settings, generator, encoders, estimate, [backend])
     card.release_cached()
-    # The target goes last, since capturing a graph frees the memory that an earlier step left cached.
-    for spec, model in reversed(list(zip(specs, (models.target, models.draft), strict=False))):
-        assert model is not None
+
+    def profile(spec: ModelSpec, model: Model) -> None:
         _profile(settings, model, generator.drawable(spec), estimate, backend, spec.generic is None)
+
+    # The target goes last, since capturing a graph frees the memory that an earlier step left cached.
+    if draft and models.draft:
+        profile(draft, models.draft)
+    profile(generator.spec, models.target.last)
     card.wait()
     backend.launches.update(fused=0, gather=0)
     working_bytes = card.cached_bytes()  # the widest step's, which slabs must leave to it
@@ -65,37 +70,44 @@ def build_on_gpu(
 
     # Other processes can take a GPU's memory at any time, so a bounded pool has to ask too.
     storage = SlabStorage(plan.layout.block_bytes, may_grow, card.device)
-    return Components(replace(machine, gpu=gpu), plan, backend, storage, models)
+    executor = build_executor(generator, models, [backend], [storage])
+    return DeviceParts(machine=replace(machine, gpu=gpu), plan=plan, executor=executor, models=models)
 
 
 def _checked_backend(settings: Settings, specs: list[ModelSpec], reserve_bytes: int, card: Card) -> CudaBackend | None:
-    """Gives up as little as it can: the graphs, then fused attention, and last the GPU."""
+    """Makes a back end with what has passed the self-check, or returns None if the kernels have not.
 
+    It gives up as little as it can: the graphs, then fused attention, and last the GPU.
+    """
     dtype = getattr(torch, specs[0].resolve_precision(settings).dtype)
 
-    def fault(test: _Check, fused: bool, graphs: bool = False) -> str | None:
+    def find_fault(check: _Check, fused: bool, graphs: bool = False) -> str | None:
         try:
             backend = CudaBackend(card, reserve_bytes, self_check.GRAPH_ROWS, fused, graphs, dtype)
         except RuntimeError as error:  # an earlier kernel's fault has made the device unusable
             return first_line(error)
-        return next(filter(None, (test(backend, spec, spec.resolve_precision(settings)) for spec in specs)), None)
+        for spec in specs:
+            if fault := check(backend, spec, spec.resolve_precision(settings)):
+                return fault
+        return None
 
-    asked = settings.attention == "fused"
-    in_attention = fault(self_check.check_attention, fused=True) if asked else None
-    fused = asked and not in_attention
-    in_graphs = fault(self_check.check_graphs, fused=True, graphs=True) if fused else None
+    wants_fused = settings.attention == "fused"
+    fused_fault = find_fault(self_check.check_attention, fused=True) if wants_fused else None
+    fused = wants_fused and not fused_fault
+    graph_fault = find_fault(self_check.check_graphs, fused=True, graphs=True) if fused else None
     # Last, so that it also finds a device that the others have broken.
-    if fatal := fault(self_check.check_kernels, fused) or (
-        None if fused else fault(self_check.check_attention, fused=False)
-    ):
-        warn_of_cpu(f"the GPU's kernels failed their self-check: {fatal}")
+    fatal_fault = find_fault(self_check.check_kernels, fused)
+    if not fatal_fault and not fused:
+        fatal_fault = find_fault(self_check.check_attention, fused=False)
+    if fatal_fault:
+        warn_of_cpu(f"the GPU's kernels failed their self-check: {fatal_fault}")
         return None
     if not fused:
-        failed = f"Attention copies keys and values, because the fused kernel failed its self-check: {in_attention}."
-        log_slower_path("gather", failed if asked else GATHER_ASKED)
-    if in_graphs:
-        log_slower_path("no_graphs", f"Decoding without CUDA graphs, which failed their self-check: {in_graphs}.")
-    return CudaBackend(card, reserve_bytes, drawn_rows(settings), fused, not in_graphs, dtype)
+        failed = f"Attention copies keys and values, because the fused kernel failed its self-check: {fused_fault}."
+        log_slower_path("gather", failed if wants_fused else GATHER_ASKED)
+    if graph_fault:
+        log_slower_path("no_graphs", f"Decoding without CUDA graphs, which failed their self-check: {graph_fault}.")
+    return CudaBackend(card, reserve_bytes, drawn_rows(settings), fused, not graph_fault, dtype)
 
 
 def _profile(
@@ -110,25 +122,30 @@ def _profile(
         kinds = [group.kind for group in plan.layout.groups]
         return Batch([Span([0] * width, 0, [_scratch(kind, width) for kind in kinds]) for width in widths], storage)
 
-    for size in reversed(backend.buckets) if graphs else []:  # the smaller reuse the memory of the larger
-        hidden = model.forward(decodes := batch([1] * size), list(range(size)))
-        if isinstance(model, WithHead) and model.draft_head:
-            model.draft_head.forward(decodes, hidden)
+    if graphs:
+        for size in reversed(backend.buckets):  # the smaller reuse the memory of the larger
+            decodes = batch([1] * size)
+            hidden = model.forward(decodes, list(range(size)))
+            if model.draft_head:
+                model.draft_head.forward(decodes, hidden)
     tokens = settings.max_num_batched_tokens
     width = min(tokens, plan.max_model_len)
     widest = batch([min(width, tokens - first) for first in range(0, tokens, width)])
     logits = model.logits(model.forward(widest, list(range(tokens)))[: drawn_rows(settings)])
-    penalty = Adjustment(None, TokenBias(), np.zeros(1, np.int64), 1.1, np.zeros(1))
-    backend.draw(logits, vocabulary, [Draw(row, 1.0, 2, 0.9, 0.0, 0, penalty, 1) for row in range(len(logits))])
-    backend.draw(logits, vocabulary, [Draw(0, 0.0, 0, 1.0, 0.0, 0)])  # plain rows compile a kernel of their own
+    penalty = Adjustment(None, TokenBias(), penalized=np.zeros(1, np.int64), repetition=1.1, less=np.zeros(1))
+    adjusted = Draw(row=0, temperature=1.0, top_k=2, top_p=0.9, min_p=0.0, key=0, adjustment=penalty, logprobs=1)
+    backend.draw(logits, vocabulary, [adjusted._replace(row=row) for row in range(len(logits))])
+    greedy = Draw(row=0, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=0)
+    backend.draw(logits, vocabulary, [greedy])  # plain rows compile a kernel of their own
 
 
 def _scratch(kind: LayerKind, width: int) -> TableView:
+    """A table for a new sequence of `width` tokens, whose every block is block 0."""
     if isinstance(kind, RollingKind):
-        return RollingState(0, kind.width, 0, 0, 0, None)
+        return RollingState(block=0, width=kind.width, start=0, tokens=0, base=0, snapshot=None)
     if isinstance(kind, RecurrentKind):
-        return RecurrentState(0, 0, (Kept(width, (0,) * kind.blocks),))
-    return BlockList(0, [0] * blocks_for(width))
+        return RecurrentState(start=0, base=0, kept=(Kept(width, (0,) * kind.blocks),))
+    return BlockList(first=0, blocks=[0] * blocks_for(width))
 
 
 def _announce(backend: CudaBackend, threads: int) -> None:

@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 
 from cache.disk.tiered import TieredCache
-from cache.paged import PagedCache
 from engine.execution.runner import Runner
 from engine.execution.step import Result
 from engine.messages import Failure, Stats, Submit
@@ -14,6 +13,7 @@ from engine.scheduling.pacing import MaskPace, PromptPace, PromptRate
 from engine.scheduling.scheduler import Schedule, Scheduler
 from engine.startup.components import Components
 from engine.structured.compiler import GrammarCompiler
+from engine.structured.constraint import Constraint
 from engine.workloads.interface import Clock, StepReport, Workload, log_failed_step
 
 _DISK_SECONDS = 0.01  # between two looks at new messages, while every sequence waits for the disk
@@ -25,7 +25,6 @@ class GenerationWorkload(Workload):
     def __init__(
         self,
         components: Components,
-        cache: PagedCache,
         lanes: Lanes,
         runner: Runner,
         grammars: GrammarCompiler | None,
@@ -33,12 +32,12 @@ class GenerationWorkload(Workload):
         clock: Clock,
     ) -> None:
         self.components = components
-        self.cache = cache
-        self.disk = cache if isinstance(cache, TieredCache) else None
+        self.cache = components.cache
+        self.disk = self.cache if isinstance(self.cache, TieredCache) else None
         self.lanes = lanes
         self.runner = runner
         self._grammars = grammars
-        self._constraints = runner.constraints  # by request and choice
+        self._constraints: dict[int, dict[int, Constraint]] = {}  # by request and choice
         self._prompt_pace = prompt_pace
         self._mask_pace = MaskPace()
         self._prompt_rate = PromptRate()
@@ -59,7 +58,7 @@ class GenerationWorkload(Workload):
 
     @property
     def progress(self) -> int:
-        return sum(list(self.components.backend.launches.values())) + self.runner.scored_chunks
+        return self.runner.progress
 
     def submit(self, submit: Submit) -> None:
         if submit.sampling.is_constrained:
@@ -131,7 +130,7 @@ class GenerationWorkload(Workload):
             preemptions=sum(lane.preemptions for lane in lanes),
             draft_tokens=sum(lane.draft_tokens for lane in lanes),
             accepted_draft_tokens=sum(lane.accepted_draft_tokens for lane in lanes),
-            attention_launches=dict(self.components.backend.launches),
+            attention_launches=self.components.executor.launches,
             prompt_tokens_per_second=self._prompt_rate.at(time.monotonic()),
         )
         if disk := self.disk:
@@ -152,9 +151,9 @@ class GenerationWorkload(Workload):
     def _execute(self, schedule: Schedule) -> list[Result]:
         """Runs the model. If that raises an exception, every chunk's result is the error."""
         try:
-            return self.runner.execute(schedule.to_step())
+            return self.runner.execute(schedule.to_step(), self._constraints)
         except Exception as error:  # nothing of the step has been published, so the worker can go on
-            self.components.backend.wait()  # a broken GPU ends the worker, whose successor takes the requests up
+            self.components.executor.wait()  # a broken GPU ends the worker, whose successor takes the requests up
             requests = len({chunk.sequence.request for chunk in schedule.chunks})
             log_failed_step(requests)
             failed = Result(error=f"The model's step failed: {error!r}", among_others=requests > 1)

@@ -3,33 +3,24 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import structlog
 import torch
 
 from config.machine import default_threads, measure_memory
 from config.settings import Settings
 from engine.embedding.encoder import load_encoders
-from engine.execution.draft_head import DraftHeadRunner
-from engine.execution.draft_model import DraftModelRunner
 from engine.execution.runner import Runner
 from engine.images.feature_store import FeatureStore
 from engine.kernels.interface import Backend
 from engine.messages import GeneratorModel, Machine, Start
-from engine.models.interface import WithHead
-from engine.models.parameter_count import weight_bytes
 from engine.models.precision import Precision
 from engine.scheduling.lanes import Lanes
 from engine.scheduling.pacing import PromptPace
-from engine.scheduling.scheduler import Drafter
-from engine.speculation.draft_head import HeadCosts, HeadDrafter
-from engine.speculation.draft_model import ModelDrafter
-from engine.speculation.ngram import NgramDrafter
-from engine.speculation.pace import most_drafts
+from engine.speculation.drafters import choose_drafter
+from engine.startup.building import build_components
 from engine.startup.cpu import choose_backend, finish_loading
 from engine.startup.encoder_plan import EncoderPlan, plan_encoders
 from engine.startup.plan_log import log_plan
 from engine.startup.planning import MemoryPlan
-from engine.startup.prefix_cache import build_with_cache
 from engine.structured.compiler import GrammarCompiler
 from engine.structured.matchers import Matchers
 from engine.workloads.embedding import EmbeddingWorkload
@@ -80,43 +71,34 @@ def _load_with_generator(
     spec = generator.spec
     # The grammars' tokenizer comes first, so that the measure of free memory allows for it.
     matchers = Matchers(generator.vocabulary) if generator.vocabulary else None
-    components, cache, adapter_digests = build_with_cache(settings, generator, start.encoders, start.machine, wake)
-    backend = components.backend
-    models = components.models
-    drafter = _choose_drafter(settings, generator, components.plan.precision)
-    if start.machine is None:  # a successor's plan is no news
+    components = build_components(settings, generator, start.encoders, start.machine, wake)
+    backend = components.executor.stages[0].backend  # on which the tower and the encoders were loaded
+    is_first = start.machine is None  # a successor's plan is no news
+    if is_first:
         log_plan(components.plan)
-        if isinstance(drafter, HeadDrafter):
-            also = ", and from n-grams" if drafter.uses_ngrams else ""
-            message = f"Drafting with the model's MTP head{also}."
-            structlog.get_logger().info("draft_head_ready", message=message, ngrams=drafter.uses_ngrams)
+    drafter = choose_drafter(settings, generator, announce=is_first)
 
     store = None
-    if models.tower and not isinstance(models.tower, str) and spec.vision:
-        store = FeatureStore(models.tower, spec.vision, spec.hidden_size)
+    if components.tower and spec.vision:
+        store = FeatureStore(components.tower, spec.vision, spec.hidden_size)
     features = store.features if store else {}
-    lanes = Lanes(cache, settings.max_num_seqs, settings.max_num_batched_tokens, drafter, features, adapter_digests)
+    step_tokens = settings.max_num_batched_tokens
+    lanes = Lanes(components.cache, settings.max_num_seqs, step_tokens, drafter, features, components.adapter_digests)
     prompt_pace = PromptPace()
 
-    draft: DraftModelRunner | DraftHeadRunner | None = None
-    if models.draft and generator.draft:
-        draft = DraftModelRunner(models.draft, backend, components.storage, generator.drawable(generator.draft.spec))
-    elif isinstance(models.target, WithHead) and (head := models.target.draft_head):
-        draft = DraftHeadRunner(head, backend, components.storage)
-    runner = Runner(models.target, backend, components.storage, generator.drawable(spec), draft)
-    runner.features = features
+    runner = Runner(components.executor, features)
     grammars = GrammarCompiler(matchers, generator.drawable(spec), wake) if matchers else None
-    generation = GenerationWorkload(components, cache, lanes, runner, grammars, prompt_pace, clock)
+    generation = GenerationWorkload(components, lanes, runner, grammars, prompt_pace, clock)
 
     vision: VisionWorkload | MissingTower | None = None
     if store:
         vision = VisionWorkload(store, lanes, prompt_pace)
-    elif isinstance(models.tower, str):
-        vision = MissingTower(models.tower, lanes)
+    elif components.tower_failure:
+        vision = MissingTower(components.tower_failure, lanes)
 
     embedding = None
-    if models.encoders:
-        embedding = EmbeddingWorkload(models.encoders, backend, settings.max_num_batched_tokens, lanes, clock)
+    if components.encoders:
+        embedding = EmbeddingWorkload(components.encoders, backend, step_tokens, lanes, clock)
 
     return Workloads(
         machine=components.machine,
@@ -126,14 +108,3 @@ def _load_with_generator(
         vision=vision,
         generation=generation,
     )
-
-
-def _choose_drafter(settings: Settings, generator: GeneratorModel, precision: Precision) -> Drafter | None:
-    most, pinned = most_drafts(settings), settings.speculative_tokens != "auto"
-    if generator.spec.head_in_use:
-        tokens, ngrams = generator.drawable(generator.spec), settings.speculative == "auto"
-        return HeadDrafter(HeadCosts.of(generator.spec, tokens), tokens, most, pinned, ngrams)
-    if generator.draft is None:
-        return NgramDrafter(most, pinned) if most else None
-    cost = weight_bytes(generator.draft.spec, precision) / weight_bytes(generator.spec, precision)
-    return ModelDrafter(cost, most, pinned)

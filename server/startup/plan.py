@@ -6,8 +6,8 @@ from config.errors import StartupError
 from config.machine import FreeMemory, default_threads
 from config.settings import Settings
 from engine.kernels.gpu import Gpu, NoGpu
+from engine.startup.device_choice import lacks, plan_on_gpu
 from engine.startup.encoder_plan import EncoderPlan, plan_encoders
-from engine.startup.placement import lacks, plan_on_gpu
 from engine.startup.planning import MemoryPlan, abilities_of, plan_memory
 from server.startup.encoders.encoder_set import EncoderSet
 from server.startup.model_set import ModelSet

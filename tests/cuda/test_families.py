@@ -83,7 +83,7 @@ def test_an_mtp_head_drafts_what_it_does_on_the_cpu(tmp_path, monkeypatch, famil
     outcomes = []
     for device in ({"device": "cuda"}, {"kernels": "reference"}):
         engine = make_engine(tmp_path, **SMALL_STEPS | FEW | device | {"speculative": "mtp", "speculative_tokens": 2})
-        head, drafted = engine.generation.runner._drafter.head, []
+        head, drafted = engine.executor.draft_runner.head, []
         monkeypatch.setattr(
             head, "logits", lambda *both, real=head.logits, seen=drafted: seen.append(real(*both)) or seen[-1]
         )

@@ -86,4 +86,4 @@ def pretend(monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "run", checked_launch)
     monkeypatch.setattr(SlicedCall, "_run", run_tower)
     monkeypatch.setattr(Card, "interpreted", True)
-    monkeypatch.setattr("engine.startup.device_choice.find_card", lambda may_interpret: Card(DEVICE, "a stand-in", 2))
+    monkeypatch.setattr("engine.startup.building.find_card", lambda may_interpret: Card(DEVICE, "a stand-in", 2))

@@ -12,6 +12,7 @@ from engine.models.generic.building import load_pretrained, parse_config
 from engine.models.generic.packing import pack
 from engine.models.generic.probe import probe
 from engine.models.generic.split import SplitModel
+from engine.models.interface import Activations
 from engine.models.layers.attention import Attention
 from engine.models.precision import Precision
 from engine.models.rope import pin_long_rope
@@ -19,6 +20,8 @@ from engine.models.spec import ModelSpec
 
 
 class GenericModel:
+    draft_head = None
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -45,7 +48,8 @@ class GenericModel:
             for (scale, softcap), own, (_, place) in zip(asked, layers, places, strict=True)
         ]
 
-    def forward(self, batch: Batch, rows: list[int]) -> torch.Tensor:
+    def forward(self, batch: Batch, rows: list[int], received: Activations | None = None) -> torch.Tensor:
+        assert received is None  # no placement cuts a model on the generic path
         backend, layers = self._backend, iter(self._layers)
 
         def attend(

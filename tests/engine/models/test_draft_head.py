@@ -25,7 +25,7 @@ def prompt_of(length):
 def watched(folder, **settings):
     """An engine whose new blocks are NaN, and a list that gets (tokens, drafts, the head's logits) for each chunk."""
     engine, seen = make_engine(folder, speculative="mtp", **SETTINGS | settings), []
-    runner, grow, commit = engine.generation.runner._drafter, engine.storage.grow, engine.scheduler.commit
+    runner, grow, commit = engine.executor.draft_runner, engine.storage.grow, engine.scheduler.commit
     logits, fill, made = runner.head.logits, runner.fill, []
 
     def grow_poisoned(blocks, insist):
@@ -45,7 +45,7 @@ def watched(folder, **settings):
             return self.works
 
     def note(schedule, results):
-        pairs = zip(schedule.chunks, engine.generation.runner._drafter.works, strict=True)
+        pairs = zip(schedule.chunks, engine.executor.draft_runner.works, strict=True)
         for row, (chunk, work) in enumerate(sorted(pairs, key=lambda pair: -len(pair[1].drafts))):
             if work.drafts:
                 own = torch.stack([each[row] for each in made[: len(work.drafts)]])
@@ -53,7 +53,7 @@ def watched(folder, **settings):
         return commit(schedule, results)
 
     engine.storage.grow, engine.scheduler.commit = grow_poisoned, note
-    runner.head.logits, engine.generation.runner._drafter = keep_logits, Watched()
+    runner.head.logits, engine.executor.draft_runner = keep_logits, Watched()
     return engine, seen
 
 

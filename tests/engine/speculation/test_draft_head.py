@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from engine.models.reading import read_spec
 from engine.sampling import Sampling
 from engine.scheduling.sequence import Sequence
-from engine.speculation.draft_head import HeadCosts, HeadDrafter, leading_tokens
+from engine.speculation.drafters import HeadCosts, HeadDrafter, leading_tokens
 from tests.engine.draft_heads import BRANCHING, CYCLE, NOISE, QwenOracle, train_qwen
 from tests.engine.harness import engine_with_blocks, generate, make_engine, one_by_one
 from tests.engine.structured.grammars import MIXED, PIECES, WORDS
@@ -141,7 +141,7 @@ def test_it_changes_no_bit_of_replies_that_follow_grammars(folder):
 def test_drafts_from_a_part_of_the_vocabulary_lose_only_the_tokens_beyond_it(folder, plain, monkeypatch):
     beyond = ask(noise(100), logit_bias=dict.fromkeys(range(BRANCHING.stop), -100.0))
     [alone] = generate(make_engine(folder, speculative="off"), [beyond])
-    monkeypatch.setattr("engine.speculation.draft_head.leading_tokens", lambda *_: BRANCHING.stop)
+    monkeypatch.setattr("engine.speculation.drafters.leading_tokens", lambda *_: BRANCHING.stop)
     engine, steps = with_log(make_engine(folder, speculative="mtp", speculative_tokens=2))
     assert generate(engine, [*REQUESTS, beyond]) == [*plain, alone]
     accepting = {request for step in steps for request, _, _, accepted, _ in step if accepted}

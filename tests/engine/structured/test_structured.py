@@ -128,10 +128,10 @@ def test_expensive_masks_take_less_than_half_of_the_time_beside_another_request_
         now[0] += 0.01
         return mask(constraint, generated)
 
-    def slow_execute(step):
+    def slow_execute(step, constraints):
         now[0] += 0.004
         ends.extend(now[0] for work in step.works if work.request == 1)
-        return execute(step)
+        return execute(step, constraints)
 
     monkeypatch.setattr(time, "thread_time", lambda: 0.0)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])

@@ -16,7 +16,7 @@ from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.spec import Layer
-from engine.startup.placement import plan_on_gpu
+from engine.startup.device_choice import plan_on_gpu
 from tests.engine.startup.specs import SMOLLM2_135M
 
 BIG = Gpu("Big Card", 132, 80 * 2**30)

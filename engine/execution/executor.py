@@ -1,0 +1,115 @@
+"""Takes a step's rows through the stages of a model.
+
+    runner --spans--> executor --> stage 0 --activations--> stage 1 --> ... --> hidden rows, logits and draws
+
+A stage is a run of whole layers with its own back end, weights and cache storage. All stages share one numbering of
+blocks, so each reads the same spans, and finds the blocks that they name in its own storage.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from cache.storage import SlabStorage, SplitStorage
+from cache.table import Copy
+from engine.execution.drafting import DraftRunner
+from engine.execution.step import Work
+from engine.kernels.batch import Batch, Span
+from engine.kernels.interface import Backend, Draw, LaterScores
+from engine.models.interface import Activations, EarlyLayers, Model
+from engine.sampling import Logprob
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What every stage has to itself, besides its weights."""
+
+    backend: Backend
+    storage: SlabStorage
+
+    def _take_in(self, received: Activations | None) -> Activations | None:
+        """What the stage before it has handed on, on this stage's device."""
+        return None if received is None else received.to(self.backend.torch_device)
+
+
+@dataclass(frozen=True)
+class EarlyStage(Stage):
+    """A stage before the last, which hands every row on."""
+
+    layers: EarlyLayers
+
+    def run(self, spans: list[Span], received: Activations | None) -> Activations:
+        return self.layers.advance(Batch(spans, self.storage), self._take_in(received))
+
+
+@dataclass(frozen=True)
+class LastStage(Stage):
+    """The stage that ends the model, and so makes the logits and draws. Where there is only one stage, it is this."""
+
+    model: Model
+
+    def run(self, spans: list[Span], rows: list[int], received: Activations | None) -> torch.Tensor:
+        return self.model.forward(Batch(spans, self.storage), rows, self._take_in(received))
+
+
+class Executor:
+    """A model's stages, presented to the runner as one model on one device."""
+
+    def __init__(
+        self, early: Sequence[EarlyStage], last: LastStage, vocabulary: int, draft_runner: DraftRunner | None
+    ) -> None:
+        """Tokens from `vocabulary` up are never drawn. The `draft_runner` works in the last stage."""
+        self.stages: tuple[Stage, ...] = (*early, last)
+        self.storage = SplitStorage([stage.storage for stage in self.stages])
+        self.vocabulary = vocabulary
+        self.draft_runner = draft_runner
+        self._early = tuple(early)
+        self._last = last
+
+    @property
+    def launches(self) -> dict[str, int]:
+        """The launches of attention in all stages, by path."""
+        paths = self._last.backend.launches
+        return {path: sum(stage.backend.launches[path] for stage in self.stages) for path in paths}
+
+    @property
+    def progress(self) -> int:
+        """A count that grows layer by layer within a step. Any thread may read it."""
+        return sum(self.launches.values())
+
+    @property
+    def draws_ahead(self) -> bool:
+        """Whether a draw that may go unused is cheaper than waiting for the one before it."""
+        return self._last.backend.draws_ahead
+
+    def copy_blocks(self, copies: list[Copy]) -> None:
+        for source, target in copies:
+            self.storage.copy(source, target)
+
+    def fill_drafts(self, works: list[Work]) -> list[Work]:
+        """The works, with real drafts where the scheduler has only held their places."""
+        return self.draft_runner.fill(works) if self.draft_runner else works
+
+    def forward(self, spans: list[Span], rows: list[int]) -> torch.Tensor:
+        """Computes the spans into the cache of every stage, and returns the last hidden state of the given rows."""
+        activations = None
+        for stage in self._early:
+            activations = stage.run(spans, activations)
+        return self._last.run(spans, rows, activations)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._last.model.logits(hidden)
+
+    def draw(self, logits: torch.Tensor, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
+        """One token for each draw, as `Backend.draw` gives them."""
+        return self._last.backend.draw(logits, self.vocabulary, draws)
+
+    def score(self, logits: torch.Tensor, tokens: list[int], alternatives: int) -> LaterScores:
+        """Each row's logprob of its token, as `Backend.score` gives them."""
+        return self._last.backend.score(logits, self.vocabulary, tokens, alternatives)
+
+    def wait(self) -> None:
+        """Returns once all that was launched has run. It raises if a fault has left a device unusable."""
+        for stage in self.stages:
+            stage.backend.wait()

@@ -1,0 +1,218 @@
+"""A model that is cut into stages, each with a back end and a storage of its own, gives the bits of the whole."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from cache.layout import AttentionKind, lay_out
+from cache.storage import SlabStorage, SplitStorage
+from config.errors import StartupError
+from engine.models.layers.attention import Attention
+from engine.models.layers.dense import DenseMlp
+from engine.models.spec import DraftHead, Generic, Layer
+from engine.startup.placement import Placement, StagePlacement, place
+from tests.e2e.live import wait_until
+from tests.engine.adapters import save_adapter, with_adapters
+from tests.engine.draft_heads import LastLayerOracle, QwenOracle
+from tests.engine.families import family_model
+from tests.engine.harness import VOCABULARY, generate, make_engine
+from tests.engine.startup.specs import SMOLLM2_135M
+from tests.engine.towers import Seeing, picture_file
+
+SETTINGS = {"max_model_len": 160, "max_num_batched_tokens": 40, "speculative_tokens": 3, "threads": 1}
+# Replies keep to three tokens, so that drafts are sometimes right.
+FIELDS = {"max_tokens": 24, "logprobs": 2, "temperature": 1.0, "logit_bias": dict.fromkeys([11, 12, 13], 15.0)}
+
+
+def words(count):
+    return random.Random(count).choices(range(3, 200), k=count)
+
+
+REQUESTS = [
+    (words(1), FIELDS | {"seed": 1}),
+    (words(27), FIELDS | {"seed": 2, "n": 3}),
+    (words(55), FIELDS | {"seed": 3, "prompt_logprobs": 1}),
+    (words(90), FIELDS | {"seed": 4}),
+    (words(120), FIELDS | {"seed": 5}),
+]
+
+
+@pytest.fixture
+def cut_before(monkeypatch):
+    """Has every engine from then on begin a further stage at each of these layers."""
+    return lambda *cuts: monkeypatch.setattr("engine.startup.planning.place", partial(place, cuts=cuts))
+
+
+@pytest.fixture
+def check_cut(cut_before):
+    """Compares a whole model with a cut one, in pools that are too small for all the requests, and after a prefix hit.
+
+    It returns the statistics of both in those small pools.
+    """
+
+    def tight_engine(make, plan):
+        blocks = plan.layout.peak_blocks(plan.max_model_len) + 2
+        return make(kv_cache_budget=plan.reserve_bytes + blocks * plan.layout.block_bytes)
+
+    def check(make, cuts, requests=REQUESTS):
+        whole = tight_engine(make, make().plan)
+        expected = generate(whole, requests)
+        assert all(reply.finish == "length" for reply in expected)
+
+        cut_before(*cuts)
+        roomy = make()
+        cut = tight_engine(make, roomy.plan)
+        assert len({id(stage.backend) for stage in cut.executor.stages}) == len(cuts) + 1
+        assert len({id(stage.storage) for stage in cut.executor.stages}) == len(cuts) + 1
+        assert generate(cut, requests) == expected
+        assert cut.stats().preemptions > 0
+        assert 0 < cut.stats().accepted_draft_tokens < cut.stats().draft_tokens
+
+        generate(roomy, requests[-1:])
+        [again] = generate(roomy, requests[-1:])
+        assert again == expected[-1] and again.cached_tokens > 0
+        return whole.stats(), cut.stats()
+
+    return check
+
+
+def assert_same_drafts(whole, cut):
+    """Drafts change no token, so only their counts can show that they were the same."""
+    assert (cut.draft_tokens, cut.accepted_draft_tokens) == (whole.draft_tokens, whole.accepted_draft_tokens)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "cuts"),
+    [
+        pytest.param("llama", {"dtype": torch.bfloat16}, [1], id="dense"),
+        pytest.param("qwen2", {}, [1, 2], id="tied embeddings in three stages"),
+        pytest.param("gemma3", {}, [2], id="sliding"),
+        pytest.param("lfm2", {}, [1], id="convolutions"),
+        pytest.param("qwen3_5", {}, [1], id="recurrent"),
+        pytest.param("qwen3_moe", {}, [2], id="experts"),
+        pytest.param("nemotron_h", {}, [5], id="a last stage without a mixer"),
+        pytest.param("gemma4", {"num_kv_shared_layers": 2}, [2], id="layer inputs and shared keys"),
+    ],
+)
+def test_a_cut_changes_no_bit(tmp_path, check_cut, family, config, cuts):
+    family_model(tmp_path, family, **config)
+    whole, cut = check_cut(partial(make_engine, tmp_path, **SETTINGS), cuts)
+    assert cut.attention_launches == whole.attention_launches
+
+
+@pytest.mark.parametrize("state", ["recurrent", "rolling"])
+def test_a_cut_changes_no_bit_and_no_draft_of_an_mtp_head(tmp_path, check_cut, state):
+    if state == "recurrent":
+        QwenOracle(tmp_path)
+    else:
+        LastLayerOracle(tmp_path, family_model(tmp_path, "deepseek_v3"))
+    assert_same_drafts(*check_cut(partial(make_engine, tmp_path, speculative="mtp", **SETTINGS), [2]))
+
+
+def test_a_cut_changes_no_bit_and_no_draft_of_a_draft_model(tmp_path, check_cut):
+    family_model(tmp_path / "target", "llama")
+    family_model(tmp_path / "draft", "llama", num_hidden_layers=1, seed=1)
+    make = partial(make_engine, tmp_path / "target", speculative=str(tmp_path / "draft"), **SETTINGS)
+    assert_same_drafts(*check_cut(make, [1]))
+
+
+def test_a_cut_changes_no_bit_with_adapters(tmp_path, check_cut):
+    base = family_model(tmp_path, "llama")
+    save_adapter(base, tmp_path / "a")
+    save_adapter(base, tmp_path / "b", seed=2)
+    requests = [(prompt, fields | {"adapter": i % 3 - 1}) for i, (prompt, fields) in enumerate(REQUESTS)]
+    fit = with_adapters(tmp_path / "a", tmp_path / "b")
+    check_cut(partial(make_engine, tmp_path, fit=fit, **SETTINGS), [1], requests)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+def test_a_cut_changes_no_bit_with_images(tmp_path, check_cut, family):
+    """Qwen's features are added on both sides of the cut, and Gemma's image tokens have layer inputs of their own."""
+    model = Seeing(tmp_path, family)
+    with_images = [
+        model.request(words(length), picture_file(length, 90, 41), words(9), seed=length, **FIELDS)
+        for length in (5, 40, 60)
+    ]
+    check_cut(partial(model.engine, **SETTINGS), [1], REQUESTS + with_images)
+
+
+def test_each_stage_holds_only_its_own_weights_and_its_own_part_of_a_block(tmp_path, cut_before):
+    family_model(tmp_path, "llama")
+    whole = make_engine(tmp_path, **SETTINGS)
+    cut_before(1)
+    first, last = make_engine(tmp_path, **SETTINGS).executor.stages
+    layer_bytes = 32 * 2 * 2 * 18 * 4  # tokens, keys and values, heads, their size, and float32
+    assert [first.storage.block_bytes, last.storage.block_bytes] == [layer_bytes, 2 * layer_bytes]
+    assert first.backend.arena.used_bytes + last.backend.arena.used_bytes == whole.backend.arena.used_bytes
+    assert first.backend.arena.used_bytes > 4 * VOCABULARY * 52
+
+
+def test_every_stages_part_of_a_block_comes_back_from_disk(tmp_path, cut_before):
+    family_model(tmp_path / "model", "qwen3_5")
+    cut_before(1)
+    make = partial(make_engine, tmp_path / "model", data_dir=str(tmp_path), disk_cache_budget=1 << 30, **SETTINGS)
+    first = make()
+    cold = generate(first, REQUESTS[-1:])
+    wait_until(lambda: not first.stats().disk_pending_blocks, "the writer")
+    warm = generate(make(), REQUESTS[-1:])
+    assert warm == cold and warm[0].cached_tokens > 0
+
+
+def test_the_stage_with_the_least_room_decides_whether_the_pool_grows():
+    has_room = [True, False, True]
+    roomy = SlabStorage(64)
+    tight = SlabStorage(128, may_grow=lambda committed, more: has_room.pop(0))
+    storage = SplitStorage([roomy, tight])
+    assert [storage.grow(3, insist=False) for _ in range(3)] == [True, False, True]
+    assert len(roomy.blocks) == len(tight.blocks) == 6
+
+
+def test_groups_are_interleaved_so_that_half_the_layers_need_half_a_block():
+    sliding, full = AttentionKind(64, window=40), AttentionKind(64)
+    layout = lay_out([sliding, sliding, full] * 2, context=4096, step_tokens=32).interleaved()
+    assert [group.layers for group in layout.groups] == [(0, 3), (1, 4), (2, 5)]
+    assert layout.only(range(3)).block_bytes == layout.only(range(3, 6)).block_bytes == layout.block_bytes // 2
+
+
+def with_sources(*sources):
+    """A model whose layers each read the keys and values of this layer, or have their own where that is None."""
+    layers = tuple(Layer(Attention(2, 1, 8, source=source), DenseMlp(8)) for source in sources)
+    return replace(SMOLLM2_135M, layers=layers)
+
+
+def test_a_model_has_one_stage_unless_it_is_cut():
+    spec = with_sources(None, None, None)
+    assert place(spec, "cuda") == Placement((StagePlacement(range(3), "cuda"),))
+    assert [stage.layers for stage in place(spec, "cpu", [1]).stages] == [range(1), range(1, 3)]
+
+
+def test_no_cut_may_part_layers_that_share_a_cache():
+    spec = with_sources(None, None, None, 1, None)
+    assert [stage.layers for stage in place(spec, "cpu", [1, 4]).stages] == [range(1), range(1, 4), range(4, 5)]
+    for cut in (2, 3):
+        with pytest.raises(StartupError, match="layer 3 reads the keys and values of layer 1"):
+            place(spec, "cpu", [cut])
+
+
+def test_no_cut_may_part_an_mtp_head_from_the_layer_that_feeds_it():
+    head = DraftHead(Attention(2, 1, 8), DenseMlp(8), stem="mtp.", block="mtp.", announced=True)
+    spec = replace(with_sources(None, None), draft_head=head, drafts_itself=True)
+    assert len(place(spec, "cpu", [1]).stages) == 2
+    with pytest.raises(StartupError, match="its MTP head must stay with the last layer"):
+        place(spec, "cpu", [2])
+
+
+@pytest.mark.parametrize("cut", [0, 2])
+def test_no_stage_may_be_empty(cut):
+    with pytest.raises(StartupError, match="each stage needs at least one"):
+        place(with_sources(None, None), "cpu", [cut])
+
+
+def test_a_model_on_the_generic_path_is_one_stage():
+    spec = replace(with_sources(None, None), generic=Generic("it is not tuned", "{}"))
+    assert len(place(spec, "cpu").stages) == 1
+    with pytest.raises(StartupError, match="generic path"):
+        place(spec, "cpu", [1])
