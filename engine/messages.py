@@ -28,6 +28,8 @@ class Caller(msgspec.Struct, frozen=True):
 
 
 class DraftModel(msgspec.Struct):
+    """A smaller model that guesses at the generator's next tokens."""
+
     spec: ModelSpec
     folder: str
 
@@ -84,10 +86,12 @@ class Image(msgspec.Struct, frozen=True):
     digest: bytes  # of its pixels
     runs: tuple[tuple[int, int], ...]  # the start and the end of each stretch of positions that get its features
     together: bool = False  # as in `VisionSpec`
-    grid: tuple[int, int] | None = None  # as in `Layout`
+    grid: tuple[int, int] | None = None  # as in `ImageLayout`
 
 
 class Submit(msgspec.Struct, tag=True):
+    """Asks for one prompt to be continued, once for each of its choices."""
+
     request: int
     prompt: list[int]  # never empty
     sampling: Sampling
@@ -100,11 +104,13 @@ class Submit(msgspec.Struct, tag=True):
 
     @property
     def outputs(self) -> dict[int, list[int]]:
-        """So far, of each choice that is wanted."""
+        """The output so far of each choice that is wanted."""
         return {choice: [] for choice in range(self.sampling.n)} if self.resumed is None else self.resumed
 
 
 class Embed(msgspec.Struct, tag=True):
+    """Asks for a vector for each input: its embedding, or a reranker's score."""
+
     request: int
     inputs: list[list[int]]  # at least one, and none empty or too long
     unpooled: int = 0  # the leading tokens of each input that pooling leaves out
@@ -143,6 +149,8 @@ class Output(msgspec.Struct, array_like=True, gc=False):
 
 
 class Embedded(msgspec.Struct):
+    """The answer to an `Embed`."""
+
     request: int
     vectors: bytes  # float32, one row for each input
 
@@ -168,7 +176,7 @@ class Stats(msgspec.Struct):
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     attention_launches: dict[str, int] = {}
-    prompt_tokens_per_second: float = 0.0  # that were computed of late
+    prompt_tokens_per_second: float = 0.0  # over the last two seconds or so
     disk_blocks: int = 0
     disk_bytes: int = 0
     disk_pending_blocks: int = 0  # that the writer has yet to look at
@@ -177,6 +185,8 @@ class Stats(msgspec.Struct):
 
 
 class Ready(msgspec.Struct, tag=True):
+    """The worker has loaded its models, and says what it has planned for."""
+
     max_model_len: int
     cache: dict[str, Any]  # the fields of the kv_cache_ready event
     stats: Stats
@@ -187,6 +197,8 @@ class Ready(msgspec.Struct, tag=True):
 
 
 class StartFailed(msgspec.Struct, tag=True):
+    """The worker cannot load its models, and exits. The message is for the operator."""
+
     message: str
 
 
@@ -195,6 +207,8 @@ class Pulse(msgspec.Struct, tag=True):
 
 
 class Step(msgspec.Struct, tag=True):
+    """All that came of one step of the worker."""
+
     outputs: list[Output]
     failures: list[Failure]
     stats: Stats

@@ -16,9 +16,11 @@ _PAIR = struct.Struct("<if")
 
 @dataclass(frozen=True, kw_only=True)
 class ThinkingBudget:
+    """How long a reply may think, and how to tell from its text when it does."""
+
     tokens: int  # of thinking, after which `closing` is forced
     closing: tuple[int, ...]  # tokens that end with the closer
-    opener: str
+    opener: str  # the text that starts thinking, such as <think>
     closer: str
     opened: bool  # by the prompt
     anywhere: bool  # otherwise thinking can only start the reply
@@ -56,8 +58,8 @@ class ModelRules:
     @property
     def reads_history(self) -> bool:
         """Whether a draw depends on which tokens came before it."""
-        runs = self.bad_words or self.biases or self.no_repeat_ngram or self.no_prompt_ngram
-        return bool(runs) or self.prompt_reward != 1 or self.penalty_window is not None
+        looks_for_runs = bool(self.bad_words or self.biases or self.no_repeat_ngram or self.no_prompt_ngram)
+        return looks_for_runs or self.prompt_reward != 1 or self.penalty_window is not None
 
 
 @dataclass(frozen=True, kw_only=True)

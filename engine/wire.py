@@ -8,16 +8,20 @@ import msgspec
 Message = TypeVar("Message")
 
 _HEADER = 4
-_encoder = msgspec.msgpack.Encoder(enc_hook=lambda packed: packed.data)
+_encoder = msgspec.msgpack.Encoder(enc_hook=lambda packed: packed.data)  # a TokenSet or a TokenBias
 
 
 @functools.lru_cache(8)
 def _unpack(kind: type, data: bytes) -> object:
-    """A request's prompts come one by one with the same lists of tokens, and so get to share them."""
+    """Rebuilds a TokenSet or a TokenBias.
+
+    A request's prompts come one by one with the same lists of tokens, and the cache lets them share one copy.
+    """
     return kind(data)
 
 
 def frame(message: msgspec.Struct) -> bytes:
+    """The bytes to send for a message."""
     body = _encoder.encode(message)
     return len(body).to_bytes(_HEADER, "little") + body
 
@@ -30,6 +34,7 @@ class Unframer(Generic[Message]):
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:
+        """Takes the next bytes in, and returns the messages that they complete."""
         self._buffer += data
         messages = []
         while len(self._buffer) >= _HEADER:

@@ -10,24 +10,34 @@ from engine.structured.matchers import GrammarError, Matchers, describe_error
 from engine.token_lists import Mask
 
 # The processor time that a choice's masks may take, since every other request waits for them.
-_SECONDS_AT_ONCE, _SECONDS_PER_TOKEN = 1.0, 0.02
+_SECONDS_AT_ONCE = 1.0
+_SECONDS_PER_TOKEN = 0.02
 # JSON's numbers have no bound, and a model that starts on a third may never stop.
 _LONGEST_NUMBER = re.compile(rb"(?:[0-9]{32}|[0-9][eE][+-]?[0-9]{3,})\Z")
 _HOLDS_JSON = re.compile(r'"json_schema": ?\{')  # within a string, the second quote would be escaped
 _TAIL_BYTES = 40
 
 
+def _mask_bytes(tokens: int) -> int:
+    """The size of a mask for so many tokens. llguidance writes whole 32-bit words."""
+    return (tokens + 31) // 32 * 4
+
+
 class GrammarMask:
+    """Follows one choice through its grammar, and gives the tokens that the grammar allows next."""
+
     def __init__(self, matchers: Matchers, grammar: str, sampling: Sampling, vocabulary: int) -> None:
-        self._matchers, tokenizer = matchers, matchers.tokenizer
+        tokenizer = matchers.tokenizer
+        self._matchers = matchers
         self._matcher = matchers.start(grammar)
         self._digits = matchers.digits if _HOLDS_JSON.search(grammar) else None
-        self._tail = b""
+        self._tail = b""  # of the output, to see how long a number has become
         self._sampling = sampling
-        self._allowance = _SECONDS_AT_ONCE
+        self._allowance = _SECONDS_AT_ONCE  # the processor time that is left for masks
         self._eos = tokenizer.eos_token
-        self._bits = np.zeros((max(vocabulary, tokenizer.vocab_size) + 31) // 32 * 4, np.uint8)
-        self._target = self._bits.ctypes.data, (tokenizer.vocab_size + 31) // 32 * 4
+        self._bits = np.zeros(_mask_bytes(max(vocabulary, tokenizer.vocab_size)), np.uint8)
+        self._address = self._bits.ctypes.data
+        self._written_bytes = _mask_bytes(tokenizer.vocab_size)  # the part of the bits that llguidance fills
         self._stops = sampling.stop_token_ids.mask(vocabulary, len(self._bits))
 
     def mask(self, generated: int) -> Mask:
@@ -37,16 +47,17 @@ class GrammarMask:
         end off for as long as the grammar can go on, and no longer.
         """
         bits = self._bits
-        bits[self._target[1] :] = 0
+        bits[self._written_bytes :] = 0
         started = time.thread_time()
-        self._matcher.unsafe_compute_mask_ptr(*self._target)
-        self._check()
+        self._matcher.unsafe_compute_mask_ptr(self._address, self._written_bytes)
+        self._raise_on_error()
         self._allowance = min(self._allowance + _SECONDS_PER_TOKEN, _SECONDS_AT_ONCE) - (time.thread_time() - started)
         if self._allowance < 0:
             raise GrammarError(
                 "The grammar takes too long to follow, and would hold other requests up. Is it ambiguous?"
             )
-        eos_byte, eos_bit = self._eos >> 3, 1 << (self._eos & 7)
+        eos_byte = self._eos >> 3
+        eos_bit = 1 << (self._eos & 7)
         bits &= ~self._stops
         bits[eos_byte] &= 0xFF ^ eos_bit
         if self._digits is not None and _LONGEST_NUMBER.search(self._tail):
@@ -62,20 +73,24 @@ class GrammarMask:
         return bits
 
     def advance(self, token: int) -> bool:
-        """Whether the output is now valid, and the grammar lets nothing follow."""
+        """Takes in the next token. True if the output is now valid, and the grammar lets nothing follow."""
         if token == self._eos or token in self._sampling.stop_token_ids:
             return True
         self._matcher.consume_token(token)
-        self._check()
+        self._raise_on_error()
         self._tail = (self._tail + self._matchers.tokenizer.decode_bytes([token]))[-_TAIL_BYTES:]
         return self._matcher.is_stopped() and self._matcher.is_accepting()
 
     def _end_number(self, bits: Mask, digits: Mask) -> None:
-        """Digits that a quote may follow are in a string or in free text. Those that nothing else may follow go on."""
+        """Takes the tokens that start with a digit out of `bits`, so that an overlong number ends.
+
+        Digits that a quote may follow are in a string or in free text, and go on. So do those that nothing else may
+        follow.
+        """
         in_text = self._matcher.validate_tokens(self._matchers.tokenizer.tokenize_bytes(b'"'))
         if not in_text and (self._matcher.is_accepting() or (bits & ~digits).any()):
             bits &= ~digits
 
-    def _check(self) -> None:
+    def _raise_on_error(self) -> None:
         if self._matcher.is_error():
             raise GrammarError(f"The grammar could not be followed any further: {describe_error(self._matcher)}")

@@ -19,32 +19,35 @@ class GrammarError(Exception):
 
 
 def describe_error(matcher: LLMatcher) -> str:
+    """llguidance's error, as one short line for a client."""
     error = matcher.get_error().replace("<non-verbose/>", "").replace("NoExtensionBias", "it leads on to no text")
     return " ".join(error.split())[:_ERROR_CHARACTERS]
 
 
 class Matchers:
-    """Safe to use from several threads."""
+    """Compiles grammars for one tokenizer, and keeps the latest. Several threads may use it at once."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        """Holds the GIL for as long as several seconds, so it is made before there is anyone to hold up."""
-        self._tokenizer: LLTokenizer | str
+        """Building it holds the GIL for up to several seconds, so do that before there is anyone to hold up."""
+        self._tokenizer: LLTokenizer | None = None
+        self._tokenizer_failure: str | None = None
         try:
             self._tokenizer = LLTokenizer(vocabulary.tokenizer_json, eos_token=vocabulary.eos_id)
         except BaseException as error:  # a panic in Rust is no Exception. Requests without a grammar do not mind.
-            self._tokenizer = f"This model's tokenizer cannot be used with a grammar: {error}"
+            self._tokenizer_failure = f"This model's tokenizer cannot be used with a grammar: {error}"
         self._copying = threading.Lock()
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     @property
     def tokenizer(self) -> LLTokenizer:
-        if isinstance(self._tokenizer, str):
-            raise GrammarError(self._tokenizer)
+        """llguidance's form of the tokenizer. Raises GrammarError if it could not be built."""
+        if self._tokenizer is None:
+            raise GrammarError(self._tokenizer_failure)
         return self._tokenizer
 
     @functools.cached_property
     def digits(self) -> Mask:
-        """The tokens that start with one."""
+        """The mask of the tokens that start with a digit."""
         mask = self._compile(LLMatcher.grammar_from_regex("[0-9](?s:.*)")).compute_bitmask()
         return np.frombuffer(mask, np.uint8, (self.tokenizer.vocab_size + 7) // 8)
 

@@ -21,12 +21,16 @@ from engine.structured.schema_pattern import matches
 _Schema = dict[str, Any]
 _Errors = Iterator[ValidationError]
 
+# The keywords that hold plain values, and those that hold a map from names to schemas.
 _HOLDING_VALUES = ("const", "enum", "default", "examples")
 _HOLDING_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
 
 
 def find_misfit(check: SchemaCheck) -> str:
-    """The end of a sentence, or nothing if the value fits. It quotes neither the value nor the schema's own words."""
+    """Says why the value does not fit, as the end of a sentence, or returns "" if it fits.
+
+    It quotes neither the value nor the schema's own words.
+    """
     names: set[str] = set()
 
     def note_names(members: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +51,7 @@ def find_misfit(check: SchemaCheck) -> str:
 
 
 def _validator(given: _Schema, names: set[str]) -> Any:
-    """`names` are those of all the properties in the value."""
+    """Builds a jsonschema validator for the schema. `names` are those of all the properties in the value."""
     schema = json.loads(json.dumps(given), parse_float=Decimal)
     parts = list(_schemas_in(schema))
     draft = validators.validator_for(schema, default=Draft202012Validator)
@@ -76,7 +80,10 @@ def _schemas_in(node: object) -> Iterator[_Schema]:
 
 
 def _for_re(pattern: str, names: set[str]) -> str:
-    """A pattern that picks the same of these names with `re`, which three of jsonschema's keywords use for names."""
+    """Rewrites a pattern so that `re` picks the same of these names as JavaScript would.
+
+    Three of jsonschema's keywords use `re` for the names of properties.
+    """
     picked = {name for name in names if matches(pattern, name)}
     try:
         if picked == set(filter(re.compile(pattern).search, names)):
@@ -91,6 +98,9 @@ def _is_integer(_: object, value: object) -> bool:
     if isinstance(value, Decimal):
         return value == value.to_integral_value()
     return isinstance(value, int) and not isinstance(value, bool)
+
+
+# jsonschema calls each of the following for one keyword. An error needs no text, since only its keyword is told.
 
 
 def _pattern(validator: Any, pattern: str, value: object, schema: _Schema) -> _Errors:

@@ -23,11 +23,15 @@ def matches(pattern: str, text: str) -> bool:
 
 @functools.lru_cache(256)
 def _for_python(pattern: str) -> str:
-    """Python's own spellings pass unchanged, since Pydantic's users write them."""
+    """Translates a JavaScript pattern for `regex`.
+
+    Python's own spellings pass unchanged, since Pydantic's users write them.
+    """
     return str(regex.sub(rf"{_ESCAPE}|{_CLASS}|\$", lambda piece: _piece(piece[0]), pattern))
 
 
 def _piece(piece: str) -> str:
+    """Translates an escape, a whole character class or a `$`."""
     if piece in _OUTSIDE_A_CLASS:
         return _OUTSIDE_A_CLASS[piece]
     if piece in _SHORTHANDS:
@@ -39,12 +43,14 @@ def _piece(piece: str) -> str:
 
 
 def _within_a_class(piece: str) -> str:
+    """Translates an escape inside a character class, with any dashes beside a shorthand."""
     if ranges := _SHORTHANDS.get(piece.strip("-")):
         return ranges + r"\-" if "-" in piece else ranges
     return _escape(piece)
 
 
 def _escape(escape: str) -> str:
+    """Translates the escapes that Python spells differently: named references, code points and control characters."""
     if escape.startswith(r"\k<"):
         return f"(?P={escape[3:-1]})"
     if escape.startswith((r"\u{", r"\x{")):
