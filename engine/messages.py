@@ -5,9 +5,11 @@ requests, and the worker sends one `Step` for each step, or whenever its statist
 that lie far apart it sends a `Pulse`.
 """
 
+from collections import Counter
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from config.machine import FreeMemory
 from engine.kernels.gpu import Gpu
@@ -182,6 +184,33 @@ class Stats(msgspec.Struct):
     disk_pending_blocks: int = 0  # that the writer has yet to look at
     disk_written_blocks: int = 0
     disk_read_blocks: int = 0
+
+    def once_ended(self) -> "Stats":
+        """What is left of these once their worker has ended: its counters, and what it has on disk."""
+        return replace(
+            self,
+            running=0,
+            waiting=0,
+            used_blocks=0,
+            cached_blocks=0,
+            slabs=0,
+            prompt_tokens_per_second=0.0,
+            disk_pending_blocks=0,
+        )
+
+    def counting_on_from(self, earlier: "Stats") -> "Stats":
+        """These gauges, with counters that carry on from those of the workers before this one."""
+        launches = Counter(earlier.attention_launches)
+        launches.update(self.attention_launches)
+        return replace(
+            self,
+            preemptions=earlier.preemptions + self.preemptions,
+            draft_tokens=earlier.draft_tokens + self.draft_tokens,
+            accepted_draft_tokens=earlier.accepted_draft_tokens + self.accepted_draft_tokens,
+            attention_launches=dict(launches),
+            disk_written_blocks=earlier.disk_written_blocks + self.disk_written_blocks,
+            disk_read_blocks=earlier.disk_read_blocks + self.disk_read_blocks,
+        )
 
 
 class Ready(msgspec.Struct, tag=True):

@@ -120,7 +120,7 @@ class Constraint:
         if not (self._grammar or self._bans or forced is not None):
             return None
         bits = self._grammar.mask(generated) if self._grammar else self._without_grammar(generated)
-        # A grammar refuses a forced token only where the model has begun the closer by itself, and so has to finish that.
+        # A grammar refuses a forced token only where the model has begun the closer by itself, and must finish it.
         if forced is not None and bits[forced >> 3] >> (forced & 7) & 1:
             bits[:] = 0
             bits[forced >> 3] = 1 << (forced & 7)

@@ -9,6 +9,8 @@ from engine.wire import Unframer, frame
 
 
 class WorkerChannel(asyncio.Protocol):
+    """Sends messages to one worker, and calls back with its steps, when it can take more, and when it is lost."""
+
     _transport: asyncio.Transport
 
     def __init__(
@@ -23,7 +25,9 @@ class WorkerChannel(asyncio.Protocol):
         self.reads = 0  # grows whenever the worker says anything
         self.owes_answer = False  # a step follows every message
         self._unframer = unframer
-        self._on_step, self._on_writable, self._on_lost = on_step, on_writable, on_lost
+        self._on_step = on_step
+        self._on_writable = on_writable
+        self._on_lost = on_lost
 
     def send(self, message: ToWorker) -> None:
         if not self._transport.is_closing():

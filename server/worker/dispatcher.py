@@ -10,64 +10,76 @@ from server.worker.flights import Flight
 
 
 class Dispatcher:
-    """A flight is in the worker, or held until it can go there, or withdrawn until somebody offers it again."""
+    """Sends flights to the worker, in a fair order and with at most one suspect there at a time.
+
+    A flight is in the worker, or held until it can go there, or withdrawn until somebody offers it again. A suspect
+    that is in the worker is on trial: see `server.worker.suspicion`.
+    """
 
     def __init__(self) -> None:
         # New for each sending, since outputs under an old id may be on their way.
         self._ids = itertools.count()
-        self.runs: dict[int, Flight] = {}  # by the id that the worker knows
+        self.in_worker: dict[int, Flight] = {}  # by the id that the worker knows
         self._channel: WorkerChannel | None = None
         self._held: set[Flight] = set()
         self._on_trial: Flight | None = None  # the one suspect that is in the worker
         self._last_trials: dict[str, int] = {}  # when each tenant had its latest
-        self._last_sendings: dict[str, int] = {}  # likewise
+        self._last_sendings: dict[str, int] = {}  # when each tenant last had a flight sent
 
     def attach(self, channel: WorkerChannel) -> None:
+        """Starts to send to a new worker."""
         self._channel = channel
         self.dispatch()
 
     def detach(self) -> list[Flight]:
-        """Holds the flights that the worker had, and gives them."""
-        flights = list(self.runs.values())
-        self._channel = self._on_trial = None
-        self.runs.clear()
+        """Lets go of a lost worker, and returns the flights that it had. They are held for the next one."""
+        flights = list(self.in_worker.values())
+        self._channel = None
+        self._on_trial = None
+        self.in_worker.clear()
         for flight in flights:
-            flight.run = None
+            flight.worker_id = None
         self._held.update(flights)
         return flights
 
     def offer(self, flight: Flight) -> None:
-        if flight.run is None:
+        """Sends a new or withdrawn flight to the worker, now or as soon as it may go."""
+        if flight.worker_id is None:
             self._held.add(flight)
             self.dispatch()
 
     def abort(self, flight: Flight, choice: int | None) -> None:
-        if self._channel and flight.run is not None:
-            self._channel.send(Abort(flight.run, choice))
+        """Tells the worker to stop one choice, or with None all of them."""
+        if self._channel and flight.worker_id is not None:
+            self._channel.send(Abort(flight.worker_id, choice))
 
     def remove(self, flight: Flight) -> None:
-        """From here on, whatever the worker still says about the flight is ignored."""
+        """Forgets a flight. From here on, whatever the worker still says about it is ignored."""
         self._held.discard(flight)
-        if flight.run is not None:
-            del self.runs[flight.run]
-            flight.run = None
+        if flight.worker_id is not None:
+            del self.in_worker[flight.worker_id]
+            flight.worker_id = None
         if flight is self._on_trial:
             self._on_trial = None
             self.dispatch()
 
     def withdraw(self, flight: Flight) -> None:
+        """Takes a flight out of the worker until it is offered again."""
         self.abort(flight, None)
         self.remove(flight)
 
     def retry(self, flight: Flight) -> None:
-        """For a flight that the worker has dropped. It goes again at the next `dispatch`."""
+        """Holds a flight that the worker has dropped, so that it goes again at the next `dispatch`."""
         if flight is self._on_trial:
             self._on_trial = None
         self.remove(flight)
         self._held.add(flight)
 
     def dispatch(self) -> None:
-        """Tenants take turns at trials, and none overtakes a suspect of its own, or it might never have one."""
+        """Sends the held flights that may go now.
+
+        Tenants take turns at trials. No flight overtakes a suspect of its tenant, which might then never be tried.
+        """
         if self._on_trial and not self._on_trial.suspicion.suspect:
             self._on_trial = None
         channel = self._channel
@@ -75,18 +87,20 @@ class Dispatcher:
             return
         blocked: set[str] = set()
         for flight in sorted(self._held, key=self._order):
-            trial, tenant = self._on_trial, flight.message.caller.tenant
+            trial = self._on_trial
+            tenant = flight.message.caller.tenant
             if not channel.writable or (trial and trial.suspicion.runs_alone):
                 return
             if tenant in blocked or (trial and flight.suspicion.suspect):
                 blocked.add(tenant)
                 continue
             if flight.suspicion.runs_alone:
-                for other in list(self.runs.values()):
+                for other in list(self.in_worker.values()):
                     self.withdraw(other)
                     self._held.add(other)
             if flight.suspicion.suspect:
-                self._on_trial, self._last_trials[tenant] = flight, next(self._ids)
+                self._on_trial = flight
+                self._last_trials[tenant] = next(self._ids)
             self._send(flight, channel)
 
     def _order(self, flight: Flight) -> tuple[bool, bool, int, bool, int, int]:
@@ -107,10 +121,10 @@ class Dispatcher:
 
     def _send(self, flight: Flight, channel: WorkerChannel) -> None:
         self._held.remove(flight)
-        flight.run = next(self._ids)
-        self.runs[flight.run] = flight
+        flight.worker_id = next(self._ids)
+        self.in_worker[flight.worker_id] = flight
         caller = flight.message.caller
-        self._last_sendings[caller.tenant] = flight.run
+        self._last_sendings[caller.tenant] = flight.worker_id
         if flight is self._on_trial:  # other suspects wait for it, so it must not pause
             caller = replace(caller, background=False)
-        channel.send(replace(flight.remainder(), request=flight.run, caller=caller))
+        channel.send(replace(flight.remainder(), request=flight.worker_id, caller=caller))

@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 from msgspec.structs import replace
 
-from engine.messages import Caller, Embed, Image, MapBlocks, Output, Ready, ResetCache, Stats, Step, Submit
+from engine.messages import Caller, Embed, Failure, Image, MapBlocks, Output, Ready, ResetCache, Stats, Step, Submit
 from engine.models.encoder_spec import Role
 from engine.sampling import Sampling
 from engine.scheduling.pacing import RECENT_SECONDS
@@ -20,7 +20,6 @@ from server.worker.channel import WorkerChannel
 from server.worker.dispatcher import Dispatcher
 from server.worker.flights import Flight, Listener
 from server.worker.process import WorkerProcess
-from server.worker.stats import accumulated, emptied
 
 log = structlog.get_logger()
 
@@ -31,7 +30,7 @@ _WRITING_SECONDS = 5
 
 
 def _settle(future: asyncio.Future[Any], outcome: object) -> None:
-    """Does nothing if whoever waited has left."""
+    """Gives a future its result or its error, unless whoever waited has left."""
     if future.done():
         return
     if isinstance(outcome, ApiError):
@@ -41,7 +40,7 @@ def _settle(future: asyncio.Future[Any], outcome: object) -> None:
 
 
 class _Vectors(asyncio.Future[bytes]):
-    """Listens to an embedding request."""
+    """The listener of an embedding request: a future for its vectors."""
 
     def on_output(self, output: Output) -> None:
         raise TypeError("An embedding has no tokens.")
@@ -51,23 +50,25 @@ class _Vectors(asyncio.Future[bytes]):
 
 
 class WorkerLink:
+    """Takes a model's requests and hands out their outputs, across any number of worker processes."""
+
     def __init__(self, worker: WorkerProcess, ready: Ready) -> None:
         self.ready = ready  # the first worker's; later ones keep to its plan
         self.restarts = 0
         self.files_changed = False  # it has closed for that reason
         self.answers = 0  # grows whenever a request gets anything
         self.dropped_log_lines = 0  # by all workers
-        self._earlier_drops = 0
+        self._earlier_drops = 0  # log lines that the workers before this one dropped
         self._first_worker = worker
         self._channel: WorkerChannel | None = None
         self._dispatcher = Dispatcher()
         self._ids = itertools.count()
         self._flights: dict[int, Flight] = {}
-        self._witnesses: list[Flight] = []  # of the latest death
+        self._witnesses: list[Flight] = []  # the flights that the worker had at its latest death
         self._latest_stats: Stats = ready.stats
-        self._last_step = 0.0
+        self._last_step = 0.0  # when it came
         self._earlier_stats: Stats | None = None  # of the workers before this one
-        self._maps: list[asyncio.Future[bytes]] = []
+        self._maps: list[asyncio.Future[bytes]] = []  # those who wait for the answer to MapBlocks
         self._resets: deque[list[asyncio.Future[int]]] = deque()  # those who wait for each ResetCache
         self._draining = False
         self._closed_because: str | None = None
@@ -86,7 +87,8 @@ class WorkerLink:
             if is_restart:
                 self.restarts += 1
             self._earlier_drops = self.dropped_log_lines
-            self._earlier_stats, self._latest_stats = self._worker_stats, ready.stats
+            self._earlier_stats = self._worker_stats
+            self._latest_stats = ready.stats
         await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=worker.socket)
         if not channel.lost.is_set():
             self._channel = channel
@@ -104,29 +106,36 @@ class WorkerLink:
         if earlier is self:
             return
         self.restarts = earlier.restarts + 1 if earlier.files_changed else earlier.restarts
-        self.dropped_log_lines = self._earlier_drops = earlier.dropped_log_lines
+        self.dropped_log_lines = earlier.dropped_log_lines
+        self._earlier_drops = earlier.dropped_log_lines
         self._earlier_stats = earlier._worker_stats
 
     @property
     def stats(self) -> Stats:
-        """Counters run on from worker to worker. A request that is kept out of the worker counts as waiting."""
+        """The worker's statistics, as the front end reports them.
+
+        Counters run on from worker to worker. A request that is kept out of the worker counts as waiting.
+        """
         stats = self._worker_stats
         if not self._flights and time.monotonic() - self._last_step > RECENT_SECONDS:  # an idle worker says nothing
             stats = replace(stats, prompt_tokens_per_second=0.0)
-        outside = sum(flight.run is None for flight in self._flights.values())
+        outside = sum(flight.worker_id is None for flight in self._flights.values())
         without_slot = len(self._flights) - outside - stats.running  # the worker may not have reported the latest yet
         return replace(stats, waiting=max(stats.waiting, without_slot) + outside)
 
     @property
     def waiting(self) -> Counter[str]:
-        """Each tenant's requests without a first token or out of the worker. The worker's count would lag a burst."""
-        unserved = (each for each in self._flights.values() if not each.begun or each.run is None)
+        """How many interactive requests of each tenant have no first token yet, or are out of the worker.
+
+        The worker's own count would lag a burst.
+        """
+        unserved = (each for each in self._flights.values() if not each.begun or each.worker_id is None)
         return Counter(each.message.caller.tenant for each in unserved if not each.message.caller.background)
 
     @property
     def busy(self) -> bool:
         """Whether the worker has any request."""
-        return bool(self._dispatcher.runs)
+        return bool(self._dispatcher.in_worker)
 
     @property
     def witnesses(self) -> int:
@@ -135,6 +144,7 @@ class WorkerLink:
 
     @property
     def healthy(self) -> bool:
+        """Whether there is a worker, and new requests are taken."""
         return self._channel is not None and not self._draining and not self._closed_because
 
     def check_open(self) -> None:
@@ -152,6 +162,7 @@ class WorkerLink:
         adapter: int = -1,
         images: tuple[Image, ...] = (),
     ) -> int:
+        """Starts to generate from a prompt, and returns the request's id. `forget` it when it has ended."""
         request = next(self._ids)
         message = Submit(request, prompt, sampling, caller, arrival=request, adapter=adapter, images=images)
         self._add(Flight(message, listener, message.outputs))
@@ -165,9 +176,11 @@ class WorkerLink:
         role: Role = "embedding",
         seconds: list[int] | None = None,
     ) -> bytes:
-        """A float32 row for each input. Cancelling this stops the worker's part too."""
-        request, vectors = next(self._ids), _Vectors()
-        self._add(Flight(Embed(request, inputs, unpooled, caller, role, seconds), vectors))
+        """Encodes the inputs, and returns a float32 row for each. Cancelling this stops the worker's part too."""
+        request = next(self._ids)
+        vectors = _Vectors()
+        message = Embed(request, inputs, unpooled=unpooled, caller=caller, role=role, seconds=seconds)
+        self._add(Flight(message, vectors))
         try:
             return await vectors
         finally:
@@ -183,17 +196,19 @@ class WorkerLink:
         if self._channel.writable or not self._resets:
             self._channel.send(ResetCache())
             self._resets.append([])
-        self._resets[-1].append(dropped := asyncio.Future[int]())
+        dropped = asyncio.Future[int]()
+        self._resets[-1].append(dropped)
         return await dropped
 
     async def block_map(self) -> bytes:
-        """`BlockPool.states()` after the next step. Between two workers there are no blocks."""
+        """Asks the worker for `BlockPool.states()` after its next step. Between two workers there are no blocks."""
         self._check_not_closed()
         if not self._channel:
             return b""
         if not self._maps:
             self._channel.send(MapBlocks())
-        self._maps.append(states := asyncio.Future[bytes]())
+        states = asyncio.Future[bytes]()
+        self._maps.append(states)
         return await states
 
     async def blocks_written(self, hurry: Callable[[], bool] = lambda: False) -> None:
@@ -203,12 +218,14 @@ class WorkerLink:
             await asyncio.sleep(0.01)
 
     def abort(self, request: int, choice: int | None = None) -> None:
+        """Stops one choice of a request, or with None all of them."""
         if flight := self._flights.get(request):
             self._dispatcher.abort(flight, choice)
             if choice is not None:
                 flight.outputs.pop(choice, None)
 
     def forget(self, request: int) -> None:
+        """Drops a request that has ended or been aborted. Its listener hears no more."""
         if flight := self._flights.pop(request, None):
             self._dispatcher.remove(flight)
 
@@ -221,7 +238,8 @@ class WorkerLink:
 
     def blame(self, ending: str, from_outside: bool) -> int:
         """Counts a death against the requests that the worker had, and gives the number that fail for it."""
-        witnesses, self._witnesses = self._witnesses, []
+        witnesses = self._witnesses
+        self._witnesses = []
         guilty = [flight for flight in witnesses if flight.suspicion.witnessed_death(from_outside)]
         for flight in guilty:
             message = (
@@ -250,17 +268,20 @@ class WorkerLink:
 
     def close_for_changed_files(self, reason: str) -> None:
         """Closes, since no worker can go on with the requests. A later call brings the reason up to date."""
-        self.files_changed, self._closed_because = True, reason
+        self.files_changed = True
+        self._closed_because = reason
         self.close(reason)
 
     async def closes(self) -> ApiError:
-        """Waits for `close`, for work that is no flight yet."""
+        """Waits for `close`, and returns the error for work that has not been submitted yet."""
         await self._closed.wait()
         return self._refusal()
 
     @property
     def _worker_stats(self) -> Stats:
-        return accumulated(self._earlier_stats, self._latest_stats) if self._earlier_stats else self._latest_stats
+        if self._earlier_stats is None:
+            return self._latest_stats
+        return self._latest_stats.counting_on_from(self._earlier_stats)
 
     def _refusal(self) -> ApiError:
         return ApiError(503, self._closed_because or SHUTTING_DOWN, code=_FILES_CHANGED if self.files_changed else None)
@@ -275,13 +296,16 @@ class WorkerLink:
         self._dispatcher.offer(flight)
 
     def _on_step(self, step: Step) -> None:
-        self._latest_stats, self._last_step, runs = step.stats, time.monotonic(), self._dispatcher.runs
+        """Hands each part of a step to whoever waits for it."""
+        in_worker = self._dispatcher.in_worker
+        self._latest_stats = step.stats
+        self._last_step = time.monotonic()
         self.dropped_log_lines = self._earlier_drops + step.dropped_log_lines
         self.answers += len(step.outputs) + len(step.embedded)
         if step.disk_failure:
             warn_of_disk(step.disk_failure)
         for output in step.outputs:
-            if flight := runs.get(output.request):
+            if flight := in_worker.get(output.request):
                 flight.record(output)
                 try:
                     flight.listener.on_output(output)
@@ -289,13 +313,10 @@ class WorkerLink:
                     log.exception("output_failed", message="Could not turn a request's tokens into text.")
                     flight.listener.fail(ApiError(500, "The server could not turn the model's output into text."))
         for failure in step.failures:
-            if (flight := runs.get(failure.request)) and failure.among_others:
-                flight.suspicion.witnessed_failed_step()
-                self._dispatcher.retry(flight)
-            elif flight:
-                flight.listener.fail(ApiError(400 if failure.callers_fault else 500, failure.message))
+            if flight := in_worker.get(failure.request):
+                self._on_failure(flight, failure)
         for embedded in step.embedded:
-            if (flight := runs.get(embedded.request)) and isinstance(flight.listener, _Vectors):
+            if (flight := in_worker.get(embedded.request)) and isinstance(flight.listener, _Vectors):
                 _settle(flight.listener, embedded.vectors)
         for blocks in step.dropped_blocks:
             for dropped in self._resets.popleft():
@@ -304,13 +325,22 @@ class WorkerLink:
             _settle(self._maps.pop(), step.block_map)
         self._dispatcher.dispatch()  # the step may have cleared a suspect
 
+    def _on_failure(self, flight: Flight, failure: Failure) -> None:
+        """Ends a request that the worker has failed, or sends it again if another may be to blame."""
+        if failure.among_others:
+            flight.suspicion.witnessed_failed_step()
+            self._dispatcher.retry(flight)
+        else:
+            flight.listener.fail(ApiError(400 if failure.callers_fault else 500, failure.message))
+
     def _on_lost(self) -> None:
         self._channel = None
         self._witnesses = self._dispatcher.detach()
-        self._latest_stats = emptied(self._latest_stats)
-        self._answer_questions(0, b"")
+        self._latest_stats = self._latest_stats.once_ended()
+        self._answer_questions(dropped_blocks=0, block_map=b"")
 
     def _answer_questions(self, dropped_blocks: int | ApiError, block_map: bytes | ApiError) -> None:
+        """Answers all who wait in `reset_cache` and `block_map`, since no worker will."""
         while self._resets:
             for dropped in self._resets.popleft():
                 _settle(dropped, dropped_blocks)

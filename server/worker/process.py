@@ -17,6 +17,8 @@ _KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
+    """One worker process, which starts importing at once and loads a model when `start` tells it which."""
+
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
         self.unframer: Unframer[FromWorker] = Unframer(FromWorker)
@@ -29,7 +31,8 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
                 start_new_session=True,
             )
         self.pid = self._process.pid
-        self.load_seconds = self._started = 0.0
+        self.load_seconds = 0.0  # from `start` until it was ready
+        self._started = 0.0
         self.loading_bytes = 0  # of the files that it was told to load
 
     def __exit__(self, *_: object) -> None:
@@ -38,11 +41,12 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
     @property
     def was_killed(self) -> bool:
         """Whether it is known to have ended by a signal that others send, rather than by a fault of its own."""
-        return -(self._process.returncode or 0) in _KILLS
+        status = self._process.returncode
+        return status is not None and -status in _KILLS
 
     @property
     def is_stopped(self) -> bool:
-        """As by SIGSTOP."""
+        """Whether a signal such as SIGSTOP has stopped it."""
         try:
             return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
         except (ChildProcessError, AttributeError):  # it has ended, or the system cannot tell
@@ -50,25 +54,28 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
 
     @property
     def loading_seconds(self) -> float:
-        """Since it was told what to load, until it has."""
+        """How long it has been loading its models. It is 0 before `start`, and once it is ready."""
         return time.monotonic() - self._started if self._started and not self.load_seconds else 0.0
 
     def kill(self) -> None:
         self._process.kill()  # it holds nothing to save, and may be deep in an import or a long step
 
     def end(self) -> None:
+        """Kills the process, waits for it, and closes the socket."""
         self.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # a process that hangs in the kernel outlives SIGKILL
             self._process.wait(_EXIT_SECONDS)
         self.socket.close()
 
     def start(self, message: Start, file_bytes: int = 0) -> None:
+        """Tells the worker what to load. `file_bytes` is the size of those files."""
         self.loading_bytes = file_bytes
         self._started = time.monotonic()
         with contextlib.suppress(ConnectionError):  # wait_until_ready reports how it ended
             self.socket.sendall(frame(message))
 
     def wait_until_ready(self) -> Ready:
+        """Blocks until the worker has loaded its models. Raises StartupError if it cannot, or if it dies."""
         with contextlib.suppress(ConnectionError):
             while data := self.socket.recv(1 << 16):
                 for message in self.unframer.feed(data):

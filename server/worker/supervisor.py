@@ -20,10 +20,13 @@ log = structlog.get_logger()
 
 _LOOKS = 8  # for each stall-timeout. Counting looks, not seconds, forgives the time that this process stood still.
 # Workers that fail with no request to blame use up this patience: three by themselves, or twelve by being killed.
-_PATIENCE, _OWN_FAILURE, _KILL = 12, 4, 1
+_PATIENCE = 12
+_OWN_FAILURE = 4
+_KILL = 1
 _SOUND_SECONDS = 60  # a worker that has lasted this long, or has answered a request, restores it
 _RETRY_SECONDS = 0.5
-_LOAD_FACTOR, _IMPORT_SECONDS = 4, 10
+_LOAD_FACTOR = 4  # a successor may take this many times as long to load as the first worker did
+_IMPORT_SECONDS = 10
 
 
 def warn_of_changed_files(error: FilesChangedError) -> None:
@@ -32,6 +35,8 @@ def warn_of_changed_files(error: FilesChangedError) -> None:
 
 
 class Supervisor:
+    """Watches one model's worker process, and starts a successor whenever it ends."""
+
     def __init__(
         self,
         link: WorkerLink,
@@ -41,19 +46,24 @@ class Supervisor:
         files: FileStamps,
     ) -> None:
         """`worker` is the first one, and ready. `start` is for its successors, and `files` are those that it loaded."""
-        self.worker, self.files = worker, files
+        self.worker = worker
+        self.files = files
         self.failure: str | None = None  # why it has given up
-        self._link, self._start = link, start
+        self._link = link
+        self._start = start
         self._stall_timeout = stall_timeout
         self.load_timeout = stall_timeout + _IMPORT_SECONDS + _LOAD_FACTOR * worker.load_seconds
         self._patience = _PATIENCE
         self._thread = ThreadPoolExecutor(1, "supervisor")  # the loop's own may all be tokenizing
 
     async def run(self, channel: WorkerChannel) -> None:
-        """Returns only when it has given up, or the files have changed. However it ends, it leaves no worker."""
+        """Replaces worker after worker, until it has given up or the files have changed.
+
+        However it ends, it leaves no worker.
+        """
         try:
             while True:
-                await self._see_out(channel)
+                await self._wait_for_end(channel)
                 channel = await self._replace()
         except FilesChangedError as error:
             self.retire(error)
@@ -68,7 +78,8 @@ class Supervisor:
     async def resume(self) -> WorkerChannel:
         """Starts a successor to a worker that was ended on purpose. If that fails, it leaves no worker."""
         try:
-            return await self._link.connect(*await self._load(), is_restart=False)
+            worker, ready = await self._load()
+            return await self._link.connect(worker, ready, is_restart=False)
         except BaseException as error:
             self.worker.end()
             if isinstance(error, FilesChangedError):
@@ -82,35 +93,43 @@ class Supervisor:
         warn_of_changed_files(error)
         self._link.close_for_changed_files(BEING_RELOADED)
 
-    async def _see_out(self, channel: WorkerChannel) -> None:
+    async def _wait_for_end(self, channel: WorkerChannel) -> None:
         """Waits for the worker's end, logs it, and lays the blame."""
-        link, worker, loop = self._link, self.worker, asyncio.get_running_loop()
-        born, answers = time.monotonic(), link.answers
-        if stalled := await self._stalls(channel):
-            ending, from_outside = f"made no progress for {self._stall_timeout:g} seconds", worker.is_stopped
+        link = self._link
+        worker = self.worker
+        loop = asyncio.get_running_loop()
+        born = time.monotonic()
+        answers_before = link.answers
+        stalled = await self._stalls(channel)
+        if stalled:
+            ending = f"made no progress for {self._stall_timeout:g} seconds"
+            from_outside = worker.is_stopped
             channel.close()
             await channel.lost.wait()
         else:
-            ending, from_outside = await loop.run_in_executor(self._thread, worker.describe_end), worker.was_killed
+            ending = await loop.run_in_executor(self._thread, worker.describe_end)
+            from_outside = worker.was_killed
         had_requests = link.witnesses
+        failed_requests = link.blame(ending, from_outside)
         log.error(
             "worker_stalled" if stalled else "worker_died",
             message=f"The worker process {ending}.",
             worker_pid=worker.pid,
             requests=had_requests,
-            failed_requests=link.blame(ending, from_outside),
+            failed_requests=failed_requests,
         )
         await loop.run_in_executor(self._thread, worker.end)  # its memory must be free before the next one loads
-        if link.answers != answers or time.monotonic() - born > _SOUND_SECONDS:
+        if link.answers != answers_before or time.monotonic() - born > _SOUND_SECONDS:
             self._patience = _PATIENCE
         elif not had_requests:
             self._lose_patience(from_outside, f"The worker process keeps failing with no request. The last {ending}.")
 
     async def _stalls(self, channel: WorkerChannel) -> bool:
-        """Waits until the worker is gone, or has work and stays silent."""
+        """Waits until the worker has work and stays silent, which gives True, or until it is gone."""
         silent = 0
         while silent < _LOOKS:
-            reads, expected = channel.reads, self._link.busy or channel.owes_answer
+            reads = channel.reads
+            expected = self._link.busy or channel.owes_answer
             try:
                 async with asyncio.timeout(self._stall_timeout / _LOOKS):
                     await channel.lost.wait()
@@ -120,6 +139,7 @@ class Supervisor:
         return True
 
     async def _replace(self) -> WorkerChannel:
+        """Starts successors until one is ready, and connects to it. Raises StartupError when patience runs out."""
         started = time.monotonic()
         while True:
             try:
@@ -171,10 +191,10 @@ class Supervisor:
             raise StartupError(reason)
 
     def give_up(self, reason: str) -> None:
+        """Fails every request, and logs that no worker will follow."""
         self.failure = reason
         is_alone = not self._start.settings.get("models")
         outcome = "the server is stopping" if is_alone else "the model is unloaded"
         self._link.close(f"The model's worker process failed and could not be replaced, so {outcome}.")
-        log.error(
-            "worker_abandoned", message=f"{reason} {'The server stops' if is_alone else 'The model is unloaded'}."
-        )
+        consequence = "The server stops" if is_alone else "The model is unloaded"
+        log.error("worker_abandoned", message=f"{reason} {consequence}.")

@@ -6,13 +6,19 @@ the worker one at a time, then with nobody beside them, and only a fault while a
 
 from dataclasses import dataclass
 
-_SUSPECT, _ALONE, _GUILTY = 2, 4, 6
+# The strikes from which a request is a suspect, runs alone, and is given up.
+_SUSPECT = 2
+_ALONE = 4
+_GUILTY = 6
 # A request that gets a little further each time could otherwise cost one worker for each of its tokens.
-_MANY_FAULTS, _TOKENS_AFTER_MANY = 10, 256
+_MANY_FAULTS = 10
+_TOKENS_AFTER_MANY = 256
 
 
 @dataclass(slots=True)
 class Suspicion:
+    """The faults that one request has been present at, as strikes against it."""
+
     deaths: int = 0
     _faults: int = 0
     _strikes: int = 0
@@ -27,19 +33,26 @@ class Suspicion:
         return self._strikes >= _ALONE
 
     def progressed(self, tokens: int) -> None:
+        """Notes that the request got so many tokens, which may clear its strikes."""
         self._tokens_to_clear -= tokens
         if self._tokens_to_clear <= 0:
             self._strikes = 0
 
     def witnessed_death(self, from_outside: bool) -> bool:
-        """Whether this convicts the request. A kill counts half: it may be for lack of memory, or anybody's doing."""
+        """Counts a worker's death against the request, and returns whether that convicts it.
+
+        A kill from outside counts half: it may be for lack of memory, or anybody's doing.
+        """
         was_alone = self.runs_alone
         self.deaths += 1
         self._strike(1 if from_outside else 2)
         return was_alone and self._strikes >= _GUILTY
 
     def witnessed_failed_step(self) -> None:
-        """Never convicts: the worker itself fails a request that is alone in such a step."""
+        """Counts a failed step that the request shared with others.
+
+        This never convicts: the worker itself fails a request that is alone in such a step.
+        """
         self._strike(2)
 
     def _strike(self, strikes: int) -> None:
