@@ -15,6 +15,8 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclass
 class ReplyBlock:
+    """One stretch of a reply: its reasoning, its text, or one tool call."""
+
     kind: Kind
     index: int
     call_id: str = ""
@@ -28,25 +30,32 @@ class ReplyBlock:
 
 
 class BlockWriter(Writer, Generic[Event]):
-    """Words one choice. A reply that is not streamed takes the same steps, and its events are dropped."""
+    """The base of the writers whose reply is one choice, as a row of blocks.
+
+    A reply that is not streamed takes the same steps, and its events are dropped.
+    """
 
     def __init__(self, shows_thinking: bool) -> None:
         self._shows_thinking = shows_thinking
         self._blocks: list[ReplyBlock] = []
         self._current: ReplyBlock | None = None
-        self._last: Delta | None = None
+        self._last: Delta | None = None  # the latest delta
 
     @abstractmethod
-    def _started(self) -> list[Event]: ...
+    def _started(self) -> list[Event]:
+        """The events that open the stream."""
 
     @abstractmethod
-    def _opened(self, block: ReplyBlock) -> list[Event]: ...
+    def _opened(self, block: ReplyBlock) -> list[Event]:
+        """The events that announce a new block."""
 
     @abstractmethod
-    def _grown(self, block: ReplyBlock, piece: str) -> list[Event]: ...
+    def _grown(self, block: ReplyBlock, piece: str) -> list[Event]:
+        """The events for a piece that has been added to a block."""
 
     @abstractmethod
-    def _closed(self, block: ReplyBlock) -> list[Event]: ...
+    def _closed(self, block: ReplyBlock) -> list[Event]:
+        """The events that end a block."""
 
     def events(self, delta: Delta) -> list[Event]:
         events = [] if self._last else self._started()
@@ -64,6 +73,7 @@ class BlockWriter(Writer, Generic[Event]):
         return events
 
     def _add(self, kind: Kind, piece: str, call_id: str = "", name: str = "") -> list[Event]:
+        """Adds a piece to the current block, or to a new one if it is of another kind or begins a call."""
         events = []
         if self._current is None or self._current.kind != kind or call_id:
             events = self._close(cut_off=False)
@@ -76,8 +86,10 @@ class BlockWriter(Writer, Generic[Event]):
         return events
 
     def _close(self, cut_off: bool) -> list[Event]:
-        block, self._current = self._current, None
+        """Ends the current block, if there is one."""
+        block = self._current
         if block is None:
             return []
+        self._current = None
         block.cut_off = cut_off
         return self._closed(block)

@@ -29,6 +29,8 @@ class ReasoningTokens(Struct):
 
 
 class Usage(Struct):
+    """The tokens that a request has taken."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -37,6 +39,8 @@ class Usage(Struct):
 
 
 class Envelope(Struct, tag_field="object"):
+    """What surrounds the choices, in a whole reply and in each chunk of a stream."""
+
     id: str
     created: int
     model: str

@@ -28,9 +28,12 @@ _Rules: Any = create_model("Rules", __base__=Fields, **OPTIONAL_RULES)
 
 
 class SamplingFields(_Rules):  # type: ignore[misc]
+    """The sampling rules, such as `temperature`, and the limit on tokens."""
+
     max_tokens: int | None = Field(None, ge=0, description="Clamped to the room that the prompt leaves.")
 
     def given_rules(self) -> dict[str, float]:
+        """The sampling rules that the request sets, by name."""
         return {name: value for name in OPTIONAL_RULES if (value := getattr(self, name)) is not None}
 
 
@@ -39,4 +42,6 @@ class PriorityField(Fields):
 
 
 class CallerFields(PriorityField):
+    """The fields that place a request among others: its priority, and whose cached prefixes it may share."""
+
     cache_salt: str = Field("", description="Only requests with the same salt and API key share cached prefixes.")

@@ -23,7 +23,9 @@ class StreamOptions(Fields):
 
 
 class GenerationBody(SamplingFields, CallerFields, OtherServersFields):
-    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
+    """The base of every protocol's body that asks for generation."""
+
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED  # each with its harmless values
 
     model: str | None = None
     stream: bool = False
@@ -61,18 +63,30 @@ class GenerationBody(SamplingFields, CallerFields, OtherServersFields):
 
     @property
     def most_tokens(self) -> int | None:
+        """The limit on tokens, under whichever of its names the request gave it."""
         return self.max_completion_tokens or self.max_output_tokens or self.max_tokens
 
+    def _common_formats(self) -> list[OutputFormat]:
+        """The output formats that are asked for in the fields that all protocols have."""
+        formats = []
+        if self.response_format and (wanted := self.response_format.to_format()):
+            formats.append(wanted)
+        if self.structured_outputs:
+            formats += self.structured_outputs.to_formats()
+        return formats + self.other_formats()
+
     def _request(self, own_format: OutputFormat | None = None, **specific: Any) -> GenerationRequest:
-        """`own_format` is the one in the protocol's own field, which takes priority."""
-        formats = [self.response_format.to_format() if self.response_format else None]
-        formats += self.structured_outputs.to_formats() if self.structured_outputs else []
+        """Makes the internal request from the shared fields, and from the protocol's `specific` ones.
+
+        `own_format` is the format in the protocol's own field, which takes priority.
+        """
+        formats = self._common_formats()
         penalty = {} if self.repeat_penalty is None else {"repetition_penalty": self.repeat_penalty}
         return GenerationRequest(
             model=self.model,
             sampling=penalty | self.given_rules(),
             min_tokens=self.min_tokens,
-            output_format=own_format or only_format([*filter(None, formats), *self.other_formats()]),
+            output_format=own_format or only_format(formats),
             n=self.n,
             seed=None if self.seed == -1 else self.seed,
             logit_bias=self.logit_bias,

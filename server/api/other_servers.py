@@ -13,7 +13,7 @@ from server.text.conversation import OutputFormat
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Budget = Annotated[int | None, Field(ge=-1, lt=2**31, description="Tokens of thinking. -1 sets no bound.")]
 
-# Each with the values at which it changes nothing. Empty values never do.
+# The fields that are refused, each with the values at which it changes nothing. Empty values never do.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("use_beam_search", "logits_processors", "vllm_xargs", "repetition_detection", "watermarking"), ()),
     **dict.fromkeys(("logprob_token_ids", "return_prompt_text", "return_token_offsets", "prompt_embeds"), ()),
@@ -27,18 +27,28 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms", "t_max_prompt_ms"), (-1,)),
     "reasoning_format": ("auto", "deepseek"),
 }
-_SAMPLERS = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_SAMPLERS |= dict.fromkeys(
-    ("repeat_penalty", "repetition_penalty", "presence_penalty", "frequency_penalty"), "penalties"
-)
+# llama.cpp's name for the sampler that applies each field.
+_SAMPLERS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalties",
+    "repetition_penalty": "penalties",
+    "presence_penalty": "penalties",
+    "frequency_penalty": "penalties",
+}
 
 
 def respelled(data: dict[str, Any]) -> dict[str, Any]:
-    """With Ollama's `options` at the top, and llama.cpp's pairs of a token and its bias as an object."""
+    """Rewrites a body in our own spelling.
+
+    Ollama's `options` move to the top, and llama.cpp's pairs of a token and its bias become an object.
+    """
     options = data.get("options")
-    data = (options if isinstance(options, dict) else {}) | {
-        key: each for key, each in data.items() if each is not None
-    }
+    data = {key: each for key, each in data.items() if each is not None}
+    if isinstance(options, dict):
+        data = options | data
     pairs = data.get("logit_bias")
     if isinstance(pairs, list) and all(isinstance(each, list) and len(each) == 2 for each in pairs):
         data["logit_bias"] = {str(token): -100 if bias is False else bias for token, bias in pairs}
@@ -46,7 +56,7 @@ def respelled(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def refuse_sampler_rules(data: dict[str, Any]) -> None:
-    """llama.cpp's, which matter only beside the samplers that they bear on."""
+    """Refuses llama.cpp's `repeat_last_n` and `samplers`, but only where they would change a sampler that is in use."""
     if data.get("repeat_last_n", -1) != -1 and data.get("repeat_penalty", 1) != 1:
         raise unsupported("repeat_last_n", "Penalties count the whole context, so a 'repeat_last_n' other than -1")
     if isinstance(listed := data.get("samplers"), list) and listed:
@@ -56,6 +66,8 @@ def refuse_sampler_rules(data: dict[str, Any]) -> None:
 
 
 class OtherServersFields(Fields):
+    """The other servers' fields that are honoured."""
+
     guided_json: Schema = Field(None, description="vLLM's older name for structured_outputs.json.")
     guided_regex: str | None = None
     guided_choice: list[str] | None = Field(None, fail_fast=True)
@@ -76,6 +88,7 @@ class OtherServersFields(Fields):
     reasoning_budget_message: str = Field("", max_length=1000, description="Ends thinking that is cut short.")
 
     def other_formats(self) -> list[OutputFormat]:
+        """An output format for each of these fields that is set."""
         given = [
             OutputFormat("json", self.guided_json, "guided_json"),
             OutputFormat("regex", self.guided_regex or None, "guided_regex"),
@@ -88,19 +101,33 @@ class OtherServersFields(Fields):
         return [each for each in given if each.value is not None]
 
     def other_options(self, specific: dict[str, Any]) -> dict[str, Any]:
-        """Fields of the internal request. The protocol's own, in `specific`, take priority."""
-        budgets = self.thinking_token_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens
-        budget = next((each for each in (specific.get("thinking_budget"), *budgets) if each not in (None, -1)), None)
-        kept, most = self.truncate_prompt_tokens, self.num_predict if self.n_predict is None else self.n_predict
+        """Adds these fields to the protocol's `specific` ones, which take priority, for the internal request."""
         if "" in self.bad_words:
             raise ApiError(400, "'bad_words' cannot hold an empty string.", "bad_words")
-        options = {
+        options: dict[str, Any] = {
             "allowed_token_ids": frozenset(self.allowed_token_ids),
             "bad_words": tuple(self.bad_words),
-            "truncation": Truncation(kept if kept > 0 else None, self.truncation_side == "right") if kept else None,
-            "thinking_budget": budget,
+            "truncation": self._truncation(),
+            "thinking_budget": self._first_budget(specific.get("thinking_budget")),
             "thinking_budget_message": self.reasoning_budget_message,
         }
-        if specific["max_tokens"] is None and most is not None:
-            options |= {"max_tokens": most} if most >= 0 else {"default_max_tokens": None}
+        most_tokens = self.num_predict if self.n_predict is None else self.n_predict
+        if specific["max_tokens"] is None and most_tokens is not None:
+            if most_tokens >= 0:
+                options["max_tokens"] = most_tokens
+            else:
+                options["default_max_tokens"] = None  # which fills the context
         return specific | options
+
+    def _truncation(self) -> Truncation | None:
+        if not self.truncate_prompt_tokens:
+            return None
+        tokens = None if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
+        return Truncation(tokens, keeps_start=self.truncation_side == "right")
+
+    def _first_budget(self, own: int | None) -> int | None:
+        """The budget for thinking, from the protocol's `own` field or else the first of these that sets a bound."""
+        for budget in (own, self.thinking_token_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens):
+            if budget not in (None, -1):
+                return budget
+        return None

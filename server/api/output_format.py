@@ -32,6 +32,7 @@ class ResponseFormat(Fields):
 
 
 def _decoded(schema: Any) -> Any:
+    """Parses a schema that was given as text."""
     try:
         return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema  # bounds the depth
     except ValueError:
@@ -55,6 +56,7 @@ class StructuredOutputs(Fields):
     disable_additional_properties: Any = Field(None, description="Not supported.")
 
     def to_formats(self) -> list[OutputFormat]:
+        """A format for each field that is set."""
         for name in ("structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
             if getattr(self, name):
                 raise unsupported(f"structured_outputs.{name}")
@@ -69,10 +71,16 @@ class StructuredOutputs(Fields):
 
 
 def only_format(given: list[OutputFormat]) -> OutputFormat | None:
-    """Clients for several servers give one schema under several names, or beside a plain request for JSON."""
+    """The one format that a request asks for, or a 400 if it asks for two.
+
+    Clients for several servers give one schema under several names, or beside a plain request for JSON.
+    """
     if any(each.kind == "json" and each.value != ANY_OBJECT for each in given):
         given = [each for each in given if each.value != ANY_OBJECT]
-    given = [each for place, each in enumerate(given) if not (place and each.value == given[0].value)]
-    if len(given) > 1:
-        raise ApiError(400, f"Give only one of {given[0].param!r} and {given[1].param!r}.", given[1].param)
-    return given[0] if given else None
+    if not given:
+        return None
+    first, *others = given
+    for other in others:
+        if other.value != first.value:
+            raise ApiError(400, f"Give only one of {first.param!r} and {other.param!r}.", other.param)
+    return first

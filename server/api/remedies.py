@@ -6,7 +6,7 @@ from typing import Any
 from config.sizes import format_size
 
 _CAUSE = "Remove the cause that the message names"
-# One that has no remedy here ends with its own.
+# The title and the remedy of each event. One that has no remedy here ends its message with its own.
 _WARNINGS = {
     "kv_budget_zero_blocks": ("The KV cache has no bound", None),
     "kv_budget_exceeds_memory": ("The KV cache may outgrow the memory", "Lower --kv-cache-budget, or set it to auto."),
@@ -38,9 +38,12 @@ _WARNINGS = {
 
 
 def explain(event: dict[str, Any]) -> dict[str, Any]:
-    """The log has exact counts of bytes, for programs. People get them with a unit."""
-    title, remedy = _WARNINGS.get(event["event"], (event["event"].replace("_", " ").capitalize(), None))
+    """A logged warning as the page shows it. The log's exact counts of bytes are for programs, so they get a unit."""
+    plain_title = event["event"].replace("_", " ").capitalize()
+    title, remedy = _WARNINGS.get(event["event"], (plain_title, None))
     message = event.get("message", "")
-    for size in (value for name, value in event.items() if name.endswith("bytes") and value):
-        message = re.sub(rf"(?<![\d.,]){size}(?: bytes)?(?![.,]?\w)", format_size(size), message)
+    for name, size in event.items():
+        if name.endswith("bytes") and size:
+            whole_number = rf"(?<![\d.,]){size}(?: bytes)?(?![.,]?\w)"  # and not some digits of a longer one
+            message = re.sub(whole_number, format_size(size), message)
     return {"event": event["event"], "title": title, "message": message, "remedy": remedy}

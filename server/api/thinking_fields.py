@@ -7,9 +7,22 @@ from pydantic import BeforeValidator, Field
 from server.api.fields import Fields
 
 
-def _or_switch(expand: Any) -> BeforeValidator:
-    """Some clients give the object as true or false."""
-    return BeforeValidator(lambda value: expand(value) if isinstance(value, bool | str) else value)
+def _thinking_from_shorthand(given: Any) -> Any:
+    """Expands `thinking` where a client gives it as true, false or the name of its type."""
+    if isinstance(given, bool):
+        return {"type": "enabled" if given else "disabled"}
+    if isinstance(given, str):
+        return {"type": given or "disabled"}
+    return given
+
+
+def _reasoning_from_shorthand(given: Any) -> Any:
+    """Expands `reasoning` where a client gives it as true, false or an effort."""
+    if isinstance(given, bool):
+        return {"effort": None if given else "none"}
+    if isinstance(given, str):
+        return {"effort": given or "none"}
+    return given
 
 
 class Thinking(Fields):
@@ -23,11 +36,13 @@ class ReasoningOptions(Fields):
     max_tokens: int | None = Field(None, ge=0, lt=2**31, description="Of thinking.")
 
 
-_Thinking = Annotated[Thinking | None, _or_switch(lambda on: {"type": "enabled" if on is True else on or "disabled"})]
-_Reasoning = Annotated[ReasoningOptions | None, _or_switch(lambda it: {"effort": None if it is True else it or "none"})]
+_Thinking = Annotated[Thinking | None, BeforeValidator(_thinking_from_shorthand)]
+_Reasoning = Annotated[ReasoningOptions | None, BeforeValidator(_reasoning_from_shorthand)]
 
 
 class ThinkingFields(Fields):
+    """The fields that control thinking, in the spellings of OpenAI, Anthropic, vLLM and Ollama."""
+
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template, such as enable_thinking.")
     reasoning_effort: str | None = Field(None, description="Reaches the template. 'none' turns thinking off.")
     reasoning: _Reasoning = None
@@ -37,18 +52,28 @@ class ThinkingFields(Fields):
 
     @property
     def effort(self) -> str | None:
-        given = self.reasoning_effort, self.reasoning and self.reasoning.effort, self.think
-        return next((each for each in given if each and isinstance(each, str)), None)
+        """The effort, from the first field that names one."""
+        if self.reasoning_effort:
+            return self.reasoning_effort
+        if self.reasoning and self.reasoning.effort:
+            return self.reasoning.effort
+        if self.think and isinstance(self.think, str):
+            return self.think
+        return None
 
     @property
     def variables(self) -> dict[str, Any]:
+        """The chat template's variables, with `enable_thinking` if another field switches thinking on or off."""
         switch = self.thinking.type != "disabled" if self.thinking else self.think
-        return ({"enable_thinking": switch} if isinstance(switch, bool) else {}) | self.chat_template_kwargs
+        variables = {"enable_thinking": switch} if isinstance(switch, bool) else {}
+        return variables | self.chat_template_kwargs
 
     @property
     def thinking_budget(self) -> int | None:
-        budgets = self.thinking and self.thinking.budget_tokens, self.reasoning and self.reasoning.max_tokens
-        return next((each for each in budgets if isinstance(each, int)), None)
+        """The most tokens of thinking, if the request limits them."""
+        if self.thinking and self.thinking.budget_tokens is not None:
+            return self.thinking.budget_tokens
+        return self.reasoning.max_tokens if self.reasoning else None
 
     @property
     def shows_thinking(self) -> bool:

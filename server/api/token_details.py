@@ -33,6 +33,8 @@ PromptLogprobs = list[dict[int, RankedToken] | None]
 
 
 class DetailFields(Fields):
+    """The fields by which a request asks for details of its tokens."""
+
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS, description="Alternatives for each token.")
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = Field(False, description="In logprobs, a token is spelled token_id:123.")
@@ -40,12 +42,14 @@ class DetailFields(Fields):
 
 
 def finite(logprob: float) -> float:
-    """JSON has no infinity, and OpenAI's stand-in for it is -9999."""
+    """A logprob that JSON can hold. JSON has no infinity, and OpenAI's stand-in for it is -9999."""
     return logprob if logprob > -9999.0 else -9999.0
 
 
 @dataclass(frozen=True)
 class TokenWording:
+    """Spells out tokens and their logprobs for a reply."""
+
     tokenizer: Tokenizer
     as_ids: bool = False
 
@@ -60,18 +64,21 @@ class TokenWording:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def chosen(self, token: int, logprob: Logprob) -> ChosenToken:
-        return ChosenToken(
-            *self._entry(token, logprob.value), [TokenLogprob(*self._entry(*top)) for top in logprob.top]
-        )
+        """The entry for a token of the reply, with its likeliest alternatives."""
+        alternatives = [
+            TokenLogprob(self.label(other), finite(value), self._bytes(other)) for other, value in logprob.top
+        ]
+        return ChosenToken(self.label(token), finite(logprob.value), self._bytes(token), alternatives)
 
     def of_prompt(self, prompt: PreparedPrompt, alternatives: int) -> PromptLogprobs:
-        """The first token has none. Each other comes first in its entry."""
+        """An entry for each token of a prompt, which lists it and then its alternatives. The first token's is None."""
         entries: PromptLogprobs = [None]
         for token, logprob in zip(prompt.tokens[1:], prompt.prompt_logprobs or [], strict=True):
-            entries.append(entry := {token: RankedToken(finite(logprob.value), logprob.rank, self.label(token))})
+            entry = {token: RankedToken(finite(logprob.value), logprob.rank, self.label(token))}
             for rank, (other, value) in enumerate(logprob.top[:alternatives], 1):
                 entry.setdefault(other, RankedToken(finite(value), rank, self.label(other)))
+            entries.append(entry)
         return entries
 
-    def _entry(self, token: int, logprob: float) -> tuple[str, float, list[int]]:
-        return self.label(token), finite(logprob), list(self.tokenizer.token_bytes(token))
+    def _bytes(self, token: int) -> list[int]:
+        return list(self.tokenizer.token_bytes(token))

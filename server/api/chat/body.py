@@ -12,6 +12,8 @@ from server.inference.request import GenerationRequest
 
 
 class ChatBody(GenerationBody, ConversationFields, DetailFields):
+    """A request for a chat completion."""
+
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
         "functions": (),
         "function_call": ("none", "auto"),
@@ -29,12 +31,13 @@ class ChatBody(GenerationBody, ConversationFields, DetailFields):
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
+        logprobs = self.top_logprobs if self.logprobs else (self.n_probs or None)
         return self._request(
             prompts=[self.to_conversation()],
             prompt_param="messages",
             add_special_tokens=self.add_special_tokens,
             thinking_budget=self.thinking_budget,
-            logprobs=self.top_logprobs if self.logprobs else self.n_probs or None,
+            logprobs=logprobs,
             prompt_logprobs=self.prompt_logprobs,
             prompt_ranks=self.prompt_logprobs is not None,
         )

@@ -16,6 +16,7 @@ from server.text.tools.custom import custom_call
 
 
 def _as_text(arguments: Any) -> Any:
+    """A call's arguments as JSON text, where a client gives them as an object."""
     return dump(arguments) if isinstance(arguments, dict) else arguments
 
 
@@ -30,7 +31,7 @@ class CalledCustom(Fields):
 
 
 class ChatToolCall(Fields):
-    """Holds either `function` or `custom`."""
+    """A call that an assistant has made. It holds either `function` or `custom`."""
 
     id: str = ""
     function: CalledFunction | None = None
@@ -60,16 +61,16 @@ class ChatMessage(Fields):
     images: Any = Field(None, description="Ollama's: images in base64, which come before the content.")
 
     def add_to(self, transcript: Transcript, param: str) -> None:
+        """Adds this message to a transcript. `param` is its place in the request."""
         parts = Part.each(self.content, f"{param}.content")
-        listed = self.images if isinstance(self.images, list) else [self.images] * bool(self.images)
-        images = [Part({"type": "image", "data": each}, f"{param}.images") for each in listed]
+        images = self._image_parts(param)
         parts = parts + images if self.role in ("tool", "function") else images + parts
         if self.audio:
             transcript.pass_over("audio")
         if self.role == "assistant":
-            transcript.add_turn(
-                self._reply(param), parts or Part.each([{"text": self.refusal}] * bool(self.refusal), param)
-            )
+            if not parts and self.refusal:
+                parts = Part.each([{"text": self.refusal}], param)
+            transcript.add_turn(self._reply(param), parts)
             return
         if self.content is None and self.role != "function":
             raise ApiError(400, f"'{param}.content' is required.", f"{param}.content")
@@ -78,17 +79,35 @@ class ChatMessage(Fields):
         if self.role in ("tool", "function"):
             transcript.add_result(self.tool_call_id, self.name or self.tool_name, parts)
         else:
-            transcript.add_turn(Message("system" if self.role == "developer" else self.role, "", self.name), parts)
+            role = "system" if self.role == "developer" else self.role
+            transcript.add_turn(Message(role, "", self.name), parts)
+
+    def _image_parts(self, param: str) -> list[Part]:
+        """Ollama's `images`, which is one image or a list of them, as parts of the content."""
+        if not self.images:
+            return []
+        listed = self.images if isinstance(self.images, list) else [self.images]
+        return [Part({"type": "image", "data": each}, f"{param}.images") for each in listed]
 
     def _reply(self, param: str) -> Message:
+        """An assistant's message with its reasoning and its calls, but without its content."""
         calls = [call.to_call(f"{param}.tool_calls[{place}]") for place, call in enumerate(self.tool_calls)]
         if older := self.function_call:
             calls.append(ToolCall(f"call_{older.name}", older.name, older.arguments))
         thought = self.reasoning or self.reasoning_content or (self.thinking if isinstance(self.thinking, str) else "")
-        return Message("assistant", "", self.name, thought, tuple(calls), blank_reasoning=self.reasoning_content == "")
+        return Message(
+            role="assistant",
+            content="",
+            name=self.name,
+            reasoning=thought,
+            tool_calls=tuple(calls),
+            blank_reasoning=self.reasoning_content == "",
+        )
 
 
 class ConversationFields(ThinkingFields):
+    """The fields that make up a chat's prompt."""
+
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     tools: list[ChatTool] = Field([], fail_fast=True)
     tool_choice: Choice = None
@@ -106,13 +125,15 @@ class ConversationFields(ThinkingFields):
         if not transcript.messages:
             raise ApiError(400, "'messages' holds nothing for the model to read.", "messages")
         declared = [tool.to_tool(f"tools[{place}]") for place, tool in enumerate(self.tools)]
+        tools, tool_choice = chosen_tools(transcript.tools(declared), self.tool_choice, self.parallel_tool_calls)
         return Conversation(
             with_verbosity(transcript.messages, self.verbosity),
-            self.add_generation_prompt and not self.continue_final_message,
-            self.continue_final_message,
-            *chosen_tools(transcript.tools(declared), self.tool_choice, self.parallel_tool_calls),
-            self.variables,
-            self.effort,
-            transcript.passed_over,
-            tuple(transcript.images),
+            add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            tools=tools,
+            tool_choice=tool_choice,
+            template_kwargs=self.variables,
+            reasoning_effort=self.effort,
+            passed_over=transcript.passed_over,
+            images=tuple(transcript.images),
         )

@@ -33,12 +33,15 @@ class Custom(Fields):
 
 
 class _Named(Fields):
+    """What names a tool, by holding either `function` or `custom`."""
+
     function: Function | None = None
     custom: Custom | None = None
 
     @property
     def name(self) -> str | None:
-        return named.name if (named := self.function or self.custom) else None
+        named = self.function or self.custom
+        return named.name if named else None
 
 
 class ChatTool(_Named):
@@ -72,6 +75,7 @@ Choice = Annotated[ChatToolChoice | None, shorthand(lambda mode: {"type": mode},
 def chosen_tools(
     tools: tuple[Tool, ...], given: ChatToolChoice | None, parallel: bool
 ) -> tuple[tuple[Tool, ...], ToolChoice]:
+    """The tools that `tool_choice` leaves to the model, and that choice in its internal form."""
     if given is None:
         return tools, ToolChoice(parallel=parallel)
     if given.type == "none" or given.type == "auto" or given.type == "required":

@@ -1,6 +1,6 @@
-"""Words the reply of OpenAI's chat completions."""
+"""The reply of OpenAI's chat completions, whole or as chunks."""
 
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -54,7 +54,7 @@ class ChatChoice(Struct):
 
 
 class _ChatEnvelope(Envelope):
-    """In a stream, only the first chunk tells of the prompt."""
+    """The envelope with vLLM's details of the prompt. In a stream, only the first chunk has them."""
 
     prompt_token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
@@ -75,7 +75,7 @@ class CustomDelta(Struct):
 
 
 class CallDelta(Struct):
-    """A call's first delta has its id, type and name."""
+    """A piece of a tool call. A call's first piece has its id, type and name."""
 
     index: int
     function: FunctionDelta | UnsetType = UNSET
@@ -104,12 +104,16 @@ class ChatChunk(_ChatEnvelope, tag="chat.completion.chunk"):
 
 
 class ChatWriter(CompletionWriter):
-    id_prefix, whole_shape, chunk_shape = "chatcmpl", ChatReply, ChatChunk
+    """Writes a generation as a chat completion."""
+
+    id_prefix = "chatcmpl"
+    whole_shape = ChatReply
+    chunk_shape = ChatChunk
 
     def __init__(self, generation: Generation, body: ChatBody) -> None:
         super().__init__(generation, body.stream_options, body)
         self._shows_thinking = body.shows_thinking
-        self._announced: set[int] = set()
+        self._announced: set[int] = set()  # the choices whose first chunk has been written
 
     async def _beside_choices(self) -> dict[str, Any]:
         return await in_thread(self._prompt_details, 0) if self._tells_of_prompt else {}
@@ -119,12 +123,7 @@ class ChatWriter(CompletionWriter):
 
     def _choice(self, choice: Delta) -> ChatChoice:
         assert choice.finish
-        calls = [
-            ReplyCustomCall(call.id, ReplyCustom(call.name, call.arguments))
-            if call.custom
-            else ReplyCall(call.id, ReplyFunction(call.name, call.arguments))
-            for call in choice.calls
-        ]
+        calls = [_whole_call(call) for call in choice.calls]
         content = None if calls and not choice.text else choice.text
         message = ReplyMessage(content, reasoning=self._reasoning(choice), tool_calls=calls or UNSET)
         return ChatChoice(choice.index, message, self._logprobs(choice), choice.finish, self._token_ids(choice))
@@ -152,11 +151,25 @@ class ChatWriter(CompletionWriter):
         return delta.reasoning if delta.reasoning and self._shows_thinking else UNSET
 
     def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
-        return ChatLogprobs([*map(self._wording.chosen, delta.tokens, delta.logprobs)]) if delta.logprobs else None
+        if not delta.logprobs:
+            return None
+        return ChatLogprobs(list(map(self._wording.chosen, delta.tokens, delta.logprobs)))
+
+
+def _whole_call(call: CallPart) -> ReplyCall | ReplyCustomCall:
+    if call.custom:
+        return ReplyCustomCall(call.id, ReplyCustom(call.name, call.arguments))
+    return ReplyCall(call.id, ReplyFunction(call.name, call.arguments))
 
 
 def _call_delta(part: CallPart) -> CallDelta:
-    """The SDKs join what a stream repeats, so a call's id and name are sent only once."""
-    name, kind = part.name or UNSET, cast(Any, "custom" if part.custom else "function")
-    gained = CustomDelta(part.arguments, name) if part.custom else FunctionDelta(part.arguments, name)
-    return CallDelta(part.index, id=part.id or UNSET, type=kind if part.id else UNSET, **{kind: cast(Any, gained)})
+    """A piece of a call, for a chunk. The SDKs join what a stream repeats, so its id and name are sent only once."""
+    delta = CallDelta(part.index)
+    if part.custom:
+        delta.custom = CustomDelta(part.arguments, part.name or UNSET)
+    else:
+        delta.function = FunctionDelta(part.arguments, part.name or UNSET)
+    if part.id:
+        delta.id = part.id
+        delta.type = "custom" if part.custom else "function"
+    return delta

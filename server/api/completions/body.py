@@ -13,6 +13,7 @@ _Prompts = str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True
 
 
 def _with_one_error(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Validates a prompt, with one error that names its shapes in place of an error for each."""
     try:
         return validate(value)
     except ValidationError:
@@ -20,6 +21,8 @@ def _with_one_error(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 
 class CompletionBody(GenerationBody, DetailFields):
+    """A request for a text completion."""
+
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {"system": ()}
 
     prompt: Annotated[_Prompts, WrapValidator(_with_one_error)]
@@ -29,16 +32,20 @@ class CompletionBody(GenerationBody, DetailFields):
     add_special_tokens: bool = Field(True, description="Lets the tokenizer put BOS before a text prompt.")
 
     def to_request(self) -> GenerationRequest:
-        batched = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        logprobs = self.n_probs or None if self.logprobs is None else self.logprobs
-        scored = [each for each in (logprobs if self.echo else None, self.prompt_logprobs) if each is not None]
+        is_several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        logprobs = self.logprobs
+        if logprobs is None and self.n_probs:
+            logprobs = self.n_probs
+        prompt_logprobs = self.prompt_logprobs
+        if self.echo and logprobs is not None:  # an echoed prompt has its logprobs too
+            prompt_logprobs = max(logprobs, prompt_logprobs or 0)
         return self._request(
-            prompts=self.prompt if batched else [self.prompt],
+            prompts=self.prompt if is_several else [self.prompt],
             prompt_param="prompt",
             default_max_tokens=16,
             add_special_tokens=self.add_special_tokens,
             logprobs=logprobs,
-            prompt_logprobs=max(scored, default=None),
+            prompt_logprobs=prompt_logprobs,
             prompt_ranks=self.prompt_logprobs is not None,
             echo=self.echo,
             suffix=self.suffix,

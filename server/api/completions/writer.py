@@ -1,7 +1,7 @@
-"""Words the reply of OpenAI's text completions."""
+"""The reply of OpenAI's text completions, whole or as chunks."""
 
 from collections import Counter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -40,6 +40,16 @@ class TextReply(Envelope, tag="text_completion"):
     choices: list[TextChoice]
 
 
+class _Echo(NamedTuple):
+    """A prompt as its choices repeat it. Its logprobs are encoded once, however many choices there are."""
+
+    text: str
+    logprobs: _Columns
+
+
+_NO_ECHO = _Echo("", [])
+
+
 class _Offsets:
     """Where each token starts in a choice's text."""
 
@@ -48,6 +58,7 @@ class _Offsets:
         self._next = start
 
     def of(self, tokens: list[int]) -> list[int]:
+        """The offsets of these tokens, which come next."""
         offsets = []
         for token in tokens:
             offsets.append(max(self._next, 0))
@@ -56,13 +67,17 @@ class _Offsets:
 
 
 class TextWriter(CompletionWriter):
-    id_prefix, whole_shape, chunk_shape = "cmpl", TextReply, TextReply
+    """Writes a generation as a text completion."""
+
+    id_prefix = "cmpl"
+    whole_shape = TextReply
+    chunk_shape = TextReply
 
     def __init__(self, generation: Generation, body: CompletionBody) -> None:
         super().__init__(generation, body.stream_options, body)
         self._offsets: dict[int, _Offsets] = {}  # for each choice that has begun
-        self._echoes: dict[int, tuple[str, _Columns]] = {}  # for each prompt, while some of its choices have not
-        self._echoed = Counter[int]()
+        self._echoes: dict[int, _Echo] = {}  # for each prompt, while some of its choices have not
+        self._echoed = Counter[int]()  # for each prompt, how many of its choices have begun
 
     def is_expensive(self, delta: Delta) -> bool:
         opens_with_prompt = self._generation.request.echo or self._tells_of_prompt
@@ -76,39 +91,45 @@ class TextWriter(CompletionWriter):
     def _choice(self, delta: Delta) -> TextChoice:
         assert delta.finish != "tool_calls"
         request, tokenizer = self._generation.request, self._generation.tokenizer
-        text, echoed, logprobs, of_prompt = "", _Columns(), None, {}
+        echo = _NO_ECHO
+        prompt_details = {}
         if delta.index not in self._offsets:
-            of_prompt = self._prompt_details(delta.index // request.n)
+            position = delta.index // request.n
+            prompt_details = self._prompt_details(position)
             if request.echo:
-                text, echoed = self._shared_echo(delta.index // request.n)
+                echo = self._shared_echo(position)
             detokenizer = Detokenizer(tokenizer, request.skip_special_tokens, starts_text=False)
-            self._offsets[delta.index] = _Offsets(detokenizer, len(text))
+            self._offsets[delta.index] = _Offsets(detokenizer, len(echo.text))
+        logprobs = None
         if request.logprobs is not None:
             logprobs = self._logprobs(delta.tokens, [*delta.logprobs], self._offsets[delta.index])
-            if echoed:
-                pairs = zip(echoed, _columns(logprobs), strict=True)
-                joined: list[Any] = [Raw(b"[%b]" % b",".join(filter(None, pair))) for pair in pairs]
-                logprobs = TextLogprobs(*joined)
-        return TextChoice(delta.index, text + delta.text, logprobs, delta.finish, self._token_ids(delta), **of_prompt)
+            if echo.logprobs:
+                logprobs = _joined(echo.logprobs, _columns(logprobs))
+        text = echo.text + delta.text
+        return TextChoice(delta.index, text, logprobs, delta.finish, self._token_ids(delta), **prompt_details)
 
-    def _shared_echo(self, position: int) -> tuple[str, _Columns]:
+    def _shared_echo(self, position: int) -> _Echo:
+        """The echo of a prompt, which is made for its first choice and kept until its last has begun."""
         if position not in self._echoes:
             self._echoes[position] = self._echo(position)
         self._echoed[position] += 1
-        last = self._echoed[position] == self._generation.request.n
-        return self._echoes.pop(position) if last else self._echoes[position]
+        is_last = self._echoed[position] == self._generation.request.n
+        return self._echoes.pop(position) if is_last else self._echoes[position]
 
-    def _echo(self, position: int) -> tuple[str, _Columns]:
+    def _echo(self, position: int) -> _Echo:
         generation = self._generation
-        prepared, prompt = generation.prompts[position], generation.request.prompts[position]
+        prepared = generation.prompts[position]
+        given = generation.request.prompts[position]
         detokenizer = Detokenizer(generation.tokenizer, skip_special=False, starts_text=True)
         spelled = "".join(map(detokenizer.push, prepared.tokens)) + detokenizer.flush()
-        text = prompt if isinstance(prompt, str) and not prepared.is_truncated else spelled
+        text = given if isinstance(given, str) and not prepared.is_truncated else spelled
         if generation.request.logprobs is None:
-            return text, []
+            return _Echo(text, [])
         # What the tokenizer put before the caller's text, such as BOS, takes no room in the echo.
-        offsets = _Offsets(Detokenizer(generation.tokenizer, False, True), -max(spelled.rfind(text), 0))
-        return text, _columns(self._logprobs(prepared.tokens, [None, *(prepared.prompt_logprobs or [])], offsets))
+        added_characters = max(spelled.rfind(text), 0)
+        offsets = _Offsets(Detokenizer(generation.tokenizer, skip_special=False, starts_text=True), -added_characters)
+        logprobs = self._logprobs(prepared.tokens, [None, *(prepared.prompt_logprobs or [])], offsets)
+        return _Echo(text, _columns(logprobs))
 
     def _logprobs(self, tokens: list[int], logprobs: list[Logprob | None], offsets: _Offsets) -> TextLogprobs:
         values = [finite(logprob.value) if logprob else None for logprob in logprobs]
@@ -126,3 +147,9 @@ class TextWriter(CompletionWriter):
 
 def _columns(logprobs: TextLogprobs) -> _Columns:
     return [msgspec.json.encode(column)[1:-1] for column in astuple(logprobs)]
+
+
+def _joined(first: _Columns, second: _Columns) -> TextLogprobs:
+    """The logprobs of two runs of tokens, one after the other. Its lists stay encoded, as `Raw` JSON."""
+    lists: list[Any] = [Raw(b"[%b]" % b",".join(filter(None, pair))) for pair in zip(first, second, strict=True)]
+    return TextLogprobs(*lists)

@@ -10,12 +10,14 @@ from server.inference.embedder import EmbeddingRequest
 _MAX_INPUTS = 2048  # the protocol's own limit
 
 _Ids = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
-_BATCH = Field(min_length=1, max_length=_MAX_INPUTS, fail_fast=True)
+_SEVERAL = Field(min_length=1, max_length=_MAX_INPUTS, fail_fast=True)
 
 
 class EmbeddingBody(PriorityField):
+    """A request for embeddings."""
+
     model: str | None = None
-    input: str | Annotated[list[str], _BATCH] | _Ids | Annotated[list[_Ids], _BATCH]
+    input: str | Annotated[list[str], _SEVERAL] | _Ids | Annotated[list[_Ids], _SEVERAL]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keeps the leading values, normalized again if they were.")
     prompt_name: str | None = Field(None, description="One of the model's own prompts, such as `query`.")
@@ -29,6 +31,7 @@ class EmbeddingBody(PriorityField):
     @field_validator("input", mode="wrap")
     @classmethod
     def _name_the_shapes(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        """Validates the input, with one error that names its shapes in place of an error for each."""
         try:
             return handler(value)
         except ValidationError:
@@ -38,12 +41,15 @@ class EmbeddingBody(PriorityField):
             ) from None
 
     def to_request(self, max_tokens: int) -> EmbeddingRequest:
+        """The internal request. `max_tokens` is the most that the model takes of one input."""
         given: Any = self.input
+        is_one_input = isinstance(given, str) or isinstance(given[0], int)
+        truncate = max_tokens if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
         return EmbeddingRequest(
             model=self.model,
-            inputs=[given] if isinstance(given, str) or isinstance(given[0], int) else given,
+            inputs=[given] if is_one_input else given,
             dimensions=self.dimensions,
             prompt_name=self.prompt_name,
             own_token_ids=self.own_token_ids,
-            truncate=max_tokens if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens or None,
+            truncate=truncate or None,
         )

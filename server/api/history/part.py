@@ -27,11 +27,14 @@ Content = Annotated[Objects | None, BeforeValidator(_as_parts, json_schema_input
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """A JSON object of a request, whose fields are checked as they are read."""
+
     fields: dict[str, Any]
     param: str  # its place in the request
 
     @classmethod
     def each(cls, listed: list[Any] | None, param: str) -> list["Part"]:
+        """The parts in a list, which is at the place `param` in the request."""
         return [cls._of(value, f"{param}[{place}]") for place, value in enumerate(listed or [])]
 
     @classmethod
@@ -45,7 +48,9 @@ class Part:
         return self.text("type")
 
     def text(self, name: str, required: bool = False) -> str:
-        value, param = self.fields.get(name), f"{self.param}.{name}"
+        """A field that holds a string. It is empty if absent."""
+        value = self.fields.get(name)
+        param = f"{self.param}.{name}"
         if value is None and required:
             raise ApiError(400, f"{param!r} is required.", param, "missing_required_parameter")
         if not isinstance(value, str | None):
@@ -53,15 +58,16 @@ class Part:
         return value or ""
 
     def part(self, name: str) -> "Part":
+        """A field that holds an object. It is empty if absent."""
         return self._of(self.fields.get(name) or {}, f"{self.param}.{name}")
 
     def parts(self, name: str) -> list["Part"]:
-        """A string or an object stands for a list of one."""
+        """A field that holds a list of parts. A string or an object stands for a list of one."""
         value = self.fields.get(name)
         if isinstance(value, list):
             return self.each(value, f"{self.param}.{name}")
-        return (
-            []
-            if value is None
-            else [self._of({"text": value} if isinstance(value, str) else value, f"{self.param}.{name}")]
-        )
+        if value is None:
+            return []
+        if isinstance(value, str):
+            value = {"text": value}
+        return [self._of(value, f"{self.param}.{name}")]

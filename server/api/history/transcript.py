@@ -14,13 +14,18 @@ from server.text.image_marks import joined, mark
 
 _SUMMARY = "The conversation so far, in summary:\n"
 _LENGTHS = {"low": "Keep your answers brief.", "high": "Give full and detailed answers."}
-_MOST_KINDS = 16
+_MOST_KINDS = 16  # of part that the log names as passed over
+_MOST_UNANSWERED = 256  # calls that are remembered, to be matched with their results
 
 
 class _Turn:
+    """The parts of one message, while they are being gathered."""
+
     def __init__(self, start: Message) -> None:
         self._start = start
-        self.texts, self.thoughts, self.calls = list[str](), [start.reasoning], list(start.tool_calls)
+        self.texts: list[str] = []
+        self.thoughts = [start.reasoning]
+        self.calls = list(start.tool_calls)
 
     def __bool__(self) -> bool:
         return bool(self.texts or any(self.thoughts) or self.calls)
@@ -31,6 +36,8 @@ class _Turn:
 
 
 class Transcript:
+    """A history in its internal form, built up a turn at a time."""
+
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.images: list[ImageSource] = []
@@ -39,24 +46,30 @@ class Transcript:
         self._added: dict[str, Tool] = {}
         self._removed: set[str] = set()
         self._unanswered: list[ToolCall] = []
-        self._passed_over: dict[str, None] = {}
+        self._passed_over: dict[str, None] = {}  # a set that keeps its order
 
     @property
     def passed_over(self) -> tuple[str, ...]:
         return tuple(self._passed_over)
 
     def pass_over(self, kind: str) -> None:
+        """Notes, for the log, a kind of part or tool that the model is not shown."""
         if len(self._passed_over) < _MOST_KINDS:
-            self._passed_over[kind if re.fullmatch(r"[\w.-]{1,60}", kind, re.ASCII) else "other"] = None
+            is_safe_to_log = re.fullmatch(r"[\w.-]{1,60}", kind, re.ASCII)
+            self._passed_over[kind if is_safe_to_log else "other"] = None
 
     def tools(self, declared: Iterable[Tool]) -> tuple[Tool, ...]:
-        """Those that can be called now."""
+        """The tools that can be called now: the declared ones, with those that the history has added and removed."""
         kept = [tool for tool in declared if tool.name not in self._added]
         return tuple(tool for tool in (*kept, *self._added.values()) if tool.name not in self._removed)
 
     def add_turn(self, start: Message, parts: Iterable[Part]) -> None:
-        """`start` has the role, and what the protocol gives beside the content. Results precede a user's own words."""
-        turn, is_due = _Turn(start), start.role != "system"
+        """Adds one turn, whose content is `parts`.
+
+        `start` has the role, and what the protocol gives beside the content. Results precede a user's own words.
+        """
+        turn = _Turn(start)
+        is_kept_if_empty = start.role != "system"
         for part in parts:
             kind = part.kind
             if kind in ("thinking", "reasoning") and start.role == "assistant":
@@ -71,38 +84,40 @@ class Transcript:
                     turn = _Turn(Message(start.role, ""))
                 failed = part.fields.get("is_error") or part.fields.get("status") == "failed"
                 self.add_result(part.text("tool_use_id"), "", part.parts("content"), "Error: " if failed else "")
-                is_due = False
+                is_kept_if_empty = False
             elif kind == "compaction" and (summary := part.text("content")):
                 self.messages = [each for each in self.messages[:1] if each.role == "system"]
                 self.add_summary(summary)
-                turn, is_due = _Turn(Message(start.role, "")), False
+                turn = _Turn(Message(start.role, ""))
+                is_kept_if_empty = False
                 self.add_turn(Message("system", ""), part.parts("tool_changes"))
             elif kind in ("tool_addition", "tool_removal"):
                 self._change_tool(kind, part.part("tool"))
             elif (text := self._text(part, start.role)) is not None:
                 turn.texts.append(text)
-        if turn or is_due:
+        if turn or is_kept_if_empty:
             self.add(turn.to_message())
 
     def add(self, message: Message) -> None:
         self.messages.append(message)
-        if message.role != "tool":
-            self._unanswered = [*self._unanswered * (message.role == "assistant"), *message.tool_calls][-256:]
-            self.loaded.update(call.name for call in message.tool_calls)
+        if message.role == "tool":
+            return
+        earlier = self._unanswered if message.role == "assistant" else []  # anyone else's turn closes the open calls
+        self._unanswered = [*earlier, *message.tool_calls][-_MOST_UNANSWERED:]
+        self.loaded.update(call.name for call in message.tool_calls)
 
     def add_result(self, call_id: str, name: str, parts: list[Part], opening: str = "", alone: bool = False) -> None:
-        """One without an id answers the earliest call that is still open.
+        """Adds a tool's result.
 
-        With none, and where the protocol lets it stand `alone`, it is told as a user would tell it.
+        One without an id answers the earliest call that is still open. With no such call, and where the protocol lets
+        it stand `alone`, it is told as a user would tell it.
         """
         for part in parts:
             for each in (part, *part.parts("tool_references")):
                 if each.kind == "tool_reference":
                     self.loaded.add(each.text("tool_name"))
         text = opening + joined([self._image(part, in_result=True) or result_text(part) for part in parts])
-        calls = (each for each in self._unanswered if (each.id == call_id if call_id else name in ("", each.name)))
-        if call := next(calls, None):
-            self._unanswered.remove(call)
+        call = self._take_unanswered(call_id, name)
         if call or call_id or not alone:
             self.add(Message("tool", text, name, tool_call_id=call.id if call else call_id))
         else:
@@ -111,7 +126,17 @@ class Transcript:
     def add_summary(self, summary: str) -> None:
         self.add(Message("user", _SUMMARY + summary))
 
+    def _take_unanswered(self, call_id: str, name: str) -> ToolCall | None:
+        """Removes and returns the open call that a result answers: by its id, or else the earliest of its tool."""
+        for call in self._unanswered:
+            is_answered = call.id == call_id if call_id else name in ("", call.name)
+            if is_answered:
+                self._unanswered.remove(call)
+                return call
+        return None
+
     def _text(self, part: Part, role: str) -> str | None:
+        """What a part adds to its message's text, or None if the model is not shown it."""
         if role != "assistant" and (marked := self._image(part, in_result=False)):
             return marked
         if (text := text_of(part)) is None:
@@ -121,6 +146,7 @@ class Transcript:
         return text
 
     def _image(self, part: Part, in_result: bool) -> str | None:
+        """Keeps a part's image, and returns the mark that stands for it in the text. None if the part is no image."""
         try:
             url = image_url(part)
         except ApiError:
@@ -133,8 +159,10 @@ class Transcript:
         return mark(len(self.images) - 1)
 
     def _change_tool(self, change: str, tool: Part) -> None:
+        """Applies a `tool_addition` or a `tool_removal`."""
         defined = tool.part("definition") if "definition" in tool.fields else tool
-        name, schema = defined.text("name") or defined.text("tool_name"), defined.fields.get("input_schema")
+        name = defined.text("name") or defined.text("tool_name")
+        schema = defined.fields.get("input_schema")
         if change == "tool_removal":
             self._removed.add(name)
             return
@@ -145,7 +173,7 @@ class Transcript:
 
 
 def with_verbosity(messages: list[Message], verbosity: Any) -> list[Message]:
-    """No template has a variable for it, so the system message says it."""
+    """Adds a sentence about the length of answers to the system message, since no template has a variable for it."""
     if not (sentence := _LENGTHS.get(verbosity)):
         return messages
     if messages and messages[0].role == "system":

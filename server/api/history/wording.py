@@ -33,15 +33,15 @@ _BOOKKEEPING = {
 
 
 def text_of(part: Part) -> str | None:
-    """None where the part is not text, nor holds any."""
+    """The text that a part is or holds, or None if it has none."""
     kind = part.kind
     if kind in (*_TEXTS, "refusal"):
         name = "refusal" if kind == "refusal" else "text"
-        if part.fields.get(name) is None and not kind and part.fields.keys() - {"text", "type"}:
+        if part.fields.get(name) is not None:
+            return part.text(name)
+        if not kind and part.fields.keys() - {"text", "type"}:  # some other object, which has no type
             return None
-        if part.fields.get(name) is None:
-            raise ApiError(400, f"{part.param!r} holds no text.", part.param)
-        return part.text(name)
+        raise ApiError(400, f"{part.param!r} holds no text.", part.param)
     if kind == "search_result":
         return _lines(part.text("title"), part.text("source"), *map(result_text, part.parts("content")))
     if kind == "document" and (source := part.part("source")).kind in ("text", "content"):
@@ -49,14 +49,15 @@ def text_of(part: Part) -> str | None:
         return _lines(part.text("title"), part.text("context"), *texts)
     if kind in ("file", "input_file"):
         file = part.part("file") if kind == "file" else part
-        if header := _TEXT_FILE.match(data := file.text("file_data")):
+        data = file.text("file_data")
+        if header := _TEXT_FILE.match(data):
             with contextlib.suppress(ValueError):
                 return _lines(file.text("filename"), base64.b64decode(data[header.end() :]).decode("utf-8-sig"))
     return None
 
 
 def image_url(part: Part) -> str | None:
-    """None where the part is no image, and empty where it gives none that could be read."""
+    """The URL of a part's image. None where the part is no image, and empty where it gives none that could be read."""
     if part.kind not in _MEDIA["An image"]:
         return None
     if (source := part.part("source")).kind == "base64":
@@ -64,15 +65,21 @@ def image_url(part: Part) -> str | None:
     if isinstance(part.fields.get("image_url"), dict):
         return part.part("image_url").text("url")
     inline = part.text("data")  # as in MCP's results
-    return source.text("url") or part.text("image_url") or part.text("url") or (inline and f"data:;base64,{inline}")
+    if url := source.text("url") or part.text("image_url") or part.text("url"):
+        return url
+    return f"data:;base64,{inline}" if inline else ""
 
 
 def medium_of(part: Part) -> str | None:
+    """What kind of medium a part is, as in "An image", or None if it is no medium."""
     return next((name for name, kinds in _MEDIA.items() if part.kind in kinds), None)
 
 
 def result_text(part: Part) -> str:
-    """A tool may return anything, and a refusal would repeat on every later turn."""
+    """The text for any part of a tool's result.
+
+    No kind is refused, since a tool may return anything, and a refusal would repeat on every later turn.
+    """
     if (text := text_of(part)) is not None:
         return text
     if medium := medium_of(part):
@@ -92,10 +99,11 @@ def substance(value: Any) -> Any:
         return value
     if value.get("type") == "base64":
         return "[left out]"
-    kept = {
-        name: each for name, each in value.items() if name not in _BOOKKEEPING and not name.startswith("encrypted_")
+    return {
+        name: substance(each)
+        for name, each in value.items()
+        if each is not None and name not in _BOOKKEEPING and not name.startswith("encrypted_")
     }
-    return {name: substance(each) for name, each in kept.items() if each is not None}
 
 
 def _lines(*texts: str) -> str:

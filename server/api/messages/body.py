@@ -38,7 +38,8 @@ class InputMessage(Fields):
     output_config: OutputConfig | None = Field(None, description="Of a system message: the effort from there on.")
 
     @property
-    def is_users_own(self) -> bool:
+    def has_users_words(self) -> bool:
+        """Whether this is a user's message with more than the results of tools."""
         return self.role == "user" and any(part.get("type") != "tool_result" for part in self.content or [])
 
 
@@ -69,6 +70,8 @@ class MessagesToolChoice(Fields):
 
 
 class CountTokensBody(ThinkingFields):
+    """The fields that make up a message's prompt."""
+
     model: str | None = None
     messages: list[InputMessage] = Field(min_length=1, fail_fast=True)
     system: Content = None
@@ -80,11 +83,13 @@ class CountTokensBody(ThinkingFields):
 
     @property
     def thinks(self) -> bool:
+        """Whether the request asks for thinking, which in this protocol is off by default."""
         return bool(self.variables.get("enable_thinking", self.effort not in (None, "none")))
 
     def to_conversation(self) -> Conversation:
         transcript = self._transcript()
-        tools, messages = transcript.tools(self._offered(transcript)), transcript.messages
+        tools = transcript.tools(self._offered(transcript))
+        messages = transcript.messages
         if len(messages) > 1 and messages[-1] == Message("assistant", ""):
             del messages[-1]
         if not messages:
@@ -107,38 +112,51 @@ class CountTokensBody(ThinkingFields):
         transcript.add_turn(Message("system", ""), Part.each(self.system, "system"))
         opening = [replace(each, content=_BILLING_HEADER.sub("", each.content)) for each in transcript.messages]
         transcript.messages = [each for each in opening if each.content]
-        last_words = max((place for place, each in enumerate(self.messages) if each.is_users_own), default=-1)
-        current = [
-            (place, each) for place, each in enumerate(self.messages) if each.clear_at == "never" or place > last_words
-        ]
-        for role, group in groupby(current, lambda pair: pair[1].role):  # neighbours are one turn
+        # Neighbours with the same role are one turn.
+        for role, places in groupby(self._places_in_force(), lambda place: self.messages[place].role):
             parts = []
-            for place, message in group:
+            for place in places:
+                message = self.messages[place]
                 if message.content is None and role != "system":
                     param = f"messages[{place}].content"
                     raise ApiError(400, f"{param!r} is required.", param, "missing_required_parameter")
                 parts += Part.each(message.content, f"messages[{place}].content")
-                transcript.effort = (message.output_config and message.output_config.effort) or transcript.effort
+                if message.output_config and message.output_config.effort:
+                    transcript.effort = message.output_config.effort
             transcript.add_turn(Message(role, ""), parts)
         if self.context_management:
             transcript.pass_over("context_management")
         return transcript
 
+    def _places_in_force(self) -> list[int]:
+        """The places of the messages, without those that `clear_at` has dropped since a user spoke after them."""
+        last_words = max((place for place, each in enumerate(self.messages) if each.has_users_words), default=-1)
+        return [place for place, each in enumerate(self.messages) if each.clear_at == "never" or place > last_words]
+
     def _offered(self, transcript: Transcript) -> list[Tool]:
-        """A deferred tool waits only where the client has a tool of its own that can find it."""
+        """The tools that the model is shown.
+
+        A deferred tool is held back only where the client has a tool of its own that can find it.
+        """
         own = [tool for tool in self.tools if tool.type == "custom"]
         for kind in {tool.type for tool in self.tools} - {"custom"}:
             transcript.pass_over(kind)
         host_searches = any(tool.type.startswith("tool_search") for tool in self.tools)
-        waits = not host_searches and not all(tool.defer_loading for tool in own)
-        wanted = {*transcript.loaded, self.tool_choice.name}
-        return [tool.to_tool() for tool in own if not (waits and tool.defer_loading) or tool.name in wanted]
+        client_searches = not host_searches and not all(tool.defer_loading for tool in own)
+        if client_searches:
+            wanted = {*transcript.loaded, self.tool_choice.name}
+            own = [tool for tool in own if not tool.defer_loading or tool.name in wanted]
+        return [tool.to_tool() for tool in own]
 
 
 class MessagesBody(CountTokensBody, GenerationBody):
-    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | dict.fromkeys(
-        ("mcp_servers", "compaction", "thread"), ()
-    )
+    """A request for a message."""
+
+    unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
+        "mcp_servers": (),
+        "compaction": (),
+        "thread": (),
+    }
 
     max_tokens: int | None = Field(None, ge=0, description="Clamped to the room left. 0 only caches the prompt.")
     n: int = Field(1, ge=1, le=1)

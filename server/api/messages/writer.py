@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 import pydantic_core
 from msgspec import UNSET, Meta, Struct, UnsetType
-from msgspec.structs import asdict
 
 from server.api.block_writer import BlockWriter, ReplyBlock
 from server.errors import ApiError
@@ -55,7 +54,7 @@ class Message(Stop, tag="message"):
 
 
 class MessageEvent(Struct):
-    pass
+    """The base of the events in a stream."""
 
 
 class MessageStart(MessageEvent, tag="message_start"):
@@ -68,7 +67,7 @@ class BlockStart(MessageEvent, tag="content_block_start"):
 
 
 class BlockGrowth(Struct):
-    """Holds the one field that its type names."""
+    """What a block gains. It holds the one field that its type names."""
 
     type: Literal["text_delta", "thinking_delta", "signature_delta", "input_json_delta"]
     text: str | UnsetType = UNSET
@@ -96,8 +95,13 @@ class MessageStop(MessageEvent, tag="message_stop"):
 
 
 class MessageWriter(BlockWriter[Struct]):
+    """Writes a generation as a message.
+
+    Thinking is left out unless it `shows_thinking`: some models think even when told not to, and a caller who did not
+    ask for that expects the text in the first block.
+    """
+
     def __init__(self, generation: Generation, shows_thinking: bool) -> None:
-        """Some models think even when told not to, and a caller who did not ask expects the text in the first block."""
         super().__init__(shows_thinking)
         self._generation = generation
 
@@ -122,7 +126,7 @@ class MessageWriter(BlockWriter[Struct]):
             return []
         if block.kind == "reasoning":
             return [BlockDelta(block.index, BlockGrowth("thinking_delta", thinking=piece))]
-        return [BlockDelta(block.index, BlockGrowth("text_delta", piece))]
+        return [BlockDelta(block.index, BlockGrowth("text_delta", text=piece))]
 
     def _closed(self, block: ReplyBlock) -> list[Struct]:
         events = []
@@ -135,17 +139,29 @@ class MessageWriter(BlockWriter[Struct]):
 
     def _message(self, stop: Stop) -> Message:
         content = [_content(block, _SIGNATURE) for block in self._blocks]
-        return Message(f"msg_{uuid.uuid4().hex}", self._generation.model_name, content, self._usage(), **asdict(stop))
+        return Message(
+            id=f"msg_{uuid.uuid4().hex}",
+            model=self._generation.model_name,
+            content=content,
+            usage=self._usage(),
+            stop_reason=stop.stop_reason,
+            stop_sequence=stop.stop_sequence,
+        )
 
     def _stop(self) -> Stop:
         assert self._last and self._last.finish
-        matched = self._last.stop_string if self._last.finish == "stop" else None
-        return Stop(stop_reason="stop_sequence" if matched else _STOP_REASONS[self._last.finish], stop_sequence=matched)
+        if self._last.finish == "stop" and self._last.stop_string:
+            return Stop(stop_reason="stop_sequence", stop_sequence=self._last.stop_string)
+        return Stop(stop_reason=_STOP_REASONS[self._last.finish])
 
     def _usage(self) -> MessageUsage:
-        """In this protocol, the three kinds of input tokens add up to the prompt."""
+        """The usage so far. In this protocol, the three kinds of input tokens add up to the prompt."""
         usage = self._generation.usage
-        return MessageUsage(usage.prompt_tokens - usage.cached_tokens, usage.cached_tokens, usage.completion_tokens)
+        return MessageUsage(
+            input_tokens=usage.prompt_tokens - usage.cached_tokens,
+            cache_read_input_tokens=usage.cached_tokens,
+            output_tokens=usage.completion_tokens,
+        )
 
 
 def _content(block: ReplyBlock, signature: str) -> ThinkingBlock | TextBlock | ToolUseBlock:
@@ -155,7 +171,10 @@ def _content(block: ReplyBlock, signature: str) -> ThinkingBlock | TextBlock | T
 
 
 def _input(block: ReplyBlock) -> dict[str, Any]:
-    """Has to be an object: the finished members of a call that was cut off, and nothing of a broken one."""
+    """A call's input, which has to be an object.
+
+    That is the finished members of a call that was cut off, and nothing of a broken one.
+    """
     try:
         value = pydantic_core.from_json(block.text, allow_inf_nan=False, allow_partial=block.cut_off)
         json.dumps(value, allow_nan=False)  # 1e999 is read as infinity

@@ -25,6 +25,8 @@ _Texts = Annotated[_List, shorthand(lambda text: [text], str | _List)]
 
 
 class _PairFields(PriorityField):
+    """The fields that reranking and scoring share."""
+
     model: str | None = None
     instruction: str | None = Field(None, description="Replaces the model's own default prompt.")
     truncate_prompt_tokens: int | None = Field(
@@ -34,13 +36,20 @@ class _PairFields(PriorityField):
     max_tokens_per_doc: Any = Field(None, description="Not supported: use truncate_prompt_tokens.")
 
     def _request(self, pairs: list[tuple[str, str]], param: str, max_tokens: int) -> ScoreRequest:
-        if self.use_activation is False or self.max_tokens_per_doc:
-            raise unsupported("max_tokens_per_doc" if self.max_tokens_per_doc else "use_activation")
-        truncate = max_tokens if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens or None
-        return ScoreRequest(model=self.model, pairs=pairs, param=param, instruction=self.instruction, truncate=truncate)
+        """The internal request. `param` names the documents, and `max_tokens` is the most that the model takes."""
+        if self.max_tokens_per_doc:
+            raise unsupported("max_tokens_per_doc")
+        if self.use_activation is False:
+            raise unsupported("use_activation")
+        truncate = max_tokens if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
+        return ScoreRequest(
+            model=self.model, pairs=pairs, param=param, instruction=self.instruction, truncate=truncate or None
+        )
 
 
 class RerankBody(_PairFields):
+    """A request to order documents by how well they answer a query."""
+
     query: str
     documents: _Texts
     top_n: int = Field(0, ge=0, description="Gives only so many of the best. 0 gives all.")
@@ -51,6 +60,8 @@ class RerankBody(_PairFields):
 
 
 class ScoreBody(_PairFields):
+    """A request to score pairs of texts. A single `text_1` is paired with each of `text_2`."""
+
     text_1: _Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
     text_2: _Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
 

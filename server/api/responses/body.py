@@ -31,6 +31,7 @@ class InputItem(BaseModel):
 
 
 def _as_items(given: Any) -> Any:
+    """Lets a string stand for one message of a user."""
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
@@ -57,6 +58,8 @@ class CacheOptions(Fields):
 
 
 class ResponsesBody(GenerationBody, ThinkingFields):
+    """A request for a response."""
+
     unsupported_fields: ClassVar[dict[str, tuple[Any, ...]]] = GenerationBody.unsupported_fields | {
         **dict.fromkeys(("conversation", "prompt", "context_management", "return_token_ids"), ()),
         "truncation": ("disabled",),
@@ -83,6 +86,7 @@ class ResponsesBody(GenerationBody, ThinkingFields):
 
     @property
     def refers_to_store(self) -> bool:
+        """Whether `history` has to read stored responses."""
         return bool(self.previous_response_id) or any(map(is_reference, self.input))
 
     def history(self, store: ResponseStore) -> History:
@@ -93,7 +97,8 @@ class ResponsesBody(GenerationBody, ThinkingFields):
 
     def history_from(self, items: list[Item]) -> History:
         """The same history again, from its items as they were listed when the request was accepted."""
-        earlier, own = list(items), []
+        earlier = list(items)
+        own = []
         for given in reversed(self.input):
             if given.get("type") == "compaction_trigger":  # which a history does not keep
                 own.append(given)
@@ -103,11 +108,14 @@ class ResponsesBody(GenerationBody, ThinkingFields):
         return History(earlier, own[::-1])
 
     def offers(self, history: History) -> Offers:
+        """The tools that the model is shown, by the names that it knows them by."""
         return dict(offers_of(self.tools, history.tools, history.transcript))
 
     def to_conversation(self, history: History) -> Conversation:
         transcript = history.transcript
-        messages = [Message("system", self.instructions), *history.messages] if self.instructions else history.messages
+        messages = history.messages
+        if self.instructions:
+            messages.insert(0, Message("system", self.instructions))
         if not self.generate and not any(each.role == "user" for each in messages):
             messages.append(Message("user", " "))  # many templates insist on one
         if not messages:
@@ -135,11 +143,12 @@ class ResponsesBody(GenerationBody, ThinkingFields):
             request = self._request(prompts=[conversation], prompt_param="input", max_tokens=most, thinking_budget=0)
             return replace(request, output_format=None, min_tokens=min(most, compaction.LEAST_TOKENS))
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        only_reads_prompt = self.prompt_cache_options.prewarm or not self.generate
         return self._request(
             self.text.format.to_format(),
             prompts=[conversation],
             prompt_param="input",
-            max_tokens=0 if self.prompt_cache_options.prewarm or not self.generate else self.most_tokens or None,
+            max_tokens=0 if only_reads_prompt else (self.most_tokens or None),
             logprobs=self.top_logprobs if wants_logprobs else None,
             thinking_budget=self.thinking_budget,
         )

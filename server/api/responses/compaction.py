@@ -15,17 +15,20 @@ REQUEST = (
     "what was asked, what has been done and found, the names and values that still matter, and what is left to do. "
     "Call no tool."
 )
-LEAST_TOKENS, MOST_TOKENS = 4, 4096
+LEAST_TOKENS = 4  # of a summary
+MOST_TOKENS = 4096
 
-_NAME, _VERSION = "octavo-summary", "1"
+_NAME = "octavo-summary"
+_VERSION = "1"
 
 
 def sealed(summary: str) -> str:
+    """A summary as the `encrypted_content` that clients keep."""
     return f"{_NAME}:{_VERSION}:{base64.b64encode(summary.encode()).decode()}"
 
 
 def opened(content: str, param: str) -> str | None:
-    """None for another server's, which we cannot read."""
+    """The summary in an `encrypted_content`. None for another server's, which we cannot read."""
     name, _, rest = content.partition(":")
     if name != _NAME:
         return None
@@ -37,7 +40,7 @@ def opened(content: str, param: str) -> str | None:
 
 
 def kept(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """What a summary does not stand for: what people said, and the tools that arrived late."""
+    """The items that a summary does not replace: what people said, and the tools that arrived late."""
     found = []
     for item in items:
         if item.get("type") in ("additional_tools", "tool_search_output"):

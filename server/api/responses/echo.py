@@ -23,7 +23,10 @@ def new_response(generation: Generation, body: ResponsesBody, is_open: bool) -> 
 
 
 def response_before_loading(model: str, body: ResponsesBody, is_open: bool) -> reply.Response:
-    """The same for a model whose own defaults are not known yet. Those are null, where the protocol allows that."""
+    """A response without output yet, for a model whose own defaults are not known yet.
+
+    Those are null, where the protocol allows that.
+    """
     rules: dict[str, float | None] = {name: API_DEFAULTS[name] for name in _RULES}
     if not is_open:
         rules |= {"temperature": None, "top_p": None}
@@ -31,11 +34,13 @@ def response_before_loading(model: str, body: ResponsesBody, is_open: bool) -> r
 
 
 def _response(model: str, rules: dict[str, Any], body: ResponsesBody, is_open: bool) -> reply.Response:
-    """Skipped tools are left out, since the model never saw them."""
+    """A response that repeats its request. Skipped tools are left out, since the model never saw them."""
     wanted = body.text.format
     format: dict[str, Any] = {"type": wanted.type}
     if wanted.type == "json_schema":
-        format = wanted.model_dump(by_alias=True, exclude_none=not is_open) | ({"schema": None} if is_open else {})
+        format = wanted.model_dump(by_alias=True, exclude_none=not is_open)
+        if is_open:
+            format["schema"] = None
     return reply.Response(
         id=f"resp_{uuid.uuid4().hex}",
         created_at=int(time.time()),

@@ -19,6 +19,8 @@ _OWN_RESULTS = ("output", "outputs", "results", "error")  # where a call that it
 
 
 class History:
+    """The conversation that a response goes on from: the `earlier` responses' items, and then the request's `own`."""
+
     def __init__(self, earlier: list[dict[str, Any]], own: list[dict[str, Any]]) -> None:
         self.items = [item for item in earlier + own if item.get("type") != "compaction_trigger"]
         self.wants_compaction = bool(own) and own[-1].get("type") == "compaction_trigger"
@@ -29,7 +31,10 @@ class History:
 
     @property
     def messages(self) -> list[Message]:
-        """The items of one assistant's turn, which may be its reasoning, its text and several calls, make one."""
+        """A new list of the history's messages.
+
+        The items of one assistant's turn, which may be its reasoning, its text and several calls, make one.
+        """
         messages = []
         for role, group in groupby(self.transcript.messages, lambda message: message.role):
             parts = list(group)
@@ -42,15 +47,17 @@ class History:
         return messages
 
     def _read(self, item: Part) -> None:
-        transcript, name = self.transcript, qualified(item.text("namespace"), item.text("name"))
-        match kind := item.kind or "message":
+        transcript = self.transcript
+        name = qualified(item.text("namespace"), item.text("name"))
+        kind = item.kind or "message"
+        match kind:
             case "message":
                 self._read_message(item)
             case "reasoning":
                 thoughts = map(result_text, item.parts("content") or item.parts("summary"))
                 transcript.add(Message("assistant", "", reasoning="\n".join(thoughts)))
             case "function_call":
-                item.text("name", required=True)
+                item.text("name", required=True)  # raises if it is absent
                 self._add_call(ToolCall(item.text("call_id", required=True), name, _arguments(item)))
             case "custom_tool_call":
                 self._add_call(custom_call(item.text("call_id", required=True), name, item.text("input")))
@@ -72,9 +79,8 @@ class History:
             case "compaction_trigger":
                 pass
             case _ if kind.endswith("_output"):
-                call_id = item.text(
-                    "id" if kind == "local_shell_call_output" and "call_id" not in item.fields else "call_id"
-                )
+                is_named_by_id = kind == "local_shell_call_output" and "call_id" not in item.fields
+                call_id = item.text("id" if is_named_by_id else "call_id")
                 transcript.add_result(call_id, name, item.parts("output") or item.parts("result"), alone=True)
             case _ if kind.endswith("_call") or kind == "program":
                 self._read_other_call(item, name or kind.removesuffix("_call"))
@@ -90,18 +96,22 @@ class History:
             raise ApiError(400, f"Invalid {param!r}: Input should be one of {', '.join(map(repr, _ROLES))}.", param)
         else:
             if item.fields.get("content") is None:
-                item.text("content", required=True)
+                item.text("content", required=True)  # which raises
             self.transcript.add_turn(Message(_ROLES[role], ""), item.parts("content"))
 
     def _read_other_call(self, item: Part, name: str) -> None:
-        """Of a tool that OpenAI defines. Without a result, here or in a later item, it would tell the model nothing."""
+        """Reads the call of a tool that OpenAI defines.
+
+        Without a result, here or in a later item, it would tell the model nothing, and is passed over.
+        """
         results = [part for field in _OWN_RESULTS for part in item.parts(field)]
         if not (results or item.text("call_id") or item.kind in ("local_shell_call", "tool_search_call")):
             self.transcript.pass_over(item.kind)
             return
         call_id = item.text("call_id") or item.text("id") or f"call_{len(self.transcript.messages)}"
         given = {key: value for key, value in item.fields.items() if key not in ("type", *_OWN_RESULTS)}
-        self._add_call(ToolCall(call_id, name, _arguments(item) if "arguments" in given else dump(substance(given))))
+        arguments = _arguments(item) if "arguments" in given else dump(substance(given))
+        self._add_call(ToolCall(call_id, name, arguments))
         if results:
             self.transcript.add_result(call_id, name, results)
 
@@ -109,16 +119,22 @@ class History:
         self.transcript.add(Message("assistant", "", tool_calls=(call,)))
 
     def _add_tools(self, item: Part) -> list[str]:
+        """Adds the tools that an item brings, and returns their names."""
         tools = [validated(each.fields, ResponsesTool, each.param) for each in item.parts("tools")]
         self.tools += tools
-        return [
-            name for tool in tools for name in [qualified(tool.name, each.name) for each in tool.tools] or [tool.name]
-        ]
+        names = []
+        for tool in tools:
+            members = [qualified(tool.name, member.name) for member in tool.tools]
+            names += members or [tool.name]
+        return names
 
 
 def _arguments(item: Part) -> str:
+    """A call's arguments as JSON text."""
     given = item.fields.get("arguments")
-    return given if isinstance(given, str) else "" if given is None else dump(given)
+    if given is None:
+        return ""
+    return given if isinstance(given, str) else dump(given)
 
 
 def _summary(item: Part) -> str | None:

@@ -124,6 +124,8 @@ class Response(Struct, tag_field="object", tag="response"):
 
 
 class Compacted(Struct, tag_field="object", tag="response.compaction"):
+    """A shortened history."""
+
     id: str
     created_at: int
     output: Annotated[list[dict[str, Any]], Meta(description="The items to send in place of the history.")]
@@ -140,6 +142,8 @@ class DeletedResponse(Struct, tag_field="object", tag="response"):
 
 
 class ResponseEvent(Struct, kw_only=True):
+    """The base of the events in a stream."""
+
     sequence_number: int = 0  # set as the event is sent
 
 
@@ -157,6 +161,8 @@ class ItemEvent(ResponseEvent):
 
 
 class _InItem(ResponseEvent):
+    """The base of the events that tell of a change within one output item."""
+
     type: str
     item_id: str
     output_index: int

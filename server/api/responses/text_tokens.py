@@ -11,7 +11,10 @@ Scored = list[tuple[int, Logprob]]
 
 
 class TextTokens:
-    """A parser gives text no sooner than its tokens come, and in their order, but leaves tags and some spaces out."""
+    """Matches a reply's text with the tokens that made it, for their logprobs.
+
+    A parser gives text no sooner than its tokens come, and in their order, but leaves tags and some spaces out.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._detokenizer = Detokenizer(tokenizer, skip_special=False, starts_text=False)
@@ -26,21 +29,31 @@ class TextTokens:
                 self._partial = []
 
     def take(self, text: str) -> Scored:
-        """Those of this text, which comes next. The tokens before them are dropped."""
-        found, at = Scored(), 0
-        while at < len(text) and self._waiting:
+        """Returns the tokens of this text, which comes next. The tokens before them are dropped."""
+        found: Scored = []
+        matched = 0  # characters of the text
+        while matched < len(text) and self._waiting:
             piece, scored = self._waiting.popleft()
-            ahead = text[at : at + len(piece)]
-            # The text may start within a token, as after a tag's last sign or a space, and may end within one.
-            starts = range(len(piece) if not at else 1)
-            start = next((each for each in starts if _agree(piece[each:], ahead, at + len(ahead) == len(text))), None)
-            if start is not None:
-                found += scored
-                at += len(piece) - start
-                if at > len(text):
-                    self._waiting.appendleft((piece[len(text) - at :], []))
+            start = _start_in(piece, text, matched)
+            if start is None:
+                continue
+            found += scored
+            matched += len(piece) - start
+            if matched > len(text):  # the rest of the piece belongs to the next text
+                self._waiting.appendleft((piece[len(text) - matched :], []))
         return found
 
 
-def _agree(piece: str, ahead: str, is_last: bool) -> bool:
-    return ahead.startswith(piece) or (is_last and piece.startswith(ahead))
+def _start_in(piece: str, text: str, matched: int) -> int | None:
+    """Where in a token's piece the text goes on after `matched` characters, or None if the piece is no part of it.
+
+    The text may start within a token, as after a tag's last sign or a space, and may end within one.
+    """
+    ahead = text[matched : matched + len(piece)]
+    reaches_end = matched + len(ahead) == len(text)
+    starts = range(len(piece)) if matched == 0 else range(1)
+    for start in starts:
+        rest = piece[start:]
+        if ahead.startswith(rest) or (reaches_end and rest.startswith(ahead)):
+            return start
+    return None

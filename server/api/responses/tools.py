@@ -22,6 +22,7 @@ _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "requir
 
 
 def qualified(namespace: str, name: str) -> str:
+    """The name by which the model knows a tool of a namespace."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
@@ -32,6 +33,8 @@ class CustomFormat(Fields):
 
 
 class ResponsesFunction(Fields):
+    """One tool, alone or in a namespace."""
+
     type: str = "function"
     name: str = ""
     description: str = ""
@@ -43,13 +46,17 @@ class ResponsesFunction(Fields):
 
     @property
     def is_offered(self) -> bool:
+        """Whether the model can be shown a tool of this type."""
         return self.type in _ECHOED and (self.type != TOOL_SEARCH or self.execution == "client")
 
     def echo(self) -> dict[str, Any]:
+        """The tool as the response repeats it."""
         fields = self.model_dump(include=_ECHOED[self.type])
         if self.type == "custom" and not (self.format and self.format.type == "grammar"):
             fields["format"] = {"type": "text"}
-        return fields | ({"defer_loading": True} if self.defer_loading else {})
+        if self.defer_loading:
+            fields["defer_loading"] = True
+        return fields
 
     def to_tool(self, name: str) -> Tool:
         if self.type == TOOL_SEARCH:
@@ -79,6 +86,8 @@ class ResponsesTool(ResponsesFunction):
 
 @dataclass(frozen=True)
 class Offer:
+    """A tool that the model is shown, and the namespace that it is in, if any."""
+
     namespace: str
     tool: ResponsesFunction
 
@@ -87,9 +96,12 @@ Offers = dict[str, Offer]  # by the name that the model knows each by
 
 
 def _members(tools: list[ResponsesTool], transcript: Transcript) -> list[tuple[str, Offer]]:
+    """Each tool that can be offered, with its name. Namespaces are opened, and other tools noted as passed over."""
     found = []
     for tool in tools:
-        namespace, members = (tool.name, tool.tools) if tool.type == "namespace" else ("", [tool])
+        is_namespace = tool.type == "namespace"
+        namespace = tool.name if is_namespace else ""
+        members = tool.tools if is_namespace else [tool]
         for each in members:
             if each.is_offered:
                 name = TOOL_SEARCH if each.type == TOOL_SEARCH else qualified(namespace, each.name)
@@ -102,11 +114,19 @@ def _members(tools: list[ResponsesTool], transcript: Transcript) -> list[tuple[s
 def offers_of(
     declared: list[ResponsesTool], late: list[ResponsesTool], transcript: Transcript
 ) -> list[tuple[str, Offer]]:
-    """A tool that arrives again replaces its earlier self. Two that are declared under one name are both kept."""
-    own, arrived = _members(declared, transcript), dict(_members(late, transcript))
-    searches = any(offer.tool.type == TOOL_SEARCH for _, offer in (*own, *arrived.items()))
-    shown = [pair for pair in own if not (searches and pair[1].tool.defer_loading) or pair[0] in transcript.loaded]
-    return [pair for pair in shown if pair[0] not in arrived] + list(arrived.items())
+    """The tools that the model is shown, each with its name: the `declared`, and those that came `late` in the history.
+
+    A tool that arrives again replaces its earlier self. Two that are declared under one name are both kept.
+    """
+    own = _members(declared, transcript)
+    arrived = dict(_members(late, transcript))
+    has_search = any(offer.tool.type == TOOL_SEARCH for _, offer in (*own, *arrived.items()))
+    shown = []
+    for name, offer in own:
+        is_held_back = has_search and offer.tool.defer_loading and name not in transcript.loaded
+        if not is_held_back and name not in arrived:
+            shown.append((name, offer))
+    return shown + list(arrived.items())
 
 
 class ChosenTool(Fields):
@@ -119,11 +139,13 @@ class ResponsesToolChoice(ChosenTool):
     tools: list[ChosenTool] = Field([], fail_fast=True)
 
     def echo(self) -> str | dict[str, Any]:
+        """The choice as the response repeats it."""
         if self.type == "allowed_tools":
             return self.model_dump(include={"type", "mode", "tools"})
         return self.model_dump(include={"type", "name"}) if self.type in _ECHOED else self.type
 
     def apply(self, offers: list[tuple[str, Offer]], choice: ToolChoice) -> tuple[list[Tool], ToolChoice]:
+        """The tools that this leaves to the model, and `choice` with this one's mode and name."""
         match self.type:
             case "auto" | "required" | "none" as mode:
                 choice = replace(choice, mode=mode)

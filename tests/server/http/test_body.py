@@ -114,8 +114,9 @@ def test_a_value_that_cannot_be_honoured_is_refused_by_name(name, value):
 
 def test_legacy_functions_are_refused_by_name_but_fields_that_change_nothing_pass():
     assert refusal(request_of, ChatBody, messages=HELLO, functions=[{"name": "f"}]).param == "functions"
-    harmless = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "min_tokens": 0, "stop": ""}
+    harmless = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "stop": ""}
     assert request_of(ChatBody, messages=HELLO, **harmless) == request_of(ChatBody, messages=HELLO)
+    assert request_of(ChatBody, messages=HELLO, min_tokens=0).min_tokens == 0  # which overrides the model's own
 
 
 @pytest.mark.parametrize(
