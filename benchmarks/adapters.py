@@ -15,7 +15,6 @@ from benchmarks.engine_driver import open_engine, random_tokens, read_settings
 from engine.core import Engine
 from engine.messages import Abort, Submit
 from engine.models.adapters.reading import CONFIG, WEIGHTS, adaptable
-from engine.models.reading import FAMILIES
 from engine.models.spec import ModelSpec
 from engine.sampling import Sampling
 from server.startup.model_set import ModelSet
@@ -25,7 +24,7 @@ _SEQUENCES, _RANK, _PROMPT, _STEPS, _ROUNDS = 8, 16, 64, 16, 5
 
 def write_adapter(folder: Path, spec: ModelSpec) -> None:
     tensors = {}
-    for pair in adaptable(spec, FAMILIES[spec.family]):
+    for pair in adaptable(spec):
         tensors[f"{pair.module}.lora_A.weight"] = torch.randn(_RANK, pair.inputs) * pair.inputs**-0.5
         tensors[f"{pair.module}.lora_B.weight"] = torch.randn(pair.outputs, _RANK) * 0.01
     folder.mkdir()

@@ -17,11 +17,11 @@ from engine.kernels.interface import Factors, Layers, Routing
 from engine.kernels.recurrence import Recurrence
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.layers.attention import Attention
-from engine.models.layers.kind import Rope
 from engine.models.layers.latent_attention import LatentAttention
 from engine.models.layers.recurrent import GatedDelta, Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import DType, Precision
+from engine.models.rope_spec import Rope
 from engine.startup.checks.mixers import Mixer, build
 from engine.startup.checks.rows import random_quantized
 
@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 def _mixers(heads: int, size: int) -> dict[str, Mixer]:
     return {
         "attention with sinks": Attention(2 * heads, max(1, heads // 4), size // 2, sinks=True),
-        "latent attention": LatentAttention(heads, 4 * size, None, size, size, Rope("default", 1e4, size // 2)),
+        "latent attention": LatentAttention(heads, 4 * size, None, size, size, Rope(1e4, size // 2, paired=True)),
         "gated delta": GatedDelta(Recurrence(True, heads // 2, heads, size, size, 4, size), 1e-6),
         "Mamba-2": Mamba2(Recurrence(False, max(1, heads // 4), 2 * heads, size, size // 2, 4, size // 2), 1e-5),
         "short convolution": ShortConvolution(3),

@@ -15,8 +15,8 @@ from engine.models.checkpoints.reader import Checkpoint
 from engine.models.families.llama import NAMES
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
-from engine.models.layers.kind import Rope
 from engine.models.precision import DType
+from engine.models.rope_spec import Rope
 from engine.models.spec import Layer, ModelSpec
 from engine.sampling import Sampling
 
@@ -26,7 +26,7 @@ _NOISE = 1_000_003  # a prime, so that no two rows of a matrix are alike
 def llama(
     dtype: DType, layers: int, heads: int, kv_heads: int, head_size: int, inner: int, vocabulary: int, tied: bool
 ) -> ModelSpec:
-    attention = Attention(heads, kv_heads, head_size, rope=Rope("default", 500_000.0, head_size))
+    attention = Attention(heads, kv_heads, head_size, rope=Rope(500_000.0, head_size))
     return ModelSpec(
         family="llama",
         dtype=dtype,

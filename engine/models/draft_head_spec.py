@@ -11,7 +11,6 @@ from engine.models.checkpoints.gguf.header import TensorInfo, is_gguf
 from engine.models.checkpoints.quantization.reading import read_scheme
 from engine.models.checkpoints.quantization.scheme import stored_formats
 from engine.models.checkpoints.shards import tensor_locations
-from engine.models.gguf_config import GgufConfig
 from engine.models.gguf_tensors import with_tensors
 from engine.models.layers.attention import Attention
 from engine.models.layers.latent_attention import LatentAttention
@@ -19,8 +18,12 @@ from engine.models.parameter_count import matrix_sizes, weight_bytes, with_store
 from engine.models.precision import Precision
 from engine.models.spec import DraftHead, ModelSpec
 
-HEAD_ROLES = "head_input", "head_embedding_norm", "head_hidden_norm", "head_norm"
-_GGUF_NAMES = "nextn.eh_proj", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"
+_GGUF_NAMES = {
+    "head_input": "nextn.eh_proj",
+    "head_embedding_norm": "nextn.enorm",
+    "head_hidden_norm": "nextn.hnorm",
+    "head_norm": "nextn.shared_head_norm",
+}
 _GGUF_COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")  # of the model's own
 
 
@@ -34,9 +37,10 @@ def with_draft_head(spec: ModelSpec, names: dict[str, str], stem: str, block: st
     return spec
 
 
-def with_gguf_head(file: GgufConfig, spec: ModelSpec) -> ModelSpec:
-    block, names = f"{spec.stems.layers}.{len(spec.layers)}.", dict(zip(HEAD_ROLES, _GGUF_NAMES, strict=True))
-    return with_draft_head(spec, names, block, block, bool(file.get("nextn_predict_layers")))
+def with_gguf_head(spec: ModelSpec, announced: bool) -> ModelSpec:
+    """Describes the model's head anew as a GGUF has it, which is as one more block."""
+    block = f"{spec.stems.layers}.{len(spec.layers)}."
+    return with_draft_head(spec, _GGUF_NAMES, block, block, announced)
 
 
 def with_head_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:

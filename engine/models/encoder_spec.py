@@ -14,6 +14,8 @@ ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")  # classes
 
 
 class Dense(msgspec.Struct, frozen=True, tag=True):
+    """A linear layer and its activation, whose weights are in `folder`."""
+
     folder: str
     inputs: int
     outputs: int
@@ -23,10 +25,12 @@ class Dense(msgspec.Struct, frozen=True, tag=True):
 
 
 class Normalize(msgspec.Struct, frozen=True, tag=True):
-    pass
+    """Scales a vector to a length of 1."""
 
 
 class Activate(msgspec.Struct, frozen=True, tag=True):
+    """Applies one of `ACTIVATIONS`."""
+
     activation: str
 
 
@@ -52,6 +56,8 @@ class Bert(msgspec.Struct, frozen=True):
 
 
 class EncoderSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """An embedding or reranking model: its sizes, its pooling and what follows that."""
+
     role: Role = "embedding"
     folder: str
     vocab_size: int
@@ -69,11 +75,15 @@ class EncoderSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def dimensions(self) -> int:
+        """The length of the vectors that it gives."""
         widths = [layer.outputs for layer in self.head if isinstance(layer, Dense)]
         return widths[-1] if widths else self.hidden_size * len(self.poolings)
 
     def memory(self, piece_tokens: int) -> dict[str, int]:
-        """Its activations are one layer's float32 rows for the largest piece, and the scores of a padded one."""
+        """The bytes that it takes, by their names in the plan.
+
+        Its activations are one layer's float32 rows for the largest piece, and the scores of a padded one.
+        """
         row = 8 * self.hidden_size + 3 * self.intermediate_size
         activations = 4 * (max(piece_tokens, self.max_tokens) * row + self.heads * piece_tokens**2)
         return {f"{self.role} weights": self.weight_bytes, f"{self.role} activations": activations}

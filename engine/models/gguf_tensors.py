@@ -10,74 +10,85 @@ import msgspec
 from engine.kernels.quantized_format import FormatTotal
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.checkpoints.gguf.header import FLOAT_TYPES, TensorInfo, same_shape
-from engine.models.layers.attention import Attention
 from engine.models.layers.kind import Floats, Matrix
-from engine.models.layers.latent_attention import LatentAttention
 from engine.models.precision import DType, common_dtype
 from engine.models.refusals import refusal
 from engine.models.spec import ModelSpec
 
 
 class _Declared(NamedTuple):
+    """A tensor that the file must have."""
+
     name: str
     shape: tuple[int, ...]
     use: Literal["vocabulary", "matrix", "floats"] = "floats"
 
 
 def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
+    """The spec with the dtype and the quantized formats of these tensors, which must be just those that it declares."""
     declared = list(_declared(spec, tensors))
-    if lacking := [each.name for each in declared if each.name not in tensors]:
-        raise refusal(spec.family, f"it has no tensor named {lacking[0]}")
-    if unread := tensors.keys() - {each.name for each in declared}:
-        others = f" and {len(unread) - 1} more" * (len(unread) > 1)
-        raise refusal(spec.family, f"it has the tensor {min(unread)!r}{others}, which the tuned decoder does not apply")
+    _check(spec.family, declared, tensors)
     floats = Counter[DType]()
     quantized = defaultdict(list)
-    for name, shape, use in declared:
-        info = tensors[name]
-        if not same_shape(info.shape, shape):
-            raise refusal(
-                spec.family, f"{name} has the shape {list(info.shape)}, but its metadata implies {list(shape)}"
-            )
+    for tensor in declared:
+        if tensor.use == "floats":
+            continue
+        stored_type = tensors[tensor.name].type
+        if stored_type in FLOAT_TYPES:
+            floats[FLOAT_TYPES[stored_type]] += math.prod(tensor.shape)
+        else:
+            quantized[stored_type, tensor.use == "vocabulary"].append(tensor.shape)
+    stored = tuple(_total(stored_type, shapes, vocabulary) for (stored_type, vocabulary), shapes in quantized.items())
+    weights = floats.total() + sum(each.weights for each in stored)
+    return msgspec.structs.replace(spec, dtype=common_dtype(floats, weights) or "bfloat16", stored=stored)
+
+
+def _check(family: str, declared: list[_Declared], tensors: dict[str, TensorInfo]) -> None:
+    if lacking := [each.name for each in declared if each.name not in tensors]:
+        raise refusal(family, f"it has no tensor named {lacking[0]}")
+    if unread := tensors.keys() - {each.name for each in declared}:
+        others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+        raise refusal(family, f"it has the tensor {min(unread)!r}{others}, which the tuned decoder does not apply")
+    for tensor in declared:
+        info = tensors[tensor.name]
+        if not same_shape(info.shape, tensor.shape):
+            reason = f"{tensor.name} has the shape {list(info.shape)}, but its metadata implies {list(tensor.shape)}"
+            raise refusal(family, reason)
         if info.type not in FLOAT_TYPES and info.type not in FORMATS:
-            raise refusal(spec.family, f"{name} is stored as {info.type}, which cannot be read")
-        if use != "floats" and info.type in FLOAT_TYPES:
-            floats[FLOAT_TYPES[info.type]] += math.prod(shape)
-        elif use != "floats":
-            quantized[info.type, use == "vocabulary"].append(shape)
-    stored = tuple(
-        FormatTotal(
-            FORMATS[kind],
-            sum(map(math.prod, shapes)),
-            sum(math.prod(shape[:-1]) * FORMATS[kind].row_bytes(shape[-1]) for shape in shapes),
-            vocabulary,
-        )
-        for (kind, vocabulary), shapes in quantized.items()
-    )
-    dtype = common_dtype(floats, floats.total() + sum(each.weights for each in stored)) or "bfloat16"
-    return msgspec.structs.replace(spec, dtype=dtype, stored=stored)
+            raise refusal(family, f"{tensor.name} is stored as {info.type}, which cannot be read")
+
+
+def _total(stored_type: str, shapes: list[tuple[int, ...]], vocabulary: bool) -> FormatTotal:
+    """The weights and bytes of the matrices with these shapes, which are all of one quantized type."""
+    quantized_format = FORMATS[stored_type]
+    weights = sum(map(math.prod, shapes))
+    packed_bytes = sum(math.prod(shape[:-1]) * quantized_format.row_bytes(shape[-1]) for shape in shapes)
+    return FormatTotal(quantized_format, weights, packed_bytes, vocabulary)
 
 
 def _declared(spec: ModelSpec, present: Container[str]) -> Iterator[_Declared]:
-    for stem in [spec.stems.embeddings] if spec.tied_head else [spec.stems.embeddings, spec.stems.head]:
-        yield _Declared(f"{stem}.weight", (spec.vocab_size, spec.hidden_size), "vocabulary")
-    for mixer in spec.attentions:
-        if isinstance(mixer, Attention | LatentAttention) and (rope := mixer.rope) and rope.scaling:
-            yield from (_Declared(name, (rope.dims // 2,)) for name in rope.scaling.divisors)
+    """Every tensor that the spec reads. `present` decides between names where a file may have either."""
+    vocabulary_shape = spec.vocab_size, spec.hidden_size
+    yield _Declared(f"{spec.stems.embeddings}.weight", vocabulary_shape, "vocabulary")
+    if not spec.tied_head:
+        yield _Declared(f"{spec.stems.head}.weight", vocabulary_shape, "vocabulary")
+    for rope in spec.ropes:
+        for name in rope.divisors:
+            yield _Declared(name, (rope.dims // 2,))
     for at, _, tensors in spec.modules():
         for tensor in tensors.values():
             yield from _parts(spec, at, tensor, present)
 
 
 def _parts(spec: ModelSpec, at: str, tensor: Matrix | Floats, present: Container[str]) -> Iterator[_Declared]:
+    """The stored tensors that make up one that a layer declares. `at` is the start of their names."""
     if isinstance(tensor, Floats):
         yield _Declared(at + tensor.name(spec.names), tensor.shape)
         return
     stack = (tensor.experts,) if tensor.experts else ()
     names = spec.names_of(next(iter(tensor.rows)), lambda module: f"{at}{module}.weight" in present)
     for name, sizes in tensor.stored(names):
-        yield _Declared(
-            f"{at}{name}.weight", (*stack, sum(sizes), tensor.columns), "floats" if tensor.widened else "matrix"
-        )
+        shape = *stack, sum(sizes), tensor.columns
+        yield _Declared(f"{at}{name}.weight", shape, "floats" if tensor.widened else "matrix")
         if tensor.bias:
             yield _Declared(f"{at}{name}.bias", (*stack, sum(sizes)))

@@ -15,12 +15,14 @@ _READ_AS = {"kimi_k2": "deepseek_v3"}  # whose own code is a copy of another fam
 
 
 def untrusted(what: str) -> StartupError:
+    """The error for something that needs trust-remote-code, which is not set."""
     return StartupError(
         f"{what} needs code of its own, which Octavo runs only with --trust-remote-code. Read that code first."
     )
 
 
 def read_config(folder: Path, own_code: bool = False) -> Any:
+    """The transformers config in the folder. With `own_code`, the model's own class may read it."""
     from transformers import AutoConfig, PreTrainedConfig
 
     stored: dict[str, Any] = PreTrainedConfig.get_config_dict(folder)[0]
@@ -37,7 +39,10 @@ def check_own_code(folder: Path, trust: bool, ignore: bool) -> None:
 
 
 def check_own_encoder_code(folder: Path, trust: bool, ignore: bool) -> None:
-    """As `check_own_code`, but any AutoModel counts: some keep a decoder's name for a class that looks both ways."""
+    """Refuses an embedding or reranking model with a class of its own, as `check_own_code` does a decoder.
+
+    Here any AutoModel counts, since some keep a decoder's name for a class that looks both ways.
+    """
     config = _stored_config(folder)
     own = _own_classes(config).get("AutoModel") or _differing_class(config)
     if trust or not own:
@@ -60,6 +65,7 @@ def runs_own_code(folder: Path, trust: bool) -> bool:
 
 
 def _refuse_or_ignore(folder: Path, config: dict[str, Any], own: str, ignore: bool) -> None:
+    """Refuses a model for its class named `own`, or warns that the class is not run."""
     family = _family(config)
     if not ignore:
         raise StartupError(
@@ -72,7 +78,7 @@ def _refuse_or_ignore(folder: Path, config: dict[str, Any], own: str, ignore: bo
 
 
 def _stored_config(folder: Path) -> dict[str, Any]:
-    """Empty if config.json holds no JSON object. Whatever reads the model from it says what is wrong."""
+    """The object in config.json, or an empty one if there is none. Whatever reads the model says what is wrong."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / "config.json").read_bytes()))
     return {}
@@ -96,7 +102,8 @@ def _own_classes(config: dict[str, Any]) -> dict[str, str]:
 
 def _differing_class(config: dict[str, Any]) -> str | None:
     """The name of the model's own class, unless it is one that transformers has taken in as the family's."""
-    classes, architectures = _own_classes(config), config.get("architectures") or []
+    classes = _own_classes(config)
+    architectures = config.get("architectures") or []
     own = classes.get(MODEL_CLASS) or next((name for name in classes.values() if name in architectures), None)
     if own is None:
         return None

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,47 +18,71 @@ from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 
 
+class _Counts(NamedTuple):
+    """The parameters of a model, but for its embeddings and its head."""
+
+    matrices: Counter[int | None]  # the weights of matrices, by the bits that they are quantized to at load
+    others: int
+
+
 def weight_bytes(spec: ModelSpec, precision: Precision, keeps_quantized: bool = True) -> int:
-    """Matrices are held at this precision, unless they arrive quantized, and all other parameters in float32."""
-    hidden, stored = spec.hidden_size, spec.stored if keeps_quantized else ()
+    """The bytes of the model's parameters in memory.
+
+    Matrices are held at this precision, unless they arrive quantized, and all other parameters in float32.
+    """
+    stored = spec.stored if keeps_quantized else ()
     vocabulary = (1 if spec.tied_head else 2) * spec.vocab_size * spec.hidden_size
-    packed, others = Counter[int | None](), 0
     if spec.generic:
         matrices, others, _ = count_parameters(spec.generic.config, spec.generic.code)
-        packed[precision.bits] += matrices - vocabulary
-    for _, index, tensors in () if spec.generic else spec.modules():
+        counts = _Counts(Counter({precision.bits: matrices - vocabulary}), others)
+    else:
+        counts = _tuned_counts(spec, precision)
+
+    layer_bytes = sum(precision.matrix_bytes(count, bits, spec.hidden_size) for bits, count in counts.matrices.items())
+    if quantized := sum(each.weights for each in stored if not each.vocabulary):
+        total = counts.matrices.total()
+        layer_bytes = layer_bytes * max(0, total - quantized) // total
+    vocabulary -= sum(each.weights for each in stored if each.vocabulary)
+    vocabulary_bytes = precision.matrix_bytes(vocabulary, precision.vocabulary_bits, spec.hidden_size)
+    return layer_bytes + vocabulary_bytes + sum(each.packed_bytes for each in stored) + 4 * counts.others
+
+
+def _tuned_counts(spec: ModelSpec, precision: Precision) -> _Counts:
+    matrices = Counter[int | None]()
+    others = 0
+    for _, index, tensors in spec.modules():
         for tensor in tensors.values():
             if isinstance(tensor, Floats):
                 others += math.prod(tensor.shape)
-            else:
-                rows = sum(tensor.rows.values()) * (tensor.experts or 1)
-                packed[precision.layer_bits(tensor.use, index, len(spec.layers))] += rows * tensor.columns
-                others += rows * tensor.bias
-    floats = sum(precision.matrix_bytes(count, bits, hidden) for bits, count in packed.items())
-    if quantized := sum(each.weights for each in stored if not each.vocabulary):
-        floats = floats * max(0, packed.total() - quantized) // packed.total()
-    vocabulary -= sum(each.weights for each in stored if each.vocabulary)
-    floats += precision.matrix_bytes(vocabulary, precision.vocabulary_bits, hidden)
-    return floats + sum(each.packed_bytes for each in stored) + others * 4
+                continue
+            rows = sum(tensor.rows.values()) * (tensor.experts or 1)
+            matrices[precision.layer_bits(tensor.use, index, len(spec.layers))] += rows * tensor.columns
+            if tensor.bias:
+                others += rows
+    return _Counts(matrices, others)
 
 
 def with_stored(spec: ModelSpec, scheme: Scheme | None) -> ModelSpec:
     """Notes which of its matrices a safetensors checkpoint holds quantized."""
     if scheme is None:
         return spec
-    sizes = count_parameters(spec.generic.config, spec.generic.code)[2] if spec.generic else _tuned_sizes(spec, scheme)
+    if spec.generic:
+        _, _, sizes = count_parameters(spec.generic.config, spec.generic.code)
+    else:
+        sizes = list(_tuned_sizes(spec, scheme))
     return msgspec.structs.replace(spec, stored=stored_formats(scheme, sizes, spec.dtype))
 
 
 def _tuned_sizes(spec: ModelSpec, scheme: Scheme) -> Iterator[MatrixSize]:
-    for module in [f"model.{spec.stems.embeddings}"] + ["lm_head"] * (not spec.tied_head):
-        yield MatrixSize(module, spec.vocab_size, spec.hidden_size, vocabulary=True)
+    yield MatrixSize(f"model.{spec.stems.embeddings}", spec.vocab_size, spec.hidden_size, vocabulary=True)
+    if not spec.tied_head:
+        yield MatrixSize("lm_head", spec.vocab_size, spec.hidden_size, vocabulary=True)
     for at, _, tensors in spec.modules():
         yield from matrix_sizes(spec, scheme, f"model.{at}", tensors)
 
 
 def matrix_sizes(spec: ModelSpec, scheme: Scheme, at: str, tensors: Tensors) -> Iterator[MatrixSize]:
-    """Of those that may stay quantized."""
+    """The size of each matrix that may stay quantized, under the name that the scheme lists for it, if any."""
     for tensor in tensors.values():
         if isinstance(tensor, Matrix) and not tensor.widened:
             for role, rows in tensor.rows.items():
@@ -68,7 +93,10 @@ def matrix_sizes(spec: ModelSpec, scheme: Scheme, at: str, tensors: Tensors) -> 
 
 @cache
 def count_parameters(config: str, code: str | None = None) -> tuple[int, int, list[MatrixSize]]:
-    """A generic model's: those in packed matrices, the others, and the size of each of those matrices."""
+    """Counts a generic model's parameters: those in packed matrices, the others, and the size of each such matrix.
+
+    That needs torch, so a process that has blocked its import asks a child.
+    """
     if sys.modules.get("torch", True) is not None:
         from engine.models.generic.building import count_on_meta
 

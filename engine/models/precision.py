@@ -29,32 +29,36 @@ def common_dtype(floats: Mapping[DType, int], weights: int) -> DType | None:
 
 @dataclass(frozen=True)
 class Precision:
+    """The types of a running model: of its floats, of its matrices if they are quantized at load, and of its cache."""
+
     dtype: DType
     quantization: Literal["int8", "int4"] | None = None
     int8_cache: bool = False
 
     def __str__(self) -> str:
-        return (self.quantization or self.dtype) + " with an int8 cache" * self.int8_cache
+        weights = self.quantization or self.dtype
+        return f"{weights} with an int8 cache" if self.int8_cache else weights
 
     @property
     def bits(self) -> int | None:
-        """Of the layers' matrices, where they are quantized."""
+        """The bits of each weight in the layers' matrices, where they are quantized."""
         return {None: None, "int8": 8, "int4": 4}[self.quantization]
 
     def layer_bits(self, use: str | None, layer: int, layers: int) -> int | None:
-        """Of a tuned layer's matrix with this `Matrix.use`.
+        """The bits of each weight in a tuned layer's matrix with this `Matrix.use`, where it is quantized.
 
         Early down matrices write the residual's few huge values, and the last MLPs read them. At 4 bits, this twelfth
         of the weights would do half of all the harm. Tables and the matrices of single heads keep 8 bits too.
         """
         if use in ("table", "heads"):
             return self.vocabulary_bits
-        late = use in ("mlp_input", "mlp_output") and layer >= layers - layers // 15
-        return 8 if self.bits and (late or (use == "mlp_output" and layer < layers // 6)) else self.bits
+        early_down = use == "mlp_output" and layer < layers // 6
+        late_mlp = use in ("mlp_input", "mlp_output") and layer >= layers - layers // 15
+        return 8 if self.bits and (early_down or late_mlp) else self.bits
 
     @property
     def vocabulary_bits(self) -> int | None:
-        """Of the embeddings and the head, which lose too much at 4."""
+        """The bits of each weight in the embeddings and the head, which lose too much at 4."""
         return 8 if self.quantization else None
 
     @property
@@ -62,11 +66,15 @@ class Precision:
         return "int8" if self.int8_cache else self.dtype
 
     def head_bytes(self, head_size: int) -> int:
-        """One token's key, or its value, in one head."""
+        """The bytes of one token's key, or its value, in one head."""
         return head_size + 4 if self.int8_cache else head_size * DTYPE_BYTES[self.dtype]
 
     def matrix_bytes(self, weights: int, bits: int | None, hidden_size: int) -> int:
-        """A quantized matrix has a float for each row and each column. Nearly all have `hidden_size` of one."""
+        """The bytes of matrices with so many weights in all.
+
+        A quantized matrix also has a float for each row and each column. Nearly all have `hidden_size` of one of those.
+        """
         if bits is None:
             return weights * DTYPE_BYTES[self.dtype]
-        return int(weights * ((1 if bits == 8 else _INT4_BYTES) + 6 / hidden_size))
+        weight_bytes = 1 if bits == 8 else _INT4_BYTES
+        return int(weights * (weight_bytes + 6 / hidden_size))

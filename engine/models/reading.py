@@ -9,11 +9,12 @@ from typing import Any
 
 from config.errors import StartupError, first_line
 from engine.models import families
-from engine.models.checkpoints.gguf.header import is_gguf, read_header
+from engine.models.checkpoints.gguf.header import Header, is_gguf, read_header
 from engine.models.checkpoints.quantization.reading import read_scheme
 from engine.models.checkpoints.stored_dtype import dtype_in_folder
-from engine.models.draft_head_spec import with_head_tensors
-from engine.models.gguf_config import GgufConfig
+from engine.models.draft_head_spec import with_gguf_head, with_head_tensors
+from engine.models.gguf_conversion import as_converted, used_tensors
+from engine.models.gguf_metadata import GgufMetadata
 from engine.models.gguf_tensors import with_tensors
 from engine.models.model_config import Family, ModelConfig, NotTunedError
 from engine.models.own_code import read_config, runs_own_code
@@ -22,10 +23,17 @@ from engine.models.precision import DType, named_dtype
 from engine.models.refusals import check_config, refusal
 from engine.models.spec import ModelSpec
 
-_FILES = [
-    importlib.import_module(f"{families.__name__}.{each.name}") for each in pkgutil.iter_modules(families.__path__)
-]
-FAMILIES: dict[str, Family] = {model_type: file.FAMILY for file in _FILES for model_type in file.FAMILY.model_types}
+
+def _find_families() -> dict[str, Family]:
+    """The family of each model type, from the files in families/."""
+    found: dict[str, Family] = {}
+    for file in pkgutil.iter_modules(families.__path__):
+        family = importlib.import_module(f"{families.__name__}.{file.name}").FAMILY
+        found |= dict.fromkeys(family.model_types, family)
+    return found
+
+
+FAMILIES = _find_families()
 _ARCHITECTURES = {architecture: family for family in FAMILIES.values() for architecture in family.gguf}
 
 
@@ -36,28 +44,32 @@ def read_spec(folder: Path, trust: bool = False, tensor_dtype: Callable[[], DTyp
     A config that names no dtype takes that of the tensors, which `tensor_dtype` finds if they may not be in the folder.
     """
     if is_gguf(folder):
-        return _describe_gguf(folder)
+        return _read_gguf(folder)
     try:
         own_code = runs_own_code(folder, trust)
         config = read_config(folder, own_code)
         scheme = read_scheme(folder)
         dtype = named_dtype(config.dtype, config.get_text_config().dtype)
-        dtype = dtype or (tensor_dtype() if tensor_dtype else dtype_in_folder(folder))
-        dtype = dtype or ("bfloat16" if scheme else "float32")  # for a plan from a config alone
+        if dtype is None:
+            dtype = tensor_dtype() if tensor_dtype else dtype_in_folder(folder)
+        if dtype is None:  # for a plan from a config alone
+            dtype = "bfloat16" if scheme else "float32"
         return with_stored(_describe(config, str(folder) if own_code else None, dtype), scheme)
     except StartupError:
         raise
     except Exception as error:  # each config class checks its fields in its own way
-        detail = " ".join(str(error).split("\n\n")[0].split()) or first_line(error)
+        first_paragraph = str(error).split("\n\n")[0]
+        detail = " ".join(first_paragraph.split()) or first_line(error)
         raise StartupError(f"Cannot read the model's config in {folder}: {detail}") from error
 
 
 def read_spec_as_encoder(config: Any, dtype: DType = "float32") -> ModelSpec | None:
-    """Of a causal model in a tuned family, whatever follows its last layer. None for any other."""
-    config = copy.deepcopy(config)
-    config.architectures, config.tie_word_embeddings = None, True
+    """The spec of a causal model in a tuned family, whatever follows its last layer. None for any other model."""
     if config.model_type not in FAMILIES:
         return None
+    config = copy.deepcopy(config)
+    config.architectures = None
+    config.tie_word_embeddings = True
     try:
         spec = _describe(config, None, dtype)
     except StartupError:
@@ -65,40 +77,17 @@ def read_spec_as_encoder(config: Any, dtype: DType = "float32") -> ModelSpec | N
     return None if spec.generic or spec.logit_scale != 1 or spec.logit_cap else spec
 
 
-def _describe_gguf(path: Path) -> ModelSpec:
-    header = read_header(path)
-    kind, architecture = (header.metadata.get(f"general.{key}") for key in ("type", "architecture"))
-    if kind == "mmproj" or architecture == "clip":
-        raise StartupError(f"{path} holds only a model's part for images or audio (an mmproj). Name the model's file.")
-    if kind in ("adapter", "imatrix"):
-        what = "a LoRA adapter" if kind == "adapter" else "an importance matrix"
-        raise StartupError(f"{path} is {what}, and not a model.")
-    if not isinstance(architecture, str):
-        raise StartupError(f"{path} is not a model: its header names no architecture.")
-    if (family := _ARCHITECTURES.get(architecture)) is None:
-        raise StartupError(
-            f"Cannot serve {path}: its architecture is {architecture[:64]!r}, and a GGUF must have one of "
-            f"{', '.join(sorted(_ARCHITECTURES))}. The model's safetensors may work."
-        )
-    if not header.tensors:
-        raise StartupError(f"{path} is not a model: it has no tensors.")
-    file = GgufConfig(header, architecture, family.model_types[0])
-    spec = _checked(family.gguf[architecture](file))
-    return with_head_tensors(with_tensors(spec, file.model_tensors), file.tensors)
-
-
-def _checked(spec: ModelSpec) -> ModelSpec:
-    for kind in spec.kinds:
-        if fault := kind.fault():
-            raise refusal(spec.family, fault)
-    return spec
-
-
 def _describe(config: Any, code: str | None, dtype: DType) -> ModelSpec:
+    """The spec for a transformers config: its family's if the tuned decoder can run it, and else a generic one."""
     model_type = config.get_text_config().model_type
     family = FAMILIES.get(model_type)
-    check_config(config, bool(code), family.layer_types if family else None, bool(family and family.generic_lacks))
-    model = ModelConfig(config, family.windows if family else True, code, dtype)
+    check_config(
+        config,
+        own_code=code is not None,
+        layer_types=family.layer_types if family else None,
+        own_heads=bool(family and family.generic_lacks),
+    )
+    model = ModelConfig(config, dtype, family.windows if family else True, code)
     try:
         if code:
             raise NotTunedError("it runs code of its own")
@@ -106,7 +95,62 @@ def _describe(config: Any, code: str | None, dtype: DType) -> ModelSpec:
             raise NotTunedError(f"{model_type} is not one of the tuned families")
         return _checked(family.describe(model))
     except NotTunedError as reason:
-        needed = {family.generic_lacks, *map(family.layer_types.get, model.layer_types)} if family else set()
-        if lacking := set(filter(None, needed)):
+        if family and (lacking := _generic_lacks(family, model)):
             raise refusal(model_type, f"{reason}, and the generic path lacks {min(lacking)}") from reason
         return model.generic_spec(str(reason))
+
+
+def _generic_lacks(family: Family, model: ModelConfig) -> set[str]:
+    """What the model needs that the generic path does not have."""
+    lacking = {family.layer_types[each] for each in model.layer_types if each in family.layer_types}
+    if family.generic_lacks:
+        lacking.add(family.generic_lacks)
+    return lacking
+
+
+def _read_gguf(path: Path) -> ModelSpec:
+    """Translates the metadata into a config, has the family describe that, and fits the result to the tensors."""
+    header = read_header(path)
+    architecture = _architecture(path, header)
+    family = _ARCHITECTURES[architecture]
+    file = GgufMetadata(header, architecture, family.model_types[0])
+    config = family.gguf[architecture](file)
+    describe = FAMILIES.get(config.model_type, family).describe
+    try:
+        spec = as_converted(describe(ModelConfig(config, "bfloat16")), config)  # `with_tensors` finds the real dtype
+    except NotTunedError as reason:
+        raise file.refusal(str(reason)) from reason
+    file.check_unread(config.unused_keys)
+    if spec.draft_head:
+        spec = with_gguf_head(spec, announced=file.blocks > file.layers)
+    spec = with_tensors(_checked(spec), used_tensors(config, file.layers))
+    return with_head_tensors(spec, used_tensors(config, file.blocks))
+
+
+def _architecture(path: Path, header: Header) -> str:
+    """The architecture of a GGUF, which must be a model of a tuned family."""
+    kind = header.metadata.get("general.type")
+    architecture = header.metadata.get("general.architecture")
+    if kind == "mmproj" or architecture == "clip":
+        raise StartupError(f"{path} holds only a model's part for images or audio (an mmproj). Name the model's file.")
+    if kind in ("adapter", "imatrix"):
+        what = "a LoRA adapter" if kind == "adapter" else "an importance matrix"
+        raise StartupError(f"{path} is {what}, and not a model.")
+    if not isinstance(architecture, str):
+        raise StartupError(f"{path} is not a model: its header names no architecture.")
+    if architecture not in _ARCHITECTURES:
+        raise StartupError(
+            f"Cannot serve {path}: its architecture is {architecture[:64]!r}, and a GGUF must have one of "
+            f"{', '.join(sorted(_ARCHITECTURES))}. The model's safetensors may work."
+        )
+    if not header.tensors:
+        raise StartupError(f"{path} is not a model: it has no tensors.")
+    return architecture
+
+
+def _checked(spec: ModelSpec) -> ModelSpec:
+    """Refuses a model with sizes that the kernels cannot take."""
+    for kind in spec.kinds:
+        if fault := kind.fault():
+            raise refusal(spec.family, fault)
+    return spec

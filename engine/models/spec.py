@@ -19,13 +19,18 @@ from engine.models.layers.layer_inputs import LayerInput
 from engine.models.layers.recurrent import GatedDelta, Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import DType, Precision
+from engine.models.rope_spec import Rope
 
 AnyAttention = Attention | LatentAttention | CompressedAttention
+AnyMixer = AnyAttention | ShortConvolution | GatedDelta | Mamba2
+MAX_CONTEXT = 1 << 26  # the most tokens that a GGUF or a YaRN factor is believed
 _LEAST_FEATURE_BYTES = 64 << 20
 
 
 class Layer(msgspec.Struct, frozen=True):
-    mixer: AnyAttention | ShortConvolution | GatedDelta | Mamba2 | None
+    """One layer of a model: sublayers that each add their result to the residual."""
+
+    mixer: AnyMixer | None
     mlp: DenseMlp | Experts | DenseAndExperts | None
     post_norms: bool = False  # of each one's result, before it is added to the residual
     input: LayerInput | None = None
@@ -34,13 +39,20 @@ class Layer(msgspec.Struct, frozen=True):
     @property
     def kinds(self) -> dict[str, Kind]:
         """Its sublayers, in order."""
-        return {name: kind for name, kind in (("mixer", self.mixer), ("mlp", self.mlp), ("input", self.input)) if kind}
+        sublayers: dict[str, Kind | None] = {"mixer": self.mixer, "mlp": self.mlp, "input": self.input}
+        return {name: kind for name, kind in sublayers.items() if kind}
 
     def tensors(self, hidden: int) -> Tensors:
-        tensors: Tensors = {"layer_scale": Floats("layer_scale", (1,), "")} if self.scaled else {}
+        """Those of its sublayers and their norms, for this hidden size."""
+        tensors: Tensors = {}
+        if self.scaled:
+            tensors["layer_scale"] = Floats("layer_scale", (1,), "")
         for name, kind in self.kinds.items():
-            roles = [f"{name}_norm"] * kind.normed + [f"{name}_post_norm"] * self.post_norms
-            tensors |= {role: Floats(role, (hidden,)) for role in roles} | kind.tensors(hidden)
+            if kind.normed:
+                tensors[f"{name}_norm"] = Floats(f"{name}_norm", (hidden,))
+            if self.post_norms:
+                tensors[f"{name}_post_norm"] = Floats(f"{name}_post_norm", (hidden,))
+            tensors |= kind.tensors(hidden)
         return tensors
 
 
@@ -84,6 +96,13 @@ class Stems(msgspec.Struct, frozen=True):
     head: str = "lm_head"
 
 
+class SourceNames(msgspec.Struct, frozen=True):
+    """What transformers calls a model's modules, as an adapter does. The fields are as in `ModelSpec`."""
+
+    names: dict[str, str]
+    interleaved: tuple[str, ...]
+
+
 class AdapterPair(msgspec.Struct, frozen=True):
     """The two thin matrices that a LoRA adapter has for one module."""
 
@@ -103,6 +122,8 @@ class AdapterPair(msgspec.Struct, frozen=True):
 
 
 class AdapterSpec(msgspec.Struct, frozen=True):
+    """A LoRA adapter that has been fitted to a model."""
+
     name: str
     file: str
     pairs: tuple[AdapterPair, ...]
@@ -131,6 +152,8 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """All that is known of a model without reading its weights."""
+
     family: str  # transformers' model_type, of the text model
     dtype: DType  # of the checkpoint
     context: int
@@ -156,7 +179,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     interleaved: tuple[str, ...] = ()  # the names within which fused roles take turns, head by head
     transposed: tuple[str, ...] = ()  # the names of stacks that are [experts, inputs, outputs] unless quantized
     stems: Stems = Stems()
-    paired_rows: bool = False  # the two rows of a query or key that RoPE turns together are stored side by side
+    sources: tuple[SourceNames, ...] = ()  # of a GGUF: the names in each family that it may have been converted from
+    permuted_rows: bool = False  # its converter has put the two rows that RoPE turns together side by side
     norm_eps: float = 0.0
     norm_offset: float = 0.0  # added to the stored weights of every norm
     embedding_scale: float = 1.0
@@ -166,6 +190,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def kinds(self) -> list[Kind]:
+        """The sublayers of all its layers, in order."""
         return [kind for layer in self.layers for kind in layer.kinds.values()]
 
     @property
@@ -176,39 +201,52 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     def attentions(self) -> list[AnyAttention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AnyAttention)]
 
+    @property
+    def ropes(self) -> list[Rope]:
+        """Each different RoPE that its layers have on the tuned path, in order."""
+        rotating = [each for each in self.attentions if isinstance(each, Attention | LatentAttention)]
+        return list(dict.fromkeys(each.rope for each in rotating if each.rope))
+
     def own_tensors(self) -> Tensors:
-        """Those outside the layers, but for the embeddings and the head."""
+        """The tensors outside the layers, but for the embeddings and the head."""
         own: Tensors = {"final_norm": Floats("final_norm", (self.hidden_size,))}
-        inputs = self.layers[0].input
-        return own | inputs.model_tensors(self.hidden_size, self.vocab_size, len(self.layers)) if inputs else own
+        if inputs := self.layers[0].input:
+            own |= inputs.model_tensors(self.hidden_size, self.vocab_size, len(self.layers))
+        return own
 
     def modules(self) -> Iterator[tuple[str, int, Tensors]]:
-        """Its own tensors and each layer's, after the start of their names and the layer's number."""
+        """Yields the start of the names, the layer's number and the tensors: first its own, and then each layer's."""
         yield "", 0, self.own_tensors()
         for index, layer in enumerate(self.layers):
             yield f"{self.stems.layers}.{index}.", index, layer.tensors(self.hidden_size)
 
     def names_of(self, role: str, has_module: Callable[[str], object]) -> dict[str, str]:
         """The names under which a checkpoint has this role, and those that go with it."""
-        others = (names for names in self.other_names if role in names and has_module(names[role].format(0)))
-        return self.names | next(others, {})
+        for names in self.other_names:
+            if role in names and has_module(names[role].format(0)):
+                return self.names | names
+        return self.names
 
     def resolve_precision(self, settings: Settings) -> Precision:
+        """The types in which the model is held under these settings."""
         dtype = self.dtype if settings.dtype == "auto" else settings.dtype
         return Precision(dtype, settings.quantization, settings.kv_cache_dtype == "int8")
 
     def resolve_context(self, setting: int | None) -> int:
+        """The context that max-model-len asks for, which by default and at most is the model's own."""
         if setting is not None and setting > self.context:
-            why = " Beyond that, its dynamic RoPE would change keys that are already cached." * self.dynamic_rope
-            raise StartupError(
-                f"max-model-len is {setting}, but the model's context is only {self.context} tokens.{why}"
-            )
+            message = f"max-model-len is {setting}, but the model's context is only {self.context} tokens."
+            if self.dynamic_rope:
+                message += " Beyond that, its dynamic RoPE would change keys that are already cached."
+            raise StartupError(message)
         return setting or self.context
 
     def layer_kinds(self, precision: Precision, rollback: int = 0) -> list[LayerKind]:
         """What the layers keep in the cache, in order, and then the head's block and the hidden rows that it reads."""
         head = self.head_in_use
-        kinds = self.kinds + list(head.kinds.values() if head else ())
+        kinds = self.kinds
+        if head:
+            kinds += head.kinds.values()
         kept = [each for kind in kinds for each in kind.cache(self.hidden_size, precision, rollback)]
         if head is None:
             return kept

@@ -10,7 +10,7 @@ from engine.models.spec import ModelSpec
 
 
 def weights_by_format(spec: ModelSpec) -> dict[str, int]:
-    """The commonest first."""
+    """The number of weights in each quantized format, the commonest first."""
     weights = Counter[str]()
     for stored in spec.stored:
         weights[stored.format.name] += stored.weights
@@ -18,17 +18,21 @@ def weights_by_format(spec: ModelSpec) -> dict[str, int]:
 
 
 def describe_weights(spec: ModelSpec, precision: Precision, keeps_quantized: bool) -> str:
-    """What follows "a model in"."""
+    """Names the types in which the weights are held, in words that can follow "a model in"."""
     weights = weights_by_format(spec)
     if not (weights and keeps_quantized):
         return str(precision)
-    shares = [f"{name} ({count / sum(weights.values()):.0%})" for name, count in weights.items()]
-    return f"{', '.join(shares if len(shares) > 1 else weights)} with its cache in {precision.cache_dtype}"
+    formats = list(weights)
+    if len(weights) > 1:
+        total = sum(weights.values())
+        formats = [f"{name} ({count / total:.0%})" for name, count in weights.items()]
+    return f"{', '.join(formats)} with its cache in {precision.cache_dtype}"
 
 
 def warn_of_changes(spec: ModelSpec, precision: Precision, keeps_quantized: bool, draft: bool = False) -> None:
-    """Wherever what is held differs from what the file or the settings would lead one to expect."""
-    log, formats = structlog.get_logger(), list(weights_by_format(spec))
+    """Warns wherever what is held differs from what the file or the settings would lead one to expect."""
+    log = structlog.get_logger()
+    formats = list(weights_by_format(spec))
     weights = "draft model's weights" if draft else "weights"
     if formats and not keeps_quantized:
         size = sum(each.weights for each in spec.stored) * DTYPE_BYTES[precision.dtype]

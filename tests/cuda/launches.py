@@ -16,11 +16,11 @@ from engine.kernels.interface import AttentionLayer, Norm
 from engine.kernels.recurrence import Recurrence
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.layers.attention import Attention
-from engine.models.layers.kind import Rope
 from engine.models.layers.latent_attention import LatentAttention
 from engine.models.layers.recurrent import GatedDelta, Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import Precision
+from engine.models.rope_spec import Rope
 from engine.startup.checks import rows as checks
 from engine.startup.checks.mixers import take_steps
 from tests.engine.kernels.formats import BY_NAME
@@ -36,7 +36,7 @@ ATTENTION = [
 ]
 
 
-LATENT = LatentAttention(16, 512, None, 128, 128, Rope("default", 1e4, 64))
+LATENT = LatentAttention(16, 512, None, 128, 128, Rope(1e4, 64, paired=True))
 # At published sizes: gpt-oss, Gemma 4's full layers, DeepSeek V3, LFM2, Qwen3.5 and Nemotron-H.
 MIXERS = [
     (Attention(16, 2, 64, sinks=True, gated=True), Precision("bfloat16")),

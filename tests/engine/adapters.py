@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from peft import LoraConfig, get_peft_model
 
 from engine.models.adapters.reading import read_adapter
-from engine.models.reading import FAMILIES
 
 _UNSUPPORTED = ("lm_head", "kv_b_proj", "router", "router.proj", "router.layer", ".gate", "shared_expert_gate")
 
@@ -34,6 +33,6 @@ def save_adapter(base, folder, seed=1, **config):
 
 def with_adapters(*folders):
     def fit(spec, _=None):
-        return replace(spec, adapters=tuple(read_adapter(f.name, f, spec, FAMILIES) for f in folders))
+        return replace(spec, adapters=tuple(read_adapter(f.name, f, spec) for f in folders))
 
     return fit

@@ -5,9 +5,10 @@ from typing import Protocol
 
 import torch
 
-from engine.kernels.weight import Weight
+from engine.kernels.weight import Weight, reordered
 from engine.models.checkpoints.gguf.header import is_gguf
 from engine.models.checkpoints.gguf.reader import Gguf
+from engine.models.checkpoints.paired_rows import paired_modules
 from engine.models.checkpoints.safetensors import Safetensors
 from engine.models.spec import ModelSpec
 
@@ -36,6 +37,43 @@ class Checkpoint(Protocol):
         """Returns a tensor as floats, even if it is stored quantized."""
 
 
+class _Reordered:
+    """A checkpoint that gives the rows of some modules' weights and biases in another order."""
+
+    def __init__(self, checkpoint: Checkpoint, orders: dict[str, torch.Tensor]) -> None:
+        self.mixes_floats = checkpoint.mixes_floats
+        self.has_norm_offsets = checkpoint.has_norm_offsets
+        self._checkpoint = checkpoint
+        self._orders = orders
+
+    def find(self, ending: str) -> str | None:
+        return self._checkpoint.find(ending)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._checkpoint
+
+    def matrix(
+        self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None, transposed: bool = False
+    ) -> Weight:
+        weight = self._checkpoint.matrix(name, rows, columns, expert, transposed)
+        order = self._order(name)
+        return weight if order is None else reordered(weight, order)
+
+    def floats(self, name: str, *shape: int) -> torch.Tensor:
+        tensor = self._checkpoint.floats(name, *shape)
+        order = self._order(name)
+        return tensor if order is None else tensor[order]
+
+    def _order(self, name: str) -> torch.Tensor | None:
+        """The order for the tensor's module, whatever prefix that has in this checkpoint."""
+        module = name.rpartition(".")[0]
+        while module and module not in self._orders:
+            module = module.partition(".")[2]
+        return self._orders.get(module)
+
+
 def open_checkpoint(path: Path, spec: ModelSpec) -> Checkpoint:
-    """Returns the reader for a folder of safetensors or for a GGUF file."""
-    return Gguf(path, spec) if is_gguf(path) else Safetensors(path)
+    """Returns the reader for a folder of safetensors or for a GGUF file, with its rows in the kernels' order."""
+    checkpoint: Checkpoint = Gguf(path) if is_gguf(path) else Safetensors(path)
+    orders = paired_modules(spec)
+    return _Reordered(checkpoint, orders) if orders else checkpoint

@@ -1,97 +1,177 @@
-"""DeepSeek V3 and R1, and what is built like them: Kimi K2 and GLM-4.7-Flash."""
+"""DeepSeek V3 and R1, and what is built like them: Kimi K2, GLM-4.7-Flash and, from a GGUF, DeepSeek V2."""
 
-import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Any
 
 from msgspec.structs import replace
 
 from engine.kernels.interface import Routing
-from engine.models.draft_head_spec import HEAD_ROLES, with_draft_head, with_gguf_head
+from engine.models.draft_head_spec import with_draft_head
 from engine.models.families import llama, qwen3_moe
-from engine.models.gguf_config import GgufConfig
+from engine.models.gguf_config import Conversion, GgufConfig
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts, expert_names
 from engine.models.layers.latent_attention import LatentAttention
-from engine.models.model_config import Family, ModelConfig
+from engine.models.model_config import Family, LayerConfig, ModelConfig
+from engine.models.rope_spec import yarn_growth
 from engine.models.spec import Layer, ModelSpec
 
-_ROLES = {  # in safetensors, and in GGUF
-    "query_latent": ("q_a_proj", "attn_q_a"),
-    "query_latent_norm": ("q_a_layernorm", "attn_q_a_norm"),
-    "query_up": ("q_b_proj", "attn_q_b"),
-    "latent": ("kv_a_proj_with_mqa", "attn_kv_a_mqa"),
-    "latent_norm": ("kv_a_layernorm", "attn_kv_a_norm"),
-    "latent_up": ("kv_b_proj", "attn_kv_b"),
+NAMES = llama.NAMES | {
+    "query_latent": "self_attn.q_a_proj",
+    "query_latent_norm": "self_attn.q_a_layernorm",
+    "query_up": "self_attn.q_b_proj",
+    "latent": "self_attn.kv_a_proj_with_mqa",
+    "latent_norm": "self_attn.kv_a_layernorm",
+    "latent_up": "self_attn.kv_b_proj",
+    "key_up": "self_attn.embed_q",  # MLX has this and the next in place of latent_up
+    "value_up": "self_attn.unembed_out",
+    "choice_bias": "mlp.gate.e_score_correction_bias",
+    **qwen3_moe.EXPERT_NAMES,
+    **expert_names("mlp.shared_experts", prefix="shared_"),
 }
-NAMES = llama.NAMES | qwen3_moe.NAMES | {role: f"self_attn.{names[0]}" for role, names in _ROLES.items()}
-NAMES |= expert_names("mlp.shared_experts", prefix="shared_") | {"choice_bias": "mlp.gate.e_score_correction_bias"}
-NAMES |= {"key_up": "self_attn.embed_q", "value_up": "self_attn.unembed_out"}  # in place of latent_up, from MLX
-GGUF_NAMES = {role: names[1] for role, names in _ROLES.items()} | {"key_up": "attn_k_b", "value_up": "attn_v_b"}
-_HEAD_NAMES = dict(zip(HEAD_ROLES, ("eh_proj", "enorm", "hnorm", "shared_head.norm"), strict=True))
-_EPS = 1e-20
+GGUF_NAMES = {
+    "query_latent": "attn_q_a",
+    "query_latent_norm": "attn_q_a_norm",
+    "query_up": "attn_q_b",
+    "latent": "attn_kv_a_mqa",
+    "latent_norm": "attn_kv_a_norm",
+    "latent_up": "attn_kv_b",
+    "key_up": "attn_k_b",
+    "value_up": "attn_v_b",
+}
+_HEAD_NAMES = {
+    "head_input": "eh_proj",
+    "head_embedding_norm": "enorm",
+    "head_hidden_norm": "hnorm",
+    "head_norm": "shared_head.norm",
+}
 _GLM_VOCABULARY = 154_880
 
 
 def describe(model: ModelConfig) -> ModelSpec:
-    text, yarn = model.text, model.text.rope_parameters
-    sizes = text.num_attention_heads, text.kv_lora_rank, text.q_lora_rank, text.qk_nope_head_dim, text.v_head_dim
-    rope = replace(model.rope("full_attention"), dims=text.qk_rope_head_dim)
-    growth = yarn.get("mscale_all_dim") if rope.type != "default" else None
-    factor = _score_factor(yarn["factor"], 0.1 * growth) if growth else 1.0
-    return spec(model, LatentAttention(*sizes, rope, factor, bool(text.rope_interleave), text.attention_bias))
+    return spec(model, _latent_attention)
 
 
-def spec(model: ModelConfig, mixer: Attention | LatentAttention) -> ModelSpec:
-    """The MTP head is stored as one more layer."""
-    text, count = model.text, model.text.num_hidden_layers
-    choice = Routing(text.n_routed_experts, text.num_experts_per_tok, "sigmoid", text.n_group, text.topk_group)
-    routing = replace(choice, normalize=bool(text.norm_topk_prob), eps=_EPS, scale=float(text.routed_scaling_factor))
-    dense, expert = model.dense(text.hidden_act), model.dense(text.hidden_act, size=text.moe_intermediate_size)
-    shared = replace(expert, size=text.n_shared_experts * expert.size) if text.n_shared_experts else None
-    experts = Experts(expert, routing, choice_bias=True, shared=shared)
-    kinds = getattr(text, "mlp_layer_types", None)
-    sparse = [kind == "sparse" for kind in kinds] if kinds else [i >= text.first_k_dense_replace for i in range(count)]
-    layers = [Layer(mixer, experts if each else dense) for each in sparse]
-    plain = model.spec(layers, names=NAMES, other_names=qwen3_moe.STACKS, norm_eps=text.rms_norm_eps)
-    block, announced = f"model.layers.{count}.", bool(getattr(text, "num_nextn_predict_layers", 0))
-    return with_draft_head(plain, _HEAD_NAMES, block, block, announced)
+def spec(model: ModelConfig, mixer: Callable[[LayerConfig], Attention | LatentAttention]) -> ModelSpec:
+    """The spec of a model with these mixers, DeepSeek's experts, and an MTP head that is stored as one more layer."""
+    text = model.text
+    layers = [Layer(mixer(layer), _mlp(layer)) for layer in model.layers]
+    without_head = model.spec(layers, names=NAMES, other_names=qwen3_moe.STACKS, norm_eps=text.rms_norm_eps)
+    block = f"model.layers.{len(layers)}."
+    announced = bool(getattr(text, "num_nextn_predict_layers", 0))
+    return with_draft_head(without_head, _HEAD_NAMES, stem=block, block=block, announced=announced)
 
 
-def describe_gguf(file: GgufConfig) -> ModelSpec:
-    """Older files have one matrix for the keys and values of all heads, and some have that beside the newer two."""
-    file.pass_over("attention.head_count_kv")
-    rope, factor, split = file.rope, 1.0, not file.has(0, "attn_kv_b.weight")
-    if file.get("rope.scaling.yarn_log_multiplier") and rope.scaling and rope.scaling.ramp:
-        factor = _score_factor(rope.scaling.factor, file.number("rope.scaling.yarn_log_multiplier"))
-        rope = file.read_rope(magnifies=False)
-    ranks = file.size("attention.kv_lora_rank"), file.size("attention.q_lora_rank", 0, least=0) or None
-    keys, values = (
-        file.size(f"attention.{part}_length_mla", file.get(f"attention.{part}_length")) for part in ("key", "value")
+def routing(text: Any) -> Routing:
+    """DeepSeek's choice of experts from the best groups, which other families have taken over."""
+    return Routing(
+        text.n_routed_experts,
+        text.num_experts_per_tok,
+        scoring="softmax" if text.model_type == "deepseek_v2" else "sigmoid",
+        groups=text.n_group,
+        kept_groups=text.topk_group,
+        normalize=bool(text.norm_topk_prob),
+        eps=1e-20,
+        scale=float(text.routed_scaling_factor),
     )
-    mixer = LatentAttention(file.heads, *ranks, keys - rope.dims, values, rope, factor, split=split)
-    for index in () if split else file.blocks:
-        file.pass_over_tensors(index, "attn_k_b.", "attn_v_b.")
-    # The first files of GLM-4.7-Flash do not name their scoring, and neither do DeepSeek V2's, which have the other.
-    sigmoid = file.get("expert_gating_func") == 2 or file.get("vocab_size") == _GLM_VOCABULARY
-    layers = [Layer(mixer, mlp) for mlp in gguf_mlps(file, "sigmoid" if sigmoid else "softmax")]
-    return with_gguf_head(file, file.spec(layers, GGUF_NAMES))
 
 
-def gguf_mlps(file: GgufConfig, scoring: Literal["softmax", "sigmoid"]) -> list[DenseMlp | Experts]:
-    dense, shared = (file.size(key, 0, least=0) for key in ("leading_dense_block_count", "expert_shared_count"))
-    file.pass_over("expert_")  # which a file has even without such layers
+def _latent_attention(layer: LayerConfig) -> LatentAttention:
+    text = layer.text
+    parameters = text.rope_parameters
+    score_factor = 1.0
+    if parameters["rope_type"] != "default" and parameters.get("mscale_all_dim"):
+        # Here YaRN sharpens the whole of each score, and not only its rotated part.
+        score_factor = yarn_growth(parameters["factor"], parameters["mscale_all_dim"]) ** 2
+    return LatentAttention(
+        heads=text.num_attention_heads,
+        latent=text.kv_lora_rank,
+        query_latent=text.q_lora_rank,
+        key_size=text.qk_nope_head_dim,
+        value_size=text.v_head_dim,
+        rope=layer.rope(text.qk_rope_head_dim, paired=bool(text.rope_interleave)),
+        score_factor=score_factor,
+        bias=text.attention_bias,
+    )
 
-    def experts(index: int) -> Experts:
-        routed = file.experts(index, scoring, normalize=False, eps=_EPS)
-        return replace(routed, shared=DenseMlp(shared * routed.expert.size)) if shared else routed
 
-    return [file.dense(index) if index < dense else experts(index) for index in file.layers]
+def _mlp(layer: LayerConfig) -> DenseMlp | Experts:
+    text = layer.text
+    mlp_types = getattr(text, "mlp_layer_types", None)
+    sparse = mlp_types[layer.index] == "sparse" if mlp_types else layer.index >= text.first_k_dense_replace
+    if not sparse:
+        return layer.dense(text.hidden_act)
+    expert = layer.dense(text.hidden_act, size=text.moe_intermediate_size)
+    shared = replace(expert, size=text.n_shared_experts * expert.size) if text.n_shared_experts else None
+    return Experts(expert, routing(text), choice_bias=True, shared=shared)
 
 
-def _score_factor(stretch: float, growth: float) -> float:
-    """Here YaRN sharpens the whole of each score, and not only its rotated part."""
-    return (1 + growth * math.log(max(stretch, 1))) ** 2
+class DeepseekExpertsGguf(GgufConfig):
+    """The fields of DeepSeek's experts."""
+
+    unused_keys: tuple[str, ...] = ("expert_",)  # which a file has even without such layers
+    normalizes_by_default = False
+
+    @property
+    def first_k_dense_replace(self) -> int:
+        return self.file.count("leading_dense_block_count")
+
+    @property
+    def n_shared_experts(self) -> int:
+        return self.file.count("expert_shared_count")
+
+
+class DeepseekGguf(DeepseekExpertsGguf):
+    """Translates the deepseek2 architecture."""
+
+    unused_keys = (*DeepseekExpertsGguf.unused_keys, "attention.head_count_kv", "rope.scaling.yarn_log_multiplier")
+    rope_interleave = True
+
+    def conversion(self) -> Conversion:
+        return Conversion(names=GGUF_NAMES, latent_up_split=not self._has_whole_latent_up)
+
+    def unused_tensors(self) -> tuple[str, ...]:
+        return ("attn_k_b.", "attn_v_b.") if self._has_whole_latent_up else ()
+
+    @property
+    def _has_whole_latent_up(self) -> bool:
+        """Older files have one matrix for the keys and values of all heads, and some have that beside the newer two."""
+        return self.file.has(0, "attn_kv_b.weight")
+
+    @property
+    def model_type(self) -> str:
+        """V2 scores its experts by softmax. Its files do not say so, and nor do GLM-4.7-Flash's first say sigmoid."""
+        sigmoid = self.file.get("expert_gating_func") == 2 or self.file.get("vocab_size") == _GLM_VOCABULARY
+        return "deepseek_v3" if sigmoid else "deepseek_v2"
+
+    @property
+    def kv_lora_rank(self) -> int:
+        return self.file.size("attention.kv_lora_rank")
+
+    @property
+    def q_lora_rank(self) -> int | None:
+        return self.file.count("attention.q_lora_rank") or None
+
+    @property
+    def qk_rope_head_dim(self) -> int:
+        return self.rotated_size("", self.key_length)
+
+    @property
+    def qk_nope_head_dim(self) -> int:
+        whole = self.file.size("attention.key_length_mla", self.file.get("attention.key_length"))
+        return whole - self.qk_rope_head_dim
+
+    @property
+    def v_head_dim(self) -> int:
+        return self.file.size("attention.value_length_mla", self.file.get("attention.value_length"))
+
+    def yarn_parameters(self) -> dict[str, Any]:
+        """The converter writes a tenth of mscale_all_dim, and mscale is taken to equal that."""
+        parameters = super().yarn_parameters()
+        if multiplier := self.file.number_if_set("rope.scaling.yarn_log_multiplier"):
+            parameters["mscale"] = parameters["mscale_all_dim"] = multiplier / 0.1
+        return parameters
 
 
 FAMILY = Family(
@@ -99,6 +179,5 @@ FAMILY = Family(
     describe,
     windows=False,
     generic_lacks=LatentAttention.label,
-    gguf={"deepseek2": describe_gguf},
-    names=NAMES,
+    gguf={"deepseek2": DeepseekGguf},
 )

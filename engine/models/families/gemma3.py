@@ -3,8 +3,7 @@
 from typing import Any
 
 from engine.models.families import llama
-from engine.models.gguf_config import GgufConfig
-from engine.models.layers.kind import Rope
+from engine.models.gguf_config import FULL, Conversion, GgufConfig
 from engine.models.model_config import Family, ModelConfig
 from engine.models.spec import Layer, ModelSpec
 
@@ -13,33 +12,69 @@ NAMES = llama.NAMES | {
     "mlp_norm": "pre_feedforward_layernorm",
     "mlp_post_norm": "post_feedforward_layernorm",
 }
-_LAYERS_OF_27B = 62
 
 
-def describe(model: ModelConfig) -> ModelSpec:
-    """Its code does not apply the config's attn_logit_softcapping."""
-    return spec(model, head_norms=True)
-
-
-def spec(model: ModelConfig, **attention: Any) -> ModelSpec:
-    text, bias = model.text, model.text.attention_bias
-    attention |= {"scale": text.query_pre_attn_scalar**-0.5, "input_bias": bias, "output_bias": bias}
-    mlp = model.dense(text.hidden_activation)
-    layers = [Layer(model.attention(kind, **attention), mlp, post_norms=True) for kind in model.layer_types]
-    scales = {"embedding_scale": text.hidden_size**0.5, "logit_cap": text.final_logit_softcapping or None}
-    return model.spec(layers, names=NAMES, norm_eps=text.rms_norm_eps, norm_offset=1.0, **scales)
-
-
-def describe_gguf(file: GgufConfig) -> ModelSpec:
-    """Its norms are stored with the 1 added. A file does not hold the scale of queries, which differs in the 27B."""
-    scale = (file.hidden_size / file.heads if len(file.layers) == _LAYERS_OF_27B else file.head_size) ** -0.5
-    window, local = file.window(), Rope("default", file.number("rope.freq_base_swa", 10_000.0), file.rope.dims)
+def describe(model: ModelConfig, head_norms: bool = True, softcap: float | None = None) -> ModelSpec:
+    """Gemma 2 differs in the further arguments. Gemma 3's code does not apply the config's attn_logit_softcapping."""
+    text = model.text
     layers = []
-    for index, slides in enumerate(file.sliding_layers(6)):
-        own = (window, local) if window and slides else (None, file.rope)
-        mixer = file.attention(index, *own, scale=scale, head_norms=True)
-        layers.append(Layer(mixer, file.dense(index, "gelu_tanh"), post_norms=True))
-    return file.spec(layers, embedding_scale=file.hidden_size**0.5, logit_cap=file.cap("final"))
+    for layer in model.layers:
+        mixer = layer.attention(
+            scale=text.query_pre_attn_scalar**-0.5,
+            input_bias=text.attention_bias,
+            output_bias=text.attention_bias,
+            head_norms=head_norms,
+            softcap=softcap,
+        )
+        layers.append(Layer(mixer, layer.dense(text.hidden_activation), post_norms=True))
+    return model.spec(
+        layers,
+        names=NAMES,
+        norm_eps=text.rms_norm_eps,
+        norm_offset=1.0,
+        embedding_scale=text.hidden_size**0.5,
+        logit_cap=text.final_logit_softcapping or None,
+    )
 
 
-FAMILY = Family(("gemma3_text",), describe, gguf={"gemma3": describe_gguf}, names=NAMES)
+class GemmaGguf(GgufConfig):
+    """The fields that every Gemma has."""
+
+    hidden_activation = "gelu_pytorch_tanh"
+    unused_keys: tuple[str, ...] = ("attention.sliding_window",)  # where no layer slides
+    layers_of_27b: int | None = None
+
+    def conversion(self) -> Conversion:
+        return Conversion(norm_offset_added=True)
+
+    @property
+    def sliding_window(self) -> int | None:
+        return self.stated_window
+
+    @property
+    def final_logit_softcapping(self) -> float | None:
+        return self.file.number_if_set("final_logit_softcapping")
+
+    @property
+    def query_pre_attn_scalar(self) -> float:
+        """No file holds this. It is the size of a head, except in the 27B."""
+        if self.num_hidden_layers == self.layers_of_27b:
+            return self.hidden_size / self.num_attention_heads
+        return self.key_length
+
+
+class Gemma3Gguf(GemmaGguf):
+    """Translates the gemma3 architecture."""
+
+    layers_of_27b = 62
+
+    @property
+    def layer_type(self) -> str:
+        patterned = self.patterned_type(period=6)
+        return patterned if self.sliding_window else FULL
+
+    def sliding_rope(self) -> dict[str, Any]:
+        return self.local_rope(self.rotated_size("", self.key_length))
+
+
+FAMILY = Family(("gemma3_text",), describe, gguf={"gemma3": Gemma3Gguf})

@@ -1,22 +1,32 @@
 """GLM-4.5 to GLM-4.7: DeepSeek V3's experts and MTP head, with ordinary attention."""
 
-from engine.models.draft_head_spec import with_gguf_head
 from engine.models.families import deepseek_v3
-from engine.models.gguf_config import GgufConfig
-from engine.models.model_config import Family, ModelConfig
-from engine.models.spec import Layer, ModelSpec
+from engine.models.gguf_config import Conversion
+from engine.models.layers.attention import Attention
+from engine.models.model_config import Family, LayerConfig, ModelConfig
+from engine.models.spec import ModelSpec
 
 
 def describe(model: ModelConfig) -> ModelSpec:
-    own = {"input_bias": model.text.attention_bias, "head_norms": model.text.use_qk_norm}
-    return deepseek_v3.spec(model, model.attention("full_attention", True, **own))
+    return deepseek_v3.spec(model, _attention)
 
 
-def describe_gguf(file: GgufConfig) -> ModelSpec:
-    file.pass_over("rope.dimension_sections")  # they differ only in images
-    mixers = [file.attention(index, head_norms=file.has(index, "attn_q_norm.weight")) for index in file.layers]
-    layers = map(Layer, mixers, deepseek_v3.gguf_mlps(file, "sigmoid"))
-    return with_gguf_head(file, file.spec(layers, {"mlp_norm": "post_attention_norm"}))
+def _attention(layer: LayerConfig) -> Attention:
+    return layer.attention(partial_rope=True, input_bias=layer.text.attention_bias, head_norms=layer.text.use_qk_norm)
 
 
-FAMILY = Family(("glm4_moe",), describe, windows=False, gguf={"glm4moe": describe_gguf}, names=deepseek_v3.NAMES)
+class Glm4MoeGguf(deepseek_v3.DeepseekExpertsGguf):
+    """Translates the glm4moe architecture."""
+
+    # RoPE's sections differ only in images.
+    unused_keys = (*deepseek_v3.DeepseekExpertsGguf.unused_keys, "rope.dimension_sections")
+
+    def conversion(self) -> Conversion:
+        return Conversion(names={"mlp_norm": "post_attention_norm"})
+
+    @property
+    def use_qk_norm(self) -> bool:
+        return self.has("attn_q_norm.weight")
+
+
+FAMILY = Family(("glm4_moe",), describe, windows=False, gguf={"glm4moe": Glm4MoeGguf})

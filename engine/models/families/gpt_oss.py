@@ -1,10 +1,10 @@
 """gpt-oss."""
 
-from msgspec.structs import replace
+from typing import Any
 
 from engine.kernels.interface import CLAMP, CLAMPED_SLOPE, Routing
 from engine.models.families import llama
-from engine.models.gguf_config import GgufConfig
+from engine.models.gguf_config import Conversion, GgufConfig
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts, expert_names
 from engine.models.model_config import Family, ModelConfig
@@ -17,32 +17,49 @@ GGUF_NAMES = {"sinks": "attn_sinks.weight", "mlp_norm": "post_attention_norm"}
 
 
 def describe(model: ModelConfig) -> ModelSpec:
-    text, bias = model.text, model.text.attention_bias
     model.require("swiglu_limit", CLAMP)
     model.require("swiglu_alpha", CLAMPED_SLOPE)
-    routing = Routing(text.num_local_experts, text.num_experts_per_tok)
-    experts = Experts(DenseMlp(text.intermediate_size, "clamped_silu", bias=True), routing, router_bias=True)
+    layers = []
+    for layer in model.layers:
+        text = layer.text
+        mixer = layer.attention(input_bias=text.attention_bias, output_bias=text.attention_bias, sinks=True)
+        expert = DenseMlp(text.intermediate_size, "clamped_silu", bias=True)
+        routing = Routing(text.num_local_experts, text.num_experts_per_tok)
+        layers.append(Layer(mixer, Experts(expert, routing, router_bias=True)))
     return model.spec(
-        [
-            Layer(model.attention(kind, input_bias=bias, output_bias=bias, sinks=True), experts)
-            for kind in model.layer_types
-        ],
+        layers,
         names=NAMES,
         other_names=OTHER_NAMES,
         interleaved=(NAMES["expert_gate"],),
         transposed=tuple(_STACKS.values()),
-        norm_eps=text.rms_norm_eps,
+        norm_eps=model.text.rms_norm_eps,
     )
 
 
-def describe_gguf(file: GgufConfig) -> ModelSpec:
-    """Its YaRN does not round the ends of its ramp, which older files do not say."""
-    rope, layers = file.read_rope(truncate=False), []
-    for index, slides in enumerate(file.sliding_layers(2)):
-        mixer = file.attention(index, file.window() if slides else None, rope, sinks=True)
-        experts = file.experts(index, activation="clamped_silu")
-        layers.append(Layer(mixer, replace(experts, expert=replace(experts.expert, bias=True), router_bias=True)))
-    return file.spec(layers, GGUF_NAMES)
+class GptOssGguf(GgufConfig):
+    """Translates the gpt-oss architecture."""
+
+    swiglu_limit = CLAMP
+    swiglu_alpha = CLAMPED_SLOPE
+
+    def conversion(self) -> Conversion:
+        return Conversion(names=GGUF_NAMES)
+
+    @property
+    def layer_type(self) -> str:
+        return self.patterned_type(period=2)
+
+    @property
+    def sliding_window(self) -> int | None:
+        return self.stated_window
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.moe_intermediate_size
+
+    def yarn_parameters(self) -> dict[str, Any]:
+        """Its YaRN does not round the ends of its ramp, which older files do not say."""
+        return super().yarn_parameters() | {"truncate": self.file.get("rope.scaling.yarn_truncate", False)}
 
 
-FAMILY = Family(("gpt_oss",), describe, generic_lacks="attention sinks", gguf={"gpt-oss": describe_gguf}, names=NAMES)
+FAMILY = Family(("gpt_oss",), describe, generic_lacks="attention sinks", gguf={"gpt-oss": GptOssGguf})

@@ -1,13 +1,11 @@
 """LFM2, in which short convolutions take the place of most attention layers."""
 
-from collections.abc import Iterator
-
 from engine.models.families import llama
-from engine.models.gguf_config import GgufConfig
+from engine.models.gguf_config import SLIDING, Conversion, GgufConfig
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.short_convolution import ShortConvolution
-from engine.models.model_config import Family, ModelConfig
+from engine.models.model_config import Family, LayerConfig, ModelConfig
 from engine.models.spec import Layer, ModelSpec
 
 NAMES = llama.NAMES | {
@@ -33,30 +31,51 @@ GGUF_NAMES = {
 LAYER_TYPES = {"conv": "convolutions"}
 
 
-def mixers(model: ModelConfig) -> list[Attention | ShortConvolution]:
-    convolution = ShortConvolution(model.text.conv_L_cache, model.text.conv_bias)
-    return [convolution if kind == "conv" else model.attention(kind, head_norms=True) for kind in model.layer_types]
-
-
 def describe(model: ModelConfig) -> ModelSpec:
-    text, inner = model.text, model.text.intermediate_size
+    layers = [Layer(mixer(layer), _mlp(layer)) for layer in model.layers]
+    return model.spec(layers, names=NAMES, norm_eps=model.text.norm_eps)
+
+
+def mixer(layer: LayerConfig) -> Attention | ShortConvolution:
+    if layer.type == "conv":
+        return ShortConvolution(layer.text.conv_L_cache, layer.text.conv_bias)
+    return layer.attention(head_norms=True)
+
+
+def _mlp(layer: LayerConfig) -> DenseMlp:
+    text = layer.text
+    size = text.intermediate_size
     if text.block_auto_adjust_ff_dim:
-        inner = 2 * inner // 3
+        size = 2 * size // 3
         if text.block_ffn_dim_multiplier is not None:
-            inner = int(inner * text.block_ffn_dim_multiplier)
-            inner += -inner % text.block_multiple_of
-    return model.spec([Layer(mixer, DenseMlp(inner)) for mixer in mixers(model)], names=NAMES, norm_eps=text.norm_eps)
+            size = int(size * text.block_ffn_dim_multiplier)
+            size += -size % text.block_multiple_of  # up to the next multiple
+    return DenseMlp(size)
 
 
-def gguf_mixers(file: GgufConfig) -> Iterator[Attention | ShortConvolution]:
-    taps = file.size("shortconv.l_cache", least=2)
-    for index in file.layers:
-        convolution = ShortConvolution(taps, file.has(index, "shortconv.conv.bias"))
-        yield file.attention(index, file.window(), head_norms=True) if file.kv_heads(index) else convolution
+class Lfm2Gguf(GgufConfig):
+    """Translates the lfm2 architecture."""
+
+    unused_keys = ("shortconv.l_cache",)  # where no layer is a convolution
+    block_auto_adjust_ff_dim = False  # the file has the adjusted size
+    conv_bias = False
+
+    norm_eps = GgufConfig.rms_norm_eps
+
+    def conversion(self) -> Conversion:
+        return Conversion(names=GGUF_NAMES)
+
+    @property
+    def layer_type(self) -> str:
+        return SLIDING if self.num_key_value_heads else "conv"
+
+    @property
+    def sliding_window(self) -> int | None:
+        return self.stated_window
+
+    @property
+    def conv_L_cache(self) -> int:  # noqa: N802 - as transformers spells it
+        return self.file.size("shortconv.l_cache", least=2)
 
 
-def describe_gguf(file: GgufConfig) -> ModelSpec:
-    return file.spec(map(Layer, gguf_mixers(file), map(file.dense, file.layers)), GGUF_NAMES)
-
-
-FAMILY = Family(("lfm2",), describe, windows=False, layer_types=LAYER_TYPES, gguf={"lfm2": describe_gguf}, names=NAMES)
+FAMILY = Family(("lfm2",), describe, windows=False, layer_types=LAYER_TYPES, gguf={"lfm2": Lfm2Gguf})

@@ -1,6 +1,6 @@
 """Llama, and what is built like it, such as SmolLM2."""
 
-from engine.models.gguf_config import GgufConfig
+from engine.models.gguf_config import Conversion, GgufConfig
 from engine.models.model_config import Family, ModelConfig
 from engine.models.spec import Layer, ModelSpec
 
@@ -21,16 +21,31 @@ NAMES = {
 
 
 def describe(model: ModelConfig) -> ModelSpec:
-    text, bias = model.text, model.text.attention_bias
-    mlp = model.dense(text.hidden_act, text.mlp_bias)
-    layers = [Layer(model.attention(kind, input_bias=bias, output_bias=bias), mlp) for kind in model.layer_types]
+    text = model.text
+    layers = []
+    for layer in model.layers:
+        mixer = layer.attention(input_bias=text.attention_bias, output_bias=text.attention_bias)
+        layers.append(Layer(mixer, layer.dense(text.hidden_act, text.mlp_bias)))
     return model.spec(layers, names=NAMES, norm_eps=text.rms_norm_eps)
 
 
-def describe_gguf(file: GgufConfig) -> ModelSpec:
-    """Mistral's and Mixtral's files have this architecture too."""
-    layers = [Layer(file.attention(index, file.window()), file.mlp(index)) for index in file.layers]
-    return file.spec(layers, paired_rows=True)
+class LlamaGguf(GgufConfig):
+    """Translates the llama architecture, which Mistral's and Mixtral's files have too."""
+
+    def conversion(self) -> Conversion:
+        return Conversion(permuted_rows=True)
+
+    @property
+    def model_type(self) -> str:
+        return "mixtral" if self.has_experts else "llama"
+
+    @property
+    def sliding_window(self) -> int | None:
+        return self.stated_window
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.moe_intermediate_size if self.has_experts else super().intermediate_size
 
 
-FAMILY = Family(("llama",), describe, windows=False, gguf={"llama": describe_gguf}, names=NAMES)
+FAMILY = Family(("llama",), describe, windows=False, gguf={"llama": LlamaGguf})

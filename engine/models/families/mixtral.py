@@ -12,10 +12,11 @@ OTHER_NAMES = *stack_names("block_sparse_moe"), *stack_names("mlp"), {"router": 
 
 
 def describe(model: ModelConfig) -> ModelSpec:
-    text = model.text
-    experts = Experts(model.dense(text.hidden_act), Routing(text.num_local_experts, text.num_experts_per_tok))
-    layers = [Layer(model.attention(kind), experts) for kind in model.layer_types]
-    return model.spec(layers, names=NAMES, other_names=OTHER_NAMES, norm_eps=text.rms_norm_eps)
+    layers = []
+    for layer in model.layers:
+        routing = Routing(layer.text.num_local_experts, layer.text.num_experts_per_tok)
+        layers.append(Layer(layer.attention(), Experts(layer.dense(layer.text.hidden_act), routing)))
+    return model.spec(layers, names=NAMES, other_names=OTHER_NAMES, norm_eps=model.text.rms_norm_eps)
 
 
 FAMILY = Family(("mixtral",), describe)

@@ -1,11 +1,14 @@
 """Nemotron-H and Nemotron 3. A layer is just one of Mamba-2, attention without positions, an MLP and experts."""
 
-from engine.kernels.interface import Routing
-from engine.models.gguf_config import GgufConfig
+from typing import Any
+
+from engine.models.families import deepseek_v3
+from engine.models.gguf_config import FULL, Conversion, GgufConfig
+from engine.models.gguf_metadata import STEMS
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts
 from engine.models.layers.recurrent import Mamba2, mamba_names, mamba_shape
-from engine.models.model_config import Family, ModelConfig
+from engine.models.model_config import Family, LayerConfig, ModelConfig
 from engine.models.spec import Layer, ModelSpec, Stems
 
 NAMES = mamba_names("mixer") | {
@@ -32,49 +35,103 @@ OTHER_NAMES = (
     {"expert_up": "mixer.switch_mlp.fc1", "expert_down": "mixer.switch_mlp.fc2"},
 )
 LAYER_TYPES = {"linear_attention": Mamba2.label, "mlp": "layers without attention", "moe": "layers without attention"}
-_EPS = 1e-20
 
 
 def describe(model: ModelConfig) -> ModelSpec:
-    layers, stems = [_layer(model, kind) for kind in model.layer_types], Stems(embeddings="embeddings")
-    return model.spec(layers, names=NAMES, other_names=OTHER_NAMES, stems=stems, norm_eps=model.text.layer_norm_epsilon)
+    return model.spec(
+        [_layer(model, layer) for layer in model.layers],
+        names=NAMES,
+        other_names=OTHER_NAMES,
+        stems=Stems(embeddings="embeddings"),
+        norm_eps=model.text.layer_norm_epsilon,
+    )
 
 
-def _layer(model: ModelConfig, kind: str) -> Layer:
-    text = model.text
-    if kind == "full_attention":
-        return Layer(model.unrotated(kind), None)
-    if kind == "linear_attention":
+def _layer(model: ModelConfig, layer: LayerConfig) -> Layer:
+    text = layer.text
+    if layer.type == FULL:
+        return Layer(layer.unrotated(), None)
+    if layer.type == "linear_attention":
         model.require("mamba_hidden_act", "silu", "swish")
-        sizes = text.n_groups, text.mamba_num_heads, text.ssm_state_size, text.mamba_head_dim, text.conv_kernel
-        shape = mamba_shape(*sizes, limits=text.time_step_limit)
-        return Layer(Mamba2(shape, text.layer_norm_epsilon, text.use_bias, text.use_conv_bias), None)
+        return Layer(_mamba(text), None)
     model.require("mlp_hidden_act", "relu2")
-    if kind == "mlp":
+    if layer.type == "mlp":
         return Layer(None, DenseMlp(text.intermediate_size, "relu2", text.mlp_bias))
-    choice = text.n_routed_experts, text.num_experts_per_tok
-    weighing = {"normalize": text.norm_topk_prob, "eps": _EPS, "scale": float(text.routed_scaling_factor)}
-    routing = Routing(*choice, "sigmoid", text.n_group, text.topk_group, **weighing)
-    shared = DenseMlp(text.moe_shared_expert_intermediate_size, "relu2", text.mlp_bias)
-    expert = DenseMlp(text.moe_intermediate_size, "relu2")
-    return Layer(None, Experts(expert, routing, choice_bias=True, shared=shared, latent=text.moe_latent_size))
+    return Layer(None, _experts(text))
 
 
-def describe_gguf(file: GgufConfig) -> ModelSpec:
-    file.pass_over("attention.head_count_kv", "expert_", "moe_", "ssm.")  # which a file has even without such layers
-    return file.spec([_gguf_layer(file, index) for index in file.layers], {"mlp_norm": "attn_norm"})
+def _mamba(text: Any) -> Mamba2:
+    shape = mamba_shape(
+        groups=text.n_groups,
+        heads=text.mamba_num_heads,
+        state_size=text.ssm_state_size,
+        head_size=text.mamba_head_dim,
+        taps=text.conv_kernel,
+        limits=text.time_step_limit,
+    )
+    return Mamba2(shape, text.layer_norm_epsilon, bias=text.use_bias, taps_bias=text.use_conv_bias)
 
 
-def _gguf_layer(file: GgufConfig, index: int) -> Layer:
-    if file.has(index, "ssm_in.weight"):
-        return Layer(file.mamba(index), None)
-    if file.has(index, "attn_output.weight"):
-        return Layer(file.unrotated(index), None)
-    if file.has(index, "ffn_gate_inp.weight"):
-        return Layer(None, file.experts(index, "sigmoid", "relu2", normalize=False, eps=_EPS))
-    # Beside experts, or where the converter supposes that there are some, it gives this size as 0.
-    return Layer(None, DenseMlp(file.rows(index, "ffn_up.weight"), "relu2", file.has(index, "ffn_up.bias")))
+def _experts(text: Any) -> Experts:
+    shared_size = text.moe_shared_expert_intermediate_size
+    return Experts(
+        DenseMlp(text.moe_intermediate_size, "relu2"),
+        deepseek_v3.routing(text),
+        choice_bias=True,
+        shared=None if shared_size is None else DenseMlp(shared_size, "relu2", text.mlp_bias),
+        latent=text.moe_latent_size,
+    )
 
 
-_GGUF = {"nemotron_h": describe_gguf, "nemotron_h_moe": describe_gguf}
-FAMILY = Family(("nemotron_h",), describe, windows=False, layer_types=LAYER_TYPES, gguf=_GGUF, names=NAMES)
+class NemotronGguf(GgufConfig):
+    """Translates the nemotron_h and nemotron_h_moe architectures."""
+
+    unused_keys = ("attention.head_count_kv", "expert_", "moe_", "ssm.")  # which a file has even without such layers
+    normalizes_by_default = False
+    mamba_hidden_act = "silu"
+    mlp_hidden_act = "relu2"
+    time_step_limit = None
+    use_conv_bias = False
+
+    layer_norm_epsilon = GgufConfig.rms_norm_eps
+    n_groups = GgufConfig.mamba_n_groups
+    mamba_num_heads = GgufConfig.mamba_n_heads
+    ssm_state_size = GgufConfig.mamba_d_state
+    mamba_head_dim = GgufConfig.mamba_d_head
+    conv_kernel = GgufConfig.mamba_d_conv
+
+    def conversion(self) -> Conversion:
+        return Conversion(names={"mlp_norm": "attn_norm"}, rates_exponentiated=True, state_norm_in_rows=True)
+
+    @property
+    def layer_type(self) -> str:
+        if self.has("ssm_in.weight"):
+            return "linear_attention"
+        if self.has("attn_output.weight"):
+            return FULL
+        return "moe" if self.has_experts else "mlp"
+
+    @property
+    def intermediate_size(self) -> int:
+        """Taken from the matrix. Beside experts, or where it supposes that there are some, the converter writes 0."""
+        name = f"{STEMS.layers}.{self.layer}.ffn_up.weight"
+        if (rows := self.file.rows(name)) is None:
+            raise self.file.refusal(f"it has no matrix named {name}")
+        return rows
+
+    @property
+    def moe_shared_expert_intermediate_size(self) -> int | None:
+        return self.shared_expert_intermediate_size or None
+
+    @property
+    def moe_latent_size(self) -> int | None:
+        return self.file.count("moe_latent_size") or None
+
+
+FAMILY = Family(
+    ("nemotron_h",),
+    describe,
+    windows=False,
+    layer_types=LAYER_TYPES,
+    gguf={"nemotron_h": NemotronGguf, "nemotron_h_moe": NemotronGguf},
+)

@@ -7,13 +7,8 @@ from engine.models.spec import Layer, ModelSpec
 
 
 def describe(model: ModelConfig) -> ModelSpec:
-    mlp = model.dense(model.text.hidden_act)
-    layers = [Layer(model.attention(kind, input_bias=True), mlp) for kind in model.layer_types]
+    layers = [Layer(layer.attention(input_bias=True), layer.dense(model.text.hidden_act)) for layer in model.layers]
     return model.spec(layers, names=llama.NAMES, norm_eps=model.text.rms_norm_eps)
 
 
-def describe_gguf(file: GgufConfig) -> ModelSpec:
-    return file.spec(Layer(file.attention(index), file.dense(index)) for index in file.layers)
-
-
-FAMILY = Family(("qwen2",), describe, gguf={"qwen2": describe_gguf}, names=llama.NAMES)
+FAMILY = Family(("qwen2",), describe, gguf={"qwen2": GgufConfig})

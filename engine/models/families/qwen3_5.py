@@ -1,15 +1,17 @@
 """Qwen3.5's dense models, in which gated delta layers take the place of most attention."""
 
+from collections.abc import Callable
 from typing import Any
 
 from engine.kernels.recurrence import Recurrence
-from engine.models.draft_head_spec import HEAD_ROLES, with_draft_head, with_gguf_head
-from engine.models.families import llama
-from engine.models.gguf_config import GgufConfig
+from engine.models.draft_head_spec import with_draft_head
+from engine.models.families import llama, qwen3_moe
+from engine.models.gguf_config import FULL, Conversion, GgufConfig
+from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts
 from engine.models.layers.recurrent import GatedDelta
-from engine.models.model_config import Family, ModelConfig
+from engine.models.model_config import Family, LayerConfig, ModelConfig
 from engine.models.spec import Layer, ModelSpec
 
 NAMES = llama.NAMES | {
@@ -36,55 +38,96 @@ GGUF_NAMES = {
     "steps": "ssm_alpha",
     "mlp_norm": "post_attention_norm",
 }
-_HEAD_NAMES = dict(zip(HEAD_ROLES, ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), strict=True))
-WIDE_ROLES, NARROW_ROLES = ("state_query", "state_key", "state_value", "state_gate"), ("strengths", "steps")
+_HEAD_NAMES = {
+    "head_input": "fc",
+    "head_embedding_norm": "pre_fc_norm_embedding",
+    "head_hidden_norm": "pre_fc_norm_hidden",
+    "head_norm": "norm",
+}
+# A gated delta layer's inputs, in the two groups that are sometimes stored fused.
+WIDE_ROLES = "state_query", "state_key", "state_value", "state_gate"
+NARROW_ROLES = "strengths", "steps"
 LAYER_TYPES = {"linear_attention": GatedDelta.label}
 
 
-def spec(
-    model: ModelConfig, mlps: list[DenseMlp | Experts], names: dict[str, str], *interleaved: str, **fields: Any
-) -> ModelSpec:
-    """Also of its relatives, which differ in their MLPs and their names."""
-    model.require("hidden_act", "silu", "swish")
-    text, bias = model.text, model.text.attention_bias
-    heads = text.linear_num_key_heads, text.linear_num_value_heads
-    sizes = text.linear_key_head_dim, text.linear_value_head_dim
-    delta = GatedDelta(Recurrence(True, *heads, *sizes, text.linear_conv_kernel_dim, sizes[1]), text.rms_norm_eps)
-    own = {"input_bias": bias, "output_bias": bias, "head_norms": True, "gated": True}
-    mixers = [delta if kind in LAYER_TYPES else model.attention(kind, True, **own) for kind in model.layer_types]
-    fields |= {"names": names, "interleaved": (names["query"], *interleaved)}
-    plain = model.spec(map(Layer, mixers, mlps), norm_eps=text.rms_norm_eps, norm_offset=1.0, **fields)
-    return with_draft_head(plain, _HEAD_NAMES, "mtp.", "mtp.layers.0.", bool(getattr(text, "mtp_num_hidden_layers", 0)))
-
-
 def describe(model: ModelConfig) -> ModelSpec:
-    return spec(model, [model.dense(model.text.hidden_act)] * len(model.layer_types), NAMES)
+    return spec(model, lambda layer: layer.dense(layer.text.hidden_act), NAMES)
 
 
-def gguf_layers(file: GgufConfig, tiled: bool) -> list[Layer]:
-    """The tensors show which layers are recurrent. RoPE's sections differ only in images."""
-    file.pass_over("attention.recurrent_layers", "full_attention_interval", "rope.dimension_sections")
-    delta, own = GatedDelta(file.recurrence(True, tiled), file.norm_eps, log_rates=False), []
-    for index in file.layers:
-        recurrent = file.has(index, "ssm_a")
-        if not recurrent and file.has(index, "attn_qkv.weight"):
-            raise file.refusal("its gated queries are fused with its keys and values. Convert it without --fuse-qkv")
-        own.append(Layer(delta if recurrent else file.attention(index, head_norms=True, gated=True), file.mlp(index)))
-    return own
+def spec(
+    model: ModelConfig,
+    mlp: Callable[[LayerConfig], DenseMlp | Experts],
+    names: dict[str, str],
+    other_names: tuple[dict[str, str], ...] = (),
+    interleaved: tuple[str, ...] = (),
+) -> ModelSpec:
+    """The spec of Qwen3.5 or of a relative, which differs in each layer's MLP and in its names."""
+    model.require("hidden_act", "silu", "swish")
+    text = model.text
+    delta = _gated_delta(text)
+    layers = []
+    for layer in model.layers:
+        layers.append(Layer(delta if layer.type == "linear_attention" else _attention(layer), mlp(layer)))
+    without_head = model.spec(
+        layers,
+        names=names,
+        other_names=other_names,
+        interleaved=(names["query"], *interleaved),
+        norm_eps=text.rms_norm_eps,
+        norm_offset=1.0,
+    )
+    announced = bool(getattr(text, "mtp_num_hidden_layers", 0))
+    return with_draft_head(without_head, _HEAD_NAMES, stem="mtp.", block="mtp.layers.0.", announced=announced)
 
 
-def describe_gguf(file: GgufConfig) -> ModelSpec:
-    """Its norms are stored with the 1 added, and its value heads reordered."""
-    names = GGUF_NAMES | file.fused("attn_qkv_gate", *WIDE_ROLES) | file.fused("ssm_beta_alpha", *NARROW_ROLES)
-    return with_gguf_head(file, file.spec(gguf_layers(file, tiled=True), names, interleaved=("attn_q",)))
+def _attention(layer: LayerConfig) -> Attention:
+    bias = layer.text.attention_bias
+    return layer.attention(partial_rope=True, input_bias=bias, output_bias=bias, head_norms=True, gated=True)
 
 
-FAMILY = Family(
-    ("qwen3_5_text",),
-    describe,
-    windows=False,
-    layer_types=LAYER_TYPES,
-    gguf={"qwen35": describe_gguf},
-    names=NAMES,
-    interleaved=(NAMES["query"],),
-)
+def _gated_delta(text: Any) -> GatedDelta:
+    shape = Recurrence(
+        delta=True,
+        key_heads=text.linear_num_key_heads,
+        value_heads=text.linear_num_value_heads,
+        key_size=text.linear_key_head_dim,
+        value_size=text.linear_value_head_dim,
+        taps=text.linear_conv_kernel_dim,
+        norm_size=text.linear_value_head_dim,
+    )
+    return GatedDelta(shape, text.rms_norm_eps)
+
+
+class Qwen35Gguf(qwen3_moe.Qwen3MoeGguf):
+    """Translates the qwen35 and qwen35moe architectures."""
+
+    # The tensors show which layers are recurrent, and RoPE's sections differ only in images.
+    unused_keys = ("attention.recurrent_layers", "full_attention_interval", "rope.dimension_sections")
+
+    linear_num_key_heads = GgufConfig.mamba_n_groups
+    linear_num_value_heads = GgufConfig.mamba_n_heads
+    linear_key_head_dim = GgufConfig.mamba_d_state
+    linear_value_head_dim = GgufConfig.mamba_d_head
+    linear_conv_kernel_dim = GgufConfig.mamba_d_conv
+
+    def conversion(self) -> Conversion:
+        fused = self.file.fused("attn_qkv_gate", *WIDE_ROLES) | self.file.fused("ssm_beta_alpha", *NARROW_ROLES)
+        return Conversion(
+            names=GGUF_NAMES | fused,
+            interleaved=("attn_q",),
+            norm_offset_added=True,
+            rates_exponentiated=True,
+            value_heads_tiled=True,
+        )
+
+    @property
+    def layer_type(self) -> str:
+        if self.has("ssm_a"):
+            return "linear_attention"
+        if self.has("attn_qkv.weight"):
+            reason = "its gated queries are fused with its keys and values. Convert it without --fuse-qkv"
+            raise self.file.refusal(reason)
+        return FULL
+
+
+FAMILY = Family(("qwen3_5_text",), describe, windows=False, layer_types=LAYER_TYPES, gguf={"qwen35": Qwen35Gguf})

@@ -4,8 +4,9 @@ from typing import Any, ClassVar
 
 from cache.layout import AttentionKind, LayerKind
 from engine.kernels.interface import AttentionLayer, Norm
-from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Rope, Tensors
+from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
 from engine.models.precision import Precision
+from engine.models.rope_spec import Rope
 
 
 class Attention(Kind, frozen=True):

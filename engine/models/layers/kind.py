@@ -9,30 +9,12 @@ import msgspec
 from cache.layout import LayerKind, LayerPlace
 from engine.kernels.interface import Activation, Backend, Linear, Norm, Projection
 from engine.models.precision import Precision
+from engine.models.rope_spec import Rope
 
 if TYPE_CHECKING:
     import torch
 
     from engine.kernels.batch import Batch
-
-
-class RopeScaling(msgspec.Struct, frozen=True):
-    """As a GGUF states it. For a model with a config, transformers works out all but the simplest."""
-
-    factor: float = 1.0  # divides the frequencies
-    magnitude: float = 1.0  # multiplies cosines and sines
-    ramp: tuple[float, float] | None = None  # YaRN's: the pairs between which the factor comes into effect
-    divisors: tuple[str, ...] = ()  # the tensor with one for each pair, or long RoPE's short and long one
-    long_from: int | None = None  # the longest context that the short one serves
-    turning: int | None = None  # the pairs after so many stand still
-
-
-class Rope(msgspec.Struct, frozen=True):
-    type: str  # transformers' rope_type
-    theta: float
-    dims: int  # the leading dimensions of each head that rotate
-    layer_type: str | None = None  # its key in the config, where layers of each type have their own
-    scaling: RopeScaling | None = None
 
 
 class Matrix(NamedTuple):

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 from cache.layout import AttentionKind, LayerKind
 from engine.kernels.interface import MAX_LATENT_SIZE, AttentionLayer, Norm
-from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Rope, Tensors
+from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
 from engine.models.precision import Precision
+from engine.models.rope_spec import Rope
 
 _EPS = 1e-6  # of both latents' norms, whatever the model's other norms have
 
@@ -25,7 +26,6 @@ class LatentAttention(Kind, frozen=True):
     value_size: int
     rope: Rope
     score_factor: float = 1.0  # on the usual scale
-    paired: bool = True  # RoPE turns neighbours together
     bias: bool = False
     split: bool = False  # the checkpoint has each head's two matrices apart, and that for keys transposed
     first: int = 0  # the oldest position that it sees
@@ -80,7 +80,7 @@ class LatentAttention(Kind, frozen=True):
         keys, values = (
             (loader.stack("key_up"), loader.stack("value_up")) if self.split else loader.cut("latent_up", self.key_size)
         )
-        absorb, expand = backend.head_linear(keys, self.rope.dims, self.paired), backend.head_linear(values)
+        absorb, expand = backend.head_linear(keys, self.rope.dims, self.rope.paired), backend.head_linear(values)
         scale = self.score_factor * (self.key_size + self.rope.dims) ** -0.5
         layer = AttentionLayer(
             *(self.heads, 1, self.head_size, scale, loader.cache_dtype, loader.place()),
@@ -88,7 +88,7 @@ class LatentAttention(Kind, frozen=True):
             first=self.first,
             projected=0,
             latent=self.latent,
-            paired=self.paired,
+            paired=self.rope.paired,
         )
         output = loader.matrix("attention_output")
 
