@@ -97,6 +97,7 @@ FAMILIES = {
     "granite_4_attention": ("granitemoehybrid", _GRANITE | DENSE_GRANITE | _UNMIXED),
     "granite_4_attention_experts": ("granitemoehybrid", _GRANITE | _UNMIXED),
     "granite": ("granite", GRANITE),
+    "ernie4_5": ("ernie4_5", {"use_bias": True}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "intermediate_size": 256}),
     "gemma2": ("gemma2", {"sliding_window": WINDOW, "query_pre_attn_scalar": 64, "attn_logit_softcapping": 2.0}),
     "gemma4": ("gemma4_text", _GEMMA_4 | GEMMA_4_SHARED | _GEMMA_4_INPUTS),

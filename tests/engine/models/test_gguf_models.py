@@ -171,6 +171,8 @@ def test_a_few_small_matrices_keep_their_values_and_do_not_widen_the_cache(path,
         ("granite_4", {"ssm.time_step_rank": 7}, "must be a multiple of its 7 heads"),
         ("mixtral", {"expert_used_count": 4}, "chooses 4 of its 3 experts"),
         ("lfm2_moe", {"expert_gating_func": 1}, r"expert_gating_func is 1, and must be 2 \(sigmoid\)"),
+        ("mixtral", {"expert_weights_norm": False}, "expert_weights_norm is False, and must be True"),
+        ("gpt_oss", {"expert_weights_scale": 2.0}, r"expert_weights_scale is 2\.0, and must be 1\.0"),
         ("nemotron_3", {"expert_group_count": 3}, "do not divide into 3 groups"),
     ],
 )
