@@ -12,11 +12,12 @@ from engine.models.checkpoints.reader import open_checkpoint
 from engine.models.draft_head import RopeTable, TunedHead
 from engine.models.interface import Activations
 from engine.models.layers.attention import Attention
-from engine.models.layers.kind import Loaded, Loader, Rope, SideInputs
+from engine.models.layers.kind import Loaded, Loader, SideInputs
 from engine.models.layers.latent_attention import LatentAttention
 from engine.models.layers.layer_inputs import LAYER_INPUTS
 from engine.models.precision import Precision
 from engine.models.rope import frequencies
+from engine.models.rope_spec import Rope
 from engine.models.spec import Layer, ModelSpec
 from engine.models.weights import Weights
 
@@ -64,9 +65,7 @@ class Decoder:
 
         ropes = [_rope_of(spec.layers[index]) for index in layers]
         head_rope = _rope_of(head) if head else None
-        self._ropes = {
-            rope: _load_rope(rope, folder, weights, context) for rope in dict.fromkeys([*ropes, head_rope]) if rope
-        }
+        self._ropes = {rope: _load_rope(rope, weights, context) for rope in dict.fromkeys([*ropes, head_rope]) if rope}
 
         self._embeddings, self._output = weights.vocabulary(
             with_embeddings=begins_model or head is not None, with_output=ends_model
@@ -242,8 +241,8 @@ def _rope_of(layer: Layer) -> Rope | None:
     return layer.mixer.rope if isinstance(layer.mixer, Attention | LatentAttention) else None
 
 
-def _load_rope(rope: Rope, folder: Path, weights: Weights, context: int) -> RopeTable:
-    values, scale = frequencies(rope, folder, weights.checkpoint, context)
+def _load_rope(rope: Rope, weights: Weights, context: int) -> RopeTable:
+    values, scale = frequencies(rope, weights.checkpoint, context)
     return RopeTable(values.to(weights.backend.torch_device), scale)
 
 

@@ -14,7 +14,8 @@ from engine.kernels.batch import Batch, Span
 from engine.kernels.interface import Linear, Norm
 from engine.kernels.reference.recurrent import read_floats, write_floats
 from engine.kernels.reference.rolling import roll
-from engine.models.layers.kind import Loader, Rope
+from engine.models.layers.kind import Loader
+from engine.models.rope_spec import Rope
 from engine.models.spec import DraftHead
 from engine.models.weights import Weights
 

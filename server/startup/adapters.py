@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from config.errors import StartupError
 from config.settings import Settings
 from engine.models.adapters.reading import CONFIG, WEIGHTS, check_config, read_adapter, read_config
-from engine.models.reading import FAMILIES
 from engine.models.spec import AdapterSpec, ModelSpec
 from server.startup.hub import HubFiles, ModelFiles, find_cached, is_repository_name, list_repository
 
@@ -64,7 +63,7 @@ class Adapter:
             files.fetch([WEIGHTS])
             if files.absent([WEIGHTS]):
                 raise StartupError(f"It has no {WEIGHTS}. Octavo reads an adapter only from safetensors.")
-            return read_adapter(self.name, files.folder, spec, FAMILIES)
+            return read_adapter(self.name, files.folder, spec)
 
 
 def own_adapter(name: str, files: ModelFiles, named: list[Adapter]) -> Adapter | None:

@@ -8,6 +8,8 @@ from safetensors import safe_open
 from config.errors import StartupError
 from engine.kernels.interface import Activation, Backend, Factors, Linear, LowRank, Norm
 from engine.kernels.recurrence import Recurrence
+from engine.models.checkpoints.paired_rows import halves_order, is_paired
+from engine.models.layers.attention import Attention
 from engine.models.layers.kind import Kind, Matrix
 from engine.models.layers.recurrent import GatedDelta
 from engine.models.spec import AdapterPair, AdapterSpec
@@ -46,6 +48,8 @@ def read_factors(
         up = _read(adapter, f"{pair.module}.lora_B.weight")
         if pair.interleaved:
             up = up[role_order(list(pair.roles.values()), matrix.heads)]
+        if isinstance(mixer, Attention) and is_paired(mixer):
+            up = up[halves_order(mixer, pair.roles)]
         if isinstance(mixer, GatedDelta) and mixer.shape.tiled:
             down, up = _as_tiled(down, up, pair, mixer.shape)
         factors.append(Factors(down, up, pair.column, pair.scale))

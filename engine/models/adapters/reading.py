@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,8 @@ from msgspec.structs import replace
 from config.errors import StartupError
 from config.text_file import read_text
 from engine.models.checkpoints.shards import FLOATS
-from engine.models.gguf_config import STEMS
 from engine.models.layers.kind import Matrix
-from engine.models.model_config import Family
-from engine.models.spec import AdapterPair, AdapterSpec, ModelSpec
+from engine.models.spec import AdapterPair, AdapterSpec, ModelSpec, SourceNames
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -62,12 +59,12 @@ def check_config(config: dict[str, Any], spec: ModelSpec) -> None:
         )
 
 
-def read_adapter(name: str, folder: Path, spec: ModelSpec, families: Mapping[str, Family]) -> AdapterSpec:
+def read_adapter(name: str, folder: Path, spec: ModelSpec) -> AdapterSpec:
     """Checks the adapter in a folder against a model, and returns where each of its pairs of factors goes."""
     config = read_config(folder)
     file = folder / WEIGHTS
     check_config(config, spec)
-    targets = {target.module: target for target in adaptable(spec, families[spec.family])}
+    targets = {target.module: target for target in adaptable(spec)}
     pairs = []
     unplaced = []
     for module, shapes in _modules(file).items():
@@ -84,12 +81,10 @@ def read_adapter(name: str, folder: Path, spec: ModelSpec, families: Mapping[str
     return AdapterSpec(name, str(file), tuple(pairs))
 
 
-def adaptable(spec: ModelSpec, family: Family) -> Iterator[AdapterPair]:
-    """Yields each module that an adapter may change, by transformers' name whatever the base's container."""
-    if spec.stems != STEMS:
-        return _modules_named(spec, spec.names, spec.interleaved)
-    namings = [{**family.names, **each} for each in ({}, *family.relatives)]
-    return chain.from_iterable(_modules_named(spec, names, family.interleaved) for names in namings)
+def adaptable(spec: ModelSpec) -> Iterator[AdapterPair]:
+    """Yields each module that an adapter may change. It has transformers' names, whatever the container of the base."""
+    for source in spec.sources or [SourceNames(spec.names, spec.interleaved)]:
+        yield from _modules_named(spec, source.names, source.interleaved)
 
 
 def _modules_named(spec: ModelSpec, names: dict[str, str], interleaved: tuple[str, ...]) -> Iterator[AdapterPair]:

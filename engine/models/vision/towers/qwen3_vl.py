@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from engine.models.model_config import rope_parameters
+from engine.models.rope_spec import rope_parameters
 from engine.models.spec import VisionSpec
 from engine.models.vision.tower import ImageLayout, Spell, Tower
 
