@@ -11,8 +11,14 @@ from benchmarks import results
 from benchmarks.results import SERVERS, Cell
 
 # Middle tones on no background: they read on a light page and on a dark one, whatever the system's own theme is.
-INK, COLOURS = "#767d87", dict(zip(SERVERS, ["#2f81f7", "#d08a1d", "#8c959f"], strict=True))
-WIDTH, LEFT, SPAN, TOP, BAR, GAP = 720, 124, 500, 76, 14, 12
+INK = "#767d87"
+COLOURS = dict(zip(SERVERS, ["#2f81f7", "#d08a1d", "#8c959f"], strict=True))
+WIDTH = 720  # in pixels, as are the following
+LEFT = 124  # where the bars start
+SPAN = 500  # of the longest bar
+TOP = 76  # of the first bar
+BAR = 14  # from one bar to the next
+GAP = 12  # between two groups of bars
 
 
 def _text(x: float, y: float, words: str, attributes: str = "") -> str:
@@ -25,6 +31,7 @@ def _bar(x: float, y: float, width: float, server: str, hollow: bool = False) ->
 
 
 def draw(model: str, cells: list[Cell]) -> str:
+    """Returns the SVG, with a group of bars for each cell."""
     title = f"{model.rpartition('/')[2]}, in tokens per second"
     parts = [_text(8, 20, title, 'font-size="15" font-weight="600"')]
     for place, server in enumerate(SERVERS):

@@ -13,7 +13,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import httpx
 import uvloop
@@ -23,17 +23,29 @@ from server.commands.bench.workloads import WARM_UP, Body, Workload
 from server.commands.client import ClientError, Endpoint
 
 _PATIENCE = 600  # seconds for a server to load its model
+_TOKENS_ALONE = 100  # that a stream makes before other work starts beside it
+
+
+class Gaps(NamedTuple):
+    """The milliseconds between a stream's tokens."""
+
+    alone: float  # the median
+    beside: float  # the median during other work
+    worst: float  # during that work
 
 
 class Contender(ABC):
+    """A server in a process of its own, which can be timed on a workload."""
+
     _process: subprocess.Popen[str]
 
     def __init__(self, name: str, command: list[str]) -> None:
-        self.name, self._command = name, command
+        self.name = name
+        self._command = command
         self._cleanup = contextlib.ExitStack()
 
     def start(self, warm: bool = True) -> None:
-        """Returns once the server is idle, and `warm` from some completions."""
+        """Starts the server, and returns once it is idle. With `warm`, it first serves a few completions."""
         self._log: IO[bytes] = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         with self._explained():
             self._launch()
@@ -44,7 +56,10 @@ class Contender(ABC):
         self._cleanup.close()
 
     def seconds(self, workload: Workload, seed: str, limit: float | None) -> float | None:
-        """None if it takes longer than `limit`. Only a restart makes sure that abandoned work has stopped."""
+        """Times a workload, or returns None if it takes longer than `limit`.
+
+        The server is then restarted, since only that makes sure that the abandoned work has stopped.
+        """
         with self._explained(), contextlib.suppress(TimeoutError):
             return self._time(workload, seed, limit)
         self._process.kill()
@@ -66,6 +81,7 @@ class Contender(ABC):
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Ends the benchmark on a failure, with the end of the server's log."""
         try:
             yield
         except (ClientError, OSError) as error:
@@ -75,13 +91,16 @@ class Contender(ABC):
 
 
 class HttpServer(Contender):
+    """A contender that speaks OpenAI's API: Octavo, or llama.cpp's server."""
+
     def _launch(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         self._spawn(["--host", "127.0.0.1", "--port", str(port)], self._log)
         self._connection = http.client.HTTPConnection("127.0.0.1", port)
         self.url = f"http://127.0.0.1:{port}"
-        endpoint, deadline = Endpoint(self.url, patience=3600), time.monotonic() + _PATIENCE
+        endpoint = Endpoint(self.url, patience=3600)
+        deadline = time.monotonic() + _PATIENCE
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(ClientError):
                 uvloop.run(endpoint.request("GET", "/health"))
@@ -91,7 +110,7 @@ class HttpServer(Contender):
         raise ClientError("It never became ready.")
 
     def post(self, path: str, body: Body) -> Any:
-        """On a connection that stays open, as an SDK's does."""
+        """Sends a request and returns its JSON reply, on a connection that stays open, as an SDK's does."""
         if self._connection.sock and select.select([self._connection.sock], [], [], 0)[0]:
             self._connection.close()  # as the server has, after a pause
         self._connection.request("POST", path, json.dumps(body), {"content-type": "application/json"})
@@ -100,8 +119,8 @@ class HttpServer(Contender):
             raise SystemExit(f"{self.name} answered {response.status}: {response.read()[:500]!r}")
         return json.loads(response.read())
 
-    def gaps_beside(self, work: Callable[[], object]) -> tuple[float, float, float]:
-        """In milliseconds: a stream's usual gap, and its usual and its worst during the work."""
+    def gaps_beside(self, work: Callable[[], object]) -> Gaps:
+        """Measures a stream's gaps alone, and then while `work` runs in a thread."""
         body = {
             "prompt": "One",
             "max_tokens": 4000,
@@ -110,22 +129,27 @@ class HttpServer(Contender):
             "stream": True,
             "temperature": 2,
         }
-        working, times = threading.Thread(target=work), list[float]()
+        working = threading.Thread(target=work)
+        times: list[float] = []
         with httpx.stream("POST", f"{self.url}/v1/completions", json=body, timeout=600, trust_env=False) as stream:
             for _ in filter(None, stream.iter_lines()):
                 times.append(time.perf_counter())
-                if len(times) == 100:
+                if len(times) == _TOKENS_ALONE:
                     working.start()
-                if len(times) > 100 and not working.is_alive():
+                if len(times) > _TOKENS_ALONE and not working.is_alive():
                     break
         gaps = [1000 * (later - earlier) for earlier, later in pairwise(times)]
-        return statistics.median(gaps[:99]), statistics.median(gaps[99:]), max(gaps[99:])
+        alone = gaps[: _TOKENS_ALONE - 1]
+        beside = gaps[_TOKENS_ALONE - 1 :]
+        return Gaps(alone=statistics.median(alone), beside=statistics.median(beside), worst=max(beside))
 
     def _time(self, workload: Workload, seed: str, limit: float | None) -> float:
         return uvloop.run(self._driver.measure(workload, seed, limit=limit)).seconds
 
 
 class OpenVino(Contender):
+    """OpenVINO GenAI, driven through the pipes of `openvino_peer.py`."""
+
     def _launch(self) -> None:
         self._spawn([], subprocess.PIPE)
 
@@ -139,6 +163,7 @@ class OpenVino(Contender):
         print(json.dumps({"bodies": bodies, "clients": clients}), file=self._process.stdin, flush=True)
         if not select.select([self._process.stdout], [], [], limit)[0]:
             raise TimeoutError
-        if not (answer := self._process.stdout.readline()):
+        answer = self._process.stdout.readline()
+        if not answer:
             raise ClientError("Its process ended.")
         return float(answer)

@@ -22,18 +22,21 @@ import httpx
 from benchmarks.contenders import HttpServer
 from server.commands.bench.workloads import STANDARD, Body
 
-_TEXT, _BATCH = "/v1/completions", STANDARD["batch"]
+_COMPLETIONS = "/v1/completions"
+_BATCH = STANDARD["batch"]
 _WHOLE: Body = {"stream": False, "stream_options": None}
 _SHORT: Body = {"prompt": [1000], "max_tokens": 1}
 
 
 def timed(server: HttpServer, body: Body) -> tuple[float, Any]:
-    started, reply = time.perf_counter(), server.post(_TEXT, body)
+    """Returns the seconds that a completion takes, and its reply."""
+    started = time.perf_counter()
+    reply = server.post(_COMPLETIONS, body)
     return time.perf_counter() - started, reply
 
 
 def restart(server: HttpServer, folder: str) -> None:
-    """Where a file system has no direct I/O, the blocks must also leave its page cache."""
+    """Restarts the server with a cold disk. Without direct I/O, the blocks must also leave the page cache."""
     server.stop()
     for path in Path(folder).rglob("*.block"):
         with path.open("rb") as file:
@@ -43,7 +46,7 @@ def restart(server: HttpServer, folder: str) -> None:
 
 
 def long_prompt(seed: str) -> Body:
-    """The prefix has 7,168 tokens, and 16 follow it."""
+    """A request for one token after a prefix of 7,168 tokens and 16 more."""
     return STANDARD["deep"].bodies(seed)[0] | _WHOLE | {"max_tokens": 1, "logprobs": 5}
 
 
@@ -60,37 +63,44 @@ def small_pool(settings: list[str]) -> list[str]:
 
 
 def print_hits(server: HttpServer, folder: str) -> None:
+    """Prints how soon a long prompt is answered from the disk, after an eviction and after a restart."""
     body = long_prompt("prefix")
     cold, expected = timed(server, body)
     print(f"Computed, the first token takes {cold:.2f} s.")
 
     def print_hit(after: str) -> None:
         seconds, reply = timed(server, body)
-        cached, same = reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"] == expected["choices"]
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        same = reply["choices"] == expected["choices"]
         outcome = f"{cached} tokens were cached, and the logprobs {'are the same' if same else 'DIFFER'}"
         print(f"After {after}, it takes {seconds:.2f} s: {cold / seconds:.0f} times sooner. {outcome}.", flush=True)
 
     for other in ("one", "another"):
-        server.post(_TEXT, long_prompt(other))
+        server.post(_COMPLETIONS, long_prompt(other))
     before = blocks_read(server)
     print_hit("an eviction")
     print(f"{blocks_read(server) - before} blocks came from the disk.")
     restart(server, folder)
     print_hit("a restart")
     restart(server, folder)
-    usual, _, worst = server.gaps_beside(lambda: server.post(_TEXT, body))
-    print(f"A stream's gap is {usual:.0f} ms, and at worst {worst:.0f} ms until that request is answered.", flush=True)
+    gaps = server.gaps_beside(lambda: server.post(_COMPLETIONS, body))
+    worst = f"at worst {gaps.worst:.0f} ms until that request is answered"
+    print(f"A stream's gap is {gaps.alone:.0f} ms, and {worst}.", flush=True)
 
 
 def batch_seconds(server: HttpServer, seed: str, meanwhile: Callable[[], object] = lambda: time.sleep(0.1)) -> float:
-    """From the upload until the batch has completed."""
+    """Times the `batch` workload through /v1/batches, from the upload until the batch has completed."""
     bodies = enumerate(_BATCH.bodies(seed))
-    lines = [{"custom_id": str(n), "method": "POST", "url": _TEXT, "body": body | _WHOLE} for n, body in bodies]
-    content, started = "\n".join(map(json.dumps, lines)), time.perf_counter()
+    lines = [{"custom_id": str(n), "method": "POST", "url": _COMPLETIONS, "body": body | _WHOLE} for n, body in bodies]
+    content = "\n".join(map(json.dumps, lines))
+    started = time.perf_counter()
     with httpx.Client(base_url=server.url, trust_env=False) as http:
         file = http.post("/v1/files", data={"purpose": "batch"}, files={"file": content.encode()}).json()
-        batch = http.post("/v1/batches", json={"input_file_id": file["id"], "endpoint": _TEXT}).json()
-        while (batch := http.get(f"/v1/batches/{batch['id']}").json())["status"] not in ("completed", "failed"):
+        batch = http.post("/v1/batches", json={"input_file_id": file["id"], "endpoint": _COMPLETIONS}).json()
+        while True:
+            batch = http.get(f"/v1/batches/{batch['id']}").json()
+            if batch["status"] in ("completed", "failed"):
+                break
             meanwhile()
     if batch["request_counts"]["completed"] != _BATCH.requests:
         raise SystemExit(f"The batch did not succeed: {batch}")
@@ -98,6 +108,7 @@ def batch_seconds(server: HttpServer, seed: str, meanwhile: Callable[[], object]
 
 
 def print_rates(plain: HttpServer, keeping: HttpServer, rounds: int) -> None:
+    """Prints the speed of the `batch` workload without a folder, with the disk cache, and as a batch job."""
     cases: dict[str, Callable[[str], float | None]] = {
         "`batch` without a folder": lambda seed: plain.seconds(_BATCH, seed, None),
         "`batch` with the disk cache": lambda seed: keeping.seconds(_BATCH, seed, None),
@@ -105,16 +116,21 @@ def print_rates(plain: HttpServer, keeping: HttpServer, rounds: int) -> None:
     }
     rates = {name: list[float]() for name in cases}
     for turn in range(rounds):
-        for name in list(cases)[:: -1 if turn % 2 else 1]:
-            rates[name].append(_BATCH.counted_tokens() / (cases[name](f"{name} {turn}") or 0))
+        for name in reversed(cases) if turn % 2 else cases:
+            seconds = cases[name](f"{name} {turn}")
+            assert seconds, "there is no time limit"
+            rates[name].append(_BATCH.counted_tokens() / seconds)
+    without_folder = next(iter(rates.values()))
     for name, own in rates.items():
-        shares = sorted(rate / base for rate, base in zip(own, next(iter(rates.values())), strict=True))
+        shares = sorted(rate / base for rate, base in zip(own, without_folder, strict=True))
         spread = f"{statistics.median(shares):.3f} ({shares[0]:.2f} to {shares[-1]:.2f})"
         print(f"{name:30}{statistics.median(own):7.1f} tokens/s, {spread}", flush=True)
 
 
 def print_waits(server: HttpServer) -> None:
-    alone, waits = statistics.median(timed(server, _SHORT)[0] for _ in range(5)), list[float]()
+    """Prints how long a first token takes alone, and beside a batch job."""
+    alone = statistics.median(timed(server, _SHORT)[0] for _ in range(5))
+    waits: list[float] = []
 
     def ask() -> None:
         time.sleep(1)

@@ -16,17 +16,19 @@ _rng = random.Random(0)
 
 
 def serve_parser(description: str | None) -> argparse.ArgumentParser:
-    """Takes the arguments of `octavo serve`."""
+    """A parser that takes the arguments of `octavo serve`."""
     parser = argparse.ArgumentParser(description=description)
     add_flags(parser)
     return parser
 
 
 def read_settings(description: str | None) -> Settings:
+    """Reads the settings from the command line, the environment and `.env`."""
     return load_settings(serve_parser(description).parse_args())
 
 
 def open_engine(settings: Settings, **changes: object) -> Engine:
+    """Loads the model on the CPU, with `changes` made to the settings."""
     settings = settings.model_copy(update={"device": "cpu"} | changes)
     return Engine(settings, ModelSet(settings, serving=True).fetch())
 

@@ -33,12 +33,16 @@ from engine.models.precision import DTYPE_BYTES
 from engine.models.spec import ModelSpec
 from engine.sampling import Sampling
 
-ATTENTION_SHARE, GATHER_RATIO, STEP_SHARE = 0.80, 3.0, 0.75
+ATTENTION_SHARE = 0.80
+GATHER_RATIO = 3.0
+STEP_SHARE = 0.75
 _SHORT = 32  # tokens before a short row
 _SLAB_BLOCKS = 500  # so that rows cross slabs
 
 
-class Shape(NamedTuple):
+class GpuShape(NamedTuple):
+    """The model and the sizes at which it is measured."""
+
     spec: ModelSpec
     rows: int  # of decode attention
     tokens: int  # in each of them
@@ -46,12 +50,21 @@ class Shape(NamedTuple):
     repeats: int
 
 
-FULL = Shape(SHAPES["llama-3-8b"], rows=32, tokens=4096, prompt=2048, repeats=20)
-TINY = Shape(llama("float16", 1, 4, 1, 16, 64, 64, tied=False), rows=2, tokens=64, prompt=4, repeats=1)
+FULL = GpuShape(SHAPES["llama-3-8b"], rows=32, tokens=4096, prompt=2048, repeats=20)
+TINY = GpuShape(
+    llama("float16", layers=1, heads=4, kv_heads=1, head_size=16, inner=64, vocabulary=64, tied=False),
+    rows=2,
+    tokens=64,
+    prompt=4,
+    repeats=1,
+)
 
 
 def median_seconds(card: Card, work: Callable[[], object], repeats: int) -> float:
-    """Of a few rounds, after one that warms up. Waiting for the device once a round costs next to nothing."""
+    """The time of one call of `work`: the median of a few rounds, after one that warms up.
+
+    Waiting for the device once a round costs next to nothing.
+    """
     rounds = []
     for _ in range(1 + min(repeats, 5)):
         card.wait()
@@ -63,8 +76,8 @@ def median_seconds(card: Card, work: Callable[[], object], repeats: int) -> floa
     return statistics.median(rounds[1:])
 
 
-def bandwidth(card: Card, shape: Shape) -> float:
-    """Bytes a second, as the card is rated. What a plain read reaches is printed too."""
+def bandwidth(card: Card, shape: GpuShape) -> float:
+    """The card's rated bandwidth, in bytes a second. What a plain read reaches is printed too."""
     data = torch.ones(1 << (20 if card.interpreted else 29), device=card.device)
     rated = read = data.nbytes / median_seconds(card, data.sum, shape.repeats)
     if not card.interpreted:
@@ -75,25 +88,27 @@ def bandwidth(card: Card, shape: Shape) -> float:
     return rated
 
 
-def attention_seconds(card: Card, shape: Shape) -> tuple[int, float, float]:
-    """The bytes of one layer's keys and values, and the time of the fused kernel and of gather.
+def attention_seconds(card: Card, shape: GpuShape) -> tuple[int, float, float]:
+    """Returns the bytes of one layer's keys and values, and the time of the fused kernel and of gather.
 
     Both are replayed as graphs, so gather is not charged for its Python. The cache is far larger than the L2.
     """
     from engine.kernels.cuda.attention import PagedAttention
 
-    own, dtype = shape.spec.attentions[0], getattr(torch, shape.spec.dtype)
+    own = shape.spec.attentions[0]
+    dtype = getattr(torch, shape.spec.dtype)
     heads = own.heads, own.kv_heads, own.head_size
     layer = AttentionLayer(*heads, own.head_size**-0.5, dtype, LayerPlace(0, 0))
     kind = AttentionKind(2 * own.kv_heads * own.head_size * dtype.itemsize)
-    storage, each = SlabStorage(kind.layer_bytes, device=card.device), blocks_for(shape.tokens)
-    pool = BlockPool(shape.rows * each, _SLAB_BLOCKS, storage)
-    if not pool.reserve(shape.rows * each):
+    storage = SlabStorage(kind.layer_bytes, device=card.device)
+    per_row = blocks_for(shape.tokens)
+    pool = BlockPool(shape.rows * per_row, _SLAB_BLOCKS, storage)
+    if not pool.reserve(shape.rows * per_row):
         sys.exit("The GPU has no room for the benchmark's cache.")
     for block in storage.blocks:
         block.view(dtype).normal_()
     scattered = random.sample(range(len(storage.blocks)), len(storage.blocks))
-    tables = [BlockList(0, scattered[row * each : (row + 1) * each]) for row in range(shape.rows)]
+    tables = [BlockList(0, scattered[row * per_row : (row + 1) * per_row]) for row in range(shape.rows)]
     batch = Batch([Span([0], shape.tokens - 1, [table]) for table in tables], storage)
     qkv = torch.randn(shape.rows, (own.heads + 2 * own.kv_heads) * own.head_size, dtype=dtype, device=card.device)
 
@@ -109,7 +124,7 @@ def attention_seconds(card: Card, shape: Shape) -> tuple[int, float, float]:
     return shape.rows * shape.tokens * kind.token_bytes, fused, gather
 
 
-def matrix_rate(card: Card, shape: Shape) -> float:
+def matrix_rate(card: Card, shape: GpuShape) -> float:
     """Operations a second in one large product."""
     size = 64 if card.interpreted else 8192
     a, b = torch.randn(2, size, size, dtype=getattr(torch, shape.spec.dtype), device=card.device)
@@ -119,6 +134,7 @@ def matrix_rate(card: Card, shape: Shape) -> float:
 
 
 def step(engine: Engine) -> None:
+    """Runs a step, and ends the benchmark if it fails or does not use the CUDA kernels."""
     if failures := engine.step().failures:
         sys.exit(f"A step failed: {failures[0].message}")
     if engine.backend.name != "cuda" or engine.backend.launches["gather"]:
@@ -126,7 +142,7 @@ def step(engine: Engine) -> None:
 
 
 def decode_seconds(card: Card, engine: Engine, rows: int, history: int, repeats: int, temperature: float = 0) -> float:
-    """Of the whole step: scheduling, the model and sampling."""
+    """The time of a whole decode step: scheduling, the model and sampling."""
     start_after(engine, rows, history, temperature=temperature)
     while engine.scheduler.waiting:
         step(engine)
@@ -137,13 +153,13 @@ def decode_seconds(card: Card, engine: Engine, rows: int, history: int, repeats:
 
 
 def decode_bytes(engine: Engine, spec: ModelSpec, rows: int, history: int) -> int:
-    """The least that a step must read. Of the embeddings, that is a row for each sequence."""
-    embeddings = (not spec.tied_head) * spec.vocab_size * spec.hidden_size * DTYPE_BYTES[spec.dtype]
+    """The fewest bytes that a decode step must read. Of the embeddings, that is a row for each sequence."""
+    embeddings = 0 if spec.tied_head else spec.vocab_size * spec.hidden_size * DTYPE_BYTES[spec.dtype]
     cache = rows * blocks_for(history) * engine.plan.layout.block_bytes
     return weight_bytes(spec, engine.plan.precision) - embeddings + cache
 
 
-def prompt_seconds(card: Card, engine: Engine, shape: Shape) -> float:
+def prompt_seconds(card: Card, engine: Engine, shape: GpuShape) -> float:
     def read() -> None:
         prompt = random.choices(range(shape.spec.vocab_size), k=shape.prompt)
         engine.receive(Submit(0, prompt, Sampling(max_tokens=1, temperature=0.0)))
@@ -158,17 +174,20 @@ def _mlp_size(spec: ModelSpec) -> int:
 
 
 def prompt_operations(spec: ModelSpec, tokens: int) -> int:
+    """The arithmetic operations that reading a prompt takes."""
     own = spec.attentions[0]
-    queries, keys = own.heads * own.head_size, own.kv_heads * own.head_size
+    queries = own.heads * own.head_size
+    keys = own.kv_heads * own.head_size
     weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * _mlp_size(spec))
     return len(spec.layers) * 2 * tokens * (weights + tokens * queries)
 
 
-def peer_seconds(card: Card, shape: Shape) -> tuple[float, float]:
-    """transformers' own Llama, with its default attention and cache: a one-row step, and the prompt."""
+def peer_seconds(card: Card, shape: GpuShape) -> tuple[float, float]:
+    """Times transformers' own Llama, with its default attention and cache: a one-row step, and the prompt."""
     from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
-    spec, own = shape.spec, shape.spec.attentions[0]
+    spec = shape.spec
+    own = shape.spec.attentions[0]
     config = LlamaConfig(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
@@ -179,7 +198,8 @@ def peer_seconds(card: Card, shape: Shape) -> tuple[float, float]:
     )
     with card.device:
         model = AutoModelForCausalLM.from_config(config, dtype=spec.dtype)  # type: ignore[no-untyped-call]
-        prompt, cache = torch.randint(spec.vocab_size, (1, shape.prompt)), DynamicCache()
+        prompt = torch.randint(spec.vocab_size, (1, shape.prompt))
+        cache = DynamicCache()
 
     def token(tokens: torch.Tensor, cache: DynamicCache) -> int:
         return int(model(tokens, cache=cache, logits_to_keep=1).logits.argmax())
@@ -189,21 +209,25 @@ def peer_seconds(card: Card, shape: Shape) -> tuple[float, float]:
     return one_row, median_seconds(card, lambda: token(prompt, DynamicCache()), min(3, shape.repeats))
 
 
-def measure_steps(card: Card, shape: Shape, limit: float) -> None:
-    spec, rate = shape.spec, matrix_rate(card, shape)
+def measure_steps(card: Card, shape: GpuShape, limit: float) -> None:
+    """Prints the speed of decode steps and of a prompt. `limit` is the card's bandwidth."""
+    spec = shape.spec
+    rate = matrix_rate(card, shape)
     peer_step, peer_prompt = peer_seconds(card, shape)
     card.release_cached()
     small = {"max_num_seqs": shape.rows, "max_num_batched_tokens": shape.prompt} if card.interpreted else {}
     engine = random_engine(spec, card.device, device="cuda", **small)
 
-    seconds, size = decode_seconds(card, engine, 1, _SHORT, shape.repeats), decode_bytes(engine, spec, 1, _SHORT)
+    seconds = decode_seconds(card, engine, 1, _SHORT, shape.repeats)
+    size = decode_bytes(engine, spec, 1, _SHORT)
     print(f"One-row step over {size / 1e9:.2f} GB: {seconds * 1e3:.2f} ms, {1 / seconds:.1f} tokens/s.")
     report("share of the bandwidth limit", size / seconds / limit, STEP_SHARE, ".1%")
     print(f"  {'times as fast as transformers':34} {peer_step / seconds:6.2f}")
     for history, temperature in (_SHORT, 0.0), (_SHORT, 0.8), (shape.tokens // 2, 0.0):
         seconds = decode_seconds(card, engine, shape.rows, history, shape.repeats, temperature)
         share = decode_bytes(engine, spec, shape.rows, history) / seconds / limit
-        print(f"{shape.rows} rows after {history:,} tokens{', sampled' * bool(temperature)}: ", end="")
+        sampled = ", sampled" if temperature else ""
+        print(f"{shape.rows} rows after {history:,} tokens{sampled}: ", end="")
         print(f"{seconds * 1e3:.2f} ms, {shape.rows / seconds:.0f} tokens/s, {share:.1%} of the bandwidth limit.")
     seconds = prompt_seconds(card, engine, shape)
     share = prompt_operations(spec, shape.prompt) / seconds / rate
@@ -215,6 +239,7 @@ def measure_steps(card: Card, shape: Shape, limit: float) -> None:
 
 
 def report(name: str, value: float, aim: float, form: str) -> None:
+    """Prints a figure beside its aim, both in the format `form`."""
     print(f"  {name:34} {value:>6{form}}   aim {aim:{form}}   {'met' if value >= aim else 'MISSED'}", flush=True)
 
 

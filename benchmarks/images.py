@@ -23,29 +23,32 @@ from PIL import Image
 
 from benchmarks.contenders import HttpServer
 
-_MODEL, _QUESTION, _ROUNDS = "HuggingFaceTB/SmolVLM-256M-Instruct", "What is in this picture?", 3
+_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_QUESTION = "What is in this picture?"
+_ROUNDS = 3
 _rng = np.random.default_rng(0)
 
 
 def new_photo() -> bytes:
+    """A JPEG of smooth noise, which no cache holds."""
     coarse = Image.fromarray(_rng.integers(0, 256, (24, 32, 3), np.uint8))
-    coarse.resize((1024, 768), Image.Resampling.BICUBIC).save(data := io.BytesIO(), "JPEG")
+    data = io.BytesIO()
+    coarse.resize((1024, 768), Image.Resampling.BICUBIC).save(data, "JPEG")
     return data.getvalue()
 
 
 def ask(server: HttpServer, photo: bytes) -> int:
-    """Gives the prompt's tokens."""
+    """Asks for one token about the photo, and returns the number of tokens in the prompt."""
     image = {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{base64.b64encode(photo).decode()}"}}
     messages = [{"role": "user", "content": [image, {"type": "text", "text": _QUESTION}]}]
     return int(server.post("/v1/chat/completions", {"messages": messages, "max_tokens": 1})["usage"]["prompt_tokens"])
 
 
 def with_transformers(dtype: torch.dtype) -> Callable[[bytes], int]:
+    """Loads the model in transformers, and returns a function that does there what `ask` does."""
     library: Any = transformers
-    tokenizer, images = (
-        library.AutoTokenizer.from_pretrained(_MODEL),
-        library.Idefics3ImageProcessorPil.from_pretrained(_MODEL),
-    )
+    tokenizer = library.AutoTokenizer.from_pretrained(_MODEL)
+    images = library.Idefics3ImageProcessorPil.from_pretrained(_MODEL)
     processor = library.Idefics3Processor(images, tokenizer, image_seq_len=64, chat_template=tokenizer.chat_template)
     model = library.AutoModelForImageTextToText.from_pretrained(_MODEL, dtype=dtype)
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _QUESTION}]}]
@@ -60,10 +63,9 @@ def with_transformers(dtype: torch.dtype) -> Callable[[bytes], int]:
 
 
 def print_gaps(server: HttpServer) -> None:
-    usual, middle, worst = server.gaps_beside(partial(ask, server, new_photo()))
-    print(
-        f"A stream's gap is {usual:.0f} ms alone. Beside an image it is {middle:.0f} ms, and {worst:.0f} ms at worst."
-    )
+    gaps = server.gaps_beside(partial(ask, server, new_photo()))
+    beside = f"Beside an image it is {gaps.beside:.0f} ms, and {gaps.worst:.0f} ms at worst."
+    print(f"A stream's gap is {gaps.alone:.0f} ms alone. {beside}")
 
 
 def main() -> None:
@@ -72,20 +74,23 @@ def main() -> None:
     parser.add_argument("--peer-dtype", default="float32", help="For transformers. bfloat16 is slow on AVX2.")
     args = parser.parse_args()
     servers = [HttpServer("Octavo", [sys.executable, "-m", "server", "serve", _MODEL, "--speculative", "off"])]
-    servers += [HttpServer("llama.cpp", shlex.split(args.llama_cpp))] if args.llama_cpp else []
+    if args.llama_cpp:
+        servers.append(HttpServer("llama.cpp", shlex.split(args.llama_cpp)))
     try:
         for server in servers:
             server.start(warm=False)  # llama.cpp then takes no token ids, and the median drops a cold round
         calls: dict[str, Callable[[bytes], int]] = {server.name: partial(ask, server) for server in servers}
         calls["transformers"] = with_transformers(getattr(torch, args.peer_dtype))
-        seconds, tokens = {name: list[float]() for name in calls}, {}
+        seconds = {name: list[float]() for name in calls}
+        tokens = {}
         for photo in (new_photo() for _ in range(_ROUNDS)):
             for name, call in calls.items():
                 started = time.perf_counter()
                 tokens[name] = call(photo)
                 seconds[name].append(time.perf_counter() - started)
         for name, own in seconds.items():
-            ratio = (middle := statistics.median(own)) / statistics.median(seconds["Octavo"])
+            middle = statistics.median(own)
+            ratio = middle / statistics.median(seconds["Octavo"])
             print(f"{name:14}{tokens[name]:5} tokens {middle:6.1f} s, {ratio:.2f} times Octavo's", flush=True)
         print_gaps(servers[0])
     finally:

@@ -31,20 +31,35 @@ def _seed() -> str:
 
 
 async def pauses(driver: Driver, streams: int, prompt_tokens: int, stream_tokens: int) -> str:
-    """The usual gap is that of the same streams just before the prompt comes."""
-    talk = Workload(streams, streams, (32, 32), (stream_tokens, stream_tokens), temperature=1.0)
+    """Describes the gaps in some streams while a long prompt is read.
+
+    The usual gap is that of the same streams just before the prompt comes.
+    """
+    talk = Workload(
+        clients=streams,
+        requests=streams,
+        prompt_tokens=(32, 32),
+        output_tokens=(stream_tokens, stream_tokens),
+        temperature=1.0,
+    )
     lead = await driver.measure(replace(talk, output_tokens=(USUAL_TOKENS, USUAL_TOKENS)), _seed())
     # With logprobs, a token that has no text still makes a chunk, and so is not taken for a pause.
     running = asyncio.gather(*(driver.complete(body | {"logprobs": 0}) for body in talk.bodies(_seed())))
     await asyncio.sleep(lead.seconds)
-    long = await driver.complete(Workload(1, 1, (prompt_tokens, prompt_tokens), (1, 1)).bodies(_seed())[0])
-    replies, read = await running, long.arrivals[0].time
+    long = await driver.complete(
+        Workload(clients=1, requests=1, prompt_tokens=(prompt_tokens, prompt_tokens), output_tokens=(1, 1)).bodies(
+            _seed()
+        )[0]
+    )
+    replies = await running
+    read = long.arrivals[0].time
     spans = [(a.time, b.time) for reply in replies for a, b in pairwise(reply.arrivals)]
     before = [end - start for start, end in spans if end <= long.sent]
     during = [end - start for start, end in spans if end > long.sent and start < read]
     if not before or not during:
         raise ClientError("The streams were not running when the long prompt came. Raise --stream-tokens.")
-    usual, covered = statistics.median(before), min(reply.arrivals[-1].time for reply in replies) - long.sent
+    usual = statistics.median(before)
+    covered = min(reply.arrivals[-1].time for reply in replies) - long.sent
     caveat = f"; a stream ended after {covered:.1f} s, so raise --stream-tokens" if covered < long.first_token else ""
     return (
         f"{streams} streaming: usual gap {1000 * usual:.1f} ms; while {prompt_tokens:,} tokens were read in "
@@ -54,6 +69,7 @@ async def pauses(driver: Driver, streams: int, prompt_tokens: int, stream_tokens
 
 
 async def growth(driver: Driver, unit: str, sizes: dict[int, Workload]) -> str:
+    """Describes the speed of a workload at its usual size and at a larger one."""
     speeds = {size: (await driver.measure(workload, _seed())).tokens_per_s for size, workload in sizes.items()}
     usual, large = speeds.values()
     figures = "; ".join(f"{size:,} {unit}: {speed:.1f} tokens/s" for size, speed in speeds.items())
@@ -62,7 +78,8 @@ async def growth(driver: Driver, unit: str, sizes: dict[int, Workload]) -> str:
 
 async def run(args: argparse.Namespace) -> None:
     endpoint = Endpoint(args.url)
-    driver, checks = Driver(endpoint, await endpoint.first_model()), args.checks or CHECKS
+    driver = Driver(endpoint, await endpoint.first_model())
+    checks = args.checks or CHECKS
     await driver.measure(WARM_UP, _seed())
     if "pauses" in checks:
         for streams in (1, 8):
@@ -71,7 +88,10 @@ async def run(args: argparse.Namespace) -> None:
         crowds = {n: replace(STANDARD["batch"], clients=n, requests=n) for n in (args.clients, 10 * args.clients)}
         print(await growth(driver, "clients", crowds), flush=True)
     if "reply" in checks:
-        replies = {n: Workload(1, 1, (32, 32), (n, n)) for n in (args.reply_tokens, 10 * args.reply_tokens)}
+        replies = {
+            n: Workload(clients=1, requests=1, prompt_tokens=(32, 32), output_tokens=(n, n))
+            for n in (args.reply_tokens, 10 * args.reply_tokens)
+        }
         print(await growth(driver, "tokens in a reply", replies), flush=True)
 
 

@@ -25,6 +25,8 @@ BITS = {"16-bit": (16.0, 16.0), "int8": (8.0, 8.0), "int4": (4.5, 8.0)}
 
 @dataclass(frozen=True)
 class Machine:
+    """What the probe measures: the read bandwidth, and the peak arithmetic in each type."""
+
     read_gb_s: float
     float32_gflops: float
     bfloat16_gflops: float  # 0 without the instruction
@@ -40,19 +42,26 @@ class Machine:
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a model that decide its speed limit."""
+
     layer_weights: int  # in all the layers' matrices
     head_weights: int
     attention_width: int  # of the queries, summed over the layers
 
     @classmethod
     def of(cls, model: str) -> "Shape":
-        """For a dense model of Llama's build."""
+        """Reads the sizes of a dense model of Llama's build from its config."""
         config = json.loads((fetch_model(model, weights=False) / "config.json").read_bytes())
-        hidden, heads, layers = config["hidden_size"], config["num_attention_heads"], config["num_hidden_layers"]
+        hidden = config["hidden_size"]
+        heads = config["num_attention_heads"]
+        layers = config["num_hidden_layers"]
         head_size = config.get("head_dim") or hidden // heads
-        queries, keys = heads * head_size, config.get("num_key_value_heads", heads) * head_size
+        queries = heads * head_size
+        keys = config.get("num_key_value_heads", heads) * head_size
         layer = hidden * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
-        return cls(layers * layer, hidden * config["vocab_size"], layers * queries)
+        return cls(
+            layer_weights=layers * layer, head_weights=hidden * config["vocab_size"], attention_width=layers * queries
+        )
 
 
 def limit(machine: Machine, shape: Shape, precision: str, workload: Workload) -> float:
@@ -80,7 +89,8 @@ def limit(machine: Machine, shape: Shape, precision: str, workload: Workload) ->
 def built_probe() -> Iterator[Callable[[int], Machine]]:
     """Compiles the probe for this processor. Each call of it, with a number of threads, takes about two seconds."""
     with tempfile.TemporaryDirectory() as folder:
-        program, source = Path(folder, "probe"), Path(__file__).with_suffix(".cpp")
+        program = Path(folder, "probe")
+        source = Path(__file__).with_suffix(".cpp")
         native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
         flags = ["-std=c++17", "-O3", native, "-ffp-contract=fast", "-pthread"]
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)

@@ -1,4 +1,4 @@
-"""How much a dear request slows a stream beside it, against a plain request of the same size, on a running server.
+"""How much more an expensive request slows a stream than a plain one of the same size does, on a running server.
 
 python -m benchmarks.neighbours [CASE ...] [--url URL]
 
@@ -10,6 +10,7 @@ import asyncio
 import random
 import time
 from itertools import pairwise
+from typing import NamedTuple
 
 import msgspec
 import uvloop
@@ -18,25 +19,37 @@ from server.commands.bench.driver import Driver
 from server.commands.bench.workloads import Body, Workload
 from server.commands.client import ClientError, Endpoint
 
-_STREAM = Workload(1, 1, (4, 4), (256, 256), temperature=1.0)  # long, since a new one would queue behind a prompt
+# Long, since a new one would queue behind a prompt.
+_STREAM = Workload(clients=1, requests=1, prompt_tokens=(4, 4), output_tokens=(256, 256), temperature=1.0)
 _LETTER_BY_LETTER = 'start: letter+ "ZZZZZZ"\nletter: /[a-z]/ | " "'
-# Name: the prompt's length, the fields of both requests, and those of the dear one alone.
-CASES: dict[str, tuple[int, Body, Body]] = {
-    "bias": (8, {"n": 16, "max_tokens": 48}, {"logit_bias": dict.fromkeys(range(49_000), 0.5)}),
-    "stops": (
+
+
+class Case(NamedTuple):
+    """A plain request, and the fields that make it expensive."""
+
+    prompt_tokens: int
+    shared: Body  # the fields of both requests
+    expensive: Body
+
+
+CASES = {
+    "bias": Case(8, {"n": 16, "max_tokens": 48}, {"logit_bias": dict.fromkeys(range(49_000), 0.5)}),
+    "stops": Case(
         8,
         {"n": 16, "max_tokens": 48, "min_tokens": 48},
         {"stop_token_ids": list(range(9000, 49_000)), "structured_outputs": {"regex": "[a-z ]{900}"}},
     ),
-    "penalties": (4000, {"n": 32, "max_tokens": 24}, {"repetition_penalty": 1.1, "frequency_penalty": 0.5}),
-    "echo": (1000, {"n": 256, "max_tokens": 1}, {"echo": True, "logprobs": 20}),
-    "masks": (8, {"n": 32, "max_tokens": 12}, {"structured_outputs": {"grammar": _LETTER_BY_LETTER}}),
+    "penalties": Case(4000, {"n": 32, "max_tokens": 24}, {"repetition_penalty": 1.1, "frequency_penalty": 0.5}),
+    "echo": Case(1000, {"n": 256, "max_tokens": 1}, {"echo": True, "logprobs": 20}),
+    "masks": Case(8, {"n": 32, "max_tokens": 12}, {"structured_outputs": {"grammar": _LETTER_BY_LETTER}}),
 }
 
 
 async def beside(driver: Driver, body: Body) -> tuple[float, float]:
-    """The stream's tokens a second while the request runs, and its longest gap."""
-    encoded, arrivals, sent = msgspec.json.encode(body), list[float](), time.perf_counter()
+    """Sends a request beside a stream. Returns the stream's tokens a second meanwhile, and its longest gap."""
+    encoded = msgspec.json.encode(body)
+    arrivals: list[float] = []
+    sent = time.perf_counter()
 
     async def other() -> float:
         await driver.endpoint.request("POST", "/v1/completions", encoded)
@@ -56,13 +69,13 @@ async def run(url: str, names: list[str]) -> None:
     endpoint = Endpoint(url)
     driver = Driver(endpoint, await endpoint.first_model())
     for name in names:
-        length, shared, dear = CASES[name]
-        body = shared | {"prompt": random.choices(range(1000, 30_000), k=length), "ignore_eos": True}
-        if "echo" not in dear:  # caches the prompt, which an echo would read again, and compiles any grammar
-            primer = body | dear | {"n": 1, "min_tokens": 0, "max_tokens": 1}
+        case = CASES[name]
+        body = case.shared | {"prompt": random.choices(range(1000, 30_000), k=case.prompt_tokens), "ignore_eos": True}
+        if "echo" not in case.expensive:  # caches the prompt, which an echo would read again, and compiles any grammar
+            primer = body | case.expensive | {"n": 1, "min_tokens": 0, "max_tokens": 1}
             await endpoint.request("POST", "/v1/completions", msgspec.json.encode(primer))
         plain, plain_gap = await beside(driver, body)
-        slowed, gap = await beside(driver, body | dear)
+        slowed, gap = await beside(driver, body | case.expensive)
         figures = f"{plain:.1f} and {slowed:.1f} tokens/s, longest gaps {plain_gap:.2f} and {gap:.2f} s"
         print(f"{name:10} {figures}: {plain / slowed:.2f} times as slow", flush=True)
 

@@ -29,6 +29,7 @@ def open_pipeline(folder: str, threads: str, cache_precision: str) -> Any:
 
 
 def start(pipeline: Any, body: dict[str, Any]) -> Any:
+    """Submits one completion request, and returns its handle."""
     options = {"max_new_tokens": body["max_tokens"], "ignore_eos": True}
     if body["temperature"]:
         options |= {"do_sample": True, "temperature": body["temperature"], "top_p": body["top_p"]}
@@ -37,17 +38,20 @@ def start(pipeline: Any, body: dict[str, Any]) -> Any:
 
 
 def serve(pipeline: Any, bodies: list[dict[str, Any]], clients: int) -> None:
+    """Runs all the requests, with at most `clients` at a time."""
     unsent = iter(bodies)
     running: list[tuple[Any, int]] = []
     while True:
-        running += [(start(pipeline, b), b["max_tokens"]) for b in itertools.islice(unsent, clients - len(running))]
+        for body in itertools.islice(unsent, clients - len(running)):
+            running.append((start(pipeline, body), body["max_tokens"]))
         if not running:
             return
         pipeline.step()
         for handle, wanted in running.copy():
             if handle.get_status() != genai.GenerationStatus.RUNNING:
                 running.remove((handle, wanted))
-                if (made := sum(len(output.generated_ids) for output in handle.read_all())) != wanted:
+                made = sum(len(output.generated_ids) for output in handle.read_all())
+                if made != wanted:
                     sys.exit(f"A reply has {made} tokens where {wanted} were asked for.")
 
 

@@ -20,11 +20,16 @@ from server.startup.tokenizer_files import load_tokenizer
 from server.text.choice_text import Detokenizer, StopStrings
 from server.text.tokenizer import Tokenizer
 
-SEQUENCES, REPLY_TOKENS = (32, 320), (128, 1280)
-PROMPT_TOKENS, STEP_TOKENS, TRIES = 32, 512, 3
+SEQUENCES = (32, 320)
+REPLY_TOKENS = (128, 1280)
+PROMPT_TOKENS = 32
+STEP_TOKENS = 512
+TRIES = 3
 
 
 class EndlessMemory:
+    """Stands in for the cache's storage, and always has room."""
+
     def grow(self, blocks: int, insist: bool) -> bool:
         return True
 
@@ -64,7 +69,8 @@ def detokenize(texts: list[list[int]], tokenizer: Tokenizer) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer, rng = load_tokenizer(fetch_model(parser.parse_args().model, weights=False)), random.Random(0)
+    tokenizer = load_tokenizer(fetch_model(parser.parse_args().model, weights=False))
+    rng = random.Random(0)
     print(f"Microseconds for each output token, the best of {TRIES}\nsequences  tokens  scheduler  detokenizer")
     for sequences, tokens in itertools.product(SEQUENCES, REPLY_TOKENS):
         texts = [rng.choices(range(tokenizer.size), k=PROMPT_TOKENS + tokens) for _ in range(sequences)]

@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("prose.txt"), metavar="FILE")
     parser.add_argument("--tokens", type=int, default=7168, metavar="N", help="The most to read. Default: 7168.")
     args = parser.parse_args()
-    settings, text = load_settings(args), args.text.read_text(encoding="utf-8-sig")
+    settings = load_settings(args)
+    text = args.text.read_text(encoding="utf-8-sig")
     models = ModelSet(settings, serving=True)
     tokens = models.tokenizer.encode(text, add_special_tokens=True)[: args.tokens]
     quantized = bool(models.target.spec.stored)

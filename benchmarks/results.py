@@ -9,11 +9,16 @@ import msgspec
 from benchmarks.machine import BITS, Machine, Shape, limit
 from server.commands.bench.workloads import STANDARD
 
-OURS, OPENVINO, LLAMA = SERVERS = ("Octavo", "OpenVINO", "llama.cpp")
+OURS = "Octavo"
+OPENVINO = "OpenVINO"
+LLAMA = "llama.cpp"
+SERVERS = (OURS, OPENVINO, LLAMA)
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """One server's speed in one round of one workload: a line of the file."""
+
     time: str
     model: str
     precision: str
@@ -27,6 +32,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Speed:
+    """A speed, or with `is_bound` only an upper bound on it, where the server was given up."""
+
     tokens_per_s: float
     is_bound: bool
 
@@ -37,11 +44,14 @@ class Speed:
         return cls(statistics.median(speeds), any(each.gave_up and each.tokens_per_s >= middle for each in rounds))
 
     def __str__(self) -> str:
-        return f"{'below ' * self.is_bound}{self.tokens_per_s:,.{int(self.tokens_per_s < 100)}f}"
+        figure = f"{self.tokens_per_s:,.1f}" if self.tokens_per_s < 100 else f"{self.tokens_per_s:,.0f}"
+        return f"below {figure}" if self.is_bound else figure
 
 
 @dataclass(frozen=True)
 class Cell:
+    """The servers' median speeds on one workload at one precision: a row of the table."""
+
     precision: str
     workload: str
     speeds: dict[str, Speed]
@@ -50,14 +60,17 @@ class Cell:
 
     @property
     def ratio(self) -> str:
+        """Octavo's speed over the best peer's, as text."""
         peers = [self.speeds[name] for name in rivals(self.precision) if name in self.speeds]
         if not peers or OURS not in self.speeds:
             return "-"
         best = max(peers, key=lambda speed: speed.tokens_per_s)
-        return f"{'above ' * best.is_bound}{self.speeds[OURS].tokens_per_s / best.tokens_per_s:.2f}"
+        figure = f"{self.speeds[OURS].tokens_per_s / best.tokens_per_s:.2f}"
+        return f"above {figure}" if best.is_bound else figure
 
     @property
     def share(self) -> str:
+        """Octavo's share of the machine's limit, as text."""
         return f"{self.speeds[OURS].tokens_per_s / self.limit:.0%}" if OURS in self.speeds else "-"
 
 
@@ -79,22 +92,33 @@ def read(path: Path) -> list[Measurement]:
 
 
 def best_machine(measurements: list[Measurement]) -> Machine:
+    """The highest figure of each kind that the probe gave beside these measurements."""
     return Machine(*map(max, zip(*(astuple(each.machine) for each in measurements), strict=True)))
 
 
 def cells(measurements: list[Measurement], model: str) -> list[Cell]:
+    """Sums up a model's measurements, with a cell for each precision and workload that it has."""
     found = []
     for precision in BITS:
         for name, workload in STANDARD.items():
-            if own := [m for m in measurements if (m.model, m.precision, m.workload) == (model, precision, name)]:
-                rounds = {server: its for server in SERVERS if (its := [m for m in own if m.server == server])}
-                speeds = {server: Speed.median(its) for server, its in rounds.items()}
-                most = limit(best_machine(own), own[0].shape, precision, workload)
-                found.append(Cell(precision, name, speeds, most, min(map(len, rounds.values()))))
+            own = [m for m in measurements if (m.model, m.precision, m.workload) == (model, precision, name)]
+            if not own:
+                continue
+            by_server = {server: [each for each in own if each.server == server] for server in SERVERS}
+            rounds = {server: its for server, its in by_server.items() if its}
+            cell = Cell(
+                precision=precision,
+                workload=name,
+                speeds={server: Speed.median(its) for server, its in rounds.items()},
+                limit=limit(best_machine(own), own[0].shape, precision, workload),
+                rounds=min(map(len, rounds.values())),
+            )
+            found.append(cell)
     return found
 
 
 def markdown(measurements: list[Measurement]) -> str:
+    """Lays the measurements out as a table for each model."""
     headings = ["Precision", "Workload", *SERVERS, "Ratio", "Machine's limit", "Share of limit", "Rounds"]
     tables = []
     for model in dict.fromkeys(each.model for each in measurements):

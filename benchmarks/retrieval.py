@@ -17,19 +17,26 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from benchmarks.contenders import HttpServer
 
-_TEXTS, _ROUNDS, _QUERY = 128, 3, "why does the tide come in twice a day"
+_TEXTS = 128
+_ROUNDS = 3
+_QUERY = "why does the tide come in twice a day"
 _WORDS = (Path(__file__).parent / "prose.txt").read_text().split()
 _REST_SECONDS = 0.3  # for the other side's threads to stop spinning
-Call = Callable[[list[str]], Any]
+TextsFunction = Callable[[list[str]], Any]
 
 
 def mixed_texts(rng: random.Random) -> list[str]:
-    """From 4 to 180 words, with as many between 4 and 8 as between 90 and 180."""
+    """Random passages of 4 to 180 words, with as many between 4 and 8 as between 90 and 180."""
     lengths = [int(4 * 45 ** rng.random()) for _ in range(_TEXTS)]
-    return [" ".join(_WORDS[(start := rng.randrange(len(_WORDS) - length)) : start + length]) for length in lengths]
+    texts = []
+    for length in lengths:
+        start = rng.randrange(len(_WORDS) - length)
+        texts.append(" ".join(_WORDS[start : start + length]))
+    return texts
 
 
-def rate(call: Call, texts: list[str], size: int) -> float:
+def rate(call: TextsFunction, texts: list[str], size: int) -> float:
+    """Texts a second, when `call` is given `size` of them at a time."""
     time.sleep(_REST_SECONDS)
     started = time.perf_counter()
     for first in range(0, len(texts), size):
@@ -37,13 +44,14 @@ def rate(call: Call, texts: list[str], size: int) -> float:
     return len(texts) / (time.perf_counter() - started)
 
 
-def compare(work: str, ours: Call, theirs: Call) -> None:
+def compare(work: str, ours: TextsFunction, theirs: TextsFunction) -> None:
     rng = random.Random(0)
     for size in (1, 32, _TEXTS):
-        rounds = [
-            [rate(call, texts, size) for call in (ours, theirs)]
-            for texts in (mixed_texts(rng) for _ in range(1 + _ROUNDS))
-        ][1:]
+        rounds = []
+        for _ in range(1 + _ROUNDS):
+            texts = mixed_texts(rng)
+            rounds.append((rate(ours, texts, size), rate(theirs, texts, size)))
+        del rounds[0]  # which warmed up
         own, peer = map(statistics.median, zip(*rounds, strict=True))
         ratio = statistics.median(one / other for one, other in rounds)
         print(f"{work:10}{size:4} in a call: {own:6.1f} against {peer:6.1f} texts/s, {ratio:.2f} times", flush=True)
@@ -54,12 +62,11 @@ def main() -> None:
     parser.add_argument("--embedding-model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--reranker-model", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     args = parser.parse_args()
-    embedder, reranker = (
-        SentenceTransformer(args.embedding_model, device="cpu"),
-        CrossEncoder(args.reranker_model, device="cpu"),
-    )
+    embedder = SentenceTransformer(args.embedding_model, device="cpu")
+    reranker = CrossEncoder(args.reranker_model, device="cpu")
     command = [sys.executable, "-m", "server", "serve", args.embedding_model, "--reranker-model", args.reranker_model]
-    (server := HttpServer("Octavo", command)).start(warm=False)
+    server = HttpServer("Octavo", command)
+    server.start(warm=False)
     try:
         cut = {"truncate_prompt_tokens": -1}
         compare(

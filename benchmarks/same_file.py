@@ -16,18 +16,22 @@ from pathlib import Path
 
 from benchmarks.contenders import HttpServer
 from benchmarks.results import LLAMA, OURS
-from benchmarks.side_by_side import LLAMA_FLAGS, QUANTIZED_WORKLOADS, llama, sittings
+from benchmarks.side_by_side import LLAMA_FLAGS, QUANTIZED_WORKLOADS, llama, workload_groups
 from config.machine import default_threads
 from engine.models.checkpoints.gguf.header import shard_names
 from server.commands.bench.workloads import STANDARD
 
 
 def _memory(field: str) -> int:
+    """A figure of this process's memory from /proc, in bytes."""
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def load(file: str, threads: int) -> None:
-    """For a fresh process. The file is read once before, so that it is in the page cache."""
+    """Prints the time and the memory that loading a file takes. It must run in a fresh process.
+
+    The file is read once before, so that it is in the page cache.
+    """
     import torch
 
     import engine.kernels.cpu.backend
@@ -45,11 +49,14 @@ def load(file: str, threads: int) -> None:
             while piece := stream.read(1 << 20):
                 size += len(piece)
     torch.set_num_threads(threads)
-    settings, spec = Settings(device="cpu", threads=threads, log_level="error"), read_spec(Path(file))
+    settings = Settings(device="cpu", threads=threads, log_level="error")
+    spec = read_spec(Path(file))
     configure_logs(settings)
-    before, started = _memory("VmRSS"), time.perf_counter()
+    before = _memory("VmRSS")
+    started = time.perf_counter()
     loaded = Engine(settings, Start({}, GeneratorModel(spec, file, spec.vocab_size)))
-    seconds, resident = time.perf_counter() - started, _memory("VmRSS") - before
+    seconds = time.perf_counter() - started
+    resident = _memory("VmRSS") - before
     print(
         f"  {size / 1e9:.3f} GB load at {size / seconds / 1e6:.0f} MB/s. The process grew by {resident / size:.3f} "
         f"times the file, where the plan counts {weight_bytes(spec, loaded.plan.precision) / size:.3f}. "
@@ -59,6 +66,7 @@ def load(file: str, threads: int) -> None:
 
 
 def compare(args: argparse.Namespace, file: str, names: list[str]) -> None:
+    """Prints both servers' median speeds on the named workloads."""
     flags = ["--device", "cpu", "--threads", str(args.threads), "--speculative", "off"]
     ours = HttpServer(OURS, [sys.executable, "-m", "server", "serve", file, *flags])
     peer = llama(args, file, names)
@@ -67,12 +75,15 @@ def compare(args: argparse.Namespace, file: str, names: list[str]) -> None:
             running.callback(server.stop)
             server.start()
         for name in names:
-            workload, rounds = STANDARD[name], []
+            workload = STANDARD[name]
+            rounds = []
             for _ in range(args.rounds):
                 seed = str(time.time_ns())
-                own, other = (
-                    workload.counted_tokens() / (each.seconds(workload, seed, None) or 0) for each in (ours, peer)
-                )
+                own_seconds = ours.seconds(workload, seed, None)
+                other_seconds = peer.seconds(workload, seed, None)
+                assert own_seconds and other_seconds, "there is no time limit"
+                own = workload.counted_tokens() / own_seconds
+                other = workload.counted_tokens() / other_seconds
                 rounds.append((own, other, own / other))
             own, other, ratio = map(statistics.median, zip(*rounds, strict=True))
             print(f"  {name:8} {OURS} {own:.1f}, {LLAMA} {other:.1f} tokens/s, ratio {ratio:.2f}", flush=True)
@@ -92,8 +103,9 @@ def main() -> None:
         print(os.path.basename(file), flush=True)
         with multiprocessing.get_context("spawn").Pool(1) as fresh:
             fresh.apply(load, (file, args.threads))
-        for names in sittings(args.workloads) if args.llama_server else []:
-            compare(args, file, names)
+        if args.llama_server:
+            for names in workload_groups(args.workloads):
+                compare(args, file, names)
 
 
 if __name__ == "__main__":

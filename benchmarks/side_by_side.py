@@ -65,34 +65,43 @@ def read_arguments() -> argparse.Namespace:
     return args
 
 
-def sittings(names: list[str]) -> list[list[str]]:
-    """The long workloads get servers of their own: llama.cpp would make every client's slot that long."""
-    return [own for usual in (True, False) if (own := [name for name in names if (name in USUAL) == usual])]
+def workload_groups(names: list[str]) -> list[list[str]]:
+    """Splits the workloads into the usual ones and the long ones.
+
+    Each group gets servers of its own, since llama.cpp would make every client's slot as long as the longest.
+    """
+    usual = [name for name in names if name in USUAL]
+    long = [name for name in names if name not in USUAL]
+    return [group for group in (usual, long) if group]
 
 
 def llama(args: argparse.Namespace, gguf: str, names: list[str]) -> HttpServer:
-    slots, context = max(STANDARD[name].clients for name in names), max(STANDARD[name].context for name in names)
+    """llama.cpp's server, with enough slots and context for the named workloads."""
+    slots = max(STANDARD[name].clients for name in names)
+    context = max(STANDARD[name].context for name in names)
     sizes = ["-t", str(args.threads), "-np", str(slots), "-c", str(slots * (context + 256))]
     return HttpServer(LLAMA, [args.llama_server, "-m", gguf, *sizes, *shlex.split(args.llama_flags)])
 
 
 def contenders(args: argparse.Namespace, precision: str, names: list[str]) -> list[Contender]:
-    """OpenVINO comes before llama.cpp, which is the likelier to be given up."""
+    """The servers that have a model at this precision. llama.cpp is last, as the likeliest to be given up."""
     threads = str(args.threads)
     command = [sys.executable, "-m", "server", "serve", args.model, "--device", "cpu", "--threads", threads]
     command += ["--speculative", "off"]
-    command += [] if precision == "16-bit" else ["--quantization", precision]
-    field: list[Contender] = [HttpServer(OURS, command + shlex.split(args.octavo_flags))]
+    if precision != "16-bit":
+        command += ["--quantization", precision]
+    servers: list[Contender] = [HttpServer(OURS, command + shlex.split(args.octavo_flags))]
     if folder := dict(args.openvino_model).get(precision):
         script = str(Path(__file__).with_name("openvino_peer.py"))
         cache = (OPENVINO_CACHE | dict(args.openvino_cache))[precision]
-        field.append(OpenVino(OPENVINO, [args.openvino_python, script, folder, threads, cache]))
+        servers.append(OpenVino(OPENVINO, [args.openvino_python, script, folder, threads, cache]))
     if gguf := dict(args.gguf).get(precision):
-        field.append(llama(args, gguf, names))
-    return field
+        servers.append(llama(args, gguf, names))
+    return servers
 
 
 def time_limit(args: argparse.Namespace, precision: str, workload: str, server: str) -> float | None:
+    """The seconds after which a peer is given up, by the other peer's best so far. None for no limit."""
     if server == OURS or not args.give_up_after:
         return None
     speeds = [
@@ -105,22 +114,37 @@ def time_limit(args: argparse.Namespace, precision: str, workload: str, server: 
 
 
 def compare(args: argparse.Namespace, precision: str, names: list[str], probe: Callable[[int], Machine]) -> None:
-    shape, field = Shape.of(args.model), contenders(args, precision, names)
+    """Measures every server on the named workloads, in turns, and adds each result to the file."""
+    shape = Shape.of(args.model)
+    servers = contenders(args, precision, names)
     with contextlib.ExitStack() as running:
-        for contender in field:
+        for contender in servers:
             running.callback(contender.stop)
             contender.start()
         for name in names * args.rounds:
-            workload, seed, machine = STANDARD[name], str(time.time_ns()), probe(args.threads)
+            workload = STANDARD[name]
+            seed = str(time.time_ns())
+            machine = probe(args.threads)
             print(f"{precision} {name}: {machine}", file=sys.stderr)
-            for contender in field:
+            for contender in servers:
                 allowed = time_limit(args, precision, name, contender.name)
                 taken = contender.seconds(workload, seed, allowed)
                 seconds = taken or allowed
                 assert seconds
-                speed, gave_up = round(workload.counted_tokens() / seconds, 2), taken is None
+                speed = round(workload.counted_tokens() / seconds, 2)
+                gave_up = taken is None
                 now = datetime.now(UTC).isoformat(timespec="seconds")
-                found = Measurement(now, args.model, precision, name, contender.name, speed, gave_up, machine, shape)
+                found = Measurement(
+                    time=now,
+                    model=args.model,
+                    precision=precision,
+                    workload=name,
+                    server=contender.name,
+                    tokens_per_s=speed,
+                    gave_up=gave_up,
+                    machine=machine,
+                    shape=shape,
+                )
                 results.append(args.file, found)
                 print(f"  {contender.name:10} {Speed(speed, gave_up)} tokens/s", file=sys.stderr)
 
@@ -133,7 +157,7 @@ def main() -> None:
         with built_probe() as probe:
             for precision in args.precisions:
                 chosen = args.workloads or (list(STANDARD) if precision == "16-bit" else QUANTIZED_WORKLOADS)
-                for names in sittings(chosen):
+                for names in workload_groups(chosen):
                     compare(args, precision, names, probe)
     print(results.markdown(results.read(args.file)))
 

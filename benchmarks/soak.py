@@ -29,11 +29,14 @@ from benchmarks.soak_requests import BAD, CHAT, Answer, good_requests
 
 _PATIENCE = 300  # seconds; whatever takes longer has hung
 _FLAT = 1.05  # the last third's peak memory over the middle third's
-_DROPPED, _BAD = 0.12, 0.08  # shares of all requests
+_DROPPED = 0.12  # the share of all requests
+_BAD = 0.08  # likewise
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The sizes of a run. Each field is also a flag."""
+
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     seconds: float = 600
     requests: int = 0  # if not 0, the run ends after this many instead
@@ -48,11 +51,14 @@ class Plan:
 
 @dataclass
 class Report:
+    """What a run counted, and what went wrong."""
+
     counts: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
     memory: list[tuple[float, int, int]] = field(default_factory=list)  # progress, the front end's bytes, the worker's
 
     def peaks(self, third: int) -> list[int]:
+        """The front end's and the worker's peak memory in one third of the run, counted from 0."""
         samples = [sizes for progress, *sizes in self.memory if min(2, int(3 * progress)) == third]
         return [max(sizes) for sizes in zip(*samples, strict=True)]
 
@@ -70,13 +76,18 @@ async def _until(condition: Callable[[], object]) -> None:
 
 
 class Soak:
+    """One run: a server of its own, its clients, and the killing of its workers."""
+
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._report = plan, Report()
+        self._plan = plan
+        self._report = Report()
         self._bodies = good_requests(plan.distinct, random.Random(plan.seed))
-        for body in self._bodies[::2] if plan.adapter else ():
-            body["model"] = "adapter"
+        if plan.adapter:
+            for body in self._bodies[::2]:
+                body["model"] = "adapter"
         self._starts: list[dict[str, Any]] = []  # the log event of each worker that became ready
-        self._began, self._sent = 0.0, 0
+        self._began = 0.0
+        self._sent = 0
 
     async def run(self) -> Report:
         with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +97,8 @@ class Soak:
         plan = self._plan
         flags = ["--port", "0", "--log-format", "json", "--kv-cache-budget", plan.kv_cache_budget]
         flags += ["--device", "cpu"]  # only there is an answer the same under any load
-        flags += ["--lora-modules", f"adapter={plan.adapter}"] * bool(plan.adapter)
+        if plan.adapter:
+            flags += ["--lora-modules", f"adapter={plan.adapter}"]
         if plan.disk_cache_budget != "0":
             flags += ["--data-dir", folder, "--disk-cache-budget", plan.disk_cache_budget]
         command = [sys.executable, "-P", "-m", "server", "serve", plan.model, *flags, "--host", "127.0.0.1"]
@@ -99,7 +111,8 @@ class Soak:
             await _until(lambda: self._starts or reading.done())
             if not self._starts:
                 raise SystemExit(f"The server did not start: {self._report.faults}")
-            url, limits = self._starts[0]["url"], httpx.Limits(max_connections=None, max_keepalive_connections=0)
+            url = self._starts[0]["url"]
+            limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
             async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits, trust_env=False) as self._http:
                 await self._soak(server.pid)
             server.terminate()
@@ -120,6 +133,7 @@ class Soak:
                 self._report.faults.append(f"the server logged {line.decode()[:500]}")
 
     async def _soak(self, front_pid: int) -> None:
+        """Records each request's answer alone, and then runs the load."""
         self._alone = []
         for body in self._bodies:
             await self._http.post("/v1/cache/reset")
@@ -131,22 +145,24 @@ class Soak:
 
     @property
     def _progress(self) -> float:
+        """The share of the run that is done, from 0 to 1."""
         plan = self._plan
         return self._sent / plan.requests if plan.requests else (time.monotonic() - self._began) / plan.seconds
 
     async def _client(self, rng: random.Random) -> None:
+        """Sends requests until the run ends: bad ones, ones that it drops, and ones whose answers it compares."""
         while self._progress < 1:
             self._sent += 1
-            roll, place = rng.random(), rng.randrange(len(self._bodies))
+            roll = rng.random()
+            place = rng.randrange(len(self._bodies))
             streamed = {"stream": True, "stream_options": {"include_usage": True}}
             body = self._bodies[place] | (streamed if rng.random() < 0.7 else {})
             try:
                 async with asyncio.timeout(_PATIENCE):
                     if roll < _BAD:
                         path, content, status = rng.choice(BAD)
-                        self._expect(
-                            f"{content[:60]!r}", (await self._http.post(path, content=content)).status_code, status
-                        )
+                        reply = await self._http.post(path, content=content)
+                        self._expect(f"{content[:60]!r}", reply.status_code, status)
                         self._report.counts["bad"] += 1
                     elif roll < _BAD + _DROPPED:
                         await self._drop(body | streamed, rng)
@@ -159,7 +175,7 @@ class Soak:
                 await asyncio.sleep(1)
 
     async def _drop(self, body: dict[str, Any], rng: random.Random) -> None:
-        """Leaves after a few lines, or sooner, while the request may still be waiting."""
+        """Starts a stream and leaves after a few lines, or sooner, while the request may still be waiting."""
         lines = rng.randint(1, 16)
         with contextlib.suppress(TimeoutError):
             async with (
@@ -167,12 +183,15 @@ class Soak:
                 self._http.stream("POST", CHAT, json=body) as reply,
             ):
                 async for _ in reply.aiter_lines():
-                    if not (lines := lines - 1):
+                    lines -= 1
+                    if lines == 0:
                         break
         self._report.counts["dropped"] += 1
 
     async def _kill(self) -> None:
-        rng, kills = random.Random(self._plan.seed), self._plan.kills
+        """Kills the worker at roughly even intervals."""
+        rng = random.Random(self._plan.seed)
+        kills = self._plan.kills
         for done in range(kills):
             await self._kill_at((done + rng.uniform(0.7, 1.3)) / (kills + 1))
 
@@ -184,13 +203,14 @@ class Soak:
         self._report.counts["kills"] += 1
 
     async def _watch(self, front_pid: int) -> None:
+        """Samples both processes' memory until the run ends."""
         while (progress := self._progress) < 1:
             sizes = _resident_bytes(front_pid), _resident_bytes(self._starts[-1]["worker_pid"])
             self._report.memory.append((progress, *sizes))
             await asyncio.sleep(0.5)
 
     async def _check_idle(self) -> None:
-        """The reset waits for a step, so the worker has seen every abort before it."""
+        """Checks that nothing is left. The reset waits for a step, so the worker has seen every abort before it."""
         await asyncio.sleep(0.5)
         await self._http.post("/v1/cache/reset")
         stats = (await self._http.get("/v1/cache/stats")).json()
@@ -219,7 +239,7 @@ def main() -> int:
     if not report.counts["preemptions"]:
         report.faults.append("nothing was preempted, so lower --kv-cache-budget")
     print(*report.faults[:20], f"{len(report.faults)} faults", sep="\n")
-    return bool(report.faults)
+    return 1 if report.faults else 0
 
 
 if __name__ == "__main__":

@@ -35,12 +35,14 @@ BAD = [  # each with the status that it must get
 
 
 def good_requests(count: int, rng: random.Random) -> list[dict[str, Any]]:
-    """Chats with each kind of state that a restart has to carry over. Half share a system prompt."""
+    """Makes chats with each kind of state that a restart has to carry over. Half share a system prompt."""
     words = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8").split()
     bodies = []
     for place in range(count):
         start = rng.randrange(len(words) - 40)
-        messages = [{"role": "system", "content": " ".join(words[:50])}] * rng.randrange(2)
+        messages = []
+        if rng.randrange(2):
+            messages.append({"role": "system", "content": " ".join(words[:50])})
         messages.append({"role": "user", "content": " ".join(words[start : start + rng.randint(3, 40)])})
         body = {"messages": messages, "max_tokens": rng.randint(16, 56), "temperature": 0.9, "seed": place}
         bodies.append(body | _FEATURES[place % len(_FEATURES)])
@@ -56,14 +58,10 @@ class Answer:
 
     @classmethod
     def of(cls, text: str) -> "Answer":
-        """From a whole reply or a stream. Raises ValueError for an error, or a stream that was cut short."""
-        chunks = [text]
-        if not text.startswith("{"):
-            *chunks, last = [event[6:] for event in text.split("\n\n") if event.startswith("data: ")] or [""]
-            if last != "[DONE]" and not last.startswith('{"error"'):
-                raise ValueError("the stream was cut short")
-            chunks += [last] * (last != "[DONE]")
-        choices, tokens = defaultdict[int, str](str), 0
+        """Reads a whole reply or a stream. Raises ValueError for an error, or a stream that was cut short."""
+        chunks = [text] if text.startswith("{") else _stream_events(text)
+        choices = defaultdict[int, str](str)
+        tokens = 0
         for chunk in map(json.loads, chunks):
             if "error" in chunk:
                 raise ValueError(chunk["error"]["message"])
@@ -74,3 +72,13 @@ class Answer:
                 pieces = [said.get("content"), *(f.get(part) for f in calls for part in ("name", "arguments"))]
                 choices[choice["index"]] += "".join(filter(None, [*pieces, choice.get("finish_reason")]))
         return cls(dict(choices), tokens)
+
+
+def _stream_events(text: str) -> list[str]:
+    """The data of a stream's events, without its [DONE]. Raises ValueError unless it ends in that or in an error."""
+    events = [event.removeprefix("data: ") for event in text.split("\n\n") if event.startswith("data: ")]
+    if events and events[-1] == "[DONE]":
+        return events[:-1]
+    if events and events[-1].startswith('{"error"'):
+        return events
+    raise ValueError("the stream was cut short")

@@ -56,6 +56,8 @@ TASKS = {
 
 @dataclass
 class Run:
+    """One engine's time and replies on one task."""
+
     engine: Engine
     seconds: float = 0.0
     made: int = 0
@@ -75,7 +77,8 @@ def main() -> None:
     tokenizer = load_tokenizer(fetch_model(settings.model, weights=True)).pretrained
     engines = open_engine(settings, speculative="off"), open_engine(settings)
     for name, (messages, most) in TASKS.items():
-        plain, fast = runs = [Run(engine) for engine in engines]
+        runs = [Run(engine) for engine in engines]
+        plain, fast = runs
         before = fast.engine.stats()
         for request, message in enumerate(messages):
             chat = tokenizer.apply_chat_template([{"role": "user", "content": message}], add_generation_prompt=True)

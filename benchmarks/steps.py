@@ -3,8 +3,10 @@
 python -m benchmarks.steps [MODEL] [any flag of octavo serve]
 """
 
+import math
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
 
@@ -14,21 +16,32 @@ from engine.kernels.cpu.backend import CpuBackend
 from engine.messages import Submit
 from engine.sampling import Sampling
 
-# Name: rows, tokens that they share, tokens of their own, temperature.
+
+class Decode(NamedTuple):
+    """A batch of sequences that are decoding."""
+
+    rows: int
+    own_tokens: int
+    shared_tokens: int = 0  # of a common prefix
+    temperature: float = 0.0
+
+
 DECODES = {
-    "1 row": (1, 0, 64, 0.0),
-    "4 rows": (4, 0, 32, 0.0),
-    "8 rows": (8, 0, 32, 0.0),
-    "16 rows": (16, 0, 32, 0.0),
-    "32 rows of 96, sampled": (32, 0, 96, 0.8),
-    "16 rows after 2,048 shared": (16, 2048, 8, 0.0),
+    "1 row": Decode(rows=1, own_tokens=64),
+    "4 rows": Decode(rows=4, own_tokens=32),
+    "8 rows": Decode(rows=8, own_tokens=32),
+    "16 rows": Decode(rows=16, own_tokens=32),
+    "32 rows of 96, sampled": Decode(rows=32, own_tokens=96, temperature=0.8),
+    "16 rows after 2,048 shared": Decode(rows=16, own_tokens=8, shared_tokens=2048),
 }
 STEPS = 12
 
 
 def measure(engine: Engine, name: str, steps: int) -> None:
+    """Runs some steps, and prints their mean time and each kernel's part of it."""
     assert isinstance(engine.backend, CpuBackend)
-    before, times = engine.backend.device.seconds, []
+    before = engine.backend.device.seconds
+    times = []
     for _ in range(steps):
         started = time.perf_counter()
         engine.step()
@@ -47,9 +60,10 @@ def main() -> None:
     prompt = random_tokens(2048)
     engine.scheduler.submit(Submit(0, prompt, Sampling(max_tokens=1, temperature=0.0)))
     chunk = settings.max_num_batched_tokens
-    measure(engine, f"{chunk} of a 2,048 prompt", -(-len(prompt) // chunk))
-    for name, (rows, shared, own, temperature) in DECODES.items():
-        start_decoding(engine, [prompt[:shared] + random_tokens(own) for _ in range(rows)], temperature)
+    measure(engine, f"{chunk} of a 2,048 prompt", math.ceil(len(prompt) / chunk))
+    for name, decode in DECODES.items():
+        prompts = [prompt[: decode.shared_tokens] + random_tokens(decode.own_tokens) for _ in range(decode.rows)]
+        start_decoding(engine, prompts, decode.temperature)
         measure(engine, name, STEPS)
         engine.scheduler.abort(0)
 

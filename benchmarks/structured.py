@@ -43,6 +43,7 @@ LOADS: dict[str, dict[str, Any]] = {
 
 
 def ask(port: int, body: dict[str, Any]) -> None:
+    """Sends one chat request, and raises unless its reply has all of `max_tokens`."""
     connection = http.client.HTTPConnection("127.0.0.1", port)
     connection.request("POST", "/v1/chat/completions", json.dumps(body))
     reply = connection.getresponse().read().decode()
@@ -65,11 +66,13 @@ def measure(port: int, fields: dict[str, Any]) -> float:
 
 
 def wait_for_port(server: subprocess.Popen[str]) -> int:
+    """Reads the server's log until it is ready, and returns its port."""
     assert server.stderr is not None
     lines = []
     for line in server.stderr:
         lines.append(line)
-        if line.startswith("{") and (event := json.loads(line))["event"] == "ready":
+        event = json.loads(line) if line.startswith("{") else {}
+        if event.get("event") == "ready":
             threading.Thread(target=server.stderr.read, daemon=True).start()  # a full pipe would block the server
             return int(event["port"])
     sys.exit("".join(lines))
