@@ -11,73 +11,89 @@ from config.loading import read_settings
 from config.logs import configure_logs, log_writer
 from config.models_file import read_models_file
 from config.report import log_changed_settings, log_ignored_settings, log_unneeded_flags
+from config.settings import Settings
 from config.version import __version__
-from config.vllm_command import from_vllm
+from config.vllm_command import UnneededFlag, from_vllm
 from server.commands.bench.command import add_bench_flags, run_bench
 from server.commands.local_server import add_server_flags, aim_at_server
 from server.commands.ray import add_ray_flags, run_ray
 from server.startup.transformers_import import prepare_transformers
 
-_WITH_SETTINGS = (["serve"], ["plan"], ["ray"])
+_WITH_SETTINGS = ("serve", "plan", "ray")
+_UNRECOGNIZED = "unrecognized arguments:"
+_AMBIGUOUS_WITH_VALUE = re.compile(r"(?<=^ambiguous option: )([^=]*)=.*(?= could match)")
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors name only flags, since what follows a misspelt flag may be a key."""
+
     def error(self, message: str) -> NoReturn:
-        """What follows a misspelt flag may be a key, so only the flags are named."""
-        if message.startswith("unrecognized arguments:"):
-            message = re.sub(r"(?<=:).*", _only_flags, message, count=1, flags=re.DOTALL)
-        super().error(re.sub(r"(?<=^ambiguous option: )([^=]*)=.*(?= could match)", r"\1", message))
-
-
-def _only_flags(words: re.Match[str]) -> str:
-    return "".join(f" {word.partition('=')[0]}" if word.startswith("--") else " ..." for word in words[0].split())
+        if message.startswith(_UNRECOGNIZED):
+            words = message.removeprefix(_UNRECOGNIZED).split()
+            flags = [word.partition("=")[0] if word.startswith("--") else "..." for word in words]
+            message = " ".join([_UNRECOGNIZED, *flags])
+        super().error(_AMBIGUOUS_WITH_VALUE.sub(r"\1", message))
 
 
 def run_command() -> int:
+    """Runs the command in `sys.argv`. Returns its exit status: 2 for a bad setting, and 1 for a failed start."""
+    words = sys.argv[1:]
     try:
-        words, unneeded = from_vllm(sys.argv[1:]) if sys.argv[1:2] in _WITH_SETTINGS else (sys.argv[1:], [])
-        args = _parser().parse_args(spell_out_switches(words))
-        if args.command in ("chat", "bench"):
-            from server.commands.chat import run_chat
-
-            aim_at_server(args)
-            return run_chat(args) if args.command == "chat" else run_bench(args)
-        loaded = read_settings(args)
-        settings = loaded.settings
-        if settings.models and args.command == "ray":
-            raise SettingError(
-                "`octavo ray` serves one model, so models must be unset. Deploy each under its own name."
-            )
-        if settings.data_dir and args.command == "ray":
-            raise SettingError(
-                "`octavo ray` keeps nothing on disk, since its replicas come and go on any host, so data-dir must be "
-                "unset. Use `octavo serve` for files, batches and the disk cache."
-            )
-        tables = read_models_file(settings) if settings.models else {}
-        configure_logs(settings)
-        log_ignored_settings(loaded)
-        log_unneeded_flags(unneeded)
-        # A model's own code may import torch.
-        prepare_transformers(with_torch=any(each.trust_remote_code for each in (settings, *tables.values())))
-        if args.command == "plan" and tables:
-            from server.commands.plan_of_models import run_plan_of_models
-
-            return run_plan_of_models(settings, tables, args.json)
-        if args.command == "plan":
-            from server.commands.plan import run_plan
-
-            return run_plan(settings, args.json)
-        log_changed_settings(loaded)
-        if args.command == "ray":
-            return run_ray(settings, args)
-        from server.commands.serve import run_serve, run_serve_models
-
-        return run_serve_models(settings, tables) if tables else run_serve(settings)
+        if words and words[0] in _WITH_SETTINGS:
+            respelled = from_vllm(words)
+            return _run_with_settings(_parser().parse_args(spell_out_switches(respelled.words)), respelled.unneeded)
+        return _run_client(_parser().parse_args(words))
     except (SettingError, StartupError) as error:
         log_writer().write(f"octavo: {error}")  # after the log's last lines, and without waiting for a full pipe
         return 2 if isinstance(error, SettingError) else 1
     except KeyboardInterrupt:
         return 130
+
+
+def _run_client(args: argparse.Namespace) -> int:
+    """Runs `chat` or `bench`, which call a running server."""
+    from server.commands.chat import run_chat
+
+    aim_at_server(args)
+    return run_chat(args) if args.command == "chat" else run_bench(args)
+
+
+def _run_with_settings(args: argparse.Namespace, unneeded: list[UnneededFlag]) -> int:
+    """Runs `serve`, `plan` or `ray`."""
+    loaded = read_settings(args)
+    settings = loaded.settings
+    if args.command == "ray":
+        _check_settings_for_ray(settings)
+    tables = read_models_file(settings) if settings.models else {}
+    configure_logs(settings)
+    log_ignored_settings(loaded)
+    log_unneeded_flags(unneeded)
+    # A model's own code may import torch.
+    prepare_transformers(with_torch=any(each.trust_remote_code for each in (settings, *tables.values())))
+    if args.command == "plan" and tables:
+        from server.commands.plan_of_models import run_plan_of_models
+
+        return run_plan_of_models(settings, tables, args.json)
+    if args.command == "plan":
+        from server.commands.plan import run_plan
+
+        return run_plan(settings, args.json)
+    log_changed_settings(loaded)
+    if args.command == "ray":
+        return run_ray(settings, args)
+    from server.commands.serve import run_serve, run_serve_models
+
+    return run_serve_models(settings, tables) if tables else run_serve(settings)
+
+
+def _check_settings_for_ray(settings: Settings) -> None:
+    if settings.models:
+        raise SettingError("`octavo ray` serves one model, so models must be unset. Deploy each under its own name.")
+    if settings.data_dir:
+        raise SettingError(
+            "`octavo ray` keeps nothing on disk, since its replicas come and go on any host, so data-dir must be "
+            "unset. Use `octavo serve` for files, batches and the disk cache."
+        )
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -27,21 +27,25 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     """Prints the plan on standard output and logs its warnings. Raises StartupError where `serve` would."""
     models = read_models(settings, serving=False)
     models.rehearse()
-    plan, threads = foresee(settings, models, measure_memory(), probe_gpu), settings.threads or default_threads()
+    plan = foresee(settings, models, measure_memory(), probe_gpu)
+    threads = settings.threads or default_threads()
     if isinstance(plan, EncoderPlan):
         return _print_encoders(settings, plan, threads, as_json)
     assert isinstance(models, ModelSet)
-    spec, keeps = models.target.spec, abilities_of(settings, plan.gpu).keeps_quantized
+    spec = models.target.spec
+    keeps_quantized = abilities_of(settings, plan.gpu).keeps_quantized
     for model in models.decoders:
         rehearse_start(model, plan.max_model_len)
-        warn_of_changes(model, model.resolve_precision(settings), keeps, draft=model is not spec)
+        warn_of_changes(model, model.resolve_precision(settings), keeps_quantized, draft=model is not spec)
     log_warnings(plan)
     if as_json:
         print(json.dumps(_report(settings, plan, threads) | {"formats": weights_by_format(spec)}, indent=2))
     else:
         console = Console(markup=False, emoji=False, highlight=False)
         place = plan.gpu.name if plan.gpu else _counted(threads, "thread")
-        console.print(f"{settings.model} in {describe_weights(spec, plan.precision, keeps)} on {place}", soft_wrap=True)
+        console.print(
+            f"{settings.model} in {describe_weights(spec, plan.precision, keeps_quantized)} on {place}", soft_wrap=True
+        )
         if plan.gpu:
             console.print(_ESTIMATE, soft_wrap=True)
         for table in _memory_table(plan), _cache_table(plan), _capacity_table(settings, plan):
@@ -51,11 +55,13 @@ def run_plan(settings: Settings, as_json: bool) -> int:
 
 
 def _print_encoders(settings: Settings, plan: EncoderPlan, threads: int, as_json: bool) -> int:
+    """Prints the plan of a server that only embeds or reranks."""
     if as_json:
         fields = {"model": settings.model, "threads": threads, "device": "cpu", "max_model_len": plan.max_model_len}
         print(json.dumps(plan.cache_fields() | plan.memory_fields() | fields, indent=2))
         return 0
-    table, console = _table("Memory"), Console(markup=False, emoji=False, highlight=False)
+    table = _table("Memory")
+    console = Console(markup=False, emoji=False, highlight=False)
     table.add_row("available", format_size(plan.available_bytes), "the least of host, cgroup and memory-limit")
     for name, size in plan.parts.items():
         table.add_row(name, format_size(size))
@@ -67,6 +73,7 @@ def _print_encoders(settings: Settings, plan: EncoderPlan, threads: int, as_json
 
 
 def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any]:
+    """The plan as `--json` prints it."""
     return plan.cache_fields() | {
         "model": settings.model,
         "dtype": plan.precision.dtype,
@@ -102,19 +109,20 @@ def _memory_table(plan: MemoryPlan) -> Table:
 
 
 def _cache_table(plan: MemoryPlan) -> Table:
-    budget, layout = plan.budget, plan.layout
+    budget = plan.budget
+    layout = plan.layout
     table = _table("KV cache")
     if budget.budget_bytes is None:
         table.add_row("budget", "none")
     else:
         origin = "auto" if budget.directive == "auto" else "as set"
-        table.add_row(
-            "budget",
-            format_size(budget.budget_bytes),
-            origin + (", which is zero blocks" if budget.zero_blocks else ""),
-        )
-    more = ", or more as compressed rows" * any(isinstance(group.kind, CompressedKind) for group in layout.groups)
-    table.add_row("block", format_size(layout.block_bytes), _counted(BLOCK_TOKENS, "token") + more)
+        if budget.zero_blocks:
+            origin += ", which is zero blocks"
+        table.add_row("budget", format_size(budget.budget_bytes), origin)
+    holds = _counted(BLOCK_TOKENS, "token")
+    if any(isinstance(group.kind, CompressedKind) for group in layout.groups):
+        holds += ", or more as compressed rows"
+    table.add_row("block", format_size(layout.block_bytes), holds)
     if layout.state_blocks:
         each = f"{_counted(layout.state_blocks, 'block')} for each sequence, and for each snapshot"
         table.add_row("state", format_size(layout.state_bytes), each)
@@ -134,23 +142,28 @@ def _capacity_table(settings: Settings, plan: MemoryPlan) -> Table:
     cause = context_cause(plan)
     capped = f", capped from {plan.wanted_model_len:,} by {CAUSES[cause]}" if cause else ""
     table.add_row("context", f"{plan.max_model_len:,}", f"tokens{capped}")
-    together = "in all sequences together" + ", or fewer in short ones" * bool(plan.tokens and plan.layout.state_blocks)
+    together = "in all sequences together"
+    if plan.tokens and plan.layout.state_blocks:
+        together += ", or fewer in short ones"
     table.add_row("tokens", f"{plan.tokens:,}" if plan.tokens else "unbounded", together)
     at_once = settings.max_num_seqs
     if plan.blocks is not None:
         at_once = min(at_once, plan.blocks // plan.layout.least_blocks)
+    verb = "runs" if at_once == 1 else "run"
     table.add_row(
         "sequences",
         f"{plan.sequences:,}" if plan.sequences else "unbounded",
-        f"at full context; at most {at_once} run{'s' * (at_once == 1)} at once",
+        f"at full context; at most {at_once} {verb} at once",
     )
     return table
 
 
 def _table(title: str) -> Table:
+    """An empty table with columns for a name, a figure and a remark."""
     columns = Column(title, min_width=11), Column(justify="right", min_width=10), Column(style="dim")
     return Table(*columns, box=None, pad_edge=False)
 
 
 def _counted(count: int, noun: str) -> str:
+    """A count with its noun, as in 1 block or 1,024 blocks."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from config.errors import StartupError
 from config.file_stamps import FileStamps
-from config.settings import Settings, flag
+from config.settings import Settings
 from config.values import SPECULATIVE_MODES
 from engine.messages import DraftModel, GeneratorModel, Start
 from engine.models.draft_head_spec import settle_draft_head
@@ -35,38 +35,58 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class _Decoder:
+class _FoundModel:
+    """A model that generates: its files, and its description."""
+
     files: ModelFiles | GgufFiles
     spec: ModelSpec
 
 
 def read_models(settings: Settings, serving: bool) -> "ModelSet | EncoderSet":
-    """Reads the configs. Without `serving`, the cache need hold no weights."""
+    """Finds the models that the settings name, and reads their configs.
+
+    The result is an `EncoderSet` if the main model only embeds or reranks. Without `serving`, as for a plan, the cache
+    need hold no weights.
+    """
     files = _find(settings, settings.model, settings.revision, serving, _has_own_tokenizer(settings))
     role, generates = role_of(settings, files)
     if generates or not (role and isinstance(files, ModelFiles)):
         return ModelSet(settings, serving, files, role)
-    for name in ("lora_modules", "tokenizer", "quantization", "draft_model"):
-        if getattr(settings, name):
-            setting = "speculative" if name == "draft_model" else flag(name)[2:]
+    only_for_generating = {
+        "lora-modules": settings.lora_modules,
+        "tokenizer": settings.tokenizer,
+        "quantization": settings.quantization,
+        "speculative": settings.draft_model,
+    }
+    for setting, value in only_for_generating.items():
+        if value:
             raise StartupError(f"{settings.model} is served only to embed or to rerank, so {setting} cannot apply.")
     return EncoderSet(settings, serving, (role, files))
 
 
 class ModelSet:
+    """A model that generates (`target`), with its adapters, its draft model and the encoders beside it."""
+
     def __init__(
         self, settings: Settings, serving: bool, files: ModelFiles | GgufFiles | None = None, role: Role | None = None
     ) -> None:
         """`files` are the main model's, if they have been found, and `role` what else it is served as."""
-        self._settings, self._serving, self._own_tokenizer = settings, serving, _has_own_tokenizer(settings)
+        self._settings = settings
+        self._serving = serving
+        self._own_tokenizer = _has_own_tokenizer(settings)
         files = files or _find(settings, settings.model, settings.revision, serving, self._own_tokenizer)
-        self._tokenizer_files, adapters = files, list(named_adapters(settings))
+        self._tokenizer_files = files
+
+        adapters = list(named_adapters(settings))
         self.base_name: str | None = None  # where the main model is an adapter
-        if isinstance(files, ModelFiles) and (own := own_adapter(settings.model_names[0], files, adapters)):
+        own = own_adapter(settings.model_names[0], files, adapters) if isinstance(files, ModelFiles) else None
+        if own:
             adapters.insert(0, own)
             self.base_name, files = self._find_base(own)
         self._adapters = adapters
-        target = self._settled(self._decoder(files, self._own_tokenizer and files is self._tokenizer_files))
+
+        gives_tokenizer = self._own_tokenizer and files is self._tokenizer_files
+        target = self._with_draft_head(self._read_decoder(files, gives_tokenizer))
         if self._own_tokenizer and not serving and isinstance(self._tokenizer_files, GgufFiles):
             check_gguf_tokenizer(self._tokenizer_files)
         spec = structs.replace(target.spec, adapters=tuple(adapter.fitted(target.spec) for adapter in adapters))
@@ -75,29 +95,30 @@ class ModelSet:
             from engine.models.vision.reading import with_tower
 
             spec = with_tower(spec, self.images.tower)
-        self.target = _Decoder(files, spec)
-        self._draft = None
-        if settings.draft_model:
-            with self._explaining_draft():
-                self._draft = self._decoder(_find(settings, settings.draft_model, None, serving, True), tokenizer=True)
-                warn_of_towers(settings.draft_model, self._draft.spec.towers)
-                _warn_of_drafts_adapter(self._draft.files)
-        self.encoders = EncoderSet(settings, serving, (role, files) if role and isinstance(files, ModelFiles) else None)
+        self.target = _FoundModel(files, spec)
+
+        self._draft = self._read_draft(settings.draft_model) if settings.draft_model else None
+        as_encoder = (role, files) if role and isinstance(files, ModelFiles) else None
+        self.encoders = EncoderSet(settings, serving, as_encoder)
 
     @property
     def draft(self) -> ModelSpec | None:
+        """The description of the draft model, if there is one."""
         return self._draft.spec if self._draft else None
 
     @property
     def decoders(self) -> list[ModelSpec]:
+        """The descriptions of the target and of any draft model."""
         return [each.spec for each in (self.target, self._draft) if each]
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        settings, files = self._settings, self._tokenizer_files
+        """The target's tokenizer, or the one that the `tokenizer` setting names. It is loaded on first use."""
+        settings = self._settings
         if self._own_tokenizer:
-            return self._load_tokenizer(files)
-        name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
+            return self._load_tokenizer(self._tokenizer_files)
+        name = settings.tokenizer or settings.model
+        revision = settings.tokenizer_revision
         try:
             files = find_model(name, revision, settings.download_dir, weights=False, tokenizer=True)
             _warn_of_unused_revision(files, "tokenizer-revision", revision)
@@ -127,7 +148,9 @@ class ModelSet:
 
     def fetch(self) -> Start:
         """Downloads the weights, and returns what the worker needs to load them."""
-        target, draft, tokenizer = self.target, self._draft, self.tokenizer
+        target = self.target
+        draft = self._draft
+        tokenizer = self.tokenizer
         if draft:
             with self._explaining_draft():
                 if not self._shares_vocabulary(draft):
@@ -140,7 +163,7 @@ class ModelSet:
             with self._explaining_draft():
                 draft.files.fetch_weights()
         target.files.fetch_weights()
-        target = self.target = self._settled(target)  # only the weights may show whether there is a head
+        target = self.target = self._with_draft_head(target)  # only the weights may show whether there is a head
         generator = GeneratorModel(
             spec=target.spec,
             folder=str(target.files.path),
@@ -150,7 +173,16 @@ class ModelSet:
         )
         return Start(self._settings.to_wire(), generator, self.encoders.specs)
 
-    def _settled(self, target: _Decoder) -> _Decoder:
+    def _read_draft(self, name: str) -> _FoundModel:
+        with self._explaining_draft():
+            files = _find(self._settings, name, revision=None, serving=self._serving, tokenizer=True)
+            draft = self._read_decoder(files, tokenizer=True)
+            warn_of_towers(name, draft.spec.towers)
+            _warn_of_drafts_adapter(draft.files)
+        return draft
+
+    def _with_draft_head(self, target: _FoundModel) -> _FoundModel:
+        """Decides whether the model's MTP head is used, as far as the files that are here show."""
         return replace(target, spec=settle_draft_head(target.spec, self._settings, target.files.path))
 
     def _load_tokenizer(self, files: ModelFiles | GgufFiles) -> Tokenizer:
@@ -158,7 +190,8 @@ class ModelSet:
             return load_gguf_tokenizer(files)
         return load_tokenizer(files.folder, self._settings.trust_remote_code)
 
-    def _shares_vocabulary(self, draft: _Decoder) -> bool:
+    def _shares_vocabulary(self, draft: _FoundModel) -> bool:
+        """Whether the draft model gives each token the id that the target does."""
         ours = self.tokenizer.backend.get_vocab()
         if isinstance(draft.files, GgufFiles):  # only its tokens count, so its pre-tokenizer need not be a known one
             theirs = GgufVocabulary(draft.files.metadata).ids
@@ -169,17 +202,18 @@ class ModelSet:
         rows = min(self.target.spec.vocab_size, draft.spec.vocab_size)
         return as_converted(theirs, rows) == as_converted(ours, rows)
 
-    def _decoder(self, files: ModelFiles | GgufFiles, tokenizer: bool) -> _Decoder:
+    def _read_decoder(self, files: ModelFiles | GgufFiles, tokenizer: bool) -> _FoundModel:
+        """Checks a model's files, and reads its description. With `tokenizer`, it must have one."""
         if isinstance(files, GgufFiles):
             _log_choice(files)
-            return _Decoder(files, files.read_spec())
+            return _FoundModel(files, files.read_spec())
         check_files(files, self._settings.trust_remote_code, tokenizer)
         check_own_code(files.folder, self._settings.trust_remote_code, self._settings.ignore_remote_code)
         find_dtype = tensor_dtype if self._serving else tensor_dtype_for_plan
         spec = read_spec(files.folder, self._settings.trust_remote_code, tensor_dtype=partial(find_dtype, files))
         if self._serving or isinstance(files, HubFiles):  # a plan can be made for a folder with only a config
             files.check_weights()
-        return _Decoder(files, spec)
+        return _FoundModel(files, spec)
 
     def _find_base(self, adapter: Adapter) -> tuple[str, ModelFiles | GgufFiles]:
         """The name and the files of the model that the main model's adapter goes on."""
@@ -203,14 +237,18 @@ class ModelSet:
 
     @contextlib.contextmanager
     def _explaining_draft(self) -> Iterator[None]:
+        """Adds to a StartupError that it is about the draft model."""
         try:
             yield
         except StartupError as error:
-            wrong = f"speculative is {self._settings.speculative!r}, which is not "
-            raise StartupError(f"{wrong}{', '.join(SPECULATIVE_MODES)} or a usable draft model. {error}") from error
+            modes = ", ".join(SPECULATIVE_MODES)
+            raise StartupError(
+                f"speculative is {self._settings.speculative!r}, which is not {modes} or a usable draft model. {error}"
+            ) from error
 
 
 def _has_own_tokenizer(settings: Settings) -> bool:
+    """Whether the tokenizer comes from the main model's own files."""
     return settings.tokenizer in (None, settings.model) and settings.tokenizer_revision in (None, settings.revision)
 
 

@@ -45,10 +45,12 @@ def find_image_support(settings: Settings, files: ModelFiles | GgufFiles, spec: 
 
 
 def without_images(name: str, because: str) -> ImageSupport:
+    """The image support of a model that has a vision tower which is not used."""
     return ImageSupport(refusal=f"{name} is served without images, because {because}.")
 
 
 def warn_of_towers(name: str, towers: tuple[str, ...], why: str = "") -> None:
+    """Warns that a model's towers for other media, if it has any, are not served."""
     if towers:
         message = f"{name} also takes {' and '.join(towers)}, but only its text model is served{why}."
         structlog.get_logger().warning("tower_ignored", message=message, model=name, towers=towers)
