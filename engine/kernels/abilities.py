@@ -3,17 +3,36 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-ADAPTERS, TUNED_ENCODERS = "LoRA adapters", "tuned encoders"
+ADAPTERS = "LoRA adapters"
+TUNED_ENCODERS = "tuned encoders"
 # What the back ends on the CPU run.
 EVERY_KIND = frozenset(
-    {"attention", "gated attention", "convolution layers", "compressed attention", "gated delta layers"}
-    | {"Mamba-2 layers", "dense MLPs", "ungated MLPs", "experts", "latent attention", "attention sinks"}
-    | {"heads above 256", "keys and values that are normed or shared", "clamped MLPs", "embeddings for each layer"}
-    | {"experts beside a dense MLP", ADAPTERS, TUNED_ENCODERS}
+    {
+        "attention",
+        "gated attention",
+        "convolution layers",
+        "compressed attention",
+        "gated delta layers",
+        "Mamba-2 layers",
+        "dense MLPs",
+        "ungated MLPs",
+        "experts",
+        "latent attention",
+        "attention sinks",
+        "heads above 256",
+        "keys and values that are normed or shared",
+        "clamped MLPs",
+        "embeddings for each layer",
+        "experts beside a dense MLP",
+        ADAPTERS,
+        TUNED_ENCODERS,
+    }
 )
 
 
 class Abilities(NamedTuple):
+    """What a back end can run, and how much workspace it needs. The memory plan and the choice of device read it."""
+
     kinds: frozenset[str]  # the labels of the mixers and the MLPs, and of what else a model may need
     quantizes: bool  # whether it can quantize a matrix as it packs it
     reserve_bytes: Callable[[int, int, int, int], int]  # from its lanes, and a layer's heads, KV heads and head size

@@ -1,4 +1,4 @@
-"""One flat, unpadded batch of windows, as the kernels see it."""
+"""One step's flat, unpadded batch, as the kernels see it: each sequence's chunk of tokens, end to end."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cache.storage import SlabStorage
 from cache.views import BlockList, RecurrentState, RollingState, TableView
 
-_KEPT = 4  # a state of its own, and a snapshot at each mark and at the last boundary
+_KEPT = 4  # the recurrent states that a span can leave: its own, and a snapshot at each mark and the last boundary
 
 
 class ImageRows(NamedTuple):
@@ -35,7 +35,7 @@ class Span(NamedTuple):
     axes: NDArray[np.int32] | None = None  # [3, tokens], in place of those positions, where they differ by axis
 
     def after(self, count: int) -> "Span":
-        """Without its first tokens, for the layers after those that read images and positions."""
+        """Returns the span without its first tokens, for the layers after those that read images and positions."""
         return Span(self.tokens[count:], self.start + count, self.tables, self.adapter, together=self.together)
 
 
@@ -48,32 +48,37 @@ class Pages:
 
 
 class Batch:
+    """A step's spans laid end to end as rows, and the tables that tell the kernels where their caches lie."""
+
     def __init__(self, spans: list[Span], storage: SlabStorage) -> None:
         self.spans = spans
         self.storage = storage
         self.first_rows = list(accumulate((len(span.tokens) for span in spans), initial=0))
         self.tokens = _int32([token for span in spans for token in span.tokens])
-        self.positions = _int32([p + s.shift for s in spans for p in range(s.start, s.start + len(s.tokens))])
+        self.positions = _int32(
+            [at + span.shift for span in spans for at in range(span.start, span.start + len(span.tokens))]
+        )
         self._pages: dict[int, Pages] = {}
         self._rolls: dict[int, torch.Tensor] = {}
 
     @property
     def adapters(self) -> list[int]:
-        """Of each row."""
+        """The adapter of each row, or -1 for none."""
         return [span.adapter for span in self.spans for _ in span.tokens]
 
     @property
     def images(self) -> list[tuple[slice, torch.Tensor]]:
-        """Rows, and their features."""
-        return [
-            (slice(row := first + position - span.start, row + len(features)), features)
-            for span, first in zip(self.spans, self.first_rows, strict=False)
-            for position, features in span.images
-        ]
+        """The rows that each image fills, and its features for them."""
+        images = []
+        for span, first in zip(self.spans, self.first_rows, strict=False):
+            for image in span.images:
+                row = first + image.position - span.start
+                images.append((slice(row, row + len(image.features)), image.features))
+        return images
 
     @property
     def axes(self) -> torch.Tensor | None:
-        """int32 [3, rows], unless every row has one position for all three of RoPE's axes."""
+        """Each row's positions on RoPE's three axes, as int32 [3, rows]. None if they are alike in every row."""
         if all(span.axes is None for span in self.spans):
             return None
         axes = self.positions.repeat(3, 1)
@@ -84,18 +89,22 @@ class Batch:
 
     @cached_property
     def reaches(self) -> torch.Tensor | None:
-        """int32 [rows]: the last position that each row sees both ways, unless that is its own for all."""
+        """The last position that each row sees both ways, as int32 [rows]. None if every row sees only backwards."""
         if not any(span.together for span in self.spans):
             return None
         reaches = [np.arange(span.start, span.start + len(span.tokens), dtype=np.int32) for span in self.spans]
-        for span, own in zip(self.spans, reaches, strict=True):
+        for span, span_reaches in zip(self.spans, reaches, strict=True):
             for positions in span.together:
-                own[(own >= positions.start) & (own < positions.stop)] = positions.stop - 1
+                span_reaches[(span_reaches >= positions.start) & (span_reaches < positions.stop)] = positions.stop - 1
         return torch.from_numpy(np.concatenate(reaches))
 
     def tails(self, rows: list[int]) -> tuple["Batch", list[int]]:
-        """Each span from the first of these rows on, if it has any. Also returns the rows that this leaves."""
-        spans, kept = [], list[int]()
+        """Returns a batch of each span from the first of these rows on, and the numbers of the rows that it keeps.
+
+        A span that has none of the rows is left out.
+        """
+        spans = []
+        kept = list[int]()
         for span, first, end in zip(self.spans, self.first_rows, self.first_rows[1:], strict=False):
             if (row := min((row for row in rows if first <= row < end), default=None)) is not None:
                 spans.append(span.after(row - first))
@@ -103,12 +112,13 @@ class Batch:
         return Batch(spans, self.storage), kept
 
     def only(self, rows: list[int]) -> "Batch":
-        """One of each span's rows, to attend to what the whole has stored."""
+        """Returns a batch of these rows, one from each span, which attend to what the whole batch has stored."""
         places = zip(self.spans, self.first_rows, rows, strict=False)
         spans = [span.after(row - first)._replace(tokens=[span.tokens[row - first]]) for span, first, row in places]
         return Batch(spans, self.storage)
 
     def pages(self, group: int) -> Pages:
+        """Returns the page table of a layer group that keeps keys and values."""
         if group not in self._pages:
             spans: list[int] = []
             blocks: list[int] = []
@@ -121,7 +131,10 @@ class Batch:
         return self._pages[group]
 
     def rolls(self, group: int) -> torch.Tensor:
-        """int32 [spans, 8]: first row, width, start, block, tokens, base, a snapshot's block (or -1) and position."""
+        """Returns the table of a layer group that keeps rolling windows, as int32 [spans, 8].
+
+        The fields are the first row, width, start, block, tokens and base, and a snapshot's block (or -1) and position.
+        """
         if group not in self._rolls:
             rolls: list[int] = []
             for span, row in zip(self.spans, self.first_rows, strict=False):
@@ -133,9 +146,10 @@ class Batch:
         return self._rolls[group]
 
     def states(self, group: int) -> Pages:
-        """A span is its first row, width, start and base, and then a position and an origin for each state to keep.
+        """Returns the table of a layer group that keeps recurrent states.
 
-        The first is its own. The others have the position 0 where there are too few.
+        A span's fields are its first row, width, start and base, and then a position and an origin for each state to
+        keep. The first state is its own. The others have the position 0 where there are too few.
         """
         if group not in self._pages:
             spans: list[int] = []

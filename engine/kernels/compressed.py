@@ -30,7 +30,10 @@ class Pooler(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Pooling:
-    """With two groups, a token gives its first half to the next group's row, and its second to its own group's."""
+    """How a layer pools its tokens into compressed rows.
+
+    With two groups, a token gives its first half to the next group's row, and its second to its own group's.
+    """
 
     groups: int
     poolers: tuple[Pooler, ...]  # attention's, and any indexer's
@@ -44,6 +47,8 @@ class Pooling:
 
 @dataclass(frozen=True, slots=True)
 class CompressedLayer:
+    """The shape and the small weights of one layer of compressed attention."""
+
     heads: int
     head_size: int
     rotary: int  # the dimensions that RoPE turns
@@ -64,14 +69,20 @@ class Unpooled(NamedTuple):
 
 
 class IndexQueries(NamedTuple):
-    """A row's score is the weighted sum, over the indexer's heads, of the positive products with its key."""
+    """The indexer's queries, with which each token picks the pooled rows that it sees.
+
+    A row's score is the weighted sum, over the indexer's heads, of the positive products with its key.
+    """
 
     queries: torch.Tensor  # [rows, heads * size]
     weights: torch.Tensor  # [rows, heads]
 
 
 class PagedCompressed(Protocol):
-    """Keys and queries come unrotated, with the table of `Backend.rotation` for their positions."""
+    """One layer's compressed attention over the paged cache.
+
+    Keys and queries come unrotated, with the table of `Backend.rotation` for their positions.
+    """
 
     def store(self, keys: torch.Tensor, rotation: torch.Tensor, unpooled: Unpooled | None, batch: Batch) -> None:
         """Adds the batch to each window and tail, and writes the row of every group that it finishes."""
@@ -79,7 +90,7 @@ class PagedCompressed(Protocol):
     def attend(
         self, queries: torch.Tensor, rotation: torch.Tensor, index: IndexQueries | None, batch: Batch
     ) -> torch.Tensor:
-        """`queries` is [rows, heads * head_size], as the result is.
+        """Returns attention's result for `queries`. Both are [rows, heads * head_size].
 
         `index` may be left out where no sequence has more rows than the indexer picks.
         """

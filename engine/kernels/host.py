@@ -13,20 +13,22 @@ from engine.sampling import Logprob
 
 _SCRATCH_ROWS = 16
 # For each byte of a mask, the most that its eight tokens' logits may be.
-_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
+_CEILINGS = np.where((np.arange(256)[:, None] >> np.arange(8)) & 1, np.inf, -np.inf).astype(np.float32)
 
 
 class HostBackend(ABC):
+    """The base of the CPU and reference back ends. It applies adjustments, and leaves the arithmetic to them."""
+
     torch_device = torch.device("cpu")
     draws_ahead = False
 
     @abstractmethod
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
-        """The tokens of `draw`, without any adjustment."""
+        """Returns a token for each draw, ignoring any adjustment."""
 
     @abstractmethod
     def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
-        """For each (row, token, count): the token's logprob, and the `count` likeliest below `vocabulary`."""
+        """Returns for each (row, token, count) the token's logprob, and the `count` likeliest below `vocabulary`."""
 
     def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
         plain = iter(self.sample(logits, vocabulary, [draw for draw in draws if not draw.adjustment]))
@@ -38,15 +40,18 @@ class HostBackend(ABC):
         return [(token, None if draw.logprobs is None else next(scores)) for draw, token in pairs]
 
     def score(self, logits: torch.Tensor, vocabulary: int, tokens: list[int], count: int) -> LaterScores:
-        return self.logprobs(logits, vocabulary, [(row, token, count) for row, token in enumerate(tokens)]).copy
+        scores = self.logprobs(logits, vocabulary, [(row, token, count) for row, token in enumerate(tokens)])
+        return lambda: scores
 
     def wait(self) -> None:  # noqa: B027
         pass
 
     def _sample_adjusted(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
+        """Draws from adjusted copies of the rows, a few at a time."""
         tokens = []
         for first in range(0, len(draws), _SCRATCH_ROWS):
-            scratch, some = _scratch(vocabulary), draws[first : first + _SCRATCH_ROWS]
+            scratch = _scratch(vocabulary)
+            some = draws[first : first + _SCRATCH_ROWS]
             for draw, row in zip(some, scratch, strict=False):
                 assert draw.adjustment
                 _adjust(draw.adjustment, logits.numpy()[draw.row, :vocabulary], row)
@@ -57,10 +62,12 @@ class HostBackend(ABC):
 
 @cache
 def _scratch(vocabulary: int) -> NDArray[np.float32]:
+    """Returns the reused rows for adjusted logits, padded to a mask's whole bytes."""
     return np.empty((_SCRATCH_ROWS, -(-vocabulary // 8) * 8), np.float32)
 
 
 def _adjust(adjustment: Adjustment, original: NDArray[np.float32], scratch: NDArray[np.float32]) -> None:
+    """Copies a row of logits into `scratch`, and applies the adjustment there."""
     row = scratch[: len(original)]
     if adjustment.mask is None:
         row[:] = original
@@ -69,8 +76,10 @@ def _adjust(adjustment: Adjustment, original: NDArray[np.float32], scratch: NDAr
         np.minimum(row, original, out=row)
     if adjustment.bias:
         row += adjustment.bias.row(len(row))
-    if len(tokens := adjustment.penalized):
-        values, penalty = row[tokens].astype(np.float64), adjustment.repetition
+    tokens = adjustment.penalized
+    if len(tokens):
+        values = row[tokens].astype(np.float64)
+        penalty = adjustment.repetition
         with np.errstate(over="ignore"):
             row[tokens] = np.where(values > 0, values / penalty, values * penalty).astype(np.float32) - adjustment.less
     if adjustment.scalings or adjustment.chain:

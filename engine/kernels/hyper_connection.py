@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # the front end plans with the interface, which imports this
 
 @dataclass(frozen=True, slots=True)
 class HyperConnection:
+    """The weights of one hyper-connection."""
+
     streams: int
     size: int  # of one
     matrix: torch.Tensor  # float32 [mixes, streams * size]
@@ -27,10 +29,10 @@ class HyperConnection:
 
 
 class StreamMixer(Protocol):
-    """`streams` is [rows, streams * size]."""
+    """Reads and writes the residual streams around a sublayer. `streams` is [rows, streams * size]."""
 
     def collapse(self, streams: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """A sublayer's input, and the weights that the mixes stand for."""
+        """Returns the sublayer's input, and the weights for `expand`."""
 
     def expand(self, streams: torch.Tensor, weights: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        """The next streams, given the sublayer's result."""
+        """Returns the next streams, given the sublayer's result `x`."""

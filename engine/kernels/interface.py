@@ -29,11 +29,13 @@ if TYPE_CHECKING:  # the kinds of layer import this, and the front end plans wit
 
 # clamped_silu is g * sigmoid(1.702 * g) * (x + 1), of a gate g of at most CLAMP and an x within that of 0.
 Activation = Literal["silu", "gelu_tanh", "relu2", "clamped_silu", "ungated_gelu", "ungated_gelu_tanh"]
-CLAMP, CLAMPED_SLOPE = 7.0, 1.702
-MAX_HEAD_SIZE, MAX_LATENT_SIZE = 512, 576
+CLAMP = 7.0
+CLAMPED_SLOPE = 1.702
+MAX_HEAD_SIZE = 512
+MAX_LATENT_SIZE = 576
 # These apply to a whole result. The others gate its second half by its first.
 UNGATED = ("relu2", "ungated_gelu", "ungated_gelu_tanh")
-LaterScores = Callable[[], list[Logprob]]
+LaterScores = Callable[[], list[Logprob]]  # returns logprobs, once the device has sent them
 # Layers of a model: they update their first input, the hidden rows, in place, and return it.
 Layers = Callable[["Batch", list["torch.Tensor"]], "torch.Tensor"]
 
@@ -48,6 +50,8 @@ class Norm:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class AttentionLayer:
+    """What the attention kernels need to know of one layer."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -60,18 +64,21 @@ class AttentionLayer:
     key_norm: Norm | None = None
     gated: bool = False  # a row has as many gates after its queries, and their sigmoids multiply the result
     first: int = 0  # no token sees the positions before this one
-    projected: int = 2  # 1 where a row has no values, which are then made of its keys, and 0 where it has neither
+    # How many of keys and values a row has: 1 where its values are made of its keys, and 0 where it has neither.
+    projected: int = 2
     value_norm: Norm | None = None
     sinks: torch.Tensor | None = None  # a score for each head, of a position without a value
     # Above 0, a token has one key for all heads. So many leading dimensions are normed and are also its value, and the
     # others rotate. `rope_and_store` then takes rows of keys alone, and `attention` rows of rotated queries alone.
     latent: int = 0
-    paired: bool = False  # there, RoPE turns neighbours together
+    paired: bool = False  # in latent attention, whether RoPE turns neighbours together
     both_ways: bool = False  # a token also sees those after it, up to `Batch.reaches`
 
 
 @dataclass(frozen=True, slots=True)
 class ConvLayer:
+    """What the kernels need to know of a short convolution."""
+
     weight: torch.Tensor  # float32 [taps, channels]; the last tap is the token's own
     bias: torch.Tensor | None
     kind: RollingKind
@@ -80,9 +87,11 @@ class ConvLayer:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RecurrentLayer:
+    """What the kernels need to know of a gated delta or Mamba-2 layer."""
+
     shape: Recurrence
     place: LayerPlace
-    rollback: int
+    rollback: int  # how many tokens can be taken back, when drafts are refused
     taps: torch.Tensor  # float32 [taps, channels]; the last tap is the token's own
     taps_bias: torch.Tensor | None
     rates: torch.Tensor  # a head's state decays by exp(rate * step), with step = softplus(its input + step_bias)
@@ -113,7 +122,10 @@ class Scaling(NamedTuple):
 
 
 class CutoffChain(NamedTuple):
-    """Further cutoffs, with the usual ones among which they take their turn. The draw then has none of its own."""
+    """A model's further cutoffs, together with the usual ones that come between them.
+
+    A draw that has a chain has no cutoffs of its own.
+    """
 
     cutoffs: Cutoffs
     temperature: float
@@ -148,7 +160,7 @@ class Draw(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """An adapter adds `scale * x @ down.T @ up.T` to a result, from `column` on."""
+    """One pair of an adapter's matrices. It adds `scale * x @ down.T @ up.T` to a result, from `column` on."""
 
     down: torch.Tensor  # [rank, inputs]
     up: torch.Tensor  # [width, rank]
@@ -157,11 +169,15 @@ class Factors(NamedTuple):
 
 
 class LowRank(Protocol):
+    """What all adapters add to one matrix."""
+
     def __call__(self, x: torch.Tensor, norm: Norm | None, out: torch.Tensor) -> None:
         """Adds to each row of `out` what its adapter makes of its row of `x`, normalized first if asked."""
 
 
 class Projection(Protocol):
+    """A linear layer, with or without adapters."""
+
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
         """Multiplies the rows, normalized first if asked. With `add_to`, adds the result to it in place."""
 
@@ -170,18 +186,22 @@ class Linear(Projection, Protocol):
     """A packed weight matrix."""
 
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
-        """Rows of the matrix, so that a tied head and its embeddings are stored once."""
+        """Looks up rows of the matrix, so that a tied head and its embeddings are stored once."""
 
     def leading(self, outputs: int) -> Linear:
-        """Its first outputs alone, over the same memory. Like `embed`, it is for a plain matrix in one format."""
+        """Returns its first outputs, over the same memory. Like `embed`, it needs a plain matrix in one format."""
 
 
 class HeadLinear(Protocol):
+    """A matrix for each head."""
+
     def __call__(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
-        """Each head of a row times its own matrix. Its `rotary` last columns are rotated, and follow its result."""
+        """Multiplies each head by its own matrix. Its `rotary` last columns are rotated, and follow its result."""
 
 
 class RoutedExperts(Protocol):
+    """A layer's routed experts."""
+
     def __call__(
         self,
         x: torch.Tensor,
@@ -189,16 +209,21 @@ class RoutedExperts(Protocol):
         shared: torch.Tensor | None = None,
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The weighted sum of each row's experts. `shared` is added times the sigmoid of one more column of logits."""
+        """Returns the weighted sum of the experts that each row's logits choose.
+
+        `shared` is added too, times the sigmoid of one more column of logits.
+        """
 
 
 class Backend(Protocol):
+    """The arithmetic of a model on one kind of device."""
+
     name: str
     abilities: Abilities
     torch_device: torch.device  # of activations, norms and the cache; a batch stays on the host
     launches: dict[str, int]  # of attention, by path
     draws_ahead: bool  # whether a draw that may go unused is cheaper than waiting for the one before it
-    word_attention: bool  # whether a 16-bit cache holds integers, where the size of its heads is a multiple of 16
+    word_attention: bool  # whether a 16-bit cache holds int16, where the size of its heads is a multiple of 16
 
     def linear(
         self,
@@ -220,7 +245,7 @@ class Backend(Protocol):
         bias: torch.Tensor | None,
         scales: torch.Tensor | None = None,
     ) -> RoutedExperts:
-        """Each expert is its first matrix, with the activation, and its second.
+        """Gathers a layer's experts, each of which is its first matrix, with the activation, and its second.
 
         `bias` counts only for the choice, and `scales` only for the weights.
         """
@@ -231,25 +256,30 @@ class Backend(Protocol):
     def choose_adapters(self, adapters: list[int]) -> None:
         """Gives each row its adapter, or -1 for none, in every `LowRank` from here on."""
 
-    def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear: ...
+    def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear:
+        """Gathers a matrix for each head. `paired` has RoPE turn neighbours among the `rotary` columns."""
 
-    def compressed(self, layer: CompressedLayer) -> PagedCompressed: ...
+    def compressed(self, layer: CompressedLayer) -> PagedCompressed:
+        """Prepares a layer of compressed attention."""
 
-    def stream_mixer(self, connection: HyperConnection) -> StreamMixer: ...
+    def stream_mixer(self, connection: HyperConnection) -> StreamMixer:
+        """Prepares a hyper-connection."""
 
     def replayed(self, layers: Layers) -> Layers:
-        """The same function, perhaps with less overhead. Its result is good until the next call.
+        """Returns the same function, perhaps recorded so that it has less overhead.
 
-        `layers` must make the same back-end calls for every batch, and touch its tensors in no other way.
+        Its result is good until the next call. `layers` must make the same back-end calls for every batch, and touch
+        its tensors in no other way.
         """
 
-    def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor: ...
+    def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        """Applies an RMS norm to each row. With `add_to`, adds the result to that in place."""
 
     def layer_norm(self, x: torch.Tensor, norm: Norm, bias: torch.Tensor) -> torch.Tensor:
-        """With the mean taken off first, and a bias."""
+        """Applies a layer norm: as `norm`, but with the mean taken off first, and a bias."""
 
     def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-        """What `linear` would have made of this result with that `gate`."""
+        """Applies an activation to a matrix's result, as `linear` would have with that `gate`."""
 
     def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
         """Multiplies in place. With `capped`, it makes factor * tanh(x / factor)."""
@@ -258,7 +288,7 @@ class Backend(Protocol):
         """Replaces x with its activation, times as many columns of `gated` from `first` on."""
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
-        """RoPE's [rows, 2 * frequencies] table: cosines, then sines."""
+        """Returns RoPE's table for the positions, as [rows, 2 * frequencies]: cosines, then sines."""
 
     def rope_and_store(
         self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer, batch: Batch
@@ -266,22 +296,25 @@ class Backend(Protocol):
         """Normalizes and rotates queries and keys in place, then writes keys and values to the cache."""
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
-        """Causal attention of the queries in `qkv` over the cache: [rows, heads * head_size]."""
+        """Returns the attention of the queries in `qkv` over the cache, as [rows, heads * head_size]."""
 
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
-        """C * conv(B * x) for rows of [B, C, x]. Reads its history from the rolling window, and advances that."""
+        """Returns C * conv(B * x) for rows of [B, C, x]. It reads and advances the rolling window."""
 
     def recur(self, rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
-        """Convolves, recurs, gates and norms: [rows, values]. Leaves the states that the batch asks for."""
+        """Convolves, recurs, gates and norms, into [rows, values]. It leaves the states that the batch asks for."""
 
     def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
-        """One token below `vocabulary` for each draw, or -1 where the row has NaN or allows no token.
+        """Returns a token below `vocabulary` for each draw, or -1 where the row has NaN or allows no token.
 
         Logprobs are those of the logits as given, which stay as they were.
         """
 
     def score(self, logits: torch.Tensor, vocabulary: int, tokens: list[int], count: int) -> LaterScores:
-        """Each row's logprob of its token, with the `count` likeliest. A device sends them back with the next draw."""
+        """Computes each row's logprob of its token, with the `count` likeliest tokens.
+
+        A GPU sends them back together with the next draw.
+        """
 
     def wait(self) -> None:
         """Returns once all that was launched has run. It raises if a fault has left the device unusable."""

@@ -11,10 +11,11 @@ E2M1_TWICE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # the ta
 
 
 class Format(msgspec.Struct, frozen=True, kw_only=True):
-    """A value is `scale * fine_scale * number + offset * fine_offset`, where an absent fine factor is 1.
+    """How a quantized matrix's codes and factors make its values.
 
-    The number is `code - zero`, or `table[code]`, or with `fp8` the code read as a float8_e4m3fn. A block of a row has
-    one scale and one offset, and each group in it has its own fine factors.
+    A value is `scale * fine_scale * number + offset * fine_offset`, where an absent fine factor is 1. The number is
+    `code - zero`, or `table[code]`, or with `fp8` the code read as a float8_e4m3fn. A block of a row has one scale and
+    one offset, and each group in it has its own fine factors.
     """
 
     name: str  # as users know it
@@ -33,6 +34,7 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
         assert not (self.offset and self.zero), "the kernels take an offset or a zero, and not both"
 
     def row_bytes(self, inputs: int) -> int:
+        """Returns the bytes that a row takes once it is packed."""
         padded = -(-inputs // UNIT) * UNIT
         blocks = -(-inputs // (self.block or inputs))
         coarse = _SCALE_BYTES[self.scale] + _SCALE_BYTES[self.offset]
@@ -41,7 +43,7 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class FormatTotal(msgspec.Struct, frozen=True):
-    """The matrices of a model that arrive in one format."""
+    """How many of a model's weights arrive in one format, and the bytes that they take."""
 
     format: Format
     weights: int

@@ -23,12 +23,13 @@ class Columns(NamedTuple):
 
 
 class Recurrence(msgspec.Struct, frozen=True):
-    """A gated delta row is [queries, keys, values, gates, strengths, steps].
+    """The sizes of a gated delta or Mamba-2 layer.
 
-    Mamba-2's is [gates, values, keys, queries, steps], which it calls z, x, B, C and dt.
+    A gated delta row is [queries, keys, values, gates, strengths, steps]. Mamba-2's is [gates, values, keys, queries,
+    steps], which it calls z, x, B, C and dt.
     """
 
-    delta: bool
+    delta: bool  # a gated delta layer, and not Mamba-2
     key_heads: int  # Mamba-2's groups
     value_heads: int
     key_size: int
@@ -54,20 +55,25 @@ class Recurrence(msgspec.Struct, frozen=True):
     def columns(self) -> Columns:
         keys, values = self.keys, self.values
         if self.delta:
-            return Columns(self.channels, 0, 0, keys, 2 * keys)
-        return Columns(0, values, values + keys, values, 0)
+            return Columns(gates=self.channels, channels=0, queries=0, keys=keys, values=2 * keys)
+        return Columns(gates=0, channels=values, queries=values + keys, keys=values, values=0)
 
     @property
     def input_floats(self) -> int:
-        """What it takes to replay a token: all of its row but the gates."""
-        return self.channels + (1 + self.delta) * self.value_heads
+        """The floats that are kept to replay a token: all of its row but the gates."""
+        scalars = 2 if self.delta else 1  # for each head: a strength and a step, or only a step
+        return self.channels + scalars * self.value_heads
 
     @property
     def matrix_floats(self) -> int:
+        """The floats of all heads' state matrices, with their padding."""
         return self.value_heads * self.key_size * -(-self.value_size // _STRIP) * _STRIP
 
     def slots(self, rollback: int) -> int:
-        """The state is the matrices, and then a ring with the inputs of position `p` in slot `p % slots`."""
+        """Returns the length of the ring of recent inputs, which follows the matrices in the state.
+
+        The inputs of position `p` are its entry `p % slots`.
+        """
         return max(1, self.taps - 1 + rollback)
 
     def state_bytes(self, rollback: int) -> int:

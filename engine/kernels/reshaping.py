@@ -27,7 +27,7 @@ def reshape(row: torch.Tensor, adjustment: Adjustment) -> None:
 
 
 def _survivors(row: torch.Tensor, chain: CutoffChain) -> torch.Tensor:
-    """The tokens that pass every cut. Each cut sees the probabilities among those that the one before has left."""
+    """Returns the tokens that pass every cut. Each cut sees the probabilities among those that are left."""
     cutoffs = chain.cutoffs
     most = min(chain.top_k or len(row), len(row))
     if cutoffs.top_h:
@@ -64,5 +64,5 @@ def _survivors(row: torch.Tensor, chain: CutoffChain) -> torch.Tensor:
 
 
 def _leading(tokens: torch.Tensor, passes: torch.Tensor) -> torch.Tensor:
-    """Those that pass, which are the likeliest. The first stays in any case."""
+    """Keeps as many of the likeliest tokens as pass, and always the first."""
     return tokens[: max(1, int(passes.sum()))]

@@ -24,7 +24,10 @@ class Codes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """It is read a piece at a time, so that loading takes little more memory than serving."""
+    """A quantized matrix that has not been read yet.
+
+    It is read a piece at a time, so that loading takes little more memory than serving.
+    """
 
     format: Format
     shape: tuple[int, int]  # outputs, inputs
@@ -38,7 +41,7 @@ class Quantized:
         return range(0, rows, max(1, _PIECE_WEIGHTS // inputs // _PIECE_ROWS) * _PIECE_ROWS)
 
     def piece(self, start: int) -> Codes:
-        """Several threads may ask at once."""
+        """Reads the piece that begins at one of `starts`. Several threads may ask at once."""
         count = min(self.starts.step, self.shape[0] - start)
         piece = self.read(start, start + count)
         found = [None if field is None else (str(field.dtype), *field.shape) for field in piece]
@@ -46,12 +49,13 @@ class Quantized:
         return piece
 
     def stacks_with(self, other: Self) -> bool:
+        """Whether the two can be packed as the rows of one matrix."""
         if self.order is None or other.order is None:
             return self.format == other.format and self.order is other.order
         return self.format == other.format and torch.equal(self.order, other.order)
 
     def widened(self, dtype: torch.dtype) -> torch.Tensor:
-        """The same values as floats."""
+        """Returns the same values as floats."""
         whole = torch.empty(self.shape, dtype=dtype)
         for start in self.starts:
             piece = self.piece(start)
@@ -60,14 +64,18 @@ class Quantized:
         return whole
 
     def _fields(self, rows: int) -> list[tuple[str, int, int] | None]:
-        form, inputs = self.format, self.shape[1]
+        """Returns the type and shape that each field of `Codes` must have, or None where it must be absent."""
+        form = self.format
+        inputs = self.shape[1]
         types = "uint8", form.scale, form.offset, form.fine_scale, form.fine_offset
         spans = 1, form.block or inputs, form.block or inputs, form.group, form.group
         pairs = zip(types, spans, strict=True)
         return [(f"torch.{name}", rows, -(-inputs // span)) if name else None for name, span in pairs]
 
     def _values(self, piece: Codes) -> torch.Tensor:
-        form, inputs = self.format, self.shape[1]
+        """Returns a piece's values in float32."""
+        form = self.format
+        inputs = self.shape[1]
 
         def factors(coarse: torch.Tensor, fine: torch.Tensor | None) -> torch.Tensor:
             each = coarse.float().repeat_interleave(form.block or inputs, 1)[:, :inputs]
@@ -75,8 +83,10 @@ class Quantized:
 
         if form.fp8:
             numbers = piece.codes.view(torch.float8_e4m3fn).float()
+        elif form.table:
+            numbers = torch.tensor(form.table)[piece.codes.int()]
         else:
-            numbers = torch.tensor(form.table)[piece.codes.int()] if form.table else piece.codes.float() - form.zero
+            numbers = piece.codes.float() - form.zero
         values = factors(piece.scales, piece.fine_scales) * numbers
         return values if piece.offsets is None else values + factors(piece.offsets, piece.fine_offsets)
 
@@ -85,7 +95,7 @@ Weight = torch.Tensor | Quantized  # [outputs, inputs]
 
 
 def reordered(weight: Weight, order: torch.Tensor) -> Weight:
-    """With the stored row `order[i]` as its row `i`."""
+    """Returns the matrix with the stored row `order[i]` as its row `i`."""
     if isinstance(weight, torch.Tensor):
         return weight[order]
 
@@ -100,10 +110,18 @@ def reordered(weight: Weight, order: torch.Tensor) -> Weight:
 
 
 def packable(parts: list[Weight], dtype: torch.dtype, keeps_quantized: bool) -> Weight | list[Weight]:
-    """The parts of one matrix, from its first rows to its last, as a back end takes them."""
-    floats = [
-        part.to(dtype) if isinstance(part, torch.Tensor) else part if keeps_quantized else part.widened(dtype)
-        for part in parts
-    ]
-    tensors = [part for part in floats if isinstance(part, torch.Tensor)]
-    return floats[0] if len(floats) == 1 else torch.cat(tensors) if len(tensors) == len(floats) else floats
+    """Prepares the parts of one matrix, from its first rows to its last, for `Backend.linear`.
+
+    Floats are converted to `dtype`, and so are quantized parts unless the back end keeps those. Parts are joined if all
+    are then floats.
+    """
+    prepared: list[Weight] = []
+    for part in parts:
+        if isinstance(part, torch.Tensor):
+            prepared.append(part.to(dtype))
+        else:
+            prepared.append(part if keeps_quantized else part.widened(dtype))
+    if len(prepared) == 1:
+        return prepared[0]
+    tensors = [part for part in prepared if isinstance(part, torch.Tensor)]
+    return torch.cat(tensors) if len(tensors) == len(prepared) else prepared

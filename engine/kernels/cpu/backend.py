@@ -12,11 +12,9 @@ from engine.kernels.cpu import ABILITIES, _native
 from engine.kernels.cpu.compressed import CpuCompressed
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
 from engine.kernels.cpu.experts import CpuExperts
-from engine.kernels.cpu.head_linear import CpuHeadLinear
 from engine.kernels.cpu.hyper_connection import CpuStreamMixer
-from engine.kernels.cpu.linear import GATES, CpuLinear, WeightArena
+from engine.kernels.cpu.linear import GATES, CpuHeadLinear, CpuLinear, Packer, WeightArena
 from engine.kernels.cpu.low_rank import CpuLowRank
-from engine.kernels.cpu.packer import Packer
 from engine.kernels.host import HostBackend
 from engine.kernels.hyper_connection import HyperConnection
 from engine.kernels.interface import (
@@ -40,6 +38,8 @@ from engine.sampling import Logprob
 
 
 class CpuBackend(HostBackend):
+    """The `Backend` of the native kernels."""
+
     name = "cpu"
     abilities = ABILITIES
 
@@ -53,16 +53,19 @@ class CpuBackend(HostBackend):
         word_attention: bool = False,
         cores: Sequence[Core] = (),
     ) -> None:
-        """With `words`, which AVX2 and AVX-VNNI have, bfloat16 matrices are held and multiplied as 16-bit integers.
+        """Starts the kernels' threads. Without `fused`, attention takes the reference back end's path.
 
-        With `word_attention`, so are keys and values on x86, where only the fused kernel can then read them.
+        With `words`, which AVX2 and AVX-VNNI have, bfloat16 matrices are held and multiplied as 16-bit integers. With
+        `word_attention`, so are keys and values on x86, where only the fused kernel can then read them.
         """
         self.device = CpuDevice(instruction_set, threads, cores)
         self.launches = self.device.launches
         self.workspace = torch.zeros(reserve_bytes // 4)
         self.arena = WeightArena(huge_pages=len({core.node for core in cores}) < 2)
         self._packer = Packer(self.device, threads)
-        self._fused, self._words, self.word_attention = fused, words, word_attention
+        self._fused = fused
+        self._words = words
+        self.word_attention = word_attention
         self._layers: dict[AttentionLayer, tuple[_native.Attention, int, int]] = {}
 
     def linear(
@@ -92,7 +95,8 @@ class CpuBackend(HostBackend):
         return CpuLowRank(self.device, self.arena, adapters, inputs, outputs, dtype)
 
     def choose_adapters(self, adapters: list[int]) -> None:
-        self._adapted = np.array(sorted((each, row) for row, each in enumerate(adapters) if each >= 0), np.int32)
+        pairs = sorted((adapter, row) for row, adapter in enumerate(adapters) if adapter >= 0)
+        self._adapted = np.array(pairs, np.int32)  # kept, since the device points into it
         self.device.bind_adapted(self._adapted.ctypes.data, len(self._adapted))
 
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> CpuHeadLinear:
@@ -123,7 +127,7 @@ class CpuBackend(HostBackend):
 
     def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
         halves = activation not in UNGATED
-        out = self.device.empty(len(x), x.shape[1] // (1 + halves))
+        out = self.device.empty(len(x), x.shape[1] // 2 if halves else x.shape[1])
         self.device.activate(GATES[activation], halves, x.data_ptr(), len(x), out.shape[1], out.data_ptr())
         return out
 
@@ -131,11 +135,14 @@ class CpuBackend(HostBackend):
         self.device.pointwise(x.data_ptr(), len(x), x.shape[1], factor, capped, 0, 0, 0)
 
     def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
-        others = GATES[activation], gated.data_ptr() + 4 * first, gated.shape[1]
-        self.device.pointwise(x.data_ptr(), len(x), x.shape[1], 1.0, False, *others)
+        first_column = gated.data_ptr() + 4 * first
+        self.device.pointwise(
+            x.data_ptr(), len(x), x.shape[1], 1.0, False, GATES[activation], first_column, gated.shape[1]
+        )
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
-        rows, half = len(positions), len(frequencies)
+        rows = len(positions)
+        half = len(frequencies)
         out = torch.empty(rows, 2 * half)
         _native.rotation(positions.data_ptr(), rows, frequencies.data_ptr(), half, scale, out.data_ptr())
         return out
@@ -149,7 +156,8 @@ class CpuBackend(HostBackend):
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
         self.launches["fused" if self._fused else "gather"] += 1
         if not self._fused:
-            return (latent_attention if layer.latent else gather_attention)(qkv, layer, batch)
+            attend = latent_attention if layer.latent else gather_attention
+            return attend(qkv, layer, batch)
         out = self.device.empty(qkv.shape[0], layer.heads * (layer.latent or layer.head_size))
         workspace = self.workspace.data_ptr(), self.workspace.numel()
         self.device.attention(*self._bound(layer, batch), qkv.data_ptr(), out.data_ptr(), *workspace)
@@ -164,7 +172,8 @@ class CpuBackend(HostBackend):
         return out
 
     def recur(self, rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
-        shape, at = layer.shape, layer.shape.columns
+        shape = layer.shape
+        at = layer.shape.columns
         native = _native.Recurrence(
             shape.delta,
             shape.tiled,
@@ -188,7 +197,8 @@ class CpuBackend(HostBackend):
         return out
 
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
-        return self.device.sample(logits.data_ptr(), logits.shape[1], vocabulary, [draw[:6] for draw in draws])
+        fields = [draw[:6] for draw in draws]  # all but the adjustment and the logprobs
+        return self.device.sample(logits.data_ptr(), logits.shape[1], vocabulary, fields)
 
     def logprobs(self, logits: torch.Tensor, vocabulary: int, asks: list[tuple[int, int, int]]) -> list[Logprob]:
         answers = self.device.logprobs(logits.data_ptr(), logits.shape[1], vocabulary, asks)
@@ -198,12 +208,28 @@ class CpuBackend(HostBackend):
         self._packer.finish()
 
     def _bound(self, layer: AttentionLayer, batch: Batch) -> tuple[_native.Attention, int, int]:
+        """Binds the batch, and returns the native layer with its group and its offset in a block."""
         self.device.bind(batch, layer.place.group)
         if layer not in self._layers:
-            shape = layer.heads, layer.kv_heads, layer.head_size, DTYPES[layer.dtype], layer.window or 0
-            norms = norm_at(layer.query_norm), norm_at(layer.key_norm)
-            row = layer.gated, layer.first, layer.projected, norm_at(layer.value_norm), address(layer.sinks)
-            fields = *shape, layer.scale, layer.softcap or 0.0, *norms, *row, layer.latent, layer.paired
-            native = _native.Attention(*fields, self.word_attention, layer.both_ways)
+            native = _native.Attention(
+                layer.heads,
+                layer.kv_heads,
+                layer.head_size,
+                DTYPES[layer.dtype],
+                layer.window or 0,
+                layer.scale,
+                layer.softcap or 0.0,
+                norm_at(layer.query_norm),
+                norm_at(layer.key_norm),
+                layer.gated,
+                layer.first,
+                layer.projected,
+                norm_at(layer.value_norm),
+                address(layer.sinks),
+                layer.latent,
+                layer.paired,
+                self.word_attention,
+                layer.both_ways,
+            )
             self._layers[layer] = native, layer.place.group, layer.place.offset
         return self._layers[layer]

@@ -25,11 +25,14 @@ def address(tensor: torch.Tensor | None) -> int:
 
 
 def norm_at(norm: Norm | None) -> tuple[int, float]:
+    """Returns a norm as the native calls take it: the address of its weights, or 0 for none, and its epsilon."""
     return (0, 0.0) if norm is None else (norm.weight.data_ptr(), norm.eps)
 
 
 @dataclass
 class _Tape:
+    """The recorded calls of a model's layers, and the buffers that those point into."""
+
     calls: _native.Recording = field(default_factory=_native.Recording)
     buffers: dict[torch.Tensor, weakref.ref[torch.Tensor]] = field(default_factory=dict)  # with the view handed out
     groups: set[int] = field(default_factory=set)
@@ -37,7 +40,7 @@ class _Tape:
     launches: int = 0
 
     def empty(self, rows: int, width: int) -> torch.Tensor:
-        """Reuses a buffer that is no longer in use, so that all layers work in the same few."""
+        """Returns a buffer, one that is no longer in use if possible, so that all layers work in the same few."""
         free = (buffer for buffer, view in self.buffers.items() if buffer.shape[1] == width and view() is None)
         if (buffer := next(free, None)) is None:
             buffer = torch.empty(_REPLAYED_ROWS, width)
@@ -47,15 +50,21 @@ class _Tape:
 
 
 class CpuDevice(_native.Device):
+    """The native kernels' threads, with the Python side of binding a batch and of replaying calls."""
+
     def __init__(self, instruction_set: str, threads: int, cores: Sequence[Core] = ()) -> None:
-        """With `cores`, there is one for each thread, which is pinned to it."""
-        seats = [_native.Seat(*core) for core in cores] or [_native.Seat(-1, 0, 1)] * threads
-        super().__init__(_native.instruction_sets().index(instruction_set), seats)
+        """Starts the threads. If `cores` are given, there is one thread on each, and it is pinned there."""
+        if cores:
+            native_cores = [_native.Seat(core.cpu, core.node, core.speed) for core in cores]
+        else:
+            native_cores = [_native.Seat(-1, 0, 1)] * threads  # on any CPU, in one node, all equally fast
+        super().__init__(_native.instruction_sets().index(instruction_set), native_cores)
         self.launches = {"fused": 0, "gather": 0}
         self._bound: dict[int, Batch] = {}
         self._tape: _Tape | None = None
 
     def empty(self, rows: int, width: int) -> torch.Tensor:
+        """Returns rows for a call's result. While calls are recorded, they lie in a buffer that the tape keeps."""
         return torch.empty(rows, width) if self._tape is None else self._tape.empty(rows, width)
 
     def bind(self, batch: Batch, group: int) -> None:
@@ -65,18 +74,22 @@ class CpuDevice(_native.Device):
         if self._bound.get(group) is batch:
             return
         self._bound[group] = batch
-        count, addresses = len(batch.spans), batch.storage.addresses.data_ptr()
+        count = len(batch.spans)
+        addresses = batch.storage.addresses.data_ptr()
         if isinstance(table := batch.spans[0].tables[group], RollingState):
             self.bind_windows(group, batch.rolls(group).data_ptr(), count, addresses)
         elif isinstance(table, RecurrentState):
-            runs, blocks = batch.states(group).spans.data_ptr(), batch.states(group).blocks.data_ptr()
+            runs = batch.states(group).spans.data_ptr()
+            blocks = batch.states(group).blocks.data_ptr()
             self.bind_states(group, runs, count, blocks, addresses, batch.storage.block_bytes)
         else:
             pages = batch.pages(group)
-            spans, blocks = pages.spans.data_ptr(), pages.blocks.data_ptr()
+            spans = pages.spans.data_ptr()
+            blocks = pages.blocks.data_ptr()
             self.bind_pages(group, spans, count, blocks, addresses, address(batch.reaches))
 
     def replayed(self, layers: Layers) -> Layers:
+        """Returns `layers` as a function that records its calls the first time, and replays them from then on."""
         tape: _Tape | None = None
 
         def run(batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
@@ -93,7 +106,8 @@ class CpuDevice(_native.Device):
         return run
 
     def _record(self, layers: Layers, batch: Batch, inputs: list[torch.Tensor]) -> _Tape:
-        tape, launches = _Tape(), self.launches["fused"]
+        tape = _Tape()
+        launches = self.launches["fused"]
         tape.inputs = [torch.empty(_REPLAYED_ROWS, x.shape[1]) for x in inputs]
         self._tape = tape
         self.record(tape.calls)

@@ -9,6 +9,8 @@ from engine.kernels.interface import Linear, Routing
 
 
 class CpuExperts:
+    """One layer's `RoutedExperts` on the CPU."""
+
     def __init__(
         self,
         device: CpuDevice,
@@ -17,10 +19,19 @@ class CpuExperts:
         bias: torch.Tensor | None,
         scales: torch.Tensor | None,
     ) -> None:
-        self._device, self._owned = device, (experts, bias, scales)  # the mixture points into them
-        choice = routing.chosen, routing.groups, routing.kept_groups, routing.scoring == "sigmoid"
-        weights = routing.normalize, routing.eps, routing.scale
-        self._mixture = _native.Mixture(*choice, *weights, address(bias), address(scales))
+        self._device = device
+        self._owned = (experts, bias, scales)  # the mixture points into them
+        self._mixture = _native.Mixture(
+            routing.chosen,
+            routing.groups,
+            routing.kept_groups,
+            routing.scoring == "sigmoid",
+            routing.normalize,
+            routing.eps,
+            routing.scale,
+            address(bias),
+            address(scales),
+        )
         for up, down in experts:
             assert isinstance(up, CpuLinear) and isinstance(down, CpuLinear)
             self._mixture.add(up.matrices, *down.matrices)

@@ -8,15 +8,27 @@ from engine.kernels.hyper_connection import HyperConnection
 
 
 class CpuStreamMixer:
+    """One hyper-connection's `StreamMixer` on the CPU."""
+
     def __init__(self, device: CpuDevice, connection: HyperConnection) -> None:
-        self._device, self._connection = device, connection  # the native object points into it
-        shape = connection.streams, connection.size, len(connection.base), connection.iterations
-        floats = connection.matrix.data_ptr(), connection.scales.data_ptr(), connection.base.data_ptr()
-        self._native = _native.HyperConnection(*shape, connection.eps, connection.norm_eps, *floats)
+        self._device = device
+        self._connection = connection  # the native object points into it
+        self._native = _native.HyperConnection(
+            connection.streams,
+            connection.size,
+            len(connection.base),
+            connection.iterations,
+            connection.eps,
+            connection.norm_eps,
+            connection.matrix.data_ptr(),
+            connection.scales.data_ptr(),
+            connection.base.data_ptr(),
+        )
 
     def collapse(self, streams: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        rows, own = len(streams), self._connection
-        out, weights = self._device.empty(rows, own.size), self._device.empty(rows, len(own.base))
+        rows = len(streams)
+        out = self._device.empty(rows, self._connection.size)
+        weights = self._device.empty(rows, len(self._connection.base))
         self._device.collapse_streams(self._native, streams.data_ptr(), rows, weights.data_ptr(), out.data_ptr())
         return out, weights
 

@@ -8,10 +8,15 @@ from engine.kernels.cpu.device import DTYPES, CpuDevice, norm_at
 from engine.kernels.cpu.linear import WeightArena
 from engine.kernels.interface import Factors, Norm
 
-_RANKS, _RUN, _COLUMNS = 4, 16, 64
+# The ranks, the inputs and the outputs are padded to multiples of these.
+_RANKS = 4
+_RUN = 16
+_COLUMNS = 64
 
 
 class CpuLowRank:
+    """One matrix's `LowRank` on the CPU."""
+
     def __init__(
         self,
         device: CpuDevice,
@@ -21,23 +26,25 @@ class CpuLowRank:
         outputs: int,
         dtype: torch.dtype,
     ) -> None:
-        self._device, self._arena, self._dtype = device, arena, dtype
+        self._device = device
+        self._arena = arena
+        self._dtype = dtype
         self._buffers: list[torch.Tensor] = []
         self._native = _native.Adapters(DTYPES[dtype], inputs, outputs)
-        for own in adapters:
-            downs = [self._keep(_packed_down(each.down)) for each in own]
-            ups = [self._keep(_packed_up(each.up)) for each in own]
-            self._native.add(
-                [
-                    (down, up, len(each.down) + -len(each.down) % _RANKS, each.column, len(each.up), each.scale)
-                    for down, up, each in zip(downs, ups, own, strict=True)
-                ]
-            )
+        for pairs in adapters:
+            downs = [self._keep(_packed_down(pair.down)) for pair in pairs]
+            ups = [self._keep(_packed_up(pair.up)) for pair in pairs]
+            native_pairs = []
+            for down, up, pair in zip(downs, ups, pairs, strict=True):
+                padded_rank = len(pair.down) + -len(pair.down) % _RANKS
+                native_pairs.append((down, up, padded_rank, pair.column, len(pair.up), pair.scale))
+            self._native.add(native_pairs)
 
     def __call__(self, x: torch.Tensor, norm: Norm | None, out: torch.Tensor) -> None:
         self._device.add_low_rank(self._native, x.data_ptr(), norm_at(norm), out.data_ptr())
 
     def _keep(self, packed: torch.Tensor) -> int:
+        """Copies a packed factor into the arena, and returns its address there."""
         self._buffers.append(self._arena.take(packed.numel() * self._dtype.itemsize))
         self._buffers[-1].view(self._dtype)[: packed.numel()] = packed.flatten()
         return self._buffers[-1].data_ptr()

@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 
 from engine.kernels.interface import Activation
-from engine.kernels.reference import activation as plain
+from engine.kernels.reference import backend as plain
 
 _BLOCK = 1024
 
 
 @triton.jit
 def _gate(both, bias, out, size, gelu: tl.constexpr, block: tl.constexpr):
+    """Adds the bias to rows of [gates, values], and writes activation(gates) * values."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < size
@@ -27,10 +28,11 @@ def _gate(both, bias, out, size, gelu: tl.constexpr, block: tl.constexpr):
 
 
 def activated(both: torch.Tensor, bias: torch.Tensor | None, gate: Activation, dtype: torch.dtype) -> torch.Tensor:
-    """The usual two have a kernel, and the others are a few of torch's."""
+    """Adds the bias and applies the activation, into `dtype`. Only SiLU and tanh GELU have a kernel."""
     if gate not in ("silu", "gelu_tanh"):
         return plain.activated(both if bias is None else both + bias, gate).to(dtype)
-    rows, size = len(both), both.shape[1] // 2
+    rows = len(both)
+    size = both.shape[1] // 2
     out = both.new_empty((rows, size), dtype=dtype)
     _gate[(rows, triton.cdiv(size, _BLOCK))](both, bias, out, size, gate == "gelu_tanh", _BLOCK)
     return out

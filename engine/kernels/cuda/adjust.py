@@ -19,6 +19,7 @@ _biases: WeakKeyDictionary[TokenBias, dict[int, torch.Tensor]] = WeakKeyDictiona
 
 @triton.jit
 def _copy_allowed(logits, stride, vocabulary, sources, masks, out, block: tl.constexpr):
+    """Copies a row of logits for each of `sources`, which is a row, a mask's index or -1, and a bias's address or 0."""
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * block + tl.arange(0, block)
     inside = tokens < vocabulary
@@ -35,7 +36,10 @@ def _copy_allowed(logits, stride, vocabulary, sources, masks, out, block: tl.con
 
 @triton.jit(do_not_specialize=["count"])
 def _edit(logits, edits, count, block: tl.constexpr):
-    """Rounds where the host's sampler does. `edits` has places among all the rows, penalties, and amounts."""
+    """Applies penalties, and rounds where the host's sampler does.
+
+    `edits` has `count` places among all the rows, then as many repetition penalties, then as many amounts to take off.
+    """
     which = tl.program_id(0) * block + tl.arange(0, block)
     inside = which < count
     at = logits + tl.load(edits + which, mask=inside, other=0.0).to(tl.int64)
@@ -47,33 +51,36 @@ def _edit(logits, edits, count, block: tl.constexpr):
 
 
 def adjusted(logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> torch.Tensor:
-    """A row of `vocabulary` logits for each draw."""
+    """Returns an adjusted row of `vocabulary` logits for each draw."""
     adjustments = [draw.adjustment or _NOTHING for draw in draws]
-    device, width = logits.device, triton.cdiv(vocabulary, 8)
+    device = logits.device
+    width = triton.cdiv(vocabulary, 8)
     masks: list[Mask] = []
     sources = []
-    for draw, each in zip(draws, adjustments, strict=True):
-        bias = _on_device(each.bias, vocabulary, device).data_ptr() if each.bias else 0
-        sources.append((draw.row, -1 if each.mask is None else len(masks), bias))
-        if each.mask is not None:
-            masks.append(each.mask[:width])
+    for draw, adjustment in zip(draws, adjustments, strict=True):
+        bias = _on_device(adjustment.bias, vocabulary, device).data_ptr() if adjustment.bias else 0
+        sources.append((draw.row, -1 if adjustment.mask is None else len(masks), bias))
+        if adjustment.mask is not None:
+            masks.append(adjustment.mask[:width])
     bits = upload(torch.from_numpy(np.stack(masks or [np.zeros(1, np.uint8)])), device)
     out = logits.new_empty((len(adjustments), vocabulary))
     grid = len(adjustments), triton.cdiv(vocabulary, _BLOCK)
     _copy_allowed[grid](logits, logits.stride(0), vocabulary, upload(torch.tensor(sources), device), bits, out, _BLOCK)
-    if count := sum(len(each.penalized) for each in adjustments):
-        places = [each.penalized + row * vocabulary for row, each in enumerate(adjustments)]
-        penalties = [np.full(len(each.penalized), each.repetition) for each in adjustments]
-        edits = np.concatenate([*places, *penalties, *(each.less for each in adjustments)], dtype=np.float64)
+    if count := sum(len(adjustment.penalized) for adjustment in adjustments):
+        places = [adjustment.penalized + row * vocabulary for row, adjustment in enumerate(adjustments)]
+        penalties = [np.full(len(adjustment.penalized), adjustment.repetition) for adjustment in adjustments]
+        edits = np.concatenate(
+            [*places, *penalties, *(adjustment.less for adjustment in adjustments)], dtype=np.float64
+        )
         _edit[(triton.cdiv(count, _BLOCK),)](out, upload(torch.from_numpy(edits), device), count, _BLOCK)
-    for row, each in enumerate(adjustments):
-        if each.scalings or each.chain:
-            reshape(out[row], each)
+    for row, adjustment in enumerate(adjustments):
+        if adjustment.scalings or adjustment.chain:
+            reshape(out[row], adjustment)
     return out
 
 
 def _on_device(bias: TokenBias, vocabulary: int, device: torch.device) -> torch.Tensor:
-    """Sent once, and kept for as long as its request."""
+    """Returns a bias as a row on the device. It is sent once, and kept for as long as its request."""
     rows = _biases.setdefault(bias, {})
     if vocabulary not in rows:
         rows[vocabulary] = upload(torch.from_numpy(bias.row(vocabulary)), device)

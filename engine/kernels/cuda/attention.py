@@ -25,7 +25,7 @@ _STAGES = 5
 _USUAL_SIZE = 256  # of a head. Larger ones get more warps, and in float32 leave no room to read ahead.
 
 
-class _Kind(NamedTuple):
+class _LayerShape(NamedTuple):
     """Layers that agree in these share a step's inputs."""
 
     group: int
@@ -33,23 +33,26 @@ class _Kind(NamedTuple):
     kv_heads: int
     head_size: int
     window: int | None
-    heavy: bool
+    heavy: bool  # in float32 or with very large heads, which a wide tile has no room for
 
 
 class PagedAttention:
+    """Fused attention over the paged cache, for the batch that was last bound."""
+
     def __init__(self, device: torch.device, multiprocessors: int, reserve_bytes: int) -> None:
-        """With less than the reserve that workspace.py gives, rows are split less."""
+        """Allocates the workspace. With less than the reserve that workspace.py gives, rows are split less."""
         counters = workspace.counters(multiprocessors)
         self.workspace = torch.zeros(max(reserve_bytes // 4, counters + 1), device=device)
-        self._counters, self._slots = self.workspace[:counters].view(torch.int32), self.workspace[counters:]
+        self._counters = self.workspace[:counters].view(torch.int32)
+        self._slots = self.workspace[counters:]
         self._device = device
         self._programs = multiprocessors * workspace.SLOTS_PER_MULTIPROCESSOR
         self._tables: dict[int, PageTable] = {}
-        self._inputs: dict[tuple[_Kind, int | None], StepInputs] = {}
+        self._inputs: dict[tuple[_LayerShape, int | None], StepInputs] = {}
         self._batch: Batch | None = None
         self._fixed_rows: int | None = None
         self._reaches: torch.Tensor | None = None
-        self._bound: dict[_Kind, tuple[AttentionLayer, StepInputs]] = {}
+        self._bound: dict[_LayerShape, tuple[AttentionLayer, StepInputs]] = {}
 
     @property
     def bound_layers(self) -> list[AttentionLayer]:
@@ -64,14 +67,18 @@ class PagedAttention:
         """
         if batch is not self._batch or fixed_rows != self._fixed_rows:
             if fixed_rows is not None and not batch.first_rows[-1] == len(batch.spans) <= fixed_rows:
-                shape = f"{batch.first_rows[-1]} tokens in {len(batch.spans)} spans"
-                raise ValueError(f"{shape} are not a decode batch of up to {fixed_rows} rows.")
-            self._batch, self._fixed_rows, self._bound, self._reaches = batch, fixed_rows, {}, None
+                found = f"{batch.first_rows[-1]} tokens in {len(batch.spans)} spans"
+                raise ValueError(f"{found} are not a decode batch of up to {fixed_rows} rows.")
+            self._batch = batch
+            self._fixed_rows = fixed_rows
+            self._bound = {}
+            self._reaches = None
         for layer in layers:
             self._prepared(layer)
 
     def rope_and_store(self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer) -> None:
-        places, group = self._prepared(layer).places, layer.heads // layer.kv_heads
+        places = self._prepared(layer).places
+        group = layer.heads // layer.kv_heads
         if layer.latent:
             assert layer.key_norm and rotation is not None
             latents = rms_norm(qkv[:, : layer.latent].contiguous(), layer.key_norm, torch.float32)
@@ -90,7 +97,7 @@ class PagedAttention:
             kv_heads=layer.kv_heads,
             group=group,
             padded_group=_padded(group),
-            first_key=layer.heads * (1 + layer.gated),
+            first_key=_heads_before_keys(layer),
             projected=layer.projected,
             size=layer.head_size,
             padded_size=_padded(layer.head_size),
@@ -100,9 +107,11 @@ class PagedAttention:
         )
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
-        """In the dtype of `qkv`. Padding rows are left unwritten."""
-        inputs, width = self._prepared(layer), layer.latent or layer.head_size
-        size, rotary = max(16, _padded(width)), layer.head_size - width
+        """Returns attention's result in the dtype of `qkv`. Padding rows are left unwritten."""
+        inputs = self._prepared(layer)
+        width = layer.latent or layer.head_size
+        size = max(16, _padded(width))
+        rotary = layer.head_size - width
         assert inputs.demand is not None and self._batch is not None
         if layer.both_ways and self._reaches is None and self._batch.reaches is not None:
             self._reaches = upload(self._batch.reaches, self._device)
@@ -132,7 +141,7 @@ class PagedAttention:
             padded_size=size,
             rotary=rotary,
             padded_rotary=max(16, _padded(rotary)),
-            row_heads=layer.heads * (1 + layer.gated) + layer.projected * layer.kv_heads,
+            row_heads=_heads_before_keys(layer) + layer.projected * layer.kv_heads,
             cache=DTYPES[layer.dtype],
             operands=DTYPES[operands],
             capped=bool(layer.softcap),
@@ -146,33 +155,40 @@ class PagedAttention:
         return out.mul_(qkv[:, out.shape[1] : 2 * out.shape[1]].sigmoid()) if layer.gated else out
 
     def _prepared(self, layer: AttentionLayer) -> StepInputs:
+        """Returns the layer's inputs for the bound batch, which are sent to the device at first use."""
         heavy = layer.dtype == torch.float32 or (layer.latent or layer.head_size) > _USUAL_SIZE
-        kind = _Kind(layer.place.group, layer.heads, layer.kv_heads, layer.head_size, layer.window, heavy)
-        if kind not in self._bound:
+        shape = _LayerShape(layer.place.group, layer.heads, layer.kv_heads, layer.head_size, layer.window, heavy)
+        if shape not in self._bound:
             assert self._batch is not None, "bind comes first"
-            if kind.group not in self._tables:
-                self._tables[kind.group] = PageTable(self._device, kind.group)
-            if (kind, self._fixed_rows) not in self._inputs:
-                self._inputs[kind, self._fixed_rows] = StepInputs(self._device, self._fixed_rows)
-            inputs = self._inputs[kind, self._fixed_rows]
-            inputs.set_rows(*self._tables[kind.group].update(self._batch))
-            inputs.set_plan(self._demand(kind, self._batch))
-            self._bound[kind] = layer, inputs
-        return self._bound[kind][1]
+            if shape.group not in self._tables:
+                self._tables[shape.group] = PageTable(self._device, shape.group)
+            if (shape, self._fixed_rows) not in self._inputs:
+                self._inputs[shape, self._fixed_rows] = StepInputs(self._device, self._fixed_rows)
+            inputs = self._inputs[shape, self._fixed_rows]
+            inputs.set_rows(*self._tables[shape.group].update(self._batch))
+            inputs.set_plan(self._demand(shape, self._batch))
+            self._bound[shape] = layer, inputs
+        return self._bound[shape][1]
 
-    def _demand(self, kind: _Kind, batch: Batch) -> Demand:
-        spans = tuple((len(span.tokens), rough_history(span.start, kind.window)) for span in batch.spans)
-        group = kind.heads // kind.kv_heads
-        rows = tile_rows(max((width for width, _ in spans), default=1), group, kind.heavy)
-        slots = min(self._programs, len(self._slots) // workspace.slot_floats(rows, kind.head_size))
-        return Demand(spans, group, kind.window, rows, slots // kind.kv_heads)
+    def _demand(self, shape: _LayerShape, batch: Batch) -> Demand:
+        spans = tuple((len(span.tokens), rough_history(span.start, shape.window)) for span in batch.spans)
+        group = shape.heads // shape.kv_heads
+        rows = tile_rows(max((width for width, _ in spans), default=1), group, shape.heavy)
+        slots = min(self._programs, len(self._slots) // workspace.slot_floats(rows, shape.head_size))
+        return Demand(spans, group, shape.window, rows, slots // shape.kv_heads)
 
 
 def _tile_keys(rows: int, head_bytes: int) -> int:
-    """The queries are kept in shared memory too, so a large tile of them leaves less for keys."""
+    """Returns how many keys a tile has. The queries share its memory, so a large tile of them leaves less."""
     room = _KEY_TILE_BYTES if rows * head_bytes <= _KEY_TILE_BYTES else _KEY_TILE_BYTES // 2
     return max(16, min(64, room // head_bytes))
 
 
+def _heads_before_keys(layer: AttentionLayer) -> int:
+    """Returns the heads that come before the keys in a row: the queries, and any gates."""
+    return 2 * layer.heads if layer.gated else layer.heads
+
+
 def _padded(count: int) -> int:
+    """Rounds up to a power of two, which the sizes of Triton's tensors must be."""
     return 1 << (count - 1).bit_length()

@@ -43,7 +43,10 @@ def attend(
     merged_rows: tl.constexpr,
     merged_splits: tl.constexpr,
 ):
-    """With `rotary`, attention is latent: a query has that many more dimensions, and a key is also its value."""
+    """Computes one split of one tile of queries, and merges the tile's splits if it is the last to finish.
+
+    With `rotary`, attention is latent: a query has that many more dimensions, and a key is also its value.
+    """
     kv_head = tl.program_id(0) % kv_heads
     item = items + tl.program_id(0) // kv_heads * 5
     span = spans + tl.load(item) * 4
@@ -150,6 +153,7 @@ def attend(
 
 @triton.jit
 def _outputs(out, rows, dims, kv_heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr):
+    """Returns the pointers to some query rows' results."""
     heads = (rows // group).to(tl.int64) * kv_heads * group + rows % group
     return out + heads[:, None] * size + dims[None, :]
 
@@ -166,7 +170,10 @@ def _merge(
     size: tl.constexpr,
     at_once: tl.constexpr,
 ):
-    """The splits' outputs, weighted by their log-sum-exps. Other multiprocessors wrote them, so loads pass L1 by."""
+    """Returns the splits' outputs, weighted by their log-sum-exps.
+
+    Other multiprocessors wrote them, so the loads bypass L1.
+    """
     peak = tl.full([rows.shape[0]], _FLOOR, tl.float32)
     mass = tl.full([rows.shape[0]], 0.0, tl.float32)
     sums = tl.full([rows.shape[0], dims.shape[0]], 0.0, tl.float32)

@@ -33,39 +33,57 @@ class Item(NamedTuple):
     first_slot: int  # of the tile's splits
 
 
+class _Tile(NamedTuple):
+    keys: int  # about how many it reads
+    span: int
+    first_row: int
+
+
 def tile_rows(widest: int, group: int, heavy: bool = False) -> int:
-    """A wide tile of `heavy` rows, in float32 or of very large heads, would overflow registers and shared memory."""
+    """Returns the query rows in a tile, given the widest span.
+
+    A wide tile of `heavy` rows, in float32 or of very large heads, would overflow registers and shared memory.
+    """
     return NARROW_TILE if heavy or widest * group <= NARROW_TILE else WIDE_TILE
 
 
 def rough_history(start: int, window: int | None) -> int:
-    """Rounded down by at most an eighth, or 64 tokens, so that it seldom changes."""
+    """Returns how many earlier tokens a span sees, rounded down so that it seldom changes.
+
+    It is short by at most an eighth, or 64 tokens.
+    """
     history = start if window is None else min(start, window - 1)
-    return history - history % max(64, 1 << history.bit_length() >> 4)
+    return history - history % max(64, (1 << history.bit_length()) // 16)
 
 
 def most_decode_items(rows: int, demand: Demand) -> int:
-    """For any batch of up to `rows` one-token spans."""
+    """Returns the most items in a plan for any batch of up to `rows` one-token spans."""
     return rows * -(-demand.group // demand.tile_rows) + max(0, demand.slots - 1)
 
 
 def plan(demand: Demand) -> list[Item]:
-    """Each tile gets slots in proportion to its keys. The longest pieces come first, so that short ones fill gaps."""
+    """Divides the tiles into splits, each in proportion to its keys.
+
+    The longest pieces come first, so that short ones fill the gaps.
+    """
     tiles = list(_tiles(demand))
-    total, least = sum(keys for keys, _, _ in tiles), _KEYS_PER_ROW * demand.tile_rows
-    pieces = [(keys, max(1, min(keys * demand.slots // total, keys // least)), *tile) for keys, *tile in tiles]
+    total = sum(tile.keys for tile in tiles)
+    least = _KEYS_PER_ROW * demand.tile_rows
+    splits_of = {tile: max(1, min(tile.keys * demand.slots // total, tile.keys // least)) for tile in tiles}
     items: list[Item] = []
     slot = 0
-    for _, splits, span, first_row in sorted(pieces, key=lambda piece: -piece[0] // piece[1]):
-        items += (Item(span, first_row, split, splits, slot) for split in range(splits))
-        slot += splits if splits > 1 else 0
+    for tile in sorted(tiles, key=lambda tile: -tile.keys // splits_of[tile]):
+        splits = splits_of[tile]
+        items += (Item(tile.span, tile.first_row, split, splits, slot) for split in range(splits))
+        if splits > 1:  # an unsplit tile writes its result directly
+            slot += splits
     return items
 
 
-def _tiles(demand: Demand) -> Iterable[tuple[int, int, int]]:
-    """About how many keys each tile reads, then its span and its first row."""
+def _tiles(demand: Demand) -> Iterable[_Tile]:
     for span, (width, history) in enumerate(demand.spans):
         for first_row in range(0, width * demand.group, demand.tile_rows):
-            first, end = first_row // demand.group, min(width, -(-(first_row + demand.tile_rows) // demand.group))
+            first = first_row // demand.group
+            end = min(width, -(-(first_row + demand.tile_rows) // demand.group))
             seen = history + first if demand.window is None else min(history + first, demand.window - 1)
-            yield seen + end - first, span, first_row
+            yield _Tile(seen + end - first, span, first_row)

@@ -9,12 +9,11 @@ from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.graphs import BoundBatch, FixedDecode, GraphCapture, buckets, uncaptured
-from engine.kernels.cuda.logprobs import read_scores, score
 from engine.kernels.cuda.matrices.adapters import Adapters
 from engine.kernels.cuda.matrices.experts import CudaExperts, CudaHeadLinear
 from engine.kernels.cuda.matrices.linear import CudaLinear
 from engine.kernels.cuda.norm import rms_norm
-from engine.kernels.cuda.sample import sample
+from engine.kernels.cuda.sample import read_scores, sample, score
 from engine.kernels.cuda.states.recurrent import recur
 from engine.kernels.cuda.states.short_conv import short_conv
 from engine.kernels.cuda.states.tables import StateLayer, StateTables, Tables
@@ -44,6 +43,8 @@ _DRAWN_ROWS = 64  # at a time, which bounds the copies of logits however many ch
 
 
 class CudaBackend:
+    """The `Backend` on an NVIDIA GPU."""
+
     name = "cuda"
     abilities = ABILITIES
     draws_ahead = True
@@ -58,17 +59,21 @@ class CudaBackend:
         graphs: bool = True,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        """Steps of up to `most_rows` rows are replayed as graphs, which only fused attention allows.
+        """Sets up the kernels' buffers on a card. Quantized matrices will multiply in `dtype`.
 
-        Quantized matrices multiply in `dtype`.
+        Steps of up to `most_rows` rows are replayed as graphs, which only fused attention allows.
         """
         matmul = torch.backends.cuda.matmul  # by default, cuBLAS may round partial sums to 16 bits
         matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
-        self.card, self.torch_device, self.fused = card, card.device, fused
+        self.card = card
+        self.torch_device = card.device
+        self.fused = fused
         self.buckets = buckets(most_rows) if fused and graphs else []
         self._plain = ReferenceBackend()  # its torch runs on any device
         self.launches = self._plain.launches
-        self._dtype, self._adapters, self._states = dtype, Adapters(card.device), StateTables(card.device)
+        self._dtype = dtype
+        self._adapters = Adapters(card.device)
+        self._states = StateTables(card.device)
         self._readback = Readback()
         self._paged = PagedAttention(card.device, card.multiprocessors, reserve_bytes)
         self._capture = GraphCapture() if self.buckets and not card.interpreted else uncaptured
@@ -152,22 +157,25 @@ class CudaBackend:
         self._plain.scale(x, factor, capped)
 
     def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
-        chunks = []
+        pending = []
         for first in range(0, len(draws), _DRAWN_ROWS):
-            some = draws[first : first + _DRAWN_ROWS]
-            if any(draw.adjustment for draw in some):
-                moved = [draw._replace(row=row) for row, draw in enumerate(some)]
-                tokens = sample(adjusted(logits, vocabulary, some), vocabulary, moved)
+            part = draws[first : first + _DRAWN_ROWS]
+            if any(draw.adjustment for draw in part):
+                moved = [draw._replace(row=row) for row, draw in enumerate(part)]
+                tokens = sample(adjusted(logits, vocabulary, part), vocabulary, moved)
             else:
-                tokens = sample(logits, vocabulary, some)
-            scores: LaterScores = list
-            if wanted := [(i, draw.row, draw.logprobs) for i, draw in enumerate(some) if draw.logprobs is not None]:
+                tokens = sample(logits, vocabulary, part)
+            scores: LaterScores = list  # which returns no scores
+            wanted = [(i, draw.row, draw.logprobs) for i, draw in enumerate(part) if draw.logprobs is not None]
+            if wanted:
                 places, rows, _ = upload(torch.tensor(wanted), self.torch_device).T
                 scores = self._score(logits[rows], vocabulary, tokens[places], [count for _, _, count in wanted])
-            chunks.append((self._readback.add([tokens]), scores))
-        drawn = [token for later, _ in chunks for token in later()[0]]
-        logprobs = (logprob for _, later in chunks for logprob in later())
-        return [(t, None if draw.logprobs is None else next(logprobs)) for t, draw in zip(drawn, draws, strict=True)]
+            pending.append((self._readback.add([tokens]), scores))
+        drawn = [token for read_tokens, _ in pending for token in read_tokens()[0]]
+        logprobs = (logprob for _, read_logprobs in pending for logprob in read_logprobs())
+        return [
+            (token, None if draw.logprobs is None else next(logprobs)) for token, draw in zip(drawn, draws, strict=True)
+        ]
 
     def score(self, logits: torch.Tensor, vocabulary: int, tokens: list[int], count: int) -> LaterScores:
         return self._score(logits, vocabulary, upload(torch.tensor(tokens), self.torch_device), [count] * len(tokens))

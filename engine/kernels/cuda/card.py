@@ -4,15 +4,15 @@ import importlib.util
 import os
 import sys
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import msgspec
 import torch
 
 from config.errors import first_line
 from config.machine import free_memory
-from engine.kernels.cuda.driver import explain_absence
-from engine.kernels.cuda.interpreter import mend_interpreter
-from engine.kernels.gpu import Gpu, NoGpu
+from engine.kernels.gpu import Gpu, NoGpu, explain_absence
 
 _INTERPRETER_LANES = 2
 _OLDEST = (8, 0)  # the first with bfloat16
@@ -38,7 +38,7 @@ class Card:
         return free_memory() if self.interpreted else torch.cuda.mem_get_info(self.device)[0]
 
     def cached_bytes(self) -> int:
-        """What torch has taken from the device and is not using just now."""
+        """Returns what torch has taken from the device and is not using just now."""
         if self.interpreted:
             return 0
         return torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
@@ -54,7 +54,7 @@ class Card:
 
 
 def find_card(may_interpret: bool = True) -> Card | NoGpu:
-    """The first visible GPU, or why there is none to use."""
+    """Returns the first visible GPU, or why there is none to use."""
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not (interpreted and may_interpret) and not torch.cuda.is_available():
         return explain_absence(torch.__version__, torch.version.cuda)
@@ -64,7 +64,7 @@ def find_card(may_interpret: bool = True) -> Card | NoGpu:
     if interpreted:
         if not may_interpret:
             return NoGpu("TRITON_INTERPRET is set")
-        mend_interpreter()
+        _mend_interpreter()
         return Card(torch.device("cpu"), "Triton's interpreter", _INTERPRETER_LANES)
     if torch.version.cuda is None:
         return NoGpu("the GPU is not NVIDIA's")
@@ -77,6 +77,24 @@ def find_card(may_interpret: bool = True) -> Card | NoGpu:
     if (found.major, found.minor) < _OLDEST:
         return NoGpu(f"the {found.name} has compute capability {found.major}.{found.minor}, and 8.0 is the least")
     return Card(device, found.name, found.multi_processor_count)
+
+
+@cache
+def _mend_interpreter() -> None:
+    """Patches Triton 3.6's interpreter, which makes a loop's bounds of arrays in a way that numpy 2.4 forbids."""
+    import triton
+    from triton.runtime import interpreter
+
+    if not triton.__version__.startswith("3.6."):
+        return
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_and_mend(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_and_mend
 
 
 if __name__ == "__main__":

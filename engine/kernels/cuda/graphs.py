@@ -18,13 +18,16 @@ Capture = Callable[[Callable[[], object]], Callable[[], object]]
 
 
 def buckets(rows: int) -> list[int]:
-    """The sizes that cover up to `rows`, ascending."""
+    """Returns the batch sizes that get a graph, ascending, as far as is needed to cover `rows`."""
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, MOST_ROWS + 1, 32)]
     return [size for size, before in zip(sizes, [0, *sizes], strict=False) if before < rows]
 
 
 class GraphCapture:
-    """All graphs share one pool: only one runs at a time, and none leaves a result in it."""
+    """The `Capture` that makes CUDA graphs.
+
+    All graphs share one pool: only one runs at a time, and none leaves a result in it.
+    """
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -48,13 +51,13 @@ class GraphCapture:
 
 
 def uncaptured(launch: Callable[[], object]) -> Callable[[], object]:
-    """For the interpreter. It repeats the first call's launches on the first call's buffers, as a graph would."""
+    """The `Capture` for Triton's interpreter. It repeats the first call's launches on its buffers, as a graph would."""
     launch()
     return launch
 
 
 class BoundBatch(Batch):
-    """What the layers of a graph get. It is empty, since the real batch is in the kernels' buffers already."""
+    """The batch that a graph's layers get. It is empty, since the real one is in the kernels' buffers already."""
 
 
 class FixedDecode:
@@ -69,8 +72,12 @@ class FixedDecode:
         capture: Capture,
         launches: dict[str, int],
     ) -> None:
-        self._layers, self._sizes, self._paged, self._states = layers, sizes, paged, states
-        self._capture, self._launches = capture, launches
+        self._layers = layers
+        self._sizes = sizes
+        self._paged = paged
+        self._states = states
+        self._capture = capture
+        self._launches = launches
         self._inputs: list[torch.Tensor] = []
         self._replays: dict[int, Callable[[], object]] = {}
         self._groups: list[AttentionLayer] = []  # one layer of each group of the cache
@@ -83,7 +90,8 @@ class FixedDecode:
         size = next((size for size in self._sizes if size >= rows), None)
         if size is None or any(len(span.tokens) > _WIDEST_SPAN or span.together for span in batch.spans):
             return self._layers(batch, inputs)
-        self._inputs = self._inputs or [x.new_zeros((self._sizes[-1], x.shape[1])) for x in inputs]
+        if not self._inputs:
+            self._inputs = [x.new_zeros((self._sizes[-1], x.shape[1])) for x in inputs]
         for kept, x in zip(self._inputs, inputs, strict=True):
             kept[:rows] = x
         self._paged.bind(_token_by_token(batch), size, self._groups)
@@ -93,19 +101,26 @@ class FixedDecode:
             self._replays[size]()
         else:
             self._replays[size] = self._capture(partial(self._launch, BoundBatch([], batch.storage), size))
-            self._groups, self._state_groups = self._paged.bound_layers, self._states.bound_layers
+            self._groups = self._paged.bound_layers
+            self._state_groups = self._states.bound_layers
         self._launches["fused"] = launches + self._attention_calls
         return self._inputs[0][:rows]
 
     def _launch(self, batch: BoundBatch, size: int) -> None:
-        """The padding rows hold anything, NaN too. No row reads another's values except through the cache."""
+        """Runs the layers on `size` rows of the fixed inputs.
+
+        The padding rows hold anything, NaN too. No row reads another's values except through the cache.
+        """
         before = self._launches["fused"]
         self._layers(batch, [kept[:size] for kept in self._inputs])
         self._attention_calls = self._launches["fused"] - before
 
 
 def _token_by_token(batch: Batch) -> Batch:
-    """Makes a row of each draft. A layer stores all its keys before it attends, so each sees those before it."""
+    """Returns the batch with a span for each token, drafts included.
+
+    A layer stores all its keys before it attends, so each token still sees those before it.
+    """
     if len(batch.spans) == len(batch.tokens):
         return batch
     spans = [Span([token], at, span.tables) for span in batch.spans for at, token in enumerate(span.tokens, span.start)]

@@ -20,6 +20,7 @@ def _norm(x, weight, out, size, eps, add: tl.constexpr, block: tl.constexpr):
 
 
 def rms_norm(x: torch.Tensor, norm: Norm, dtype: torch.dtype, add_to: torch.Tensor | None = None) -> torch.Tensor:
+    """Norms each row into `dtype`, or with `add_to`, adds the normed row to that in place."""
     rows, size = x.shape
     out = torch.empty_like(x, dtype=dtype) if add_to is None else add_to
     block = triton.next_power_of_2(size)

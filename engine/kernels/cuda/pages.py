@@ -51,7 +51,7 @@ class PageTable:
         return spans, places
 
     def _refresh(self, wanted: list[list[int]], storage: SlabStorage) -> None:
-        """A decoding span gains a block once in many steps, so most of the table is as it was."""
+        """Sends the blocks' addresses if they have changed, which in decoding is once in many steps."""
         known = self._rows if storage is self._storage else []
         if wanted == [blocks for blocks, _ in known]:
             self._rows = known
@@ -67,7 +67,8 @@ class PageTable:
             if len(entries) > len(self._buffer):
                 self._buffer = integers(2 * len(entries), self._buffer.device)
             overwrite(entries, self._buffer)
-        self._rows, self._storage = rows, storage
+        self._rows = rows
+        self._storage = storage
 
 
 class StepInputs:
@@ -79,17 +80,20 @@ class StepInputs:
         self.demand: Demand | None = None
 
     def set_rows(self, spans: list[int], places: list[int]) -> None:
-        """A padding row's place is 0."""
+        """Sends what `PageTable.update` returned. A padding row's place is 0."""
         rows = self._fixed_rows or len(places)
         fields = _SPAN_FIELDS * self._fixed_rows if self._fixed_rows else len(spans)
         if (fields, rows) != (len(self.spans), len(self.places)):
             self._rows = integers(fields + rows, self._rows.device)
-            self.spans, self.places = self._rows[:fields], self._rows[fields:]
+            self.spans = self._rows[:fields]
+            self.places = self._rows[fields:]
         values = np.zeros(fields + rows, np.int64)
-        values[: len(spans)], values[fields : fields + len(places)] = spans, places
+        values[: len(spans)] = spans
+        values[fields : fields + len(places)] = places
         overwrite(values, self._rows)
 
     def set_plan(self, demand: Demand) -> None:
+        """Makes and sends the plan for a demand, unless that is the same as the last."""
         if demand == self.demand:
             return
         items = plan(demand)

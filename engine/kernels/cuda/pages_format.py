@@ -16,7 +16,7 @@ DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: 
 
 @triton.jit
 def locate(blocks, tokens, offset, kv_head, size: tl.constexpr, dtype: tl.constexpr):
-    """Pointers to the keys, the values, and the scales of each, of `tokens` in the blocks at the addresses `blocks`."""
+    """Returns pointers to the keys, the values and the scales of each, for `tokens` in the blocks at `blocks`."""
     data_bytes: tl.constexpr = 2 * TOKENS * size * dtype.primitive_bitwidth // 8
     head_bytes: tl.constexpr = data_bytes + 2 * TOKENS * 4 * (dtype == tl.int8)
     heads = blocks + (offset + kv_head * head_bytes)
@@ -28,7 +28,7 @@ def locate(blocks, tokens, offset, kv_head, size: tl.constexpr, dtype: tl.conste
 
 @triton.jit
 def locate_latent(blocks, tokens, offset, size: tl.constexpr, rotary: tl.constexpr, dtype: tl.constexpr):
-    """Likewise for the latents and the rotated parts, which lie as in reference/latent.py."""
+    """Returns pointers to the latents, the rotated parts and the scales of each, as in reference/latent.py."""
     latents = tl.multiple_of((blocks + offset).to(tl.pointer_type(dtype)), 16)
     data_bytes: tl.constexpr = TOKENS * (size + rotary) * dtype.primitive_bitwidth // 8
     scales = (blocks + (offset + data_bytes)).to(tl.pointer_type(tl.float32)) + tokens

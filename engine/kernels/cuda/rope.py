@@ -33,6 +33,7 @@ def rotate_and_store(
     rotated: tl.constexpr,
     cache: tl.constexpr,
 ):
+    """Norms and rotates a row's queries and key in place, and writes its key and value to its place in the cache."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     place = tl.load(places + row)
     if place == 0:
@@ -70,7 +71,7 @@ def store_latent(
     padded_rotary: tl.constexpr,
     cache: tl.constexpr,
 ):
-    """One token's two parts, which have been normed and rotated."""
+    """Writes one token's latent and rotated part to the cache. They have been normed and rotated already."""
     row = tl.program_id(0).to(tl.int64)
     place = tl.load(places + row)
     if place == 0:
@@ -84,7 +85,7 @@ def store_latent(
 
 @triton.jit
 def _transformed(heads, dims, live, norm, eps, rotation, row, size: tl.constexpr, rotated: tl.constexpr):
-    """The heads that begin at `heads`, in float32, after the norm and the rotation if there are any."""
+    """Loads the heads that begin at `heads` in float32, and applies the norm and the rotation if there are any."""
     x = tl.load(heads + dims, live, 0.0).to(tl.float32)
     if norm is not None:
         inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / size + eps)
@@ -103,6 +104,7 @@ def _transformed(heads, dims, live, norm, eps, rotation, row, size: tl.constexpr
 
 @triton.jit
 def _store(target, scale_at, x, live, cache: tl.constexpr):
+    """Writes a vector to the cache, in int8 together with its scale."""
     if cache == tl.int8:
         # The maximum passes NaN over. The sum brings it back, so that a broken row stays visibly broken.
         scale = tl.div_rn(tl.max(tl.abs(x)), 127.0) + tl.sum(x * 0.0)

@@ -1,4 +1,6 @@
-"""Draws tokens on the device, with the reference back end's random numbers. Nothing here waits for the device."""
+"""Draws and scores tokens on the device, with the reference back end's random numbers. Nothing here waits for it."""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -7,14 +9,18 @@ import triton.language as tl
 
 from engine.kernels.cuda.transfer import upload
 from engine.kernels.interface import Draw
+from engine.sampling import Logprob
 
 _BLOCK = 4096
 # A draw as the kernel reads it, in words of four bytes.
-_FIELDS = np.dtype("i4, f4, i4, f4, f4, u8")
+_FIELDS = np.dtype(
+    [("row", "i4"), ("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("key", "u8")]
+)
 
 
 @triton.jit
 def _mix(bits, word):
+    """Hashes 32 bits of the key into each token's bits."""
     bits = (bits ^ word.to(tl.uint32, bitcast=True)) * 0x9E3779B1
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     return bits ^ (bits >> 13)
@@ -22,7 +28,10 @@ def _mix(bits, word):
 
 @triton.jit
 def _noise(tokens, low, high):
-    """-log(1 - u). The small values decide a draw, and 1 - u would lose their digits, so they take the series."""
+    """Returns each token's exponential noise, -log(1 - u).
+
+    The small values decide a draw, and 1 - u would lose their digits, so they take the series.
+    """
     count = (_mix(_mix(tokens.to(tl.uint32), low), high) >> 1).to(tl.int32)
     u = (count.to(tl.float32) + 0.5) * 4.656612873077393e-10
     rest = ((0x7FFFFFFF - count).to(tl.float32) + 0.5) * 4.656612873077393e-10
@@ -36,15 +45,17 @@ def _weights(row, tokens, vocabulary, peak, temperature):
 
 @triton.jit
 def _first_best(values, tokens):
+    """Returns the largest value, and the lowest token that has it."""
     best = tl.max(values, 0)
     return best, tl.min(tl.where(values == best, tokens, 0x7FFFFFFF), 0)
 
 
 @triton.jit(do_not_specialize=["ranked_stride"])
 def _sample(logits, stride, vocabulary: tl.constexpr, words, floats, ranked, ranked_stride, out, block: tl.constexpr):
-    """A race: the largest weight over its own noise wins.
+    """Draws one token: the one whose weight, over its own noise, is the largest.
 
-    Top-p needs no sort. A winner outside the nucleus rules out all that weigh no more, and the rest race again.
+    Top-p needs no sort. A winner outside the nucleus rules out all that weigh no more, and the rest are drawn from
+    again.
     """
     draw = tl.program_id(0)
     words += 7 * draw
@@ -100,11 +111,15 @@ def _sample(logits, stride, vocabulary: tl.constexpr, words, floats, ranked, ran
 
 
 def sample(logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> torch.Tensor:
-    """The tokens of `Backend.draw` without any adjustment, as int32 on the device."""
-    fields = np.array([draw._replace(top_k=draw.top_k * (draw.top_k < vocabulary))[:6] for draw in draws], _FIELDS)
+    """Returns a token for each draw, ignoring any adjustment, as int32 on the device."""
+    records = []
+    for draw in draws:
+        top_k = draw.top_k if draw.top_k < vocabulary else 0  # one that keeps every token is off
+        records.append((draw.row, draw.temperature, top_k, draw.top_p, draw.min_p, draw.key))
+    fields = np.array(records, _FIELDS)
     words = upload(torch.from_numpy(fields.view(np.int32).reshape(-1, 7)), logits.device)
     ranked = logits  # never read without a top-k
-    if most := int(fields["f2"].max()):
+    if most := int(fields["top_k"].max()):
         ranked = logits[:, :vocabulary].index_select(0, words[:, 0]).topk(most).values
     out = logits.new_empty(len(draws), dtype=torch.int32)
     block = min(_BLOCK, max(512, triton.next_power_of_2(vocabulary)))
@@ -121,3 +136,22 @@ def sample(logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> torch.Te
         num_warps=min(16, block // 128),
     )
     return out
+
+
+def score(logits: torch.Tensor, vocabulary: int, tokens: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """Computes on the device each row's logprob of its token, and the `count` likeliest tokens with theirs.
+
+    The token -1 is scored as token 0. `read_scores` is the host's half, so that the results can share a transfer.
+    """
+    values = logits.log_softmax(1)
+    top = values[:, :vocabulary].topk(min(count, vocabulary))
+    return [values.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0], top.indices.int(), top.values]
+
+
+def read_scores(scores: list[Any], counts: list[int]) -> list[Logprob]:
+    """Makes logprobs of what `score` gave, once it is downloaded. Each row has its own count; ties go by token."""
+    logprobs = []
+    for value, tokens, values, count in zip(*scores, counts, strict=True):
+        likeliest = sorted(zip(tokens, values, strict=True), key=lambda pair: (-pair[1], pair[0]))
+        logprobs.append(Logprob.of(value, likeliest[:count]))
+    return logprobs

@@ -9,7 +9,7 @@ NARROW_TILE, WIDE_TILE = 16, 64  # query rows: the least that tensor cores take,
 
 
 def counters(multiprocessors: int) -> int:
-    """Padded, so that the slots after them are aligned."""
+    """Returns the number of counters, padded so that the slots after them are aligned."""
     return -(-multiprocessors * SLOTS_PER_MULTIPROCESSOR // 32) * 32
 
 
@@ -18,9 +18,10 @@ def slot_floats(tile_rows: int, head_size: int) -> int:
 
 
 def reserve_bytes(multiprocessors: int, heads: int, kv_heads: int, head_size: int) -> int:
-    """Rows are split only until the device is full, so this depends on neither the batch nor the context.
+    """Returns the size of the workspace.
 
-    Tokens and grouped heads share a tile's rows, so the counts of heads do not change it either.
+    Rows are split only until the device is full, so it depends on neither the batch nor the context. Tokens and grouped
+    heads share a tile's rows, so the counts of heads do not change it either.
     """
     slots = multiprocessors * SLOTS_PER_MULTIPROCESSOR
     return 4 * (counters(multiprocessors) + slots * slot_floats(WIDE_TILE, head_size))

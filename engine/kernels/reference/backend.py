@@ -11,6 +11,9 @@ from engine.kernels.compressed import CompressedLayer
 from engine.kernels.host import HostBackend
 from engine.kernels.hyper_connection import HyperConnection
 from engine.kernels.interface import (
+    CLAMP,
+    CLAMPED_SLOPE,
+    UNGATED,
     Activation,
     AttentionLayer,
     ConvLayer,
@@ -24,7 +27,6 @@ from engine.kernels.interface import (
     Routing,
 )
 from engine.kernels.reference import ABILITIES
-from engine.kernels.reference.activation import activated
 from engine.kernels.reference.compressed import ReferenceCompressed
 from engine.kernels.reference.experts import ReferenceExperts
 from engine.kernels.reference.gather import gather_attention, store
@@ -42,8 +44,26 @@ def _rms_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
 
+def _gated(activation: Activation, gate: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    if activation == "clamped_silu":
+        gate = gate.clamp(max=CLAMP)
+        return gate * (CLAMPED_SLOPE * gate).sigmoid() * (x.clamp(-CLAMP, CLAMP) + 1)
+    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * x
+
+
+def activated(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """Applies an activation on any device. A gated one takes the first half of each row as its gates."""
+    if activation not in UNGATED:
+        return _gated(activation, *x.chunk(2, dim=1))
+    if activation == "relu2":
+        return x.relu().square()
+    return functional.gelu(x, approximate="none" if activation == "ungated_gelu" else "tanh")
+
+
 @dataclass(frozen=True)
 class ReferenceLinear:
+    """A `Linear` in plain torch."""
+
     weight: torch.Tensor
     bias: torch.Tensor | None
     gate: Activation | None
@@ -67,6 +87,8 @@ class ReferenceLinear:
 
 
 class ReferenceBackend(HostBackend):
+    """The `Backend` in plain torch."""
+
     name = "reference"
     abilities = ABILITIES
     word_attention = False
@@ -97,14 +119,15 @@ class ReferenceBackend(HostBackend):
         return ReferenceExperts(experts, routing, bias, scales)
 
     def low_rank(self, adapters: list[list[Factors]], inputs: int, outputs: int, dtype: torch.dtype) -> LowRank:
-        held = [[each._replace(down=each.down.to(dtype), up=each.up.to(dtype)) for each in own] for own in adapters]
+        held = [[pair._replace(down=pair.down.to(dtype), up=pair.up.to(dtype)) for pair in pairs] for pairs in adapters]
 
         def add(x: torch.Tensor, norm: Norm | None, out: torch.Tensor) -> None:
             x = x if norm is None else _rms_norm(x, norm)
-            for adapter, own in enumerate(held):
+            for adapter, pairs in enumerate(held):
                 rows = self._adapters == adapter
-                for down, up, column, scale in own:
-                    out[rows, column : column + len(up)] += x[rows] @ down.float().T * scale @ up.float().T
+                for pair in pairs:
+                    columns = slice(pair.column, pair.column + len(pair.up))
+                    out[rows, columns] += x[rows] @ pair.down.float().T * pair.scale @ pair.up.float().T
 
         return add
 
@@ -133,7 +156,9 @@ class ReferenceBackend(HostBackend):
         return activated(x, activation)
 
     def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
-        (x.div_(factor).tanh_() if capped else x).mul_(factor)
+        if capped:
+            x.div_(factor).tanh_()
+        x.mul_(factor)
 
     def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
         x.copy_(activated(torch.cat([x, gated.narrow(1, first, x.shape[1])], dim=1), activation))
@@ -151,7 +176,7 @@ class ReferenceBackend(HostBackend):
             latents, rotary = heads.tensor_split([layer.latent], dim=2)
             store_latents(_rms_norm(latents, layer.key_norm), rotated(rotary, rotation, layer.paired), layer, batch)
             return
-        first_key = layer.heads * (1 + layer.gated)
+        first_key = 2 * layer.heads if layer.gated else layer.heads
         queries, _, keys, values = heads.tensor_split([layer.heads, first_key, first_key + layer.kv_heads], dim=1)
         if layer.projected == 1:
             values = keys.clone()
@@ -167,10 +192,12 @@ class ReferenceBackend(HostBackend):
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
         self.launches["gather"] += 1
-        return (latent_attention if layer.latent else gather_attention)(qkv, layer, batch)
+        attend = latent_attention if layer.latent else gather_attention
+        return attend(qkv, layer, batch)
 
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
-        (b, c, x), history = bcx.chunk(3, dim=1), layer.kind.history
+        b, c, x = bcx.chunk(3, dim=1)
+        history = layer.kind.history
         outputs = []
         for span, (base, run) in zip(batch.spans, roll(b * x, layer.kind, layer.place, batch), strict=True):
             padded = functional.pad(run, (0, 0, history, 0))  # zeros stand before position 0
@@ -193,7 +220,7 @@ class ReferenceBackend(HostBackend):
 
 
 def _draw(logits: torch.Tensor, draw: Draw) -> int:
-    """The token whose weight, over its own exponential noise, is the largest. Ties at a cut-off all stay in."""
+    """Returns the token whose weight, over its own exponential noise, is largest. Ties at a cutoff all stay in."""
     peak = logits.max()
     if peak.isnan() or peak == -torch.inf:
         return -1
@@ -210,7 +237,7 @@ def _draw(logits: torch.Tensor, draw: Draw) -> int:
 
 
 def _exponential_noise(key: int, count: int) -> torch.Tensor:
-    """A function of the key and the token alone, and the same one on every back end."""
+    """Returns each token's noise. It is a function of the key and the token alone, alike on every back end."""
     bits = np.arange(count, dtype=np.uint32)
     for half in (key & 0xFFFFFFFF, key >> 32):
         bits = (bits ^ np.uint32(half)) * np.uint32(0x9E3779B1)

@@ -13,8 +13,11 @@ from engine.kernels.reference.rows import PagedRows, decode, encode
 
 
 class ReferenceCompressed:
+    """One layer's `PagedCompressed` in plain torch."""
+
     def __init__(self, layer: CompressedLayer, launches: dict[str, int]) -> None:
-        self._layer, self._launches = layer, launches
+        self._layer = layer
+        self._launches = launches
         self._recent = PagedRows(layer.place, BLOCK_TOKENS, vector_bytes(layer.head_size, layer.dtype))
         self._pooled = PooledRows(layer.pooling, layer.dtype, layer.eps) if layer.pooling else None
         self._most_heads = max(layer.heads, layer.pooling.index_heads if layer.pooling else 0)
@@ -30,34 +33,43 @@ class ReferenceCompressed:
         self, queries: torch.Tensor, rotation: torch.Tensor, index: IndexQueries | None, batch: Batch
     ) -> torch.Tensor:
         self._launches["gather"] += 1
-        layer, rows = self._layer, len(queries)
+        layer = self._layer
+        rows = len(queries)
         normed = functional.rms_norm(queries.view(rows, layer.heads, -1), [layer.head_size], eps=layer.eps)
-        queries, asking = rotate_pairs(normed, rotation), []
+        queries = rotate_pairs(normed, rotation)
+        index_inputs = []
         if index:
-            asking = [rotate_pairs(index.queries.view(*index.weights.shape, -1), rotation), index.weights]
+            index_inputs = [rotate_pairs(index.queries.view(*index.weights.shape, -1), rotation), index.weights]
         outputs: list[torch.Tensor] = []
         for span, row in zip(batch.spans, batch.first_rows, strict=False):
-            own = slice(row, row + len(span.tokens))
-            outputs += self._attend(batch, span, queries[own], [x[own] for x in asking])
+            part = slice(row, row + len(span.tokens))
+            outputs += self._attend(batch, span, queries[part], [x[part] for x in index_inputs])
         return rotate_pairs(torch.cat(outputs), rotation, back=True).flatten(1)
 
     def _attend(
-        self, batch: Batch, span: Span, queries: torch.Tensor, asking: list[torch.Tensor]
+        self, batch: Batch, span: Span, queries: torch.Tensor, index_inputs: list[torch.Tensor]
     ) -> Iterator[torch.Tensor]:
-        layer, end = self._layer, span.start + len(queries)
+        """Yields one span's results, for a tile of its queries at a time."""
+        layer = self._layer
+        end = span.start + len(queries)
         window = layer.window or end
         oldest = min(end - 1, max(layer.first, span.start - window + 1))
         recent = decode(self._recent.read(batch, span, oldest, end), layer.dtype)
         finished = self._pooled.finished(batch, span) if self._pooled else None
-        tile = max(1, TILE_SCORES // (self._most_heads * (len(recent) + (0 if finished is None else len(finished)))))
+        key_count = len(recent) + (0 if finished is None else len(finished))
+        tile = max(1, TILE_SCORES // (self._most_heads * key_count))
         for first in range(span.start, end, tile):
-            since, until = max(layer.first, first - window + 1), min(end, first + tile)
-            positions, own = torch.arange(first, until)[:, None], slice(first - span.start, until - span.start)
+            since = max(layer.first, first - window + 1)
+            until = min(end, first + tile)
+            positions = torch.arange(first, until)[:, None]
+            part = slice(first - span.start, until - span.start)
             distances = positions - torch.arange(since, until)
-            keys, visible = recent[since - oldest : until - oldest], (distances >= 0) & (distances < window)
+            keys = recent[since - oldest : until - oldest]
+            visible = (distances >= 0) & (distances < window)
             if self._pooled and finished is not None:
-                rows, chosen = self._pooled.choose(finished, positions, [x[own] for x in asking])
-                keys, visible = torch.cat([keys, rows]), torch.cat([visible, chosen], dim=1)
-            scores = (queries[own] @ keys.T).mul_(layer.head_size**-0.5).masked_fill_(~visible[:, None], -torch.inf)
+                rows, chosen = self._pooled.choose(finished, positions, [x[part] for x in index_inputs])
+                keys = torch.cat([keys, rows])
+                visible = torch.cat([visible, chosen], dim=1)
+            scores = (queries[part] @ keys.T).mul_(layer.head_size**-0.5).masked_fill_(~visible[:, None], -torch.inf)
             shares = torch.cat([scores, layer.sinks[:, None].expand(len(scores), -1, 1)], dim=2).softmax(2)
             yield shares[..., :-1] @ keys

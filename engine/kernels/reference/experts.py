@@ -9,6 +9,8 @@ from engine.kernels.interface import Linear, Routing
 
 @dataclass(frozen=True)
 class ReferenceExperts:
+    """One layer's `RoutedExperts` in plain torch."""
+
     experts: list[tuple[Linear, Linear]]
     routing: Routing
     bias: torch.Tensor | None
@@ -24,7 +26,8 @@ class ReferenceExperts:
         chosen, weights = route(logits[:, : self.routing.experts], self.routing, self.bias, self.scales)
         out = torch.zeros_like(x) if shared is None else shared * logits[:, -1:].sigmoid()
         for expert in sorted(set(chosen.flatten().tolist())):
-            (rows, ranks), (up, down) = torch.where(chosen == expert), self.experts[expert]
+            rows, ranks = torch.where(chosen == expert)
+            up, down = self.experts[expert]
             out[rows] += down(up(x[rows])) * weights[rows, ranks, None]
         return out if add_to is None else add_to.add_(out)
 
@@ -32,7 +35,7 @@ class ReferenceExperts:
 def route(
     logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None, scales: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's experts and their weights, on any device."""
+    """Returns each row's chosen experts and their weights, on any device."""
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
     merits = scores if bias is None else scores + bias
     if routing.kept_groups < routing.groups:

@@ -3,7 +3,8 @@
 A layer's part of a block is [kv_heads][values, keys]. Values are [token][dimension]. Keys are
 [dimension / P][token][P]. On a CPU that is a panel of the matrix kernel: P is 2 for bfloat16 and 1 otherwise. The GPU's
 kernels give `panel`, a P of their own. In an int8 cache each head ends with a float32 scale for each token: those of
-the values, then those of the keys. A cache of 16-bit integers has another format (word_cache.h), and is never gathered.
+the values, then those of the keys. A cache of 16-bit integers has another format (int16_cache.h), and is never
+gathered.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,12 +24,12 @@ class View(NamedTuple):
     scales: torch.Tensor | None  # [block, token, kv_heads, 1, 1]
 
     def read(self, dtype: torch.dtype) -> torch.Tensor:
-        """[token, kv_heads, head_size]"""
+        """Returns the values as [token, kv_heads, head_size]."""
         data = self.data if self.scales is None else self.data * self.scales
         return data.to(dtype, memory_format=torch.contiguous_format).contiguous().flatten(3).flatten(0, 1)
 
     def write(self, tokens: slice, rows: torch.Tensor) -> None:
-        """To the first block."""
+        """Writes rows to some tokens of the first block, quantized if the cache is int8."""
         rows = rows.reshape(self.data[0, tokens].shape)
         if self.scales is not None:
             self.scales[0, tokens] = rows.float().abs().amax((2, 3), keepdim=True) / 127
@@ -37,9 +38,10 @@ class View(NamedTuple):
 
 
 def _views(parts: torch.Tensor, layer: AttentionLayer, panel: int | None) -> tuple[View, View]:
-    """The keys and the values in `parts`, which is [block, bytes]."""
+    """Returns views of the keys and the values in `parts`, which is [block, bytes]."""
     panel = panel or (2 if layer.dtype == torch.bfloat16 else 1)
-    heads, data_bytes = parts.view(len(parts), layer.kv_heads, -1), _data_bytes(layer)
+    heads = parts.view(len(parts), layer.kv_heads, -1)
+    data_bytes = _data_bytes(layer)
     values, keys = heads[..., :data_bytes].view(layer.dtype).chunk(2, dim=2)
     value_scales = key_scales = None
     if layer.dtype == torch.int8:
@@ -55,13 +57,14 @@ def _data_bytes(layer: AttentionLayer) -> int:
 
 
 def _part_bytes(layer: AttentionLayer) -> int:
-    return layer.kv_heads * (_data_bytes(layer) + (layer.dtype == torch.int8) * 2 * BLOCK_TOKENS * 4)
+    scale_bytes = 2 * BLOCK_TOKENS * 4 if layer.dtype == torch.int8 else 0
+    return layer.kv_heads * (_data_bytes(layer) + scale_bytes)
 
 
 def block_parts(
     layer: AttentionLayer, batch: Batch, size: int, origin: int, start: int, end: int
 ) -> list[torch.Tensor]:
-    """The layer's `size` bytes in each block that holds a position from `start` to `end`."""
+    """Returns the layer's `size` bytes in each block that holds a position from `start` to `end`."""
     blocks = batch.pages(layer.place.group).blocks[origin + start // BLOCK_TOKENS : origin + blocks_for(end)]
     return [batch.storage.blocks[block].narrow(0, layer.place.offset, size) for block in blocks.tolist()]
 
@@ -69,6 +72,7 @@ def block_parts(
 def store(
     keys: torch.Tensor, values: torch.Tensor, layer: AttentionLayer, batch: Batch, panel: int | None = None
 ) -> None:
+    """Writes a batch's keys and values to the cache."""
     store_views((keys, values), layer, batch, _part_bytes(layer), lambda parts: _views(parts, layer, panel))
 
 
@@ -79,22 +83,25 @@ def store_views(
     size: int,
     views: Callable[[torch.Tensor], Sequence[View]],
 ) -> None:
+    """Writes each of the `stored` tensors through its view of the layer's `size` bytes in each block."""
     for row, width, start, origin in batch.pages(layer.place.group).spans.tolist():
-        end, first = row + width, start % BLOCK_TOKENS
+        end = row + width
+        first = start % BLOCK_TOKENS
         for part in block_parts(layer, batch, size, origin, start, start + width):
             count = min(BLOCK_TOKENS - first, end - row)
             for view, rows in zip(views(part[None]), stored, strict=True):
                 view.write(slice(first, first + count), rows[row : row + count])
-            row, first = row + count, 0
+            row += count
+            first = 0
 
 
 def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch, panel: int | None = None) -> torch.Tensor:
-    """On the device of `qkv`, and in its dtype."""
+    """Computes attention on copies of each span's keys and values, on the device of `qkv` and in its dtype."""
     queries = qkv.view(len(qkv), -1, layer.head_size)[:, : layer.heads]
     outputs = []
     for row, width, start, origin in batch.pages(layer.place.group).spans.tolist():
-        own = torch.arange(start, start + width)
-        reaches = batch.reaches[row : row + width] if layer.both_ways and batch.reaches is not None else own
+        query_positions = torch.arange(start, start + width)
+        reaches = batch.reaches[row : row + width] if layer.both_ways and batch.reaches is not None else query_positions
         end = int(reaches[-1]) + 1
         window = layer.window or end
         oldest = max(layer.first, start - window + 1)
@@ -104,7 +111,8 @@ def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch, pan
             for view in _views(parts, layer, panel)
         )
         positions = torch.arange(oldest, end, device=qkv.device)
-        visible = (positions <= reaches.to(qkv.device)[:, None]) & (own.to(qkv.device)[:, None] - positions < window)
+        in_window = query_positions.to(qkv.device)[:, None] - positions < window
+        visible = (positions <= reaches.to(qkv.device)[:, None]) & in_window
         output = _attend(queries[row : row + width].transpose(0, 1), keys, values, visible, layer)
         outputs.append(output.transpose(0, 1).flatten(1))
     result = torch.cat(outputs)
@@ -114,7 +122,7 @@ def gather_attention(qkv: torch.Tensor, layer: AttentionLayer, batch: Batch, pan
 def _attend(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, layer: AttentionLayer
 ) -> torch.Tensor:
-    """All of [heads, tokens, head_size]."""
+    """Computes masked attention. The queries, keys, values and result are all [heads, tokens, head_size]."""
     if layer.softcap is None and layer.sinks is None:
         if queries.is_cuda:  # there, only the slowest kernel takes a mask together with grouped heads
             return _attend_as_rows(queries, keys, values, visible, layer.scale)
@@ -134,7 +142,10 @@ def _attend(
 def _attend_as_rows(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, scale: float
 ) -> torch.Tensor:
-    """The heads of a group become further rows of their KV head. A lone token sees all that was gathered for it."""
+    """Computes attention with the heads of a group as further rows of their KV head.
+
+    A lone token needs no mask, since it sees all that was gathered for it.
+    """
     rows = queries.reshape(1, len(keys), -1, queries.shape[2])
     mask = visible.repeat(len(queries) // len(keys), 1) if len(visible) > 1 else None
     output = torch.nn.functional.scaled_dot_product_attention(rows, keys[None], values[None], mask, scale=scale)

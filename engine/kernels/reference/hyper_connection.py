@@ -10,20 +10,26 @@ from engine.kernels.hyper_connection import HyperConnection
 
 @dataclass(frozen=True)
 class ReferenceStreamMixer:
+    """One hyper-connection's `StreamMixer` in plain torch."""
+
     connection: HyperConnection
 
     def collapse(self, streams: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        own, n = self.connection, self.connection.streams
-        mixes = functional.rms_norm(streams, [n * own.size], eps=own.norm_eps) @ own.matrix.T * own.scales + own.base
+        connection = self.connection
+        n = self.connection.streams
+        normed = functional.rms_norm(streams, [n * connection.size], eps=connection.norm_eps)
+        mixes = normed @ connection.matrix.T * connection.scales + connection.base
         reading, adding, passing = mixes.tensor_split([n, 2 * n], 1)
-        reading.sigmoid_().add_(own.eps)
+        reading.sigmoid_().add_(connection.eps)
         if adding.numel():
             adding.sigmoid_().mul_(2)
-            square = passing.view(-1, n, n).softmax(2) + own.eps
-            for dimension in [1, *[2, 1] * (own.iterations - 1)]:
-                square /= square.sum(dimension, keepdim=True) + own.eps
+            square = passing.view(-1, n, n).softmax(2) + connection.eps
+            square /= square.sum(1, keepdim=True) + connection.eps
+            for _ in range(connection.iterations - 1):
+                square /= square.sum(2, keepdim=True) + connection.eps
+                square /= square.sum(1, keepdim=True) + connection.eps
             passing.copy_(square.flatten(1))
-        return (reading[..., None] * streams.view(-1, n, own.size)).sum(1), mixes
+        return (reading[..., None] * streams.view(-1, n, connection.size)).sum(1), mixes
 
     def expand(self, streams: torch.Tensor, weights: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         n = self.connection.streams

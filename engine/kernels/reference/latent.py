@@ -15,7 +15,7 @@ from engine.kernels.reference.gather import View, block_parts, store_views
 
 
 def rotated(x: torch.Tensor, rotation: torch.Tensor, paired: bool = False) -> torch.Tensor:
-    """[rows, heads, dimensions]. With `paired`, neighbours turn together, and come out in two halves."""
+    """Applies RoPE to [rows, heads, dimensions]. With `paired`, neighbours turn together, and come out in halves."""
     cos, sin = rotation[:, None].chunk(2, dim=-1)
     low, high = (x[..., ::2], x[..., 1::2]) if paired else x.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
@@ -23,6 +23,8 @@ def rotated(x: torch.Tensor, rotation: torch.Tensor, paired: bool = False) -> to
 
 @dataclass(frozen=True)
 class ReferenceHeadLinear:
+    """A `HeadLinear` in plain torch."""
+
     heads: list[Linear]
     rotary: int
     paired: bool
@@ -37,6 +39,7 @@ class ReferenceHeadLinear:
 
 
 def _views(parts: torch.Tensor, layer: AttentionLayer) -> list[View]:
+    """Returns views of the latents and of the rotated parts in `parts`, which is [block, bytes]."""
     end = BLOCK_TOKENS * layer.head_size * layer.dtype.itemsize
     halves = parts[:, :end].view(layer.dtype).tensor_split([BLOCK_TOKENS * layer.latent], dim=1)
     data = [torch.unflatten(half, 1, (BLOCK_TOKENS, 1, -1, 1)) for half in halves]
@@ -46,7 +49,8 @@ def _views(parts: torch.Tensor, layer: AttentionLayer) -> list[View]:
 
 
 def _part_bytes(layer: AttentionLayer) -> int:
-    return BLOCK_TOKENS * (layer.head_size * layer.dtype.itemsize + 8 * (layer.dtype == torch.int8))
+    scale_bytes = 8 if layer.dtype == torch.int8 else 0
+    return BLOCK_TOKENS * (layer.head_size * layer.dtype.itemsize + scale_bytes)
 
 
 def store_latents(latents: torch.Tensor, rotary: torch.Tensor, layer: AttentionLayer, batch: Batch) -> None:
@@ -54,6 +58,7 @@ def store_latents(latents: torch.Tensor, rotary: torch.Tensor, layer: AttentionL
 
 
 def latent_attention(queries: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
+    """Computes latent attention on copies of each span's cached rows."""
     outputs = []
     for row, width, start, origin in batch.pages(layer.place.group).spans.tolist():
         end = start + width

@@ -10,25 +10,36 @@ from engine.kernels.reference.rows import PagedRows, decode, encode
 
 
 def vector_bytes(size: int, dtype: torch.dtype) -> int:
-    return size * dtype.itemsize + 4 * (dtype == torch.int8)
+    """Returns the bytes of a cached vector, which in int8 ends with its scale."""
+    return size + 4 if dtype == torch.int8 else size * dtype.itemsize
 
 
 def rotate_pairs(x: torch.Tensor, rotation: torch.Tensor, back: bool = False) -> torch.Tensor:
     """Turns the neighbouring pairs at the end of each head. `x` is [rows, heads, size]."""
-    (cos, sin), plain = rotation[:, None].chunk(2, dim=2), x.shape[2] - rotation.shape[1]
-    even, odd, sin = x[..., plain::2], x[..., plain + 1 :: 2], -sin if back else sin
+    cos, sin = rotation[:, None].chunk(2, dim=2)
+    plain = x.shape[2] - rotation.shape[1]
+    even = x[..., plain::2]
+    odd = x[..., plain + 1 :: 2]
+    sin = -sin if back else sin
     return torch.cat([x[..., :plain], torch.stack([even * cos - odd * sin, odd * cos + even * sin], 3).flatten(2)], 2)
 
 
 class PooledRows:
+    """One layer's compressed rows in the cache."""
+
     def __init__(self, pooling: Pooling, dtype: torch.dtype, eps: float) -> None:
-        self._pooling, self._rate, self._dtype, self._eps = pooling, pooling.rows.rate, dtype, eps
+        self._pooling = pooling
+        self._rate = pooling.rows.rate
+        self._dtype = dtype
+        self._eps = eps
         self._rows = PagedRows(pooling.rows_place, pooling.rows.block_rows, pooling.rows.row_bytes)
         self._key_bytes = vector_bytes(pooling.poolers[0].size, dtype)
 
     def advance(self, unpooled: Unpooled, batch: Batch) -> None:
         """Adds the batch's inputs to each tail, and writes the row of every group that they finish."""
-        pooling, rate, groups = self._pooling, self._rate, self._pooling.groups
+        pooling = self._pooling
+        rate = self._rate
+        groups = self._pooling.groups
         finishing: list[tuple[Span, range]] = []
         inputs = []
         runs = roll(unpooled.raw, pooling.tail, pooling.tail_place, batch)
@@ -41,7 +52,8 @@ class PooledRows:
         if not finishing:
             return
         last = (batch.positions + 1) % rate == 0
-        is_first, rotation = batch.positions[last] < rate, unpooled.rotation[last]
+        is_first = batch.positions[last] < rate
+        rotation = unpooled.rotation[last]
         parts = torch.split(torch.cat(inputs), [2 * groups * each.size for each in pooling.poolers], dim=2)
         pooled = [self._pool(each, part, is_first) for each, part in zip(pooling.poolers, parts, strict=True)]
         encoded = torch.cat([encode(rotate_pairs(each[:, None], rotation)[:, 0], self._dtype) for each in pooled], 1)
@@ -49,20 +61,20 @@ class PooledRows:
             self._rows.write(batch, span, rows.start, data)
 
     def finished(self, batch: Batch, span: Span) -> torch.Tensor | None:
-        """The bytes of the sequence's rows. Any that rejected drafts left behind lie beyond them."""
+        """Returns the bytes of the sequence's rows, if any. Those that refused drafts left behind lie beyond."""
         count = (span.start + len(span.tokens)) // self._rate
         return self._rows.read(batch, span, 0, count) if count else None
 
     def choose(
-        self, finished: torch.Tensor, positions: torch.Tensor, asking: list[torch.Tensor]
+        self, finished: torch.Tensor, positions: torch.Tensor, index_inputs: list[torch.Tensor]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The keys that the queries at `positions` [queries, 1] see between them, and which query sees which.
+        """Returns the keys that any of the queries at `positions` [queries, 1] sees, and which query sees which.
 
-        `asking` has the indexer's rotated queries [queries, heads, size] and its weights, if the layer has one.
+        `index_inputs` has the indexer's rotated queries [queries, heads, size] and its weights, if the layer has one.
         """
         visible = torch.arange(len(finished)) < (positions + 1) // self._rate
-        if asking and len(finished) > self._pooling.chosen:
-            queries, weights = asking
+        if index_inputs and len(finished) > self._pooling.chosen:
+            queries, weights = index_inputs
             keys = decode(finished[:, self._key_bytes :], self._dtype)
             scores = (queries @ keys.T).relu_().mul_(weights[..., None]).sum(1).masked_fill_(~visible, -torch.inf)
             # Scores tie at 0 where no head responds. The earlier row wins, however the sequence was chunked.
@@ -72,8 +84,10 @@ class PooledRows:
         return decode(finished[wanted, : self._key_bytes], self._dtype), visible[:, wanted]
 
     def _pool(self, pooler: Pooler, raw: torch.Tensor, is_first: torch.Tensor) -> torch.Tensor:
-        """`raw` is [rows, the tokens that each pools, values and gates]."""
-        rate, groups, size = self._rate, self._pooling.groups, pooler.size
+        """Pools one vector for each row. `raw` is [rows, the tokens that each pools, values and gates]."""
+        rate = self._rate
+        groups = self._pooling.groups
+        size = pooler.size
         values, gates = raw.chunk(2, dim=2)
         gates = gates + pooler.bias.repeat(groups, 1)
         if groups == 2:

@@ -10,29 +10,33 @@ from engine.kernels.interface import RecurrentLayer
 
 
 def read_floats(storage: SlabStorage, blocks: tuple[int, ...], offset: int, count: int) -> torch.Tensor:
-    """From byte `offset` of a recurrent group's blocks."""
+    """Reads floats from byte `offset` of a recurrent group's blocks."""
     return torch.cat(storage.pieces(blocks, offset, 4 * count)).view(torch.float32)
 
 
 def write_floats(storage: SlabStorage, blocks: tuple[int, ...], offset: int, floats: torch.Tensor) -> None:
-    pieces, data = storage.pieces(blocks, offset, floats.nbytes), floats.contiguous().flatten().view(torch.uint8)
+    pieces = storage.pieces(blocks, offset, floats.nbytes)
+    data = floats.contiguous().flatten().view(torch.uint8)
     for piece, part in zip(pieces, torch.split(data, [len(piece) for piece in pieces]), strict=True):
         piece.copy_(part)
 
 
 def recur(rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
-    shape, first = layer.shape, layer.shape.columns.gates
+    """Runs a recurrent layer as `Backend.recur` describes."""
+    shape = layer.shape
+    first = layer.shape.columns.gates
     inputs = torch.cat([rows[:, :first], rows[:, first + shape.values :]], dim=1)
     results = []
-    for span, own in zip(batch.spans, torch.split(inputs, [len(span.tokens) for span in batch.spans]), strict=True):
+    widths = [len(span.tokens) for span in batch.spans]
+    for span, span_inputs in zip(batch.spans, torch.split(inputs, widths), strict=True):
         state = span.tables[layer.place.group]
         assert isinstance(state, RecurrentState)
-        results.append(_run_span(own, span.start, state, layer, batch.storage))
+        results.append(_run_span(span_inputs, span.start, state, layer, batch.storage))
     return gated_and_normed(torch.cat(results), rows, layer)
 
 
 def gated_and_normed(result: torch.Tensor, rows: torch.Tensor, layer: RecurrentLayer) -> torch.Tensor:
-    """On any device. A gated delta layer gates after its norm, and Mamba-2 before."""
+    """Gates and norms a result, on any device. A gated delta layer gates after its norm, and Mamba-2 before."""
     shape = layer.shape
     gates = functional.silu(rows.narrow(1, shape.columns.gates, shape.values))
     result = result if shape.delta else result * gates
@@ -43,20 +47,31 @@ def gated_and_normed(result: torch.Tensor, rows: torch.Tensor, layer: RecurrentL
 def _run_span(
     inputs: torch.Tensor, start: int, state: RecurrentState, layer: RecurrentLayer, storage: SlabStorage
 ) -> torch.Tensor:
-    shape, own, offset = layer.shape, state.kept[0].blocks, layer.place.offset
-    base, end, history, slots = state.base_at(start), start + len(inputs), shape.taps - 1, shape.slots(layer.rollback)
+    """Returns one span's results, and writes the states that it is to leave.
+
+    It starts from the stored matrices at `base`, and replays the inputs that the ring holds from there to `start`.
+    """
+    shape = layer.shape
+    own_blocks = state.kept[0].blocks
+    offset = layer.place.offset
+    base = state.base_at(start)
+    end = start + len(inputs)
+    history = shape.taps - 1
+    slots = shape.slots(layer.rollback)
 
     def slot(position: int) -> int:
         return offset + 4 * (shape.matrix_floats + position % slots * shape.input_floats)
 
     earlier = [
-        read_floats(storage, own, slot(position), shape.input_floats) if position >= 0 else torch.zeros_like(inputs[0])
+        read_floats(storage, own_blocks, slot(position), shape.input_floats)
+        if position >= 0
+        else torch.zeros_like(inputs[0])
         for position in range(base - history, start)
     ]
     run = torch.stack([*earlier, *inputs])
     matrices = torch.zeros(shape.value_heads, shape.key_size, shape.value_size)
     if base:
-        matrices = read_floats(storage, own, offset, matrices.numel()).view_as(matrices)
+        matrices = read_floats(storage, own_blocks, offset, matrices.numel()).view_as(matrices)
     results = []
     for position, (query, key, value, decay, gain) in enumerate(zip(*_prepare(run, layer), strict=True), base + 1):
         matrices = matrices * decay[:, None, None]
@@ -68,18 +83,22 @@ def _run_span(
             if start < kept.position == position:
                 write_floats(storage, kept.blocks, offset, matrices)
     for kept in state.kept:
-        last, count = (end, slots) if kept.blocks is own else (kept.position, history)
-        for position in range(max(0, last - count, base - history), last) if start < last <= end else ():
+        last, count = (end, slots) if kept.blocks is own_blocks else (kept.position, history)
+        if not start < last <= end:
+            continue
+        for position in range(max(0, last - count, base - history), last):
             write_floats(storage, kept.blocks, slot(position), run[position - base + history])
     return torch.stack(results[start - base :]).flatten(1)
 
 
 def _prepare(run: torch.Tensor, layer: RecurrentLayer) -> list[torch.Tensor]:
-    """Each value head's query, key, value, decay and gain, for the tokens that follow the convolution's history."""
-    shape, columns = layer.shape, layer.shape.columns
+    """Returns each value head's query, key, value, decay and gain, for the tokens after the convolution's history."""
+    shape = layer.shape
+    columns = layer.shape.columns
     mixed = (run[:, : shape.channels].unfold(0, shape.taps, 1) * layer.taps.T).sum(-1)
     mixed = functional.silu(mixed if layer.taps_bias is None else mixed + layer.taps_bias)
-    scalars, heads = run[shape.taps - 1 :, shape.channels :], torch.arange(shape.value_heads)
+    scalars = run[shape.taps - 1 :, shape.channels :]
+    heads = torch.arange(shape.value_heads)
     steps = functional.softplus(scalars[:, -shape.value_heads :] + layer.step_bias).clamp(*shape.step_limits)
     key_heads = heads % shape.key_heads if shape.tiled else heads // (shape.value_heads // shape.key_heads)
     queries, keys = (

@@ -16,7 +16,8 @@ def roll(rows: torch.Tensor, kind: RollingKind, place: LayerPlace, batch: Batch)
         data = batch.storage.blocks[block].narrow(0, place.offset, kind.layer_bytes)
         return data.view(torch.float32).view(kind.width, -1)
 
-    runs, slots = [], kind.width
+    runs = []
+    slots = kind.width
     for row, width, start, block, tokens, base, snapshot, boundary in batch.rolls(place.group).tolist():
         kept = window(block)[slots - (tokens - base) : slots - (tokens - start)]
         run = torch.cat([kept, rows[row : row + width]])

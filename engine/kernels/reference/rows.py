@@ -13,7 +13,7 @@ from engine.kernels.batch import Batch, Span
 
 
 def encode(vectors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """float32 [rows, size] as bytes."""
+    """Returns float32 [rows, size] as the cache's bytes."""
     if dtype != torch.int8:
         return vectors.to(dtype).contiguous().view(torch.uint8)
     scales = vectors.abs().amax(1, keepdim=True) / 127
@@ -21,6 +21,7 @@ def encode(vectors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def decode(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the cache's bytes as float32 [rows, size]."""
     if dtype != torch.int8:
         return data.view(dtype).float()
     scales = data[:, -4:].clone(memory_format=torch.contiguous_format)  # a float must be aligned
@@ -29,6 +30,8 @@ def decode(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 @dataclass(frozen=True, slots=True)
 class PagedRows:
+    """Reads and writes a sequence's rows of bytes, across its blocks."""
+
     place: LayerPlace
     block_rows: int
     row_bytes: int
@@ -42,12 +45,13 @@ class PagedRows:
             piece.copy_(part)
 
     def _pieces(self, batch: Batch, span: Span, first: int, end: int) -> list[torch.Tensor]:
-        """Views of the sequence's rows from `first` to `end`, of which there is at least one."""
-        table, each = span.tables[self.place.group], self.block_rows
+        """Returns views of the sequence's rows from `first` to `end`, of which there is at least one."""
+        table = span.tables[self.place.group]
+        block_rows = self.block_rows
         assert isinstance(table, BlockList)
         pieces = []
-        for at in range(first - first % each, end, each):
-            block = batch.storage.blocks[table.blocks[at // each - table.first]]
-            rows = block.narrow(0, self.place.offset, each * self.row_bytes).view(each, self.row_bytes)
+        for at in range(first - first % block_rows, end, block_rows):
+            block = batch.storage.blocks[table.blocks[at // block_rows - table.first]]
+            rows = block.narrow(0, self.place.offset, block_rows * self.row_bytes).view(block_rows, self.row_bytes)
             pieces.append(rows[max(0, first - at) : end - at])
         return pieces

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from engine.kernels.cuda import driver
+from engine.kernels import gpu
 
 SOURCE = 'extern "C" int cuInit(int) { return %d; }\nextern "C" int cuDriverGetVersion(int* v) { *v = %d; return 0; }'
 
@@ -27,9 +27,9 @@ SOURCE = 'extern "C" int cuInit(int) { return %d; }\nextern "C" int cuDriverGetV
     ],
 )
 def test_a_gpu_that_torch_cannot_use_is_explained(tmp_path, monkeypatch, status, version, built_for, present, words):
-    monkeypatch.setattr(driver, "_LIBRARY", library := str(tmp_path / "driver.so"))
+    monkeypatch.setattr(gpu, "_LIBRARY", library := str(tmp_path / "driver.so"))
     if status is not None:
         command = ["c++", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
         subprocess.run(command, input=SOURCE % (status, version), text=True, check=True)
-    found = driver.explain_absence("2.13.0", built_for)
+    found = gpu.explain_absence("2.13.0", built_for)
     assert found.present == present and words in found.reason

@@ -12,9 +12,8 @@ from cache.rolling import RollingTable
 from cache.storage import SlabStorage
 from cache.table import Marks
 from engine.kernels.batch import Batch, Span
-from engine.kernels.cpu import _native
+from engine.kernels.cpu import _native, reserve_bytes
 from engine.kernels.cpu.backend import CpuBackend
-from engine.kernels.cpu.workspace import reserve_bytes
 from engine.kernels.interface import ConvLayer, Draw, Norm
 from engine.kernels.reference.backend import ReferenceBackend
 from tests.engine.kernels.attention_cases import Cache, attention_case

@@ -1,0 +1,1 @@
+"""Matrices on the GPU: how they are packed and multiplied, alone, as experts and as adapters."""

@@ -14,17 +14,23 @@ from engine.kernels.interface import Factors, LowRank, Norm
 
 
 class Adapters:
+    """Packs adapters, and holds the present batch's rows grouped by their adapter."""
+
     def __init__(self, device: torch.device) -> None:
-        self._device, self._count = device, 0
+        self._device = device
+        self._count = 0
         self._fixed: Groups | None = None  # for as many rows as a graph has, at addresses that never change
         self._groups: Groups | None = None
 
     def pack(self, adapters: list[list[Factors]], dtype: torch.dtype) -> LowRank:
-        """Pairs that add to the same columns share their launches, and are padded to the highest rank among them."""
+        """Packs what each adapter adds to one matrix.
+
+        Pairs that add to the same columns share their launches, and are padded to the highest rank among them.
+        """
         self._count = len(adapters)
         by_columns: defaultdict[tuple[int, int], dict[int, Factors]] = defaultdict(dict)
-        for adapter, own in enumerate(adapters):
-            for factors in own:
+        for adapter, adapter_pairs in enumerate(adapters):
+            for factors in adapter_pairs:
                 by_columns[factors.column, len(factors.up)][adapter] = factors
         pairs = [self._stacks(each, dtype) for each in by_columns.values()]
 
@@ -37,25 +43,30 @@ class Adapters:
         return add
 
     def choose(self, adapters: list[int]) -> None:
+        """Groups the rows by their adapters, where -1 is none."""
         padded = upload(torch.tensor(adapters + [-1] * (MOST_ROWS - len(adapters))), self._device)
         if len(adapters) > MOST_ROWS:
             self._groups = grouped(padded, self._count)
             return
-        tiles, order, _ = grouped(padded, self._count, FEW_ROWS)
+        groups = grouped(padded, self._count, FEW_ROWS)
         if self._fixed is None:
             self._fixed = Groups(
-                integers(tiles.numel(), self._device).view(-1, 3), integers(MOST_ROWS, self._device), FEW_ROWS
+                integers(groups.tiles.numel(), self._device).view(-1, 3), integers(MOST_ROWS, self._device), FEW_ROWS
             )
-        assert self._fixed.order is not None and order is not None
-        self._fixed.tiles.copy_(tiles)
-        self._fixed.order.copy_(order)
+        assert self._fixed.order is not None and groups.order is not None
+        self._fixed.tiles.copy_(groups.tiles)
+        self._fixed.order.copy_(groups.order)
         self._groups = self._fixed
 
     def _stacks(self, pairs: dict[int, Factors], dtype: torch.dtype) -> tuple[Stack, Stack]:
+        """Returns the stacks of the down and of the up matrices, from one pair for each of some adapters."""
         rank = max(len(factors.down) for factors in pairs.values())
-        downs, ups = ([list[tuple[int, Packed]]() for _ in range(self._count)] for _ in range(2))
-        for adapter, (down, up, column, scale) in pairs.items():
-            lacking = rank - len(down)
-            downs[adapter].append((0, Packed.of(pad(down, (0, 0, 0, lacking)).to(dtype), self._device)))
-            ups[adapter].append((column, Packed.of(pad(up.float() * scale, (0, lacking)).to(dtype), self._device)))
+        downs: list[list[tuple[int, Packed]]] = [[] for _ in range(self._count)]
+        ups: list[list[tuple[int, Packed]]] = [[] for _ in range(self._count)]
+        for adapter, factors in pairs.items():
+            lacking = rank - len(factors.down)
+            down = pad(factors.down, (0, 0, 0, lacking)).to(dtype)
+            up = pad(factors.up.float() * factors.scale, (0, lacking)).to(dtype)
+            downs[adapter].append((0, Packed.of(down, self._device)))
+            ups[adapter].append((factors.column, Packed.of(up, self._device)))
         return Stack(downs), Stack(ups)

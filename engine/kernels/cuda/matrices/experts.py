@@ -11,6 +11,8 @@ from engine.kernels.reference.latent import rotated
 
 
 class CudaExperts:
+    """One layer's `RoutedExperts` on the GPU."""
+
     def __init__(
         self,
         experts: list[tuple[Linear, Linear]],
@@ -18,9 +20,13 @@ class CudaExperts:
         bias: torch.Tensor | None,
         scales: torch.Tensor | None,
     ) -> None:
-        (self._up, first), (self._down, _) = (stacked(each) for each in zip(*experts, strict=True))
-        self._dtype, self._gate = first.dtype, first.gate
-        self._routing, self._bias, self._scales = routing, bias, scales
+        self._up, first = stacked([up for up, _ in experts])
+        self._down, _ = stacked([down for _, down in experts])
+        self._dtype = first.dtype
+        self._gate = first.gate
+        self._routing = routing
+        self._bias = bias
+        self._scales = scales
 
     def __call__(
         self,
@@ -42,9 +48,14 @@ class CudaExperts:
 
 
 class CudaHeadLinear:
+    """A `HeadLinear` on the GPU, which treats each head as an expert."""
+
     def __init__(self, heads: list[Linear], rotary: int, paired: bool) -> None:
         self._stack, first = stacked(heads)
-        self._heads, self._dtype, self._rotary, self._paired = len(heads), first.dtype, rotary, paired
+        self._heads = len(heads)
+        self._dtype = first.dtype
+        self._rotary = rotary
+        self._paired = paired
 
     def __call__(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
         x = torch.unflatten(x, 1, (self._heads, -1))

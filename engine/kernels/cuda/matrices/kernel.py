@@ -5,8 +5,10 @@ import triton.language as tl
 
 from engine.kernels.cuda.matrices import packed
 
-_FLOAT32, _BFLOAT16 = tl.constexpr(packed.FLOAT32), tl.constexpr(packed.BFLOAT16)
-_FLOAT16, _INT8 = tl.constexpr(packed.FLOAT16), tl.constexpr(packed.INT8)
+_FLOAT32 = tl.constexpr(packed.FLOAT32)
+_BFLOAT16 = tl.constexpr(packed.BFLOAT16)
+_FLOAT16 = tl.constexpr(packed.FLOAT16)
+_INT8 = tl.constexpr(packed.INT8)
 _RUN = tl.constexpr(16)  # inputs that always share their factors
 
 
@@ -31,9 +33,10 @@ def multiply(
     steps: tl.constexpr,
     add: tl.constexpr,
 ):
-    """Each of `tiles` is a matrix, and the places from one to another in `order`, which lists rows of `out`.
+    """Multiplies a tile of rows by a tile of a matrix's outputs.
 
-    Row `i` of that reads row `i // share` of `x`. Each of the grid's third axis sums `steps` tiles into its own `out`.
+    Each of `tiles` is a matrix, and a range of places in `order`, which lists rows of `out`. Row `i` of that reads row
+    `i // share` of `x`. Each index of the grid's third axis sums `steps` tiles into an `out` of its own.
     """
     matrix, first, end = 0, tl.program_id(0) * tile_rows, rows
     if tiles is not None:
@@ -68,6 +71,7 @@ def multiply(
 
 @triton.jit(do_not_specialize=["count"])
 def look_up(tokens, out, matrices, count, layout: tl.constexpr, tile_rows: tl.constexpr, tile_inputs: tl.constexpr):
+    """Writes the matrix's row for each token, in float32."""
     places = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
     base, real, at = tl.load(matrices), places < count, tl.program_id(1) * tile_inputs
     values = _values(base, tl.load(tokens + places, real, 0).to(tl.int64), real, at, layout, tl.float32, tile_inputs)
@@ -78,7 +82,7 @@ def look_up(tokens, out, matrices, count, layout: tl.constexpr, tile_rows: tl.co
 
 @triton.jit
 def _inputs(base, at, layout: tl.constexpr, count: tl.constexpr):
-    """Those that the columns from `at` on multiply, and which of these columns exist."""
+    """Returns the inputs that the columns from `at` on multiply, and which of these columns exist."""
     inputs = at + tl.arange(0, count)
     inside = inputs < layout.inputs
     if layout.order_at:
@@ -88,7 +92,7 @@ def _inputs(base, at, layout: tl.constexpr, count: tl.constexpr):
 
 @triton.jit
 def _values(base, rows, live, at, layout: tl.constexpr, dtype: tl.constexpr, count: tl.constexpr):
-    """[rows, count], from the column `at` on. Those beyond the matrix are finite."""
+    """Returns the matrix's values as [rows, count], from the column `at` on. Those beyond the matrix are finite."""
     if layout.floats:
         columns = at + tl.arange(0, count)
         index = rows[:, None] * layout.inputs + columns[None, :]
@@ -120,6 +124,7 @@ def _values(base, rows, live, at, layout: tl.constexpr, dtype: tl.constexpr, cou
 
 @triton.jit
 def _plane(base, rows, live, at, bits: tl.constexpr, padded: tl.constexpr, count: tl.constexpr):
+    """Unpacks one section's `bits` of each code, as [rows, count]."""
     each: tl.constexpr = 32 // bits
     words = at // each + tl.arange(0, count // each)
     index = rows[:, None] * (padded // each) + words[None, :]
@@ -130,6 +135,7 @@ def _plane(base, rows, live, at, bits: tl.constexpr, padded: tl.constexpr, count
 
 @triton.jit
 def _numbers(codes, layout: tl.constexpr):
+    """Turns codes into the numbers that the scales multiply."""
     if layout.fp8:
         numbers = _float8(codes)
     elif layout.tabled:
@@ -145,12 +151,13 @@ def _numbers(codes, layout: tl.constexpr):
 
 @triton.jit
 def _factors_at(rows, live, places, count: tl.constexpr):
+    """Returns the indices of some factors in rows of `count`, and which of them exist."""
     return rows[:, None] * count + places[None, :], live[:, None] & (places < count)[None, :]
 
 
 @triton.jit
 def _floats(base, index, wanted, kind: tl.constexpr):
-    """bfloat16 is read by its bits, which the interpreter can do too."""
+    """Loads values of some kind as float32. bfloat16 is read by its bits, which the interpreter can do too."""
     if kind == _FLOAT32:
         found = tl.load(_pointer(base, tl.float32) + index, wanted, 0.0)
     elif kind == _FLOAT16:
@@ -166,7 +173,7 @@ def _floats(base, index, wanted, kind: tl.constexpr):
 
 @triton.jit
 def _float8(codes):
-    """Through float16, whose exponent is one bit wider, since Ampere has no such type."""
+    """Converts E4M3 codes through float16, whose exponent is one bit wider, since Ampere has no such type."""
     return ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
 
 

@@ -15,6 +15,8 @@ from engine.kernels.weight import Weight
 
 
 class CudaLinear:
+    """A `Linear` on the GPU."""
+
     def __init__(
         self,
         device: torch.device,
@@ -24,14 +26,15 @@ class CudaLinear:
         gate: Activation | None,
         narrow: bool,
     ) -> None:
-        """A lone matrix of floats keeps to its own type, and any other multiplies in `dtype`.
+        """Packs the matrix. A lone matrix of floats keeps to its own type, and any other multiplies in `dtype`.
 
         With `narrow` or `gate`, the result has that type too, since only attention or a matrix reads it.
         """
         self.parts = [Packed.of(part, device) for part in (weight if isinstance(weight, list) else [weight])]
         self._plain = isinstance(weight, torch.Tensor)
         self.dtype = self.parts[0].data.dtype if self._plain else dtype
-        self.gate, self._narrow = gate, narrow
+        self.gate = gate
+        self._narrow = narrow
         kept = self.dtype if narrow and self._plain else torch.float32
         self.bias = None if bias is None else bias.to(device, kept, copy=True)
 
@@ -60,14 +63,18 @@ class CudaLinear:
 
 
 def rounded(x: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the rows in `dtype`, normed first if asked."""
     return x.to(dtype).contiguous() if norm is None else rms_norm(x, norm, dtype)
 
 
 def stacked(linears: Sequence[Linear]) -> tuple[Stack, CudaLinear]:
-    """Without their activation. The first tells that, and the type of them all."""
-    own = [each for each in linears if isinstance(each, CudaLinear)]
-    assert len(own) == len(linears)
-    columns = (accumulate((part.outputs for part in each.parts), initial=0) for each in own)
-    matrices = [list(zip(firsts, each.parts, strict=False)) for firsts, each in zip(columns, own, strict=True)]
-    biases = [each.bias for each in own if each.bias is not None]
-    return Stack(matrices, torch.stack(biases) if biases else None), own[0]
+    """Returns a stack of the matrices without their activation, and the first, whose type and activation all share."""
+    members = []
+    matrices = []
+    for linear in linears:
+        assert isinstance(linear, CudaLinear)
+        first_columns = accumulate((part.outputs for part in linear.parts), initial=0)
+        members.append(linear)
+        matrices.append(list(zip(first_columns, linear.parts, strict=False)))
+    biases = [linear.bias for linear in members if linear.bias is not None]
+    return Stack(matrices, torch.stack(biases) if biases else None), members[0]

@@ -6,7 +6,7 @@ others in a second, so that no code straddles two 32-bit words.
 
 import struct
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -20,8 +20,11 @@ _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A constant of the kernels, which are compiled for each. A field that ends in `_at` is a section's first byte."""
+class PackedLayout:
+    """How a packed matrix lies in its buffer. The kernels are compiled for each such layout.
+
+    A field that ends in `_at` is a section's first byte.
+    """
 
     inputs: int
     floats: int = 0  # their kind, where the matrix is not quantized, and nothing else here counts
@@ -53,15 +56,17 @@ class Layout:
 
 @dataclass(frozen=True)
 class Packed:
+    """A matrix on the device."""
+
     data: torch.Tensor
-    layout: Layout
+    layout: PackedLayout
     outputs: int
     address: torch.Tensor | None = None  # of `data`, on the device, for the kernels that take a quantized one alone
 
     @classmethod
     def of(cls, weight: Weight, device: torch.device) -> Self:
         if isinstance(weight, torch.Tensor):
-            layout = Layout(weight.shape[1], _KINDS[str(weight.dtype).removeprefix("torch.")])
+            layout = PackedLayout(weight.shape[1], _KINDS[str(weight.dtype).removeprefix("torch.")])
             return cls(weight.to(device, copy=True).contiguous(), layout, len(weight))
         layout, data = _pack(weight, device)
         return cls(data, layout, weight.shape[0], torch.tensor([data.data_ptr()], device=device))
@@ -70,19 +75,34 @@ class Packed:
         return replace(self, data=self.data[:outputs] if self.layout.floats else self.data, outputs=outputs)
 
 
-def _pack(weight: Quantized, device: torch.device) -> tuple[Layout, torch.Tensor]:
-    """A piece at a time, so neither the host nor the device ever holds the matrix with a byte for each code."""
-    form, (rows, inputs) = weight.format, weight.shape
-    padded, low = -(-inputs // UNIT) * UNIT, 1 << form.bits.bit_length() - 1
-    block, high = form.block or padded, form.bits - low
-    blocks, groups = -(-inputs // block), -(-inputs // form.group)
-    kinds = [_KINDS[name] for name in (form.scale, form.offset, form.fine_scale, form.fine_offset)]
-    widths = [padded * low // 8, padded * high // 8]
-    widths += [count * _KIND_BYTES[kind] for count, kind in zip((blocks, blocks, groups, groups), kinds, strict=True)]
+def _pack(weight: Quantized, device: torch.device) -> tuple[PackedLayout, torch.Tensor]:
+    """Packs a quantized matrix a piece at a time, so that it is never held whole with a byte for each code."""
+    form = weight.format
+    rows, inputs = weight.shape
+    padded = -(-inputs // UNIT) * UNIT
+    low = 1 << (form.bits.bit_length() - 1)  # the largest power of two among the bits
+    high = form.bits - low
+    block = form.block or padded
+    blocks = -(-inputs // block)
+    groups = -(-inputs // form.group)
+    scale = _KINDS[form.scale]
+    offset = _KINDS[form.offset]
+    fine_scale = _KINDS[form.fine_scale]
+    fine_offset = _KINDS[form.fine_offset]
+    widths = [  # the bytes of a row in each section
+        padded * low // 8,
+        padded * high // 8,
+        blocks * _KIND_BYTES[scale],
+        blocks * _KIND_BYTES[offset],
+        groups * _KIND_BYTES[fine_scale],
+        groups * _KIND_BYTES[fine_offset],
+    ]
     starts = [0]
     for width in widths:
         starts.append(starts[-1] + -(-rows * width // _ALIGNMENT) * _ALIGNMENT)
-    data = torch.empty(starts[-1] + 4 * inputs * (weight.order is not None), dtype=torch.uint8, device=device)
+    _, high_at, scales_at, offsets_at, fine_scales_at, fine_offsets_at, end = starts
+    order_bytes = 0 if weight.order is None else 4 * inputs
+    data = torch.empty(end + order_bytes, dtype=torch.uint8, device=device)
     for first in weight.starts:
         stored, *factors = weight.piece(first)
         assert stored is not None
@@ -92,17 +112,42 @@ def _pack(weight: Quantized, device: torch.device) -> tuple[Layout, torch.Tensor
             if section is not None:
                 data.narrow(0, start + first * width, len(codes) * width).copy_(_bytes(section))
     if weight.order is not None:
-        data[starts[-1] :] = _bytes(weight.order.int())
-    table = struct.unpack("<4i", struct.pack("16b", *form.table or [0] * 16))
-    fields: list[Any] = [inputs, 0, padded, low, high, form.zero, form.fp8, bool(form.table), *table]
-    fields += [block, blocks, form.group, groups, *kinds, *starts[1:-1], starts[-1] * (weight.order is not None)]
-    return Layout(*fields), data
+        data[end:] = _bytes(weight.order.int())
+    table = struct.unpack("<4i", struct.pack("16b", *(form.table or [0] * 16)))
+    layout = PackedLayout(
+        inputs=inputs,
+        padded=padded,
+        low_bits=low,
+        high_bits=high,
+        zero=form.zero,
+        fp8=form.fp8,
+        tabled=bool(form.table),
+        table_0=table[0],
+        table_1=table[1],
+        table_2=table[2],
+        table_3=table[3],
+        block=block,
+        blocks=blocks,
+        group=form.group,
+        groups=groups,
+        scale=scale,
+        offset=offset,
+        fine_scale=fine_scale,
+        fine_offset=fine_offset,
+        high_at=high_at,
+        scales_at=scales_at,
+        offsets_at=offsets_at,
+        fine_scales_at=fine_scales_at,
+        fine_offsets_at=fine_offsets_at,
+        order_at=0 if weight.order is None else end,
+    )
+    return layout, data
 
 
 def _plane(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """The lowest bits of each code, with the first code lowest in its byte."""
+    """Packs the lowest `bits` of each code, with the first code lowest in its byte."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
-    return ((codes & (1 << bits) - 1).reshape(-1, len(shifts)) << shifts).sum(1, dtype=torch.uint8)
+    return ((codes & ((1 << bits) - 1)).reshape(-1, len(shifts)) << shifts).sum(1, dtype=torch.uint8)
 
 
 def _bytes(values: torch.Tensor) -> torch.Tensor:

@@ -8,13 +8,14 @@ import torch
 import triton
 
 from engine.kernels.cuda.matrices.kernel import look_up, multiply
-from engine.kernels.cuda.matrices.packed import Layout, Packed
+from engine.kernels.cuda.matrices.packed import Packed, PackedLayout
 from engine.kernels.cuda.pages_format import DTYPES
 from engine.kernels.cuda.transfer import upload
 
 FEW_ROWS, _MANY_ROWS = 16, 64  # in a tile
 _TILE_OUTPUTS = 64
-_ENOUGH_PROGRAMS, _MOST_SPLITS = 256, 8
+_ENOUGH_PROGRAMS = 256
+_MOST_SPLITS = 8
 
 
 class Groups(NamedTuple):
@@ -26,37 +27,41 @@ class Groups(NamedTuple):
 
 
 def grouped(matrices: torch.Tensor, count: int, tile_rows: int | None = None) -> Groups:
-    """From the matrix of each row, which is below `count`, or -1 for none."""
-    rows, device = len(matrices), matrices.device
+    """Sorts rows by their matrices, given the index of each row's: below `count`, or -1 for none."""
+    rows = len(matrices)
+    device = matrices.device
     size = tile_rows or (_MANY_ROWS if rows >= count * _MANY_ROWS // 2 else FEW_ROWS)
     in_order, order = matrices.sort(stable=True)
     bounds = torch.searchsorted(in_order, torch.arange(count + 1, device=device))
     counts = (bounds.diff() + size - 1) // size
-    ends, tiles = counts.cumsum(0), torch.arange(min(rows, rows // size + count), device=device)
-    own = torch.searchsorted(ends, tiles, right=True).clamp_(max=count - 1)  # the last one's spare tiles are empty
-    return Groups(
-        torch.stack([own, bounds[own] + (tiles - (ends - counts)[own]) * size, bounds[own + 1]], 1), order, size
-    )
+    ends = counts.cumsum(0)
+    tiles = torch.arange(min(rows, rows // size + count), device=device)
+    # Each tile's matrix. The spare tiles go to the last matrix, and are empty.
+    owners = torch.searchsorted(ends, tiles, right=True).clamp_(max=count - 1)
+    first_places = bounds[owners] + (tiles - (ends - counts)[owners]) * size
+    return Groups(torch.stack([owners, first_places, bounds[owners + 1]], 1), order, size)
 
 
 def apart(matrices: torch.Tensor) -> Groups:
-    """Where no two rows have the same matrix, so that nothing needs sorting."""
+    """Returns a tile for each row, without sorting. It is for rows of which no two have the same matrix."""
     places = torch.arange(len(matrices) + 1, device=matrices.device)
     return Groups(torch.stack([matrices, places[:-1], places[1:]], 1), None, FEW_ROWS)
 
 
 def product(x: torch.Tensor, matrix: Packed) -> torch.Tensor:
-    """In float32, with the matrix rounded to the type of `x`."""
+    """Multiplies the rows by one matrix, which is rounded to the type of `x`. The result is float32."""
     if not len(x):
         return x.new_empty((0, matrix.outputs), dtype=torch.float32)
     if matrix.layout.floats:
         if x.is_cuda and matrix.data.dtype != torch.float32:
             return torch.mm(x.to(matrix.data.dtype), matrix.data.T, out_dtype=torch.float32)
         return x.float() @ matrix.data.float().T  # torch has `out_dtype` for CUDA alone
-    rows, splits = _MANY_ROWS, 1
+    rows = _MANY_ROWS
+    splits = 1
     if len(x) <= FEW_ROWS:  # one tile of them would leave most of the device idle
         wanted = _ENOUGH_PROGRAMS // triton.cdiv(matrix.outputs, _TILE_OUTPUTS)
-        rows, splits = FEW_ROWS, max(1, min(wanted, _MOST_SPLITS, matrix.layout.inputs // 256))
+        rows = FEW_ROWS
+        splits = max(1, min(wanted, _MOST_SPLITS, matrix.layout.inputs // 256))
     out = x.new_empty((splits, len(x), matrix.outputs), dtype=torch.float32)
     assert matrix.address is not None
     _launch(x, out[0], matrix.address, matrix.layout, matrix.outputs, None, rows, splits=splits)
@@ -64,6 +69,7 @@ def product(x: torch.Tensor, matrix: Packed) -> torch.Tensor:
 
 
 def rows_of(matrix: Packed, tokens: torch.Tensor) -> torch.Tensor:
+    """Looks up the matrix's row for each token, in float32."""
     tokens = upload(tokens, matrix.data.device)
     if matrix.layout.floats:
         return matrix.data.index_select(0, tokens).float()
@@ -74,24 +80,34 @@ def rows_of(matrix: Packed, tokens: torch.Tensor) -> torch.Tensor:
 
 
 class Stack:
-    """Matrices that stay where they are, found by their addresses. Each is its parts, after their first columns."""
+    """Several matrices, of which each row is multiplied by its own.
+
+    They stay where they are, and the kernel finds them by their addresses.
+    """
 
     def __init__(self, matrices: Sequence[Sequence[tuple[int, Packed]]], bias: torch.Tensor | None = None) -> None:
-        """`bias` is [matrices, outputs]."""
-        self._matrices, self._bias = matrices, bias
-        addresses: defaultdict[tuple[int, int, Layout], list[int]] = defaultdict(lambda: [0] * len(matrices))
+        """Takes each matrix as its parts, each with its first column. `bias` is [matrices, outputs]."""
+        self._matrices = matrices
+        self._bias = bias
+        addresses: defaultdict[tuple[int, int, PackedLayout], list[int]] = defaultdict(lambda: [0] * len(matrices))
         for index, parts in enumerate(matrices):
             for column, part in parts:
-                addresses[column, part.outputs, part.layout][index], device = part.data.data_ptr(), part.data.device
+                addresses[column, part.outputs, part.layout][index] = part.data.data_ptr()
+                device = part.data.device
         self._launches = {key: torch.tensor(each, device=device) for key, each in addresses.items()}
         self.outputs = max(column + outputs for column, outputs, _ in addresses)
 
     def __call__(
         self, x: torch.Tensor, groups: Groups, share: int = 1, add_to: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Each row of `x` stands for `share` rows. A row that has no matrix is left as it was."""
+        """Multiplies the rows as `groups` assigns them.
+
+        Each row of `x` stands for `share` rows. A row that has no matrix is left as it was.
+        """
         out = x.new_empty((len(x) * share, self.outputs), dtype=torch.float32) if add_to is None else add_to
-        for (column, outputs, layout), addresses in self._launches.items() if len(x) else ():
+        if not len(x):
+            return out
+        for (column, outputs, layout), addresses in self._launches.items():
             bias = None if self._bias is None else self._bias[:, column:]
             _launch(
                 x,
@@ -112,7 +128,7 @@ def _launch(
     x: torch.Tensor,
     out: torch.Tensor,
     addresses: torch.Tensor,
-    layout: Layout,
+    layout: PackedLayout,
     outputs: int,
     groups: Groups | None,
     tile_rows: int,
@@ -127,7 +143,8 @@ def _launch(
         x,
         out,
         addresses,
-        *(groups[:2] if groups else (None, None)),
+        groups.tiles if groups else None,
+        groups.order if groups else None,
         bias,
         len(out),
         outputs,

@@ -1,0 +1,1 @@
+"""The layers that keep a rolling window or a recurrent state, on the GPU."""

@@ -14,8 +14,10 @@ from engine.kernels.cuda.states.tables import KEPT, STATE_FIELDS, Tables
 from engine.kernels.interface import RecurrentLayer
 from engine.kernels.reference.recurrent import gated_and_normed
 
-_FIELDS, _KEPT = tl.constexpr(STATE_FIELDS), tl.constexpr(KEPT)
-_COLUMNS, _STRIP_FLOATS = 512, 4096
+_FIELDS = tl.constexpr(STATE_FIELDS)
+_KEPT = tl.constexpr(KEPT)
+_COLUMNS = 512
+_STRIP_FLOATS = 4096
 
 
 @dataclass(frozen=True)
@@ -41,24 +43,43 @@ class _Shape:
 
 
 def recur(rows: torch.Tensor, layer: RecurrentLayer, tables: Tables) -> torch.Tensor:
-    own, at = layer.shape, layer.shape.columns
-    heads = own.key_heads, own.value_heads, own.key_size, own.value_size
-    sizes = own.taps, own.slots(layer.rollback), own.channels, own.values, own.input_floats, own.matrix_floats
-    shape = _Shape(own.delta, own.tiled, *heads, *sizes, at.gates, at.queries, at.keys, at.values)
-    mixed, out = rows.new_empty(len(tables.rows), own.input_floats), rows.new_empty(len(rows), own.values)
-    place, blocks = (tables.spans, layer.place.offset, tables.block_bytes), triton.cdiv(own.input_floats, _COLUMNS)
-    keys = triton.next_power_of_2(own.key_size)
-    strip = min(triton.next_power_of_2(own.value_size), max(1, _STRIP_FLOATS // keys))
+    """Runs a recurrent layer as `Backend.recur` describes."""
+    sizes = layer.shape
+    columns = sizes.columns
+    shape = _Shape(
+        delta=sizes.delta,
+        tiled=sizes.tiled,
+        key_heads=sizes.key_heads,
+        value_heads=sizes.value_heads,
+        key_size=sizes.key_size,
+        value_size=sizes.value_size,
+        taps=sizes.taps,
+        slots=sizes.slots(layer.rollback),
+        channels=sizes.channels,
+        values=sizes.values,
+        input_floats=sizes.input_floats,
+        matrix_floats=sizes.matrix_floats,
+        gates_at=columns.gates,
+        queries_at=columns.queries,
+        keys_at=columns.keys,
+        values_at=columns.values,
+    )
+    mixed = rows.new_empty(len(tables.rows), shape.input_floats)
+    out = rows.new_empty(len(rows), shape.values)
+    place = tables.spans, layer.place.offset, tables.block_bytes
+    blocks = triton.cdiv(shape.input_floats, _COLUMNS)
+    keys = triton.next_power_of_2(shape.key_size)
+    strip = min(triton.next_power_of_2(shape.value_size), max(1, _STRIP_FLOATS // keys))
     _prepare[len(mixed), blocks](rows, mixed, layer.taps, layer.taps_bias, tables.rows, *place, shape, _COLUMNS)
-    grid = len(tables.spans), own.value_heads, triton.cdiv(own.value_size, strip)
-    _advance[grid](mixed, out, layer.rates, layer.step_bias, layer.skip, *own.step_limits, *place, shape, keys, strip)
+    grid = len(tables.spans), shape.value_heads, triton.cdiv(shape.value_size, strip)
+    _advance[grid](mixed, out, layer.rates, layer.step_bias, layer.skip, *sizes.step_limits, *place, shape, keys, strip)
     _keep_inputs[len(tables.spans), blocks](rows, *place, shape, _COLUMNS)
     return gated_and_normed(out, rows, layer)
 
 
 @triton.jit
 def _prepare(rows, mixed, taps, bias, row_spans, spans, offset, block_bytes, shape: tl.constexpr, block: tl.constexpr):
-    """A row of `mixed` is the channels after their convolution and SiLU, and then the scalars as they came."""
+    """Writes a row of `mixed`: the channels after their convolution and SiLU, and then the scalars as they came."""
     row = tl.program_id(0).to(tl.int64)
     index = tl.load(row_spans + row)
     if index < 0:
@@ -92,6 +113,7 @@ def _advance(
     padded_keys: tl.constexpr,
     strip: tl.constexpr,
 ):
+    """Takes a strip of one head's state through a span, and writes the results and the states that are to be kept."""
     span, head = spans + tl.program_id(0) * _FIELDS, tl.program_id(1)
     start, base = tl.load(span + 2).to(tl.int32), tl.load(span + 3).to(tl.int32)
     end = start + tl.load(span + 1).to(tl.int32)
@@ -137,7 +159,10 @@ def _advance(
 
 @triton.jit
 def _keep_inputs(rows, spans, offset, block_bytes, shape: tl.constexpr, block: tl.constexpr):
-    """The span's own ring comes last, since a snapshot may need what that holds."""
+    """Writes a span's last inputs to the ring of each state that it keeps.
+
+    The span's own ring comes last, since a snapshot may need what that holds.
+    """
     span, columns = spans + tl.program_id(0) * _FIELDS, tl.program_id(1) * block + tl.arange(0, block)
     start, inside = tl.load(span + 2).to(tl.int32), columns < shape.input_floats
     end = start + tl.load(span + 1).to(tl.int32)
@@ -155,7 +180,7 @@ def _keep_inputs(rows, spans, offset, block_bytes, shape: tl.constexpr, block: t
 
 @triton.jit
 def _input(rows, span, position, columns, offset, block_bytes, shape: tl.constexpr):
-    """A token's row without its gates: from the step's rows, from the ring, or zero before position 0."""
+    """Loads a token's row without its gates: from the step's rows, from the ring, or as zeros before position 0."""
     start, inside = tl.load(span + 2), columns < shape.input_floats
     row = rows + (tl.load(span) + position - start) * (shape.input_floats + shape.values)
     new = tl.load(
@@ -168,7 +193,7 @@ def _input(rows, span, position, columns, offset, block_bytes, shape: tl.constex
 
 @triton.jit
 def _floats(blocks, cells, wanted, offset, block_bytes):
-    """Pointers to floats of a layer's state, which lies end to end across the blocks whose addresses are listed."""
+    """Returns pointers to floats of a layer's state, which lies end to end across the blocks that are listed."""
     at = offset + 4 * cells
     addresses = tl.load(blocks.to(tl.pointer_type(tl.int64)) + at // block_bytes, wanted, 0)
     return (addresses + at % block_bytes).to(tl.pointer_type(tl.float32))
@@ -176,6 +201,6 @@ def _floats(blocks, cells, wanted, offset, block_bytes):
 
 @triton.jit
 def _softplus(x):
-    """The sum with 1 would lose a small power's digits, so that takes a series."""
+    """Returns log(1 + exp(x)). The sum with 1 would lose a small power's digits, so that takes a series."""
     power = tl.exp(tl.minimum(x, 20.0))
     return tl.where(x > 20, x, tl.where(power < 0.01, power * (1 - power * (0.5 - power / 3)), tl.log(1 + power)))

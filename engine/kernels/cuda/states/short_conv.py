@@ -10,12 +10,16 @@ import triton.language as tl
 from engine.kernels.cuda.states.tables import ROLL_FIELDS, Tables
 from engine.kernels.interface import ConvLayer
 
-_FIELDS, _CHANNELS = tl.constexpr(ROLL_FIELDS), 256
+_FIELDS = tl.constexpr(ROLL_FIELDS)
+_CHANNELS = 256
 
 
 def short_conv(bcx: torch.Tensor, layer: ConvLayer, tables: Tables) -> torch.Tensor:
+    """Runs a short convolution as `Backend.short_conv` describes."""
     taps, channels = layer.weight.shape
-    out, blocks, width = bcx.new_empty(len(bcx), channels), triton.cdiv(channels, _CHANNELS), layer.kind.width
+    out = bcx.new_empty(len(bcx), channels)
+    blocks = triton.cdiv(channels, _CHANNELS)
+    width = layer.kind.width
     shape = layer.place.offset, channels, taps, width, _CHANNELS
     _convolve[len(tables.rows), blocks](bcx, out, layer.weight, layer.bias, tables.spans, tables.rows, *shape)
     _roll[len(tables.spans), blocks](bcx, tables.spans, *shape, triton.next_power_of_2(width))
@@ -36,6 +40,7 @@ def _convolve(
     width: tl.constexpr,
     block: tl.constexpr,
 ):
+    """Writes one row's result."""
     row = tl.program_id(0).to(tl.int64)
     index = tl.load(rows + row)
     if index < 0:
@@ -63,6 +68,7 @@ def _roll(
     block: tl.constexpr,
     padded_width: tl.constexpr,
 ):
+    """Moves a span's window on to its end, and writes any snapshot."""
     span = spans + tl.program_id(0) * _FIELDS
     start, snapshot, boundary = tl.load(span + 2), tl.load(span + 6), tl.load(span + 7)
     end = start + tl.load(span + 1)
@@ -81,7 +87,7 @@ def _roll(
 
 @triton.jit
 def _input(bcx, span, positions, columns, wanted, offset, channels: tl.constexpr, width: tl.constexpr):
-    """B times x: from the step's rows, from the window, or zero before all that it holds."""
+    """Loads B times x: from the step's rows, from the window, or as zeros before all that the window holds."""
     start = tl.load(span + 2)
     fresh, at = wanted & (positions >= start), bcx + (tl.load(span) + positions - start) * 3 * channels + columns
     new = tl.load(at, fresh, 0.0) * tl.load(at + 2 * channels, fresh, 0.0)
