@@ -50,14 +50,14 @@ struct Matrix {
   Coding coding = {};
 };
 
-// A head's columns are its matrix's inputs, or outputs, and then `rotary` more.
+// A matrix for each head. A head's columns are its matrix's inputs, or outputs, and then `rotary` more.
 struct HeadMatrices {
   const Matrix* each;
   int count, rotary;
   bool paired;  // RoPE turns neighbours together
 };
 
-// A value becomes `factor` times itself, or with `capped` factor * tanh(value / factor).
+// An operation on each value: it becomes `factor` times itself, or with `capped` factor * tanh(value / factor).
 struct Pointwise {
   int size;
   float factor;
@@ -86,13 +86,13 @@ struct AdaptedRow {
   int32_t adapter, row;
 };
 
-// Those of a batch that have an adapter, sorted by it.
+// The rows of a batch that have an adapter, sorted by adapter.
 struct AdaptedRows {
   const AdaptedRow* each;
   int count;
 };
 
-// See interface.py.
+// How a row's logits choose its experts: see Routing in interface.py.
 struct Routing {
   int experts, chosen, groups, kept_groups;
   bool sigmoid, normalize;
@@ -142,7 +142,7 @@ struct Attention {
   const float* sinks = nullptr;  // a score for each head, of a position without a value
   int latent = 0;                // see latent.h
   bool paired = false;
-  bool words = false;  // 16-bit integers may stand in for narrow floats: see word_cache.h
+  bool int16 = false;  // 16-bit integers may stand in for narrow floats: see int16_cache.h
   bool both_ways = false;
 
   int first_key() const { return heads * (1 + gated); }
@@ -169,7 +169,7 @@ struct Conv {
   int taps, channels, width;
 };
 
-// See compressed.py.
+// The weights that pool tokens into one vector of a compressed row: see compressed.py.
 struct Pooler {
   int size;
   const float *bias, *norm;
@@ -201,7 +201,7 @@ struct CompressedQueries {
   const float *queries, *rotation, *index_queries, *index_weights;
 };
 
-// See hyper_connection.py.
+// The weights that mix a token's residual streams: see hyper_connection.py.
 struct HyperConnection {
   int streams, size, mixes, iterations;
   float eps, norm_eps;
@@ -210,12 +210,12 @@ struct HyperConnection {
 
 constexpr int kKept = 4, kMostTaps = 16;
 
-// A state to leave as it is at `position`, in the blocks that are listed from `origin` on.
+// A recurrent state to save as it is at `position`, in the blocks that are listed from `origin` on.
 struct Kept {
   int32_t position, origin;
 };
 
-// One span of a recurrent layer. Its state stands at `base`, in the blocks of the first that it keeps.
+// One span of a recurrent layer. Its stored state is that of position `base`, and lies in its first Kept's blocks.
 struct Run {
   int32_t row, width, start, base;
   Kept kept[kKept];
@@ -230,7 +230,7 @@ struct States {
   int64_t block_bytes, offset;
 };
 
-// See recurrence.py and interface.py.
+// The sizes and weights of a gated delta or Mamba-2 layer: see recurrence.py and interface.py.
 struct Recurrence {
   bool delta, tiled;
   int key_heads, value_heads, key_size, value_size, taps, norm_size, slots;

@@ -8,7 +8,7 @@
 #include "sharing.h"
 
 #ifdef OCTAVO_X86
-#include "word_splits.h"
+#include "int16_attention.h"
 #endif
 
 namespace {
@@ -16,15 +16,16 @@ namespace {
 constexpr int kJobRows = 48;    // that use a split while it is in the cache
 constexpr int kJobsPerThread = 8;  // with fewer than this, long rows are shared out
 
-// Some tokens, of one sequence or of several that share these splits, for the query heads of one KV head.
-struct Job {
+// A unit of work: some tokens, of one sequence or of several that share these splits, for the query heads of one KV
+// head.
+struct AttentionJob {
   const Span* span;
   const Token* first;
   int kv_head, tokens, split, splits;
   float* slots = nullptr;  // where the partials wait to be merged, or null to merge them at once
 };
 
-// `Splits` computes one split for a job's rows: FloatSplits or WordSplits.
+// One layer's attention for one batch. `Splits` computes one split for a job's rows: FloatSplits or Int16Splits.
 template <class Splits> class PagedAttention {
  public:
   PagedAttention(const Attention& a, const Pages& pages, const float* qkv, float* out, Team& team)
@@ -51,7 +52,7 @@ template <class Splits> class PagedAttention {
         const int most_tokens = most(1, kTileRows / group_);  // one tile each, so that there are jobs for all threads
         for (const Share& share : sharing) {
           for (int i = 0; i < share.count; i += most_tokens) {
-            add(Job{share.span, share.tokens + i, kv_head, least(most_tokens, share.count - i), share.split,
+            add(AttentionJob{share.span, share.tokens + i, kv_head, least(most_tokens, share.count - i), share.split,
                     share.splits});
           }
         }
@@ -63,7 +64,7 @@ template <class Splits> class PagedAttention {
           const Token* const first = tokens + span->row + i;
           const int count = least(job_tokens_, span->width - i);
           const int split = most(sharing.taken(span), oldest(first->position) / kSplitTokens);
-          add(Job{span, first, kv_head, count, split, reach(first[count - 1]) / kSplitTokens + 1 - split});
+          add(AttentionJob{span, first, kv_head, count, split, reach(first[count - 1]) / kSplitTokens + 1 - split});
         }
       }
     });
@@ -85,18 +86,18 @@ template <class Splits> class PagedAttention {
     Splits splits;
   };
 
-  // `list(kv_head, add)` names the jobs of one KV head.
+  // Shares jobs among the threads and runs them. `list(kv_head, add)` calls `add` with each job of one KV head.
   template <class List> void run_jobs(Workspace workspace, List list) {
     const auto each_job = [&](auto add) {
       for (int kv_head = 0; kv_head < a_.kv_heads; kv_head++) list(kv_head, add);
     };
-    static thread_local Scratch<Job> scratch;
+    static thread_local Scratch<AttentionJob> scratch;
     int64_t cost = 0;
     size_t whole_jobs = 0;
-    each_job([&](const Job& job) { cost += job.tokens * job.splits, whole_jobs++; });
+    each_job([&](const AttentionJob& job) { cost += job.tokens * job.splits, whole_jobs++; });
     jobs_ = scratch.get(whole_jobs + workspace.floats / slot_floats());
     size_t used = 0;
-    each_job([&](Job job) {
+    each_job([&](AttentionJob job) {
       const size_t floats = job.tokens * slot_floats();
       const bool is_long = int64_t(job.tokens) * job.splits * team_.size * kJobsPerThread > cost;
       if (team_.size == 1 || job.splits == 1 || !is_long || floats * team_.size > workspace.floats) {
@@ -116,7 +117,7 @@ template <class Splits> class PagedAttention {
   size_t slot_floats() const { return size_t(group_) * (size_ + 2); }
   int oldest(int position) const { return most(a_.first, a_.window ? position - a_.window + 1 : 0); }
 
-  Row row_of(const Job& job, int r) const {
+  Row row_of(const AttentionJob& job, int r) const {
     const Token token = job.first[r / group_];
     return {size_t(token.row), job.kv_head * group_ + r % group_, token.position, reach(token)};
   }
@@ -142,7 +143,7 @@ template <class Splits> class PagedAttention {
     count_ = 0, slotted_ = false;
   }
 
-  void merge_slots(const Job& job) const {
+  void merge_slots(const AttentionJob& job) const {
     for (int r = 0; r < job.tokens * group_; r++) {
       const float* slot = job.slots + r * (size_ + 2);
       const Row row = row_of(job, r);
@@ -150,16 +151,16 @@ template <class Splits> class PagedAttention {
     }
   }
 
-  Split split_of(const Job& job, int s) const {
+  Split split_of(const AttentionJob& job, int s) const {
     Split split{{range(row_of(job, 0), s).low, range(row_of(job, (job.tokens - 1) * group_), s).high}};
     for (int b = split.all.low / kBlockTokens; b < ceil_div(split.all.high, kBlockTokens); b++) {
       char* const block = pages_.block(*job.span, s * kSplitTokens + b * kBlockTokens);
-      split.heads[b] = reinterpret_cast<const char*>(values_in<typename Splits::Stored>(block, a_, job.kv_head));
+      split.heads[b] = reinterpret_cast<const char*>(values_in<typename Splits::CacheType>(block, a_, job.kv_head));
     }
     return split;
   }
 
-  void compute(const Job& job, const Job& after, int thread) const {
+  void compute(const AttentionJob& job, const AttentionJob& after, int thread) const {
     const int count = job.tokens * group_, end = job.split + job.splits;
     Carver scratch{scratch_ + thread * scratch_bytes_};
     Work work(a_, scratch, count);
@@ -180,14 +181,14 @@ template <class Splits> class PagedAttention {
     }
   }
 
-  // What turns a row's sums into its result.
+  // Returns the factor that turns a row's sums into its result: one over its mass, with any sink counted in.
   float share(int head, float peak, float mass) const {
     if (!a_.sinks) return 1.f / mass;
     const float ratio = exp(splat(-fabsf(a_.sinks[head] - peak)))[0];
     return a_.sinks[head] > peak ? ratio / (mass * ratio + 1.f) : 1.f / (mass + ratio);
   }
 
-  // The output holds a row's running sums until its last split divides them by their mass.
+  // Merges one split into a row's output, which holds running sums until the last split divides them by their mass.
   void merge(Row row, int split, const float* sums, float peak, float mass) const {
     const int size = size_, at = row.reach;
     const size_t head = row.token * a_.heads + row.head;
@@ -222,15 +223,16 @@ template <class Splits> class PagedAttention {
   size_t scratch_bytes_;  // for each thread
   char* scratch_;
   float* totals_;  // each row's peak and mass so far
-  Job* jobs_ = nullptr;
+  AttentionJob* jobs_ = nullptr;
   int count_ = 0;
   bool slotted_ = false;  // whether any job of the wave uses the workspace
 };
 
 void attention(const Attention& a, const Pages& pages, const float* qkv, float* out, Workspace workspace, Team& team) {
 #ifdef OCTAVO_X86
-  if (has_words(a) && a.dtype == kInt8) return PagedAttention<WordSplits<i8>>(a, pages, qkv, out, team).run(workspace);
-  if (has_words(a)) return PagedAttention<WordSplits<int16_t>>(a, pages, qkv, out, team).run(workspace);
+  if (caches_int16(a) && a.dtype == kInt8)
+    return PagedAttention<Int16Splits<i8>>(a, pages, qkv, out, team).run(workspace);
+  if (caches_int16(a)) return PagedAttention<Int16Splits<int16_t>>(a, pages, qkv, out, team).run(workspace);
 #endif
   with_cache_type(a.dtype, [&](auto type) {
     PagedAttention<FloatSplits<decltype(type)>>(a, pages, qkv, out, team).run(workspace);

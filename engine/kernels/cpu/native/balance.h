@@ -7,7 +7,7 @@
 
 namespace {
 
-// Summed in a fixed order, so that threads change nothing.
+// Computes the balance and writes it as the matrix's header. It sums in a fixed order, so that threads change nothing.
 void put_balance(const Matrix& m, const void* source, Team& team) {
   constexpr int kWidth = 256;
   float* const balance = static_cast<float*>(m.data);

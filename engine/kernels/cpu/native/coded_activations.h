@@ -16,14 +16,15 @@ struct Summary {
   float total;    // of the values as rounded, for the weights' offsets
 };
 
-// With `Small`, pairs saturate, and the weights are small enough to sum a whole group in 16 bits.
+// A tile of activations in groups. `Small` is for instruction sets whose sums of pairs saturate, where the weights are
+// small enough to sum a whole group in 16 bits.
 template <int Group, bool Small> struct GroupTile {
   static constexpr int kRowBytes = Group + sizeof(Summary), kQuads = Group / 4;
 
   static int groups(const Matrix& m) { return unit_count(m) * (kUnit / Group); }
   static size_t row_bytes(const Matrix& m) { return size_t(groups(m)) * kRowBytes; }
 
-  // `zero` is the byte that stands for a weight of 0.
+  // Quantizes one row of activations into the tile. `zero` is the byte that stands for a weight of 0.
   __attribute__((noinline)) static void put_row(const Matrix& m, char* tile, int rows, int row, const float* x,
                                                 Norm norm, int zero, bool limit_pairs) {
     const float scale = norm.weight ? norm_scale(x, m.inputs, norm.eps) : 1.f;
@@ -44,7 +45,7 @@ template <int Group, bool Small> struct GroupTile {
     }
   }
 
-  // Adds one group. Every format, opened or not, sums here, so a row's result cannot depend on its batch.
+  // Adds one group's products. Every format, opened or not, sums here, so a row's result cannot depend on its batch.
   // `weights(quad, into)` gives the bytes, and `factors(scales, offsets)` is asked once the registers are free.
   template <int Rows, int Vectors, class Weights, class Factors>
   static INLINE void add_group(const char* tile, bool offsets, Weights weights, Factors factors,
@@ -103,7 +104,8 @@ template <int Group, bool Small> struct GroupTile {
     }
   }
 
-  // Keeping each pair's sum within 128 halves the bound on its products with the weights, and costs far less than a bit.
+  // Returns the largest absolute sum of two neighbours. Keeping each such sum within 128 halves the bound on its
+  // products with the weights, and costs far less than a bit of precision.
   static INLINE float largest_pair(const float* values) {
     vf peaks{};
     UNROLL for (int i = 0; i < Group; i += kLanes) {
@@ -116,7 +118,8 @@ template <int Group, bool Small> struct GroupTile {
   }
 };
 
-// A panel that many rows take turns on. For each group: [Group / 4][columns][4] bytes, then floats for its factors.
+// A panel that is "opened": its codes are widened to bytes once, for many rows to use. For each group it has [Group /
+// 4][columns][4] bytes, then floats for the factors.
 template <int Group, bool Small> struct OpenedCodes {
   using Tile = GroupTile<Group, Small>;
   static constexpr int kCodeBytes = Group * kPanel, kFactorBytes = kPanel * sizeof(float);

@@ -9,7 +9,7 @@
 
 namespace {
 
-// A table's values become bytes of `Table` bits, and 0 stands for no table.
+// The format of codes of `Bits` bits. With a table, its values become bytes of `Table` bits; 0 stands for no table.
 template <int Bits, int Table, int Group> struct CodedFormat {
   static constexpr int kByteBits = Table ? Table : Bits, kTableZero = Table == 5 ? 16 : kWeightBias;
   // The products of a group, two at a time, have to fit 16 bits. Beyond 4 bits that takes `limit_pairs`.
@@ -30,7 +30,8 @@ template <int Bits, int Table, int Group> struct CodedFormat {
     Tile::put_row(m, tile, rows, row, x, norm, zero_byte(m), kLimitsPairs);
   }
 
-  // A few rows take their weights from the registers that those are widened in. Without a gap there is one panel.
+  // Multiplies a few rows, with the weights straight from the registers that they are widened in. Without a gap there
+  // is one panel.
   template <int Rows>
   static INLINE void product(const Matrix& m, const char* tile, const char* panel, Ahead ahead, vf (&totals)[Rows][4]) {
     constexpr int kUnits = 2;  // that one panel goes on for, before it is the other's turn
@@ -111,7 +112,7 @@ template <int Bits, int Table, int Group> struct CodedFormat {
     return Table ? kTableZero : Bits == 8 ? m.coding.zero - 128 + kWeightBias : m.coding.zero;
   }
 
-  // The `Width` bits of each code from bit `From` up.
+  // Packs `Width` bits of each code, from bit `From` up.
   template <int Width, int From> static INLINE void put_plane(const uint32_t (&quads)[8], char* words) {
     constexpr uint32_t kMask = ((1 << Width) - 1) * 0x01010101u, kFlip = Width == 8 && !kWeightBias ? 0x80808080 : 0;
     UNROLL for (int w = 0; w < Width; w++) {
@@ -145,8 +146,8 @@ template <int Bits, int Table, int Group> struct CodedFormat {
     });
   }
 
-  // Calls `body` for each group of the next units, with what `add_group` takes. It has to ask for the factors once.
-  // Meanwhile it asks for the memory `ahead` bytes further on.
+  // Calls `body` for each group of the next units, with the arguments of `add_group`. `body` must ask for the factors
+  // exactly once. Meanwhile this prefetches the memory `ahead` bytes further on.
   template <class Body> static INLINE void walk(const Matrix& m, Cursor& cursor, int units, size_t ahead, Body body) {
     const Coding& c = m.coding;
     const DType scale_type = c.scale, offset_type = c.offset, fine_scale = c.fine_scale, fine_offset = c.fine_offset;

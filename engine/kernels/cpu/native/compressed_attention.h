@@ -28,13 +28,13 @@ class CompressedAttention {
                         size_t(jobs) * splits * partial_ * kLanes <= workspace.floats;
     vf* const slots = reinterpret_cast<vf*>(workspace.data);
     parallel_for(shared ? jobs * splits : 0, team_, [&](int task, int thread) {
-      const Job own = job(task / splits);
+      const PanelJob own = job(task / splits);
       if (task % splits >= own.splits()) return;
       open(own, buffers(thread).queries);
       attend(own, task % splits, buffers(thread), slots + task * partial_);
     });
     parallel_for(jobs, team_, [&](int task, int thread) {
-      const Job own = job(task);
+      const PanelJob own = job(task);
       const Buffers b = buffers(thread);
       if (!shared) open(own, b.queries);
       start(own, b.total);
@@ -50,8 +50,8 @@ class CompressedAttention {
   static constexpr int kSplitKeys = 128;
   static constexpr int kJobsPerThread = 4;  // with fewer than this, the threads share a query's splits
 
-  // A panel of one query's heads.
-  struct Job {
+  // A unit of work: one panel of one query's heads.
+  struct PanelJob {
     Query query;
     size_t row;
     int head, heads, recent, pooled;
@@ -59,7 +59,7 @@ class CompressedAttention {
     int splits() const { return ceil_div(recent + pooled, kSplitKeys); }
   };
 
-  // A partial, like the total, is a panel of sums, then the heads' peaks, then their masses.
+  // A thread's memory. `partial` and `total` are each a panel of sums, then the heads' peaks, then their masses.
   struct Buffers {
     vf *queries, *partial, *total, *tile;
   };
@@ -71,21 +71,21 @@ class CompressedAttention {
     return {own, own + sums_, own + sums_ + partial_, own + sums_ + 2 * partial_};
   }
 
-  Job job(int task) const {
+  PanelJob job(int task) const {
     const Query query(cache_.recent, task / panels_);
     const int head = task % panels_ * kPanel, seen = most(0, query.position + 1 - c_.first), rows = query.finished(c_);
     return {query, size_t(task / panels_), head, least(kPanel, c_.heads - head),
             c_.window ? least(c_.window, seen) : seen, c_.index_heads ? least(c_.chosen, rows) : rows};
   }
 
-  const char* key(const Job& job, int i) const {
+  const char* key(const PanelJob& job, int i) const {
     if (i < job.recent) return recent_key(c_, cache_.recent, job.query.span, job.query.position + 1 - job.recent + i);
     const int nth = i - job.recent;
     const int row = job.pooled < job.query.finished(c_) ? chosen_[job.row * c_.chosen + nth] : nth;
     return pooled_key(c_, cache_.pooled, job.query.span, row, 0);
   }
 
-  void open(const Job& job, vf* queries) const {
+  void open(const PanelJob& job, vf* queries) const {
     const int size = c_.head_size;
     const float* const heads = in_.queries + (job.row * c_.heads + job.head) * size;
     float factors[kPanel];
@@ -94,7 +94,7 @@ class CompressedAttention {
     turn_pairs<kHeadVectors>(queries + size * kHeadVectors, in_.rotation + job.row * 2 * c_.pairs, c_.pairs);
   }
 
-  void attend(const Job& job, int split, const Buffers& b, vf* partial) const {
+  void attend(const PanelJob& job, int split, const Buffers& b, vf* partial) const {
     const int start = split * kSplitKeys, size = c_.head_size;
     const char* each[kSplitKeys];
     const Keys keys{each, least(kSplitKeys, job.recent + job.pooled - start), size, c_.dtype};
@@ -118,8 +118,8 @@ class CompressedAttention {
     }
   }
 
-  // The sink is a first split, of one key without a value.
-  void start(const Job& job, vf* total) const {
+  // Starts the total with the sink, which counts as a first split of one key without a value.
+  void start(const PanelJob& job, vf* total) const {
     memset(total, 0, sums_ * sizeof(vf));
     for (int v = 0; v < kHeadVectors; v++) {
       total[sums_ + v] = load(c_.sinks + job.head + v * kLanes, job.heads - v * kLanes);
@@ -137,7 +137,7 @@ class CompressedAttention {
     }
   }
 
-  void finish(const Job& job, vf* total) const {
+  void finish(const PanelJob& job, vf* total) const {
     const int size = c_.head_size;
     for (int v = 0; v < kHeadVectors; v++) {
       const vf share = 1.f / total[sums_ + kHeadVectors + v];

@@ -48,7 +48,7 @@ class Tail {
       : c_(c), windows_(windows), roll_(windows.rolls[span]), raw_(raw),
         floats_(2 * c.groups * (c.poolers[0].size + c.poolers[1].size)) {}
 
-  // The vector of the row that ends before `end`, without its norm.
+  // Computes the vector of the row that ends before `end`, without its norm.
   void pool(int pooler, int end, float* out) const {
     const Pooler& p = c_.poolers[pooler];
     const int width = c_.groups * p.size, at = pooler * 2 * c_.groups * c_.poolers[0].size;

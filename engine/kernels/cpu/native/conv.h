@@ -33,7 +33,7 @@ class ShortConv {
   }
 
  private:
-  // Where a window that ends at `end` keeps `position`.
+  // Returns where a window that ends at `end` keeps `position`.
   float* slot(int block, int end, int position) const {
     return reinterpret_cast<float*>(windows_.addresses[block] + windows_.offset) +
            size_t(c_.width - (end - position)) * c_.channels;

@@ -23,7 +23,7 @@ namespace avx512 { extern const Kernels kernels; }
 namespace avx512vnni { extern const Kernels kernels; }
 namespace avx512bf16 { extern const Kernels kernels; }
 
-// The fastest first.
+// Returns the kernels that this processor can run, the fastest first.
 inline std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> sets;
 #if defined(__x86_64__)

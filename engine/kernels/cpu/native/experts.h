@@ -7,7 +7,8 @@
 
 namespace {
 
-// The indices of the `count` highest merits, the highest first. Ties go to the lower index, and NaN still chooses some.
+// Lists the indices of the `count` highest merits, the highest first. Ties go to the lower index, and a row with NaN
+// still gets valid indices.
 INLINE void choose_best(const float* merits, int size, int count, int32_t* best) {
   for (int i = 0, held = 0; i < size; i++) {
     if (held == count && !(merits[i] > merits[best[count - 1]])) continue;
@@ -17,7 +18,7 @@ INLINE void choose_best(const float* merits, int size, int count, int32_t* best)
   }
 }
 
-// `scratch` has room for four numbers for each expert.
+// Chooses one row's experts and their weights. `scratch` has room for four numbers for each expert.
 void route(const Routing& r, const float* logits, float* scratch, int32_t* chosen, float* weights) {
   const int size = r.experts;
   float *const scores = scratch, *const merits = scratch + size;

@@ -14,7 +14,8 @@ INLINE int factor_bytes(DType type) {
 INLINE int unit_count(const Matrix& m) { return ceil_div(m.inputs, kUnit); }
 INLINE int block_count(const Matrix& m) { return ceil_div(m.inputs, m.coding.block); }
 
-// A float8_e4m3fn's bits, moved to their places in a float16, are its value over 256. That holds for subnormals too.
+// Loads float8_e4m3fn values divided by 256, which is what their bits mean once they are moved to their places in a
+// float16. That holds for subnormals too.
 INLINE vf load_float8_over_256(const char* from) {
   typedef int16_t halves __attribute__((vector_size(2 * kLanes)));
 #if defined(OCTAVO_AVX512)
@@ -45,7 +46,7 @@ template <int Vectors> INLINE void read_factors(DType type, const char*& at, siz
   at += kPanel;
 }
 
-// The same for a group's factors, which are mostly bytes. The innermost loop cannot afford a jump by table.
+// As read_factors, for a group's factors, which are mostly bytes. The innermost loop cannot afford a jump by table.
 INLINE void read_fine_factors(DType type, const char*& at, vf (&into)[2]) {
   __builtin_expect(type == kInt8, 1) ? read_factors(kInt8, at, 0, into) : read_factors(type, at, 0, into);
 }
@@ -67,7 +68,7 @@ struct Strip {
     if (bytes) bytes == 1 ? copy(uint8_t{}) : bytes == 2 ? copy(uint16_t{}) : copy(uint32_t{});
   }
 
-  // A unit of one row's codes. Those past the row's end meet activations of zero.
+  // Reads one unit of a row's codes. Those past the row's end do not matter, since their activations are zero.
   INLINE void get_codes(const Matrix& m, const Codes& codes, int i, int input, void* into) const {
     const uint8_t* from = codes.codes + size_t(row + i) * m.inputs + input;
     if (input + kUnit <= m.inputs) return void(memcpy(into, from, kUnit));

@@ -100,7 +100,7 @@ INLINE void interleave(float* sums) {
   memcpy(sums, mixed, sizeof mixed);
 }
 
-// Fills the partial of each row whose range is not empty. `after` is what will be read next.
+// Computes the Partial of each row whose range is not empty. `after` is the memory to prefetch.
 template <class K, class W>
 void attend_tile(const Vectors<K>& keys, const Vectors<W>& split, const char* after, const float* queries,
                  const Range* ranges, int rows, float softcap, Partial* partials) {
@@ -136,7 +136,7 @@ void attend_tile(const Vectors<K>& keys, const Vectors<W>& split, const char* af
 
 template <class W> class FloatSplits {
  public:
-  using Stored = W;
+  using CacheType = W;
 
   FloatSplits(const Attention& a, Carver& scratch, int rows)
       : a_(a), rows_(rows), padded_(round_up(a.head_size, kChunk<float>)), queries_(scratch.take<float>(rows * padded_)),

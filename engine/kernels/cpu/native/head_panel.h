@@ -41,7 +41,7 @@ void close_heads(const vf* panel, int count, int size, float* heads) {
   }
 }
 
-// Vectors in the cache.
+// Some keys, where they lie in the cache.
 struct Keys {
   const char* const* each;
   int count, size;
@@ -66,7 +66,7 @@ struct Keys {
     });
   }
 
-  // The tile of keys from `first` on. Where they run out, the last one stands in.
+  // Writes the tile of keys from `first` on. Where they run out, the last one is repeated.
   void tile(int first, float* out) const {
     const char* own[kTileRows];
     for (int i = 0; i < kTileRows; i++) own[i] = each[least(first + i, count - 1)];

@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kMixRows = 4, kMixes = 3;  // that one task multiplies
 
-// The matrix is so flat that a linear layer's panels would be mostly padding. Where the rows or the mixes run out, the
-// last stands in.
+// Multiplies the rows' streams by the connection's matrix, which has so few outputs that a linear layer's panels would
+// be mostly padding. Where the rows or the mixes run out, the last one is repeated.
 void project_streams(const HyperConnection& h, const float* streams, int rows, int mix, float* out) {
   const int inputs = h.streams * h.size;
   vf sums[kMixRows][kMixes]{};
@@ -60,7 +60,7 @@ void weigh_streams(const HyperConnection& h, const float* streams, float* mixes)
   for (int i = 1; i < h.iterations; i++) balance_lines(square, n, n, 1, h.eps), balance_lines(square, n, 1, n, h.eps);
 }
 
-// One vector of the sum of a row's streams, whose weights lie `step` apart.
+// Returns one vector of the weighted sum of a row's streams, whose weights lie `step` apart.
 INLINE vf mix_streams(const HyperConnection& h, const float* streams, int at, const float* weights, int step) {
   vf total{};
   for (int i = 0; i < h.streams; i++) {

@@ -5,7 +5,7 @@
 
 namespace {
 
-// An integer that sorts as the float does.
+// Returns an integer that sorts as the float does.
 INLINE int32_t rank_of(float score) {
   const int32_t bits = load_as<int32_t>(&score);
   return bits < 0 ? -(bits & INT32_MAX) : bits;
@@ -20,7 +20,7 @@ INLINE int count_above(const int32_t* ranks, int count, int32_t bar) {
   return total;
 }
 
-// Lists the `wanted` highest in the order of their places. Of those that tie, it takes the earlier.
+// Lists the places of the `wanted` highest ranks, in ascending order of place. Of ranks that tie, it takes the earlier.
 void list_highest(const int32_t* ranks, int count, int wanted, int32_t* places) {
   int64_t low = INT32_MIN, high = INT32_MAX;  // the lowest that is taken lies between them
   while (low < high) {
@@ -38,7 +38,7 @@ class Indexer {
   Indexer(const Compressed& c, const Pages& pooled, const CompressedQueries& in)
       : c_(c), pooled_(pooled), in_(in), size_(c.poolers[1].size), panels_(ceil_div(c.index_heads, kPanel)) {}
 
-  // [row][chosen], for each row of the batch that has more to choose from than that.
+  // Returns the chosen pooled rows as [row][chosen], for each row of the batch that has more to choose from than that.
   const int32_t* choose(Team& team) const {
     int longest = 0;
     for (int i = 0; i < pooled_.span_count; i++) {

@@ -57,8 +57,8 @@ INLINE vi dot(vi sums, vu weights, vu activations) {
 #ifdef __ARM_FEATURE_MATMUL_INT8
 constexpr bool kMultipliesBlocks = true;
 
-// One instruction multiplies two rows by two columns. So while a tile is summed, each two rows' vectors hold the left
-// columns of both, and then the right ones. This goes to that order, and back.
+// Reorders a tile's sums into the order of the matrix instruction, or back. That instruction multiplies two rows by two
+// columns, so while a tile is summed, each two rows' vectors hold the left columns of both and then the right ones.
 template <int Rows, int Vectors> INLINE void regroup(vi (&sums)[Rows][Vectors]) {
   UNROLL for (int r = 0; r + 1 < Rows; r += 2) {
     UNROLL for (int v = 0; v < Vectors; v++) {
@@ -89,7 +89,8 @@ constexpr bool kMultipliesBlocks = false;
 template <class Sums> INLINE void regroup(Sums&) {}
 #endif
 
-// Where pairs saturate, small weights save an instruction: several dot products fit the two 16-bit halves of a lane.
+// Adds dot products into the two 16-bit halves of each lane. Where pairs saturate this saves an instruction, and the
+// weights must be small enough for several products to fit.
 INLINE vi dot_words(vi words, vu weights, vu activations) {
 #if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
   vi products;

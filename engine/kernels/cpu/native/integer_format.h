@@ -30,7 +30,7 @@ template <int Distance> INLINE vf mix_lanes(vf x) {
   return x;
 }
 
-// The Hadamard transform of each kMix values, in place. Twice over, it multiplies by kMix.
+// Applies the Hadamard transform to each kMix values, in place. Applied twice, it multiplies by kMix.
 INLINE void mix(float* x, int size) {
   constexpr int kVectors = kMix / kLanes;
   for (float* end = x + size; x < end; x += kMix) {
@@ -90,7 +90,7 @@ struct Nibbles {
     steps = vwords(step | step << 16), lowest = vbytes((both >> 8) * 0x01010101u);
   }
 
-  // No product exceeds a byte, so one 16-bit multiplication serves two.
+  // Widens the low or the high nibbles to bytes. No product exceeds a byte, so one 16-bit multiplication serves two.
   template <int Half> INLINE vu bytes(vu packed) const {
     return vu(vbytes(vwords((packed >> 4 * Half) & 0x0F0F0F0F) * steps) + lowest);
   }
@@ -163,7 +163,7 @@ template <int Bits> struct IntegerFormat {
     }
   }
 
-  // Widens a 4-bit panel to 8 bits, for all the tiles that take turns on it.
+  // Widens a 4-bit panel to 8 bits once, for all the tiles that are multiplied by it.
   static void open(const Matrix& m, const char* panel, char* opened) {
     memcpy(opened, panel, kScaleBytes);
     opened += kScaleBytes;

@@ -22,9 +22,9 @@ void store_latents(const Attention& a, const Pages& pages, float* rows, const fl
     const Span& span = span_of(pages.spans, pages.span_count, row);
     const int position = span.start + row - span.row, token = position % kBlockTokens;
 #ifdef OCTAVO_X86
-    if (a.dtype != kInt8 && has_words(a)) {
+    if (a.dtype != kInt8 && caches_int16(a)) {
       int16_t* const block = reinterpret_cast<int16_t*>(pages.block(span, position));
-      return store_word_latent(a.latent, rotary, latent, rotated, block, token);
+      return store_int16_latent(a.latent, rotary, latent, rotated, block, token);
     }
 #endif
     with_cache_type(a.dtype, [&](auto type) {
@@ -41,7 +41,8 @@ void store_latents(const Attention& a, const Pages& pages, float* rows, const fl
   });
 }
 
-// Lanes from `a` and `b` by turns, `Step` at a time: the first of each two such runs, or with `From` the second.
+// Interleaves the lanes of `a` and `b`, `Step` at a time. Of each two such runs it takes the first, or with `From` the
+// second.
 template <int Step, int From, int... Lane> INLINE vf alternate(vf a, vf b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, (Lane + From + (Lane & Step ? kLanes - Step : 0))...);
@@ -60,7 +61,8 @@ template <int Step = kLanes / 2> INLINE void transpose(vf (&rows)[kLanes]) {
   if constexpr (Step > 1) transpose<Step / 2>(rows);
 }
 
-// A lane holds a float or a pair of bfloat16. It writes up to kLanes rows of the panel past its end.
+// Transposes the latents or the rotated parts into a panel. A lane holds a float or a pair of bfloat16. It writes up to
+// kLanes rows of the panel past its end.
 template <class W> INLINE void open_part(const W* stored, int size, const float* scales, float* panel) {
   constexpr int kStep = kLanes * kPack<W>;
   const auto lanes = [](const W* from) {

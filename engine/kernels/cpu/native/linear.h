@@ -10,7 +10,7 @@ constexpr int kLeastBandTiles = 4;
 constexpr int kTasksPerThread = 4;  // with fewer than this, tasks are made smaller
 template <class Format> constexpr int kStreamAheadBytes = 1536;
 #ifdef OCTAVO_AVX2
-template <> constexpr int kStreamAheadBytes<WordFormat> = 768;
+template <> constexpr int kStreamAheadBytes<Int16Format> = 768;
 #endif
 constexpr int kWideRows = kRegisters == 32 ? 5 : 2;  // so few rows leave registers for two panels at once
 template <class Format> constexpr int kMostWideRows = kWideRows;
@@ -20,7 +20,8 @@ template <int Bits, int Table, int Group> constexpr int kLeastWidePanels<CodedFo
 
 constexpr float kClamp = 7;
 
-// x times the normal distribution's share below it, within 2e-7 of x: formula 7.1.26 of Abramowitz and Stegun.
+// GELU, which is x times the normal distribution's share below x. It is within 2e-7 of x, by formula 7.1.26 of
+// Abramowitz and Stegun.
 INLINE vf gelu(vf x) {
   const vf t = 1.f / fma(vf(vu(x) & 0x7FFFFFFF), splat(0.23164189f), splat(1));
   vf series = splat(0.5307027145f);
@@ -42,7 +43,7 @@ INLINE vf gated(Gate gate, vf gates, vf x) {
   return activate(gate, gates) * x;
 }
 
-// Finishes one row's two vectors of panel `p`.
+// Applies the bias and the activation to one row's two vectors of panel `p`, and writes or adds them to the result.
 INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool add) {
   const auto put = [&](int at, vf value) __attribute__((always_inline)) {
     if (m.activation) value = activate(m.activation, value);
@@ -59,7 +60,7 @@ INLINE void finish(const Matrix& m, int p, vf first, vf second, float* out, bool
   put(at + kLanes, second);
 }
 
-// Panel `p`, and unless `half` is 0 the one so many further on.
+// Finishes a tile's rows for panel `p`, and unless `half` is 0, also for panel `p + half`.
 __attribute__((noinline)) void finish_tile(const Matrix& m, int p, int half, int rows, int vectors, const vf* totals,
                                            float* out, bool add) {
   for (int r = 0; r < rows; r++, out += m.stride, totals += vectors) {
@@ -121,8 +122,8 @@ template <class Format> void pack_rows(const Product& p, int tile, int row, int 
   }
 }
 
-// So few rows are bound by memory. A task takes a panel from each half of a portion, and a thread takes neighbouring
-// tasks, so it reads two long streams. Those keep the memory busier than one, or than many short ones.
+// The task for a few rows, which are bound by memory. It takes a panel from each half of a portion, and a thread takes
+// neighbouring tasks, so it reads two long streams. Those keep the memory busier than one, or than many short ones.
 template <class Format> void multiply_wide(const Portion& portion, int task, char*) {
   const Product& p = *portion.product;
   const int index = portion.first + task;
@@ -177,7 +178,7 @@ INLINE size_t plan(Product& p) {
   return opened_bytes;
 }
 
-// The threads share the work of all the products, each of which has a row or more. No task has only part of a sum.
+// Computes several products at once, each of a row or more, on all the threads. No task has only part of a sum.
 void multiply_all(Product* products, int count, Team& team) {
   static thread_local Scratch<char> tile_scratch, panel_scratch;
   static thread_local Scratch<Portion> portion_scratch;

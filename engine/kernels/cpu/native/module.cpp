@@ -89,7 +89,7 @@ CompressedCache compressed_cache(const Device& d, const Compressed& layer, const
   return {view(d.pages, 0), view(d.pages, 1), view(d.windows, 2)};
 }
 
-// The same for every instruction set, and for a position in any batch.
+// Computes RoPE's table. It is the same for every instruction set, and for a position in any batch.
 void rotation(Address positions, int rows, Address frequencies, int half, float scale, Address out) {
   for (size_t row = 0; row < size_t(rows); row++) {
     for (int i = 0; i < half; i++) {
@@ -159,9 +159,9 @@ NB_MODULE(_native, m) {
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, int heads, int kv_heads, int head_size, int dtype, int window, float scale,
                           float softcap, NormAt query_norm, NormAt key_norm, bool gated, int first, int projected,
-                          NormAt value_norm, Address sinks, int latent, bool paired, bool words, bool both_ways) {
+                          NormAt value_norm, Address sinks, int latent, bool paired, bool int16, bool both_ways) {
         *self = {heads, kv_heads, head_size, DType(dtype), window, scale, softcap, to_norm(query_norm),
-                 to_norm(key_norm), gated, first, projected, to_norm(value_norm), at(sinks), latent, paired, words,
+                 to_norm(key_norm), gated, first, projected, to_norm(value_norm), at(sinks), latent, paired, int16,
                  both_ways};
       });
   nb::class_<Heads>(m, "Heads").def("__init__", [](Heads* self, std::vector<Matrix> matrices, int rotary, bool paired) {

@@ -1,4 +1,4 @@
-// Into and out of a matrix's packed format.
+// Packs a matrix into its format, and reads rows back out of it.
 #pragma once
 
 #include "coded_format.h"
@@ -6,21 +6,22 @@
 #include "float_format.h"
 #include "integer_format.h"
 #ifdef OCTAVO_AVX2
-#include "word_format.h"
+#include "int16_matrix.h"
 #endif
 
 namespace {
 
-// Of a matrix that arrives as floats.
+// Calls `body` with the format of a matrix that arrives as floats.
 template <class Body> INLINE void with_own_format(const Matrix& m, Body body) {
 #ifdef OCTAVO_AVX2
-  if (m.bits == 16) return body(WordFormat{});
+  if (m.bits == 16) return body(Int16Format{});
 #endif
   if (m.bits) return m.bits == 8 ? body(IntegerFormat<8>{}) : body(IntegerFormat<4>{});
   with_type(m.dtype, [&](auto type) { body(FloatFormat<decltype(type)>{}); });
 }
 
-// As that of MXFP4 and NVFP4 is. Its products can be summed in 16 bits, which saves one instruction in three.
+// Whether a table's values are as small as those of MXFP4 and NVFP4. Its products can then be summed in 16 bits, which
+// saves one instruction in three.
 INLINE bool has_small_table(const Coding& c) {
   bool small = c.offset == kAbsent;
   for (const int8_t value : c.table) small &= -16 <= value && value < 16;
@@ -50,7 +51,8 @@ size_t packed_bytes(const Matrix& m) {
   return bytes;
 }
 
-// Comes before anything is written to the matrix. linear.h gives each node the same pairs of panels.
+// Puts each part of a matrix's memory on the node whose threads will read it, as linear.h shares out the pairs of
+// panels. It must come before anything is written to the matrix.
 void settle(const Matrix& m, Team& team) {
   if (team.nodes == 1) return;
   with_format(m, [&](auto format) {
@@ -58,7 +60,7 @@ void settle(const Matrix& m, Team& team) {
   });
 }
 
-// The matrix's memory starts as zeros, which is what its padding has to be.
+// Packs a matrix of floats. Its memory must start as zeros, which is what its padding has to be.
 void pack(const Matrix& m, const void* source, Team& team) {
   Scratch<float> scratch;
   const size_t width = round_up(m.inputs, kMix);

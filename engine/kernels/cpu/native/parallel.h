@@ -9,7 +9,7 @@
 
 namespace {
 
-// Memory that is kept from call to call, and whose content is not.
+// A buffer that is reused from call to call. Its content is not kept.
 template <class T> class Scratch {
  public:
   ~Scratch() { free(data_); }
@@ -29,7 +29,7 @@ template <class T> class Scratch {
   size_t capacity_ = 0;
 };
 
-// Cuts arrays from one piece of memory. Without the memory, it tells how much they need.
+// Cuts arrays from one piece of memory. Given no memory, it only adds up how much they need.
 struct Carver {
   char* memory = nullptr;
   size_t used = 0;
@@ -48,7 +48,7 @@ template <class Body> void parallel_for(int count, Team& team, Body body) {
   for (int task = 0; task < count; task++) body(task, 0);
 }
 
-// For cheap work on each row: a few rows are not worth waking a thread for.
+// Calls `body` for each row. It is for cheap work, where a few rows are not worth waking a thread for.
 template <class Body> void for_rows(int rows, Team& team, Body body) {
   constexpr int kFewRows = 4;
   const int each = rows <= kFewRows ? kFewRows : least(kFewRows, ceil_div(rows, team.size));
@@ -61,7 +61,7 @@ template <class S> INLINE int row_count(const S* spans, int count) {
   return spans[count - 1].row + spans[count - 1].width;
 }
 
-// The last item whose `first` is at most `index`.
+// Returns the last item whose `first` is at most `index`.
 template <class T> INLINE const T& last_from(const T* items, int count, int T::*first, int index) {
   int low = 0, high = count - 1;
   while (low < high) {

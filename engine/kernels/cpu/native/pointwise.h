@@ -1,4 +1,4 @@
-// What is done to each value on its own, in place.
+// Scaling, capping and activations, which treat each value on its own.
 #pragma once
 
 #include "linear.h"
@@ -20,7 +20,8 @@ void pointwise(const Pointwise& p, float* x, int rows, Team& team) {
   parallel_for(rows * pieces, team, [&](int task, int) { change(task / pieces, task % pieces * kPiece); });
 }
 
-// Of a result that was made without its activation. With `halves`, a row is `size` gates and then what they gate.
+// Applies an activation to a result that was made without it. With `halves`, a row is `size` gates and then the values
+// that they gate.
 void activate_rows(Gate gate, bool halves, const float* x, int rows, int size, float* out, Team& team) {
   for_rows(rows, team, [&](size_t row) {
     const float* const from = x + row * size * (1 + halves);

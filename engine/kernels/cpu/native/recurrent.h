@@ -52,7 +52,7 @@ class Recurrent {
   static bool is_due(const Run& run, int position) { return run.start < position && position <= end(run); }
   const float* row(size_t index) const { return rows_ + index * (inputs_ + values_); }
 
-  // A token's convolved channels, and then each head's decay and gain.
+  // Returns where a token's prepared inputs lie: its convolved channels, and then each head's decay and gain.
   float* prepared(const Run& run, int position) const {
     return prepared_ + (firsts_[&run - states_.runs] + position - run.base) * stride_;
   }
@@ -73,7 +73,8 @@ class Recurrent {
     for_pieces(kept, first, count, [&](float* at, size_t done, size_t n) { memcpy(at, from + done, n * sizeof(float)); });
   }
 
-  // Takes some columns of the inputs from the ring and the rows, and leaves them in each ring that is to have them.
+  // Prepares some columns of a span's inputs, read from the ring and the rows, and saves them in each ring that is to
+  // keep them.
   void prepare(const Run& run, int first, int count, float* earlier) const {
     const int history = r_.taps - 1, oldest = most(0, run.base - history);
     const int column = first < channels_ ? r_.channels_at + first : channels_ + values_;
@@ -130,7 +131,8 @@ class Recurrent {
     }
   }
 
-  // One pass over the strip writes a token into it, reads it with the query, and reads it with the next token's key.
+  // Takes one strip of a head's state through a span. A single pass over the strip writes a token into it, reads it
+  // with the query, and reads it with the next token's key.
   template <int Width, bool Delta> void recur(const Run& run, int head, int column, float* strip) const {
     constexpr int kVectors = Width / kLanes;
     const int size = r_.key_size, columns = r_.value_size - column;
@@ -180,7 +182,7 @@ class Recurrent {
     }
   }
 
-  // Mamba-2 gates before its norm, and a gated delta layer after.
+  // Gates and norms a result. Mamba-2 gates before its norm, and a gated delta layer after.
   void finish(size_t index) const {
     float* const out = out_ + index * values_;
     const auto gate = [&] {

@@ -5,7 +5,7 @@
 #include "tile.h"
 
 #ifdef OCTAVO_X86
-#include "word_cache.h"
+#include "int16_cache.h"
 #endif
 
 namespace {
@@ -29,13 +29,13 @@ INLINE void rotate(float* head, const float* rotation, int half) {
   }
 }
 
-// With `paired`, neighbours turn together. They come out in two halves, as all others do.
+// Writes a rotated head. With `paired`, neighbours turn together, and come out in two halves as all others do.
 INLINE void rotate_into(float* out, const float* head, const float* rotation, int half, bool paired) {
   for (int i = 0; i < half; i++) out[i] = head[paired ? 2 * i : i], out[half + i] = head[paired ? 2 * i + 1 : half + i];
   rotate(out, rotation, half);
 }
 
-// An int8 head has a scale of its own, which this returns.
+// Converts a head to the cache's type. An int8 head has a scale of its own, which this returns.
 template <class W> INLINE float narrow_head(const float* head, int size, W* narrow) {
   const float scale = kScaled<W> ? magnitude(head, size) / 127 : 1.f, inverse = reciprocal(scale);
   for (int i = 0; i < size; i += kLanes) {
@@ -48,7 +48,8 @@ template <class W> INLINE void store_head(const Attention& a, const float* key, 
                                           int kv_head, int token) {
   const int size = a.head_size;
 #ifdef OCTAVO_X86
-  if (!kScaled<W> && has_words(a)) return store_word_head(size, key, value, values_in<int16_t>(block, a, kv_head), token);
+  if (!kScaled<W> && caches_int16(a))
+    return store_int16_head(size, key, value, values_in<int16_t>(block, a, kv_head), token);
 #endif
   W narrow[kMaxHeadSize];
   const float value_scale = narrow_head(value, size, narrow);

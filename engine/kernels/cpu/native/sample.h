@@ -10,7 +10,7 @@
 
 namespace {
 
-// NaN if any value is.
+// Returns the largest value, or NaN if any value is NaN.
 INLINE float peak_of(const float* x, int size) {
   vf peaks = splat(-INFINITY);
   vi broken{};
@@ -84,7 +84,8 @@ INLINE vf uniform_noise(uint64_t key, int first_token) {
   return uniform < 1.f ? uniform : splat(1.f - 0x1p-24f);
 }
 
-// The winner among the weights above `floor`. `size` is a whole number of vectors.
+// Returns the token whose weight over its noise is largest, among the weights above `floor`. `size` is a whole number
+// of vectors.
 INLINE int race(const float* weights, int size, float floor, uint64_t key) {
   int winner = -1;
   float best = 0;

@@ -65,7 +65,7 @@ INLINE vf load(const float* from) { return load_as<vf>(from); }
 INLINE void store(float* to, vf value) { memcpy(to, &value, sizeof value); }
 INLINE vf splat(float value) { return value - vf{}; }
 
-// The first `count` lanes; the others are `rest`.
+// Loads the first `count` lanes, and fills the others with `rest`.
 INLINE vf load(const float* from, int count, float rest = 0) {
   if (count >= kLanes) return load(from);
   vf value = splat(rest);
@@ -124,7 +124,7 @@ INLINE vf load(const f16* from) {
 }
 #endif
 
-// sum += a * b, in the sum's own register: left to itself, GCC shuffles a full tile's accumulators about.
+// Returns sum + a * b in the sum's own register. Left to itself, GCC shuffles a full tile's accumulators about.
 INLINE vf accumulate(vf sum, vf a, vf b) {
 #if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -134,7 +134,7 @@ INLINE vf accumulate(vf sum, vf a, vf b) {
 #endif
 }
 
-// A 32-bit lane holds two neighbouring bfloat16 values, and one operation widens either.
+// Widens the first or the second of the two neighbouring bfloat16 values in each 32-bit lane.
 template <int Half> INLINE vf widen(vu pairs) { return vf(Half ? pairs & 0xFFFF0000u : pairs << 16); }
 
 INLINE vf load(const bf16* from) {
@@ -206,7 +206,7 @@ INLINE float magnitude(const float* x, int size) {
   return largest(peaks) + sum(zeros);
 }
 
-// Of a quantization scale. Values too small to have one become zeros.
+// Returns one over a quantization scale, or 0 if that is tiny, so that such values become zeros.
 INLINE float reciprocal(float scale) { return scale > 1e-37f ? 1.f / scale : 0.f; }
 
 // e^x for x up to 88. Exactly 0 below -87, so that a masked score adds nothing and no result is subnormal.

@@ -16,7 +16,7 @@ struct Range {
   bool empty() const { return low >= high; }
 };
 
-// What some rows see of one KV head. Neither end of their ranges falls from row to row.
+// What some rows see of one split of one KV head. Neither end of their ranges decreases from one row to the next.
 struct Split {
   Range all;
   const char* heads[kSplitBlocks];  // its part of each block; null where no row looks

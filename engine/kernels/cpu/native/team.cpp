@@ -30,7 +30,7 @@ void relax(int times) {
 #endif
 }
 
-// Where that fails, as after a change of the container's CPUs, the thread runs on any.
+// Pins a thread to a CPU. Where that fails, as after a change of the container's CPUs, the thread runs on any.
 void pin(std::thread& thread, int cpu) {
 #ifdef __linux__
   if (cpu < 0 || cpu >= CPU_SETSIZE) return;
@@ -49,7 +49,8 @@ std::vector<int> first_threads(int size, const Core* cores) {
   return firsts;
 }
 
-// Gives each task to the thread that is free first.
+// Runs a call's tasks on this thread, and adds up how long they would take if each went to the thread that is free
+// first.
 void rehearse(Tally& tally, int threads, int count, Team::Task task, void* context) {
   std::priority_queue<double, std::vector<double>, std::greater<>> ends({}, std::vector<double>(threads));
   double longest = 0;

@@ -28,7 +28,7 @@ template <class A> INLINE void put_tile_row(A* tile, int rows, int row, const fl
   }
 }
 
-// Memory to ask for while computing: `step` bytes, at most `Bytes`, for each turn of the innermost loop.
+// Memory to prefetch while computing: `step` bytes, at most `Bytes`, for each turn of the innermost loop.
 struct Ahead {
   const char* at;
   int step;
@@ -39,7 +39,7 @@ struct Ahead {
   }
 };
 
-// Input `Half` of a pair, for one vector of columns, in a panel that is `Stride` columns wide.
+// Loads input `Half` of a pair, for one vector of columns, from a panel that is `Stride` columns wide.
 template <int Half, int Stride> INLINE vf column(const bf16* pair, int vector) {
   return widen<Half>(load_as<vu>(pair + 2 * kLanes * vector));
 }

@@ -1,7 +1,8 @@
 // Attention of a job's rows over one split, in 16-bit integers, from a cache of those or of int8.
 //
-// Both products are a tile of rows times strips (word_cache.h). Their sums are exact, so no order matters, and a weight
-// of 0 hides whatever an unwritten place holds. What does not lie in strips is opened into them once for all the rows.
+// Both products are a tile of rows times strips (int16_cache.h). Their sums are exact, so no order matters, and a
+// weight of 0 hides whatever an unwritten place holds.
+// Data that does not lie in strips is copied into them once for all the rows.
 #pragma once
 
 #include <initializer_list>
@@ -14,15 +15,15 @@ namespace {
 constexpr int kStrips = kPanel / kStrip;                 // that a tile takes at once
 constexpr int kChunkBytes = kStrip / 2 * kLineBytes;  // 16 inputs of a strip. A tile is [chunks][rows][16].
 
-// Chunks that lie together, and the memory to ask for meanwhile, if any.
+// Chunks that lie together in memory, and the memory to prefetch meanwhile, if any.
 struct Stretch {
   const char* at;
   int chunks;
   const char* ahead;
 };
 
-// Where a product goes, and what its integers stand for.
-struct WordResult {
+// Where a product is written, and the scales that turn its integers into floats.
+struct Int16Result {
   float* out;
   int stride;
   const float *row_units, *column_units;  // the second may be null
@@ -30,8 +31,8 @@ struct WordResult {
 };
 
 template <int Rows>
-__attribute__((noinline)) void multiply_words(const char* tile, const Stretch* stretches, int count, size_t gap,
-                                              int ahead_step, const WordResult& result) {
+__attribute__((noinline)) void multiply_int16(const char* tile, const Stretch* stretches, int count, size_t gap,
+                                              int ahead_step, const Int16Result& result) {
   vi sums[Rows][2];
   UNROLL for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = vi{};
   for (const Stretch* stretch = stretches; stretch < stretches + count; stretch++) {
@@ -60,7 +61,7 @@ __attribute__((noinline)) void multiply_words(const char* tile, const Stretch* s
   }
 }
 
-// One line of a strip, from 16 columns of two inputs.
+// Writes one line of a strip, from 16 columns of two inputs.
 INLINE void zip_line(const int16_t* even, const int16_t* odd, char* line) {
   const __m256i a = load_as<__m256i>(even), b = load_as<__m256i>(odd);
   const __m256i low = _mm256_unpacklo_epi16(a, b), high = _mm256_unpackhi_epi16(a, b);
@@ -94,11 +95,11 @@ template <int N> INLINE void powers_of_two(const vf (&x)[N], vf (&powers)[N]) {
   UNROLL for (int v = 0; v < N; v++) powers[v] *= vf(vu(shifted[v]) << 23);
 }
 
-template <class W> class WordSplits {
+template <class W> class Int16Splits {
  public:
-  using Stored = W;
+  using CacheType = W;
 
-  WordSplits(const Attention& a, Carver& scratch, int rows)
+  Int16Splits(const Attention& a, Carver& scratch, int rows)
       : a_(a), rows_(rows), stride_(round_up(a.value_size(), kPanel) + kStrip),
         opened_(scratch.take<char>(kPanel * 2 * most(a.head_size, kSplitTokens))),
         queries_(scratch.take<int16_t>(rows * a.head_size)), weights_(scratch.take<int16_t>(rows * kSplitTokens)),
@@ -108,10 +109,10 @@ template <class W> class WordSplits {
   void put_query(int r, const float* query) {
     const int first = r / kTileRows * kTileRows, height = least(kTileRows, rows_ - first);
     for (int part = 0; part < parts(); part++) {
-      const float unit = word_unit(query + part_begin(part), part_size(part)), inverse = reciprocal(unit);
+      const float unit = int16_unit(query + part_begin(part), part_size(part)), inverse = reciprocal(unit);
       units_[part * rows_ + r] = unit * a_.scale;
       for (int i = part_begin(part); i < part_begin(part) + part_size(part); i += kStrip) {
-        store_words(queries_ + first * a_.head_size + i * height + (r - first) * kStrip, query + i, inverse);
+        store_int16(queries_ + first * a_.head_size + i * height + (r - first) * kStrip, query + i, inverse);
       }
     }
   }
@@ -129,14 +130,15 @@ template <class W> class WordSplits {
  private:
   static constexpr int kAheadStep = kStrips * kChunkBytes * sizeof(W) / 2;
 
-  // A latent and its rotated part differ too much in size to share a scale.
+  // The number of separately scaled parts of a query. A latent and its rotated part differ too much in size to share a
+  // scale.
   int parts() const { return a_.latent ? 2 : 1; }
   int part_begin(int part) const { return part * a_.latent; }
   int part_size(int part) const { return part ? a_.head_size - a_.latent : a_.value_size(); }
   bool in_strips() const { return !kScaled<W> && !a_.latent; }
   size_t half_bytes() const { return sizeof(W) * kBlockTokens * a_.head_size; }
 
-  // What to ask for during so many chunks: the next split, in the order of its memory.
+  // Returns the memory to prefetch during so many chunks. It goes through the next split in the order of its memory.
   const char* wanted(const Split& next, int chunks) {
     if (wanted_block_ == kSplitBlocks || !next.heads[wanted_block_]) return nullptr;
     const char* const at = next.heads[wanted_block_] + asked_;
@@ -144,7 +146,7 @@ template <class W> class WordSplits {
     return at;
   }
 
-  // `seen` is in whole chunks.
+  // Calls body(first row, height, seen) for each tile of rows that sees anything. `seen` is rounded to whole chunks.
   template <class Body> INLINE void each_tile(const Range* ranges, Body body) const {
     for (int first = 0; first < rows_; first += kTileRows) {
       const int height = least(kTileRows, rows_ - first), low = ranges[first].low, high = ranges[first + height - 1].high;
@@ -153,13 +155,14 @@ template <class W> class WordSplits {
   }
 
   static INLINE void multiply_tile(int height, const int16_t* tile, const Stretch* stretches, int count, size_t gap,
-                                   const WordResult& result) {
+                                   const Int16Result& result) {
     with_count<kTileRows>(height, [&](auto rows) {
-      multiply_words<rows.value>(reinterpret_cast<const char*>(tile), stretches, count, gap, kAheadStep, result);
+      multiply_int16<rows.value>(reinterpret_cast<const char*>(tile), stretches, count, gap, kAheadStep, result);
     });
   }
 
-  // Two splits of latents would not stay in the cache, so there it asks only for the next block.
+  // Multiplies the queries by a split's keys. With latents it prefetches only the next block, since two splits of those
+  // would not stay in the processor's cache.
   __attribute__((noinline)) void score(const Split& split, const Split& next, const Range* ranges) {
     const int size = a_.head_size, last = (split.all.high - 1) / kBlockTokens;
     const size_t gap = 2 * kStrip * size;
@@ -252,11 +255,11 @@ template <class W> class WordSplits {
     for (int r = first; r < first + height; r++) {
       const float inverse = reciprocal(units[r]), *const scores = scores_ + r * kScoreStride;
       int16_t* const weights = weights_ + first * kSplitTokens + (r - first) * kStrip;
-      for (int i = seen.low; i < seen.high; i += kStrip) store_words(weights + i * height, scores + i, inverse);
+      for (int i = seen.low; i < seen.high; i += kStrip) store_int16(weights + i * height, scores + i, inverse);
     }
   }
 
-  // The sums take the scores' place.
+  // Multiplies the weights by a split's values. The sums overwrite the scores.
   __attribute__((noinline)) void weigh(const Split& split, const Split& next, const Range* ranges) {
     for (int at = 0; at < a_.value_size(); at += kPanel) {
       if (!in_strips()) open_values(split, at);

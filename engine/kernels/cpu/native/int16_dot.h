@@ -7,8 +7,9 @@
 
 namespace {
 
-// What the integer 1 stands for, so that the length and the largest term fit. NaN unless all values are finite.
-INLINE float word_unit(const float* values, int size) {
+// Returns the scale of a vector: the value that the integer 1 stands for, so that its length and its largest term fit.
+// It is NaN unless all values are finite.
+INLINE float int16_unit(const float* values, int size) {
   constexpr float kLength = 46300;  // rounding 576 terms by up to 1 adds 24, and the bound is 46,340
   const float peak = magnitude(values, size), inverse = reciprocal(peak);
   vf squares{};
@@ -19,7 +20,7 @@ INLINE float word_unit(const float* values, int size) {
   return peak * most(1.f / 32767, sqrtf(sum(squares)) / kLength);
 }
 
-INLINE vh to_words(vf values) {
+INLINE vh to_int16(vf values) {
 #ifdef OCTAVO_AVX512
   return vh(_mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(values)));
 #else
@@ -28,15 +29,15 @@ INLINE vh to_words(vf values) {
 #endif
 }
 
-// Sixteen floats, each times `factor`.
-INLINE void store_words(void* to, const float* from, float factor) {
+// Stores sixteen floats as int16, each times `factor`.
+INLINE void store_int16(void* to, const float* from, float factor) {
 #ifdef OCTAVO_AVX512
-  const vh words = to_words(load(from) * factor);
+  const vh integers = to_int16(load(from) * factor);
 #else
   const __m256i low = _mm256_cvtps_epi32(load(from) * factor), high = _mm256_cvtps_epi32(load(from + 8) * factor);
-  const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xD8);
+  const __m256i integers = _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xD8);
 #endif
-  memcpy(to, &words, sizeof words);
+  memcpy(to, &integers, sizeof integers);
 }
 
 INLINE void add_products(vi& first, vi& second, vu pairs, vu left, vu right) {

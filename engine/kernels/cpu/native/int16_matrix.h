@@ -1,26 +1,26 @@
 // Weights and activations as 16-bit integers, which AVX2 multiplies faster than float32.
 //
-// Each segment of a column, and of a row of activations, is scaled by its length (word_dot.h). Rounding both costs under
-// a fifth of what rounding the activations to bfloat16 would.
+// Each segment of a column, and of a row of activations, is scaled by its length (int16_dot.h). Rounding both costs
+// under a fifth of what rounding the activations to bfloat16 would.
 //
 // A matrix is its inputs' balance, then its panels. A panel is a scale for each column, then [inputs / 2][columns][2].
 #pragma once
 
 #include "balance.h"
+#include "int16_dot.h"
 #include "norm.h"
-#include "word_dot.h"
 
 namespace {
 
-struct WordFormat {
-  using Opened = WordFormat;
+struct Int16Format {
+  using Opened = Int16Format;
   static constexpr int kSegment = 512, kChunk = 32, kPairBytes = 4 * kPanel, kScaleBytes = kPanel * sizeof(float);
 
   static int padded(const Matrix& m) { return round_up(m.inputs, kChunk); }
   static int turns(const Matrix& m) { return padded(m) / 2; }
   static size_t header_bytes(const Matrix& m) { return padded(m) * sizeof(float); }
   static size_t panel_bytes(const Matrix& m) { return kScaleBytes + size_t(turns(m)) * kPairBytes; }
-  // A tile is [inputs / kChunk][rows][kChunk] words, then [segments][rows] scales.
+  // A tile is [inputs / kChunk][rows][kChunk] integers, then [segments][rows] scales.
   static size_t row_bytes(const Matrix& m) {
     return 2 * padded(m) + round_up(ceil_div(m.inputs, kSegment) * sizeof(float), 64);
   }
@@ -32,10 +32,10 @@ struct WordFormat {
       const int size = least(kSegment, padded(m) - begin);
       alignas(64) float values[kSegment];
       balance_activations(m, x, scale, norm, begin, size, values);
-      const float inverse = reciprocal(*unit = word_unit(values, size));
+      const float inverse = reciprocal(*unit = int16_unit(values, size));
       for (int i = begin; i < begin + size; i += kLanes) {
-        const vh words = to_words(load(values + i - begin) * inverse);
-        memcpy(tile + 2 * ((i / kChunk * rows + row) * kChunk + i % kChunk), &words, sizeof words);
+        const vh integers = to_int16(load(values + i - begin) * inverse);
+        memcpy(tile + 2 * ((i / kChunk * rows + row) * kChunk + i % kChunk), &integers, sizeof integers);
       }
     }
   }
@@ -78,14 +78,14 @@ struct WordFormat {
     balance_weights(m, source, row, 1.f, values, size);
     float& unit = reinterpret_cast<float*>(panel)[column];
     for (int i = 0; i < size; i += kSegment) {
-      const float own = word_unit(values + i, least(kSegment, size - i));
+      const float own = int16_unit(values + i, least(kSegment, size - i));
       if (own > unit || own != own) unit = own;
     }
     const float inverse = reciprocal(unit);
     for (int i = 0; i < size; i += kLanes) {
-      const vh words = to_words(load(values + i) * inverse);
+      const vh integers = to_int16(load(values + i) * inverse);
       UNROLL for (int j = 0; j < kLanes; j += 2) {
-        memcpy(panel + place(i + j, column), reinterpret_cast<const char*>(&words) + 2 * j, 4);
+        memcpy(panel + place(i + j, column), reinterpret_cast<const char*>(&integers) + 2 * j, 4);
       }
     }
   }
