@@ -12,8 +12,7 @@ from cache.layout import LayerKind, LayerPlace, RecurrentKind, RollingKind
 from cache.views import RecurrentState, RollingState
 from engine.kernels.batch import Batch, Span
 from engine.kernels.interface import Linear, Norm
-from engine.kernels.reference.recurrent import read_floats, write_floats
-from engine.kernels.reference.rolling import roll
+from engine.kernels.reference.recurrent import read_floats, roll, write_floats
 from engine.models.layers.kind import Loader
 from engine.models.rope_spec import Rope
 from engine.models.spec import DraftHead

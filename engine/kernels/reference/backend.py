@@ -32,8 +32,7 @@ from engine.kernels.reference.experts import ReferenceExperts
 from engine.kernels.reference.gather import gather_attention, store
 from engine.kernels.reference.hyper_connection import ReferenceStreamMixer
 from engine.kernels.reference.latent import ReferenceHeadLinear, latent_attention, rotated, store_latents
-from engine.kernels.reference.recurrent import recur
-from engine.kernels.reference.rolling import roll
+from engine.kernels.reference.recurrent import recur, roll
 from engine.kernels.weight import Weight
 from engine.sampling import Logprob
 

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from engine.kernels.batch import Batch, Span
 from engine.kernels.compressed import Pooler, Pooling, Unpooled
-from engine.kernels.reference.rolling import roll
+from engine.kernels.reference.recurrent import roll
 from engine.kernels.reference.rows import PagedRows, decode, encode
 
 

@@ -1,8 +1,9 @@
-"""A recurrent layer in plain torch, one token at a time."""
+"""State that a sequence carries, in plain torch: recurrent layers, token by token, and rolling windows."""
 
 import torch
 from torch.nn import functional
 
+from cache.layout import LayerPlace, RollingKind
 from cache.storage import SlabStorage
 from cache.views import RecurrentState
 from engine.kernels.batch import Batch
@@ -111,3 +112,26 @@ def _prepare(run: torch.Tensor, layer: RecurrentLayer) -> list[torch.Tensor]:
     queries, keys = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
     strengths = scalars[:, : shape.value_heads].sigmoid()
     return [queries * shape.key_size**-0.5, keys, values, (steps * layer.rates).exp(), strengths]
+
+
+def roll(rows: torch.Tensor, kind: RollingKind, place: LayerPlace, batch: Batch) -> list[tuple[int, torch.Tensor]]:
+    """Appends each span's float32 rows to its window, and leaves any snapshot.
+
+    Returns, for each span, the window's `base` and the run of rows from that position to the span's end.
+    """
+
+    def window(block: int) -> torch.Tensor:
+        data = batch.storage.blocks[block].narrow(0, place.offset, kind.layer_bytes)
+        return data.view(torch.float32).view(kind.width, -1)
+
+    runs = []
+    slots = kind.width
+    for row, width, start, block, tokens, base, snapshot, boundary in batch.rolls(place.group).tolist():
+        kept = window(block)[slots - (tokens - base) : slots - (tokens - start)]
+        run = torch.cat([kept, rows[row : row + width]])
+        window(block)[-len(run) :] = run[-slots:]
+        if snapshot >= 0 and start < boundary <= start + width:
+            history = run[max(0, boundary - kind.history) - base : boundary - base]
+            window(snapshot)[slots - len(history) :] = history
+        runs.append((base, run))
+    return runs

@@ -20,6 +20,8 @@ from engine.models.spec import ModelSpec
 
 
 class GenericModel:
+    """The `Model` for any family that transformers has code for, as long as that passes the probe."""
+
     draft_head = None
 
     def __init__(
@@ -32,25 +34,36 @@ class GenericModel:
         backend: Backend,
     ) -> None:
         assert spec.generic is not None
-        config, kind = parse_config(spec.generic.config, spec.generic.code), getattr(torch, precision.dtype)
+        config = parse_config(spec.generic.config, spec.generic.code)
+        dtype = getattr(torch, precision.dtype)
         pin_long_rope(config, context)
-        model, readers = load_pretrained(config, folder, kind, spec.generic.code)
-        pack(model, kind, backend, precision.bits, precision.vocabulary_bits, readers)
+        model, readers = load_pretrained(config, folder, dtype, spec.generic.code)
+        pack(model, dtype, backend, precision.bits, precision.vocabulary_bits, readers)
         self._backend = backend
         self._model = SplitModel(model)
         exact = precision.dtype == "float32" and not precision.quantization
         with backend.torch_device:  # where the probe's inputs are made
-            asked = probe(self._model, spec, context, 1e-3 if exact else 0.05)
-        cache = getattr(torch, precision.cache_dtype)
+            score_rules = probe(self._model, spec, context, 1e-3 if exact else 0.05)
+        cache_dtype = getattr(torch, precision.cache_dtype)
         layers = cast(list[Attention], spec.attentions)  # no other kind comes this way
         self._layers = [
-            AttentionLayer(own.heads, own.kv_heads, own.head_size, scale, cache, place, own.window, softcap)
-            for (scale, softcap), own, (_, place) in zip(asked, layers, places, strict=True)
+            AttentionLayer(
+                heads=layer.heads,
+                kv_heads=layer.kv_heads,
+                head_size=layer.head_size,
+                scale=rule.scale,
+                dtype=cache_dtype,
+                place=place,
+                window=layer.window,
+                softcap=rule.softcap,
+            )
+            for rule, layer, (_, place) in zip(score_rules, layers, places, strict=True)
         ]
 
     def forward(self, batch: Batch, rows: list[int], received: Activations | None = None) -> torch.Tensor:
         assert received is None  # no placement cuts a model on the generic path
-        backend, layers = self._backend, iter(self._layers)
+        backend = self._backend
+        layers = iter(self._layers)
 
         def attend(
             _: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *__: Any, **___: Any

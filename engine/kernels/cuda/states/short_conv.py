@@ -1,4 +1,4 @@
-"""Short convolutions over a rolling window, which lies as in reference/rolling.py.
+"""Short convolutions over a rolling window, which lies as in reference/recurrent.py.
 
 Every row reads the window in one launch, and only a second moves it on.
 """

@@ -18,6 +18,8 @@ _REUSED_BYTES = 16 << 20
 
 
 class Gguf:
+    """A `Checkpoint` in a GGUF file or split set."""
+
     mixes_floats = True
     has_norm_offsets = False  # where the converter has added one, the file's spec has none
 
@@ -39,8 +41,9 @@ class Gguf:
     ) -> Weight:
         info = self._info(name, (expert[1], rows, columns) if expert else (rows, columns))
         if expert:
-            size = info.bytes // expert[1]
-            info = info._replace(offset=info.offset + expert[0] * size, shape=(rows, columns), bytes=size)
+            index, experts = expert
+            size = info.bytes // experts
+            info = info._replace(offset=info.offset + index * size, shape=(rows, columns), bytes=size)
         return _mapped(info).view(rows, columns) if info.type in FLOAT_TYPES else _quantized(info, rows, columns)
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
@@ -53,7 +56,7 @@ class Gguf:
         return tensor.view(shape)
 
     def _info(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
-        """The file may have been replaced since the spec was read from it."""
+        """Returns a tensor's entry, checked again since the file may have been replaced after the spec was read."""
         info = self._tensors.get(name)
         if info is None or not same_shape(info.shape, shape) or info.type not in FLOAT_TYPES.keys() | FORMATS.keys():
             raise StartupError(f"{self._path} has no readable tensor named {name} with the shape {list(shape)}.")
@@ -70,21 +73,24 @@ def _quantized(info: TensorInfo, rows: int, columns: int) -> Quantized:
 
 
 def _read_rows(info: TensorInfo, row_bytes: int, start: int, stop: int) -> NDArray[np.uint8]:
+    """Reads some rows' bytes from the file."""
     rows = np.empty((stop - start, row_bytes), np.uint8)
-    left, at = rows.data.cast("B"), info.offset + start * row_bytes
+    left = rows.data.cast("B")
+    at = info.offset + start * row_bytes
     try:
         with open(info.file, "rb", buffering=0) as file:
             while left:
                 if not (count := os.preadv(file.fileno(), [left], at)):
                     raise StartupError(f"{info.file} was cut short while it was being read.")
-                left, at = left[count:], at + count
+                left = left[count:]
+                at += count
     except OSError as error:
         raise StartupError(f"Cannot read the weights in {info.file}: {error.strerror}.") from error
     return rows
 
 
 def _mapped(info: TensorInfo) -> torch.Tensor:
-    """It maps its own part of the file, and its pages stop counting as ours once it is dropped."""
+    """Maps a tensor of floats from the file. Its pages stop counting as ours once it is dropped."""
     skipped = info.offset % mmap.ALLOCATIONGRANULARITY
     try:
         with open(info.file, "rb") as file:

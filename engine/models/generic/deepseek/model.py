@@ -13,7 +13,7 @@ from engine.models.checkpoints.safetensors import Safetensors
 from engine.models.draft_head import PreviousRows
 from engine.models.generic.building import load_pretrained, parse_config
 from engine.models.generic.deepseek.attention import Attention, Rotations, norm_of, rotations_of
-from engine.models.generic.deepseek.block import Block, stream_mixer
+from engine.models.generic.deepseek.layer import DeepseekLayer, stream_mixer
 from engine.models.generic.packing import pack
 from engine.models.interface import Activations
 from engine.models.layers.compressed_attention import CompressedAttention
@@ -25,48 +25,58 @@ _HEAD_STEM = "mtp.0."
 
 
 class DeepseekModel:
+    """The `Model` for DeepSeek V4, made of the packed matrices of transformers' modules."""
+
     def __init__(
         self, spec: ModelSpec, folder: Path, precision: Precision, context: int, places: Places, backend: Backend
     ) -> None:
         assert spec.generic is not None
-        config, dtype = parse_config(spec.generic.config, None), getattr(torch, precision.dtype)
+        config = parse_config(spec.generic.config, None)
+        dtype = getattr(torch, precision.dtype)
         pin_long_rope(config, context)
         head = spec.head_in_use
-        model, readers = load_pretrained(config, folder, dtype, None, _append_head_block(config) if head else None)
+        model, readers = load_pretrained(config, folder, dtype, None, _append_head_layer(config) if head else None)
         pack(model, dtype, backend, precision.bits, precision.vocabulary_bits, readers)
-        body, unclaimed = model.model, iter(places)
-        self._backend, self._streams, self._rotary = backend, spec.streams, body.rotary_emb
+        body = model.model
+        free_places = iter(places)
+        self._backend = backend
+        self._streams = spec.streams
+        self._rotary = body.rotary_emb
         self._embeddings: Linear = body.embed_tokens.packed
         self._head: Linear = model.lm_head.packed
         self._reader = stream_mixer(config, backend, body.hc_head.hc_fn, body.hc_head.hc_scale, body.hc_head.hc_base)
         self._norm = norm_of(body.norm)
-        self._blocks: list[Block] = []
-        for module, layer in zip(body.layers, [*spec.layers, *filter(None, [head])], strict=True):
-            assert isinstance(layer.mixer, CompressedAttention)
-            attention = Attention(module.self_attn, self._rotary, layer.mixer, unclaimed, precision, backend)
-            self._blocks.append(Block(module, attention, config, backend))
+        self._layers: list[DeepseekLayer] = []
+        layer_specs = [*spec.layers, head] if head else spec.layers
+        for module, layer_spec in zip(body.layers, layer_specs, strict=True):
+            assert isinstance(layer_spec.mixer, CompressedAttention)
+            attention = Attention(module.self_attn, self._rotary, layer_spec.mixer, free_places, precision, backend)
+            self._layers.append(DeepseekLayer(module, attention, config, backend))
         self.draft_head: DeepseekHead | None = None
         if head:
-            kind, place = next(unclaimed)
+            kind, place = next(free_places)
             rows = PreviousRows(kind, place, spec.streams * spec.hidden_size)
-            self.draft_head = DeepseekHead(model, self._blocks.pop(), rows, folder, precision, backend)
+            self.draft_head = DeepseekHead(model, self._layers.pop(), rows, folder, precision, backend)
 
     def forward(self, batch: Batch, rows: list[int], received: Activations | None = None) -> torch.Tensor:
         assert received is None  # no placement cuts a model on the generic path
         rotations = rotations_of(batch, self._rotary, self._backend)
         streams = self._embeddings.embed(batch.tokens).repeat(1, self._streams)
-        for block in self._blocks:
-            streams = block(streams, batch, rotations)
+        for layer in self._layers:
+            streams = layer(streams, batch, rotations)
         if self.draft_head:
             self.draft_head.fill(batch, streams, rotations)
-        return self._reader.collapse(streams[rows] if len(rows) < len(streams) else streams)[0]
+        if len(rows) < len(streams):
+            streams = streams[rows]
+        hidden, _ = self._reader.collapse(streams)
+        return hidden
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._head(hidden, self._norm)
 
 
-def _append_head_block(config: Any) -> dict[str, str]:
-    """Has transformers load the head's block as the model's last layer, and returns the renaming for that."""
+def _append_head_layer(config: Any) -> dict[str, str]:
+    """Has transformers load the head's layer as the model's last layer, and returns the renaming for that."""
     renames = {r"^(?:model\.)?mtp\.0\.(?=attn|ffn|hc_attn|hc_ffn)": f"model.layers.{config.num_hidden_layers}."}
     config.layer_types = [*config.layer_types, "sliding_attention"]
     config.mlp_layer_types = [*config.mlp_layer_types, "moe"]
@@ -75,10 +85,10 @@ def _append_head_block(config: Any) -> dict[str, str]:
 
 
 class DeepseekHead:
-    """The `MtpHead` of DeepSeek V4: one more block, which reads a token and the residual streams before it."""
+    """The `MtpHead` of DeepSeek V4: one more layer, which reads a token and the residual streams before it."""
 
     def __init__(
-        self, model: Any, block: Block, rows: PreviousRows, folder: Path, precision: Precision, backend: Backend
+        self, model: Any, layer: DeepseekLayer, rows: PreviousRows, folder: Path, precision: Precision, backend: Backend
     ) -> None:
         config = model.config
         hidden = config.hidden_size
@@ -98,7 +108,7 @@ class DeepseekHead:
             return Norm(floats(f"{name}.weight", hidden), config.rms_norm_eps)
 
         self.previous_rows = rows
-        self._block = block
+        self._layer = layer
         self._backend = backend
         self._rotary = model.model.rotary_emb
         self._embeddings: Linear = model.model.embed_tokens.packed
@@ -116,16 +126,16 @@ class DeepseekHead:
 
     def fill(self, batch: Batch, streams: torch.Tensor, rotations: Rotations) -> None:
         """Stores the keys of a batch, of which the model's residual streams are given, before they are collapsed."""
-        self._block.store(self._join(batch, self.previous_rows.advance(batch, streams)), batch, rotations)
+        self._layer.store(self._join(batch, self.previous_rows.advance(batch, streams)), batch, rotations)
 
     def forward(self, batch: Batch, before: torch.Tensor) -> torch.Tensor:
-        return self._block(self._join(batch, before), batch, rotations_of(batch, self._rotary, self._backend))
+        return self._layer(self._join(batch, before), batch, rotations_of(batch, self._rotary, self._backend))
 
     def logits(self, hidden: torch.Tensor, tokens: int) -> torch.Tensor:
         return self._head(self._reader.collapse(hidden)[0], self._norm)
 
     def _join(self, batch: Batch, before: torch.Tensor) -> torch.Tensor:
-        """The block's input: each stream is projected alone, and the token is added to all."""
+        """Returns the layer's input: each stream is projected alone, and the token is added to all."""
         token = self._from_token(self._embeddings.embed(batch.tokens), self._token_norm)
         rows, hidden = token.shape
         streams = self._from_hidden(before.view(-1, hidden), self._hidden_norm)

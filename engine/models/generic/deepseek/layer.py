@@ -32,7 +32,7 @@ def stream_mixer(
     return backend.stream_mixer(connection)
 
 
-class Block:
+class DeepseekLayer:
     """One layer of DeepSeek V4. The residual streams that it takes and returns are [rows, streams * hidden]."""
 
     def __init__(self, module: Any, attention: Attention, config: Any, backend: Backend) -> None:
