@@ -8,9 +8,7 @@ import structlog
 import torch
 
 from config.errors import StartupError, first_line
-from engine.embedding.bert import BertBody
-from engine.embedding.body import Body, Input
-from engine.embedding.causal import CausalBody
+from engine.embedding.bodies import BertBody, Body, CausalBody, EncoderInput
 from engine.kernels.abilities import TUNED_ENCODERS
 from engine.kernels.interface import Backend
 from engine.models.checkpoints.quantization.reading import read_scheme
@@ -22,6 +20,7 @@ _NAMES = {"embedding": "an embedding model", "reranker": "a reranker"}
 
 
 def _weighted_mean(rows: torch.Tensor, first: int) -> torch.Tensor:
+    """The mean of the rows, each weighted by its position from 1."""
     weights = torch.arange(first + 1.0, first + len(rows) + 1, device=rows.device)
     return weights @ rows / weights.sum()
 
@@ -38,48 +37,40 @@ _POOLINGS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
 
 
 class Encoder:
+    """A loaded embedding or reranking model, which turns inputs into vectors."""
+
     def __init__(self, spec: EncoderSpec, backend: Backend) -> None:
+        """Loads the model and tries it once. Raises StartupError if it cannot be run."""
         self._poolings = [_POOLINGS[name] for name in spec.poolings or ["cls"]]
         self._only = _ONE_ROW.get(spec.poolings)
         what = f"the {spec.role} model in {spec.folder}"
         try:
             self._body, path = _load_body(spec, backend)
             self._head = [_load_layer(layer, spec, backend) for layer in spec.head]
-            trial = self._vectors([Input([1, 2, 3]), Input([1])])
+            trial = self._vectors([EncoderInput([1, 2, 3]), EncoderInput([1])])
         except torch.OutOfMemoryError:
             raise  # no fault of the model's, and the CPU may still do
         except Exception as error:
-            raise StartupError(
-                f"Cannot run {what}: {error if isinstance(error, StartupError) else first_line(error)}"
-            ) from error
+            cause = str(error) if isinstance(error, StartupError) else first_line(error)
+            raise StartupError(f"Cannot run {what}: {cause}") from error
         if not trial.isfinite().all():
             raise StartupError(f"Cannot run {what}: its vectors are not finite numbers.")
-        log, fields = structlog.get_logger(), {"max_tokens": spec.max_tokens, "path": path}
-        ending = f"for up to {spec.max_tokens} tokens, on the {path} path."
-        if spec.role == "reranker":
-            log.info("reranker_model_loaded", message=f"Loaded a reranker {ending}", **fields)
-        else:
-            message = f"Loaded an embedding model of {spec.dimensions} dimensions, {ending}"
-            log.info(
-                "embedding_model_loaded", message=message, dimensions=spec.dimensions, pooling=spec.poolings, **fields
-            )
+        _log_loaded(spec, path)
 
     @property
     def progress(self) -> int:
         return self._body.progress
 
-    def encode(self, inputs: list[Input]) -> list[bytes]:
-        """A reranker's vectors are its scores."""
+    def encode(self, inputs: list[EncoderInput]) -> list[bytes]:
+        """A vector of float32 for each input. A reranker's vectors are its scores."""
         return [vector.tobytes() for vector in self._vectors(inputs).cpu().numpy()]
 
-    def _vectors(self, inputs: list[Input]) -> torch.Tensor:
+    def _vectors(self, inputs: list[EncoderInput]) -> torch.Tensor:
         only = None if any(each.unpooled for each in inputs) else self._only
-        vectors = torch.stack(
-            [
-                torch.cat([pool(rows[each.unpooled :], each.unpooled) for pool in self._poolings])
-                for rows, each in zip(self._body.hidden(inputs, only), inputs, strict=True)
-            ]
-        )
+        pooled = []
+        for rows, each in zip(self._body.hidden(inputs, only), inputs, strict=True):
+            pooled.append(torch.cat([pool(rows[each.unpooled :], each.unpooled) for pool in self._poolings]))
+        vectors = torch.stack(pooled)
         for layer in self._head:
             vectors = layer(vectors)
         return vectors
@@ -89,7 +80,24 @@ def load_encoders(specs: Iterable[EncoderSpec], backend: Backend) -> dict[Role, 
     return {spec.role: Encoder(spec, backend) for spec in specs}
 
 
+def _log_loaded(spec: EncoderSpec, path: str) -> None:
+    log = structlog.get_logger()
+    ending = f"for up to {spec.max_tokens} tokens, on the {path} path."
+    if spec.role == "reranker":
+        log.info("reranker_model_loaded", message=f"Loaded a reranker {ending}", max_tokens=spec.max_tokens, path=path)
+        return
+    log.info(
+        "embedding_model_loaded",
+        message=f"Loaded an embedding model of {spec.dimensions} dimensions, {ending}",
+        dimensions=spec.dimensions,
+        pooling=spec.poolings,
+        max_tokens=spec.max_tokens,
+        path=path,
+    )
+
+
 def _load_body(spec: EncoderSpec, backend: Backend) -> tuple[Body, str]:
+    """Loads the layers before the pooling, and says whether they take the "tuned" or the "generic" path."""
     if read_scheme(Path(spec.folder)):
         raise StartupError(f"its weights are quantized, and {_NAMES[spec.role]}'s have to be floats.")
     if TUNED_ENCODERS in backend.abilities.kinds:
@@ -103,23 +111,31 @@ def _load_body(spec: EncoderSpec, backend: Backend) -> tuple[Body, str]:
 
 
 def _load_layer(layer: HeadLayer, spec: EncoderSpec, backend: Backend) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Loads one layer of the head, as a function of the pooled vectors."""
     if isinstance(layer, Normalize):
         return partial(torch.nn.functional.normalize, dim=1)
     if isinstance(layer, TokenScore):
         checkpoint = Safetensors(Path(spec.folder))
         name = checkpoint.find("lm_head.weight") or checkpoint.find("embed_tokens.weight") or "lm_head.weight"
         table = checkpoint.floats(name, spec.vocab_size, spec.hidden_size)
-        return backend.linear((table[layer.yes].float() - (0 if layer.no is None else table[layer.no].float()))[None])
+        direction = table[layer.yes].to(torch.float32, copy=True)  # the logit of "yes", less that of any "no"
+        if layer.no is not None:
+            direction = direction - table[layer.no].float()
+        return backend.linear(direction[None])
     activation = partial(_row_by_row, getattr(torch.nn, layer.activation)())
     if isinstance(layer, Activate):
         return activation
     checkpoint = Safetensors(Path(layer.folder))
     module = (checkpoint.find(f"{layer.module}.weight") or layer.module).removesuffix(".weight")
     weight = checkpoint.matrix(f"{module}.weight", layer.outputs, layer.inputs)
-    linear = backend.linear(weight, checkpoint.floats(f"{module}.bias", layer.outputs).float() if layer.bias else None)
+    bias = checkpoint.floats(f"{module}.bias", layer.outputs).float() if layer.bias else None
+    linear = backend.linear(weight, bias)
     return lambda vectors: activation(linear(vectors))
 
 
 def _row_by_row(function: Callable[[torch.Tensor], torch.Tensor], vectors: torch.Tensor) -> torch.Tensor:
-    """torch rounds the values at a tensor's end in another way than the rest."""
+    """Applies a function to each row by itself, so that no row depends on its place in the batch.
+
+    torch rounds the values at a tensor's end in another way than the rest.
+    """
     return torch.stack([function(row) for row in vectors])

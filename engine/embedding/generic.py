@@ -9,26 +9,30 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from transformers.utils import logging
 
 from config.errors import StartupError
-from engine.embedding.body import Input
+from engine.embedding.bodies import EncoderInput
 from engine.kernels.interface import Backend
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.generic.packing import pack
 
 
 class GenericBody:
+    """The body of any encoder that transformers can load, with its classifier if it is a reranker."""
+
     def __init__(self, spec: EncoderSpec, backend: Backend) -> None:
         self.progress = 0
-        self._device, self._classifies = backend.torch_device, not spec.poolings
+        self._device = backend.torch_device
+        self._classifies = not spec.poolings
         self._model = _load(Path(spec.folder), spec.trusted, self._classifies, backend)
         self._padding = getattr(self._model.config, "pad_token_id", None) or 0
         self._has_types = "token_type_ids" in inspect.signature(self._model.forward).parameters
         for module in self._model.modules():
             module.register_forward_hook(self._count)
 
-    def hidden(self, inputs: list[Input], only: int | None) -> list[torch.Tensor]:
-        """Of a model with its own classifier, its one row of scores."""
+    def hidden(self, inputs: list[EncoderInput], only: int | None) -> list[torch.Tensor]:
+        """The last layer's rows for each input, or from a model with its own classifier, its one row of scores."""
         lengths = torch.tensor([len(each.tokens) for each in inputs])
-        places = torch.arange(width := int(lengths.max()))
+        width = int(lengths.max())
+        places = torch.arange(width)
         given = {
             "input_ids": torch.tensor([each.tokens + [self._padding] * (width - len(each.tokens)) for each in inputs]),
             "attention_mask": places < lengths[:, None],
@@ -46,16 +50,18 @@ class GenericBody:
 
 
 def _load(folder: Path, trust: bool, classifies: bool, backend: Backend) -> Any:
-    # What matters in its report is checked below.
+    """Loads the model with transformers, checks that no weight is missing, and packs its matrices for our kernels."""
+    # What matters in transformers' report is checked below.
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     config.dtype = None  # so that the weights stay as they are stored, which is what the plan counts
     config.use_cache = False
-    model, report = (AutoModelForSequenceClassification if classifies else AutoModel).from_pretrained(
+    auto_class = AutoModelForSequenceClassification if classifies else AutoModel
+    model, report = auto_class.from_pretrained(
         folder, config=config, dtype="auto", use_safetensors=True, trust_remote_code=trust, output_loading_info=True
     )
-    # transformers fills them with random numbers. BERT's own pooler plays no part in an embedding.
+    # transformers fills missing weights with random numbers. BERT's own pooler plays no part in an embedding.
     if missing := [name for name in report["missing_keys"] if classifies or not name.startswith("pooler.")]:
         raise StartupError(f"its checkpoint has no tensor named {min(missing)}.")
     pack(model.eval().requires_grad_(False), model.dtype, backend)

@@ -14,7 +14,7 @@ from engine.models.encoder_spec import EncoderSpec
 
 
 class _Weightless(ReferenceBackend):
-    """Reads no value of a matrix, and keeps none."""
+    """A back end that reads no value of a matrix and keeps none, so that a trial is quick and needs no memory."""
 
     def linear(self, weight: Weight | list[Weight], *arguments: Any, **options: Any) -> ReferenceLinear:
         assert isinstance(weight, torch.Tensor)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine.embedding.body import Input
+from engine.embedding.bodies import EncoderInput
 from engine.embedding.encoder import Encoder
 from engine.kernels.interface import Backend
 from engine.messages import Embed, Embedded, Failure
@@ -14,7 +14,7 @@ from engine.scheduling.batch_share import WorkerTurn
 from engine.scheduling.lanes import Lanes
 from engine.workloads.interface import Clock, StepReport, Workload, log_failed_step
 
-Encode = Callable[[list[Input]], list[bytes]]  # from inputs to their vectors
+Encode = Callable[[list[EncoderInput]], list[bytes]]  # from inputs to their vectors
 
 
 class EmbeddingWorkload(Workload):
@@ -83,10 +83,10 @@ class _PieceEntry(NamedTuple):
     owner: _QueuedRequest
     place: int
 
-    def to_input(self) -> Input:
+    def to_input(self) -> EncoderInput:
         embed = self.owner.embed
         second = embed.seconds[self.place] if embed.seconds else None
-        return Input(embed.inputs[self.place], embed.unpooled, second)
+        return EncoderInput(embed.inputs[self.place], embed.unpooled, second)
 
 
 class EmbeddingQueue:

@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import BertConfig, BertModel
 
-from engine.embedding.body import Input
+from engine.embedding.bodies import EncoderInput
 from engine.embedding.encoder import Encoder
 from engine.execution.runner import Runner
 from engine.kernels.cuda import transfer
@@ -145,6 +145,6 @@ def test_an_embedding_model_gives_the_vectors_of_transformers(tmp_path, backend)
     spec = EncoderSpec(
         folder=str(tmp_path), **sizes, heads=2, max_tokens=9, weight_bytes=0, poolings=("mean",), head=()
     )
-    for tokens, vector in zip(inputs, Encoder(spec, backend).encode(list(map(Input, inputs))), strict=True):
+    for tokens, vector in zip(inputs, Encoder(spec, backend).encode(list(map(EncoderInput, inputs))), strict=True):
         expected = oracle(torch.tensor([tokens])).last_hidden_state[0].mean(0)
         np.testing.assert_allclose(np.frombuffer(vector, np.float32), expected, atol=1e-4)

@@ -13,7 +13,7 @@ from sentence_transformers import SentenceTransformer
 
 from config.errors import StartupError
 from config.settings import Settings
-from engine.embedding.body import Input
+from engine.embedding.bodies import EncoderInput
 from engine.embedding.encoder import Encoder
 from engine.messages import Caller
 from engine.models.precision import Precision
@@ -44,7 +44,7 @@ def assert_same_vectors(folder, prompt_name=None):
     model, encoder = load(folder)
 
     async def embed(inputs, unpooled, *_):
-        return b"".join(encoder.encode([Input(tokens, unpooled) for tokens in inputs]))
+        return b"".join(encoder.encode([EncoderInput(tokens, unpooled) for tokens in inputs]))
 
     link = SimpleNamespace(embed=embed, check_open=lambda: None, waiting=Counter())
     embedder = model.embedder([folder.name], link, QueueLimit(Settings(), link))

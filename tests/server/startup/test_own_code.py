@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 
 from config.errors import StartupError
 from config.settings import Settings
-from engine.embedding.body import Input
+from engine.embedding.bodies import EncoderInput
 from engine.embedding.encoder import Encoder
 from engine.models.own_code import check_own_code, runs_own_code
 from engine.models.parameter_count import weight_bytes
@@ -202,7 +202,7 @@ def test_an_embedding_models_code_runs_only_when_trusted(folder):
     assert read(folder, ignore_remote_code=True).specs[0].bert
     assert not ran(folder)
     model = read_embedding_model(hub.ModelFiles("own", folder), trust=True)
-    assert len(Encoder(model.spec, backend).encode([Input([1, 2])])[0]) == 32 * 4
+    assert len(Encoder(model.spec, backend).encode([EncoderInput([1, 2])])[0]) == 32 * 4
     assert ran(folder) == {"own_encoder"}
 
 

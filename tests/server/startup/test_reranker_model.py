@@ -20,7 +20,7 @@ from transformers import (
 
 from config.errors import StartupError
 from config.settings import Settings
-from engine.embedding.body import Input
+from engine.embedding.bodies import EncoderInput
 from engine.embedding.encoder import Encoder
 from engine.messages import Caller
 from engine.models.precision import Precision
@@ -80,7 +80,7 @@ class Served:
     def scores(self, pairs=PAIRS, instruction=None):
         async def embed(inputs, unpooled, caller, role, seconds):
             self.inputs = inputs
-            return b"".join(self._encoder.encode(list(map(Input, inputs, [0] * 9, seconds or [None] * 9))))
+            return b"".join(self._encoder.encode(list(map(EncoderInput, inputs, [0] * 9, seconds or [None] * 9))))
 
         link = SimpleNamespace(embed=embed, check_open=lambda: None, waiting=Counter())
         request = ScoreRequest(model=None, pairs=pairs, param="documents", instruction=instruction, truncate=999)
