@@ -19,10 +19,16 @@ from engine.models.spec import ModelSpec
 from engine.sampling import Sampling
 from server.startup.model_set import ModelSet
 
-_SEQUENCES, _RANK, _PROMPT, _STEPS, _ROUNDS = 8, 16, 64, 16, 5
+_SEQUENCES = 8
+_RANK = 16
+_PROMPT = 64
+_STEPS = 16
+_ROUNDS = 5
+_NO_ADAPTER = -1
 
 
 def write_adapter(folder: Path, spec: ModelSpec) -> None:
+    """Writes a random adapter for every matrix of the model that can take one."""
     tensors = {}
     for pair in adaptable(spec):
         tensors[f"{pair.module}.lora_A.weight"] = torch.randn(_RANK, pair.inputs) * pair.inputs**-0.5
@@ -33,7 +39,7 @@ def write_adapter(folder: Path, spec: ModelSpec) -> None:
 
 
 def rates(engine: Engine, adapters: list[int]) -> tuple[float, float]:
-    """Tokens a second in reading the prompts, and then in decoding."""
+    """Runs a sequence for each adapter. Returns the tokens a second in reading the prompts, and then in decoding."""
     started = time.perf_counter()
     for adapter in adapters:
         engine.receive(Submit(0, random_tokens(_PROMPT), Sampling(max_tokens=999, temperature=0), adapter=adapter))
@@ -50,19 +56,18 @@ def rates(engine: Engine, adapters: list[int]) -> tuple[float, float]:
 def main() -> None:
     settings = read_settings(__doc__).model_copy(update={"speculative": "off"})
     with tempfile.TemporaryDirectory() as temporary:
-        spec, folders = (
-            ModelSet(settings, serving=False).target.spec,
-            [Path(temporary, str(n)) for n in range(_SEQUENCES)],
-        )
+        spec = ModelSet(settings, serving=False).target.spec
+        folders = [Path(temporary, str(n)) for n in range(_SEQUENCES)]
         for folder in folders:
             write_adapter(folder, spec)
         adapted = open_engine(settings, lora_modules=tuple(f"{folder.name}={folder}" for folder in folders))
     cases = {
-        "base": (open_engine(settings), [-1] * _SEQUENCES),
+        "base": (open_engine(settings), [_NO_ADAPTER] * _SEQUENCES),
         "8 adapters": (adapted, list(range(_SEQUENCES))),
-        "base beside them": (adapted, [-1] * _SEQUENCES),
+        "base beside them": (adapted, [_NO_ADAPTER] * _SEQUENCES),
     }
-    rounds = [{name: rates(*case) for name, case in cases.items()} for _ in range(1 + _ROUNDS)][1:]
+    rounds = [{name: rates(*case) for name, case in cases.items()} for _ in range(1 + _ROUNDS)]
+    del rounds[0]  # which warmed up
     for name in cases:
         for place, work in enumerate(("prompts", "decoding")):
             rate = statistics.median(each[name][place] for each in rounds)

@@ -26,13 +26,22 @@ from engine.startup.checks.mixers import Mixer, build
 from engine.startup.checks.rows import random_quantized
 
 
+class ExpertSizes(NamedTuple):
+    total: int
+    chosen: int
+    size: int
+    hidden: int
+
+
 class Sizes(NamedTuple):
+    """The sizes at which the kernels are measured."""
+
     dtype: DType
     rows: tuple[int, ...]
     history: int
     copies: int  # of each layer, taken in turns, so that they do not stay in the second-level cache
-    matrix: tuple[int, int]
-    experts: tuple[int, int, int, int]  # their count, those chosen, their size and the hidden size
+    matrix: tuple[int, int]  # its outputs and its inputs
+    experts: ExpertSizes
     mixers: dict[str, Mixer]
 
 
@@ -46,11 +55,29 @@ def _mixers(heads: int, size: int) -> dict[str, Mixer]:
     }
 
 
-FULL = Sizes("bfloat16", (1, 32), 4096, 4, (14_336, 4096), (128, 8, 768, 2048), _mixers(32, 128))
-TINY = Sizes("float16", (1,), 32, 1, (32, 256), (2, 1, 256, 256), _mixers(2, 8))
+FULL = Sizes(
+    "bfloat16",
+    rows=(1, 32),
+    history=4096,
+    copies=4,
+    matrix=(14_336, 4096),
+    experts=ExpertSizes(total=128, chosen=8, size=768, hidden=2048),
+    mixers=_mixers(heads=32, size=128),
+)
+TINY = Sizes(
+    "float16",
+    rows=(1,),
+    history=32,
+    copies=1,
+    matrix=(32, 256),
+    experts=ExpertSizes(total=2, chosen=1, size=256, hidden=256),
+    mixers=_mixers(heads=2, size=8),
+)
 
 
 class Case(NamedTuple):
+    """One thing to time: some layers, and their inputs."""
+
     name: str
     layers: Layers
     inputs: list[torch.Tensor]
@@ -59,22 +86,26 @@ class Case(NamedTuple):
 
 
 def measure(card: Card, sizes: Sizes, limit: float, seconds_of: Callable[[Callable[[], object]], float]) -> None:
-    """`limit` is the card's bandwidth. A time includes the step's inputs and the graph's launch."""
+    """Prints each kernel's time, and its share of `limit`, the card's bandwidth.
+
+    A time includes the step's inputs and the graph's launch.
+    """
     for rows in sizes.rows:
-        dtype, reserve = getattr(torch, sizes.dtype), reserve_bytes(card.multiprocessors, 1, 1, 576)
+        dtype = getattr(torch, sizes.dtype)
+        reserve = reserve_bytes(card.multiprocessors, 1, 1, 576)
         for cases in (_matrices, _experts, _adapters, _stateful):
             backend = CudaBackend(card, reserve, rows, dtype=dtype)
             for case in cases(backend, sizes, rows):
-                batch, replay = (
-                    case.batch or Batch([Span([0], 0, [])] * rows, SlabStorage(64)),
-                    backend.replayed(case.layers),
-                )
+                batch = case.batch or Batch([Span([0], 0, [])] * rows, SlabStorage(64))
+                replay = backend.replayed(case.layers)
                 seconds = seconds_of(lambda: replay(batch, case.inputs))  # noqa: B023
                 share = case.bytes / seconds / limit
                 print(f"{case.name:42}{rows:3} rows {seconds * 1e6:8.0f} us, {share:6.1%} of the bandwidth", flush=True)
 
 
 def _each(calls: list[Callable[[torch.Tensor], object]]) -> Layers:
+    """Layers that make each of the calls on the same input."""
+
     def layers(_: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
         for call in calls:
             call(inputs[0])
@@ -84,7 +115,8 @@ def _each(calls: list[Callable[[torch.Tensor], object]]) -> Layers:
 
 
 def _matrices(backend: CudaBackend, sizes: Sizes, rows: int) -> Iterator[Case]:
-    (outputs, inputs), dtype = sizes.matrix, getattr(torch, sizes.dtype)
+    outputs, inputs = sizes.matrix
+    dtype = getattr(torch, sizes.dtype)
     x = torch.randn(rows, inputs, device=backend.torch_device)
     for name in (sizes.dtype, "Q8_0", "Q4_K", "MXFP4"):
         form = FORMATS.get(name)
@@ -99,11 +131,18 @@ def _matrices(backend: CudaBackend, sizes: Sizes, rows: int) -> Iterator[Case]:
 
 
 def _experts(backend: CudaBackend, sizes: Sizes, rows: int) -> Iterator[Case]:
-    (count, chosen, size, hidden), form = sizes.experts, FORMATS["Q4_K"]
-    up, down = random_quantized(form, 2 * size, hidden), random_quantized(form, hidden, size)
+    count = sizes.experts.total
+    chosen = sizes.experts.chosen
+    size = sizes.experts.size
+    hidden = sizes.experts.hidden
+    form = FORMATS["Q4_K"]
+    up = random_quantized(form, 2 * size, hidden)
+    down = random_quantized(form, hidden, size)
     pairs = [(backend.linear(up, gate="silu"), backend.linear(down)) for _ in range(count)]
-    routed, logits = backend.experts(list(pairs), Routing(count, chosen), None), torch.randn(rows, count)
-    used, on_device = len(logits.topk(chosen).indices.unique()), logits.to(backend.torch_device)  # type: ignore[no-untyped-call]
+    routed = backend.experts(list(pairs), Routing(count, chosen), None)
+    logits = torch.randn(rows, count)
+    used = len(logits.topk(chosen).indices.unique())  # type: ignore[no-untyped-call]
+    on_device = logits.to(backend.torch_device)
     each = 2 * size * form.row_bytes(hidden) + hidden * form.row_bytes(size)
     x = torch.randn(rows, hidden, device=backend.torch_device)
     yield Case(f"{chosen} of {count} experts in Q4_K", _each([lambda x: routed(x, on_device)]), [x], used * each)
@@ -119,14 +158,20 @@ def _adapters(backend: CudaBackend, sizes: Sizes, rows: int) -> Iterator[Case]:
 
 
 def _stateful(backend: CudaBackend, sizes: Sizes, rows: int) -> Iterator[Case]:
-    precision, hidden, device = Precision(sizes.dtype), sizes.matrix[1], backend.torch_device
+    """A case for each mixer that keeps a cache or a state."""
+    precision = Precision(sizes.dtype)
+    hidden = sizes.matrix[1]
+    device = backend.torch_device
     for name, mixer in sizes.mixers.items():
         attends = isinstance(mixer, Attention | LatentAttention)
-        layout, start = lay_out(mixer.cache(hidden, precision, 0), 8192, 8192), sizes.history - 1
+        layout = lay_out(mixer.cache(hidden, precision, 0), 8192, 8192)
+        start = sizes.history - 1
         storage = SlabStorage(layout.block_bytes, device=device)
-        cache, spans = PagedCache(layout, BlockPool(None, 64, storage)), []
+        cache = PagedCache(layout, BlockPool(None, 64, storage))
+        spans = []
         for row in range(rows):
-            cache.open(tables := BlockTables(), [], 0)
+            tables = BlockTables()
+            cache.open(tables, [], 0)
             cache.extend(tables, 0, start, [], insist=True)
             cache.commit(tables, [row] * start, start)
             cache.extend(tables, start, start + 1, [], insist=True)
@@ -138,4 +183,5 @@ def _stateful(backend: CudaBackend, sizes: Sizes, rows: int) -> Iterator[Case]:
         def layers(batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
             return built.run(inputs[0], inputs[1], batch)  # noqa: B023
 
-        yield Case(name + f", after {sizes.history:,} tokens" * attends, layers, inputs, size, Batch(spans, storage))
+        label = f"{name}, after {sizes.history:,} tokens" if attends else name
+        yield Case(label, layers, inputs, size, Batch(spans, storage))

@@ -26,6 +26,7 @@ _NOISE = 1_000_003  # a prime, so that no two rows of a matrix are alike
 def llama(
     dtype: DType, layers: int, heads: int, kv_heads: int, head_size: int, inner: int, vocabulary: int, tied: bool
 ) -> ModelSpec:
+    """Describes a Llama of these sizes. `inner` is the size of its MLP."""
     attention = Attention(heads, kv_heads, head_size, rope=Rope(500_000.0, head_size))
     return ModelSpec(
         family="llama",
@@ -41,9 +42,15 @@ def llama(
 
 
 SHAPES = {
-    "smollm2-360m": llama("bfloat16", 32, 15, 5, 64, 2560, 49_152, tied=True),
-    "smollm2-1.7b": llama("bfloat16", 24, 32, 32, 64, 8192, 49_152, tied=True),
-    "llama-3-8b": llama("bfloat16", 32, 32, 8, 128, 14_336, 128_256, tied=False),
+    "smollm2-360m": llama(
+        "bfloat16", layers=32, heads=15, kv_heads=5, head_size=64, inner=2560, vocabulary=49_152, tied=True
+    ),
+    "smollm2-1.7b": llama(
+        "bfloat16", layers=24, heads=32, kv_heads=32, head_size=64, inner=8192, vocabulary=49_152, tied=True
+    ),
+    "llama-3-8b": llama(
+        "bfloat16", layers=32, heads=32, kv_heads=8, head_size=128, inner=14_336, vocabulary=128_256, tied=False
+    ),
 }
 
 
@@ -72,6 +79,7 @@ class _RandomCheckpoint:
 
 
 def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> Engine:
+    """An engine whose weights are made up on the device `made_on`, and never read from a file."""
     checkpoint: Checkpoint = _RandomCheckpoint(getattr(torch, spec.dtype), made_on)
     with patch("engine.models.decoder.open_checkpoint", lambda *_: checkpoint):
         return Engine(
@@ -82,7 +90,9 @@ def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> En
 def start_after(engine: Engine, sequences: int, history: int, unread: int = 1, temperature: float = 0.0) -> None:
     """Submits sequences, as request 0, whose first `history` tokens hit made-up blocks: reading them takes too long."""
     engine.pool.drop_cached()
-    cache, length, dtype = engine.scheduler.cache, history + unread, getattr(torch, engine.plan.precision.dtype)
+    cache = engine.scheduler.cache
+    length = history + unread
+    dtype = getattr(torch, engine.plan.precision.dtype)
     noise = torch.randn(engine.plan.layout.block_bytes // dtype.itemsize, dtype=dtype).to(engine.backend.torch_device)
     noise.view(torch.int16).bitwise_and_(-2)  # in a cache of integers, the lowest bits could spell a scale of NaN
     for seed in range(sequences):
