@@ -8,7 +8,7 @@ import torch
 
 from config.errors import StartupError
 from engine.models.checkpoints.reader import Checkpoint
-from engine.models.rope_spec import Linear, Llama3, LongRope, Rope, Yarn, rope_parameters
+from engine.models.rope_spec import LinearScaling, Llama3, LongRope, Rope, Yarn, rope_parameters
 from engine.models.spec import ModelSpec
 
 
@@ -23,7 +23,7 @@ def frequencies(rope: Rope, checkpoint: Checkpoint, context: int) -> tuple[torch
     if rope.divisors:
         values /= _read_divisors(checkpoint, rope.divisors[1 if is_long else 0], len(values))
     match rope.scaling:
-        case Linear(factor, turning):
+        case LinearScaling(factor, turning):
             values /= factor
             if turning is not None:
                 values[turning:] = 0

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
 
 
-class Linear(msgspec.Struct, frozen=True, tag=True):
+class LinearScaling(msgspec.Struct, frozen=True, tag=True):
     """Slows every pair by one factor."""
 
     factor: float
@@ -48,7 +48,7 @@ class LongRope(msgspec.Struct, frozen=True, tag=True):
     long: tuple[float, ...]
 
 
-Scaling = Linear | Yarn | Llama3 | LongRope
+Scaling = LinearScaling | Yarn | Llama3 | LongRope
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -89,14 +89,14 @@ def read_rope(parameters: Mapping[str, Any], head_size: int, context: int) -> Ro
     theta = float(parameters["rope_theta"])
     share = parameters.get("partial_rotary_factor", 1.0)
     if kind == "proportional":  # the frequencies of a whole head, of which only the first are used
-        return Rope(theta, head_size, Linear(float(parameters.get("factor", 1.0)), int(share * head_size // 2)))
+        return Rope(theta, head_size, LinearScaling(float(parameters.get("factor", 1.0)), int(share * head_size // 2)))
 
     rope = Rope(theta, int(head_size * share))
     gguf = parameters.get("gguf")
     if isinstance(gguf, GgufRope):
         rope = Rope(theta, gguf.dims, magnitude=gguf.magnitude, divisors=gguf.divisors, long_from=gguf.long_from)
     if kind == "linear":
-        return replace(rope, scaling=Linear(float(parameters["factor"])))
+        return replace(rope, scaling=LinearScaling(float(parameters["factor"])))
     if kind == "yarn":
         first, last = _yarn_ramp(parameters, theta, rope.dims, _original_context(parameters, context))
         yarn = Yarn(_stretch(parameters, context), first, last, fused=isinstance(gguf, GgufRope))

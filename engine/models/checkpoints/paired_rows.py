@@ -27,7 +27,7 @@ def halves_order(attention: Attention, roles: Mapping[str, int], interleaved: bo
     """
     order = torch.arange(sum(roles.values()))
     turns = attention.heads if interleaved else 1
-    places = order.clone().view(turns, -1).split([rows // turns for rows in roles.values()], dim=1)
+    places = torch.split(order.clone().view(turns, -1), [rows // turns for rows in roles.values()], dim=1)
     for role, rows in zip(roles, places, strict=True):
         if role in _ROTATED:
             heads = rows.reshape(-1, attention.head_size)

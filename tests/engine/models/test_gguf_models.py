@@ -283,13 +283,14 @@ def test_the_planned_weights_are_the_size_of_the_files_tensors(path, name):
     assert weight_bytes(read_spec(path), Precision("float16")) == pytest.approx(stored, rel=0.001)
 
 
-def test_the_spec_needs_neither_the_tensors_data_nor_torch(path, llama):
+def test_the_spec_needs_neither_the_tensors_data_nor_torch_nor_transformers(path, llama):
     write_gguf(path, *convert(llama), "Q8_0")
     hollow = path.with_stem("hollow")
     hollow.write_bytes(path.read_bytes()[: read_header(path).data_start])
     os.truncate(hollow, path.stat().st_size)
     code = (
-        "import sys, pathlib; sys.modules['torch'] = None; from engine.models.reading import read_spec;"
+        "import sys, pathlib; sys.modules['torch'] = sys.modules['transformers'] = None;"
+        "from engine.models.reading import read_spec;"
         "print(read_spec(pathlib.Path(sys.argv[1])))"
     )
     child = subprocess.run([sys.executable, "-c", code, hollow], capture_output=True, text=True, check=True)
