@@ -22,6 +22,8 @@ _PRIVATE_ENDINGS = (".localhost", ".local", ".internal", ".svc")
 
 
 class HostCheck:
+    """Answers 403 to a request that calls the server by a name that a stranger could own."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._allowed = (*settings.allowed_hosts, settings.host.lower())
@@ -63,5 +65,5 @@ def _is_address(name: str) -> bool:
 
 @functools.cache
 def _machine_names() -> tuple[str, str]:
-    """Looked up only when first needed, since the full name may take a slow resolver seconds."""
+    """This machine's short and full names. They are looked up when first needed, since a resolver may take seconds."""
     return socket.gethostname().lower(), socket.getfqdn().lower()

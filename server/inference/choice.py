@@ -21,51 +21,65 @@ class PreparedPrompt:
     syntax: Syntax | None = None  # None where a reply is all text
     custom_tools: frozenset[str] = frozenset()
     is_truncated: bool = False
-    adapter: int = -1
+    adapter: int = -1  # -1 is the model without an adapter
     images: tuple[Image, ...] = ()
     enforcement: Enforcement | None = None
     prompt_logprobs: list[Logprob] | None = None  # for tokens[1:]; there by the time of the prompt's first delta
 
     @property
     def checks(self) -> Enforcement | None:
-        """Where a finished reply still has to be checked."""
+        """The rules that a finished reply still has to be checked against, or None if its grammar ensures them all."""
         return self.enforcement if self.enforcement and self.enforcement.leaves_checks else None
 
 
 class Choice:
+    """Turns the tokens of one choice into deltas: it detokenizes them, looks for stop strings, and parses them."""
+
     def __init__(self, index: int, prompt: PreparedPrompt, detokenizer: Detokenizer, stops: StopStrings) -> None:
         self.prompt = prompt
         self._index = index
         self._detokenizer = detokenizer
         self._stops = stops
-        self._length = self.reasoning_tokens = 0
+        self._length = 0
+        self.reasoning_tokens = 0
         self._builder = DeltaBuilder(index, prompt.custom_tools)
         self._parser = prompt.syntax and prompt.syntax.parser(self._builder)
 
     def advance(self, output: Output, usage: Usage) -> list[Delta]:
-        """Goes token by token, so that the reply and its counts are the same however the tokens were grouped."""
-        stops, parser, builder, sampling = self._stops, self._parser, self._builder, self.prompt.sampling
-        text, count, thought = "", 0, 0
+        """Returns the deltas that an output of the worker makes, and adds its tokens to the usage.
+
+        It goes token by token, so that the reply and its counts are the same however the tokens were grouped.
+        """
+        stops = self._stops
+        parser = self._parser
+        builder = self._builder
+        sampling = self.prompt.sampling
+        text = ""
+        count = 0  # of the output's tokens that the reply takes, since a stop string may end it among them
+        reasoning_count = 0
         for token in output.tokens:
             count += 1
             if token not in sampling.stop_token_ids:
-                piece = stops.push(self._detokenizer.push(token), self._length + count > sampling.min_tokens)
+                may_stop = self._length + count > sampling.min_tokens
+                piece = stops.push(self._detokenizer.push(token), may_stop)
                 if parser:
                     was_thinking = builder.thinking
                     parser.push(piece)
-                    thought += was_thinking or builder.thinking
+                    if was_thinking or builder.thinking:
+                        reasoning_count += 1
                 else:
                     text += piece
             if stops.matched:
                 break
         self._length += count
-        self.reasoning_tokens += thought
+        self.reasoning_tokens += reasoning_count
         usage.completion_tokens += count
-        usage.reasoning_tokens += thought
+        usage.reasoning_tokens += reasoning_count
         if output.finish and not stops.matched:
             text += stops.push(self._detokenizer.flush()) + stops.flush()
         finish: Finish | None = "stop" if stops.matched else output.finish
-        tokens, logprobs = output.tokens[:count], (output.logprobs or [])[:count]
+        tokens = output.tokens[:count]
+        logprobs = (output.logprobs or [])[:count]
         if not parser:
             return [Delta(self._index, text, tokens, logprobs, finish, stop_string=stops.matched)]
         if finish:
@@ -76,5 +90,8 @@ class Choice:
                 finish = "tool_calls"
         deltas = builder.drain()
         last = deltas[-1]
-        last.tokens, last.logprobs, last.finish, last.stop_string = tokens, logprobs, finish, stops.matched
+        last.tokens = tokens
+        last.logprobs = logprobs
+        last.finish = finish
+        last.stop_string = stops.matched
         return deltas

@@ -34,6 +34,8 @@ class EmbeddingText(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingRequest:
+    """A request for vectors, whichever protocol brought it."""
+
     model: str | None
     inputs: Sequence[str | list[int]]
     dimensions: int | None
@@ -43,6 +45,8 @@ class EmbeddingRequest:
 
 
 class Embedder(ServedEncoder):
+    """The front end's side of the embedding model."""
+
     def __init__(
         self,
         names: list[str],
@@ -54,13 +58,14 @@ class Embedder(ServedEncoder):
     ) -> None:
         super().__init__(names, spec, tokenizer, link, queue)
         self._text = text
+        # The special tokens that the tokenizer puts before and after any text.
         sample = tokenizer.backend.encode("a")
         own = [place for place, special in enumerate(sample.special_tokens_mask) if not special]
         self._opening: list[int] = sample.ids[: own[0]]
         self._closing: list[int] = sample.ids[own[-1] + 1 :]
 
     async def embed(self, request: EmbeddingRequest, caller: Caller) -> tuple[NDArray[np.float32], int]:
-        """A row for each input, and the count of their tokens."""
+        """Returns a vector for each input, and the count of their tokens."""
         self._check(request)
         async with self._queue.place(caller.tenant, background=caller.background):
             inputs, unpooled = await in_thread(self._tokenize, request)
@@ -72,7 +77,8 @@ class Embedder(ServedEncoder):
 
     def _check(self, request: EmbeddingRequest) -> None:
         self._check_model(request.model)
-        if (request.dimensions or 0) > (most := self._spec.dimensions):
+        most = self._spec.dimensions
+        if request.dimensions and request.dimensions > most:
             raise ApiError(400, f"'dimensions' is {request.dimensions}, but this model has only {most}.", "dimensions")
         if request.prompt_name not in (None, *self._text.prompts):
             names = ", ".join(map(repr, self._text.prompts)) or "none"
@@ -91,10 +97,13 @@ class Embedder(ServedEncoder):
         """The inputs' ids, and how many at the start of each are a prompt that the pooling leaves out."""
         prompt = ""
         if isinstance(request.inputs[0], str):
-            prompt = self._text.prompts.get(request.prompt_name or self._text.default_prompt_name or "") or ""
+            name = request.prompt_name or self._text.default_prompt_name or ""
+            prompt = self._text.prompts.get(name) or ""
         elif request.prompt_name is not None:
             raise ApiError(400, "'prompt_name' applies to text, and not to token ids.", "prompt_name")
-        unpooled = len(self._opening + self._encode(prompt)) if prompt and not self._text.include_prompt else 0
+        unpooled = 0
+        if prompt and not self._text.include_prompt:
+            unpooled = len(self._opening + self._encode(prompt))
         room = min(request.truncate or self.max_tokens, self.max_tokens) - len(self._opening + self._closing)
         if request.truncate and room < 1:
             message = "'truncate_prompt_tokens' leaves no room beside the model's special tokens."
@@ -106,8 +115,8 @@ class Embedder(ServedEncoder):
                 raise ApiError(400, f"{param!r} is empty.", param)
             if not isinstance(given, str):
                 own = self._unwrap(given, param)
-            elif len(given) <= (most := self._most_characters) or request.truncate:
-                own = self._encode(prompt + given[:most])
+            elif len(given) <= self._most_characters or request.truncate:
+                own = self._encode(prompt + given[: self._most_characters])
             else:
                 raise self._too_long(param, f"{len(given)} characters")
             if len(own) > room and not request.truncate:
@@ -123,7 +132,10 @@ class Embedder(ServedEncoder):
         return ids
 
     def _unwrap(self, ids: list[int], param: str) -> list[int]:
-        """Another tokenizer's ids would give meaningless vectors. The lack of our special tokens gives them away."""
+        """Checks a caller's token ids, and strips the model's special tokens from them.
+
+        Another tokenizer's ids would give meaningless vectors, and the lack of those tokens gives them away.
+        """
         if not 0 <= min(ids) <= max(ids) < self._spec.vocab_size:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             message = (

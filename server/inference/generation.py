@@ -23,6 +23,8 @@ _DRAWS = 4  # of a reply that keeps breaking its schema
 
 
 class Generation:
+    """The choices of one request while the worker generates them. It is read with either `read` or `fold`."""
+
     def __init__(
         self,
         request: GenerationRequest,
@@ -33,26 +35,31 @@ class Generation:
         caller: Caller,
         meter: Meter,
     ) -> None:
-        self.request, self.model_name = request, model_name
+        self.request = request
+        self.model_name = model_name
         self.prompts = prompts
         self.tokenizer = tokenizer
         self.usage = Usage(prompt_tokens=sum(len(prompt.tokens) for prompt in prompts))
-        self._link, self._caller, self._meter = link, caller, meter
+        self._link = link
+        self._caller = caller
+        self._meter = meter
         self._open: dict[int, dict[int, Choice]] = {}  # by the worker's request id, then by choice
         self._unread: list[Delta] = []
-        self._backlog = 0
-        self._reader_waits = self._paused = False
+        self._backlog = 0  # the tokens in the unread deltas
+        self._reader_waits = False
+        self._paused = False
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
         self._so_far: dict[int, Delta] = {}  # by index, of the choices that `read` has to check at their end
-        self._redraws: set[int] = set()  # the worker's request ids
-        self._thought = Counter[int]()  # the reasoning tokens of each choice that has ended
+        self._redraws: set[int] = set()  # the worker's request ids of the choices that are being drawn again
+        self._reasoning_tokens = Counter[int]()  # of each choice that has ended
 
     def start(self) -> None:
-        """Whoever calls this must see to it that the generation is read to its end or failed."""
+        """Submits the prompts to the worker. The caller must see to it that this is then read to its end, or failed."""
         self._meter.accepted()
         for position, prompt in enumerate(self.prompts):
-            self._submit(position, prompt.sampling, range(position * self.request.n, (position + 1) * self.request.n))
+            first_index = position * self.request.n
+            self._submit(position, prompt.sampling, range(first_index, first_index + self.request.n))
 
     @property
     def finished(self) -> bool:
@@ -72,6 +79,7 @@ class Generation:
         return deltas
 
     def wake(self) -> None:
+        """Makes a waiting `read` return at once."""
         self._changed.set()
 
     async def fold(self) -> list[Delta]:
@@ -80,9 +88,13 @@ class Generation:
         draws = Counter[int]()
         while not self.finished:
             for delta in await self._take():
-                if (choice := whole.setdefault(delta.index, delta)) is not delta:
+                choice = whole.setdefault(delta.index, delta)
+                if choice is not delta:
                     choice.extend(delta)
-                if (rules := self._prompt_of(delta).checks) and (misfit := await self._misfit(rules, choice)):
+                rules = self._prompt_of(delta).checks
+                if not rules:
+                    continue
+                if misfit := await self._misfit(rules, choice):
                     draws[delta.index] += 1
                     if draws[delta.index] == _DRAWS:
                         self._reject(rules.error(misfit, f"It was drawn {_DRAWS} times."))
@@ -91,25 +103,32 @@ class Generation:
         return [whole[index] for index in sorted(whole)]
 
     async def _misfit(self, rules: Enforcement, choice: Delta) -> str:
-        """Such a choice counts as ended only once it has passed."""
+        """Says how a choice breaks its schema, or nothing if it does not.
+
+        It counts as ended only once it has passed.
+        """
         misfit = await rules.misfit(choice)
         if choice.finish and not misfit:
             self._meter.ended(choice.index, choice.finish)
         return misfit
 
     def _reject(self, error: ApiError) -> None:
+        """Fails the generation for a choice that breaks its schema, even if all its choices have ended."""
         self._meter.failed(1, error)
         self.fail(error)
-        self._error, self._unread = error, []
+        self._error = error
+        self._unread = []
 
     def _prompt_of(self, delta: Delta) -> PreparedPrompt:
         return self.prompts[delta.index // self.request.n]
 
     def _submit(self, position: int, sampling: Sampling, indices: Sequence[int]) -> int:
-        request, prompt = self.request, self.prompts[position]
-        starts_text = isinstance(asked := request.prompts[position], Conversation) and not asked.continue_final_message
-        added, markers = self.tokenizer.added, prompt.syntax and prompt.syntax.markers
-        kept = frozenset(token for token in added if added[token].content in markers) if markers else frozenset()
+        """Has the worker generate the choices with these indices from one prompt, and returns its id for that."""
+        request = self.request
+        prompt = self.prompts[position]
+        asked = request.prompts[position]
+        starts_text = isinstance(asked, Conversation) and not asked.continue_final_message
+        kept = self._marker_tokens(prompt)
         number = self._link.submit(prompt.tokens, sampling, self._caller, self, prompt.adapter, prompt.images)
         self._open[number] = {
             choice: Choice(
@@ -122,20 +141,32 @@ class Generation:
         }
         return number
 
+    def _marker_tokens(self, prompt: PreparedPrompt) -> frozenset[int]:
+        """The added tokens that a reply's parser looks for, which its text must keep even if they are special."""
+        if not (prompt.syntax and prompt.syntax.markers):
+            return frozenset()
+        markers = prompt.syntax.markers
+        return frozenset(token for token, added in self.tokenizer.added.items() if added.content in markers)
+
     def _redraw(self, unfit: Delta, attempt: int) -> None:
-        """Warmly, or it would come out the same. A greedy request still has one answer, since the seeds are fixed."""
+        """Generates a choice again, at a temperature of at least 1 so that it can differ.
+
+        A greedy request still has one answer, since the seeds are fixed.
+        """
         if self._error:
             return
         self._link.check_open()
         first = self._prompt_of(unfit).sampling
-        seed = (first.seed * bool(first.temperature) + unfit.index * _DRAWS + attempt) % 2**64
+        base_seed = first.seed if first.temperature else 0
+        seed = (base_seed + unfit.index * _DRAWS + attempt) % 2**64
         warm = max(first.temperature, 1.0)
         sampling = replace(first, n=1, seed=seed, temperature=warm, top_k=0, top_p=1.0, min_p=0.0, prompt_logprobs=None)
         self.usage.completion_tokens -= len(unfit.tokens)
-        self.usage.reasoning_tokens -= self._thought.pop(unfit.index, 0)
+        self.usage.reasoning_tokens -= self._reasoning_tokens.pop(unfit.index, 0)
         self._redraws.add(self._submit(unfit.index // self.request.n, sampling, [unfit.index]))
 
     async def _take(self) -> list[Delta]:
+        """Waits for unread deltas, an error or `wake`, and takes all that are unread."""
         if not (self._unread or self._error):
             self._resume()
             self._reader_waits = True
@@ -146,10 +177,13 @@ class Generation:
         self._changed.clear()
         if self._error and not self._unread:
             raise self._error
-        deltas, self._unread, self._backlog = self._unread, [], 0
+        deltas = self._unread
+        self._unread = []
+        self._backlog = 0
         return deltas
 
     def on_output(self, output: Output) -> None:
+        """Takes what the worker has made for one choice in one step. The link calls this."""
         choices = self._open[output.request]
         choice = choices.get(output.choice)
         if choice is None:  # made before the worker saw our Abort
@@ -162,12 +196,13 @@ class Generation:
         if output.prompt_logprobs is not None:
             choice.prompt.prompt_logprobs = output.prompt_logprobs
         deltas = choice.advance(output, self.usage)
-        self._meter.made(deltas[-1].index, len(deltas[-1].tokens))
-        if deltas[-1].finish:
+        last = deltas[-1]
+        self._meter.made(last.index, len(last.tokens))
+        if last.finish:
             if not choice.prompt.checks:
-                self._meter.ended(deltas[-1].index, deltas[-1].finish)
-            self._thought[deltas[-1].index] = choices.pop(output.choice).reasoning_tokens
-            if not output.finish:
+                self._meter.ended(last.index, last.finish)
+            self._reasoning_tokens[last.index] = choices.pop(output.choice).reasoning_tokens
+            if not output.finish:  # a stop string has ended it, which the worker cannot know
                 self._link.abort(output.request, output.choice)
             if not choices:
                 del self._open[output.request]

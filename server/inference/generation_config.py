@@ -25,8 +25,15 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 LIMITS = ("max_length", "max_time", "forced_eos_token_id", "num_return_sequences")
 
 # Older versions of transformers wrote their defaults into config.json, where they are no choice of the model's.
-_OLD_DEFAULTS = {"do_sample": False, "top_k": 50, "max_length": 20, "num_return_sequences": 1}
-_OLD_DEFAULTS |= dict.fromkeys(("temperature", "top_p", "repetition_penalty"), 1)
+_OLD_DEFAULTS = {
+    "do_sample": False,
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 1,
+    "repetition_penalty": 1,
+    "max_length": 20,
+    "num_return_sequences": 1,
+}
 _GGUF_PREFIX = "general.sampling."
 _GGUF_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _MOST_BIAS = 1e30  # in place of infinity, which a mask would turn into NaN
@@ -61,7 +68,10 @@ class RuleKeys(BaseModel):
     eta_cutoff: _Share = 0.0
 
     def for_worker(self, vocab_size: int, eos_ids: Collection[int]) -> ModelRules | None:
-        """None if no key bears on the choice of tokens. An id that the model lacks is never drawn anyway."""
+        """These keys as the worker's rules, or None if none bears on the choice of tokens.
+
+        An id that the model lacks is left out, since it is never drawn anyway.
+        """
         if not self.model_dump(exclude_defaults=True, exclude={"stop_strings"}):
             return None
 
@@ -94,26 +104,31 @@ class RuleKeys(BaseModel):
 
 @dataclass(frozen=True)
 class GenerationConfig:
+    """A model's generation settings, as its files give them."""
+
     source: str  # the name of its file
     values: dict[str, Any]  # by transformers' names, where it has one. None is left out.
     ends: list[Any]  # each an id of a token that ends a reply, a list of them, or None
 
 
 def read_generation_config(model: Path) -> GenerationConfig:
-    """`model` is a folder, or a GGUF file."""
+    """Reads the generation settings of a model, which is a folder or a GGUF file."""
     return _read_gguf(model) if is_gguf(model) else _read_folder(model)
 
 
 def _read_folder(folder: Path) -> GenerationConfig:
-    """As in transformers, the settings in config.json count only if there is no generation_config.json."""
+    """Reads generation_config.json. As in transformers, config.json's settings count only if there is no such file."""
     own_file = folder / "generation_config.json"
-    own, config = _read_object(own_file), _read_object(folder / "config.json")
+    own = _read_object(own_file)
+    config = _read_object(folder / "config.json")
     text = config.get("text_config") or {}
     ends = [each.get("eos_token_id") for each in (config, text, own)]
     if own_file.exists():
-        source, values = own_file.name, _without_nulls(own)
+        source = own_file.name
+        values = _without_nulls(own)
     else:
-        source, values = "config.json", _without_nulls(text) | _without_nulls(config)
+        source = "config.json"
+        values = _without_nulls(text) | _without_nulls(config)
         values = {name: value for name, value in values.items() if value != _OLD_DEFAULTS.get(name)}
     if values.get("do_sample") is False:
         values["temperature"] = 0
@@ -137,6 +152,7 @@ def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. It is empty if there is no such file."""
     try:
         content = json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError) as error:

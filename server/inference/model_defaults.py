@@ -21,17 +21,19 @@ API_DEFAULTS: dict[str, float] = asdict(SamplingRules())
 
 @dataclass(frozen=True)
 class ModelDefaults:
+    """What a model's generation settings, and the operator's overrides, mean for each request."""
+
     sampling: dict[str, float]  # a value for each of API_DEFAULTS
     max_tokens: int | None
     sources: dict[str, str]  # where each value came from that is not the API's own
     eos_ids: frozenset[int]
     rules: ModelRules | None = None
     stop: tuple[str, ...] = ()
-    rule_keys: dict[str, Any] = field(default_factory=dict)  # from which the last two were made
+    rule_keys: dict[str, Any] = field(default_factory=dict)  # from which `rules` and `stop` were made
     unused_limits: tuple[str, ...] = ()  # the model's keys among `LIMITS`
 
     def rules_for(self, request: GenerationRequest) -> ModelRules | None:
-        """Without those on which the request has its own say."""
+        """The model's rules, without those on which the request has its own say."""
         rules = self.rules
         if rules and request.min_tokens is not None:
             rules = replace(rules, min_new_tokens=0, min_length=0)
@@ -40,7 +42,9 @@ class ModelDefaults:
         return rules
 
     def log(self) -> None:
-        values = self.sampling | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
+        values = dict(self.sampling)
+        if self.max_tokens:
+            values["max_tokens"] = self.max_tokens
         changed = ", ".join(f"{name} {values.get(name)} from {source}" for name, source in self.sources.items())
         message = f"Sampling defaults: {changed or 'those of the API'}."
         if self.rule_keys:
@@ -60,9 +64,10 @@ class ModelDefaults:
 def read_defaults(
     model: Path, tokenizer_eos: int | list[int] | None, vocab_size: int, override: dict[str, Any], samples: bool = True
 ) -> ModelDefaults:
-    """`model` is a folder, or a GGUF file.
+    """Reads the defaults of a model, which is a folder or a GGUF file, and warns of each value that is ignored.
 
-    Without `samples`, it gives only what its tokens mean: which end a reply, and which are no text to be written.
+    Without `samples`, the model gives only what its tokens mean: which end a reply, and which are no text to be
+    written.
     """
     config = read_generation_config(model)
     own = {name: value for name, value in config.values.items() if samples or name == "suppress_tokens"}
@@ -74,11 +79,7 @@ def read_defaults(
         values |= valid
         sources |= dict.fromkeys(valid, source)
 
-    eos_ids = set()
-    for listed in (tokenizer_eos, *config.ends):
-        for token in listed if isinstance(listed, list) else [listed]:
-            if isinstance(token, int) and 0 <= token < vocab_size:
-                eos_ids.add(token)
+    eos_ids = _known_ids([tokenizer_eos, *config.ends], vocab_size)
     for name, harmless in UNSUPPORTED.items():
         if own.get(name) and own[name] not in harmless:
             _warn(name, own[name], config.source, "Octavo has no such way of decoding", None)
@@ -88,7 +89,7 @@ def read_defaults(
         sampling=values,
         max_tokens=max_tokens or None,
         sources=sources,
-        eos_ids=frozenset(eos_ids),
+        eos_ids=eos_ids,
         rules=keys.for_worker(vocab_size, eos_ids),
         stop=tuple(filter(None, keys.stop_strings)),
         rule_keys=keys.model_dump(exclude_defaults=True),
@@ -96,8 +97,17 @@ def read_defaults(
     )
 
 
+def _known_ids(entries: list[Any], vocab_size: int) -> frozenset[int]:
+    """The token ids that the model has, among entries that are each an id, a list of ids, or anything else."""
+    ids = set()
+    for entry in entries:
+        tokens = entry if isinstance(entry, list) else [entry]
+        ids |= {token for token in tokens if isinstance(token, int) and 0 <= token < vocab_size}
+    return frozenset(ids)
+
+
 def _valid(fields: type[BaseModel], given: dict[str, Any], source: str, in_use: dict[str, Any]) -> dict[str, Any]:
-    """Those of the given values that have a field and fit it. One that does not fit leaves that `in_use` standing."""
+    """Those of the given values that have a field and fit it. For one that does not, a warning names that `in_use`."""
     valid = {}
     for name, value in given.items():
         if name not in fields.model_fields or value is None:

@@ -17,7 +17,9 @@ from server.text.reply_plan import ReplyPlan
 from server.text.tokenizer import Tokenizer
 
 
-class Read(NamedTuple):
+class TokenizedPrompt(NamedTuple):
+    """A prompt's tokens, with what was learnt in making them."""
+
     tokens: list[int]
     plan: ReplyPlan | None  # a conversation's
     is_truncated: bool
@@ -25,6 +27,8 @@ class Read(NamedTuple):
 
 
 class PromptReader:
+    """Renders, tokenizes and truncates prompts for one model."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -34,11 +38,15 @@ class PromptReader:
         max_model_len: int,
     ) -> None:
         """`variables` are the template's, where a request does not set them."""
-        self._tokenizer, self._template, self._variables = tokenizer, template, variables
-        self._model_name, self._max_model_len = model_name, max_model_len
+        self._tokenizer = tokenizer
+        self._template = template
+        self._variables = variables
+        self._model_name = model_name
+        self._max_model_len = max_model_len
         self.infill = find_infill(tokenizer)
 
-    def read(self, prompt: Prompt, request: GenerationRequest, pictures: Mapping[int, Picture]) -> Read:
+    def read(self, prompt: Prompt, request: GenerationRequest, pictures: Mapping[int, Picture]) -> TokenizedPrompt:
+        """Turns one prompt of a request into tokens. `pictures` are its images, by the numbers of their marks."""
         if request.suffix:
             if not self.infill:
                 raise unsupported(
@@ -52,6 +60,11 @@ class PromptReader:
         if isinstance(prompt, str):
             tokens = self._tokenizer.encode(self._bounded(prompt, request), request.add_special_tokens)
             return self._truncated(tokens, None, request)
+        return self._read_conversation(prompt, request, pictures)
+
+    def _read_conversation(
+        self, prompt: Conversation, request: GenerationRequest, pictures: Mapping[int, Picture]
+    ) -> TokenizedPrompt:
         if self._template is None:
             raise ApiError(
                 400,
@@ -66,15 +79,16 @@ class PromptReader:
         _log_passed_over(prompt)
         plan = ReplyPlan(self._template, self._with_variables(prompt), request.output_format)
         rendered, shown = with_image_tokens(plan.rendered, pictures, request.prompt_param)
-        tokens, start = self._template.encode(self._bounded(rendered, request)), self._tokenizer.start_ids
-        read = self._truncated(
-            start + tokens if request.add_special_tokens and tokens[:1] != start else tokens, plan, request
-        )
+        tokens = self._template.encode(self._bounded(rendered, request))
+        if request.add_special_tokens and tokens[:1] != self._tokenizer.start_ids:
+            tokens = self._tokenizer.start_ids + tokens
+        read = self._truncated(tokens, plan, request)
         if shown and read.is_truncated:
             raise unsupported("truncate_prompt_tokens", "Truncating a prompt that holds images")
         return read._replace(pictures=tuple(shown))
 
     def too_long(self, count: str, request: GenerationRequest) -> ApiError:
+        """The error for a prompt of `count` tokens that leaves no room for a reply."""
         message = (
             f"This model's maximum context length is {self._max_model_len} tokens. However, your prompt has {count} "
             "tokens, which leaves no room for a reply. Please shorten it."
@@ -82,12 +96,16 @@ class PromptReader:
         return ApiError(400, message, request.prompt_param, "context_length_exceeded")
 
     def _with_variables(self, conversation: Conversation) -> Conversation:
+        """The conversation with the operator's template variables, except those that its own effort decides."""
         by_effort = ("enable_thinking", "reasoning_effort") if conversation.reasoning_effort else ()
         defaults = {name: value for name, value in self._variables.items() if name not in by_effort}
         return replace(conversation, template_kwargs=defaults | conversation.template_kwargs)
 
     def _bounded(self, text: str, request: GenerationRequest) -> str:
-        """Without what truncation is sure to drop. At least one token too many is left."""
+        """The text without what truncation is sure to drop, which leaves at least one token too many.
+
+        Without truncation, a text that cannot fit is refused.
+        """
         if request.truncation:
             most = self._tokenizer.most_characters(self._kept(request) + 2)
             return text[:most] if request.truncation.keeps_start else text[-most:]
@@ -95,17 +113,19 @@ class PromptReader:
         return text
 
     def _kept(self, request: GenerationRequest) -> int:
+        """How many tokens truncation keeps."""
         assert request.truncation
         room = max(1, self._max_model_len - (request.max_tokens or request.default_max_tokens or 1))
         return min(request.truncation.tokens or room, self._max_model_len)
 
-    def _truncated(self, tokens: list[int], plan: ReplyPlan | None, request: GenerationRequest) -> Read:
+    def _truncated(self, tokens: list[int], plan: ReplyPlan | None, request: GenerationRequest) -> TokenizedPrompt:
+        """The prompt cut to what the request keeps of it. One that loses its start keeps its BOS."""
         if not request.truncation or len(tokens) <= (kept := self._kept(request)):
-            return Read(tokens, plan, False)
+            return TokenizedPrompt(tokens, plan, is_truncated=False)
         if request.truncation.keeps_start:
-            return Read(tokens[:kept], plan, True)
+            return TokenizedPrompt(tokens[:kept], plan, is_truncated=True)
         start = self._tokenizer.start_ids if kept > 1 and tokens[:1] == self._tokenizer.start_ids else []
-        return Read(start + tokens[len(start) - kept :], plan, True)
+        return TokenizedPrompt(start + tokens[len(start) - kept :], plan, is_truncated=True)
 
     def _check_could_fit(self, fewest: int, request: GenerationRequest) -> None:
         if fewest > self._max_model_len:

@@ -13,14 +13,18 @@ _THREADS_FOR_A_KEY = 2  # where there are several, so that one's long texts leav
 
 
 class QueueLimit:
-    """Any key may fill the queue, but a full one refuses only the keys that have their equal share waiting."""
+    """Refuses a request when too many are waiting.
+
+    Any key may fill the queue, but a full one refuses only the keys that have their equal share waiting.
+    """
 
     def __init__(self, settings: Settings, link: WorkerLink) -> None:
         self._most = settings.max_waiting_requests
-        self._share = max(1, self._most // max(1, len(set(settings.api_key))))
+        keys = max(1, len(set(settings.api_key)))
+        self._share = max(1, self._most // keys)
         self._link = link
         self._preparing: Counter[str] = Counter()
-        threads = _THREADS_FOR_A_KEY if len(set(settings.api_key)) > 1 else self._most
+        threads = _THREADS_FOR_A_KEY if keys > 1 else self._most
         self._threads: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
         self._batch_threads: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_THREADS_FOR_A_KEY)

@@ -9,13 +9,18 @@ Prompt = str | list[int] | Conversation
 
 @dataclass(frozen=True)
 class Truncation:
+    """How a prompt that is too long is cut."""
+
     tokens: int | None  # that the prompt may keep; None: as many as leave room for `max_tokens`
     keeps_start: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
-    """Each value is within its range. What depends on the model or on a setting has not been checked yet."""
+    """A request for generation, whichever protocol brought it.
+
+    Each value is within its range. What depends on the model or on a setting has not been checked yet.
+    """
 
     model: str | None
     prompts: list[Prompt]
@@ -50,6 +55,8 @@ class GenerationRequest:
 
 @dataclass(slots=True)
 class Usage:
+    """The tokens that a request has taken so far."""
+
     prompt_tokens: int
     cached_tokens: int = 0
     completion_tokens: int = 0

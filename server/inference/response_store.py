@@ -13,7 +13,7 @@ ENTRY_BYTES = 400  # a key, two bytes objects and their place in the table
 
 
 class StoredResponse(NamedTuple):
-    """Both are JSON. Each entry stands alone, so that losing a response never breaks a later one."""
+    """A response with its whole history, both as JSON. It stands alone, so losing one never breaks a later one."""
 
     response: bytes
     history: bytes  # every item up to and including the response's output
@@ -24,6 +24,8 @@ class StoredResponse(NamedTuple):
 
 
 class ResponseStores:
+    """A store for each key, all within one bound on their bytes."""
+
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
         self._stores: dict[str, ResponseStore] = {}
@@ -48,7 +50,7 @@ class ResponseStore:
         return work(self)
 
     def put(self, response_id: str, entry: StoredResponse) -> bool:
-        """Whether it was kept. One that would itself have to go pushes nothing out."""
+        """Stores a response, and returns whether it was kept. One that would itself have to go pushes nothing out."""
         others = [store for store in self._sharers if store is not self]
         if entry.size + sum(min(store._bytes, entry.size) for store in others) > self._most_bytes:
             return False
@@ -59,6 +61,7 @@ class ResponseStore:
         return True
 
     def get(self, response_id: str, param: str | None = None) -> StoredResponse:
+        """A stored response, or a 404 that names `param`."""
         if response_id not in self._entries:
             raise self._missing(response_id, param)
         self._entries.move_to_end(response_id)
@@ -69,11 +72,11 @@ class ResponseStore:
         return self.get(response_id).response
 
     def delete(self, response_id: str) -> None:
-        self.get(response_id)
+        self.get(response_id)  # raises if there is none
         self._set(response_id, None)
 
     def _set(self, response_id: str, entry: StoredResponse | None) -> None:
-        """Every change goes through here."""
+        """Stores an entry, or with None removes one. Every change goes through here, to keep the count of bytes."""
         if old := self._entries.pop(response_id, None):
             self._bytes -= old.size
         if entry:

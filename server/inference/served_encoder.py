@@ -15,11 +15,18 @@ _CHARACTERS_PER_TOKEN = 128
 
 
 class ServedEncoder:
+    """The base of the front end's side of an embedding or reranking model."""
+
     def __init__(
         self, names: list[str], spec: EncoderSpec, tokenizer: Tokenizer, link: WorkerLink, queue: QueueLimit
     ) -> None:
-        self.model_names, self.model_name, self.max_tokens, self.tokenizer = names, names[0], spec.max_tokens, tokenizer
-        self._spec, self._link, self._queue = spec, link, queue
+        self.model_names = names
+        self.model_name = names[0]
+        self.max_tokens = spec.max_tokens
+        self.tokenizer = tokenizer
+        self._spec = spec
+        self._link = link
+        self._queue = queue
         self._most_characters = spec.max_tokens * _CHARACTERS_PER_TOKEN
 
     def _check_model(self, name: str | None) -> None:
@@ -30,12 +37,14 @@ class ServedEncoder:
             raise ApiError(404, message, "model", "model_not_found")
 
     def _check_known(self, ids: list[int], param: str) -> None:
+        """Refuses a token that the tokenizer has but the model's weights lack."""
         if max(ids, default=0) >= self._spec.vocab_size:
             raise ApiError(400, f"The input spells a token that the {self._spec.role} model has no weights for.", param)
 
     async def _encode_all(
         self, inputs: list[list[int]], unpooled: int, caller: Caller, seconds: list[int] | None = None
     ) -> NDArray[np.float32]:
+        """Has the worker encode the inputs, and returns a row for each."""
         data = await self._link.embed(inputs, unpooled, caller, self._spec.role, seconds)
         vectors = np.frombuffer(data, np.float32).reshape(len(inputs), -1)
         if not np.isfinite(vectors).all():

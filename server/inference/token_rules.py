@@ -14,10 +14,15 @@ _TAIL_TOKENS = 64  # of a plain prompt, in which to look for the tag that opens 
 
 
 def bad_word_tokens(tokenizer: Tokenizer, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
-    """Each as it starts a text, and after a space."""
-    spellings = {space + word.lstrip() for word in words for space in ("", " ") if word.strip()} | set(words)
-    runs = tuple(sorted(filter(None, {tuple(tokenizer.encode(each, False)) for each in spellings})))
-    if (count := sum(map(len, runs))) > _MOST_BAD_TOKENS:
+    """The runs of tokens that spell the bad words, each both as it starts a text and after a space."""
+    spellings = set(words)
+    for word in words:
+        if word.strip():
+            spellings |= {word.lstrip(), f" {word.lstrip()}"}
+    encoded = {tuple(tokenizer.encode(spelling, add_special_tokens=False)) for spelling in spellings}
+    runs = tuple(sorted(run for run in encoded if run))
+    count = sum(map(len, runs))
+    if count > _MOST_BAD_TOKENS:
         raise ApiError(400, f"'bad_words' makes {count} tokens, and may make at most {_MOST_BAD_TOKENS}.", "bad_words")
     return runs
 
@@ -29,16 +34,18 @@ def thinking_budget(
     prompt: list[int],
     request: GenerationRequest,
 ) -> ThinkingBudget | None:
-    """None where the model cannot think, or has no limit."""
+    """The worker's rule that ends a reply's thinking. None where the model cannot think, or has no limit."""
     layout = plan.layout if plan else template and template.layout
-    if request.thinking_budget is None or not (layout and (thinking := layout.thinking)):
+    if request.thinking_budget is None or not layout or not layout.thinking:
         return None
+    thinking = layout.thinking
     if not plan:
         tail = b"".join(map(tokenizer.token_bytes, prompt[-_TAIL_TOKENS:])).decode(errors="replace")
         thinking = replace(thinking, opened=tail.rstrip().endswith(thinking.opener))
-    words = tokenizer.encode(request.thinking_budget_message, False)
+    words = tokenizer.encode(request.thinking_budget_message, add_special_tokens=False)
     closing = [token for token in words if token not in tokenizer.added]  # the caller's text holds no control token
-    closing += tokenizer.encode(thinking.closer if layout.has_headers else f"\n{thinking.closer}", False)
+    closer = thinking.closer if layout.has_headers else f"\n{thinking.closer}"
+    closing += tokenizer.encode(closer, add_special_tokens=False)
     return ThinkingBudget(
         tokens=request.thinking_budget,
         closing=tuple(closing),

@@ -10,6 +10,8 @@ Status = Literal["validating", "in_progress", "finalizing", "cancelling", Ending
 
 
 class LineError(Struct):
+    """What is wrong with a line of a batch's input file, or with the whole batch."""
+
     code: str
     message: str
     line: int | None = None
@@ -54,6 +56,8 @@ class BatchUsage(Struct):
 
 
 class BatchJob(Struct, tag_field="object", tag="batch"):
+    """A file of requests that the server works through in the background."""
+
     id: str
     endpoint: BatchEndpoint
     input_file_id: str
@@ -80,5 +84,6 @@ class BatchJob(Struct, tag_field="object", tag="batch"):
         return self.status in ("completed", "failed", "expired", "cancelled")
 
     def enter(self, status: Status, now: float) -> None:
+        """Moves to a status, and notes the time in that status's field."""
         self.status = status
         setattr(self, f"{status}_at", int(now))

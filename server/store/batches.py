@@ -21,10 +21,17 @@ _MOST_OPEN = 1000  # for one key
 _PIECE_BYTES = 1 << 20  # of results that are read at once
 _OPENING_BYTES = 2 * LEAST_FILE_BYTES + 1024  # for its two files, and for what its record gains
 _RECORDS_PART = 4  # batches' own records get one part in so many of the quota
-_PAGE_BYTES, _LEAST_CELL_BYTES, _ROW_BYTES, _INDEX_BYTES = 4096, 512, 64, 96  # of SQLite
+
+# How SQLite lays a row out.
+_PAGE_BYTES = 4096
+_LEAST_CELL_BYTES = 512
+_ROW_BYTES = 64
+_INDEX_BYTES = 96
 
 
 class LineResult(NamedTuple):
+    """What came of one line of a batch's input file."""
+
     number: int
     failed: bool
     line: bytes  # of the output file or the error file
@@ -39,20 +46,29 @@ class Written(NamedTuple):
     error_bytes: int
 
 
+class _Row(NamedTuple):
+    place: int  # in the order of creation
+    batch: BatchJob
+
+
 class BatchRecords:
+    """The records of all keys' batches."""
+
     def __init__(self, records: Records, files: Files) -> None:
-        self._records, self._files = records, files
+        self._records = records
+        self._files = files
 
     def unended(self) -> list[tuple[str, str]]:
-        """The owner and the id of each, the oldest first."""
+        """The owner and the id of each batch that has not ended, the oldest first."""
         query = "SELECT owner, id FROM batches WHERE NOT ended ORDER BY place"
         return self._records.read_now(lambda connection: connection.execute(query).fetchall())
 
     async def create(self, owner: str, batch: BatchJob, output_seconds: int | None) -> None:
+        """Records a new batch, or refuses it. Its result files will expire after `output_seconds`, if that is given."""
+
         def insert(connection: sqlite3.Connection) -> None:
-            if (
-                purpose := self._files.find(connection, owner, batch.input_file_id, "input_file_id").purpose
-            ) != "batch":
+            purpose = self._files.find(connection, owner, batch.input_file_id, "input_file_id").purpose
+            if purpose != "batch":
                 raise ApiError(400, f"The input file's purpose is {purpose!r}, and must be 'batch'.", "input_file_id")
             [count] = connection.execute(
                 "SELECT count(*) FROM batches WHERE NOT ended AND owner = ?", [owner]
@@ -70,17 +86,16 @@ class BatchRecords:
         await self._records.write(insert)
 
     async def get(self, owner: str, batch_id: str) -> BatchJob:
-        return await self._records.read(lambda connection: _find(connection, owner, batch_id)[1])
+        return await self._records.read(lambda connection: _find(connection, owner, batch_id).batch)
 
     async def page(self, owner: str, after: str | None, limit: int) -> list[BatchJob]:
-        """The newest first."""
+        """A page of a key's batches, the newest first."""
 
         def select(connection: sqlite3.Connection) -> list[BatchJob]:
-            before = 2**62 if after is None else _find(connection, owner, after, "after")[0]
+            before = 2**62 if after is None else _find(connection, owner, after, "after").place
             query = "SELECT batch FROM batches WHERE owner = ? AND place < ? ORDER BY place DESC LIMIT ?"
-            return [
-                msgspec.json.decode(row[0], type=BatchJob) for row in connection.execute(query, (owner, before, limit))
-            ]
+            rows = connection.execute(query, (owner, before, limit))
+            return [msgspec.json.decode(encoded, type=BatchJob) for [encoded] in rows]
 
         return await self._records.read(select)
 
@@ -92,13 +107,16 @@ class BatchRecord:
     """One batch, with the results that are not yet in its files."""
 
     def __init__(self, records: Records, files: Files, owner: str, batch_id: str) -> None:
-        self._records, self._files = records, files
-        self.owner, self.id = owner, batch_id
+        self._records = records
+        self._files = files
+        self.owner = owner
+        self.id = batch_id
 
     async def get(self) -> BatchJob:
-        return await self._records.read(lambda connection: _find(connection, self.owner, self.id)[1])
+        return await self._records.read(lambda connection: _find(connection, self.owner, self.id).batch)
 
     async def change(self, edit: Callable[[BatchJob], object]) -> BatchJob:
+        """Applies `edit` to the batch in one transaction, and returns the batch as it then is."""
         return await self._records.write(lambda connection: self._change(connection, edit))
 
     async def begin(self, requests: int, reserved_bytes: int) -> bool:
@@ -148,10 +166,13 @@ class BatchRecord:
         def select(connection: sqlite3.Connection) -> list[LineResult]:
             query = "SELECT line, failed, result FROM batch_results WHERE batch = ? AND line < ? ORDER BY line"
             cursor = connection.execute(query, (self.id, before))
-            results, size = [], 0
-            while size < _PIECE_BYTES and (row := cursor.fetchone()):
-                results.append(LineResult(row[0], bool(row[1]), row[2], BatchUsage()))
-                size += len(row[2])
+            results = []
+            size = 0
+            for number, failed, line in cursor:
+                results.append(LineResult(number, bool(failed), line, BatchUsage()))
+                size += len(line)
+                if size >= _PIECE_BYTES:
+                    break
             cursor.close()
             return results
 
@@ -169,7 +190,7 @@ class BatchRecord:
         def note(connection: sqlite3.Connection) -> None:
             connection.execute("DELETE FROM batch_results WHERE batch = ? AND line <= ?", (self.id, written.line))
             statement = "UPDATE batches SET written_line = ?, output_bytes = ?, error_bytes = ? WHERE id = ?"
-            connection.execute(statement, (*written, self.id))
+            connection.execute(statement, (written.line, written.output_bytes, written.error_bytes, self.id))
             self._change(connection, count)
 
         await self._records.write(note, synced=False)
@@ -182,12 +203,14 @@ class BatchRecord:
             output_id = self._insert_file(connection, "output", written.output_bytes)
             error_id = self._insert_file(connection, "error", written.error_bytes)
             connection.execute("UPDATE batches SET held_bytes = 0 WHERE id = ?", [self.id])
-            kept, room = errors.copy(), self._files.room_in(connection, self.owner)
+            room = self._files.room_in(connection, self.owner)
+            kept = errors.copy()
             while len(kept) > 1 and len(msgspec.json.encode(kept)) > room:
                 kept.pop()
 
             def conclude(batch: BatchJob) -> None:
-                batch.output_file_id, batch.error_file_id = output_id, error_id
+                batch.output_file_id = output_id
+                batch.error_file_id = error_id
                 batch.errors = LineErrors(kept) if kept else UNSET
                 edit(batch)
 
@@ -196,7 +219,7 @@ class BatchRecord:
         return await self._records.write(end)
 
     def _hold(self, connection: sqlite3.Connection, size: int) -> bool:
-        """Takes further room in the quota, if there is so much."""
+        """Takes further room in the quota. False if there is not so much."""
         if size > max(0, self._files.room_in(connection, self.owner)):
             return False
         connection.execute("UPDATE batches SET held_bytes = held_bytes + ? WHERE id = ?", (size, self.id))
@@ -204,7 +227,8 @@ class BatchRecord:
 
     def _written(self, connection: sqlite3.Connection) -> Written:
         query = "SELECT written_line, output_bytes, error_bytes FROM batches WHERE id = ?"
-        return Written(*connection.execute(query, [self.id]).fetchone())
+        line, output_bytes, error_bytes = connection.execute(query, [self.id]).fetchone()
+        return Written(line, output_bytes, error_bytes)
 
     def _insert_file(self, connection: sqlite3.Connection, kind: ResultKind, size: int) -> str | UnsetType:
         """Records one of its files, unless that is empty, and gives the file's id."""
@@ -219,20 +243,21 @@ class BatchRecord:
         return file.id
 
     def _change(self, connection: sqlite3.Connection, edit: Callable[[BatchJob], object]) -> BatchJob:
-        _, batch = _find(connection, self.owner, self.id)
+        batch = _find(connection, self.owner, self.id).batch
         edit(batch)
         row = batch.ended, msgspec.json.encode(batch), self.id
         connection.execute("UPDATE batches SET ended = ?, batch = ? WHERE id = ?", row)
         return batch
 
 
-def _find(connection: sqlite3.Connection, owner: str, batch_id: str, param: str | None = None) -> tuple[int, BatchJob]:
+def _find(connection: sqlite3.Connection, owner: str, batch_id: str, param: str | None = None) -> _Row:
     row = connection.execute(
         "SELECT place, batch FROM batches WHERE id = ? AND owner = ?", (batch_id, owner)
     ).fetchone()
     if row is None:
         raise ApiError(404, f"Batch {batch_id[:100]!r} was not found.", param, "batch_not_found")
-    return row[0], msgspec.json.decode(row[1], type=BatchJob)
+    place, encoded = row
+    return _Row(place, msgspec.json.decode(encoded, type=BatchJob))
 
 
 def _forget_oldest(connection: sqlite3.Connection, owner: str, most_bytes: int) -> None:
@@ -249,4 +274,5 @@ def _bytes_on_disk(result: bytes) -> int:
     pages, rest = divmod(len(result) + _ROW_BYTES, _PAGE_BYTES)
     if pages:
         rest = max(rest, _LEAST_CELL_BYTES)
-    return pages * _PAGE_BYTES + _PAGE_BYTES // (_PAGE_BYTES // rest) + _INDEX_BYTES
+    rows_in_a_page = _PAGE_BYTES // rest
+    return pages * _PAGE_BYTES + _PAGE_BYTES // rows_in_a_page + _INDEX_BYTES

@@ -22,7 +22,7 @@ LEAST_FILE_BYTES = 4096  # that a file counts for, here and in the schema's trig
 _ID = re.compile(r"file-[0-9a-f]{32}")
 _COLUMNS = "id, filename, purpose, bytes, created_at, expires_at"
 _VISIBLE = "owner = :owner AND (expires_at IS NULL OR expires_at > :now)"
-_REMEMBERED_SECONDS = 3600
+_REMEMBERED_SECONDS = 3600  # for which a deleted file's id still serves as a page's `after`
 
 ResultKind = Literal["output", "error"]
 
@@ -41,8 +41,11 @@ class Draft:
     """A file that is being written. It is nobody's until its record is inserted."""
 
     def __init__(self, file_id: str, owner: str, handle: BinaryIO, incoming: Counter[str]) -> None:
-        self.id, self.owner, self.bytes = file_id, owner, 0
-        self._handle, self._incoming = handle, incoming
+        self.id = file_id
+        self.owner = owner
+        self.bytes = 0
+        self._handle = handle
+        self._incoming = incoming
 
     async def write(self, data: bytes | bytearray) -> None:
         self.bytes += len(data)
@@ -50,6 +53,7 @@ class Draft:
         await in_thread(self._handle.write, data)
 
     async def finish(self, filename: str, purpose: str, seconds: int | None) -> File:
+        """Waits until the disk has the bytes, and describes the file. It expires after `seconds`, if that is given."""
         await in_thread(self._sync)
         now = int(time.time())
         return File(self.id, filename, purpose, self.bytes, now, now + seconds if seconds else UNSET)
@@ -61,14 +65,24 @@ class Draft:
 
 
 class Files:
-    """To delete a file is to let it expire now. Its bytes stay, and count, for as long as a batch needs them."""
+    """All keys' files, each key's within a quota.
+
+    To delete a file is to let it expire now. Its bytes stay, and count, for as long as a batch needs them.
+    """
 
     def __init__(self, folder: Path, records: Records, quota: int) -> None:
-        self._folder, self._records, self.quota = folder, records, quota
+        self._folder = folder
+        self._records = records
+        self.quota = quota
         self._incoming = Counter[str]()  # the bytes of each owner's drafts
         known = records.read_now(_known_ids)
-        for path in folder.glob("*") if records.writable else ():
-            if _ID.fullmatch(path.name) and path.name not in known:  # the draft of a server that was killed
+        if records.writable:
+            self._delete_stale_drafts(known)
+
+    def _delete_stale_drafts(self, known: set[str]) -> None:
+        """Deletes the files without a record, which a server that was killed has left."""
+        for path in self._folder.glob("*"):
+            if _ID.fullmatch(path.name) and path.name not in known:
                 with contextlib.suppress(OSError):
                     path.unlink()
 
@@ -77,19 +91,24 @@ class Files:
 
     @contextlib.asynccontextmanager
     async def draft(self, owner: str) -> AsyncIterator[Draft]:
-        """Afterwards it is deleted, unless it has a record."""
-        path, draft = self.path(f"file-{uuid.uuid4().hex}"), None
+        """Opens a new file for writing. Afterwards it is deleted, unless `keep` has given it a record."""
+        path = self.path(f"file-{uuid.uuid4().hex}")
+        draft = None
         try:
             with await in_thread(self._create, path) as handle:
-                yield (draft := Draft(path.name, owner, handle, self._incoming))
+                draft = Draft(path.name, owner, handle, self._incoming)
+                yield draft
         except OSError as error:
             raise DiskError(error) from None
         finally:
-            self._incoming[owner] -= draft.bytes if draft else 0
+            if draft:
+                self._incoming[owner] -= draft.bytes
             with contextlib.suppress(OSError, DiskError):
                 await self._records.read(lambda connection: self._unlink_unless_recorded(connection, path))
 
     async def keep(self, draft: Draft, file: File) -> None:
+        """Records a finished draft as its owner's file, or refuses it for the quota."""
+
         def insert(connection: sqlite3.Connection) -> None:
             self.check_room(self.room_in(connection, draft.owner) - max(LEAST_FILE_BYTES, file.bytes))
             insert_file(connection, draft.owner, file)
@@ -112,17 +131,20 @@ class Files:
         await in_thread(write)
 
     async def room(self, owner: str) -> int:
-        """What its files and batches leave of the quota."""
+        """The bytes that a key's files and batches leave of its quota."""
         return await self._records.read(lambda connection: self.room_in(connection, owner))
 
     def room_in(self, connection: sqlite3.Connection, owner: str) -> int:
+        """As `room`, for work that already has the connection."""
         query = "SELECT total(file_bytes + record_bytes) FROM file_store WHERE owner = ?"
         return self.quota - int(connection.execute(query, [owner]).fetchone()[0])
 
     def incoming(self, owner: str) -> int:
+        """The bytes of a key's uploads that are under way."""
         return self._incoming[owner]
 
     def check_room(self, left: int) -> None:
+        """Refuses a change that would leave less than nothing of the quota."""
         if left < 0:
             message = (
                 f"This key's files and batches would take more than {format_size(self.quota)} (file-store-bytes). "
@@ -134,19 +156,24 @@ class Files:
         return await self._records.read(lambda connection: self.find(connection, owner, file_id, param))
 
     def find(self, connection: sqlite3.Connection, owner: str, file_id: str, param: str | None = None) -> File:
+        """As `get`, for work that already has the connection."""
         given = {"owner": owner, "now": time.time(), "id": file_id}
         if row := connection.execute(f"SELECT {_COLUMNS} FROM files WHERE id = :id AND {_VISIBLE}", given).fetchone():
             return _file(row)
         raise _missing(file_id, param)
 
     async def page(self, owner: str, purpose: str | None, after: str | None, rising: bool, limit: int) -> list[File]:
+        """A page of a key's files, the oldest first if `rising`."""
+
         def select(connection: sqlite3.Connection) -> list[File]:
             given = {"owner": owner, "now": time.time(), "purpose": purpose, "id": after, "limit": limit, "place": None}
             if after is not None:  # a client that deletes as it pages names a file that has just gone
-                places = (
-                    f"SELECT place FROM {t} WHERE id = :id AND owner = :owner" for t in ("files", "deleted_files")
+                place_of_file = (
+                    "SELECT place FROM files WHERE id = :id AND owner = :owner "
+                    "UNION SELECT place FROM deleted_files WHERE id = :id AND owner = :owner"
                 )
-                if not (row := connection.execute(" UNION ".join(places), given).fetchone()):
+                row = connection.execute(place_of_file, given).fetchone()
+                if not row:
                     raise _missing(after, "after")
                 given["place"] = row[0]
             beyond, order = (">", "ASC") if rising else ("<", "DESC")
@@ -169,7 +196,8 @@ class Files:
 
     async def sweep(self) -> None:
         """Removes the files that have expired, and that no batch needs."""
-        needed, now = "SELECT input_file FROM batches WHERE NOT ended", int(time.time())
+        now = int(time.time())
+        needed = "SELECT input_file FROM batches WHERE NOT ended"
         due = f"FROM files WHERE expires_at <= :now AND id NOT IN ({needed})"
 
         def remove(connection: sqlite3.Connection) -> None:
@@ -201,6 +229,7 @@ def result_file_id(batch_id: str, kind: ResultKind) -> str:
 
 
 def _known_ids(connection: sqlite3.Connection) -> set[str]:
+    """The ids of the recorded files, and of those that running batches are writing."""
     known = {file_id for [file_id] in connection.execute("SELECT id FROM files")}
     for [batch_id] in connection.execute("SELECT id FROM batches WHERE NOT ended"):
         known |= {result_file_id(batch_id, "output"), result_file_id(batch_id, "error")}
@@ -208,6 +237,7 @@ def _known_ids(connection: sqlite3.Connection) -> set[str]:
 
 
 def _private(name: str, flags: int) -> int:
+    """An opener for `open` that creates a file which only its owner can read."""
     return os.open(name, flags, 0o600)
 
 
@@ -220,7 +250,9 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _file(row: tuple[str, str, str, int, int, int | None]) -> File:
-    return File(*row[:5], row[5] or UNSET)
+    """The file in a row of `_COLUMNS`."""
+    file_id, filename, purpose, size, created_at, expires_at = row
+    return File(file_id, filename, purpose, size, created_at, expires_at or UNSET)
 
 
 def _missing(file_id: str, param: str | None) -> ApiError:

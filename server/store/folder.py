@@ -16,6 +16,7 @@ _FULL_OR_READ_ONLY = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 @contextlib.contextmanager
 def open_records(settings: Settings) -> Iterator[Records | None]:
+    """Locks the data folder for this server alone, and opens its records. Gives None without a `data-dir`."""
     with contextlib.ExitStack() as held:
         if settings.data_dir is None:
             yield None
@@ -23,7 +24,8 @@ def open_records(settings: Settings) -> Iterator[Records | None]:
         folder = Path(settings.data_dir)
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            held.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system lifts it, however the process ends
         except BlockingIOError:
             raise StartupError(f"Another server is using the data-dir {folder}. Give each its own.") from None

@@ -12,12 +12,13 @@ import msgspec
 def save_history(connection: sqlite3.Connection, owner: str, history: bytes) -> int:
     """Adds the items of a JSON array, as far as they are not there yet, and returns the row of the last."""
     items = msgspec.json.decode(history, type=list[msgspec.Raw]) or [msgspec.Raw(b"")]  # an empty one has a row too
-    digests, digest = [], owner.encode()
+    digests = []
+    digest = owner.encode()
     for item in items:
         digest = hashlib.sha256(digest + bytes(item)).digest()  # so it stands for the owner and all items up to here
         digests.append(digest)
 
-    shared = len(items)
+    shared = len(items)  # becomes the number of first items that are there already
     last: int | None = None
     while shared:
         if row := connection.execute("SELECT id FROM history_items WHERE digest = ?", [digests[shared - 1]]).fetchone():

@@ -19,6 +19,8 @@ Work = Callable[[sqlite3.Connection], Result]
 
 
 class DiskError(ApiError):
+    """The 507 for a disk that is full or failing. The first one also logs a warning."""
+
     def __init__(self, cause: Exception) -> None:
         reason = (cause.strerror if isinstance(cause, OSError) else None) or str(cause)
         super().__init__(507, f"The server's disk cannot take this: {reason}.", code="data_dir_failing")
@@ -26,8 +28,11 @@ class DiskError(ApiError):
 
 
 class Records:
+    """The database. Its methods take work as a function of the connection, and run that in its one thread."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._thread = path, ThreadPoolExecutor(1, "records")
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, "records")
         self._unwritable: Exception | None = None  # why the database could not be opened for writing
         self._is_unread = False  # an empty database stands in for one that could not even be read
         try:
@@ -40,7 +45,7 @@ class Records:
         return self._unwritable is None
 
     def read_now(self, work: Work[Result]) -> Result:
-        """For the server's start."""
+        """As `read`, but blocks, and a failure stops the server. It is for the server's start."""
         try:
             return self._thread.submit(work, self._connection).result()
         except sqlite3.DatabaseError as error:
@@ -50,7 +55,10 @@ class Records:
         return await self._run(lambda: work(self._connection))
 
     async def write(self, work: Work[Result], synced: bool = True) -> Result:
-        """One transaction. Unless it is `synced`, a loss of power may undo it, though no end of the process can."""
+        """Runs the work as one transaction.
+
+        Unless it is `synced`, a loss of power may undo it, though no end of the process can.
+        """
         return await self._run(lambda: self._transaction(work, synced))
 
     def read_blocking(self, work: Work[Result]) -> Result:
@@ -88,7 +96,7 @@ class Records:
             return work(self._connection)
 
     def _open(self) -> sqlite3.Connection:
-        """On a disk that is full or read-only, what is there can still be read."""
+        """Opens the database for writing or, on a disk that is full or read-only, for reading alone."""
         try:
             connection = self._open_for_writing()
         except (sqlite3.OperationalError, OSError) as error:
@@ -98,15 +106,19 @@ class Records:
         return connection
 
     def _open_for_reading(self, failure: DiskError) -> sqlite3.Connection:
-        """Needs no room on the disk. It takes no locks, since the folder's own lock keeps other servers out."""
+        """Opens the database in a way that needs no room on the disk.
+
+        It takes no locks, since the folder's own lock keeps other servers out.
+        """
         for mode in ("mode=ro&vfs=unix-none", "immutable=1"):  # the first also sees the log, but needs there to be one
             with contextlib.suppress(sqlite3.OperationalError), contextlib.ExitStack() as on_failure:
-                on_failure.callback((connection := self._connect(mode)).close)
+                connection = self._connect(mode)
+                on_failure.callback(connection.close)
                 connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # which keeps the log's index in memory
                 connection.execute("PRAGMA temp_store = MEMORY")
                 version = self._version(connection)
-                if not version:
-                    break
+                if not version:  # it has no tables yet
+                    return _empty_database()
                 if version < len(MIGRATIONS):
                     if version not in READ_ONLY_VIEWS:
                         raise StartupError(
@@ -115,15 +127,14 @@ class Records:
                     connection.executescript(READ_ONLY_VIEWS[version])
                 on_failure.pop_all()
                 return connection
-        else:
-            self._is_unread = os.path.exists(self._path)
-        migrate(connection := sqlite3.connect(":memory:", check_same_thread=False), MIGRATIONS)
-        return connection
+        self._is_unread = os.path.exists(self._path)
+        return _empty_database()
 
     def _open_for_writing(self) -> sqlite3.Connection:
         os.close(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600))  # SQLite's other files take this one's mode
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback((connection := self._connect("mode=rw")).close)
+            connection = self._connect("mode=rw")
+            on_failure.callback(connection.close)
             if not self._version(connection):
                 connection.execute("PRAGMA auto_vacuum = FULL")
             connection.execute("PRAGMA journal_mode = WAL")
@@ -136,7 +147,9 @@ class Records:
         return sqlite3.connect(f"{self._path.as_uri()}?{mode}", uri=True, isolation_level=None, check_same_thread=False)
 
     def _version(self, connection: sqlite3.Connection) -> int:
-        version, [application] = version_of(connection), connection.execute("PRAGMA application_id").fetchone()
+        """The version of the database's format. Raises if it is too new, or if the file is not Octavo's."""
+        version = version_of(connection)
+        [application] = connection.execute("PRAGMA application_id").fetchone()
         if version > len(MIGRATIONS):
             raise StartupError(
                 f"{self._path} is from a newer Octavo: its format is {version}, and this one reads up to "
@@ -145,6 +158,13 @@ class Records:
         if application != APPLICATION_ID and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise StartupError(f"{self._path} is not Octavo's, and has been left as it is. Name another data-dir.")
         return version
+
+
+def _empty_database() -> sqlite3.Connection:
+    """A database in memory with the latest tables, to stand in for one that has none or cannot be read."""
+    connection = sqlite3.connect(":memory:", check_same_thread=False)
+    migrate(connection, MIGRATIONS)
+    return connection
 
 
 def _or_disk_error(work: Callable[[], Result]) -> Result:

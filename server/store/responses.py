@@ -27,7 +27,7 @@ class Accepted(NamedTuple):
 
     id: str
     runs: int  # that were begun
-    is_open: bool
+    is_open: bool  # its caller asked for Open Responses to the letter
     streams: bool
     cancelled: bool
     seed: int | None  # for a request that names none, so that every run gives the same text
@@ -36,13 +36,15 @@ class Accepted(NamedTuple):
 
 
 class _Ended(NamedTuple):
+    """A response that has ended, on its way into the records."""
+
     entry: StoredResponse
     events: bytes = b""  # of one that streamed in the background
     last_events: bytes = b""  # those that tell how it ended, which are kept where there is no room for all
 
 
 class DiskStores(ResponseStores):
-    """The responses of a key that the server no longer has stay in the records until they expire."""
+    """A store in the records for each key. Those of a key that the server no longer has stay until they expire."""
 
     def __init__(self, settings: Settings, records: Records) -> None:
         super().__init__(settings.response_store_bytes)
@@ -79,7 +81,8 @@ class DiskStore(ResponseStore):
 
     def __init__(self, settings: Settings, records: Records, owner: str) -> None:
         super().__init__(settings.response_store_bytes)
-        self._records, self._owner = records, owner
+        self._records = records
+        self._owner = owner
         self._quota = settings.response_disk_bytes
         self._memory_share = settings.response_store_bytes // len(settings.owners)
         self._unwritten: dict[str, _Ended] = {}
@@ -90,7 +93,7 @@ class DiskStore(ResponseStore):
         return await self._in_thread(lambda: work(self))
 
     def put(self, response_id: str, entry: StoredResponse) -> bool:
-        """Whether it was kept."""
+        """Stores a response, and returns whether it was kept."""
 
         def insert(connection: sqlite3.Connection) -> None:
             self._insert(connection, response_id, _Ended(entry))
@@ -122,11 +125,11 @@ class DiskStore(ResponseStore):
         return self._records.read_blocking(lambda connection: bytes(self._find(connection, "response", response_id)[0]))
 
     def delete(self, response_id: str) -> None:
-        """Changes nothing unless the disk takes it."""
+        """Deletes a response. Nothing changes unless the disk takes the deletion."""
 
         def remove(connection: sqlite3.Connection) -> None:
             if response_id not in self._unwritten:
-                self._find(connection, "1", response_id)
+                self._find(connection, "1", response_id)  # raises if there is none
             _delete_row(connection, "responses", self._owner, response_id)
             _delete_row(connection, "background", self._owner, response_id)
 
@@ -142,6 +145,7 @@ class DiskStore(ResponseStore):
         return events
 
     async def flush(self) -> None:
+        """Writes the responses that a failing disk did not take."""
         for response_id in list(self._unwritten):
             await self._in_thread(self._write_unwritten, response_id)
 
@@ -225,6 +229,7 @@ class DiskStore(ResponseStore):
     def _find(
         self, connection: sqlite3.Connection, columns: str, response_id: str, param: str | None = None
     ) -> sqlite3.Row:
+        """These columns of a response's row, or a 404 that names `param`."""
         query = f"SELECT {columns} FROM responses WHERE owner = ? AND id = ? AND expires_at > ?"
         row: sqlite3.Row | None = connection.execute(query, (self._owner, response_id, time.time())).fetchone()
         if row is None:
@@ -232,6 +237,7 @@ class DiskStore(ResponseStore):
         return row
 
     def _room(self, connection: sqlite3.Connection) -> int:
+        """The bytes that are left of the key's quota."""
         query = "SELECT total(bytes) FROM response_bytes WHERE owner = ?"
         return self._quota - int(connection.execute(query, [self._owner]).fetchone()[0])
 

@@ -147,7 +147,11 @@ def version_of(connection: sqlite3.Connection) -> int:
 
 
 def migrate(connection: sqlite3.Connection, migrations: Sequence[str]) -> None:
-    """Each step is one transaction with its version, so a start that is killed leaves the old or the new."""
-    for version, script in list(enumerate(migrations, 1))[version_of(connection) :]:
+    """Brings a database up to the latest version.
+
+    Each step is one transaction with its version, so a start that is killed leaves the old or the new.
+    """
+    current = version_of(connection)
+    for version, script in enumerate(migrations[current:], current + 1):
         marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {version};"
         connection.executescript(f"BEGIN IMMEDIATE; {script}; {marks} COMMIT;")

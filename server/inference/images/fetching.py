@@ -10,7 +10,8 @@ import httpx
 from config.settings import Settings
 from config.version import __version__
 
-_SECONDS, _REDIRECTS = 20, 5
+_SECONDS = 20
+_REDIRECTS = 5
 _USUAL_PORTS = {"http": 80, "https": 443}
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
@@ -24,7 +25,7 @@ def is_inline(url: str) -> bool:
 
 
 def read_inline(url: str) -> bytes:
-    """The file's own first bytes tell its format, and not the URL's media type."""
+    """The file in a data: URL. Its own first bytes tell its format, so the URL's media type is ignored."""
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
         return unquote_to_bytes(payload)
@@ -35,11 +36,17 @@ def read_inline(url: str) -> bytes:
 
 
 class Fetcher:
+    """Downloads images from the hosts that the operator allows."""
+
     def __init__(self, settings: Settings) -> None:
-        self._hosts, self._most_bytes = settings.allowed_media_domains, settings.max_body_bytes
+        self._hosts = settings.allowed_media_domains
+        self._most_bytes = settings.max_body_bytes
 
     async def fetch(self, url: str, taken_bytes: int) -> bytes:
-        """A request's files may together be as large as its body."""
+        """Downloads one file of a request whose others have taken so many bytes.
+
+        Together they may be as large as a body.
+        """
         try:
             target = self._allowed(httpx.URL(url), "its URL")
             headers = {"user-agent": f"octavo/{__version__}", "accept": "image/*", "accept-encoding": "identity"}
@@ -62,6 +69,7 @@ class Fetcher:
         raise ImageError(f"it is redirected more than {_REDIRECTS} times")
 
     def _allowed(self, url: httpx.URL, subject: str) -> httpx.URL:
+        """Returns the URL, or raises if it may not be fetched. `subject` opens the error's clause."""
         if url.scheme not in _USUAL_PORTS:
             raise ImageError(f"{subject} is none of data:, http: and https:")
         if not self._hosts:
