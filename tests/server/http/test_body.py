@@ -119,6 +119,11 @@ def test_legacy_functions_are_refused_by_name_but_fields_that_change_nothing_pas
     assert request_of(ChatBody, messages=HELLO, min_tokens=0).min_tokens == 0  # which overrides the model's own
 
 
+def test_a_minimum_of_zero_tokens_is_kept_since_it_outranks_the_models_own():
+    assert request_of(ChatBody, messages=HELLO, min_tokens=0).min_tokens == 0
+    assert request_of(ChatBody, messages=HELLO).min_tokens is None
+
+
 @pytest.mark.parametrize(
     ("given", "prompts"),
     [("a", ["a"]), (["a", "b"], ["a", "b"]), ([1, 2], [[1, 2]]), ([[1], [2, 3]], [[1], [2, 3]])],
