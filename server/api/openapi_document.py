@@ -17,8 +17,8 @@ from server.http.keys import is_public
 
 Route = TypeVar("Route", bound=Callable[..., Any])
 
-READING = (400, 404, 408, 413, 429)
-RUNNING = (*READING, 500, 503)
+READING = (400, 404, 408, 413, 429)  # the errors of a route that reads a body
+RUNNING = (*READING, 500, 503)  # and of one that also runs the model
 OPERATIONS: dict[str, "Operation"] = {}  # by the name of the route's function
 _SECURITY = {
     "bearer": {"type": "http", "scheme": "bearer"},
@@ -53,12 +53,15 @@ class Operation:
 
 
 def describe(document: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """Adds to FastAPI's document each route's body, replies, errors and security, and the schemas of them all."""
     for path, methods in document["paths"].items():
         for entry in methods.values():
             operation = OPERATIONS[entry["operationId"]]
             refusals = {403} if is_public(path, settings) else {401, 403}
-            if 401 in refusals:  # the empty requirement says that a caller may do without
-                entry["security"] = [{name: []} for name in _SECURITY] + ([] if settings.api_key else [{}])
+            if 401 in refusals:
+                entry["security"] = [{name: []} for name in _SECURITY]
+                if not settings.api_key:
+                    entry["security"].append({})  # the empty requirement says that a caller may do without
             if operation.body:
                 entry["requestBody"] = {
                     "required": True,
@@ -81,18 +84,28 @@ def describe(document: dict[str, Any], settings: Settings) -> dict[str, Any]:
 
 
 def _reply_schemas() -> dict[str, Any]:
-    unions = {event: _kinds(event) for op in OPERATIONS.values() for event in op.events if event.__subclasses__()}
-    used = [
-        shape
-        for op in OPERATIONS.values()
-        for shape in (op.reply, op.error, *op.events)
-        if shape not in (*unions, bytes)
-    ]
-    _, schemas = schema_components(sum(unions.values(), used), ref_template=_REFERENCE.format(model="{name}"))
-    for schema in schemas.values():  # a default is always written, so only a field that may be UNSET is optional
-        schema["required"] += [name for name, field in schema["properties"].items() if field.pop("default", ...) != ...]
+    """The schemas of all replies, events and errors, by name."""
+    unions: dict[type, list[type]] = {}  # each base class of events, with the kinds that it stands for
+    shapes: list[type] = []
+    for operation in OPERATIONS.values():
+        unions |= {event: _kinds(event) for event in operation.events if event.__subclasses__()}
+        shapes += [operation.reply, operation.error, *operation.events]
+    shapes = [shape for shape in shapes if shape not in unions and shape is not bytes]
+    for kinds in unions.values():
+        shapes += kinds
+    _, schemas = schema_components(shapes, ref_template=_REFERENCE.format(model="{name}"))
+    for schema in schemas.values():
+        _require_defaults(schema)
     schemas = _with_published_names(schemas)
     return schemas | {union.__name__: {"anyOf": [*map(_reference, kinds)]} for union, kinds in unions.items()}
+
+
+def _require_defaults(schema: dict[str, Any]) -> None:
+    """Marks the fields with a default as required. A reply always holds them, and lacks only those that are UNSET."""
+    for name, field in schema["properties"].items():
+        if "default" in field:
+            del field["default"]
+            schema["required"].append(name)
 
 
 def _with_published_names(schemas: dict[str, Any]) -> dict[str, Any]:
@@ -104,7 +117,11 @@ def _with_published_names(schemas: dict[str, Any]) -> dict[str, Any]:
 
 
 def _kinds(shape: type[object]) -> list[type]:
-    return [kind for subclass in shape.__subclasses__() for kind in _kinds(subclass)] or [shape]
+    """The classes without subclasses that descend from this one, or else itself."""
+    subclasses = shape.__subclasses__()
+    if not subclasses:
+        return [shape]
+    return [kind for subclass in subclasses for kind in _kinds(subclass)]
 
 
 def _reference(shape: type) -> dict[str, str]:

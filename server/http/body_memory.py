@@ -6,13 +6,14 @@ from typing import Any
 
 from server.errors import ApiError
 
-FULL_BODIES = 8
+FULL_BODIES = 8  # of the largest size, that there is room for
 
 
 class BodyMemory:
-    """Bytes count as they arrive, so a length that is only declared takes nothing from others.
+    """Counts the bytes of the large bodies that the server holds, and refuses one that there is no room for.
 
-    They count until the request's task ends, since what was parsed from them lives as long.
+    Bytes count as they arrive, so a length that is only declared takes nothing from others. They count until the
+    request's task ends, since what was parsed from them lives as long.
     """
 
     def __init__(self) -> None:
@@ -26,7 +27,8 @@ class BodyMemory:
         if task not in self._by_task:
             self._by_task[task] = 0
             task.add_done_callback(lambda done: self._by_owner.subtract({owner: self._by_task.pop(done)}))
-        more, most = size - self._by_task[task], FULL_BODIES * largest
+        more = size - self._by_task[task]
+        most = FULL_BODIES * largest
         if more > 0 and self._by_owner.total() + more > most and self._by_owner[owner] + more > largest:
             # Given back at once, or every body that is arriving would be refused along with this one.
             self._by_owner[owner] -= self._by_task[task]

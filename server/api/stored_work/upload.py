@@ -19,6 +19,8 @@ _WRITE_BYTES = 1 << 20
 
 @dataclass
 class Form:
+    """What has been read of a multipart form so far."""
+
     fields: dict[str, str] = field(default_factory=dict)
     filename: str | None = None  # once the file has begun
     content: bytearray = field(default_factory=bytearray)  # of the file, and not yet written
@@ -28,6 +30,7 @@ class Form:
     _value: bytearray = field(default_factory=bytearray)
 
     def parser(self, boundary: bytes) -> MultipartParser:
+        """A parser that fills this form in as it is given the body."""
         return MultipartParser(
             boundary,
             {
@@ -37,18 +40,20 @@ class Form:
                 "on_headers_finished": self._begin_part,
                 "on_part_data": lambda data, start, end: self._target.extend(data[start:end]),
                 "on_part_end": self._end_part,
-                "on_end": lambda: setattr(self, "complete", True),
+                "on_end": self._end_form,
             },
         )
 
     @property
     def _target(self) -> bytearray:
+        """Where the data of the current part goes."""
         return self.content if self._disposition.get(b"name") == b"file" else self._value
 
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":
-            self._disposition = parse_options_header(bytes(self._value))[1]
-        self._header, self._value = bytearray(), bytearray()
+            _, self._disposition = parse_options_header(bytes(self._value))
+        self._header = bytearray()
+        self._value = bytearray()
 
     def _begin_part(self) -> None:
         if self._target is self.content:
@@ -60,12 +65,17 @@ class Form:
         if self._target is self._value:
             name = self._disposition.get(b"name", b"").decode(errors="replace")
             self.fields[name] = self._value.decode(errors="replace")
-        self._disposition, self._value = {}, bytearray()
+        self._disposition = {}
+        self._value = bytearray()
+
+    def _end_form(self) -> None:
+        self.complete = True
 
 
 def declared_bytes(request: Request) -> int:
     """The least that the file can hold, by the request's length. One that is too large is refused here."""
-    _check_size(least := max(0, int(request.headers.get("content-length", 0)) - _MOST_OTHER_BYTES))
+    least = max(0, int(request.headers.get("content-length", 0)) - _MOST_OTHER_BYTES)
+    _check_size(least)
     return least
 
 
@@ -76,14 +86,17 @@ async def receive_upload(
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
         raise ApiError(400, "An upload is multipart/form-data, as in: curl -F purpose=batch -F file=@requests.jsonl")
-    form, received = Form(), 0
+    form = Form()
+    received_bytes = 0
     try:
         parser = form.parser(options[b"boundary"])
         async with asyncio.timeout(seconds):
             async for chunk in request.stream():
                 parser.write(chunk)
-                _check_size(size := draft.bytes + len(form.content))
-                if (received := received + len(chunk)) - size > _MOST_OTHER_BYTES:
+                received_bytes += len(chunk)
+                file_bytes = draft.bytes + len(form.content)
+                _check_size(file_bytes)
+                if received_bytes - file_bytes > _MOST_OTHER_BYTES:
                     raise ApiError(400, f"Beside its 'file', an upload may hold at most {_MOST_OTHER_BYTES} bytes.")
                 if len(form.content) >= _WRITE_BYTES or form.complete:
                     await check_room(len(form.content))
