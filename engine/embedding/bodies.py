@@ -106,7 +106,7 @@ class BertBody:
         self._first_norm = self._load_norm("embeddings", hidden)
         self._layers = [self._load_layer(f"encoder.layer.{index}", spec) for index in range(bert.layers)]
         is_16_bit = self._tensor(_TABLE, spec.vocab_size, hidden).itemsize == 2
-        dtype = torch.bfloat16 if is_16_bit and backend.word_attention and head_size % 16 == 0 else torch.float32
+        dtype = torch.bfloat16 if is_16_bit and backend.int16_attention and head_size % 16 == 0 else torch.float32
         self._attention = whole_attention(spec.heads, spec.heads, head_size, head_size**-0.5, dtype)
         self._cache = ScratchCache(2 * hidden * dtype.itemsize)
 

@@ -223,7 +223,7 @@ class Backend(Protocol):
     torch_device: torch.device  # of activations, norms and the cache; a batch stays on the host
     launches: dict[str, int]  # of attention, by path
     draws_ahead: bool  # whether a draw that may go unused is cheaper than waiting for the one before it
-    word_attention: bool  # whether a 16-bit cache holds int16, where the size of its heads is a multiple of 16
+    int16_attention: bool  # whether a 16-bit cache holds int16, where the size of its heads is a multiple of 16
 
     def linear(
         self,

@@ -22,7 +22,7 @@ _REINSTALL = (
     "Install a C++ compiler (g++ or clang++), and then run make again, or pip install Octavo from its source with "
     "--force-reinstall --no-deps --no-cache-dir so that pip does not reuse its earlier build."
 )
-_WORD_MATRIX_SETS = ("avx2", "avxvnni")  # which lack bfloat16, and multiply such matrices as 16-bit integers
+_INT16_MATRIX_SETS = ("avx2", "avxvnni")  # which lack bfloat16, and multiply such matrices as 16-bit integers
 
 
 def build_on_cpu(
@@ -89,14 +89,14 @@ def choose_backend(
     if settings.attention == "gather":
         log_slower_path("gather", GATHER_ASKED)
     fused = settings.attention == "fused"
-    may_round = settings.dtype == "auto"  # to 16-bit integers, which the kernels call words
+    may_round = settings.dtype == "auto"  # to 16-bit integers
     plain_bfloat16 = precision.dtype == "bfloat16" and precision.bits is None
-    word_matrices = may_round and plain_bfloat16 and chosen in _WORD_MATRIX_SETS
-    word_attention = may_round and fused and chosen.startswith("avx")
+    int16_matrices = may_round and plain_bfloat16 and chosen in _INT16_MATRIX_SETS
+    int16_attention = may_round and fused and chosen.startswith("avx")
     rounded = []
-    if word_matrices and not quantized:
+    if int16_matrices and not quantized:
         rounded.append("matrices")
-    if word_attention and precision.dtype != "float32":
+    if int16_attention and precision.dtype != "float32":
         rounded.append("the usual sizes of attention")
     cores = assign_cores(read_cores(), threads) if settings.pin_threads else []
     remark = describe_cores(cores)
@@ -104,7 +104,7 @@ def choose_backend(
         remark += f" It multiplies {' and '.join(rounded)} as 16-bit integers;"
         remark += f" --dtype {precision.dtype} keeps to floats, more slowly."
     _announce(CpuBackend.name, chosen, threads, remark)
-    return CpuBackend(chosen, threads, reserve_bytes, fused, word_matrices, word_attention, cores)
+    return CpuBackend(chosen, threads, reserve_bytes, fused, int16_matrices, int16_attention, cores)
 
 
 def _choose_instruction_set(settings: Settings, runnable: list[str]) -> str:

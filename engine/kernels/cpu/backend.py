@@ -49,14 +49,14 @@ class CpuBackend(HostBackend):
         threads: int,
         reserve_bytes: int,
         fused: bool = True,
-        words: bool = False,
-        word_attention: bool = False,
+        int16_matrices: bool = False,
+        int16_attention: bool = False,
         cores: Sequence[Core] = (),
     ) -> None:
         """Starts the kernels' threads. Without `fused`, attention takes the reference back end's path.
 
-        With `words`, which AVX2 and AVX-VNNI have, bfloat16 matrices are held and multiplied as 16-bit integers. With
-        `word_attention`, so are keys and values on x86, where only the fused kernel can then read them.
+        With `int16_matrices`, which AVX2 and AVX-VNNI have, bfloat16 matrices are held and multiplied as 16-bit
+        integers. With `int16_attention`, so are keys and values on x86, where only the fused kernel can then read them.
         """
         self.device = CpuDevice(instruction_set, threads, cores)
         self.launches = self.device.launches
@@ -64,8 +64,8 @@ class CpuBackend(HostBackend):
         self.arena = WeightArena(huge_pages=len({core.node for core in cores}) < 2)
         self._packer = Packer(self.device, threads)
         self._fused = fused
-        self._words = words
-        self.word_attention = word_attention
+        self._int16_matrices = int16_matrices
+        self.int16_attention = int16_attention
         self._layers: dict[AttentionLayer, tuple[_native.Attention, int, int]] = {}
 
     def linear(
@@ -78,7 +78,7 @@ class CpuBackend(HostBackend):
     ) -> CpuLinear:
         parts = weight if isinstance(weight, list) else [weight]
         floats = {part.dtype for part in parts if isinstance(part, torch.Tensor)}
-        if bits is None and self._words and floats == {torch.bfloat16}:
+        if bits is None and self._int16_matrices and floats == {torch.bfloat16}:
             bits = 16
         return CpuLinear(self.device, self.arena, self._packer, parts, bias, gate, bits)
 
@@ -228,7 +228,7 @@ class CpuBackend(HostBackend):
                 address(layer.sinks),
                 layer.latent,
                 layer.paired,
-                self.word_attention,
+                self.int16_attention,
                 layer.both_ways,
             )
             self._layers[layer] = native, layer.place.group, layer.place.offset

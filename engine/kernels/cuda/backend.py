@@ -48,7 +48,7 @@ class CudaBackend:
     name = "cuda"
     abilities = ABILITIES
     draws_ahead = True
-    word_attention = False
+    int16_attention = False
 
     def __init__(
         self,

@@ -90,7 +90,7 @@ class ReferenceBackend(HostBackend):
 
     name = "reference"
     abilities = ABILITIES
-    word_attention = False
+    int16_attention = False
 
     def __init__(self) -> None:
         self.launches = {"fused": 0, "gather": 0}

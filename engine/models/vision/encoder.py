@@ -101,7 +101,7 @@ class ImageEncoder:
         """Returns the layer and the scratch blocks for a shape. Heads are padded to a size that the kernels take."""
         shape = heads, kv_heads, size
         if shape not in self._caches:
-            if self._backend.word_attention and self._dtype != torch.float32:
+            if self._backend.int16_attention and self._dtype != torch.float32:
                 dtype = torch.bfloat16
                 multiple = 16
             else:

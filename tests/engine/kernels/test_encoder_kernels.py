@@ -32,7 +32,7 @@ def test_every_token_sees_all_of_its_own_input_across_splits_and_threads(instruc
     lengths, layer = [1, 700, 33, 256], whole_attention(4, 2, 32, 0.2, dtype)
     qkv, results = torch.randn(sum(lengths), 8 * 32), []
     for threads in (1, 3):
-        backend = CpuBackend(instruction_set, threads, 1 << 20, word_attention=instruction_set.startswith("avx"))
+        backend = CpuBackend(instruction_set, threads, 1 << 20, int16_attention=instruction_set.startswith("avx"))
         batch = ScratchCache(4 * 32 * dtype.itemsize).batch([[0] * length for length in lengths], both_ways=True)
         backend.rope_and_store(qkv, None, layer, batch)
         results.append(backend.attention(qkv, layer, batch))

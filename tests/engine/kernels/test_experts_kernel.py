@@ -68,11 +68,11 @@ def weighed(results, routing, bias, logits):
     return torch.stack([sum(results[i][row] * weight for i, weight in own) for row, own in enumerate(picks)]).float()
 
 
-def check(isa, weights, activation, routing, tolerance, bias=None, bits=None, words=False, spread=1.0):
+def check(isa, weights, activation, routing, tolerance, bias=None, bits=None, int16_matrices=False, spread=1.0):
     """Close to the oracle, and the same bits in batches of every height on any threads."""
     x, logits = torch.randn(66, weights[0][1].shape[0]) * spread, torch.randn(66, routing.experts) * 2
     logits[:8], logits[8] = logits[:8].sign(), 0  # ties
-    alone = CpuBackend(isa, 1, 0, words=words)
+    alone = CpuBackend(isa, 1, 0, int16_matrices=int16_matrices)
     layer = mixture(alone, weights, activation, routing, bias, bits)
     whole, expected = layer(x, logits), oracle(weights, activation, routing, bias, x, logits)
     assert (whole - expected).norm() < tolerance * expected.norm()
@@ -80,7 +80,7 @@ def check(isa, weights, activation, routing, tolerance, bias=None, bits=None, wo
     results = [down(up(x)) for up, down in linears(alone, weights, activation, bits)]
     composed = weighed(results, routing, bias, logits)
     assert ((whole - composed).norm(dim=1) <= 1e-5 * composed.norm(dim=1)).all()
-    layer = mixture(CpuBackend(isa, 2, 0, words=words), weights, activation, routing, bias, bits)
+    layer = mixture(CpuBackend(isa, 2, 0, int16_matrices=int16_matrices), weights, activation, routing, bias, bits)
     heights = list(range(12))
     assert torch.equal(torch.cat(list(map(layer, x.split(heights), logits.split(heights)))), whole)
     assert torch.equal(layer(x, logits), whole)
@@ -112,7 +112,14 @@ def test_experts_of_floats_are_right_in_every_precision(isa, activation, dtype, 
 @pytest.mark.parametrize("activation", ["silu", "relu2"])
 def test_experts_are_right_as_16_bit_integers(activation):
     torch.manual_seed(0)
-    check("avx2", float_weights(5, activation, torch.bfloat16, 131, 75), activation, Routing(5, 2), 1e-3, words=True)
+    check(
+        "avx2",
+        float_weights(5, activation, torch.bfloat16, 131, 75),
+        activation,
+        Routing(5, 2),
+        1e-3,
+        int16_matrices=True,
+    )
 
 
 def quantized_weights(gate, up, down, order=False):

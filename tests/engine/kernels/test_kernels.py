@@ -89,7 +89,7 @@ def words():
     if "avx2" not in _native.instruction_sets():
         pytest.skip("only AVX2 multiplies 16-bit integers")
     torch.manual_seed(0)
-    return CpuBackend("avx2", 2, 1 << 16, words=True)
+    return CpuBackend("avx2", 2, 1 << 16, int16_matrices=True)
 
 
 @pytest.mark.parametrize("outliers", [1, 3000])

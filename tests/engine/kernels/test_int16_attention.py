@@ -30,7 +30,7 @@ def isa(request):
 
 
 def words(isa, threads=1, reserve=0):
-    return CpuBackend(isa, threads, reserve, word_attention=True)
+    return CpuBackend(isa, threads, reserve, int16_attention=True)
 
 
 def check(isa, layer, sequences, kind=Cache):
