@@ -55,8 +55,8 @@ class GraniteGguf(GgufConfig):
     """Translates the granitehybrid architecture, and granite and granitemoe, which have no Mamba-2 layers."""
 
     unused_keys = ("ssm.", "expert_used_count")  # which a file has even without such layers
-    time_step_limit = None
-    mamba_proj_bias = mamba_conv_bias = False
+    time_step_limit = None  # no file holds it
+    mamba_proj_bias = mamba_conv_bias = False  # as for every bias, the tensors decide
 
     def conversion(self) -> Conversion:
         return Conversion(

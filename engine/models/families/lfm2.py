@@ -58,7 +58,7 @@ class Lfm2Gguf(GgufConfig):
 
     unused_keys = ("shortconv.l_cache",)  # where no layer is a convolution
     block_auto_adjust_ff_dim = False  # the file has the adjusted size
-    conv_bias = False
+    conv_bias = False  # as for every bias, the tensors decide
 
     norm_eps = GgufConfig.rms_norm_eps
 

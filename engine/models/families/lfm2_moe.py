@@ -35,7 +35,7 @@ def _mlp(layer: LayerConfig) -> DenseMlp | Experts:
 class Lfm2MoeGguf(lfm2.Lfm2Gguf):
     """Translates the lfm2moe architecture."""
 
-    use_expert_bias = False
+    use_expert_bias = False  # as for every bias, the tensors decide
 
     @property
     def num_dense_layers(self) -> int:

@@ -90,8 +90,8 @@ class NemotronGguf(GgufConfig):
     normalizes_by_default = False
     mamba_hidden_act = "silu"
     mlp_hidden_act = "relu2"
-    time_step_limit = None
-    use_conv_bias = False
+    time_step_limit = None  # no file holds it
+    use_conv_bias = False  # as for every bias, the tensors decide
 
     layer_norm_epsilon = GgufConfig.rms_norm_eps
     n_groups = GgufConfig.mamba_n_groups
