@@ -11,12 +11,12 @@ from cache.views import BlockList
 
 
 class AttentionTable(Table):
-    """`blocks[i]` holds the keys and values of the sequence's block `first + i`."""
+    """One sequence's blocks of keys and values. `blocks[i]` holds its block `first + i`."""
 
     def __init__(self, pool: BlockPool, group: int, kind: AttentionKind) -> None:
         super().__init__(pool, group)
         self._kind = kind
-        self._published = 0
+        self._published = 0  # how many of the sequence's blocks have been offered to the prefix index
         self.first = 0
         self.blocks: list[int] = []
 
@@ -39,7 +39,8 @@ class AttentionTable(Table):
         self._published = blocks
 
     def needed(self, start: int, end: int) -> int:
-        return blocks_for(end) - self.first - len(self.blocks) + self._shares_open_block(start)
+        new_blocks = blocks_for(end) - self.first - len(self.blocks)
+        return new_blocks + 1 if self._shares_open_block(start) else new_blocks
 
     def extend(self, start: int, end: int, copies: list[Copy]) -> None:
         if self._shares_open_block(start):
@@ -51,7 +52,7 @@ class AttentionTable(Table):
         for index in range(self._published, computed // BLOCK_TOKENS):
             self._pool.publish((self._group, hashes[index]), self.blocks[index - self.first])
         self._published = computed // BLOCK_TOKENS
-        while self.first + len(self.blocks) > blocks_for(computed):  # held rejected drafts alone
+        while self.first + len(self.blocks) > blocks_for(computed):  # which held only rejected drafts
             self._pool.release(self.blocks.pop())
         while self.first < self._kind.oldest_block(computed):
             self._pool.release(self.blocks.pop(0))
@@ -69,4 +70,5 @@ class AttentionTable(Table):
         return twin
 
     def _shares_open_block(self, start: int) -> bool:
+        """Whether `start` lies within a block that another sequence holds too, which must then be copied."""
         return start % BLOCK_TOKENS != 0 and self._pool.holders(self.blocks[-1]) > 1

@@ -18,32 +18,38 @@ from cache.views import BlockList
 
 
 class CompressedTable(Table):
+    """One sequence's blocks of compressed rows."""
+
     kept_at_every_boundary = False
 
     def __init__(self, pool: BlockPool, group: int, kind: CompressedKind) -> None:
         super().__init__(pool, group)
         self._kind = kind
         self._boundaries = kind.block_tokens // BLOCK_TOKENS  # in one block
-        self._published = 0
+        self._published = 0  # how many boundaries have been offered to the prefix index
         self._borrowed = False  # the last block came from a hit
         self.blocks: list[int] = []
 
     def longest_hit(self, hashes: list[bytes], limit: int, known: Container[Key]) -> int:
-        whole, each = 0, self._boundaries
-        while whole + each <= limit and (self._group, hashes[whole + each - 1]) in known:
-            whole += each
-        within = range(min(limit, whole + each - 1), whole, -1)
-        return next((i for i in within if (self._group, hashes[i - 1]) in known), whole)
+        in_block = self._boundaries
+        whole = 0  # the boundary at which the last known full block ends
+        while whole + in_block <= limit and (self._group, hashes[whole + in_block - 1]) in known:
+            whole += in_block
+        within_next = range(min(limit, whole + in_block - 1), whole, -1)
+        return next((i for i in within_next if (self._group, hashes[i - 1]) in known), whole)
 
     def keys_at(self, hashes: list[bytes], blocks: int) -> list[Key]:
-        return [(self._group, hashes[end - 1]) for end in (*range(self._boundaries, blocks, self._boundaries), blocks)]
+        full_block_ends = range(self._boundaries, blocks, self._boundaries)
+        return [(self._group, hashes[end - 1]) for end in (*full_block_ends, blocks)]
 
     def resume(self, hashes: list[bytes], blocks: int) -> None:
         self.blocks = self._share_hit(hashes, blocks)
-        self._published, self._borrowed = blocks, True
+        self._published = blocks
+        self._borrowed = True
 
     def needed(self, start: int, end: int) -> int:
-        return self._kind.blocks_for(end) - len(self.blocks) + self._shares_open_block(start)
+        new_blocks = self._kind.blocks_for(end) - len(self.blocks)
+        return new_blocks + 1 if self._shares_open_block(start) else new_blocks
 
     def extend(self, start: int, end: int, copies: list[Copy]) -> None:
         if self._shares_open_block(start) or (self._borrowed and start % self._kind.block_tokens):
@@ -57,7 +63,7 @@ class CompressedTable(Table):
         for index in range(self._published, computed // BLOCK_TOKENS):
             self._pool.index.publish((self._group, hashes[index]), self.blocks[index // self._boundaries])
         self._published = computed // BLOCK_TOKENS
-        while len(self.blocks) > self._kind.blocks_for(computed):  # held rejected drafts alone
+        while len(self.blocks) > self._kind.blocks_for(computed):  # which held only rejected drafts
             self._pool.release(self.blocks.pop())
 
     def held(self) -> Iterator[tuple[int, int]]:
@@ -72,4 +78,5 @@ class CompressedTable(Table):
         return twin
 
     def _shares_open_block(self, start: int) -> bool:
+        """Whether `start` lies within a block that another sequence holds too, which must then be copied."""
         return start % self._kind.block_tokens != 0 and self._pool.holders(self.blocks[-1]) > 1

@@ -34,6 +34,7 @@ class BlockTables:
     fetching: bool = False  # it runs, but has no tables until its blocks have come from disk
 
     def hash_upto(self, tokens: list[int], upto: int) -> None:
+        """Hashes each further full block within `tokens[:upto]`."""
         extend_hashes(self.hashes, tokens, upto, self.scope, self.contents)
 
     def last_boundary(self, blocks: int) -> int:
@@ -44,11 +45,14 @@ class BlockTables:
         return blocks
 
     def blocks(self) -> list[int]:
-        """Tails before heads, which is the order to evict them in."""
-        return [block for _, block in sorted((pair for table in self.groups for pair in table.held()), reverse=True)]
+        """Every block that it holds, tails before heads, which is the order to evict them in."""
+        placed = [pair for table in self.groups for pair in table.held()]
+        return [block for _, block in sorted(placed, reverse=True)]
 
 
 class PagedCache:
+    """Gives sequences their blocks from the pool, and finds their cached prefixes. It touches no block's bytes."""
+
     def __init__(self, layout: CacheLayout, pool: BlockPool) -> None:
         self.layout = layout
         self.pool = pool
@@ -57,11 +61,15 @@ class PagedCache:
         """Takes hold of the longest cached prefix within `tokens[:reusable]`, and returns its length."""
         own.hash_upto(tokens, reusable)
         own.groups = self._new_tables()
-        self._resume(own, hit := self._longest_hit(own, reusable, self.pool.index.keys))
+        hit = self._longest_hit(own, reusable, self.pool.index.keys)
+        self._resume(own, hit)
         return hit * BLOCK_TOKENS
 
     def fetch(self, own: BlockTables) -> bool:
-        """Where a disk has a longer prefix than `open` found, gives that one up and starts to read the longer."""
+        """Starts to read a longer prefix than `open` found, where a disk has one, and tells whether it has begun.
+
+        The shorter one is then given up.
+        """
         return False
 
     def fetched(self, own: BlockTables) -> bool:
@@ -81,18 +89,22 @@ class PagedCache:
         return True
 
     def use_spare_blocks(self, own: BlockTables, copies: list[Copy]) -> None:
+        """Takes blocks for snapshots, which only help later requests, once the step has all that it needs."""
         for table in own.groups:
             table.use_spare_blocks(own.marks, copies)
 
     def commit(self, own: BlockTables, tokens: list[int], computed: int) -> None:
+        """Publishes the first `computed` tokens, and lets go of the blocks that will never be read again."""
         own.hash_upto(tokens, computed)
         for table in own.groups:
             table.commit(own.hashes, computed)
 
     def fork(self, own: BlockTables) -> BlockTables:
+        """Tables for a further choice, which share every block with these."""
         return replace(own, groups=[table.fork() for table in own.groups], hashes=own.hashes.copy(), marks=Marks())
 
     def close(self, own: BlockTables) -> None:
+        """Lets go of all the blocks of a sequence."""
         for block in own.blocks():
             self.pool.release(block)
         own.groups = []
@@ -105,14 +117,17 @@ class PagedCache:
         return [_MANAGERS[type(group.kind)](self.pool, i, group.kind) for i, group in enumerate(self.layout.groups)]
 
     def _longest_hit(self, own: BlockTables, reusable: int, known: Container[Key]) -> int:
-        """In blocks. It also marks the junction."""
+        """The most blocks after which every group can resume. It marks as the junction the most that any can."""
         hit = max(table.longest_hit(own.hashes, reusable // BLOCK_TOKENS, known) for table in own.groups)
         own.marks = own.marks._replace(junction=hit * BLOCK_TOKENS)
         # A group that can resume at one boundary need not be able to at an earlier one, so ask until all agree.
-        while (agreed := own.last_boundary(min(t.longest_hit(own.hashes, hit, known) for t in own.groups))) < hit:
+        while True:
+            agreed = own.last_boundary(min(table.longest_hit(own.hashes, hit, known) for table in own.groups))
+            if agreed >= hit:
+                return hit
             hit = agreed
-        return hit
 
     def _resume(self, own: BlockTables, hit: int) -> None:
-        for table in own.groups if hit else ():
-            table.resume(own.hashes, hit)
+        if hit:
+            for table in own.groups:
+                table.resume(own.hashes, hit)

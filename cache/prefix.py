@@ -17,8 +17,9 @@ def extend_hashes(
     """Adds the chained hash of each further full block within `tokens[:upto]`. The chain starts from the scope."""
     for start in range(len(hashes) * BLOCK_TOKENS, upto - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         parent = hashes[-1] if hashes else hashlib.sha256(b"scope:" + scope).digest()
-        own = array("I", tokens[start : start + BLOCK_TOKENS]).tobytes() + contents.get(len(hashes), b"")
-        hashes.append(hashlib.sha256(parent + own).digest())
+        own_tokens = array("I", tokens[start : start + BLOCK_TOKENS]).tobytes()
+        own_images = contents.get(len(hashes), b"")
+        hashes.append(hashlib.sha256(parent + own_tokens + own_images).digest())
 
 
 @dataclass(slots=True, eq=False)
@@ -43,15 +44,19 @@ class PrefixIndex:
         return block in self._publications
 
     def find(self, key: Key) -> int | None:
+        """The block that is published under this key, if any."""
         return self._blocks.get(key)
 
     def publication(self, key: Key) -> Publication | None:
-        """Any thread may ask."""
+        """The publication that stands under this key, if any. Any thread may ask."""
         found = self._publications.get(self._blocks.get(key, -1))
         return found if found and key in found.keys else None
 
     def publish(self, key: Key, block: int, passing: bool = False) -> None:
-        """The first block to be published under a key keeps it."""
+        """Makes a block findable under this key, unless another block has the key already.
+
+        One that is published in `passing` may be taken back, until somebody publishes the key for good.
+        """
         if key not in self._blocks:
             self._blocks[key] = block
             self._publications.setdefault(block, Publication(block, [])).keys.append(key)
@@ -61,6 +66,7 @@ class PrefixIndex:
             self.passing.discard(self._blocks[key])
 
     def withdraw(self, block: int) -> None:
+        """Takes a block out of the index, under all its keys."""
         self.passing.discard(block)
         for key in self._publications.pop(block).keys:
             del self._blocks[key]
@@ -73,6 +79,7 @@ class PrefixIndex:
         return idle
 
     def evict(self) -> int:
+        """Withdraws the idle block that was used least recently, and returns it."""
         block, _ = self.idle.popitem(last=False)
         self.withdraw(block)
         return block

@@ -20,10 +20,12 @@ class Marks(NamedTuple):
 
 
 class RefusalError(Exception):
-    """A table cannot serve the window that it was asked for. The text gives the figures."""
+    """A table cannot serve the chunk that it was asked for. The text gives the figures."""
 
 
 class Table(ABC):
+    """One sequence's blocks in one layer group."""
+
     kept_at_every_boundary: ClassVar[bool] = True  # on disk, where a boundary then adds the one block under its hash
 
     def __init__(self, pool: BlockPool, group: int) -> None:
@@ -36,7 +38,7 @@ class Table(ABC):
 
     @abstractmethod
     def keys_at(self, hashes: list[bytes], blocks: int) -> list[Key]:
-        """Those of the blocks that resuming at this boundary needs."""
+        """The keys of the blocks that resuming at this boundary needs."""
 
     @abstractmethod
     def resume(self, hashes: list[bytes], blocks: int) -> None:
@@ -59,18 +61,20 @@ class Table(ABC):
 
     @abstractmethod
     def held(self) -> Iterator[tuple[int, int]]:
-        """Each block that is held, after its place in the sequence."""
+        """Each block that is held, as a pair of its place in the sequence and its number."""
 
     @abstractmethod
     def view(self) -> TableView:
-        """Once it has been extended for a step."""
+        """What a step needs to know of the table, once it has been extended for that step."""
 
     def fork(self) -> Self:
+        """A table for a further choice, which shares every block until one of the two writes to it."""
         for _, block in self.held():
             self._pool.share(block)
         return copy(self)
 
     def _share_hit(self, hashes: list[bytes], blocks: int) -> list[int]:
+        """Takes hold of the cached blocks that resuming at this boundary needs, and returns them."""
         shared = []
         for block in map(self._pool.index.find, self.keys_at(hashes, blocks)):
             assert block is not None, "resume follows longest_hit"
@@ -79,7 +83,10 @@ class Table(ABC):
         return shared
 
     def _private_copy(self, block: int, copies: list[Copy]) -> int:
-        """A block's only holder needs no spare one: at worst it evicts the original, and so gets that back."""
+        """Gives up a block for a copy of it that may be written to.
+
+        A block's only holder needs no spare one: at worst it evicts the original, and so gets that back.
+        """
         self._pool.release(block)
         self._pool.reserve(1)  # a bounded pool would rather grow than evict
         target = self._pool.take()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class BlockList(NamedTuple):
-    """`blocks[i]` is the sequence's block `first + i`."""
+    """The blocks of a sequence's keys and values, or of its compressed rows. `blocks[i]` is its block `first + i`."""
 
     first: int
     blocks: list[int]
@@ -22,7 +22,9 @@ class RollingState(NamedTuple):
 
     def held_at(self, position: int) -> tuple[int, int]:
         """`tokens` and `base` once the step has come to `position`: a draft model writes it token by token."""
-        return (self.tokens, self.base) if position == self.start else (position, max(self.base, position - self.width))
+        if position == self.start:
+            return self.tokens, self.base
+        return position, max(self.base, position - self.width)
 
 
 class Kept(NamedTuple):
@@ -40,7 +42,7 @@ class RecurrentState(NamedTuple):
     kept: tuple[Kept, ...]  # its own, and then any snapshots
 
     def base_at(self, position: int) -> int:
-        """Once the step has come to `position`: a draft model goes on token by token."""
+        """Where the state stands once the step has come to `position`: a draft model goes on token by token."""
         return self.base if position < self.kept[0].position else self.kept[0].position
 
 

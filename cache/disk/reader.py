@@ -26,11 +26,13 @@ class Fetch:
 
 
 class BlockReader:
-    """Fetches end in the order in which they were started."""
+    """A thread that reads the blocks of each fetch into the pool. Fetches end in the order of their starts."""
 
     def __init__(self, files: BlockFiles, catalog: Catalog, copy_in: Callable[[int, memoryview], None]) -> None:
-        self.read = 0
-        self._files, self._catalog, self._copy_in = files, catalog, copy_in
+        self.read = 0  # blocks, since the start
+        self._files = files
+        self._catalog = catalog
+        self._copy_in = copy_in
         self._fetches = queue.SimpleQueue[Fetch]()
         self._copying = threading.Lock()
         self._ended = threading.Event()
@@ -39,24 +41,27 @@ class BlockReader:
 
     @property
     def stalled(self) -> bool:
-        return (since := self._reading_since) is not None and time.monotonic() - since > PATIENCE_SECONDS
+        """Whether reading one block is taking too long."""
+        since = self._reading_since
+        return since is not None and time.monotonic() - since > PATIENCE_SECONDS
 
     def start(self, fetch: Fetch) -> None:
         self._fetches.put(fetch)
 
     def cancel(self, fetch: Fetch) -> None:
-        """Waits at most for one copy within memory, and never for the disk."""
+        """Ends a fetch. It waits at most for one copy within memory, and never for the disk."""
         with self._copying:
             fetch.done = True
 
     def wait(self, seconds: float) -> None:
-        """Until a fetch has ended since the last wait."""
+        """Waits, at most this long, until a fetch has ended since the last wait."""
         self._ended.wait(seconds)
         self._ended.clear()
 
     def _run(self) -> None:
         buffer = BlockBuffer(self._files.block_bytes)
-        while fetch := self._fetches.get():
+        while True:
+            fetch = self._fetches.get()
             if damaged := self._load(fetch, buffer):
                 message = f"{damaged} of a prompt's blocks on disk were damaged, so they are computed again."
                 structlog.get_logger().warning("disk_blocks_damaged", message=message, blocks=damaged)
@@ -64,13 +69,17 @@ class BlockReader:
             self._ended.set()
 
     def _load(self, fetch: Fetch, buffer: BlockBuffer) -> int:
-        """Goes on past a bad file, so that all of them are written anew. Gives the number that were damaged."""
+        """Loads the blocks of a fetch, and counts the damaged ones.
+
+        It goes on past a bad file, so that all of them are written anew.
+        """
         damaged = 0
         for key, block in fetch.targets.items():
             if fetch.done:
                 break
             sound = self._read(self._files.name(key), buffer)
-            damaged += sound is False
+            if sound is False:
+                damaged += 1
             with self._copying:
                 if sound and not fetch.done:
                     self._copy_in(block, buffer.payload)
@@ -79,8 +88,9 @@ class BlockReader:
         return damaged
 
     def _read(self, name: str, buffer: BlockBuffer) -> bool | None:
-        """None where there was nothing to check."""
-        sound, self._reading_since = None, time.monotonic()
+        """Reads one file, and deletes it unless it is sound. Returns whether it is, or None if it could not be read."""
+        self._reading_since = time.monotonic()
+        sound = None
         try:
             sound = self._files.read(name, buffer)
         except FileNotFoundError:

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from cache.disk.catalog import Catalog
 from cache.disk.files import BlockFiles
-from cache.disk.keeping import Keeping
 from cache.disk.reader import PATIENCE_SECONDS, BlockReader, Fetch
+from cache.disk.selection import DiskSelection
 from cache.disk.writer import BlockWriter
 from cache.layout import BLOCK_TOKENS, CacheLayout
 from cache.paged import BlockTables, PagedCache
@@ -14,23 +14,36 @@ from cache.pool import BlockPool
 from cache.prefix import Key
 
 
-class Storage(Protocol):
+class BlockCopier(Protocol):
+    """Copies a block's bytes between the pool and a buffer, from any thread."""
+
     def copy_out(self, block: int, payload: memoryview) -> None: ...
 
     def copy_in(self, block: int, payload: memoryview) -> None: ...
 
 
+class _Hit(NamedTuple):
+    """The length of a sequence's cached prefix, in blocks."""
+
+    in_memory: int
+    with_disk: int
+
+
 class _Waiting(NamedTuple):
+    """What a sequence holds while its blocks come from disk."""
+
     fetch: Fetch
     held: list[int]  # its targets, and the blocks of the hit that were in memory already
 
 
 class TieredCache(PagedCache):
+    """A paged cache that writes its prefixes to disk, and reads back those that the memory has lost."""
+
     def __init__(
         self,
         layout: CacheLayout,
         pool: BlockPool,
-        storage: Storage,
+        storage: BlockCopier,
         files: BlockFiles,
         budget: int,
         on_written: Callable[[], object],
@@ -44,29 +57,30 @@ class TieredCache(PagedCache):
             self.catalog.fail(error)
         self.writer = BlockWriter(files, self.catalog, budget, pool.index, storage.copy_out, on_written)
         self.reader = BlockReader(files, self.catalog, storage.copy_in)
-        self._files, self._most_blocks = files, budget // files.file_bytes
-        self._hits: dict[BlockTables, tuple[int, int]] = {}  # of each open sequence: in memory, and with the disk
-        self._keeping: dict[BlockTables, Keeping] = {}
+        self._files = files
+        self._most_blocks = budget // files.file_bytes
+        self._hits: dict[BlockTables, _Hit] = {}  # of each open sequence
+        self._selections: dict[BlockTables, DiskSelection] = {}
         self._waiting: dict[BlockTables, _Waiting] = {}
         self._under_way: list[Fetch] = []
 
     def __contains__(self, key: object) -> bool:
-        """In memory or on disk."""
+        """Whether the block under this key is in memory or on disk."""
         assert isinstance(key, tuple)
         return key in self.pool.index.keys or self._on_disk(key)
 
     def open(self, own: BlockTables, tokens: list[int], reusable: int) -> int:
-        hit = further = super().open(own, tokens, reusable) // BLOCK_TOKENS
-        if not self.reader.stalled:
-            further = self._longest_hit(own, reusable, self)
-        self._hits[own] = hit, further
-        return hit * BLOCK_TOKENS
+        in_memory = super().open(own, tokens, reusable) // BLOCK_TOKENS
+        with_disk = in_memory if self.reader.stalled else self._longest_hit(own, reusable, self)
+        self._hits[own] = _Hit(in_memory, with_disk)
+        return in_memory * BLOCK_TOKENS
 
     def fetch(self, own: BlockTables) -> bool:
-        hit, further = self._hits[own]
-        if further <= hit:
+        hit = self._hits[own]
+        if hit.with_disk <= hit.in_memory:
             return False
-        pool, keys = self.pool, [key for table in own.groups for key in table.keys_at(own.hashes, further)]
+        pool = self.pool
+        keys = [key for table in own.groups for key in table.keys_at(own.hashes, hit.with_disk)]
         super().close(own)
         held = [block for block in map(pool.index.find, keys) if block is not None]
         for block in held:
@@ -76,13 +90,14 @@ class TieredCache(PagedCache):
             missing = []  # it waits for that one, and then looks again
         if not pool.reserve(len(missing)):
             own.groups = self._new_tables()
-            self._resume(own, hit)
+            self._resume(own, hit.in_memory)
             self._release(held)
             return False
         for key in missing:
             self.catalog.use(self._files.name(key))  # or the writer might make room with it
         fetch = Fetch({key: pool.take() for key in missing})
-        self._waiting[own], own.fetching = _Waiting(fetch, [*held, *fetch.targets.values()]), True
+        self._waiting[own] = _Waiting(fetch, [*held, *fetch.targets.values()])
+        own.fetching = True
         self._under_way.append(fetch)
         self.reader.start(fetch)
         return True
@@ -93,22 +108,25 @@ class TieredCache(PagedCache):
             for fetch in self._under_way:
                 self.reader.cancel(fetch)
         self._publish_fetched()
-        if arrived := self._waiting[own].fetch not in self._under_way:
-            self.close(own)
-        return arrived
+        if self._waiting[own].fetch in self._under_way:
+            return False
+        self.close(own)
+        return True
 
     def commit(self, own: BlockTables, tokens: list[int], computed: int) -> None:
         super().commit(own, tokens, computed)
-        if (keeping := self._keeping.get(own)) is None:
-            hit, _ = self._hits.get(own, (computed // BLOCK_TOKENS, 0))  # a fork's leader sees to the prompt
-            keeping = self._keeping[own] = Keeping(own, hit, self._most_blocks, self, self._on_disk)
-        if keys := keeping.after(computed):
+        selection = self._selections.get(own)
+        if selection is None:
+            # A fork was never opened, and its leader sees to the prompt.
+            hit = self._hits[own].in_memory if own in self._hits else computed // BLOCK_TOKENS
+            selection = self._selections[own] = DiskSelection(own, hit, self._most_blocks, self, self._on_disk)
+        if keys := selection.after(computed):
             self._keep(keys)
 
     def close(self, own: BlockTables) -> None:
         self._hits.pop(own, None)
-        if keeping := self._keeping.pop(own, None):
-            self._keep(keeping.at_end())
+        if selection := self._selections.pop(own, None):
+            self._keep(selection.at_end())
         if waiting := self._waiting.pop(own, None):
             self.reader.cancel(waiting.fetch)
             self._publish_fetched()
@@ -117,7 +135,10 @@ class TieredCache(PagedCache):
         super().close(own)
 
     def reset(self) -> int:
-        """The front end deletes the files, since it must also do so while there is no worker."""
+        """Forgets every prefix, in memory and on disk.
+
+        The front end deletes the files, since it must also do so while there is no worker.
+        """
         for fetch in self._under_way:
             self.reader.cancel(fetch)
         self._under_way.clear()
@@ -129,12 +150,14 @@ class TieredCache(PagedCache):
         return self._files.name(key) in self.catalog
 
     def _keep(self, keys: list[Key]) -> None:
+        """Hands keys to the writer."""
         index = self.pool.index
         if index.passing:  # or they might be taken back before they are written
             index.passing.difference_update(map(index.find, keys))
         self.writer.keep(keys)
 
     def _publish_fetched(self) -> None:
+        """Puts the blocks of every fetch that has ended in the prefix index."""
         for fetch in [each for each in self._under_way if each.done]:
             self._under_way.remove(fetch)
             for key in fetch.loaded:

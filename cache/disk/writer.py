@@ -11,11 +11,16 @@ from cache.prefix import Key, PrefixIndex
 from config.sizes import format_size
 
 _MOST_PENDING = 1 << 18  # keys, for a disk that hangs
-_SPARED_BYTES, _SPARED_SHARE = 256 << 20, 0.05  # the lesser is left free, for the server's records
+# The lesser of these is left free on the disk, for the server's records.
+_SPARED_BYTES = 256 << 20
+_SPARED_SHARE = 0.05
 
 
 class BlockWriter:
-    """It holds no block, so a slow disk costs only what is evicted before its turn."""
+    """A thread that writes blocks to disk within a budget.
+
+    It holds no block, so a slow disk costs only what is evicted before its turn.
+    """
 
     def __init__(
         self,
@@ -26,9 +31,13 @@ class BlockWriter:
         copy_out: Callable[[int, memoryview], None],
         on_idle: Callable[[], object],
     ) -> None:
-        self.written = 0
-        self._files, self._catalog, self._budget, self._index = files, catalog, budget, index
-        self._copy_out, self._on_idle = copy_out, on_idle
+        self.written = 0  # blocks, since the start
+        self._files = files
+        self._catalog = catalog
+        self._budget = budget
+        self._index = index
+        self._copy_out = copy_out
+        self._on_idle = on_idle
         self._pending: OrderedDict[Key, None] = OrderedDict()
         self._busy = True
         self._changed = threading.Condition()
@@ -36,7 +45,9 @@ class BlockWriter:
 
     @property
     def pending(self) -> int:
-        return len(self._pending) + self._busy
+        """How many keys wait to be written, counting the one that the thread is busy with."""
+        waiting = len(self._pending)
+        return waiting + 1 if self._busy else waiting
 
     def keep(self, keys: Iterable[Key]) -> None:
         """Makes each the most recently used in turn, and writes those that the disk lacks and the memory has."""
@@ -56,6 +67,7 @@ class BlockWriter:
             self._try(lambda: self._keep(self._next(), buffer))
 
     def _try(self, work: Callable[[], object]) -> None:
+        """Does the work, and notes a failure of the disk in the catalog."""
         try:
             work()
         except FileNotFoundError:  # a reset has taken the file from under us
@@ -64,24 +76,31 @@ class BlockWriter:
             self._catalog.fail(error)
 
     def _next(self) -> Key:
+        """Waits for the next key to write."""
         with self._changed:
             if not self._pending:
                 self._busy = False
                 self._on_idle()
                 self._changed.wait_for(lambda: self._pending)
             self._busy = True
-            return self._pending.popitem(last=False)[0]
+            key, _ = self._pending.popitem(last=False)
+            return key
 
     def _keep(self, key: Key, buffer: BlockBuffer) -> None:
-        files, catalog, name = self._files, self._catalog, self._files.name(key)
+        """Marks a block's file as used, or writes it if the disk lacks it and the block is still published."""
+        files = self._files
+        catalog = self._catalog
+        name = files.name(key)
         if catalog.use(name) and files.touch(name):
             return
         catalog.drop(name)
-        resets, publication = catalog.resets, self._index.publication(key)
+        resets = catalog.resets
+        publication = self._index.publication(key)
         if publication is None:
             return
         self._copy_out(publication.block, buffer.payload)
-        if self._index.publication(key) is not publication or not self._make_room():  # evicted while it was copied
+        was_evicted = self._index.publication(key) is not publication  # while it was copied
+        if was_evicted or not self._make_room():
             return
         files.write(name, buffer)
         if not catalog.add(name, files.file_bytes, resets):
@@ -89,7 +108,10 @@ class BlockWriter:
         self.written += 1
 
     def _make_room(self) -> bool:
-        """For one more file. On a full disk the cache stops growing, and goes on replacing its oldest."""
+        """Deletes files until one more fits, and tells whether it does.
+
+        On a full disk the cache stops growing, and goes on replacing its oldest.
+        """
         self._files.make_folder()  # which somebody may have removed
         total, _, free = shutil.disk_usage(self._files.folder)
         most = self._catalog.bytes + free - min(_SPARED_BYTES, int(total * _SPARED_SHARE))
@@ -99,6 +121,7 @@ class BlockWriter:
         return self._shrink_to(self._budget - self._files.file_bytes)
 
     def _shrink_to(self, size: int) -> bool:
+        """Deletes the least recently used files until the rest take at most `size`, and tells whether they do."""
         while self._catalog.bytes > size and (oldest := self._catalog.oldest()):
             self._files.delete(oldest)
             self._catalog.drop(oldest)

@@ -20,9 +20,12 @@ _MOST_GROWTH = 1e20  # of a logit, which leaves room within a float32
 
 
 class RulesAtDraw:
+    """A model's rules, applied to the draw that follows a work's first `depth` drafts."""
+
     def __init__(self, rules: ModelRules, work: Work, depth: int, vocabulary: int) -> None:
-        """For the draw that follows the work's first `depth` drafts."""
-        self._rules, self._sampling, self._vocabulary = rules, work.sampling, vocabulary
+        self._rules = rules
+        self._sampling = work.sampling
+        self._vocabulary = vocabulary
         self._generated = work.generated + depth
         self._length = work.start + len(work.tokens) + depth
         self._prompt_length = self._length - self._generated
@@ -43,21 +46,25 @@ class RulesAtDraw:
         return allowed
 
     def bias(self) -> TokenBias:
-        """The request's own, with that of each biased sequence that the next token could complete."""
+        """The request's logit bias, with that of each biased sequence that the next token could complete."""
         added = defaultdict[int, float](float)
         for run, bias in self._rules.biases:
             if self._could_complete(run):
                 added[run[-1]] += bias
         return self._sampling.logit_bias.plus(added) if added else self._sampling.logit_bias
 
-    def counts_in_window(self, window: int) -> TokenCounts | None:
-        """What penalties see of the last `window` tokens."""
-        start = max(0, self._length - window)
+    def recent_counts(self, tokens: int) -> TokenCounts | None:
+        """What penalties see of only the last so many tokens."""
+        start = max(0, self._length - tokens)
         counts = TokenCounts.of(self._history[start : self._prompt_length], self._sampling)
-        return counts and counts.after(self._history[max(start, self._prompt_length) :])
+        if counts is None:
+            return None
+        return counts.after(self._history[max(start, self._prompt_length) :])
 
     def scalings(self) -> tuple[Scaling, ...]:
-        rules, scalings = self._rules, []
+        """The factors that reward the prompt's tokens, and the end of a reply that has grown long."""
+        rules = self._rules
+        scalings = []
         if rules.prompt_reward != 1:
             tokens = self._drawable(self._history[: self._prompt_length])
             scalings.append(Scaling(tokens, rules.prompt_reward, 1 / rules.prompt_reward))
@@ -70,15 +77,17 @@ class RulesAtDraw:
         return tuple(scalings)
 
     def _bans(self, size: int) -> Iterator[Mask]:
-        rules, vocabulary = self._rules, self._vocabulary
+        """A mask of `size` bytes for each rule that bans tokens here."""
+        rules = self._rules
+        vocabulary = self._vocabulary
         if rules.suppressed.data:
             yield rules.suppressed.mask(vocabulary, size)
-        first = 0
+        first_free = 0  # the first token of the reply that is not forced
         if rules.forced_bos is not None and self._prompt_length == 1:
-            first = 1
+            first_free = 1
             if self._generated == 0:
                 yield ~TokenSet.of([rules.forced_bos]).mask(vocabulary, size)
-        if self._generated == first and rules.suppressed_first.data:
+        if self._generated == first_free and rules.suppressed_first.data:
             yield rules.suppressed_first.mask(vocabulary, size)
         if self._generated < rules.min_new_tokens or self._length < rules.min_length:
             yield TokenSet.of(rules.ends).mask(vocabulary, size)
@@ -89,6 +98,7 @@ class RulesAtDraw:
             yield TokenSet.of(repeats).mask(vocabulary, size)
 
     def _could_complete(self, run: tuple[int, ...]) -> bool:
+        """Whether the tokens so far end with all of this run but its last."""
         return len(run) == 1 or tuple(self._history[1 - len(run) :]) == run[:-1]
 
     def _repeating(self, size: int, searched: int) -> list[int]:
@@ -101,11 +111,13 @@ class RulesAtDraw:
         return list(runs[matches, -1].tolist())
 
     def _drawable(self, tokens: list[int]) -> NDArray[np.int64]:
+        """These tokens once each, without those that are never drawn."""
         unique = np.unique(np.array(tokens, np.int64))
         return unique[unique < self._vocabulary]
 
 
 def _every_token(vocabulary: int) -> Mask:
+    """The mask that allows the whole vocabulary, and none of the bits that pad it to a byte."""
     mask = np.full(-(-vocabulary // 8), 0xFF, np.uint8)
     mask[-1] >>= -vocabulary % 8
     return mask

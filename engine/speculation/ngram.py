@@ -19,25 +19,34 @@ class _Lookup:
     def __init__(self, tokens: list[int]) -> None:
         self._text = "".join(map(chr, tokens))  # one character for each token, for the speed of str.rfind
         self._rates = [Acceptance(prior) for prior in _PRIORS]
-        self._source = self._match = 0  # the `_match` tokens before `_source` equal the text's last ones
+        # The `_match` tokens before `_source` equal the text's last ones.
+        self._source = 0
+        self._match = 0
         self._search()
 
     def catch_up(self, tokens: list[int]) -> None:
+        """Takes in the tokens that the sequence has gained, and notes which of them the match would have guessed."""
         for character in map(chr, tokens[len(self._text) :]):
             right = self._match > 0 and self._text[self._source] == character
             if self._match:
-                self._acceptance(self._match).update(right, 1)
-            self._source, self._match = (self._source + 1, self._match + 1) if right else (0, 0)
+                self._acceptance(self._match).update(right=1 if right else 0, tried=1)
+            if right:
+                self._source += 1
+                self._match += 1
+            else:
+                self._source = self._match = 0
             self._text += character
             self._search()
 
-    def draft(self, most: int, worth: float) -> tuple[list[int], list[float]]:
+    def draft(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
+        """The tokens that follow the match while they are likely enough, and the chance of each."""
         drafts: list[int] = []
         chances: list[float] = []
-        chance, period = 1.0, len(self._text) - self._source
+        chance = 1.0
+        period = len(self._text) - self._source  # a draft that reaches the text's end goes on with itself
         while self._match and len(drafts) < most:
             chance *= self._acceptance(self._match + len(drafts)).rate
-            if chance < worth:
+            if chance < least_chance:
                 break
             drafts.append(ord(self._text[self._source + len(drafts) % period]))
             chances.append(chance)
@@ -45,7 +54,8 @@ class _Lookup:
 
     def _search(self) -> None:
         """Moves to the latest of the longest matches, unless the present one is long already."""
-        text, end = self._text, len(self._text) - 1
+        text = self._text
+        end = len(text) - 1
         while self._match < _LONG_MATCH:
             found = text.rfind(text[-self._match - 1 :], max(0, len(text) - _REACH), end)
             if found < 0:
@@ -54,21 +64,26 @@ class _Lookup:
             self._source = end = found + self._match
 
     def _acceptance(self, match: int) -> Acceptance:
+        """The acceptance of guesses from matches of about this length."""
         return self._rates[min(match, _LONG_MATCH).bit_length() - 1]
 
 
 class NgramDrafter:
+    """Proposes what followed the last time that a sequence's text ended as it does now."""
+
     def __init__(self, most: int, pinned: bool) -> None:
         self._most = most
         self._pinned = pinned
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
 
     def propose(self, sequence: Sequence, room: int, sequences: int) -> list[int]:
-        return self.guess(sequence, room, sequences)[0]
+        drafts, _ = self.guess(sequence, room, sequences)
+        return drafts
 
     def guess(self, sequence: Sequence, room: int, sequences: int) -> tuple[list[int], list[float]]:
         """The drafts, and the chance of each that it and all before it are accepted."""
-        if (lookup := self._lookups.get(sequence)) is None:
+        lookup = self._lookups.get(sequence)
+        if lookup is None:
             lookup = self._lookups[sequence] = _Lookup(sequence.tokens)
         lookup.catch_up(sequence.tokens)
         return lookup.draft(min(room, self._most), 0.0 if self._pinned else break_even(sequences))

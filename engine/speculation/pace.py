@@ -1,12 +1,12 @@
-"""How long a draft is worth making."""
+"""What every drafter needs to decide how long a draft is worth making."""
 
 from config.settings import Settings
 
 _MOST_DRAFTS = 8
 _FREE_ROWS = 10  # reading the weights takes about as long as the arithmetic of this many rows
 _OVERHEAD = 0.1  # of any draft, as a share of a step
-_PRIOR_WEIGHT = 3.0
-_DECAY = 0.9
+_PRIOR_WEIGHT = 3.0  # the prior counts as this many guesses
+_DECAY = 0.9  # of the earlier guesses' weight, at each update
 
 
 def most_drafts(settings: Settings) -> int:
@@ -27,7 +27,8 @@ class Acceptance:
     __slots__ = ("_decay", "_prior", "_right", "_tried")
 
     def __init__(self, prior: float, decay: float = _DECAY) -> None:
-        self._prior, self._decay = prior, decay
+        self._prior = prior
+        self._decay = decay
         self._right = self._tried = 0.0
 
     @property
@@ -35,5 +36,6 @@ class Acceptance:
         return (self._right + self._prior * _PRIOR_WEIGHT) / (self._tried + _PRIOR_WEIGHT)
 
     def update(self, right: int, tried: int) -> None:
+        """Takes in the outcome of one step: how many guesses were checked, and how many of them were right."""
         self._right = self._right * self._decay + right
         self._tried = self._tried * self._decay + tried

@@ -13,7 +13,7 @@ from engine.startup.planning import PROCESS_BYTES
 
 @dataclass(frozen=True)
 class EncoderPlan:
-    """It answers as a `MemoryPlan` does, as far as it can."""
+    """The memory that embedding and reranking models take. It answers as a `MemoryPlan` does, as far as it can."""
 
     available_bytes: int
     parts: dict[str, int]
@@ -24,6 +24,7 @@ class EncoderPlan:
         return sum(self.parts.values())
 
     def cache_fields(self) -> dict[str, Any]:
+        """The fields that describe a KV cache, here one of no size."""
         sizes = "budget_bytes", "reserve_bytes", "block_bytes", "state_bytes", "blocks", "slab_blocks"
         return {"directive": "bytes", "block_tokens": BLOCK_TOKENS} | dict.fromkeys(sizes, 0)
 
@@ -32,6 +33,7 @@ class EncoderPlan:
 
 
 def plan_encoders(settings: Settings, encoders: Sequence[EncoderSpec], free_bytes: int) -> EncoderPlan:
+    """Plans the memory of these models on the CPU."""
     if settings.device == "cuda":
         raise StartupError("device is cuda, but an embedding or reranking model runs alone only on the CPU.")
     parts = {name: size for each in encoders for name, size in each.memory(settings.max_num_batched_tokens).items()}

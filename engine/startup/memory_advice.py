@@ -44,6 +44,7 @@ def steps_to_memory(plan: MemoryPlan, tokens: int) -> list[str]:
 
 
 def _step(plan: MemoryPlan, cause: str, needed: int, tokens: int) -> str:
+    """How to raise one bound to the `needed` bytes."""
     more = format_size(needed - plan.bounds[cause])
     match cause:
         case "host":
@@ -65,5 +66,5 @@ def _step(plan: MemoryPlan, cause: str, needed: int, tokens: int) -> str:
 
 
 def as_setting(size: int) -> str:
-    """Rounded up, and as a flag takes it."""
+    """A size as a flag takes it, rounded up."""
     return f"{-(-size // 2**20)}MiB"

@@ -1,4 +1,4 @@
-"""What the log says of a memory plan."""
+"""Words what the log says of a memory plan: the cache's size, and any warnings."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ class Notice:
 
 
 def log_plan(plan: MemoryPlan) -> None:
+    """Logs the plan's warnings, and then the kv_cache_ready event."""
     log_warnings(plan)
     size = "is unbounded"
     if plan.blocks is not None:
@@ -44,6 +45,7 @@ def log_warnings(plan: MemoryPlan) -> None:
 
 
 def plan_warnings(plan: MemoryPlan) -> Iterator[Notice]:
+    """The warnings that a plan calls for, which the worker logs and `octavo plan` prints."""
     budget = plan.budget
     room = max(0, plan.available_bytes - plan.parts_bytes)
     if budget.zero_blocks:
@@ -69,6 +71,7 @@ def plan_warnings(plan: MemoryPlan) -> Iterator[Notice]:
 
 
 def _context_capped(plan: MemoryPlan, cause: str) -> Notice:
+    """The warning that the cache holds less than the wanted context, with what to change."""
     wanted = plan.wanted_model_len
     needed_budget = plan.budget_for(wanted)
     steps = steps_to_memory(plan, wanted)
@@ -98,7 +101,9 @@ def _context_capped(plan: MemoryPlan, cause: str) -> Notice:
 
 
 def _budget_too_small(plan: MemoryPlan) -> Notice:
-    budget, tokens = plan.budget, min(_USEFUL_TOKENS, plan.wanted_model_len)
+    """The warning that a budget in bytes gives zero blocks."""
+    budget = plan.budget
+    tokens = min(_USEFUL_TOKENS, plan.wanted_model_len)
     state = f", whose recurrent state takes {format_size(plan.layout.state_bytes)}" if plan.layout.state_bytes else ""
     return Notice(
         "kv_budget_zero_blocks",
@@ -118,6 +123,7 @@ def _budget_too_small(plan: MemoryPlan) -> Notice:
 
 
 def _no_room(plan: MemoryPlan) -> Notice:
+    """The warning that `auto` gives zero blocks."""
     parts = ", ".join(f"{part.name} {format_size(part.bytes)}" for part in plan.parts)
     state_bytes = plan.layout.state_bytes
     state = f"Even one sequence needs {format_size(state_bytes)} more for its recurrent state. " if state_bytes else ""
@@ -125,7 +131,7 @@ def _no_room(plan: MemoryPlan) -> Notice:
         "kv_budget_zero_blocks",
         f"The model leaves no room for a KV cache: it needs {format_size(plan.parts_bytes)} ({parts}) and "
         f"{format_size(plan.available_bytes)} of memory is available. {state}The cache is unbounded instead. "
-        + _make_room(plan),
+        + _advice_for_room(plan),
         {
             "directive": plan.budget.directive,
             "cause": memory_cause(plan),
@@ -136,10 +142,12 @@ def _no_room(plan: MemoryPlan) -> Notice:
     )
 
 
-def _make_room(plan: MemoryPlan) -> str:
+def _advice_for_room(plan: MemoryPlan) -> str:
+    """What to change so that a useful context fits: more memory, or a quantization."""
     tokens = min(_USEFUL_TOKENS, plan.wanted_model_len)
     advice = f"For a context of {tokens:,} tokens, {', and '.join(steps_to_memory(plan, tokens))}."
-    room, reached = plan.available_bytes - plan.parts_bytes, dict[str, int]()
+    room = plan.available_bytes - plan.parts_bytes
+    reached: dict[str, int] = {}  # the context that each quantization would leave room for
     for name, saved in plan.savings.items():
         if room + saved >= plan.budget.minimum_bytes:
             blocks = (room + saved - plan.reserve_bytes) // plan.layout.block_bytes

@@ -10,20 +10,27 @@ from engine.kernels.quantized_format import Format, ScaleType
 from engine.kernels.weight import Codes, Quantized, Weight, packable
 from engine.token_lists import TokenBias
 
-SIZE, VOCABULARY = 48, 9001
-Outputs = dict[str, torch.Tensor]
+SIZE = 48  # of a hidden row
+VOCABULARY = 9001
+Outputs = dict[str, torch.Tensor]  # by the name that a failed check gives them
 
 
 def randoms() -> Callable[..., torch.Tensor]:
+    """A function from a shape to normal random numbers, which gives the same series each time it is made."""
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator)
 
 
 def random_quantized(form: Format, outputs: int, inputs: int, seed: int = 0) -> Quantized:
-    """With values of about 1 over the root of `inputs`."""
+    """A random matrix in this format, with values of about 1 over the root of `inputs`."""
     generator = torch.Generator().manual_seed(seed)
     codes = torch.randint(1 << form.bits, (outputs, inputs), dtype=torch.uint8, generator=generator)
-    largest = 448 if form.fp8 else max(map(abs, form.table)) if form.table else 1 << form.bits
+    largest: float = 1 << form.bits  # of the values that the codes stand for
+    if form.fp8:
+        codes &= 0xFE  # two odd codes of fp8 are NaN
+        largest = 448
+    elif form.table:
+        largest = max(map(abs, form.table))
 
     def factors(kind: ScaleType | None, span: int | None, size: float) -> torch.Tensor | None:
         values = (1 + torch.rand(outputs, -(-inputs // (span or inputs)), generator=generator)) * size
@@ -31,8 +38,9 @@ def random_quantized(form: Format, outputs: int, inputs: int, seed: int = 0) -> 
 
     scales = factors(form.scale, form.block, inputs**-0.5 / largest / (8 if form.fine_scale else 1))
     offsets = factors(form.offset, form.block, -(inputs**-0.5) / (16 if form.fine_offset else 2))
-    fine = factors(form.fine_scale, form.group, 5), factors(form.fine_offset, form.group, 5)
-    fields = codes & 0xFE if form.fp8 else codes, scales, offsets, *fine  # two odd codes of fp8 are NaN
+    fine_scales = factors(form.fine_scale, form.group, 5)
+    fine_offsets = factors(form.fine_offset, form.group, 5)
+    fields = codes, scales, offsets, fine_scales, fine_offsets
 
     def read(start: int, stop: int) -> Codes:
         return Codes._make(None if field is None else field[start:stop] for field in fields)
@@ -45,25 +53,33 @@ def packed(backend: Backend, weight: Weight, dtype: torch.dtype, gate: Activatio
 
 
 def basics(backend: Backend, dtype: torch.dtype, vocabulary: int = VOCABULARY) -> Outputs:
-    """What every model needs."""
-    random, device = randoms(), backend.torch_device
-    x, norm = random(3, SIZE).to(device), Norm((1 + random(SIZE) / 4).to(device), 1e-5)
-    weight, bias = (random(2 * SIZE, SIZE) / 7).to(dtype), random(2 * SIZE)
+    """Runs what every model needs: norms, linear layers, embeddings, sampling and logprobs."""
+    random = randoms()
+    device = backend.torch_device
+    x = random(3, SIZE).to(device)
+    norm = Norm((1 + random(SIZE) / 4).to(device), 1e-5)
+    weight = (random(2 * SIZE, SIZE) / 7).to(dtype)
+    bias = random(2 * SIZE)
     outputs = {
         "the norm": backend.norm(x, norm, add_to=x.clone()),
         "a linear layer": backend.linear(weight, bias)(x, norm, add_to=random(3, 2 * SIZE).to(device)),
         "the embeddings": backend.linear(weight).embed(torch.tensor([5, 0], dtype=torch.int32), 2.0),
+        "the silu activation": backend.linear(weight, None, "silu")(x),
+        "the gelu_tanh activation": backend.linear(weight, bias, "gelu_tanh")(x),
     }
-    gates: list[tuple[Activation, torch.Tensor | None]] = [("silu", None), ("gelu_tanh", bias)]
-    outputs |= {f"the {gate} activation": backend.linear(weight, bias, gate)(x) for gate, bias in gates}
 
     logits = random(2, vocabulary + 3).to(device)
-    rules = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (2.0, 0, 0.3, 0.0), (2.0, 9, 0.8, 0.3)]
-    draws = [Draw(i % 2, *rule, 0x9E3779B97F4A7C15 * (i + 1) % 2**64) for i, rule in enumerate(rules)]
+    keys = [0x9E3779B97F4A7C15 * i % 2**64 for i in range(1, 5)]
+    draws = [
+        Draw(row=0, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=keys[0]),
+        Draw(row=1, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, key=keys[1]),
+        Draw(row=0, temperature=2.0, top_k=0, top_p=0.3, min_p=0.0, key=keys[2]),
+        Draw(row=1, temperature=2.0, top_k=9, top_p=0.8, min_p=0.3, key=keys[3]),
+    ]
     even = np.full(vocabulary, 0b01010101, np.uint8)
     for less in (1.0, 99.0):  # token 2 gains 30 and is halved, and so wins unless it loses much
         adjustment = Adjustment(even, TokenBias.of({2: 30, 3: 99}), np.array([2]), 2.0, np.array([less]))
-        draws.append(Draw(1, 0.0, 0, 1.0, 0.0, 0, adjustment))
+        draws.append(Draw(row=1, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=0, adjustment=adjustment))
     outputs["sampling"] = torch.tensor([token for token, _ in backend.draw(logits, vocabulary, draws)])
     scored = backend.score(logits, vocabulary, [0, 4], 2)()[1]
     outputs["logprobs"] = torch.tensor([scored.value, *(value for _, value in scored.top)])
@@ -71,8 +87,9 @@ def basics(backend: Backend, dtype: torch.dtype, vocabulary: int = VOCABULARY) -
 
 
 def quantized(backend: Backend, dtype: torch.dtype, formats: Iterable[Format]) -> Outputs:
-    """With few rows, whose sums are split, and with many."""
-    random, outputs = randoms(), {}
+    """Multiplies a matrix in each format by few rows, whose sums are split, and by many."""
+    random = randoms()
+    outputs = {}
     for form in formats:
         linear = packed(backend, random_quantized(form, SIZE, 512), dtype)
         results = [linear(random(rows, 512).to(backend.torch_device)) for rows in (2, 19)]
@@ -82,28 +99,34 @@ def quantized(backend: Backend, dtype: torch.dtype, formats: Iterable[Format]) -
 
 
 def experts(backend: Backend, dtype: torch.dtype, form: Format | None) -> Outputs:
-    random, device = randoms(), backend.torch_device
+    """Runs a small mixture of experts, in this format or in floats, on one row and on several."""
+    random = randoms()
+    device = backend.torch_device
 
     def matrix(outputs: int, seed: int, gate: Activation | None = None) -> Linear:
-        return packed(
-            backend, random_quantized(form, outputs, 32, seed) if form else random(outputs, 32) / 6, dtype, gate
-        )
+        weight = random_quantized(form, outputs, 32, seed) if form else random(outputs, 32) / 6
+        return packed(backend, weight, dtype, gate)
 
     pairs = [(matrix(64, seed, "silu"), matrix(32, 9 + seed)) for seed in range(3)]
-    routed = backend.experts(pairs, Routing(3, 2), None)
+    routed = backend.experts(pairs, Routing(experts=3, chosen=2), bias=None)
     return {"experts": torch.cat([routed(random(rows, 32).to(device), random(rows, 3).to(device)) for rows in (1, 5)])}
 
 
 def heads(backend: Backend, dtype: torch.dtype) -> Outputs:
-    random, device = randoms(), backend.torch_device
+    """Runs latent attention's matrix for each head."""
+    random = randoms()
+    device = backend.torch_device
     each = backend.head_linear([packed(backend, random(20, SIZE) / 7, dtype) for _ in range(2)], 4, paired=True)
     return {"the heads' own matrices": each(random(3, 2 * (SIZE + 4)).to(device), random(3, 4).to(device))}
 
 
 def adapters(backend: Backend, dtype: torch.dtype) -> Outputs:
-    random, device = randoms(), backend.torch_device
-    factors = [[Factors(random(rank, SIZE) / 7, random(20, rank), 8, 0.5)] for rank in (3, 8)]
-    add, out = backend.low_rank(factors, SIZE, SIZE, dtype), random(4, SIZE).to(device)
+    """Runs two adapters of different ranks, among rows that have none."""
+    random = randoms()
+    device = backend.torch_device
+    factors = [[Factors(random(rank, SIZE) / 7, random(20, rank), column=8, scale=0.5)] for rank in (3, 8)]
+    add = backend.low_rank(factors, SIZE, SIZE, dtype)
+    out = random(4, SIZE).to(device)
     backend.choose_adapters([1, -1, 0, 1])
     add(random(4, SIZE).to(device), None, out)
     return {"adapters": out}

@@ -58,6 +58,6 @@ def test_with_a_disk_every_request_ends_with_its_own_answer_and_no_block_leaks(t
                 simulation.pool.drop_cached()
         simulation.drain()
         check_answers(simulation)
-        assert not (cache._hits or cache._keeping or cache._waiting or cache.catalog.failure)
+        assert not (cache._hits or cache._selections or cache._waiting or cache.catalog.failure)
         read += cache.reader.read
     assert read > 30
