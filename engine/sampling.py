@@ -48,7 +48,7 @@ class ModelRules:
     no_repeat_ngram: int = 0  # no run of this many tokens comes twice
     no_prompt_ngram: int = 0  # no run of this many of the prompt's comes again
     prompt_reward: float = 1.0  # the inverse of a repetition penalty, on the prompt's tokens
-    penalty_window: int | None = None  # penalties count only so many of the last tokens
+    penalty_last_tokens: int | None = None  # penalties count only so many of the last tokens
     ends: tuple[int, ...] = ()  # the EOS ids, on which the next three bear
     min_new_tokens: int = 0
     min_length: int = 0  # with the prompt
@@ -59,7 +59,7 @@ class ModelRules:
     def reads_history(self) -> bool:
         """Whether a draw depends on which tokens came before it."""
         looks_for_runs = bool(self.bad_words or self.biases or self.no_repeat_ngram or self.no_prompt_ngram)
-        return looks_for_runs or self.prompt_reward != 1 or self.penalty_window is not None
+        return looks_for_runs or self.prompt_reward != 1 or self.penalty_last_tokens is not None
 
 
 @dataclass(frozen=True, kw_only=True)

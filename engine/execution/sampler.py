@@ -59,8 +59,8 @@ def _adjustment(work: Work, depth: int, vocabulary: int, mask: Mask | None) -> A
         mask = at_draw.mask(mask)
         bias = at_draw.bias()
         scalings = at_draw.scalings()
-        if seen and rules.penalty_window is not None:
-            seen = at_draw.recent_counts(rules.penalty_window)
+        if seen and rules.penalty_last_tokens is not None:
+            seen = at_draw.recent_counts(rules.penalty_last_tokens)
     if seen is None:
         if mask is None and not bias and not scalings:
             return None

@@ -93,7 +93,7 @@ class RuleKeys(BaseModel):
             no_repeat_ngram=self.no_repeat_ngram_size,
             no_prompt_ngram=self.encoder_no_repeat_ngram_size,
             prompt_reward=self.encoder_repetition_penalty,
-            penalty_window=None if self.penalty_last_n < 0 else self.penalty_last_n,
+            penalty_last_tokens=None if self.penalty_last_n < 0 else self.penalty_last_n,
             ends=tuple(sorted(eos_ids)),
             min_new_tokens=self.min_new_tokens,
             min_length=0 if "min_new_tokens" in self.model_fields_set else self.min_length,

@@ -47,12 +47,12 @@ def test_every_key_of_transformers_and_of_gguf_is_accounted_for():
     assert not keys - {*APPLIED, *UNSUPPORTED, *LIMITS, *" ".join(NO_EFFECT.values()).split()}
 
 
-def test_a_ggufs_suppressed_tokens_and_its_penalty_window_are_read(tmp_path):
+def test_a_ggufs_suppressed_tokens_and_its_penalty_last_tokens_are_read(tmp_path):
     metadata = {"general.architecture": "llama", "tokenizer.ggml.suppress_tokens": [3, 7, 99, -1]}
     [file] = write_gguf(tmp_path / "model.gguf", metadata | {"general.sampling.penalty_last_n": 64}, {})
     rules = read_defaults(file, None, 10, {}).rules
     assert [token for token in range(100) if token in rules.suppressed] == [3, 7]
-    assert rules.penalty_window == 64
+    assert rules.penalty_last_tokens == 64
 
 
 def test_an_old_config_counts_without_a_generation_config_and_without_the_defaults_written_into_it(tmp_path):
