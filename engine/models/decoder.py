@@ -12,7 +12,7 @@ from engine.models.checkpoints.reader import open_checkpoint
 from engine.models.draft_head import RopeTable, TunedHead
 from engine.models.interface import Activations
 from engine.models.layers.attention import Attention
-from engine.models.layers.kind import Loaded, Loader, SideInputs
+from engine.models.layers.kind import LoadedKind, Loader, SideInputs
 from engine.models.layers.latent_attention import LatentAttention
 from engine.models.layers.layer_inputs import LAYER_INPUTS
 from engine.models.precision import Precision
@@ -28,7 +28,7 @@ class _Sublayer(NamedTuple):
     """A mixer, an MLP or a layer's input, with all that is done around it."""
 
     norm: Norm | None
-    loaded: Loaded
+    loaded: LoadedKind
     post_norm: Norm | None
     is_mixer: bool
     writes_cache: bool

@@ -28,11 +28,14 @@ _GGUF_COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")  #
 
 
 def with_draft_head(spec: ModelSpec, names: dict[str, str], stem: str, block: str, announced: bool) -> ModelSpec:
-    """A tuned model whose head has a block like its last layer of attention. `names` are of the head's own roles."""
+    """Adds to a tuned model a head whose block is like its last layer of attention.
+
+    `names` are those of the head's own roles.
+    """
     for layer in reversed(spec.layers):
         if isinstance(layer.mixer, Attention | LatentAttention):
-            parts = replace(layer.mixer, first=1), spec.layers[-1].mlp
-            head = DraftHead(*parts, stem=stem, block=block, announced=announced)
+            mixer = replace(layer.mixer, first=1)  # position 0 has no entry
+            head = DraftHead(mixer, spec.layers[-1].mlp, stem=stem, block=block, announced=announced)
             return replace(spec, draft_head=head, names=spec.names | names)
     return spec
 
@@ -45,17 +48,18 @@ def with_gguf_head(spec: ModelSpec, announced: bool) -> ModelSpec:
 
 def with_head_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
     """Checks a GGUF's head as a model of one layer. A faulty head is no reason to refuse the model itself."""
-    if (head := spec.draft_head) is None:
+    head = spec.draft_head
+    if head is None:
         return spec
-    if (marker := f"{head.stem}{spec.names['head_input']}.weight") not in tensors:
+    marker = f"{head.stem}{spec.names['head_input']}.weight"
+    if marker not in tensors:
         return replace(spec, draft_head=replace(head, fault=_absent(marker)))
     first = f"{spec.stems.layers}.0."
-    own = {
-        name.replace(head.stem, first): info
-        for name, info in tensors.items()
-        if name.startswith(head.stem) or not name.startswith(f"{spec.stems.layers}.")
-        if not name.endswith(_GGUF_COPIES)
-    }
+    own = {}  # the head's tensors, renamed as those of layer 0, and all that lie outside the layers
+    for name, info in tensors.items():
+        is_of_a_layer = name.startswith(f"{spec.stems.layers}.") and not name.startswith(head.stem)
+        if not is_of_a_layer and not name.endswith(_GGUF_COPIES):
+            own[name.replace(head.stem, first)] = info
     try:
         stored = with_tensors(replace(spec, layers=(head,)), own).stored
     except StartupError as error:
@@ -69,14 +73,16 @@ def settle_draft_head(spec: ModelSpec, settings: Settings, path: Path) -> ModelS
 
     While the weights are not there to look at, the config is believed. Settle the result again once they are.
     """
-    head, insisted = spec.draft_head, settings.speculative == "mtp"
+    head = spec.draft_head
+    insisted = settings.speculative == "mtp"
     if head is None and insisted:
         raise _no_head("the model has no MTP head that Octavo can run")
     if head is None or settings.speculative not in ("auto", "mtp"):
         return spec
     fault = head.fault
     if not is_gguf(path):
-        tensors, module = tensor_locations(path), head.stem + spec.names["head_input"]
+        tensors = tensor_locations(path)
+        module = head.stem + spec.names["head_input"]
         if tensors is None and not (head.announced or insisted):  # Qwen3-Next's config never announces its head
             return spec
         if tensors is None or any(f".{module}." in f".{name}" for name in tensors):
@@ -94,20 +100,26 @@ def settle_draft_head(spec: ModelSpec, settings: Settings, path: Path) -> ModelS
 
 
 def draft_head_bytes(spec: ModelSpec, precision: Precision, keeps_quantized: bool = True) -> int:
-    """Of the head in use, which has the model's embeddings and output matrix and none of its own."""
-    if (head := spec.head_in_use) is None:
+    """The weights of the head in use, which has the model's embeddings and output matrix and none of its own."""
+    head = spec.head_in_use
+    if head is None:
         return 0
-    block = weight_bytes(_alone(spec, head), precision, keeps_quantized)
-    hidden = spec.hidden_size
-    return block + (precision.matrix_bytes(2 * hidden**2, precision.bits, hidden) + 8 * hidden if head.generic else 0)
+    size = weight_bytes(_alone(spec, head), precision, keeps_quantized)
+    if head.generic:  # whose count is of its block alone, without the two matrices and the two norms before it
+        hidden = spec.hidden_size
+        size += precision.matrix_bytes(2 * hidden**2, precision.bits, hidden) + 2 * 4 * hidden
+    return size
 
 
 def _alone(spec: ModelSpec, head: DraftHead) -> ModelSpec:
+    """The head as a model of one layer and no vocabulary, by which to count it."""
     return replace(spec, layers=(head,), vocab_size=0, stored=head.stored, generic=head.generic)
 
 
 def _with_stored(spec: ModelSpec, head: DraftHead, folder: Path) -> DraftHead:
-    if (scheme := read_scheme(folder)) is None:
+    """Notes which of the head's matrices a safetensors checkpoint holds quantized."""
+    scheme = read_scheme(folder)
+    if scheme is None:
         return head
     if head.generic:
         return replace(head, stored=with_stored(_alone(spec, head), scheme).stored)

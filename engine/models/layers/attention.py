@@ -4,12 +4,14 @@ from typing import Any, ClassVar
 
 from cache.layout import AttentionKind, LayerKind
 from engine.kernels.interface import AttentionLayer, Norm
-from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
+from engine.models.layers.kind import Floats, Kind, LoadedKind, Loader, Matrix, Tensors
 from engine.models.precision import Precision
 from engine.models.rope_spec import Rope
 
 
 class Attention(Kind, frozen=True):
+    """A mixer that caches a key and a value for each token and KV head."""
+
     label: ClassVar[str] = "attention"
 
     heads: int
@@ -42,7 +44,10 @@ class Attention(Kind, frozen=True):
 
     @property
     def _projected(self) -> list[str]:
-        return [] if self.source is not None else ["key"] if self.keys_as_values else ["key", "value"]
+        """The roles that it projects besides its queries."""
+        if self.source is not None:
+            return []
+        return ["key"] if self.keys_as_values else ["key", "value"]
 
     def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
         if self.source is not None:
@@ -50,11 +55,16 @@ class Attention(Kind, frozen=True):
         return [AttentionKind(2 * self.kv_heads * precision.head_bytes(self.head_size), self.window)]
 
     def tensors(self, hidden: int) -> Tensors:
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        rows = dict.fromkeys(["query"] + ["attention_gate"] * self.gated, queries)
-        rows |= dict.fromkeys(self._projected, keys)
-        norms = [f"{role}_norm" for role in ["query", *self._projected[:1]]] * self.head_norms
-        floats: Tensors = {role: Floats(role, (self.head_size,)) for role in norms}
+        queries = self.heads * self.head_size
+        rows = {"query": queries}
+        if self.gated:
+            rows["attention_gate"] = queries
+        rows |= dict.fromkeys(self._projected, self.kv_heads * self.head_size)
+        floats: Tensors = {}
+        if self.head_norms:
+            floats["query_norm"] = Floats("query_norm", (self.head_size,))
+            if "key" in self._projected:
+                floats["key_norm"] = Floats("key_norm", (self.head_size,))
         if self.sinks:
             floats["sinks"] = Floats("sinks", (self.heads,), "")
         return floats | {
@@ -63,21 +73,31 @@ class Attention(Kind, frozen=True):
         }
 
     def row_floats(self, hidden: int) -> int:
-        return ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_size
+        for_each_head = 3 if self.gated else 2  # its query, its result and any gate
+        return (for_each_head * self.heads + 2 * self.kv_heads) * self.head_size
 
-    def load(self, loader: Loader) -> Loaded:
-        backend, project, key_norm = loader.backend, loader.matrix("qkv"), loader.norm("key_norm")
+    def load(self, loader: Loader) -> LoadedKind:
+        backend = loader.backend
+        project = loader.matrix("qkv")
+        key_norm = loader.norm("key_norm")
+        value_norm = None
+        if self.value_norm and key_norm:
+            value_norm = Norm(key_norm.weight.new_ones(self.head_size), key_norm.eps)
         layer = AttentionLayer(
-            *(self.heads, self.kv_heads, self.head_size, self.scale or self.head_size**-0.5),
-            *(loader.cache_dtype, loader.place(self.source), self.window, self.softcap),
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            scale=self.scale or self.head_size**-0.5,
+            dtype=loader.cache_dtype,
+            place=loader.place(self.source),
+            window=self.window,
+            softcap=self.softcap,
             query_norm=loader.norm("query_norm"),
             key_norm=key_norm,
             gated=self.gated,
             first=self.first,
             projected=len(self._projected),
-            value_norm=Norm(key_norm.weight.new_ones(self.head_size), key_norm.eps)
-            if self.value_norm and key_norm
-            else None,
+            value_norm=value_norm,
             sinks=loader.floats("sinks"),
             both_ways=self.both_ways,
         )
@@ -90,4 +110,4 @@ class Attention(Kind, frozen=True):
         def attend(x: Any, norm: Any, batch: Any, side: Any) -> Any:
             return backend.attention(store(x, norm, batch, side), layer, batch)
 
-        return Loaded(attend, loader.matrix("attention_output"), store)
+        return LoadedKind(inner=attend, output=loader.matrix("attention_output"), store=store)

@@ -14,7 +14,7 @@ from engine.models.precision import Precision
 
 
 class Compression(msgspec.Struct, frozen=True):
-    """Beside its window, a layer attends to one pooled row for each `rate` tokens."""
+    """How a layer pools tokens: beside its window, it attends to one row for each `rate` of them."""
 
     rate: int
     groups: int  # that a row pools: its own, or the one before it too
@@ -24,11 +24,13 @@ class Compression(msgspec.Struct, frozen=True):
 
     @property
     def raw_floats(self) -> int:
-        """A token's values and gates, for each of its rows."""
+        """The floats that a token keeps until it is pooled: its values and gates, for each of its rows."""
         return 2 * self.groups * sum(self.sizes)
 
 
 class CompressedAttention(Kind, frozen=True):
+    """DeepSeek V4's mixer, described only for the plan."""
+
     label: ClassVar[str] = "compressed attention"
     kv_heads: ClassVar[int] = 1
 
@@ -39,7 +41,7 @@ class CompressedAttention(Kind, frozen=True):
     first: int = 0  # the oldest position that it sees
 
     def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
-        """Its window, and then its raw tail and its finished rows."""
+        """Its sliding window, and with a compression also the tokens that are not pooled yet and the pooled rows."""
         kinds: list[LayerKind] = [AttentionKind(precision.head_bytes(self.head_size), self.window)]
         if pooled := self.compression:
             kinds.append(RollingKind(4 * pooled.raw_floats, pooled.groups * pooled.rate - 1, rollback))

@@ -3,10 +3,12 @@
 from typing import ClassVar
 
 from engine.kernels.interface import UNGATED, Activation
-from engine.models.layers.kind import Kind, Loaded, Loader, Matrix, Tensors
+from engine.models.layers.kind import Kind, LoadedKind, Loader, Matrix, Tensors
 
 
 class DenseMlp(Kind, frozen=True):
+    """A matrix up to `size`, with an activation that is usually gated, and a matrix back down."""
+
     label: ClassVar[str] = "dense MLPs"
 
     size: int
@@ -15,21 +17,23 @@ class DenseMlp(Kind, frozen=True):
 
     @property
     def labels(self) -> list[str]:
-        own = "clamped MLPs" if self.activation == "clamped_silu" else self.label
-        return ["ungated MLPs" if self.activation in UNGATED else own]
+        if self.activation in UNGATED:
+            return ["ungated MLPs"]
+        if self.activation == "clamped_silu":
+            return ["clamped MLPs"]
+        return [self.label]
 
     def tensors(self, hidden: int, prefix: str = "", experts: int = 0) -> Tensors:
-        """An expert has the same, with `prefix` before each key and role."""
+        """Its two matrices. Experts have the same, with `prefix` before each key and role."""
         roles = ["up"] if self.activation in UNGATED else ["gate", "up"]
-        rows, down = {prefix + role: self.size for role in roles}, f"{prefix}down"
-        return {
-            f"{prefix}up": Matrix(rows, hidden, self.bias, self.activation, "mlp_input", self.size, experts),
-            down: Matrix({down: hidden}, self.size, self.bias, use="mlp_output", experts=experts),
-        }
+        rows = {prefix + role: self.size for role in roles}
+        up = Matrix(rows, hidden, self.bias, gate=self.activation, use="mlp_input", heads=self.size, experts=experts)
+        down = Matrix({f"{prefix}down": hidden}, self.size, self.bias, use="mlp_output", experts=experts)
+        return {f"{prefix}up": up, f"{prefix}down": down}
 
     def row_floats(self, hidden: int) -> int:
         return 3 * self.size
 
-    def load(self, loader: Loader) -> Loaded:
+    def load(self, loader: Loader) -> LoadedKind:
         up = loader.matrix("up")
-        return Loaded(lambda x, norm, *_: up(x, norm), loader.matrix("down"))
+        return LoadedKind(inner=lambda x, norm, batch, side: up(x, norm), output=loader.matrix("down"))

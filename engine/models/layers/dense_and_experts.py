@@ -5,12 +5,14 @@ from typing import Any, ClassVar
 from engine.kernels.interface import Norm
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts
-from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Tensors
+from engine.models.layers.kind import Floats, Kind, LoadedKind, Loader, Tensors
 
 _NORMS = "dense_post_norm", "experts_norm", "experts_post_norm"
 
 
 class DenseAndExperts(Kind, frozen=True):
+    """An MLP whose result is the sum of a dense MLP's and a mixture's."""
+
     label: ClassVar[str] = "experts beside a dense MLP"
 
     dense: DenseMlp
@@ -28,16 +30,24 @@ class DenseAndExperts(Kind, frozen=True):
     def row_floats(self, hidden: int) -> int:
         return self.dense.row_floats(hidden) + self.experts.row_floats(hidden) + 3 * hidden
 
-    def load(self, loader: Loader) -> Loaded:
-        backend, dense, router = loader.backend, self.dense.load(loader), loader.float_matrix("router")
-        routed, scale = self.experts.routed(loader), loader.floats("router_scale")
-        after_dense, before_experts, after_experts = map(loader.norm, _NORMS)
+    def load(self, loader: Loader) -> LoadedKind:
+        backend = loader.backend
+        dense = self.dense.load(loader)
+        router = loader.float_matrix("router")
+        routed = self.experts.routed(loader)
+        scale = loader.floats("router_scale")
+        after_dense = loader.norm("dense_post_norm")
+        before_experts = loader.norm("experts_norm")
+        after_experts = loader.norm("experts_post_norm")
         assert scale is not None and after_dense and before_experts and after_experts
         router_norm = Norm(scale * len(scale) ** -0.5, before_experts.eps)
 
-        def both(x: Any, *others: Any) -> Any:
-            result = backend.norm(dense.output(dense.inner(x, *others)), after_dense)
+        def both(x: Any, norm: Any, batch: Any, side: Any) -> Any:
+            result = backend.norm(dense.output(dense.inner(x, norm, batch, side)), after_dense)
             mixed = routed(backend.norm(x, before_experts), router(x, router_norm))
             return backend.norm(mixed, after_experts, add_to=result)
 
-        return Loaded(both, lambda x, *, add_to=None: x if add_to is None else add_to.add_(x))
+        def unprojected(x: Any, *, add_to: Any = None) -> Any:
+            return x if add_to is None else add_to.add_(x)
+
+        return LoadedKind(inner=both, output=unprojected)

@@ -4,10 +4,12 @@ from typing import Any, ClassVar
 
 from engine.kernels.interface import RoutedExperts, Routing
 from engine.models.layers.dense import DenseMlp
-from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
+from engine.models.layers.kind import Floats, Kind, LoadedKind, Loader, Matrix, Tensors
 
 
 class Experts(Kind, frozen=True):
+    """An MLP that is a weighted sum of the experts that a router chooses for each token."""
+
     label: ClassVar[str] = "experts"
 
     expert: DenseMlp
@@ -23,8 +25,10 @@ class Experts(Kind, frozen=True):
         return [self.label, *self.expert.labels]
 
     def fault(self) -> str | None:
-        routing = self.routing
-        count, chosen, groups, kept = routing.experts, routing.chosen, routing.groups, routing.kept_groups
+        count = self.routing.experts
+        chosen = self.routing.chosen
+        groups = self.routing.groups
+        kept = self.routing.kept_groups
         if not 1 <= chosen <= count:
             return f"it chooses {chosen} of its {count} experts for each token"
         if groups < 1 or count % groups:
@@ -37,8 +41,8 @@ class Experts(Kind, frozen=True):
         return "its experts have no size" if min(sizes) < 1 else None
 
     def tensors(self, hidden: int) -> Tensors:
-        """The router stays in float32, since a rounding there can change which experts run."""
-        count, bias = self.routing.experts, self.shared is not None and self.shared.bias
+        """The experts and their router, which stays in float32: a rounding there can change which experts run."""
+        count = self.routing.experts
         tensors = self.expert.tensors(self.latent or hidden, "expert_", count)
         tensors["router"] = Floats("router", (count, hidden))
         if self.router_bias:
@@ -50,6 +54,7 @@ class Experts(Kind, frozen=True):
         if self.shared_gate:
             tensors["shared_router"] = Floats("shared_router", (1, hidden))
         if self.latent:
+            bias = self.shared is not None and self.shared.bias
             tensors["to_latent"] = Matrix({"to_latent": self.latent}, hidden, bias)
             tensors["from_latent"] = Matrix({"from_latent": hidden}, self.latent, bias)
         return tensors
@@ -59,38 +64,42 @@ class Experts(Kind, frozen=True):
         return hidden + shared + self.routing.chosen * (self.expert.size + 2 * (self.latent or hidden))
 
     def routed(self, loader: Loader) -> RoutedExperts:
+        """Loads the experts that the router chooses among."""
         pairs = list(zip(loader.stack("expert_up"), loader.stack("expert_down"), strict=True))
         return loader.backend.experts(pairs, self.routing, loader.floats("choice_bias"), loader.floats("expert_scales"))
 
-    def load(self, loader: Loader) -> Loaded:
-        backend, routed = loader.backend, self.routed(loader)
+    def load(self, loader: Loader) -> LoadedKind:
+        backend = loader.backend
+        routed = self.routed(loader)
         router = loader.float_matrix("router", "shared_router", bias="router_bias")
-        shared = [loader.matrix(key) for key in ("shared_up", "shared_down") if self.shared]
-        latent = [loader.matrix(key) for key in ("to_latent", "from_latent") if self.latent]
+        shared_up = loader.matrix("shared_up") if self.shared else None
+        shared_down = loader.matrix("shared_down") if self.shared else None
+        to_latent = loader.matrix("to_latent") if self.latent else None
+        from_latent = loader.matrix("from_latent") if self.latent else None
 
         def mix(x: Any, *, add_to: Any = None) -> Any:
             logits = router(x)
-            if self.shared_gate:
-                return routed(x, logits, shared[1](shared[0](x)), add_to)
-            if shared:
-                add_to = shared[1](shared[0](x), add_to=add_to)
-            if latent:
-                return latent[1](routed(latent[0](x), logits), add_to=add_to)
+            if shared_up and shared_down:
+                if self.shared_gate:
+                    return routed(x, logits, shared_down(shared_up(x)), add_to)
+                add_to = shared_down(shared_up(x), add_to=add_to)
+            if to_latent and from_latent:
+                return from_latent(routed(to_latent(x), logits), add_to=add_to)
             return routed(x, logits, add_to=add_to)
 
-        def normed(x: Any, norm: Any, *_: Any) -> Any:
+        def normed(x: Any, norm: Any, batch: Any, side: Any) -> Any:
             return backend.norm(x, norm)
 
-        return Loaded(normed, mix)
+        return LoadedKind(inner=normed, output=mix)
 
 
 def expert_names(
     module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj", prefix: str = "expert_"
 ) -> dict[str, str]:
-    """For the three roles of a gated MLP that lies in this module."""
+    """The names of the three roles of a gated MLP that lies in this module."""
     return {f"{prefix}gate": f"{module}.{gate}", f"{prefix}up": f"{module}.{up}", f"{prefix}down": f"{module}.{down}"}
 
 
 def stack_names(module: str) -> tuple[dict[str, str], ...]:
-    """As transformers and as MLX stack the gated experts of this module."""
+    """The names under which transformers, and then MLX, stack the gated experts of this module."""
     return expert_names(f"{module}.experts", "gate_up_proj", "gate_up_proj"), expert_names(f"{module}.switch_mlp")

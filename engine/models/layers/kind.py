@@ -30,12 +30,13 @@ class Matrix(NamedTuple):
 
     @property
     def widened(self) -> bool:
-        """It is cut up and partly transposed, so it cannot keep the quantization that it arrives in."""
+        """Whether it is cut up and partly transposed, and so cannot keep the quantization that it arrives in."""
         return self.use == "heads" and not self.experts
 
     def stored(self, names: Mapping[str, str]) -> list[tuple[str, list[int]]]:
         """Each module that holds some of it, with the rows of the roles that are fused there."""
-        return [(name, [self.rows[role] for role in roles]) for name, roles in groupby(self.rows, names.__getitem__)]
+        by_module = groupby(self.rows, key=lambda role: names[role])
+        return [(module, [self.rows[role] for role in roles]) for module, roles in by_module]
 
 
 class Floats(NamedTuple):
@@ -46,6 +47,7 @@ class Floats(NamedTuple):
     ending: str = "weight"  # empty where the role's name is that of the tensor itself
 
     def name(self, names: Mapping[str, str]) -> str:
+        """The tensor's name within its layer."""
         return f"{names[self.role]}.{self.ending}" if self.ending else names[self.role]
 
 
@@ -63,18 +65,19 @@ class Loader(Protocol):
         """The next of `places`, or the one that the layer `source` took."""
 
     def matrix(self, key: str) -> Projection:
-        """With what any adapters add to it."""
+        """A packed matrix, with what any adapters add to it."""
 
-    def table(self, key: str) -> Linear: ...
+    def table(self, key: str) -> Linear:
+        """A packed matrix whose rows are looked up."""
 
     def stack(self, key: str) -> list[Linear]:
-        """One for each of the matrix's experts."""
+        """A packed matrix for each of the declared one's experts."""
 
     def cut(self, key: str, rows: int) -> tuple[list[Linear], list[Linear]]:
-        """The first rows of each of the matrix's heads, transposed, and the others."""
+        """Cuts each of the matrix's heads in two. Returns their first `rows` rows, transposed, and their other rows."""
 
     def float_matrix(self, *keys: str, bias: str = "") -> Linear:
-        """The rows of these `Floats`, multiplied in float32."""
+        """A matrix of the rows of these `Floats`, which is multiplied in float32."""
 
     def floats(self, key: str) -> "torch.Tensor | None": ...
 
@@ -85,22 +88,31 @@ class Loader(Protocol):
 SideInputs = Mapping[Rope | str | None, "torch.Tensor"]
 
 
-class Output(Protocol):
+# A function of the residual, the norm to apply to it, the batch and its side inputs.
+OfResidual = Callable[["torch.Tensor", Norm | None, "Batch", SideInputs], "torch.Tensor"]
+
+
+class ToResidual(Protocol):
+    """Projects rows to the residual's size. With `add_to`, it adds the result to that in place."""
+
     def __call__(self, x: "torch.Tensor", *, add_to: "torch.Tensor | None" = None) -> "torch.Tensor": ...
 
 
-class Loaded(NamedTuple):
-    """A kind with its weights. `inner` must make the same back-end calls for every batch: see `Backend.replayed`."""
+class LoadedKind(NamedTuple):
+    """A kind with its weights, in two halves, between which the decoder may drop the rows that it does not need.
 
-    inner: Callable[
-        ["torch.Tensor", Norm | None, "Batch", SideInputs], "torch.Tensor"
-    ]  # from the residual and its norm
-    output: Output  # from `inner` back to the residual
+    Both must make the same back-end calls for every batch: see `Backend.replayed`.
+    """
+
+    inner: OfResidual
+    output: ToResidual  # of what `inner` gave
     # The part of `inner` that writes to the cache, for an MTP head.
     store: Callable[["torch.Tensor", Norm | None, "Batch", SideInputs], object] | None = None
 
 
 class Kind(msgspec.Struct, frozen=True, tag=True):
+    """A mixer or an MLP in plain values, which states what it keeps and reads, and can load itself."""
+
     label: ClassVar[str]  # as back ends declare it, and refusals name it
     normed: ClassVar[bool] = True  # its input passes a norm
 
@@ -118,15 +130,17 @@ class Kind(msgspec.Struct, frozen=True, tag=True):
         return []
 
     def tensors(self, hidden: int) -> Tensors:
+        """The tensors that it reads, by the keys under which `load` asks for them."""
         return {}
 
     def row_floats(self, hidden: int) -> int:
-        """The activations of one token."""
+        """How many floats of activations it needs for one token."""
         raise NotImplementedError
 
     def scratch_bytes(self, context: int) -> int:
-        """What a step needs besides, which does not grow with its tokens."""
+        """The memory that a step needs besides, which does not grow with its tokens."""
         return 0
 
-    def load(self, loader: Loader) -> Loaded:
+    def load(self, loader: Loader) -> LoadedKind:
+        """Reads its tensors and has the back end pack them."""
         raise NotImplementedError("only the generic path runs this kind")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from cache.layout import AttentionKind, LayerKind
 from engine.kernels.interface import MAX_LATENT_SIZE, AttentionLayer, Norm
-from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
+from engine.models.layers.kind import Floats, Kind, LoadedKind, Loader, Matrix, Tensors
 from engine.models.precision import Precision
 from engine.models.rope_spec import Rope
 
@@ -16,6 +16,8 @@ _EPS = 1e-6  # of both latents' norms, whatever the model's other norms have
 
 
 class LatentAttention(Kind, frozen=True):
+    """A mixer that caches one short row for each token, which all heads read."""
+
     label: ClassVar[str] = "latent attention"
     kv_heads: ClassVar[int] = 1
 
@@ -32,7 +34,7 @@ class LatentAttention(Kind, frozen=True):
 
     @property
     def head_size(self) -> int:
-        """Of what is cached."""
+        """The floats that are cached for a token: its latent, and its rotated key."""
         return self.latent + self.rope.dims
 
     def fault(self) -> str | None:
@@ -69,28 +71,37 @@ class LatentAttention(Kind, frozen=True):
         return tensors
 
     def row_floats(self, hidden: int) -> int:
-        each = self.key_size + self.rope.dims + self.head_size + self.latent + self.value_size
-        return self.heads * each + self.head_size + (self.query_latent or 0)
+        for_each_head = self.key_size + self.rope.dims + self.head_size + self.latent + self.value_size
+        return self.heads * for_each_head + self.head_size + (self.query_latent or 0)
 
-    def load(self, loader: Loader) -> Loaded:
-        backend, compress, query = loader.backend, loader.matrix("latent"), loader.matrix("query")
+    def load(self, loader: Loader) -> LoadedKind:
+        backend = loader.backend
+        compress = loader.matrix("latent")
+        query = loader.matrix("query")
         shorten = loader.matrix("query_latent") if self.query_latent else None
-        weights = loader.floats("latent_norm"), loader.floats("query_latent_norm")
-        latent_norm, query_norm = (None if weight is None else Norm(weight, _EPS) for weight in weights)
-        keys, values = (
-            (loader.stack("key_up"), loader.stack("value_up")) if self.split else loader.cut("latent_up", self.key_size)
-        )
-        absorb, expand = backend.head_linear(keys, self.rope.dims, self.rope.paired), backend.head_linear(values)
-        scale = self.score_factor * (self.key_size + self.rope.dims) ** -0.5
+        latent_norm = _latent_norm(loader, "latent_norm")
+        query_norm = _latent_norm(loader, "query_latent_norm")
+        if self.split:
+            keys = loader.stack("key_up")
+            values = loader.stack("value_up")
+        else:
+            keys, values = loader.cut("latent_up", self.key_size)
+        absorb = backend.head_linear(keys, self.rope.dims, self.rope.paired)
+        expand = backend.head_linear(values)
         layer = AttentionLayer(
-            *(self.heads, 1, self.head_size, scale, loader.cache_dtype, loader.place()),
+            heads=self.heads,
+            kv_heads=1,
+            head_size=self.head_size,
+            scale=self.score_factor * (self.key_size + self.rope.dims) ** -0.5,
+            dtype=loader.cache_dtype,
+            place=loader.place(),
             key_norm=latent_norm,
             first=self.first,
             projected=0,
             latent=self.latent,
             paired=self.rope.paired,
         )
-        output = loader.matrix("attention_output")
+        project_output = loader.matrix("attention_output")
 
         def store(x: Any, norm: Any, batch: Any, side: Any) -> None:
             backend.rope_and_store(compress(x, norm), side[self.rope], layer, batch)
@@ -100,4 +111,12 @@ class LatentAttention(Kind, frozen=True):
             queries = query(shorten(x, norm), query_norm) if shorten else query(x, norm)
             return backend.attention(absorb(queries, side[self.rope]), layer, batch)
 
-        return Loaded(attend, lambda x, *, add_to=None: output(expand(x), add_to=add_to), store)
+        def output(x: Any, *, add_to: Any = None) -> Any:
+            return project_output(expand(x), add_to=add_to)
+
+        return LoadedKind(inner=attend, output=output, store=store)
+
+
+def _latent_norm(loader: Loader, key: str) -> Norm | None:
+    weight = loader.floats(key)
+    return None if weight is None else Norm(weight, _EPS)

@@ -1,18 +1,20 @@
 """Gated delta and Mamba-2 layers, which keep a state of one size in place of keys and values."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from cache.layout import LayerKind, RecurrentKind
 from engine.kernels.interface import Norm, RecurrentLayer
 from engine.kernels.recurrence import MOST_TAPS, Recurrence
-from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
+from engine.models.layers.kind import Floats, Kind, LoadedKind, Loader, Matrix, Tensors
 from engine.models.precision import Precision
 
 _UNLIMITED = 3e38  # a config's infinity, as a float32 that JSON can hold
 
 
 class _Recurrent(Kind, frozen=True):
+    """What gated delta and Mamba-2 layers share: a short convolution, a recurrence, and a gated norm."""
+
     shape: Recurrence
     norm_eps: float
     bias: bool = False
@@ -20,7 +22,7 @@ class _Recurrent(Kind, frozen=True):
     log_rates: bool = True  # the checkpoint has log(-rate), as transformers does. A GGUF has the rate.
 
     def fault(self) -> str | None:
-        shape, (least, most) = self.shape, self.shape.step_limits
+        shape = self.shape
         if min(shape.key_heads, shape.value_heads, shape.key_size, shape.value_size) < 1:
             return f"its {self.label} have no heads, or heads of no size"
         if shape.value_heads % shape.key_heads:
@@ -30,6 +32,7 @@ class _Recurrent(Kind, frozen=True):
             return f"its {self.label} convolve {shape.taps} tokens, and the kernels take from 1 to {MOST_TAPS}"
         if shape.norm_size < 1 or shape.values % shape.norm_size:
             return f"the {shape.values} values of its {self.label} do not divide into norms of {shape.norm_size}"
+        least, most = shape.step_limits
         return None if least <= most else f"its time steps are limited to the empty range from {least} to {most}"
 
     def cache(self, hidden: int, precision: Precision, rollback: int) -> list[LayerKind]:
@@ -38,28 +41,37 @@ class _Recurrent(Kind, frozen=True):
     def row_floats(self, hidden: int) -> int:
         return 2 * (self.shape.input_floats + self.shape.values)
 
-    def load(self, loader: Loader) -> Loaded:
-        backend, project, (kind, place) = loader.backend, loader.matrix("state_input"), next(loader.places)
-        taps, rates, step_bias, norm = map(loader.floats, ("taps", "rates", "step_bias", "state_norm"))
+    def load(self, loader: Loader) -> LoadedKind:
+        backend = loader.backend
+        project = loader.matrix("state_input")
+        kind, place = next(loader.places)
+        taps = loader.floats("taps")
+        rates = loader.floats("rates")
+        step_bias = loader.floats("step_bias")
+        norm = loader.floats("state_norm")
         assert isinstance(kind, RecurrentKind)
         assert taps is not None and rates is not None and step_bias is not None and norm is not None
         layer = RecurrentLayer(
-            self.shape,
-            place,
-            kind.rollback,
-            taps[:, 0].T.contiguous(),
-            loader.floats("taps_bias"),
-            -rates.exp() if self.log_rates else rates,
-            step_bias,
-            loader.floats("skip"),
-            Norm(norm.flatten().repeat(self.shape.values // norm.numel()), self.norm_eps),
-        )
-        return Loaded(
-            lambda x, norm, batch, _: backend.recur(project(x, norm), layer, batch), loader.matrix("state_output")
+            shape=self.shape,
+            place=place,
+            rollback=kind.rollback,
+            taps=taps[:, 0].T.contiguous(),
+            taps_bias=loader.floats("taps_bias"),
+            rates=-rates.exp() if self.log_rates else rates,
+            step_bias=step_bias,
+            skip=loader.floats("skip"),
+            norm=Norm(norm.flatten().repeat(self.shape.values // norm.numel()), self.norm_eps),
         )
 
+        def recur(x: Any, norm: Any, batch: Any, side: Any) -> Any:
+            return backend.recur(project(x, norm), layer, batch)
+
+        return LoadedKind(inner=recur, output=loader.matrix("state_output"))
+
     def _tensors(self, hidden: int, rows: dict[str, int], *norm_shape: int) -> Tensors:
-        shape, heads = self.shape, (self.shape.value_heads,)
+        """The tensors that both kinds have, given the rows of the input's roles and the shape of the state's norm."""
+        shape = self.shape
+        heads = (shape.value_heads,)
         bias: Tensors = {"taps_bias": Floats("taps", (shape.channels,), "bias")} if self.taps_bias else {}
         return bias | {
             "state_input": Matrix(rows, hidden, self.bias, heads=shape.key_heads),
@@ -72,15 +84,21 @@ class _Recurrent(Kind, frozen=True):
 
 
 class GatedDelta(_Recurrent, frozen=True):
+    """A recurrent mixer that updates its state by the gated delta rule."""
+
     label: ClassVar[str] = "gated delta layers"
 
     def tensors(self, hidden: int) -> Tensors:
-        keys, values, heads = self.shape.keys, self.shape.values, self.shape.value_heads
+        keys = self.shape.keys
+        values = self.shape.values
+        heads = self.shape.value_heads
         rows = {"state_query": keys, "state_key": keys, "state_value": values, "state_gate": values}
         return self._tensors(hidden, rows | {"strengths": heads, "steps": heads}, self.shape.value_size)
 
 
 class Mamba2(_Recurrent, frozen=True):
+    """A recurrent mixer that is Mamba-2's state space layer."""
+
     label: ClassVar[str] = "Mamba-2 layers"
 
     norm_rows: bool = False  # the norm's weights are stored with a row for each group, as in a GGUF
@@ -95,14 +113,22 @@ class Mamba2(_Recurrent, frozen=True):
 def mamba_shape(
     groups: int, heads: int, state_size: int, head_size: int, taps: int, limits: Sequence[float] | None = None
 ) -> Recurrence:
-    """From Mamba-2's own terms. Each group is normed by itself."""
+    """A recurrence's shape, from Mamba-2's own terms. Each group is normed by itself."""
     least, most = (min(float(limit), _UNLIMITED) for limit in limits or (0, _UNLIMITED))
-    norm_size = heads * head_size // max(groups, 1)
-    return Recurrence(False, groups, heads, state_size, head_size, taps, norm_size, step_limits=(least, most))
+    return Recurrence(
+        delta=False,
+        key_heads=groups,
+        value_heads=heads,
+        key_size=state_size,
+        value_size=head_size,
+        taps=taps,
+        norm_size=heads * head_size // max(groups, 1),
+        step_limits=(least, most),
+    )
 
 
 def mamba_names(module: str) -> dict[str, str]:
-    """Every family keeps the names of Mamba-2's first code."""
+    """The names of the roles of a Mamba-2 layer in this module. Every family keeps those of its first code."""
     own = {"state_input": "in_proj", "taps": "conv1d", "rates": "A_log", "step_bias": "dt_bias", "skip": "D"}
     own |= {"state_norm": "norm", "state_output": "out_proj"}
     return {role: f"{module}.{name}" for role, name in own.items()}

@@ -1,14 +1,16 @@
 """A gated convolution over the last few tokens, which the cache keeps in a rolling window."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from cache.layout import LayerKind, RollingKind
 from engine.kernels.interface import ConvLayer
-from engine.models.layers.kind import Floats, Kind, Loaded, Loader, Matrix, Tensors
+from engine.models.layers.kind import Floats, Kind, LoadedKind, Loader, Matrix, Tensors
 from engine.models.precision import Precision
 
 
 class ShortConvolution(Kind, frozen=True):
+    """A mixer that convolves each channel over `taps` tokens, between two gates."""
+
     label: ClassVar[str] = "convolution layers"
 
     taps: int
@@ -28,11 +30,15 @@ class ShortConvolution(Kind, frozen=True):
     def row_floats(self, hidden: int) -> int:
         return 4 * hidden
 
-    def load(self, loader: Loader) -> Loaded:
-        backend, project, taps = loader.backend, loader.matrix("conv_input"), loader.floats("taps")
+    def load(self, loader: Loader) -> LoadedKind:
+        backend = loader.backend
+        project = loader.matrix("conv_input")
+        taps = loader.floats("taps")
         kind, place = next(loader.places)
         assert isinstance(kind, RollingKind) and taps is not None
         layer = ConvLayer(taps[:, 0].T.contiguous(), loader.floats("taps_bias"), kind, place)
-        return Loaded(
-            lambda x, norm, batch, _: backend.short_conv(project(x, norm), layer, batch), loader.matrix("conv_output")
-        )
+
+        def convolve(x: Any, norm: Any, batch: Any, side: Any) -> Any:
+            return backend.short_conv(project(x, norm), layer, batch)
+
+        return LoadedKind(inner=convolve, output=loader.matrix("conv_output"))
