@@ -11,7 +11,7 @@ import time
 from cache.layout import AttentionKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
-from engine.execution.step import Drawn, Result
+from engine.execution.step import Drawn, WorkResult
 from engine.messages import Submit
 from engine.sampling import Sampling
 from engine.scheduling.scheduler import Scheduler
@@ -46,7 +46,7 @@ def schedule(texts: list[list[int]]) -> float:
         step = scheduler.schedule()
         spent += time.process_time()
         results = [
-            Result({choice: Drawn([texts[w.request][w.start + len(w.tokens)]]) for choice in w.choices})
+            WorkResult({choice: Drawn([texts[w.request][w.start + len(w.tokens)]]) for choice in w.choices})
             for w in step.to_step().works
         ]
         spent -= time.process_time()

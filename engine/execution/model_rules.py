@@ -10,8 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from engine.execution.step import Work
-from engine.execution.token_counts import TokenCounts
+from engine.execution.step import TokenCounts, Work
 from engine.kernels.interface import Scaling
 from engine.sampling import ModelRules
 from engine.token_lists import Mask, TokenBias, TokenSet

@@ -11,7 +11,7 @@ import torch
 
 from engine.execution.executor import Executor
 from engine.execution.sampler import plan_draw
-from engine.execution.step import SCORED_ROWS, Drawn, Result, StepInput, Work
+from engine.execution.step import SCORED_ROWS, Drawn, StepInput, Work, WorkResult
 from engine.kernels.batch import ImageRows, Span
 from engine.kernels.interface import Draw, LaterScores
 from engine.sampling import Logprob
@@ -31,7 +31,7 @@ class _Choice:
     index: int
     row: int
     constraint: Constraint | None
-    result: Result
+    result: WorkResult
 
     def draws(self, depth: int, vocabulary: int, ahead: bool) -> list[Draw]:
         """The draw that follows its first `depth` drafts, or with `ahead` the draws of all its rows at once.
@@ -78,7 +78,7 @@ class _ScoredPrompt(NamedTuple):
     """A work whose prompt's logprobs are asked for."""
 
     work: Work
-    result: Result
+    result: WorkResult
     place: int  # of its first row among the wanted ones
 
 
@@ -105,12 +105,12 @@ class Runner:
         """A count that grows throughout a step, also while a long prompt is scored. Any thread may read it."""
         return self._executor.progress + self._scored_pieces
 
-    def execute(self, step: StepInput, constraints: Constraints) -> list[Result]:
+    def execute(self, step: StepInput, constraints: Constraints) -> list[WorkResult]:
         """Computes the step, and returns a result for each of its works. It advances the constraints that it uses."""
         executor = self._executor
         executor.copy_blocks(step.copies)
         works = executor.fill_drafts(step.works)
-        results = [Result({choice: Drawn() for choice in work.choices}) for work in works]
+        results = [WorkResult({choice: Drawn() for choice in work.choices}) for work in works]
         wanted = _wanted_rows(works, results, constraints)
         hidden = executor.forward([self._span(work) for work in works], wanted.rows)
 
@@ -169,7 +169,7 @@ class Runner:
             depth += 1
 
 
-def _wanted_rows(works: list[Work], results: list[Result], constraints: Constraints) -> _Wanted:
+def _wanted_rows(works: list[Work], results: list[WorkResult], constraints: Constraints) -> _Wanted:
     """Finds the rows that score a prompt or draw a token, in a batch that has the works end to end."""
     rows: list[int] = []
     prompts: list[_ScoredPrompt] = []

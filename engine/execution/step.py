@@ -8,20 +8,56 @@ from numpy.typing import NDArray
 
 from cache.table import Copy
 from cache.views import TableView
-from engine.execution.token_counts import TokenCounts
 from engine.sampling import Logprob, Sampling
 
 SCORED_ROWS = 64  # of a prompt's logits at a time
+_END = np.iinfo(np.int64).max  # a token that no vocabulary has
+
+
+class TokenCounts(NamedTuple):
+    """What penalties need of a sequence's tokens, kept from step to step so that none rescans the context.
+
+    It is never changed in place, so a prompt's choices and a step's drafts can all start from one.
+    """
+
+    tokens: NDArray[np.int64]  # each once, ascending, and then `_END`
+    counts: NDArray[np.int64]  # in the output alone
+
+    @classmethod
+    def of(cls, prompt: list[int], sampling: Sampling) -> "TokenCounts | None":
+        """The counts before any output, or None without any penalty.
+
+        Repetition counts the prompt too. Presence and frequency count the output alone.
+        """
+        repetition = sampling.repetition_penalty != 1
+        if not (repetition or sampling.presence_penalty or sampling.frequency_penalty):
+            return None
+        tokens = np.unique([*prompt, _END] if repetition else [_END])
+        return cls(tokens, np.zeros_like(tokens))
+
+    def after(self, output: list[int]) -> "TokenCounts":
+        """The counts once these tokens have been generated too."""
+        if not output:
+            return self
+        said, times = np.unique(output, return_counts=True)
+        places = self.tokens.searchsorted(said)
+        new = self.tokens[places] != said
+        tokens = np.insert(self.tokens, places[new], said[new])
+        counts = np.insert(self.counts, places[new], 0)
+        counts[tokens.searchsorted(said)] += times
+        return TokenCounts(tokens, counts)
 
 
 class ImageRun(NamedTuple):
+    """Neighbouring positions whose embeddings come from one image."""
+
     key: bytes  # of an image's features
     row: int  # the first of them that these positions get
     positions: range
 
 
 class ImageView(NamedTuple):
-    """What a prompt's images mean for one window. The last three are as in `Span`."""
+    """What a prompt's images mean for one chunk. The last three are as in `Span`."""
 
     runs: tuple[ImageRun, ...] = ()
     together: tuple[range, ...] = ()
@@ -36,7 +72,7 @@ class Work(NamedTuple):
     sampling: Sampling
     start: int
     tokens: list[int]  # from `start` on
-    drafts: list[int]  # that follow them. A draft model replaces these, which then only hold the places.
+    drafts: list[int]  # that follow them. A draft model or an MTP head replaces these, which then only hold the places.
     tables: list[TableView]
     choices: list[int]  # that draw after the tokens; several where a prompt ends, and none before it does
     generated: int  # tokens of output so far
@@ -44,12 +80,14 @@ class Work(NamedTuple):
     scored_from: int  # the first position whose logits give a logprob of the prompt
     scored: list[int]  # the token after each such position
     head_tokens: int = 0  # unless 0, the MTP head replaces the drafts, choosing among this many leading tokens
-    adapter: int = -1
+    adapter: int = -1  # its place among the model's, or -1 for none
     images: ImageView = ImageView()
     history: list[int] = []  # noqa: RUF012 - all of the sequence's tokens, where it draws by rules that read them
 
 
 class StepInput(NamedTuple):
+    """One step: the blocks to copy, and then the works to compute."""
+
     copies: list[Copy]
     works: list[Work]
 
@@ -64,12 +102,12 @@ class Drawn:
 
 
 @dataclass(slots=True)
-class Result:
+class WorkResult:
     """What the model made of one work."""
 
     drawn: dict[int, Drawn] = field(default_factory=dict)  # by choice
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     mask_seconds: float = 0.0
     error: str | None = None
-    callers_fault: bool = False
-    among_others: bool = False
+    callers_fault: bool = False  # the error lies in the request
+    among_others: bool = False  # the whole step failed, so another request may be the cause

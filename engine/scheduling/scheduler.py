@@ -11,7 +11,7 @@ from typing import Protocol
 
 from cache.paged import PagedCache
 from cache.table import Copy, RefusalError
-from engine.execution.step import Drawn, Result, StepInput
+from engine.execution.step import Drawn, StepInput, WorkResult
 from engine.messages import Failure, Image, Output, Submit
 from engine.scheduling.fair_queue import FairQueue
 from engine.scheduling.sequence import Chunk, Sequence
@@ -158,7 +158,7 @@ class Scheduler:
             self.cache.use_spare_blocks(chunk.sequence.tables, schedule.copies)
         return schedule
 
-    def commit(self, schedule: Schedule, results: list[Result]) -> tuple[list[Output], list[Failure]]:
+    def commit(self, schedule: Schedule, results: list[WorkResult]) -> tuple[list[Output], list[Failure]]:
         """Records the results of a step, one for each chunk, and returns what the front end is to be told."""
         outputs: list[Output] = []
         errors: dict[int, Failure] = {}
@@ -355,7 +355,7 @@ class Scheduler:
         schedule.chunks = [chunk for chunk in schedule.chunks if chunk.sequence.request != request]
         self.abort(request)
 
-    def _commit_chunk(self, chunk: Chunk, result: Result) -> list[Output]:
+    def _commit_chunk(self, chunk: Chunk, result: WorkResult) -> list[Output]:
         """Records one chunk's result, and returns an output for each choice that drew.
 
         Each sequence keeps its own accepted drafts. The cache rolls the rest back.
@@ -384,7 +384,7 @@ class Scheduler:
                 sequence.prompt_logprobs = []
         return outputs
 
-    def _fork(self, leader: Sequence, result: Result) -> list[Sequence]:
+    def _fork(self, leader: Sequence, result: WorkResult) -> list[Sequence]:
         """Starts the other choices on the leader's blocks, which are copied only when someone writes to them."""
         followers = leader.followers
         leader.followers = []

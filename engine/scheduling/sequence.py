@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from cache.layout import BLOCK_TOKENS
 from cache.paged import BlockTables
 from cache.table import Marks
-from engine.execution.step import ImageView, Work
-from engine.execution.token_counts import TokenCounts
+from engine.execution.step import ImageView, TokenCounts, Work
 from engine.messages import Caller, FinishReason, Submit
 from engine.sampling import Logprob, Sampling
 from engine.scheduling.prompt_images import PromptImages, WantedImage

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from cache.disk.tiered import TieredCache
 from engine.execution.runner import Runner
-from engine.execution.step import Result
+from engine.execution.step import WorkResult
 from engine.messages import Failure, Stats, Submit
 from engine.scheduling.batch_share import WorkerTurn
 from engine.scheduling.lanes import Lanes
@@ -148,7 +148,7 @@ class GenerationWorkload(Workload):
         resting = self._mask_pace.resting([sequence.request for sequence in scheduler.in_slots])
         return scheduler.schedule(self._prompt_pace.allowance, resting)
 
-    def _execute(self, schedule: Schedule) -> list[Result]:
+    def _execute(self, schedule: Schedule) -> list[WorkResult]:
         """Runs the model. If that raises an exception, every chunk's result is the error."""
         try:
             return self.runner.execute(schedule.to_step(), self._constraints)
@@ -156,7 +156,7 @@ class GenerationWorkload(Workload):
             self.components.executor.wait()  # a broken GPU ends the worker, whose successor takes the requests up
             requests = len({chunk.sequence.request for chunk in schedule.chunks})
             log_failed_step(requests)
-            failed = Result(error=f"The model's step failed: {error!r}", among_others=requests > 1)
+            failed = WorkResult(error=f"The model's step failed: {error!r}", among_others=requests > 1)
             return [failed] * len(schedule.chunks)
 
     def _drop_ended_constraints(self) -> None:
@@ -165,7 +165,7 @@ class GenerationWorkload(Workload):
             del self._constraints[request]
 
 
-def _mask_seconds(schedule: Schedule, results: list[Result]) -> dict[int, float]:
+def _mask_seconds(schedule: Schedule, results: list[WorkResult]) -> dict[int, float]:
     """The time that each constrained request spent on its masks in a step."""
     seconds: defaultdict[int, float] = defaultdict(float)
     for chunk, result in zip(schedule.chunks, results, strict=True):

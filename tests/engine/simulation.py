@@ -8,7 +8,7 @@ from itertools import accumulate
 from cache.layout import BLOCK_TOKENS, AttentionKind, CompressedKind, RecurrentKind, RollingKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
-from engine.execution.step import Drawn, Result
+from engine.execution.step import Drawn, WorkResult
 from engine.messages import Caller, Submit
 from engine.sampling import Logprob, Sampling
 from engine.scheduling.scheduler import Scheduler
@@ -218,7 +218,7 @@ class Simulation:
             self.pool._free.append(self.pool.index.evict())
 
     def result(self, work, own):
-        result = Result(prompt_logprobs=[Logprob(work.scored_from + place) for place in range(len(work.scored))])
+        result = WorkResult(prompt_logprobs=[Logprob(work.scored_from + place) for place in range(len(work.scored))])
         for choice in work.choices:
             tokens = []
             for fingerprint, draft in zip(own[work.start + len(work.tokens) - 1 :], [*work.drafts, None], strict=True):

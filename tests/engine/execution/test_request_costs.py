@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.execution.token_counts import TokenCounts
+from engine.execution.step import TokenCounts
 from engine.messages import Submit, ToWorker
 from engine.sampling import Sampling
 from engine.token_lists import TokenSet
