@@ -1,4 +1,4 @@
-"""Work beside a request's own task: in a task that cannot die unnoticed, in a thread, or until the client leaves."""
+"""Work beside a request's own task: in a task that cannot die unnoticed, in a thread, or until an interruption."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import structlog
-from starlette.types import Receive
 
 from server.errors import ApiError
 
@@ -60,13 +59,6 @@ def beside(work: Callable[[], Result]) -> asyncio.Future[Result]:
     done.set_running_or_notify_cancel()
     threading.Thread(target=contextvars.copy_context().run, args=[run], name="load", daemon=True).start()
     return asyncio.wrap_future(done)
-
-
-async def client_leaves(receive: Receive) -> ApiError:
-    """Waits for that. The request's body must have been read."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    return ApiError(499, "The client closed the connection.")
 
 
 async def unless(work: Coroutine[Any, Any, Result], *interruptions: Coroutine[Any, Any, ApiError]) -> Result:

@@ -12,34 +12,34 @@ from config.settings import Settings
 from config.sizes import format_size
 from engine.startup.plan_log import log_warnings
 from engine.startup.planning import MemoryPlan
-from server.fleet.survey import Survey, Surveyed
+from server.registry.planner import ModelPlanner, PlannedModel
 
 
 def run_plan_of_models(settings: Settings, tables: dict[str, Settings], as_json: bool) -> int:
     """Prints the plan of those that can be served, and then raises StartupError if any cannot."""
-    survey = Survey(settings, tables, rehearse=True)
-    for name, model in survey.models.items():
+    planner = ModelPlanner(settings, tables, rehearse=True)
+    for name, model in planner.models.items():
         if isinstance(model.plan, MemoryPlan):
             with structlog.contextvars.bound_contextvars(model_name=name):
                 log_warnings(model.plan)
-    models = {name: _report(model) for name, model in survey.models.items()}
+    models = {name: _report(model) for name, model in planner.models.items()}
     devices = {
         device: {
             "available_bytes": available,
-            "shares_bytes": sum(m.share for m in survey.models.values() if m.device == device),
+            "shares_bytes": sum(m.share for m in planner.models.values() if m.device == device),
         }
-        for device, available in survey.available.items()
+        for device, available in planner.available.items()
     }
     if as_json:
-        print(json.dumps({"devices": devices, "models": models, "failures": survey.failures}, indent=2))
+        print(json.dumps({"devices": devices, "models": models, "failures": planner.failures}, indent=2))
     elif models:
         _print(devices, models)
-    if survey.failures:
-        raise StartupError(" ".join(f"[{name}] cannot be served. {why}" for name, why in survey.failures.items()))
+    if planner.failures:
+        raise StartupError(" ".join(f"[{name}] cannot be served. {why}" for name, why in planner.failures.items()))
     return 0
 
 
-def _report(model: Surveyed) -> dict[str, Any]:
+def _report(model: PlannedModel) -> dict[str, Any]:
     own = {"model": model.settings.model, "device": model.device, "share_bytes": model.share}
     return own | model.plan.cache_fields() | model.plan.memory_fields() | {"max_model_len": model.plan.max_model_len}
 

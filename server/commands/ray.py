@@ -53,18 +53,20 @@ def _prepare_environment(local: bool) -> None:
 
 
 def _serve(settings: Settings, config: RayConfig, join: bool, listener: socket.socket) -> None:
+    from server.api.app import App
     from server.commands.serve import announce
     from server.http.http_server import HttpServer
     from server.http.keys import warn_if_open
     from server.replicas.deployment import deployed, joined
-    from server.replicas.endpoint import Endpoint
+    from server.replicas.pool import ReplicaPool
 
     configure_logs(settings)  # importing Ray's router has taken the root logger over
     warn_if_open(settings, listener.getsockname()[0])
     with (joined if join else deployed)(settings, config) as (replicas, store):
         configure_logs(settings)  # and starting Serve has given its logger a handler
-        app = Endpoint(settings, replicas, store)
+        app = App(settings, ReplicaPool(settings, replicas, store))
         gc.freeze()
-        HttpServer(app, lambda: announce(listener, settings.served_model_name or settings.model)).run([listener])
-    if app.failure:
-        raise StartupError(app.failure)
+        model = settings.served_model_name or settings.model
+        HttpServer(app, app.front_end, lambda: announce(listener, model)).run([listener])
+    if app.front_end.failure:
+        raise StartupError(app.front_end.failure)

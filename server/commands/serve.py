@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import gc
+import importlib
 import signal
 import socket
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import structlog
 from config.errors import StartupError
 from config.logs import startup_warnings
 from config.settings import Settings
+from server.inference.response_store import ResponseStores
 from server.startup.assembly import assemble_at_start
 from server.store.folder import open_records
 from server.store.records import Records
@@ -20,34 +22,43 @@ from server.store.responses import DiskStores
 from server.worker.process import WorkerProcess
 
 if TYPE_CHECKING:
-    from server.http.served_app import HostedApp
+    from server.inference.models import Models
 
 log = structlog.get_logger()
 
 
 def run_serve(settings: Settings) -> int:
+    """Serves one model, which is loaded before the server answers."""
+
     def serve(listener: socket.socket) -> None:
         with WorkerProcess() as worker, open_records(settings) as records:
-            _serve(settings, listener, worker, records)
+            loaded = assemble_at_start(settings, worker, _response_stores(settings, records), _import_front_end)
+
+            from server.registry.registry import ModelRegistry
+
+            fields = {"max_model_len": loaded.service.max_model_len, "worker_pid": loaded.worker.pid}
+            name = loaded.service.model_name
+            models = ModelRegistry.of_one(loaded)
+            _run(settings, models, records, listener, lambda: announce(listener, name, **fields))
 
     return serve_until_stopped(settings, serve)
 
 
 def run_serve_models(settings: Settings, tables: dict[str, Settings]) -> int:
+    """Serves the models of a models file, each of which is loaded on demand."""
+
     def serve(listener: socket.socket) -> None:
         with open_records(settings) as records:
-            from server.fleet.app import FleetApp
-            from server.jobs.durable_app import DurableApp
+            from server.registry.registry import ModelRegistry
 
-            responses = DiskStores(settings, records) if records else None
-            fleet = FleetApp(settings, tables, responses)
-            app = DurableApp(fleet, records, responses, fleet.accounts) if records and responses else fleet
-            _run(app, listener, ", ".join(tables))
+            models = ModelRegistry.of_several(settings, tables, _response_stores(settings, records))
+            _run(settings, models, records, listener, lambda: announce(listener, ", ".join(tables)))
 
     return serve_until_stopped(settings, serve)
 
 
 def serve_until_stopped(settings: Settings, serve: Callable[[socket.socket], None]) -> int:
+    """Opens the port, and runs `serve` on it. A signal ends it cleanly, even while it is still starting."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the HTTP server takes both signals over
     with contextlib.suppress(KeyboardInterrupt), listen(settings.host, settings.port) as listener:
         serve(listener)
@@ -56,6 +67,7 @@ def serve_until_stopped(settings: Settings, serve: Callable[[socket.socket], Non
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """A socket that listens on the address. Raises StartupError with the remedy if there can be none."""
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
         return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=host == "::")
@@ -66,32 +78,34 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def announce(listener: socket.socket, model: str, **fields: int) -> None:
+    """Logs the `ready` event."""
     startup_warnings()  # closes the list
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     log.info("ready", message=f"Serving {model} at {url}", url=url, port=port, model=model, **fields)
 
 
-def _serve(settings: Settings, listener: socket.socket, worker: WorkerProcess, records: Records | None) -> None:
-    served, service = assemble_at_start(settings, worker)
-
-    from server.startup.reloading import ReloadingApp
-
-    app: HostedApp = ReloadingApp(served, service)
-    if records:
-        from server.jobs.durable_app import DurableApp
-
-        service.responses = responses = DiskStores(settings, records)
-        app = DurableApp(app, records, responses, lambda: {service.model_name: service.metrics.accounts})
-    _run(app, listener, service.model_name, max_model_len=service.max_model_len, worker_pid=served.worker.pid)
+def _response_stores(settings: Settings, records: Records | None) -> ResponseStores:
+    return DiskStores(settings, records) if records else ResponseStores(settings.response_store_bytes)
 
 
-def _run(app: "HostedApp", listener: socket.socket, model: str, **fields: int) -> None:
-    from server.http.http_server import HttpServer  # these would have kept the worker waiting
+def _import_front_end() -> None:
+    """Imports the slow modules while the worker loads the model. Any earlier, they would keep it waiting."""
+    for module in ("server.api.app", "server.http.http_server", "server.registry.registry"):
+        importlib.import_module(module)
+
+
+def _run(
+    settings: Settings, models: "Models", records: Records | None, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
+    """Serves until a signal comes. Raises StartupError if the models fail first."""
+    from server.api.app import App
+    from server.http.http_server import HttpServer
     from server.http.keys import warn_if_open
 
-    warn_if_open(app.settings, listener.getsockname()[0])
+    app = App(settings, models, records)
+    warn_if_open(settings, listener.getsockname()[0])
     gc.freeze()  # a full collection would otherwise walk every imported module in the middle of a stream
-    HttpServer(app, lambda: announce(listener, model, **fields)).run([listener])
-    if app.failure:
-        raise StartupError(app.failure)
+    HttpServer(app, app.front_end, on_ready).run([listener])
+    if models.failure:
+        raise StartupError(models.failure)

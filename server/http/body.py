@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from config.settings import Settings
 from server.errors import ApiError
 from server.http.body_memory import BodyMemory
-from server.http.scope import service_of, tenant_of
+from server.http.request_log import caller_of
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -34,36 +34,37 @@ body_memory = BodyMemory()
 _parser = ThreadPoolExecutor(1, "body")
 
 
-async def read_body(request: Request, model: type[Body], copy: bytearray | None = None) -> Body:
-    data, settings = bytearray(), service_of(request).settings
+async def read_body(request: Request, model: type[Body], settings: Settings, copy: bytearray | None = None) -> Body:
+    """Receives an HTTP request's body and parses it. `copy` gets its bytes too."""
+    data = bytearray()
     try:
-        await receive_body(request, data, settings)
+        await _receive(request, data, settings)
         if copy is not None:
             copy += data
-        if len(data) < SMALL_BYTES:
-            return parse_body(bytes(data), model, settings.max_json_depth)
-        parsed = await asyncio.get_running_loop().run_in_executor(_parser, _try, data, model, settings.max_json_depth)
+        return await _parse_beside(data, model, settings.max_json_depth)
     finally:
         data.clear()  # an error's traceback may keep this frame until the next collection
-    if isinstance(parsed, ApiError):
-        raise parsed
-    return parsed
 
 
-async def receive_body(request: Request, data: bytearray, settings: Settings) -> None:
-    most, seconds = settings.max_body_bytes, settings.slow_client_timeout
-    too_large = f"The request body is larger than {most} bytes (max-body-bytes)."
-    if int(request.headers.get("content-length", 0)) > most:
-        raise ApiError(413, too_large)
-    if (coding := request.headers.get("content-encoding", "").lower()) in _COMPRESSIONS:
+async def parse_within_limits(data: bytes, model: type[Body], settings: Settings, tenant: str) -> Body:
+    """Parses a body that did not come over HTTP, under the same limits. Its memory counts until the task ends."""
+    _admit(len(data), settings, tenant)
+    return await _parse_beside(data, model, settings.max_json_depth)
+
+
+async def _receive(request: Request, data: bytearray, settings: Settings) -> None:
+    """Adds a request's body to `data` as it arrives, within the limits on its size and its time."""
+    if int(request.headers.get("content-length", 0)) > settings.max_body_bytes:
+        raise _too_large(settings)
+    coding = request.headers.get("content-encoding", "").lower()
+    if coding in _COMPRESSIONS:
         raise ApiError(415, f"The request body is compressed with {coding}. Send it uncompressed.")
+    tenant = caller_of(request.scope).tenant
+    seconds = settings.slow_client_timeout
     try:
         async with asyncio.timeout(seconds):
             async for chunk in request.stream():
-                if (size := len(data) + len(chunk)) > most:
-                    raise ApiError(413, too_large)
-                if size >= SMALL_BYTES:
-                    body_memory.hold(size, tenant_of(request), most)
+                _admit(len(data) + len(chunk), settings, tenant)
                 data += chunk
     except ClientDisconnect:
         raise ApiError(400, "The client left before it had sent the whole body.") from None
@@ -72,15 +73,37 @@ async def receive_body(request: Request, data: bytearray, settings: Settings) ->
         raise ApiError(408, message, code="request_timeout") from None
 
 
-def _try(data: bytearray, model: type[Body], max_depth: int) -> Body | ApiError:
-    """Returns a refusal without its traceback, whose frames hold all that was parsed."""
-    try:
+def _admit(size: int, settings: Settings, tenant: str) -> None:
+    """Refuses a body of this size if it is too large, alone or beside the others in memory."""
+    if size > settings.max_body_bytes:
+        raise _too_large(settings)
+    if size >= SMALL_BYTES:
+        body_memory.hold(size, tenant, settings.max_body_bytes)
+
+
+def _too_large(settings: Settings) -> ApiError:
+    return ApiError(413, f"The request body is larger than {settings.max_body_bytes} bytes (max-body-bytes).")
+
+
+async def _parse_beside(data: bytes | bytearray, model: type[Body], max_depth: int) -> Body:
+    """Parses a body, and does so off the event loop if it is large."""
+    if len(data) < SMALL_BYTES:
         return parse_body(bytes(data), model, max_depth)
-    except ApiError as error:
-        return ApiError(error.status, error.message, error.param, error.code)
+
+    def parse() -> Body | ApiError:
+        try:
+            return parse_body(bytes(data), model, max_depth)
+        except ApiError as error:
+            return error.copy()  # its traceback's frames hold all that was parsed
+
+    parsed = await asyncio.get_running_loop().run_in_executor(_parser, parse)
+    if isinstance(parsed, ApiError):
+        raise parsed
+    return parsed
 
 
 def parse_body(data: bytes, model: type[Body], max_depth: int) -> Body:
+    """The model that a body's JSON holds. Raises a 400 that says what is wrong with it."""
     return validated(_parse_object(data, max_depth), model)
 
 

@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import socket
-from typing import Any, cast
+from typing import Any
 
 import structlog
-from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from server.http.connection_limit import CROWDED, ConnectionLimit
+from server.http.connection_limit import ConnectionLimit
 
 log = structlog.get_logger()
 
@@ -53,7 +52,7 @@ class ClientConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes, self._unsent_looks = None, 0
         if self.parser.get_method() == b"POST" and not self._limit.admits_work():
-            cast(Scope, self.scope)[CROWDED] = True
+            self.scope["state"]["crowded"] = True
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:

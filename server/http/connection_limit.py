@@ -15,7 +15,6 @@ from server.http.error_reply import error_reply
 
 log = structlog.get_logger()
 
-CROWDED = "octavo.crowded"  # in the scope of a request that there is no room for
 _RESERVE = 128  # for the event loop, child processes and files; Ray's client takes the most
 _LARGEST_LIMIT = 1 << 20
 _WARNING_SECONDS = 60
@@ -90,12 +89,19 @@ class ConnectionLimit:
             log.warning("connections_full", message=message, limit=self._most, shed=self._shed, refused=self._refused)
 
 
+def crowded_error() -> ApiError:
+    """The refusal of a request for which the limit on connections leaves no room."""
+    message = "The server has as many requests open as its limit on open files allows. Try again shortly."
+    return ApiError(429, message, code="queue_full")
+
+
 def refuse_crowded(app: ASGIApp) -> ASGIApp:
+    """Middleware that refuses the requests which their connection marked as `crowded` when their headers arrived."""
+
     async def checked(scope: Scope, receive: Receive, send: Send) -> None:
         answer = app
-        if scope.get(CROWDED):
-            message = "The server has as many requests open as its limit on open files allows. Try again shortly."
-            answer = error_reply(scope, ApiError(429, message, code="queue_full"), {"connection": "close"})
+        if scope["state"].get("crowded"):
+            answer = error_reply(scope, crowded_error(), {"connection": "close"})
         await answer(scope, receive, send)
 
     return checked

@@ -1,30 +1,47 @@
-"""uvicorn, tied to the life of the app that it serves."""
+"""uvicorn, tied to the life of the front end that it serves."""
 
 import asyncio
 import functools
 import socket
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import uvicorn
+from starlette.types import ASGIApp
 
+from config.settings import Settings
 from server.http.client_connection import ClientConnection
 from server.http.connection_limit import ConnectionLimit, raise_descriptor_limit
-from server.http.responses_socket import ResponsesSockets
-from server.http.served_app import HostedApp
 from server.http.socket_connection import SocketConnection
 
 _FAREWELL_SECONDS = 2  # for clients to read their last event
 
 
+class Hosted(Protocol):
+    """What lives as long as the server listens. `FrontEnd` has the meaning of each member."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def failure(self) -> str | None: ...
+
+    async def start(self) -> None: ...
+
+    async def stop(self, hurry: Callable[[], bool]) -> None: ...
+
+
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: HostedApp, on_ready: Callable[[], None]) -> None:
+    """Serves an app until a signal comes, or until what it hosts has failed."""
+
+    def __init__(self, app: ASGIApp, hosted: Hosted, on_ready: Callable[[], None]) -> None:
+        settings = hosted.settings
         limit = ConnectionLimit(raise_descriptor_limit())
-        connection: Any = functools.partial(ClientConnection, patience=app.settings.slow_client_timeout, limit=limit)
-        settings, socket_connection = app.settings, functools.partial(SocketConnection, limit=limit)
+        connection: Any = functools.partial(ClientConnection, patience=settings.slow_client_timeout, limit=limit)
+        socket_connection = functools.partial(SocketConnection, limit=limit)
         config = uvicorn.Config(
-            ResponsesSockets(app, settings),
+            app,
             loop="uvloop",
             http=connection,
             ws=cast(Any, socket_connection),
@@ -42,19 +59,19 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=5,
         )
         super().__init__(config)
-        self._app = app
+        self._hosted = hosted
         self._on_ready = on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._app.start()
+        await self._hosted.start()
         await super().startup(sockets)
         self._on_ready()
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._app.failure is not None
+        return await super().on_tick(counter) or self._hosted.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await self._app.drain(lambda: self.force_exit)  # the port stays open meanwhile, so that probes see 503
+        await self._hosted.stop(lambda: self.force_exit)  # the port stays open meanwhile, so that probes see 503
         asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
 
@@ -63,6 +80,6 @@ class HttpServer(uvicorn.Server):
             connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's own, does not raise the signal again afterwards: a requested stop is a clean exit."""
+        """Begins to stop, or hurries at a second signal. Unlike uvicorn's own, it lets the process exit cleanly."""
         self.force_exit = self.should_exit
         self.should_exit = True

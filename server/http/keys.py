@@ -12,8 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from config.settings import Settings
 from server.errors import ApiError
 from server.http.error_reply import error_reply
-from server.http.request_log import log_fields
-from server.http.scope import OWN_CALL, TENANT
+from server.http.request_log import caller_of
 
 log = structlog.get_logger()
 
@@ -21,6 +20,7 @@ _PUBLIC = re.compile(r"/|/health|/health/live|/static(/[\w-][\w.-]*)+")  # no se
 
 
 def is_public(path: str, settings: Settings) -> bool:
+    """Whether a GET of this path needs no key."""
     return bool(_PUBLIC.fullmatch(path)) or (settings.public_metrics and path == "/metrics")
 
 
@@ -30,7 +30,7 @@ def is_operator(tenant: str, settings: Settings) -> bool:
 
 
 def warn_if_open(settings: Settings, address: str) -> None:
-    """`address` is the one that the socket is really bound to."""
+    """Warns if a server without keys listens beyond loopback. `address` is what its socket is really bound to."""
     if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
         message = (
             f"Listening on {address} without an API key, so anyone who can reach the port can use the server. "
@@ -40,9 +40,10 @@ def warn_if_open(settings: Settings, address: str) -> None:
 
 
 class KeyCheck:
-    """Runs before routing and reads no body, so a new route is closed without knowing it.
+    """Identifies each caller by its API key, and refuses those without one.
 
-    A public route takes any caller, but still learns the tenant of one who has a key.
+    It runs before routing and reads no body, so a new route is closed without knowing it. A public route takes any
+    caller, but still learns the tenant of one who has a key.
     """
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
@@ -54,22 +55,24 @@ class KeyCheck:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         try:
-            tenant = scope[OWN_CALL].tenant if OWN_CALL in scope else self._identify(Headers(scope=scope))
-            scope[TENANT] = log_fields(scope)["key"] = tenant
+            tenant = self._identify(Headers(scope=scope))
+            caller_of(scope).identify(tenant)
             # A prefix, since the router also takes the path with a newline after it.
             if scope["path"].startswith("/v1/cache/reset") and not is_operator(tenant, self._settings):
                 message = "Only the server's first API key may reset the cache, which holds every key's prefixes."
                 raise ApiError(403, message, code="first_key_only")
         except ApiError as error:
-            if not (scope["method"] in ("GET", "HEAD") and is_public(scope["path"], self._settings)):
+            method = scope.get("method", "GET")  # a WebSocket's handshake has none
+            if not (method in ("GET", "HEAD") and is_public(scope["path"], self._settings)):
                 app = error_reply(scope, error)
         await app(scope, receive, send)
 
     def _identify(self, headers: Headers) -> str:
-        """Some clients fill both headers, one of them with a placeholder."""
+        """The tenant whose key is in either header. Some clients fill both, one of them with a placeholder."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = [hashlib.sha256(key).digest() for each in given if (key := each.encode("latin-1").strip())]
+        keys = [each.encode("latin-1").strip() for each in given]
+        digests = [hashlib.sha256(key).digest() for key in keys if key]
         if not digests:
             message = "This server needs an API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             raise ApiError(401, message, code="missing_api_key")

@@ -6,17 +6,15 @@ from contextlib import aclosing
 from typing import Any
 
 import msgspec
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from server.background import client_leaves, spawn
-from server.errors import ApiError
-from server.http.request_log import log_fields
-from server.http.scope import service_of
+from server.background import spawn
+from server.http.request_log import caller_of
 from server.http.sse import KEEP_ALIVE, STREAM_HEADERS, frame
-from server.inference.generation import Generation
-from server.inference.reply import GenerationReply, Reply, Writer
+from server.inference.api_caller import ApiCaller
+from server.inference.models import PendingReply
+from server.inference.reply import Reply
 
 encode_json = msgspec.json.Encoder().encode
 
@@ -36,46 +34,34 @@ class JsonResponse(Response):
 class ReplyResponse(Response):
     """The HTTP response that carries a `Reply`."""
 
-    def __init__(self, reply: Reply, keep_alive: float) -> None:
+    def __init__(self, pending: PendingReply, keep_alive: float) -> None:
         """A stream that has been silent for `keep_alive` seconds gets a comment, unless that is 0."""
         super().__init__()
-        self._reply = reply
+        self._pending = pending
         self._keep_alive = keep_alive
-        self._client_has_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self._reply
-        watcher = spawn("client watch", self._watch(receive), lambda why: reply.stop(ApiError(500, why)))
+        caller = caller_of(scope)
+        watcher = spawn("client watch", _watch(receive, caller), lambda _: caller.left.set())
         try:
-            if reply.streams:
-                await self._send_stream(send)
-            else:
-                await self._send_whole(send)
+            async with self._pending as reply:
+                if reply.streams:
+                    await self._send_stream(reply, send)
+                else:
+                    await self._send_whole(reply, send, caller)
         finally:
             watcher.cancel()
-            if reply.error:
-                log_fields(scope)["status"] = reply.error.status  # the header said 200, but the log tells how it ended
-            log_fields(scope).update(
-                prompt_tokens=reply.usage.prompt_tokens,
-                cached_tokens=reply.usage.cached_tokens,
-                completion_tokens=reply.usage.completion_tokens,
-            )
 
-    async def _watch(self, receive: Receive) -> None:
-        departure = await client_leaves(receive)
-        self._client_has_left = True
-        self._reply.stop(departure)
-
-    async def _send_whole(self, send: Send) -> None:
+    async def _send_whole(self, reply: Reply, send: Send, caller: ApiCaller) -> None:
         """Sends one JSON body. Logprobs can make it gigabytes long, and it then goes in chunks of unstated length."""
         body = bytearray()
         is_chunked = False
-        async with aclosing(self._reply.whole()) as pieces:
+        async with aclosing(reply.whole()) as pieces:
             async for piece in pieces:
                 body += piece
                 if len(body) <= _BUFFERED_BYTES:
                     continue
-                if self._client_has_left:
+                if caller.left.is_set():
                     break
                 if not is_chunked:
                     await send({"type": "http.response.start", "status": 200, "headers": [_JSON_HEADER]})
@@ -87,13 +73,13 @@ class ReplyResponse(Response):
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": bytes(body)})
 
-    async def _send_stream(self, send: Send) -> None:
-        async with aclosing(self._reply.events()) as groups:
+    async def _send_stream(self, reply: Reply, send: Send) -> None:
+        async with aclosing(reply.events()) as groups:
             events = await anext(groups)  # until here, an error can still have a status of its own
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
             if events:
                 await send({"type": "http.response.body", "body": b"".join(map(frame, events)), "more_body": True})
-            with _SilenceTimer(self._keep_alive, self._reply.wake) as silence:
+            with _SilenceTimer(self._keep_alive, reply.wake) as silence:
                 async for events in groups:
                     try:
                         body = b"".join(map(frame, events))
@@ -105,10 +91,11 @@ class ReplyResponse(Response):
         await send({"type": "http.response.body", "body": b""})
 
 
-def reply_response(request: Request, generation: Generation, writer: Writer, streams: bool) -> ReplyResponse:
-    """The response that carries what a writer makes of a request's generation."""
-    reply = GenerationReply(generation, writer, streams, log_fields(request.scope))
-    return ReplyResponse(reply, service_of(request).settings.sse_keep_alive)
+async def _watch(receive: Receive, caller: ApiCaller) -> None:
+    """Waits for the client to close its connection. The request's body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    caller.left.set()
 
 
 class _SilenceTimer:

@@ -5,41 +5,52 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from starlette.types import Scope
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from server.errors import ApiError
 from server.http.body import SMALL_BYTES, body_memory
-from server.http.connection_limit import ConnectionLimit
+from server.http.connection_limit import ConnectionLimit, crowded_error
 
-CONNECTION = "octavo.connection"  # in the scope's state
 _CONTROL_BYTES = 131  # the longest ping or pong
 
 
+def connection_of(scope: Scope) -> "SocketConnection":
+    """The connection that carries a WebSocket."""
+    connection: SocketConnection = scope["state"]["connection"]
+    return connection
+
+
 class SocketConnection(WebSocketsSansIOProtocol):
+    """Counts among the server's connections, and its messages count among the bodies in memory."""
+
     def __init__(self, *arguments: Any, limit: ConnectionLimit, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.app_state = self.app_state | {CONNECTION: self}
+        self.app_state = self.app_state | {"connection": self}  # which uvicorn copies into the scope
         self._limit = limit
         self._arriving = 0  # bytes of the message that is not whole yet
         self._waiting = 0  # bytes of those that wait for their turn
-        self._owner: tuple[str, asyncio.Task[Any]] | None = None
+        self._tenant = ""
+        self._task: asyncio.Task[Any] | None = None  # that serves it, once it has been admitted
 
     def admit(self, tenant: str) -> None:
-        """Its messages count as this key's, until the current task ends."""
-        task = asyncio.current_task()
-        self._owner = (tenant, task) if task else None
+        """Counts its messages as this key's, until the current task ends."""
+        self._tenant = tenant
+        self._task = asyncio.current_task()
 
     def add_waiting(self, size: int) -> None:
+        """Counts the bytes of a message that waits for its turn or, if they are negative, no longer does."""
         self._waiting += size
         self._hold()
 
     @contextmanager
-    def busy(self) -> Iterator[bool]:
-        """Gives whether there is room for one more request. Between requests, the connection may be shed."""
-        if admitted := self._limit.admits_work():
-            self._limit.asked(self)
+    def busy(self) -> Iterator[None]:
+        """Keeps the connection from being shed during one request. Raises a 429 if there is no room for one more."""
+        if not self._limit.admits_work():
+            raise crowded_error()
+        self._limit.asked(self)
         try:
-            yield admitted
+            yield
         finally:
             self._limit.answered(self)
 
@@ -67,12 +78,11 @@ class SocketConnection(WebSocketsSansIOProtocol):
         super().send_receive_event_to_app()
 
     def _hold(self) -> None:
+        """Takes its part of the memory for bodies, and closes the socket if there is no room."""
         size = self._arriving + self._waiting
-        if self._owner and not (self._owner[1].done() or self.transport.is_closing()):
+        if self._task and not (self._task.done() or self.transport.is_closing()):
             try:
-                body_memory.hold(
-                    size if size >= SMALL_BYTES else 0, self._owner[0], self.config.ws_max_size, self._owner[1]
-                )
+                body_memory.hold(size if size >= SMALL_BYTES else 0, self._tenant, self.config.ws_max_size, self._task)
             except ApiError as error:
                 self.conn.fail(1013, error.message[:120])
                 self.transport.write(b"".join(self.conn.data_to_send()))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -30,11 +30,23 @@ class Account:
 
 
 def added_up(accounts: Iterable[Account]) -> Account:
-    return Account(*map(sum, zip(*(asdict(each).values() for each in accounts), strict=True)))
+    """Several accounts as one."""
+    total = Account()
+    for account in accounts:
+        total.requests += account.requests
+        total.prompt_tokens += account.prompt_tokens
+        total.cached_tokens += account.cached_tokens
+        total.completion_tokens += account.completion_tokens
+    return total
 
 
-def reply_counter(registry: CollectorRegistry) -> Counter:
-    return Counter("octavo:http_requests", "Replies, by how they ended.", ["route", "status"], registry=registry)
+def merged_families(families: Iterable[Metric]) -> list[Metric]:
+    """Makes one family of all those that have one name, which Prometheus requires. Their labels must differ."""
+    by_name: dict[str, Metric] = {}
+    for family in families:
+        merged = by_name.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+        merged.samples += family.samples
+    return list(by_name.values())
 
 
 class Metrics(Collector):
@@ -58,10 +70,8 @@ class Metrics(Collector):
         self._ends = Counter(
             "vllm:request_success", "Choices that have ended.", [*labels, "finished_reason"], registry=self.registry
         )
-        self._replies = reply_counter(self.registry)
         for reason in ("stop", "length", "abort", "error"):
             self.count_ends(reason, 0)
-        ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
     def follow(self, link: WorkerLink) -> None:
@@ -71,10 +81,6 @@ class Metrics(Collector):
 
     def count_ends(self, reason: str, choices: int) -> None:
         self._ends.labels(**self._labels, finished_reason=reason).inc(choices)
-
-    def count_reply(self, route: str, status: int) -> None:
-        """`route` is a route's pattern, never a caller's path."""
-        self._replies.labels(route, status).inc()
 
     def count_embedding(self, tenant: str, tokens: int) -> None:
         self.accounts[tenant].requests += 1

@@ -1,10 +1,10 @@
-"""The reply to a request that generates, as typed events or whole. It knows nothing of how it reaches its caller."""
+"""The reply to a request, as typed events or whole. It knows nothing of how it reaches its caller."""
 
 import asyncio
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,8 +12,9 @@ import msgspec
 import structlog
 from msgspec import Struct
 
-from server.background import in_thread
-from server.errors import ApiError
+from server.background import in_thread, spawn
+from server.errors import ApiError, internal_error
+from server.inference.api_caller import ApiCaller
 from server.inference.generation import Generation
 from server.inference.request import Usage
 from server.text.delta import Delta
@@ -93,11 +94,50 @@ class Reply(ABC):
         """Makes a waiting `events` yield at once, an empty group if it has nothing, so that a keep-alive can go out."""
 
 
+@contextlib.contextmanager
+def stopping_when_left(reply: Reply, caller: ApiCaller) -> Iterator[Reply]:
+    """Stops the reply if its caller leaves within this context."""
+
+    async def watch() -> None:
+        reply.stop(await caller.leaves())
+
+    watcher = spawn("client watch", watch(), lambda reason: reply.stop(ApiError(500, reason)))
+    try:
+        yield reply
+    finally:
+        watcher.cancel()
+
+
+class ValueReply(Reply):
+    """A reply that is complete already, such as embeddings or a count of tokens."""
+
+    def __init__(self, value: object, prompt_tokens: int = 0, is_large: bool = False) -> None:
+        """`value` is anything that msgspec encodes. A large one is encoded in a thread."""
+        super().__init__(streams=False, usage=Usage(prompt_tokens))
+        self.value = value
+        self._is_large = is_large
+
+    def events(self) -> AsyncGenerator[Sequence[Struct], None]:
+        raise TypeError("This reply does not stream.")
+
+    async def whole(self) -> AsyncGenerator[bytes, None]:
+        if self._is_large:
+            yield await in_thread(msgspec.json.encode, self.value)
+        else:
+            yield msgspec.json.encode(self.value)
+
+    def stop(self, error: ApiError) -> None:
+        """There is nothing left to stop."""
+
+    def wake(self) -> None:
+        """There is nothing to wait for."""
+
+
 class GenerationReply(Reply):
     """The reply that a writer makes of a generation in this process."""
 
-    def __init__(self, generation: Generation, writer: Writer, streams: bool, log_fields: Mapping[str, Any]) -> None:
-        """`log_fields` identify the request in the log, should its stream meet an internal error."""
+    def __init__(self, generation: Generation, writer: Writer, streams: bool, log_fields: dict[str, Any]) -> None:
+        """`log_fields` are those of the request's line in the log, which gets the counts of its tokens."""
         super().__init__(streams, generation.usage)
         self._generation = generation
         self._writer = writer
@@ -129,8 +169,9 @@ class GenerationReply(Reply):
             except Exception:
                 fields = {**self._log_fields, "status": 500}
                 log.exception("stream_failed", message="A stream ended on an internal error.", **fields)
-                self.error = ApiError(500, "The server met an internal error.")
+                self.error = internal_error()
             if self.error:
+                self._log_fields["status"] = self.error.status  # a header has said 200, but the log tells how it ended
                 yield await writer.failure(self.error)
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
@@ -166,6 +207,11 @@ class GenerationReply(Reply):
             yield
         finally:
             self._generation.fail(ApiError(500, "The reply was abandoned."))
+            self._log_fields.update(
+                prompt_tokens=self.usage.prompt_tokens,
+                cached_tokens=self.usage.cached_tokens,
+                completion_tokens=self.usage.completion_tokens,
+            )
 
 
 async def write_in_thread(write: Callable[[Delta], Written], delta: Delta) -> Written:

@@ -11,6 +11,7 @@ from typing import Any
 
 from config.settings import Settings
 from engine.messages import Caller
+from engine.models.vision.tower import ImageSupport
 from engine.sampling import Sampling
 from engine.token_lists import TokenBias, TokenSet
 from server.background import in_thread
@@ -18,13 +19,12 @@ from server.errors import ApiError
 from server.inference.choice import PreparedPrompt
 from server.inference.generation import Generation
 from server.inference.images.placing import locate
-from server.inference.images.reader import ImageReader, Picture, Sight
+from server.inference.images.reader import ImageReader, Picture
 from server.inference.metrics import Meter, Metrics
 from server.inference.model_defaults import ModelDefaults
 from server.inference.prompts import PromptReader
 from server.inference.queue_limit import QueueLimit
 from server.inference.request import GenerationRequest, Prompt
-from server.inference.response_store import ResponseStores
 from server.inference.token_rules import bad_word_tokens, thinking_budget
 from server.text.chat_template import ChatTemplate
 from server.text.conversation import Conversation
@@ -51,11 +51,15 @@ class Service:
         template: ChatTemplate | None,
         defaults: ModelDefaults | None,
         link: WorkerLink,
-        sight: Sight | None = None,
+        images: ImageSupport | None = None,
         adapters: Sequence[str] = (),
         base_name: str | None = None,
+        metrics: Metrics | None = None,
     ) -> None:
-        """A model without `defaults` only embeds or reranks. With `base_name`, the model is the first adapter."""
+        """A model without `defaults` only embeds or reranks. With `base_name`, the model is the first adapter.
+
+        `metrics` are those of the model's earlier loads, if it has had any.
+        """
         self.settings = settings
         self.link = link
         self.model_names = settings.model_names
@@ -64,7 +68,7 @@ class Service:
         self._adapters |= dict.fromkeys(self.model_names, 0 if base_name else -1)
         self.base_name = base_name or self.model_name
         self.adapter_names = [name for name in adapters if name not in self.model_names]
-        self.metrics = Metrics(self.model_name, link, settings.enable_prefix_caching)
+        self.metrics = metrics or Metrics(self.model_name, link, settings.enable_prefix_caching)
         self.max_model_len = link.ready.max_model_len
         self.started = int(time.time())
         self._vocab_size = vocab_size
@@ -74,13 +78,13 @@ class Service:
         self._checker = GrammarChecker(tokenizer.vocabulary)
         variables = settings.default_chat_template_kwargs
         self._prompts = PromptReader(tokenizer, template, variables, self.model_name, self.max_model_len)
-        self._sight = sight = sight or Sight(None, None, f"{self.model_name} reads only text.")
-        self.reads_images = sight.tower is not None
-        self._images = ImageReader(settings, tokenizer, sight)
+        images = images or ImageSupport(refusal=f"{self.model_name} reads only text.")
+        self.reads_images = images.tower is not None
+        self._vision = images.spec
+        self._images = ImageReader(settings, tokenizer, images)
         self._seeds = random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
         self._owners = settings.owners  # a replica has only labels
         self.queue = QueueLimit(settings, link)
-        self.responses = ResponseStores(settings.response_store_bytes)
 
     def close(self) -> None:
         """For a server that goes on without this model."""
@@ -199,9 +203,7 @@ class Service:
                 **values,
             )
             reading = (plan.syntax(), plan.custom_tools) if plan else (None, frozenset[str]())
-            images = (
-                locate(tokens, shown, vision, request.prompt_param) if shown and (vision := self._sight.spec) else ()
-            )
+            images = locate(tokens, shown, self._vision, request.prompt_param) if shown and self._vision else ()
             prepared.append(PreparedPrompt(tokens, sampling, *reading, is_truncated, adapter, images))
         return prepared, plan
 

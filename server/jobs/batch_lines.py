@@ -4,29 +4,32 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec import UNSET
-from starlette.types import ASGIApp
 
 from config.settings import Settings
 from server.background import first_set, in_thread
-from server.http.scope import OwnCall
+from server.errors import ApiError
+from server.inference.api_caller import ApiCaller
+from server.inference.models import PendingReply
 from server.jobs.batch_input import BatchInput, Line
-from server.jobs.batch_output import answered, new_request_id, reserved_bytes
-from server.jobs.outages import Outages
-from server.jobs.own_call import Call
+from server.jobs.batch_output import answered, new_request_id, refused, reserved_bytes
+from server.jobs.outages import Outages, RetriedRequest
 from server.store.batch import BatchJob, LineError, LineErrors
 from server.store.batches import BatchRecord
 from server.store.files import Files
+
+RespondToLine = Callable[[bytes, ApiCaller], PendingReply]  # answers the body of one line
 
 _MOST_REASON_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
-class Shared:
+class BatchContext:
     """What the runs of all batches have in common."""
 
-    app: ASGIApp
+    respond: RespondToLine
     settings: Settings
     files: Files
     outages: Outages = field(default_factory=Outages)
@@ -36,8 +39,8 @@ class Shared:
     reading_chunk: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Turn:
-    """A batch's leave to start lines, among the batches of its key."""
+class BatchTurn:
+    """Whether a batch may start lines. The batches of one key take turns, the oldest first."""
 
     def __init__(self, on_change: Callable[[], object]) -> None:
         self.granted = asyncio.Event()
@@ -50,16 +53,16 @@ class Turn:
             self._on_change()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class LineRunner:
     """Runs the lines a model at a time. Those of a model that is unavailable wait, and the others pass them."""
 
-    shared: Shared
+    context: BatchContext
     record: BatchRecord
     tenant: str
     endpoint: str
     source: BatchInput
-    turn: Turn
+    turn: BatchTurn
     interrupted: asyncio.Event
     halt: Callable[[], object]  # interrupts the batch, because it cannot go on
     _pending: dict[str, deque[Line]] = field(default_factory=dict)  # by model; none is empty
@@ -89,21 +92,25 @@ class LineRunner:
 
     def _start_lines(self) -> None:
         """Starts lines until twice the slots are under way, so that the worker always has the next one waiting."""
-        settings = self.shared.settings
+        settings = self.context.settings
         unavailable = {line.model for line in self._waiting}
         sizes = [line.size for line in self._under_way if line not in self._waiting]
-        while (model := next((model for model in self._pending if model not in unavailable), None)) is not None:
-            line = self._pending[model][0]
+        while line := self._next_line(unavailable):
             is_full = len(sizes) >= 2 * settings.max_num_seqs or sum(sizes) + line.size > settings.max_body_bytes
             if (sizes and is_full) or not self.turn.granted.is_set():
                 break
-            self._pending[model].popleft()
-            if not self._pending[model]:
-                del self._pending[model]
-            self._under_way[line] = task = asyncio.create_task(self._answer(line))
+            self._pending[line.model].popleft()
+            if not self._pending[line.model]:
+                del self._pending[line.model]
+            task = asyncio.create_task(self._answer(line))
+            self._under_way[line] = task
             task.add_done_callback(lambda _: self._changed.set())
             sizes.append(line.size)
-        self.turn.set_unused(model is None and not sizes)
+        self.turn.set_unused(line is None and not sizes)
+
+    def _next_line(self, unavailable: set[str]) -> Line | None:
+        """The first pending line whose model is not among the unavailable ones."""
+        return next((lines[0] for model, lines in self._pending.items() if model not in unavailable), None)
 
     def _collect(self) -> None:
         """Forgets the lines that have ended, and raises what any of them did."""
@@ -126,29 +133,34 @@ class LineRunner:
             self._reason = reason
 
     async def _answer(self, line: Line) -> None:
+        """Runs one line, and puts its result into the records. An interrupted line has none."""
+
         def on_wait(reason: str | None) -> None:
             self._waiting.pop(line, None)
             if reason is not None:
                 self._waiting[line] = reason
             self._changed.set()
 
-        if (body := await in_thread(self.source.body, line)) is None:
+        body = await in_thread(self.source.body, line)
+        if body is None:
             self.halt()
         if body is None or self.interrupted.is_set():
             return
-        call = Call(
-            self.shared.app,
-            OwnCall(self.tenant, batch=True),
-            self.endpoint,
-            body,
-            new_request_id(),
-            self.interrupted,
-            model=line.model,
-            outages=self.shared.outages,
+        request = RetriedRequest(
+            respond=partial(self.context.respond, body),
+            request_id=new_request_id(),
+            tenant=self.tenant,
+            kind="batch",
+            path=self.endpoint,
+            interrupted=self.interrupted,
+            outage=self.context.outages.of(self.tenant, line.model),
             on_wait=on_wait,
         )
-        answer = await call.answer()
-        if answer.status != 200 and self.interrupted.is_set():
-            return
-        if not await self.record.settle(answered(line, call.request_id, answer), reserved_bytes(line)):
+        try:
+            result = await request.run(partial(answered, line, request.request_id))
+        except ApiError as error:
+            if self.interrupted.is_set():
+                return
+            result = refused(line, request.request_id, error)
+        if not await self.record.settle(result, reserved_bytes(line)):
             self.halt()

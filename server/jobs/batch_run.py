@@ -10,34 +10,38 @@ from msgspec import UNSET
 from config.sizes import format_size
 from server.background import first_set, in_thread
 from server.jobs.batch_input import BatchInput, Chunk, Line, Validation
-from server.jobs.batch_lines import LineRunner, Shared, Turn
-from server.jobs.batch_output import UNANSWERED, reserved_bytes, unanswered
-from server.jobs.batch_results import ResultFiles
+from server.jobs.batch_lines import BatchContext, BatchTurn, LineRunner
+from server.jobs.batch_output import ResultFiles, reserved_bytes, unanswered
 from server.store.batch import BatchJob, Ending, LineError
 from server.store.batches import BatchRecord
 
 log = structlog.get_logger()
 
-_ANY_BODY_BYTES = 1 << 40  # a line that was valid stays so. Under a lower limit, the route refuses it alone.
+_ANY_BODY_BYTES = 1 << 40  # a line that was valid stays so. Under a lower limit, only its request is refused.
 
 
 class BatchRun:
-    def __init__(self, shared: Shared, record: BatchRecord, tenant: str, pass_turn: Callable[[], object]) -> None:
-        self.record, self.tenant = record, tenant
+    """One batch that has not ended: it validates the input, runs the lines, and writes the files."""
+
+    def __init__(self, context: BatchContext, record: BatchRecord, tenant: str, pass_turn: Callable[[], None]) -> None:
+        self.record = record
+        self.tenant = tenant
         self.interrupted = asyncio.Event()  # by a cancellation, a full quota, its window's end, or the server's
-        self.turn = Turn(pass_turn)
-        self._shared = shared
+        self.turn = BatchTurn(pass_turn)
+        self._context = context
         self._halted = False  # the quota is full, or the input has gone
 
     async def advance(self) -> None:
-        """Returns early only if the server is stopping."""
-        shared, batch = self._shared, await self.record.get()
-        path = shared.files.path(batch.input_file_id)
+        """Takes the batch to its end. It returns earlier only if the server is stopping."""
+        context = self._context
+        batch = await self.record.get()
+        path = context.files.path(batch.input_file_id)
         if not batch.request_counts.total:
-            await self._validate(BatchInput(path, batch.endpoint, shared.settings.max_body_bytes))
+            await self._validate(BatchInput(path, batch.endpoint, context.settings.max_body_bytes))
         elif batch.errors:  # why it last waited
             await self.record.change(_clear_errors)
-        batch, source = await self.record.get(), BatchInput(path, batch.endpoint, _ANY_BODY_BYTES)
+        batch = await self.record.get()
+        source = BatchInput(path, batch.endpoint, _ANY_BODY_BYTES)
         if batch.status == "in_progress" and time.time() < batch.expires_at:
             timer = asyncio.get_running_loop().call_later(batch.expires_at - time.time(), self.interrupted.set)
             try:
@@ -46,22 +50,24 @@ class BatchRun:
                     await self._run(batch, source)
             finally:
                 timer.cancel()
-        if not (shared.stopping.is_set() or batch.ended):
+        if not (context.stopping.is_set() or batch.ended):
             await self._finalize(source)
 
     async def _chunks(self, source: BatchInput) -> AsyncIterator[Chunk]:
         """Reads the input in turns with other keys. The caller holds its key's `reading_file`."""
         chunks = source.chunks()
         while True:
-            async with self._shared.reading_chunk:
+            async with self._context.reading_chunk:
                 chunk = await in_thread(next, chunks, None)
             if chunk is None:
                 return
             yield chunk
 
     async def _validate(self, source: BatchInput) -> None:
-        validation, reserved = Validation(), 0
-        async with self._shared.reading_file[self.tenant]:
+        """Checks the whole input, and then either begins the batch or fails it."""
+        validation = Validation()
+        reserved = 0
+        async with self._context.reading_file[self.tenant]:
             async for chunk in self._chunks(source):
                 validation.add(chunk)
                 reserved += sum(reserved_bytes(line) for line in chunk if isinstance(line, Line))
@@ -72,29 +78,41 @@ class BatchRun:
         elif not await self.record.begin(validation.requests, reserved):
             message = (
                 f"The results of {validation.requests} requests need at least {format_size(reserved)}, which this "
-                f"key's quota of {format_size(self._shared.files.quota)} (file-store-bytes) does not leave. "
+                f"key's quota of {format_size(self._context.files.quota)} (file-store-bytes) does not leave. "
                 "Delete some files."
             )
             await self._end("failed", [LineError("file_quota_exceeded", message)])
 
     async def _run(self, batch: BatchJob, source: BatchInput) -> None:
+        """Runs the lines that have no result yet."""
         answered = await self.record.answered()
         lines: list[Line] = []
-        async with self._shared.reading_file[self.tenant]:
+        async with self._context.reading_file[self.tenant]:
             async for chunk in self._chunks(source):
                 lines += [line for line in chunk if isinstance(line, Line) and line.number not in answered]
                 if self.interrupted.is_set():
                     return
         runner = LineRunner(
-            self._shared, self.record, self.tenant, batch.endpoint, source, self.turn, self.interrupted, self._halt
+            context=self._context,
+            record=self.record,
+            tenant=self.tenant,
+            endpoint=batch.endpoint,
+            source=source,
+            turn=self.turn,
+            interrupted=self.interrupted,
+            halt=self._halt,
         )
         await runner.run(lines)
 
     def _halt(self) -> None:
-        self._halted = self._halted or not self.interrupted.is_set()
+        """Interrupts the batch because it cannot go on, unless something else has interrupted it first."""
+        if not self.interrupted.is_set():
+            self._halted = True
         self.interrupted.set()
 
     async def _finalize(self, source: BatchInput) -> None:
+        """Writes the output and error files, and ends the batch."""
+
         def begin(batch: BatchJob) -> None:
             batch.errors = UNSET
             if batch.status == "in_progress":
@@ -104,8 +122,8 @@ class BatchRun:
                     batch.expired_at = int(time.time())
 
         batch = await self.record.change(begin)
-        ending: Ending = "cancelled" if batch.status == "cancelling" else "expired" if batch.expired_at else "completed"
-        files = ResultFiles(self._shared.files, self.record, await self.record.written())
+        ending = _ending_of(batch)
+        files = ResultFiles(self._context.files, self.record, await self.record.written())
         errors = await self._write_unanswered(source, files, ending) if _has_unanswered(batch) else []
         await files.write_remaining_results()
         await self._end("failed" if errors else ending, errors[:1])
@@ -113,17 +131,20 @@ class BatchRun:
     async def _write_unanswered(self, source: BatchInput, files: ResultFiles, ending: Ending) -> list[LineError]:
         """Lists the lines that have no result in the error file. It gives what keeps the input from being read."""
         errors: list[LineError] = []
-        async with self._shared.reading_file[self.tenant]:
-            answered, last_written = await self.record.answered(), files.written.line
+        async with self._context.reading_file[self.tenant]:
+            answered = await self.record.answered()
+            last_written = files.written.line
             async for chunk in self._chunks(source):
                 errors += [line for line in chunk if isinstance(line, LineError)]
                 lines = [line for line in chunk if isinstance(line, Line) and line.number > last_written]
                 await files.write_among_results(
-                    [unanswered(line, *UNANSWERED[ending]) for line in lines if line.number not in answered]
+                    [unanswered(line, ending) for line in lines if line.number not in answered]
                 )
         return errors
 
     async def _end(self, ending: Ending, errors: list[LineError]) -> None:
+        """Records how the batch has ended, and logs it."""
+
         def end(batch: BatchJob) -> None:
             batch.enter("cancelled" if batch.status == "cancelling" else ending, time.time())
 
@@ -136,6 +157,13 @@ class BatchRun:
         if self.tenant:
             fields["key"] = self.tenant
         log.info("batch_ended", message=f"{batch.id} is {batch.status}. {outcome}", **fields)
+
+
+def _ending_of(batch: BatchJob) -> Ending:
+    """How a batch that is writing its files is going to end."""
+    if batch.status == "cancelling":
+        return "cancelled"
+    return "expired" if batch.expired_at else "completed"
 
 
 def _clear_errors(batch: BatchJob) -> None:

@@ -112,7 +112,7 @@ def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, 
     if settings.memory_limit is None and not share.gpus:
         settings = settings.within_memory({"replica_share": share.memory})
     fields = settings.to_wire() | {"threads": share.cores}
-    fields["api_key"] = ("checked-by-the-endpoint",) if settings.api_key else ()  # /openapi.json says that there is one
+    fields["api_key"] = ()  # keys stay out of Ray, and the endpoint checks them
     try:
         # Without a route, no proxy that the cluster may have leads past the key check.
         return serve.run(deployment.bind(fields, os.getcwd()), name=config.name, route_prefix=None)

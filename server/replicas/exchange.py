@@ -1,52 +1,49 @@
-"""What passes between an endpoint and a replica."""
+"""What passes between an endpoint and a replica. Ray prints the arguments of a call that fails, so none has a repr."""
 
+import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
-from starlette.types import Scope
+from msgspec import Struct
+from pydantic import BaseModel
 
-from server.http.request_log import LOG_FIELDS
-from server.http.scope import CONTINUED, TENANT
+from server.errors import ApiError
+from server.inference.api_caller import ApiCaller
+from server.inference.models import Handler
 
 Handle = Any  # Ray Serve's DeploymentHandle
 
-_KEPT = (
-    "type",
-    "http_version",
-    "method",
-    "scheme",
-    "path",
-    "raw_path",
-    "root_path",
-    "query_string",
-    TENANT,
-    CONTINUED,
-    LOG_FIELDS,
-)
-# All that a route reads. Keys stay out of Ray.
-_HEADERS = (b"host", b"accept", b"if-none-match", b"openresponses-version")
 
+@dataclass(frozen=True, repr=False)
+class RelayedRequest:
+    """A request that has passed the endpoint's checks. Its caller's key stays out of Ray."""
 
-@dataclass(frozen=True, repr=False)  # Ray prints the arguments of a call that fails
-class Call:
-    """A request that has passed the endpoint's checks, with its whole body."""
+    request_id: str
+    tenant: str
+    path: str  # for the log
+    pickled: bytes  # its handler and its parsed body
 
-    scope: dict[str, Any]
-    body: bytes
+    @staticmethod
+    def of(handler: Handler[Any], body: BaseModel, caller: ApiCaller) -> "RelayedRequest":
+        """Packs a request. A large body takes a while, so this belongs in a thread."""
+        return RelayedRequest(caller.request_id, caller.tenant, caller.path, pickle.dumps((handler, body)))
 
-    @classmethod
-    def of(cls, scope: Scope, body: bytes = b"") -> "Call":
-        headers = [(name, value) for name, value in scope["headers"] if name in _HEADERS]
-        return cls({name: scope[name] for name in _KEPT if name in scope} | {"headers": headers}, body)
+    def unpacked(self) -> tuple[Handler[Any], BaseModel]:
+        handler, body = pickle.loads(self.pickled)
+        return handler, body
 
 
 @dataclass(repr=False)
 class Piece:
-    """What a replica has added to its reply. The first is empty, and says that it has taken the call."""
+    """What a replica has added to its reply. The first is empty, and says that it has taken the request."""
 
     replica: str
-    status: int | None = None  # once, with the headers
-    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
-    body: bytes = b""
-    route: str | None = None  # its pattern, with the status
-    logged: dict[str, Any] | None = None  # in the last: the fields of the request's line in the log
+    streams: bool = False
+    events: list[Struct] = field(default_factory=list)  # of a reply that streams
+    json: bytearray = field(default_factory=bytearray)  # of one that does not
+    refusal: ApiError | None = None  # in the last, where the request has ended with no reply or only part of one
+    log: dict[str, Any] | None = None  # in the last: the fields of the request's line in the log
+
+    @property
+    def is_last(self) -> bool:
+        return self.log is not None

@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 
 from config.file_stamps import FilesChangedError, FileStamps
 from server.background import beside
-from server.startup.reloading import ReloadingApp
+from server.registry.registry import ModelRegistry
 
 LOADS = "loads"  # the actor's name
 _LOOK_SECONDS = 1
@@ -26,26 +26,29 @@ class LoadRecord:
         self._files[node] = files
 
     def latest(self, node: str) -> tuple[int, FileStamps | None]:
+        """The count of all loads, and the files of the latest on this node."""
         return self._count, self._files.get(node)
 
 
-async def follow_loads(app: ReloadingApp, record: Any, node: str) -> None:
+async def follow_loads(models: ModelRegistry, record: Any, node: str) -> None:
     """Reports this replica's loads, and after any other's looks whether its own files are still the current ones.
 
     A change alone is no reason to stop serving, since the new files may not load. Stamps from another node cannot be
     compared, since its files may be copies.
     """
-    reported, seen = None, None
+    reported = None  # the latest load that the record has been told of
+    seen = None  # the count of loads at the last look
     while True:
-        served = app.current
+        loaded = models.resident
+        assert loaded
         with contextlib.suppress(RayError):  # the actor comes back
-            if served is not reported:
-                await record.add.remote(node, served.files)
-                reported = served
+            if loaded is not reported:
+                await record.add.remote(node, loaded.files)
+                reported = loaded
             count, latest = await record.latest.remote(node)
             if count != seen:
                 seen = count
-                changed = await beside(served.files.changed) or served.files.differences(latest or served.files)
-                if changed and not served.files_changed:
-                    served.retire(FilesChangedError(changed))
+                changed = await beside(loaded.files.changed) or loaded.files.differences(latest or loaded.files)
+                if changed and not loaded.files_changed:
+                    loaded.retire(FilesChangedError(changed))
         await asyncio.sleep(_LOOK_SECONDS)

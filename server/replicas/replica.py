@@ -1,4 +1,4 @@
-"""One replica: a served app with its own worker, inside a Ray actor."""
+"""One replica: a registry of one model with its own worker, inside a Ray actor."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,16 @@ from typing import Any
 import ray
 import structlog
 from ray import serve
-from starlette.types import Message
 
 from config.logs import configure_logs, startup_warnings
 from config.settings import Settings
-from server.background import spawn
-from server.http.request_log import log_fields
-from server.replicas.exchange import Call, Piece
+from server.background import in_thread, spawn
+from server.errors import ApiError
+from server.http.request_log import logging_errors
+from server.inference.api_caller import ApiCaller
+from server.inference.reply import Reply
+from server.replicas.exchange import Piece, RelayedRequest
+from server.replicas.shared_store import STORE, SharedStores
 from server.startup.assembly import assemble_at_start
 from server.startup.transformers_import import prepare_transformers
 from server.worker.process import WorkerProcess
@@ -26,35 +29,43 @@ log = structlog.get_logger()
 
 
 def _keep_to_loopback() -> None:
-    """After the constructor, Ray Serve opens a port for calls on every address, and has no setting for it."""
+    """Has the port that Ray Serve opens for calls listen on loopback. It takes every address, and has no setting."""
     module: Any = importlib.import_module("ray.serve._private.replica")
     add_port = module.add_port_to_grpc_server
     module.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
 
 
+def _import_handlers() -> None:
+    """Imports the protocols, which the first request would otherwise wait for."""
+    importlib.import_module("server.api.app")
+
+
 class Replica:
+    """The actor. It runs the handlers that an endpoint sends it, and reports on its model."""
+
     async def __init__(self, fields: dict[str, Any], folder: str) -> None:  # type: ignore[misc]
         """Ray Serve awaits this. The worker ends with this process, however that ends, as its socket closes."""
-        settings, context = Settings.from_wire(fields), serve.get_replica_context()
+        settings = Settings.from_wire(fields)
+        context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
+        self._failure: str | None = None
         with contextlib.suppress(OSError):  # another host may not have it
             os.chdir(folder)  # where the operator's relative paths start
         if ray.util.get_node_ip_address() == "127.0.0.1":  # type: ignore[no-untyped-call]
             _keep_to_loopback()
         configure_logs(settings)
         prepare_transformers(with_torch=settings.trust_remote_code)
-        served, service = await asyncio.to_thread(assemble_at_start, settings, WorkerProcess())
-
-        from server.replicas.loads import LOADS, follow_loads
-        from server.replicas.shared_store import STORE, SharedStores
-        from server.startup.reloading import ReloadingApp
-
-        self._app = ReloadingApp(served, service, guarded=False)
         # This actor's own namespace is that of whoever first started Serve on the cluster.
-        service.responses = SharedStores(ray.get_actor(STORE, context.app_name), settings.response_store_bytes)
-        await self._app.start()
-        record, node = ray.get_actor(LOADS, context.app_name), ray.get_runtime_context().get_node_id()
-        spawn("loads", follow_loads(self._app, record, node), self._app.give_up)
+        responses = SharedStores(ray.get_actor(STORE, context.app_name), settings.response_store_bytes)
+        loaded = await asyncio.to_thread(assemble_at_start, settings, WorkerProcess(), responses, _import_handlers)
+
+        from server.registry.registry import ModelRegistry  # these would have kept the worker waiting
+        from server.replicas.loads import LOADS, follow_loads
+
+        self._models = ModelRegistry.of_one(loaded)
+        await self._models.start()
+        record = ray.get_actor(LOADS, context.app_name)
+        spawn("loads", follow_loads(self._models, record, ray.get_runtime_context().get_node_id()), self._give_up)
         startup_warnings()  # closes the list
         gc.freeze()
         log.info(
@@ -62,69 +73,92 @@ class Replica:
             message=f"Replica {self._name} is ready.",
             replica=self._name,
             pid=os.getpid(),
-            worker_pid=served.worker.pid,
-            max_model_len=service.max_model_len,
+            worker_pid=loaded.worker.pid,
+            max_model_len=loaded.service.max_model_len,
         )
 
     async def check_health(self) -> None:
-        """A worker that has died is the supervisor's to replace. The replica fails only once that has given up."""
-        if self._app.failure:
-            raise RuntimeError(self._app.failure)
+        """Raises once the replica can serve no more. A worker that has died is first the supervisor's to replace."""
+        if failure := self._failure or self._models.failure:
+            raise RuntimeError(failure)
 
     async def __del__(self) -> None:
         """Ray Serve awaits this, after the requests in flight."""
-        if hasattr(self, "_app"):
-            await self._app.drain()
+        if hasattr(self, "_models"):
+            await self._models.close()
 
-    async def stream(self, _affinity: object = None, *, call: Call) -> AsyncIterator[Piece]:
-        """Only the router reads the first argument. Cancelling this is a disconnect."""
-        scope, grown, left = call.scope, asyncio.Event(), asyncio.Event()
-        piece, unread = Piece(self._name), [call.body]
-
-        async def receive() -> Message:
-            if unread:
-                return {"type": "http.request", "body": unread.pop()}
-            await left.wait()
-            return {"type": "http.disconnect"}
-
-        async def send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                piece.status, piece.headers = message["status"], message["headers"]
-                piece.route = getattr(scope.get("route"), "path", None)
-            piece.body += message.get("body", b"")
-            grown.set()
-
-        async def run() -> None:
-            try:
-                await self._app(scope, receive, send)
-            except Exception:
-                request_id = log_fields(scope)["request_id"]
-                log.exception("request_failed", message="A request met an internal error.", request_id=request_id)
-            # The endpoint never learns the counts if its client leaves before the end.
-            if "prompt_tokens" in (fields := log_fields(scope)):
-                log.info("replica_usage", message=f"{scope['method']} {scope['path']}", replica=self._name, **fields)
-            end()
-
-        def end() -> None:
-            piece.logged = log_fields(scope)
-            grown.set()
-
-        del log_fields(scope)["status"]  # from here on, it is there only if a stream fails
-        spawn("request", run(), lambda _: end())
+    async def report(self, method: str, *arguments: object) -> tuple[str, Any]:
+        """The replica's name, and what this method of `Models` returns here, or the ApiError that it raises."""
         try:
-            while True:
-                # What comes while one piece is on its way joins the next, since Ray's cost is by the piece.
-                ready, piece = piece, Piece(self._name)
-                yield ready
-                if ready.logged is not None:
-                    return
-                await grown.wait()
-                grown.clear()
-        finally:
-            left.set()
+            return self._name, await getattr(self._models, method)(*arguments)
+        except ApiError as error:
+            return self._name, error
 
-    async def whole(self, call: Call) -> Piece:
-        pieces = [piece async for piece in self.stream(call=call)]
-        reply = next(piece for piece in pieces if piece.status)
-        reply.body = b"".join(piece.body for piece in pieces)
-        return reply
+    async def answer(self, _affinity: object = None, *, request: RelayedRequest) -> AsyncIterator[Piece]:
+        """Yields the reply to a request. Only the router reads the first argument. Cancelling this is a disconnect."""
+        caller = ApiCaller(request.request_id, request.tenant)
+        outbox = _Outbox(self._name)
+        spawn("request", self._run(request, caller, outbox), lambda reason: outbox.end(caller, ApiError(500, reason)))
+        try:
+            yield Piece(self._name)
+            while True:
+                piece = await outbox.take()
+                yield piece
+                if piece.is_last:
+                    return
+        finally:
+            caller.left.set()
+
+    async def _run(self, request: RelayedRequest, caller: ApiCaller, outbox: "_Outbox") -> None:
+        """Has the request's handler answer it, and puts the reply into the outbox."""
+        refusal = None
+        try:
+            with logging_errors(caller):
+                handler, body = await in_thread(request.unpacked)
+                async with self._models.respond(handler, body, caller) as reply:
+                    await outbox.fill(reply)
+        except ApiError as error:
+            refusal = error
+        if "prompt_tokens" in caller.log:  # the endpoint never learns the counts if its client leaves before the end
+            log.info("replica_usage", message=f"POST {request.path}", replica=self._name, **caller.log)
+        outbox.end(caller, refusal)
+
+    def _give_up(self, reason: str) -> None:
+        self._failure = reason
+
+
+class _Outbox:
+    """Gathers a reply into pieces. What comes while one is on its way joins the next, as Ray's cost is by the piece."""
+
+    def __init__(self, replica: str) -> None:
+        self._piece = Piece(replica)
+        self._grown = asyncio.Event()
+
+    async def fill(self, reply: Reply) -> None:
+        """Reads the reply to its end, however slowly the pieces are taken."""
+        if reply.streams:
+            async with contextlib.aclosing(reply.events()) as groups:
+                async for events in groups:
+                    if events or not self._piece.streams:
+                        self._piece.streams = True
+                        self._piece.events += events
+                        self._grown.set()
+        else:
+            async with contextlib.aclosing(reply.whole()) as pieces:
+                async for json in pieces:
+                    self._piece.json += json
+                    self._grown.set()
+
+    def end(self, caller: ApiCaller, refusal: ApiError | None) -> None:
+        """Makes the next piece the last."""
+        self._piece.refusal = refusal
+        self._piece.log = caller.log
+        self._grown.set()
+
+    async def take(self) -> Piece:
+        """Waits until there is something to send, and returns all that there is."""
+        await self._grown.wait()
+        self._grown.clear()
+        piece = self._piece
+        self._piece = Piece(piece.replica, piece.streams)
+        return piece

@@ -19,23 +19,25 @@ _threads = ThreadPoolExecutor(32, "store")  # they only wait, and a store that i
 
 
 class StoreKeeper:
-    """The actor. It takes one call at a time."""
+    """The actor that holds the responses in its memory. It takes one call at a time."""
 
     def __init__(self, most_bytes: int) -> None:
         self._stores = ResponseStores(most_bytes)
 
-    def call(self, tenant: str, method: str, *arguments: Any) -> tuple[bool, Any]:
-        """Whether it succeeded, and the result or else the error's fields."""
+    def call(self, tenant: str, method: str, *arguments: Any) -> Any:
+        """What a method of this key's store returns, or the ApiError that it raises."""
         try:
-            return True, getattr(self._stores.of(tenant), method)(*arguments)
+            return getattr(self._stores.of(tenant), method)(*arguments)
         except ApiError as error:
-            return False, (error.status, error.message, error.param, error.code)
+            return error
 
     def ping(self) -> None:
-        pass
+        """Shows that it lives."""
 
 
 class SharedStores(ResponseStores):
+    """Every key's responses, as a replica or an endpoint reaches them."""
+
     def __init__(self, keeper: Any, most_bytes: int) -> None:
         super().__init__(most_bytes)
         self._keeper = keeper
@@ -45,9 +47,12 @@ class SharedStores(ResponseStores):
 
 
 class SharedStore(ResponseStore):
+    """One key's responses. Its plain methods wait for the actor, so the event loop reaches them through `consult`."""
+
     def __init__(self, keeper: Any, tenant: str, most_bytes: int) -> None:
         super().__init__(most_bytes)
-        self._keeper, self._tenant = keeper, tenant
+        self._keeper = keeper
+        self._tenant = tenant
 
     async def consult(self, work: Callable[[ResponseStore], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(_threads, work, self)
@@ -58,16 +63,17 @@ class SharedStore(ResponseStore):
         return False
 
     def get(self, response_id: str, param: str | None = None) -> StoredResponse:
-        return StoredResponse(*self._call("get", response_id, param))
+        stored: StoredResponse = self._call("get", response_id, param)
+        return stored
 
     def delete(self, response_id: str) -> None:
         self._call("delete", response_id)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            done, result = self._keeper.call.remote(self._tenant, method, *arguments).future().result(_PATIENCE_SECONDS)
+            result = self._keeper.call.remote(self._tenant, method, *arguments).future().result(_PATIENCE_SECONDS)
         except (RayError, TimeoutError):
             raise ApiError(503, "The store of responses cannot be reached. Try again shortly.") from None
-        if not done:
-            raise ApiError(*result)
+        if isinstance(result, ApiError):
+            raise result
         return result

@@ -1,7 +1,8 @@
-"""Puts a served app together around a worker that has just been spawned, overlapping their slow imports."""
+"""Puts a loaded model together around a worker that has just been spawned, overlapping their slow imports."""
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -9,27 +10,33 @@ from msgspec.structs import replace
 from config.errors import StartupError
 from config.file_stamps import FilesChangedError, FileStamps
 from config.settings import Settings
-from engine.messages import Start
 from server.background import beside
+from server.inference.response_store import ResponseStores
+from server.worker.link import WorkerLink
 from server.worker.process import WorkerProcess
 from server.worker.supervisor import Supervisor, warn_of_changed_files
 
 if TYPE_CHECKING:
-    from server.http.served_app import ServedApp
+    from server.inference.loaded_model import LoadedModel
+    from server.inference.metrics import Metrics
     from server.inference.service import Service
     from server.startup.encoders.encoder_set import EncoderSet
     from server.startup.model_set import ModelSet
 
-_IMPORT_SECONDS, _SLOWEST_BYTES_PER_SECOND = 60, 10 << 20  # by which a worker that never finishes loading is told
+# A worker that takes longer than these allow is taken never to finish loading.
+_IMPORT_SECONDS = 60
+_SLOWEST_BYTES_PER_SECOND = 10 << 20
 _QUIET_SECONDS = 2  # without a write, after which files count as saved. Some file systems keep times no finer.
 _MIXED_SECONDS = 60  # for the rest of a set of shards to follow
 
 
-def assemble_at_start(settings: Settings, worker: WorkerProcess) -> tuple["ServedApp", "Service"]:
+def assemble_at_start(
+    settings: Settings, worker: WorkerProcess, responses: ResponseStores, meanwhile: Callable[[], None] = lambda: None
+) -> "LoadedModel":
     """Blocks until a worker is ready: this one, or another if the model's files change while it loads them."""
     while True:
         try:
-            return assemble(settings, worker)
+            return assemble(settings, worker, responses, meanwhile=meanwhile)
         except FilesChangedError as error:
             worker.end()
             warn_of_changed_files(error)
@@ -40,17 +47,21 @@ def assemble_at_start(settings: Settings, worker: WorkerProcess) -> tuple["Serve
             raise
 
 
-async def assemble_beside(settings: Settings, worker: WorkerProcess) -> tuple["ServedApp", "Service"]:
+async def assemble_beside(
+    settings: Settings, worker: WorkerProcess, responses: ResponseStores, metrics: "Metrics | None"
+) -> "LoadedModel":
     """Assembles in a thread, while the server runs. Raises StartupError if the worker takes far too long."""
-    assembled = beside(lambda: assemble(settings, worker))
+    assembled = beside(lambda: assemble(settings, worker, responses, metrics))
     try:
-        while not (await asyncio.wait([assembled], timeout=1))[0]:
+        while True:
+            await asyncio.wait([assembled], timeout=1)
+            if assembled.done():
+                return assembled.result()
             patience = settings.stall_timeout + _IMPORT_SECONDS + worker.loading_bytes / _SLOWEST_BYTES_PER_SECOND
             if worker.loading_seconds > patience:
                 raise StartupError(f"The worker process had not loaded the model after {patience:.0f} seconds.")
     finally:
         assembled.cancel()
-    return assembled.result()
 
 
 async def settled(earlier: FileStamps) -> FileStamps:
@@ -58,77 +69,91 @@ async def settled(earlier: FileStamps) -> FileStamps:
 
     Old and new shards would load together without complaint, so such a mixture has to last much longer.
     """
-    files, since = await beside(earlier.now), time.monotonic()
+    files = await beside(earlier.now)
+    since = time.monotonic()
     while True:
         await asyncio.sleep(_QUIET_SECONDS)
-        if (latest := await beside(files.now)) != files:
-            files, since = latest, time.monotonic()
+        latest = await beside(files.now)
+        if latest != files:
+            files = latest
+            since = time.monotonic()
         elif not files.mixes_shards_with(earlier) or time.monotonic() > since + _MIXED_SECONDS:
             return files
 
 
-def assemble(settings: Settings, worker: WorkerProcess) -> tuple["ServedApp", "Service"]:
-    """Blocks until the worker is ready. The app's host checks keys and origins, and logs requests.
+def assemble(
+    settings: Settings,
+    worker: WorkerProcess,
+    responses: ResponseStores,
+    metrics: "Metrics | None" = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> "LoadedModel":
+    """Reads a model, has the worker load it, and blocks until that is ready. `meanwhile` runs while it loads.
 
-    Raises FilesChangedError unless both processes have read the same files.
+    `metrics` are those of the model's earlier loads. Raises FilesChangedError unless both processes have read the same
+    files.
     """
     # Each import stands where it is first needed, so that the worker never waits for a later one.
-    from server.startup.model_set import read_models
+    from server.startup.model_set import ModelSet, read_models
 
     models = read_models(settings, serving=True)
     start = models.fetch()
     files = models.stamps()
     worker.start(start, files.bytes)
     try:
-        return _served_app(settings, models, worker, start, files)
+        from server.inference.loaded_model import LoadedModel
+
+        meanwhile()
+        if isinstance(models, ModelSet):
+            service = _generating_service(settings, models, worker, metrics)
+            encoders = models.encoders
+        else:
+            service = _encoding_service(settings, models, worker, metrics)
+            encoders = models
+        start_again = replace(start, machine=service.link.ready.machine)
+        supervisor = Supervisor(service.link, worker, start_again, settings.stall_timeout, files)
+        return LoadedModel(service, responses, supervisor, encoders.embedder(service), encoders.reranker(service))
     finally:
         files.check()  # which also explains a failure better than its own words
 
 
-def _served_app(
-    settings: Settings,
-    models: "ModelSet | EncoderSet",
-    worker: WorkerProcess,
-    start: Start,
-    files: FileStamps,
-) -> tuple["ServedApp", "Service"]:
-    from server.api.app import build_app
-    from server.http.served_app import ServedApp
+def _encoding_service(
+    settings: Settings, encoders: "EncoderSet", worker: WorkerProcess, metrics: "Metrics | None"
+) -> "Service":
+    """Waits for the worker, and makes the service of a model that only embeds or reranks."""
     from server.inference.service import Service
-    from server.startup.model_set import ModelSet
-    from server.worker.link import WorkerLink
 
-    app = build_app(guarded=False)
-    if isinstance(models, ModelSet):
-        service, encoders = _generating_service(settings, models, worker), models.encoders
-    else:
-        main, encoders, link = next(iter(models)), models, WorkerLink(worker, worker.wait_until_ready())
-        service = Service(settings, main.spec.vocab_size, main.tokenizer, None, None, link)
-    app.state.service, link = service, service.link
-    encoders.attach(app, service)
-    supervisor = Supervisor(link, worker, replace(start, machine=link.ready.machine), settings.stall_timeout, files)
-    return ServedApp(app, link, settings, supervisor), service
+    main = next(iter(encoders))
+    link = WorkerLink(worker, worker.wait_until_ready())
+    return Service(settings, main.spec.vocab_size, main.tokenizer, None, None, link, metrics=metrics)
 
 
-def _generating_service(settings: Settings, models: "ModelSet", worker: WorkerProcess) -> "Service":
-    from server.inference.images.reader import Sight
+def _generating_service(
+    settings: Settings, models: "ModelSet", worker: WorkerProcess, metrics: "Metrics | None"
+) -> "Service":
+    """Reads a generating model's defaults and its template, waits for the worker, and makes the model's service."""
     from server.inference.model_defaults import read_defaults
     from server.inference.service import Service
     from server.startup.vision import without_images
     from server.text.chat_template import load_chat_template
-    from server.worker.link import WorkerLink
 
-    spec, path = models.target.spec, models.target.files.path
+    spec = models.target.spec
     tokenizer = models.tokenizer
     images = models.images
-    sampling = settings.override_generation_config, settings.generation_config == "auto"
-    defaults = read_defaults(path, tokenizer.end_ids, spec.vocab_size, *sampling)
+    defaults = read_defaults(
+        models.target.files.path,
+        tokenizer.end_ids,
+        spec.vocab_size,
+        settings.override_generation_config,
+        settings.generation_config == "auto",
+    )
     placeholder = images.tower.placeholder(tokenizer.piece) if images.tower else ""
     template = load_chat_template(tokenizer, settings.chat_template, defaults.eos_ids, spec.family, placeholder)
     link = WorkerLink(worker, worker.wait_until_ready())
     if link.ready.tower_failure:
         images = without_images(settings.model_names[0], link.ready.tower_failure)
-    sight = Sight(images.tower, images.spec, images.refusal or "")
     adapters = [adapter.name for adapter in spec.adapters]
     defaults.log()
-    return Service(settings, spec.vocab_size, tokenizer, template, defaults, link, sight, adapters, models.base_name)
+    return Service(
+        settings, spec.vocab_size, tokenizer, template, defaults, link, images, adapters, models.base_name, metrics
+    )

@@ -2,12 +2,11 @@
 
 import functools
 import json
-from types import SimpleNamespace
 
 from jsonschema import Draft202012Validator, validators
 
 from config.settings import Settings
-from server.api.app import build_app
+from server.api.app import App
 
 _TYPES = Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)  # 1.0 is not one
 _Validator = validators.extend(Draft202012Validator, type_checker=_TYPES)
@@ -15,9 +14,7 @@ _Validator = validators.extend(Draft202012Validator, type_checker=_TYPES)
 
 @functools.cache
 def _validator(operation, media_type):
-    app = build_app()
-    app.state.service = SimpleNamespace(settings=Settings())
-    document = app.openapi()
+    document = App(Settings(), models=None).openapi()
     for schema in document["components"]["schemas"].values():
         if "properties" in schema:
             schema["additionalProperties"] = False

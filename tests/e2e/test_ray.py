@@ -144,13 +144,16 @@ def test_any_replica_finds_a_stored_response_but_only_for_its_key(ray):
     made = ray.post("/v1/responses", input="Remember this.", max_output_tokens=4)
     path, seen = f"/v1/responses/{made['id']}", {}
 
-    def fetch():
-        response = ray.http.get(path)
-        seen[response.headers[REPLICA]] = response.json()
+    def count():
+        response = ray.http.post(
+            "/v1/responses/input_tokens", json={"input": "And?", "previous_response_id": made["id"]}
+        )
+        seen[response.headers[REPLICA]] = response.json()["input_tokens"]
         return len(seen) == 2
 
-    wait_until(fetch, "both replicas to answer")
-    assert list(seen.values()) == [made, made]
+    wait_until(count, "both replicas to answer")
+    assert min(seen.values()) == max(seen.values()) > made["usage"]["input_tokens"]
+    assert ray.http.get(path).json() == made
     assert ray.http.get(path, headers=SECOND_KEY).status_code == 404
     assert ray.http.delete(path).json()["deleted"]
     refused = ray.http.post("/v1/responses", json={"input": "And?", "previous_response_id": made["id"]})

@@ -13,12 +13,13 @@ from config.settings import Settings
 from engine.messages import Failure, FromWorker, Output, Ready, Stats, Step, Submit, ToWorker
 from engine.sampling import Logprob
 from engine.wire import Unframer, frame
-from server.api.app import build_app
+from server.api.app import App
 from server.http.http_server import HttpServer
-from server.http.served_app import ServedApp
+from server.inference.loaded_model import LoadedModel
 from server.inference.model_defaults import API_DEFAULTS, ModelDefaults
+from server.inference.response_store import ResponseStores
 from server.inference.service import Service
-from server.jobs.durable_app import DurableApp
+from server.registry.registry import ModelRegistry
 from server.store.folder import open_records
 from server.store.responses import DiskStores
 from server.text.chat_template import load_chat_template
@@ -59,12 +60,11 @@ class ScriptedServer(LiveServer):
     def __enter__(self):
         ours, theirs = map(self._cleanup.enter_context, socket.socketpair())
         link = WorkerLink(SimpleNamespace(socket=ours, unframer=Unframer(FromWorker)), Ready(2048, CACHE, STATS))
-        tokenizer, app, ready = self._tokenizer, build_app(), threading.Event()
-        defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id, *self._ends}))
-        app.state.service = Service(self._settings, tokenizer.size, tokenizer, self._template, defaults, link)
+        self.records = self._cleanup.enter_context(open_records(self._settings))
+        app, ready = self._app(link), threading.Event()
         listener = self._cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = HttpServer(self._with_data_folder(ServedApp(app, link, self._settings, None), app), ready.set)
+        server = HttpServer(app, app.front_end, ready.set)
         for work, argument in [(self._work, theirs), (server.run, [listener])]:
             thread = threading.Thread(target=work, args=[argument], daemon=True)
             thread.start()
@@ -75,12 +75,14 @@ class ScriptedServer(LiveServer):
         self.http = self._cleanup.enter_context(httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False))
         return self
 
-    def _with_data_folder(self, served, app):
-        self.records, service = self._cleanup.enter_context(open_records(self._settings)), app.state.service
-        if not self.records:
-            return served
-        service.responses = DiskStores(self._settings, self.records)
-        return DurableApp(served, self.records, service.responses, lambda: {self.model: service.metrics.accounts})
+    def _app(self, link):
+        settings, tokenizer = self._settings, self._tokenizer
+        defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({tokenizer.eos_id, *self._ends}))
+        service = Service(settings, tokenizer.size, tokenizer, self._template, defaults, link)
+        responses = (
+            DiskStores(settings, self.records) if self.records else ResponseStores(settings.response_store_bytes)
+        )
+        return App(settings, ModelRegistry.of_one(LoadedModel(service, responses)), self.records)
 
     def _work(self, link):
         unframer = Unframer(ToWorker)

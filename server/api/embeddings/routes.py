@@ -1,7 +1,7 @@
 """OpenAI's embeddings."""
 
 import base64
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
@@ -9,18 +9,23 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from server.api.embeddings.body import EmbeddingBody
-from server.api.encoder_usage import EmbeddingUsage, count_encoded
+from server.api.front_end import respond_over_http
 from server.api.openapi_document import RUNNING, Operation
 from server.background import in_thread
 from server.errors import ApiError
-from server.http.body import read_body
-from server.http.reply import JsonResponse
-from server.http.scope import caller_of, while_wanted
-from server.inference.embedder import Embedder
+from server.inference.api_caller import ApiCaller
+from server.inference.loaded_model import LoadedModel
+from server.inference.models import Handler
+from server.inference.reply import Reply, ValueReply
 
 _ENCODE_IN_LOOP_VALUES = 1 << 14  # below this, writing the reply is quicker than a trip to a thread
 
 router = APIRouter()
+
+
+class EmbeddingUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
 
 
 class Embedding(Struct, tag_field="object", tag="embedding"):
@@ -34,26 +39,41 @@ class Embeddings(Struct, tag_field="object", tag="list"):
     usage: EmbeddingUsage
 
 
+async def answer_embeddings(model: LoadedModel, body: EmbeddingBody, caller: ApiCaller) -> Reply:
+    embedder = model.embedder
+    if embedder is None:
+        message = "This server has no embedding model. Start it with --embedding-model NAME to serve embeddings."
+        raise ApiError(400, message, "model")
+    vectors, tokens = await embedder.embed(body.to_request(embedder.max_tokens), caller.for_worker(body.priority))
+    usage = count_encoded(model, caller, tokens)
+    is_large = vectors.size >= _ENCODE_IN_LOOP_VALUES
+    if is_large:
+        data = await in_thread(_listed, vectors, body.encoding_format)
+    else:
+        data = _listed(vectors, body.encoding_format)
+    return ValueReply(Embeddings(data, embedder.model_name, usage), tokens, is_large)
+
+
+EMBEDDINGS = Handler(EmbeddingBody, answer_embeddings, role="embedding")
+
+
 @router.post("/v1/embeddings")
 @Operation(Embeddings, RUNNING, EmbeddingBody)
 async def create_embeddings(request: Request) -> Response:
     """Vectors from the embedding model."""
-    body = await read_body(request, EmbeddingBody)
-    embedder: Embedder | None = request.app.state.embedder
-    if embedder is None:
-        message = "This server has no embedding model. Start it with --embedding-model NAME to serve embeddings."
-        raise ApiError(400, message, "model")
-    asked, caller = body.to_request(embedder.max_tokens), caller_of(request, body.priority)
-    vectors, tokens = await while_wanted(request, embedder.embed(asked, caller))
-    usage = count_encoded(request, tokens)
-    if vectors.size < _ENCODE_IN_LOOP_VALUES:
-        return _reply(embedder.model_name, vectors, usage, body.encoding_format)
-    return await in_thread(_reply, embedder.model_name, vectors, usage, body.encoding_format)
+    return await respond_over_http(request, EMBEDDINGS)
 
 
-def _reply(model: str, vectors: NDArray[np.float32], usage: EmbeddingUsage, encoding: str) -> Response:
-    def spell(vector: NDArray[np.float32]) -> Any:
-        return vector.tolist() if encoding == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+def count_encoded(model: LoadedModel, caller: ApiCaller, tokens: int) -> EmbeddingUsage:
+    """Counts the tokens that an embedding or reranking model has read for a caller, in the metrics and the log."""
+    model.service.metrics.count_embedding(caller.tenant, tokens)
+    caller.log["prompt_tokens"] = tokens
+    return EmbeddingUsage(prompt_tokens=tokens, total_tokens=tokens)
 
-    data = [Embedding(index, spell(row)) for index, row in enumerate(vectors)]
-    return JsonResponse(Embeddings(data, model, usage))
+
+def _listed(vectors: NDArray[np.float32], encoding: str) -> list[Embedding]:
+    """The vectors as the reply lists them: as numbers, or in base64."""
+    if encoding == "float":
+        return [Embedding(index, row.tolist()) for index, row in enumerate(vectors)]
+    rows = vectors.astype("<f4")
+    return [Embedding(index, base64.b64encode(row.tobytes()).decode()) for index, row in enumerate(rows)]

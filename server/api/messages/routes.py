@@ -3,13 +3,16 @@
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from server.api.front_end import respond_over_http
 from server.api.messages.body import CountTokensBody, MessagesBody
 from server.api.messages.writer import Message, MessageEvent, MessageWriter
 from server.api.openapi_document import READING, RUNNING, Operation
-from server.http.body import read_body
-from server.http.error_reply import MessagesError
-from server.http.reply import JsonResponse, reply_response
-from server.http.scope import prepare, service_of, tenant_of
+from server.errors import ApiError
+from server.http.error_reply import MessagesError, messages_error
+from server.inference.api_caller import ApiCaller
+from server.inference.loaded_model import LoadedModel
+from server.inference.models import Handler
+from server.inference.reply import GenerationReply, Reply, ValueReply
 
 router = APIRouter()
 
@@ -18,24 +21,38 @@ class TokenCount(Struct):
     input_tokens: int
 
 
+async def answer_message(model: LoadedModel, body: MessagesBody, caller: ApiCaller) -> Reply:
+    generation = await model.prepare(body.to_request(), caller)
+    writer = MessageWriter(generation, body.thinks and body.shows_thinking)
+    return GenerationReply(generation, writer, body.stream, caller.log)
+
+
+def broken_off_message(error: ApiError, _count: int) -> list[Struct]:
+    """The last event of a stream whose replica has been lost."""
+    return [messages_error(error)]
+
+
+async def answer_token_count(model: LoadedModel, body: CountTokensBody, caller: ApiCaller) -> Reply:
+    service = model.service
+    service.check_model(body.model)
+    async with service.queue.place(caller.tenant):
+        tokens = await service.tokenize(body.to_conversation(), "messages", caller.tenant)
+    return ValueReply(TokenCount(len(tokens)))
+
+
+MESSAGES = Handler(MessagesBody, answer_message, broken_off=broken_off_message)
+TOKEN_COUNT = Handler(CountTokensBody, answer_token_count)
+
+
 @router.post("/v1/messages")
 @Operation(Message, RUNNING, MessagesBody, events=(MessageEvent, MessagesError), error=MessagesError)
 async def create_message(request: Request) -> Response:
     """A reply to `messages`, in Anthropic's protocol."""
-    body = await read_body(request, MessagesBody)
-    generation = await prepare(request, body.to_request())
-    writer = MessageWriter(generation, body.thinks and body.shows_thinking)
-    return reply_response(request, generation, writer, body.stream)
+    return await respond_over_http(request, MESSAGES)
 
 
 @router.post("/v1/messages/count_tokens")
 @Operation(TokenCount, READING, CountTokensBody, error=MessagesError)
 async def count_tokens(request: Request) -> Response:
     """The length of the prompt that these messages and tools would make."""
-    service = service_of(request)
-    body = await read_body(request, CountTokensBody)
-    service.check_model(body.model)
-    async with service.queue.place(tenant_of(request)):
-        return JsonResponse(
-            TokenCount(len(await service.tokenize(body.to_conversation(), "messages", tenant_of(request))))
-        )
+    return await respond_over_http(request, TOKEN_COUNT)

@@ -6,13 +6,15 @@ import uuid
 from fastapi import APIRouter, Request, Response
 from msgspec import UNSET, Struct, UnsetType
 
-from server.api.encoder_usage import EmbeddingUsage, count_encoded
+from server.api.embeddings.routes import EmbeddingUsage, count_encoded
+from server.api.front_end import respond_over_http
 from server.api.openapi_document import RUNNING, Operation
 from server.api.rerank.body import RerankBody, ScoreBody
 from server.errors import ApiError
-from server.http.body import read_body
-from server.http.reply import JsonResponse
-from server.http.scope import caller_of, while_wanted
+from server.inference.api_caller import ApiCaller
+from server.inference.loaded_model import LoadedModel
+from server.inference.models import Handler
+from server.inference.reply import Reply, ValueReply
 from server.inference.reranker import Reranker
 
 router = APIRouter()
@@ -48,17 +50,37 @@ class Scores(Struct, tag_field="object", tag="list"):
     usage: EmbeddingUsage
 
 
+async def answer_rerank(model: LoadedModel, body: RerankBody, caller: ApiCaller) -> Reply:
+    reranker = _reranker_of(model)
+    scores, tokens = await reranker.score(body.to_request(reranker.max_tokens), caller.for_worker(body.priority))
+    best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
+    results = [
+        Ranked(index, scores[index], RankedText(body.documents[index]) if body.return_documents else UNSET)
+        for index in best_first[: body.top_n or None]
+    ]
+    usage = count_encoded(model, caller, tokens)
+    return ValueReply(Reranking(f"rerank-{uuid.uuid4().hex}", reranker.model_name, results, usage), tokens)
+
+
+async def answer_score(model: LoadedModel, body: ScoreBody, caller: ApiCaller) -> Reply:
+    reranker = _reranker_of(model)
+    scores, tokens = await reranker.score(body.to_request(reranker.max_tokens), caller.for_worker(body.priority))
+    data = [Score(index, value) for index, value in enumerate(scores)]
+    usage = count_encoded(model, caller, tokens)
+    return ValueReply(Scores(f"score-{uuid.uuid4().hex}", int(time.time()), reranker.model_name, data, usage), tokens)
+
+
+RERANK = Handler(RerankBody, answer_rerank, role="reranker")
+SCORE = Handler(ScoreBody, answer_score, role="reranker")
+
+
 @router.post("/rerank", include_in_schema=False)
 @router.post("/v2/rerank", include_in_schema=False)
 @router.post("/v1/rerank")
 @Operation(Reranking, RUNNING, RerankBody)
 async def rerank(request: Request) -> Response:
     """The documents by their relevance to `query`, the best first."""
-    body = await read_body(request, RerankBody)
-    model, scores, usage = await _score(request, body)
-    best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
-    results = [Ranked(i, scores[i], RankedText(body.documents[i]) if body.return_documents else UNSET) for i in best]
-    return JsonResponse(Reranking(f"rerank-{uuid.uuid4().hex}", model, results, usage))
+    return await respond_over_http(request, RERANK)
 
 
 @router.post("/score", include_in_schema=False)
@@ -66,15 +88,10 @@ async def rerank(request: Request) -> Response:
 @Operation(Scores, RUNNING, ScoreBody)
 async def score(request: Request) -> Response:
     """A score for each text of `text_2`, against the one of `text_1` or against its own there."""
-    model, scores, usage = await _score(request, await read_body(request, ScoreBody))
-    data = [Score(index, value) for index, value in enumerate(scores)]
-    return JsonResponse(Scores(f"score-{uuid.uuid4().hex}", int(time.time()), model, data, usage))
+    return await respond_over_http(request, SCORE)
 
 
-async def _score(request: Request, body: RerankBody | ScoreBody) -> tuple[str, list[float], EmbeddingUsage]:
-    reranker: Reranker | None = request.app.state.reranker
-    if reranker is None:
+def _reranker_of(model: LoadedModel) -> Reranker:
+    if model.reranker is None:
         raise ApiError(400, "This server has no reranker. Start it with --reranker-model NAME to serve one.", "model")
-    asked, caller = body.to_request(reranker.max_tokens), caller_of(request, body.priority)
-    scores, tokens = await while_wanted(request, reranker.score(asked, caller))
-    return reranker.model_name, scores, count_encoded(request, tokens)
+    return model.reranker

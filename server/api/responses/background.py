@@ -1,62 +1,78 @@
-"""Starts a response in the background, and streams one."""
+"""Accepts a request for a background response, which is then run as stored work."""
+
+import contextlib
+from collections.abc import AsyncIterator
 
 import msgspec
-from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
-from pydantic import Field
 
-from server.api.fields import Fields
+from server.api.front_end import FrontEnd
 from server.api.responses import reply
+from server.api.responses.answers import read_history, responses_handler
 from server.api.responses.body import ResponsesBody
+from server.api.responses.echo import new_response, response_before_loading
+from server.api.responses.history import History
 from server.api.responses.stored import as_listed
-from server.api.responses.writer import Exchange
-from server.errors import ApiError, unsupported
-from server.http.reply import JsonResponse, encode_json
-from server.http.scope import service_of, tenant_of
-from server.http.sse import STREAM_HEADERS
-from server.jobs.background_responses import Job, stored_events
-from server.jobs.durable_app import durable_of, needs_durable
-
-_HEADERS = {name.decode(): value.decode() for name, value in STREAM_HEADERS}
+from server.errors import ApiError
+from server.inference.api_caller import ApiCaller
+from server.inference.loaded_model import LoadedModel
+from server.inference.models import Handler, Models, PendingReply
+from server.inference.reply import Reply, ValueReply
 
 
-class Retrieval(Fields):
-    stream: bool = False
-    starting_after: int = Field(-1, ge=-1)
+def respond_or_queue(
+    front_end: FrontEnd,
+    body: ResponsesBody,
+    raw: bytes | bytearray,
+    caller: ApiCaller,
+    is_open: bool,
+    continues: str | None = None,
+) -> PendingReply:
+    """Answers a client's request for a response, or queues it if it asks for `background`.
+
+    `raw` is the JSON of the body, which a queued request is stored as. The rest is as for `answer_response`.
+    """
+    if body.background:
+        return _queue(front_end, body, bytes(raw), caller, is_open, continues)
+    return front_end.models.respond(responses_handler(is_open, continues), body, caller)
 
 
-def check_background(request: Request, body: ResponsesBody) -> None:
-    """Refuses a background request whose response would not be stored."""
-    needs_durable(request, "Background responses", "background")
-    if not (body.store and service_of(request).settings.response_store_bytes):
+@contextlib.asynccontextmanager
+async def _queue(
+    front_end: FrontEnd, body: ResponsesBody, raw: bytes, caller: ApiCaller, is_open: bool, continues: str | None
+) -> AsyncIterator[Reply]:
+    """Queues a request with its whole history, so that it depends on no other stored response."""
+    history = await read_history(body, front_end.models.responses.of(caller.tenant), continues)
+    background = front_end.require_stored_work("Background responses", "background").background
+    if not (body.store and front_end.settings.response_store_bytes):
         cause = "this server stores none (response-store-bytes is 0)" if body.store else "'store' is false"
         raise ApiError(400, f"A background response must be stored, but {cause}.", "background")
-
-
-async def start_in_background(request: Request, exchange: Exchange, raw: bytes, response: reply.Response) -> Response:
-    """Queues a request with its whole history, so that it depends on no other stored response."""
-    background = needs_durable(request, "Background responses", "background").background
+    response = await _checked_response(front_end.models, body, history, caller, is_open)
     queued = msgspec.to_builtins(response) | {"status": "queued"}
-    history = encode_json(as_listed(exchange.history.items, response.id))
-    job = await background.create(tenant_of(request), raw, queued, history, exchange.is_open, exchange.body.stream)
-    return _following(request, job, -1) if exchange.body.stream else JsonResponse(queued)
+    items = msgspec.json.encode(as_listed(history.items, response.id))
+    job = await background.create(caller.tenant, raw, queued, items, is_open, body.stream)
+    if body.stream:
+        async with job.follow(caller) as stream:
+            yield stream
+    else:
+        yield ValueReply(queued)
 
 
-def running_job(request: Request, response_id: str) -> Job | None:
-    durable = durable_of(request)
-    return durable.background.running(tenant_of(request), response_id) if durable else None
+async def _checked_response(
+    models: Models, body: ResponsesBody, history: History, caller: ApiCaller, is_open: bool
+) -> reply.Response:
+    """The response without any output. Whatever the request itself would be refused for, it is refused for now.
 
+    A model that is not loaded is not waited for. What only it can refuse, such as too long a prompt, then fails the
+    response later.
+    """
+    if name := models.name_if_not_loaded(body.model, caller):
+        body.to_request(history)  # raises the refusals that hold for any model
+        return response_before_loading(name, body, is_open)
 
-async def stream_again(request: Request, response_id: str, after: int) -> Response:
-    if job := running_job(request, response_id):
-        if job.accepted.streams:
-            return _following(request, job, after)
-    elif (durable := durable_of(request)) and (
-        events := await durable.responses.of(tenant_of(request)).events(response_id)
-    ):
-        return Response(stored_events(events, after), headers=_HEADERS)
-    raise unsupported("stream", "Streaming a stored response, unless it was made with 'background' and 'stream',")
+    async def check(model: LoadedModel, body: ResponsesBody, caller: ApiCaller) -> Reply:
+        generation = await model.prepare(body.to_request(history), caller)
+        return ValueReply(new_response(generation, body, is_open))
 
-
-def _following(request: Request, job: Job, after: int) -> Response:
-    return StreamingResponse(job.follow(after, service_of(request).settings.sse_keep_alive), headers=_HEADERS)
+    async with models.respond(Handler(ResponsesBody, check), body, caller) as checked:
+        assert isinstance(checked, ValueReply) and isinstance(checked.value, reply.Response)
+        return checked.value

@@ -26,7 +26,7 @@ from server.errors import ApiError
 from server.inference.generation import Generation
 from server.inference.reply import EndOfStream
 from server.inference.response_store import ResponseStore, StoredResponse
-from server.jobs.background_responses import Job
+from server.jobs.background_responses import BackgroundResponse
 from server.text.delta import Delta
 from server.text.formats.arguments import read_literal
 
@@ -41,7 +41,7 @@ class Exchange:
     history: History
     store: ResponseStore
     is_open: bool = False  # where Open Responses and OpenAI disagree, the caller wants the first
-    job: Job | None = None  # where this is the run of a background response
+    job: BackgroundResponse | None = None  # where this is the run of a background response
 
 
 class ResponseWriter(BlockWriter[Event]):

@@ -7,12 +7,12 @@ from msgspec import Struct
 from pydantic import Field
 
 from server.api.fields import Fields
+from server.api.front_end import front_end_of, tenant_of
 from server.api.openapi_document import READING, Operation
 from server.api.stored_work.files import ExpiresAfter
 from server.http.body import read_body, validated
 from server.http.reply import JsonResponse
-from server.http.scope import tenant_of
-from server.jobs.durable_app import needs_durable
+from server.jobs.stored_work import StoredWork
 from server.store.batch import BatchEndpoint, BatchJob
 
 router = APIRouter()
@@ -44,7 +44,8 @@ class BatchList(Struct, tag_field="object", tag="list"):
 @Operation(BatchJob, (*READING, 507), BatchBody)
 async def create_batch(request: Request) -> Response:
     """Runs the requests of an uploaded file, in the time that other requests leave, or else in a small share."""
-    batches, body = needs_durable(request, "Batches").batches, await read_body(request, BatchBody)
+    batches = _stored_work(request).batches
+    body = await read_body(request, BatchBody, front_end_of(request).settings)
     seconds = body.output_expires_after.seconds if body.output_expires_after else None
     return JsonResponse(
         await batches.create(tenant_of(request), body.input_file_id, body.endpoint, body.metadata, seconds)
@@ -55,24 +56,28 @@ async def create_batch(request: Request) -> Response:
 @Operation(BatchList, (400, 404))
 async def list_batches(request: Request) -> Response:
     """The key's batches, the newest first. The query may hold `limit` and `after`."""
-    durable, query = needs_durable(request, "Batches"), validated(dict(request.query_params), BatchQuery)
-    found = await durable.batches.records.page(durable.owners[tenant_of(request)], query.after, query.limit + 1)
+    stored_work = _stored_work(request)
+    query = validated(dict(request.query_params), BatchQuery)
+    found = await stored_work.batches.records.page(stored_work.owners[tenant_of(request)], query.after, query.limit + 1)
     page = found[: query.limit]
-    return JsonResponse(
-        BatchList(page, page[0].id if page else "", page[-1].id if page else "", len(found) > len(page))
-    )
+    first_id, last_id = (page[0].id, page[-1].id) if page else ("", "")
+    return JsonResponse(BatchList(page, first_id, last_id, has_more=len(found) > len(page)))
 
 
 @router.get("/v1/batches/{batch_id}")
 @Operation(BatchJob, (400, 404))
 async def get_batch(request: Request, batch_id: str) -> Response:
     """One batch, with its counts so far."""
-    durable = needs_durable(request, "Batches")
-    return JsonResponse(await durable.batches.records.get(durable.owners[tenant_of(request)], batch_id))
+    stored_work = _stored_work(request)
+    return JsonResponse(await stored_work.batches.records.get(stored_work.owners[tenant_of(request)], batch_id))
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
 @Operation(BatchJob, (400, 404, 507))
 async def cancel_batch(request: Request, batch_id: str) -> Response:
     """Stops a batch. Its results so far go to the output file, and the other requests to the error file."""
-    return JsonResponse(await needs_durable(request, "Batches").batches.cancel(tenant_of(request), batch_id))
+    return JsonResponse(await _stored_work(request).batches.cancel(tenant_of(request), batch_id))
+
+
+def _stored_work(request: Request) -> StoredWork:
+    return front_end_of(request).require_stored_work("Batches")

@@ -8,13 +8,12 @@ from msgspec import Struct
 from pydantic import Field
 
 from server.api.fields import Fields
+from server.api.front_end import front_end_of, tenant_of
 from server.api.openapi_document import Operation
 from server.api.stored_work.upload import declared_bytes, receive_upload
 from server.errors import ApiError
 from server.http.body import validated
 from server.http.reply import JsonResponse
-from server.http.scope import service_of, tenant_of
-from server.jobs.durable_app import needs_durable
 from server.store.files import File, Files
 
 router = APIRouter()
@@ -62,13 +61,10 @@ async def create_file(request: Request) -> Response:
         files.check_room(await files.room(owner) - files.incoming(owner) - size)
 
     async with files.draft(owner) as draft:
-        seconds = service_of(request).settings.slow_client_timeout
+        seconds = front_end_of(request).settings.slow_client_timeout
         form = await receive_upload(request, draft, check_room, seconds)
-        expiry = {
-            key: form.fields[name]
-            for key in ExpiresAfter.model_fields
-            if (name := f"expires_after[{key}]") in form.fields
-        }
+        form_names = {key: f"expires_after[{key}]" for key in ExpiresAfter.model_fields}
+        expiry = {key: form.fields[name] for key, name in form_names.items() if name in form.fields}
         body = validated(form.fields | {"file": b"", "expires_after": expiry or None}, UploadBody)
         file = await draft.finish(
             form.filename or "", body.purpose, body.expires_after.seconds if body.expires_after else None
@@ -81,10 +77,12 @@ async def create_file(request: Request) -> Response:
 @Operation(FileList, (400, 404))
 async def list_files(request: Request) -> Response:
     """The key's files. The query may hold `purpose`, `limit`, `order` and `after`."""
-    (files, owner), query = _files_of(request), validated(dict(request.query_params), FileQuery)
+    files, owner = _files_of(request)
+    query = validated(dict(request.query_params), FileQuery)
     found = await files.page(owner, query.purpose, query.after, query.order == "asc", query.limit + 1)
     page = found[: query.limit]
-    return JsonResponse(FileList(page, page[0].id if page else "", page[-1].id if page else "", len(found) > len(page)))
+    first_id, last_id = (page[0].id, page[-1].id) if page else ("", "")
+    return JsonResponse(FileList(page, first_id, last_id, has_more=len(found) > len(page)))
 
 
 @router.get("/v1/files/{file_id}")
@@ -101,7 +99,8 @@ async def get_file_content(request: Request, file_id: str) -> Response:
     """The file's bytes, as they were stored."""
     files, owner = _files_of(request)
     file = await files.get(owner, file_id)
-    if not (path := files.path(file.id)).is_file():
+    path = files.path(file.id)
+    if not path.is_file():
         raise ApiError(404, f"The content of {file.id} is missing from the server's disk.", code="file_not_found")
     headers = {"x-content-type-options": "nosniff"}
     return FileResponse(path, headers=headers, media_type="application/octet-stream", filename=file.filename[:200])
@@ -117,5 +116,6 @@ async def delete_file(request: Request, file_id: str) -> Response:
 
 
 def _files_of(request: Request) -> tuple[Files, str]:
-    durable = needs_durable(request, "Files")
-    return durable.files, durable.owners[tenant_of(request)]
+    """The server's files, and the owner that the caller's are kept under."""
+    stored_work = front_end_of(request).require_stored_work("Files")
+    return stored_work.files, stored_work.owners[tenant_of(request)]

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from PIL import UnidentifiedImageError
 
 from config.settings import Settings
-from engine.models.spec import VisionSpec
 from engine.models.vision.picture import as_seen, open_picture
 from server.background import in_thread
 from server.errors import ApiError
@@ -20,7 +19,7 @@ from server.text.image_marks import MARK, mark
 from server.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from engine.models.vision.tower import ImageLayout, Tower
+    from engine.models.vision.tower import ImageLayout, ImageSupport, Tower
 
 _REMEMBERED = 4096  # files, so that a later turn need not decode them again
 _decoder = ThreadPoolExecutor(1, "image")  # one at a time, since a small file can take hundreds of megabytes
@@ -32,15 +31,11 @@ class Picture(NamedTuple):
     layout: "ImageLayout"
 
 
-class Sight(NamedTuple):
-    tower: "Tower | None"
-    spec: VisionSpec | None
-    refusal: str = ""  # the sentence that says why there is no tower
-
-
 class ImageReader:
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, sight: Sight) -> None:
-        self._settings, self._tower, self._refusal = settings, sight.tower, sight.refusal
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, images: "ImageSupport") -> None:
+        self._settings = settings
+        self._tower = images.tower
+        self._refusal = images.refusal or ""
         self._spell = tokenizer.piece
         self._fetcher = Fetcher(settings)
         self._known: OrderedDict[tuple[str, bytes], tuple[bytes, int, int]] = OrderedDict()

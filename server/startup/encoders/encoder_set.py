@@ -21,8 +21,8 @@ from server.startup.gguf_names import ChoiceError
 from server.startup.hub import ModelFiles
 
 if TYPE_CHECKING:
-    from fastapi import FastAPI
-
+    from server.inference.embedder import Embedder
+    from server.inference.reranker import Reranker
     from server.inference.service import Service
 
 
@@ -115,13 +115,19 @@ class EncoderSet:
         self.fetch_weights()
         return Start(self._settings.to_wire(), encoders=self.specs)
 
-    def attach(self, app: "FastAPI", service: "Service") -> None:
-        for model in self:
-            parts = self.names(model.spec.role), service.link, service.queue
-            if isinstance(model, EmbeddingModel):
-                app.state.embedder = model.embedder(*parts)
-            elif isinstance(model, RerankerModel):
-                app.state.reranker = model.reranker(*parts)
+    def embedder(self, service: "Service") -> "Embedder | None":
+        """The front end of the embedding model, if there is one. It shares the service's worker and queue."""
+        model = self._models.get("embedding")
+        if not isinstance(model, EmbeddingModel):
+            return None
+        return model.embedder(self.names("embedding"), service.link, service.queue)
+
+    def reranker(self, service: "Service") -> "Reranker | None":
+        """The front end of the reranker, if there is one. It shares the service's worker and queue."""
+        model = self._models.get("reranker")
+        if not isinstance(model, RerankerModel):
+            return None
+        return model.reranker(self.names("reranker"), service.link, service.queue)
 
     def _setting(self, role: Role) -> str:
         return "model" if role == self._main else f"{role}-model"

@@ -16,7 +16,7 @@ from engine.startup.plan_log import plan_warnings
 from engine.startup.planning import plan_memory
 from server.api.remedies import explain
 from server.commands import plan as plan_command
-from server.fleet import survey
+from server.registry import planner
 from tests.engine.startup.specs import GIB, MIB, SMOLLM2_135M
 
 # The model leaves some room in these, but not the 180 MiB of its whole context.
@@ -120,26 +120,26 @@ def model(tmp_path):
     ],
 )
 def test_a_model_among_several_names_what_its_share_came_from(monkeypatch, model, cgroup, limit, table, cause, others):
-    monkeypatch.setattr(survey, "measure_memory", lambda: FreeMemory(64 * GIB, cgroup))
-    surveyed = survey_of(model, limit, table)
-    # The worker finds more memory free than the survey did, and its settings alone tell it the cause.
+    monkeypatch.setattr(planner, "measure_memory", lambda: FreeMemory(64 * GIB, cgroup))
+    planned = planned_model(model, limit, table)
+    # The worker finds more memory free than the planner did, and its settings alone tell it the cause.
     spec = read_spec(model)
-    in_worker = plan_memory(as_the_worker_gets(surveyed.settings), spec, 1, 128 * GIB)
-    for warning in capped(surveyed.plan), capped(in_worker):
+    in_worker = plan_memory(as_the_worker_gets(planned.settings), spec, 1, 128 * GIB)
+    for warning in capped(planned.plan), capped(in_worker):
         assert (warning["cause"], steps_in(warning["message"])) == (cause, {cause, *others})
 
 
 def test_the_length_that_is_advised_for_a_models_table_gives_it_the_whole_context(monkeypatch, model):
-    monkeypatch.setattr(survey, "measure_memory", lambda: FreeMemory(64 * GIB))
-    [line] = re.findall(r"max-model-len = \d+", capped(survey_of(model, "4g", "").plan)["message"])
-    assert survey_of(model, "4g", line).plan.max_model_len == 2**20
+    monkeypatch.setattr(planner, "measure_memory", lambda: FreeMemory(64 * GIB))
+    [line] = re.findall(r"max-model-len = \d+", capped(planned_model(model, "4g", "").plan)["message"])
+    assert planned_model(model, "4g", line).plan.max_model_len == 2**20
 
 
-def survey_of(model, limit, table):
+def planned_model(model, limit, table):
     """Of the first of two models, which has `table` as its own settings."""
     (path := model / "models.toml").write_text(f'[a]\nmodel = "{model}"\n{table}\n[b]\nmodel = "{model}"\n')
     settings = Settings(models=str(path), memory_limit=limit, device="cpu", threads=1)
-    return survey.Survey(settings, read_models_file(settings)).models["a"]
+    return planner.ModelPlanner(settings, read_models_file(settings)).models["a"]
 
 
 def test_octavo_plan_names_the_cause(monkeypatch, capsys, model):

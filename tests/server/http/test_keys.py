@@ -13,7 +13,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from config.settings import Settings
-from server.api.app import build_app
+from server.api.app import App
 from server.errors import ApiError
 from server.http.keys import is_public, warn_if_open
 from server.inference.queue_limit import QueueLimit
@@ -57,12 +57,12 @@ def walk(routes):
     for route in routes:
         if included := getattr(route, "original_router", None):
             yield from walk(included.routes)
-        else:
+        elif hasattr(route, "methods"):  # a WebSocket's handshake has tests of its own
             yield from ((method, route.path) for method in route.methods)
 
 
 def test_every_route_in_the_apps_table_is_closed_but_the_public_ones(server):
-    table = list(walk(build_app().routes))
+    table = list(walk(App(Settings(), models=None).routes))
     assert {("POST", "/v1/completions"), ("GET", "/openapi.json"), ("GET", "/metrics")} < set(table)
     answered = {
         path for method, path in table if server.http.request(method, re.sub("{.*}", "x", path)).status_code != 401
@@ -257,7 +257,7 @@ def test_an_allowed_origin_gets_a_preflight_without_a_key_and_can_read_errors_an
         server.http.get("/v1/models", headers=origin),
         generate(server, "/v1/completions", ANN | origin, stream=True),
     ]
-    monkeypatch.setattr("server.api.status._model_cards", lambda _: 1 / 0)
+    monkeypatch.setattr("server.registry.registry.ModelRegistry.cards", lambda _: 1 / 0)
     replies.append(server.http.get("/v1/models", headers=ANN | origin))
     assert [reply.status_code for reply in replies] == [200, 401, 200, 500]
     assert replies[0].headers["access-control-allow-headers"] == "authorization,x-sdk"

@@ -13,9 +13,12 @@ from config.settings import Settings
 from engine.messages import Abort, Failure, FromWorker, Output, Ready, Stats, Step, Submit, ToWorker
 from engine.sampling import Logprob
 from engine.wire import Unframer, frame
-from server.api.app import build_app
+from server.api.app import App
+from server.inference.loaded_model import LoadedModel
 from server.inference.model_defaults import API_DEFAULTS, ModelDefaults
+from server.inference.response_store import ResponseStores
 from server.inference.service import Service
+from server.registry.registry import ModelRegistry
 from server.worker.link import WorkerLink
 
 STATS = msgspec.convert(dict.fromkeys(Stats.__struct_fields__, 0) | {"attention_launches": {}}, Stats)
@@ -29,9 +32,9 @@ def exchange(byte_level):
         ours, theirs = socket.socketpair()
         link = WorkerLink(SimpleNamespace(socket=ours, unframer=Unframer(FromWorker)), Ready(64, {}, STATS))
         await link.connect()
-        app = build_app()
         defaults = ModelDefaults(API_DEFAULTS, None, {}, frozenset({2}))
-        app.state.service = Service(Settings(**settings), byte_level.size, byte_level, None, defaults, link)
+        service = Service(Settings(**settings), byte_level.size, byte_level, None, defaults, link)
+        app = App(service.settings, ModelRegistry.of_one(LoadedModel(service, ResponseStores(0))))
         reader, writer = await asyncio.open_unix_connection(sock=theirs)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as client:
             reply = asyncio.create_task(client.post("/v1/completions", json={"prompt": [5, 6]} | body))

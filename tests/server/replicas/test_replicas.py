@@ -10,9 +10,15 @@ import pytest
 from config.errors import SettingError, StartupError
 from config.replicas import Resources, check_memory, divide, read_ray_config
 from config.settings import Settings
+from engine.messages import Stats
+from server.api.chat.body import ChatBody
+from server.api.completions.body import CompletionBody
+from server.api.messages.body import MessagesBody
+from server.api.responses.body import ResponsesBody
+from server.inference.metrics import Account
+from server.inference.reports import MemoryUse, Overview
 from server.inference.response_store import ResponseStore, StoredResponse
 from server.replicas.affinity import affinity_of
-from server.replicas.totals import add_up
 from tests.e2e.live import clean_environment
 
 GIB = 1 << 30
@@ -20,8 +26,11 @@ SYSTEM = {"role": "system", "content": "Be brief. " * 100}
 TURNS = [{"role": ("user", "assistant")[place % 2], "content": f"Turn {place}"} for place in range(5)]
 
 
-def text(path="chat/completions", tenant="key-1", store=None, **body):
-    found = affinity_of(f"/v1/{path}", json.dumps(body).encode(), tenant, 128, store or ResponseStore(0))
+BODIES = {"chat": ChatBody, "completions": CompletionBody, "messages": MessagesBody, "responses": ResponsesBody}
+
+
+def text(protocol="chat", tenant="key-1", store=None, **body):
+    found = affinity_of(BODIES[protocol].model_validate(body), tenant, store or ResponseStore(0))
     return found and found.prompt
 
 
@@ -51,7 +60,7 @@ def test_plain_prompts_match_as_far_as_they_agree(start):
 
 
 def test_a_request_that_will_be_refused_has_no_affinity():
-    assert text(messages=[]) is None
+    assert text("responses", input=[]) is None
     assert text("responses", input="Hello", previous_response_id="resp_gone") is None
 
 
@@ -102,10 +111,32 @@ def test_a_bad_config_is_named_and_not_quoted(tmp_path, content, complaint):
 
 
 def test_amounts_add_up_and_sizes_do_not():
-    one = {"blocks": 10, "block_bytes": 4, "budget_bytes": None, "healthy": False, "launches": {"fused": 1}}
-    two = {"blocks": 20, "block_bytes": 4, "budget_bytes": 5, "healthy": True, "launches": {"fused": 2, "gather": 1}}
-    total = {"blocks": 30, "block_bytes": 4, "budget_bytes": None, "healthy": True}
-    assert add_up([one, two]) == total | {"launches": {"fused": 3, "gather": 1}}
+    def overview(healthy, launches, **amounts):
+        sizes = {"block_bytes": 4, "block_tokens": 32, "state_bytes": 0, "slab_blocks": 8}
+        return Overview(
+            model="m",
+            max_model_len=64,
+            chat=True,
+            generates=True,
+            images=False,
+            choices=["m"],
+            healthy=healthy,
+            restarts=1,
+            memory=MemoryUse(100, {"weights": 7}),
+            cache={"directive": "auto", "reserve_bytes": 1} | sizes | amounts,
+            stats=Stats(running=2, attention_launches=launches),
+            totals=Account(requests=3),
+            warnings=[{"event": "slower_path"}],
+        )
+
+    one = overview(False, {"fused": 1}, blocks=10, budget_bytes=None)
+    two = overview(True, {"fused": 2, "gather": 1}, blocks=20, budget_bytes=5)
+    total = Overview.merged({"a": one, "b": two})
+    assert total.cache == one.cache | {"blocks": 30, "budget_bytes": None, "reserve_bytes": 2}
+    assert total.stats == Stats(running=4, attention_launches={"fused": 3, "gather": 1})
+    assert (total.healthy, total.max_model_len, total.restarts, total.totals.requests) == (True, 64, 2, 6)
+    assert total.memory == MemoryUse(200, {"weights": 14})
+    assert (total.choices, total.warnings, total.replicas) == (["m"], one.warnings, ["a", "b"])
 
 
 def test_without_ray_the_command_says_how_to_install_it(tmp_path):

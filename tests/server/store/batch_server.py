@@ -1,4 +1,4 @@
-"""The batches of a real data folder, run against an app that a test writes."""
+"""The batches of a real data folder, run against answers that a test writes."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,14 @@ from server.jobs.batches import Batches
 from server.store.files import Files
 from server.store.folder import open_records
 from tests.e2e.batching import TEXT
-from tests.server.store.killed_runner import upload
+from tests.server.store.killed_runner import responding, upload
 
 
 class BatchServer:
-    def __init__(self, app, settings, records, folder):
+    def __init__(self, answer, settings, records, folder):
         self.folder, self.records, self.owners = folder, records, settings.owners
         self.files = Files(folder / "files", records, settings.file_store_bytes)
-        self.batches = Batches(app, settings, records, self.files)
+        self.batches = Batches(responding(answer), settings, records, self.files)
 
     async def upload(self, bodies, tenant=""):
         return await upload(self.files, bodies, self.owners[tenant])
@@ -53,9 +53,9 @@ class BatchServer:
 
 
 @contextlib.asynccontextmanager
-async def batch_server(folder, app, **settings):
+async def batch_server(folder, answer, **settings):
     with open_records(settings := Settings(data_dir=str(folder), **settings)) as records:
-        server = BatchServer(app, settings, records, folder)
+        server = BatchServer(answer, settings, records, folder)
         server.batches.start()
         try:
             yield server

@@ -4,6 +4,7 @@ It forks, so that a start takes milliseconds. It prints each batch's status at e
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import random
@@ -13,7 +14,8 @@ import time
 from pathlib import Path
 
 from config.settings import Settings
-from server.http.reply import JsonResponse
+from server.errors import ApiError
+from server.inference.reply import ValueReply
 from server.jobs.batches import Batches
 from server.store.files import Files
 from server.store.folder import open_records
@@ -22,11 +24,22 @@ from tests.e2e.batching import TEXT, jsonl
 LINES = 150
 
 
-async def echo(scope, receive, send):
+def responding(answer):
+    """Makes of `answer(body, caller)`, which returns a reply's value or raises, what batches send their lines to."""
+
+    @contextlib.asynccontextmanager
+    async def respond(data, caller):
+        yield ValueReply(await answer(json.loads(data), caller))
+
+    return respond
+
+
+async def echo(body, _caller):
     """Refuses every seventh."""
-    body = json.loads((await receive())["body"])
     await asyncio.sleep(random.random() / 500)
-    await JsonResponse(body, 200 if body["number"] % 7 else 400)(scope, receive, send)
+    if body["number"] % 7 == 0:
+        raise ApiError(400, json.dumps(body))
+    return body
 
 
 async def upload(files, bodies, owner=""):
@@ -43,7 +56,7 @@ async def upload_and_create(files, batches, bodies):
 async def serve(settings, cancels, only_look):
     with open_records(settings) as records:
         files = Files(Path(settings.data_dir, "files"), records, settings.file_store_bytes)
-        batches = Batches(echo, settings, records, files)
+        batches = Batches(responding(echo), settings, records, files)
         found = await batches.records.page("", None, 9)
         if only_look:
             print(json.dumps([report(batch, files) for batch in found]), flush=True)

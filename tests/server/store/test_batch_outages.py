@@ -3,16 +3,15 @@
 import asyncio
 import json
 import time
+from functools import partial
 
 import pytest
 from structlog.testing import capture_logs
 
 from server.errors import ApiError
-from server.http.error_reply import openai_error
-from server.http.reply import JsonResponse
-from server.http.scope import OwnCall
-from server.jobs.own_call import Call
+from server.jobs.outages import RetriedRequest
 from tests.server.store.batch_server import batch_server
+from tests.server.store.killed_runner import responding
 
 
 @pytest.fixture(autouse=True)
@@ -22,19 +21,19 @@ def _short_pauses(monkeypatch):
 
 
 class Models:
-    """An app whose model `down` refuses until it is `back`. A body may name an error of its own."""
+    """Answers lines. The model `down` refuses until it is `back`. A body may name an error of its own."""
 
     def __init__(self, status=503):
         self.status, self.back, self.refusals = status, False, 0
 
-    async def __call__(self, scope, receive, send):
-        body, error = json.loads((await receive())["body"]), None
+    async def __call__(self, body, _caller):
         if "error" in body:
-            error = ApiError(*body["error"])
-        elif body.get("model") == "down" and not self.back:
-            error = ApiError(self.status, "Its weights are missing.")
-        self.refusals += error is not None
-        await JsonResponse((error and openai_error(error)) or {}, error.status if error else 200)(scope, receive, send)
+            self.refusals += 1
+            raise ApiError(*body["error"])
+        if body.get("model") == "down" and not self.back:
+            self.refusals += 1
+            raise ApiError(self.status, "Its weights are missing.")
+        return {}
 
     async def refused(self, times):
         async with asyncio.timeout(60):
@@ -107,7 +106,7 @@ def test_lines_that_wait_expire_with_the_window(tmp_path, monkeypatch):
             batch = await server.ended(await server.start([DOWN]))
             assert (batch.status, server.lines(batch.error_file_id)[0]["error"]["code"]) == ("expired", "batch_expired")
 
-    monkeypatch.setattr("server.jobs.batches.WINDOW_SECONDS", 1)
+    monkeypatch.setattr("server.jobs.batches.COMPLETION_WINDOW_SECONDS", 1)
     asyncio.run(run())
 
 
@@ -126,13 +125,11 @@ def test_a_long_line_that_was_let_through_holds_no_others_back_once_the_model_ha
     async def run():
         models, begun = Models(), []
 
-        async def first_never_ends(scope, receive, send):
+        async def first_never_ends(body, caller):
             if models.back and not begun:
-                begun.append(await receive())
-                await receive()
-                await JsonResponse({}, 499)(scope, receive, send)
-            else:
-                await models(scope, receive, send)
+                begun.append(body)
+                raise await caller.leaves()
+            return await models(body, caller)
 
         async with batch_server(tmp_path, first_never_ends, max_num_seqs=2) as server:
             batch = await server.start([DOWN] * 20)
@@ -143,7 +140,16 @@ def test_a_long_line_that_was_let_through_holds_no_others_back_once_the_model_ha
     asyncio.run(run())
 
 
-def test_a_call_gives_the_refusal_at_its_deadline():
-    call = Call(Models(), OwnCall(""), "/", json.dumps(DOWN).encode(), "id", asyncio.Event(), deadline=time.time())
-    error = asyncio.run(call.answer()).error()
-    assert (error.status, error.message) == (503, "Its weights are missing.")
+def test_a_request_gives_the_refusal_at_its_deadline():
+    request = RetriedRequest(
+        respond=partial(responding(Models()), json.dumps(DOWN)),
+        request_id="id",
+        tenant="",
+        kind="batch",
+        path="/",
+        interrupted=asyncio.Event(),
+        deadline=time.time(),
+    )
+    with pytest.raises(ApiError) as caught:
+        asyncio.run(request.run(read=None))
+    assert (caught.value.status, caught.value.message) == (503, "Its weights are missing.")

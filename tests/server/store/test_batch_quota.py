@@ -1,12 +1,10 @@
 """What a key's batches may take of the disk, and of other keys' time."""
 
 import asyncio
-import json
 
 import pytest
 
 from server.errors import ApiError
-from server.http.reply import JsonResponse
 from server.store.batches import BatchRecord
 from tests.server.store.batch_server import batch_server
 
@@ -14,11 +12,11 @@ QUOTA = 1 << 20
 SLACK = 32 << 10  # pages of the records that are only partly filled
 
 
-async def padded(scope, receive, send):
+async def padded(body, caller):
     """Answers with as many bytes as the body asks for, or else never."""
-    if "size" not in (body := json.loads((await receive())["body"])):
-        await receive()
-    await JsonResponse({"text": "x" * body.get("size", 0)}, 200 if "size" in body else 499)(scope, receive, send)
+    if "size" not in body:
+        raise await caller.leaves()
+    return {"text": "x" * body["size"]}
 
 
 @pytest.mark.parametrize("size", [1200, 2000, 30_000, 2 * QUOTA])

@@ -1,4 +1,4 @@
-"""Batches in a real data folder, against an app that only echoes."""
+"""Batches in a real data folder, whose lines are only echoed."""
 
 import asyncio
 import json
@@ -7,11 +7,10 @@ import sys
 from pathlib import Path
 
 from config.settings import Settings
-from server.http.reply import JsonResponse
 from server.jobs.batches import Batches
 from server.store.files import Files
 from server.store.folder import open_records
-from tests.server.store.killed_runner import LINES, echo, report, upload_and_create
+from tests.server.store.killed_runner import LINES, echo, report, responding, upload_and_create
 
 
 def test_after_kills_at_many_random_moments_each_custom_id_appears_exactly_once(tmp_path):
@@ -32,12 +31,13 @@ def test_after_kills_at_many_random_moments_each_custom_id_appears_exactly_once(
     assert {history[-1]["status"] for history in histories} == {"completed", "cancelled"}
 
 
-def run_batch(folder, app, bodies, **settings):
+def run_batch(folder, answer, bodies, **settings):
     """The batch at its end, and the lines of its error file."""
 
     async def run():
         with open_records(own := Settings(data_dir=str(folder), max_num_seqs=1, **settings)) as records:
-            batches = Batches(app, own, records, files := Files(folder / "files", records, own.file_store_bytes))
+            files = Files(folder / "files", records, own.file_store_bytes)
+            batches = Batches(responding(answer), own, records, files)
             batch = await upload_and_create(files, batches, bodies)
             while not (batch := await batches.records.get("", batch.id)).ended:
                 await asyncio.sleep(0.005)
@@ -49,12 +49,12 @@ def run_batch(folder, app, bodies, **settings):
 
 
 def test_at_its_windows_end_a_batch_keeps_its_results_and_lists_the_rest_as_expired(tmp_path, monkeypatch):
-    async def stuck_on_the_last(scope, receive, send):
-        if (number := json.loads((await receive())["body"])["number"]) == 3:
-            await receive()
-        await JsonResponse({}, 499 if number == 3 else 200)(scope, receive, send)
+    async def stuck_on_the_last(body, caller):
+        if body["number"] == 3:
+            raise await caller.leaves()
+        return {}
 
-    monkeypatch.setattr("server.jobs.batches.WINDOW_SECONDS", 3)
+    monkeypatch.setattr("server.jobs.batches.COMPLETION_WINDOW_SECONDS", 3)
     batch, [error] = run_batch(tmp_path, stuck_on_the_last, [{"number": number} for number in range(4)])
     assert (batch["status"], batch["ids"]) == ("expired", [["r0", "r1", "r2"], ["r3"]])
     assert (error["response"], error["error"]["code"]) == (None, "batch_expired")

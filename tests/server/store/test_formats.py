@@ -90,7 +90,7 @@ def test_on_a_read_only_disk_they_are_read_as_they_are_and_upgraded_once_it_reco
     server, tmp_path, monkeypatch, version
 ):
     expected = restore(version, tmp_path)
-    monkeypatch.setattr("server.jobs.durable_app._SECONDS_BETWEEN_OPENINGS", 0.05)
+    monkeypatch.setattr("server.jobs.stored_work._SECONDS_BETWEEN_OPENINGS", 0.05)
     with pytest.MonkeyPatch.context() as patches:
         make_read_only(patches)
         with server:

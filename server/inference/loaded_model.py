@@ -1,95 +1,80 @@
-"""An ASGI application with its worker, from start to drain. It needs neither uvicorn nor a listening socket."""
+"""One load of a model: all that answers its requests, from its worker's start to its end."""
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import structlog
-from starlette.types import ASGIApp, Receive, Scope, Send
-
 from config.file_stamps import FilesChangedError, FileStamps
-from config.settings import Settings
 from server.background import spawn
+from server.inference.api_caller import ApiCaller
+from server.inference.embedder import Embedder
+from server.inference.generation import Generation
+from server.inference.request import GenerationRequest
+from server.inference.reranker import Reranker
+from server.inference.response_store import ResponseStores
+from server.inference.served_encoder import ServedEncoder
+from server.inference.service import Service
 from server.worker.channel import WorkerChannel
-from server.worker.link import SHUTTING_DOWN, WorkerLink
+from server.worker.link import SHUTTING_DOWN
 from server.worker.process import WorkerProcess
 from server.worker.supervisor import Supervisor
 
-log = structlog.get_logger()
 
-_POLL_SECONDS = 0.05
+class LoadedModel:
+    """What a protocol's handler works with. It serves from `start` until `close`, or until its link closes."""
 
-
-class HostedApp(ABC):
-    """Its host awaits `start`, serves it until told to stop or until `failure` is set, and then awaits `drain`."""
-
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self.settings = settings
-        self._app = app
-        self._unfinished = 0
-
-    @property
-    @abstractmethod
-    def failure(self) -> str | None:
-        """Why nothing can be served any more."""
-
-    @abstractmethod
-    async def start(self) -> None: ...
-
-    @abstractmethod
-    async def drain(self, hurry: Callable[[], bool] = lambda: False) -> None:
-        """Refuses new work, lets the rest finish until the deadline or `hurry`, and fails what is left."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_work = scope.get("method") == "POST"  # probes and polls must not prolong a drain
-        self._unfinished += is_work
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self._unfinished -= is_work
-
-    async def _let_work_finish(self, hurry: Callable[[], bool]) -> None:
-        now, seconds = asyncio.get_running_loop().time, self.settings.shutdown_timeout
-        deadline = now() + seconds
-        if self._unfinished and not (self.failure or hurry()):
-            message = f"Stopping. Running requests have {seconds:g} seconds to finish; a second signal stops at once."
-            log.info("draining", message=message, requests=self._unfinished)
-        while self._unfinished and now() < deadline and not (hurry() or self.failure):
-            await asyncio.sleep(_POLL_SECONDS)
-
-
-class ServedApp(HostedApp):
-    def __init__(self, app: ASGIApp, link: WorkerLink, settings: Settings, supervisor: Supervisor | None) -> None:
-        super().__init__(app, settings)
-        self.link = link
+    def __init__(
+        self,
+        service: Service,
+        responses: ResponseStores,
+        supervisor: Supervisor | None = None,
+        embedder: Embedder | None = None,
+        reranker: Reranker | None = None,
+    ) -> None:
+        """`responses` are the whole server's. Without a supervisor, a worker that dies is not replaced."""
+        self.service = service
+        self.link = service.link
+        self.responses = responses
+        self.embedder = embedder
+        self.reranker = reranker
         self._supervisor = supervisor
         self._supervising: asyncio.Task[None] | None = None
 
     @property
+    def encoders(self) -> list[ServedEncoder]:
+        """Its embedding model and its reranker, as far as it has them."""
+        return [each for each in (self.embedder, self.reranker) if each]
+
+    @property
     def failure(self) -> str | None:
+        """Why its worker has been given up, if it has."""
         return self._supervisor.failure if self._supervisor else None
 
     @property
     def supervisor(self) -> Supervisor:
-        assert self._supervisor, "Only an app with a real worker has one."
+        assert self._supervisor, "Only a model with a real worker has one."
         return self._supervisor
 
     @property
     def worker(self) -> WorkerProcess:
-        """The latest one."""
+        """Its latest worker process."""
         return self.supervisor.worker
 
     @property
     def files(self) -> FileStamps:
         """The model's files, as they were when it was loaded."""
-        return self.supervisor.files
+        return self._supervisor.files if self._supervisor else FileStamps()
 
     @property
     def files_changed(self) -> bool:
         """Whether it has stopped serving because the model must be loaded afresh. That is no failure."""
         return self.link.files_changed
 
+    async def prepare(self, request: GenerationRequest, caller: ApiCaller) -> Generation:
+        """Checks a caller's request, and returns its generation, which has not been started."""
+        return await self.service.prepare(request, caller.tenant, background=caller.kind == "batch")
+
     async def start(self) -> None:
+        """Connects to the worker, and begins to watch it."""
         channel = await self.link.connect()
         if self._supervisor:
             self._supervise(channel)
@@ -113,15 +98,14 @@ class ServedApp(HostedApp):
             self._supervising.cancel()
         self.supervisor.retire(error)
 
-    async def drain(self, hurry: Callable[[], bool] = lambda: False) -> None:
-        """Ends the worker too."""
-        self.link.drain()
+    async def close(self, hurry: Callable[[], bool] = lambda: False) -> None:
+        """Fails the requests that are left and ends the worker, which first finishes its writes unless `hurry`."""
         try:
-            await self._let_work_finish(hurry)
             await self.link.blocks_written(hurry)
         finally:
             self.link.close(SHUTTING_DOWN)
             await self._end_worker()
+            self.service.close()
 
     def _supervise(self, channel: WorkerChannel) -> None:
         self._supervising = spawn("supervisor", self.supervisor.run(channel), self.supervisor.give_up)

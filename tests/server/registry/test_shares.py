@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from server.fleet.shares import Need, divide
+from server.registry.planner import Need, divide
 
 
 def test_models_that_fit_split_the_rest_and_pass_on_what_they_cannot_use():

@@ -10,10 +10,16 @@ from structlog.testing import capture_logs
 from config.file_stamps import FilesChangedError, FileStamps
 from config.settings import Settings
 from engine.messages import Ready
-from server.http.scope import OWN_CALL, OwnCall
-from server.startup import assembly, model_set, reloading
+from server.api.app import App
+from server.api.completions.body import CompletionBody
+from server.api.completions.routes import COMPLETIONS
+from server.errors import ApiError
+from server.inference.api_caller import ApiCaller
+from server.inference.response_store import ResponseStores
+from server.registry import loader
+from server.registry.registry import ModelRegistry
+from server.startup import assembly, model_set
 from server.startup.assembly import assemble, assemble_at_start
-from server.startup.reloading import ReloadingApp
 from tests.e2e.tiny_model import write_tiny_model
 from tests.engine.adapters import save_adapter
 from tests.engine.gguf_files import gguf_model
@@ -21,6 +27,8 @@ from tests.engine.harness import load_oracle
 from tests.server.scripted import CACHE, STATS
 from tests.server.startup.encoder_models import save_model
 from tests.server.worker.played_workers import Request, Worker, settle, until
+
+STORES = ResponseStores(0)
 
 
 class Loader(Worker):
@@ -49,7 +57,7 @@ def played_workers(monkeypatch):
         return workers[-1]
 
     monkeypatch.setattr(assembly, "_QUIET_SECONDS", 0)
-    for module in "server.startup.assembly", "server.startup.reloading", "server.worker.supervisor":
+    for module in "server.startup.assembly", "server.registry.registered_model", "server.worker.supervisor":
         monkeypatch.setattr(f"{module}.WorkerProcess", spawn)
     yield
     for worker in workers:
@@ -73,14 +81,14 @@ def test_a_load_answers_for_every_model_that_it_serves(tmp_path, worker):
     save_adapter(load_oracle(tmp_path / "model.source"), tmp_path / "adapter")
     save_model(tmp_path / "encoder")
     others = {"speculative": str(draft), "embedding_model": str(tmp_path / "encoder")}
-    app, _ = assemble(Settings(model=str(gguf), lora_modules=f"tuned={tmp_path}/adapter", **others), worker)
+    loaded = assemble(Settings(model=str(gguf), lora_modules=f"tuned={tmp_path}/adapter", **others), worker, STORES)
     (tmp_path / "unrelated.gguf").touch()
-    assert app.files.changed() == []
+    assert loaded.files.changed() == []
     read = [*tmp_path.glob("model-*.gguf"), draft, *tmp_path.glob("adapter/adapter_*")]
     read += [tmp_path / "encoder" / name for name in ("model.safetensors", "tokenizer.json", "2_Dense/config.json")]
     for path in read:
         append_to(path)
-    assert app.files.changed() == sorted(read)
+    assert loaded.files.changed() == sorted(read)
 
 
 def test_a_config_that_changes_once_the_front_end_has_read_it_is_not_served(tmp_path, worker, monkeypatch):
@@ -91,30 +99,30 @@ def test_a_config_that_changes_once_the_front_end_has_read_it_is_not_served(tmp_
 
     monkeypatch.setattr(model_set, "read_spec", read_and_then_change)
     with pytest.raises(FilesChangedError, match=r"config\.json"):
-        assemble(Settings(model=str(write_tiny_model(tmp_path))), worker)
+        assemble(Settings(model=str(write_tiny_model(tmp_path))), worker, STORES)
 
 
 def test_a_server_whose_files_change_while_it_starts_loads_them_again(gguf):
     with capture_logs() as events:
-        app, _ = assemble_at_start(Settings(model=str(gguf)), first := Loader(lambda: append_to(gguf)))
-    assert app.worker is not first and app.files.changed() == []
+        loaded = assemble_at_start(Settings(model=str(gguf)), first := Loader(lambda: append_to(gguf)), STORES)
+    assert loaded.worker is not first and loaded.files.changed() == []
     assert [event["files"] for event in events if event["event"] == "model_files_changed"] == [[str(gguf)]]
 
 
 def test_a_paused_request_resumes_only_with_the_same_files(gguf, worker):
     async def test():
-        app, _ = assemble(Settings(model=str(gguf)), worker)
-        await app.start()
-        request = Request(app.link, [5])
-        await app.suspend()
-        await app.resume()
+        loaded = assemble(Settings(model=str(gguf)), worker, STORES)
+        await loaded.start()
+        request = Request(loaded.link, [5])
+        await loaded.suspend()
+        await loaded.resume()
         await settle()
-        assert [message.prompt for message in app.worker.heard()] == [[5]] and app.link.restarts == 0
-        await app.suspend()
+        assert [message.prompt for message in loaded.worker.heard()] == [[5]] and loaded.link.restarts == 0
+        await loaded.suspend()
         append_to(gguf)
         with pytest.raises(FilesChangedError):
-            await app.resume()
-        assert request.error.code == "model_files_changed" and app.files_changed
+            await loaded.resume()
+        assert request.error.code == "model_files_changed" and loaded.files_changed
 
     asyncio.run(asyncio.wait_for(test(), 120))
 
@@ -142,27 +150,29 @@ def test_during_a_reload_callers_wait_within_the_limit_and_stored_work_gets_503(
             await saved.wait()
             return files.now()
 
-        async def as_stored_work(scope, receive, send):
-            await app(scope | {OWN_CALL: OwnCall("")}, receive, send)
-
-        async def post(through, path):
-            async with httpx.AsyncClient(transport=httpx.ASGITransport(through), base_url="http://localhost") as http:
+        async def post(path):
+            async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
                 return await http.post(path, json={"prompt": "the"})
 
-        monkeypatch.setattr(reloading, "settled", settled)
-        app = ReloadingApp(*assemble(Settings(model=str(gguf), max_waiting_requests=1), worker))
-        await app.start()
+        monkeypatch.setattr(loader, "settled", settled)
+        settings = Settings(model=str(gguf), max_waiting_requests=1)
+        models = ModelRegistry.of_one(assemble(settings, worker, STORES))
+        app = App(settings, models)
+        await models.start()
         append_to(gguf)
         worker.kill()
-        await until(lambda: app.current.files_changed)
-        stored = await post(as_stored_work, "/v1/completions")
-        waiting = asyncio.create_task(post(app, "/tokenize"))
-        await until(lambda: app._waiting)
-        for refused in stored, await post(app, "/v1/completions"):
-            assert (refused.status_code, refused.json()["error"]["code"]) == (503, "model_files_changed")
+        await until(lambda: models.resident.files_changed)
+        with pytest.raises(ApiError) as stored:
+            async with models.respond(COMPLETIONS, CompletionBody(prompt="the"), ApiCaller("id", kind="batch")):
+                pass
+        assert (stored.value.status, stored.value.code) == (503, "model_files_changed")
+        waiting = asyncio.create_task(post("/tokenize"))
+        await until(lambda: models.models[0].queued)
+        refused = await post("/v1/completions")
+        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "model_files_changed")
         saved.set()
-        assert (await waiting).status_code == 200 and not app.current.files_changed
-        await app.drain()
+        assert (await waiting).status_code == 200 and not models.resident.files_changed
+        await models.close()
 
     asyncio.run(asyncio.wait_for(test(), 120))
 
@@ -180,10 +190,10 @@ def test_a_replica_keeps_its_files_until_another_has_loaded_the_new_ones(gguf, w
         return record.latest(node)
 
     async def test():
-        app = ReloadingApp(*assemble(Settings(model=str(gguf)), worker))
-        await app.start()
+        models = ModelRegistry.of_one(assemble(Settings(model=str(gguf)), worker, STORES))
+        await models.start()
         handle = SimpleNamespace(add=SimpleNamespace(remote=add), latest=SimpleNamespace(remote=latest))
-        first, following = app.current, asyncio.create_task(loads.follow_loads(app, handle, "this node"))
+        first, following = models.resident, asyncio.create_task(loads.follow_loads(models, handle, "this node"))
         await until(lambda: len(looks) > 1)
         append_to(gguf)
         looks.clear()
@@ -191,9 +201,9 @@ def test_a_replica_keeps_its_files_until_another_has_loaded_the_new_ones(gguf, w
         assert not first.files_changed
         record.add("another node", first.files.now())
         await until(lambda: record.latest("this node")[0] == 3)
-        assert first.files_changed and app.current.files.changed() == []
+        assert first.files_changed and models.resident.files.changed() == []
         following.cancel()
-        await app.drain()
+        await models.close()
 
     with capture_logs() as events:
         asyncio.run(asyncio.wait_for(test(), 120))
