@@ -8,7 +8,7 @@ from server.background import in_thread
 from server.errors import ApiError
 from server.inference.queue_limit import QueueLimit
 from server.inference.served_encoder import ServedEncoder
-from server.text.pairs import Pair, PairFormat
+from server.text.pairs import EncodedPair, PairFormat
 from server.text.tokenizer import Tokenizer
 from server.worker.link import WorkerLink
 
@@ -47,9 +47,9 @@ class Reranker(ServedEncoder):
         scores = await self._encode_all(inputs, 0, caller, seconds or None)
         return scores[:, 0].tolist(), sum(map(len, inputs))
 
-    def _tokenize(self, request: ScoreRequest) -> list[Pair]:
+    def _tokenize(self, request: ScoreRequest) -> list[EncodedPair]:
         most, longest = min(request.truncate or self.max_tokens, self.max_tokens), self._most_characters
-        instruction, pairs, total = request.instruction and request.instruction[:longest], list[Pair](), 0
+        instruction, pairs, total = request.instruction and request.instruction[:longest], list[EncodedPair](), 0
         for query, document in request.pairs:
             param, characters = f"{request.param}[{len(pairs)}]", len(request.instruction or "") + len(query + document)
             if characters > longest and not request.truncate:

@@ -10,7 +10,7 @@ from config.errors import StartupError
 from engine.models.own_code import untrusted
 from server.startup.gguf_files import GgufFiles
 from server.startup.hub import own_classes
-from server.text.gguf.building import build_tokenizer, word_split
+from server.text.gguf.building import build_tokenizer, find_pre_tokenizer
 from server.text.gguf.vocabulary import GgufVocabulary
 from server.text.kimi_tokenizer import RANKS_FILE, build_kimi_tokenizer, is_kimis
 from server.text.tokenizer import Tokenizer
@@ -98,7 +98,7 @@ def load_gguf_tokenizer(files: GgufFiles) -> Tokenizer:
 def check_gguf_tokenizer(files: GgufFiles) -> None:
     """Raises StartupError for the faults of a GGUF's tokenizer that show without the seconds that building it takes."""
     with _explaining_gguf(files):
-        word_split(GgufVocabulary(files.metadata))
+        find_pre_tokenizer(GgufVocabulary(files.metadata))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Collection
 from dataclasses import replace
 from importlib import resources
-from itertools import chain
 from typing import Any
 
 import jinja2
@@ -12,7 +11,6 @@ import structlog
 
 from config.errors import StartupError
 from server.errors import ApiError
-from server.text.alternation import alternating
 from server.text.control_tokens import ControlTokens
 from server.text.conversation import Conversation, Message, Tool, ToolCall
 from server.text.formats.arguments import dump
@@ -20,14 +18,19 @@ from server.text.formats.conventions import name_of
 from server.text.image_marks import MARK, as_parts, mark
 from server.text.parsing.response_template import ResponseTemplate
 from server.text.probing.reply_layout import derive_layout
+from server.text.probing.template_probe import TemplateProbe
 from server.text.probing.thinking_options import find_thinking_options
 from server.text.probing.tool_support import BUILT_IN, ToolSupport, find_tool_support
-from server.text.probing.turns import Turns
+from server.text.roles import SystemSupport, alternating, place_system
 from server.text.tokenizer import Tokenizer
 from server.text.tools.history import RESULT_TAGS, arguments_of, describe, fit_tools
 
+_PROBE_TEXT = "probe-4e1f"
+
 
 class ChatTemplate:
+    """A model's chat template, and what rendering made-up conversations with it has shown that it can do."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -44,41 +47,50 @@ class ChatTemplate:
         self._tool_source = tool_source
         self._tokenizer = tokenizer
         self._reserved = {"messages", *inspect.signature(tokenizer.pretrained.apply_chat_template).parameters}
-        user, assistant, system = Message("user", "u"), Message("assistant", "a"), Message("system", "probe-4e1f")
-        self._placeholder, self._needs_parts = "", False
+        self._image_placeholder = ""
+        self._needs_parts = False  # whether a message's content must be a list of parts
         self._find_content_form(placeholder)
-        self._takes_first_system = system.content in self._probe(Conversation([system, user]))
-        self._takes_system_in_reply = system.content in self._probe(Conversation([system, user, assistant], False))
-        self._takes_later_system = system.content in self._probe(Conversation([user, assistant, system, user]))
+        self._system_support = self._find_system_support()
 
         added = " ".join(token.content for token in tokenizer.added.values())
         ends = [tokenizer.added[token].content for token in (*end_ids, tokenizer.eos_id) if token in tokenizer.added]
-        turns = Turns(self._probe, ends)
+        probe = TemplateProbe(self._probe, ends)
         given = getattr(tokenizer.pretrained, "response_template", None)
         response = ResponseTemplate(given) if given else None
-        self.layout = derive_layout(turns, source, response.thinking if response else None, added)
-        self._own_tools = own = find_tool_support(turns, self.layout, tool_source or source, added)
-        # It gives a call only once that is whole, so it reads only what our own parser cannot.
-        self.response_template = None if own.format and own is not BUILT_IN else response
+        self.layout = derive_layout(probe, source, response.thinking if response else None, added)
+        self._own_tools = find_tool_support(probe, self.layout, tool_source or source, added)
+        # A response template gives a call only once that is whole, so it reads only what our own parser cannot.
+        self.response_template = None if self._has_own_format else response
         self._thinking_options = find_thinking_options(self._probe, self.layout)
         format = self.tool_support(constrained=True).format
         # A template may put its tags together from parts, so they are also looked for in what it renders.
-        tags = f"{turns.loop({})} {self.layout.markers} {format and format.markers} {' '.join(RESULT_TAGS)}"
+        tags = f"{probe.loop({})} {self.layout.markers} {format and format.markers} {' '.join(RESULT_TAGS)}"
         self._control = ControlTokens(tokenizer, f"{source} {tool_source} {tags}")
 
+    @property
+    def _has_own_format(self) -> bool:
+        """Whether the model has a format for tool calls, and Octavo's parser can read it."""
+        return self._own_tools.format is not None and self._own_tools is not BUILT_IN
+
     def tool_support(self, constrained: bool) -> ToolSupport:
-        """A format of which we know no grammar serves only where none is needed, and a response template reads it."""
+        """How tools are shown and called in a request, which is `constrained` if a grammar holds its reply.
+
+        A format of which we know no grammar serves only where none is needed, and a response template reads it.
+        """
         readable = self.response_template and self.response_template.reads_calls and not constrained
         return self._own_tools if self._own_tools.format or readable else BUILT_IN
 
     def log(self) -> None:
-        own, log = self._own_tools, structlog.get_logger()
+        """Logs which format tool calls will use."""
+        own = self._own_tools
+        log = structlog.get_logger()
         if own.format and own is not BUILT_IN:
             name = name_of(own.format)
             shown = repr(own.format.write([("f", {"x": 1})]).strip()) if name == "template" else name
             message = f"Tool calls use the model's own format, {shown}."
         elif own is BUILT_IN:
-            name, message = "built-in", "The chat template knows nothing of tools, so they use the built-in convention."
+            name = "built-in"
+            message = "The chat template knows nothing of tools, so they use the built-in convention."
         elif self.tool_support(constrained=False) is own:
             name = "response-template"
             message = (
@@ -100,64 +112,98 @@ class ChatTemplate:
             raise ApiError(400, message, "chat_template_kwargs")
         support = support or self.tool_support(constrained=False)
         fitted = fit_tools(self._escaped(conversation), support)
-        messages = self._place_system(fitted.messages)
+        messages = place_system(fitted.messages, self._system_support)
         try:
             return self._apply(replace(fitted, messages=messages), support.arguments_as_text)
         except Exception as error:  # a template is a program, and refuses by raising anything at all
             turns = alternating(messages)
             with_thinking = [replace(each, blank_reasoning=each.role == "assistant") for each in turns]
             for form in (turns, with_thinking):
-                if form != messages and (
-                    text := self._probe(replace(fitted, messages=form), support.arguments_as_text)
-                ):
+                if form == messages:
+                    continue
+                if text := self._probe(replace(fitted, messages=form), support.arguments_as_text):
                     return text
             raise ApiError(400, f"The model's chat template refused these messages: {error}", "messages") from error
 
     def refuses_tools(self, conversation: Conversation) -> bool:
-        """Many templates take only some schemas, such as those with a description for each property."""
+        """Whether the template fails on these tools, whatever the messages.
+
+        Many templates take only some schemas, such as those with a description for each property.
+        """
         return not self._probe(Conversation([Message("user", "u")], tools=conversation.tools))
 
     def encode(self, rendered: str) -> list[int]:
-        ids, start = self._control.encode(rendered), self._tokenizer.chat_start
+        """The tokens of a prompt that `render` gave."""
+        ids = self._control.encode(rendered)
+        start = self._tokenizer.chat_start
         # llama.cpp adds BOS itself, so the makers of GGUFs often take it out of the template.
         return ids if start is None or ids[:1] == [start] else [start, *ids]
 
-    def _find_content_form(self, placeholder: str) -> None:
-        """A template that cannot write an image gets its mark as text."""
-        text = "probe-4e1f"
-        if text not in self._probe(plain := Conversation([Message("user", text)])):
+    def _find_content_form(self, image_placeholder: str) -> None:
+        """Finds, by trying each way, whether content must be a list of parts, and whether that may hold an image.
+
+        A template that cannot write an image gets its mark as text.
+        """
+        plain = Conversation([Message("user", _PROBE_TEXT)])
+        if _PROBE_TEXT not in self._probe(plain):
             self._needs_parts = True
-            self._needs_parts = text in self._probe(plain)
-        self._placeholder = placeholder
+            if _PROBE_TEXT not in self._probe(plain):
+                self._needs_parts = False
+        self._image_placeholder = image_placeholder
         if mark(0) not in self._probe(Conversation([Message("user", mark(0))])):
-            self._placeholder = ""
+            self._image_placeholder = ""
+
+    def _find_system_support(self) -> SystemSupport:
+        user = Message("user", "u")
+        assistant = Message("assistant", "a")
+        system = Message("system", _PROBE_TEXT)
+
+        def is_shown(messages: list[Message], add_generation_prompt: bool = True) -> bool:
+            return _PROBE_TEXT in self._probe(Conversation(messages, add_generation_prompt))
+
+        return SystemSupport(
+            first=is_shown([system, user]),
+            first_before_reply=is_shown([system, user, assistant], add_generation_prompt=False),
+            later=is_shown([user, assistant, system, user]),
+        )
 
     def _escaped(self, conversation: Conversation) -> Conversation:
-        escape, within = self._control.escape, self._control.escape_within
+        """The conversation with the spellings of control tokens escaped, in all the text that a caller gave."""
+        escape = self._control.escape
+        escape_within = self._control.escape_within
+
+        def escaped_call(call: ToolCall) -> ToolCall:
+            # Arguments are decoded first, since JSON has more than one way to spell a character.
+            return ToolCall(escape(call.id), escape(call.name), dump(escape_within(arguments_of(call))))
+
         messages = [
             Message(
-                each.role,
-                escape(each.content, from_model=each.role == "assistant"),
-                escape(each.name),
-                escape(each.reasoning),
-                # Arguments are decoded first, since JSON has more than one way to spell a character.
-                tuple(ToolCall(escape(c.id), escape(c.name), dump(within(arguments_of(c)))) for c in each.tool_calls),
-                escape(each.tool_call_id),
-                each.blank_reasoning,
+                role=message.role,
+                content=escape(message.content, from_model=message.role == "assistant"),
+                name=escape(message.name),
+                reasoning=escape(message.reasoning),
+                tool_calls=tuple(map(escaped_call, message.tool_calls)),
+                tool_call_id=escape(message.tool_call_id),
+                blank_reasoning=message.blank_reasoning,
             )
-            for each in conversation.messages
+            for message in conversation.messages
         ]
-        tools = (Tool(escape(t.name), escape(t.description), within(t.parameters)) for t in conversation.tools)
-        kwargs = self._thinking_options.variables(conversation)
-        return replace(conversation, messages=messages, tools=tuple(tools), template_kwargs=within(kwargs))
+        tools = tuple(
+            Tool(escape(tool.name), escape(tool.description), escape_within(tool.parameters))
+            for tool in conversation.tools
+        )
+        variables = escape_within(self._thinking_options.variables(conversation))
+        return replace(conversation, messages=messages, tools=tools, template_kwargs=variables)
 
     def _apply(self, conversation: Conversation, arguments_as_text: bool) -> str:
+        """Runs the template, and puts each image's mark back where it wrote its placeholder."""
         tools = [describe(tool) for tool in conversation.tools]
         source = self._tool_source if tools or any(each.tool_calls for each in conversation.messages) else None
-        messages, marks = [_for_template(message, arguments_as_text) for message in conversation.messages], []
+        messages = [_for_template(message, arguments_as_text) for message in conversation.messages]
+        marks = []
         for message in messages:
             content = message["content"]
-            if self._placeholder and message["role"] == "user" and MARK.search(content):
+            if self._image_placeholder and message["role"] == "user" and MARK.search(content):
                 message["content"] = as_parts(content)
                 marks += [found[0] for found in MARK.finditer(content)]
             elif self._needs_parts:
@@ -171,11 +217,15 @@ class ChatTemplate:
             tokenize=False,
             **conversation.template_kwargs,
         )
-        if marks and len(pieces := rendered.split(self._placeholder)) == len(marks) + 1:
-            return "".join(chain.from_iterable(zip(pieces, [*marks, ""], strict=True)))
-        return rendered
+        if not marks:
+            return rendered
+        pieces = rendered.split(self._image_placeholder)
+        if len(pieces) != len(marks) + 1:
+            return rendered
+        return "".join(piece + image for piece, image in zip(pieces, [*marks, ""], strict=True))
 
     def _probe(self, conversation: Conversation, arguments_as_text: bool = False) -> str:
+        """Runs the template, and gives no text where it refuses the conversation."""
         try:
             return self._apply(conversation, arguments_as_text)
         except jinja2.TemplateSyntaxError as error:
@@ -186,29 +236,12 @@ class ChatTemplate:
         except Exception:
             return ""
 
-    def _place_system(self, messages: list[Message]) -> list[Message]:
-        """Where the template would refuse or drop a system message, its text joins the neighbouring turn."""
-        turns: list[tuple[str, list[Message]]] = []
-        moved = False
-        # Some templates put the system text in the last message, and only if that is a user's.
-        takes_first = self._takes_first_system and (self._takes_system_in_reply or messages[-1].role == "user")
-        for message in messages:
-            role, follows_moved = message.role, moved
-            leading = not turns or (len(turns) == 1 and turns[0][0] == "system")
-            moved = role == "system" and not (self._takes_later_system if turns else takes_first)
-            if moved and not (leading and takes_first):
-                role = "user"
-            if (moved or follows_moved) and turns and turns[-1][0] == role:
-                turns[-1][1].append(message)
-            else:
-                turns.append((role, [message]))
-        return [
-            replace(parts[0], role=role, content="\n\n".join(part.content for part in parts)) for role, parts in turns
-        ]
-
 
 def _for_template(message: Message, arguments_as_text: bool) -> dict[str, Any]:
-    """Templates ask whether a field is there, so an empty one is left out unless the caller gave it."""
+    """A message as the dictionary that a template takes.
+
+    Templates ask whether a field is there, so an empty one is left out unless the caller gave it.
+    """
     calls = []
     for call in message.tool_calls:
         function = {"name": call.name, "arguments": call.arguments if arguments_as_text else arguments_of(call)}
@@ -227,6 +260,7 @@ def _for_template(message: Message, arguments_as_text: bool) -> dict[str, Any]:
 def load_chat_template(
     tokenizer: Tokenizer, override: str | None, end_ids: Collection[int] = (), family: str = "", placeholder: str = ""
 ) -> ChatTemplate | None:
+    """The operator's template, or else the model's, or else Octavo's for the family. None if there is none."""
     given = override or tokenizer.pretrained.chat_template or _supplied_template(family)
     sources: dict[str, Any] = given if isinstance(given, dict) else {"default": given}
     if not sources.get("default"):
@@ -237,6 +271,6 @@ def load_chat_template(
 
 
 def _supplied_template(family: str) -> str | None:
-    """Ours, for a family that is published without one."""
+    """Octavo's own template, for a family that is published without one."""
     files = resources.files("server.text").joinpath("templates").iterdir()
     return next((file.read_text("utf-8") for file in files if file.name == f"{family}.jinja"), None)

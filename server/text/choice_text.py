@@ -8,7 +8,10 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    """Holds back the bytes of an incomplete character. Bytes that can never be one become U+FFFD."""
+    """Turns tokens into text one at a time.
+
+    It holds back the bytes of an incomplete character. Bytes that can never be one become U+FFFD.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, skip_special: bool, starts_text: bool, kept: frozenset[int] = frozenset()
@@ -19,6 +22,7 @@ class Detokenizer:
         self._decode = _Utf8Decoder("replace").decode
 
     def push(self, token: int) -> str:
+        """The text that this token completes."""
         if token in self._skipped:
             return ""
         data = self._token_bytes(token)
@@ -28,6 +32,7 @@ class Detokenizer:
         return self._decode(data)
 
     def flush(self) -> str:
+        """What was still held back at the end."""
         return self._decode(b"", True)
 
 
@@ -41,11 +46,12 @@ class StopStrings:
         self._held = ""
 
     def push(self, text: str, armed: bool = True) -> str:
-        """A stop string counts only if the text that completes it is `armed`."""
+        """The text that can be passed on now. A stop string counts only if the text that completes it is `armed`."""
         if not self._stops or not text:
             return text
         old = len(self._held)
-        text, self._held = self._held + text, ""
+        text = self._held + text
+        self._held = ""
         starts = ((text.find(stop, max(old - len(stop) + 1, 0)), len(stop), stop) for stop in self._stops)
         if armed and (found := [each for each in starts if each[0] >= 0]):
             start, length, self.matched = min(found)
@@ -59,5 +65,7 @@ class StopStrings:
         return text
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        """What was still held back at the end."""
+        held = self._held
+        self._held = ""
         return held

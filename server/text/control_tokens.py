@@ -15,10 +15,13 @@ from tokenizers import normalizers
 from server.text.tokenizer import Tokenizer
 
 # Both are Unicode noncharacters. A caller's own _MARK travels as _MARK + _LITERAL.
-_MARK, _LITERAL = "\ufdd0", "\ufdd1"
+_MARK = "\ufdd0"
+_LITERAL = "\ufdd1"
 
 
 class ControlTokens:
+    """Escapes callers' text for one template, and tokenizes what the template makes of it."""
+
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
         # Tags such as <tool_call> are not flagged as special, but a template that writes them gives them meaning.
@@ -55,12 +58,15 @@ class ControlTokens:
         self._original_id = {self._twin.token_to_id(added.content): token for token, added in tokenizer.added.items()}
 
     def escape(self, text: str, from_model: bool = False) -> str:
-        """The model's earlier replies keep the tags that it can write as text: templates look for `</think>` there."""
+        """Puts a mark inside each spelling of a control token.
+
+        The model's earlier replies keep the tags that it can write as text: templates look for `</think>` there.
+        """
         starts = self._special if from_model else self._any
         escaped = starts.sub(rf"\g<0>{_MARK}", text.replace(_MARK, _MARK + _LITERAL))
         # What the template writes next could complete a spelling, as in <parameter={{ name }}>.
         unfinished = any(text[-size:] in self._beginnings for size in range(2, min(len(text), self._longest) + 1))
-        return escaped + _MARK * unfinished
+        return escaped + _MARK if unfinished else escaped
 
     def escape_within(self, value: Any) -> Any:
         """Escapes every string in a JSON value, keys too."""
@@ -74,7 +80,7 @@ class ControlTokens:
         """Tokenizes what a template made of escaped text."""
         if _MARK not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False)
-        with self._tokenizer.turn(rendered):
+        with self._tokenizer.long_text_lock(rendered):
             encoding = self._twin.encode_batch([rendered], add_special_tokens=False)[0]
         ids = []
         for twin_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):

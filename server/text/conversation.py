@@ -6,12 +6,16 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class CustomInput:
+    """What the plain text that a custom tool takes must match."""
+
     syntax: Literal["text", "lark", "regex"] = "text"
     definition: str = ""
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: dict[str, Any] | None = None  # a JSON schema; None takes no arguments
@@ -21,6 +25,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """Whether the model may or must call tools, which ones, and how many."""
+
     mode: Literal["auto", "required", "none"] = "auto"
     name: str | None = None  # with "required": exactly one call, of this tool
     parallel: bool = True  # whether a reply may hold several calls
@@ -30,6 +36,8 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the assistant made earlier in the conversation."""
+
     id: str
     name: str
     arguments: str  # JSON text, which in a history may be broken
@@ -37,6 +45,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a conversation."""
+
     role: str  # system, user, assistant or tool
     content: str
     name: str = ""  # the speaker's; a tool result's is otherwise found from its call
@@ -48,6 +58,8 @@ class Message:
 
 @dataclass(frozen=True)
 class ImageSource:
+    """Where an image comes from, and where in the request it was named."""
+
     url: str = field(repr=False)  # empty where the part names none, as with a file's id
     param: str  # its place in the request
     kind: str  # the type of its part
@@ -56,6 +68,8 @@ class ImageSource:
 
 @dataclass(frozen=True)
 class Conversation:
+    """The messages and tools of a chat request, and its options for the template."""
+
     messages: list[Message]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -77,5 +91,5 @@ class OutputFormat:
 
 
 def left_out(medium: str, because: str = "the model reads only text") -> str:
-    """What the model reads in its place."""
+    """The sentence that the model reads in place of an image or another medium that it is not given."""
     return f"[{medium} was left out here, since {because}.]"

@@ -33,6 +33,7 @@ class Delta:
     stop_string: str | None = None  # the one that ended the choice
 
     def extend(self, later: "Delta") -> None:
+        """Adds what the same choice gained later."""
         self.text += later.text
         self.reasoning += later.reasoning
         for part in later.calls:
@@ -43,7 +44,9 @@ class Delta:
         self.stop_string = later.stop_string
 
     def add_call(self, part: CallDelta) -> None:
-        if self.calls and (last := self.calls[-1]).index == part.index:
+        """Adds part of a call, joining it to the last one if that is of the same call."""
+        if self.calls and self.calls[-1].index == part.index:
+            last = self.calls[-1]
             self.calls = (*self.calls[:-1], replace(last, arguments=last.arguments + part.arguments))
         else:
             self.calls += (part,)

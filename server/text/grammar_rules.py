@@ -11,11 +11,12 @@ from server.text.tokenizer import Tokenizer
 # At most one of these between two JSON tokens: left unbounded, a cold model may write white space until it is cut off.
 _JSON_SPACE = r" |\n{1,2}[ \t]{0,24}"
 GAP = r"/[ \n]{1,4}/?"
-_SLOT_RULES = {KEY: "/[a-zA-Z0-9_.-]+/", ID: "/[a-zA-Z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
-_SLOT = re.compile(f"([{''.join(_SLOT_RULES)}])")
+_PLACEHOLDER_RULES = {KEY: "/[a-zA-Z0-9_.-]+/", ID: "/[a-zA-Z0-9_-]{1,40}/", INDEX: "/[0-9]{1,4}/"}
+_PLACEHOLDER = re.compile(f"([{''.join(_PLACEHOLDER_RULES)}])")
 
 
 def literal(text: str) -> str:
+    """The Lark expression for exactly this text."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
@@ -24,6 +25,8 @@ def one_of(expressions: list[str]) -> str:
 
 
 class Rules:
+    """The rules of one grammar, while it is being put together."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         # llguidance never matches these tokens by their spelling. Besides the special ones, it counts all in <...>.
         self.tokens = {
@@ -40,82 +43,96 @@ class Rules:
         self._made: dict[Hashable, str | None] = {}
 
     def build(self, start: str) -> str:
+        """The finished grammar, as llguidance's JSON, in which a reply is the expression `start`."""
         if len(self._nested) == 1 and start == "@nested0":
             return json.dumps({"grammars": self._nested})
         return json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *self._lines])}, *self._nested]})
 
     def rule(self, expression: str) -> str:
+        """The name of a rule for this expression."""
         return self._define("rule", expression)
 
     def once(self, key: Hashable, make: Callable[[], str | None]) -> str | None:
-        """For a part that references could otherwise have made again and again."""
+        """What `make` gives the first time for this key, for a part that references could ask for again and again."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
 
     def recursive_rule(self, expression: Callable[[str], str]) -> str:
-        """`expression` gets the rule's own name."""
+        """The name of a rule that refers to itself. `expression` gets that name."""
         place = len(self._lines)
         self._lines.append("")
         self._lines[place] = f"rule{place}: {expression(f'rule{place}')}"
         return f"rule{place}"
 
     def in_order(self, members: list[tuple[str, bool]], separator: str) -> str:
-        """Each member comes with whether it is required."""
-        as_first = as_later = '""'  # the members from here on, where none came before and where some did
+        """The members in this order, with the separator between them. Each comes with whether it is required."""
+        as_first = '""'  # the members from here on, where none came before
+        as_later = '""'  # and where some did
         for member, required in reversed(members):
-            as_first = self.rule(f"{member} {as_later}" + ("" if required else f" | {as_first}"))
-            as_later = self.rule(f"({separator} {member}){'' if required else '?'} {as_later}")
+            if required:
+                as_first = self.rule(f"{member} {as_later}")
+                as_later = self.rule(f"({separator} {member}) {as_later}")
+            else:
+                as_first = self.rule(f"{member} {as_later} | {as_first}")
+                as_later = self.rule(f"({separator} {member})? {as_later}")
         return as_first
 
     def json(self, schema: dict[str, Any]) -> str:
-        """Passes over the keywords that cannot be enforced, and takes `oneOf` for `anyOf`."""
+        """JSON that fits the schema. Passes over keywords that cannot be enforced, and takes `oneOf` for `anyOf`."""
         options = {"whitespace_pattern": _JSON_SPACE, "lenient": True}
         return self._nest({"json_schema": schema | {"x-guidance": options}})
 
     def lark(self, source: str) -> str:
+        """Text that matches a whole Lark grammar of its own."""
         return self._nest({"lark_grammar": source})
 
     def marker(self, text: str) -> str:
         """Exactly this text, made of control tokens as far as the vocabulary has them."""
         return " ".join(self._piece(piece) for piece in self._split(text))
 
-    def spell(self, pattern: str, slots: dict[str, str] | None = None) -> str:
-        """Each atom is a lexeme, since the lexer never goes back and another option may start in the same way.
+    def spell(self, pattern: str, values: dict[str, str] | None = None) -> str:
+        """Text that matches a pattern of `formats.pattern`, with these values for its placeholders.
 
+        Each atom is a lexeme, since the lexer never goes back and another option may start in the same way.
         Line breaks, and white space at either end, may be left out.
         """
+        found: list[str] = []
+        for piece in self._split(pattern):
+            found += [piece] if piece in self.tokens else atoms(piece)
         parts = []
-        found = [atom for piece in self._split(pattern) for atom in ([piece] if piece in self.tokens else atoms(piece))]
         for place, atom in enumerate(found):
             if atom.isspace():
-                parts.append(literal(atom) + "?" * ("\n" in atom or place in (0, len(found) - 1)))
+                is_optional = "\n" in atom or place in (0, len(found) - 1)
+                parts.append(f"{literal(atom)}?" if is_optional else literal(atom))
             else:
-                pieces = _SLOT.split(fill(atom, slots or {}))
-                parts += [_SLOT_RULES.get(piece) or self.marker(piece) for piece in pieces if piece]
+                pieces = _PLACEHOLDER.split(fill(atom, values or {}))
+                parts += [_PLACEHOLDER_RULES.get(piece) or self.marker(piece) for piece in pieces if piece]
         return " ".join(parts) or '""'
 
-    def spell_any(self, patterns: Iterable[str], slots: dict[str, str] | None = None) -> str:
-        return one_of([self.spell(pattern, slots) for pattern in patterns if ANY not in pattern])
+    def spell_any(self, patterns: Iterable[str], values: dict[str, str] | None = None) -> str:
+        """Text that matches one of the patterns, leaving out those that are only for reading."""
+        return one_of([self.spell(pattern, values) for pattern in patterns if ANY not in pattern])
 
     def text_without(self, *markers: str) -> str:
+        """Any text, or none, that holds none of the markers."""
         return self._define("TEXT", f"/(?s:.+)/{_excluding(markers)}") + "?"
 
     def text_through(self, marker: str) -> str:
         """Any text, up to and including the first marker."""
-        first, *rest = pieces = self._split(marker)
+        first, *rest = self._split(marker)
         if first in self.tokens:
             return f"{self.text_without(marker)} {self.marker(marker)}"
         if rest:  # no text can hold the token that comes next, so the lexeme ends there
             text = self._define("TEXT", f"/(?s:.*){_escaped(first)}/{_excluding([marker])}")
-            return " ".join([text, *map(self._piece, pieces[1:])])
+            return " ".join([text, *map(self._piece, rest)])
         return self._define("through", f"/(?s:.*)/ {literal(marker)}", "[lazy]")
 
     def _piece(self, piece: str) -> str:
         return f"<[{self.tokens[piece]}]>" if piece in self.tokens else literal(piece)
 
     def _split(self, text: str) -> list[str]:
-        """Into control tokens and the text between them."""
+        """Cuts text into control tokens and the text between them."""
         if text not in self._splits:
             tokens = [each for each in (*TAG.findall(text), *self._untagged) if each in self.tokens and each in text]
             spellings = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
@@ -123,10 +140,13 @@ class Rules:
         return self._splits[text]
 
     def _define(self, kind: str, expression: str, options: str = "") -> str:
-        if (name := self._names.get(key := f"{kind} {expression}")) is None:
-            name = self._names[key] = f"{kind}{len(self._lines)}"
+        """Adds a line for the expression unless there is one, and gives its name, which begins with `kind`."""
+        key = f"{kind} {expression}"
+        if key not in self._names:
+            name = f"{kind}{len(self._lines)}"
+            self._names[key] = name
             self._lines.append(f"{name}{options}: {expression}")
-        return name
+        return self._names[key]
 
     def _nest(self, grammar: dict[str, Any]) -> str:
         name = f"nested{len(self._nested)}"
@@ -139,4 +159,5 @@ def _escaped(text: str) -> str:
 
 
 def _excluding(markers: Iterable[str]) -> str:
+    """What to put after a terminal's regular expression so that it holds none of the markers."""
     return "".join(f" & ~/(?s:.*){_escaped(marker)}(?s:.*)/" for marker in markers)

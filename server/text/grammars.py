@@ -4,7 +4,7 @@ import json
 
 from server.errors import ApiError
 from server.text.conversation import OutputFormat, Tool, ToolChoice
-from server.text.formats.layout import Layout
+from server.text.formats.layout import ReplyLayout
 from server.text.formats.tool_format import ToolFormat
 from server.text.grammar_check import check_length
 from server.text.grammar_rules import GAP, Rules, literal, one_of
@@ -15,17 +15,19 @@ from server.text.tools.call_grammar import calls_grammar
 def reply_grammar(
     tokenizer: Tokenizer,
     output: OutputFormat | None,
-    layout: Layout = Layout(),  # noqa: B008 (frozen)
+    layout: ReplyLayout = ReplyLayout(),  # noqa: B008 (frozen)
     format: ToolFormat | None = None,
     tools: tuple[Tool, ...] = (),
     choice: ToolChoice = ToolChoice(),  # noqa: B008 (frozen)
 ) -> str:
-    """Needs an output format, or tools and their format."""
+    """The grammar of a reply, as llguidance's JSON. Needs an output format, or tools and their format."""
     rules = Rules(tokenizer)
-    options, calls = [], ""
+    options = []
+    calls = ""
     if format and choice.mode != "none":
         allowed = [tool for tool in tools if choice.name in (None, tool.name)]
-        calls = calls_grammar(rules, format, allowed, choice.most_calls if choice.parallel and not choice.name else 1)
+        most_calls = choice.most_calls if choice.parallel and not choice.name else 1
+        calls = calls_grammar(rules, format, allowed, most_calls)
         if choice.mode == "required" or output or layout.has_headers or not format.trigger:
             options.append(_opened(rules, format, calls))
         if choice.mode == "required" and format.trigger and not layout.thinking:
@@ -39,21 +41,21 @@ def reply_grammar(
     if thinking := layout.thinking:
         bridge = rules.spell(layout.bridge) if layout.bridge else GAP
         thought = f"{rules.text_through(thinking.closer)} {bridge}"
-        start = (
-            f"{thought} {start}"
-            if thinking.opened
-            else f"({rules.spell(thinking.lead + thinking.opener)} {thought})? {start}"
-        )
+        if thinking.opened:
+            start = f"{thought} {start}"
+        else:
+            start = f"({rules.spell(thinking.lead + thinking.opener)} {thought})? {start}"
     return rules.build(start)
 
 
 def _opened(rules: Rules, format: ToolFormat, calls: str) -> str:
+    """The calls, with the format's trigger before them."""
     if not format.trigger:
         return calls
     return f"{rules.spell(format.openers[0].partition(format.trigger)[0])} {rules.marker(format.trigger)} {calls}"
 
 
-def _free_text(rules: Rules, layout: Layout, format: ToolFormat, calls: str) -> str:
+def _free_text(rules: Rules, layout: ReplyLayout, format: ToolFormat, calls: str) -> str:
     """Text, and the calls that may follow it."""
     if not (format.trigger or layout.text_closer or layout.has_headers):
         return r"/[^\s{](?s:.*)/?"  # an opening brace is the only sign of a call
@@ -71,6 +73,7 @@ def _free_text(rules: Rules, layout: Layout, format: ToolFormat, calls: str) -> 
 
 
 def _formatted(rules: Rules, output: OutputFormat) -> str:
+    """Text in the format that the caller asked for."""
     from llguidance import LLMatcher
     from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 

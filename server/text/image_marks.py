@@ -1,4 +1,7 @@
-"""Stands for a caller's image inside a message's text, through every way in which messages are joined and fitted."""
+"""Marks that stand for a caller's images inside a message's text.
+
+Being text, a mark survives every way in which messages are joined and fitted to a template.
+"""
 
 import re
 import secrets
@@ -11,20 +14,26 @@ MARK = re.compile(rf"{_STEM}(\d+)e")
 
 
 def mark(number: int) -> str:
-    """For the image at this place in `Conversation.images`."""
+    """The mark of the image at this place in `Conversation.images`."""
     return f"{_STEM}{number}e"
 
 
 def joined(texts: list[str]) -> str:
-    """Lines, but for images, which touch their neighbours as they do in transformers."""
-    touching = (MARK.fullmatch(one) or MARK.fullmatch(other) for one, other in pairwise(texts))
-    return "".join(texts[:1]) + "".join(
-        "\n" * (not touches) + text for touches, text in zip(touching, texts[1:], strict=True)
-    )
+    """Joins a message's parts as lines, except that images touch their neighbours, as they do in transformers."""
+    pieces = texts[:1]
+    for previous, text in pairwise(texts):
+        if not (MARK.fullmatch(previous) or MARK.fullmatch(text)):
+            pieces.append("\n")
+        pieces.append(text)
+    return "".join(pieces)
 
 
 def as_parts(text: str) -> list[dict[str, Any]]:
-    """The list that a multimodal model's template takes as content."""
-    pieces = enumerate(MARK.split(text))
-    parts = [{"type": "image"} if place % 2 else {"type": "text", "text": each} for place, each in pieces if each]
+    """Text with marks, as the list that a multimodal model's template takes as content."""
+    parts = []
+    for place, piece in enumerate(MARK.split(text)):  # text and images' numbers, in turn
+        if place % 2:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
     return parts or [{"type": "text", "text": ""}]

@@ -11,8 +11,10 @@ from server.text.tokenizer import BYTE_OF, Tokenizer
 RANKS_FILE = "tiktoken.model"
 # A tiktoken file does not say how text is cut into words, so only these modules' files can be read.
 _MODULES = ("tokenization_kimi.", "tokenization_moonshot.")
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _WORDS = (
     rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -22,12 +24,12 @@ _ROLES = {"bos_token": "[BOS]", "eos_token": "[EOS]", "unk_token": None, "pad_to
 
 
 def is_kimis(own_classes: object) -> bool:
-    """Takes the auto_map of a tokenizer's config."""
+    """Whether the auto_map of a tokenizer's config names Kimi's class."""
     return any(module in str(own_classes) for module in _MODULES)
 
 
 def build_kimi_tokenizer(ranks: bytes, config: dict[str, Any]) -> Tokenizer:
-    """Takes the tiktoken file and the tokenizer's config. Raises ValueError, with a clause that says why."""
+    """Builds the tokenizer from the tiktoken file and its config. Raises ValueError, with a clause that says why."""
     from transformers import PreTrainedTokenizerFast
 
     ids = _read_ranks(ranks)
@@ -64,11 +66,12 @@ def build_kimi_tokenizer(ranks: bytes, config: dict[str, Any]) -> Tokenizer:
 def _read_ranks(ranks: bytes) -> dict[str, int]:
     """Each token in its byte-level spelling, in the order of the ranks."""
     spelling = {byte: char for char, byte in BYTE_OF.items()}
+    lines = [line.split() for line in ranks.splitlines() if line]
+    ids = {}
     try:
-        lines = sorted((int(rank), piece) for piece, rank in map(bytes.split, filter(None, ranks.splitlines())))
-        ids = {
-            base64.b64decode(piece, validate=True).decode("latin-1").translate(spelling): rank for rank, piece in lines
-        }
+        for rank, encoded in sorted((int(rank), encoded) for encoded, rank in lines):
+            piece = base64.b64decode(encoded, validate=True).decode("latin-1").translate(spelling)
+            ids[piece] = rank
     except ValueError as error:
         raise ValueError("its lines are not each a token in Base64 and a rank") from error
     if list(ids.values()) != list(range(len(lines))) or not ids.keys() >= BYTE_OF.keys():

@@ -1,6 +1,5 @@
 """Turns a query and a document into a reranker's tokens. Spellings of control tokens in either stay text."""
 
-from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from config.errors import StartupError
@@ -18,55 +17,78 @@ _YES_OR_NO = (
 )
 
 
-class Pair(NamedTuple):
+class EncodedPair(NamedTuple):
+    """A query and a document as one list of tokens."""
+
     tokens: list[int]  # cut to the most that were asked for, unless that leaves nothing of the texts
     whole: int  # how many there were before
     second: int | None  # where those of the second type begin
 
 
 class PairFormat(Protocol):
-    def encode(self, query: str, document: str, instruction: str | None, most: int) -> Pair: ...
+    """How a reranker wants a query and a document put together."""
+
+    def encode(self, query: str, document: str, instruction: str | None, most: int) -> EncodedPair: ...
 
 
 class _Separated:
-    """Between the tokenizer's own special tokens."""
+    """Puts the two texts between the tokenizer's own special tokens."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: str) -> None:
-        self._control, self._prompt = ControlTokens(tokenizer, ""), prompt
+        self._control = ControlTokens(tokenizer, "")
+        self._prompt = prompt
         sample = tokenizer.backend.encode("a", "a")
-        query, document = ([i for i, each in enumerate(sample.sequence_ids) if each == which] for which in (0, 1))
-        self._opening, self._closing = sample.ids[: query[0]], sample.ids[document[-1] + 1 :]
+        query = [place for place, text in enumerate(sample.sequence_ids) if text == 0]
+        document = [place for place, text in enumerate(sample.sequence_ids) if text == 1]
+        self._opening = sample.ids[: query[0]]
         self._middle = sample.ids[query[-1] + 1 : document[0]]
+        self._closing = sample.ids[document[-1] + 1 :]
         typed = "token_type_ids" in tokenizer.pretrained.model_input_names and 1 in sample.type_ids
-        self._second = sample.type_ids.index(1) - len(query) if typed else None
+        self._second = sample.type_ids.index(1) - len(query) if typed else None  # after a query of no tokens
 
-    def encode(self, query: str, document: str, instruction: str | None, most: int) -> Pair:
-        """The longer text is cut first, as in tokenizers."""
-        first, second = self._text((self._prompt if instruction is None else instruction) + query), self._text(document)
-        room = max(2, most - (own := len(self._opening + self._middle + self._closing)))
-        kept = min(len(first), max(room - len(second), (room + (len(first) > len(second))) // 2))
-        tokens = self._opening + first[:kept] + self._middle + second[: room - kept] + self._closing
-        return Pair(tokens, own + len(first + second), self._second and self._second + kept)
+    def encode(self, query: str, document: str, instruction: str | None, most: int) -> EncodedPair:
+        """At most `most` tokens. The longer text is cut first, as in tokenizers."""
+        first = self._text((self._prompt if instruction is None else instruction) + query)
+        second = self._text(document)
+        special = len(self._opening + self._middle + self._closing)
+        room = max(2, most - special)
+        half = (room + 1) // 2 if len(first) > len(second) else room // 2
+        kept = min(len(first), max(room - len(second), half))
+        return EncodedPair(
+            tokens=self._opening + first[:kept] + self._middle + second[: room - kept] + self._closing,
+            whole=special + len(first) + len(second),
+            second=self._second + kept if self._second else self._second,
+        )
 
     def _text(self, text: str) -> list[int]:
         return self._control.encode(self._control.escape(text))
 
 
 class _Templated:
-    """As messages in the roles `query` and `document`, after any instruction as the system's."""
+    """Renders the texts as messages in the roles `query` and `document`, after any instruction as the system's."""
 
     def __init__(self, tokenizer: Tokenizer, source: str, prompt: str) -> None:
-        self._tokenizer, self._source, self._prompt = tokenizer, source, prompt
+        self._tokenizer = tokenizer
+        self._source = source
+        self._prompt = prompt
         self._control = ControlTokens(tokenizer, source)
-        self.takes_pairs = all(each in self._render("probe-q", "probe-d", None) for each in ("probe-q", "probe-d"))
-        one, other = (reversed(self._control.encode(self._render("a", each, None))) for each in ("a", "b"))
-        self._ending = len(list(takewhile(lambda both: both[0] == both[1], zip(one, other, strict=False))))
+        sample = self._render("probe-q", "probe-d", None)
+        self.takes_pairs = "probe-q" in sample and "probe-d" in sample
+        # The template's ending is the tokens that two different documents have in common after them.
+        one = self._control.encode(self._render("a", "a", None))
+        other = self._control.encode(self._render("a", "b", None))
+        self._ending = 0
+        for token, other_token in zip(reversed(one), reversed(other), strict=False):
+            if token != other_token:
+                break
+            self._ending += 1
 
-    def encode(self, query: str, document: str, instruction: str | None, most: int) -> Pair:
-        """The template's own ending is kept, since the score is read there."""
+    def encode(self, query: str, document: str, instruction: str | None, most: int) -> EncodedPair:
+        """At most `most` tokens. The template's own ending is kept, since the score is read there."""
         tokens = self._control.encode(self._render(query, document, instruction))
-        kept = tokens[: min(len(tokens), max(most, self._ending + 1)) - self._ending]
-        return Pair(kept + tokens[len(tokens) - self._ending :], len(tokens), None)
+        length = min(len(tokens), max(most, self._ending + 1))
+        kept = tokens[: length - self._ending] + tokens[len(tokens) - self._ending :]
+        return EncodedPair(tokens=kept, whole=len(tokens), second=None)
 
     def _render(self, query: str, document: str, instruction: str | None) -> str:
         texts = {"system": self._prompt if instruction is None else instruction, "query": query, "document": document}
@@ -79,10 +101,15 @@ class _Templated:
 
 
 def find_pair_format(tokenizer: Tokenizer, prompt: str, templated: bool, asks_yes_or_no: bool) -> PairFormat:
-    """`prompt` is the model's default instruction. With `templated`, it uses its chat template if it has one."""
+    """Chooses how this reranker's pairs are put together.
+
+    `prompt` is the model's default instruction. With `templated`, it uses its chat template if it has one.
+    """
     source = tokenizer.pretrained.chat_template if templated else None
-    if isinstance(source, str) and (own := _Templated(tokenizer, source, prompt)).takes_pairs:
-        return own
+    if isinstance(source, str):
+        own = _Templated(tokenizer, source, prompt)
+        if own.takes_pairs:
+            return own
     if asks_yes_or_no:
         return _Templated(tokenizer, _YES_OR_NO, prompt)
     if source:

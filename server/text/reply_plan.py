@@ -17,9 +17,12 @@ _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 
 
 class ReplyPlan:
+    """A conversation's prompt, `rendered`, with the way to parse its replies and the grammar for them."""
+
     def __init__(self, template: ChatTemplate, conversation: Conversation, output: OutputFormat | None) -> None:
         _check_tools(conversation)
-        tools, choice = conversation.tools, conversation.tool_choice
+        tools = conversation.tools
+        choice = conversation.tool_choice
         restricts_calls = choice != ToolChoice() or any(tool.strict or tool.custom for tool in tools)
         constrained = bool(output or (tools and restricts_calls))
         support = template.tool_support(constrained)
@@ -49,18 +52,24 @@ class ReplyPlan:
         self._output = output
 
     def syntax(self) -> Syntax | None:
-        """None where a reply is all text."""
-        tools, response = self._conversation.tools, self._response_template
+        """What the replies' parser looks for. None where a reply is all text."""
+        tools = self._conversation.tools
+        response = self._response_template
         if response and not self._constrained and (response.reads_calls or not tools):
             return response.syntax(self.rendered, [describe(tool) for tool in tools])
         format = None if self._conversation.tool_choice.mode == "none" else self._format
         if not (format or self.layout.markers or self._result_tags):
             return None
         return TagSyntax(
-            self.layout, format, {tool.name: tool for tool in tools}, bool(self._output), self._result_tags
+            layout=self.layout,
+            format=format,
+            tools={tool.name: tool for tool in tools},
+            formatted=bool(self._output),
+            result_tags=self._result_tags,
         )
 
     async def enforcement(self, tokenizer: Tokenizer, checker: GrammarChecker) -> Enforcement | None:
+        """The replies' grammar, and what is left to check after it. None where the model may write anything."""
         if not self._constrained:
             return None
         asked = self._conversation
@@ -70,6 +79,7 @@ class ReplyPlan:
 
 
 def _check_tools(conversation: Conversation) -> None:
+    """Refuses tools with bad or repeated names, and a choice that they cannot meet."""
     names = set()
     for tool in conversation.tools:
         if not _TOOL_NAME.fullmatch(tool.name):

@@ -12,7 +12,9 @@ import tokenizers
 from engine.messages import Vocabulary
 from server.text.formats.conventions import CALL_ENDS
 
-_LONG_TEXT, _SLICE = 1 << 20, 1 << 16  # characters; tokenizing takes hundreds of bytes for each
+# In characters. Tokenizing takes hundreds of bytes for each.
+_LONG_TEXT = 1 << 20
+_SLICE = 1 << 16
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Gemma's vocabularies have added tokens for these, which are ordinary text.
 _HTML = re.compile(
@@ -27,7 +29,10 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Safe to use from several threads: nothing changes the back end after it is set up."""
+    """Wraps transformers' tokenizer with what a server needs of it.
+
+    It is safe to use from several threads: nothing changes the back end after it is set up.
+    """
 
     def __init__(self, pretrained: Any, chat_start: int | None = None, infill: tuple[str, ...] = ()) -> None:
         self.pretrained = pretrained  # transformers' tokenizer, which holds the chat template
@@ -52,6 +57,7 @@ class Tokenizer:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
+        """The tokenizer in the form from which another process builds llguidance's."""
         text = self.backend.to_str()
         if self.html_ids:  # llguidance would take them for control tokens, which no text under a grammar can hold
             fields: dict[str, Any] = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
@@ -85,11 +91,13 @@ class Tokenizer:
         return -(-characters // self._longest_piece)
 
     def most_characters(self, tokens: int) -> int:
+        """An upper bound on the length of a text of this many tokens."""
         return tokens * self._longest_piece
 
     def fewest_tokens_in(self, text: str, enough: int) -> int:
         """A closer bound for a very long text, from tokenizing slices of it until the bound is above `enough`."""
-        fewest, counted = self.fewest_tokens(len(text)), 0
+        fewest = self.fewest_tokens(len(text))
+        counted = 0
         if len(text) > _LONG_TEXT:
             for start in range(0, len(text), _SLICE):
                 if fewest > enough:
@@ -98,26 +106,30 @@ class Tokenizer:
                 fewest = max(fewest, counted // 4)  # cuts and escapes add tokens, but never so many
         return fewest
 
-    def turn(self, text: str) -> AbstractContextManager[object]:
-        """Long texts are tokenized one at a time, so that their memory does not grow with the number of threads."""
+    def long_text_lock(self, text: str) -> AbstractContextManager[object]:
+        """What to hold while tokenizing this text.
+
+        Long texts are tokenized one at a time, so that their memory does not grow with the number of threads.
+        """
         return self._long_texts if len(text) > 4 * _SLICE else nullcontext()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Control tokens' spellings become control tokens."""
-        with self.turn(text):  # only the batch methods release the GIL
+        """The text's tokens. Control tokens' spellings become control tokens."""
+        with self.long_text_lock(text):  # only the batch methods release the GIL
             ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         if add_special_tokens and ids[:2] == [self._bos_id] * 2 and not text.startswith(self.pretrained.bos_token * 2):
             del ids[0]  # the text brought its own
         return ids
 
     def piece(self, token: int) -> str:
-        """As the vocabulary spells it, or empty if it has no such token."""
+        """The token as the vocabulary spells it, or empty if it has no such token."""
         return self.backend.id_to_token(token) or ""
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""
         if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._spell(token)
+            known = self._spell(token)
+            self._bytes[token] = known
         return known
 
     def _spell(self, token: int) -> bytes:

@@ -14,8 +14,10 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, p
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT4_WORDS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _QWEN2_WORDS = _GPT4_WORDS.replace("{1,3}", "")
 _TEKKEN_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
@@ -45,7 +47,7 @@ def load_tokenizer_json(folder: Path, config: dict[str, Any], usual_class: Any) 
             _start_with_bos(backend, pretrained.bos_token)
         if "do_lower_case" in inspect.signature(usual_class).parameters:
             _follow_bert_options(backend, config)
-    _mend_word_split(backend, config)
+    _mend_pre_tokenizer(backend, config)
     _match_control_tokens_anywhere(backend)
     if isinstance(backend.model, models.BPE):
         backend.model.dropout = None  # a training aid, which would give one text different ids each time
@@ -54,7 +56,8 @@ def load_tokenizer_json(folder: Path, config: dict[str, Any], usual_class: Any) 
 
 def _take_defaults(pretrained: Any, config: dict[str, Any], usual_class: Any) -> None:
     """Names the special tokens that the config does not, as GPT-2's names none, and says if there are token types."""
-    backend, parameters = pretrained.backend_tokenizer, inspect.signature(usual_class).parameters
+    backend = pretrained.backend_tokenizer
+    parameters = inspect.signature(usual_class).parameters
     for role in _ROLES:
         if role in config or role not in parameters or getattr(pretrained, role):
             continue
@@ -85,7 +88,7 @@ def _follow_bert_options(backend: tokenizers.Tokenizer, config: dict[str, Any]) 
                 setattr(normalizer, attribute, bool(config[option]))
 
 
-def _mend_word_split(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+def _mend_pre_tokenizer(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
     """Replaces the pattern that cuts text into words, where a converter has written another model's."""
     steps: Any = backend.pre_tokenizer
     if not isinstance(steps, pre_tokenizers.Sequence):

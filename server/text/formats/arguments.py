@@ -25,33 +25,37 @@ warnings.filterwarnings("ignore", module="<argument>")  # Python warns of odd es
 
 @dataclass(frozen=True)
 class Parameter:
+    """One property of the schema of a tool's arguments."""
+
     name: str
     schema: dict[str, Any]
     required: bool
 
 
 def schema_of(tool: Tool) -> dict[str, Any]:
+    """The schema of the tool's arguments, which are always an object."""
     return (tool.parameters or {"additionalProperties": False}) | {"type": "object"}
 
 
 def parameters_of(schema: dict[str, Any]) -> list[Parameter] | None:
-    """None where an object's schema says more than its properties do one by one, or leaves their names open."""
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    if not (
-        keywords(schema) <= _SEPARABLE
-        and isinstance(properties, dict)
-        and ("properties" in schema or schema.get("additionalProperties") is False)
-        and all(re.fullmatch(r"[\w.-]+", name) and isinstance(each, dict) for name, each in properties.items())
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in properties for name in required)
-        and not _OTHER_REFERENCE.search(json.dumps(schema))
-    ):
+    """An object's properties, one by one. None where its schema says more than they do, or leaves their names open."""
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
+    if not (keywords(schema) <= _SEPARABLE and isinstance(properties, dict) and isinstance(required, list)):
+        return None
+    if "properties" not in schema and schema.get("additionalProperties") is not False:
+        return None
+    if not all(re.fullmatch(r"[\w.-]+", name) and isinstance(each, dict) for name, each in properties.items()):
+        return None
+    if not all(isinstance(name, str) and name in properties for name in required):
+        return None
+    if _OTHER_REFERENCE.search(json.dumps(schema)):
         return None
     return [Parameter(name, each, name in required) for name, each in properties.items()]
 
 
 def separable_part(schema: dict[str, Any]) -> dict[str, Any]:
-    """Without its rules for the whole object, unless those may bring properties of their own."""
+    """The schema without its rules for the whole object, unless those may bring properties of their own."""
     if '"properties"' in json.dumps([schema.get(key) for key in ("anyOf", "oneOf", "then", "else")]):
         return schema
     return {key: value for key, value in schema.items() if key in _SEPARABLE | _ANNOTATIONS}
@@ -59,11 +63,13 @@ def separable_part(schema: dict[str, Any]) -> dict[str, Any]:
 
 def standalone(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
     """A part of the root, with the definitions that it may refer to."""
-    return schema | {key: root[key] for key in _DEFINITIONS if key in root} if "$ref" in str(schema) else schema
+    if "$ref" not in str(schema):
+        return schema
+    return schema | {key: root[key] for key in _DEFINITIONS if key in root}
 
 
 def keywords(schema: dict[str, Any]) -> set[str]:
-    """Those that restrict a value."""
+    """The schema's keywords that restrict a value."""
     return schema.keys() - _ANNOTATIONS
 
 
@@ -72,7 +78,8 @@ def options_of(schema: dict[str, Any], root: dict[str, Any]) -> list[dict[str, A
 
     `oneOf` counts as `anyOf`.
     """
-    options, waiting = [], [schema]
+    options = []
+    waiting = [schema]
     for _ in range(_MOST_OPTIONS):
         each = waiting.pop(0)
         parts = _parts_of(each, root)
@@ -86,6 +93,7 @@ def options_of(schema: dict[str, Any], root: dict[str, Any]) -> list[dict[str, A
 
 
 def _parts_of(schema: dict[str, Any], root: dict[str, Any]) -> Any:
+    """What a plain reference or union consists of, which may be malformed. None for any other schema."""
     used = keywords(schema)
     if used == {"$ref"}:
         section, _, name = str(schema["$ref"]).removeprefix("#/").partition("/")
@@ -98,20 +106,24 @@ def _parts_of(schema: dict[str, Any], root: dict[str, Any]) -> Any:
 
 
 def kind_of(value: Any) -> str:
+    """The JSON type of a value, with integers counted as numbers."""
     return _KIND_OF.get(type(value), "null")
 
 
 def kinds_of(options: list[dict[str, Any]]) -> frozenset[str]:
     """The types that a value may have, as far as the schemas name them."""
-    named = ["number" if (kind := str(each.get("type"))) == "integer" else kind for each in options]
-    return frozenset(named) if KINDS.issuperset(named) else KINDS
+    types = (str(each.get("type")) for each in options)
+    named = frozenset("number" if kind == "integer" else kind for kind in types)
+    return named if named <= KINDS else KINDS
 
 
 def is_free_text(schema: dict[str, Any]) -> bool:
+    """Whether the schema allows every string, and nothing else."""
     return schema.get("type") == "string" and keywords(schema) == {"type"}
 
 
 def is_text_or_null(options: list[dict[str, Any]]) -> bool:
+    """Whether the schemas allow every string, and nothing else but perhaps null."""
     return any(map(is_free_text, options)) and kinds_of(options) <= {"string", "null"}
 
 
@@ -122,6 +134,7 @@ def words_of(schema: dict[str, Any]) -> list[str]:
 
 
 def dump(value: Any) -> str:
+    """A value as JSON, with every character as itself."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -139,5 +152,7 @@ def read_literal(text: str) -> Any:
 
 
 class _JsonNames(ast.NodeTransformer):
+    """Lets a Python literal hold JSON's true, false and null."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_JSON_NAMES[node.id]) if node.id in _JSON_NAMES else node

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from server.text.formats.arguments import KINDS
-from server.text.formats.layout import Layout, Thinking
+from server.text.formats.layout import ReplyLayout, Thinking
 from server.text.formats.pattern import ANY, INDEX, KEY, NAME
 from server.text.formats.tool_format import Envelope, Object, Pair, Pairs, ToolFormat
 
@@ -25,7 +25,7 @@ LFM2 = ToolFormat(
     closers=("]<|tool_call_end|>",),
 )
 KIMI_ID = f"functions.{NAME}:{INDEX}"
-# Of templates that cannot render a call. Each mentions its format's trigger.
+# The formats of templates that cannot render a call. Each template mentions its format's trigger.
 UNWRITTEN = (
     ToolFormat(trigger="<|tool_call|>", openers=("<|tool_call|>[",), arguments=Envelope(), again=", ", closers=("]",)),
     ToolFormat(
@@ -50,7 +50,7 @@ UNWRITTEN = (
 
 # gpt-oss names a call's recipient after the channel, where its template names it before, and has a channel for remarks.
 HARMONY_THINKING = "<|channel|>analysis<|message|>"
-HARMONY_LAYOUT = Layout(
+HARMONY_LAYOUT = ReplyLayout(
     Thinking(HARMONY_THINKING, "<|end|>", variants=(f"<|channel|>analysis{ANY}<|message|>",)),
     (
         "<|channel|>final<|message|>",
@@ -93,11 +93,15 @@ _NAMES: dict[str, Callable[[ToolFormat], bool]] = {
 
 
 def name_of(format: ToolFormat) -> str:
+    """The name of a well-known format, or "template" for any other."""
     return next((name for name, fits in _NAMES.items() if fits(format)), "template")
 
 
 def with_habits(format: ToolFormat) -> ToolFormat:
-    """Llama 3 may put a tag before its calls and semicolons between them, and its template shows neither."""
+    """The format with what its models also write.
+
+    Llama 3 may put a tag before its calls and semicolons between them, and its template shows neither.
+    """
     if name_of(format) != "llama3" or format.again is not None:
         return format
     return replace(format, openers=("", "<|python_tag|>"), again="; ", closers=("", ";"))

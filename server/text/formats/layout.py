@@ -20,6 +20,8 @@ _ANY_CLOSER = re.compile(r"</([^<>\s]*think[^<>\s]*)>")
 
 @dataclass(frozen=True)
 class Thinking:
+    """The tags around a model's thinking."""
+
     opener: str
     closer: str
     opened: bool = False  # by the prompt
@@ -28,8 +30,10 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """reply = (thinking bridge)?  (text_opener text text_closer bridge)?  calls?  ending
+class ReplyLayout:
+    """The parts of a model's reply, and the tags between them.
+
+        reply = (thinking bridge)?  (text_opener text text_closer bridge)?  calls?  ending
 
     Most models have only the thinking. The rest is for those whose reply is a row of messages, each with a header.
     """
@@ -55,16 +59,18 @@ class Layout:
         tags = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
         return " ".join((*tags, *self.text_openers, *self.fillers)).strip()
 
-    def after(self, prompt: str, conversation: Conversation) -> "Layout":
-        """Without what the prompt has put behind it."""
-        thinking, ending = self.thinking, prompt.rstrip()
+    def after(self, prompt: str, conversation: Conversation) -> "ReplyLayout":
+        """The layout of what is left to write after this prompt, which may have begun the reply."""
+        thinking = self.thinking
+        ending = prompt.rstrip()
         begun = conversation.messages[-1].content.strip() if conversation.continue_final_message else ""
-        if thinking and (
-            begun.startswith(thinking.opener) and thinking.closer not in begun
-            if begun
-            else ending.endswith(thinking.opener)
-        ):
-            return replace(self, thinking=replace(thinking, opened=True))
+        if thinking:
+            if begun:
+                is_open = begun.startswith(thinking.opener) and thinking.closer not in begun
+            else:
+                is_open = ending.endswith(thinking.opener)
+            if is_open:
+                return replace(self, thinking=replace(thinking, opened=True))
         if begun or (self.has_headers and ending.endswith(self.text_openers[0].rstrip())):
             return replace(self, thinking=None, text_openers=("",))
         # A tag that closes every message says nothing of thinking.
@@ -76,8 +82,9 @@ class Layout:
 def find_thinking(*sources: str) -> Thinking | None:
     """The first known tags that the first source mentions, or else the next source."""
     for source in sources:
-        if tags := next((tags for tags in _KNOWN if any(tag in source for tag in tags)), None):
-            return Thinking(*tags)
+        for opener, closer in _KNOWN:
+            if opener in source or closer in source:
+                return Thinking(opener, closer)
         if match := _ANY_CLOSER.search(source):
             return Thinking(f"<{match[1]}>", match[0])
     return None

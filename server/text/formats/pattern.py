@@ -1,4 +1,4 @@
-"""A pattern is the text around a model's own words, with one character standing in for each part that varies.
+"""A pattern is the text around a model's own words, with a one-character placeholder for each part that varies.
 
 Patterns are compared, read and enforced atom by atom, so that no tag or word is ever taken apart.
 """
@@ -13,38 +13,47 @@ KEY = "\ufde1"  # an argument's
 ID = "\ufde2"  # the model's id for a call, which clients never see
 INDEX = "\ufde3"  # a call's number
 ANY = "\ufde4"  # whatever comes before the next atom: read and dropped, but never offered by a grammar
-SLOTS = NAME + KEY + ID + INDEX
+PLACEHOLDERS = NAME + KEY + ID + INDEX
 
-TAG = re.compile(rf"<[^<>\s{SLOTS}{ANY}]+>|\[/?[A-Z_]+\]")
+TAG = re.compile(rf"<[^<>\s{PLACEHOLDERS}{ANY}]+>|\[/?[A-Z_]+\]")
 _WORD = r"\w.:/\-"
-_ATOM = re.compile(rf'{TAG.pattern}|"[\w{SLOTS}]+"|[{_WORD}]*[{SLOTS}][{_WORD}{SLOTS}]*|\w+|\s+|.')
+_ATOM = re.compile(rf'{TAG.pattern}|"[\w{PLACEHOLDERS}]+"|[{_WORD}]*[{PLACEHOLDERS}][{_WORD}{PLACEHOLDERS}]*|\w+|\s+|.')
 
 
 @cache
 def atoms(pattern: str) -> tuple[str, ...]:
-    """Tags, quoted words, words with their slots, runs of white space, and single signs."""
+    """Cuts a pattern into tags, quoted words, words with their placeholders, runs of white space, and single signs."""
     return tuple(_ATOM.findall(pattern))
 
 
-def has_slot(pattern: str) -> bool:
-    return any(slot in pattern for slot in SLOTS)
+def has_placeholder(pattern: str) -> bool:
+    return any(placeholder in pattern for placeholder in PLACEHOLDERS)
 
 
-def before_slots(pattern: str) -> str:
-    return "".join(takewhile(lambda atom: not has_slot(atom), atoms(pattern)))
+def before_placeholders(pattern: str) -> str:
+    """The pattern up to its first atom that holds a placeholder."""
+    return "".join(takewhile(lambda atom: not has_placeholder(atom), atoms(pattern)))
 
 
 def common_start(one: str, other: str) -> str:
+    """The whole atoms with which both patterns begin."""
     return "".join(_shared(atoms(one), atoms(other)))
 
 
 def common_end(one: str, other: str) -> str:
+    """The whole atoms with which both patterns end."""
     return "".join(reversed(_shared(atoms(one)[::-1], atoms(other)[::-1])))
 
 
 def fill(pattern: str, values: dict[str, str]) -> str:
+    """The pattern with these values in place of their placeholders."""
     return pattern.translate(str.maketrans(values))
 
 
 def _shared(one: tuple[str, ...], other: tuple[str, ...]) -> list[str]:
-    return [atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+    shared = []
+    for atom, other_atom in zip(one, other, strict=False):
+        if atom != other_atom:
+            break
+        shared.append(atom)
+    return shared

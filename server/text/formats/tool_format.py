@@ -32,11 +32,14 @@ class Envelope:
 
 @dataclass(frozen=True)
 class Pair:
+    """One way to spell an argument: the patterns before and after its value."""
+
     head: str  # with the key
     tail: str  # which may repeat it
     kinds: frozenset[str] = KINDS  # the types of value that are spelled this way; a string here is bare text
 
     def named(self, key: str) -> "Pair":
+        """The spelling for one key, which its tail may have to repeat."""
         return Pair(self.head, fill(self.tail, {KEY: key}), self.kinds)
 
 
@@ -50,23 +53,30 @@ class Pairs:
 
     @property
     def are_keywords(self) -> bool:
-        """As in a Python call, which can also take a whole object after `**`."""
+        """Whether they are written as in a Python call, which can also take a whole object after `**`."""
         return all(not pair.tail for pair in self.spellings)
 
     def write(self, members: Iterable[tuple[str, Any]]) -> str:
+        """The keys and values as the model would write them."""
         written = []
         for key, value in members:
             pair = next((each for each in self.spellings if kind_of(value) in each.kinds), self.spellings[0])
-            if self.item and isinstance(value, dict | list):
-                text = self.write(value.items() if isinstance(value, dict) else [(self.item, each) for each in value])
+            if self.item and isinstance(value, dict):
+                text = self.write(value.items())
+            elif self.item and isinstance(value, list):
+                text = self.write((self.item, each) for each in value)
+            elif isinstance(value, str) and "string" in pair.kinds:
+                text = value
             else:
-                text = value if isinstance(value, str) and "string" in pair.kinds else dump(value)
+                text = dump(value)
             written.append(fill(pair.head, {KEY: key}) + text + pair.named(key).tail)
         return self.separator.join(written)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
+    """The patterns that make up a model's tool calls, named as at the top of this file."""
+
     trigger: str  # the start of each opener, looked for in text; without one, calls can only start a message
     openers: tuple[str, ...]
     heads: tuple[str, ...] = ("",)  # from the call's name or id to its arguments
@@ -89,18 +99,18 @@ class ToolFormat:
         return " ".join([*self.openers, *self.heads, *inner, self.tail, self.again or "", *self.closers])
 
     def write(self, calls: list[tuple[str, dict[str, Any]]], first: int = 0) -> str:
-        """`first` is the number of calls before these."""
+        """Calls, each a name and arguments, as the model would write them. `first` calls came before these."""
         written = []
         for index, (name, given) in enumerate(calls, first):
-            slots = {NAME: name, INDEX: str(index), ID: f"call{index:05}"}
-            written.append(fill(self.heads[0], slots) + self._write_arguments(given, slots) + self.tail)
+            values = {NAME: name, INDEX: str(index), ID: f"call{index:05}"}
+            written.append(fill(self.heads[0], values) + self._write_arguments(given, values) + self.tail)
         return self.openers[0] + (self.again or self.openers[0]).join(written) + self.closers[0]
 
-    def _write_arguments(self, given: dict[str, Any], slots: dict[str, str]) -> str:
+    def _write_arguments(self, given: dict[str, Any], values: dict[str, str]) -> str:
         arguments = self.arguments
         if isinstance(arguments, Object):
             return dump(given)
         if isinstance(arguments, Envelope):
-            before = fill(arguments.before, slots | {NAME: dump(slots[NAME])[1:-1]})
-            return before + dump(given) + fill(arguments.afters[0], slots)
+            before = fill(arguments.before, values | {NAME: dump(values[NAME])[1:-1]})
+            return before + dump(given) + fill(arguments.afters[0], values)
         return arguments.write(given.items())

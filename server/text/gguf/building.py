@@ -7,8 +7,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from server.text.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizerRule
 from server.text.gguf.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, GgufVocabulary
-from server.text.gguf.word_splits import WORD_SPLITS, WordSplit
 from server.text.tokenizer import Tokenizer
 
 _TEMPLATE = "tokenizer.chat_template"
@@ -16,29 +16,32 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 
 
 def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
-    """Raises ValueError, with a clause that says why, rather than guess at a rule."""
+    """Builds the tokenizer that the metadata describes.
+
+    Raises ValueError, with a clause that says why, rather than guess at a rule.
+    """
     from transformers import PreTrainedTokenizerFast
 
     vocabulary = GgufVocabulary(metadata)
-    split, types = word_split(vocabulary), vocabulary.types()
+    rule = find_pre_tokenizer(vocabulary)
+    types = vocabulary.types()
     if len(vocabulary.ids) < len(vocabulary.pieces):
         twice = next(piece for token, piece in enumerate(vocabulary.pieces) if vocabulary.ids[piece] != token)
         raise ValueError(f"it has the token {twice!r} twice")
     # transformers copies the back end that it is given, which takes seconds once that holds a large vocabulary.
     pretrained: Any = PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(models.BPE()))  # type: ignore[no-untyped-call]
     backend = pretrained.backend_tokenizer
-    if split is None:
-        _set_characters(
-            backend, vocabulary, _merges_by_score(vocabulary, types), vocabulary.get("add_space_prefix", True)
-        )
-    elif split.byte_level:
-        _set_bytes(backend, vocabulary, split)
+    if rule is None:
+        merges = _merges_by_score(vocabulary, types)
+        _set_characters(backend, vocabulary, merges, space_prefix=vocabulary.get("add_space_prefix", True))
+    elif rule.byte_level:
+        _set_bytes(backend, vocabulary, rule)
     else:
         _set_characters(backend, vocabulary, _listed_merges(vocabulary), space_prefix=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence(_cuts(split))
+        backend.pre_tokenizer = pre_tokenizers.Sequence(_cuts(rule))
     backend.add_tokens(_added_tokens(vocabulary, types, str(metadata.get("general.name", ""))))
 
-    adds_bos = vocabulary.get("add_bos_token", split is None or split.adds_bos) or vocabulary.get("model") == "gemma4"
+    adds_bos = vocabulary.get("add_bos_token", rule is None or rule.adds_bos) or vocabulary.get("model") == "gemma4"
     first = vocabulary.token("bos") if adds_bos else None
     last = vocabulary.token("eos") if vocabulary.get("add_eos_token") else None
     backend.post_processor = _surrounding(vocabulary, first, last)
@@ -46,12 +49,16 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer:
         if (token := vocabulary.token(role)) is not None:
             setattr(pretrained, attribute, vocabulary.pieces[token])
     pretrained.chat_template = _chat_templates(metadata)
-    infill = [vocabulary.token(role) for role in ("fim_pre", "fim_suf", "fim_mid")]
-    return Tokenizer(pretrained, first, tuple(vocabulary.pieces[token] for token in infill if token is not None))
+    infill_ids = [vocabulary.token(role) for role in ("fim_pre", "fim_suf", "fim_mid")]
+    infill = tuple(vocabulary.pieces[token] for token in infill_ids if token is not None)
+    return Tokenizer(pretrained, chat_start=first, infill=infill)
 
 
-def word_split(vocabulary: GgufVocabulary) -> WordSplit | None:
-    """None for SentencePiece, which merges across words. Raises ValueError for a kind that is not known."""
+def find_pre_tokenizer(vocabulary: GgufVocabulary) -> PreTokenizerRule | None:
+    """The rule that cuts text into words, or None for SentencePiece, which merges across words.
+
+    Raises ValueError for a kind that is not known.
+    """
     model = vocabulary.get("model")
     if model in (None, "none", "no_vocab") or not vocabulary.pieces:
         raise ValueError("it holds none")
@@ -59,16 +66,18 @@ def word_split(vocabulary: GgufVocabulary) -> WordSplit | None:
         raise ValueError(f"its tokenizer model is {model!r}, and Octavo knows only gpt2, llama and gemma4")
     if model == "llama":
         return None
-    if not (name := "gemma4" if model == "gemma4" else vocabulary.get("pre")):
+    name = "gemma4" if model == "gemma4" else vocabulary.get("pre")
+    if not name:
         raise ValueError("it does not name its pre-tokenizer (tokenizer.ggml.pre)")
-    if name not in WORD_SPLITS:
+    if name not in PRE_TOKENIZERS:
         raise ValueError(f"its pre-tokenizer is {name!r}, which Octavo does not know")
-    return WORD_SPLITS[name]
+    return PRE_TOKENIZERS[name]
 
 
-def _set_bytes(backend: tokenizers.Tokenizer, vocabulary: GgufVocabulary, split: WordSplit) -> None:
-    backend.model = models.BPE(vocabulary.ids, _listed_merges(vocabulary), ignore_merges=split.whole_words)
-    steps = [*_cuts(split), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+def _set_bytes(backend: tokenizers.Tokenizer, vocabulary: GgufVocabulary, rule: PreTokenizerRule) -> None:
+    """Sets the back end up to merge bytes, as GPT-2 does."""
+    backend.model = models.BPE(vocabulary.ids, _listed_merges(vocabulary), ignore_merges=rule.whole_words)
+    steps = [*_cuts(rule), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     if lacking := sorted(set(pre_tokenizers.ByteLevel.alphabet()) - vocabulary.ids.keys()):
         # A byte without a token is dropped, but what stood on either side of it is not merged.
         steps.append(pre_tokenizers.Split(Regex(f"[{re.escape(''.join(lacking))}]"), "removed"))
@@ -79,7 +88,9 @@ def _set_bytes(backend: tokenizers.Tokenizer, vocabulary: GgufVocabulary, split:
 def _set_characters(
     backend: tokenizers.Tokenizer, vocabulary: GgufVocabulary, merges: list[tuple[str, str]], space_prefix: bool
 ) -> None:
-    unknown = None if (token := vocabulary.token("unknown")) is None else vocabulary.pieces[token]
+    """Sets the back end up to merge characters, with ▁ for a space and bytes as the fallback."""
+    unknown_id = vocabulary.token("unknown")
+    unknown = None if unknown_id is None else vocabulary.pieces[unknown_id]
     backend.model = models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True)
     # A normalizer sees each stretch between two added tokens by itself, so that each gets the prefix.
     prefix = [normalizers.Prepend("▁")] if space_prefix else []
@@ -88,14 +99,16 @@ def _set_characters(
     backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
 
 
-def _cuts(split: WordSplit) -> list[pre_tokenizers.PreTokenizer]:
-    return [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
+def _cuts(rule: PreTokenizerRule) -> list[pre_tokenizers.PreTokenizer]:
+    return [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
 
 
 def _listed_merges(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
+    """The merges that the file lists, without those of tokens that it lacks."""
     if not (listed := vocabulary.array("merges")):
         raise ValueError("it has no merges")
-    ids, merges = vocabulary.ids, []
+    ids = vocabulary.ids
+    merges = []
     for merge in dict.fromkeys(listed):  # of a repeated merge, the first counts
         cut = merge.find(" ", 1)
         left, right = merge[:cut], merge[cut + 1 :]
@@ -105,12 +118,14 @@ def _listed_merges(vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
 
 
 def _merges_by_score(vocabulary: GgufVocabulary, types: list[int]) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever two neighbours make the token with the best score, and of equals the leftmost.
+    """The merges that do what SentencePiece does with the file's scores.
 
+    SentencePiece joins whichever two neighbours make the token with the best score, and of equals the leftmost.
     A list of merges cannot say "leftmost". It matters in runs of spaces, whose tokens share one score, and there
     putting the longest left part first comes to the same. Other equals go by their ids, which is their trained order.
     """
-    ids, scores = vocabulary.ids, vocabulary.array("scores")
+    ids = vocabulary.ids
+    scores = vocabulary.array("scores")
     if len(scores) < len(ids):
         raise ValueError(f"it has {len(ids)} tokens, but scores for only {len(scores)}")
     ranked = [
@@ -140,7 +155,10 @@ def _added_tokens(vocabulary: GgufVocabulary, types: list[int], model_name: str)
 
 
 def _surrounding(vocabulary: GgufVocabulary, first: int | None, last: int | None) -> processors.PostProcessor:
-    """The template has names of its own for the tokens, since their spellings could be taken for its syntax."""
+    """The step that puts these tokens before and after a text.
+
+    Its template has names of its own for the tokens, since their spellings could be taken for its syntax.
+    """
     named = {name: token for name, token in (("first", first), ("last", last)) if token is not None}
     return processors.TemplateProcessing(
         single=[part for part in ("first", "$A", "last") if part in (*named, "$A")],
@@ -151,6 +169,9 @@ def _surrounding(vocabulary: GgufVocabulary, first: int | None, last: int | None
 
 
 def _chat_templates(metadata: Mapping[str, Any]) -> dict[str, str] | str | None:
+    """The file's chat template, or all of them by name if it has several."""
     default: str | None = metadata.get(_TEMPLATE)
     named = {key.removeprefix(f"{_TEMPLATE}."): metadata[key] for key in metadata if key.startswith(f"{_TEMPLATE}.")}
-    return ({"default": default} if default else {}) | named if named else default
+    if not named:
+        return default
+    return {"default": default} | named if default else named

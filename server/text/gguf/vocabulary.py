@@ -34,7 +34,7 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
 class GgufVocabulary:
-    """A file without tokens gives an empty one."""
+    """The tokens in a GGUF's metadata. A file without tokens gives an empty vocabulary."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
@@ -45,6 +45,7 @@ class GgufVocabulary:
         self.ids = {piece: token for token, piece in enumerate(self.pieces)}
 
     def get(self, key: str, default: Any = None) -> Any:
+        """The value of `tokenizer.ggml.KEY`."""
         return self._metadata.get(f"tokenizer.ggml.{key}", default)
 
     def array(self, key: str) -> list[Any]:
@@ -69,7 +70,7 @@ class GgufVocabulary:
         return frozenset(ends - {self._strikethrough()})
 
     def types(self) -> list[int]:
-        """Of each token. One that has a role is a control token, whatever the file says."""
+        """The type of each token. One that has a role is a control token, whatever the file says."""
         types = self.array("token_type")[: len(self.pieces)] or [NORMAL] * len(self.pieces)
         if len(types) < len(self.pieces):
             raise ValueError(f"it has {len(self.pieces)} tokens, but types for only {len(types)}")
@@ -79,7 +80,7 @@ class GgufVocabulary:
         return types
 
     def _strikethrough(self) -> int | None:
-        """In Gemma 4 and Beam, </s> is only HTML."""
+        """The id of </s> where that is only HTML, as in Gemma 4 and Beam."""
         return self.ids.get("</s>") if self.ids.keys() & {"<|tool_response>", '<rfl:parameter name="'} else None
 
 

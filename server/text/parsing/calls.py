@@ -11,31 +11,40 @@ from server.text.parsing.values import read_pairs, read_quoted
 
 
 class CallReader:
+    """Reads calls from a scanner, and hands their names and arguments to a builder as they come."""
+
     def __init__(self, format: ToolFormat, tools: dict[str, Tool], scanner: Scanner, builder: DeltaBuilder) -> None:
-        self._format, self._tools, self._scanner, self._builder = format, tools, scanner, builder
+        self._format = format
+        self._tools = tools
+        self._scanner = scanner
+        self._builder = builder
 
     def read(self) -> Reading[bool]:
         """Reads the calls that come next, as far as they are well formed. Reads nothing unless one names a tool."""
-        format, scanner = self._format, self._scanner
+        format = self._format
+        scanner = self._scanner
         if not (yield from scanner.attempt(self._read_call(format.openers))):
             return False
         while not self._builder.in_call and format.again is not None:
             if not (yield from scanner.attempt(self._read_call((format.again,)))):
                 break
-        if not (yield from skip_any(scanner, format.closers)) and self._builder.in_call:
+        closed = yield from skip_any(scanner, format.closers)
+        if not closed and self._builder.in_call:
             yield from skip_any(scanner, (format.tail,))
         return True
 
     def comes_next(self) -> Reading[bool]:
-        """Whether the start of a call does. Reads nothing."""
+        """Whether the start of a call comes next. Reads nothing."""
         return (yield from self._scanner.attempt(self._read_head(self._format.openers), only_look=True)) is not None
 
     def _read_head(self, openers: tuple[str, ...]) -> Reading[str | None]:
-        """The tool's name, which is empty where an envelope holds it."""
-        format, scanner = self._format, self._scanner
+        """Reads up to a call's arguments, and gives the tool's name, which is empty where an envelope holds it."""
+        format = self._format
+        scanner = self._scanner
         if (yield from match_any(scanner, sorted(openers, key=len, reverse=True))) is None:
             return None
-        if (name := (yield from match_any(scanner, format.heads))) is None:
+        name = yield from match_any(scanner, format.heads)
+        if name is None:
             return None
         if isinstance(format.arguments, Envelope):
             yield from scanner.span(SPACE)
@@ -50,9 +59,13 @@ class CallReader:
         return name if name in self._tools or not format.is_bare else None
 
     def _read_call(self, openers: tuple[str, ...]) -> Reading[bool]:
-        """Whether a call was begun. The builder is left in it unless it was whole."""
-        scanner, builder, arguments, tail = self._scanner, self._builder, self._format.arguments, self._format.tail
-        if (name := (yield from self._read_head(openers))) is None:
+        """Reads one call, and gives whether one was begun. The builder is left in it unless it was whole."""
+        scanner = self._scanner
+        builder = self._builder
+        arguments = self._format.arguments
+        tail = self._format.tail
+        name = yield from self._read_head(openers)
+        if name is None:
             return False
         before = builder.calls
         if isinstance(arguments, Envelope):
@@ -73,9 +86,15 @@ class CallReader:
         return builder.calls > before
 
     def _read_envelope(self, envelope: Envelope) -> Reading[bool]:
-        """Takes the keys in any order. In a bare format, an object is a call only if it begins by naming a tool."""
-        scanner, builder, is_bare = self._scanner, self._builder, self._format.is_bare
-        named, arguments = False, None
+        """Reads the JSON object that holds a call's name and arguments, and gives whether it was whole.
+
+        Its keys may come in any order. In a bare format, an object is a call only if it begins by naming a tool.
+        """
+        scanner = self._scanner
+        builder = self._builder
+        is_bare = self._format.is_bare
+        named = False
+        arguments = None  # once they have been read, what the builder has not yet been given of them
         yield from scanner.take("{")
         while True:
             key = yield from self._read_string()
@@ -95,11 +114,12 @@ class CallReader:
                 arguments = ""
                 if not (yield from scanner.value(builder.arguments)):
                     return False
-            elif (text := (yield from scanner.whole_value())) is None:
-                return False
-            elif is_arguments:  # they came before the name, or as a string of JSON
-                value = read_literal(text)
-                arguments = value if isinstance(value, str) else text if value else ""
+            else:
+                text = yield from scanner.whole_value()
+                if text is None:
+                    return False
+                if is_arguments:
+                    arguments = _arguments_in(text)
             if named and arguments:
                 builder.arguments(arguments)
                 arguments = ""
@@ -107,7 +127,17 @@ class CallReader:
                 return named and (yield from scanner.accept("}"))
 
     def _read_string(self) -> Reading[str | None]:
+        """Reads a JSON string, if one comes next."""
         yield from self._scanner.span(SPACE)
-        if (yield from self._scanner.peek()) != '"' or (text := (yield from self._scanner.whole_value())) is None:
+        if (yield from self._scanner.peek()) != '"':
             return None
-        return str(read_literal(text))
+        text = yield from self._scanner.whole_value()
+        return None if text is None else str(read_literal(text))
+
+
+def _arguments_in(text: str) -> str:
+    """The JSON of arguments that came before the tool's name, or as a string of JSON."""
+    value = read_literal(text)
+    if isinstance(value, str):
+        return value
+    return text if value else ""

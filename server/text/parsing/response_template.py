@@ -13,6 +13,8 @@ _REASONING = ("thinking", "reasoning", "reasoning_content")
 
 
 class ResponseTemplate:
+    """The `response_template` of a model's tokenizer, which describes the fields of its replies."""
+
     def __init__(self, given: dict[str, Any]) -> None:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
@@ -28,11 +30,14 @@ class ResponseTemplate:
                 self.thinking = Thinking(field.open_literals[0].strip(), field.close_literals[0].strip())
 
     def syntax(self, prompt: str, tools: list[dict[str, Any]]) -> "_Syntax":
+        """The syntax of the replies to this prompt."""
         return _Syntax(self.markers, self.spec, self.spec.truncate_past_last_anchor(prompt), tools)
 
 
 @dataclass(frozen=True)
 class _Syntax:
+    """The `Syntax` of replies that a response template reads."""
+
     markers: str
     spec: Any
     prefix: str  # what the prompt has already written of the reply
@@ -43,7 +48,10 @@ class _Syntax:
 
 
 class _TemplateParser:
-    """A call comes whole, once it is closed. From a part that the template cannot read, the reply goes on as text."""
+    """Feeds text to transformers' parser, and hands its events to a builder.
+
+    A call comes whole, once it is closed. From a part that the template cannot read, the reply goes on as text.
+    """
 
     def __init__(self, syntax: _Syntax, builder: DeltaBuilder) -> None:
         from transformers.utils.chat_parsing import ResponseParser
@@ -78,25 +86,29 @@ class _TemplateParser:
                 self._give_back()
 
     def _give_back(self) -> None:
+        """Passes on as text what the parser took and made nothing of."""
         self._builder.text("".join(self._unshown))
         self._unshown.clear()
 
     def _handle(self, events: list[dict[str, Any]], show: bool = True, calls: bool = True) -> None:
         builder = self._builder
         for event in events:
-            field, kind = event["field"], event["type"]
+            field = event["field"]
+            kind = event["type"]
             if field in _REASONING and kind == "region_open":
                 builder.begin_thinking()
             elif field in _REASONING and kind == "region_close":
                 builder.thinking = False
                 self._unshown.clear()
             elif kind == "region_chunk" and show and (field == "content" or field in _REASONING):
-                (builder.text if field == "content" else builder.reasoning)(event["text"])
+                emit = builder.text if field == "content" else builder.reasoning
+                emit(event["text"])
                 self._forget_through(event["text"])
             elif kind == "region_close" and field == "tool_calls" and calls:
                 self._add_calls(event["value"])
 
     def _forget_through(self, shown: str) -> None:
+        """Drops from the unshown text all that came up to the end of what was just shown."""
         before, found, after = "".join(self._unshown).partition(shown)
         self._unshown = [after if found else before]
 

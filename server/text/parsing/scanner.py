@@ -8,9 +8,9 @@ from collections.abc import Callable, Generator
 from functools import cache
 from typing import TypeVar
 
-Result = TypeVar("Result")
-Reading = Generator[None, None, Result]
-Emit = Callable[[str], object]
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Emit = Callable[[str], object]  # takes each piece of text as it is read
 
 SPACE = re.compile(r"\s*")
 ANYTHING = re.compile(r".*", re.DOTALL)
@@ -19,7 +19,13 @@ _UNQUOTED = re.compile(r"""[^"'()\[\]{},<]*""")
 _QUOTED = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 
 
+def discard(text: str) -> None:
+    """An `Emit` for text that nobody needs."""
+
+
 class Scanner:
+    """The text of a reply that has come and is not yet read, and the ways to read it."""
+
     def __init__(self) -> None:
         self.ended = False  # no more text will come, so no reading waits
         self._tape: list[str] | None = None  # all that the innermost attempt has read
@@ -27,17 +33,23 @@ class Scanner:
         self._at = 0
 
     def feed(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+        self._text = self._text[self._at :] + text
+        self._at = 0
 
-    def attempt(self, reading: Reading[Result], only_look: bool = False) -> Reading[Result]:
-        """Takes back what the reading has read if it gives None or False, and with `only_look` in any case."""
-        outer, tape = self._tape, list[str]()
+    def end(self) -> None:
+        self.ended = True
+
+    def attempt(self, reading: Reading[T], only_look: bool = False) -> Reading[T]:
+        """Runs a reading, and takes back what it read if it gives None or False, or with `only_look` in any case."""
+        outer = self._tape
+        tape: list[str] = []
         self._tape = tape
         result = yield from reading
         self._tape = outer
         if only_look or result is None or result is False:
             if tape:
-                self._text, self._at = "".join(tape) + self._text[self._at :], 0
+                self._text = "".join(tape) + self._text[self._at :]
+                self._at = 0
         elif outer is not None:
             outer += tape
         return result
@@ -62,7 +74,7 @@ class Scanner:
         yield from self.span(SPACE)
         return (yield from self.take(literal))
 
-    def span(self, run: re.Pattern[str], emit: Emit = len) -> Reading[None]:
+    def span(self, run: re.Pattern[str], emit: Emit = discard) -> Reading[None]:
         """Reads a run, which may be empty, of one class of characters."""
         while True:
             match = run.match(self._text, self._at)
@@ -73,6 +85,7 @@ class Scanner:
             yield
 
     def word(self) -> Reading[str]:
+        """Skips white space, and reads a word, which may be empty."""
         pieces: list[str] = []
         yield from self.span(SPACE)
         yield from self.span(_WORD, pieces.append)
@@ -105,18 +118,24 @@ class Scanner:
             emit(self._read_to(self._at + 1))
             if char in quotes and not (yield from self._rest_of_string(char, emit)):
                 return False
-            depth += (char in "([{") - (char in ")]}")
+            if char in "([{":
+                depth += 1
+            elif char in ")]}":
+                depth -= 1
             if not depth:
                 return True
 
     def whole_value(self, quotes: str = '"') -> Reading[str | None]:
+        """As `value`, but gives the value's text, or None if it is cut short."""
         pieces: list[str] = []
         return "".join(pieces) if (yield from self.value(pieces.append, quotes)) else None
 
     def _rest_of_string(self, quote: str, emit: Emit) -> Reading[bool]:
+        """Reads a string through its closing quote. False if the text ends first."""
         while True:
             yield from self.span(_QUOTED[quote], emit)
-            if not (char := (yield from self.peek())):
+            char = yield from self.peek()
+            if not char:
                 return False
             emit(self._read_to(self._at + 1))
             if char == quote:
@@ -125,7 +144,8 @@ class Scanner:
                 emit(self._read_to(self._at + 1))
 
     def _read_to(self, end: int) -> str:
-        piece, self._at = self._text[self._at : end], end
+        piece = self._text[self._at : end]
+        self._at = end
         if self._tape is not None:
             self._tape.append(piece)
         return piece
@@ -133,5 +153,6 @@ class Scanner:
 
 @cache
 def _marker_or_its_start(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches any of the markers, or the start of one at the very end of the text."""
     starts = [re.escape(marker[:length]) + r"\Z" for marker in markers for length in range(1, len(marker))]
     return re.compile("|".join([*map(re.escape, markers), *starts]) or "(?!)")

@@ -15,14 +15,15 @@ from server.text.formats.conventions import (
     name_of,
     with_habits,
 )
-from server.text.formats.layout import Layout
+from server.text.formats.layout import ReplyLayout
 from server.text.formats.tool_format import ToolFormat
 from server.text.parsing.delta_builder import DeltaBuilder
 from server.text.parsing.parser import TagSyntax
 from server.text.probing.call_format import NUMBERS, CallSamples, derive_format
-from server.text.probing.turns import ANSWER, KEYS, QUESTION, RESULT, THOUGHT, TOOL, Turns
+from server.text.probing.template_probe import ANSWER, KEYS, QUESTION, RESULT, THOUGHT, TOOL, TemplateProbe
 
-_FIRST, _SECOND = {KEYS[0]: 70001}, {KEYS[0]: 70002}
+_FIRST = {KEYS[0]: 70001}
+_SECOND = {KEYS[0]: 70002}
 _MIXED: dict[str, Any] = {**NUMBERS, "probe_c": "two words", "probe_d": [{"k": "v"}]}
 
 
@@ -43,48 +44,52 @@ class ToolSupport:
 BUILT_IN = ToolSupport(HERMES)
 
 
-def find_tool_support(turns: Turns, layout: Layout, source: str, added_tokens: str) -> ToolSupport:
-    """With no format, the template's own is unknown to us."""
-    asking = turns.render(Conversation([Message("user", QUESTION)], tools=(TOOL,)), False)
+def find_tool_support(probe: TemplateProbe, layout: ReplyLayout, source: str, added_tokens: str) -> ToolSupport:
+    """Probes the template for what it does with tools. With no format in the result, its own is unknown to us."""
+    asking = probe.render(Conversation([Message("user", QUESTION)], tools=(TOOL,)), False)
     describes = TOOL.description in asking
-    turns = _fitted(replace(turns, tools=(TOOL,) if describes else ()))
-    if _shows(one := turns.loop(_FIRST), _FIRST):
-        format = _read_format(turns, layout)
-        support = _with_calls(turns, ToolSupport(format, describes, writes_results=RESULT in one))
+    probe = _fitted(replace(probe, tools=(TOOL,) if describes else ()))
+    one = probe.loop(_FIRST)
+    if _shows(one, _FIRST):
+        format = _read_format(probe, layout)
+        support = _with_calls(probe, ToolSupport(format, describes, writes_results=RESULT in one))
     else:
         format = _unwritten_format(asking if describes else "", source, added_tokens)
-        support = ToolSupport(format, describes, writes_results=turns.takes_results())
+        support = ToolSupport(format, describes, writes_results=probe.takes_results())
     return support if format or describes else BUILT_IN
 
 
-def _fitted(turns: Turns) -> Turns:
-    """With arguments and ids in the form that the template makes sense of."""
-    as_object, as_text = turns.loop(_FIRST), replace(turns, arguments_as_text=True).loop(_FIRST)
+def _fitted(probe: TemplateProbe) -> TemplateProbe:
+    """The probe, set to give arguments and ids in the form that the template makes sense of."""
+    as_object = probe.loop(_FIRST)
+    as_text = replace(probe, arguments_as_text=True).loop(_FIRST)
     if f'{{"{KEYS[0]}"' in as_text and (not _shows(as_object, _FIRST) or f"{{'{KEYS[0]}'" in as_object):
-        turns = replace(turns, arguments_as_text=True)
+        probe = replace(probe, arguments_as_text=True)
     # Kimi's template writes a call's id, and counts on that to hold the name.
-    shown = turns.reply(_FIRST).removeprefix(turns.prompt(add_generation_prompt=False))
-    return turns if TOOL.name in shown else replace(turns, id_pattern=KIMI_ID)
+    shown = probe.reply(_FIRST).removeprefix(probe.prompt(add_generation_prompt=False))
+    return probe if TOOL.name in shown else replace(probe, id_pattern=KIMI_ID)
 
 
-def _with_calls(turns: Turns, support: ToolSupport) -> ToolSupport:
-    with_both = turns.loop(_FIRST, text=ANSWER, thought=THOUGHT)
+def _with_calls(probe: TemplateProbe, support: ToolSupport) -> ToolSupport:
+    """Adds to `support` how the template renders earlier calls."""
+    with_both = probe.loop(_FIRST, text=ANSWER, thought=THOUGHT)
     is_misplaced = ANSWER in with_both.partition(RESULT)[2] and THOUGHT in with_both
-    refuses_long_ids = not replace(turns, id_pattern=f"call_{turns.id_pattern}").loop(_FIRST)
+    refuses_long_ids = not replace(probe, id_pattern=f"call_{probe.id_pattern}").loop(_FIRST)
     return replace(
         support,
-        writes_calls=_shows(turns.loop(_FIRST, text=ANSWER), _FIRST) or not support.format,
-        writes_several_calls=_shows(turns.loop(_FIRST, _SECOND), _SECOND),
-        arguments_as_text=turns.arguments_as_text,
-        text_joins_thinking=is_misplaced or (not with_both and bool(turns.loop(_FIRST, thought=THOUGHT))),
+        writes_calls=_shows(probe.loop(_FIRST, text=ANSWER), _FIRST) or not support.format,
+        writes_several_calls=_shows(probe.loop(_FIRST, _SECOND), _SECOND),
+        arguments_as_text=probe.arguments_as_text,
+        text_joins_thinking=is_misplaced or (not with_both and bool(probe.loop(_FIRST, thought=THOUGHT))),
         short_ids=refuses_long_ids or bool(support.format and name_of(support.format) == "mistral"),
     )
 
 
-def _read_format(turns: Turns, layout: Layout) -> ToolFormat | None:
+def _read_format(probe: TemplateProbe, layout: ReplyLayout) -> ToolFormat | None:
+    """The format that reads back the calls that the template renders, if there is one."""
     if layout is HARMONY_LAYOUT:
         return HARMONY
-    samples = CallSamples(turns, layout)
+    samples = CallSamples(probe, layout)
     if (derived := derive_format(samples, layout)) and _reads(derived, layout, samples.text(_MIXED), _MIXED):
         return with_habits(derived)
     # Some templates for these models render calls more carelessly than the models write them.
@@ -92,6 +97,7 @@ def _read_format(turns: Turns, layout: Layout) -> ToolFormat | None:
 
 
 def _unwritten_format(asking: str, source: str, added_tokens: str) -> ToolFormat | None:
+    """The format of a template that renders no calls, going by the tags that it mentions."""
     if asking and (LFM2.trigger in added_tokens or "<|tool_list_start|>" in asking):
         return LFM2
     if HERMES.trigger in asking and '"arguments"' in asking:
@@ -100,10 +106,12 @@ def _unwritten_format(asking: str, source: str, added_tokens: str) -> ToolFormat
 
 
 def _shows(rendered: str, arguments: dict[str, int]) -> bool:
+    """Whether a call with these arguments is in the rendered text."""
     return str(arguments[KEYS[0]]) in rendered
 
 
-def _reads(format: ToolFormat, layout: Layout, text: str, arguments: dict[str, Any]) -> bool:
+def _reads(format: ToolFormat, layout: ReplyLayout, text: str, arguments: dict[str, Any]) -> bool:
+    """Whether the format reads the text as one call with these arguments."""
     builder = DeltaBuilder(0)
     parser = TagSyntax(replace(layout, thinking=None), format, {TOOL.name: TOOL}).parser(builder)
     parser.push(text)

@@ -6,6 +6,8 @@ llguidance passes over the keywords that it lacks, so those stay where they are,
 import contextlib
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from server.errors import ApiError
@@ -29,28 +31,39 @@ _MOST_OPTIONS = 32  # that restatements may multiply one schema into
 _MOST_OPTIONAL_PROPERTIES = 1000  # each is a way to go on at every comma, and llguidance fails a reply with too many
 
 
-def relaxations(schema: dict[str, Any], param: str) -> Iterator[tuple[dict[str, Any], bool]]:
-    """Ever looser forms to try, each with whether a value that fits it still has to be checked against the schema."""
+@dataclass(frozen=True)
+class Relaxation:
+    """A form of a schema from which to make a grammar."""
+
+    schema: dict[str, Any]
+    needs_check: bool  # a value that the grammar allows may still not fit the original schema
+
+
+def relaxations(schema: dict[str, Any], param: str) -> Iterator[Relaxation]:
+    """Ever looser forms of the schema to try. `param` is the field to blame if it is too large."""
     check_length(json.dumps(schema), param)
-    open_ended, left = False, _MOST_RESTATED
+    needs_check = False
+    restatements_left = _MOST_RESTATED
 
     def restated(node: dict[str, Any]) -> dict[str, Any]:
-        nonlocal left
-        left -= not _UNENFORCED.isdisjoint(node)
-        return _with_followable_pattern(_restated(node) if left > 0 else node)
+        nonlocal restatements_left
+        if not _UNENFORCED.isdisjoint(node):
+            restatements_left -= 1
+        return _with_followable_pattern(_restated(node) if restatements_left > 0 else node)
 
     def followed(node: dict[str, Any]) -> dict[str, Any]:
-        nonlocal open_ended
+        nonlocal needs_check
         _check_size(node, param)
         changed = _with_followable_pattern(node)
-        open_ended |= changed is not node or any(node[keyword] is not False for keyword in node.keys() & _UNENFORCED)
+        if changed is not node or any(node[keyword] is not False for keyword in node.keys() & _UNENFORCED):
+            needs_check = True
         return changed
 
     loose = _rewrite(schema, followed)
-    yield _rewrite(schema, restated), open_ended
-    yield loose, open_ended
+    yield Relaxation(_rewrite(schema, restated), needs_check)
+    yield Relaxation(loose, needs_check)
     for keywords in (*_DOUBTFUL, set().union(*_DOUBTFUL)):
-        yield _rewrite(loose, lambda node, keywords=keywords: _without(node, keywords)), True  # type: ignore[misc]
+        yield Relaxation(_rewrite(loose, partial(_without, keywords=keywords)), needs_check=True)
 
 
 def _rewrite(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
@@ -69,19 +82,26 @@ def _rewrite(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) ->
 
 
 def _also(schema: dict[str, Any], more: list[dict[str, Any]]) -> dict[str, Any]:
-    """Last, so that the properties keep their order."""
+    """The schema with more that a value must fit. Those come last, so that the properties keep their order."""
     own = schema.get("allOf", [])
     return schema | {"allOf": own + more} if more and isinstance(own, list) else schema
 
 
 def _with_followable_pattern(schema: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(pattern := schema.get("pattern"), str) or (patterns := followable(pattern)) == [pattern]:
+    """The schema with its pattern replaced by ones that a grammar can follow. The same object if none had to be."""
+    pattern = schema.get("pattern")
+    if not isinstance(pattern, str):
+        return schema
+    patterns = followable(pattern)
+    if patterns == [pattern]:
         return schema
     return _also(_without(schema, {"pattern"}), [{"pattern": each} for each in patterns])
 
 
 def _restated(schema: dict[str, Any]) -> dict[str, Any]:
-    more, count = [], 1
+    """The schema with restatements of the keywords that a grammar lacks, as far as those stay small."""
+    more = []
+    count = 1
     with contextlib.suppress(TypeError, AttributeError):  # the last check says what is wrong with it
         for options in restatements(schema):
             # What holds such keywords itself would be restated once for each copy, and so on at every level.
@@ -103,7 +123,10 @@ def _mentions_unenforced(options: list[Any]) -> bool:
 
 
 def _without(schema: dict[str, Any], keywords: set[str]) -> dict[str, Any]:
-    """Of `$ref`, it is the neighbours that go: with those, llguidance cannot follow a circle."""
+    """The schema without these keywords.
+
+    Of `$ref`, it is the neighbours that go: with those, llguidance cannot follow a circle.
+    """
     if "$ref" in keywords & schema.keys():
         return {key: schema[key] for key in ("$ref", "$schema", "$id", "id", "$defs", "definitions") if key in schema}
     if "patternProperties" in keywords & schema.keys():
@@ -112,7 +135,8 @@ def _without(schema: dict[str, Any], keywords: set[str]) -> dict[str, Any]:
 
 
 def _check_size(schema: dict[str, Any], param: str) -> None:
-    properties, required = schema.get("properties"), schema.get("required")
+    properties = schema.get("properties")
+    required = schema.get("required")
     if isinstance(properties, dict):
         optional = len(properties) - (len(required) if isinstance(required, list) else 0)
         if optional > _MOST_OPTIONAL_PROPERTIES:

@@ -19,7 +19,7 @@ _MOST_ARRAYS = 400
 
 
 def restatements(schema: dict[str, Any]) -> Iterator[Options]:
-    """Raises where a keyword's value has the wrong type."""
+    """A restatement of each such keyword of the schema. Raises where a keyword's value has the wrong type."""
     if "not" in schema and (options := _opposite(schema["not"])) is not None:
         yield options
     if "if" in schema and (options := _opposite(schema["if"])) is not None:
@@ -38,7 +38,10 @@ def restatements(schema: dict[str, Any]) -> Iterator[Options]:
 
 
 def _opposite(schema: Schema) -> Options | None:
-    """A value breaks a schema if it breaks any one of its keywords."""
+    """The options for a value that does not fit the schema, or None if they cannot be stated.
+
+    A value breaks a schema if it breaks any one of its keywords.
+    """
     if isinstance(schema, bool):
         return [] if schema else [True]
     options: Options = []
@@ -50,10 +53,13 @@ def _opposite(schema: Schema) -> Options | None:
 
 
 def _breaking(keyword: str, value: Any) -> Options | None:
+    """The options for a value that breaks this one keyword, or None if they cannot be stated."""
     if keyword == "required":
         return [{"type": "object", "properties": {name: False}} for name in value]
-    if keyword == "type" and "integer" not in (kinds := value if isinstance(value, list) else [value]):
-        return _of_other_types(kinds)
+    if keyword == "type":
+        kinds = value if isinstance(value, list) else [value]
+        if "integer" not in kinds:
+            return _of_other_types(kinds)
     if keyword in ("const", "enum"):
         words = [value] if keyword == "const" else value
         if all(isinstance(word, str) for word in words) and len("".join(words)) <= _MOST_WORD_CHARACTERS:
@@ -68,9 +74,19 @@ def _breaking(keyword: str, value: Any) -> Options | None:
                 for name, each in opposites.items()
                 if each
             ]
-    if keyword == "anyOf" and None not in (each_opposite := [*map(_opposite, value)]):
-        return [{"allOf": [{"anyOf": each} if each else False for each in each_opposite]}]
+    if keyword == "anyOf":
+        refusals = _refusals(value)
+        if refusals is not None:
+            return [{"allOf": refusals}]
     return [value] if keyword == "not" else None
+
+
+def _refusals(schemas: Options) -> list[Schema] | None:
+    """For each schema, one that allows just what it does not. None unless all of those can be stated."""
+    opposites = [_opposite(schema) for schema in schemas]
+    if None in opposites:
+        return None
+    return [{"anyOf": options} if options else False for options in opposites]
 
 
 def _of_other_types(kinds: list[str]) -> Options:
@@ -79,16 +95,18 @@ def _of_other_types(kinds: list[str]) -> Options:
 
 
 def _exactly_one(options: Options) -> Options | None:
-    """Only of objects that differ in what they require. llguidance tells other options apart by itself."""
+    """Restates `oneOf` for objects that differ in what they require. llguidance tells others apart by itself."""
     are_objects = all(isinstance(each, dict) and "required" in each for each in options)
-    if len(options) > 4 or not are_objects or None in (opposites := [*map(_opposite, options)]):
+    if len(options) > 4 or not are_objects:
         return None
-    refusals = [{"anyOf": each} if each else False for each in opposites]
+    refusals = _refusals(options)
+    if refusals is None:
+        return None
     return [{"allOf": [each, *refusals[:place], *refusals[place + 1 :]]} for place, each in enumerate(options)]
 
 
 def _distinct_arrays(schema: dict[str, Any]) -> list[list[str]]:
-    """All that a short list of words can make."""
+    """Every array without a repeat that the schema's short list of words can make. Empty if they are too many."""
     items = schema.get("items")
     if schema.get("type") != "array" or "prefixItems" in schema or not isinstance(items, dict):
         return []

@@ -38,7 +38,9 @@ def calls_grammar(rules: Rules, format: ToolFormat, tools: list[Tool], most: int
 
 
 def _arguments(rules: Rules, format: ToolFormat, tool: Tool) -> str:
-    arguments, schema = format.arguments, schema_of(tool)
+    """One tool's arguments, with their envelope if the format has one."""
+    arguments = format.arguments
+    schema = schema_of(tool)
     if tool.custom and tool.custom.syntax != "text":
         value = _custom_input(rules, arguments, tool.custom)
     elif isinstance(arguments, Pairs):
@@ -57,9 +59,11 @@ def _custom_input(rules: Rules, arguments: Object | Envelope | Pairs, custom: Cu
     if isinstance(arguments, Object) and arguments.quote:
         quote = rules.marker(arguments.quote)
         return f'"{{" "{INPUT}" ":" {quote} {rules.lark(input_grammar(custom, in_json=False))} {quote} "}}"'
-    if isinstance(arguments, Pairs) and (pair := next((p for p in arguments.spellings if "string" in p.kinds), None)):
-        text = rules.lark(input_grammar(custom, in_json=False))
-        return f"{_head(rules, pair, INPUT)} {text} {rules.marker(pair.named(INPUT).tail)}"
+    if isinstance(arguments, Pairs):
+        for pair in arguments.spellings:
+            if "string" in pair.kinds:
+                text = rules.lark(input_grammar(custom, in_json=False))
+                return f"{_head(rules, pair, INPUT)} {text} {rules.marker(pair.named(INPUT).tail)}"
     string = rf'"\"" {rules.lark(input_grammar(custom, in_json=True))} "\""'
     if isinstance(arguments, Pairs):
         return f"{_head(rules, arguments.spellings[0], INPUT)} {string} {rules.marker(arguments.spellings[0].tail)}"
@@ -67,8 +71,10 @@ def _custom_input(rules: Rules, arguments: Object | Envelope | Pairs, custom: Cu
 
 
 def _pairs(rules: Rules, pairs: Pairs, schema: dict[str, Any]) -> str:
+    """Arguments that come one by one: the schema's properties in order, or any pairs where it has no such list."""
     separator = rules.spell(pairs.separator)
-    if (parameters := parameters_of(schema if pairs.are_keywords else separable_part(schema))) is not None:
+    parameters = parameters_of(schema if pairs.are_keywords else separable_part(schema))
+    if parameters is not None:
         listed = [(_parameter(rules, pairs, each, schema), each.required) for each in parameters]
         return rules.in_order(listed, separator)
     if pairs.are_keywords:
@@ -78,6 +84,7 @@ def _pairs(rules: Rules, pairs: Pairs, schema: dict[str, Any]) -> str:
 
 
 def _any_pair(rules: Rules, pair: Pair) -> str:
+    """A pair with any key and any value."""
     end, key, rest = pair.tail.lstrip().partition(KEY)
     return f"{_head(rules, pair)} {rules.text_through(end)} {rules.spell(key + rest)}"
 
@@ -96,9 +103,13 @@ def _nested(rules: Rules, pairs: Pairs, schema: dict[str, Any], root: dict[str, 
 
 
 def _parameter(rules: Rules, pairs: Pairs, parameter: Parameter, root: dict[str, Any], depth: int = 0) -> str:
-    """A string is bare where the reader is sure to take it for one. Other values, and other strings, are in JSON."""
+    """One argument, in each of the ways that its value may be spelled.
+
+    A string is bare where the reader is sure to take it for one. Other values, and other strings, are in JSON.
+    """
     options = options_of(parameter.schema, root)
-    ways, unspelled = [], options
+    ways = []
+    unspelled = options  # those for which there is no way yet
     spellings = [pair.named(parameter.name) for pair in pairs.spellings]
     for option in options if pairs.item else ():
         key = str(option.get("type")), id(option.get("properties")), id(option.get("items")), depth, *option
@@ -108,7 +119,8 @@ def _parameter(rules: Rules, pairs: Pairs, parameter: Parameter, root: dict[str,
     for pair in spellings:
         if "string" not in pair.kinds:
             continue
-        head, is_typed = _head(rules, pair, parameter.name), pair.kinds == {"string"}
+        head = _head(rules, pair, parameter.name)
+        is_typed = pair.kinds == {"string"}
         if any(map(is_free_text, options)) and (is_typed or is_text_or_null(options)):
             ways.append(f"{head} {rules.text_through(pair.tail.lstrip())}")
             unspelled = [each for each in unspelled if is_typed and each.get("type") != "string"]
@@ -119,12 +131,13 @@ def _parameter(rules: Rules, pairs: Pairs, parameter: Parameter, root: dict[str,
         schema = parameter.schema if unspelled == options else {"anyOf": unspelled}
         value = rules.json(standalone(schema, root))
         in_json = [pair for pair in spellings if pair.kinds != {"string"}]
-        for pair in [pair for pair in in_json if pair.kinds & kinds_of(unspelled)] or in_json[:1]:
+        fitting = [pair for pair in in_json if pair.kinds & kinds_of(unspelled)]
+        for pair in fitting or in_json[:1]:
             ways.append(f"{_head(rules, pair, parameter.name)} {value} {rules.marker(pair.tail)}")
     return rules.rule(one_of(ways))
 
 
 def _head(rules: Rules, pair: Pair, key: str = KEY) -> str:
-    """White space at its end is required, since the reader would otherwise take it from the value."""
+    """A pair's head. White space at its end is required, since the reader would otherwise take it from the value."""
     head = pair.head.rstrip()
     return f"{rules.spell(head, {KEY: key})} {rules.marker(pair.head[len(head) :])}"

@@ -1,4 +1,4 @@
-"""A custom tool takes plain text. No model has a format for that, so it is shown a function of one string."""
+"""Custom tools, which take plain text. No model has a format for that, so it is shown a function of one string."""
 
 import json
 
@@ -18,6 +18,7 @@ _PARAMETERS = {
 
 
 def custom_tool(name: str, description: str, custom: CustomInput) -> Tool:
+    """The function that stands for a custom tool. Its description shows the model the input's grammar."""
     if custom.syntax != "text":
         kind = "Lark grammar" if custom.syntax == "lark" else "regular expression"
         description = f"{description}\n\nThe input must match this {kind}:\n{custom.definition}".lstrip()
@@ -25,14 +26,16 @@ def custom_tool(name: str, description: str, custom: CustomInput) -> Tool:
 
 
 def custom_call(call_id: str, name: str, text: str) -> ToolCall:
+    """An earlier call of a custom tool, as a call of that function."""
     return ToolCall(call_id, name, dump({INPUT: text}))
 
 
 def input_grammar(custom: CustomInput, in_json: bool) -> str:
-    """In Lark. `in_json` gives the grammar of the same texts as they are spelled between JSON's quotes."""
+    """The Lark grammar of a tool's input. With `in_json`, that of the same texts between JSON's quotes."""
     from llguidance import LLMatcher
 
-    check_length(source := custom.definition, "tools")
+    source = custom.definition
+    check_length(source, "tools")
     if custom.syntax == "regex":
         source = json.loads(LLMatcher.grammar_from_regex(source))["grammars"][0]["lark_grammar"]
     return lark_in_json(source) if in_json else source

@@ -28,6 +28,7 @@ _DEEPEST_ARGUMENTS = 100
 
 
 def describe(tool: Tool) -> dict[str, Any]:
+    """A tool as the dictionary that chat templates take."""
     parameters = {"type": "object", "properties": {}} | (tool.parameters or {})
     return {
         "type": "function",
@@ -36,21 +37,39 @@ def describe(tool: Tool) -> dict[str, Any]:
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
-    """Templates need an object. Text that is not one, as from a call that was cut off, is kept inside one."""
+    """A call's arguments as an object, which templates need.
+
+    Text that is not one, as from a call that was cut off, is kept inside one.
+    """
     try:
         value = msgspec.json.decode(call.arguments.strip() or "{}")
     except (ValueError, RecursionError):
         value = None
+    if isinstance(value, dict) and not _is_too_deep(value):
+        return value
+    return {"arguments": call.arguments}
+
+
+def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(_DEEPEST_ARGUMENTS):
-        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        if not (level := [item for items in nested for item in items]):
-            break
-    return value if isinstance(value, dict) and not level else {"arguments": call.arguments}
+        inner: list[Any] = []
+        for each in level:
+            if isinstance(each, dict):
+                inner += each.values()
+            elif isinstance(each, list):
+                inner += each
+        if not inner:
+            return False
+        level = inner
+    return True
 
 
 def fit_tools(conversation: Conversation, support: ToolSupport) -> Conversation:
-    """Takes text that has been escaped, since the tags that it adds are the template's."""
+    """Rewrites a conversation so that the template shows all its tools, calls and results.
+
+    It takes text that has been escaped, since the tags that it adds are the template's.
+    """
     messages = conversation.messages
     if support.text_joins_thinking:
         messages = _text_as_thinking(messages)
@@ -70,6 +89,7 @@ def fit_tools(conversation: Conversation, support: ToolSupport) -> Conversation:
 
 
 def _instructions(tools: tuple[Tool, ...], format: ToolFormat, writes_results: bool) -> str:
+    """The system text that tells a model of its tools, where its template does not."""
     return _INSTRUCTIONS.format(
         tools="\n".join(dump(describe(tool)["function"]) for tool in tools),
         notation="" if isinstance(format.arguments, Pairs) else " as JSON",
@@ -81,7 +101,8 @@ def _instructions(tools: tuple[Tool, ...], format: ToolFormat, writes_results: b
 def _with_calls(messages: list[Message], support: ToolSupport) -> list[Message]:
     """Gives calls the ids that the model knows, and results their calls' names and ids."""
     made: dict[str, ToolCall] = {}
-    fitted, count = [], 0
+    fitted = []
+    count = 0
     for message in messages:
         calls = [replace(call, id=_id(call, index, support)) for index, call in enumerate(message.tool_calls, count)]
         made |= {given.id: call for given, call in zip(message.tool_calls, calls, strict=True)}
@@ -106,10 +127,12 @@ def _id(call: ToolCall, index: int, support: ToolSupport) -> str:
 
 
 def _results_as_user_turns(messages: list[Message]) -> list[Message]:
+    """Puts each tool's result between tags in a user's turn, for a template that has no role for it."""
     fitted: list[Message] = []
     follows_result = False
     for message in messages:
-        if is_result := message.role == "tool":
+        is_result = message.role == "tool"
+        if is_result:
             message = Message("user", f"\n{message.content}\n".join(RESULT_TAGS))
         if (is_result or follows_result) and fitted and fitted[-1].role == message.role == "user":
             # Many templates insist that turns alternate.
@@ -122,20 +145,25 @@ def _results_as_user_turns(messages: list[Message]) -> list[Message]:
 
 
 def _text_as_thinking(messages: list[Message]) -> list[Message]:
-    """Such text would end the model's turn, so it stays text only where a user speaks next."""
-    fitted, following = [], ""
+    """Moves the text that comes before a call into the thinking.
+
+    Such text would end the model's turn, so it stays text only where a user speaks next.
+    """
+    fitted = []
+    following = ""  # the role of the next message that is not a result
     for message in reversed(messages):
         if message.tool_calls and message.content and following != "user":
             message = replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}".lstrip())
         elif message.tool_calls and message.content:
             message = replace(message, reasoning="")
         fitted.append(message)
-        following = following if message.role == "tool" else message.role
+        if message.role != "tool":
+            following = message.role
     return fitted[::-1]
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Each later call of a message gets a turn of its own, just before its result."""
+    """Gives each call of a message after its first a turn of its own, just before its result."""
     turns: list[Message] = []
     waiting: list[ToolCall] = []
     for message in messages:

@@ -41,8 +41,11 @@ _DEEPEST = 100
 
 
 def lark_in_json(source: str) -> str:
-    pieces = map(_piece_in_json, _LARK_PIECE.finditer(source := source.replace(_HELD, "")))
-    return re.sub(_HELD, lambda _: next(pieces), _fused(_LARK_PIECE.sub(_HELD, source)))
+    """Rewrites each literal, regular expression and import of the grammar, and fuses the rules around them."""
+    source = source.replace(_HELD, "")
+    pieces = map(_piece_in_json, _LARK_PIECE.finditer(source))
+    outline = _fused(_LARK_PIECE.sub(_HELD, source))
+    return re.sub(_HELD, lambda _: next(pieces), outline)
 
 
 def _fused(outline: str) -> str:
@@ -52,17 +55,27 @@ def _fused(outline: str) -> str:
     one that starts the next.
     """
     outline = re.sub(r"->[ \t]*[\w-]+", "", outline)
-    definitions = [each for each in _DEFINITION.findall(outline) if _RULE_NAME.fullmatch(each[0])]
-    uses = {name: set(_RULE_NAME.findall(body)) for name, options, body in definitions if not (options or "<" in body)}
-    plain: set[str] = set()
-    for _ in range(0 if "%ignore" in outline else _DEEPEST):
-        if not (found := {name for name, used in uses.items() if name not in plain and used <= plain}):
-            break
-        plain |= found
+    plain = set() if "%ignore" in outline else _plain_rules(outline)
     names = {name: f"FUSED_{number}" for number, name in enumerate(sorted(plain))}
     outline = re.sub(r"^[ \t]*[?!]", "", outline, flags=re.MULTILINE)
     fused = _RULE_NAME.sub(lambda name: names.get(name[0], name[0]), outline)
     return f"{fused}\nstart: {names['start']}" if "start" in names else fused
+
+
+def _plain_rules(outline: str) -> set[str]:
+    """The names of the rules that are made only of terminals and of other such rules."""
+    uses = {
+        name: set(_RULE_NAME.findall(body))
+        for name, options, body in _DEFINITION.findall(outline)
+        if _RULE_NAME.fullmatch(name) and not options and "<" not in body
+    }
+    plain: set[str] = set()
+    for _ in range(_DEEPEST):
+        found = {name for name, used in uses.items() if name not in plain and used <= plain}
+        if not found:
+            break
+        plain |= found
+    return plain
 
 
 def _piece_in_json(piece: re.Match[str]) -> str:
@@ -83,6 +96,7 @@ def _import_in_json(name: str, alias: str) -> str:
 
 
 def _unescaped(literal: str) -> str:
+    """The text that a Lark literal stands for, or the literal as it is if it is malformed."""
     with contextlib.suppress(ValueError):
         return str(json.loads('"' + re.sub(r"\\x|(\\.)", lambda escape: escape[1] or r"\u00", literal) + '"'))
     return literal
@@ -94,6 +108,7 @@ def _regex_in_json(pattern: str, dot_is_all: bool = False) -> str:
 
 
 def _character_in_json(characters: str) -> str:
+    """Rewrites one character or class of a regular expression, so that it matches JSON's escapes for it."""
     import regex  # unlike `re`, it knows Unicode's classes
 
     try:
@@ -102,5 +117,8 @@ def _character_in_json(characters: str) -> str:
         escaped = []
     if len(characters) == 1 and not escaped:
         return characters
-    plain = [rf'[{characters}&&[^"\\\x00-\x1f]]'] * (len(characters) > 1)
-    return f"(?:{'|'.join(plain + [dump(char)[1:-1].replace(chr(92), chr(92) * 2) for char in escaped])})"
+    ways = []
+    if len(characters) > 1:
+        ways.append(rf'[{characters}&&[^"\\\x00-\x1f]]')
+    ways += [dump(char)[1:-1].replace("\\", "\\\\") for char in escaped]
+    return f"(?:{'|'.join(ways)})"

@@ -13,29 +13,39 @@ _NUMBER = r"/-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?([eE][+-]?[0-9]{1,2})?/"
 
 
 class QuotedGrammar:
-    """A part of a schema that has no rule here is held to JSON, which the reader takes too."""
+    """Makes rules for the parts of one tool's schema, `root`.
+
+    A part that has no rule here is held to JSON, which the reader takes too.
+    """
 
     def __init__(self, rules: Rules, quote: str, root: dict[str, Any], strict: bool) -> None:
-        self._rules, self._root, self._strict = rules, root, strict
+        self._rules = rules
+        self._root = root
+        self._strict = strict
         self._quote = rules.marker(quote)
         self._string = f"{self._quote} {rules.text_through(quote)}"
         self._made: dict[int, tuple[dict[str, Any], str]] = {}  # by a schema's id, which keeping it keeps unique
         self._open: list[int] = []  # the schemas that are being worked on
 
     def value(self, schema: dict[str, Any]) -> str:
+        """The expression for a value that fits the schema."""
         return one_of([self._option(each) for each in options_of(schema, self._root)])
 
     def _option(self, schema: dict[str, Any]) -> str:
+        """The rule for a schema that is no union, made only once. One that holds itself is in JSON the second time."""
         if id(schema) in self._open or len(self._open) > _DEEPEST:
             return self._json(schema)
         if id(schema) not in self._made:
             self._open.append(id(schema))
             self._made[id(schema)] = schema, self._rules.rule(self._own(schema) or self._json(schema))
             self._open.pop()
-        return self._made[id(schema)][1]
+        _, rule = self._made[id(schema)]
+        return rule
 
     def _own(self, schema: dict[str, Any]) -> str | None:
-        used, kind = keywords(schema), schema.get("type")
+        """The schema in this notation, or None where only JSON's grammar can hold a value to it."""
+        used = keywords(schema)
+        kind = schema.get("type")
         if not used:
             return self._anything
         if (words := words_of(schema)) and used <= {"type", "enum", "const"}:
@@ -65,8 +75,11 @@ class QuotedGrammar:
         if most is not None and most < max(least, 1):
             return None
         item = self.value(items)
-        more = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}' if most != 1 else ""
-        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+        least_more = max(least - 1, 0)
+        most_more = "" if most is None else most - 1
+        more = "" if most == 1 else f'("," {item}){{{least_more},{most_more}}}'
+        optional = "" if least else "?"
+        return f'"[" ({item} {more}){optional} "]"'
 
     @cached_property
     def _anything(self) -> str:

@@ -4,7 +4,7 @@ import pytest
 
 from server.errors import ApiError
 from server.text.formats.arguments import dump
-from server.text.parsing.custom_input import InputReader
+from server.text.parsing.delta_builder import InputReader
 from tests.server.chat_families import FAMILIES, family_front
 from tests.server.fronts import ASK, TEMPLATES, front
 

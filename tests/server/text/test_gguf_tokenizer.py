@@ -15,7 +15,7 @@ from server.startup.tokenizer_files import load_gguf_tokenizer
 from server.text.chat_template import load_chat_template
 from server.text.choice_text import Detokenizer
 from server.text.conversation import Conversation, Message, OutputFormat, Tool
-from server.text.gguf.word_splits import WORD_SPLITS
+from server.text.gguf.pre_tokenizers import PRE_TOKENIZERS
 from server.text.grammars import reply_grammar
 from server.text.infill import find_infill
 from tests.engine.gguf_files import write_gguf
@@ -68,14 +68,14 @@ def test_a_converted_tokenizer_is_the_original_again_without_its_padding(load, b
     ],
 )
 def test_each_family_cuts_words_in_its_own_way(name, words):
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in WORD_SPLITS[name].patterns]
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PRE_TOKENIZERS[name].patterns]
     found = pre_tokenizers.Sequence(steps).pre_tokenize_str("I'LL payNow 12345.\n\n  x")
     assert [word for word, _ in found] == words.split("|")
 
 
 def test_every_known_pre_tokenizer_builds_and_loses_no_text(load):
     metadata = converted(byte_tokenizer(), "", 258)
-    for name in {split: name for name, split in WORD_SPLITS.items() if split.byte_level}.values():
+    for name in {split: name for name, split in PRE_TOKENIZERS.items() if split.byte_level}.values():
         tokenizer = load(metadata | keyed(pre=name))
         assert streamed(tokenizer, tokenizer.encode(TEXT, False)) == TEXT, name
 

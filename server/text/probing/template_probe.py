@@ -8,7 +8,10 @@ from server.text.conversation import Conversation, Message, Tool, ToolCall
 from server.text.formats.arguments import dump
 from server.text.formats.pattern import INDEX, NAME, fill
 
-QUESTION, THOUGHT, ANSWER, RESULT = "probe-question", "probe-thought", "probe-answer", "probe-result"
+QUESTION = "probe-question"
+THOUGHT = "probe-thought"
+ANSWER = "probe-answer"
+RESULT = "probe-result"
 KEYS = ("probe_a", "probe_b")  # in order, since some templates sort them
 _PROPERTIES = {key: {"type": "integer", "description": "k"} for key in KEYS}
 TOOL = Tool("probe_tool", "probe-description", {"type": "object", "properties": _PROPERTIES, "required": [KEYS[0]]})
@@ -17,7 +20,9 @@ Render = Callable[[Conversation, bool], str]  # takes `arguments_as_text`, and g
 
 
 @dataclass(frozen=True)
-class Turns:
+class TemplateProbe:
+    """Asks a template how it writes the turns that follow a question."""
+
     render: Render
     ends: Collection[str]  # the spellings of the tokens that end a reply
     tools: tuple[Tool, ...] = ()
@@ -25,22 +30,25 @@ class Turns:
     id_pattern: str = f"probe000{INDEX}"
 
     def prompt(self, add_generation_prompt: bool = True) -> str:
+        """What follows the question when nothing else does."""
         return self._after_question([], add_generation_prompt)
 
     def reply(self, *arguments: dict[str, Any], text: str = "", thought: str = "") -> str:
-        """With a call for each of the arguments."""
-        return self._after_question([Message("assistant", text, "", thought, self._calls(arguments))], False)
+        """An assistant's message, with a call for each of the arguments."""
+        message = Message("assistant", text, reasoning=thought, tool_calls=self._calls(arguments))
+        return self._after_question([message], add_generation_prompt=False)
 
     def loop(self, *arguments: dict[str, Any], text: str = "", thought: str = "") -> str:
         """As `reply`, with the calls' results and the prompt to go on."""
         calls = self._calls(arguments)
         results = [Message("tool", RESULT, TOOL.name, tool_call_id=call.id) for call in calls]
-        return self._after_question([Message("assistant", text, "", thought, calls), *results], True)
+        message = Message("assistant", text, reasoning=thought, tool_calls=calls)
+        return self._after_question([message, *results], add_generation_prompt=True)
 
     def takes_results(self) -> bool:
-        """After a message that holds its calls as text."""
+        """Whether the template renders a tool's result after a message that holds its calls as text."""
         result = Message("tool", RESULT, TOOL.name, tool_call_id=self._calls(({},))[0].id)
-        return RESULT in self._after_question([Message("assistant", ANSWER), result], True)
+        return RESULT in self._after_question([Message("assistant", ANSWER), result], add_generation_prompt=True)
 
     def written(self, text: str) -> str:
         """What the model writes of this: all that comes before a token that ends its reply."""
