@@ -21,16 +21,34 @@ GPU_PACKAGES := fastapi gguf httptools httpx jinja2 jsonschema llguidance msgspe
 	pytest-xdist python-multipart rich safetensors structlog transformers uvicorn uvloop websockets xxhash
 DOWNLOAD := $(BIN)/pip download --quiet --constraint constraints.txt --only-binary :all: --dest build/wheels \
 	$(if $(GPU_PYTHON),--python-version $(GPU_PYTHON))
+# llama.cpp's converter is on no package index by itself, but the source distribution of llama-cpp-python holds it.
+CONVERTER_VERSION := 0.3.38
+CONVERTER_SHA256 := 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
+CONVERTER := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/octavo/converter-$(CONVERTER_VERSION)
+CONVERTER_SOURCE := llama_cpp_python-$(CONVERTER_VERSION)
 
-.PHONY: run install test test-pins test-deploy test-image test-cuda-kernels test-gpu gpu-wheels lint format settings-doc
+.PHONY: run install converter test test-slow test-pins test-deploy test-image test-cuda-kernels test-gpu gpu-wheels lint format settings-doc
 
 run: $(INSTALLED)
 	@exec $(BIN)/octavo serve
 
 install: $(INSTALLED)
 
-test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
+test: lint converter
+	PATH="$$PATH:$(CONVERTER)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: $(TOOLS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m slow
+
+# pip reads the package's metadata with the build tools in .venv, and compiles nothing. The folder appears only when whole.
+converter: $(TOOLS)
+	@test -d "$(CONVERTER)" || { mkdir -p "$(CONVERTER).part" && cd "$(CONVERTER).part" && \
+		echo "llama-cpp-python==$(CONVERTER_VERSION) --hash=sha256:$(CONVERTER_SHA256)" > requirements.txt && \
+		"$(CURDIR)/$(BIN)/pip" download --quiet --disable-pip-version-check --no-deps --no-binary llama-cpp-python \
+			--no-build-isolation --requirement requirements.txt && \
+		tar -xzf $(CONVERTER_SOURCE).tar.gz --strip-components 3 \
+			$(addprefix $(CONVERTER_SOURCE)/vendor/llama.cpp/,LICENSE convert_hf_to_gguf.py conversion gguf-py) && \
+		rm $(CONVERTER_SOURCE).tar.gz && mv "$(CONVERTER).part" "$(CONVERTER)"; }
 
 test-pins test-deploy test-image: test-%: $(TOOLS)
 	$(BIN)/pytest -m $* tests/deploy

@@ -1,6 +1,6 @@
 """Files that llama.cpp's own tools wrote compute what transformers does with the same values.
 
-They are looked for on PATH. conda-forge's llama.cpp has the two programs, and a checkout of llama.cpp the converter.
+They are looked for on PATH. `make test` puts the converter there, and .ci/run the two programs, from conda-forge.
 """
 
 import json
@@ -28,7 +28,8 @@ for folder in folders:
     [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
     converter["get_model_class"](architecture).set_vocab = lambda self: self._set_vocab_none()
     sys.argv = [str(script), str(folder), "--outtype", "f32", "--outfile", str(folder / "converted.gguf")]
-    sys.argv += ["--no-mtp"] * architecture.startswith(("Qwen3_5", "Qwen3Next", "Glm4Moe"))
+    if architecture.startswith(("Qwen3_5", "Qwen3Next", "Glm4Moe")):
+        sys.argv.append("--no-mtp")
     converter["main"]()
 """
 
