@@ -1,5 +1,6 @@
 """A small random model of every family, and of each detail that real checkpoints have."""
 
+import copy
 import json
 import random
 
@@ -175,7 +176,7 @@ DEEPSEEK_V4 = {
 
 
 def deepseek_model(folder, **more):
-    return random_model(folder, "deepseek_v4", **json.loads(json.dumps(DEEPSEEK_V4 | more)))
+    return random_model(folder, "deepseek_v4", **copy.deepcopy(DEEPSEEK_V4 | more))
 
 
 def family_model(folder, name, **more):

@@ -79,21 +79,15 @@ class Seeing:
 
     def __init__(self, folder, name, dtype=torch.float32):
         kind, text_config, vision, whole, (processor, options) = json.loads(json.dumps(TOWERS[name]))
-        # Tiny keys in gated delta, and Gemma 4's unscaled scores, magnify rounding to 16 bits, in transformers too.
-        rounds = dtype != torch.float32
-        if rounds and "linear_key_head_dim" in text_config:
-            text_config["linear_key_head_dim"] = 128  # the published size
         torch.manual_seed(0)
         config = AutoConfig.for_model(kind, text_config=SMALL | text_config, vision_config=vision, **whole)
         model = AutoModelForImageTextToText.from_config(config)
         with torch.no_grad():
             for each in model.parameters():
-                each.add_(torch.randn_like(each) * 0.2) if each.dim() == 1 else each.normal_(
-                    std=each[0].numel() ** -0.5
-                )
-            for key, each in model.named_parameters():
-                if rounds and kind.startswith("gemma4") and key.endswith("q_norm.weight"):
-                    each.mul_(len(each) ** -0.5)
+                if each.dim() == 1:
+                    each.add_(torch.randn_like(each) * 0.2)
+                else:
+                    each.normal_(std=each[0].numel() ** -0.5)
             for key, buffer in model.named_buffers():
                 if key.endswith(("put_min", "put_max", "std_scale", "std_bias")):
                     buffer.uniform_(1, 2).mul_(-1 if key.endswith("min") else 1)
@@ -121,23 +115,24 @@ class Seeing:
         usual = {"max_tokens": 12, "logprobs": 3, "temperature": 1.0, "logit_bias": dict.fromkeys([11, 12, 13], 15.0)}
         return tokens, usual | {"images": images} | fields
 
-    def with_images(self, images):
-        """What `worst_error` takes for an oracle."""
+    def with_images(self, images, model=None):
+        """What `worst_error` takes for an oracle: transformers' model, or this copy of it, given these images."""
+        model = model or self.oracle
 
         def oracle(tokens, **options):
             if not images:
-                return self.oracle(tokens, **options)
+                return model(tokens, **options)
             pictures = [Image.open(io.BytesIO(image.data)) for image in images]
             inputs = dict(self.processor(images=[pictures], return_tensors="pt"))
             inputs = {name: each for name, each in inputs.items() if name.startswith(("pixel", "image"))}
             if self.kind == "gemma4_unified":
                 # Its plain forward pass leaves out its own rule, that only sliding layers look both ways.
-                rows, types = self.oracle.get_input_embeddings()(tokens), (tokens == IMAGE).int()
-                masks = self.oracle.create_masks_for_generate(self.oracle.config, rows, None, None, None, types)
+                rows, types = model.get_input_embeddings()(tokens), (tokens == IMAGE).int()
+                masks = model.create_masks_for_generate(model.config, rows, None, None, None, types)
                 inputs = _joined_patches(**inputs) | {"attention_mask": masks}
             if not self.kind.startswith(("idefics", "smol")):
                 inputs["token_type_ids" if self.kind == "gemma3" else "mm_token_type_ids"] = (tokens == IMAGE).int()
-            return self.oracle(tokens, **inputs, **options)
+            return model(tokens, **inputs, **options)
 
         return oracle
 

@@ -13,7 +13,8 @@ from engine.models.vision.reading import read_tower, with_tower
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.draft_heads import qwen_head, qwen_head_tensors
 from tests.engine.families import edit_config, edit_weights, family_model
-from tests.engine.harness import generate, make_engine, one_by_one, worst_error
+from tests.engine.harness import VOCABULARY, generate, make_engine, one_by_one, worst_error
+from tests.engine.rounding import MULTIPLE, RoundingCheck
 from tests.engine.simulation import make_sampling
 from tests.engine.towers import TOWERS, Seeing, picture_file
 
@@ -59,17 +60,35 @@ def test_the_slower_paths_also_look_both_ways(models, settings):
     assert worst_error(model.with_images(fields["images"]), prompt, reply) < 0.002
 
 
+def rounding_check(model):
+    """Most positions are an image's or follow one."""
+    pictures = [WIDE, TALL, OTHER, picture_file(4, 64, 64), picture_file(5, 50, 70)]
+    drawn = {"max_tokens": 32, "temperature": 2.0, "logit_bias": dict.fromkeys(range(200, VOCABULARY), -100.0)}
+    requests = [model.request(words(3, n), each, words(12, n), seed=n, **drawn) for n, each in enumerate(pictures)]
+    return RoundingCheck(model.oracle, requests, lambda copy, fields: model.with_images(fields["images"], copy))
+
+
+@pytest.mark.parametrize("family", TOWERS)
+def test_the_default_dtypes_error_is_within_a_multiple_of_transformers_own_in_bfloat16(tmp_path, family):
+    model = Seeing(tmp_path, family, torch.bfloat16)
+    check = rounding_check(model)
+    for kernels in _native.instruction_sets():  # which round in different ways
+        check.hold(model.engine(dtype="auto", kernels=kernels))
+
+
+def test_a_fault_in_the_tower_alone_breaks_that_bound(tmp_path):
+    model = Seeing(tmp_path, "idefics3", torch.bfloat16)
+    check = rounding_check(model)
+    name = "model.vision_model.encoder.layers.1.mlp.fc2.weight"
+    edit_weights(tmp_path, lambda weights: weights | {name: weights[name] * 1.1})
+    assert min(check.ratios(model.engine(dtype="auto")).values()) > MULTIPLE
+
+
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4_large"])
 def test_no_bit_depends_on_chunks_hits_preemption_or_how_finely_the_tower_gives_way(tmp_path, family, monkeypatch):
     model = Seeing(tmp_path, family, torch.bfloat16)
     requests = some_requests(model)
     alone = one_by_one(model.engine(dtype="auto", speculative="off", max_num_batched_tokens=512, threads=1), requests)
-    prompt, fields = requests[0]
-    oracle = model.with_images(fields["images"])
-    assert worst_error(oracle, prompt, alone[0]) < 0.1
-    for kernels in _native.instruction_sets():  # which round in different ways
-        [reply] = generate(model.engine(dtype="auto", kernels=kernels), requests[:1])
-        assert worst_error(oracle, prompt, reply) < 0.1, kernels
 
     monkeypatch.setattr("engine.models.vision.encoder._PIECE_PRODUCTS", 0)
     monkeypatch.setattr("engine.workloads.vision._TOWER_SECONDS", 0)

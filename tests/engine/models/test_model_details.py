@@ -125,11 +125,8 @@ def test_a_feature_that_the_tuned_decoder_lacks_takes_the_generic_path_and_says_
 
 @pytest.mark.parametrize("family", ["gemma3", "lfm2", "vaultgemma", "qwen3_moe", "qwen2_moe", "qwen3_5"])
 def test_a_bfloat16_checkpoint_runs_in_its_own_dtype_or_widened(tmp_path, family):
-    more = {"num_experts_per_tok": 5} if "moe" in family else {}  # rounding cannot change a choice of all
-    if family == "qwen3_5":  # the published size: tiny keys magnify rounding to BF16 tenfold, in transformers too
-        more = {"linear_key_head_dim": 128}
-    oracle = family_model(tmp_path, family, dtype=torch.bfloat16, **more)
-    assert 1e-3 < error(tmp_path, oracle) < 0.3
+    oracle = family_model(tmp_path, family, dtype=torch.bfloat16)
+    assert error(tmp_path, oracle) > 1e-3  # test_default_dtype.py has the upper bound
     assert error(tmp_path, oracle, dtype="float32") < 1e-3
 
 
