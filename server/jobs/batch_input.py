@@ -14,8 +14,8 @@ from server.store.batch import LineError
 MOST_REQUESTS = 50_000
 _MOST_ERRORS = 100
 _ENVELOPE_BYTES = 16 << 10  # of a line, around its body
-_CHUNK_BYTES = 512 << 10
-_LINE_BYTES = 256  # that any line adds to a chunk, since many short ones take long too
+_GROUP_BYTES = 512 << 10
+_LINE_BYTES = 256  # that any line adds to a group, since many short ones take long too
 _MODEL_BYTES = 256
 _NOT_UTF8 = "is not UTF-8 text. Save the file as UTF-8"
 _NONE = Raw(b"")
@@ -33,10 +33,12 @@ class Line(NamedTuple):
     size: int  # of its body
 
 
-Chunk = list[Line | LineError]
+LineGroup = list[Line | LineError]
 
 
 class _Request(Struct):
+    """One line of the file."""
+
     custom_id: Annotated[str, Meta(min_length=1, max_length=1024)]
     method: str
     url: str
@@ -44,7 +46,7 @@ class _Request(Struct):
 
 
 class _Body(Struct):
-    """The model, then what decides the prompt in the order in which it does, and then what a batch cannot take."""
+    """The fields of a line's body that are looked at before it is run, each as unparsed JSON."""
 
     model: Raw = _NONE
     cache_salt: Raw = _NONE
@@ -57,9 +59,21 @@ class _Body(Struct):
     stream: Raw = _NONE
     background: Raw = _NONE
 
+    def prompt_fields(self) -> list[Raw]:
+        """The fields that decide the prompt, in the order in which they do."""
+        return [
+            self.cache_salt,
+            self.tools,
+            self.instructions,
+            self.previous_response_id,
+            self.messages,
+            self.prompt,
+            self.input,
+        ]
+
 
 class Validation:
-    """Counts the requests of a file as its chunks come, and keeps the first errors."""
+    """Counts the requests of a file as its groups come, and keeps the first errors."""
 
     def __init__(self) -> None:
         self.is_over = False  # the rest of the file would change nothing
@@ -76,31 +90,42 @@ class Validation:
             return [LineError("empty_file", "The input file holds no request.")]
         return self._errors
 
-    def add(self, chunk: Chunk) -> None:
-        for line in chunk:
+    def add(self, group: LineGroup) -> None:
+        for line in group:
             number = line.line if isinstance(line, LineError) else line.number
             if self.requests + len(self._errors) == MOST_REQUESTS:
                 message = f"A batch takes at most {MOST_REQUESTS:,} requests, and line {number} is one more."
                 self._errors.append(LineError("too_many_requests", message, number))
             elif isinstance(line, LineError):
                 self._errors.append(line)
-            elif (first := self._first_lines.setdefault(_digest(line.custom_id), line.number)) != number:
-                message = f"Line {number} has the same custom_id as line {first}."
-                self._errors.append(LineError("duplicate_custom_id", message, number, "custom_id"))
+            else:
+                self._count(line)
             if len(self._errors) == _MOST_ERRORS or self.requests + len(self._errors) > MOST_REQUESTS:
                 self.is_over = True
                 return
 
+    def _count(self, line: Line) -> None:
+        """Counts a request, unless an earlier one has its custom_id."""
+        first = self._first_lines.setdefault(_digest(line.custom_id), line.number)
+        if first != line.number:
+            message = f"Line {line.number} has the same custom_id as line {first}."
+            self._errors.append(LineError("duplicate_custom_id", message, line.number, "custom_id"))
+
 
 class BatchInput:
-    def __init__(self, path: Path, endpoint: str, most_body_bytes: int) -> None:
-        self._path, self._endpoint, self._most_body_bytes = path, endpoint, most_body_bytes
+    """The input file of a batch for one endpoint. Its methods wait for the disk."""
 
-    def chunks(self) -> Iterator[Chunk]:
-        """The lines, in pieces that are quick to read. Empty lines count in the numbers, as they do in an editor."""
-        chunk: Chunk = []
+    def __init__(self, path: Path, endpoint: str, most_body_bytes: int) -> None:
+        self._path = path
+        self._endpoint = endpoint
+        self._most_body_bytes = most_body_bytes
+
+    def groups(self) -> Iterator[LineGroup]:
+        """The lines, in groups that are quick to read. Empty lines count in the numbers, as they do in an editor."""
+        group: LineGroup = []
         longest = self._most_body_bytes + _ENVELOPE_BYTES
-        number = size = 0
+        number = 0
+        size = 0
         try:
             with self._path.open("rb") as file:
                 position = 0
@@ -108,19 +133,19 @@ class BatchInput:
                     number += 1
                     size += _LINE_BYTES + len(line)
                     if len(line) == longest and not line.endswith(b"\n"):
-                        chunk.append(self._too_long(number))
+                        group.append(self._too_long(number))
                         while line and not line.endswith(b"\n"):
-                            line = file.readline(_CHUNK_BYTES)
+                            line = file.readline(_GROUP_BYTES)
                     elif entry := self._parse(line, number, position):
-                        chunk.append(entry)
+                        group.append(entry)
                     position = file.tell()
-                    if size > _CHUNK_BYTES:
-                        yield chunk
-                        chunk = []
+                    if size > _GROUP_BYTES:
+                        yield group
+                        group = []
                         size = 0
         except FileNotFoundError:
-            chunk.append(_MISSING)
-        yield chunk
+            group.append(_MISSING)
+        yield group
 
     def body(self, line: Line) -> bytes | None:
         """Reads the body of a line again. None if the file has gone."""
@@ -159,14 +184,19 @@ class BatchInput:
         if request.url != self._endpoint:
             problem_text = f"has the url {request.url[:100]!r}, but the batch's endpoint is {self._endpoint}"
             return error("mismatched_endpoint", problem_text, "url")
-        model, *prompt, stream, background = map(bytes, msgspec.structs.astuple(body))
-        for name, value in ("stream", stream), ("background", background):
-            if value not in (b"", b"null", b"false"):
+        for name, value in {"stream": body.stream, "background": body.background}.items():
+            if bytes(value) not in (b"", b"null", b"false"):
                 return error("invalid_request", f"sets {name!r}, which a batch cannot take", f"body.{name}")
         if len(request.body) > self._most_body_bytes:
             return self._too_long(number)
-        named = model[:_MODEL_BYTES].decode(errors="replace")
-        return Line(number, request.custom_id, named, _rank(b"\0".join(prompt)), position, len(request.body))
+        return Line(
+            number=number,
+            custom_id=request.custom_id,
+            model=bytes(body.model)[:_MODEL_BYTES].decode(errors="replace"),
+            rank=_rank(b"\0".join(map(bytes, body.prompt_fields()))),
+            position=position,
+            size=len(request.body),
+        )
 
     def _too_long(self, number: int) -> LineError:
         message = f"Line {number} is larger than {self._most_body_bytes} bytes (max-body-bytes)."
@@ -192,9 +222,11 @@ def _digest(custom_id: str) -> bytes:
 
 
 def _rank(prompt: bytes) -> bytes:
-    """A short hash of each of its ever longer pieces. Sorted by this, prompts that begin alike are neighbours."""
-    rank, start = b"", 0
+    """A key that sorts prompts which begin alike next to each other: a short hash of each ever longer piece."""
+    rank = b""
+    start = 0
     while start < len(prompt):
         end = start + max(64, start // 8)
-        rank, start = rank + xxhash.xxh32_digest(prompt[start:end])[:3], end
+        rank += xxhash.xxh32_digest(prompt[start:end])[:3]
+        start = end
     return rank

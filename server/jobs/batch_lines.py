@@ -34,9 +34,9 @@ class BatchContext:
     files: Files
     outages: Outages = field(default_factory=Outages)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    # A key reads one input file at a time, and the keys take turns, a chunk each.
+    # A key reads one input file at a time, and the keys take turns, a group of lines each.
     reading_file: defaultdict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
-    reading_chunk: asyncio.Lock = field(default_factory=asyncio.Lock)
+    reading_group: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class BatchTurn:
@@ -48,6 +48,7 @@ class BatchTurn:
         self._on_change = on_change
 
     def set_unused(self, is_unused: bool) -> None:
+        """Says whether a later batch may have the turn meanwhile."""
         if is_unused != self.is_unused:
             self.is_unused = is_unused
             self._on_change()

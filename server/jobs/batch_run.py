@@ -9,7 +9,7 @@ from msgspec import UNSET
 
 from config.sizes import format_size
 from server.background import first_set, in_thread
-from server.jobs.batch_input import BatchInput, Chunk, Line, Validation
+from server.jobs.batch_input import BatchInput, Line, LineGroup, Validation
 from server.jobs.batch_lines import BatchContext, BatchTurn, LineRunner
 from server.jobs.batch_output import ResultFiles, reserved_bytes, unanswered
 from server.store.batch import BatchJob, Ending, LineError
@@ -53,24 +53,24 @@ class BatchRun:
         if not (context.stopping.is_set() or batch.ended):
             await self._finalize(source)
 
-    async def _chunks(self, source: BatchInput) -> AsyncIterator[Chunk]:
+    async def _groups(self, source: BatchInput) -> AsyncIterator[LineGroup]:
         """Reads the input in turns with other keys. The caller holds its key's `reading_file`."""
-        chunks = source.chunks()
+        groups = source.groups()
         while True:
-            async with self._context.reading_chunk:
-                chunk = await in_thread(next, chunks, None)
-            if chunk is None:
+            async with self._context.reading_group:
+                group = await in_thread(next, groups, None)
+            if group is None:
                 return
-            yield chunk
+            yield group
 
     async def _validate(self, source: BatchInput) -> None:
         """Checks the whole input, and then either begins the batch or fails it."""
         validation = Validation()
         reserved = 0
         async with self._context.reading_file[self.tenant]:
-            async for chunk in self._chunks(source):
-                validation.add(chunk)
-                reserved += sum(reserved_bytes(line) for line in chunk if isinstance(line, Line))
+            async for group in self._groups(source):
+                validation.add(group)
+                reserved += sum(reserved_bytes(line) for line in group if isinstance(line, Line))
                 if validation.is_over:
                     break
         if validation.errors:
@@ -88,8 +88,8 @@ class BatchRun:
         answered = await self.record.answered()
         lines: list[Line] = []
         async with self._context.reading_file[self.tenant]:
-            async for chunk in self._chunks(source):
-                lines += [line for line in chunk if isinstance(line, Line) and line.number not in answered]
+            async for group in self._groups(source):
+                lines += [line for line in group if isinstance(line, Line) and line.number not in answered]
                 if self.interrupted.is_set():
                     return
         runner = LineRunner(
@@ -134,9 +134,9 @@ class BatchRun:
         async with self._context.reading_file[self.tenant]:
             answered = await self.record.answered()
             last_written = files.written.line
-            async for chunk in self._chunks(source):
-                errors += [line for line in chunk if isinstance(line, LineError)]
-                lines = [line for line in chunk if isinstance(line, Line) and line.number > last_written]
+            async for group in self._groups(source):
+                errors += [line for line in group if isinstance(line, LineError)]
+                lines = [line for line in group if isinstance(line, Line) and line.number > last_written]
                 await files.write_among_results(
                     [unanswered(line, ending) for line in lines if line.number not in answered]
                 )

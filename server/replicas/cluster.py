@@ -28,6 +28,7 @@ _RAY_BYTES = (1 << 30) + _OBJECT_STORE_BYTES  # with Ray's own processes and the
 
 @contextlib.contextmanager
 def connected(config: RayConfig, **options: Any) -> Iterator[None]:
+    """Connects to the config's cluster, or else starts a Ray of our own with these options, for this context."""
     setproctitle("octavo ray")  # Ray publishes its driver's command line, which may hold a key
     # Ray prints replicas' lines from a thread. Under PYTHONUNBUFFERED, ours could land between one and its newline.
     for stream in sys.stdout, sys.stderr:
@@ -53,7 +54,8 @@ def divided(settings: Settings, config: RayConfig) -> Iterator[Resources]:
     most = config.autoscaling_config.max_replicas
     if config.address:
         with connected(config):
-            share = divide(hosts := _hosts(), most, settings)
+            hosts = _hosts()
+            share = divide(hosts, most, settings)
             _announce(share, most, hosts, "The others wait until it has more nodes.")
             yield share
         return
@@ -61,8 +63,10 @@ def divided(settings: Settings, config: RayConfig) -> Iterator[Resources]:
     own = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES, "_memory": host.memory}
     if settings.device == "cuda":
         with connected(config, num_cpus=max(host.cores, most * (settings.threads or 1)), **own):  # Ray counts the GPUs
-            check_gpus(host := replace(host, gpus=_hosts()[0].gpus), most)
-            _announce(share := divide([host], most, settings), most, [host], "They will compete for its cores.")
+            host = replace(host, gpus=_hosts()[0].gpus)
+            check_gpus(host, most)
+            share = divide([host], most, settings)
+            _announce(share, most, [host], "They will compete for its cores.")
             yield share
         return
     share = divide([host], most, settings)
@@ -73,18 +77,22 @@ def divided(settings: Settings, config: RayConfig) -> Iterator[Resources]:
 
 
 def _hosts() -> list[Resources]:
+    """What each living node of the cluster offers, if it offers any cores."""
     offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     return [
-        Resources(*(int(each.get(name, 0)) for name in ("CPU", "memory", "GPU"))) for each in offers if each.get("CPU")
+        Resources(cores=int(offer["CPU"]), memory=int(offer.get("memory", 0)), gpus=int(offer.get("GPU", 0)))
+        for offer in offers
+        if offer.get("CPU")
     ]
 
 
 def _announce(share: Resources, most: int, hosts: list[Resources], otherwise: str) -> None:
-    threads = f"{share.cores} thread{'s' * (share.cores > 1)}"
-    message = (
-        f"Each of up to {most} replicas gets {threads} and {'a GPU' if share.gpus else format_size(share.memory)}."
-    )
+    """Logs each replica's share, and warns if the hosts cannot hold `most` replicas. `otherwise` says what then."""
+    threads = f"{share.cores} threads" if share.cores > 1 else f"{share.cores} thread"
+    memory = "a GPU" if share.gpus else format_size(share.memory)
+    message = f"Each of up to {most} replicas gets {threads} and {memory}."
     log.info("replica_share", message=message, replicas=most, threads=share.cores, memory_limit=share.memory)
-    if (room := sum(host.holds(share) for host in hosts)) < most:
+    room = sum(host.holds(share) for host in hosts)
+    if room < most:
         message = f"The cluster has room for {room} of the {most} replicas. {otherwise}"
         log.warning("replicas_exceed_cluster", message=message, replicas=most, room=room)

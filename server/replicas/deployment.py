@@ -32,7 +32,7 @@ _REMOVAL_SECONDS = 5  # enough for idle replicas
 
 @contextlib.contextmanager
 def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, Any]]:
-    """The replicas and the response store, once `min_replicas` are ready. They last as long as the context."""
+    """Deploys the replicas and the response store for this context, and yields them once `min_replicas` are ready."""
     autoscaling = _autoscaling(config)
     if not config.address:  # one download with a progress bar, and a refusal before Ray starts
         read_models(settings, serving=True).fetch()
@@ -56,6 +56,7 @@ def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, An
 
 @contextlib.contextmanager
 def joined(_settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, Any]]:
+    """Yields the replicas and the response store that another `octavo ray` has deployed."""
     with connected(config):
         try:
             found = serve.get_app_handle(config.name), ray.get_actor(STORE)
@@ -66,7 +67,10 @@ def joined(_settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, Any
 
 
 def _remove(name: str, seconds: float) -> None:
-    """Endpoints that joined may still have requests. They cancel those once this process, and so the store, is gone."""
+    """Deletes the application from the cluster, and waits so long for it to go.
+
+    Endpoints that joined may still have requests. They cancel those once this process, and so the store, is gone.
+    """
     serve.delete(name, _blocking=False)
     deadline = time.monotonic() + seconds
     while name in serve.status().applications and time.monotonic() < deadline:
@@ -74,6 +78,7 @@ def _remove(name: str, seconds: float) -> None:
 
 
 def _autoscaling(config: RayConfig) -> AutoscalingConfig:
+    """Ray Serve's own form of the config's scaling. Raises SettingError for what Ray would refuse."""
     fields = config.autoscaling_config.model_dump()
     if unknown := fields.keys() - AutoscalingConfig.model_fields.keys():
         raise SettingError(f"Invalid autoscaling_config: Ray Serve has no field {min(unknown)!r}.")
@@ -86,13 +91,14 @@ def _autoscaling(config: RayConfig) -> AutoscalingConfig:
 
 
 def _actor(kind: Any, name: str, *arguments: Any) -> Any:
-    """On this node, so that losing another cannot take it. If it dies, it comes back empty."""
+    """Starts a named actor on this node, so that losing another cannot take it. If it dies, it comes back empty."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": here}
     return ray.remote(kind).options(name=name, **options).remote(*arguments)
 
 
 def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, share: Resources) -> Handle:
+    """Starts the replicas, each with this share, and waits until they are ready."""
     options = {"imbalanced_threshold": config.imbalanced_threshold}
     routing: dict[str, Any] = {"request_router_class": ConversationRouter, "request_router_kwargs": options}
     deployment = serve.deployment(

@@ -18,20 +18,25 @@ _EVICTION_SECONDS = 10
 
 
 class ConversationTree(PrefixTree):
-    """The actor. Ray's router sets its tree up only once, so this one sets itself up, and works after a restart."""
+    """The actor that remembers which replica has had which conversation.
+
+    Ray's router sets its tree up only once, so this one sets itself up, and works after a restart.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.start_eviction_loop(_REMEMBERED, _REMEMBERED * 9 // 10, _EVICTION_SECONDS)
 
     def prefix_match(self, text: str, available_tenants: list[str] | None = None) -> tuple[str, list[str] | None]:
-        self.add_tenants(
-            [each for each in available_tenants or () if each not in self.tenant_to_char_count], time.time()
-        )
+        """Finds the replicas that have had the longest start of this text. Ray calls replicas tenants here."""
+        unknown = [each for each in available_tenants or () if each not in self.tenant_to_char_count]
+        self.add_tenants(unknown, time.time())
         return super().prefix_match(text, available_tenants)
 
 
 class ConversationRouter(PrefixCacheAffinityRouter):
+    """Sends a turn where its conversation has been, unless that replica is much busier than another, or frozen."""
+
     def initialize_state(self, **options: Any) -> None:  # type: ignore[override]
         super().initialize_state(
             match_rate_threshold=1e-9,  # any match is of the same conversation; with none, the emptiest replica gets it
@@ -42,7 +47,10 @@ class ConversationRouter(PrefixCacheAffinityRouter):
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        """Ray would wait for a frozen choice for ever. One that is only busy gets a second and longer try."""
+        """The replicas to try in order: Ray's choice twice, and then all.
+
+        Ray would wait for a frozen choice for ever. One that is only busy gets a second and longer try.
+        """
         chosen = await super().choose_replicas(candidate_replicas, pending_request)
         return [*chosen, *chosen, candidate_replicas]
 
@@ -53,7 +61,10 @@ class ConversationRouter(PrefixCacheAffinityRouter):
         self._adjust_load(replica_id, -1)
 
     def _adjust_load(self, replica_id: ReplicaID, change: int) -> None:
-        """Keeps the figure's age. Ray would renew it with every health probe, and take an expired one for 0."""
+        """Changes the cached count of a replica's requests, and keeps that figure's age.
+
+        Ray would renew it with every health probe, and take an expired one for 0.
+        """
         loads = self._replica_queue_len_cache._cache
         if load := loads.get(replica_id):
             loads[replica_id] = replace(load, queue_len=max(0, load.queue_len + change))

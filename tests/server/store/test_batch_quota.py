@@ -84,7 +84,7 @@ def test_the_records_of_ended_batches_are_bounded_too_and_the_oldest_go(tmp_path
 
 
 def test_one_keys_many_batches_are_read_in_turns_with_anothers(tmp_path, monkeypatch):
-    monkeypatch.setattr("server.jobs.batch_input._CHUNK_BYTES", 3000)
+    monkeypatch.setattr("server.jobs.batch_input._GROUP_BYTES", 3000)
 
     async def run():
         async with batch_server(tmp_path, padded, api_key="many: a,one: b") as server:
@@ -100,7 +100,7 @@ def test_one_keys_many_batches_are_read_in_turns_with_anothers(tmp_path, monkeyp
 
 def test_files_that_a_stop_left_half_written_are_finished_in_order(tmp_path, monkeypatch):
     bodies = [{"size": 9} if number % 3 else {} for number in range(30)]
-    monkeypatch.setattr("server.jobs.batch_input._CHUNK_BYTES", 3000)
+    monkeypatch.setattr("server.jobs.batch_input._GROUP_BYTES", 3000)
     monkeypatch.setattr("server.store.batches._PIECE_BYTES", 500)
 
     async def run():
