@@ -83,7 +83,9 @@ def test_models_load_on_demand_take_turns_and_are_told_apart(live, server):
 def test_one_models_failure_leaves_the_others_serving(live):
     live.post("/v1/embeddings", input="tides")
     for name, words in [("broken", "Cannot read the weights"), ("absent", "does not exist")]:
-        response = live.http.post("/v1/messages", json={"model": name, "max_tokens": 1, "messages": []})
+        body = {"model": name, "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+        assert live.http.post("/v1/messages", json=body | {"messages": []}).status_code == 400  # which loads nothing
+        response = live.http.post("/v1/messages", json=body)
         assert response.status_code == 503 and words in response.json()["error"]["message"]
     assert live.http.post("/v1/completions", json={"model": "other", "prompt": "a"}).status_code == 404
     assert live.http.post("/v1/rerank", json={"query": "a", "documents": ["b"]}).status_code == 400
