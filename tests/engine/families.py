@@ -134,6 +134,8 @@ TUNED = {
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granite_experts": ("granitemoe", GRANITE | {"num_local_experts": 5, "intermediate_size": 21}),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW}),
+    "helium": ("helium", {"hidden_size": 72, "attention_bias": True}),
+    "ernie4_5": ("ernie4_5", {"use_bias": True}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma4": ("gemma4_text", GEMMA_4 | GEMMA_4_SHARED | GEMMA_4_INPUTS | {"attention_bias": True}),
     "gemma4_experts": ("gemma4_text", GEMMA_4 | GEMMA_4_ONE_PROJECTION | GEMMA_4_EXPERTS),

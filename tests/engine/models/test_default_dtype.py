@@ -25,7 +25,7 @@ def requests():
 def usual_heads(family):
     """Sizes that are multiples of 16, as published ones are. Only those take attention's kernel for 16-bit integers."""
     _, config = (TUNED | GENERIC)[family]
-    if family == "gpt2":
+    if family in ("gpt2", "helium"):  # whose heads must add up to the hidden size
         return {"head_dim": 16, "hidden_size": 64}
     if "kv_lora_rank" in config:
         return {"kv_lora_rank": 64, "qk_rope_head_dim": 32, "head_dim": 32}

@@ -248,7 +248,7 @@ def test_a_chat_template_kept_with_the_processor_is_found(tmp_path):
 
 
 def test_the_worker_loads_a_tuned_model_without_importing_transformers_or_triton(tmp_path):
-    family_model(tmp_path, "lfm2")
+    family_model(tmp_path, "lfm2", **rope("yarn", factor=4.0, original_max_position_embeddings=256))
     start = msgspec.json.encode(Start({}, GeneratorModel(read_spec(tmp_path), str(tmp_path), 100)))
     code = (
         "import sys, msgspec; from engine.worker import Engine, Settings, Start;"
