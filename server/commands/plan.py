@@ -16,9 +16,8 @@ from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.memory_advice import CAUSES, context_cause, memory_cause
 from engine.startup.plan_log import log_warnings
 from engine.startup.planning import MemoryPlan, abilities_of
-from server.startup.gpu_probe import probe_gpu
 from server.startup.model_set import ModelSet, read_models
-from server.startup.plan import foresee
+from server.startup.plan import predict_plan, probe_gpu
 
 _ESTIMATE = "This is an estimate. The server measures the GPU's memory after a profiling step, and may find less room."
 
@@ -27,7 +26,7 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     """Prints the plan on standard output and logs its warnings. Raises StartupError where `serve` would."""
     models = read_models(settings, serving=False)
     models.rehearse()
-    plan = foresee(settings, models, measure_memory(), probe_gpu)
+    plan = predict_plan(settings, models, measure_memory(), probe_gpu)
     threads = settings.threads or default_threads()
     if isinstance(plan, EncoderPlan):
         return _print_encoders(settings, plan, threads, as_json)

@@ -16,7 +16,7 @@ from server.registry.planner import ModelPlanner, PlannedModel
 
 
 def run_plan_of_models(settings: Settings, tables: dict[str, Settings], as_json: bool) -> int:
-    """Prints the plan of those that can be served, and then raises StartupError if any cannot."""
+    """Prints the plan of the models that can be served, and then raises StartupError if any cannot."""
     planner = ModelPlanner(settings, tables, rehearse=True)
     for name, model in planner.models.items():
         if isinstance(model.plan, MemoryPlan):
@@ -26,7 +26,7 @@ def run_plan_of_models(settings: Settings, tables: dict[str, Settings], as_json:
     devices = {
         device: {
             "available_bytes": available,
-            "shares_bytes": sum(m.share for m in planner.models.values() if m.device == device),
+            "shares_bytes": sum(model.share for model in planner.models.values() if model.device == device),
         }
         for device, available in planner.available.items()
     }
@@ -40,11 +40,13 @@ def run_plan_of_models(settings: Settings, tables: dict[str, Settings], as_json:
 
 
 def _report(model: PlannedModel) -> dict[str, Any]:
+    """One model's plan as `--json` prints it."""
     own = {"model": model.settings.model, "device": model.device, "share_bytes": model.share}
     return own | model.plan.cache_fields() | model.plan.memory_fields() | {"max_model_len": model.plan.max_model_len}
 
 
 def _print(devices: dict[str, dict[str, int]], models: dict[str, dict[str, Any]]) -> None:
+    """Prints a table of the models, and for each device whether they fit at once."""
     figures = (Column(title, justify="right") for title in ("share", "weights", "the rest", "KV cache", "context"))
     table = Table(Column("Model", overflow="fold"), "device", *figures, box=None, pad_edge=False)
     for name, model in models.items():
@@ -56,7 +58,8 @@ def _print(devices: dict[str, dict[str, int]], models: dict[str, dict[str, Any]]
     console.print(table)
     console.print()
     for device, memory in devices.items():
-        available, shares = memory["available_bytes"], memory["shares_bytes"]
+        available = memory["available_bytes"]
+        shares = memory["shares_bytes"]
         outcome = "so all fit at once" if shares <= available else "so idle models are unloaded to make room"
         line = (
             f"On {device}, the shares come to {format_size(shares)} of {format_size(available)} available, {outcome}."

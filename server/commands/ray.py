@@ -29,6 +29,7 @@ def add_ray_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run_ray(settings: Settings, args: argparse.Namespace) -> int:
+    """Serves the model on Ray until a signal comes, and returns the exit status."""
     if importlib.util.find_spec("ray") is None:
         raise StartupError("`octavo ray` needs Ray Serve. In Octavo's folder, install it with: pip install '.[ray]'")
     if settings.device == "auto":  # or all on a host would plan with one GPU's whole memory
@@ -44,6 +45,7 @@ def run_ray(settings: Settings, args: argparse.Namespace) -> int:
 
 
 def _prepare_environment(local: bool) -> None:
+    """Sets the variables that Ray reads, before it is imported. `local` is for a cluster of our own."""
     for name in [name for name in os.environ if name.upper().startswith(PREFIX)]:
         del os.environ[name]  # they have been read, and Ray's processes must not inherit a key
     for name, value in _RAY_DEFAULTS.items():
@@ -53,6 +55,7 @@ def _prepare_environment(local: bool) -> None:
 
 
 def _serve(settings: Settings, config: RayConfig, join: bool, listener: socket.socket) -> None:
+    """Deploys the replicas, or with `join` finds those that run, and serves their endpoint on `listener`."""
     from server.api.app import App
     from server.commands.serve import announce
     from server.http.http_server import HttpServer
@@ -62,7 +65,8 @@ def _serve(settings: Settings, config: RayConfig, join: bool, listener: socket.s
 
     configure_logs(settings)  # importing Ray's router has taken the root logger over
     warn_if_open(settings, listener.getsockname()[0])
-    with (joined if join else deployed)(settings, config) as (replicas, store):
+    reach_replicas = joined if join else deployed
+    with reach_replicas(settings, config) as (replicas, store):
         configure_logs(settings)  # and starting Serve has given its logger a handler
         app = App(settings, ReplicaPool(settings, replicas, store))
         gc.freeze()

@@ -18,9 +18,8 @@ from engine.kernels.gpu import Gpu, NoGpu
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan
 from server.startup.encoders.encoder_set import EncoderSet
-from server.startup.gpu_probe import probe_gpu
 from server.startup.model_set import ModelSet, read_models
-from server.startup.plan import foresee
+from server.startup.plan import predict_plan, probe_gpu
 
 _LEAST_TOKENS = 4096  # of context, below which a model rather takes turns with others
 
@@ -109,7 +108,7 @@ class ModelPlanner:
                 models.rehearse()
         except (OSError, ValueError) as error:
             raise StartupError(f"Its files cannot be read: {first_line(error)}") from error
-        plan = foresee(settings.model_copy(update={"memory_limit": self._limit}), models, self._free, self._gpu)
+        plan = predict_plan(settings.model_copy(update={"memory_limit": self._limit}), models, self._free, self._gpu)
         device = "cuda" if isinstance(plan, MemoryPlan) and plan.gpu else "cpu"
         self.available.setdefault(device, plan.available_bytes)
         if isinstance(plan, MemoryPlan):
@@ -132,7 +131,7 @@ class ModelPlanner:
             bounds["model_memory_limit"] = settings.memory_limit
         settings = settings.within_memory(bounds | {"model_share": share})
         models = reading.models
-        plan = foresee(settings, models, self._free, self._gpu)
+        plan = predict_plan(settings, models, self._free, self._gpu)
         contexts = dict.fromkeys([*settings.model_names, *settings.adapters], plan.max_model_len)
         roles = {"generation"} if isinstance(models, ModelSet) else set()
         encoders = models.encoders if isinstance(models, ModelSet) else models

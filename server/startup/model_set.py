@@ -21,7 +21,7 @@ from engine.models.reading import read_spec
 from engine.models.spec import ModelSpec
 from engine.startup.planning import wanted_context
 from server.startup.adapters import Adapter, has_adapter_beside, named_adapters, own_adapter
-from server.startup.encoders.encoder_set import EncoderSet, role_of
+from server.startup.encoders.encoder_set import EncoderSet, MainEncoder, purpose_of
 from server.startup.finding import check_files, find_model
 from server.startup.gguf_files import GgufFiles
 from server.startup.hub import HubFiles, ModelFiles
@@ -49,9 +49,9 @@ def read_models(settings: Settings, serving: bool) -> "ModelSet | EncoderSet":
     need hold no weights.
     """
     files = _find(settings, settings.model, settings.revision, serving, _has_own_tokenizer(settings))
-    role, generates = role_of(settings, files)
-    if generates or not (role and isinstance(files, ModelFiles)):
-        return ModelSet(settings, serving, files, role)
+    purpose = purpose_of(settings, files)
+    if purpose.generates or purpose.role is None or isinstance(files, GgufFiles):
+        return ModelSet(settings, serving, files, purpose.role)
     only_for_generating = {
         "lora-modules": settings.lora_modules,
         "tokenizer": settings.tokenizer,
@@ -61,7 +61,7 @@ def read_models(settings: Settings, serving: bool) -> "ModelSet | EncoderSet":
     for setting, value in only_for_generating.items():
         if value:
             raise StartupError(f"{settings.model} is served only to embed or to rerank, so {setting} cannot apply.")
-    return EncoderSet(settings, serving, (role, files))
+    return EncoderSet(settings, serving, MainEncoder(purpose.role, files))
 
 
 class ModelSet:
@@ -98,7 +98,7 @@ class ModelSet:
         self.target = _FoundModel(files, spec)
 
         self._draft = self._read_draft(settings.draft_model) if settings.draft_model else None
-        as_encoder = (role, files) if role and isinstance(files, ModelFiles) else None
+        as_encoder = MainEncoder(role, files) if role and isinstance(files, ModelFiles) else None
         self.encoders = EncoderSet(settings, serving, as_encoder)
 
     @property

@@ -1,6 +1,11 @@
-"""Makes the plan that a worker would make, without one."""
+"""Makes the memory plan that a worker would make, without starting one."""
 
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
 
 from config.errors import StartupError
 from config.machine import FreeMemory, default_threads
@@ -12,18 +17,39 @@ from engine.startup.planning import MemoryPlan, abilities_of, plan_memory
 from server.startup.encoders.encoder_set import EncoderSet
 from server.startup.model_set import ModelSet
 
+_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
 
-def foresee(
+
+def predict_plan(
     settings: Settings, models: ModelSet | EncoderSet, free: FreeMemory, probe: Callable[[Settings], Gpu | NoGpu]
 ) -> MemoryPlan | EncoderPlan:
-    """`free` is the CPU's memory, and `probe` looks for a GPU."""
+    """Plans the models on a GPU if they can run there, and otherwise on the CPU.
+
+    `free` is the CPU's memory, and `probe` looks for a GPU.
+    """
     if isinstance(models, EncoderSet):
         return plan_encoders(settings, models.specs, free.least)
-    spec, others = models.target.spec, (models.draft, models.encoders.specs)
-    plan = plan_on_gpu(settings, probe(settings), spec, *others)
-    threads = settings.threads or default_threads()
-    plan = plan or plan_memory(settings, spec, threads, free.host, *others, cgroup_bytes=free.cgroup)
+    spec = models.target.spec
+    plan = plan_on_gpu(settings, probe(settings), spec, models.draft, models.encoders.specs)
+    if plan is None:
+        threads = settings.threads or default_threads()
+        plan = plan_memory(
+            settings, spec, threads, free.host, models.draft, models.encoders.specs, cgroup_bytes=free.cgroup
+        )
     if lacking := lacks(abilities_of(settings, plan.gpu), settings, models.decoders):
         backend = "reference" if settings.kernels == "reference" else "cpu"
         raise StartupError(f"The {backend} back end lacks {' and '.join(lacking)}.")
     return plan
+
+
+def probe_gpu(settings: Settings) -> Gpu | NoGpu:
+    """Asks a child process about the GPU, since the front end keeps torch out."""
+    if settings.device == "cpu" or (settings.device == "auto" and not any(path.exists() for path in _DRIVERS)):
+        return NoGpu("it was not looked for", present=False)  # importing torch takes seconds
+    command = [sys.executable, "-P", "-m", "engine.kernels.cuda.card", settings.device]
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if child.returncode:
+        lines = child.stderr.strip().splitlines() or [f"status {child.returncode}"]
+        return NoGpu(f"looking for the GPU failed ({lines[-1]})")
+    found: Gpu | NoGpu = msgspec.json.decode(child.stdout.splitlines()[-1], type=Gpu | NoGpu)
+    return found

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from config.errors import StartupError
 from config.file_stamps import FileStamps
@@ -26,25 +26,49 @@ if TYPE_CHECKING:
     from server.inference.service import Service
 
 
-def role_of(settings: Settings, files: ModelFiles | GgufFiles) -> tuple[Role | None, bool]:
-    """What the main model is as an encoder, and whether it also generates. A fault is left for its reader to name."""
+class Purpose(NamedTuple):
+    """What the main model is served for."""
+
+    generates: bool
+    role: Role | None = None  # what it is as an encoder
+
+
+class MainEncoder(NamedTuple):
+    """The model that `settings.model` names, where that embeds or reranks."""
+
+    role: Role
+    files: ModelFiles
+
+
+def purpose_of(settings: Settings, files: ModelFiles | GgufFiles) -> Purpose:
+    """Tells from the main model's files what it is for. A fault in them is left for their reader to name."""
     if isinstance(files, GgufFiles):
-        return None, True
+        return Purpose(generates=True)
     if settings.reranker_model == settings.model:
-        return "reranker", False
-    with contextlib.suppress(StartupError, OSError, ValueError, LookupError, TypeError, AttributeError):
-        architecture = (json.loads((files.folder / "config.json").read_bytes()).get("architectures") or [""])[0]
-        if architecture.endswith("ForSequenceClassification"):
-            return "reranker", False
-        if files.has(MODULES):
-            files.fetch([MODULES, MODEL])
-            options = {} if files.absent([MODEL]) else json.loads((files.folder / MODEL).read_bytes())
-            is_causal = architecture.endswith("ForCausalLM")
-            if options.get("model_type") == "CrossEncoder":  # programs also ask such a model for logprobs
-                return None if is_causal and settings.reranker_model else "reranker", is_causal
-            if not (is_causal and settings.embedding_model):
-                return "embedding", False
-    return None, True
+        return Purpose(generates=False, role="reranker")
+    try:
+        return _purpose_in_files(settings, files)
+    except (StartupError, OSError, ValueError, LookupError, TypeError, AttributeError):
+        return Purpose(generates=True)
+
+
+def _purpose_in_files(settings: Settings, files: ModelFiles) -> Purpose:
+    architectures = json.loads((files.folder / "config.json").read_bytes()).get("architectures")
+    architecture = architectures[0] if architectures else ""
+    if architecture.endswith("ForSequenceClassification"):
+        return Purpose(generates=False, role="reranker")
+    if not files.has(MODULES):
+        return Purpose(generates=True)
+    files.fetch([MODULES, MODEL])
+    options = {} if files.absent([MODEL]) else json.loads((files.folder / MODEL).read_bytes())
+    is_causal = architecture.endswith("ForCausalLM")
+    if options.get("model_type") == "CrossEncoder":
+        if is_causal and settings.reranker_model:
+            return Purpose(generates=True)
+        return Purpose(generates=is_causal, role="reranker")  # programs also ask a causal one for logprobs
+    if is_causal and settings.embedding_model:
+        return Purpose(generates=True)
+    return Purpose(generates=False, role="embedding")
 
 
 def _check_no_adapter(files: ModelFiles) -> None:
@@ -56,26 +80,28 @@ def _check_no_adapter(files: ModelFiles) -> None:
 
 
 class EncoderSet:
-    def __init__(self, settings: Settings, serving: bool, main: tuple[Role, ModelFiles] | None = None) -> None:
-        """`main` is the model that `settings.model` names, where that is one of them."""
-        self._settings, self._serving, self._main = settings, serving, main and main[0]
-        given: dict[Role, str | None] = {"embedding": settings.embedding_model, "reranker": settings.reranker_model}
-        if main and given.pop(main[0]) not in (None, settings.model):
-            raise StartupError(
-                f"{settings.model} is itself the server's {main[0]} model, so {main[0]}-model must be unset."
-            )
+    """The encoders that the settings name, read but for their weights. It may hold none."""
+
+    def __init__(self, settings: Settings, serving: bool, main: MainEncoder | None = None) -> None:
+        self._settings = settings
+        self._serving = serving
+        self._main_role = main.role if main else None
         self._models: dict[Role, EncoderModel] = {}
-        for role, name in (({main[0]: settings.model} if main else {}) | given).items():
+        names: dict[Role, str | None] = {"embedding": settings.embedding_model, "reranker": settings.reranker_model}
+        if main:
+            if names.pop(main.role) not in (None, settings.model):
+                raise StartupError(
+                    f"{settings.model} is itself the server's {main.role} model, so {main.role}-model must be unset."
+                )
+            with explaining(self._setting(main.role), settings.model):
+                self._models[main.role] = self._read(main.files, main.role)
+        for role, name in names.items():
             if name:
                 with explaining(self._setting(role), name):
-                    files = main[1] if main and role == main[0] else self._find(name, role)
-                    check_files(files, settings.trust_remote_code, tokenizer=True)
-                    _check_no_adapter(files)
-                    read = read_embedding_model if role == "embedding" else read_reranker_model
-                    self._models[role] = read(files, settings.trust_remote_code, settings.ignore_remote_code)
+                    self._models[role] = self._read(self._find(name, role), role)
 
     def __iter__(self) -> Iterator[EncoderModel]:
-        """The main model first."""
+        """Iterates over the models, the main one first."""
         return iter(self._models.values())
 
     @property
@@ -94,8 +120,9 @@ class EncoderSet:
         return stamps
 
     def names(self, role: Role) -> list[str]:
+        """The names that requests may use for the model in that role."""
         settings = self._settings
-        return settings.model_names if role == self._main else [self._models[role].files.name]
+        return settings.model_names if role == self._main_role else [self._models[role].files.name]
 
     def rehearse(self) -> None:
         """Raises what the worker would, as far as that shows without the weights. It can take seconds."""
@@ -129,8 +156,16 @@ class EncoderSet:
             return None
         return model.reranker(self.names("reranker"), service.link, service.queue)
 
+    def _read(self, files: ModelFiles, role: Role) -> EncoderModel:
+        trust = self._settings.trust_remote_code
+        check_files(files, trust, tokenizer=True)
+        _check_no_adapter(files)
+        read = read_embedding_model if role == "embedding" else read_reranker_model
+        return read(files, trust, self._settings.ignore_remote_code)
+
     def _setting(self, role: Role) -> str:
-        return "model" if role == self._main else f"{role}-model"
+        """The setting that names the model in that role, for messages."""
+        return "model" if role == self._main_role else f"{role}-model"
 
     def _find(self, name: str, role: Role) -> ModelFiles:
         with contextlib.suppress(ChoiceError):
