@@ -111,4 +111,5 @@ class PromptRate:
         if not self._steps:
             return 0.0
         seconds = max(RECENT_SECONDS, now - self._steps[0].started)
-        return round(sum(step.tokens for step in self._steps) / seconds, 1)
+        tokens = sum(map(attrgetter("tokens"), self._steps))  # without a loop in Python, since every step asks
+        return round(tokens / seconds, 1)
