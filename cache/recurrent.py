@@ -10,7 +10,7 @@ from cache.layout import BLOCK_TOKENS, RecurrentKind
 from cache.pool import BlockPool
 from cache.prefix import Key
 from cache.table import Copy, Marks, RefusalError, Table
-from cache.views import Kept, RecurrentState
+from cache.views import KeptState, RecurrentState
 
 # A sequence's trail is the snapshots that it takes along its way. It leaves the last two of them, since a next turn may
 # drop the reply's last few tokens.
@@ -29,13 +29,13 @@ class RecurrentTable(Table):
         self._base = 0  # the position at which the state stands
         self._tokens = 0  # the inputs are held up to here
         self._start = self._end = 0  # of the step's chunk
-        self._snapshots: tuple[Kept, ...] = ()  # that the step takes
+        self._snapshots: tuple[KeptState, ...] = ()  # that the step takes
         self._marks = Marks()
         self._trail: tuple[bytes, ...] = ()  # the hashes of its own snapshots at other places than marks
         self._lasting = 0  # how many snapshots it has resumed from or left at marks
 
     def view(self) -> RecurrentState:
-        own = Kept(self._certain, self._blocks)
+        own = KeptState(self._certain, self._blocks)
         return RecurrentState(self._start, self._base, (own, *self._snapshots))
 
     def longest_hit(self, hashes: list[bytes], limit: int, known: Container[Key]) -> int:
@@ -85,7 +85,7 @@ class RecurrentTable(Table):
                 continue
             is_wanted = self._make_room() or position in marks  # at a mark, even if that evicts another
             if is_wanted and pool.reserve(self._kind.blocks):
-                self._snapshots += (Kept(position, self._take()),)
+                self._snapshots += (KeptState(position, self._take()),)
 
     def commit(self, hashes: list[bytes], computed: int) -> None:
         self._base = self._certain

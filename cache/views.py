@@ -27,7 +27,7 @@ class RollingState(NamedTuple):
         return position, max(self.base, position - self.width)
 
 
-class Kept(NamedTuple):
+class KeptState(NamedTuple):
     """Blocks in which a step leaves the recurrent state as it is at `position`."""
 
     position: int
@@ -39,7 +39,7 @@ class RecurrentState(NamedTuple):
 
     start: int
     base: int
-    kept: tuple[Kept, ...]  # its own, and then any snapshots
+    kept: tuple[KeptState, ...]  # its own, and then any snapshots
 
     def base_at(self, position: int) -> int:
         """Where the state stands once the step has come to `position`: a draft model goes on token by token."""

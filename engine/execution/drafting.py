@@ -12,7 +12,7 @@ from engine.execution.sampler import plan_draw
 from engine.execution.step import Work
 from engine.kernels.batch import Batch, Span
 from engine.kernels.interface import Backend
-from engine.models.interface import Model, MtpHead
+from engine.models.interface import LanguageModel, MtpHead
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class DraftModelRunner:
     preemption and rollback need nothing of their own.
     """
 
-    model: Model
+    model: LanguageModel
     backend: Backend
     storage: SlabStorage
     vocabulary: int

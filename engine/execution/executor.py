@@ -17,7 +17,7 @@ from engine.execution.drafting import DraftRunner
 from engine.execution.step import Work
 from engine.kernels.batch import Batch, Span
 from engine.kernels.interface import Backend, Draw, LaterScores
-from engine.models.interface import Activations, EarlyLayers, Model
+from engine.models.interface import Activations, EarlyLayers, LanguageModel
 from engine.sampling import Logprob
 
 
@@ -47,7 +47,7 @@ class EarlyStage(Stage):
 class LastStage(Stage):
     """The stage that ends the model, and so makes the logits and draws. Where there is only one stage, it is this."""
 
-    model: Model
+    model: LanguageModel
 
     def run(self, spans: list[Span], rows: list[int], received: Activations | None) -> torch.Tensor:
         return self.model.forward(Batch(spans, self.storage), rows, self._take_in(received))

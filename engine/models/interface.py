@@ -36,7 +36,7 @@ class MtpHead(Protocol):
         """The logits of at least the first `tokens` of the vocabulary."""
 
 
-class Model(Protocol):
+class LanguageModel(Protocol):
     """A whole model, or the last stage's part of one."""
 
     @property

@@ -9,7 +9,7 @@ import structlog
 from cache.layout import Places
 from engine.kernels.interface import Backend
 from engine.models.decoder import Decoder
-from engine.models.interface import EarlyLayers, Model
+from engine.models.interface import EarlyLayers, LanguageModel
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.precision import Precision
 from engine.models.rope import log_long_rope
@@ -29,7 +29,7 @@ class LoadedModel(NamedTuple):
     """A model with its weights, in one part for each stage."""
 
     early: list[EarlyLayers]
-    last: Model
+    last: LanguageModel
 
 
 def load_model(
@@ -63,7 +63,7 @@ def _is_deepseek(spec: ModelSpec) -> bool:
     return isinstance(spec.layers[0].mixer, CompressedAttention)
 
 
-def _generic_class(spec: ModelSpec) -> Callable[[ModelSpec, Path, Precision, int, Places, Backend], Model]:
+def _generic_class(spec: ModelSpec) -> Callable[[ModelSpec, Path, Precision, int, Places, Backend], LanguageModel]:
     """The class that runs this model on the generic path. Either imports transformers, which takes seconds."""
     if _is_deepseek(spec):
         from engine.models.generic.deepseek.model import DeepseekModel

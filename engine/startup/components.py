@@ -18,7 +18,7 @@ from engine.execution.executor import EarlyStage, Executor, LastStage
 from engine.kernels.interface import Backend
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec, Role
-from engine.models.interface import Model
+from engine.models.interface import LanguageModel
 from engine.models.loading import LayerRun, LoadedModel, load_model
 from engine.startup.planning import MemoryPlan
 
@@ -31,7 +31,7 @@ class Models:
     """All of a worker's models, with their weights."""
 
     target: LoadedModel
-    draft: Model | None
+    draft: LanguageModel | None
     encoders: dict[Role, Encoder]
     tower: "ImageEncoder | None"
     tower_failure: str | None  # why the model's vision tower cannot be run

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cache.layout import LayerKind, RecurrentKind, RollingKind, blocks_for
 from cache.storage import SlabStorage
-from cache.views import BlockList, Kept, RecurrentState, RollingState, TableView
+from cache.views import BlockList, KeptState, RecurrentState, RollingState, TableView
 from config.errors import first_line
 from config.settings import Settings
 from engine.kernels.batch import Batch, Span
@@ -18,7 +18,7 @@ from engine.kernels.cuda.card import Card
 from engine.kernels.interface import Adjustment, Draw
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
-from engine.models.interface import Model
+from engine.models.interface import LanguageModel
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 from engine.startup import self_check
@@ -51,7 +51,7 @@ def build_on_gpu(
     models = load_models(settings, generator, encoders, estimate, [backend])
     card.release_cached()
 
-    def profile(spec: ModelSpec, model: Model) -> None:
+    def profile(spec: ModelSpec, model: LanguageModel) -> None:
         _profile(settings, model, generator.drawable(spec), estimate, backend, spec.generic is None)
 
     # The target goes last, since capturing a graph frees the memory that an earlier step left cached.
@@ -111,7 +111,7 @@ def _checked_backend(settings: Settings, specs: list[ModelSpec], reserve_bytes: 
 
 
 def _profile(
-    settings: Settings, model: Model, vocabulary: int, plan: MemoryPlan, backend: CudaBackend, graphs: bool
+    settings: Settings, model: LanguageModel, vocabulary: int, plan: MemoryPlan, backend: CudaBackend, graphs: bool
 ) -> None:
     """Captures every graph, and then takes the widest step. All of it reads and writes one scratch block."""
     storage = SlabStorage(plan.layout.block_bytes, device=backend.torch_device)
@@ -144,7 +144,7 @@ def _scratch(kind: LayerKind, width: int) -> TableView:
     if isinstance(kind, RollingKind):
         return RollingState(block=0, width=kind.width, start=0, tokens=0, base=0, snapshot=None)
     if isinstance(kind, RecurrentKind):
-        return RecurrentState(start=0, base=0, kept=(Kept(width, (0,) * kind.blocks),))
+        return RecurrentState(start=0, base=0, kept=(KeptState(width, (0,) * kind.blocks),))
     return BlockList(first=0, blocks=[0] * blocks_for(width))
 
 
