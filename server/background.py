@@ -21,7 +21,10 @@ _threads = ThreadPoolExecutor(thread_name_prefix="request")
 
 
 def spawn(name: str, work: Coroutine[Any, Any, None], on_failure: Callable[[str], object]) -> asyncio.Task[None]:
-    """For a task that nobody awaits. `on_failure` gets a sentence, and must release whoever depends on the task."""
+    """Starts a task that nobody awaits, and logs it if it fails.
+
+    `on_failure` then gets a sentence, and must release whoever depends on the task.
+    """
 
     def ended(task: asyncio.Task[None]) -> None:
         _running.discard(task)
@@ -30,13 +33,18 @@ def spawn(name: str, work: Coroutine[Any, Any, None], on_failure: Callable[[str]
             log.error("task_failed", message=message, task=name, exc_info=error)
             on_failure(message)
 
-    _running.add(task := asyncio.create_task(work, name=name))
+    task = asyncio.create_task(work, name=name)
+    _running.add(task)
     task.add_done_callback(ended)
     return task
 
 
 async def in_thread(work: Callable[..., Result], *arguments: Any) -> Result:
-    """Once begun, the work is awaited even if this is cancelled: leaving frees no place while a thread runs."""
+    """Runs the work in a thread, and returns its result.
+
+    Once begun, the work is awaited even if this is cancelled, so a request keeps its place in the queue for as long as
+    its thread runs.
+    """
     job = _threads.submit(work, *arguments)
     try:
         return await asyncio.wrap_future(job)
@@ -63,7 +71,8 @@ def beside(work: Callable[[], Result]) -> asyncio.Future[Result]:
 
 async def unless(work: Coroutine[Any, Any, Result], *interruptions: Coroutine[Any, Any, ApiError]) -> Result:
     """The work's result. If an interruption comes first, the work is cancelled and that error is raised."""
-    task, others = asyncio.create_task(work), [asyncio.create_task(each) for each in interruptions]
+    task = asyncio.create_task(work)
+    others = [asyncio.create_task(each) for each in interruptions]
     tasks: list[asyncio.Task[Any]] = [task, *others]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -76,12 +85,14 @@ async def unless(work: Coroutine[Any, Any, Result], *interruptions: Coroutine[An
 
 
 async def is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
+    """Waits for the event, and returns whether it was set in time. With None there is no limit."""
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(event.wait(), seconds)
     return event.is_set()
 
 
 async def first_set(*events: asyncio.Event) -> None:
+    """Waits until any of the events is set."""
     waits = [asyncio.create_task(event.wait()) for event in events]
     try:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)

@@ -1,8 +1,21 @@
-"""The error that a client sees. Each protocol gives it its own shape."""
+"""The error that a client sees, and the shape that each protocol gives it."""
 
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import Struct
 
 CLIENT_LEFT = 499  # the status in the log of a request whose caller did not wait for its end
+
+# Anthropic's names for the kinds of error.
+_Refusal = Literal["authentication_error", "permission_error", "not_found_error", "request_too_large"]
+_Kind = Literal[_Refusal, "invalid_request_error", "rate_limit_error", "api_error"]
+_KINDS: dict[int, _Kind] = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Exception):
@@ -32,3 +45,41 @@ def internal_error() -> ApiError:
 def unsupported(param: str, what: str | None = None) -> ApiError:
     """The refusal of a field, or of `what` it asks for."""
     return ApiError(400, f"{what or repr(param)} is not supported by this server.", param, "unsupported_parameter")
+
+
+class Error(Struct):
+    message: str
+    param: str | None
+    code: str | None
+    type: Literal["invalid_request_error", "rate_limit_error", "server_error"] = "invalid_request_error"
+
+
+class ErrorReply(Struct):
+    error: Error
+
+
+class MessagesErrorDetail(Struct):
+    type: _Kind
+    message: str
+
+
+class MessagesError(Struct, tag="error"):
+    error: MessagesErrorDetail
+
+
+def openai_error(error: ApiError) -> ErrorReply:
+    """An error in the shape of OpenAI's protocols."""
+    detail = Error(error.message, error.param, error.code)
+    if error.status == 429:
+        detail.type = "rate_limit_error"
+    elif error.status >= 500:
+        detail.type = "server_error"
+    return ErrorReply(detail)
+
+
+def messages_error(error: ApiError) -> MessagesError:
+    """An error in the shape of Anthropic's protocol."""
+    kind = _KINDS.get(error.status) or ("api_error" if error.status >= 500 else "invalid_request_error")
+    # Anthropic's clients look for these words before they shorten a conversation.
+    opening = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    return MessagesError(MessagesErrorDetail(kind, opening + error.message))

@@ -10,8 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from server.api.generation_body import StreamOptions
 from server.api.token_details import DetailFields, TokenWording
-from server.errors import ApiError
-from server.http.error_reply import openai_error
+from server.errors import ApiError, openai_error
 from server.inference.generation import Generation
 from server.inference.reply import ChoiceByChoice, EndOfStream, Writer, write_in_thread
 from server.text.delta import Delta

@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 
 from config.settings import Settings
 from config.version import __version__
-from server.http.error_reply import ErrorReply
+from server.errors import ErrorReply
 from server.http.keys import is_public
 
 Route = TypeVar("Route", bound=Callable[..., Any])

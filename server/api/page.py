@@ -38,6 +38,7 @@ async def static_file(request: Request, name: str) -> Response:
 
 
 def _reply(request: Request, name: str) -> Response:
+    """One of the page's files, or 304 if the browser has it already."""
     content, tag = _read(name)
     headers = _HEADERS | {"etag": tag}
     if tag in request.headers.get("if-none-match", ""):  # also in a list, or made weak by a proxy
@@ -47,5 +48,6 @@ def _reply(request: Request, name: str) -> Response:
 
 @cache
 def _read(name: str) -> tuple[bytes, str]:
+    """A file's content and its ETag."""
     content = _FILES[name].read_bytes()
     return content, f'"{hashlib.sha256(content).hexdigest()[:32]}"'

@@ -16,8 +16,7 @@ from config.logs import startup_warnings
 from config.settings import Settings
 from server.inference.response_store import ResponseStores
 from server.startup.assembly import assemble_at_start
-from server.store.folder import open_records
-from server.store.records import Records
+from server.store.records import Records, open_records
 from server.store.responses import DiskStores
 from server.worker.process import WorkerProcess
 

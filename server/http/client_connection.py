@@ -12,24 +12,28 @@ from server.http.connection_limit import ConnectionLimit
 
 log = structlog.get_logger()
 
-_LOOKS = 4  # for each timeout
+_CHECKS = 4  # of each connection, within one slow-client-timeout
 _UNSENT_BYTES = 64 << 10  # in the kernel, which would otherwise take megabytes for a client that does not read
 _HEADER_BYTES = 256 << 10
 
 
 class ClientConnection(HttpToolsProtocol):
+    """One client's HTTP connection, which is dropped once the client has stalled for `patience` seconds."""
+
     def __init__(self, *arguments: Any, patience: float, limit: ConnectionLimit, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._patience, self._limit = patience, limit
-        self._unread_looks = self._unsent_looks = 0
-        self._buffered = 0  # at the last look
+        self._patience = patience
+        self._limit = limit
+        self._unread_checks = 0  # in a row, at which the client had taken none of its reply
+        self._unsent_checks = 0  # in a row, at which it had not sent the headers of its next request
+        self._buffered = 0  # the bytes of the reply that were waiting at the last check
         self._header_bytes: int | None = None  # None outside a request's headers
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         with contextlib.suppress(OSError, AttributeError):  # not every system has it
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-        self._timer = self.loop.call_later(self._patience / _LOOKS, self._look)
+        self._timer = self.loop.call_later(self._patience / _CHECKS, self._check)
         self._limit.opened(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -50,7 +54,8 @@ class ClientConnection(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._header_bytes, self._unsent_looks = None, 0
+        self._header_bytes = None
+        self._unsent_checks = 0
         if self.parser.get_method() == b"POST" and not self._limit.admits_work():
             self.scope["state"]["crowded"] = True
         super().on_headers_complete()
@@ -66,7 +71,7 @@ class ClientConnection(HttpToolsProtocol):
         super().on_response_complete()
 
     def handle_websocket_upgrade(self) -> None:
-        """The transport goes to another protocol, so this one never hears of its end."""
+        """Lets go of the connection: its transport goes to another protocol, so this one never hears of its end."""
         self._timer.cancel()
         self._limit.closed(self)
         super().handle_websocket_upgrade()
@@ -75,27 +80,30 @@ class ClientConnection(HttpToolsProtocol):
         self.transport.abort()
 
     def resume_writing(self) -> None:
-        self._unread_looks = 0
+        self._unread_checks = 0
         super().resume_writing()
 
     def _report_idle(self) -> None:
         if not self.transport.get_write_buffer_size():  # shedding it would lose the reply's end
             self._limit.answered(self)
 
-    def _look(self) -> None:
-        before, self._buffered = self._buffered, self.transport.get_write_buffer_size()
+    def _check(self) -> None:
+        """Drops a client that has stalled for too long, or else sets the timer for the next check."""
+        before = self._buffered
+        self._buffered = self.transport.get_write_buffer_size()
         if self.cycle and self.cycle.response_complete:
             self._report_idle()
-        self._unread_looks = self._unread_looks + 1 if 0 < before <= self._buffered else 0
+        is_stuck = 0 < before <= self._buffered
+        self._unread_checks = self._unread_checks + 1 if is_stuck else 0
         # Between requests uvicorn has a timer of its own, but the next byte cancels it.
-        expected = (self.cycle is None or self.cycle.response_complete) and self.timeout_keep_alive_task is None
-        self._unsent_looks = self._unsent_looks + 1 if expected and not self._buffered else 0
-        if self._unread_looks >= _LOOKS:
+        awaits_request = (self.cycle is None or self.cycle.response_complete) and self.timeout_keep_alive_task is None
+        self._unsent_checks = self._unsent_checks + 1 if awaits_request and not self._buffered else 0
+        if self._unread_checks >= _CHECKS:
             self._drop("left its reply unread")
-        elif self._unsent_looks > _LOOKS:
+        elif self._unsent_checks > _CHECKS:
             self._drop("sent no whole request")
         else:
-            self._timer = self.loop.call_later(self._patience / _LOOKS, self._look)
+            self._timer = self.loop.call_later(self._patience / _CHECKS, self._check)
 
     def _drop(self, what: str) -> None:
         message = f"Dropped a client that {what} for {self._patience:g} seconds (slow-client-timeout)."

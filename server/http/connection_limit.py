@@ -32,11 +32,17 @@ def raise_descriptor_limit() -> int:
 
 
 class Connection(Protocol):
-    def shed(self) -> None: ...
+    """What the limit needs of an HTTP connection or a WebSocket."""
+
+    def shed(self) -> None:
+        """Closes the connection at once, to make room for another."""
 
 
 class ConnectionLimit:
-    """A connection is idle unless a whole request of its own awaits a reply. The longest silent is shed first."""
+    """Counts the open connections, and past the limit closes the idle one that has been silent longest.
+
+    A connection is idle unless a whole request of its own awaits a reply.
+    """
 
     def __init__(self, descriptors: int) -> None:
         self._descriptors = descriptors
@@ -44,32 +50,39 @@ class ConnectionLimit:
         self._most_busy = self._most - max(1, self._most // 16)  # the rest is for probes, and to be told so
         self._idle: OrderedDict[Connection, None] = OrderedDict()
         self._busy: set[Connection] = set()
-        self._shed = self._refused = 0
+        self._shed = 0
+        self._refused = 0
         self._warned = -math.inf
 
     def opened(self, connection: Connection) -> None:
         self._idle[connection] = None
         if len(self._idle) + len(self._busy) > self._most:
-            self._idle.popitem(last=False)[0].shed()
+            longest_silent, _ = self._idle.popitem(last=False)
+            longest_silent.shed()
             self._shed += 1
             self._warn()
 
     def heard(self, connection: Connection) -> None:
+        """Notes that bytes have come from a connection."""
         if connection in self._idle:
             self._idle.move_to_end(connection)
 
     def admits_work(self) -> bool:
-        if crowded := len(self._busy) >= self._most_busy:
+        """Whether there is room for another busy connection. If not, the refusal is counted."""
+        crowded = len(self._busy) >= self._most_busy
+        if crowded:
             self._refused += 1
             self._warn()
         return not crowded
 
     def asked(self, connection: Connection) -> None:
+        """Notes that a connection's request has arrived whole, which makes it busy."""
         if connection in self._idle:
             del self._idle[connection]
             self._busy.add(connection)
 
     def answered(self, connection: Connection) -> None:
+        """Notes that a connection's reply has gone out, which makes it idle."""
         if connection in self._busy:
             self._busy.remove(connection)
             self._idle[connection] = None

@@ -13,6 +13,7 @@ from server.http.body import SMALL_BYTES, body_memory
 from server.http.connection_limit import ConnectionLimit, crowded_error
 
 _CONTROL_BYTES = 131  # the longest ping or pong
+_TRY_AGAIN_LATER = 1013  # a WebSocket's code for closing
 
 
 def connection_of(scope: Scope) -> "SocketConnection":
@@ -81,10 +82,11 @@ class SocketConnection(WebSocketsSansIOProtocol):
         """Takes its part of the memory for bodies, and closes the socket if there is no room."""
         size = self._arriving + self._waiting
         if self._task and not (self._task.done() or self.transport.is_closing()):
+            counted = size if size >= SMALL_BYTES else 0
             try:
-                body_memory.hold(size if size >= SMALL_BYTES else 0, self._tenant, self.config.ws_max_size, self._task)
+                body_memory.hold(counted, self._tenant, self.config.ws_max_size, self._task)
             except ApiError as error:
-                self.conn.fail(1013, error.message[:120])
+                self.conn.fail(_TRY_AGAIN_LATER, error.message[:120])
                 self.transport.write(b"".join(self.conn.data_to_send()))
                 self.close_sent = True
                 self.transport.close()

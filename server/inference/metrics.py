@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from config.logs import log_writer
-from server.errors import ApiError
+from server.errors import CLIENT_LEFT, ApiError
 from server.worker.link import WorkerLink
 
 _SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -50,12 +50,16 @@ def merged_families(families: Iterable[Metric]) -> list[Metric]:
 
 
 class Metrics(Collector):
+    """One model's metrics: what its requests have counted, and its worker's latest statistics."""
+
     def __init__(self, model_name: str, link: WorkerLink, caches_prefixes: bool = True) -> None:
         self.registry = CollectorRegistry(auto_describe=False)
         self.accounts: defaultdict[str, Account] = defaultdict(Account)
         self._embedded_tokens = 0  # among the accounts' prompt tokens
-        self._link, self._caches_prefixes = link, caches_prefixes
-        self._labels = labels = {"model_name": model_name, "engine": "0"}
+        self._link = link
+        self._caches_prefixes = caches_prefixes
+        labels = {"model_name": model_name, "engine": "0"}
+        self._labels = labels
 
         def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
             return Histogram(f"vllm:{name}", text, labels, registry=self.registry, buckets=buckets).labels(**labels)
@@ -89,10 +93,17 @@ class Metrics(Collector):
         self.prompt_length.observe(tokens)
 
     def total(self) -> Account:
+        """What all keys have used together."""
         return added_up(self.accounts.values())
 
     def collect(self) -> Iterator[Metric]:
-        link, stats, cache, total = self._link, self._link.stats, self._link.ready.cache, self.total()
+        yield from self._gauges()
+        yield from self._counters()
+
+    def _gauges(self) -> Iterator[Metric]:
+        link = self._link
+        stats = link.stats
+        cache = link.ready.cache
         # An unbounded pool is measured against what it has committed so far.
         blocks = cache["blocks"] or stats.slabs * cache["slab_blocks"]
         state_blocks = cache["state_bytes"] // max(1, cache["block_bytes"])
@@ -108,9 +119,17 @@ class Metrics(Collector):
             ("octavo:ready", "1 while /health is 200.", link.healthy),
         ]:
             yield self._family(GaugeMetricFamily, name, text, [({}, value)])
-        config = {"block_size": str(cache["block_tokens"]), "num_gpu_blocks": str(blocks)}
-        config |= {"enable_prefix_caching": str(self._caches_prefixes)}
+        config = {
+            "block_size": str(cache["block_tokens"]),
+            "num_gpu_blocks": str(blocks),
+            "enable_prefix_caching": str(self._caches_prefixes),
+        }
         yield self._family(GaugeMetricFamily, "vllm:cache_config_info", "The size of the pool.", [(config, 1)])
+
+    def _counters(self) -> Iterator[Metric]:
+        link = self._link
+        stats = link.stats
+        total = self.total()
         looked_up = total.prompt_tokens - self._embedded_tokens
         for name, text, value in [
             ("vllm:prompt_tokens", "Tokens of the prompts that were read.", total.prompt_tokens),
@@ -140,10 +159,21 @@ class Metrics(Collector):
         text: str,
         values: Sequence[tuple[dict[str, str], float]],
     ) -> Metric:
-        family = kind(name, text, labels=[*self._labels, *(values[0][0] if values else ())])
+        """One metric with its values, each under the model's labels and its own."""
+        own_labels = values[0][0] if values else {}
+        family = kind(name, text, labels=[*self._labels, *own_labels])
         for labels, value in values:
             family.add_metric([*self._labels.values(), *labels.values()], value)
         return family
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How far one choice has come."""
+
+    first_time: float  # of its first output
+    latest_time: float
+    tokens: int
 
 
 class Meter:
@@ -152,39 +182,46 @@ class Meter:
     def __init__(self, metrics: Metrics, tenant: str) -> None:
         self._metrics = metrics
         self._account = metrics.accounts[tenant]
-        self._arrived = self._accepted = time.monotonic()
-        self._choices: dict[int, tuple[float, float, int]] = {}  # the time of the first and latest output; tokens
+        self._arrived = time.monotonic()
+        self._accepted = self._arrived
+        self._choices: dict[int, _Progress] = {}
 
     def accepted(self) -> None:
+        """Counts the request, as it is submitted to the worker."""
         self._account.requests += 1
         self._accepted = time.monotonic()
 
     def prompt_started(self, when: float) -> None:
+        """Notes when the worker first took up a prompt."""
         self._metrics.queue_time.observe(max(0.0, when - self._accepted))
 
     def prompt_read(self, tokens: int, cached: int) -> None:
+        """Counts a prompt's tokens, and those of them that came from the cache."""
         self._account.prompt_tokens += tokens
         self._account.cached_tokens += cached
         self._metrics.prompt_length.observe(tokens)
 
     def made(self, choice: int, tokens: int) -> None:
-        metrics, now = self._metrics, time.monotonic()
+        """Counts the tokens of one output of a choice."""
+        now = time.monotonic()
         self._account.completion_tokens += tokens
-        if choice in self._choices:
-            first, latest, length = self._choices[choice]
-            metrics.between_tokens.observe(now - latest)
+        progress = self._choices.get(choice)
+        if progress is None:
+            self._metrics.first_token.observe(now - self._arrived)
+            self._choices[choice] = _Progress(first_time=now, latest_time=now, tokens=tokens)
         else:
-            first, length = now, 0
-            metrics.first_token.observe(now - self._arrived)
-        self._choices[choice] = first, now, length + tokens
+            self._metrics.between_tokens.observe(now - progress.latest_time)
+            progress.latest_time = now
+            progress.tokens += tokens
 
     def ended(self, choice: int, finish: str) -> None:
-        metrics, (first, latest, length) = self._metrics, self._choices[choice]
+        metrics = self._metrics
+        progress = self._choices[choice]
         metrics.count_ends("length" if finish == "length" else "stop", 1)
-        metrics.whole_request.observe(latest - self._arrived)
-        metrics.reply_length.observe(length)
-        if length > 1:
-            metrics.per_token.observe((latest - first) / (length - 1))
+        metrics.whole_request.observe(progress.latest_time - self._arrived)
+        metrics.reply_length.observe(progress.tokens)
+        if progress.tokens > 1:
+            metrics.per_token.observe((progress.latest_time - progress.first_time) / (progress.tokens - 1))
 
     def failed(self, choices: int, error: ApiError) -> None:
-        self._metrics.count_ends("abort" if error.status == 499 else "error", choices)
+        self._metrics.count_ends("abort" if error.status == CLIENT_LEFT else "error", choices)

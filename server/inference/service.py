@@ -7,10 +7,10 @@ import secrets
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from config.settings import Settings
-from engine.messages import Caller
+from engine.messages import Caller, Image
 from engine.models.vision.tower import ImageSupport
 from engine.sampling import Sampling
 from engine.token_lists import TokenBias, TokenSet
@@ -38,11 +38,24 @@ _COLDEST = 1e-5  # dividing logits by less could overflow, and the result is gre
 
 
 def _cache_scope(owner: str, salt: str) -> bytes:
-    """JSON keeps the two apart, so that no salt can spell another key's scope."""
+    """The digest that decides which requests share cached prefixes.
+
+    JSON keeps the owner and the salt apart, so that no salt can spell another key's scope.
+    """
     return hashlib.sha256(json.dumps([owner, salt]).encode()).digest()
 
 
+class _Preparation(NamedTuple):
+    """What a thread makes of a request."""
+
+    prompts: list[PreparedPrompt]  # still without their grammar
+    plan: ReplyPlan | None  # a conversation's, which is always its request's only prompt
+    cache_scope: bytes
+
+
 class Service:
+    """The front end's side of one loaded model. It turns requests into generations."""
+
     def __init__(
         self,
         settings: Settings,
@@ -64,6 +77,7 @@ class Service:
         self.link = link
         self.model_names = settings.model_names
         self.model_name = self.model_names[0]
+        # The adapter that each served name stands for, where -1 is none.
         self._adapters = {name: place for place, name in enumerate(adapters)}
         self._adapters |= dict.fromkeys(self.model_names, 0 if base_name else -1)
         self.base_name = base_name or self.model_name
@@ -74,7 +88,8 @@ class Service:
         self._vocab_size = vocab_size
         self.tokenizer = tokenizer
         self.template = template
-        self._defaults, self.generates = defaults, defaults is not None
+        self._defaults = defaults
+        self.generates = defaults is not None
         self._checker = GrammarChecker(tokenizer.vocabulary)
         variables = settings.default_chat_template_kwargs
         self._prompts = PromptReader(tokenizer, template, variables, self.model_name, self.max_model_len)
@@ -87,44 +102,44 @@ class Service:
         self.queue = QueueLimit(settings, link)
 
     def close(self) -> None:
-        """For a server that goes on without this model."""
+        """Ends the process that checks grammars, for a server that goes on without this model."""
         self._checker.close()
 
     def check_model(self, name: str | None) -> None:
+        """Raises a 404 unless the name, if there is one, is the model's or one of its adapters'."""
         if name and name not in self._adapters:
             served = ", ".join(map(repr, [self.model_name, *self.adapter_names]))
             message = f"The model {name[:200]!r} does not exist. This server serves {served}."
             raise ApiError(404, message, "model", "model_not_found")
 
     async def prepare(self, request: GenerationRequest, tenant: str = "", background: bool = False) -> Generation:
-        """Raises every refusal there can be. The generation has not been started."""
+        """Checks and tokenizes a request, and returns its generation, which has not been started.
+
+        Every refusal that there can be is raised here.
+        """
         meter = Meter(self.metrics, tenant)
         self.check_model(request.model)
         self.link.check_open()
-        if (defaults := self._defaults) is None:
-            raise ApiError(
-                400, f"{self.model_name} is an embedding or reranking model, and generates no text.", "model"
-            )
+        defaults = self._defaults
+        if defaults is None:
+            message = f"{self.model_name} is an embedding or reranking model, and generates no text."
+            raise ApiError(400, message, "model")
         if defaults.stop and not request.ignore_eos:
             request = replace(request, stop=(*request.stop, *defaults.stop))
-        if request.n * len(request.prompts) > (most := self.settings.max_choices):
+        most = self.settings.max_choices
+        if request.n * len(request.prompts) > most:
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
         async with self.queue.place(tenant, len(request.prompts), background):
-            salt = request.cache_salt if self.settings.enable_prefix_caching else secrets.token_hex()
             request, pictures = await self._with_pictures(request, tenant)
-            prepared, plan, scope = await in_thread(
-                lambda: (
-                    *self._prepare_prompts(request, defaults, pictures),
-                    _cache_scope(self._owners.get(tenant, tenant), salt),
-                )
-            )
-            if enforcement := await self._enforcement(request, plan):
-                for each in prepared:
-                    each.sampling, each.enforcement = replace(each.sampling, grammar=enforcement.grammar), enforcement
-        caller = Caller(tenant, request.priority, scope, background)
-        name = request.model if request.model in self.adapter_names else None
-        return Generation(request, name or self.model_name, prepared, self.tokenizer, self.link, caller, meter)
+            prepared = await in_thread(self._prepare_prompts, request, defaults, pictures, tenant)
+            if enforcement := await self._enforcement(request, prepared.plan):
+                for prompt in prepared.prompts:
+                    prompt.sampling = replace(prompt.sampling, grammar=enforcement.grammar)
+                    prompt.enforcement = enforcement
+        caller = Caller(tenant, request.priority, prepared.cache_scope, background)
+        name = request.model if request.model and request.model in self.adapter_names else self.model_name
+        return Generation(request, name, prepared.prompts, self.tokenizer, self.link, caller, meter)
 
     async def tokenize(self, prompt: Prompt, param: str, tenant: str, add_special_tokens: bool = False) -> list[int]:
         """The ids that generating from this prompt would start with, whether or not they fit the context."""
@@ -142,44 +157,43 @@ class Service:
     async def _with_pictures(
         self, request: GenerationRequest, tenant: str
     ) -> tuple[GenerationRequest, dict[int, Picture]]:
-        if not (isinstance(prompt := request.prompts[0], Conversation) and prompt.images):
+        """Fetches and checks a conversation's images. In the request that it returns, notes may stand for some."""
+        prompt = request.prompts[0]
+        if not (isinstance(prompt, Conversation) and prompt.images):
             return request, {}
         conversation, pictures = await self._images.read(prompt, tenant)
         return replace(request, prompts=[conversation]), pictures
 
     async def _enforcement(self, request: GenerationRequest, plan: ReplyPlan | None) -> Enforcement | None:
+        """Compiles the grammar that the reply must follow, if it has to follow any."""
         if plan:
             return await plan.enforcement(self.tokenizer, self._checker)
-        return await enforce(self.tokenizer, self._checker, request.output_format) if request.output_format else None
+        if request.output_format:
+            return await enforce(self.tokenizer, self._checker, request.output_format)
+        return None
 
     def _prepare_prompts(
-        self, request: GenerationRequest, defaults: ModelDefaults, pictures: dict[int, Picture]
-    ) -> tuple[list[PreparedPrompt], ReplyPlan | None]:
-        """Without their grammar. The plan is a conversation's, which is always its request's only prompt."""
+        self, request: GenerationRequest, defaults: ModelDefaults, pictures: dict[int, Picture], tenant: str
+    ) -> _Preparation:
+        """Checks and tokenizes a request's prompts, and settles how each is sampled. It runs in a thread."""
         self._check_ids(request.logit_bias, "logit_bias")
         self._check_ids(request.stop_token_ids, "stop_token_ids")
         self._check_ids(request.allowed_token_ids, "allowed_token_ids")
-        values: dict[str, Any] = defaults.sampling | request.sampling
-        if not 0 < values["top_k"] < self._vocab_size:
-            values["top_k"] = 0
-        if values["temperature"] < _COLDEST or values["top_p"] * self._vocab_size < 1:
-            values |= {"temperature": 0.0, "top_p": 1.0}
-        wanted, min_tokens = request.max_tokens, request.min_tokens or 0
-        if wanted is None:
-            wanted = defaults.max_tokens or request.default_max_tokens or self.max_model_len
-            wanted = max(wanted, min_tokens)
-        if min_tokens > wanted:
-            raise ApiError(400, f"'min_tokens' may be at most the limit on tokens, {wanted}.", "min_tokens")
-        infill = self._prompts.infill
-        eos_ids = defaults.eos_ids | (infill.end_ids if infill and request.suffix else frozenset())
-        stop_token_ids = TokenSet.of(request.stop_token_ids | (frozenset() if request.ignore_eos else eos_ids))
+        values = self._sampling_values(request, defaults)
+        min_tokens = request.min_tokens or 0
+        wanted = self._wanted_tokens(request, defaults)
+        stop_token_ids = self._stop_token_ids(request, defaults)
         logit_bias = TokenBias.of(request.logit_bias)
         allowed = TokenSet.of(request.allowed_token_ids) if request.allowed_token_ids else None
         bad_words = bad_word_tokens(self.tokenizer, request.bad_words)
+        adapter = self._adapters[request.model or self.model_name]
 
-        prepared, plan, adapter = [], None, self._adapters[request.model or self.model_name]
+        prepared = []
+        plan = None
         for prompt in request.prompts:
-            tokens, plan, is_truncated, shown = self._prompts.read(prompt, request, pictures)
+            read = self._prompts.read(prompt, request, pictures)
+            tokens = read.tokens
+            plan = read.plan
             if not tokens:
                 raise ApiError(400, "The prompt is empty.", request.prompt_param)
             if len(tokens) + min(wanted, 1) > self.max_model_len:
@@ -202,12 +216,54 @@ class Service:
                 model_rules=defaults.rules_for(request),
                 **values,
             )
-            reading = (plan.syntax(), plan.custom_tools) if plan else (None, frozenset[str]())
-            images = locate(tokens, shown, self._vision, request.prompt_param) if shown and self._vision else ()
-            prepared.append(PreparedPrompt(tokens, sampling, *reading, is_truncated, adapter, images))
-        return prepared, plan
+            images: tuple[Image, ...] = ()
+            if read.pictures and self._vision:
+                images = locate(tokens, read.pictures, self._vision, request.prompt_param)
+            prepared.append(
+                PreparedPrompt(
+                    tokens=tokens,
+                    sampling=sampling,
+                    syntax=plan.syntax() if plan else None,
+                    custom_tools=plan.custom_tools if plan else frozenset(),
+                    is_truncated=read.is_truncated,
+                    adapter=adapter,
+                    images=images,
+                )
+            )
+        # Without prefix caching, a salt of its own keeps each request from finding any other's blocks.
+        salt = request.cache_salt if self.settings.enable_prefix_caching else secrets.token_hex()
+        return _Preparation(prepared, plan, _cache_scope(self._owners.get(tenant, tenant), salt))
+
+    def _sampling_values(self, request: GenerationRequest, defaults: ModelDefaults) -> dict[str, Any]:
+        """The request's sampling rules over the model's. Those that amount to greedy sampling become just that."""
+        values: dict[str, Any] = defaults.sampling | request.sampling
+        if not 0 < values["top_k"] < self._vocab_size:
+            values["top_k"] = 0
+        if values["temperature"] < _COLDEST or values["top_p"] * self._vocab_size < 1:
+            values |= {"temperature": 0.0, "top_p": 1.0}
+        return values
+
+    def _wanted_tokens(self, request: GenerationRequest, defaults: ModelDefaults) -> int:
+        """The limit on a reply's tokens, before it is cut to the room that a prompt leaves."""
+        min_tokens = request.min_tokens or 0
+        if request.max_tokens is None:
+            return max(defaults.max_tokens or request.default_max_tokens or self.max_model_len, min_tokens)
+        if min_tokens > request.max_tokens:
+            message = f"'min_tokens' may be at most the limit on tokens, {request.max_tokens}."
+            raise ApiError(400, message, "min_tokens")
+        return request.max_tokens
+
+    def _stop_token_ids(self, request: GenerationRequest, defaults: ModelDefaults) -> TokenSet:
+        """The tokens that end a reply: the request's own and, unless it ignores them, the model's."""
+        ids = request.stop_token_ids
+        if not request.ignore_eos:
+            ids |= defaults.eos_ids
+            if request.suffix and self._prompts.infill:
+                ids |= self._prompts.infill.end_ids
+        return TokenSet.of(ids)
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
+        """Refuses a token id that the model does not have."""
         if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
             wrong = min(ids) if min(ids) < 0 else max(ids)
             message = f"{param!r} holds the token id {wrong}, but this model's run from 0 to {self._vocab_size - 1}."

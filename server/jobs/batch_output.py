@@ -7,8 +7,7 @@ from bisect import bisect
 import msgspec
 from msgspec import Raw
 
-from server.errors import ApiError
-from server.http.error_reply import openai_error
+from server.errors import ApiError, openai_error
 from server.inference.reply import Reply
 from server.jobs.batch_input import Line
 from server.store.batch import BatchInputTokens, BatchOutputTokens, BatchUsage, Ending

@@ -2,20 +2,25 @@
 
 import asyncio
 import contextlib
+import errno
+import fcntl
 import os
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 from config.errors import StartupError
+from config.settings import Settings
 from server.disk_warning import warn_of_disk
 from server.errors import ApiError
 from server.store.schema import APPLICATION_ID, MIGRATIONS, READ_ONLY_VIEWS, migrate, version_of
 
 Result = TypeVar("Result")
 Work = Callable[[sqlite3.Connection], Result]
+
+_FULL_OR_READ_ONLY = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 class DiskError(ApiError):
@@ -158,6 +163,28 @@ class Records:
         if application != APPLICATION_ID and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise StartupError(f"{self._path} is not Octavo's, and has been left as it is. Name another data-dir.")
         return version
+
+
+@contextlib.contextmanager
+def open_records(settings: Settings) -> Iterator[Records | None]:
+    """Locks the data folder for this server alone, and opens its records. Gives None without a `data-dir`."""
+    with contextlib.ExitStack() as held:
+        if settings.data_dir is None:
+            yield None
+            return
+        folder = Path(settings.data_dir)
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system lifts it, however the process ends
+        except BlockingIOError:
+            raise StartupError(f"Another server is using the data-dir {folder}. Give each its own.") from None
+        except OSError as error:
+            if error.errno not in _FULL_OR_READ_ONLY:
+                reason = "It is not a folder" if isinstance(error, FileExistsError) else error.strerror
+                raise StartupError(f"The data-dir {folder} cannot be used: {reason}.") from None
+        yield held.enter_context(contextlib.closing(Records(folder / "octavo.sqlite3")))
 
 
 def _empty_database() -> sqlite3.Connection:

@@ -20,7 +20,7 @@ from server.inference.model_defaults import API_DEFAULTS, ModelDefaults
 from server.inference.response_store import ResponseStores
 from server.inference.service import Service
 from server.registry.registry import ModelRegistry
-from server.store.folder import open_records
+from server.store.records import open_records
 from server.store.responses import DiskStores
 from server.text.chat_template import load_chat_template
 from server.worker.link import WorkerLink

@@ -7,7 +7,7 @@ from server.api.chat.writer import ChatChunk, ChatReply, ChatWriter
 from server.api.completions.routes import broken_off_completion
 from server.api.front_end import respond_over_http
 from server.api.openapi_document import RUNNING, Operation
-from server.http.error_reply import ErrorReply
+from server.errors import ErrorReply
 from server.inference.api_caller import ApiCaller
 from server.inference.loaded_model import LoadedModel
 from server.inference.models import Handler

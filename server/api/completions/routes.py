@@ -7,8 +7,7 @@ from server.api.completions.body import CompletionBody
 from server.api.completions.writer import TextReply, TextWriter
 from server.api.front_end import respond_over_http
 from server.api.openapi_document import RUNNING, Operation
-from server.errors import ApiError
-from server.http.error_reply import ErrorReply, openai_error
+from server.errors import ApiError, ErrorReply, openai_error
 from server.inference.api_caller import ApiCaller
 from server.inference.loaded_model import LoadedModel
 from server.inference.models import Handler

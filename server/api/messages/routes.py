@@ -7,8 +7,7 @@ from server.api.front_end import respond_over_http
 from server.api.messages.body import CountTokensBody, MessagesBody
 from server.api.messages.writer import Message, MessageEvent, MessageWriter
 from server.api.openapi_document import READING, RUNNING, Operation
-from server.errors import ApiError
-from server.http.error_reply import MessagesError, messages_error
+from server.errors import ApiError, MessagesError, messages_error
 from server.inference.api_caller import ApiCaller
 from server.inference.loaded_model import LoadedModel
 from server.inference.models import Handler

@@ -8,8 +8,7 @@ import pydantic_core
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from server.api.block_writer import BlockWriter, ReplyBlock
-from server.errors import ApiError
-from server.http.error_reply import messages_error
+from server.errors import ApiError, messages_error
 from server.inference.generation import Generation
 from server.text.delta import Delta
 

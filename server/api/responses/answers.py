@@ -11,8 +11,7 @@ from server.api.responses.compaction_writer import CompactedWriter, CompactionWr
 from server.api.responses.history import History
 from server.api.responses.stored import Item
 from server.api.responses.writer import Exchange, ResponseWriter
-from server.errors import ApiError
-from server.http.error_reply import Error, openai_error
+from server.errors import ApiError, Error, openai_error
 from server.inference.api_caller import ApiCaller
 from server.inference.loaded_model import LoadedModel
 from server.inference.models import Handler

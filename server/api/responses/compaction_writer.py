@@ -1,4 +1,4 @@
-"""Words a response whose one item is the model's summary of the history."""
+"""Writes a response whose one item is the model's summary of the history."""
 
 from typing import Any
 
@@ -14,6 +14,8 @@ from server.text.delta import Delta
 
 
 class CompactionWriter(ResponseWriter):
+    """Writes the generation's text as a compaction item, and leaves everything else of it out."""
+
     def _advance(self, delta: Delta) -> list[Event]:
         return super()._advance(Delta(delta.index, delta.text, [], [], delta.finish))
 
@@ -27,7 +29,10 @@ class CompactionWriter(ResponseWriter):
         return reply.CompactionItem(item_id("cmp", self._response.id, block.index), compaction.sealed(block.text))
 
     def _outcome(self) -> reply.Response:
-        """A summary that met the limit on tokens is still better than none."""
+        """Completed even if the summary met the limit on tokens, since that is better than none.
+
+        An empty one raises.
+        """
         if not any(block.text.strip() for block in self._blocks):
             message = "Within the request's limits the model wrote no summary, so the history has not been compacted."
             raise ApiError(400, message, code="empty_summary")
@@ -38,10 +43,11 @@ class CompactionWriter(ResponseWriter):
 
 
 class CompactedWriter(CompactionWriter):
-    """For the route that gives back the whole of the new history."""
+    """Writes the whole of the new history, for /v1/responses/compact."""
 
     async def whole(self, choices: list[Delta]) -> reply.Compacted:
         self._advance(choices[0])
         response = self._outcome()
-        output = [*as_listed(self._inputs(), response.id), *msgspec.to_builtins([*map(self._item, self._blocks)])]
+        summary = [msgspec.to_builtins(self._item(block)) for block in self._blocks]
+        output = as_listed(self._inputs(), response.id) + summary
         return reply.Compacted(response.id, response.created_at, output, usage_of(self._generation))

@@ -13,9 +13,8 @@ from server.api.front_end import front_end_of
 from server.api.responses.background import respond_or_queue
 from server.api.responses.body import ResponsesBody
 from server.api.responses.socket_history import SocketHistory
-from server.errors import ApiError
+from server.errors import ApiError, openai_error
 from server.http.body import parse_within_limits
-from server.http.error_reply import openai_error
 from server.http.request_log import caller_of, new_request_id
 from server.http.socket_connection import connection_of
 from server.inference.api_caller import ApiCaller

@@ -1,10 +1,10 @@
-"""Words the reply of OpenAI's Responses protocol, whole or as events, and stores it."""
+"""Writes the reply of OpenAI's Responses protocol, whole or as events, and stores it."""
 
 import itertools
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -45,17 +45,22 @@ class Exchange:
 
 
 class ResponseWriter(BlockWriter[Event]):
+    """Writes a generation as a response, with an output item for each block."""
+
     def __init__(self, generation: Generation, exchange: Exchange) -> None:
         super().__init__(exchange.body.shows_thinking)
-        self._generation, self._exchange = generation, exchange
+        self._generation = generation
+        self._exchange = exchange
         self._response = new_response(generation, exchange.body, exchange.is_open)
         self._offers = exchange.body.offers(exchange.history)
         self._numbers = itertools.count(exchange.job.next_number if exchange.job else 0)
         if job := exchange.job:
-            self._response.id, self._response.created_at = job.id, job.response["created_at"]
+            # A background response keeps what its caller was told when it was queued.
+            self._response.id = job.id
+            self._response.created_at = job.response["created_at"]
             self._response.previous_response_id = job.response["previous_response_id"]
             job.response = msgspec.to_builtins(self._response)
-        self._reasoning = "response.reasoning" if exchange.is_open else "response.reasoning_text"
+        self._wording = TokenWording(generation.tokenizer)
         self._tokens = None if generation.request.logprobs is None else TextTokens(generation.tokenizer)
         self._logprobs: defaultdict[int, list[ChosenToken]] = defaultdict(list)  # by block
 
@@ -71,14 +76,17 @@ class ResponseWriter(BlockWriter[Event]):
 
     async def ending(self) -> list[Struct]:
         response = await self._conclude(self._outcome())
-        cut_off = response.status == "incomplete"
-        return self._last_events(
-            [reply.StatusEvent("response.incomplete" if cut_off else "response.completed", response)]
-        )
+        if response.status == "incomplete":
+            return self._last_events([reply.StatusEvent("response.incomplete", response)])
+        return self._last_events([reply.StatusEvent("response.completed", response)])
 
     async def failure(self, error: ApiError) -> list[Struct]:
-        """An item that was under way gets no `done` events: a client must not act on half a call."""
-        if (job := self._exchange.job) and (job.interrupted.is_set() or job.runs_again_after(error)):
+        """Ends the stream with `response.failed`.
+
+        An item that was under way gets no `done` events, since a client must not act on half a call.
+        """
+        job = self._exchange.job
+        if job and (job.interrupted.is_set() or job.runs_again_after(error)):
             return []  # whoever interrupted it knows how it has ended, and one that has lost its model is run again
         events = [] if self._last else self._started()
         if self._current:
@@ -87,12 +95,13 @@ class ResponseWriter(BlockWriter[Event]):
         return self._last_events([*events, reply.StatusEvent("response.failed", await self._conclude(failed))])
 
     def _advance(self, delta: Delta) -> list[Event]:
+        """Takes a delta in, and returns its events without their sequence numbers."""
         if not self._exchange.body.generate:
             self._last = delta
             return self._started()
         if self._tokens:
             self._tokens.add(delta)
-            self._tokens.take(delta.reasoning)
+            self._tokens.take(delta.reasoning)  # to drop them, since only text has logprobs
         return super().events(delta)
 
     def _started(self) -> list[Event]:
@@ -109,36 +118,48 @@ class ResponseWriter(BlockWriter[Event]):
         return [added, reply.PartEvent("response.content_part.added", added.item.id, block.index, part)]
 
     def _grown(self, block: ReplyBlock, piece: str) -> list[Event]:
-        growth, kind = (self._item_id(block), block.index, piece), self._kind(block)
+        kind = self._kind(block)
+        item_id = self._item_id(block)
         if kind == "text":
-            wording = TokenWording(self._generation.tokenizer)
-            logprobs = [wording.chosen(*each) for each in self._tokens.take(piece)] if self._tokens else []
+            scored = self._tokens.take(piece) if self._tokens else []
+            logprobs = [self._wording.chosen(token, logprob) for token, logprob in scored]
             self._logprobs[block.index] += logprobs
-            return [reply.TextDeltaEvent("response.output_text.delta", *growth, logprobs=logprobs)]
+            return [reply.TextDeltaEvent("response.output_text.delta", item_id, block.index, piece, logprobs=logprobs)]
+        if kind == "reasoning" and self._exchange.is_open:
+            return [reply.TextDeltaEvent("response.reasoning.delta", item_id, block.index, piece)]
         if kind == "reasoning":
-            return [reply.TextDeltaEvent(cast(Any, f"{self._reasoning}.delta"), *growth)]
+            return [reply.TextDeltaEvent("response.reasoning_text.delta", item_id, block.index, piece)]
         if kind == "custom":
-            return [reply.CallDeltaEvent("response.custom_tool_call_input.delta", *growth)]
-        return [reply.CallDeltaEvent("response.function_call_arguments.delta", *growth)] if kind == "function" else []
+            return [reply.CallDeltaEvent("response.custom_tool_call_input.delta", item_id, block.index, piece)]
+        if kind == "function":
+            return [reply.CallDeltaEvent("response.function_call_arguments.delta", item_id, block.index, piece)]
+        return []  # a tool search comes whole
 
     def _closed(self, block: ReplyBlock) -> list[Event]:
         item = self._item(block)
-        place, done = (item.id, block.index), reply.ItemEvent("response.output_item.done", block.index, item)
+        item_done = reply.ItemEvent("response.output_item.done", block.index, item)
+        return [*self._content_done(item, block.index), item_done]
+
+    def _content_done(self, item: reply.Item, index: int) -> list[Event]:
+        """The events that repeat a finished item's content, before the one that repeats the item."""
         match item:
             case reply.FunctionCallItem(name=name, arguments=arguments):
                 return [
-                    reply.ArgumentsDoneEvent("response.function_call_arguments.done", *place, name, arguments),
-                    done,
+                    reply.ArgumentsDoneEvent("response.function_call_arguments.done", item.id, index, name, arguments)
                 ]
             case reply.CustomCallItem():
-                return [reply.InputDoneEvent("response.custom_tool_call_input.done", *place, item.input), done]
+                return [reply.InputDoneEvent("response.custom_tool_call_input.done", item.id, index, item.input)]
             case reply.MessageItem(content=[said]):
-                text = reply.TextDoneEvent("response.output_text.done", *place, said.text, logprobs=said.logprobs)
-                return [text, reply.PartEvent("response.content_part.done", *place, said), done]
+                return [
+                    reply.TextDoneEvent("response.output_text.done", item.id, index, said.text, logprobs=said.logprobs),
+                    reply.PartEvent("response.content_part.done", item.id, index, said),
+                ]
             case reply.ReasoningItem(content=[thought]):
-                text = reply.TextDoneEvent(cast(Any, f"{self._reasoning}.done"), *place, thought.text)
-                return [text, reply.PartEvent("response.content_part.done", *place, thought), done]
-        return [done]
+                text_done = reply.TextDoneEvent("response.reasoning_text.done", item.id, index, thought.text)
+                if self._exchange.is_open:
+                    text_done.type = "response.reasoning.done"
+                return [text_done, reply.PartEvent("response.content_part.done", item.id, index, thought)]
+        return []
 
     def _numbered(self, events: list[Event]) -> list[Event]:
         for event in events:
@@ -151,6 +172,7 @@ class ResponseWriter(BlockWriter[Event]):
         return [*self._numbered(events)]
 
     def _kind(self, block: ReplyBlock) -> str:
+        """The kind of a block's item: reasoning, text, or the type of the tool that it calls."""
         if block.kind != "call":
             return block.kind
         return self._offers[block.name].tool.type if block.name in self._offers else "function"
@@ -159,20 +181,29 @@ class ResponseWriter(BlockWriter[Event]):
         return item_id(_ID_PREFIXES[self._kind(block)], self._response.id, block.index)
 
     def _item(self, block: ReplyBlock, ended: bool = True) -> reply.Item:
-        status: reply.Status = "incomplete" if block.cut_off else "completed" if ended else "in_progress"
-        heading, kind, offer = (self._item_id(block), status), self._kind(block), self._offers.get(block.name)
+        """A block as an output item. One that has not `ended` is announced without its content."""
+        kind = self._kind(block)
+        item_id = self._item_id(block)
+        status = _status_of(block, ended)
         if kind == "text":
-            return reply.MessageItem(*heading, [reply.OutputText(block.text, self._logprobs[block.index])] * ended)
+            texts = [reply.OutputText(block.text, self._logprobs[block.index])] if ended else []
+            return reply.MessageItem(item_id, status, texts)
         if kind == "reasoning":
-            return reply.ReasoningItem(*heading, [reply.ReasoningText(block.text)] * ended)
+            thoughts = [reply.ReasoningText(block.text)] if ended else []
+            return reply.ReasoningItem(item_id, status, thoughts)
         if kind == TOOL_SEARCH:
             arguments = read_literal(block.text)
-            return reply.ToolSearchItem(*heading, block.call_id, arguments if isinstance(arguments, dict) else {})
+            if not isinstance(arguments, dict):
+                arguments = {}
+            return reply.ToolSearchItem(item_id, status, block.call_id, arguments)
         shape = reply.CustomCallItem if kind == "custom" else reply.FunctionCallItem
-        name, namespace = (offer.tool.name, offer.namespace) if offer else (block.name, "")
-        return shape(*heading, block.call_id, block.text, name, namespace or msgspec.UNSET)
+        offer = self._offers.get(block.name)
+        if offer is None:  # the model has made the tool up
+            return shape(item_id, status, block.call_id, block.text, block.name)
+        return shape(item_id, status, block.call_id, block.text, offer.tool.name, offer.namespace or msgspec.UNSET)
 
     def _outcome(self) -> reply.Response:
+        """The response with the status that it has ended in, still without its output."""
         if self._last and self._last.finish == "length" and self._exchange.body.generate:
             return replace(self._response, status="incomplete", incomplete_details=reply.IncompleteDetails())
         return self._completed()
@@ -185,8 +216,12 @@ class ResponseWriter(BlockWriter[Event]):
         return self._exchange.history.items
 
     async def _conclude(self, response: reply.Response) -> reply.Response:
-        """Stores the response before the client hears of its end, so that the next turn always finds it."""
-        response.usage, response.output = usage_of(self._generation), tuple(map(self._item, self._blocks))
+        """Adds the output and the usage to a response, and stores it.
+
+        That happens before the client hears of its end, so that the next turn always finds it.
+        """
+        response.usage = usage_of(self._generation)
+        response.output = tuple(map(self._item, self._blocks))
         if response.store:
             items = as_listed(self._inputs(), response.id)
             entry = StoredResponse(msgspec.json.encode(response), msgspec.json.encode([*items, *response.output]))
@@ -197,7 +232,18 @@ class ResponseWriter(BlockWriter[Event]):
         return response
 
 
+def _status_of(block: ReplyBlock, ended: bool) -> reply.Status:
+    if block.cut_off:
+        return "incomplete"
+    return "completed" if ended else "in_progress"
+
+
 def usage_of(generation: Generation) -> reply.ResponseUsage:
     used = generation.usage
-    counts = used.prompt_tokens, used.completion_tokens, used.prompt_tokens + used.completion_tokens
-    return reply.ResponseUsage(*counts, reply.InputTokens(used.cached_tokens), ReasoningTokens(used.reasoning_tokens))
+    return reply.ResponseUsage(
+        input_tokens=used.prompt_tokens,
+        output_tokens=used.completion_tokens,
+        total_tokens=used.prompt_tokens + used.completion_tokens,
+        input_tokens_details=reply.InputTokens(used.cached_tokens),
+        output_tokens_details=ReasoningTokens(used.reasoning_tokens),
+    )

@@ -26,30 +26,46 @@ _decoder = ThreadPoolExecutor(1, "image")  # one at a time, since a small file c
 
 
 class Picture(NamedTuple):
+    """An image's file that has passed the checks, with the tokens that it will take."""
+
     data: bytes
     digest: bytes  # of its pixels
     layout: "ImageLayout"
 
 
+class _Pixels(NamedTuple):
+    """What decoding a file has shown."""
+
+    digest: bytes
+    width: int
+    height: int
+
+
 class ImageReader:
+    """Gets and checks the images of one model's requests."""
+
     def __init__(self, settings: Settings, tokenizer: Tokenizer, images: "ImageSupport") -> None:
         self._settings = settings
         self._tower = images.tower
         self._refusal = images.refusal or ""
         self._spell = tokenizer.piece
         self._fetcher = Fetcher(settings)
-        self._known: OrderedDict[tuple[str, bytes], tuple[bytes, int, int]] = OrderedDict()
+        self._known: OrderedDict[tuple[str, bytes], _Pixels] = OrderedDict()
 
     async def read(self, conversation: Conversation, tenant: str) -> tuple[Conversation, dict[int, Picture]]:
-        """By the numbers of their marks. A tool's image that cannot be read becomes a note that says why."""
+        """Returns the conversation, and its pictures by the numbers of their marks.
+
+        A tool's image that cannot be read becomes a note that says why.
+        """
         used = (int(number) for each in conversation.messages for number in MARK.findall(each.content))
         sources = {number: conversation.images[number] for number in used}
-        if self._tower and len(sources) > (most := self._settings.limit_mm_per_prompt):
+        most = self._settings.limit_mm_per_prompt
+        if self._tower and len(sources) > most:
             message = f"The request holds {len(sources)} images, but may hold at most {most} (limit-mm-per-prompt)."
             raise ApiError(400, message, list(sources.values())[most].param, "too_many_images")
         pictures: dict[int, Picture] = {}
         notes: dict[int, str] = {}
-        fetched = 0
+        fetched_bytes = 0
         for number, source in sources.items():
             if self._tower is None:
                 notes[number] = self._refuse(source)
@@ -60,7 +76,8 @@ class ImageReader:
                 if is_inline(source.url):
                     data = await in_thread(read_inline, source.url)
                 else:
-                    fetched += len(data := await self._fetcher.fetch(source.url, fetched))
+                    data = await self._fetcher.fetch(source.url, fetched_bytes)
+                    fetched_bytes += len(data)
                 checking = _decoder.submit(self._check, self._tower, data, tenant)
                 pictures[number] = await asyncio.wrap_future(checking)
             except ImageError as error:
@@ -68,26 +85,32 @@ class ImageReader:
                     message = f"The image {source.param!r} cannot be read: {error}."
                     raise ApiError(400, message, source.param, "invalid_image") from None
                 notes[number] = left_out("An image", str(error))
-        return _with_notes(conversation, notes) if notes else conversation, pictures
+        if notes:
+            conversation = _with_notes(conversation, notes)
+        return conversation, pictures
 
     def _refuse(self, source: ImageSource) -> str:
+        """Refuses an image for a model that takes none, or returns the note that replaces it in a tool's result."""
         if source.in_result:
             return left_out("An image")
         message = f"Content of type {source.kind!r} is not supported by this server. {self._refusal}"
         raise ApiError(400, message, source.param, "unsupported_parameter")
 
     def _check(self, tower: "Tower", data: bytes, tenant: str) -> Picture:
+        """Makes sure that a file decodes and fits the tower. A file that was seen lately is not decoded again."""
         key = tenant, hashlib.sha256(data).digest()  # by tenant, or its speed would tell what others have sent
-        digest, width, height = self._known[key] = self._known.get(key) or self._decode(data)
+        pixels = self._known.get(key) or self._decode(data)
+        self._known[key] = pixels
         self._known.move_to_end(key)
         if len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
         try:
-            return Picture(data, digest, tower.layout(width, height, self._spell))
+            return Picture(data, pixels.digest, tower.layout(pixels.width, pixels.height, self._spell))
         except (ValueError, ZeroDivisionError):
-            raise ImageError(f"it is {width} by {height} pixels, which is too narrow for this model") from None
+            size = f"{pixels.width} by {pixels.height}"
+            raise ImageError(f"it is {size} pixels, which is too narrow for this model") from None
 
-    def _decode(self, data: bytes) -> tuple[bytes, int, int]:
+    def _decode(self, data: bytes) -> _Pixels:
         most = self._settings.max_image_pixels
         try:
             opened = open_picture(data)
@@ -101,19 +124,23 @@ class ImageReader:
             raise ImageError("it is not a PNG, JPEG, WebP or GIF file") from None
         except Exception as error:
             raise ImageError(f"it is damaged ({str(error)[:100] or type(error).__name__})") from None
-        return hashlib.sha256(b"%d %d " % picture.size + picture.tobytes()).digest(), *picture.size
+        digest = hashlib.sha256(b"%d %d " % picture.size + picture.tobytes()).digest()
+        return _Pixels(digest, picture.width, picture.height)
 
 
 def _with_notes(conversation: Conversation, notes: dict[int, str]) -> Conversation:
-    """Each on a line of its own."""
+    """The conversation with each note in place of its image's mark, on a line of its own."""
 
     def noted(text: str) -> str:
         lines = [""]
         for place, piece in enumerate(MARK.split(text)):
-            if place % 2 and int(piece) in notes:
+            is_text = place % 2 == 0  # the pieces between are the marks' numbers
+            if is_text:
+                lines[-1] += piece
+            elif int(piece) in notes:
                 lines += [notes[int(piece)], ""]
             else:
-                lines[-1] += mark(int(piece)) if place % 2 else piece
+                lines[-1] += mark(int(piece))
         return "\n".join(filter(None, lines))
 
     messages = [replace(each, content=noted(each.content)) for each in conversation.messages]

@@ -7,7 +7,7 @@ import json
 from config.settings import Settings
 from server.jobs.batches import Batches
 from server.store.files import Files
-from server.store.folder import open_records
+from server.store.records import open_records
 from tests.e2e.batching import TEXT
 from tests.server.store.killed_runner import responding, upload
 

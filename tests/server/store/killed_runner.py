@@ -18,7 +18,7 @@ from server.errors import ApiError
 from server.inference.reply import ValueReply
 from server.jobs.batches import Batches
 from server.store.files import Files
-from server.store.folder import open_records
+from server.store.records import open_records
 from tests.e2e.batching import TEXT, jsonl
 
 LINES = 150

@@ -9,7 +9,7 @@ from pathlib import Path
 from config.settings import Settings
 from server.jobs.batches import Batches
 from server.store.files import Files
-from server.store.folder import open_records
+from server.store.records import open_records
 from tests.server.store.killed_runner import LINES, echo, report, responding, upload_and_create
 
 

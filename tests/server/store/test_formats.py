@@ -16,7 +16,7 @@ from structlog.testing import capture_logs
 from cache.disk.files import FORMAT, BlockBuffer, BlockFiles
 from config.settings import Settings
 from server.api.responses import compaction
-from server.store.folder import open_records
+from server.store.records import open_records
 from server.store.schema import MIGRATIONS
 from tests.e2e.batching import ended, results_of
 from tests.e2e.live import wait_until

@@ -12,7 +12,7 @@ from server.errors import ApiError
 from server.inference.response_store import StoredResponse
 from server.store import schema
 from server.store.files import Files
-from server.store.folder import open_records
+from server.store.records import open_records
 from server.store.responses import DiskStores
 from tests.server.store.folders import execute, make_read_only
 

@@ -12,7 +12,7 @@ from config.settings import Settings
 from server.errors import ApiError
 from server.inference.generation import Generation
 from server.inference.response_store import StoredResponse
-from server.store.folder import open_records
+from server.store.records import open_records
 from server.store.responses import DiskStores
 from tests.e2e.live import PATIENCE, wait_until
 from tests.server.scripted import ScriptedServer
