@@ -34,8 +34,11 @@ run: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# Where Python writes no bytecode by itself, each of the tests' servers would compile the packages anew.
+# Files run in their own order. xdist's would leave for last those with few tests, which start servers and are the longest.
 test: lint converter
-	PATH="$$PATH:$(CONVERTER)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m compileall -q cache config engine server
+	PATH="$$PATH:$(CONVERTER)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(TOOLS)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m slow
