@@ -49,6 +49,14 @@ def quantized(source, mix):
     return target
 
 
+def nemotron_as_published(config):
+    """transformers saves no `norm_eps`, which the quantizer needs, and gives a dense model the fields of experts."""
+    config = config | {"norm_eps": config["layer_norm_epsilon"]}
+    if "moe" not in config["layers_block_type"]:
+        del config["num_experts_per_tok"]  # by which the converter chooses the architecture
+    return config
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     """Each family's file, and the model that it was made from."""
@@ -61,6 +69,8 @@ def converted(tmp_path_factory):
             (folders[name] / "tokenizer.json").write_text(json.dumps(vocabulary))
         if name.startswith("granite"):  # the converter knows only the names that published configs have
             edit_config(folders[name], lambda config, name=name: config | FAMILIES[name][1])
+        if name.startswith("nemotron"):
+            edit_config(folders[name], nemotron_as_published)
     run(sys.executable, "-c", _CONVERT_ALL, shutil.which(CONVERTER), *folders.values())
     return {name: (folders[name] / "converted.gguf", models[name]) for name in FAMILIES}
 
