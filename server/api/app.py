@@ -22,11 +22,10 @@ from server.api.stored_work.requests import StoredRequests
 from server.errors import ApiError, internal_error
 from server.http.body_memory import FULL_BODIES
 from server.http.connection_limit import refuse_crowded
-from server.http.error_reply import error_reply
 from server.http.hosts import HostCheck
 from server.http.keys import KeyCheck
 from server.http.origins import OriginCheck
-from server.http.reply import JsonResponse
+from server.http.reply import JsonResponse, error_reply
 from server.http.request_log import CallerMiddleware, RequestLog
 from server.inference.models import Models
 from server.inference.response_store import ResponseStores

@@ -11,7 +11,7 @@ import structlog
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from server.errors import ApiError
-from server.http.error_reply import error_reply
+from server.http.reply import error_reply
 
 log = structlog.get_logger()
 

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from config.settings import Settings
 from server.background import in_thread
 from server.errors import ApiError
-from server.http.error_reply import error_reply
+from server.http.reply import error_reply
 
 _PRIVATE_ENDINGS = (".localhost", ".local", ".internal", ".svc")
 

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from config.settings import Settings
 from server.errors import ApiError
-from server.http.error_reply import error_reply
+from server.http.reply import error_reply
 from server.http.request_log import caller_of
 
 log = structlog.get_logger()

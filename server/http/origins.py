@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from config.settings import Settings
 from server.errors import ApiError
-from server.http.error_reply import error_reply
+from server.http.reply import error_reply
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 

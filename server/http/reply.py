@@ -1,7 +1,7 @@
-"""Sends a reply over HTTP, as server-sent events or as one JSON body, and stops it when the client leaves."""
+"""Sends a reply over HTTP: as server-sent events, as one JSON body, or as an error in the caller's protocol."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from server.background import spawn
+from server.errors import ApiError, messages_error, openai_error
 from server.http.request_log import caller_of
 from server.http.sse import KEEP_ALIVE, STREAM_HEADERS, frame
 from server.inference.api_caller import ApiCaller
@@ -20,6 +21,7 @@ encode_json = msgspec.json.Encoder().encode
 
 _BUFFERED_BYTES = 4 << 20
 _JSON_HEADER = (b"content-type", b"application/json")
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
 class JsonResponse(Response):
@@ -29,6 +31,17 @@ class JsonResponse(Response):
 
     def render(self, content: Any) -> bytes:
         return encode_json(content)
+
+
+def error_reply(scope: Scope, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
+    """The HTTP response that tells a request of an error, which is also noted for the log."""
+    headers = {**_ERROR_HEADERS.get(error.status, {}), **(headers or {})}
+    if any(name == b"expect" for name, _ in scope["headers"]):
+        headers["connection"] = "close"  # the body may never come, and the next request would be read as it
+    if error.code:
+        caller_of(scope).log["code"] = error.code
+    shape = messages_error if scope["path"].startswith("/v1/messages") else openai_error
+    return JsonResponse(shape(error), error.status, headers)
 
 
 class ReplyResponse(Response):

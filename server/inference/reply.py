@@ -145,7 +145,8 @@ class GenerationReply(Reply):
         self._stopped_by: ApiError | None = None
 
     async def events(self) -> AsyncGenerator[Sequence[Struct], None]:
-        generation, writer = self._generation, self._writer
+        generation = self._generation
+        writer = self._writer
         with self._running():
             yield []
             try:

@@ -90,7 +90,7 @@ class TextWriter(CompletionWriter):
 
     def _choice(self, delta: Delta) -> TextChoice:
         assert delta.finish != "tool_calls"
-        request, tokenizer = self._generation.request, self._generation.tokenizer
+        request = self._generation.request
         echo = _NO_ECHO
         prompt_details = {}
         if delta.index not in self._offsets:
@@ -98,7 +98,7 @@ class TextWriter(CompletionWriter):
             prompt_details = self._prompt_details(position)
             if request.echo:
                 echo = self._shared_echo(position)
-            detokenizer = Detokenizer(tokenizer, request.skip_special_tokens, starts_text=False)
+            detokenizer = Detokenizer(self._generation.tokenizer, request.skip_special_tokens, starts_text=False)
             self._offsets[delta.index] = _Offsets(detokenizer, len(echo.text))
         logprobs = None
         if request.logprobs is not None:
