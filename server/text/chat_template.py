@@ -12,10 +12,9 @@ import structlog
 from config.errors import StartupError
 from server.errors import ApiError
 from server.text.control_tokens import ControlTokens
-from server.text.conversation import Conversation, Message, Tool, ToolCall
+from server.text.conversation import IMAGE_MARK, Conversation, Message, Tool, ToolCall, as_parts, image_mark
 from server.text.formats.arguments import dump
 from server.text.formats.conventions import name_of
-from server.text.image_marks import MARK, as_parts, mark
 from server.text.parsing.response_template import ResponseTemplate
 from server.text.probing.reply_layout import derive_layout
 from server.text.probing.template_probe import TemplateProbe
@@ -150,7 +149,7 @@ class ChatTemplate:
             if _PROBE_TEXT not in self._probe(plain):
                 self._needs_parts = False
         self._image_placeholder = image_placeholder
-        if mark(0) not in self._probe(Conversation([Message("user", mark(0))])):
+        if image_mark(0) not in self._probe(Conversation([Message("user", image_mark(0))])):
             self._image_placeholder = ""
 
     def _find_system_support(self) -> SystemSupport:
@@ -203,9 +202,9 @@ class ChatTemplate:
         marks = []
         for message in messages:
             content = message["content"]
-            if self._image_placeholder and message["role"] == "user" and MARK.search(content):
+            if self._image_placeholder and message["role"] == "user" and IMAGE_MARK.search(content):
                 message["content"] = as_parts(content)
-                marks += [found[0] for found in MARK.finditer(content)]
+                marks += [found[0] for found in IMAGE_MARK.finditer(content)]
             elif self._needs_parts:
                 message["content"] = [{"type": "text", "text": content}]
         rendered: str = self._tokenizer.pretrained.apply_chat_template(

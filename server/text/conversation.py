@@ -1,7 +1,15 @@
 """What a prompt is made of, whichever protocol brought it."""
 
+import re
+import secrets
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
+
+# A mark stands for an image inside a message's text, and so survives every way in which messages are joined and fitted.
+# No caller can spell it, and no template or escape changes letters and digits.
+_STEM = f"image{secrets.token_hex(16)}n"
+IMAGE_MARK = re.compile(rf"{_STEM}(\d+)e")
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class Conversation:
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
     reasoning_effort: str | None = None  # also sets enable_thinking, unless template_kwargs does: "none" turns it off
     passed_over: tuple[str, ...] = ()  # the kinds of block and tool that the model is not shown, for the log
-    images: tuple[ImageSource, ...] = ()  # each stands in a message's content as its `image_marks.mark`
+    images: tuple[ImageSource, ...] = ()  # each stands in a message's content as its `image_mark`
 
 
 @dataclass(frozen=True)
@@ -93,3 +101,29 @@ class OutputFormat:
 def left_out(medium: str, because: str = "the model reads only text") -> str:
     """The sentence that the model reads in place of an image or another medium that it is not given."""
     return f"[{medium} was left out here, since {because}.]"
+
+
+def image_mark(number: int) -> str:
+    """The mark of the image at this place in `Conversation.images`."""
+    return f"{_STEM}{number}e"
+
+
+def join_parts(texts: list[str]) -> str:
+    """Joins a message's parts as lines, except that images touch their neighbours, as they do in transformers."""
+    pieces = texts[:1]
+    for previous, text in pairwise(texts):
+        if not (IMAGE_MARK.fullmatch(previous) or IMAGE_MARK.fullmatch(text)):
+            pieces.append("\n")
+        pieces.append(text)
+    return "".join(pieces)
+
+
+def as_parts(text: str) -> list[dict[str, Any]]:
+    """Text with marks, as the list that a multimodal model's template takes as content."""
+    parts = []
+    for place, piece in enumerate(IMAGE_MARK.split(text)):  # text and images' numbers, in turn
+        if place % 2:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts or [{"type": "text", "text": ""}]

@@ -8,9 +8,8 @@ from typing import Any
 from server.api.history.part import Part
 from server.api.history.wording import image_url, medium_of, result_text, text_of
 from server.errors import ApiError, unsupported
-from server.text.conversation import ImageSource, Message, Tool, ToolCall
+from server.text.conversation import ImageSource, Message, Tool, ToolCall, image_mark, join_parts
 from server.text.formats.arguments import dump
-from server.text.image_marks import joined, mark
 
 _SUMMARY = "The conversation so far, in summary:\n"
 _LENGTHS = {"low": "Keep your answers brief.", "high": "Give full and detailed answers."}
@@ -32,7 +31,7 @@ class _Turn:
 
     def to_message(self) -> Message:
         reasoning = "\n".join(filter(None, self.thoughts))
-        return replace(self._start, content=joined(self.texts), reasoning=reasoning, tool_calls=tuple(self.calls))
+        return replace(self._start, content=join_parts(self.texts), reasoning=reasoning, tool_calls=tuple(self.calls))
 
 
 class Transcript:
@@ -116,7 +115,7 @@ class Transcript:
             for each in (part, *part.parts("tool_references")):
                 if each.kind == "tool_reference":
                     self.loaded.add(each.text("tool_name"))
-        text = opening + joined([self._image(part, in_result=True) or result_text(part) for part in parts])
+        text = opening + join_parts([self._image(part, in_result=True) or result_text(part) for part in parts])
         call = self._take_unanswered(call_id, name)
         if call or call_id or not alone:
             self.add(Message("tool", text, name, tool_call_id=call.id if call else call_id))
@@ -156,7 +155,7 @@ class Transcript:
         if url is None:
             return None
         self.images.append(ImageSource(url, part.param, part.kind, in_result))
-        return mark(len(self.images) - 1)
+        return image_mark(len(self.images) - 1)
 
     def _change_tool(self, change: str, tool: Part) -> None:
         """Applies a `tool_addition` or a `tool_removal`."""

@@ -7,15 +7,15 @@ from engine.messages import Image
 from engine.models.spec import VisionSpec
 from server.errors import ApiError
 from server.inference.images.reader import Picture
-from server.text.image_marks import MARK
+from server.text.conversation import IMAGE_MARK
 
 
 def with_image_tokens(rendered: str, pictures: Mapping[int, Picture], param: str) -> tuple[str, list[Picture]]:
     """Replaces each image's mark by the model's text for it. Also returns the pictures, in the prompt's order."""
-    numbers = list(map(int, MARK.findall(rendered)))
+    numbers = list(map(int, IMAGE_MARK.findall(rendered)))
     if pictures.keys() - set(numbers):
         raise ApiError(400, "The model's chat template leaves out a message that holds an image.", param)
-    text = MARK.sub(lambda found: pictures[int(found[1])].layout.text, rendered)
+    text = IMAGE_MARK.sub(lambda found: pictures[int(found[1])].layout.text, rendered)
     return text, [pictures[number] for number in numbers]
 
 

@@ -14,8 +14,7 @@ from engine.models.vision.picture import as_seen, open_picture
 from server.background import in_thread
 from server.errors import ApiError
 from server.inference.images.fetching import Fetcher, ImageError, is_inline, read_inline
-from server.text.conversation import Conversation, ImageSource, left_out
-from server.text.image_marks import MARK, mark
+from server.text.conversation import IMAGE_MARK, Conversation, ImageSource, image_mark, left_out
 from server.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ class ImageReader:
 
         A tool's image that cannot be read becomes a note that says why.
         """
-        used = (int(number) for each in conversation.messages for number in MARK.findall(each.content))
+        used = (int(number) for each in conversation.messages for number in IMAGE_MARK.findall(each.content))
         sources = {number: conversation.images[number] for number in used}
         most = self._settings.limit_mm_per_prompt
         if self._tower and len(sources) > most:
@@ -133,14 +132,14 @@ def _with_notes(conversation: Conversation, notes: dict[int, str]) -> Conversati
 
     def noted(text: str) -> str:
         lines = [""]
-        for place, piece in enumerate(MARK.split(text)):
+        for place, piece in enumerate(IMAGE_MARK.split(text)):
             is_text = place % 2 == 0  # the pieces between are the marks' numbers
             if is_text:
                 lines[-1] += piece
             elif int(piece) in notes:
                 lines += [notes[int(piece)], ""]
             else:
-                lines[-1] += mark(int(piece))
+                lines[-1] += image_mark(int(piece))
         return "\n".join(filter(None, lines))
 
     messages = [replace(each, content=noted(each.content)) for each in conversation.messages]

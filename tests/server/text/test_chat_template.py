@@ -3,8 +3,7 @@ import pytest
 from config.errors import StartupError
 from server.errors import ApiError
 from server.text.chat_template import ChatTemplate, load_chat_template
-from server.text.conversation import Conversation, Message
-from server.text.image_marks import mark
+from server.text.conversation import Conversation, Message, image_mark
 from server.text.probing.tool_support import ToolSupport
 
 LINES = "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}"
@@ -141,5 +140,5 @@ _PARTS = "{% for p in m.content %}{{ '<picture>' if p.type == 'image' else p.tex
 def test_an_image_keeps_its_place_whether_a_template_takes_only_parts_or_only_text(byte_level, content):
     source = "{% for m in messages %}[" + content + "]{% endfor %}"
     template = ChatTemplate(byte_level, source, placeholder="<picture>")
-    messages = [Message("user", f"a{mark(1)}b"), Message("assistant", "c"), Message("user", mark(0))]
-    assert template.render(Conversation(messages)) == f"[a{mark(1)}b][c][{mark(0)}]"
+    messages = [Message("user", f"a{image_mark(1)}b"), Message("assistant", "c"), Message("user", image_mark(0))]
+    assert template.render(Conversation(messages)) == f"[a{image_mark(1)}b][c][{image_mark(0)}]"
