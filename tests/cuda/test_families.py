@@ -15,7 +15,7 @@ from tests.engine.draft_heads import LastLayerOracle, add_qwen_head, qwen_head
 from tests.engine.families import FULL, SLIDING, family_model
 from tests.engine.gguf_files import gguf_model
 from tests.engine.harness import generate, make_engine, random_model, worst_error
-from tests.engine.towers import Seeing, picture_file
+from tests.engine.towers import ImageModel, picture_file
 
 TWO = {"num_hidden_layers": 2}
 DELTA = TWO | {"layer_types": ["linear_attention", FULL], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
@@ -107,7 +107,7 @@ def test_adapters_change_places_under_one_graph_and_match_peft(tmp_path):
 @pytest.mark.usefixtures("quick")
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_an_image_matches_transformers(tmp_path, family):
-    model = Seeing(tmp_path, family)
+    model = ImageModel(tmp_path, family)
     prompt, fields = model.request([5, 6], picture_file(1, 40, 24), [7], max_tokens=2)
     engine = model.engine(device="cuda", **SMALL_STEPS | {"max_num_seqs": 1})
     [reply] = generate(engine, [(prompt, fields)])

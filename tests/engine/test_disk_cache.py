@@ -22,7 +22,7 @@ from tests.engine.families import deepseek_model, family_model
 from tests.engine.gguf_files import gguf_model
 from tests.engine.harness import engine_with_blocks, generate, make_engine, one_by_one
 from tests.engine.simulation import make_sampling
-from tests.engine.towers import Seeing, picture_file
+from tests.engine.towers import ImageModel, picture_file
 
 FIELDS = {"max_tokens": 6, "logprobs": 2, "temperature": 1, "seed": 3}
 SETTINGS = {"max_model_len": 1024, "max_num_batched_tokens": 96}
@@ -180,7 +180,7 @@ def test_a_prefix_follows_its_adapter_and_its_scope_and_not_a_place_in_the_list(
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_an_image_on_disk_does_not_go_through_the_tower_again(tmp_path, family):
-    model = Seeing(tmp_path / "model", family)
+    model = ImageModel(tmp_path / "model", family)
     prompt, fields = model.request(words(5), picture_file(1, 90, 41), words(100))
     settings = {"data_dir": str(tmp_path), "disk_cache_budget": 1 << 30}
     cold = ask(model.engine(**settings), prompt, **fields)

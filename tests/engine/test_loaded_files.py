@@ -11,7 +11,7 @@ from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.families import deepseek_model, family_model
 from tests.engine.gguf_files import gguf_model
 from tests.engine.harness import generate, make_engine
-from tests.engine.towers import Seeing, picture_file
+from tests.engine.towers import ImageModel, picture_file
 
 REQUEST = list(range(3, 40)), {"max_tokens": 4, "logprobs": 2}
 
@@ -52,6 +52,6 @@ def test_a_model_on_the_generic_path(tmp_path):
 
 
 def test_a_vision_tower(tmp_path):
-    model = Seeing(tmp_path, "gemma3")
+    model = ImageModel(tmp_path, "gemma3")
     del model.oracle  # transformers' own model does map the file
     assert_independent(tmp_path, model.engine, model.request([5, 6], picture_file(1, 90, 41), [7], max_tokens=2))

@@ -9,14 +9,14 @@ import torch
 from engine.images.feature_store import FeatureStore
 from engine.messages import Caller, Image, Submit
 from tests.engine.simulation import make_sampling
-from tests.engine.towers import Seeing, picture_file
+from tests.engine.towers import ImageModel, picture_file
 
 SMALL_FILE = picture_file(0, 8, 8)
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return Seeing(tmp_path_factory.mktemp("seeing"), "qwen3_vl")
+    return ImageModel(tmp_path_factory.mktemp("seeing"), "qwen3_vl")
 
 
 @pytest.mark.parametrize(("requests", "images"), [(1, 60), (60, 1)])

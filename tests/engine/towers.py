@@ -74,7 +74,7 @@ def picture_file(seed, width, height, format="PNG"):
     return data.getvalue()
 
 
-class Seeing:
+class ImageModel:
     """A saved model, with transformers' own as its oracle."""
 
     def __init__(self, folder, name, dtype=torch.float32):

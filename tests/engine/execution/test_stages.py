@@ -20,7 +20,7 @@ from tests.engine.draft_heads import LastLayerOracle, QwenOracle
 from tests.engine.families import family_model
 from tests.engine.harness import VOCABULARY, generate, make_engine
 from tests.engine.startup.specs import SMOLLM2_135M
-from tests.engine.towers import Seeing, picture_file
+from tests.engine.towers import ImageModel, picture_file
 
 SETTINGS = {"max_model_len": 160, "max_num_batched_tokens": 40, "speculative_tokens": 3, "threads": 1}
 # Replies keep to three tokens, so that drafts are sometimes right.
@@ -131,7 +131,7 @@ def test_a_cut_changes_no_bit_with_adapters(tmp_path, check_cut):
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_a_cut_changes_no_bit_with_images(tmp_path, check_cut, family):
     """Qwen's features are added on both sides of the cut, and Gemma's image tokens have layer inputs of their own."""
-    model = Seeing(tmp_path, family)
+    model = ImageModel(tmp_path, family)
     with_images = [
         model.request(words(length), picture_file(length, 90, 41), words(9), seed=length, **FIELDS)
         for length in (5, 40, 60)

@@ -16,7 +16,7 @@ from tests.engine.families import edit_config, edit_weights, family_model
 from tests.engine.harness import VOCABULARY, generate, make_engine, one_by_one, worst_error
 from tests.engine.rounding import MULTIPLE, RoundingCheck
 from tests.engine.simulation import make_sampling
-from tests.engine.towers import TOWERS, Seeing, picture_file
+from tests.engine.towers import TOWERS, ImageModel, picture_file
 
 WIDE, TALL, OTHER = picture_file(1, 90, 41), picture_file(2, 30, 100), picture_file(3, 90, 41)
 
@@ -37,7 +37,7 @@ def some_requests(model):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     saved = {}
-    return lambda name: saved.get(name) or saved.setdefault(name, Seeing(tmp_path_factory.mktemp(name), name))
+    return lambda name: saved.get(name) or saved.setdefault(name, ImageModel(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.mark.parametrize("family", TOWERS)
@@ -70,14 +70,14 @@ def rounding_check(model):
 
 @pytest.mark.parametrize("family", TOWERS)
 def test_the_default_dtypes_error_is_within_a_multiple_of_transformers_own_in_bfloat16(tmp_path, family):
-    model = Seeing(tmp_path, family, torch.bfloat16)
+    model = ImageModel(tmp_path, family, torch.bfloat16)
     check = rounding_check(model)
     for kernels in _native.instruction_sets():  # which round in different ways
         check.hold(model.engine(dtype="auto", kernels=kernels))
 
 
 def test_a_fault_in_the_tower_alone_breaks_that_bound(tmp_path):
-    model = Seeing(tmp_path, "idefics3", torch.bfloat16)
+    model = ImageModel(tmp_path, "idefics3", torch.bfloat16)
     check = rounding_check(model)
     name = "model.vision_model.encoder.layers.1.mlp.fc2.weight"
     edit_weights(tmp_path, lambda weights: weights | {name: weights[name] * 1.1})
@@ -86,7 +86,7 @@ def test_a_fault_in_the_tower_alone_breaks_that_bound(tmp_path):
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4_large"])
 def test_no_bit_depends_on_chunks_hits_preemption_or_how_finely_the_tower_gives_way(tmp_path, family, monkeypatch):
-    model = Seeing(tmp_path, family, torch.bfloat16)
+    model = ImageModel(tmp_path, family, torch.bfloat16)
     requests = some_requests(model)
     alone = one_by_one(model.engine(dtype="auto", speculative="off", max_num_batched_tokens=512, threads=1), requests)
 
@@ -169,14 +169,14 @@ def test_more_images_than_the_store_holds_all_get_their_turn(models, monkeypatch
 
 
 def test_a_tower_that_fails_ends_only_the_requests_that_wait_for_it(tmp_path):
-    model = Seeing(tmp_path, "gemma3")
+    model = ImageModel(tmp_path, "gemma3")
     edit_weights(tmp_path, lambda all: {k: v * torch.nan if "mm_input" in k else v for k, v in all.items()})
     seeing, blind = generate(model.engine(), [model.request([5], WIDE, [6]), model.request(words(9))])
     assert "features are not finite" in seeing.error and len(blind.tokens) == 12
 
 
 def test_a_checkpoint_without_its_tower_still_serves_text(tmp_path):
-    model = Seeing(tmp_path, "qwen3_5")
+    model = ImageModel(tmp_path, "qwen3_5")
     edit_weights(tmp_path, lambda all: {name: each for name, each in all.items() if "visual" not in name})
     with capture_logs() as events:
         engine = model.engine()
@@ -208,7 +208,7 @@ def test_a_layout_has_the_tokens_that_the_processor_makes_at_any_size(models, fa
 
 
 def test_an_mtp_head_and_an_adapter_change_no_bit_of_a_reply_about_images(tmp_path):
-    model = Seeing(tmp_path, "qwen3_5")
+    model = ImageModel(tmp_path, "qwen3_5")
     text = family_model(tmp_path / "text", "qwen3_5")
     head = qwen_head_tensors(qwen_head(text))
     edit_weights(tmp_path, lambda weights: weights | head)
