@@ -95,7 +95,7 @@ class Runner:
     """Turns a step's works into spans for the executor, and the hidden rows that it returns into results."""
 
     def __init__(self, executor: Executor, features: Mapping[bytes, torch.Tensor]) -> None:
-        """`features` has those of every image that a step reaches, by their keys. The runner only reads it."""
+        """`features` maps the key of each image that a step reaches to the tower's output. The runner only reads it."""
         self._executor = executor
         self._features = features
         self._scored_pieces = 0

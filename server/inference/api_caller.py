@@ -38,14 +38,14 @@ class ApiCaller:
             self.log["key"] = tenant
 
     @property
-    def in_background(self) -> bool:
-        """Whether this is stored work, for which no client waits."""
+    def is_stored_work(self) -> bool:
+        """Whether this is a batch's line or a background response, for which no client waits."""
         return self.kind != "client"
 
     @property
     def is_waiting(self) -> bool:
         """Whether a client waits for more of the reply."""
-        return not (self.in_background or self.is_blocked)
+        return not (self.is_stored_work or self.is_blocked)
 
     def for_worker(self, priority: int) -> Caller:
         """What the worker's scheduler is told of this caller."""

@@ -98,7 +98,7 @@ class Service:
         self._vision = images.spec
         self._images = ImageReader(settings, tokenizer, images)
         self._seeds = random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
-        self._owners = settings.owners  # a replica has only labels
+        self._owners = settings.owners  # by tenant. A Ray replica is given no keys, so there it lacks the tenants
         self.queue = QueueLimit(settings, link)
 
     def close(self) -> None:

@@ -17,7 +17,8 @@ from server.store.batches import BatchRecord
 
 log = structlog.get_logger()
 
-_ANY_BODY_BYTES = 1 << 40  # a line that was valid stays so. Under a lower limit, only its request is refused.
+# A validated file is read again without a limit. If max-body-bytes has been lowered since, only the large lines fail.
+_ANY_BODY_BYTES = 1 << 40
 
 
 class BatchRun:

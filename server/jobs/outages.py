@@ -56,7 +56,7 @@ class Outage:
         """Returns when the outage is over, or when it is this request's turn to find out."""
         async with self._queue:
             await is_set_within(self._over, self._pause)
-            if self.refusal and self.refusal.status == 429:  # a queue is soon shorter
+            if self.refusal and self.refusal.status == 429:  # a full queue clears soon
                 self._pause = FIRST_PAUSE_SECONDS
             else:
                 self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
@@ -108,7 +108,8 @@ class RetriedRequest:
                     raise (outage.refusal or refusal).copy()
             tries_alone = outage.refusal is not None
             try:
-                return await asyncio.create_task(self._try(read))  # a body's memory counts until its task ends
+                # In a task of its own, since the limit on bodies' memory counts a body until its task ends.
+                return await asyncio.create_task(self._try(read))
             except ApiError as error:
                 if error.status not in _TRY_LATER or self.interrupted.is_set():
                     raise

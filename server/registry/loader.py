@@ -84,7 +84,7 @@ class ModelLoader:
         if caller not in model.admitted:
             return
         model.admitted.remove(caller)
-        if caller.in_background:
+        if caller.is_stored_work:
             model.last_used_in_background = time.monotonic()
         else:
             model.last_used = time.monotonic()
@@ -135,7 +135,7 @@ class ModelLoader:
 
         Stored work does not wait here. It tries again by itself, and meanwhile tells its owner why it waits.
         """
-        if not (caller.in_background or is_queue_full or self.is_draining):
+        if not (caller.is_stored_work or is_queue_full or self.is_draining):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(last_load.supervisor.load_timeout):
                     while not (model.admits(caller) or model.state == "failed" or self.is_draining):

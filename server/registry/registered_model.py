@@ -135,7 +135,7 @@ class RegisteredModel:
     @property
     def background_since(self) -> float | None:
         """When its oldest background work arrived, if it has any."""
-        return min((caller.arrived for caller in self.queued | self.admitted if caller.in_background), default=None)
+        return min((caller.arrived for caller in self.queued | self.admitted if caller.is_stored_work), default=None)
 
     @property
     def is_wanted(self) -> bool:
@@ -165,7 +165,7 @@ class RegisteredModel:
         """Whether it can take the caller's request at once. Background work never keeps it from giving way."""
         if self.loaded and self.loaded.files_changed:  # it is about to be unloaded, and the caller can have the next
             return False
-        return self.state == "loaded" and (caller.in_background or not self.yielding)
+        return self.state == "loaded" and (caller.is_stored_work or not self.yielding)
 
     def replan(self, planned: PlannedModel) -> None:
         """Takes a new plan, for its next load."""

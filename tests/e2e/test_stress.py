@@ -1,4 +1,4 @@
-"""Real servers beside one party that would stop the rest: a log that takes nothing, idle connections, dear requests."""
+"""Real servers beside one party that would stop the rest: a full log, idle connections, or expensive requests."""
 
 import contextlib
 import json

@@ -14,6 +14,7 @@ from engine.kernels.interface import UNGATED, Activation, Linear, Norm
 from engine.kernels.quantized_format import UNIT
 from engine.kernels.weight import Quantized, Weight
 
+# The kernels' numbers for the activations. Both tanh GELUs share one, since a matrix is told apart whether it is gated.
 GATES = {None: 0, "silu": 1, "gelu_tanh": 2, "relu2": 3, "clamped_silu": 4, "ungated_gelu": 5, "ungated_gelu_tanh": 2}
 _ARENA_BYTES = 256 << 20
 _MOST_THREADS = 4  # more would only wait for the interpreter's lock
@@ -50,12 +51,12 @@ class Packer:
     def add(self, matrix: _native.Matrix, buffer: torch.Tensor, first: int, part: Quantized) -> None:
         """Queues `part` as the matrix's rows from `first` on. `buffer` is its memory, which must outlast the work."""
         for start in part.starts:
-            self.finish(but=2 * self._threads)
+            self.finish(leaving=2 * self._threads)
             self._pending.append(self._pool.submit(self._pack, matrix, buffer, first, part, start))
 
-    def finish(self, but: int = 0) -> None:
-        """Waits for all pieces `but` so many, and raises whatever went wrong in reading them."""
-        while len(self._pending) > but:
+    def finish(self, leaving: int = 0) -> None:
+        """Waits until at most `leaving` pieces are pending, and raises whatever went wrong in reading the others."""
+        while len(self._pending) > leaving:
             self._pending.popleft().result()
 
     def _pack(self, matrix: _native.Matrix, _: torch.Tensor, first: int, part: Quantized, start: int) -> None:

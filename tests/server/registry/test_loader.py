@@ -70,8 +70,8 @@ def make(*shares, **settings):
     return ModelLoader(models, SimpleNamespace(available={"cpu": 10})), *models
 
 
-async def enter(loader, model, in_background=False):
-    caller = ApiCaller("id", kind="batch" if in_background else "client", arrived=policy.time.monotonic())
+async def enter(loader, model, is_stored_work=False):
+    caller = ApiCaller("id", kind="batch" if is_stored_work else "client", arrived=policy.time.monotonic())
     await loader.enter(model, caller)
     return caller
 
@@ -171,9 +171,9 @@ async def test_under_random_load_every_request_is_served_within_the_memory(monke
 
     async def client():
         for model in rng.choices(models, k=60):
-            caller = await enter(loader, model, in_background=rng.random() < 0.3)
+            caller = await enter(loader, model, is_stored_work=rng.random() < 0.3)
             for _ in range(rng.randrange(6)):
-                while caller.in_background and model.state != "loaded":
+                while caller.is_stored_work and model.state != "loaded":
                     await asyncio.sleep(0)
                 assert model.state == "loaded"
                 assert sum(each.planned.share for each in models if each.holds_memory) <= 10
@@ -224,7 +224,7 @@ async def test_an_unread_reply_gives_way_and_has_its_model_back_only_if_it_needs
 @in_a_loop
 async def test_a_model_that_gave_way_is_forgotten_when_its_last_request_ends(monkeypatch):
     clock, (loader, first, other) = Clock(monkeypatch), make(6, 6)
-    caller = await enter(loader, first, in_background=True)
+    caller = await enter(loader, first, is_stored_work=True)
     await use(loader, other)
     assert first.loaded and not first.holds_memory
     loader.leave(first, caller)
@@ -236,7 +236,7 @@ async def test_a_model_that_gave_way_is_forgotten_when_its_last_request_ends(mon
 @in_a_loop
 async def test_paused_requests_are_told_why_their_model_cannot_be_loaded_again(monkeypatch):
     clock, (loader, first, other) = Clock(monkeypatch), make(6, 6)
-    await enter(loader, first, in_background=True)
+    await enter(loader, first, is_stored_work=True)
     await use(loader, other)
     link, first.fault = first.loaded.link, "No memory."
     await clock.passes(15)
@@ -246,7 +246,7 @@ async def test_paused_requests_are_told_why_their_model_cannot_be_loaded_again(m
 @in_a_loop
 async def test_a_model_whose_files_changed_while_it_gave_way_is_loaded_afresh_for_the_next_client(monkeypatch):
     loader, first, other = make(6, 6)
-    caller = await enter(loader, first, in_background=True)
+    caller = await enter(loader, first, is_stored_work=True)
     await use(loader, other)
     old = first.loaded
 
@@ -264,7 +264,7 @@ async def test_a_model_whose_files_changed_while_it_gave_way_is_loaded_afresh_fo
 async def test_background_work_gives_way_at_once_and_returns_only_when_the_client_has_gone_quiet(monkeypatch):
     clock, (loader, batch, chat) = Clock(monkeypatch), make(6, 6)
     await use(loader, chat)
-    line = await settled(enter(loader, batch, in_background=True))
+    line = await settled(enter(loader, batch, is_stored_work=True))
     await clock.passes(2)
     assert not line.done()
     await clock.passes(1)
@@ -280,7 +280,7 @@ async def test_background_work_gives_way_at_once_and_returns_only_when_the_clien
 @in_a_loop
 async def test_beside_a_steady_client_background_work_gets_a_turn_that_counts_from_its_first_answer(monkeypatch):
     clock, (loader, batch, chat) = Clock(monkeypatch), make(6, 6)
-    await enter(loader, batch, in_background=True)
+    await enter(loader, batch, is_stored_work=True)
     caller = await enter(loader, chat)
     for turns in (1, 2):
         await clock.passes(59)
@@ -299,7 +299,7 @@ async def test_beside_a_steady_client_background_work_gets_a_turn_that_counts_fr
 @in_a_loop
 async def test_a_turn_ends_with_the_work(monkeypatch):
     clock, (loader, batch, chat) = Clock(monkeypatch), make(6, 6)
-    caller, line = await enter(loader, chat), await settled(enter(loader, batch, in_background=True))
+    caller, line = await enter(loader, chat), await settled(enter(loader, batch, is_stored_work=True))
     await clock.passes(60)
     loader.leave(chat, caller)
     loader.leave(batch, await line)
@@ -312,7 +312,7 @@ async def test_a_turn_ends_with_the_work(monkeypatch):
 async def test_background_work_holds_clients_back_only_briefly_behind_a_long_reply_and_longer_each_time(monkeypatch):
     clock, (loader, batch, chat) = Clock(monkeypatch), make(6, 6)
     await enter(loader, chat)
-    await settled(enter(loader, batch, in_background=True))
+    await settled(enter(loader, batch, is_stored_work=True))
     for seconds in (15, 30):
         await clock.passes(4 * seconds - 1)
         await use(loader, chat)
@@ -328,12 +328,12 @@ async def test_background_work_holds_clients_back_only_briefly_behind_a_long_rep
 @in_a_loop
 async def test_two_batches_take_long_turns_even_if_one_pauses_between_its_lines(monkeypatch):
     clock, (loader, first, second) = Clock(monkeypatch), make(6, 6)
-    line = await enter(loader, first, in_background=True)
-    await settled(enter(loader, second, in_background=True))
+    line = await enter(loader, first, is_stored_work=True)
+    await settled(enter(loader, second, is_stored_work=True))
     await clock.passes(59)
     loader.leave(first, line)
     await clock.passes(0.5)
-    await enter(loader, first, in_background=True)
+    await enter(loader, first, is_stored_work=True)
     assert second.loads == 0
     await clock.passes(0.5)
     second.loaded.link.answers += 1
@@ -347,7 +347,7 @@ async def test_two_batches_take_long_turns_even_if_one_pauses_between_its_lines(
 async def test_background_work_takes_no_place_in_the_queue_and_lets_waiting_clients_go_first(monkeypatch):
     clock, (loader, busy, batch, chat) = Clock(monkeypatch), make(6, 6, 6, max_waiting_requests=1)
     caller = await enter(loader, busy)
-    lines = [await settled(enter(loader, each, in_background=True)) for each in (batch, batch, chat)]
+    lines = [await settled(enter(loader, each, is_stored_work=True)) for each in (batch, batch, chat)]
     client = await settled(enter(loader, chat))
     loader.leave(busy, caller)
     await clock.passes(0)

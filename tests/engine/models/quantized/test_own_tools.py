@@ -1,6 +1,6 @@
 """Checkpoints that each format's own tool wrote give transformers' logits for the values that the tool reads back.
 
-Each test is skipped unless its tool is installed. docs/quantized.md says how, since they are no dependencies of ours.
+Each test is skipped unless its tool is installed. docs/testing.md says how, since they are no dependencies of ours.
 """
 
 import importlib.util
