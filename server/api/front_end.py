@@ -50,9 +50,11 @@ class FrontEnd:
             self.models.drain()
             await self._let_requests_finish(hurry)
         finally:
-            await self.models.close(hurry)
-            if self.stored_work:
-                await self.stored_work.close()
+            try:
+                await self.models.close(hurry)
+            finally:
+                if self.stored_work:
+                    await self.stored_work.close()
 
     def require_stored_work(self, what: str, param: str | None = None) -> StoredWork:
         """The stored work, or else a 400 which says that `what` needs a data folder."""

@@ -69,18 +69,24 @@ class ReplyResponse(Response):
         """Sends one JSON body. Logprobs can make it gigabytes long, and it then goes in chunks of unstated length."""
         body = bytearray()
         is_chunked = False
-        async with aclosing(reply.whole()) as pieces:
-            async for piece in pieces:
-                body += piece
-                if len(body) <= _BUFFERED_BYTES:
-                    continue
-                if caller.left.is_set():
-                    break
-                if not is_chunked:
-                    await send({"type": "http.response.start", "status": 200, "headers": [_JSON_HEADER]})
-                    is_chunked = True
-                await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
-                body = bytearray()
+        try:
+            async with aclosing(reply.whole()) as pieces:
+                async for piece in pieces:
+                    body += piece
+                    if len(body) <= _BUFFERED_BYTES:
+                        continue
+                    if caller.left.is_set():
+                        break
+                    if not is_chunked:
+                        await send({"type": "http.response.start", "status": 200, "headers": [_JSON_HEADER]})
+                        is_chunked = True
+                    await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+                    body = bytearray()
+        except ApiError as error:
+            if not is_chunked:
+                raise
+            caller.log["status"] = error.status  # the header said 200, but the log tells how it ended
+            return  # without the last chunk, so the connection is closed and the client sees a reply cut short
         if not is_chunked:
             headers = [(b"content-length", b"%d" % len(body)), _JSON_HEADER]
             await send({"type": "http.response.start", "status": 200, "headers": headers})

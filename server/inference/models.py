@@ -38,6 +38,7 @@ class Handler(Generic[Body]):
     body: type[Body]  # its `model` field names the model
     answer: Callable[[LoadedModel, Body, ApiCaller], Coroutine[Any, Any, Reply]]
     role: ModelRole = "generation"  # of the model that a request without a name gets
+    generates: bool = False  # on Ray it then goes to the replica that has its prompt's start in the cache
     # The events that end a stream whose writer is out of reach, from the error and the count of events so far.
     broken_off: Callable[[ApiError, int], Sequence[Struct]] = _no_events
 

@@ -75,7 +75,7 @@ class ReplicaPool(Models):
     async def respond(self, handler: Handler[Body], body: Body, caller: ApiCaller) -> AsyncIterator[Reply]:
         self._refuse_if_draining()
         request = await in_thread(RelayedRequest.of, handler, body, caller)
-        affinity = await self._affinity(body, caller.tenant)
+        affinity = await self._affinity(body, caller.tenant) if handler.generates else None
         pieces = pieces_from(self._streaming_replicas, request, affinity, caller, self._patience)
         reply = RelayedReply(pieces, handler, caller)
         self._replies.add(reply)

@@ -18,8 +18,7 @@ from server.background import in_thread, spawn
 from server.errors import ApiError
 from server.http.request_log import logging_errors
 from server.inference.api_caller import ApiCaller
-from server.inference.reply import Reply
-from server.replicas.exchange import Piece, RelayedRequest
+from server.replicas.exchange import Outbox, Piece, RelayedRequest
 from server.replicas.shared_store import STORE, SharedStores
 from server.startup.assembly import assemble_at_start
 from server.startup.transformers_import import prepare_transformers
@@ -97,7 +96,7 @@ class Replica:
     async def answer(self, _affinity: object = None, *, request: RelayedRequest) -> AsyncIterator[Piece]:
         """Yields the reply to a request. Only the router reads the first argument. Cancelling this is a disconnect."""
         caller = ApiCaller(request.request_id, request.tenant)
-        outbox = _Outbox(self._name)
+        outbox = Outbox(self._name)
         spawn("request", self._run(request, caller, outbox), lambda reason: outbox.end(caller, ApiError(500, reason)))
         try:
             yield Piece(self._name)
@@ -109,7 +108,7 @@ class Replica:
         finally:
             caller.left.set()
 
-    async def _run(self, request: RelayedRequest, caller: ApiCaller, outbox: "_Outbox") -> None:
+    async def _run(self, request: RelayedRequest, caller: ApiCaller, outbox: Outbox) -> None:
         """Has the request's handler answer it, and puts the reply into the outbox."""
         refusal = None
         try:
@@ -125,40 +124,3 @@ class Replica:
 
     def _give_up(self, reason: str) -> None:
         self._failure = reason
-
-
-class _Outbox:
-    """Gathers a reply into pieces. What comes while one is on its way joins the next, as Ray's cost is by the piece."""
-
-    def __init__(self, replica: str) -> None:
-        self._piece = Piece(replica)
-        self._grown = asyncio.Event()
-
-    async def fill(self, reply: Reply) -> None:
-        """Reads the reply to its end, however slowly the pieces are taken."""
-        if reply.streams:
-            async with contextlib.aclosing(reply.events()) as groups:
-                async for events in groups:
-                    if events or not self._piece.streams:
-                        self._piece.streams = True
-                        self._piece.events += events
-                        self._grown.set()
-        else:
-            async with contextlib.aclosing(reply.whole()) as pieces:
-                async for json in pieces:
-                    self._piece.json += json
-                    self._grown.set()
-
-    def end(self, caller: ApiCaller, refusal: ApiError | None) -> None:
-        """Makes the next piece the last."""
-        self._piece.refusal = refusal
-        self._piece.log = caller.log
-        self._grown.set()
-
-    async def take(self) -> Piece:
-        """Waits until there is something to send, and returns all that there is."""
-        await self._grown.wait()
-        self._grown.clear()
-        piece = self._piece
-        self._piece = Piece(piece.replica, piece.streams)
-        return piece

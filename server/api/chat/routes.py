@@ -21,7 +21,7 @@ async def answer_chat(model: LoadedModel, body: ChatBody, caller: ApiCaller) -> 
     return GenerationReply(generation, ChatWriter(generation, body), body.stream, caller.log)
 
 
-CHAT = Handler(ChatBody, answer_chat, broken_off=broken_off_completion)
+CHAT = Handler(ChatBody, answer_chat, generates=True, broken_off=broken_off_completion)
 
 
 @router.post("/v1/chat/completions")

@@ -26,7 +26,7 @@ def broken_off_completion(error: ApiError, _count: int) -> list[Struct]:
     return [openai_error(error), EndOfStream()]
 
 
-COMPLETIONS = Handler(CompletionBody, answer_completion, broken_off=broken_off_completion)
+COMPLETIONS = Handler(CompletionBody, answer_completion, generates=True, broken_off=broken_off_completion)
 
 
 @router.post("/v1/completions")

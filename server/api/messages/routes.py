@@ -39,7 +39,7 @@ async def answer_token_count(model: LoadedModel, body: CountTokensBody, caller: 
     return ValueReply(TokenCount(len(tokens)))
 
 
-MESSAGES = Handler(MessagesBody, answer_message, broken_off=broken_off_message)
+MESSAGES = Handler(MessagesBody, answer_message, generates=True, broken_off=broken_off_message)
 TOKEN_COUNT = Handler(CountTokensBody, answer_token_count)
 
 

@@ -35,7 +35,7 @@ def responses_handler(
 ) -> Handler[ResponsesBody]:
     """The handler of `/v1/responses`, with the options of `answer_response`."""
     answer = partial(answer_response, is_open=is_open, continues=continues, job=job)
-    return Handler(ResponsesBody, answer, broken_off=broken_off_response)
+    return Handler(ResponsesBody, answer, generates=True, broken_off=broken_off_response)
 
 
 async def answer_response(
@@ -89,7 +89,7 @@ async def answer_input_count(model: LoadedModel, body: ResponsesBody, caller: Ap
     return ValueReply(reply.InputCount(len(tokens)))
 
 
-COMPACTION = Handler(ResponsesBody, answer_compaction)
+COMPACTION = Handler(ResponsesBody, answer_compaction, generates=True)
 INPUT_COUNT = Handler(ResponsesBody, answer_input_count)
 
 
