@@ -14,6 +14,7 @@ from config.settings import PREFIX, Settings
 # Ray reads these as it is imported. An operator's own values stand.
 _RAY_DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a late call from one of Ray's threads starts a new Ray while ours is stopping
     "RAY_DEDUP_LOGS": "0",
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "0.5",  # for so long, a frozen replica still gets requests

@@ -47,7 +47,8 @@ def deployed(settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, An
         # Ray's own proxy would take in whole bodies before any key or limit had been checked.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         try:
-            yield _run(settings, config, autoscaling, share), store
+            with _routing(_run(settings, config, autoscaling, share)) as replicas:
+                yield replicas, store
         finally:
             if config.address:
                 _remove(config.name, max(settings.shutdown_timeout, _REMOVAL_SECONDS))
@@ -59,11 +60,22 @@ def joined(_settings: Settings, config: RayConfig) -> Iterator[tuple[Handle, Any
     """Yields the replicas and the response store that another `octavo ray` has deployed."""
     with connected(config):
         try:
-            found = serve.get_app_handle(config.name), ray.get_actor(STORE)
+            replicas = serve.get_app_handle(config.name)
+            store = ray.get_actor(STORE)
         except (RayServeException, ValueError):
             message = f"This cluster does not serve {config.name!r}. Start it first, without --join."
             raise StartupError(message) from None
-        yield found
+        with _routing(replicas):
+            yield replicas, store
+
+
+@contextlib.contextmanager
+def _routing(replicas: Handle) -> Iterator[Handle]:
+    """Stops the handle's router at the end. Its thread would otherwise go on calling a Ray that has been shut down."""
+    try:
+        yield replicas
+    finally:
+        replicas.shutdown()
 
 
 def _remove(name: str, seconds: float) -> None:
