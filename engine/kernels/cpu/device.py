@@ -55,9 +55,9 @@ class CpuDevice(_native.Device):
     def __init__(self, instruction_set: str, threads: int, cores: Sequence[Core] = ()) -> None:
         """Starts the threads. If `cores` are given, there is one thread on each, and it is pinned there."""
         if cores:
-            native_cores = [_native.Seat(core.cpu, core.node, core.speed) for core in cores]
+            native_cores = [_native.Core(core.cpu, core.node, core.speed) for core in cores]
         else:
-            native_cores = [_native.Seat(-1, 0, 1)] * threads  # on any CPU, in one node, all equally fast
+            native_cores = [_native.Core(-1, 0, 1)] * threads  # on any CPU, in one node, all equally fast
         super().__init__(_native.instruction_sets().index(instruction_set), native_cores)
         self.launches = {"fused": 0, "gather": 0}
         self._bound: dict[int, Batch] = {}

@@ -216,7 +216,7 @@ NB_MODULE(_native, m) {
         all.firsts.push_back(all.factors.size());
       });
 
-  nb::class_<Core>(m, "Seat").def(nb::init<int, int, int>());
+  nb::class_<Core>(m, "Core").def(nb::init<int, int, int>());
   nb::class_<Tally>(m, "Tally")
       .def(nb::init<>())
       .def_ro("calls", &Tally::calls)
