@@ -71,6 +71,7 @@ class LineRunner:
     _waiting: dict[Line, str] = field(default_factory=dict)  # those under way that wait for their model, and why
     _reason: str | None = None  # for waiting, as the record has it
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
+    _reading: asyncio.Lock = field(default_factory=asyncio.Lock)  # one body at a time, so that lines keep their order
 
     async def run(self, lines: list[Line]) -> None:
         """Returns when each line has its result, or when the batch has been interrupted and none is under way."""
@@ -142,7 +143,8 @@ class LineRunner:
                 self._waiting[line] = reason
             self._changed.set()
 
-        body = await in_thread(self.source.body, line)
+        async with self._reading:
+            body = await in_thread(self.source.body, line)
         if body is None:
             self.halt()
         if body is None or self.interrupted.is_set():
