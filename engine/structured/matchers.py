@@ -9,7 +9,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from engine.messages import Vocabulary
 from engine.token_lists import Mask
 
-STACK_BYTES = 8 << 20  # for a thread that compiles
+# For a thread that compiles in the worker. A trial gets a quarter, which must be no less than the usual 8 MiB: a forked
+# process may hand a new thread the stack of one that did not survive the fork, and the verdict must not depend on that.
+STACK_BYTES = 32 << 20
 _CACHED_GRAMMARS = 16
 _ERROR_CHARACTERS = 500
 
