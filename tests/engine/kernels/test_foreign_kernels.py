@@ -1,5 +1,6 @@
 """The instruction sets that this processor lacks: Arm's under qemu-user, and x86's extensions in software."""
 
+import functools
 import platform
 import shutil
 import subprocess
@@ -22,18 +23,31 @@ ARM = {
 X86 = platform.machine() == "x86_64"
 
 
-def compare(folder, compiler, flags, emulator=()):
+def build_kernels(compiler, name, flags, output):
+    command = [compiler, *FLAGS, f"-DOCTAVO_ISA={name}", *flags, "-c", NATIVE / "kernels.cpp", "-o", output]
+    subprocess.run(command, check=True)
+    return output
+
+
+@pytest.fixture(scope="module")
+def compare(tmp_path_factory):
+    """Gives `compare_sets` the objects that all instruction sets of a compiler have in common, built once."""
+
+    @functools.cache
+    def common_objects(compiler):
+        folder = tmp_path_factory.mktemp("common")
+        sources = [HERE / "foreign" / "compare.cpp", NATIVE / "team.cpp"]
+        subprocess.run([compiler, *FLAGS, "-c", *sources], cwd=folder, check=True)
+        return [folder / "compare.o", folder / "team.o", build_kernels(compiler, "portable", [], folder / "portable.o")]
+
+    return functools.partial(compare_sets, common_objects)
+
+
+def compare_sets(common_objects, folder, compiler, flags, emulator=()):
     """Yields each kernel's name, format, distance from the portable result, and drift between chunk sizes."""
-    builds = [
-        subprocess.Popen(
-            [compiler, *FLAGS, f"-DOCTAVO_ISA={name}", *extra, "-c", NATIVE / "kernels.cpp", "-o", name], cwd=folder
-        )
-        for name, extra in (("portable", []), ("tested", flags))
-    ]
-    assert [build.wait() for build in builds] == [0, 0]
-    sources = [HERE / "foreign" / "compare.cpp", NATIVE / "team.cpp", "portable", "tested"]
+    objects = [*common_objects(compiler), build_kernels(compiler, "tested", flags, folder / "tested.o")]
     static = ["-static"] if emulator else []
-    subprocess.run([compiler, *FLAGS, *sources, *static, "-pthread", "-o", "compare"], cwd=folder, check=True)
+    subprocess.run([compiler, *objects, *static, "-pthread", "-o", "compare"], cwd=folder, check=True)
     lines = subprocess.check_output([*emulator, folder / "compare"], text=True).splitlines()
     assert {line.split()[0] for line in lines} == KERNELS
     for kernel, form, distance, drift in map(str.split, lines):
@@ -60,17 +74,17 @@ def check(results, has_bfloat16):
     reason="needs g++-aarch64-linux-gnu and qemu-user",
 )
 @pytest.mark.parametrize("name", ARM)
-def test_neon_agrees_with_the_portable_kernels_in_any_chunks(tmp_path, name):
+def test_neon_agrees_with_the_portable_kernels_in_any_chunks(tmp_path, compare, name):
     cpu, flags = ARM[name]
     emulator = ["qemu-aarch64", "-cpu", cpu]
     check(compare(tmp_path, "aarch64-linux-gnu-g++", ["-DOCTAVO_NEON", *flags], emulator), "-DOCTAVO_BF16" in flags)
 
 
 @pytest.mark.skipif(_native.instruction_sets()[0] != "avx2", reason="needs AVX2 without AVX-VNNI")
-def test_the_avx_vnni_kernels_agree_with_their_instruction_emulated(tmp_path):
+def test_the_avx_vnni_kernels_agree_with_their_instruction_emulated(tmp_path, compare):
     check(compare(tmp_path, "c++", ["-DOCTAVO_AVX2", "-DOCTAVO_VNNI", "-mavx2", "-mfma", "-mf16c"]), False)
 
 
 @pytest.mark.skipif(_native.instruction_sets()[0] != "avx512", reason="needs AVX-512 without its extensions")
-def test_the_bfloat16_and_vnni_kernels_agree_with_their_instructions_emulated(tmp_path):
+def test_the_bfloat16_and_vnni_kernels_agree_with_their_instructions_emulated(tmp_path, compare):
     check(compare(tmp_path, "c++", [*AVX512, "-DOCTAVO_BF16", "-DOCTAVO_VNNI"]), True)
