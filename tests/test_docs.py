@@ -7,6 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+USERS_OWN = "docker/.env"  # which the docs tell them to write
 
 
 def anchors(page):
@@ -28,7 +29,7 @@ def leads_somewhere(page, link):
 def test_a_page_names_only_links_and_source_files_that_exist(page):
     assert [link for link in links(page) if not leads_somewhere(page, link)] == []
     paths = re.findall(r"`((?:server|engine|cache|config|tests|benchmarks|docker)/[\w/.-]*)`", page.read_text())
-    assert [path for path in paths if not (ROOT / path).exists()] == []
+    assert [path for path in paths if not (ROOT / path).exists() and path != USERS_OWN] == []
 
 
 def test_the_readme_leads_to_every_page():
