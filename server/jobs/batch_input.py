@@ -1,9 +1,11 @@
 """Reads a batch's input file, a line at a time, and says what is wrong with a line by its number."""
 
 import hashlib
+import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
 import xxhash
@@ -115,8 +117,10 @@ class Validation:
 class BatchInput:
     """The input file of a batch for one endpoint. Its methods wait for the disk."""
 
-    def __init__(self, path: Path, endpoint: str, most_body_bytes: int) -> None:
+    def __init__(self, path: Path, endpoint: str, most_body_bytes: int, converted: bytes | None = None) -> None:
+        """`converted` is read in place of the file, where `converted_input` gives it."""
         self._path = path
+        self._converted = converted
         self._endpoint = endpoint
         self._most_body_bytes = most_body_bytes
 
@@ -127,7 +131,7 @@ class BatchInput:
         number = 0
         size = 0
         try:
-            with self._path.open("rb") as file:
+            with self._open() as file:
                 position = 0
                 while line := file.readline(longest):
                     number += 1
@@ -150,12 +154,15 @@ class BatchInput:
     def body(self, line: Line) -> bytes | None:
         """Reads the body of a line again. None if the file has gone."""
         try:
-            with self._path.open("rb") as file:
+            with self._open() as file:
                 file.seek(line.position)
                 text = _text_of(file.readline())
         except FileNotFoundError:
             return None
         return bytes(msgspec.json.decode(text, type=_Request).body)
+
+    def _open(self) -> BinaryIO:
+        return self._path.open("rb") if self._converted is None else io.BytesIO(self._converted)
 
     def _parse(self, line: bytes, number: int, position: int) -> Line | LineError | None:
         """The request on a line, or what is wrong with it. None for an empty line."""
@@ -201,6 +208,19 @@ class BatchInput:
     def _too_long(self, number: int) -> LineError:
         message = f"Line {number} is larger than {self._most_body_bytes} bytes (max-body-bytes)."
         return LineError("request_too_large", message, number)
+
+
+def converted_input(path: Path) -> bytes | None:
+    """The input of a stored batch as UTF-8, or None if it needs no converting.
+
+    Records of format 1 may hold an unfinished batch whose file was accepted in UTF-16. The file stays as it came.
+    """
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        return None if encoding.startswith("utf-8") else path.read_text(encoding).encode()
+    except FileNotFoundError:  # which reading its lines reports
+        return None
 
 
 def _text_of(line: bytes) -> str:

@@ -9,7 +9,7 @@ from msgspec import UNSET
 
 from config.sizes import format_size
 from server.background import first_set, in_thread
-from server.jobs.batch_input import BatchInput, Line, LineGroup, Validation
+from server.jobs.batch_input import BatchInput, Line, LineGroup, Validation, converted_input
 from server.jobs.batch_lines import BatchContext, BatchTurn, LineRunner
 from server.jobs.batch_output import ResultFiles, reserved_bytes, unanswered
 from server.store.batch import BatchJob, Ending, LineError
@@ -37,12 +37,15 @@ class BatchRun:
         context = self._context
         batch = await self.record.get()
         path = context.files.path(batch.input_file_id)
+        converted = None
         if not batch.request_counts.total:
             await self._validate(BatchInput(path, batch.endpoint, context.settings.max_body_bytes))
-        elif batch.errors:  # why it last waited
-            await self.record.change(_clear_errors)
+        else:
+            converted = await in_thread(converted_input, path)
+            if batch.errors:  # why it last waited
+                await self.record.change(_clear_errors)
         batch = await self.record.get()
-        source = BatchInput(path, batch.endpoint, _ANY_BODY_BYTES)
+        source = BatchInput(path, batch.endpoint, _ANY_BODY_BYTES, converted)
         if batch.status == "in_progress" and time.time() < batch.expires_at:
             timer = asyncio.get_running_loop().call_later(batch.expires_at - time.time(), self.interrupted.set)
             try:

@@ -85,6 +85,16 @@ def test_records_open_whole_and_their_open_work_ends(server, tmp_path, version):
     assert execute(tmp_path, "SELECT total(bytes) FROM response_bytes") == [(0,)]
 
 
+def test_an_open_batch_that_format_1_accepted_in_utf_16_ends_whole(server, tmp_path):
+    expected = restore(1, tmp_path)
+    [[file_id]] = execute(tmp_path, "SELECT input_file FROM batches WHERE NOT ended")
+    path = tmp_path / "files" / file_id
+    path.write_bytes(uploaded := path.read_text().replace("\n", "\r\n").encode("utf-16"))
+    with server:
+        check_open_work_ends(server, expected)
+    assert path.read_bytes() == uploaded
+
+
 @each_format
 def test_on_a_read_only_disk_they_are_read_as_they_are_and_upgraded_once_it_recovers(
     server, tmp_path, monkeypatch, version
