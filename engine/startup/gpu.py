@@ -2,23 +2,17 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import structlog
 import torch
 from msgspec.structs import replace
 
-from cache.layout import LayerKind, RecurrentKind, RollingKind, blocks_for
 from cache.storage import SlabStorage
-from cache.views import BlockList, KeptState, RecurrentState, RollingState, TableView
 from config.errors import first_line
 from config.settings import Settings
-from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
-from engine.kernels.interface import Adjustment, Draw
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
-from engine.models.interface import LanguageModel
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 from engine.startup import self_check
@@ -26,7 +20,7 @@ from engine.startup.components import DeviceParts, build_executor, load_models
 from engine.startup.cpu import GATHER_ASKED, log_slower_path
 from engine.startup.device_choice import warn_of_cpu
 from engine.startup.planning import MemoryPlan, drawn_rows, plan_memory
-from engine.token_lists import TokenBias
+from engine.startup.warm_up import warm_up
 
 _Check = Callable[[CudaBackend, ModelSpec, Precision], str | None]
 
@@ -51,13 +45,7 @@ def build_on_gpu(
     models = load_models(settings, generator, encoders, estimate, [backend])
     card.release_cached()
 
-    def profile(spec: ModelSpec, model: LanguageModel) -> None:
-        _profile(settings, model, generator.drawable(spec), estimate, backend, spec.generic is None)
-
-    # The target goes last, since capturing a graph frees the memory that an earlier step left cached.
-    if draft and models.draft:
-        profile(draft, models.draft)
-    profile(generator.spec, models.target.last)
+    warm_up(settings, generator, models, estimate, backend)
     card.wait()
     backend.launches.update(fused=0, gather=0)
     working_bytes = card.cached_bytes()  # the widest step's, which slabs must leave to it
@@ -108,44 +96,6 @@ def _checked_backend(settings: Settings, specs: list[ModelSpec], reserve_bytes: 
     if graph_fault:
         log_slower_path("no_graphs", f"Decoding without CUDA graphs, which failed their self-check: {graph_fault}.")
     return CudaBackend(card, reserve_bytes, drawn_rows(settings), fused, not graph_fault, dtype)
-
-
-def _profile(
-    settings: Settings, model: LanguageModel, vocabulary: int, plan: MemoryPlan, backend: CudaBackend, graphs: bool
-) -> None:
-    """Captures every graph, and then takes the widest step. All of it reads and writes one scratch block."""
-    storage = SlabStorage(plan.layout.block_bytes, device=backend.torch_device)
-    if not storage.grow(1, insist=True):
-        raise torch.OutOfMemoryError
-
-    def batch(widths: list[int]) -> Batch:
-        kinds = [group.kind for group in plan.layout.groups]
-        return Batch([Span([0] * width, 0, [_scratch(kind, width) for kind in kinds]) for width in widths], storage)
-
-    if graphs:
-        for size in reversed(backend.buckets):  # the smaller reuse the memory of the larger
-            decodes = batch([1] * size)
-            hidden = model.forward(decodes, list(range(size)))
-            if model.draft_head:
-                model.draft_head.forward(decodes, hidden)
-    tokens = settings.max_num_batched_tokens
-    width = min(tokens, plan.max_model_len)
-    widest = batch([min(width, tokens - first) for first in range(0, tokens, width)])
-    logits = model.logits(model.forward(widest, list(range(tokens)))[: drawn_rows(settings)])
-    penalty = Adjustment(None, TokenBias(), penalized=np.zeros(1, np.int64), repetition=1.1, less=np.zeros(1))
-    adjusted = Draw(row=0, temperature=1.0, top_k=2, top_p=0.9, min_p=0.0, key=0, adjustment=penalty, logprobs=1)
-    backend.draw(logits, vocabulary, [adjusted._replace(row=row) for row in range(len(logits))])
-    greedy = Draw(row=0, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=0)
-    backend.draw(logits, vocabulary, [greedy])  # plain rows compile a kernel of their own
-
-
-def _scratch(kind: LayerKind, width: int) -> TableView:
-    """A table for a new sequence of `width` tokens, whose every block is block 0."""
-    if isinstance(kind, RollingKind):
-        return RollingState(block=0, width=kind.width, start=0, tokens=0, base=0, snapshot=None)
-    if isinstance(kind, RecurrentKind):
-        return RecurrentState(start=0, base=0, kept=(KeptState(width, (0,) * kind.blocks),))
-    return BlockList(first=0, blocks=[0] * blocks_for(width))
 
 
 def _announce(backend: CudaBackend, threads: int) -> None:

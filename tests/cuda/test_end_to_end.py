@@ -25,7 +25,7 @@ PROMPTS = [list(range(3, 33)), [9, 8, 7], [50, 60]]
 @pytest.fixture(autouse=True)
 def unprofiled(monkeypatch):
     """Each graph is then captured by its first step. test_start.py covers the profiling step."""
-    monkeypatch.setattr("engine.startup.gpu._profile", lambda *_: None)
+    monkeypatch.setattr("engine.startup.gpu.warm_up", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,7 @@ FAMILIES = {
 
 @pytest.fixture
 def quick(unchecked, two_devices, monkeypatch):
-    monkeypatch.setattr("engine.startup.gpu._profile", lambda *_: None)
+    monkeypatch.setattr("engine.startup.gpu.warm_up", lambda *_: None)
 
 
 def check(engine, oracle, tolerance=2e-3):

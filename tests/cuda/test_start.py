@@ -101,9 +101,9 @@ def test_a_budget_below_the_workspace_warns_of_zero_blocks_and_still_serves(mode
 
 @pytest.mark.usefixtures("unchecked")
 def test_auto_takes_what_the_profiling_step_leaves_and_a_successor_keeps_to_it(model, monkeypatch):
-    free, profile = [20 * GIB], gpu._profile
+    free, profile = [20 * GIB], gpu.warm_up
     monkeypatch.setattr(Card, "free_bytes", lambda _: free[-1])
-    monkeypatch.setattr(gpu, "_profile", lambda *all: free.append(free[-1] - 3 * GIB) or profile(*all))
+    monkeypatch.setattr(gpu, "warm_up", lambda *all: free.append(free[-1] - 3 * GIB) or profile(*all))
     first = cuda_engine(model[0], **LEAST)
     assert first.plan.budget.budget_bytes - first.plan.reserve_bytes == 15.75 * GIB  # less 5% of 20, and 256 MiB
 
