@@ -112,7 +112,7 @@ def attention_seconds(card: Card, shape: GpuShape) -> tuple[int, float, float]:
     batch = Batch([Span([0], shape.tokens - 1, [table]) for table in tables], storage)
     qkv = torch.randn(shape.rows, (own.heads + 2 * own.kv_heads) * own.head_size, dtype=dtype, device=card.device)
 
-    paged = PagedAttention(card.device, card.multiprocessors, reserve_bytes(card.multiprocessors, *heads))
+    paged = PagedAttention(card, reserve_bytes(card.multiprocessors, *heads))
     capture = uncaptured if card.interpreted else GraphCapture()
     expected = gather_attention(qkv.float(), layer, batch, panel=own.head_size)
     # As `--attention gather` runs it. It reads the random keys in its own order, which changes no cost.

@@ -59,7 +59,7 @@ def launch_attention(rows, cache, group, size, width, extras):
     pool.reserve(2)
     table = AttentionTable(pool, 0, AttentionKind(2))
     table.extend(0, width, [])
-    paged = PagedAttention(torch.device("cpu"), 2, 1 << 16)
+    paged = PagedAttention(Card(torch.device("cpu"), "no device", 2), 1 << 16)
     paged.bind(Batch([Span([0] * width, 0, [table.view()], together=(range(width),))], storage))
     qkv = torch.empty(width, 8 * (group + 2) * size, dtype=rows)
     paged.rope_and_store(qkv, None if rows == F32 else torch.empty(width, size), layer)

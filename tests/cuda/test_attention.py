@@ -10,6 +10,7 @@ from cache.storage import SlabStorage
 from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda import attention, pages, workspace
 from engine.kernels.cuda.attention import PagedAttention
+from engine.kernels.cuda.card import Card
 from engine.kernels.interface import AttentionLayer, Norm
 from engine.kernels.reference import gather
 from engine.kernels.reference.backend import ReferenceBackend
@@ -35,7 +36,7 @@ def make_layer(heads, kv_heads, size, dtype=F32, device="cpu", norms=False, **fi
 def make_paged(device, layer, reserve=None):
     if reserve is None:
         reserve = workspace.reserve_bytes(MULTIPROCESSORS, layer.heads, layer.kv_heads, layer.head_size)
-    return PagedAttention(device, MULTIPROCESSORS, reserve)
+    return PagedAttention(Card(device, "a card", MULTIPROCESSORS), reserve)
 
 
 class Cache:

@@ -9,6 +9,7 @@ from engine.kernels.batch import Batch
 from engine.kernels.cuda import workspace
 from engine.kernels.cuda.attention_kernel import attend
 from engine.kernels.cuda.attention_plan import Demand, rough_history, tile_rows
+from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.cuda.pages import PageTable, StepInputs
 from engine.kernels.cuda.pages_format import DTYPES
@@ -39,8 +40,9 @@ class _LayerShape(NamedTuple):
 class PagedAttention:
     """Fused attention over the paged cache, for the batch that was last bound."""
 
-    def __init__(self, device: torch.device, multiprocessors: int, reserve_bytes: int) -> None:
+    def __init__(self, card: Card, reserve_bytes: int) -> None:
         """Allocates the workspace. With less than the reserve that workspace.py gives, rows are split less."""
+        device, multiprocessors = card.device, card.multiprocessors
         counters = workspace.counters(multiprocessors)
         self.workspace = torch.zeros(max(reserve_bytes // 4, counters + 1), device=device)
         self._counters = self.workspace[:counters].view(torch.int32)

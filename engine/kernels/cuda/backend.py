@@ -75,7 +75,7 @@ class CudaBackend:
         self._adapters = Adapters(card.device)
         self._states = StateTables(card.device)
         self._readback = Readback()
-        self._paged = PagedAttention(card.device, card.multiprocessors, reserve_bytes)
+        self._paged = PagedAttention(card, reserve_bytes)
         self._capture = GraphCapture() if self.buckets and not card.interpreted else uncaptured
 
     def linear(

@@ -25,6 +25,7 @@ class Card:
     device: torch.device
     name: str
     multiprocessors: int
+    capability: tuple[int, int] = _OLDEST
 
     @property
     def interpreted(self) -> bool:
@@ -76,7 +77,7 @@ def find_card(may_interpret: bool = True) -> Card | NoGpu:
         return NoGpu(f"the GPU cannot be opened ({first_line(error)})")
     if (found.major, found.minor) < _OLDEST:
         return NoGpu(f"the {found.name} has compute capability {found.major}.{found.minor}, and 8.0 is the least")
-    return Card(device, found.name, found.multi_processor_count)
+    return Card(device, found.name, found.multi_processor_count, (found.major, found.minor))
 
 
 @cache
