@@ -23,6 +23,7 @@ from engine.models.precision import Precision
 from engine.models.rope_spec import Rope
 from engine.startup.checks import rows as checks
 from engine.startup.checks.mixers import take_steps
+from tests.cuda.row_calls import row_calls
 from tests.engine.kernels.formats import BY_NAME
 
 F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
@@ -72,6 +73,7 @@ def launch_everything():
 
     for dtype in (BF16, F16, F32):
         checks.basics(backend(dtype), dtype)
+    row_calls(backend(BF16), slice(None))
     for case in ATTENTION:
         launch_attention(*case)
     for mixer, precision in MIXERS:

@@ -3,6 +3,7 @@ import torch
 
 from engine.kernels.interface import Norm
 from engine.kernels.reference.backend import ReferenceBackend
+from tests.cuda.row_calls import row_calls
 
 TYPES = {torch.float32: 1e-5, torch.float16: 2e-3} | ({torch.bfloat16: 2e-2} if torch.cuda.is_available() else {})
 
@@ -45,3 +46,15 @@ def test_no_rows_give_no_rows(backend, device):
         Norm(torch.ones(4, device=device), 1e-6),
     )
     assert linear(torch.empty(0, 4, device=device), norm).shape == (0, 4)
+
+
+def test_activations_scales_layer_norms_and_rotations_agree_with_the_reference(backend):
+    expected = row_calls(ReferenceBackend(), slice(None), torch.float64)
+    for name, found in row_calls(backend, slice(None)).items():
+        torch.testing.assert_close(found.cpu(), expected[name].float(), rtol=2e-5, atol=1e-5, msg=name)
+
+
+def test_those_give_a_row_the_same_bits_alone_as_among_others(backend):
+    together = row_calls(backend, slice(None))
+    for name, alone in row_calls(backend, slice(1, 2)).items():
+        assert torch.equal(alone, together[name][1:2]), name

@@ -5,6 +5,7 @@ import torch
 from engine.kernels.batch import Batch
 from engine.kernels.compressed import CompressedLayer, PagedCompressed
 from engine.kernels.cuda import ABILITIES
+from engine.kernels.cuda.activation import activated, gate_in_place, rotation_table, scale_in_place
 from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.card import Card
@@ -12,7 +13,7 @@ from engine.kernels.cuda.graphs import BoundBatch, FixedDecode, GraphCapture, bu
 from engine.kernels.cuda.matrices.adapters import Adapters
 from engine.kernels.cuda.matrices.experts import CudaExperts, CudaHeadLinear
 from engine.kernels.cuda.matrices.linear import CudaLinear
-from engine.kernels.cuda.norm import rms_norm
+from engine.kernels.cuda.norm import layer_norm, rms_norm
 from engine.kernels.cuda.sample import read_scores, sample, score
 from engine.kernels.cuda.states.recurrent import recur
 from engine.kernels.cuda.states.short_conv import short_conv
@@ -98,7 +99,7 @@ class CudaBackend:
         return rms_norm(x, norm, torch.float32, add_to)
 
     def rotation(self, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> torch.Tensor:
-        return self._plain.rotation(upload(positions, self.torch_device), frequencies, scale)
+        return rotation_table(upload(positions, self.torch_device), frequencies, scale)
 
     def rope_and_store(
         self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer, batch: Batch
@@ -139,7 +140,7 @@ class CudaBackend:
         return CudaHeadLinear(heads, rotary, paired)
 
     def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
-        self._plain.gate(x, activation, gated, first)
+        gate_in_place(x, activation, gated, first)
 
     def low_rank(self, adapters: list[list[Factors]], inputs: int, outputs: int, dtype: torch.dtype) -> LowRank:
         return self._adapters.pack(adapters, dtype)
@@ -148,13 +149,13 @@ class CudaBackend:
         self._adapters.choose(adapters)
 
     def layer_norm(self, x: torch.Tensor, norm: Norm, bias: torch.Tensor) -> torch.Tensor:
-        return self._plain.layer_norm(x, norm, bias)
+        return layer_norm(x, norm, bias)
 
     def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-        return self._plain.activate(x, activation)
+        return activated(x, None, activation, torch.float32)
 
     def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
-        self._plain.scale(x, factor, capped)
+        scale_in_place(x, factor, capped)
 
     def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
         pending = []

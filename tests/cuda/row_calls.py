@@ -1,0 +1,26 @@
+"""Each of a back end's calls that works on rows without a matrix or a cache."""
+
+from typing import get_args
+
+import torch
+
+from engine.kernels.interface import Activation, Norm
+from engine.startup.checks.rows import randoms
+
+SIZE = 1100  # more than one program's share, and no power of two
+
+
+def row_calls(backend, rows, dtype=torch.float32):
+    """The results by name, for these of three rows, whose values are small, usual and large."""
+    random, device = randoms(), backend.torch_device
+    x = (random(3, 2 * SIZE) * torch.tensor([[0.01], [1], [60]]))[rows].to(device, dtype)
+    weight, bias = random(2 * SIZE).to(device, dtype), random(2 * SIZE).to(device, dtype)
+    positions = torch.tensor([0, 77, 1_000_003], dtype=torch.int32)[rows]
+    results = {name: backend.activate(x, name) for name in get_args(Activation)}
+    results["layer norm"] = backend.layer_norm(x + 0.1, Norm(weight, 1e-3), bias)
+    results["rotation"] = backend.rotation(positions, (0.8 ** torch.arange(24)).to(device), 1.25)
+    results |= {"scaled": x.clone(), "capped": x.clone(), "gated": x[:, :SIZE].clone()}
+    backend.scale(results["scaled"], 3)
+    backend.scale(results["capped"], 30.0, capped=True)
+    backend.gate(results["gated"], "gelu_tanh", x, first=7)
+    return results
