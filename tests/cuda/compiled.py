@@ -19,6 +19,10 @@ from engine.kernels.cuda.card import Card
 from tests.cuda.architectures import ARCHITECTURES
 
 
+class _HostCard(Card):
+    interpreted = False  # so the back end chooses what it would on a GPU
+
+
 @dataclass(frozen=True)
 class Launch:
     """One launch of a Triton kernel."""
@@ -67,8 +71,11 @@ def recording(capability):
         yield launches
 
 
-def host_backend(capability, dtype=torch.bfloat16):
-    """Returns a back end that plans for a card of this architecture, and keeps its tensors on the host."""
+def host_card(capability):
+    """Returns a card of this architecture, whose tensors lie on the host."""
     architecture = ARCHITECTURES[capability]
-    card = Card(torch.device("cpu"), architecture.card, architecture.multiprocessors)
-    return CudaBackend(card, 64 << 20, 1, dtype=dtype)
+    return _HostCard(torch.device("cpu"), architecture.card, architecture.multiprocessors, divmod(capability, 10))
+
+
+def host_backend(capability, dtype=torch.bfloat16):
+    return CudaBackend(host_card(capability), 64 << 20, 1, graphs=False, dtype=dtype)
