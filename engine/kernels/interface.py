@@ -5,7 +5,7 @@ A back end may narrow the rows that only its own calls read: gated results, and 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
@@ -223,6 +223,8 @@ class Backend(Protocol):
     torch_device: torch.device  # of activations, norms and the cache; a batch stays on the host
     launches: dict[str, int]  # of attention, by path
     draws_ahead: bool  # whether a draw that may go unused is cheaper than waiting for the one before it
+    # The sizes to which `replayed` pads a step with a prompt, ascending. Empty where such a step is not padded.
+    step_sizes: Sequence[int]
     int16_attention: bool  # whether a 16-bit cache holds int16, where the size of its heads is a multiple of 16
 
     def linear(
@@ -269,7 +271,7 @@ class Backend(Protocol):
         """Returns the same function, perhaps recorded so that it has less overhead.
 
         Its result is good until the next call. `layers` must make the same back-end calls for every batch, and touch
-        its tensors in no other way.
+        its tensors in no other way. A back end that has `step_sizes` also records torch's own operations.
         """
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:

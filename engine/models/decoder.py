@@ -1,5 +1,6 @@
 """The tuned decoder: embeddings, each layer's mixer and MLP around one residual, and the output matrix."""
 
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,7 +91,14 @@ class Decoder:
         self._sublayers = [sublayer for index in layers for sublayer in self._load_layer(weights, index)]
         self._last_mixer = next((each for each in reversed(self._sublayers) if each.is_mixer), None)
         self._last_writer = next((each for each in reversed(self._sublayers) if each.writes_cache), None)
-        self._replayed = backend.replayed(self._run_layers)
+        # A recorded step cannot drop rows. So where prompts are recorded, the layers that only read the cache of
+        # earlier ones are recorded apart, and a prompt's unwanted rows skip them.
+        split = len(self._sublayers)
+        if backend.step_sizes and self._last_writer is not self._last_mixer:
+            split = 1 + next(place for place, each in enumerate(self._sublayers) if each is self._last_writer)
+        readers = self._sublayers[split:]
+        self._replayed = backend.replayed(partial(self._run_layers, self._sublayers[:split]))
+        self._replayed_readers = backend.replayed(partial(self._run_layers, readers)) if readers else None
 
         self.draft_head: TunedHead | None = None
         if head:
@@ -111,11 +119,14 @@ class Decoder:
         wants_every_row = len(rows) == len(entering.hidden)
         # An MTP head reads every row, and the unwanted ones can be dropped only at a mixer.
         if not wants_every_row and self.draft_head is None and self._last_mixer is not None:
-            return self._run_layers(batch, _layers_inputs(entering, rotations), rows)
+            inputs = _layers_inputs(entering, rotations)
+            if self._backend.step_sizes and entering.deep_features is None:
+                return self._replay_for_rows(batch, inputs, rows)
+            return self._run_layers(self._sublayers, batch, inputs, rows)
         hidden = self._run_every_row(batch, entering, rotations)
         if self.draft_head:
             self.draft_head.fill(batch, self.normed(hidden), rotations[self.draft_head.rope])
-        return hidden if wants_every_row else hidden[rows]
+        return hidden if wants_every_row else _take(hidden, rows)
 
     def normed(self, hidden: torch.Tensor) -> torch.Tensor:
         """These rows after the final norm."""
@@ -190,29 +201,42 @@ class Decoder:
             return self._backend.rotation(batch.positions, table.frequencies, table.scale)
         # With three axes, each pair of dimensions takes its cosine and its sine from the axis that it follows.
         by_axis = torch.stack([self._backend.rotation(each, table.frequencies, table.scale) for each in axes])
-        axis_of_column = torch.tensor(vision.axes * 2, device=by_axis.device)
+        axis_of_column = torch.tensor(vision.axes * 2).to(by_axis.device, non_blocking=True)
         return by_axis.gather(0, axis_of_column.expand(1, *by_axis.shape[1:]))[0]
 
     def _run_every_row(self, batch: Batch, entering: Activations, rotations: dict[Rope, torch.Tensor]) -> torch.Tensor:
         """Replays the recorded step, unless there are deep features, which a recording would not add."""
-        run = self._replayed if entering.deep_features is None else self._run_layers
-        return run(batch, _layers_inputs(entering, rotations))
+        inputs = _layers_inputs(entering, rotations)
+        if entering.deep_features is not None:
+            return self._run_layers(self._sublayers, batch, inputs)
+        hidden = self._replayed(batch, inputs)
+        return self._replayed_readers(batch, [hidden, *inputs[1:]]) if self._replayed_readers else hidden
 
-    def _run_layers(self, batch: Batch, inputs: list[torch.Tensor], rows: list[int] | None = None) -> torch.Tensor:
+    def _replay_for_rows(self, batch: Batch, inputs: list[torch.Tensor], rows: list[int]) -> torch.Tensor:
+        """Replays the recorded step, and returns only these rows."""
+        hidden = self._replayed(batch, inputs)
+        if self._replayed_readers and rows:
+            batch, kept = self._drop_rows(batch, rows, keep_tails=True)
+            hidden = self._replayed_readers(batch, [_take(each, kept) for each in (hidden, *inputs[1:])])
+            rows = _places(rows, kept)
+        return _take(hidden, rows)
+
+    def _run_layers(
+        self, sublayers: list[_Sublayer], batch: Batch, inputs: list[torch.Tensor], rows: list[int] | None = None
+    ) -> torch.Tensor:
         """Updates the residual, which is the first input, in place. With `rows`, it drops the others once it can."""
         x = inputs[0]
         side: SideInputs = dict(zip(self._side_keys, inputs[1:], strict=False))
-        for sublayer in self._sublayers:
+        for sublayer in sublayers:
             inner = sublayer.loaded.inner(x, sublayer.norm, batch, side)
             if rows is not None and (sublayer is self._last_writer or sublayer is self._last_mixer):
                 if not rows:
                     return x[:0]
                 batch, kept = self._drop_rows(batch, rows, keep_tails=sublayer is not self._last_mixer)
-                x = x[kept]
-                inner = inner[kept]
-                side = {key: value[kept] for key, value in side.items()}
-                place_of = {row: place for place, row in enumerate(kept)}
-                rows = [place_of[row] for row in rows]
+                x = _take(x, kept)
+                inner = _take(inner, kept)
+                side = {key: _take(value, kept) for key, value in side.items()}
+                rows = _places(rows, kept)
             if sublayer.post_norm is None:
                 sublayer.loaded.output(inner, add_to=x)
             else:
@@ -235,6 +259,17 @@ class Decoder:
             adapters = batch.adapters
             self._backend.choose_adapters([adapters[row] for row in kept])
         return later, kept
+
+
+def _take(x: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """A copy of these rows. Indexing with the list itself would wait for a GPU to finish all that it was given."""
+    return x.index_select(0, torch.tensor(rows, dtype=torch.int64).to(x.device, non_blocking=True))
+
+
+def _places(rows: list[int], kept: list[int]) -> list[int]:
+    """Where each of the rows lies among those that were kept."""
+    place_of = {row: place for place, row in enumerate(kept)}
+    return [place_of[row] for row in rows]
 
 
 def _rope_of(layer: Layer) -> Rope | None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine.kernels.cuda.card import Card, find_card
+from tests.cuda.recorded_graphs import RecordedGraphs
 from tests.cuda.two_devices import TwoDevices, pretend
 
 if not torch.cuda.is_available():
@@ -22,6 +23,13 @@ def card():
 @pytest.fixture(scope="session")
 def device(card):
     return card.device
+
+
+@pytest.fixture(autouse=True)
+def recorded_graphs(card, monkeypatch):
+    """Without a GPU, a replay still repeats only what its capture launched."""
+    if card.interpreted:
+        monkeypatch.setattr("engine.kernels.cuda.backend.capture_for", lambda _: RecordedGraphs())
 
 
 @pytest.fixture

@@ -1,5 +1,3 @@
-import contextlib
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +6,6 @@ from structlog.testing import capture_logs
 from config.errors import StartupError
 from config.settings import Settings
 from engine.core import Engine
-from engine.kernels.cuda import graphs
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
@@ -137,30 +134,3 @@ def test_a_failed_step_ends_the_worker_only_if_the_device_is_broken(model, monke
     broken.append(True)
     with pytest.raises(RuntimeError, match="illegal memory access"):
         generate(engine, [request])
-
-
-def test_a_graph_is_captured_on_the_stream_that_warmed_it_up(monkeypatch):
-    """With stand-ins for torch's CUDA calls, so this checks only their order."""
-    events = []
-
-    def stream(name):
-        return SimpleNamespace(name=name, wait_stream=lambda other: events.append(f"{name} waits for {other.name}"))
-
-    @contextlib.contextmanager
-    def within(name):
-        events.append(name)
-        yield
-        events.append("end")
-
-    stand_in = SimpleNamespace(
-        graph_pool_handle=lambda: "pool",
-        Stream=lambda: stream("side"),
-        current_stream=lambda: stream("main"),
-        stream=lambda chosen: within(f"on {chosen.name}"),
-        CUDAGraph=lambda: SimpleNamespace(replay=lambda: events.append("replay")),
-        graph=lambda _, pool, chosen, capture_error_mode: within(f"capture on {chosen.name} into {pool}"),
-    )
-    monkeypatch.setattr(graphs, "torch", SimpleNamespace(cuda=stand_in))
-    graphs.GraphCapture()(lambda: events.append("launch"))()
-    warm_up = ["side waits for main", "on side", "launch", "end", "main waits for side"]
-    assert events == [*warm_up, "capture on side into pool", "launch", "end", "replay"]

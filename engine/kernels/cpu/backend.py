@@ -41,6 +41,7 @@ class CpuBackend(HostBackend):
     """The `Backend` of the native kernels."""
 
     name = "cpu"
+    step_sizes: Sequence[int] = ()
     abilities = ABILITIES
 
     def __init__(

@@ -1,5 +1,7 @@
 """The back end of Triton kernels, cuBLAS and CUDA graphs."""
 
+from collections.abc import Sequence
+
 import torch
 
 from engine.kernels.batch import Batch
@@ -8,8 +10,10 @@ from engine.kernels.cuda import ABILITIES
 from engine.kernels.cuda.activation import activated, gate_in_place, rotation_table, scale_in_place
 from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.attention import PagedAttention
+from engine.kernels.cuda.capture import capture_for
 from engine.kernels.cuda.card import Card
-from engine.kernels.cuda.graphs import BoundBatch, FixedDecode, GraphCapture, buckets, uncaptured
+from engine.kernels.cuda.graphs import BatchInPieces, BoundBatch, GraphTools, ReplayedLayers, buckets, piece_sizes
+from engine.kernels.cuda.host_calls import HostCalls
 from engine.kernels.cuda.matrices.adapters import Adapters
 from engine.kernels.cuda.matrices.experts import CudaExperts, CudaHeadLinear
 from engine.kernels.cuda.matrices.linear import CudaLinear
@@ -59,10 +63,12 @@ class CudaBackend:
         fused: bool = True,
         graphs: bool = True,
         dtype: torch.dtype = torch.float32,
+        step_tokens: int = 0,
     ) -> None:
         """Sets up the kernels' buffers on a card. Quantized matrices will multiply in `dtype`.
 
-        Steps of up to `most_rows` rows are replayed as graphs, which only fused attention allows.
+        Decodes of up to `most_rows` rows are replayed as one graph, and other steps of up to `step_tokens` in pieces.
+        Only fused attention allows either.
         """
         matmul = torch.backends.cuda.matmul  # by default, cuBLAS may round partial sums to 16 bits
         matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
@@ -70,6 +76,8 @@ class CudaBackend:
         self.torch_device = card.device
         self.fused = fused
         self.buckets = buckets(most_rows) if fused and graphs else []
+        self.step_sizes: Sequence[int] = piece_sizes(step_tokens) if self.buckets else []
+        widest_graph = max([1, *self.buckets, *self.step_sizes])
         self._plain = ReferenceBackend()  # its torch runs on any device
         self.launches = self._plain.launches
         self._dtype = dtype
@@ -77,7 +85,17 @@ class CudaBackend:
         self._states = StateTables(card.device)
         self._readback = Readback()
         self._paged = PagedAttention(card, reserve_bytes)
-        self._capture = GraphCapture() if self.buckets and not card.interpreted else uncaptured
+        capture = capture_for(card)
+        self._host = HostCalls(capture, widest_graph)
+        self._graph_tools = GraphTools(
+            whole_sizes=self.buckets,
+            piece_sizes=self.step_sizes,
+            capture=capture,
+            host=self._host,
+            paged=self._paged,
+            states=self._states,
+            launches=self.launches,
+        )
 
     def linear(
         self,
@@ -91,9 +109,7 @@ class CudaBackend:
         return CudaLinear(self.torch_device, self._dtype, weight, bias, gate, narrow=for_attention and self.fused)
 
     def replayed(self, layers: Layers) -> Layers:
-        if not self.buckets:
-            return layers
-        return FixedDecode(layers, self.buckets, self._paged, self._states, self._capture, self.launches)
+        return ReplayedLayers(layers, self._graph_tools) if self.buckets else layers
 
     def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
         return rms_norm(x, norm, torch.float32, add_to)
@@ -104,21 +120,30 @@ class CudaBackend:
     def rope_and_store(
         self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer, batch: Batch
     ) -> None:
-        if self.fused:
+        if isinstance(batch, BatchInPieces):
+            inputs = [qkv] if rotation is None else [qkv, rotation]
+            self._host.call_later(lambda x, table=None: self.rope_and_store(x, table, layer, batch.real), *inputs)
+        elif self.fused:
             self._bound(batch).rope_and_store(qkv, rotation, layer)
         else:
             self._plain.rope_and_store(qkv, rotation, layer, batch)
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
+        if isinstance(batch, BatchInPieces):
+            return self._host.call(lambda x: self.attention(x, layer, batch.real), qkv)
         if not self.fused:
             return self._plain.attention(qkv, layer, batch)
         self.launches["fused"] += 1
         return self._bound(batch).attention(qkv, layer)
 
     def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
+        if isinstance(batch, BatchInPieces):
+            return self._host.call(lambda x: self.short_conv(x, layer, batch.real), bcx)
         return short_conv(bcx, layer, self._tables(batch, layer))
 
     def recur(self, rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
+        if isinstance(batch, BatchInPieces):
+            return self._host.call(lambda x: self.recur(x, layer, batch.real), rows)
         return recur(rows, layer, self._tables(batch, layer))
 
     def experts(

@@ -1,85 +1,94 @@
-"""Decode steps on inputs of a few fixed sizes, each captured once as a CUDA graph and then replayed."""
+"""Steps that are padded to a few sizes, each captured once and then replayed.
 
-import gc
-from collections.abc import Callable
-from functools import partial
+A step of decodes and drafts is one graph, whose kernels find the batch in buffers. In any other step the grids of
+attention and of the stateful mixers depend on the batch, so the host launches those between the graph's pieces.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
+from cache.storage import SlabStorage
 from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda.attention import PagedAttention
+from engine.kernels.cuda.capture import Action, Capture
+from engine.kernels.cuda.host_calls import HostCalls
 from engine.kernels.cuda.states.tables import StateLayer, StateTables
 from engine.kernels.interface import AttentionLayer, Layers
 
-MOST_ROWS = 256  # beyond this, launches are too small a share of a step to be worth a graph
-_WIDEST_SPAN = 17  # a token and the most drafts. Attention would read a longer one's history again for each row.
-# Runs the launches once, and returns what runs them again.
-Capture = Callable[[Callable[[], object]], Callable[[], object]]
+MOST_ROWS = 256  # of a step that is one graph
+WIDEST_SPAN = 17  # in such a step: a token and the most drafts
+_MOST_PIECE_ROWS = 4096  # beyond this, the device takes longer over a layer than the host does to launch it
 
 
 def buckets(rows: int) -> list[int]:
-    """Returns the batch sizes that get a graph, ascending, as far as is needed to cover `rows`."""
+    """Returns the sizes of the steps that are one graph, ascending, as far as is needed to cover `rows`."""
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, MOST_ROWS + 1, 32)]
     return [size for size, before in zip(sizes, [0, *sizes], strict=False) if before < rows]
 
 
-class GraphCapture:
-    """The `Capture` that makes CUDA graphs.
+def piece_sizes(step_tokens: int) -> list[int]:
+    """Returns the sizes of the steps that are replayed in pieces, ascending.
 
-    All graphs share one pool: only one runs at a time, and none leaves a result in it.
+    The last is the token budget itself, so that a long prompt's chunks need no padding.
     """
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-
-    def __call__(self, launch: Callable[[], object]) -> Callable[[], object]:
-        # The first run compiles the kernels and gives cuBLAS its workspace for this stream, as no capture may.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            launch()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        graph = torch.cuda.CUDAGraph()
-        gc.disable()  # collecting an older graph would spoil this capture
-        try:
-            # Our other threads never use the device, but a library's might.
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                launch()
-        finally:
-            gc.enable()
-        return graph.replay
-
-
-def uncaptured(launch: Callable[[], object]) -> Callable[[], object]:
-    """The `Capture` for Triton's interpreter. It repeats the first call's launches on its buffers, as a graph would."""
-    launch()
-    return launch
+    most = min(step_tokens, _MOST_PIECE_ROWS)
+    sizes = [32, *range(64, 512, 64), *range(512, 1024, 128), *range(1024, 2048, 256), *range(2048, most, 512)]
+    return [*(size for size in sizes if size < most), most] if most else []
 
 
 class BoundBatch(Batch):
-    """The batch that a graph's layers get. It is empty, since the real one is in the kernels' buffers already."""
+    """The batch that the layers of one whole graph get. It is empty, since the real one is in the kernels' buffers."""
 
 
-class FixedDecode:
-    """A model's layers, replayed whenever the batch fits a bucket."""
+class BatchInPieces(Batch):
+    """The batch that layers get when captured in pieces. It is empty, and only host calls read the real one."""
 
-    def __init__(
-        self,
-        layers: Layers,
-        sizes: list[int],
-        paged: PagedAttention,
-        states: StateTables,
-        capture: Capture,
-        launches: dict[str, int],
-    ) -> None:
+    def __init__(self) -> None:
+        super().__init__([], SlabStorage(block_bytes=1))
+        self._real: Batch | None = None
+
+    @property
+    def real(self) -> Batch:
+        assert self._real is not None, "only a host call may ask"
+        return self._real
+
+    @contextmanager
+    def standing_for(self, real: Batch) -> Iterator[None]:
+        self._real = real
+        try:
+            yield
+        finally:
+            self._real = None
+
+
+class GraphTools(NamedTuple):
+    """What all the graphs of one back end share."""
+
+    whole_sizes: Sequence[int]
+    piece_sizes: Sequence[int]
+    capture: Capture
+    host: HostCalls
+    paged: PagedAttention
+    states: StateTables
+    launches: dict[str, int]
+
+
+class ReplayedLayers:
+    """A model's layers, replayed whenever the batch fits one of the sizes.
+
+    The padding rows hold anything, NaN too. No row reads another's values except through the cache.
+    """
+
+    def __init__(self, layers: Layers, tools: GraphTools) -> None:
         self._layers = layers
-        self._sizes = sizes
-        self._paged = paged
-        self._states = states
-        self._capture = capture
-        self._launches = launches
+        self._tools = tools
         self._inputs: list[torch.Tensor] = []
-        self._replays: dict[int, Callable[[], object]] = {}
+        self._wholes: dict[int, Action] = {}  # by size
+        self._pieces: dict[int, Action] = {}
+        self._stand_in = BatchInPieces()
         self._groups: list[AttentionLayer] = []  # one layer of each group of the cache
         self._state_groups: list[StateLayer] = []
         self._attention_calls = 0
@@ -87,33 +96,65 @@ class FixedDecode:
     @torch.inference_mode()  # whatever the caller's mode, since buffers that were made in it can change only in it
     def __call__(self, batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
         rows = len(inputs[0])
-        size = next((size for size in self._sizes if size >= rows), None)
-        if size is None or any(len(span.tokens) > _WIDEST_SPAN or span.together for span in batch.spans):
-            return self._layers(batch, inputs)
-        if not self._inputs:
-            self._inputs = [x.new_zeros((self._sizes[-1], x.shape[1])) for x in inputs]
-        for kept, x in zip(self._inputs, inputs, strict=True):
-            kept[:rows] = x
-        self._paged.bind(_token_by_token(batch), size, self._groups)
-        self._states.bind(batch, size, self._state_groups)
-        launches = self._launches["fused"]
-        if size in self._replays:
-            self._replays[size]()
+        only_decodes = all(len(span.tokens) <= WIDEST_SPAN and not span.together for span in batch.spans)
+        if only_decodes and (size := _padded(rows, self._tools.whole_sizes)):
+            run = self._run_whole
+        elif size := _padded(rows, self._tools.piece_sizes):
+            run = self._run_in_pieces
         else:
-            self._replays[size] = self._capture(partial(self._launch, BoundBatch([], batch.storage), size))
-            self._groups = self._paged.bound_layers
-            self._state_groups = self._states.bound_layers
-        self._launches["fused"] = launches + self._attention_calls
+            return self._layers(batch, inputs)
+        self._take_inputs(inputs)
+        run(batch, size)
         return self._inputs[0][:rows]
 
-    def _launch(self, batch: BoundBatch, size: int) -> None:
-        """Runs the layers on `size` rows of the fixed inputs.
+    def _take_inputs(self, inputs: list[torch.Tensor]) -> None:
+        """Copies the step's rows to where every graph reads them."""
+        if not self._inputs:
+            most = max([*self._tools.whole_sizes, *self._tools.piece_sizes])
+            self._inputs = [x.new_zeros((most, x.shape[1])) for x in inputs]
+        rows = len(inputs[0])
+        for kept, x in zip(self._inputs, inputs, strict=True):
+            kept[:rows] = x
+        self._tools.host.set_rows(rows)
 
-        The padding rows hold anything, NaN too. No row reads another's values except through the cache.
-        """
-        before = self._launches["fused"]
-        self._layers(batch, [kept[:size] for kept in self._inputs])
-        self._attention_calls = self._launches["fused"] - before
+    def _run_whole(self, batch: Batch, size: int) -> None:
+        tools = self._tools
+        tools.paged.bind(_token_by_token(batch), size, self._groups)
+        tools.states.bind(batch, size, self._state_groups)
+        launches = tools.launches["fused"]
+        if size in self._wholes:
+            self._wholes[size]()
+        else:
+            self._wholes[size] = self._capture(BoundBatch([], batch.storage), size)
+            self._groups = tools.paged.bound_layers
+            self._state_groups = tools.states.bound_layers
+        tools.launches["fused"] = launches + self._attention_calls
+
+    def _run_in_pieces(self, batch: Batch, size: int) -> None:
+        with self._stand_in.standing_for(batch):
+            if size in self._pieces:
+                self._pieces[size]()
+            else:
+                self._pieces[size] = self._capture(self._stand_in, size)
+
+    def _capture(self, batch: Batch, size: int) -> Action:
+        """Runs the layers on `size` rows of the fixed inputs, and returns what does so again."""
+        tools = self._tools
+        results: list[torch.Tensor] = []
+
+        def launch() -> None:
+            before = tools.launches["fused"]
+            with tools.host.cutting(size, results):
+                self._layers(batch, [kept[:size] for kept in self._inputs])
+            if isinstance(batch, BoundBatch):
+                self._attention_calls = tools.launches["fused"] - before
+
+        return tools.capture(launch)
+
+
+def _padded(rows: int, sizes: Sequence[int]) -> int | None:
+    """Returns the least of the sizes that holds the rows, if any does."""
+    return next((size for size in sizes if size >= rows), None)
 
 
 def _token_by_token(batch: Batch) -> Batch:

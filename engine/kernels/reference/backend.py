@@ -1,5 +1,6 @@
 """Each call of the interface, in plain torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,6 +92,7 @@ class ReferenceBackend(HostBackend):
     name = "reference"
     abilities = ABILITIES
     int16_attention = False
+    step_sizes: Sequence[int] = ()
 
     def __init__(self) -> None:
         self.launches = {"fused": 0, "gather": 0}
