@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from engine.kernels.cuda.capture import GraphCapture
 
 _NEED_THE_HOST = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "lift_fresh", "masked_select"}
+_LOOK_UPS = {"index", "index_select", "gather"}
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
 
 
@@ -77,12 +78,13 @@ class Piece(TorchDispatchMode):
             if operation._schema.is_mutable:
                 self.nodes.append(partial(self._compute, operation, addresses((args, kwargs)), []))
                 return kwargs.get("out", args[0])
-            result = operation(*args, **kwargs)  # on whatever the memory holds, only for its shape
+            # It is run only for its shape, on whatever the memory holds, which may be no valid index.
+            rest = tree_map_only(torch.Tensor, torch.zeros_like, args[1:]) if name in _LOOK_UPS else args[1:]
+            result = operation(*args[:1], *rest, **kwargs)
             given = [each.untyped_storage() for each in tensors_in((args, kwargs))]
             made = [each for each in tensors_in(result) if all(each.untyped_storage() is not own for own in given)]
             self.pool += made
             if name in _ALLOCATIONS:
-                made[0].zero_()  # it may yet be an index of an operation that is run for its shape
                 self.nodes.append(partial(spoil, made))
             elif made:
                 self.nodes.append(partial(self._compute, operation, addresses((args, kwargs)), made))
