@@ -11,8 +11,7 @@ import torch
 from cache.layout import LayerKind, LayerPlace, RecurrentKind, RollingKind
 from cache.views import RecurrentState, RollingState
 from engine.kernels.batch import Batch, Span
-from engine.kernels.interface import Linear, Norm
-from engine.kernels.reference.recurrent import read_floats, roll, write_floats
+from engine.kernels.interface import Layers, Linear, Norm
 from engine.models.layers.kind import Loader
 from engine.models.rope_spec import Rope
 from engine.models.spec import DraftHead
@@ -28,6 +27,26 @@ class RopeTable(NamedTuple):
     scale: float  # of the cosines and sines
 
 
+class _Copies:
+    """Copies between runs of bytes that are made together, in two launches however many sequences a step has.
+
+    Every source is read before any target is written.
+    """
+
+    def __init__(self) -> None:
+        self._sources: list[torch.Tensor] = []
+        self._targets: list[torch.Tensor] = []
+
+    def add(self, sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
+        """Notes that the sources, end to end, are to fill the targets."""
+        self._sources += sources
+        self._targets += targets
+
+    def run(self) -> None:
+        sizes = [len(target) for target in self._targets]
+        torch.split_with_sizes_copy(torch.cat(self._sources), sizes, out=self._targets)
+
+
 class PreviousRows:
     """The model's last few hidden rows, kept in the pool because each of the head's entries needs the row before it.
 
@@ -40,39 +59,44 @@ class PreviousRows:
         self._kind = kind
         self._place = place
         self._row_floats = row_floats
+        self._row_bytes = _FLOAT_BYTES * row_floats
         self._ring_rows = kind.rollback + 1
 
     def before(self, batch: Batch) -> torch.Tensor:
         """The row before each span, which starts where its step does. Zeros stand before position 0."""
-        return torch.stack([self._before(batch, span) for span in batch.spans])
+        pieces = [piece for span in batch.spans for piece in self._before(batch, span)]
+        return torch.cat(pieces).view(torch.float32).view(len(batch.spans), self._row_floats)
 
     def advance(self, batch: Batch, hidden: torch.Tensor) -> torch.Tensor:
         """Keeps the batch's rows, and returns for each the one before it."""
         shifted = hidden.roll(1, 0)
+        hidden_bytes = hidden.contiguous().view(torch.uint8)
+        shifted_bytes = shifted.view(torch.uint8)
+        copies = _Copies()
         for span, row in zip(batch.spans, batch.first_rows, strict=False):
-            shifted[row] = self._before(batch, span)
-            if isinstance(self._kind, RecurrentKind):
-                self._write_to_ring(batch, span, hidden[row : row + len(span.tokens)])
-        if isinstance(self._kind, RollingKind):
-            roll(hidden, self._kind, self._place, batch)
+            copies.add(self._before(batch, span), [shifted_bytes[row]])
+            keep = self._write_to_ring if isinstance(self._kind, RecurrentKind) else self._write_to_window
+            keep(batch, span, hidden_bytes[row : row + len(span.tokens)], copies)
+        copies.run()
         return shifted
 
-    def _before(self, batch: Batch, span: Span) -> torch.Tensor:
+    def _before(self, batch: Batch, span: Span) -> list[torch.Tensor]:
+        """The bytes of the row before a span, in as many pieces as it lies in blocks."""
         if span.start == 0:
-            return batch.storage.blocks[0].new_zeros(self._row_floats, dtype=torch.float32)
+            return [batch.storage.blocks[0].new_zeros(self._row_bytes)]
         table = span.tables[self._place.group]
         if isinstance(table, RollingState):
-            row = table.width - 1 - (table.tokens - span.start)
-            return read_floats(batch.storage, (table.block,), self._offset(row), self._row_floats)
+            return self._rows(batch, (table.block,), table.width - 1 - (table.tokens - span.start), 1)
         assert isinstance(table, RecurrentState)
-        return read_floats(batch.storage, table.kept[0].blocks, self._offset(span.start - 1), self._row_floats)
+        return self._rows(batch, table.kept[0].blocks, (span.start - 1) % self._ring_rows, 1)
 
-    def _write_to_ring(self, batch: Batch, span: Span, rows: torch.Tensor) -> None:
+    def _write_to_ring(self, batch: Batch, span: Span, rows: torch.Tensor, copies: _Copies) -> None:
         """Writes a span's last rows to its own ring, and to each snapshot the one row that a hit there will need."""
 
         def write(blocks: tuple[int, ...], since: int, until: int) -> None:
             if since < until:
-                write_floats(batch.storage, blocks, self._offset(since), rows[since - span.start : until - span.start])
+                source = rows[since - span.start : until - span.start].view(-1)
+                copies.add([source], self._rows(batch, blocks, since % self._ring_rows, until - since))
 
         table = span.tables[self._place.group]
         assert isinstance(table, RecurrentState)
@@ -85,8 +109,24 @@ class PreviousRows:
         for snapshot in snapshots:
             write(snapshot.blocks, snapshot.position - 1, snapshot.position)
 
-    def _offset(self, row: int) -> int:
-        return self._place.offset + _FLOAT_BYTES * self._row_floats * (row % self._ring_rows)
+    def _write_to_window(self, batch: Batch, span: Span, rows: torch.Tensor, copies: _Copies) -> None:
+        """Moves a span's window on to its end, and writes to any snapshot the one row that a hit there will need."""
+        table = span.tables[self._place.group]
+        assert isinstance(table, RollingState)
+        tokens, base = table.held_at(span.start)
+        new = rows[-table.width :]
+        old = min(span.start - base, table.width - len(new))  # the rows that stay, and move towards the front
+        staying = self._rows(batch, (table.block,), table.width - (tokens - span.start) - old, old) if old else []
+        filled = old + len(new)
+        copies.add([*staying, new.view(-1)], self._rows(batch, (table.block,), table.width - filled, filled))
+        if table.snapshot:
+            block, boundary = table.snapshot
+            if span.start < boundary <= span.start + len(rows):
+                copies.add([rows[boundary - 1 - span.start]], self._rows(batch, (block,), table.width - 1, 1))
+
+    def _rows(self, batch: Batch, blocks: tuple[int, ...], first: int, count: int) -> list[torch.Tensor]:
+        """Views of the bytes of some rows of the ring or the window that lies in these blocks."""
+        return batch.storage.pieces(blocks, self._place.offset + first * self._row_bytes, count * self._row_bytes)
 
 
 class TunedHead:
@@ -112,27 +152,44 @@ class TunedHead:
         ]
         kind, place = next(weights.places)
         self.previous_rows = PreviousRows(kind, place, weights.spec.hidden_size)
-        self._replayed = self._backend.replayed(self._run_block)
+        # Joining the inputs takes operations of torch's, which only a back end that pads its steps can record.
+        self._block: Layers = self._run_block
+        self._guess: Layers = self._run_guess
+        self._store: Layers = self._run_store
+        if self._backend.step_sizes:
+            self._guess = self._backend.replayed(self._guess)
+            self._store = self._backend.replayed(self._store)
+        else:
+            self._block = self._backend.replayed(self._block)
 
     def fill(self, batch: Batch, hidden: torch.Tensor, rotation: torch.Tensor) -> None:
         """Stores the keys and values of a batch, of which the model's last hidden rows are given, after their norm."""
-        norm, attention = self._sublayers[0]
-        assert attention.store
-        joined = self._join(batch, self.previous_rows.advance(batch, hidden))
-        attention.store(joined, norm, batch, {self.rope: rotation})
+        self._store(batch, [self.previous_rows.advance(batch, hidden), self._embeddings.embed(batch.tokens), rotation])
 
     def forward(self, batch: Batch, before: torch.Tensor) -> torch.Tensor:
-        joined = self._join(batch, before)
         rotation = self._backend.rotation(batch.positions, self._rope_table.frequencies, self._rope_table.scale)
-        return self._backend.norm(self._replayed(batch, [joined, rotation]), self._norm)
+        embedded = self._embeddings.embed(batch.tokens)
+        return self._guess(batch, [embedded, before, rotation]).clone()  # it comes back as the next call's `before`
 
     def logits(self, hidden: torch.Tensor, tokens: int) -> torch.Tensor:
         return self._leading_outputs(tokens)(hidden)
 
-    def _join(self, batch: Batch, before: torch.Tensor) -> torch.Tensor:
+    def _run_store(self, batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
+        before, embedded, rotation = inputs
+        norm, attention = self._sublayers[0]
+        assert attention.store
+        attention.store(self._join(embedded, before), norm, batch, {self.rope: rotation})
+        return before
+
+    def _run_guess(self, batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
+        embedded, before, rotation = inputs
+        hidden = self._block(batch, [self._join(embedded, before), rotation])
+        return embedded.copy_(self._backend.norm(hidden, self._norm))
+
+    def _join(self, embedded: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
         """The block's input: each token's embedding and the row before it, normed and projected together."""
-        embedded = self._backend.norm(self._embeddings.embed(batch.tokens), self._embedding_norm)
-        return self._input(torch.cat([embedded, self._backend.norm(before, self._hidden_norm)], dim=1))
+        normed = [self._backend.norm(embedded, self._embedding_norm), self._backend.norm(before, self._hidden_norm)]
+        return self._input(torch.cat(normed, dim=1))
 
     def _run_block(self, batch: Batch, inputs: list[torch.Tensor]) -> torch.Tensor:
         x, rotation = inputs
