@@ -23,9 +23,9 @@ class _HostCard(Card):
     interpreted = False  # so the back end chooses what it would on a GPU
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
-    """One launch of a Triton kernel."""
+    """One launch of a Triton kernel. Two are equal if they run the same code."""
 
     kernel: JITFunction
     grid: tuple[int, int, int]
@@ -33,7 +33,13 @@ class Launch:
     source: ASTSource
     options: dict
     target: GPUTarget
-    variant: str  # launches that agree in this run the same code
+    variant: str  # the architecture, the kernel and what it is specialized for
+
+    def __eq__(self, other):
+        return self.variant == other.variant
+
+    def __hash__(self):
+        return hash(self.variant)
 
     @property
     def name(self):
@@ -63,7 +69,7 @@ def recording(capability):
             source=ASTSource(kernel, signature, constants, hints),
             options=options.__dict__,
             target=target,
-            variant=f"{kernel.__module__}.{kernel.__name__} {specialization} {asked}",
+            variant=f"{capability} {kernel.__module__}.{kernel.__name__} {specialization} {asked}",
         )
         launches.append(launch)
 

@@ -1,0 +1,44 @@
+"""Counts attention's shared memory, and the instructions in gated delta's loop over tokens."""
+
+from typing import NamedTuple
+
+from engine.kernels.recurrence import Recurrence
+from engine.models.layers.attention import Attention
+from engine.models.layers.recurrent import GatedDelta
+from engine.models.precision import Precision
+from engine.startup.checks.mixers import take_steps
+from tests.cuda.architectures import ARCHITECTURES, KIB
+from tests.cuda.budget.machine_code import read_machine_code
+from tests.cuda.compiled import host_backend, recording
+
+QWEN3 = Attention(heads=32, kv_heads=8, head_size=128, head_norms=True)
+QWEN3_5 = Attention(heads=16, kv_heads=4, head_size=256, head_norms=True, gated=True)
+GATED_DELTA = GatedDelta(
+    Recurrence(delta=True, key_heads=16, value_heads=32, key_size=128, value_size=128, taps=4, norm_size=128), 1e-6
+)
+
+
+class Room(NamedTuple):
+    """What a program of attention takes of a multiprocessor."""
+
+    shared_bytes: int
+    programs: int  # that this lets one hold at a time
+
+
+def mixer_launches(mixer, capability, rows):
+    """Returns the launches of the mixer for a span of so many rows, without those of the matrices around it."""
+    with recording(capability) as launches:
+        take_steps(host_backend(capability), mixer, Precision("bfloat16"), [[(0, 0, rows)]], replay=False)
+    return [launch for launch in launches if ".matrices." not in launch.kernel.__module__]
+
+
+def attention_room(mixer, capability, rows):
+    [launch] = [launch for launch in mixer_launches(mixer, capability, rows) if launch.name == "attend"]
+    shared_bytes = launch.compile().metadata.shared
+    return Room(shared_bytes, programs=ARCHITECTURES[capability].shared_bytes // (shared_bytes + KIB))
+
+
+def gated_delta_loop(capability):
+    """Returns the instructions in the longest loop of the kernel that advances the state."""
+    [launch] = [launch for launch in mixer_launches(GATED_DELTA, capability, 1) if launch.name == "_advance"]
+    return max(map(len, read_machine_code(launch.compile()).loops))
