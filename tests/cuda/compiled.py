@@ -15,12 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from engine.kernels.cuda.backend import CudaBackend
-from engine.kernels.cuda.card import Card
-from tests.cuda.architectures import ARCHITECTURES
-
-
-class _HostCard(Card):
-    interpreted = False  # so the back end chooses what it would on a GPU
+from tests.cuda.host_card import host_card, idle_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +28,10 @@ class Launch:
     source: ASTSource
     options: dict
     target: GPUTarget
-    variant: str  # the architecture, the kernel and what it is specialized for
+    variant: str  # the kernel, and what it is specialized for
 
     def __eq__(self, other):
-        return self.variant == other.variant
+        return (self.target, self.variant) == (other.target, other.variant)
 
     def __hash__(self):
         return hash(self.variant)
@@ -69,19 +64,14 @@ def recording(capability):
             source=ASTSource(kernel, signature, constants, hints),
             options=options.__dict__,
             target=target,
-            variant=f"{capability} {kernel.__module__}.{kernel.__name__} {specialization} {asked}",
+            variant=f"{kernel.__module__}.{kernel.__name__} {specialization} {asked}",
         )
         launches.append(launch)
 
-    with patch.object(JITFunction, "run", record), torch.inference_mode():
+    with patch.object(JITFunction, "run", record), idle_device(), torch.inference_mode():
         yield launches
 
 
-def host_card(capability):
-    """Returns a card of this architecture, whose tensors lie on the host."""
-    architecture = ARCHITECTURES[capability]
-    return _HostCard(torch.device("cpu"), architecture.card, architecture.multiprocessors, divmod(capability, 10))
-
-
 def host_backend(capability, dtype=torch.bfloat16):
-    return CudaBackend(host_card(capability), 64 << 20, 1, graphs=False, dtype=dtype)
+    with idle_device():
+        return CudaBackend(host_card(capability), 64 << 20, 1, graphs=False, dtype=dtype)

@@ -1,8 +1,6 @@
-"""Compiles every launch of the CUDA back end for one architecture, with no device, and prints a line of JSON for each.
+"""Compiles the CUDA back end's kernels with no device, and writes a file of JSON about them for each architecture.
 
-python -m tests.cuda.compiler 90
-
-The launchers run as they are, on host tensors, so the signatures are those that a GPU would see. Nothing is executed.
+python -m tests.cuda.compiler FOLDER 86 90
 """
 
 import importlib
@@ -10,57 +8,63 @@ import json
 import pkgutil
 import re
 import sys
+from pathlib import Path
 
-import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import JITFunction
 
 from engine.kernels import cuda
-from tests.cuda.launches import launch_everything
+from tests.cuda.architectures import EVERY_VARIANT
+from tests.cuda.launches import every_launch
 
 
-def main(capability):
-    target = GPUTarget("cuda", capability, 32)
-    backend, seen, reached = make_backend(target), set(), set()
+def chosen_launches(capability):
+    launches = every_launch(capability)
+    if capability in EVERY_VARIANT:
+        return launches
+    compiled_elsewhere = {launch.variant for launch in every_launch(EVERY_VARIANT[0])}
+    firsts = {launch.kernel: launch for launch in reversed(launches)}
+    return [
+        launch for launch in launches if launch is firsts[launch.kernel] or launch.variant not in compiled_elsewhere
+    ]
 
-    def compile_instead(kernel, *args, grid, warmup, **keywords):
-        bound, specialization, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
-            *args, **keywords
-        )
-        if (key := (kernel, str(specialization), str(options))) in seen:
-            return
-        seen.add(key)
-        options, signature, constants, hints = kernel._pack_args(backend, keywords, bound, specialization, options)
-        compiled = triton.compile(ASTSource(kernel, signature, constants, hints), target, options.__dict__)
-        ptx = compiled.asm["ptx"]
-        reach(kernel)
-        report = {
-            "kernel": kernel.__name__,
-            "types": " ".join([*map(str, signature.values()), *map(str, constants.values())]),
-            "constants": {kernel.arg_names[path[0]]: str(value) for path, value in constants.items()},
-            "binary_bytes": len(compiled.asm["cubin"]),
-            "shared_bytes": compiled.metadata.shared,
-            "tensor_cores": bool(re.search(r"\b(wg)?mma\.", ptx)),
-            "wide_async_copies": len(re.findall(r"cp\.async\.cg\.shared\.global.*, (0x10|16)\b", ptx)),
-        }
-        print(json.dumps(report))
 
-    def reach(function):
-        reached.add(function)
-        for name in re.findall(r"\w+", function.src):
-            if isinstance(called := function.__globals__.get(name), JITFunction) and called not in reached:
-                reach(called)
+def describe(launch):
+    compiled = launch.compile()
+    ptx = compiled.asm["ptx"]
+    constants = {launch.kernel.arg_names[path[0]]: str(value) for path, value in launch.source.constants.items()}
+    return {
+        "kernel": launch.name,
+        "types": " ".join([*map(str, launch.source.signature.values()), *constants.values()]),
+        "constants": constants,
+        "binary_bytes": len(compiled.asm["cubin"]),
+        "shared_bytes": compiled.metadata.shared,
+        "tensor_cores": bool(re.search(r"\b(wg)?mma\.", ptx)),
+        "wide_async_copies": len(re.findall(r"cp\.async\.cg\.shared\.global.*, (0x10|16)\b", ptx)),
+    }
 
-    JITFunction.run = compile_instead
-    with torch.inference_mode():
-        launch_everything()
+
+def never_reached(launches):
+    """Returns the names of the back end's Triton functions that these launches neither run nor call."""
+    reached = set()
+    waiting = [launch.kernel for launch in launches]
+    while waiting:
+        function = waiting.pop()
+        if function not in reached:
+            reached.add(function)
+            named = (function.__globals__.get(name) for name in re.findall(r"\w+", function.src))
+            waiting += [each for each in named if isinstance(each, JITFunction)]
     modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
     functions = {value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)}
-    if missed := sorted(function.__name__ for function in functions - reached):
-        sys.exit(f"Never launched, so never compiled: {', '.join(missed)}")
+    return sorted(function.__name__ for function in functions - reached)
+
+
+def main(folder, capabilities):
+    for capability in capabilities:
+        launches = chosen_launches(capability)
+        if missed := never_reached(launches):
+            sys.exit(f"Never launched, so never compiled for sm_{capability}: {', '.join(missed)}")
+        (folder / f"{capability}.json").write_text(json.dumps([describe(launch) for launch in launches]))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(Path(sys.argv[1]), map(int, sys.argv[2:]))

@@ -1,6 +1,7 @@
 """The launches that are compiled. Each attention kernel takes seconds, so the options are spread over a few."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -9,20 +10,19 @@ from cache.layout import AttentionKind, LayerPlace
 from cache.pool import BlockPool
 from cache.storage import SlabStorage
 from engine.kernels.batch import Batch, Span
-from engine.kernels.cuda.attention import PagedAttention
-from engine.kernels.cuda.backend import CudaBackend
-from engine.kernels.cuda.card import Card
 from engine.kernels.interface import AttentionLayer, Norm
 from engine.kernels.recurrence import Recurrence
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.layers.attention import Attention
 from engine.models.layers.latent_attention import LatentAttention
-from engine.models.layers.recurrent import GatedDelta, Mamba2
+from engine.models.layers.recurrent import Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import Precision
 from engine.models.rope_spec import Rope
 from engine.startup.checks import rows as checks
-from engine.startup.checks.mixers import take_steps
+from tests.cuda.budget.mixers import GATED_DELTA, QWEN3, mixer_launches
+from tests.cuda.budget.products import product_launches
+from tests.cuda.compiled import host_backend, recording
 from tests.cuda.row_calls import row_calls
 from tests.engine.kernels.formats import BY_NAME
 
@@ -38,48 +38,54 @@ ATTENTION = [
 
 
 LATENT = LatentAttention(16, 512, None, 128, 128, Rope(1e4, 64, paired=True))
-# At published sizes: gpt-oss, Gemma 4's full layers, DeepSeek V3, LFM2, Qwen3.5 and Nemotron-H.
+# At published sizes: gpt-oss, Gemma 4's full layers, DeepSeek V3, LFM2 and Nemotron-H.
 MIXERS = [
     (Attention(16, 2, 64, sinks=True, gated=True), Precision("bfloat16")),
     (Attention(8, 1, 512, head_norms=True, value_norm=True, keys_as_values=True), Precision("bfloat16")),
     (LATENT, Precision("bfloat16")),
     (LATENT, Precision("float16", None, True)),
     (ShortConvolution(3, bias=True), Precision("bfloat16")),
-    (GatedDelta(Recurrence(True, 16, 32, 128, 128, 4, 128), 1e-6), Precision("bfloat16")),
     (Mamba2(Recurrence(False, 8, 64, 128, 64, 4, 512), 1e-5, taps_bias=True), Precision("bfloat16")),
 ]
 # Between them, they have every way to hold a code and every type of factor.
 QUANTIZED = [FORMATS["Q3_K"], FORMATS["Q5_K"], BY_NAME["fp4"], BY_NAME["fp8 in rows"]]
 
 
-def launch_attention(rows, cache, group, size, width, extras):
+def launch_attention(backend, rows, cache, group, size, width, extras):
     norm = Norm(torch.ones(size), 1e-6) if extras else None
     layer = AttentionLayer(8 * group, 8, size, 0.1, cache, LayerPlace(0, 0), None, 30.0 * extras or None, norm, norm)
-    layer, storage = replace(layer, both_ways=extras), SlabStorage(64)
+    layer = replace(layer, both_ways=extras)
+    storage = SlabStorage(64)
     pool = BlockPool(None, 2, storage)
     pool.reserve(2)
     table = AttentionTable(pool, 0, AttentionKind(2))
     table.extend(0, width, [])
-    paged = PagedAttention(Card(torch.device("cpu"), "no device", 2), 1 << 16)
-    paged.bind(Batch([Span([0] * width, 0, [table.view()], together=(range(width),))], storage))
+    batch = Batch([Span([0] * width, 0, [table.view()], together=(range(width),))], storage)
     qkv = torch.empty(width, 8 * (group + 2) * size, dtype=rows)
-    paged.rope_and_store(qkv, None if rows == F32 else torch.empty(width, size), layer)
-    paged.attention(qkv, layer)
+    backend.rope_and_store(qkv, None if rows == F32 else torch.empty(width, size), layer, batch)
+    backend.attention(qkv, layer, batch)
 
 
-def launch_everything():
-    def backend(dtype):
-        return CudaBackend(Card(torch.device("cpu"), "no device", 2), 1 << 20, 1, dtype=dtype)
+def every_launch(capability):
+    """Returns the launches for a card of this architecture, one for each variant of each kernel.
 
-    for dtype in (BF16, F16, F32):
-        checks.basics(backend(dtype), dtype)
-    row_calls(backend(BF16), slice(None))
-    for case in ATTENTION:
-        launch_attention(*case)
+    The costliest kernels begin with a variant that `make gpu-budget` reads too, and so is compiled once for both.
+    """
+    backend = partial(host_backend, capability)
+    found = product_launches("Q4_K", capability)
+    for mixer in (QWEN3, GATED_DELTA):
+        found += mixer_launches(mixer, capability, rows=1)
     for mixer, precision in MIXERS:
-        take_steps(backend(BF16), mixer, precision, [[(0, 0, 1)]], replay=False)
-    checks.quantized(backend(BF16), BF16, QUANTIZED)
-    checks.quantized(backend(F32), F32, [FORMATS["Q8_0"]])
-    checks.experts(backend(BF16), BF16, None)
-    checks.experts(backend(F16), F16, FORMATS["MXFP4"])
-    checks.adapters(backend(BF16), BF16)
+        found += mixer_launches(mixer, capability, rows=1, precision=precision)
+    with recording(capability) as launches:
+        for dtype in (BF16, F16, F32):
+            checks.basics(backend(dtype), dtype)
+        row_calls(backend(BF16), slice(None))
+        for case in ATTENTION:
+            launch_attention(backend(BF16), *case)
+        checks.quantized(backend(BF16), BF16, QUANTIZED)
+        checks.quantized(backend(F32), F32, [FORMATS["Q8_0"]])
+        checks.experts(backend(BF16), BF16, None)
+        checks.experts(backend(F16), F16, FORMATS["MXFP4"])
+        checks.adapters(backend(BF16), BF16)
+    return list(dict.fromkeys(found + launches))

@@ -1,4 +1,4 @@
-"""Every kernel compiles for Ampere and Hopper. This needs no GPU."""
+"""Every kernel compiles for each architecture. This needs no GPU."""
 
 import json
 import os
@@ -8,39 +8,39 @@ from pathlib import Path
 
 import pytest
 
-# The shared memory that a program may have. sm_80 has 163 KiB, but sm_86 and sm_89 get the same code and have less.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+from tests.cuda.architectures import ARCHITECTURES, EVERY_VARIANT, KIB
+
+SHARES = [(86, 89), (90, 80, 120)]  # of two processes
 
 
 @pytest.fixture(scope="module")
-def compilers():
-    """Processes, since the interpreter is chosen at import, and so that both run at once."""
+def compiled(tmp_path_factory):
+    """By architecture. It takes processes, since the interpreter is chosen at import."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    options = {"env": environment, "cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE, "text": True}
-    processes = {
-        c: subprocess.Popen([sys.executable, "-m", "tests.cuda.compiler", str(c)], **options) for c in SHARED_BYTES
-    }
-    yield processes
-    for process in processes.values():
-        process.kill()
-        process.wait()
+    folder = tmp_path_factory.mktemp("compiled")
+    processes = []
+    for share in SHARES:
+        command = [sys.executable, "-m", "tests.cuda.compiler", folder, *map(str, share)]
+        processes.append(subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]))
+    try:
+        assert [process.wait() for process in processes] == [0, 0], "the compiler's error is in the captured stderr"
+    finally:
+        for process in processes:
+            process.kill()
+    return {capability: json.loads((folder / f"{capability}.json").read_text()) for capability in ARCHITECTURES}
 
 
-@pytest.fixture(scope="module", params=list(SHARED_BYTES), ids="sm_{}".format)
-def capability(request):
-    return request.param
+@pytest.fixture(params=EVERY_VARIANT, ids="sm_{}".format)
+def kernels(request, compiled):
+    return compiled[request.param]
 
 
-@pytest.fixture(scope="module")
-def kernels(capability, compilers):
-    output, _ = compilers[capability].communicate()
-    assert compilers[capability].returncode == 0, "the compiler's error is in the captured stderr"
-    return [json.loads(line) for line in output.splitlines()]
-
-
-def test_every_kernel_compiles_and_fits_in_shared_memory(kernels, capability):
+@pytest.mark.parametrize("capability", ARCHITECTURES, ids="sm_{}".format)
+def test_every_kernel_compiles_and_fits_in_shared_memory(compiled, capability):
+    kernels = compiled[capability]
+    most_bytes = ARCHITECTURES[capability].shared_bytes - KIB
     assert all(kernel["binary_bytes"] for kernel in kernels)
-    assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[capability]] == []
+    assert [kernel for kernel in kernels if kernel["shared_bytes"] > most_bytes] == []
     assert {"attend", "rotate_and_store", "store_latent", "multiply"} < {
         kernel["kernel"] for kernel in kernels if "bf16" in kernel["types"]
     }

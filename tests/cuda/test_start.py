@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 from structlog.testing import capture_logs

@@ -1,16 +1,14 @@
 """Counts attention's shared memory, and the instructions in gated delta's loop over tokens."""
 
-from typing import NamedTuple
-
 from engine.kernels.recurrence import Recurrence
 from engine.models.layers.attention import Attention
 from engine.models.layers.recurrent import GatedDelta
 from engine.models.precision import Precision
 from engine.startup.checks.mixers import take_steps
-from tests.cuda.architectures import ARCHITECTURES, KIB
 from tests.cuda.budget.machine_code import read_machine_code
 from tests.cuda.compiled import host_backend, recording
 
+_BFLOAT16 = Precision("bfloat16")
 QWEN3 = Attention(heads=32, kv_heads=8, head_size=128, head_norms=True)
 QWEN3_5 = Attention(heads=16, kv_heads=4, head_size=256, head_norms=True, gated=True)
 GATED_DELTA = GatedDelta(
@@ -18,24 +16,16 @@ GATED_DELTA = GatedDelta(
 )
 
 
-class Room(NamedTuple):
-    """What a program of attention takes of a multiprocessor."""
-
-    shared_bytes: int
-    programs: int  # that this lets one hold at a time
-
-
-def mixer_launches(mixer, capability, rows):
+def mixer_launches(mixer, capability, rows, precision=_BFLOAT16):
     """Returns the launches of the mixer for a span of so many rows, without those of the matrices around it."""
     with recording(capability) as launches:
-        take_steps(host_backend(capability), mixer, Precision("bfloat16"), [[(0, 0, rows)]], replay=False)
+        take_steps(host_backend(capability), mixer, precision, [[(0, 0, rows)]], replay=False)
     return [launch for launch in launches if ".matrices." not in launch.kernel.__module__]
 
 
-def attention_room(mixer, capability, rows):
+def attention_shared_bytes(mixer, capability, rows):
     [launch] = [launch for launch in mixer_launches(mixer, capability, rows) if launch.name == "attend"]
-    shared_bytes = launch.compile().metadata.shared
-    return Room(shared_bytes, programs=ARCHITECTURES[capability].shared_bytes // (shared_bytes + KIB))
+    return launch.compile().metadata.shared
 
 
 def gated_delta_loop(capability):

@@ -13,8 +13,8 @@ import torch
 from engine.models.checkpoints.gguf.formats import FORMATS as GGUF_FORMATS
 from engine.models.checkpoints.quantization import awq, gptq
 from engine.startup.checks.rows import random_quantized
-from tests.cuda.budget.machine_code import MachineCode, histogram, read_machine_code
 from tests.cuda.budget.dots import tensor_products
+from tests.cuda.budget.machine_code import MachineCode, histogram, read_machine_code
 from tests.cuda.compiled import host_backend, recording
 
 SHAPE = (4096, 4096)  # the outputs and inputs of the matrix after attention, in Llama-3-8B and Qwen3-8B
@@ -56,16 +56,21 @@ def random_matrix(name, shape):
     return random_quantized(FORMATS[name], *shape)
 
 
+def product_launches(name, capability, rows=1, shape=SHAPE, dtype=torch.bfloat16):
+    with recording(capability) as launches:
+        linear = host_backend(capability, dtype).linear(random_matrix(name, shape))
+        launches.clear()  # of packing
+        linear(torch.zeros(rows, shape[1], dtype=dtype))
+    return launches
+
+
 def count_product(name, capability, rows=1, shape=SHAPE, dtype=torch.bfloat16):
     """Counts the kernel that multiplies so many rows by a matrix in this format.
 
     The launch as a whole gives the tensor cores' multiplications for each weight, so the MMAs in one turn of the loop
     say how many weights that takes. Padding, and MMAs that do anything else, therefore never count as weights.
     """
-    with recording(capability) as launches:
-        linear = host_backend(capability, dtype).linear(random_matrix(name, shape))
-        launches.clear()  # of packing
-        linear(torch.zeros(rows, shape[1], dtype=dtype))
+    launches = product_launches(name, capability, rows, shape, dtype)
     compiled_launches = [(launch, launch.compile()) for launch in launches]
     [(launch, compiled)] = [pair for pair in compiled_launches if "tt.dot " in pair[1].asm["ttir"]]
     code = read_machine_code(compiled)

@@ -124,6 +124,15 @@ def late_compilations(model, capability, compiles):
         return device.compiled + ["a graph"] * device.captures
 
 
+def serve_compiled(model, capability):
+    """Serves a few requests in narrow steps through Triton's real compiler and launcher. Returns their launches."""
+    with _device(capability, compiles=True) as (device, folder):
+        engine = _engine(write_model(folder, model, 1), speculative="off", max_num_seqs=4, max_num_batched_tokens=16)
+        replies = generate(engine, [([5, 6, 7], {"max_tokens": 3} | sampling) for sampling in _SAMPLINGS])
+        assert all(reply.finish == "length" for reply in replies), replies
+        return device.kernels.total()
+
+
 def _load(model, adapters):
     """Yields lists of requests to be served together."""
 

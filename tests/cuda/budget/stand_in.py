@@ -8,7 +8,7 @@ import ctypes
 import subprocess
 import tempfile
 from collections import Counter
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,9 +19,7 @@ from triton.runtime.jit import JITFunction
 
 from tests.cuda.architectures import ARCHITECTURES
 from tests.cuda.budget.torch_launches import TorchLaunches
-from tests.cuda.compiled import host_card
-
-_MEMORY_BYTES = 80 << 30
+from tests.cuda.host_card import host_card, idle_device
 
 
 class StandIn:
@@ -32,20 +30,14 @@ class StandIn:
         self.host_launches = 0  # of which a graph's replay is one
         self.compiled = []  # each kernel's name, and what it was specialized for
         self.captures = 0
-        self._capturing = None
+        self.capturing = None  # the graph that launches go into
 
     def launch(self, name):
-        if self._capturing is None:
+        if self.capturing is None:
             self.kernels[name] += 1
             self.host_launches += 1
         else:
-            self._capturing.kernels[name] += 1
-
-    @contextmanager
-    def capture(self, graph, *_, **__):
-        graph.capture_begin()
-        yield
-        graph.capture_end()
+            self.capturing.kernels[name] += 1
 
 
 class _Graph:
@@ -56,33 +48,15 @@ class _Graph:
         self._device = device
 
     def capture_begin(self, *_, **__):
-        self._device._capturing = self
+        self._device.capturing = self
         self._device.captures += 1
 
     def capture_end(self):
-        self._device._capturing = None
+        self._device.capturing = None
 
     def replay(self):
         self._device.kernels += self.kernels
         self._device.host_launches += 1
-
-
-class _Idle:
-    """Takes the place of a stream or an event, for which there is never anything to wait."""
-
-    def __init__(self, *_, **__):
-        pass
-
-    def _do_nothing(self, *_):
-        pass
-
-    record = synchronize = wait = wait_event = wait_stream = _do_nothing
-
-    def query(self):
-        return True
-
-    def elapsed_time(self, _):
-        return 5.0
 
 
 class _Uncompiled:
@@ -142,26 +116,12 @@ def standing_in(capability, compiles):
             device.launch(kernel.__name__)
         return result
 
-    torch_cuda = {
-        "CUDAGraph": lambda: _Graph(device),
-        "Event": _Idle,
-        "Stream": _Idle,
-        "current_stream": _Idle,
-        "default_stream": _Idle,
-        "empty_cache": lambda: None,
-        "graph": device.capture,
-        "graph_pool_handle": lambda: None,
-        "mem_get_info": lambda _: (_MEMORY_BYTES, _MEMORY_BYTES),
-        "memory_allocated": lambda _: 0,
-        "memory_reserved": lambda _: 0,
-        "stream": nullcontext,
-        "synchronize": lambda _=None: None,
-    }
     with ExitStack() as stack:
         libcuda = _load_libcuda(capability, stack.enter_context(tempfile.TemporaryDirectory()))
         reached_driver = ctypes.c_long.in_dll(libcuda, "stand_in_launches")
         triton.runtime.driver.set_active(_Driver(capability))
-        stack.enter_context(patch.multiple(torch.cuda, **torch_cuda))
+        stack.enter_context(idle_device())
+        stack.enter_context(patch.object(torch.cuda, "CUDAGraph", lambda: _Graph(device)))
         stack.enter_context(patch.object(triton.compiler, "compile", compile_noted))
         stack.enter_context(patch.object(JITFunction, "run", run_counted))
         stack.enter_context(patch("engine.startup.building.find_card", lambda **_: host_card(capability)))

@@ -34,8 +34,9 @@ def _experts(capability):
     backend = host_backend(capability)
     norm = Norm(torch.ones(2048), 1e-6)
     router = backend.linear(torch.zeros(128, 2048))
-    pair = backend.linear(random_matrix("Q4_K", (1536, 2048)), gate="silu"), backend.linear(random_matrix("Q4_K", (2048, 768)))
-    experts = backend.experts([pair] * 128, Routing(experts=128, chosen=8), bias=None)
+    up = backend.linear(random_matrix("Q4_K", (1536, 2048)), gate="silu")
+    down = backend.linear(random_matrix("Q4_K", (2048, 768)))
+    experts = backend.experts([(up, down)] * 128, Routing(experts=128, chosen=8), bias=None)
 
     def run(rows):
         residual = torch.zeros(rows, 2048)
@@ -83,7 +84,7 @@ def _order(launches, with_splits):
 
 @cache
 def _compiled(launch):
-    """Returns the compiled kernel and its kinds of MMA. A wgmma's columns are independent, so their number is left out."""
+    """Returns the compiled kernel and its kinds of MMA, without a wgmma's number of independent columns."""
     compiled = launch.compile()
     return compiled, sorted({re.sub(r"x\d+x", "xNx", kind) for kind in read_machine_code(compiled).mma_kinds})
 
@@ -107,9 +108,11 @@ def order_faults(case, capability):
     faults = []
     for name, alone in orders[1].items():
         if rows := next((rows for rows, order in orders.items() if order[name] != alone), None):
-            faults.append(f"{case} on sm_{capability}: the {name} are {alone} for 1 row and {orders[rows][name]} for {rows}")
+            faults.append(
+                f"{case} on sm_{capability}: the {name} are {alone} for 1 row and {orders[rows][name]} for {rows}"
+            )
     if by_torch := sorted({name for order in orders.values() for name in order.get("sums by torch", ())}):
-        faults.append(f"{case} on sm_{capability}: sums are left to {', '.join(by_torch)}")
+        faults.append(f"{case}: sums are left to {', '.join(by_torch)}")
     return faults
 
 
