@@ -129,9 +129,9 @@ SPOILT = {
     "qwen3_5": ("engine.kernels.cuda.backend.recur", "gated delta layers"),
     "lfm2": ("engine.kernels.cuda.backend.short_conv", "convolution layers"),
     "qwen3_moe": ("engine.kernels.cuda.matrices.experts.CudaExperts.__call__", "experts"),
-    "deepseek_v3": ("engine.kernels.cuda.matrices.experts.CudaHeadLinear.__call__", "the heads' own matrices"),
+    "deepseek_v3": ("engine.kernels.cuda.matrices.heads.CudaHeadLinear.__call__", "the heads' own matrices"),
     "gguf": ("engine.kernels.cuda.matrices.linear.rows_of", "embeddings in Q8_0"),
-    "adapter": ("engine.kernels.cuda.matrices.adapters.rounded", "adapters"),
+    "adapter": ("engine.kernels.cuda.matrices.adapters.Stack.__call__", "adapters"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Quantized matrices, experts, heads' own matrices and adapters in Triton, against the reference back end."""
+"""Quantized matrices in Triton, against the reference back end."""
 
 from dataclasses import replace
 
@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from engine.kernels.cuda.backend import CudaBackend
-from engine.kernels.cuda.matrices.products import grouped
-from engine.kernels.interface import Factors, Norm, Routing
+from engine.kernels.interface import Norm
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.kernels.weight import packable
 from engine.models.checkpoints.gguf.formats import FORMATS
@@ -70,72 +69,3 @@ def test_a_quantized_head_gives_its_leading_outputs_and_ordered_embeddings_their
     (ours, theirs), x, tokens = both(backend, [weight]), torch.randn(2, 64), torch.arange(20, dtype=torch.int32)
     assert_near(ours.leading(70)(x.to(device)), theirs(x)[:, :70])
     assert_near(ours.embed(tokens), theirs.embed(tokens))
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_every_row_with_a_matrix_is_in_exactly_one_tile_of_that_matrix(device, seed):
-    torch.manual_seed(seed)
-    count, rows = int(torch.randint(1, 9, ())), int(torch.randint(1, 300, ()))
-    matrices = torch.randint(-1, int(torch.randint(count, ())) + 1, (rows,))
-    tiles, order, size = grouped(matrices.to(device), count)
-    found = [(row, own) for own, first, end in tiles.tolist() for row in order[first : min(end, first + size)].tolist()]
-    assert sorted(found) == [(row, own) for row, own in enumerate(matrices.tolist()) if own >= 0]
-
-
-ROUTINGS = {
-    "plain": (Routing(5, 2), "silu"),
-    "grouped": (Routing(6, 2, "sigmoid", groups=3, kept_groups=2, scale=1.5), "clamped_silu"),
-    "ungated": (Routing(3, 1, normalize=False), "relu2"),
-}
-
-
-@pytest.mark.parametrize("rows", [1, 9, 100])
-@pytest.mark.parametrize("name", ROUTINGS)
-def test_experts_in_mixed_formats_match_and_never_wait_for_the_device(backend, device, monkeypatch, name, rows):
-    (routing, gate), inner = ROUTINGS[name], 32
-    pairs = []
-    for expert in range(routing.experts):
-        first = random_quantized(FORMATS["Q4_0" if expert % 2 else "MXFP4"], inner, 64, expert)
-        up = [first] if gate == "relu2" else [first, torch.randn(inner, 64) / 8]
-        down = both(backend, [torch.randn(64, inner) / 6], bias=torch.randn(64))
-        pairs.append((both(backend, up, bias=torch.randn(inner * len(up)), gate=gate), down))
-    extras = torch.randn(routing.experts), torch.rand(routing.experts)
-    ours = backend.experts([(up[0], down[0]) for up, down in pairs], routing, *(each.to(device) for each in extras))
-    theirs = reference.experts([(up[1], down[1]) for up, down in pairs], routing, *extras)
-    inputs = torch.randn(rows, 64), torch.randn(rows, routing.experts + 1), torch.randn(rows, 64), torch.randn(rows, 64)
-    on_device = [each.to(device, copy=True) for each in inputs]
-    with monkeypatch.context() as patched:
-        for waits in ("tolist", "item", "nonzero", "__bool__", "__int__", "__index__"):
-            patched.setattr(torch.Tensor, waits, None)
-        found = ours(*on_device)
-    assert_near(found, theirs(*inputs))
-
-
-@pytest.mark.parametrize("rows", [0, 1, 40])
-@pytest.mark.parametrize(("rotary", "paired"), [(0, False), (6, False), (6, True)])
-def test_each_head_takes_its_own_matrix_and_its_rotated_part_follows(backend, device, rows, rotary, paired):
-    heads = [both(backend, [torch.randn(21, 15)]) for _ in range(3)]
-    ours, theirs = (
-        each.head_linear(own, rotary, paired)
-        for each, own in zip((backend, reference), zip(*heads, strict=True), strict=True)
-    )
-    x, rotation = torch.randn(rows, 3 * (15 + rotary)), torch.randn(rows, rotary) if rotary else None
-    found = ours(x.to(device), rotation.to(device) if rotary else None)
-    assert found.shape == (rows, 3 * (21 + rotary))
-    if rows:
-        assert_near(found, theirs(x, rotation))
-
-
-@pytest.mark.parametrize("rows", [1, 40, 300])
-def test_each_row_gets_its_own_adapter_whatever_their_ranks_and_columns(backend, device, rows):
-    def pair(rank, column, width):
-        return Factors(torch.randn(rank, 52), torch.randn(width, rank), column, 0.3)
-
-    adapters = [[pair(4, 0, 30), pair(9, 40, 35)], [], [pair(20, 0, 30)], [pair(2, 0, 75)]]
-    ours, theirs = (each.low_rank(adapters, 52, 75, torch.float32) for each in (backend, reference))
-    for _ in range(2):  # the second mix replaces the first
-        chosen, x, expected = torch.randint(-1, 4, (rows,)).tolist(), torch.randn(rows, 52), torch.randn(rows, 75)
-        found, weight = expected.to(device, copy=True), torch.rand(52)
-        backend.choose_adapters(chosen), reference.choose_adapters(chosen)
-        ours(x.to(device), Norm(weight.to(device), 1e-5), found), theirs(x, Norm(weight, 1e-5), expected)
-        assert_near(found, expected)

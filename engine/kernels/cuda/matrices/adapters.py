@@ -2,25 +2,33 @@
 
 from collections import defaultdict
 
+import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from engine.kernels.cuda.graphs import MOST_ROWS
-from engine.kernels.cuda.matrices.linear import rounded
+from engine.kernels.cuda.matrices.grouping import FEW_ROWS, Groups, most_tiles
 from engine.kernels.cuda.matrices.packed import Packed
-from engine.kernels.cuda.matrices.products import FEW_ROWS, Groups, Stack, grouped
-from engine.kernels.cuda.transfer import integers, upload
+from engine.kernels.cuda.matrices.products import Stack
+from engine.kernels.cuda.norm import rms_norm
+from engine.kernels.cuda.transfer import upload
 from engine.kernels.interface import Factors, LowRank, Norm
 
 
 class Adapters:
-    """Packs adapters, and holds the present batch's rows grouped by their adapter."""
+    """Packs adapters, and holds the present batch's rows grouped by their adapter.
 
-    def __init__(self, device: torch.device) -> None:
+    The groups are one table: three numbers for each row's possible tile, and then the rows' order. For up to
+    `most_rows` rows it stays at one address, so a graph of any size up to that can read it.
+    """
+
+    def __init__(self, device: torch.device, most_rows: int) -> None:
         self._device = device
+        self._most_rows = most_rows
         self._count = 0
-        self._fixed: Groups | None = None  # for as many rows as a graph has, at addresses that never change
-        self._groups: Groups | None = None
+        with torch.inference_mode(False):  # or it could be refreshed only in that mode
+            self._fixed_table = torch.zeros(4 * most_rows, dtype=torch.int32, device=device)
+        self._table = self._fixed_table
+        self._chosen: list[int] = []
 
     def pack(self, adapters: list[list[Factors]], dtype: torch.dtype) -> LowRank:
         """Packs what each adapter adds to one matrix.
@@ -35,28 +43,27 @@ class Adapters:
         pairs = [self._stacks(each, dtype) for each in by_columns.values()]
 
         def add(x: torch.Tensor, norm: Norm | None, out: torch.Tensor) -> None:
-            assert self._groups, "`choose` comes first"
-            x = rounded(x, norm, dtype)
+            if norm is not None:
+                x = rms_norm(x, norm, dtype)
+            groups = self._groups(len(x))
             for down, up in pairs:
-                up(down(x, self._groups).to(dtype), self._groups, add_to=out)
+                up(down(x.to(dtype), groups).to(dtype), groups, add_to=out)
 
         return add
 
     def choose(self, adapters: list[int]) -> None:
-        """Groups the rows by their adapters, where -1 is none."""
-        padded = upload(torch.tensor(adapters + [-1] * (MOST_ROWS - len(adapters))), self._device)
-        if len(adapters) > MOST_ROWS:
-            self._groups = grouped(padded, self._count)
+        """Groups the rows by their adapters, where -1 is none. Any rows of padding after them have none."""
+        if adapters == self._chosen:  # as in most decode steps
             return
-        groups = grouped(padded, self._count, FEW_ROWS)
-        if self._fixed is None:
-            self._fixed = Groups(
-                integers(groups.tiles.numel(), self._device).view(-1, 3), integers(MOST_ROWS, self._device), FEW_ROWS
-            )
-        assert self._fixed.order is not None and groups.order is not None
-        self._fixed.tiles.copy_(groups.tiles)
-        self._fixed.order.copy_(groups.order)
-        self._groups = self._fixed
+        table = upload(_grouped(adapters, max(len(adapters), self._most_rows)), self._device)
+        self._table = table if len(adapters) > self._most_rows else self._fixed_table.copy_(table)
+        self._chosen = list(adapters)
+
+    def _groups(self, rows: int) -> Groups:
+        """Returns views of the table, whose shapes depend on `rows` alone."""
+        capacity = len(self._table) // 4
+        tiles = self._table[: 3 * most_tiles(rows, self._count, FEW_ROWS)].view(-1, 3)
+        return Groups(tiles, self._table[3 * capacity :], FEW_ROWS)
 
     def _stacks(self, pairs: dict[int, Factors], dtype: torch.dtype) -> tuple[Stack, Stack]:
         """Returns the stacks of the down and of the up matrices, from one pair for each of some adapters."""
@@ -70,3 +77,18 @@ class Adapters:
             downs[adapter].append((0, Packed.of(down, self._device)))
             ups[adapter].append((factors.column, Packed.of(up, self._device)))
         return Stack(downs), Stack(ups)
+
+
+def _grouped(adapters: list[int], capacity: int) -> torch.Tensor:
+    """Returns the table for these rows, with room for `capacity`. The tiles that have rows come first."""
+    chosen = np.array(adapters, np.int32)
+    order = np.argsort(chosen, kind="stable")
+    present, firsts, counts = np.unique(chosen[order], return_index=True, return_counts=True)
+    tiles = []
+    for adapter, first, end in zip(present, firsts, firsts + counts, strict=True):
+        if adapter >= 0:
+            tiles += [(adapter, place, end) for place in range(first, end, FEW_ROWS)]
+    table = np.zeros(4 * capacity, np.int32)
+    table[: 3 * len(tiles)] = np.ravel(tiles)
+    table[3 * capacity :][: len(order)] = order
+    return torch.from_numpy(table)

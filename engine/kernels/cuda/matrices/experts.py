@@ -1,17 +1,16 @@
-"""A layer's experts, and each head's own matrix. Rows are routed and sorted on the device, so a graph can hold it."""
+"""A layer's experts. Rows are routed and sorted on the device, so a graph can hold it."""
 
 import torch
 
 from engine.kernels.cuda.activation import activated
-from engine.kernels.cuda.matrices.linear import rounded, stacked
-from engine.kernels.cuda.matrices.products import apart, grouped
+from engine.kernels.cuda.matrices.grouping import FEW_ROWS, Groups, grouped
+from engine.kernels.cuda.matrices.linear import stacked
+from engine.kernels.cuda.matrices.routing import route, weighted_sum
 from engine.kernels.interface import Linear, Routing
-from engine.kernels.reference.experts import route
-from engine.kernels.reference.latent import rotated
 
 
 class CudaExperts:
-    """One layer's `RoutedExperts` on the GPU."""
+    """One layer's `RoutedExperts` on the GPU: four launches for one row, and five for more."""
 
     def __init__(
         self,
@@ -35,33 +34,12 @@ class CudaExperts:
         shared: torch.Tensor | None = None,
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        if not len(x):
+            return x.new_empty(x.shape, dtype=torch.float32) if add_to is None else add_to
         routing = self._routing
-        chosen, weights = route(logits[:, : routing.experts], routing, self._bias, self._scales)
-        groups = apart(chosen[0]) if len(x) == 1 else grouped(chosen.flatten(), routing.experts)
-        inner = self._up(rounded(x, None, self._dtype), groups, routing.chosen)
+        choices = route(x, self._dtype, logits, routing, self._bias, self._scales)
+        # One row chooses no expert twice, so there is nothing to sort.
+        groups = Groups(choices.tiles, None, FEW_ROWS) if len(x) == 1 else grouped(choices.experts, routing.experts)
         assert self._gate
-        results = self._down(activated(inner, None, self._gate, self._dtype), groups)
-        out = (results.view(len(x), routing.chosen, x.shape[1]) * weights[..., None]).sum(1)
-        if shared is not None:
-            out += shared * logits[:, -1:].sigmoid()
-        return out if add_to is None else add_to.add_(out)
-
-
-class CudaHeadLinear:
-    """A `HeadLinear` on the GPU, which treats each head as an expert."""
-
-    def __init__(self, heads: list[Linear], rotary: int, paired: bool) -> None:
-        self._stack, first = stacked(heads)
-        self._heads = len(heads)
-        self._dtype = first.dtype
-        self._rotary = rotary
-        self._paired = paired
-
-    def __call__(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
-        x = torch.unflatten(x, 1, (self._heads, -1))
-        heads = torch.arange(self._heads, device=x.device)
-        groups = apart(heads) if len(x) == 1 else grouped(heads.repeat(len(x)), self._heads)
-        out = self._stack(rounded(x.flatten(0, 1), None, self._dtype), groups).view(*x.shape[:2], self._stack.outputs)
-        if rotation is not None:
-            out = torch.cat([out, rotated(x[..., -self._rotary :], rotation, self._paired)], dim=2)
-        return out.flatten(1)
+        inner = activated(self._up(choices.inputs, groups, routing.chosen), None, self._gate, self._dtype)
+        return weighted_sum(self._down(inner, groups), choices.weights, shared, logits, add_to)

@@ -2,50 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton
 
+from engine.kernels.cuda.matrices.grouping import FEW_ROWS, MANY_ROWS, Groups
 from engine.kernels.cuda.matrices.kernel import look_up, multiply
 from engine.kernels.cuda.matrices.packed import Packed, PackedLayout
 from engine.kernels.cuda.pages_format import DTYPES
 from engine.kernels.cuda.transfer import upload
 
-FEW_ROWS, _MANY_ROWS = 16, 64  # in a tile
 _TILE_OUTPUTS = 64
 _ENOUGH_PROGRAMS = 256
 _MOST_SPLITS = 8
-
-
-class Groups(NamedTuple):
-    """Rows, sorted by their matrices and cut into tiles. Both tensors' shapes depend on no value."""
-
-    tiles: torch.Tensor  # [tiles, 3], as the kernel takes them
-    order: torch.Tensor | None
-    tile_rows: int
-
-
-def grouped(matrices: torch.Tensor, count: int, tile_rows: int | None = None) -> Groups:
-    """Sorts rows by their matrices, given the index of each row's: below `count`, or -1 for none."""
-    rows = len(matrices)
-    device = matrices.device
-    size = tile_rows or (_MANY_ROWS if rows >= count * _MANY_ROWS // 2 else FEW_ROWS)
-    in_order, order = matrices.sort(stable=True)
-    bounds = torch.searchsorted(in_order, torch.arange(count + 1, device=device))
-    counts = (bounds.diff() + size - 1) // size
-    ends = counts.cumsum(0)
-    tiles = torch.arange(min(rows, rows // size + count), device=device)
-    # Each tile's matrix. The spare tiles go to the last matrix, and are empty.
-    owners = torch.searchsorted(ends, tiles, right=True).clamp_(max=count - 1)
-    first_places = bounds[owners] + (tiles - (ends - counts)[owners]) * size
-    return Groups(torch.stack([owners, first_places, bounds[owners + 1]], 1), order, size)
-
-
-def apart(matrices: torch.Tensor) -> Groups:
-    """Returns a tile for each row, without sorting. It is for rows of which no two have the same matrix."""
-    places = torch.arange(len(matrices) + 1, device=matrices.device)
-    return Groups(torch.stack([matrices, places[:-1], places[1:]], 1), None, FEW_ROWS)
 
 
 def product(x: torch.Tensor, matrix: Packed) -> torch.Tensor:
@@ -56,7 +25,7 @@ def product(x: torch.Tensor, matrix: Packed) -> torch.Tensor:
         if x.is_cuda and matrix.data.dtype != torch.float32:
             return torch.mm(x.to(matrix.data.dtype), matrix.data.T, out_dtype=torch.float32)
         return x.float() @ matrix.data.float().T  # torch has `out_dtype` for CUDA alone
-    rows = _MANY_ROWS
+    rows = MANY_ROWS
     splits = 1
     if len(x) <= FEW_ROWS:  # one tile of them would leave most of the device idle
         wanted = _ENOUGH_PROGRAMS // triton.cdiv(matrix.outputs, _TILE_OUTPUTS)
