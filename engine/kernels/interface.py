@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # the kinds of layer import this, and the front end plans wit
     import torch
 
     from engine.kernels.batch import Batch
-    from engine.kernels.weight import Weight
+    from engine.kernels.weight import Unpacked, Weight
 
 # clamped_silu is g * sigmoid(1.702 * g) * (x + 1), of a gate g of at most CLAMP and an x within that of 0.
 Activation = Literal["silu", "gelu_tanh", "relu2", "clamped_silu", "ungated_gelu", "ungated_gelu_tanh"]
@@ -238,6 +238,14 @@ class Backend(Protocol):
         """Packs what `packable` gave. With `gate`, the result is gate(first half) times the second half.
 
         With `bits`, 8 or 4, floats are quantized. With `for_attention`, only attention reads the result.
+        """
+
+    def linears(
+        self, count: int, read: Callable[[int], Unpacked], gate: Activation | None = None, bits: int | None = None
+    ) -> list[Linear]:
+        """Packs many matrices of one shape, such as a layer's experts, as `linear` would each.
+
+        `read` returns one of them by its index. Several threads may call it at once.
         """
 
     def experts(

@@ -94,6 +94,13 @@ class Quantized:
 Weight = torch.Tensor | Quantized  # [outputs, inputs]
 
 
+class Unpacked(NamedTuple):
+    """A matrix as `packable` gives it, and its bias. Both are on the host."""
+
+    weight: Weight | list[Weight]
+    bias: torch.Tensor | None = None
+
+
 def reordered(weight: Weight, order: torch.Tensor) -> Weight:
     """Returns the matrix with the stored row `order[i]` as its row `i`."""
     if isinstance(weight, torch.Tensor):

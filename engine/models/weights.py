@@ -6,7 +6,7 @@ import torch
 
 from cache.layout import LayerPlace, Places
 from engine.kernels.interface import Backend, Linear, Norm, Projection
-from engine.kernels.weight import Weight, packable, reordered
+from engine.kernels.weight import Unpacked, Weight, packable, reordered
 from engine.models.adapters.projection import AdaptedProjection, read_factors, role_order
 from engine.models.checkpoints.reader import Checkpoint
 from engine.models.layers.kind import Floats, Matrix, Tensors
@@ -152,9 +152,12 @@ class ModuleLoader:
         stored = self._checkpoint.matrix(f"{self._prefix}{module}.weight", sum(sizes), declared.columns)
         whole = packable([stored], self._dtype, keeps_quantized=False)
         assert isinstance(whole, torch.Tensor)
-        pack = partial(self.backend.linear, bits=self._bits(declared))
         heads = whole.chunk(declared.heads)
-        return [pack(head[:rows].T.contiguous()) for head in heads], [pack(head[rows:]) for head in heads]
+        pack = partial(self.backend.linears, len(heads), bits=self._bits(declared))
+        return (
+            pack(lambda head: Unpacked(heads[head][:rows].T.contiguous())),
+            pack(lambda head: Unpacked(heads[head][rows:])),
+        )
 
     def float_matrix(self, *keys: str, bias: str = "") -> Linear:
         weight = torch.cat([rows for rows in map(self.floats, keys) if rows is not None])
@@ -189,10 +192,15 @@ class ModuleLoader:
         return None
 
     def _stack(self, declared: Matrix, names: dict[str, str]) -> list[Linear]:
-        return [self._linear(declared, names, expert) for expert in range(declared.experts)]
+        read = partial(self._read_matrix, declared, names)
+        return self.backend.linears(declared.experts, read, declared.gate, self._bits(declared))
 
-    def _linear(self, declared: Matrix, names: dict[str, str], expert: int | None = None) -> Linear:
-        """Reads a matrix, or one expert's, from all the modules that hold some of it, and packs it."""
+    def _linear(self, declared: Matrix, names: dict[str, str]) -> Linear:
+        weight, bias = self._read_matrix(declared, names)
+        return self.backend.linear(weight, bias, declared.gate, self._bits(declared), declared.use == "attention_input")
+
+    def _read_matrix(self, declared: Matrix, names: dict[str, str], expert: int | None = None) -> Unpacked:
+        """Reads a matrix, or one expert's, from all the modules that hold some of it. It stays on the host."""
         parts: list[Weight] = []
         biases: list[torch.Tensor] = []
         for name, sizes in declared.stored(names):
@@ -200,13 +208,7 @@ class ModuleLoader:
             parts.append(part)
             if bias is not None:
                 biases.append(bias)
-        return self.backend.linear(
-            self._weights.packable(parts),
-            torch.cat(biases) if biases else None,
-            declared.gate,
-            self._bits(declared),
-            declared.use == "attention_input",
-        )
+        return Unpacked(self._weights.packable(parts), torch.cat(biases).float() if biases else None)
 
     def _read_part(
         self, declared: Matrix, name: str, sizes: list[int], expert: int | None
@@ -221,11 +223,11 @@ class ModuleLoader:
         part = self._checkpoint.matrix(tensor, rows, declared.columns, in_stack, transposed)
         bias = None
         if declared.bias:
-            bias_name = f"{module}_bias" if is_bare else f"{module}.bias"
+            bias_name = self._prefix + (f"{module}_bias" if is_bare else f"{module}.bias")
             if in_stack:
-                bias = self._read_floats(bias_name, declared.experts, rows)[expert]
+                bias = self._checkpoint.floats(bias_name, declared.experts, rows)[expert]
             else:
-                bias = self._read_floats(bias_name, rows)
+                bias = self._checkpoint.floats(bias_name, rows)
         if name in self._spec.interleaved:
             order = role_order(sizes, declared.heads)
             return reordered(part, order), None if bias is None else bias[order]

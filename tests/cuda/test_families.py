@@ -148,7 +148,7 @@ def test_the_self_check_passes_each_new_kernel_and_names_it_when_it_is_wrong(tmp
     assert self_check.check_kernels(backend, spec, Precision("float32")) is None
     target, told = SPOILT[name]
     real = resolve_name(target)
-    monkeypatch.setattr(target, lambda *arguments: real(*arguments) * 1.02)
+    monkeypatch.setattr(target, lambda *arguments, **options: real(*arguments, **options) * 1.02)
     assert f"{told} differs" in self_check.check_kernels(backend, spec, Precision("float32"))
 
 

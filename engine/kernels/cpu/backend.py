@@ -1,6 +1,6 @@
 """Calls the native kernels with the addresses of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ from engine.kernels.interface import (
 from engine.kernels.reference.compressed import ReferenceCompressed
 from engine.kernels.reference.gather import gather_attention
 from engine.kernels.reference.latent import latent_attention
-from engine.kernels.weight import Weight
+from engine.kernels.weight import Unpacked, Weight
 from engine.sampling import Logprob
 
 
@@ -82,6 +82,11 @@ class CpuBackend(HostBackend):
         if bits is None and self._int16_matrices and floats == {torch.bfloat16}:
             bits = 16
         return CpuLinear(self.device, self.arena, self._packer, parts, bias, gate, bits)
+
+    def linears(
+        self, count: int, read: Callable[[int], Unpacked], gate: Activation | None = None, bits: int | None = None
+    ) -> list[Linear]:
+        return [self.linear(*read(index), gate, bits) for index in range(count)]
 
     def experts(
         self,

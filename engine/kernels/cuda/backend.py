@@ -1,6 +1,6 @@
 """The back end of Triton kernels, cuBLAS and CUDA graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,8 +15,10 @@ from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.graphs import BatchInPieces, BoundBatch, GraphTools, ReplayedLayers, buckets, piece_sizes
 from engine.kernels.cuda.host_calls import HostCalls
 from engine.kernels.cuda.matrices.adapters import Adapters
-from engine.kernels.cuda.matrices.experts import CudaExperts, CudaHeadLinear
+from engine.kernels.cuda.matrices.experts import CudaExperts
+from engine.kernels.cuda.matrices.heads import CudaHeadLinear
 from engine.kernels.cuda.matrices.linear import CudaLinear
+from engine.kernels.cuda.matrices.stacking import read_ahead
 from engine.kernels.cuda.norm import layer_norm, rms_norm
 from engine.kernels.cuda.sample import read_scores, sample, score
 from engine.kernels.cuda.states.recurrent import recur
@@ -41,7 +43,7 @@ from engine.kernels.interface import (
     Routing,
 )
 from engine.kernels.reference.backend import ReferenceBackend
-from engine.kernels.weight import Weight
+from engine.kernels.weight import Unpacked, Weight
 from engine.sampling import Logprob
 
 _DRAWN_ROWS = 64  # at a time, which bounds the copies of logits however many choices draw
@@ -81,7 +83,7 @@ class CudaBackend:
         self._plain = ReferenceBackend()  # its torch runs on any device
         self.launches = self._plain.launches
         self._dtype = dtype
-        self._adapters = Adapters(card.device)
+        self._adapters = Adapters(card.device, widest_graph)
         self._states = StateTables(card.device)
         self._readback = Readback()
         self._paged = PagedAttention(card, reserve_bytes)
@@ -107,6 +109,14 @@ class CudaBackend:
     ) -> CudaLinear:
         assert bits is None, "plan_on_gpu refuses it"
         return CudaLinear(self.torch_device, self._dtype, weight, bias, gate, narrow=for_attention and self.fused)
+
+    def linears(
+        self, count: int, read: Callable[[int], Unpacked], gate: Activation | None = None, bits: int | None = None
+    ) -> list[Linear]:
+        return [
+            CudaLinear(self.torch_device, self._dtype, weight, bias, gate, narrow=False)
+            for weight, bias in read_ahead(count, read)
+        ]
 
     def replayed(self, layers: Layers) -> Layers:
         return ReplayedLayers(layers, self._graph_tools) if self.buckets else layers

@@ -1,6 +1,6 @@
 """Each call of the interface, in plain torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,7 +34,7 @@ from engine.kernels.reference.gather import gather_attention, store
 from engine.kernels.reference.hyper_connection import ReferenceStreamMixer
 from engine.kernels.reference.latent import ReferenceHeadLinear, latent_attention, rotated, store_latents
 from engine.kernels.reference.recurrent import recur, roll
-from engine.kernels.weight import Weight
+from engine.kernels.weight import Unpacked, Weight
 from engine.sampling import Logprob
 
 _WIDEN_ELEMENTS = 1 << 20  # 16-bit weights become float32 a piece at a time
@@ -109,6 +109,11 @@ class ReferenceBackend(HostBackend):
         assert isinstance(weight, torch.Tensor), "`packable` widens it"
         # Copies, since either may map the checkpoint's file, and would change if that were written to.
         return ReferenceLinear(weight.clone(), None if bias is None else bias.clone(), gate)
+
+    def linears(
+        self, count: int, read: Callable[[int], Unpacked], gate: Activation | None = None, bits: int | None = None
+    ) -> list[Linear]:
+        return [self.linear(*read(index), gate, bits) for index in range(count)]
 
     def experts(
         self,
