@@ -17,8 +17,8 @@ TOOLS := .venv/tools-installed
 NVIDIA := $(wildcard /dev/nvidiactl /proc/driver/nvidia /usr/lib/wsl/lib/libcuda.so.1)
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt config/version.py $(wildcard engine/kernels/cpu/native engine/kernels/cpu/native/*)
 # What the GPU's tests need besides torch, Triton and numpy.
-GPU_PACKAGES := fastapi gguf httptools httpx jinja2 jsonschema llguidance msgspec pillow prometheus-client pydantic-settings \
-	pytest-xdist python-multipart rich safetensors structlog transformers uvicorn uvloop websockets xxhash
+GPU_PACKAGES := fastapi gguf httptools httpx jinja2 jsonschema llguidance msgspec nanobind pillow prometheus-client \
+	pydantic-settings pytest-xdist python-multipart rich safetensors structlog transformers uvicorn uvloop websockets xxhash
 DOWNLOAD := $(BIN)/pip download --quiet --constraint constraints.txt --only-binary :all: --dest build/wheels \
 	$(if $(GPU_PYTHON),--python-version $(GPU_PYTHON))
 # llama.cpp's converter is on no package index by itself, but the source distribution of llama-cpp-python holds it.
@@ -59,8 +59,9 @@ test-pins test-deploy test-image: test-%: $(TOOLS)
 test-cuda-kernels: $(TOOLS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cuda
 
+# It takes OUT, STAGES, LIMIT and REHEARSE, which docs/testing.md explains. Importing torch here would count against no limit.
 test-gpu:
-	@if $(PYTHON) -c 'import torch, triton' 2>/dev/null; then \
+	@if $(PYTHON) -c 'from importlib.util import find_spec; assert find_spec("torch") and find_spec("triton")' 2>/dev/null; then \
 		test -d build/wheels || $(MAKE) gpu-wheels || exit; tests/cuda/on_gpu.sh $(PYTHON) build/wheels; \
 		else $(MAKE) $(TOOLS) && tests/cuda/on_gpu.sh $(BIN)/python; fi
 

@@ -1,17 +1,18 @@
 """Engines with random weights in a published model's shape, for machines that cannot download one."""
 
+import random
 import sys
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from msgspec.structs import replace
 
+from benchmarks.random_checkpoint import FLOATS, RandomCheckpoint, StoredFormats, stored_as
 from config.settings import Settings
 from engine.core import Engine
-from engine.kernels.weight import Weight
 from engine.messages import GeneratorModel, Start, Submit
-from engine.models.checkpoints.reader import Checkpoint
 from engine.models.families.llama import NAMES
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
@@ -19,8 +20,6 @@ from engine.models.precision import DType
 from engine.models.rope_spec import Rope
 from engine.models.spec import Layer, ModelSpec
 from engine.sampling import Sampling
-
-_NOISE = 1_000_003  # a prime, so that no two rows of a matrix are alike
 
 
 def llama(
@@ -54,40 +53,18 @@ SHAPES = {
 }
 
 
-class _RandomCheckpoint:
-    """Makes up each tensor that is asked for."""
-
-    mixes_floats = has_norm_offsets = False
-
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._noise = torch.randn(_NOISE, dtype=dtype, device=device)
-
-    def find(self, ending: str) -> str | None:
-        return None
-
-    def __contains__(self, name: str) -> bool:
-        return True
-
-    def floats(self, name: str, *shape: int) -> torch.Tensor:
-        return self._noise.new_ones(shape)
-
-    def matrix(
-        self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None, transposed: bool = False
-    ) -> Weight:
-        noise: torch.Tensor = self._noise.roll(hash((name, expert)) % _NOISE) * columns**-0.5
-        return noise.repeat(rows * columns // _NOISE + 1)[: rows * columns].view(rows, columns)
-
-
-def random_engine(spec: ModelSpec, made_on: torch.device, **settings: Any) -> Engine:
-    """An engine whose weights are made up on the device `made_on`, and never read from a file."""
-    checkpoint: Checkpoint = _RandomCheckpoint(getattr(torch, spec.dtype), made_on)
+def random_engine(
+    spec: ModelSpec, formats: StoredFormats = FLOATS, speculative: str = "off", **settings: Any
+) -> Engine:
+    """An engine whose weights are made up, and never read from a file."""
+    chosen = Settings(speculative=speculative, **settings)
+    spec = replace(stored_as(spec, formats), drafts_itself=speculative == "mtp")
+    checkpoint = RandomCheckpoint(spec, formats, pinned=chosen.device == "cuda" and torch.cuda.is_available())
     with patch("engine.models.decoder.open_checkpoint", lambda *_: checkpoint):
-        return Engine(
-            Settings(speculative="off", **settings), Start({}, GeneratorModel(spec, str(Path()), spec.vocab_size))
-        )
+        return Engine(chosen, Start({}, GeneratorModel(spec, str(Path()), spec.vocab_size)))
 
 
-def start_after(engine: Engine, sequences: int, history: int, unread: int = 1, temperature: float = 0.0) -> None:
+def start_after(engine: Engine, sequences: int, history: int, unread: int = 1) -> None:
     """Submits sequences, as request 0, whose first `history` tokens hit made-up blocks: reading them takes too long."""
     engine.pool.drop_cached()
     cache = engine.scheduler.cache
@@ -96,8 +73,9 @@ def start_after(engine: Engine, sequences: int, history: int, unread: int = 1, t
     noise = torch.randn(engine.plan.layout.block_bytes // dtype.itemsize, dtype=dtype).to(engine.backend.torch_device)
     noise.view(torch.int16).bitwise_and_(-2)  # in a cache of integers, the lowest bits could spell a scale of NaN
     for seed in range(sequences):
-        fields = Sampling(max_tokens=engine.plan.max_model_len - length, seed=seed, temperature=temperature, top_p=0.95)
-        engine.scheduler.submit(Submit(0, [seed] * length, fields))
+        fields = Sampling(max_tokens=engine.plan.max_model_len - length, seed=seed, temperature=0.0)
+        tokens = random.Random(seed).choices(range(engine.executor.vocabulary), k=length)  # each has its own experts
+        engine.scheduler.submit(Submit(0, tokens, fields))
     for sequence in engine.scheduler.waiting:
         cache.open(sequence.tables, sequence.tokens, 0)
         if not cache.extend(sequence.tables, 0, history, []):

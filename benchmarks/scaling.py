@@ -110,7 +110,7 @@ def main() -> None:
         print("threads", *(f"{name:>24}" for name in LOADS))
         for threads in args.threads:
             settings = {"threads": threads, "quantization": args.quantization, "max_num_batched_tokens": 256}
-            engine = random_engine(SHAPES[shape], torch.device("cpu"), device="cpu", **settings)
+            engine = random_engine(SHAPES[shape], device="cpu", **settings)
             cells = [measure(engine, load) for load in LOADS.values()]
             print(f"{threads:7}", *(f"{cell:>24}" for cell in cells), flush=True)
 

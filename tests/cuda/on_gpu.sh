@@ -1,33 +1,33 @@
 #!/usr/bin/env bash
-# The body of `make test-gpu`: on_gpu.sh PYTHON [WHEELS]
-# It leaves that Python's own packages as they are, builds nothing, and needs no network.
+# The body of `make test-gpu`: on_gpu.sh PYTHON [WHEELS], with OUT, STAGES, LIMIT and REHEARSE in the environment.
+# It leaves that Python's own packages as they are, and needs no network.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=$1
-unset TRITON_INTERPRET
-tiny=()
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+read -ra options <<<"${STAGES:-}"
+options+=(--out "${OUT:-build/gpu-run}")
 
 if [[ -n ${REHEARSE:-} ]]; then
-    export TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
-    tiny=(--tiny)
-else
-    "$python" -c 'import sys, torch
-sys.exit(0 if torch.cuda.is_available() else f"torch {torch.__version__} finds no GPU. REHEARSE=1 does without.")'
+    options+=(--rehearse)
+    : "${LIMIT:=7200}"
 fi
 
 if (($# > 1)); then
-    if [[ ! -d build/gpu-packages ]]; then
+    # The folder is named after the wheels and the Python, and appears only when it is whole.
+    packages=$PWD/build/gpu-packages/$({ ls "$2" && "$python" --version; } | cksum | cut -d ' ' -f 1)
+    if [[ ! -d $packages ]]; then
         pip=("$2"/pip-*.whl) # a wheel of pip runs as it is, where the Python has none
+        rm -rf "$packages.part"
         "$python" "${pip[0]}/pip" install --quiet --no-index --no-deps --no-compile --root-user-action ignore \
-            --target build/gpu-packages "$2"/*.whl || {
+            --disable-pip-version-check --target "$packages.part" "$2"/*.whl || {
             echo "The wheels in $2 do not suit $("$python" --version). Run make gpu-wheels with GPU_PYTHON set." >&2
             exit 1
         }
+        mv "$packages.part" "$packages"
     fi
-    PYTHONPATH=$PWD/build/gpu-packages:$PYTHONPATH
+    PYTHONPATH=$packages:$PYTHONPATH
+    options+=(--build)
 fi
 
-# Most of the time goes into compiling kernels. Each process takes about 1 GiB of the GPU.
-OMP_NUM_THREADS=2 "$python" -m pytest --numprocesses auto --maxprocesses 12 --confcutdir tests/cuda tests/cuda
-"$python" -m benchmarks.gpu "${tiny[@]}"
+exec "$python" -m benchmarks.gpu "${options[@]}" --seconds $((${LIMIT:-570} - SECONDS))

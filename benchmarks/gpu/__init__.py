@@ -1,0 +1,1 @@
+"""All that `make test-gpu` runs. `plan.py` lists the stages."""
