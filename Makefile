@@ -27,7 +27,7 @@ CONVERTER_SHA256 := 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321
 CONVERTER := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/octavo/converter-$(CONVERTER_VERSION)
 CONVERTER_SOURCE := llama_cpp_python-$(CONVERTER_VERSION)
 
-.PHONY: run install converter test test-slow test-pins test-deploy test-image test-cuda-kernels test-gpu gpu-wheels lint format settings-doc
+.PHONY: run install converter test test-slow test-pins test-deploy test-image test-cuda-kernels gpu-budget test-gpu gpu-wheels lint format settings-doc
 
 run: $(INSTALLED)
 	@exec $(BIN)/octavo serve
@@ -58,6 +58,9 @@ test-pins test-deploy test-image: test-%: $(TOOLS)
 
 test-cuda-kernels: $(TOOLS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/cuda
+
+gpu-budget: $(TOOLS)
+	@TRITON_INTERPRET=0 CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.cuda.budget $(if $(THOROUGH),--thorough)
 
 # It takes OUT, STAGES, LIMIT and REHEARSE, which docs/testing.md explains. Importing torch here would count against no limit.
 test-gpu:

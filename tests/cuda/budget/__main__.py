@@ -13,9 +13,9 @@ from functools import partial
 import torch
 
 from config.machine import default_threads
-from tests.cuda.allocation import FORMATS, simulate_loading
 from tests.cuda.architectures import EVERY_VARIANT, KIB
 from tests.cuda.budget import limits, mixers, serving, sums
+from tests.cuda.budget.allocation import FORMATS, simulate_loading
 from tests.cuda.budget.limits import CAPABILITIES, Count
 from tests.cuda.budget.products import count_product
 

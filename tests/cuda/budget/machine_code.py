@@ -40,7 +40,6 @@ class MachineCode:
     instructions: list[Instruction]
     registers: int  # for each thread
     spilled_bytes: int  # for each thread
-    text: str
 
     @property
     def loops(self):
@@ -67,15 +66,11 @@ def read_machine_code(compiled):
     path = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
     command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", path]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return parse_machine_code(text)
-
-
-def parse_machine_code(text):
     found = [Instruction(int(address, 16), *rest) for address, *rest in _INSTRUCTION.findall(text)]
     while found[-1].name == "NOP":  # which pad the kernel's end
         found.pop()
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", text).groups()
-    return MachineCode(found, registers=int(registers), spilled_bytes=int(stack), text=text)
+    return MachineCode(found, registers=int(registers), spilled_bytes=int(stack))
 
 
 def histogram(instructions):

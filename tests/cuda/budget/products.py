@@ -19,6 +19,7 @@ from tests.cuda.compiled import host_backend, recording
 
 SHAPE = (4096, 4096)  # the outputs and inputs of the matrix after attention, in Llama-3-8B and Qwen3-8B
 _LANES = 32
+_FEWEST_ROWS = 8  # that an MMA takes
 
 
 def _format_of(scheme):
@@ -65,17 +66,22 @@ def product_launches(name, capability, rows=1, shape=SHAPE, dtype=torch.bfloat16
 
 
 def count_product(name, capability, rows=1, shape=SHAPE, dtype=torch.bfloat16):
-    """Counts the kernel that multiplies so many rows by a matrix in this format.
+    """Counts the kernel that multiplies so many rows by a matrix in this format."""
+    launches = product_launches(name, capability, rows, shape, dtype)
+    [launch] = [launch for launch in launches if "tt.dot " in launch.compile().asm["ttir"]]
+    return count_loop(launch, weights=shape[0] * shape[1])
+
+
+def count_loop(launch, weights):
+    """Counts the main loop of a launch that multiplies by so many weights in all.
 
     The launch as a whole gives the tensor cores' multiplications for each weight, so the MMAs in one turn of the loop
     say how many weights that takes. Padding, and MMAs that do anything else, therefore never count as weights.
     """
-    launches = product_launches(name, capability, rows, shape, dtype)
-    compiled_launches = [(launch, launch.compile()) for launch in launches]
-    [(launch, compiled)] = [pair for pair in compiled_launches if "tt.dot " in pair[1].asm["ttir"]]
+    compiled = launch.compile()
     code = read_machine_code(compiled)
-    products_per_weight = tensor_products(launch, compiled) / (shape[0] * shape[1])
-    assert products_per_weight >= rows, "some weights are multiplied outside the tensor cores"
+    products_per_weight = tensor_products(launch, compiled) / weights
+    assert products_per_weight >= _FEWEST_ROWS, "some weights are multiplied outside the tensor cores"
     return LoopCount(
         code=code,
         weights=sum(each.products for each in code.main_loop) / _LANES / products_per_weight,

@@ -8,7 +8,8 @@ import re
 
 from tests.cuda.budget.dots import shape_of
 
-_REDUCE = re.compile(r'"tt\.reduce"\(.*?axis = (\d+)(.*?)\}\) : \(tensor<(.*?)>(?:, tensor|\) ->)', re.DOTALL)
+_REDUCE = re.compile(r'"tt\.reduce"\((%[^,)]+).*?axis = (\d+)(.*?)\}\) : \(tensor<(.*?)>(?:, tensor|\) ->)', re.DOTALL)
+_FLATTENED = re.compile(r"(%\S+) = tt\.reshape \S+ allow_reorder.*? : tensor<(.*?)> -> ")
 
 
 def reduction_trees(code):
@@ -18,12 +19,21 @@ def reduction_trees(code):
     """
     layouts = dict(re.findall(r"^(#\w+) = (#ttg\..*)$", code, re.MULTILINE))
     trees = []
-    for axis, body, tensor in _REDUCE.findall(code):
-        if "arith.addf" in body:
-            bits = shape_of(tensor)[int(axis)].bit_length() - 1
-            owners = _owners(tensor.partition(", ")[2], int(axis), layouts)
-            trees.append(owners[:bits].ljust(bits, "r"))  # a layout repeats in further registers
+    for found in _REDUCE.finditer(code):
+        operand, axis, body, tensor = found.groups()
+        if "arith.addf" not in body:
+            continue
+        # A sum of a whole tensor first flattens it, which leaves each element in the thread that has it.
+        whole = dict(_FLATTENED.findall(code, 0, found.start())).get(operand)
+        axes = range(len(shape_of(whole))) if whole else [int(axis)]
+        trees.append(" ".join(_tree(whole or tensor, each, layouts) for each in axes))
     return trees
+
+
+def _tree(tensor, axis, layouts):
+    bits = shape_of(tensor)[axis].bit_length() - 1
+    owners = _owners(tensor.partition(", ")[2], axis, layouts)
+    return owners[:bits].ljust(bits, "r")  # a layout repeats in further registers
 
 
 def _owners(layout, axis, layouts):
