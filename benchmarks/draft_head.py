@@ -71,9 +71,9 @@ class Run:
             self._drafter = drafter
             self.engine.executor.draft_runner = self  # type: ignore[assignment]
 
-    def fill(self, works: Any) -> Any:
+    def fill(self, works: Any, unread: Any) -> Any:
         self._drafting = True
-        filled = self._drafter.fill(works)
+        filled = self._drafter.fill(works, unread)
         self._drafting = False
         return filled
 

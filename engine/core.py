@@ -73,16 +73,28 @@ class Engine:
                 self._map_wanted = True
 
     def step(self) -> Step:
-        """Gives each workload one step, all of interactive work or all of batch work, and returns the outcome."""
+        """Gives each workload one step, all of interactive work or all of batch work, and returns the outcome.
+
+        On a GPU, generation's step is still running when this returns, and its outcome comes with the next.
+        """
         generation = self.workloads.generation
         report = StepReport()
         if generation:
             report.failures += generation.admit_compiled()
 
         turn = self._share.next_turn(self._has_interactive_work(), self._has_batch_work())
+        in_flight = generation.turn_in_flight if generation else None
         started = self._clock()
-        for workload in self._in_order:
-            workload.run(turn, report)
+        if generation and in_flight and in_flight != turn:  # each turn is charged for its own steps alone
+            turn = in_flight
+            generation.finish(report)
+        else:
+            for workload in self._in_order:
+                workload.run(turn, report)
+            if generation and (turn.is_short or self._embedding_requests()):  # which are sized by their own times
+                generation.finish(report)
+        if generation and generation.turn_in_flight and not report.tokens:
+            return self._step_message(report)  # it has only launched a step, which says nothing of a step's length
         self._share.observe(turn, self._clock() - started, report.tokens, self._has_batch_work(), report.promoted)
 
         if generation and not (report.tokens or turn.is_short or self._embedding_requests()):

@@ -1,6 +1,7 @@
 """Computes a step's drafts before the model's own pass, with a draft model or with the model's MTP head.
 
 The scheduler has only held their places. Both draw with the request's own random numbers, as the model will.
+On a GPU each draft feeds the next position there, and the host holds only a reference to it (`UnreadTokens`).
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ import torch
 from cache.storage import SlabStorage
 from engine.execution.sampler import plan_draw
 from engine.execution.step import Work
-from engine.kernels.batch import Batch, Span
+from engine.execution.unread_tokens import UnreadTokens
+from engine.kernels.batch import Span
 from engine.kernels.interface import Backend
 from engine.models.interface import LanguageModel, MtpHead
 
@@ -28,18 +30,18 @@ class DraftModelRunner:
     storage: SlabStorage
     vocabulary: int
 
-    def fill(self, works: list[Work]) -> list[Work]:
+    def fill(self, works: list[Work], unread: UnreadTokens) -> list[Work]:
         """Returns the works with their drafts. It computes each work's tokens, and then the drafts one by one."""
         filled = [work._replace(drafts=work.drafts.copy()) for work in works]
         active = filled
         made = 0
         while active:
-            batch = Batch([self._span(work, made) for work in active], self.storage)
+            batch = unread.batch([self._span(work, made) for work in active], self.storage, self.vocabulary)
             wanting = [index for index, work in enumerate(active) if len(work.drafts) > made]
             hidden = self.model.forward(batch, [batch.first_rows[index + 1] - 1 for index in wanting])
             active = [active[index] for index in wanting]
             if active:
-                _draw_drafts(self.backend, self.model.logits(hidden), self.vocabulary, active, made)
+                _draw_drafts(self.backend, self.model.logits(hidden), self.vocabulary, active, made, unread)
             made += 1
         return filled
 
@@ -62,7 +64,7 @@ class DraftHeadRunner:
     backend: Backend
     storage: SlabStorage
 
-    def fill(self, works: list[Work]) -> list[Work]:
+    def fill(self, works: list[Work], unread: UnreadTokens) -> list[Work]:
         """Returns the works with their drafts, which it makes one by one. Drafts from n-grams stay as they are."""
         filled = [work._replace(drafts=work.drafts.copy()) if work.head_tokens else work for work in works]
         active = [work for work in filled if work.head_tokens and work.drafts]
@@ -70,11 +72,11 @@ class DraftHeadRunner:
         hidden = None
         made = 0
         while active:
-            batch = Batch([self._span(work, made) for work in active], self.storage)
+            batch = unread.batch([self._span(work, made) for work in active], self.storage)
             before = self.head.previous_rows.before(batch) if hidden is None else hidden[: len(active)]
             hidden = self.head.forward(batch, before)
             vocabulary = max(work.head_tokens for work in active)
-            _draw_drafts(self.backend, self.head.logits(hidden, vocabulary), vocabulary, active, made)
+            _draw_drafts(self.backend, self.head.logits(hidden, vocabulary), vocabulary, active, made, unread)
             made += 1
             active = [work for work in active if len(work.drafts) > made]
         return filled
@@ -88,9 +90,17 @@ class DraftHeadRunner:
 DraftRunner = DraftModelRunner | DraftHeadRunner
 
 
-def _draw_drafts(backend: Backend, logits: torch.Tensor, vocabulary: int, works: list[Work], made: int) -> None:
-    """Draws each work's next draft from its row of logits, and puts it in its place."""
-    draws = [plan_draw(work, work.choices[0], made, row, vocabulary) for row, work in enumerate(works)]
-    answers = backend.draw(logits, vocabulary, [draw._replace(logprobs=None) for draw in draws])
-    for work, (token, _) in zip(works, answers, strict=True):
-        work.drafts[made] = max(0, token)  # a failure to draw is only a wrong guess
+def _draw_drafts(
+    backend: Backend, logits: torch.Tensor, vocabulary: int, works: list[Work], made: int, unread: UnreadTokens
+) -> None:
+    """Draws each work's next draft from its row of logits, and puts it in its place.
+
+    Penalties and rules take token 0 for any that the host has not read. At worst, that makes a wrong guess.
+    """
+    draws = []
+    for row, work in enumerate(works):
+        known = work._replace(drafts=[0] * len(work.drafts)) if work.draws_need_drafts else work
+        draw = plan_draw(known, work.choices[0], made, row, vocabulary)
+        draws.append(draw if draw.logprobs is None else draw._replace(logprobs=None))
+    for work, token in zip(works, unread.add(backend.start_draws(logits, vocabulary, draws)), strict=True):
+        work.drafts[made] = token

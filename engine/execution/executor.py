@@ -15,10 +15,10 @@ from cache.storage import SlabStorage, SplitStorage
 from cache.table import Copy
 from engine.execution.drafting import DraftRunner
 from engine.execution.step import Work
+from engine.execution.unread_tokens import UnreadTokens
 from engine.kernels.batch import Batch, Span
-from engine.kernels.interface import Backend, Draw, LaterScores
+from engine.kernels.interface import Backend, Draw, LaterScores, StartedDraws, StepEnd
 from engine.models.interface import Activations, EarlyLayers, LanguageModel
-from engine.sampling import Logprob
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class LastStage(Stage):
 
     model: LanguageModel
 
-    def run(self, spans: list[Span], rows: list[int], received: Activations | None) -> torch.Tensor:
-        return self.model.forward(Batch(spans, self.storage), rows, self._take_in(received))
+    def run(self, batch: Batch, rows: list[int], received: Activations | None) -> torch.Tensor:
+        return self.model.forward(batch, rows, self._take_in(received))
 
 
 class Executor:
@@ -79,31 +79,51 @@ class Executor:
         return sum(self.launches.values())
 
     @property
-    def draws_ahead(self) -> bool:
-        """Whether a draw that may go unused is cheaper than waiting for the one before it."""
-        return self._last.backend.draws_ahead
+    def asynchronous(self) -> bool:
+        """Whether a launch returns before its work has run, so that the host can prepare the next step meanwhile."""
+        return self._last.backend.asynchronous
+
+    @property
+    def steps_in_flight(self) -> int:
+        """How many steps it takes to keep the stages busy, counting the one that is being launched."""
+        return 2 if self.asynchronous else 1
+
+    @property
+    def hands_on_tokens(self) -> bool:
+        """Whether a drawn token can be the next input without passing through the host."""
+        return self.asynchronous and not self._early
+
+    def begin_step(self) -> UnreadTokens:
+        """Begins a step, and returns the place for the tokens that it takes from the device."""
+        self._last.backend.begin_step()
+        return UnreadTokens(self._last.backend, self.vocabulary, stay_on_device=self.hands_on_tokens)
+
+    def send_results(self) -> None:
+        self._last.backend.send_results()
+
+    def end_step(self) -> StepEnd:
+        return self._last.backend.end_step()
 
     def copy_blocks(self, copies: list[Copy]) -> None:
         for source, target in copies:
             self.storage.copy(source, target)
 
-    def fill_drafts(self, works: list[Work]) -> list[Work]:
+    def fill_drafts(self, works: list[Work], unread: UnreadTokens) -> list[Work]:
         """The works, with real drafts where the scheduler has only held their places."""
-        return self.draft_runner.fill(works) if self.draft_runner else works
+        return self.draft_runner.fill(works, unread) if self.draft_runner else works
 
-    def forward(self, spans: list[Span], rows: list[int]) -> torch.Tensor:
+    def forward(self, spans: list[Span], rows: list[int], unread: UnreadTokens) -> torch.Tensor:
         """Computes the spans into the cache of every stage, and returns the last hidden state of the given rows."""
         activations = None
         for stage in self._early:
             activations = stage.run(spans, activations)
-        return self._last.run(spans, rows, activations)
+        return self._last.run(unread.batch(spans, self._last.storage), rows, activations)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._last.model.logits(hidden)
 
-    def draw(self, logits: torch.Tensor, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
-        """One token for each draw, as `Backend.draw` gives them."""
-        return self._last.backend.draw(logits, self.vocabulary, draws)
+    def start_draws(self, logits: torch.Tensor, draws: list[Draw]) -> StartedDraws:
+        return self._last.backend.start_draws(logits, self.vocabulary, draws)
 
     def score(self, logits: torch.Tensor, tokens: list[int], alternatives: int) -> LaterScores:
         """Each row's logprob of its token, as `Backend.score` gives them."""

@@ -83,6 +83,22 @@ class Work(NamedTuple):
     adapter: int = -1  # its place among the model's, or -1 for none
     images: ImageView = ImageView()
     history: list[int] = []  # noqa: RUF012 - all of the sequence's tokens, where it draws by rules that read them
+    awaits_token: bool = False  # its one token only holds the place of that which the step before it is drawing
+
+    @property
+    def has_unread_drafts(self) -> bool:
+        """Whether its drafts are references to tokens on the device, as `UnreadTokens` makes them."""
+        return bool(self.drafts) and self.drafts[0] < 0
+
+    @property
+    def draws_need_drafts(self) -> bool:
+        """Whether the host has to read its drafts before it can plan its draws."""
+        return self.has_unread_drafts and self.draws_read_tokens
+
+    @property
+    def draws_read_tokens(self) -> bool:
+        """Whether a penalty or a rule makes its draws depend on which tokens came before."""
+        return self.counts is not None or bool(self.history)
 
 
 class StepInput(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.kernels.interface import Adjustment, Draw, LaterScores
+from engine.kernels.interface import Adjustment, Draw, LaterScores, StartedDraws, StepEnd
 from engine.kernels.reshaping import reshape
 from engine.sampling import Logprob
 
@@ -20,7 +20,7 @@ class HostBackend(ABC):
     """The base of the CPU and reference back ends. It applies adjustments, and leaves the arithmetic to them."""
 
     torch_device = torch.device("cpu")
-    draws_ahead = False
+    asynchronous = False
 
     @abstractmethod
     def sample(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[int]:
@@ -39,9 +39,26 @@ class HostBackend(ABC):
         scores = iter(self.logprobs(logits, vocabulary, asks))
         return [(token, None if draw.logprobs is None else next(scores)) for draw, token in pairs]
 
+    def start_draws(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> StartedDraws:
+        answers = self.draw(logits, vocabulary, draws)
+        return StartedDraws(torch.from_numpy(np.array([token for token, _ in answers], np.int32)), lambda: answers)
+
+    def hand_on(self, tokens: torch.Tensor, drawn: torch.Tensor, vocabulary: int) -> torch.Tensor:
+        handed = drawn[(~tokens).clamp(min=0)].clamp(0, vocabulary - 1)
+        return torch.where(tokens < 0, handed, tokens)
+
     def score(self, logits: torch.Tensor, vocabulary: int, tokens: list[int], count: int) -> LaterScores:
         scores = self.logprobs(logits, vocabulary, [(row, token, count) for row, token in enumerate(tokens)])
         return lambda: scores
+
+    def send_results(self) -> None:  # noqa: B027
+        pass
+
+    def begin_step(self) -> None:  # noqa: B027
+        pass
+
+    def end_step(self) -> StepEnd:
+        return lambda: None
 
     def wait(self) -> None:  # noqa: B027
         pass

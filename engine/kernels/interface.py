@@ -5,7 +5,7 @@ A back end may narrow the rows that only its own calls read: gated results, and 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
@@ -36,6 +36,7 @@ MAX_LATENT_SIZE = 576
 # These apply to a whole result. The others gate its second half by its first.
 UNGATED = ("relu2", "ungated_gelu", "ungated_gelu_tanh")
 LaterScores = Callable[[], list[Logprob]]  # returns logprobs, once the device has sent them
+StepEnd = Callable[[], float | None]  # waits for one step, and returns its seconds if the device keeps time of its own
 # Layers of a model: they update their first input, the hidden rows, in place, and return it.
 Layers = Callable[["Batch", list["torch.Tensor"]], "torch.Tensor"]
 
@@ -159,6 +160,13 @@ class Draw(NamedTuple):
     logprobs: int | None = None  # how many alternatives to give with the token's own logprob
 
 
+class StartedDraws(NamedTuple):
+    """Draws that have been launched."""
+
+    tokens: torch.Tensor  # int32, on the device
+    read: Callable[[], list[tuple[int, Logprob | None]]]  # returns what `Backend.draw` does, once it has come back
+
+
 class Factors(NamedTuple):
     """One pair of an adapter's matrices. It adds `scale * x @ down.T @ up.T` to a result, from `column` on."""
 
@@ -222,9 +230,7 @@ class Backend(Protocol):
     abilities: Abilities
     torch_device: torch.device  # of activations, norms and the cache; a batch stays on the host
     launches: dict[str, int]  # of attention, by path
-    draws_ahead: bool  # whether a draw that may go unused is cheaper than waiting for the one before it
-    # The sizes to which `replayed` pads a step with a prompt, ascending. Empty where such a step is not padded.
-    step_sizes: Sequence[int]
+    asynchronous: bool  # whether calls return before their work has run, which it then does in their order
     int16_attention: bool  # whether a 16-bit cache holds int16, where the size of its heads is a multiple of 16
 
     def linear(
@@ -320,11 +326,26 @@ class Backend(Protocol):
         Logprobs are those of the logits as given, which stay as they were.
         """
 
+    def start_draws(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> StartedDraws:
+        """Does what `draw` does, without waiting for the device. There is at least one draw."""
+
+    def hand_on(self, tokens: torch.Tensor, drawn: torch.Tensor, vocabulary: int) -> torch.Tensor:
+        """Returns the host's int32 tokens on the device, with `drawn[i]` for each `~i`, held within the vocabulary."""
+
     def score(self, logits: torch.Tensor, vocabulary: int, tokens: list[int], count: int) -> LaterScores:
         """Computes each row's logprob of its token, with the `count` likeliest tokens.
 
-        A GPU sends them back together with the next draw.
+        A GPU sends them back together with the step's draws.
         """
+
+    def send_results(self) -> None:
+        """Starts one transfer to the host of all the draws and scores that have not been sent."""
+
+    def begin_step(self) -> None:
+        """Notes that what is launched from here on belongs to a new step."""
+
+    def end_step(self) -> StepEnd:
+        """Sends the step's results. What it returns waits for those, and not for any later step."""
 
     def wait(self) -> None:
         """Returns once all that was launched has run. It raises if a fault has left the device unusable."""

@@ -2,6 +2,9 @@
 
 There is no prefill or decode phase: each sequence gets a chunk of any width under one token budget.
 `FairQueue` ranks the sequences. The first always advances, and the last is the one to be preempted.
+
+A step is in flight from `schedule` to `commit`. Several may be, if they run and are committed in the order in which
+they were scheduled. A sequence has a chunk in a later one only once `run_ahead` has moved it past its earlier chunks.
 """
 
 import time
@@ -11,12 +14,15 @@ from typing import Protocol
 
 from cache.paged import PagedCache
 from cache.table import Copy, RefusalError
-from engine.execution.step import Drawn, StepInput, WorkResult
+from engine.execution.step import Drawn, StepInput, Work, WorkResult
 from engine.messages import Failure, Image, Output, Submit
 from engine.scheduling.fair_queue import FairQueue
 from engine.scheduling.sequence import Chunk, Sequence
 
 _WATERMARK = 0.01  # of a bounded pool: admission leaves it to the running sequences
+# No step can be prepared while one with drafts runs, which holds up the whole batch. So where steps would overlap, one
+# has drafts only if there are at least this many for each sequence that decodes.
+_LEAST_DRAFTS = 0.5
 
 
 @dataclass(slots=True)
@@ -32,6 +38,23 @@ class Schedule:
     @property
     def tokens(self) -> int:
         return sum(chunk.end - chunk.start for chunk in self.chunks)
+
+    @property
+    def has_drafts(self) -> bool:
+        return any(chunk.drafts for chunk in self.chunks)
+
+    @property
+    def void(self) -> set[int]:
+        """The places of the chunks whose results nobody wants any more."""
+        return {place for place, chunk in enumerate(self.chunks) if chunk.is_void}
+
+    def updated(self, works: list[Work]) -> dict[int, Work]:
+        """Those of its works whose draws depend on a token that they awaited, made again now that it has come."""
+        return {
+            place: chunk.to_work()
+            for place, (chunk, work) in enumerate(zip(self.chunks, works, strict=True))
+            if work.awaits_token and work.draws_read_tokens and not chunk.is_void
+        }
 
     def to_step(self) -> StepInput:
         return StepInput(self.copies, [chunk.to_work() for chunk in self.chunks])
@@ -130,13 +153,18 @@ class Scheduler:
             self.waiting.end_turn(sequence.caller.tenant)
 
     def schedule(
-        self, prompt_allowance: int | None = None, resting: Container[int] = (), most_tokens: int | None = None
+        self,
+        prompt_allowance: int | None = None,
+        resting: Container[int] = (),
+        most_tokens: int | None = None,
+        drafts_stall: bool = False,
     ) -> Schedule:
         """Chooses the next step's chunks, and finds blocks for them.
 
         While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget. The `resting`
         requests keep their slots and their blocks, but get no chunk. `most_tokens` is the budget of a short step
-        between those of a higher lane, whose sequences may hold the blocks that this one's lack.
+        between those of a higher lane, whose sequences may hold the blocks that this one's lack. With
+        `drafts_stall`, the next step can be prepared while this one runs only if this one has no drafts.
         """
         self._gives_way = most_tokens is not None
         for sequence in self.running:
@@ -151,18 +179,47 @@ class Scheduler:
         self.waiting.sort(self.running)
         if self.waiting.contested:
             self._claim_share()
-        budget = self._advance_running(schedule, resting, most_tokens or self._max_tokens)
+        budget = self._advance_running(schedule, resting, most_tokens or self._max_tokens, drafts_stall)
         if preemptions == self.preemptions:
             self._admit(schedule, budget)
         for chunk in schedule.chunks:
             self.cache.use_spare_blocks(chunk.sequence.tables, schedule.copies)
+            chunk.sequence.in_flight.append(chunk)
         return schedule
+
+    def run_ahead(self, schedule: Schedule, hands_on_tokens: bool) -> None:
+        """Moves sequences past their chunks of a step that has been launched, where no result can change that.
+
+        Their full blocks are published now, since whatever reads them is launched later. With `hands_on_tokens`,
+        the next step can read what this one draws, and the step before this one must have been committed.
+        """
+        for chunk in schedule.chunks:
+            sequence = chunk.sequence
+            if chunk.is_void or chunk.drafts:
+                continue
+            assert not sequence.awaits_token
+            draws = chunk.reaches_end
+            if draws and not (hands_on_tokens and sequence.may_await_token):
+                continue
+            chunk.is_passed = True
+            sequence.computed = chunk.known_end
+            self.cache.commit(sequence.tables, sequence.tokens, sequence.computed)
+            if draws:
+                sequence.await_token()
+
+    def start_over(self) -> None:
+        """Preempts every sequence and forgets every prefix, since a step that was run ahead of has failed."""
+        while self.running:
+            self._preempt_last()
+        self.cache.pool.drop_cached()
 
     def commit(self, schedule: Schedule, results: list[WorkResult]) -> tuple[list[Output], list[Failure]]:
         """Records the results of a step, one for each chunk, and returns what the front end is to be told."""
         outputs: list[Output] = []
         errors: dict[int, Failure] = {}
         for chunk, result in zip(schedule.chunks, results, strict=True):
+            if chunk.is_void:
+                continue
             if result.error is None:
                 outputs += self._commit_chunk(chunk, result)
             else:
@@ -193,18 +250,19 @@ class Scheduler:
         self._start(sequence)
         self.waiting.sort(running)
 
-    def _advance_running(self, schedule: Schedule, resting: Container[int], budget: int) -> int:
+    def _advance_running(self, schedule: Schedule, resting: Container[int], budget: int, drafts_stall: bool) -> int:
         """Gives each running sequence that has a slot a chunk, and returns what is left of the token budget."""
         most_slots = min(self._max_sequences, budget)
         skipped = 0
         unserved = self._reading_tenants()
+        proposed = self._drafts_worth_a_wait(most_slots, resting, budget) if drafts_stall else None
         while True:
             place = len(schedule.chunks) + skipped
             slots = min(len(self.running), most_slots)  # preemptions and failures make them fewer
             if place >= slots:
                 return budget
             sequence = self.running[place]
-            if sequence.request in resting:
+            if sequence.request in resting or sequence.is_held_up:
                 skipped += 1
                 continue
             room = budget - (slots - place - 1)  # leaves one token for each sequence behind this one
@@ -216,17 +274,37 @@ class Scheduler:
                 skipped += 1
                 continue
             if self._drafter is not None and sequence.decoding:
-                most = min(room, sequence.sampling.max_tokens - sequence.generated) - 1
-                chunk.drafts = self._drafter.propose(sequence, most, slots)
+                most = _most_drafts(sequence, room)
+                if proposed is None:
+                    chunk.drafts = self._drafter.propose(sequence, most, slots)
+                else:
+                    chunk.drafts = proposed.get(sequence, [])[:most]
+            # With a step in flight, it may be about to end. If not, it insists once that step is committed.
+            alone = len(self.running) == 1 and not self._gives_way and not sequence.in_flight
             try:
-                if self._add(schedule, chunk, alone=len(self.running) == 1 and not self._gives_way):
+                if self._add(schedule, chunk, alone):
                     budget -= min(room, chunk.end - chunk.start)
                     if not sequence.decoding:
                         unserved.discard(sequence.caller.tenant)
+                elif sequence.in_flight and sequence is self.running[-1]:
+                    skipped += 1  # rather than lose what that step draws
                 else:
                     self._preempt_last()
             except RefusalError as refusal:
                 self._fail(schedule, sequence, refusal)
+
+    def _drafts_worth_a_wait(self, slots: int, resting: Container[int], budget: int) -> dict[Sequence, list[int]]:
+        """Each decoding sequence's drafts, or none at all if they are too few to give up the overlap for."""
+        if self._drafter is None:
+            return {}
+        in_slots = self.running[:slots]
+        room = budget - (len(in_slots) - 1)
+        proposed = {
+            sequence: self._drafter.propose(sequence, _most_drafts(sequence, room), len(in_slots))
+            for sequence in in_slots
+            if sequence.decoding and not (sequence.is_held_up or sequence.request in resting)
+        }
+        return proposed if sum(map(len, proposed.values())) >= _LEAST_DRAFTS * len(proposed) else {}
 
     def _admit(self, schedule: Schedule, budget: int) -> None:
         """Starts waiting sequences, for as long as there are slots, tokens and blocks for them."""
@@ -259,12 +337,15 @@ class Scheduler:
         elif not self._make_room(sequence):
             return False
         # If another sequence is computing its next block, that block is a hit a step later.
-        return not any(other.computes_next_block_of(sequence) for other in schedule.chunks)
+        unpublished = [other.in_flight[-1] for other in self.running if other.is_held_up]
+        return not any(other.computes_next_block_of(sequence) for other in (*unpublished, *schedule.chunks))
 
     def _reading_tenants(self) -> set[str]:
         """The tenants that have a prompt to read in a slot."""
         return {
-            sequence.caller.tenant for sequence in self.in_slots if not (sequence.decoding or sequence.tables.fetching)
+            sequence.caller.tenant
+            for sequence in self.in_slots
+            if not (sequence.decoding or sequence.tables.fetching or sequence.is_held_up)
         }
 
     def _make_room(self, sequence: Sequence) -> bool:
@@ -302,6 +383,7 @@ class Scheduler:
         sequence.note_hit()
 
     def _end(self, sequence: Sequence) -> None:
+        sequence.void_chunks()
         self.cache.close(sequence.tables)
         self.running.remove(sequence)
         self.waiting.end_turn(sequence.caller.tenant)
@@ -343,6 +425,7 @@ class Scheduler:
     def _preempt_last(self) -> None:
         """Sends the lowest-ranking running sequence back to the queue, without its blocks."""
         sequence = self.running.pop()
+        sequence.void_chunks()
         self.cache.close(sequence.tables)
         self.waiting.add(sequence)
         self.preemptions += 1
@@ -361,8 +444,12 @@ class Scheduler:
         Each sequence keeps its own accepted drafts. The cache rolls the rest back.
         """
         sequence = chunk.sequence
-        is_first_output = sequence.generated == 0
+        oldest = sequence.in_flight.pop(0)
+        assert oldest is chunk, "steps are committed in the order in which they were scheduled"
         reaches_end = chunk.reaches_end  # before the new tokens move the end
+        if reaches_end:
+            sequence.stop_awaiting()
+        is_first_output = sequence.generated == 0
         drawn = result.drawn.get(sequence.choice) or Drawn()
         accepted = max(0, len(drawn.tokens) - 1)
         self.draft_tokens += len(chunk.drafts)
@@ -370,8 +457,9 @@ class Scheduler:
         sequence.prompt_logprobs += result.prompt_logprobs
         sequence.last_guesses = accepted, min(len(chunk.drafts), accepted + 1)
         sequence.extend(drawn.tokens)
-        sequence.computed = chunk.known_end + accepted
-        self.cache.commit(sequence.tables, sequence.tokens, sequence.computed)
+        if not chunk.is_passed:
+            sequence.computed = chunk.known_end + accepted
+            self.cache.commit(sequence.tables, sequence.tokens, sequence.computed)
         if not reaches_end:
             return []
         choices = [sequence, *self._fork(sequence, result)]
@@ -405,3 +493,8 @@ class Scheduler:
             self._end(sequence)
         logprobs = None if sequence.sampling.logprobs is None else drawn.logprobs
         return Output(sequence.request, sequence.choice, drawn.tokens, finish, logprobs)
+
+
+def _most_drafts(sequence: Sequence, room: int) -> int:
+    """How many drafts fit behind a decoding sequence's token, within `room` tokens and its `max_tokens`."""
+    return min(room, sequence.sampling.max_tokens - sequence.generated) - 1

@@ -36,6 +36,8 @@ class Sequence:
     head_tokens: int = 0  # as in `Work`
     adapter: int = -1
     images: PromptImages | None = None
+    in_flight: list["Chunk"] = field(default_factory=list)  # scheduled and not yet committed, the oldest first
+    awaits_token: bool = False  # the last of `tokens` only holds the place of that which a step in flight is drawing
 
     @classmethod
     def of(cls, submit: Submit, adapter_digests: Mapping[int, bytes] | None = None) -> list["Sequence"]:
@@ -74,6 +76,34 @@ class Sequence:
         self.tokens += output
         if self.counts:
             self.counts = self.counts.after(output)
+
+    @property
+    def may_await_token(self) -> bool:
+        """Whether it can go on with the token that it is drawing: not if it forks, or is sure to end with that."""
+        return not self.followers and self.generated + 1 < self.sampling.max_tokens
+
+    def await_token(self) -> None:
+        """Holds a place for the token that is being drawn, so that the step which reads it can be scheduled."""
+        self.tokens.append(0)
+        self.awaits_token = True
+
+    def stop_awaiting(self) -> None:
+        """Gives up the place of an awaited token, if it holds one."""
+        if self.awaits_token:
+            self.tokens.pop()
+            self.awaits_token = False
+
+    def void_chunks(self) -> None:
+        """Disowns its chunks in flight. It draws the same again, should it ever come back to those positions."""
+        for chunk in self.in_flight:
+            chunk.is_void = True
+        self.in_flight = []
+        self.stop_awaiting()
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether its next chunk cannot be scheduled until one in flight has been committed."""
+        return bool(self.in_flight) and not self.in_flight[-1].is_passed
 
     def note_hit(self) -> None:
         """Records how much of the prompt was cached, the first time that this is known."""
@@ -136,6 +166,8 @@ class Chunk:
     start: int
     known_end: int  # where the sequence's own tokens end, and the drafts begin
     drafts: list[int] = field(default_factory=list)
+    is_passed: bool = False  # it is in flight, and the sequence and its tables have moved on to its end already
+    is_void: bool = False  # the sequence has ended or lost its blocks while it was in flight
 
     @property
     def end(self) -> int:
@@ -143,8 +175,9 @@ class Chunk:
 
     @property
     def reaches_end(self) -> bool:
-        """Whether the chunk leaves none of the sequence's tokens uncomputed."""
-        return self.known_end == len(self.sequence.tokens)
+        """Whether the chunk leaves none of the sequence's known tokens uncomputed."""
+        sequence = self.sequence
+        return self.known_end >= len(sequence.tokens) - (1 if sequence.awaits_token else 0)
 
     def to_work(self) -> Work:
         """The chunk as plain data, for the runner."""
@@ -169,6 +202,7 @@ class Chunk:
             adapter=sequence.adapter,
             images=sequence.images.view(self.start, self.end) if sequence.images else _NO_IMAGES,
             history=sequence.tokens.copy() if draws and rules and rules.reads_history else [],
+            awaits_token=sequence.awaits_token,
         )
 
     def computes_next_block_of(self, other: Sequence) -> bool:

@@ -24,9 +24,9 @@ class _Lookup:
         self._match = 0
         self._search()
 
-    def catch_up(self, tokens: list[int]) -> None:
-        """Takes in the tokens that the sequence has gained, and notes which of them the match would have guessed."""
-        for character in map(chr, tokens[len(self._text) :]):
+    def catch_up(self, tokens: list[int], known: int) -> None:
+        """Takes in what is new of the first `known` tokens, and notes which of them the match would have guessed."""
+        for character in map(chr, tokens[len(self._text) : known]):
             right = self._match > 0 and self._text[self._source] == character
             if self._match:
                 self._acceptance(self._match).update(right=1 if right else 0, tried=1)
@@ -82,8 +82,12 @@ class NgramDrafter:
 
     def guess(self, sequence: Sequence, room: int, sequences: int) -> tuple[list[int], list[float]]:
         """The drafts, and the chance of each that it and all before it are accepted."""
+        known = len(sequence.tokens) - (1 if sequence.awaits_token else 0)
         lookup = self._lookups.get(sequence)
         if lookup is None:
-            lookup = self._lookups[sequence] = _Lookup(sequence.tokens)
-        lookup.catch_up(sequence.tokens)
-        return lookup.draft(min(room, self._most), 0.0 if self._pinned else break_even(sequences))
+            lookup = self._lookups[sequence] = _Lookup(sequence.tokens[:known])
+        lookup.catch_up(sequence.tokens, known)
+        # The first guess is then at the awaited token, and the drafts are of use only if that one is right too.
+        skipped = len(sequence.tokens) - known
+        drafts, chances = lookup.draft(min(room, self._most) + skipped, 0.0 if self._pinned else break_even(sequences))
+        return drafts[skipped:], chances[skipped:]

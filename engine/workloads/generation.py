@@ -14,7 +14,8 @@ from engine.scheduling.scheduler import Schedule, Scheduler
 from engine.startup.components import Components
 from engine.structured.compiler import GrammarCompiler
 from engine.structured.constraint import Constraint
-from engine.workloads.interface import Clock, StepReport, Workload, log_failed_step
+from engine.workloads.interface import Clock, StepReport, Workload
+from engine.workloads.steps_in_flight import EndedStep, StepsInFlight
 
 _DISK_SECONDS = 0.01  # between two looks at new messages, while every sequence waits for the disk
 
@@ -41,15 +42,22 @@ class GenerationWorkload(Workload):
         self._prompt_pace = prompt_pace
         self._mask_pace = MaskPace()
         self._prompt_rate = PromptRate()
-        self._clock = clock
+        self._steps = StepsInFlight(lanes, runner, components.executor, self._constraints, clock)
 
     @property
     def has_interactive_work(self) -> bool:
-        return self.lanes.interactive.busy
+        turn = self._steps.turn
+        return self.lanes.interactive.busy or (turn is not None and not turn.is_batch)
 
     @property
     def has_batch_work(self) -> bool:
-        return self.lanes.batch.busy
+        turn = self._steps.turn
+        return self.lanes.batch.busy or (turn is not None and turn.is_batch)
+
+    @property
+    def turn_in_flight(self) -> WorkerTurn | None:
+        """Whose the steps are that have been launched and not collected. No other turn may begin before they are."""
+        return self._steps.turn
 
     @property
     def compiling(self) -> int:
@@ -87,28 +95,14 @@ class GenerationWorkload(Workload):
         return failures
 
     def run(self, turn: WorkerTurn, report: StepReport) -> None:
-        scheduler = self.lanes.for_turn(turn)
-        schedule = self._schedule(scheduler, turn)
-        tokens = schedule.tokens
+        """Launches a step, and reports on those that have ended: this one on the CPU, and otherwise earlier ones."""
+        self._report(self._steps.collect_drafts(), report)
+        schedule = self._schedule(self.lanes.for_turn(turn), turn)
+        self._report(self._steps.launch(turn, schedule), report)
 
-        started = self._clock()
-        monotonic_start = time.monotonic()
-        results = self._execute(schedule) if schedule.chunks else []
-        self._prompt_rate.observe(monotonic_start, time.monotonic(), schedule.prompt_tokens)
-        if not turn.is_short:
-            seconds = self._clock() - started
-            self._mask_pace.observe(seconds, _mask_seconds(schedule, results))
-            self._prompt_pace.observe(seconds, tokens, schedule.prompt_tokens)
-
-        outputs, failures = scheduler.commit(schedule, results)
-        for failure in failures:
-            self.lanes.abort(failure.request)  # one of its choices may be in the other lane
-        report.outputs += outputs
-        report.failures += failures
-        report.tokens += tokens
-        report.promoted = self.lanes.end_turn(turn, schedule)
-        if self._constraints:
-            self._drop_ended_constraints()
+    def finish(self, report: StepReport) -> None:
+        """Waits for every step in flight, and reports on them."""
+        self._report(self._steps.collect_all(), report)
 
     def wait_for_disk(self, turn: WorkerTurn) -> None:
         """Waits a moment for blocks from the disk, if a sequence of this turn is held up by them."""
@@ -146,18 +140,27 @@ class GenerationWorkload(Workload):
         if turn.is_short:
             return scheduler.schedule(most_tokens=turn.most_tokens)
         resting = self._mask_pace.resting([sequence.request for sequence in scheduler.in_slots])
-        return scheduler.schedule(self._prompt_pace.allowance, resting)
+        drafts_stall = self.components.executor.hands_on_tokens
+        return scheduler.schedule(self._prompt_pace.allowance, resting, drafts_stall=drafts_stall)
 
-    def _execute(self, schedule: Schedule) -> list[WorkResult]:
-        """Runs the model. If that raises an exception, every chunk's result is the error."""
-        try:
-            return self.runner.execute(schedule.to_step(), self._constraints)
-        except Exception as error:  # nothing of the step has been published, so the worker can go on
-            self.components.executor.wait()  # a broken GPU ends the worker, whose successor takes the requests up
-            requests = len({chunk.sequence.request for chunk in schedule.chunks})
-            log_failed_step(requests)
-            failed = WorkResult(error=f"The model's step failed: {error!r}", among_others=requests > 1)
-            return [failed] * len(schedule.chunks)
+    def _report(self, steps: list[EndedStep], report: StepReport) -> None:
+        """Adds the steps' outcomes to the report, and their times to the pacing."""
+        for step in steps:
+            schedule = step.schedule
+            tokens = schedule.tokens
+            report.outputs += step.outputs
+            report.failures += step.failures
+            report.tokens += tokens
+            # An empty schedule beside a real step only says that everyone was waiting for that.
+            if not schedule.chunks and (report.tokens or self._steps.turn):
+                continue
+            self._prompt_rate.observe(step.monotonic_start, time.monotonic(), schedule.prompt_tokens)
+            if not step.turn.is_short:
+                self._mask_pace.observe(step.seconds, _mask_seconds(schedule, step.results))
+                self._prompt_pace.observe(step.seconds, tokens, schedule.prompt_tokens)
+            report.promoted = self.lanes.end_turn(step.turn, schedule)
+        if steps and self._constraints:
+            self._drop_ended_constraints()
 
     def _drop_ended_constraints(self) -> None:
         live = {sequence.request for lane in self.lanes.both for sequence in (*lane.running, *lane.waiting)}

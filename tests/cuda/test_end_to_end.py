@@ -37,14 +37,14 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def transfers(monkeypatch):
     """How many transfers back each step has made."""
-    counts, download, execute = [], transfer.download, Runner.execute
+    counts, download, launch = [], transfer.Download, Runner.launch
 
-    def counted(tensors):
+    def counted(*arguments):
         counts[-1] += 1
-        return download(tensors)
+        return download(*arguments)
 
-    monkeypatch.setattr(transfer, "download", counted)
-    monkeypatch.setattr(Runner, "execute", lambda *both: counts.append(0) or execute(*both))
+    monkeypatch.setattr(transfer, "Download", counted)
+    monkeypatch.setattr(Runner, "launch", lambda *arguments: counts.append(0) or launch(*arguments))
     return counts
 
 
@@ -121,10 +121,12 @@ def test_a_grammar_takes_one_more_transfer_for_each_draft_that_it_accepts(tiny, 
     assert sum(transfers) - len(transfers) == engine.stats().accepted_draft_tokens > 0
 
 
-def test_a_draft_model_has_graphs_of_its_own_and_changes_no_token(tiny):
+def test_a_draft_model_has_graphs_of_its_own_needs_no_transfer_and_changes_no_token(tiny, transfers):
     folder, requests = tiny[0], [([5, 6, 7], {"max_tokens": 5, "temperature": 0.8})]
     engine = cuda_engine(folder, speculative=str(folder), speculative_tokens=2, max_num_seqs=1)
-    assert [reply.tokens for reply in generate(engine, requests)] == on_cpu(folder, requests)
+    replies = generate(engine, requests)
+    assert set(transfers) == {1}
+    assert [reply.tokens for reply in replies] == on_cpu(folder, requests)
     assert engine.stats().accepted_draft_tokens == engine.stats().draft_tokens > 0
 
 

@@ -31,6 +31,29 @@ def test_draws_are_those_of_the_reference(backend, device, vocabulary, count):
     assert sample(backend, logits.to(device), vocabulary, draws) == REFERENCE.sample(logits, vocabulary, draws)
 
 
+def test_a_row_with_wider_tiles_draws_and_scores_as_the_reference_does(backend, device):
+    vocabulary = 262_145
+    logits = torch.randn(1, vocabulary + 63, generator=torch.Generator().manual_seed(0))
+    logits[0, [300, 70_000, 70_400, vocabulary - 1]] = torch.tensor([7.0, 7.5, 7.5, 8.0])
+    draws = [Draw(0, 1.5, 40, 0.5, 0.0, 3, None, 5)]
+    [(token, ours)] = backend.draw(logits.to(device), vocabulary, draws)
+    [(expected_token, expected)] = REFERENCE.draw(logits, vocabulary, draws)
+    assert token == expected_token and ours.value == pytest.approx(expected.value, abs=1e-4)
+    assert ours.top == [(token, pytest.approx(value, abs=1e-4)) for token, value in expected.top]
+
+
+def test_a_rows_logprobs_have_the_same_bits_in_any_batch(backend, device):
+    logits = (4 * torch.randn(5, 3000)).to(device)
+    together = backend.score(logits, 2990, [7] * 5, 2)()
+    assert backend.score(logits[3:4], 2990, [7], 2)() == together[3:4]
+
+
+def test_tokens_are_handed_on_within_the_vocabulary(backend, device):
+    tokens, drawn = torch.tensor([5, ~2, ~0, 99, ~1], dtype=torch.int32), torch.tensor([-1, 70, 8], dtype=torch.int32)
+    assert backend.hand_on(tokens, drawn.to(device), 50).tolist() == [5, 8, 0, 99, 49]
+    assert REFERENCE.hand_on(tokens, drawn, 50).tolist() == [5, 8, 0, 99, 49]
+
+
 def test_equal_logits_leave_the_choice_to_the_same_noise(backend, device):
     logits, draws = torch.zeros(1, 4000), [Draw(0, 1.0, 0, 1.0, 0.0, 2**64 - 1 - 2**31 * i) for i in range(8)]
     tokens = sample(backend, logits.to(device), 4000, draws)
@@ -62,7 +85,7 @@ def test_logprobs_count_the_padding_of_the_head_but_never_list_it(backend, devic
 
 
 def test_penalties_biases_and_masks_choose_as_on_the_host(backend, device, monkeypatch):
-    monkeypatch.setattr("engine.kernels.cuda.backend._DRAWN_ROWS", 16)
+    monkeypatch.setattr("engine.kernels.cuda.drawing._ADJUSTED_ROWS", 16)
     torch.manual_seed(0)
     rng, logits, draws = random.Random(0), torch.randn(4, 16), []
     logits[3, 0] = torch.nan

@@ -1,10 +1,14 @@
 """A made-up model for scheduler tests. Its cache holds a fingerprint of each token's whole prefix."""
 
 import math
+import pickle
 import random
+import time
 from collections import Counter
 from itertools import accumulate
 
+from cache.disk.files import BlockFiles
+from cache.disk.tiered import TieredCache
 from cache.layout import BLOCK_TOKENS, AttentionKind, CompressedKind, RecurrentKind, RollingKind, lay_out
 from cache.paged import PagedCache
 from cache.pool import BlockPool
@@ -15,6 +19,7 @@ from engine.scheduling.scheduler import Scheduler
 from engine.token_lists import TokenBias, TokenSet
 
 FULL = AttentionKind(64)
+PAYLOAD = 8192
 
 
 def make_sampling(logit_bias=None, stop_token_ids=(), temperature=0.0, **fields):
@@ -119,8 +124,11 @@ class Simulation:
         live = [*self.scheduler.running, *self.scheduler.waiting]
         schedule = self.scheduler.schedule(self.prompt_allowance, most_tokens=self.most_tokens)
         self.check_progress(schedule, live)
+        self.take(*self.scheduler.commit(schedule, self.compute(schedule, schedule.to_step().works)))
+        return schedule
+
+    def compute(self, schedule, works):
         assert len(schedule.chunks) <= self.limits[0]
-        works = schedule.to_step().works
         assert sum(len(work.tokens + work.drafts) for work in works) <= self.limits[1]
         self.check_blocks()
         for source, target in schedule.copies:
@@ -137,13 +145,13 @@ class Simulation:
                 for group, table in enumerate(chunk.sequence.tables.groups):
                     if act := acts.get(type(self.layout.groups[group].kind)):
                         act(chunk, own, group, table)
-        results = [self.result(work, own) for work, own in zip(works, prints, strict=True)]
-        outputs, failures = self.scheduler.commit(schedule, results)
+        return [self.result(work, own) for work, own in zip(works, prints, strict=True)]
+
+    def take(self, outputs, failures):
         self.failures += failures
         for output in outputs:
             self.record(output)
         self.check_blocks()
-        return schedule
 
     def check_progress(self, schedule, live):
         assert schedule.failures or schedule.chunks or not live
@@ -250,6 +258,31 @@ class Simulation:
         assert self.pool.used == len(held)
         assert all(block in self.pool.index for block in self.pool.index.passing)
         assert len(self.memory.blocks) <= (self.pool.capacity or math.inf)
+
+
+class WithDisk(Simulation):
+    def attach(self, folder, blocks):
+        files = BlockFiles(folder, b"", PAYLOAD)
+        self.scheduler.cache = TieredCache(self.layout, self.pool, self, files, blocks * files.file_bytes, lambda: None)
+        return self.scheduler.cache
+
+    def wait_for_steps(self):
+        pass
+
+    def copy_out(self, block, payload):
+        payload[:] = pickle.dumps(self.memory.blocks[block].copy()).ljust(PAYLOAD)
+        assert len(payload) == PAYLOAD
+
+    def copy_in(self, block, payload):
+        self.memory.blocks[block] = pickle.loads(payload)
+
+    def held_blocks(self):
+        return [*super().held_blocks(), *(b for each in self.scheduler.cache._waiting.values() for b in each.held)]
+
+    def check_progress(self, schedule, live):
+        if not schedule.chunks and live:
+            assert any(sequence.tables.fetching for sequence in self.scheduler.running) or self.scheduler.preemptions
+            time.sleep(0.0002)
 
 
 class Fixed:

@@ -17,7 +17,7 @@ _NOTHING = Adjustment(None, TokenBias())
 _biases: WeakKeyDictionary[TokenBias, dict[int, torch.Tensor]] = WeakKeyDictionary()  # by the vocabulary's size
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["logits", "stride", "vocabulary"])
 def _copy_allowed(logits, stride, vocabulary, sources, masks, out, block: tl.constexpr):
     """Copies a row of logits for each of `sources`, which is a row, a mask's index or -1, and a bias's address or 0."""
     row = tl.program_id(0).to(tl.int64)
@@ -65,7 +65,8 @@ def adjusted(logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> torch.
     bits = upload(torch.from_numpy(np.stack(masks or [np.zeros(1, np.uint8)])), device)
     out = logits.new_empty((len(adjustments), vocabulary))
     grid = len(adjustments), triton.cdiv(vocabulary, _BLOCK)
-    _copy_allowed[grid](logits, logits.stride(0), vocabulary, upload(torch.tensor(sources), device), bits, out, _BLOCK)
+    table = upload(torch.from_numpy(np.array(sources, np.int64)), device)
+    _copy_allowed[grid](logits, logits.stride(0), vocabulary, table, bits, out, _BLOCK)
     if count := sum(len(adjustment.penalized) for adjustment in adjustments):
         places = [adjustment.penalized + row * vocabulary for row, adjustment in enumerate(adjustments)]
         penalties = [np.full(len(adjustment.penalized), adjustment.repetition) for adjustment in adjustments]

@@ -8,10 +8,10 @@ from engine.kernels.batch import Batch
 from engine.kernels.compressed import CompressedLayer, PagedCompressed
 from engine.kernels.cuda import ABILITIES
 from engine.kernels.cuda.activation import activated, gate_in_place, rotation_table, scale_in_place
-from engine.kernels.cuda.adjust import adjusted
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.capture import capture_for
 from engine.kernels.cuda.card import Card
+from engine.kernels.cuda.drawing import Drawing
 from engine.kernels.cuda.graphs import BatchInPieces, BoundBatch, GraphTools, ReplayedLayers, buckets, piece_sizes
 from engine.kernels.cuda.host_calls import HostCalls
 from engine.kernels.cuda.matrices.adapters import Adapters
@@ -20,11 +20,11 @@ from engine.kernels.cuda.matrices.heads import CudaHeadLinear
 from engine.kernels.cuda.matrices.linear import CudaLinear
 from engine.kernels.cuda.matrices.stacking import read_ahead
 from engine.kernels.cuda.norm import layer_norm, rms_norm
-from engine.kernels.cuda.sample import read_scores, sample, score
+from engine.kernels.cuda.sample import hand_on
 from engine.kernels.cuda.states.recurrent import recur
 from engine.kernels.cuda.states.short_conv import short_conv
 from engine.kernels.cuda.states.tables import StateLayer, StateTables, Tables
-from engine.kernels.cuda.transfer import Readback, upload
+from engine.kernels.cuda.transfer import upload
 from engine.kernels.hyper_connection import HyperConnection, StreamMixer
 from engine.kernels.interface import (
     Activation,
@@ -41,12 +41,12 @@ from engine.kernels.interface import (
     RecurrentLayer,
     RoutedExperts,
     Routing,
+    StartedDraws,
+    StepEnd,
 )
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.kernels.weight import Unpacked, Weight
 from engine.sampling import Logprob
-
-_DRAWN_ROWS = 64  # at a time, which bounds the copies of logits however many choices draw
 
 
 class CudaBackend:
@@ -54,7 +54,7 @@ class CudaBackend:
 
     name = "cuda"
     abilities = ABILITIES
-    draws_ahead = True
+    asynchronous = True
     int16_attention = False
 
     def __init__(
@@ -85,7 +85,7 @@ class CudaBackend:
         self._dtype = dtype
         self._adapters = Adapters(card.device, widest_graph)
         self._states = StateTables(card.device)
-        self._readback = Readback()
+        self._drawing = Drawing(card)
         self._paged = PagedAttention(card, reserve_bytes)
         capture = capture_for(card)
         self._host = HostCalls(capture, widest_graph)
@@ -193,35 +193,28 @@ class CudaBackend:
         scale_in_place(x, factor, capped)
 
     def draw(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
-        pending = []
-        for first in range(0, len(draws), _DRAWN_ROWS):
-            part = draws[first : first + _DRAWN_ROWS]
-            if any(draw.adjustment for draw in part):
-                moved = [draw._replace(row=row) for row, draw in enumerate(part)]
-                tokens = sample(adjusted(logits, vocabulary, part), vocabulary, moved)
-            else:
-                tokens = sample(logits, vocabulary, part)
-            scores: LaterScores = list  # which returns no scores
-            wanted = [(i, draw.row, draw.logprobs) for i, draw in enumerate(part) if draw.logprobs is not None]
-            if wanted:
-                places, rows, _ = upload(torch.tensor(wanted), self.torch_device).T
-                scores = self._score(logits[rows], vocabulary, tokens[places], [count for _, _, count in wanted])
-            pending.append((self._readback.add([tokens]), scores))
-        drawn = [token for read_tokens, _ in pending for token in read_tokens()[0]]
-        logprobs = (logprob for _, read_logprobs in pending for logprob in read_logprobs())
-        return [
-            (token, None if draw.logprobs is None else next(logprobs)) for token, draw in zip(drawn, draws, strict=True)
-        ]
+        return self.start_draws(logits, vocabulary, draws).read()
+
+    def start_draws(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> StartedDraws:
+        return self._drawing.start_draws(logits, vocabulary, draws)
+
+    def hand_on(self, tokens: torch.Tensor, drawn: torch.Tensor, vocabulary: int) -> torch.Tensor:
+        return hand_on(tokens, drawn, vocabulary)
 
     def score(self, logits: torch.Tensor, vocabulary: int, tokens: list[int], count: int) -> LaterScores:
-        return self._score(logits, vocabulary, upload(torch.tensor(tokens), self.torch_device), [count] * len(tokens))
+        return self._drawing.score(logits, vocabulary, tokens, count)
+
+    def send_results(self) -> None:
+        self._drawing.send_results()
+
+    def begin_step(self) -> None:
+        self._drawing.begin_step()
+
+    def end_step(self) -> StepEnd:
+        return self._drawing.end_step()
 
     def wait(self) -> None:
         self.card.wait()
-
-    def _score(self, logits: torch.Tensor, vocabulary: int, tokens: torch.Tensor, counts: list[int]) -> LaterScores:
-        later = self._readback.add(score(logits, vocabulary, tokens, max(counts)))
-        return lambda: read_scores(later(), counts)
 
     def _bound(self, batch: Batch) -> PagedAttention:
         if not isinstance(batch, BoundBatch):

@@ -1,12 +1,13 @@
 """Copies between the host and the device."""
 
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from engine.kernels.cuda.card import Card
 
 Integers = NDArray[np.int64]
 
@@ -25,36 +26,76 @@ def integers(count: int, device: torch.device) -> torch.Tensor:
 def overwrite(values: Integers, target: torch.Tensor) -> None:
     """Copies values to the start of a buffer on the device, without waiting.
 
-    The driver has read pageable memory by the time that this returns, and the stream orders the write.
+    They go through pinned memory, since a copy from any other may wait for the step that is running.
     """
-    target[: len(values)].copy_(torch.from_numpy(values), non_blocking=True)
+    source = torch.from_numpy(values)
+    target[: len(values)].copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
-def download(tensors: list[torch.Tensor]) -> list[Any]:
-    """Returns each tensor as nested lists, in one transfer that waits for the device. Elements have four bytes."""
-    words = torch.cat([tensor.reshape(-1).view(torch.int32) for tensor in tensors]).cpu()
-    pieces = torch.split(words, [tensor.numel() for tensor in tensors])
-    return [piece.view(like.dtype).view(like.shape).tolist() for piece, like in zip(pieces, tensors, strict=True)]
+def mark(card: Card, timed: bool = False) -> torch.cuda.Event | None:
+    """Returns an event for the moment at which all that has been launched has run. The interpreter needs none."""
+    if card.interpreted:
+        return None
+    event = torch.cuda.Event(enable_timing=timed)  # type: ignore[no-untyped-call]
+    event.record(torch.cuda.current_stream(card.device))
+    return event
+
+
+class Download:
+    """Tensors on their way to the host, in one transfer. Their elements have four bytes."""
+
+    def __init__(self, tensors: list[torch.Tensor], card: Card) -> None:
+        self._forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+        pieces = [tensor.reshape(-1).view(torch.int32) for tensor in tensors]
+        words = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        self._words = words.to("cpu", non_blocking=True)  # for which torch takes pinned memory
+        self._arrival = mark(card)
+
+    def read(self) -> list[Any]:
+        """Returns each tensor as nested lists. It waits for the transfer, and not for what was launched after it."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        pieces = self._words.split_with_sizes([shape.numel() for _, shape in self._forms])
+        forms = zip(pieces, self._forms, strict=True)
+        return [piece.view(dtype).view(shape).tolist() for piece, (dtype, shape) in forms]
+
+
+class _Parcel:
+    """The tensors that go in one transfer."""
+
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []  # until they are sent
+        self.download: Download | None = None
+        self.values: list[Any] | None = None
 
 
 class Readback:
-    """Tensors that are wanted on the host. The first that is asked for brings all of them, in one transfer."""
+    """Gathers the tensors that are wanted on the host, so that one transfer brings all of them."""
 
-    def __init__(self) -> None:
-        self._wanted: list[tuple[list[torch.Tensor], list[Any]]] = []
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._unsent = _Parcel()
 
     def add(self, tensors: list[torch.Tensor]) -> Callable[[], list[Any]]:
-        """Returns a function that gives the tensors' values, and downloads them if that has not happened yet."""
+        """Returns a function that gives the tensors' values, and sends them first if that has not happened yet."""
+        parcel = self._unsent
+        own = slice(len(parcel.tensors), len(parcel.tensors) + len(tensors))
+        parcel.tensors += tensors
 
         def later() -> list[Any]:
-            if not values:
-                wanted = self._wanted
-                self._wanted = []
-                found = iter(download([tensor for some, _ in wanted for tensor in some]))
-                for some, into in wanted:
-                    into += islice(found, len(some))
-            return values
+            if parcel is self._unsent:
+                self.send()
+            if parcel.values is None:
+                assert parcel.download
+                parcel.values = parcel.download.read()
+            return parcel.values[own]
 
-        values: list[Any] = []
-        self._wanted.append((tensors, values))
         return later
+
+    def send(self) -> None:
+        """Starts the transfer of all that has been added since the last."""
+        parcel = self._unsent
+        if parcel.tensors:
+            self._unsent = _Parcel()
+            parcel.download = Download(parcel.tensors, self._card)
+            parcel.tensors = []

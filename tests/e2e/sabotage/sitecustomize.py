@@ -19,20 +19,20 @@ def sabotage(folder):
     from engine.scheduling.scheduler import Schedule
     from engine.startup import building, cpu
 
-    def execute(runner, schedule, constraints, run=Runner.execute, to_step=Schedule.to_step):
-        return run(runner, to_step(schedule), constraints)
+    def launch(runner, schedule, before, run=Runner.launch, to_step=Schedule.to_step):
+        return run(runner, to_step(schedule), before)
 
     trap, hung = folder / "kill-among", folder / "hung"
     if (folder / "little-memory").exists():
         building.measure_memory = lambda: FreeMemory(700 << 20)
         cpu.free_memory = lambda: 700 << 20
 
-    def sabotaged(runner, schedule, constraints):
+    def sabotaged(runner, schedule, before):
         firsts = {chunk.sequence.tokens[0] for chunk in schedule.chunks}
         if CRASH in firsts:
             os._exit(70)
         if any(chunk.sequence.tokens[0] == RAISE and chunk.sequence.generated > 3 for chunk in schedule.chunks):
-            execute(runner, schedule, constraints)  # so that the others' grammars and chunks have moved on
+            launch(runner, schedule, before)  # so that the others' chunks have been written
             raise ValueError("sabotaged")
         if LOSE_THREAD in firsts and not (lost := folder / "lost").exists():
             lost.touch()
@@ -46,16 +46,16 @@ def sabotage(folder):
         if CRAWL in firsts:  # a long step, whose layers advance
             until = time.monotonic() + float((folder / "crawl-seconds").read_text())
             while time.monotonic() < until:
-                execute(runner, schedule, constraints)
+                launch(runner, schedule, before)
                 time.sleep(0.05)
         if trap.exists():  # dies once this many sequences are well under way, and dawdles until then
             if sum(chunk.sequence.generated > 5 for chunk in schedule.chunks) >= int(trap.read_text()):
                 trap.unlink()
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(0.1)
-        return execute(runner, schedule, constraints)
+        return launch(runner, schedule, before)
 
-    Runner.execute, Schedule.to_step = sabotaged, lambda schedule: schedule  # which still knows whole prompts
+    Runner.launch, Schedule.to_step = sabotaged, lambda schedule: schedule  # which still knows whole prompts
 
 
 if "engine.worker" in sys.orig_argv:

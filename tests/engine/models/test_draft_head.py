@@ -39,9 +39,9 @@ def watched(folder, **settings):
         return made[-1]
 
     class Watched:
-        def fill(self, works):
+        def fill(self, works, unread):
             made.clear()
-            self.works = fill(works)
+            self.works = fill(works, unread)
             return self.works
 
     def note(schedule, results):

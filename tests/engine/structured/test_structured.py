@@ -122,21 +122,21 @@ def test_expensive_masks_take_less_than_half_of_the_time_beside_another_request_
     now, ends = [0.0], []
     engine = make_engine(folder, speculative="off", clock=lambda: now[0], **WORDS)
     expected = generate(engine, requests)
-    mask, execute = Constraint.mask, engine.generation.runner.execute
+    mask, launch = Constraint.mask, engine.generation.runner.launch
 
     def slow_mask(constraint, generated):
         now[0] += 0.01
         return mask(constraint, generated)
 
-    def slow_execute(step, constraints):
+    def slow_launch(step, before):
         now[0] += 0.004
         ends.extend(now[0] for work in step.works if work.request == 1)
-        return execute(step, constraints)
+        return launch(step, before)
 
     monkeypatch.setattr(time, "thread_time", lambda: 0.0)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(Constraint, "mask", slow_mask)
-    monkeypatch.setattr(engine.generation.runner, "execute", slow_execute)
+    monkeypatch.setattr(engine.generation.runner, "launch", slow_launch)
     assert generate(engine, requests) == expected
     assert 1.5 * 100 * 0.004 < ends[-1] < 2 * 100 * 0.004
 
