@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine.kernels.cuda.card import Card, find_card
+from tests.cuda.quick_interpreter import quick_calls
 from tests.cuda.recorded_graphs import RecordedGraphs
 from tests.cuda.two_devices import TwoDevices, pretend
 
@@ -17,7 +18,8 @@ if not torch.cuda.is_available():
 def card():
     found = find_card()
     assert isinstance(found, Card), found.reason
-    return found
+    with quick_calls():
+        yield found
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from engine.kernels.cuda.matrices.adapters import Adapters
 from engine.kernels.cuda.matrices.experts import CudaExperts
 from engine.kernels.cuda.matrices.heads import CudaHeadLinear
 from engine.kernels.cuda.matrices.linear import CudaLinear
+from engine.kernels.cuda.matrices.products import Multiplier
 from engine.kernels.cuda.matrices.stacking import read_ahead
 from engine.kernels.cuda.norm import layer_norm, rms_norm
 from engine.kernels.cuda.sample import hand_on
@@ -66,11 +67,12 @@ class CudaBackend:
         graphs: bool = True,
         dtype: torch.dtype = torch.float32,
         step_tokens: int = 0,
+        exact: bool = False,
     ) -> None:
         """Sets up the kernels' buffers on a card. Quantized matrices will multiply in `dtype`.
 
         Decodes of up to `most_rows` rows are replayed as one graph, and other steps of up to `step_tokens` in pieces.
-        Only fused attention allows either.
+        Only fused attention allows either. With `exact`, no product is left to cuBLAS.
         """
         matmul = torch.backends.cuda.matmul  # by default, cuBLAS may round partial sums to 16 bits
         matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
@@ -83,6 +85,7 @@ class CudaBackend:
         self._plain = ReferenceBackend()  # its torch runs on any device
         self.launches = self._plain.launches
         self._dtype = dtype
+        self._multiplier = Multiplier(card, exact)
         self._adapters = Adapters(card.device, widest_graph)
         self._states = StateTables(card.device)
         self._drawing = Drawing(card)
@@ -107,14 +110,14 @@ class CudaBackend:
         bits: int | None = None,
         for_attention: bool = False,
     ) -> CudaLinear:
-        assert bits is None, "plan_on_gpu refuses it"
-        return CudaLinear(self.torch_device, self._dtype, weight, bias, gate, narrow=for_attention and self.fused)
+        narrow = for_attention and self.fused
+        return CudaLinear(self._multiplier, self._dtype, weight, bias, gate, narrow=narrow, bits=bits)
 
     def linears(
         self, count: int, read: Callable[[int], Unpacked], gate: Activation | None = None, bits: int | None = None
     ) -> list[Linear]:
         return [
-            CudaLinear(self.torch_device, self._dtype, weight, bias, gate, narrow=False)
+            CudaLinear(self._multiplier, self._dtype, weight, bias, gate, narrow=False, bits=bits)
             for weight, bias in read_ahead(count, read)
         ]
 

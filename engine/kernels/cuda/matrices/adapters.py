@@ -47,7 +47,7 @@ class Adapters:
                 x = rms_norm(x, norm, dtype)
             groups = self._groups(len(x))
             for down, up in pairs:
-                up(down(x.to(dtype), groups).to(dtype), groups, add_to=out)
+                up(down(x, groups, dtype=dtype), groups, add_to=out)
 
         return add
 
@@ -76,7 +76,7 @@ class Adapters:
             up = pad(factors.up.float() * factors.scale, (0, lacking)).to(dtype)
             downs[adapter].append((0, Packed.of(down, self._device)))
             ups[adapter].append((factors.column, Packed.of(up, self._device)))
-        return Stack(downs), Stack(ups)
+        return Stack(downs, dtype), Stack(ups, dtype)
 
 
 def _grouped(adapters: list[int], capacity: int) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 import torch
 
-from engine.kernels.cuda.activation import activated
 from engine.kernels.cuda.matrices.grouping import FEW_ROWS, Groups, grouped
 from engine.kernels.cuda.matrices.linear import stacked
 from engine.kernels.cuda.matrices.routing import route, weighted_sum
@@ -22,7 +21,6 @@ class CudaExperts:
         self._up, first = stacked([up for up, _ in experts])
         self._down, _ = stacked([down for _, down in experts])
         self._dtype = first.dtype
-        self._gate = first.gate
         self._routing = routing
         self._bias = bias
         self._scales = scales
@@ -40,6 +38,5 @@ class CudaExperts:
         choices = route(x, self._dtype, logits, routing, self._bias, self._scales)
         # One row chooses no expert twice, so there is nothing to sort.
         groups = Groups(choices.tiles, None, FEW_ROWS) if len(x) == 1 else grouped(choices.experts, routing.experts)
-        assert self._gate
-        inner = activated(self._up(choices.inputs, groups, routing.chosen), None, self._gate, self._dtype)
+        inner = self._up(choices.inputs, groups, share=routing.chosen, dtype=self._dtype)
         return weighted_sum(self._down(inner, groups), choices.weights, shared, logits, add_to)

@@ -15,8 +15,7 @@ class CudaHeadLinear:
     def __init__(self, heads: list[Linear], rotary: int, paired: bool) -> None:
         self._stack, first = stacked(heads)
         self._heads = len(heads)
-        self._outputs = self._stack.outputs
-        self._dtype = first.dtype
+        self._outputs = first.outputs
         self._rotary = rotary
         self._paired = paired
 
@@ -29,7 +28,7 @@ class CudaHeadLinear:
         head_results = out.view(rows * self._heads, -1)
         groups = self._group_and_rotate(head_inputs, rotation, head_results)
         inputs = head_inputs.shape[1] - self._rotary
-        head_results[:, : self._outputs] = self._stack(head_inputs[:, :inputs].to(self._dtype), groups)
+        self._stack(head_inputs[:, :inputs], groups, out=head_results[:, : self._outputs])
         return out
 
     def _group_and_rotate(self, x: torch.Tensor, rotation: torch.Tensor | None, out: torch.Tensor) -> Groups:

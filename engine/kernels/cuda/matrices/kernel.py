@@ -1,18 +1,20 @@
-"""The kernels that read a `Packed` matrix. A tile's codes become values in registers, just before they are used."""
+"""The kernels that read a `Packed` matrix.
+
+The weights are the dot's left operand. So they go from registers straight into the tensor cores, and the tile is high
+enough for one kind of MMA whatever the number of rows.
+"""
 
 import triton
 import triton.language as tl
 
-from engine.kernels.cuda.matrices import packed
+from engine.kernels.cuda.activation import apply_activation
+from engine.kernels.cuda.matrices.elements import floats_at, pointer, values_at
+from engine.kernels.cuda.matrices.unpacking import step_values
 
-_FLOAT32 = tl.constexpr(packed.FLOAT32)
-_BFLOAT16 = tl.constexpr(packed.BFLOAT16)
-_FLOAT16 = tl.constexpr(packed.FLOAT16)
-_INT8 = tl.constexpr(packed.INT8)
-_RUN = tl.constexpr(16)  # inputs that always share their factors
+_ELEMENT_STEP = tl.constexpr(32)  # the inputs in a step whose values are read one by one
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "outputs", "out_stride", "own_inputs"], do_not_specialize_on_alignment=["out"])
 def multiply(
     x,
     out,
@@ -20,163 +22,204 @@ def multiply(
     tiles,
     order,
     bias,
+    partials,
+    arrivals,
     rows,
     outputs,
+    own_inputs,
     x_stride,
     out_stride,
+    bias_stride: tl.constexpr,
     share: tl.constexpr,
     layout: tl.constexpr,
     operands: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
-    steps: tl.constexpr,
+    split_inputs: tl.constexpr,
+    several_splits: tl.constexpr,
+    activation: tl.constexpr,
+    gated: tl.constexpr,
     add: tl.constexpr,
 ):
-    """Multiplies a tile of rows by a tile of a matrix's outputs.
+    """Multiplies a tile of rows by a tile of a matrix's outputs, adds the bias and applies the activation.
 
-    Each of `tiles` is a matrix, and a range of places in `order`, which lists rows of `out`. Row `i` of that reads row
-    `i // share` of `x`. Each index of the grid's third axis sums `steps` tiles into an `out` of its own.
+    Without `tiles`, `matrices` is the matrix, and `x` has its columns' order. Otherwise it is their addresses, and each
+    of `tiles` is a matrix and a range of places in `order`, which lists rows of `out`. Row `i` of that reads row
+    `i // share` of `x`. A `gated` matrix has `outputs` gates and then as many values.
+
+    Each `split_inputs` are summed from zero, and those sums are added in order. A program takes `own_inputs`, which is
+    one split or, with `several_splits`, may be all of them. The result is the same.
     """
     matrix, first, end = 0, tl.program_id(0) * tile_rows, rows
-    if tiles is not None:
+    if tiles is None:
+        base = matrices.to(tl.int64)
+    else:
         tile = tiles + 3 * tl.program_id(0)
         matrix, first, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    base = tl.load(matrices + matrix)
-    if (first >= end) | (base == 0):  # another launch has the matrices of another layout
-        return
+        base = tl.load(matrices + matrix, first < end, 0)
+        if base == 0:  # the tile is spare, or another launch has the matrices of another layout
+            return
     places = (first + tl.arange(0, tile_rows)).to(tl.int64)
     real = places < end
     if order is not None:
-        places = tl.load(order + places, real, 0)
-    columns = (tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)).to(tl.int64)
+        places = tl.load(order + places, real, 0).to(tl.int64)
+    x_rows = x + places // share * x_stride
+
+    # A thread has the dot's rows i and i + 8. They stand for neighbouring outputs, whose factors can share a word.
+    across = tl.arange(0, tile_outputs)
+    own = _matrix_rows(across // 16 * 16 + across % 8 * 2 + across // 8 % 2, outputs, layout, tile_outputs, gated)
+    even = _matrix_rows(tl.arange(0, tile_outputs // 2) * 2, outputs, layout, tile_outputs, gated) // 2 * 2
+
+    begin = tl.program_id(2) * own_inputs
+    stop = tl.minimum(begin + own_inputs, layout.inputs)
+    stepped: tl.constexpr = _stepped_inputs(layout, operands)
+    reordered: tl.constexpr = tiles is not None and layout.order_at > 0
+    sums = tl.full([tile_outputs, tile_rows], 0.0, tl.float32)
+    earlier = sums  # the splits before the present one
+    if stepped > 0:
+        for step in range(begin // tile_inputs, (tl.minimum(stop, stepped) + tile_inputs - 1) // tile_inputs):
+            at = step * tile_inputs
+            if layout.floats:
+                weights = _floats(base, own, at, layout, operands, tile_inputs)
+            else:
+                weights = step_values(base, own, even, at, layout, operands)
+            inputs = _inputs(x_rows, real, base, at, layout, tile_inputs, stepped, reordered)
+            sums = tl.dot(weights, inputs.to(operands), sums, input_precision="ieee")
+            if several_splits:
+                earlier, sums = _end_split(earlier, sums, tl.minimum(at + tile_inputs, stepped), split_inputs)
+    if stepped < layout.inputs:
+        for start in tl.range(tl.maximum(begin, stepped), stop, _ELEMENT_STEP, num_stages=1):
+            columns = tl.minimum(start + tl.arange(0, _ELEMENT_STEP), layout.inputs - 1)
+            values = values_at(base, own, columns, layout).to(operands)
+            rest = _inputs(x_rows, real, base, start, layout, _ELEMENT_STEP, layout.inputs, reordered)
+            sums = tl.dot(values, rest.to(operands), sums, input_precision="ieee")
+            if several_splits:
+                earlier, sums = _end_split(earlier, sums, start + _ELEMENT_STEP, split_inputs)
+    if several_splits:
+        sums += earlier
+    sums = tl.reshape(
+        tl.permute(tl.reshape(sums, [tile_outputs // 16, 2, 8, tile_rows]), [3, 0, 2, 1]), [tile_rows, tile_outputs]
+    )
+
+    finishes = True
+    if partials is not None:
+        if own_inputs < layout.inputs:
+            sums, finishes = _gather_splits(sums, partials, arrivals, real, (layout.inputs - 1) // split_inputs + 1)
+    if finishes:
+        if bias is not None:
+            bias += matrix * bias_stride
+        _finish(sums, out + places * out_stride, real, bias, outputs, activation, gated, add)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["tokens"])
+def look_up(
+    tokens, out, matrix, count, scale, layout: tl.constexpr, tile_rows: tl.constexpr, tile_inputs: tl.constexpr
+):
+    """Writes the matrix's row for each token, times `scale`, in float32."""
+    base = matrix.to(tl.int64)
+    places = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
+    real = places < count
+    rows = tl.load(tokens + places, real, 0)
+    at = tl.program_id(1) * tile_inputs
+    columns = at + tl.arange(0, tile_inputs)
+    inside = columns < layout.inputs
+    if layout.floats:
+        values = _floats(base, rows, at, layout, tl.float32, tile_inputs)
+    else:
+        values = values_at(base, rows, tl.minimum(columns, layout.inputs - 1), layout)
+    if layout.order_at:
+        columns = tl.load(pointer(base + layout.order_at, tl.int32) + columns, inside, 0)
+    targets = out + (places.to(tl.int64) * layout.inputs)[:, None] + columns[None, :]
+    tl.store(targets, values * scale, real[:, None] & inside[None, :])
+
+
+@triton.constexpr_function
+def _stepped_inputs(layout, operands):
+    """Returns how many leading inputs are read in whole steps. The others are read one by one."""
+    if layout.floats:
+        return layout.inputs
+    return 0 if operands == tl.float32 else layout.whole
+
+
+@triton.jit
+def _matrix_rows(across, outputs, layout: tl.constexpr, tile_outputs: tl.constexpr, gated: tl.constexpr):
+    """Returns the matrix's row for places across this program's tile. Past its outputs, it gives the last one."""
+    width: tl.constexpr = tile_outputs // 2 if gated else tile_outputs
+    return tl.minimum(tl.program_id(1) * width + across % width, outputs - 1) + across // width * outputs
+
+
+@triton.jit
+def _floats(base, rows, at, layout: tl.constexpr, dtype: tl.constexpr, count: tl.constexpr):
+    """Returns [rows, count] of a matrix of floats, from the column `at` on."""
+    columns = at + tl.arange(0, count)
+    index = (rows.to(tl.int64) * layout.inputs)[:, None] + columns[None, :]
+    return floats_at(base, index, (columns < layout.inputs)[None, :], layout.floats, dtype)
+
+
+@triton.jit
+def _inputs(
+    x_rows, real, base, at, layout: tl.constexpr, count: tl.constexpr, end: tl.constexpr, reordered: tl.constexpr
+):
+    """Returns what the columns from `at` on multiply, as [count, rows]. From the column `end` on, that is zero."""
+    columns = at + tl.arange(0, count)
+    inside = columns < end
+    wanted = real[None, :]
+    if end // count * count < end:
+        wanted &= inside[:, None]
+    if reordered:
+        columns = tl.load(pointer(base + layout.order_at, tl.int32) + columns, inside, 0)
+    return tl.load(x_rows[None, :] + columns[:, None], wanted, 0.0)
+
+
+@triton.jit
+def _end_split(earlier, sums, reached, split_inputs: tl.constexpr):
+    """Adds a split's sums to the earlier ones and begins again, if it ends at the input that has been reached."""
+    if reached % split_inputs == 0:
+        earlier += sums
+        sums = tl.full(sums.shape, 0.0, tl.float32)
+    return earlier, sums
+
+
+@triton.jit
+def _gather_splits(sums, partials, arrivals, real, splits: tl.constexpr):
+    """Stores this split's sums. The tile's last program to arrive adds all in order, and gets True with the total.
+
+    That program also resets the tile's count, for the next launch.
+    """
+    tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    size: tl.constexpr = sums.shape[0] * sums.shape[1]
+    within = tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    first = partials + tile * splits * size + within
+    tl.store(first + tl.program_id(2) * size, sums, real[:, None])
+    tl.debug_barrier()  # every thread's stores come before the one thread's count
+    last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel", scope="gpu") == splits - 1
+    if last:
+        tl.store(arrivals + tile, 0)
+        sums = tl.full(sums.shape, 0.0, tl.float32)
+        for split in tl.static_range(splits):
+            sums += tl.load(first + split * size, real[:, None], 0.0, cache_modifier=".cg")
+    return sums, last
+
+
+@triton.jit
+def _finish(sums, out_rows, real, bias, outputs, activation: tl.constexpr, gated: tl.constexpr, add: tl.constexpr):
+    """Adds the bias to sums of [rows, outputs], applies the activation, and stores the result or adds it."""
+    width: tl.constexpr = sums.shape[1] // 2 if gated else sums.shape[1]
+    columns = tl.program_id(1) * width + tl.arange(0, width)
     live = columns < outputs
-
-    sums = tl.full([tile_rows, tile_outputs], 0.0, tl.float32)
-    for step in range(steps):
-        at = (tl.program_id(2) * steps + step) * tile_inputs
-        inputs, inside = _inputs(base, at, layout, tile_inputs)
-        own = tl.load(x + (places // share * x_stride)[:, None] + inputs[None, :], real[:, None] & inside[None, :], 0.0)
-        weights = _values(base, columns, live, at, layout, operands, tile_inputs)
-        sums = tl.dot(own.to(operands), tl.trans(weights), sums, input_precision="ieee")
-
+    if gated:
+        result, up = tl.split(tl.permute(tl.reshape(sums, [sums.shape[0], 2, width]), [0, 2, 1]))
+    else:
+        result, up = sums, sums
     if bias is not None:
-        sums += tl.load(bias + matrix * out_stride + columns, live, 0.0)[None, :]
-    targets = out + ((tl.program_id(2) * rows + places) * out_stride)[:, None] + columns[None, :]
+        result += tl.load(bias + columns, live, 0.0)[None, :]
+        if gated:
+            up += tl.load(bias + outputs + columns, live, 0.0)[None, :]
+    if activation is not None:
+        result = apply_activation(result, up, activation)
+    targets = out_rows[:, None] + columns[None, :]
     wanted = real[:, None] & live[None, :]
     if add:
-        sums += tl.load(targets, wanted, 0.0).to(tl.float32)
-    tl.store(targets, sums.to(out.dtype.element_ty), wanted)
-
-
-@triton.jit(do_not_specialize=["count"])
-def look_up(tokens, out, matrices, count, layout: tl.constexpr, tile_rows: tl.constexpr, tile_inputs: tl.constexpr):
-    """Writes the matrix's row for each token, in float32."""
-    places = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
-    base, real, at = tl.load(matrices), places < count, tl.program_id(1) * tile_inputs
-    values = _values(base, tl.load(tokens + places, real, 0).to(tl.int64), real, at, layout, tl.float32, tile_inputs)
-    inputs, inside = _inputs(base, at, layout, tile_inputs)
-    targets = out + (places.to(tl.int64) * layout.inputs)[:, None] + inputs[None, :]
-    tl.store(targets, values, real[:, None] & inside[None, :])
-
-
-@triton.jit
-def _inputs(base, at, layout: tl.constexpr, count: tl.constexpr):
-    """Returns the inputs that the columns from `at` on multiply, and which of these columns exist."""
-    inputs = at + tl.arange(0, count)
-    inside = inputs < layout.inputs
-    if layout.order_at:
-        inputs = tl.load(_pointer(base + layout.order_at, tl.int32) + inputs, inside, 0)
-    return inputs, inside
-
-
-@triton.jit
-def _values(base, rows, live, at, layout: tl.constexpr, dtype: tl.constexpr, count: tl.constexpr):
-    """Returns the matrix's values as [rows, count], from the column `at` on. Those beyond the matrix are finite."""
-    if layout.floats:
-        columns = at + tl.arange(0, count)
-        index = rows[:, None] * layout.inputs + columns[None, :]
-        wanted = live[:, None] & (columns < layout.inputs)[None, :]
-        if layout.floats == _BFLOAT16 and dtype == tl.bfloat16:
-            values = tl.load(_pointer(base, tl.bfloat16) + index, wanted, 0.0)
-        else:
-            values = _floats(base, index, wanted, layout.floats)
-    else:
-        codes = _plane(base, rows, live, at, layout.low_bits, layout.padded, count)
-        if layout.high_bits:
-            high = _plane(base + layout.high_at, rows, live, at, layout.high_bits, layout.padded, count)
-            codes |= high << layout.low_bits
-        runs = at + tl.arange(0, count // _RUN) * _RUN
-        coarse, has_coarse = _factors_at(rows, live, runs // layout.block, layout.blocks)
-        fine, has_fine = _factors_at(rows, live, runs // layout.group, layout.groups)
-        scales = _floats(base + layout.scales_at, coarse, has_coarse, layout.scale)
-        if layout.fine_scale:
-            scales *= _floats(base + layout.fine_scales_at, fine, has_fine, layout.fine_scale)
-        values = tl.reshape(_numbers(codes, layout), [rows.shape[0], count // _RUN, _RUN]) * scales[:, :, None]
-        if layout.offset:
-            offsets = _floats(base + layout.offsets_at, coarse, has_coarse, layout.offset)
-            if layout.fine_offset:
-                offsets *= _floats(base + layout.fine_offsets_at, fine, has_fine, layout.fine_offset)
-            values += offsets[:, :, None]
-        values = tl.reshape(values, [rows.shape[0], count])
-    return values.to(dtype)
-
-
-@triton.jit
-def _plane(base, rows, live, at, bits: tl.constexpr, padded: tl.constexpr, count: tl.constexpr):
-    """Unpacks one section's `bits` of each code, as [rows, count]."""
-    each: tl.constexpr = 32 // bits
-    words = at // each + tl.arange(0, count // each)
-    index = rows[:, None] * (padded // each) + words[None, :]
-    found = tl.load(_pointer(base, tl.int32) + index, live[:, None] & (words < padded // each)[None, :], 0)
-    codes = found[:, :, None] >> (tl.arange(0, each) * bits)[None, None, :] & (1 << bits) - 1
-    return tl.reshape(codes, [rows.shape[0], count])
-
-
-@triton.jit
-def _numbers(codes, layout: tl.constexpr):
-    """Turns codes into the numbers that the scales multiply."""
-    if layout.fp8:
-        numbers = _float8(codes)
-    elif layout.tabled:
-        low, high = (
-            tl.where(codes < 4, layout.table_0, layout.table_1),
-            tl.where(codes < 12, layout.table_2, layout.table_3),
-        )
-        numbers = (tl.where(codes < 8, low, high).to(tl.int32) << 24 - 8 * (codes & 3) >> 24).to(tl.float32)
-    else:
-        numbers = (codes - layout.zero).to(tl.float32)
-    return numbers
-
-
-@triton.jit
-def _factors_at(rows, live, places, count: tl.constexpr):
-    """Returns the indices of some factors in rows of `count`, and which of them exist."""
-    return rows[:, None] * count + places[None, :], live[:, None] & (places < count)[None, :]
-
-
-@triton.jit
-def _floats(base, index, wanted, kind: tl.constexpr):
-    """Loads values of some kind as float32. bfloat16 is read by its bits, which the interpreter can do too."""
-    if kind == _FLOAT32:
-        found = tl.load(_pointer(base, tl.float32) + index, wanted, 0.0)
-    elif kind == _FLOAT16:
-        found = tl.load(_pointer(base, tl.float16) + index, wanted, 0.0)
-    elif kind == _INT8:
-        found = tl.load(_pointer(base, tl.int8) + index, wanted, 0)
-    elif kind == _BFLOAT16:
-        found = (tl.load(_pointer(base, tl.int16) + index, wanted, 0).to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    else:
-        found = _float8(tl.load(_pointer(base, tl.uint8) + index, wanted, 0).to(tl.int32))
-    return found.to(tl.float32)
-
-
-@triton.jit
-def _float8(codes):
-    """Converts E4M3 codes through float16, whose exponent is one bit wider, since Ampere has no such type."""
-    return ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-
-
-@triton.jit
-def _pointer(address, dtype: tl.constexpr):
-    return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
+        result += tl.load(targets, wanted, 0.0).to(tl.float32)
+    tl.store(targets, result.to(targets.dtype.element_ty), wanted)

@@ -7,74 +7,103 @@ from itertools import accumulate
 import torch
 
 from engine.kernels.cuda.activation import activated
-from engine.kernels.cuda.matrices.packed import Packed
-from engine.kernels.cuda.matrices.products import Stack, product, rows_of
+from engine.kernels.cuda.matrices.packed import Allocate, Packed, runs
+from engine.kernels.cuda.matrices.products import FEW_ROWS, Epilogue, Multiplier, Stack, activates_itself, rows_of
 from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.interface import Activation, Linear, Norm
 from engine.kernels.weight import Weight
 
 
 class CudaLinear:
-    """A `Linear` on the GPU."""
+    """A `Linear` on the GPU. Neighbouring parts in one format take one launch, which writes their own columns."""
 
     def __init__(
         self,
-        device: torch.device,
+        multiplier: Multiplier,
         dtype: torch.dtype,
         weight: Weight | list[Weight],
         bias: torch.Tensor | None,
         gate: Activation | None,
         narrow: bool,
+        bits: int | None = None,
+        allocate: Allocate | None = None,
     ) -> None:
         """Packs the matrix. A lone matrix of floats keeps to its own type, and any other multiplies in `dtype`.
 
         With `narrow` or `gate`, the result has that type too, since only attention or a matrix reads it.
         """
-        self.parts = [Packed.of(part, device) for part in (weight if isinstance(weight, list) else [weight])]
-        self._plain = isinstance(weight, torch.Tensor)
+        device = multiplier.device
+        self._multiplier = multiplier
+        self.parts = [Packed.of(run, device, allocate) for run in runs(weight, bits, device)]
+        self._plain = isinstance(weight, torch.Tensor) and bits is None
         self.dtype = self.parts[0].data.dtype if self._plain else dtype
         self.gate = gate
-        self._narrow = narrow
-        kept = self.dtype if narrow and self._plain else torch.float32
-        self.bias = None if bias is None else bias.to(device, kept, copy=True)
+        self.bias = None if bias is None else bias.to(device, torch.float32, copy=True)
+        self._result_dtype = self.dtype if narrow or gate else torch.float32
+
+    @property
+    def outputs(self) -> int:
+        """The columns of the result."""
+        sums = sum(part.outputs for part in self.parts)
+        return sums // 2 if Epilogue(activation=self.gate).gated else sums
 
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
-        x = rounded(x, norm, self.dtype)
-        if self._narrow and self._plain:
-            return torch.nn.functional.linear(x, self.parts[0].data, self.bias)
-        results = [product(x, part) for part in self.parts]
-        y = results[0] if len(results) == 1 else torch.cat(results, dim=1)
-        if self.gate is not None:
-            y = activated(y, self.bias, self.gate, self.dtype)
-        elif self.bias is not None:
-            y += self.bias
-        if self._narrow:
-            return y.to(self.dtype)
+        x = x.contiguous() if norm is None else rms_norm(x, norm, self.dtype)
+        if self._plain and len(x) > FEW_ROWS and not self._multiplier.exact:
+            y = self._by_cublas(x.to(self.dtype))
+        elif self.gate and not activates_itself(self.parts, self.gate):
+            sums = x.new_empty((len(x), 2 * self.outputs), dtype=torch.float32)
+            self._multiply(x, sums, None, add=False)
+            y = activated(sums, None, self.gate, self.dtype)
+        else:
+            out = x.new_empty((len(x), self.outputs), dtype=self._result_dtype) if add_to is None else add_to
+            self._multiply(x, out, self.gate, add=add_to is not None)
+            return out
         return y if add_to is None else add_to.add_(y)
 
     def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
-        rows = rows_of(self.parts[0], tokens)
-        return rows if scale == 1 else rows.mul_(scale)
+        [matrix] = self.parts
+        return rows_of(matrix, tokens, scale)
 
     def leading(self, outputs: int) -> "CudaLinear":
         part = copy(self)
         part.parts = [self.parts[0].leading(outputs)]
         return part
 
+    def _multiply(self, x: torch.Tensor, out: torch.Tensor, gate: Activation | None, add: bool) -> None:
+        if not len(x):
+            return
+        for column, part in _with_columns(self.parts):
+            epilogue = Epilogue(None if self.bias is None else self.bias[column:], gate, add)
+            self._multiplier(x, part, self.dtype, out[:, column : column + part.outputs], epilogue)
 
-def rounded(x: torch.Tensor, norm: Norm | None, dtype: torch.dtype) -> torch.Tensor:
-    """Returns the rows in `dtype`, normed first if asked."""
-    return x.to(dtype).contiguous() if norm is None else rms_norm(x, norm, dtype)
+    def _by_cublas(self, x: torch.Tensor) -> torch.Tensor:
+        weight = self.parts[0].data
+        if self.gate is None and self.bias is None and self._result_dtype == self.dtype:
+            return torch.mm(x, weight.T)
+        if x.is_cuda and self.dtype != torch.float32:
+            sums = torch.mm(x, weight.T, out_dtype=torch.float32)
+        else:  # torch has `out_dtype` for CUDA alone
+            sums = x.float() @ weight.float().T
+        if self.gate is not None:
+            return activated(sums, self.bias, self.gate, self.dtype)
+        if self.bias is not None:
+            sums += self.bias
+        return sums.to(self._result_dtype)
 
 
 def stacked(linears: Sequence[Linear]) -> tuple[Stack, CudaLinear]:
-    """Returns a stack of the matrices without their activation, and the first, whose type and activation all share."""
+    """Returns a stack of the matrices, and the first of them, whose type and activation all share."""
     members = []
-    matrices = []
     for linear in linears:
         assert isinstance(linear, CudaLinear)
-        first_columns = accumulate((part.outputs for part in linear.parts), initial=0)
         members.append(linear)
-        matrices.append(list(zip(first_columns, linear.parts, strict=False)))
+    first = members[0]
     biases = [linear.bias for linear in members if linear.bias is not None]
-    return Stack(matrices, torch.stack(biases) if biases else None), members[0]
+    matrices = [_with_columns(linear.parts) for linear in members]
+    return Stack(matrices, first.dtype, torch.stack(biases) if biases else None, first.gate), first
+
+
+def _with_columns(parts: list[Packed]) -> list[tuple[int, Packed]]:
+    """Returns each part after its first column."""
+    return list(zip(accumulate((part.outputs for part in parts), initial=0), parts, strict=False))

@@ -1,154 +1,250 @@
 """A matrix in device memory, as floats or with its codes and factors as they arrived.
 
-A quantized one is one buffer of sections, each [outputs][...]. A code's low 8, 4 or 2 bits lie in one section and any
-others in a second, so that no code straddles two 32-bit words.
+A quantized one is one buffer of sections: the codes' low 8, 4 or 2 bits, any other bits, and each kind of factor. A
+section is cut along the inputs into strips, and is [strips][outputs][...], so that a tile reads long runs of bytes. Only
+the last strip may be narrower, and so nothing is padded beyond `Format.row_bytes`.
+
+A row's strip of codes is 16 fields, of which field `f` has the codes of inputs `f`, `f + 16`, `f + 32` and so on. So
+a 32-bit word has two neighbouring inputs in the same bits of its two halves, which is how the tensor cores take them.
 """
 
 import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 
-from engine.kernels.quantized_format import UNIT
+from engine.kernels.cuda.matrices.quantizing import quantized
+from engine.kernels.quantized_format import E2M1_TWICE, UNIT
 from engine.kernels.weight import Quantized, Weight
 
-FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 = range(1, 6)  # 0 is a factor that is absent
-_KINDS = {None: 0, "float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "int8": INT8, "float8_e4m3fn": FLOAT8}
-_KIND_BYTES = {0: 0, FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2, INT8: 1, FLOAT8: 1}
-_ALIGNMENT = 16
+FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 = range(1, 6)
+STEP = 128  # the inputs that the kernel unpacks at a time. Every strip's width divides it.
+FIELDS = 16  # in a row's strip of codes
+_KINDS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "int8": INT8, "float8_e4m3fn": FLOAT8}
+_KIND_BITS = {FLOAT32: 32, BFLOAT16: 16, FLOAT16: 16, INT8: 8, FLOAT8: 8}
+_SECTION_ALIGNMENT = 16
+_BUFFER_ALIGNMENT = 256
+
+Allocate = Callable[[int], torch.Tensor]  # from a size to so many bytes on the device, aligned to 16
+
+
+@dataclass(frozen=True)
+class Section:
+    """Where some bits of the codes, or one kind of factor, lie in a buffer."""
+
+    at: int  # its first byte
+    bits: int  # of each item
+    count: int  # of items in a row
+    strip: int  # the items of a row that lie together
+    span: int = 1  # the inputs that share an item
+    kind: int = 0  # of a factor
+
+    @property
+    def in_whole_strips(self) -> int:
+        """The items of a row that are not in a narrower last strip."""
+        return self.count // self.strip * self.strip
+
+    @property
+    def fills_words(self) -> bool:
+        """Whether a row's factors for a step are whole words, each of which is a strip."""
+        return self.strip * self.bits == 32 and STEP % self.span == 0
+
+    @property
+    def lasts_a_step(self) -> bool:
+        """Whether a row has just one factor in each step."""
+        return self.span % STEP == 0
 
 
 @dataclass(frozen=True)
 class PackedLayout:
-    """How a packed matrix lies in its buffer. The kernels are compiled for each such layout.
+    """How a packed matrix lies in its buffer. The kernels are compiled for each such layout."""
 
-    A field that ends in `_at` is a section's first byte.
-    """
-
+    rows: int
     inputs: int
-    floats: int = 0  # their kind, where the matrix is not quantized, and nothing else here counts
-    padded: int = 0
-    low_bits: int = 0
-    high_bits: int = 0
+    size: int  # in bytes
+    floats: int = 0  # their kind, where the matrix is not quantized, and nothing below counts
+    whole: int = 0  # the leading inputs that lie in whole strips of every section
+    low: Section | None = None
+    high: Section | None = None
+    scales: Section | None = None
+    offsets: Section | None = None
+    fine_scales: Section | None = None
+    fine_offsets: Section | None = None
+    order_at: int = 0  # the first byte of int32s, or 0 where each column multiplies its own input
+    bits: int = 0
     zero: int = 0
     fp8: bool = False
-    tabled: bool = False
-    table_0: int = 0  # four of the table's signed bytes in each
-    table_1: int = 0
-    table_2: int = 0
-    table_3: int = 0
-    block: int = 0
-    blocks: int = 0
-    group: int = 0
-    groups: int = 0
-    scale: int = 0
-    offset: int = 0
-    fine_scale: int = 0
-    fine_offset: int = 0
-    high_at: int = 0
-    scales_at: int = 0
-    offsets_at: int = 0
-    fine_scales_at: int = 0
-    fine_offsets_at: int = 0
-    order_at: int = 0  # of int32s, or 0 where each column multiplies its own input
+    fp4: bool = False  # the table is `E2M1_TWICE`
+    table: int = 0  # 16 bytes, the first lowest, each 128 above its number. It is 0 where there is none.
+
+    @property
+    def ends_within_a_step(self) -> bool:
+        return self.whole % STEP > 0
 
 
 @dataclass(frozen=True)
 class Packed:
     """A matrix on the device."""
 
-    data: torch.Tensor
+    data: torch.Tensor  # bytes, or floats as [outputs, inputs]
     layout: PackedLayout
     outputs: int
-    address: torch.Tensor | None = None  # of `data`, on the device, for the kernels that take a quantized one alone
 
     @classmethod
-    def of(cls, weight: Weight, device: torch.device) -> Self:
-        if isinstance(weight, torch.Tensor):
-            layout = PackedLayout(weight.shape[1], _KINDS[str(weight.dtype).removeprefix("torch.")])
-            return cls(weight.to(device, copy=True).contiguous(), layout, len(weight))
-        layout, data = _pack(weight, device)
-        return cls(data, layout, weight.shape[0], torch.tensor([data.data_ptr()], device=device))
+    def of(cls, weight: Weight | Sequence[Weight], device: torch.device, allocate: Allocate | None = None) -> Self:
+        """Packs a matrix, or one of `runs`. It never waits for the device."""
+        parts = list(weight) if isinstance(weight, Sequence) else [weight]
+        layout = _layout_of(parts)
+        data = torch.empty(layout.size, dtype=torch.uint8, device=device) if allocate is None else allocate(layout.size)
+        outputs = sum(part.shape[0] for part in parts)
+        if isinstance(parts[0], torch.Tensor):
+            data = data.view(parts[0].dtype).view(outputs, layout.inputs)
+        first = 0
+        for part in parts:
+            if isinstance(part, torch.Tensor):
+                data[first : first + len(part)].copy_(part)
+            else:
+                _put_part(data, layout, first, part)
+            first += part.shape[0]
+        return cls(data, layout, outputs)
+
+    @property
+    def order(self) -> torch.Tensor | None:
+        """The input that each column multiplies, where that is not its own."""
+        return self.data[self.layout.order_at :].view(torch.int32) if self.layout.order_at else None
 
     def leading(self, outputs: int) -> Self:
         return replace(self, data=self.data[:outputs] if self.layout.floats else self.data, outputs=outputs)
 
 
-def _pack(weight: Quantized, device: torch.device) -> tuple[PackedLayout, torch.Tensor]:
-    """Packs a quantized matrix a piece at a time, so that it is never held whole with a byte for each code."""
-    form = weight.format
-    rows, inputs = weight.shape
-    padded = -(-inputs // UNIT) * UNIT
-    low = 1 << (form.bits.bit_length() - 1)  # the largest power of two among the bits
-    high = form.bits - low
-    block = form.block or padded
-    blocks = -(-inputs // block)
-    groups = -(-inputs // form.group)
-    scale = _KINDS[form.scale]
-    offset = _KINDS[form.offset]
-    fine_scale = _KINDS[form.fine_scale]
-    fine_offset = _KINDS[form.fine_offset]
-    widths = [  # the bytes of a row in each section
-        padded * low // 8,
-        padded * high // 8,
-        blocks * _KIND_BYTES[scale],
-        blocks * _KIND_BYTES[offset],
-        groups * _KIND_BYTES[fine_scale],
-        groups * _KIND_BYTES[fine_offset],
-    ]
-    starts = [0]
-    for width in widths:
-        starts.append(starts[-1] + -(-rows * width // _ALIGNMENT) * _ALIGNMENT)
-    _, high_at, scales_at, offsets_at, fine_scales_at, fine_offsets_at, end = starts
-    order_bytes = 0 if weight.order is None else 4 * inputs
-    data = torch.empty(end + order_bytes, dtype=torch.uint8, device=device)
-    for first in weight.starts:
-        stored, *factors = weight.piece(first)
-        assert stored is not None
-        codes = torch.nn.functional.pad(stored.to(device), (0, padded - inputs))
-        planes = _plane(codes, low), _plane(codes >> low, high) if high else None
-        for start, width, section in zip(starts, widths, [*planes, *factors], strict=False):
-            if section is not None:
-                data.narrow(0, start + first * width, len(codes) * width).copy_(_bytes(section))
-    if weight.order is not None:
-        data[end:] = _bytes(weight.order.int())
-    table = struct.unpack("<4i", struct.pack("16b", *(form.table or [0] * 16)))
-    layout = PackedLayout(
+def runs(weight: Weight | list[Weight], bits: int | None, device: torch.device) -> list[list[Weight]]:
+    """Groups a matrix's parts into runs of neighbours that can be packed as one. With `bits`, floats are quantized."""
+    found: list[list[Weight]] = []
+    for part in weight if isinstance(weight, list) else [weight]:
+        if bits and isinstance(part, torch.Tensor):
+            part = quantized(part, bits, device)
+        if found and _stack(found[-1][-1], part):
+            found[-1].append(part)
+        else:
+            found.append([part])
+    return found
+
+
+def packed_bytes(weight: Weight | list[Weight], bits: int | None = None) -> int:
+    """Returns the bytes that a matrix takes, if each of its runs begins at a multiple of 256. It reads no values."""
+    sizes = (_layout_of(run).size for run in runs(weight, bits, torch.device("meta")))
+    return sum(_round_up(size, _BUFFER_ALIGNMENT) for size in sizes)
+
+
+def _stack(one: Weight, other: Weight) -> bool:
+    """Whether the two can be the rows of one matrix."""
+    if isinstance(one, Quantized):
+        return isinstance(other, Quantized) and one.stacks_with(other)
+    return isinstance(other, torch.Tensor) and one.dtype == other.dtype
+
+
+def _layout_of(parts: list[Weight]) -> PackedLayout:
+    first = parts[0]
+    rows = sum(part.shape[0] for part in parts)
+    inputs = first.shape[1]
+    if isinstance(first, torch.Tensor):
+        kind = _KINDS[str(first.dtype).removeprefix("torch.")]
+        return PackedLayout(rows=rows, inputs=inputs, size=rows * inputs * first.itemsize, floats=kind)
+    form = first.format
+    padded = _round_up(inputs, UNIT)
+    sections: list[Section] = []
+    end = 0
+
+    def add(bits: int, count: int, strip: int, span: int = 1, kind: int = 0) -> Section:
+        nonlocal end
+        sections.append(Section(at=end, bits=bits, count=count, strip=strip, span=span, kind=kind))
+        end += _round_up(rows * count * bits // 8, _SECTION_ALIGNMENT)
+        return sections[-1]
+
+    def codes(bits: int) -> Section | None:
+        return add(bits, padded, min(STEP, FIELDS * 16 // bits)) if bits else None
+
+    def factors(name: str | None, span: int) -> Section | None:
+        if name is None:
+            return None
+        bits = _KIND_BITS[_KINDS[name]]
+        fill_words = STEP % (span * 32 // bits) == 0  # a step's factors do, and then a strip is one word
+        return add(bits, -(-inputs // span), 32 // bits if fill_words else 1, span, _KINDS[name])
+
+    low_bits = 1 << (form.bits.bit_length() - 1)  # the largest power of two among the bits
+    block = form.block or _round_up(inputs, STEP)
+    low = codes(low_bits)
+    high = codes(form.bits - low_bits)
+    scales = factors(form.scale, block)
+    offsets = factors(form.offset, block)
+    fine_scales = factors(form.fine_scale, form.group)
+    fine_offsets = factors(form.fine_offset, form.group)
+    whole = min(section.in_whole_strips * section.span for section in sections)
+    table = struct.pack(f"{len(form.table)}B", *(number + 128 for number in form.table))
+    return PackedLayout(
         inputs=inputs,
-        padded=padded,
-        low_bits=low,
-        high_bits=high,
+        size=end if first.order is None else end + 4 * inputs,
+        rows=rows,
+        whole=min(whole, inputs),
+        low=low,
+        high=high,
+        scales=scales,
+        offsets=offsets,
+        fine_scales=fine_scales,
+        fine_offsets=fine_offsets,
+        order_at=0 if first.order is None else end,
+        bits=form.bits,
         zero=form.zero,
         fp8=form.fp8,
-        tabled=bool(form.table),
-        table_0=table[0],
-        table_1=table[1],
-        table_2=table[2],
-        table_3=table[3],
-        block=block,
-        blocks=blocks,
-        group=form.group,
-        groups=groups,
-        scale=scale,
-        offset=offset,
-        fine_scale=fine_scale,
-        fine_offset=fine_offset,
-        high_at=high_at,
-        scales_at=scales_at,
-        offsets_at=offsets_at,
-        fine_scales_at=fine_scales_at,
-        fine_offsets_at=fine_offsets_at,
-        order_at=0 if weight.order is None else end,
+        fp4=form.table == E2M1_TWICE,
+        table=int.from_bytes(table, "little"),
     )
-    return layout, data
 
 
-def _plane(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Packs the lowest `bits` of each code, with the first code lowest in its byte."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
-    return ((codes & ((1 << bits) - 1)).reshape(-1, len(shifts)) << shifts).sum(1, dtype=torch.uint8)
+def _put_part(data: torch.Tensor, layout: PackedLayout, first: int, part: Quantized) -> None:
+    """Packs the rows from `first` on a piece at a time, so that they are never held whole with a byte for each code."""
+    assert layout.low is not None
+    sections = layout.low, layout.high, layout.scales, layout.offsets, layout.fine_scales, layout.fine_offsets
+    for start in part.starts:
+        piece = part.piece(start)
+        codes = torch.nn.functional.pad(piece.codes.to(data.device), (0, layout.low.count - layout.inputs))
+        high = codes >> layout.low.bits if layout.high else None
+        for section, items in zip(sections, (codes, high, *piece[1:]), strict=True):
+            if section is not None and items is not None:
+                _put_rows(data, layout.rows, section, first + start, items.to(data.device))
+    if part.order is not None:
+        data[layout.order_at :].view(torch.int32).copy_(part.order)
 
 
-def _bytes(values: torch.Tensor) -> torch.Tensor:
-    return values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+def _put_rows(data: torch.Tensor, rows: int, section: Section, first: int, items: torch.Tensor) -> None:
+    """Writes some rows' items, from the row `first` on, into the whole strips and the last one."""
+    at = section.at
+    whole = section.in_whole_strips
+    for columns, width in ((items[:, :whole], section.strip), (items[:, whole:], section.count - whole)):
+        if not columns.shape[1]:
+            continue
+        strips = columns.reshape(len(items), -1, width).transpose(0, 1)
+        packed = _bytes(strips) if section.kind else _fields(strips, section.bits)
+        count, _, strip_bytes = packed.shape
+        size = count * rows * strip_bytes
+        data[at : at + size].view(count, rows, strip_bytes)[:, first : first + len(items)].copy_(packed)
+        at += size
+
+
+def _fields(strips: torch.Tensor, bits: int) -> torch.Tensor:
+    """Packs the lowest `bits` of each code of [strips, rows, codes] into fields, with the first code lowest."""
+    count, rows, _ = strips.shape
+    in_bytes = strips.reshape(count, rows, -1, FIELDS).transpose(2, 3).reshape(count, rows, -1, 8 // bits)
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=strips.device)
+    return ((in_bytes & ((1 << bits) - 1)) << shifts).sum(3, dtype=torch.uint8)
+
+
+def _bytes(strips: torch.Tensor) -> torch.Tensor:
+    flat = strips.clone(memory_format=torch.contiguous_format).view(-1)
+    return flat.view(torch.uint8).view(*strips.shape[:2], -1)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

@@ -1,132 +1,240 @@
-"""Multiplies by one `Packed` matrix, or each row by its own among several. Nothing here waits for the device."""
+"""Multiplies by one `Packed` matrix, or each row by its own among several. Nothing here waits for the device.
+
+A row's bits depend only on the matrix and the card. The number of rows chooses the tile, and whether the splits of a
+sum go to several programs, and neither changes the order of any sum.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-import triton
+from triton import cdiv
 
-from engine.kernels.cuda.matrices.grouping import FEW_ROWS, MANY_ROWS, Groups
+from engine.kernels.cuda.activation import activated
+from engine.kernels.cuda.card import Card
+from engine.kernels.cuda.matrices.grouping import Groups
 from engine.kernels.cuda.matrices.kernel import look_up, multiply
-from engine.kernels.cuda.matrices.packed import Packed, PackedLayout
+from engine.kernels.cuda.matrices.packed import STEP, Packed, PackedLayout
 from engine.kernels.cuda.pages_format import DTYPES
 from engine.kernels.cuda.transfer import upload
+from engine.kernels.interface import UNGATED, Activation
 
-_TILE_OUTPUTS = 64
-_ENOUGH_PROGRAMS = 256
+TILE_ROWS = (16, 32, 64, 128)  # each is a variant of the kernel, for up to so many rows, and the last for any more
+FEW_ROWS = TILE_ROWS[0]
+_FEW_OUTPUTS = 64  # the least for which sm_90 takes the same MMA as in a larger tile
+_PROGRAMS_EACH = 3  # that a multiprocessor needs, to have enough loads in flight
 _MOST_SPLITS = 8
+_LEAST_SPLIT_INPUTS = 256
+_LOOK_UP_INPUTS = 128
 
 
-def product(x: torch.Tensor, matrix: Packed) -> torch.Tensor:
-    """Multiplies the rows by one matrix, which is rounded to the type of `x`. The result is float32."""
-    if not len(x):
-        return x.new_empty((0, matrix.outputs), dtype=torch.float32)
-    if matrix.layout.floats:
-        if x.is_cuda and matrix.data.dtype != torch.float32:
-            return torch.mm(x.to(matrix.data.dtype), matrix.data.T, out_dtype=torch.float32)
-        return x.float() @ matrix.data.float().T  # torch has `out_dtype` for CUDA alone
-    rows = MANY_ROWS
-    splits = 1
-    if len(x) <= FEW_ROWS:  # one tile of them would leave most of the device idle
-        wanted = _ENOUGH_PROGRAMS // triton.cdiv(matrix.outputs, _TILE_OUTPUTS)
-        rows = FEW_ROWS
-        splits = max(1, min(wanted, _MOST_SPLITS, matrix.layout.inputs // 256))
-    out = x.new_empty((splits, len(x), matrix.outputs), dtype=torch.float32)
-    assert matrix.address is not None
-    _launch(x, out[0], matrix.address, matrix.layout, matrix.outputs, None, rows, splits=splits)
-    return out[0] if splits == 1 else out.sum(0)
+class Tile(NamedTuple):
+    """What one program multiplies in one turn of its loop, and how it is compiled."""
+
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
 
 
-def rows_of(matrix: Packed, tokens: torch.Tensor) -> torch.Tensor:
-    """Looks up the matrix's row for each token, in float32."""
+class Epilogue(NamedTuple):
+    """What is done with the sums, in this order."""
+
+    bias: torch.Tensor | None = None  # float32, with a row for each matrix of a stack
+    activation: Activation | None = None
+    add: bool = False  # to what the result already holds
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None and self.activation not in UNGATED
+
+
+class Splits(NamedTuple):
+    """How a matrix's inputs are cut into sums of their own."""
+
+    inputs: int  # in each
+    programs: int = 1  # for each tile: one for each split, or one for all
+    partials: torch.Tensor | None = None  # None where there is just one split
+    arrivals: torch.Tensor | None = None
+
+
+class Multiplier:
+    """Multiplies by lone matrices on one card. Its launches must follow each other, as they do in one stream."""
+
+    def __init__(self, card: Card, exact: bool) -> None:
+        """Unless it is `exact`, wide products of floats are left to cuBLAS, whose sums depend on the rows."""
+        self.device = card.device
+        self.exact = exact
+        self._multiprocessors = card.multiprocessors
+        # How many splits of each tile are done. A matrix with more tiles than this is not split.
+        self._arrivals = torch.zeros(4 * _PROGRAMS_EACH * card.multiprocessors, dtype=torch.int32, device=card.device)
+
+    def __call__(
+        self, x: torch.Tensor, matrix: Packed, dtype: torch.dtype, out: torch.Tensor, epilogue: Epilogue
+    ) -> None:
+        """Multiplies the rows by the matrix, both rounded to `dtype`, into `out`, in one launch."""
+        if (order := matrix.order) is not None:  # once, and not by every tile of outputs
+            x = x.index_select(1, order)
+        layout = matrix.layout
+        rows = next((rows for rows in TILE_ROWS if len(x) <= rows), TILE_ROWS[-1])
+        tile = _tile(min(rows, 64) if dtype == torch.float32 else rows, layout, dtype)
+        split_inputs = self._split_inputs(layout)
+        count = cdiv(layout.inputs, split_inputs)
+        splits = Splits(split_inputs)
+        if count > 1:
+            tiles = cdiv(len(x), tile.rows) * cdiv(matrix.outputs, tile.outputs)
+            apart = len(x) <= TILE_ROWS[-2] or 4 * tiles <= 3 * self._multiprocessors
+            partials = x.new_empty(tiles * count * tile.rows * tile.outputs if apart else 1, dtype=torch.float32)
+            splits = Splits(split_inputs, count if apart else 1, partials, self._arrivals)
+        _launch(x, out, matrix.data, None, layout, dtype, tile, splits, epilogue)
+
+    def _split_inputs(self, layout: PackedLayout) -> int:
+        """Returns the inputs in a split: few enough that a single row keeps the whole card busy."""
+        inputs = layout.inputs
+        wanted = _PROGRAMS_EACH * self._multiprocessors // cdiv(layout.rows, _FEW_OUTPUTS)
+        count = max(1, min(wanted, _MOST_SPLITS, inputs // _LEAST_SPLIT_INPUTS))
+        return cdiv(inputs, count * STEP) * STEP
+
+
+def rows_of(matrix: Packed, tokens: torch.Tensor, scale: float) -> torch.Tensor:
+    """Looks up the matrix's row for each token, and multiplies it by `scale`, in float32."""
     tokens = upload(tokens, matrix.data.device)
-    if matrix.layout.floats:
-        return matrix.data.index_select(0, tokens).float()
     out = torch.empty(len(tokens), matrix.layout.inputs, device=tokens.device)
-    grid = triton.cdiv(len(out), FEW_ROWS), triton.cdiv(out.shape[1], 128)
-    look_up[grid](tokens, out, matrix.address, len(out), matrix.layout, FEW_ROWS, 128)
+    grid = cdiv(len(out), FEW_ROWS), cdiv(out.shape[1], _LOOK_UP_INPUTS)
+    look_up[grid](
+        tokens, out, matrix.data, len(out), float(scale), matrix.layout, FEW_ROWS, _LOOK_UP_INPUTS, num_warps=8
+    )
     return out
 
 
+def activates_itself(parts: Sequence[Packed], activation: Activation | None) -> bool:
+    """Whether the kernel can apply this activation. A gate and its value must be in one part, and equally aligned."""
+    return not Epilogue(activation=activation).gated or (len(parts) == 1 and parts[0].outputs % 4 == 0)
+
+
 class Stack:
-    """Several matrices, of which each row is multiplied by its own.
+    """Several matrices, of which each row is multiplied by its own. Their sums are never split.
 
     They stay where they are, and the kernel finds them by their addresses.
     """
 
-    def __init__(self, matrices: Sequence[Sequence[tuple[int, Packed]]], bias: torch.Tensor | None = None) -> None:
-        """Takes each matrix as its parts, each with its first column. `bias` is [matrices, outputs]."""
+    def __init__(
+        self,
+        matrices: Sequence[Sequence[tuple[int, Packed]]],
+        dtype: torch.dtype,
+        bias: torch.Tensor | None = None,
+        gate: Activation | None = None,
+    ) -> None:
+        """Takes each matrix as its parts, each with its first column. `bias` is [matrices, outputs before `gate`]."""
         self._matrices = matrices
+        self._dtype = dtype
         self._bias = bias
+        self._gate = gate
+        self._activates = all(activates_itself([part for _, part in parts], gate) for parts in matrices)
         addresses: defaultdict[tuple[int, int, PackedLayout], list[int]] = defaultdict(lambda: [0] * len(matrices))
         for index, parts in enumerate(matrices):
             for column, part in parts:
                 addresses[column, part.outputs, part.layout][index] = part.data.data_ptr()
                 device = part.data.device
         self._launches = {key: torch.tensor(each, device=device) for key, each in addresses.items()}
-        self.outputs = max(column + outputs for column, outputs, _ in addresses)
+        self._sums = max(column + outputs for column, outputs, _ in addresses)
+        self.outputs = self._sums // 2 if Epilogue(activation=gate).gated else self._sums
 
     def __call__(
-        self, x: torch.Tensor, groups: Groups, share: int = 1, add_to: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        groups: Groups,
+        share: int = 1,
+        add_to: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> torch.Tensor:
-        """Multiplies the rows as `groups` assigns them.
+        """Multiplies the rows as `groups` assigns them, into `out` or a new result of `dtype`, or adds to `add_to`.
 
         Each row of `x` stands for `share` rows. A row that has no matrix is left as it was.
         """
-        out = x.new_empty((len(x) * share, self.outputs), dtype=torch.float32) if add_to is None else add_to
-        if not len(x):
-            return out
-        for (column, outputs, layout), addresses in self._launches.items():
-            bias = None if self._bias is None else self._bias[:, column:]
-            _launch(
-                x,
-                out[:, column:],
-                addresses,
-                layout,
-                outputs,
-                groups,
-                groups.tile_rows,
-                bias,
-                share,
-                add_to is not None,
-            )
+        rows = len(x) * share
+        if rows and self._gate and not self._activates:
+            assert out is None and add_to is None
+            sums = x.new_empty((rows, self._sums), dtype=torch.float32)
+            self._multiply(x, groups, share, sums, None, add=False)
+            return activated(sums, None, self._gate, dtype)
+        if add_to is not None:
+            out = add_to
+        elif out is None:
+            out = x.new_empty((rows, self.outputs), dtype=dtype)
+        if rows:
+            self._multiply(x, groups, share, out, self._gate, add=add_to is not None)
         return out
+
+    def _multiply(
+        self, x: torch.Tensor, groups: Groups, share: int, out: torch.Tensor, gate: Activation | None, add: bool
+    ) -> None:
+        for (column, outputs, layout), addresses in self._launches.items():
+            epilogue = Epilogue(None if self._bias is None else self._bias[:, column:], gate, add)
+            tile = _tile(groups.tile_rows, layout, self._dtype)
+            own = out[:, column : column + outputs]
+            _launch(x, own, addresses, groups, layout, self._dtype, tile, Splits(layout.inputs), epilogue, share)
+
+
+def _tile(rows: int, layout: PackedLayout, dtype: torch.dtype) -> Tile:
+    """Returns the tile for so many rows. Each fits the 99 KiB of shared memory that a consumer card gives a program."""
+    if dtype == torch.float32:  # which has no tensor cores. A long matrix of floats is most often a router.
+        narrow = layout.floats and layout.inputs >= 1024 and layout.size <= 8 << 20
+        return Tile(rows, outputs=16 if narrow else 64, inputs=64, warps=4, stages=3 if rows == FEW_ROWS else 2)
+    inputs = STEP // 2 if layout.floats else STEP
+    if rows == FEW_ROWS:
+        return Tile(rows, _FEW_OUTPUTS, inputs, warps=4, stages=4)
+    return Tile(rows, 2 * _FEW_OUTPUTS, inputs, warps=8 if rows > 64 else 4, stages=3)
 
 
 def _launch(
     x: torch.Tensor,
     out: torch.Tensor,
-    addresses: torch.Tensor,
-    layout: PackedLayout,
-    outputs: int,
+    matrices: torch.Tensor,
     groups: Groups | None,
-    tile_rows: int,
-    bias: torch.Tensor | None = None,
+    layout: PackedLayout,
+    dtype: torch.dtype,
+    tile: Tile,
+    splits: Splits,
+    epilogue: Epilogue,
     share: int = 1,
-    add: bool = False,
-    splits: int = 1,
 ) -> None:
-    tile_inputs = 128 // x.itemsize * (2 if tile_rows == FEW_ROWS else 1)
-    tiles = len(groups.tiles) if groups else triton.cdiv(len(out), tile_rows)
-    multiply[tiles, triton.cdiv(outputs, _TILE_OUTPUTS), splits](
-        x,
-        out,
-        addresses,
-        groups.tiles if groups else None,
-        groups.order if groups else None,
-        bias,
-        len(out),
-        outputs,
-        x.stride(0),
-        out.stride(0),
+    if tile.rows > FEW_ROWS:  # fewer are rounded in the kernel, which spares a launch
+        x = x.to(dtype)
+    rows, outputs = out.shape
+    row_tiles = cdiv(rows, tile.rows) if groups is None else len(groups.tiles)
+    output_tiles = cdiv(2 * outputs if epilogue.gated else outputs, tile.outputs)
+    may_take_all = tile.rows == TILE_ROWS[-1] or (dtype == torch.float32 and tile.rows == TILE_ROWS[-2])
+    multiply[row_tiles, output_tiles, splits.programs](
+        x=x,
+        out=out,
+        matrices=matrices,
+        tiles=None if groups is None else groups.tiles,
+        order=None if groups is None else groups.order,
+        bias=epilogue.bias,
+        partials=splits.partials,
+        arrivals=splits.arrivals,
+        rows=rows,
+        outputs=outputs,
+        own_inputs=splits.inputs if splits.programs > 1 else layout.inputs,
+        x_stride=x.stride(0),
+        out_stride=out.stride(0),
+        bias_stride=0 if epilogue.bias is None or groups is None else epilogue.bias.stride(0),
         share=share,
         layout=layout,
-        operands=DTYPES[x.dtype],
-        tile_rows=tile_rows,
-        tile_outputs=_TILE_OUTPUTS,
-        tile_inputs=tile_inputs,
-        steps=triton.cdiv(layout.inputs, tile_inputs * splits),
-        add=add,
-        num_warps=4,
-        num_stages=3,
+        operands=DTYPES[dtype],
+        tile_rows=tile.rows,
+        tile_outputs=tile.outputs,
+        tile_inputs=tile.inputs,
+        split_inputs=splits.inputs,
+        several_splits=splits.partials is not None and may_take_all,
+        activation=epilogue.activation,
+        gated=epilogue.gated,
+        add=epilogue.add,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        enable_fp_fusion=False,  # or the compiler might fuse different operations in different variants
     )
