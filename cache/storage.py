@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
+from cache.staging import Staging
+
 _HUGE_PAGE = 2 << 20
 _HOST = torch.device("cpu")
 
@@ -28,12 +30,20 @@ class SlabStorage:
     """
 
     def __init__(
-        self, block_bytes: int, may_grow: Callable[[int, int], bool] | None = None, device: torch.device = _HOST
+        self,
+        block_bytes: int,
+        may_grow: Callable[[int, int], bool] | None = None,
+        device: torch.device = _HOST,
+        staging: Staging | None = None,
     ) -> None:
-        """`may_grow` is asked with the bytes committed and the bytes to add. `addresses` stays on the host."""
+        """`may_grow` is asked with the bytes committed and the bytes to add. `addresses` stays on the host.
+
+        Blocks on a GPU need a `staging` to be copied out and in.
+        """
         self.block_bytes = block_bytes
         self._may_grow = may_grow
         self._device = device
+        self._staging = staging
         self.blocks: list[torch.Tensor] = []
         self.addresses = torch.empty(0, dtype=torch.int64)
 
@@ -65,12 +75,23 @@ class SlabStorage:
     def copy(self, source: int, target: int) -> None:
         self.blocks[target].copy_(self.blocks[source])
 
+    def wait_for_steps(self) -> None:
+        """Returns once the steps that have been launched have run. On the host they have."""
+        if self._staging:
+            self._staging.wait_for_steps()
+
     def copy_out(self, block: int, payload: memoryview) -> None:
-        """Copies a block on the host into `payload`. This and `copy_in` serve any thread, without the GIL."""
-        np.copyto(np.frombuffer(payload, np.uint8), self.blocks[block].numpy())
+        """Copies a block into `payload`. This and `copy_in` each serve one other thread, without the GIL."""
+        if self._staging:
+            self._staging.copy_out(self.blocks[block], payload)
+        else:
+            np.copyto(np.frombuffer(payload, np.uint8), self.blocks[block].numpy())
 
     def copy_in(self, block: int, payload: memoryview) -> None:
-        np.copyto(self.blocks[block].numpy(), np.frombuffer(payload, np.uint8))
+        if self._staging:
+            self._staging.copy_in(self.blocks[block], payload)
+        else:
+            np.copyto(self.blocks[block].numpy(), np.frombuffer(payload, np.uint8))
 
 
 class SplitStorage:
@@ -93,6 +114,10 @@ class SplitStorage:
     def copy(self, source: int, target: int) -> None:
         for part in self._parts:
             part.copy(source, target)
+
+    def wait_for_steps(self) -> None:
+        for part in self._parts:
+            part.wait_for_steps()
 
     def copy_out(self, block: int, payload: memoryview) -> None:
         """Copies the parts of a block into `payload`, one after the other."""

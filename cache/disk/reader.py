@@ -28,11 +28,18 @@ class Fetch:
 class BlockReader:
     """A thread that reads the blocks of each fetch into the pool. Fetches end in the order of their starts."""
 
-    def __init__(self, files: BlockFiles, catalog: Catalog, copy_in: Callable[[int, memoryview], None]) -> None:
+    def __init__(
+        self,
+        files: BlockFiles,
+        catalog: Catalog,
+        copy_in: Callable[[int, memoryview], None],
+        wait_for_steps: Callable[[], None],
+    ) -> None:
         self.read = 0  # blocks, since the start
         self._files = files
         self._catalog = catalog
         self._copy_in = copy_in
+        self._wait_for_steps = wait_for_steps
         self._fetches = queue.SimpleQueue[Fetch]()
         self._copying = threading.Lock()
         self._ended = threading.Event()
@@ -49,7 +56,7 @@ class BlockReader:
         self._fetches.put(fetch)
 
     def cancel(self, fetch: Fetch) -> None:
-        """Ends a fetch. It waits at most for one copy within memory, and never for the disk."""
+        """Ends a fetch. It waits at most for one copy within memory, and never for the disk or a step."""
         with self._copying:
             fetch.done = True
 
@@ -74,6 +81,7 @@ class BlockReader:
         It goes on past a bad file, so that all of them are written anew.
         """
         damaged = 0
+        self._wait_for_steps()  # which may still use the targets for their last holders
         for key, block in fetch.targets.items():
             if fetch.done:
                 break

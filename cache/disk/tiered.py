@@ -15,7 +15,13 @@ from cache.prefix import Key
 
 
 class BlockCopier(Protocol):
-    """Copies a block's bytes between the pool and a buffer, from any thread."""
+    """Copies a block's bytes between the pool and a buffer, from any thread.
+
+    A GPU may still be running a step that writes a published block, or that uses a free one. So a copy has to follow a
+    `wait_for_steps` that began after the block was published or taken.
+    """
+
+    def wait_for_steps(self) -> None: ...
 
     def copy_out(self, block: int, payload: memoryview) -> None: ...
 
@@ -55,8 +61,16 @@ class TieredCache(PagedCache):
         except OSError as error:
             self.catalog = Catalog({})
             self.catalog.fail(error)
-        self.writer = BlockWriter(files, self.catalog, budget, pool.index, storage.copy_out, on_written)
-        self.reader = BlockReader(files, self.catalog, storage.copy_in)
+        self.writer = BlockWriter(
+            files,
+            self.catalog,
+            budget,
+            pool.index,
+            copy_out=storage.copy_out,
+            wait_for_steps=storage.wait_for_steps,
+            on_idle=on_written,
+        )
+        self.reader = BlockReader(files, self.catalog, storage.copy_in, storage.wait_for_steps)
         self._files = files
         self._most_blocks = budget // files.file_bytes
         self._hits: dict[BlockTables, _Hit] = {}  # of each open sequence

@@ -4,13 +4,15 @@ import shutil
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 from cache.disk.catalog import Catalog
 from cache.disk.files import BlockBuffer, BlockFiles
-from cache.prefix import Key, PrefixIndex
+from cache.prefix import Key, PrefixIndex, Publication
 from config.sizes import format_size
 
 _MOST_PENDING = 1 << 18  # keys, for a disk that hangs
+_AWAITED_KEYS = 1024  # that one wait for the steps serves
 # The lesser of these is left free on the disk, for the server's records.
 _SPARED_BYTES = 256 << 20
 _SPARED_SHARE = 0.05
@@ -29,6 +31,7 @@ class BlockWriter:
         budget: int,
         index: PrefixIndex,
         copy_out: Callable[[int, memoryview], None],
+        wait_for_steps: Callable[[], None],
         on_idle: Callable[[], object],
     ) -> None:
         self.written = 0  # blocks, since the start
@@ -37,6 +40,8 @@ class BlockWriter:
         self._budget = budget
         self._index = index
         self._copy_out = copy_out
+        self._wait_for_steps = wait_for_steps
+        self._computed: dict[Key, Publication | None] = {}  # as they stood before the last such wait
         self._on_idle = on_idle
         self._pending: OrderedDict[Key, None] = OrderedDict()
         self._busy = True
@@ -98,6 +103,8 @@ class BlockWriter:
         publication = self._index.publication(key)
         if publication is None:
             return
+        if self._computed.get(key) is not publication:
+            self._await_computing(key, publication)
         self._copy_out(publication.block, buffer.payload)
         was_evicted = self._index.publication(key) is not publication  # while it was copied
         if was_evicted or not self._make_room():
@@ -106,6 +113,16 @@ class BlockWriter:
         if not catalog.add(name, files.file_bytes, resets):
             files.delete(name)
         self.written += 1
+
+    def _await_computing(self, key: Key, publication: Publication) -> None:
+        """Waits until the device has computed this block, and those that are next in line.
+
+        A wait for each would let only one block be written in each step.
+        """
+        with self._changed:
+            upcoming = list(islice(self._pending, _AWAITED_KEYS))
+        self._computed = {each: self._index.publication(each) for each in upcoming} | {key: publication}
+        self._wait_for_steps()
 
     def _make_room(self) -> bool:
         """Deletes files until one more fits, and tells whether it does.

@@ -16,6 +16,8 @@ from msgspec.structs import replace
 
 from config.file_stamps import FileStamps
 from config.settings import Settings
+from engine.kernels.gpu import Gpu
+from engine.kernels.interface import Backend
 from engine.messages import GeneratorModel
 from engine.models.checkpoints.gguf.header import is_gguf, shard_names
 from engine.models.checkpoints.tensor_files import TensorFiles
@@ -62,7 +64,7 @@ class BlockIdentity:
         adapter_files = [Path(adapter.file) for adapter in generator.spec.adapters]
         self._stamps = FileStamps.of(*chain(*self._files), *adapter_files)
 
-    def digests(self, plan: MemoryPlan, backend_name: str) -> Digests:
+    def digests(self, plan: MemoryPlan, backend: Backend) -> Digests:
         """The model's digest and each adapter's. If a file has changed, the model's matches no block on disk."""
         settings = self._settings
         spec = self._generator.spec
@@ -76,9 +78,10 @@ class BlockIdentity:
             [[(path.suffix, _content(path)) for path in files] for files in self._files],
             specs,
             settings.model_dump(include=deciding_settings),
-            plan.max_model_len if rope_follows_context else None,
+            plan.loaded_model_len if rope_follows_context else None,
             repr((plan.precision, plan.placement, plan.layout.groups, plan.layout.block_bytes)),
-            backend_name,
+            backend.name,
+            _gpu_kernels(plan.gpu, backend) if plan.gpu else None,
             _native_kernels(settings),
             [platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()],
             [platform.python_version(), *map(metadata.version, _LIBRARIES)],
@@ -86,6 +89,17 @@ class BlockIdentity:
         adapters = {place: _digest([each.pairs, _content(Path(each.file))]) for place, each in enumerate(spec.adapters)}
         model = secrets.token_bytes() if self._stamps.changed() else _digest(facts)
         return Digests(model, adapters)
+
+
+def _gpu_kernels(gpu: Gpu, backend: Backend) -> list[object]:
+    """What decides the bytes that a GPU computes: the card, the compiler, and the attention that passed its check."""
+    import triton
+
+    from engine.kernels.cuda.backend import CudaBackend
+
+    assert isinstance(backend, CudaBackend)
+    card = [gpu.name, gpu.multiprocessors, backend.card.capability]
+    return [card, triton.__version__, torch.version.cuda, backend.fused]
 
 
 def _native_kernels(settings: Settings) -> list[str]:

@@ -19,6 +19,9 @@ class WithDisk(Simulation):
         self.scheduler.cache = TieredCache(self.layout, self.pool, self, files, blocks * files.file_bytes, lambda: None)
         return self.scheduler.cache
 
+    def wait_for_steps(self):
+        pass
+
     def copy_out(self, block, payload):
         payload[:] = pickle.dumps(self.memory.blocks[block].copy()).ljust(PAYLOAD)
         assert len(payload) == PAYLOAD
