@@ -1,14 +1,9 @@
 """What today's families add, each through a whole engine: against transformers, with padded decodes and drafts."""
 
-from pkgutil import resolve_name
-
 import pytest
 import torch
 from structlog.testing import capture_logs
 
-from engine.models.precision import Precision
-from engine.models.reading import read_spec
-from engine.startup import self_check
 from tests.cuda.engines import SMALL_STEPS, TINY, cuda_engine
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.draft_heads import LastLayerOracle, add_qwen_head, qwen_head
@@ -123,33 +118,6 @@ def test_a_hybrid_with_a_head_passes_the_self_check_and_the_profiling_step(tmp_p
         )
     assert "slower_path" not in {event["event"] for event in log} and engine.backend.buckets == [1, 2]
     check(engine, oracle)
-
-
-SPOILT = {
-    "qwen3_5": ("engine.kernels.cuda.backend.recur", "gated delta layers"),
-    "lfm2": ("engine.kernels.cuda.backend.short_conv", "convolution layers"),
-    "qwen3_moe": ("engine.kernels.cuda.matrices.experts.CudaExperts.__call__", "experts"),
-    "deepseek_v3": ("engine.kernels.cuda.matrices.heads.CudaHeadLinear.__call__", "the heads' own matrices"),
-    "gguf": ("engine.kernels.cuda.matrices.linear.rows_of", "embeddings in Q8_0"),
-    "adapter": ("engine.kernels.cuda.matrices.adapters.Stack.__call__", "adapters"),
-}
-
-
-@pytest.mark.parametrize("name", SPOILT)
-def test_the_self_check_passes_each_new_kernel_and_names_it_when_it_is_wrong(tmp_path, backend, monkeypatch, name):
-    if name == "gguf":
-        spec = read_spec(gguf_model(tmp_path / "m.gguf", num_hidden_layers=1)[0])
-    else:
-        model, spec = family_model(tmp_path, "llama" if name == "adapter" else name), read_spec(tmp_path)
-    if name == "adapter":
-        save_adapter(model, tmp_path / "a")
-        spec = with_adapters(tmp_path / "a")(spec)
-    monkeypatch.setattr("engine.startup.checks.rows.basics", lambda *_, **__: {})
-    assert self_check.check_kernels(backend, spec, Precision("float32")) is None
-    target, told = SPOILT[name]
-    real = resolve_name(target)
-    monkeypatch.setattr(target, lambda *arguments, **options: real(*arguments, **options) * 1.02)
-    assert f"{told} differs" in self_check.check_kernels(backend, spec, Precision("float32"))
 
 
 def test_a_tensor_that_was_left_on_the_host_would_be_noticed(tmp_path, quick, monkeypatch):

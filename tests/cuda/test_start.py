@@ -5,10 +5,11 @@ from structlog.testing import capture_logs
 from config.errors import StartupError
 from config.settings import Settings
 from engine.core import Engine
+from engine.kernels.batch import Batch
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.card import Card
-from engine.kernels.cuda.matrices import linear
+from engine.kernels.cuda.matrices.linear import CudaLinear
 from engine.messages import GeneratorModel, Start
 from engine.models.reading import read_spec
 from engine.startup import gpu
@@ -43,20 +44,25 @@ def test_sound_kernels_pass_the_self_check_and_are_called_untested(model):
     engine, log = started(model, dtype="float32")
     assert "slower_path" not in log and engine.backend.buckets == [1] and engine.backend.fused
     assert log["backend_ready"]["backend"] == "cuda" and "untested on a GPU" in log["backend_ready"]["message"]
+    assert not log["backend_ready"]["exact"] and "cuBLAS" in log["backend_ready"]["message"]
 
 
-def test_graphs_that_replay_a_stale_batch_are_given_up(model, monkeypatch):
+def test_graphs_that_replay_stale_positions_are_given_up(model, monkeypatch):
     skip_checks(monkeypatch, "kernels", "attention")
     bind = PagedAttention.bind
-    monkeypatch.setattr(
-        PagedAttention, "bind", lambda self, batch, rows=None, layers=(): layers or bind(self, batch, rows)
-    )
+
+    def stale(self, batch, rows=None, layers=()):
+        if rows:
+            batch = Batch([span._replace(start=0) for span in batch.spans], batch.storage)
+        bind(self, batch, rows, layers)
+
+    monkeypatch.setattr(PagedAttention, "bind", stale)
     engine, log = started(model)
     assert log["slower_path"]["path"] == "no_graphs" and engine.backend.fused and not engine.backend.buckets
 
 
 def test_wrong_attention_falls_back_to_gather(model, monkeypatch):
-    skip_checks(monkeypatch, "kernels")
+    monkeypatch.setattr("engine.startup.self_check.check_rows", lambda *_: None)
     attention = PagedAttention.attention
     monkeypatch.setattr(PagedAttention, "attention", lambda *arguments: attention(*arguments) * 1.02)
     engine, log = started(model)
@@ -71,16 +77,23 @@ def fail(kind, *words):
     return raising
 
 
+@pytest.mark.usefixtures("unchecked")
+def test_graphs_that_cannot_be_captured_are_given_up(model, monkeypatch):
+    monkeypatch.setattr("engine.kernels.cuda.backend.capture_for", lambda _: fail(RuntimeError, "not permitted"))
+    engine, log = started(model)
+    assert "not permitted" in log["slower_path"]["message"] and engine.backend.fused and not engine.backend.buckets
+
+
 @pytest.mark.parametrize(
     ("fault", "told"),
     [
-        (lambda x, _, dtype: x * torch.nan, "a linear layer differs"),
+        (lambda rows: rows * torch.nan, "differs from the reference"),
         (fail(RuntimeError, "no C compiler"), "C compiler"),
     ],
 )
 def test_other_wrong_kernels_fall_back_to_the_cpu(model, monkeypatch, fault, told):
-    skip_checks(monkeypatch, "attention", "graphs")
-    monkeypatch.setattr(linear, "rms_norm", fault)
+    multiply = CudaLinear.__call__
+    monkeypatch.setattr(CudaLinear, "__call__", lambda *arguments: fault(multiply(*arguments)))
     with capture_logs() as log:
         engine = cuda_engine(model[0], **LEAST)
     assert engine.backend.name != "cuda" and engine.workloads.machine.gpu is None

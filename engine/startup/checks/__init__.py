@@ -1,1 +1,1 @@
-"""The small inputs with which the self-check compares a GPU's kernels with the reference back end."""
+"""The cases with which the self-check compares a GPU's kernels with the reference back end."""

@@ -1,0 +1,273 @@
+"""The CUDA back end, which also keeps a sample of each distinct thing that is loaded on it or asked of it."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from typing import Any, Protocol
+
+import torch
+
+from engine.kernels.batch import Batch
+from engine.kernels.cuda.backend import CudaBackend
+from engine.kernels.interface import (
+    Activation,
+    AttentionLayer,
+    Backend,
+    ConvLayer,
+    Factors,
+    HeadLinear,
+    Layers,
+    Linear,
+    LowRank,
+    Norm,
+    RecurrentLayer,
+    RoutedExperts,
+    Routing,
+)
+from engine.kernels.weight import Unpacked, Weight
+from engine.startup.checks.attention import AttentionSample
+from engine.startup.checks.findings import Limits
+from engine.startup.checks.grouped import AdaptersSample, ExpertsSample, HeadsSample, Read
+from engine.startup.checks.host_matrix import HostMatrix
+from engine.startup.checks.matrices import Call, MatrixSample, Uses
+from engine.startup.checks.pointwise import Move, PointwiseCall, PointwiseSample
+from engine.startup.checks.row_cases import RowCase
+from engine.startup.checks.states import StateSample
+
+
+class RowSample(Protocol):
+    """Something whose rows do not depend on one another."""
+
+    def cases(self, limits: Limits, device: torch.device) -> Iterator[RowCase]: ...
+
+
+@dataclass
+class Samples:
+    """The first of each distinct thing, by its signature. Some hold checkpoints open, so they must not be kept."""
+
+    matrices: dict[Hashable, MatrixSample] = field(default_factory=dict)
+    experts: dict[Hashable, ExpertsSample] = field(default_factory=dict)
+    other_rows: dict[Hashable, RowSample] = field(default_factory=dict)
+    attention: dict[Hashable, AttentionSample] = field(default_factory=dict)
+    states: dict[Hashable, StateSample] = field(default_factory=dict)
+    # Of the matrices that `linears` made, by their ids, until experts or heads are made of them.
+    stacked: dict[int, tuple[Hashable, Read]] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> list[RowSample]:
+        return [*self.other_rows.values(), *self.matrices.values(), *self.experts.values()]
+
+
+class RecordingBackend(CudaBackend):
+    """A `CudaBackend` that collects what the self-check needs."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.samples = Samples()
+        self._is_rehearsal = False
+        self._launches_plainly = False
+
+    def take_samples(self) -> Samples:
+        """Returns what it has collected, and forgets it."""
+        samples = self.samples
+        self.samples = Samples()
+        return samples
+
+    @contextmanager
+    def plain_launches(self) -> Iterator[None]:
+        """Within this, no step is replayed from a graph."""
+        self._launches_plainly = True
+        try:
+            yield
+        finally:
+            self._launches_plainly = False
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Within this, layers that use the cache are only noted, and give zeros. They have a check of their own."""
+        self._is_rehearsal = True
+        try:
+            with self.plain_launches():
+                yield
+        finally:
+            self._is_rehearsal = False
+
+    def replayed(self, layers: Layers) -> Layers:
+        replay = super().replayed(layers)
+        return lambda batch, inputs: (layers if self._launches_plainly else replay)(batch, inputs)
+
+    def linear(
+        self,
+        weight: Weight | list[Weight],
+        bias: torch.Tensor | None = None,
+        gate: Activation | None = None,
+        bits: int | None = None,
+        for_attention: bool = False,
+    ) -> Linear:
+        linear = super().linear(weight, bias, gate, bits, for_attention)
+        matrix = HostMatrix(weight, bias, gate, bits)
+        signature = matrix.signature, for_attention
+        if signature not in self.samples.matrices:
+            self.samples.matrices[signature] = MatrixSample(linear, matrix)
+        return _NotingLinear(linear, self.samples.matrices[signature].uses)
+
+    def linears(
+        self, count: int, read: Callable[[int], Unpacked], gate: Activation | None = None, bits: int | None = None
+    ) -> list[Linear]:
+        signatures = {}
+
+        def reader(index: int) -> Read:
+            return lambda: HostMatrix(*read(index), gate, bits)
+
+        def read_and_note(index: int) -> Unpacked:
+            unpacked = read(index)
+            signatures[index] = HostMatrix(*unpacked, gate, bits).signature
+            return unpacked
+
+        linears = super().linears(count, read_and_note, gate, bits)
+        for index, linear in enumerate(linears):
+            self.samples.stacked[id(linear)] = signatures[index], reader(index)
+        return linears
+
+    def experts(
+        self,
+        experts: list[tuple[Linear, Linear]],
+        routing: Routing,
+        bias: torch.Tensor | None,
+        scales: torch.Tensor | None = None,
+    ) -> RoutedExperts:
+        routed = super().experts(experts, routing, bias, scales)
+        up_kinds, ups = self._take_stacked([up for up, _ in experts])
+        down_kinds, downs = self._take_stacked([down for _, down in experts])
+        reads = list(zip(ups, downs, strict=True))
+        sample = ExpertsSample(routed=routed, reads=reads, routing=routing, bias=bias, scales=scales)
+        signature = up_kinds, down_kinds, routing, bias is None, scales is None
+        calls = self.samples.experts.setdefault(signature, sample).calls
+
+        def note_and_run(
+            x: torch.Tensor,
+            logits: torch.Tensor,
+            shared: torch.Tensor | None = None,
+            add_to: torch.Tensor | None = None,
+        ) -> torch.Tensor:
+            calls.add((shared is not None, add_to is not None))
+            return routed(x, logits, shared, add_to)
+
+        return note_and_run
+
+    def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear:
+        packed = super().head_linear(heads, rotary, paired)
+        kinds, reads = self._take_stacked(heads)
+        sample = HeadsSample(heads=packed, reads=reads, rotary=rotary, paired=paired)
+        self.samples.other_rows.setdefault(("heads", kinds, len(heads), rotary, paired), sample)
+        return packed
+
+    def low_rank(self, adapters: list[list[Factors]], inputs: int, outputs: int, dtype: torch.dtype) -> LowRank:
+        packed = super().low_rank(adapters, inputs, outputs, dtype)
+        shapes = tuple(tuple((pair.column, *pair.up.shape) for pair in pairs) for pairs in adapters)
+        sample = AdaptersSample(
+            backend=self, low_rank=packed, adapters=adapters, inputs=inputs, outputs=outputs, dtype=dtype
+        )
+        self.samples.other_rows.setdefault(("adapters", shapes, inputs, outputs), sample)
+        return packed
+
+    def norm(self, x: torch.Tensor, norm: Norm, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        def call(backend: Backend, inputs: list[torch.Tensor], move: Move) -> torch.Tensor:
+            return backend.norm(inputs[0], Norm(move(norm.weight), norm.eps), *inputs[1:])
+
+        self._note_pointwise("the norm", call, [x] if add_to is None else [x, add_to])
+        return super().norm(x, norm, add_to)
+
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        def call(backend: Backend, inputs: list[torch.Tensor], _: Move) -> torch.Tensor:
+            return backend.activate(inputs[0], activation)
+
+        self._note_pointwise(f"the {activation} activation", call, [x])
+        return super().activate(x, activation)
+
+    def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
+        def call(backend: Backend, inputs: list[torch.Tensor], _: Move) -> torch.Tensor:
+            backend.gate(inputs[0], activation, inputs[1], first)
+            return inputs[0]
+
+        self._note_pointwise(f"the {activation} gate", call, [x, gated])
+        super().gate(x, activation, gated, first)
+
+    def scale(self, x: torch.Tensor, factor: float, capped: bool = False) -> None:
+        def call(backend: Backend, inputs: list[torch.Tensor], _: Move) -> torch.Tensor:
+            backend.scale(inputs[0], factor, capped)
+            return inputs[0]
+
+        self._note_pointwise("the cap on logits" if capped else "scaling", call, [x])
+        super().scale(x, factor, capped)
+
+    def rope_and_store(
+        self, qkv: torch.Tensor, rotation: torch.Tensor | None, layer: AttentionLayer, batch: Batch
+    ) -> None:
+        if not self._is_rehearsal:
+            super().rope_and_store(qkv, rotation, layer, batch)
+            return
+        rotated = 0 if rotation is None else rotation.shape[1]
+        sample = AttentionSample(layer=layer, dtype=qkv.dtype, rotated=rotated)
+        self.samples.attention.setdefault((_signature(layer), qkv.dtype, rotated), sample)
+
+    def attention(self, qkv: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
+        if self._is_rehearsal:
+            return qkv.new_zeros(len(qkv), layer.heads * (layer.latent or layer.head_size))
+        return super().attention(qkv, layer, batch)
+
+    def short_conv(self, bcx: torch.Tensor, layer: ConvLayer, batch: Batch) -> torch.Tensor:
+        if self._is_rehearsal:
+            return self._note_state(bcx, layer, outputs=bcx.shape[1] // 3)
+        return super().short_conv(bcx, layer, batch)
+
+    def recur(self, rows: torch.Tensor, layer: RecurrentLayer, batch: Batch) -> torch.Tensor:
+        if self._is_rehearsal:
+            return self._note_state(rows, layer, outputs=layer.shape.values)
+        return super().recur(rows, layer, batch)
+
+    def _take_stacked(self, linears: list[Linear]) -> tuple[Hashable, list[Read]]:
+        """The distinct signatures among matrices from `linears`, and what reads each again."""
+        noted = [self.samples.stacked.pop(id(linear)) for linear in linears]
+        return frozenset(signature for signature, _ in noted), [read for _, read in noted]
+
+    def _note_pointwise(self, name: str, call: PointwiseCall, inputs: list[torch.Tensor]) -> None:
+        if self._is_rehearsal:
+            shapes = [(each.shape[1], each.dtype) for each in inputs]
+            sample = PointwiseSample(name=name, backend=self, call=call, inputs=shapes)
+            self.samples.other_rows.setdefault((name, *shapes), sample)
+
+    def _note_state(self, rows: torch.Tensor, layer: ConvLayer | RecurrentLayer, outputs: int) -> torch.Tensor:
+        sample = StateSample(layer=layer, row_floats=rows.shape[1], dtype=rows.dtype)
+        self.samples.states.setdefault((_signature(layer), rows.dtype), sample)
+        return rows.new_zeros(len(rows), outputs)
+
+
+class _NotingLinear:
+    """A `Linear` that notes how it is used, among all of its signature."""
+
+    def __init__(self, linear: Linear, uses: Uses) -> None:
+        self._linear = linear
+        self._uses = uses
+
+    def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        self._uses.calls[Call(x.dtype, norm is not None, add_to is not None)] = norm
+        return self._linear(x, norm, add_to)
+
+    def embed(self, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+        self._uses.lookups.add(scale)
+        return self._linear.embed(tokens, scale)
+
+    def leading(self, outputs: int) -> Linear:
+        self._uses.leading = outputs
+        return self._linear.leading(outputs)
+
+
+def _signature(layer: AttentionLayer | ConvLayer | RecurrentLayer) -> Hashable:
+    """All of a layer but its place and its tensors' values."""
+
+    def shape_of(value: object) -> object:
+        tensor = value.weight if isinstance(value, Norm) else value
+        return tuple(tensor.shape) if isinstance(tensor, torch.Tensor) else value
+
+    return tuple(shape_of(getattr(layer, each.name)) for each in fields(layer) if each.name != "place")
