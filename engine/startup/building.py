@@ -1,9 +1,10 @@
-"""Builds the components of a worker that generates: its models on the GPU or the CPU, and then its paged cache."""
+"""Builds a worker's components: its models on the GPU or the CPU, and then, if it generates, its paged cache."""
 
 import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import structlog
 import torch
@@ -17,13 +18,16 @@ from config.machine import default_threads, measure_memory
 from config.settings import Settings, variable
 from config.sizes import format_size
 from engine.kernels.cuda.card import Card, find_card
+from engine.kernels.gpu import Gpu, NoGpu
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
 from engine.startup.block_identity import BlockIdentity
-from engine.startup.components import Components, DeviceParts
-from engine.startup.cpu import build_on_cpu
-from engine.startup.device_choice import decline_gpu, plan_on_gpu
+from engine.startup.components import Components, DeviceParts, EncoderParts
+from engine.startup.cpu import build_encoders_on_cpu, build_on_cpu
+from engine.startup.device_choice import choose_encoder_plan, choose_plan, decline_gpu
 from engine.startup.planning import MemoryPlan
+
+Parts = TypeVar("Parts", DeviceParts, EncoderParts)
 
 
 def build_components(
@@ -48,7 +52,7 @@ def build_components(
         _warn_of_no_disk(obstacle)
     cache: PagedCache
     if identity and settings.data_dir and not obstacle:
-        digests = identity.digests(plan, parts.executor.stages[0].backend.name)
+        digests = identity.digests(plan, parts.executor.stages[0].backend)
         files = BlockFiles(_blocks_folder(settings, settings.data_dir), digests.model, plan.layout.block_bytes)
         cache = TieredCache(plan.layout, pool, storage, files, settings.disk_cache_budget, wake)
         adapter_digests = digests.adapters
@@ -69,57 +73,93 @@ def build_components(
     )
 
 
+def build_encoders(settings: Settings, specs: tuple[EncoderSpec, ...], first_machine: Machine | None) -> EncoderParts:
+    """Plans and loads embedding and reranking models that are served alone."""
+    machine = _machine(settings, first_machine)
+
+    def on_gpu(settings: Settings, found: Gpu | NoGpu, card: Card | NoGpu) -> EncoderParts | None:
+        plan = choose_encoder_plan(settings, found, machine, specs)
+        if plan.gpu is None:
+            return None
+        assert isinstance(card, Card)
+        with _declining_on_error(settings, card):
+            from engine.startup.gpu import build_encoders_on_gpu  # imports Triton
+
+            return build_encoders_on_gpu(settings, specs, machine, plan, card)
+        return None
+
+    return _try_gpu(settings, first_machine, on_gpu) or build_encoders_on_cpu(settings, specs, machine)
+
+
 def _build_on_device(
     settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], first_machine: Machine | None
 ) -> DeviceParts:
-    """Builds on the GPU where the settings and the machine allow it, and otherwise on the CPU.
+    """Builds on the GPU where the settings and the machine allow it, and otherwise on the CPU."""
+    machine = _machine(settings, first_machine)
+    draft = generator.draft.spec if generator.draft else None
 
-    A worker's successor stays on its device, since the front end has promised that plan's context.
-    """
+    def on_gpu(settings: Settings, found: Gpu | NoGpu, card: Card | NoGpu) -> DeviceParts | None:
+        plan = choose_plan(settings, found, machine, generator.spec, draft, encoders)
+        if plan.gpu is None:
+            return None
+        assert isinstance(card, Card)
+        with _declining_on_error(settings, card):
+            from engine.startup.gpu import build_on_gpu  # imports Triton
+
+            return build_on_gpu(settings, generator, encoders, machine, plan, card)
+        return None
+
+    return _try_gpu(settings, first_machine, on_gpu) or build_on_cpu(settings, generator, encoders, machine)
+
+
+def _machine(settings: Settings, first_machine: Machine | None) -> Machine:
+    """What this worker plans by. It gives torch that many threads."""
     machine = first_machine or Machine(measure_memory(), settings.threads or default_threads())
     torch.set_num_threads(machine.threads)
-    on_gpu = None
-    if first_machine is None and settings.device != "cpu":
-        on_gpu = _try_gpu(settings, generator, encoders, machine)
-    elif first_machine is not None and first_machine.gpu is not None:
-        on_gpu = _try_gpu(settings.model_copy(update={"device": "cuda"}), generator, encoders, machine)
-        if on_gpu is None:
-            raise StartupError("The GPU that the last worker used no longer passes the self-check.")
-    return on_gpu or build_on_cpu(settings, generator, encoders, machine)
+    return machine
 
 
 def _try_gpu(
-    settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], machine: Machine
-) -> DeviceParts | None:
-    """Builds on the GPU, or returns None to leave the model to the CPU."""
-    card = find_card(may_interpret=settings.device == "cuda")
-    found = (machine.gpu or card.describe()) if isinstance(card, Card) else card
-    draft = generator.draft.spec if generator.draft else None
-    plan = plan_on_gpu(settings, found, generator.spec, draft, encoders)
-    if plan is None:
-        return None
-    assert isinstance(card, Card)
-    try:
-        from engine.startup.gpu import build_on_gpu  # imports Triton
+    settings: Settings,
+    first_machine: Machine | None,
+    build: Callable[[Settings, Gpu | NoGpu, Card | NoGpu], Parts | None],
+) -> Parts | None:
+    """Looks for the GPU and builds on it, or returns None to leave the models to the CPU.
 
-        return build_on_gpu(settings, generator, encoders, machine, plan, card)
+    A worker's successor stays on its device, since the front end has promised that plan's context.
+    """
+    first_gpu = first_machine.gpu if first_machine else None
+    if settings.device == "cpu" or (first_machine and not first_gpu):
+        return None
+    if first_gpu:
+        settings = settings.model_copy(update={"device": "cuda"})
+    card = find_card(may_interpret=settings.device == "cuda")
+    found = (first_gpu or card.describe()) if isinstance(card, Card) else card
+    parts = build(settings, found, card)
+    if parts is None and first_gpu:
+        raise StartupError("The GPU that the last worker used no longer passes the self-check.")
+    if parts is None and isinstance(card, Card):
+        gc.collect()  # of what was loaded
+        with contextlib.suppress(RuntimeError):  # the device may be broken
+            card.release_cached()
+    return parts
+
+
+@contextlib.contextmanager
+def _declining_on_error(settings: Settings, card: Card) -> Iterator[None]:
+    """Ends an error on the GPU with a warning, or with a refusal to start if the settings insist on the GPU."""
+    try:
+        yield
     except torch.OutOfMemoryError:
-        reason = f"the {card.name} ran out of memory while loading the model or trying its widest step"
+        decline_gpu(settings, f"the {card.name} ran out of memory while loading the model or trying its widest step")
     except Exception as error:  # whatever it is, the CPU may not mind
         if isinstance(error, StartupError) and settings.device == "cuda":
             raise
-        reason = f"starting on the {card.name} failed ({first_line(error)})"
-    decline_gpu(settings, reason)
-    gc.collect()  # of what was loaded
-    with contextlib.suppress(RuntimeError):  # the device may be broken
-        card.release_cached()
-    return None
+        decline_gpu(settings, f"starting on the {card.name} failed ({first_line(error)})")
 
 
 def _disk_obstacle(settings: Settings, plan: MemoryPlan) -> str | None:
     """Why blocks cannot go to disk, or None if they can."""
-    if plan.gpu:
-        return "blocks go to disk only with --device cpu"
     if not settings.enable_prefix_caching:
         return "prefix caching is off"
     least_bytes = plan.layout.least_blocks * plan.layout.block_bytes

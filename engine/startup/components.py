@@ -1,4 +1,4 @@
-"""What a worker that generates is made of, and the steps of making it that are the same on every device."""
+"""What a worker is made of, and the steps of making it that are the same on every device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec, Role
 from engine.models.interface import LanguageModel
 from engine.models.loading import LayerRun, LoadedModel, load_model
+from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan
 
 if TYPE_CHECKING:
@@ -48,6 +49,16 @@ class DeviceParts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EncoderParts:
+    """All that a worker has which only embeds or reranks."""
+
+    machine: Machine
+    plan: EncoderPlan
+    backend: Backend
+    encoders: dict[Role, Encoder]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Components:
     """All that the worker's loop is given to generate with."""
 
@@ -73,14 +84,14 @@ def load_models(
         LayerRun(stage.layers, cache.places, backend)
         for stage, cache, backend in zip(plan.placement.stages, plan.stage_caches, backends, strict=True)
     ]
-    target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.max_model_len, runs)
+    target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.loaded_model_len, runs)
     draft = None
     if generator.draft:
         spec = generator.draft.spec
         folder = Path(generator.draft.folder)
         whole = LayerRun(range(len(spec.layers)), plan.stage_caches[-1].draft_places, backends[-1])
         precision = spec.resolve_precision(settings)
-        draft = load_model(spec, folder, precision, plan.max_model_len, [whole], is_draft=True).last
+        draft = load_model(spec, folder, precision, plan.loaded_model_len, [whole], is_draft=True).last
     loaded_encoders = load_encoders(encoders, backends[0])
     tower = tower_failure = None
     if generator.spec.vision:

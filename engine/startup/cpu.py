@@ -8,14 +8,16 @@ from config.errors import StartupError
 from config.machine import free_memory
 from config.settings import Settings
 from config.topology import assign_cores, describe_cores, read_cores
+from engine.embedding.encoder import load_encoders
 from engine.kernels.interface import Backend
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.precision import Precision
-from engine.startup.components import DeviceParts, build_executor, load_models
-from engine.startup.device_choice import lacks
-from engine.startup.planning import MemoryPlan, plan_memory
+from engine.startup.components import DeviceParts, EncoderParts, build_executor, load_models
+from engine.startup.device_choice import lacks, plan_on_cpu
+from engine.startup.encoder_plan import plan_encoders
+from engine.startup.planning import MemoryPlan
 
 GATHER_ASKED = "Attention copies keys and values out of the cache, as the attention setting asks."
 _REINSTALL = (
@@ -31,8 +33,7 @@ def build_on_cpu(
     """Plans the memory, and gives each stage of the plan a back end, its weights and a storage."""
     spec = generator.spec
     draft = generator.draft.spec if generator.draft else None
-    free = machine.memory
-    plan = plan_memory(settings, spec, machine.threads, free.host, draft, encoders, cgroup_bytes=free.cgroup)
+    plan = plan_on_cpu(settings, machine, spec, draft, encoders)
     backends = [
         choose_backend(settings, plan.precision, machine.threads, cache.workspace_bytes, quantized=bool(spec.stored))
         for cache in plan.stage_caches
@@ -45,6 +46,15 @@ def build_on_cpu(
     storages = [_storage(plan, cache.block_bytes) for cache in plan.stage_caches]
     executor = build_executor(generator, models, backends, storages)
     return DeviceParts(machine=machine, plan=plan, executor=executor, models=models)
+
+
+def build_encoders_on_cpu(settings: Settings, specs: tuple[EncoderSpec, ...], machine: Machine) -> EncoderParts:
+    """Plans and loads embedding and reranking models that are served alone."""
+    plan = plan_encoders(settings, specs, machine.memory)
+    backend = choose_backend(settings, Precision(specs[0].dtype), machine.threads, reserve_bytes=0)
+    encoders = load_encoders(specs, backend)
+    finish_loading(settings, backend)
+    return EncoderParts(machine=machine, plan=plan, backend=backend, encoders=encoders)
 
 
 def _storage(plan: MemoryPlan, block_bytes: int) -> SlabStorage:

@@ -5,19 +5,34 @@ from dataclasses import dataclass
 from typing import Any
 
 from cache.layout import BLOCK_TOKENS
-from config.errors import StartupError
+from config.machine import FreeMemory
 from config.settings import Settings
+from engine.kernels.gpu import Gpu
 from engine.models.encoder_spec import EncoderSpec
-from engine.startup.planning import PROCESS_BYTES
+from engine.startup.planning import PROCESS_BYTES, memory_bounds
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EncoderPlan:
     """The memory that embedding and reranking models take. It answers as a `MemoryPlan` does, as far as it can."""
 
-    available_bytes: int
+    bounds: dict[str, int]  # on the memory, in bytes by cause
     parts: dict[str, int]
     max_model_len: int
+    gpu: Gpu | None  # whose memory this is
+
+    @property
+    def available_bytes(self) -> int:
+        return min(self.bounds.values())
+
+    @property
+    def least_bytes(self) -> int:
+        return self.parts_bytes
+
+    @property
+    def room_tokens(self) -> int:
+        """The longest input if the models fit in the available memory, and otherwise 0."""
+        return self.max_model_len if self.parts_bytes <= self.available_bytes else 0
 
     @property
     def parts_bytes(self) -> int:
@@ -32,10 +47,14 @@ class EncoderPlan:
         return {"available_bytes": self.available_bytes, "parts": self.parts}
 
 
-def plan_encoders(settings: Settings, encoders: Sequence[EncoderSpec], free_bytes: int) -> EncoderPlan:
-    """Plans the memory of these models on the CPU."""
-    if settings.device == "cuda":
-        raise StartupError("device is cuda, but an embedding or reranking model runs alone only on the CPU.")
+def plan_encoders(
+    settings: Settings, encoders: Sequence[EncoderSpec], free: FreeMemory, gpu: Gpu | None = None
+) -> EncoderPlan:
+    """Plans the memory of these models on the GPU or, without one, on the CPU."""
     parts = {name: size for each in encoders for name, size in each.memory(settings.max_num_batched_tokens).items()}
-    available = free_bytes if settings.memory_limit is None else min(free_bytes, settings.memory_limit)
-    return EncoderPlan(available, parts | {"headroom": PROCESS_BYTES}, encoders[0].max_tokens)
+    if gpu:
+        bounds = memory_bounds(settings, gpu.free_bytes, None, gpu)
+    else:
+        bounds = memory_bounds(settings, free.host, free.cgroup, None)
+    parts["headroom"] = PROCESS_BYTES  # on a GPU, for the process's context and its kernels
+    return EncoderPlan(bounds=bounds, parts=parts, max_model_len=encoders[0].max_tokens, gpu=gpu)

@@ -4,6 +4,7 @@ The causes are the keys of `MemoryPlan.bounds`. With `--models` and on Ray, some
 """
 
 from config.sizes import format_size
+from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan
 
 CAUSES = {
@@ -19,7 +20,7 @@ CAUSES = {
 }
 
 
-def memory_cause(plan: MemoryPlan) -> str:
+def memory_cause(plan: MemoryPlan | EncoderPlan) -> str:
     """The bound that decides the available memory. Of equal ones it is the first, from which the others followed."""
     return min(plan.bounds, key=plan.bounds.__getitem__)
 

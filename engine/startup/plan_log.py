@@ -10,9 +10,7 @@ from cache.layout import BLOCK_TOKENS
 from config.settings import accepted, variable
 from config.sizes import format_size
 from engine.startup.memory_advice import CAUSES, as_setting, context_cause, memory_cause, steps_to_memory
-from engine.startup.planning import MemoryPlan
-
-_USEFUL_TOKENS = 4096
+from engine.startup.planning import USEFUL_TOKENS, MemoryPlan
 
 
 @dataclass(frozen=True)
@@ -81,8 +79,9 @@ def _context_capped(plan: MemoryPlan, cause: str) -> Notice:
         steps.insert(0, f"raise --kv-cache-budget to {as_setting(needed_budget)}")
     else:
         reason = f"{CAUSES[cause]} allows {format_size(plan.available_bytes)} in all"
+    limit = "the KV cache can hold" if plan.blocks else "the KV cache was expected to hold when the model was loaded"
     message = (
-        f"The context is capped at {plan.max_model_len:,} tokens, the most that the KV cache can hold, because "
+        f"The context is capped at {plan.max_model_len:,} tokens, the most that {limit}, because "
         f"{reason}. For a context of {wanted:,} tokens, {', and '.join(steps)}."
     )
     if plan.precision.cache_dtype != "int8":
@@ -103,7 +102,7 @@ def _context_capped(plan: MemoryPlan, cause: str) -> Notice:
 def _budget_too_small(plan: MemoryPlan) -> Notice:
     """The warning that a budget in bytes gives zero blocks."""
     budget = plan.budget
-    tokens = min(_USEFUL_TOKENS, plan.wanted_model_len)
+    tokens = min(USEFUL_TOKENS, plan.wanted_model_len)
     state = f", whose recurrent state takes {format_size(plan.layout.state_bytes)}" if plan.layout.state_bytes else ""
     return Notice(
         "kv_budget_zero_blocks",
@@ -144,7 +143,7 @@ def _no_room(plan: MemoryPlan) -> Notice:
 
 def _advice_for_room(plan: MemoryPlan) -> str:
     """What to change so that a useful context fits: more memory, or a quantization."""
-    tokens = min(_USEFUL_TOKENS, plan.wanted_model_len)
+    tokens = min(USEFUL_TOKENS, plan.wanted_model_len)
     advice = f"For a context of {tokens:,} tokens, {', and '.join(steps_to_memory(plan, tokens))}."
     room = plan.available_bytes - plan.parts_bytes
     reached: dict[str, int] = {}  # the context that each quantization would leave room for

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+import msgspec
+
 from cache.budget import Budget, SlabSize, resolve_budget, resolve_slab
 from cache.layout import BLOCK_TOKENS, CacheLayout, Places, blocks_for, lay_out
 from config.errors import StartupError
@@ -26,6 +28,7 @@ from engine.speculation.pace import most_drafts
 from engine.startup.placement import Placement, place
 
 PROCESS_BYTES = 640 * 2**20  # the interpreters and libraries of both processes
+USEFUL_TOKENS = 4096  # the least context that is worth having, unless the settings ask for less
 _HEADROOM_DIVISOR = 20
 _GROWTH_MARGIN_BYTES = 256 * 2**20  # stays free when a pool that has to ask grows
 
@@ -64,6 +67,7 @@ class MemoryPlan:
     slab: SlabSize
     slab_setting: str | None
     wanted_model_len: int
+    loaded_model_len: int  # the context that the model is loaded for. Profiling a GPU can only shorten it.
     max_model_len: int
     share_is_elastic: bool  # among several models, it is sure only of a short context: no setting asks for more
     gpu: Gpu | None = None  # whose memory this is
@@ -88,6 +92,17 @@ class MemoryPlan:
     @property
     def parts_bytes(self) -> int:
         return sum(part.bytes for part in self.parts)
+
+    @property
+    def least_bytes(self) -> int:
+        """The memory that the model takes with the smallest cache."""
+        return self.parts_bytes + self.budget.minimum_bytes
+
+    @property
+    def room_tokens(self) -> int:
+        """The longest context that the available memory has room for, whatever the budget says, or 0."""
+        blocks = (self.available_bytes - self.parts_bytes - self.reserve_bytes) // self.layout.block_bytes
+        return self.layout.longest_sequence(blocks, self.wanted_model_len)
 
     @property
     def tokens(self) -> int | None:
@@ -160,14 +175,16 @@ def plan_memory(
     layout, stage_caches = _plan_cache(settings, spec, draft, placement, wanted, _workspace_bytes(models, lanes, gpu))
     reserve = sum(cache.workspace_bytes for cache in stage_caches)
 
-    bounds = _memory_bounds(settings, free_bytes, cgroup_bytes, gpu)
+    bounds = memory_bounds(settings, free_bytes, cgroup_bytes, gpu)
     available = min(bounds.values())
     weights = _weight_parts(settings, spec, draft, abilities_of(settings, gpu).keeps_quantized)
     scratch = max(kind.scratch_bytes(wanted) for model in models for kind in model.kinds)
     activations = _activation_bytes(settings, spec) + scratch
+    loaded_length = None
     if gpu is not None and gpu.profiled_free_bytes is not None:
-        # All that went besides the weights and the reserve. Never less than the estimate, so that the context cannot
-        # outgrow the one that the model was loaded for.
+        unprofiled = msgspec.structs.replace(gpu, profiled_free_bytes=None)
+        loaded_length = plan_memory(settings, spec, lanes, free_bytes, draft, encoders, unprofiled).max_model_len
+        # All that went besides the weights and the reserve, and never less than the estimate.
         loaded = sum(part.bytes for part in weights) + _tower_bytes(settings, spec)
         loaded += sum(encoder.weight_bytes for encoder in encoders)
         activations = max(activations, free_bytes - gpu.profiled_free_bytes - loaded - reserve)
@@ -181,7 +198,8 @@ def plan_memory(
 
     room = available - sum(part.bytes for part in parts)
     budget = resolve_budget(settings.kv_cache_budget, room, reserve, layout)
-    length = wanted if budget.blocks is None else layout.longest_sequence(budget.blocks, wanted)
+    longest = loaded_length or wanted
+    length = longest if budget.blocks is None else layout.longest_sequence(budget.blocks, longest)
     slab = resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks)
     if slab.origin == "set":
         first_slab_blocks = min(slab.blocks, budget.blocks or slab.blocks)
@@ -200,6 +218,7 @@ def plan_memory(
         slab=slab,
         slab_setting=settings.paged_slab_blocks,
         wanted_model_len=wanted,
+        loaded_model_len=loaded_length or length,
         max_model_len=length,
         share_is_elastic=settings.max_model_len is None and settings.kv_cache_budget == "auto",
         gpu=gpu,
@@ -274,7 +293,7 @@ def _check_slab_fits(settings: Settings, slab_bytes: int, usable_bytes: int, par
         )
 
 
-def _memory_bounds(settings: Settings, free_bytes: int, cgroup_bytes: int | None, gpu: Gpu | None) -> dict[str, int]:
+def memory_bounds(settings: Settings, free_bytes: int, cgroup_bytes: int | None, gpu: Gpu | None) -> dict[str, int]:
     """Every bound on the memory, in bytes by its cause."""
     bounds = {"gpu" if gpu else "host": free_bytes}
     if cgroup_bytes is not None:

@@ -3,22 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
-from config.machine import default_threads, measure_memory
 from config.settings import Settings
-from engine.embedding.encoder import load_encoders
 from engine.execution.runner import Runner
 from engine.images.feature_store import FeatureStore
 from engine.kernels.interface import Backend
 from engine.messages import GeneratorModel, Machine, Start
-from engine.models.precision import Precision
 from engine.scheduling.lanes import Lanes
 from engine.scheduling.pacing import PromptPace
 from engine.speculation.drafters import choose_drafter
-from engine.startup.building import build_components
-from engine.startup.cpu import choose_backend, finish_loading
-from engine.startup.encoder_plan import EncoderPlan, plan_encoders
+from engine.startup.building import build_components, build_encoders
+from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.plan_log import log_plan
 from engine.startup.planning import MemoryPlan
 from engine.structured.compiler import GrammarCompiler
@@ -53,15 +47,11 @@ def load_workloads(settings: Settings, start: Start, wake: Callable[[], object],
 
 
 def _load_encoders_alone(settings: Settings, start: Start, clock: Clock) -> Workloads:
-    """Loads embedding and reranking models on the CPU, with no KV cache and no scheduler."""
-    machine = start.machine or Machine(measure_memory(), settings.threads or default_threads())
-    plan = plan_encoders(settings, start.encoders, machine.memory.least)
-    torch.set_num_threads(machine.threads)
-    backend = choose_backend(settings, Precision(start.encoders[0].dtype), machine.threads, reserve_bytes=0)
-    encoders = load_encoders(start.encoders, backend)
-    finish_loading(settings, backend)
-    embedding = EmbeddingWorkload(encoders, backend, settings.max_num_batched_tokens, lanes=None, clock=clock)
-    return Workloads(machine=machine, plan=plan, backend=backend, embedding=embedding)
+    """Loads embedding and reranking models, with no KV cache and no scheduler."""
+    parts = build_encoders(settings, start.encoders, start.machine)
+    piece_tokens = settings.max_num_batched_tokens
+    embedding = EmbeddingWorkload(parts.encoders, parts.backend, piece_tokens, lanes=None, clock=clock)
+    return Workloads(machine=parts.machine, plan=parts.plan, backend=parts.backend, embedding=embedding)
 
 
 def _load_with_generator(

@@ -56,16 +56,18 @@ def run_plan(settings: Settings, as_json: bool) -> int:
 def _print_encoders(settings: Settings, plan: EncoderPlan, threads: int, as_json: bool) -> int:
     """Prints the plan of a server that only embeds or reranks."""
     if as_json:
-        fields = {"model": settings.model, "threads": threads, "device": "cpu", "max_model_len": plan.max_model_len}
+        device = "cuda" if plan.gpu else "cpu"
+        fields = {"model": settings.model, "threads": threads, "device": device, "max_model_len": plan.max_model_len}
         print(json.dumps(plan.cache_fields() | plan.memory_fields() | fields, indent=2))
         return 0
     table = _table("Memory")
     console = Console(markup=False, emoji=False, highlight=False)
-    table.add_row("available", format_size(plan.available_bytes), "the least of host, cgroup and memory-limit")
+    table.add_row("available", format_size(plan.available_bytes), f"bounded by {CAUSES[memory_cause(plan)]}")
     for name, size in plan.parts.items():
         table.add_row(name, format_size(size))
     inputs = f"inputs of up to {plan.max_model_len:,} tokens, and no KV cache"
-    console.print(f"{settings.model} on {_counted(threads, 'thread')}, with {inputs}", soft_wrap=True)
+    place = plan.gpu.name if plan.gpu else _counted(threads, "thread")
+    console.print(f"{settings.model} on {place}, with {inputs}", soft_wrap=True)
     console.print()
     console.print(table)
     return 0

@@ -16,12 +16,10 @@ from config.machine import measure_memory
 from config.settings import Settings
 from engine.kernels.gpu import Gpu, NoGpu
 from engine.startup.encoder_plan import EncoderPlan
-from engine.startup.planning import MemoryPlan
+from engine.startup.planning import USEFUL_TOKENS, MemoryPlan
 from server.startup.encoders.encoder_set import EncoderSet
 from server.startup.model_set import ModelSet, read_models
 from server.startup.plan import predict_plan, probe_gpu
-
-_LEAST_TOKENS = 4096  # of context, below which a model rather takes turns with others
 
 
 class Need(NamedTuple):
@@ -109,10 +107,9 @@ class ModelPlanner:
         except (OSError, ValueError) as error:
             raise StartupError(f"Its files cannot be read: {first_line(error)}") from error
         plan = predict_plan(settings.model_copy(update={"memory_limit": self._limit}), models, self._free, self._gpu)
-        device = "cuda" if isinstance(plan, MemoryPlan) and plan.gpu else "cpu"
+        device = "cuda" if plan.gpu else "cpu"
         self.available.setdefault(device, plan.available_bytes)
-        if isinstance(plan, MemoryPlan):
-            self._bounds.setdefault(device, plan.bounds)
+        self._bounds.setdefault(device, plan.bounds)
         need = _need_of(settings, plan)
         if limit := settings.memory_limit:
             need = Need(least=min(need.least, limit), most=min(need.most, limit))
@@ -169,6 +166,6 @@ def _need_of(settings: Settings, plan: MemoryPlan | EncoderPlan) -> Need:
     if isinstance(settings.kv_cache_budget, int):
         exact = plan.memory_with(settings.kv_cache_budget)
         return Need(least=exact, most=exact)
-    least_tokens = plan.wanted_model_len if settings.max_model_len else min(plan.wanted_model_len, _LEAST_TOKENS)
+    least_tokens = plan.wanted_model_len if settings.max_model_len else min(plan.wanted_model_len, USEFUL_TOKENS)
     most = plan.memory_with(settings.max_num_seqs * plan.budget_for(plan.wanted_model_len))
     return Need(least=plan.memory_for(least_tokens), most=most)

@@ -11,9 +11,10 @@ from config.errors import StartupError
 from config.machine import FreeMemory, default_threads
 from config.settings import Settings
 from engine.kernels.gpu import Gpu, NoGpu
-from engine.startup.device_choice import lacks, plan_on_gpu
-from engine.startup.encoder_plan import EncoderPlan, plan_encoders
-from engine.startup.planning import MemoryPlan, abilities_of, plan_memory
+from engine.messages import Machine
+from engine.startup.device_choice import choose_encoder_plan, choose_plan, lacks
+from engine.startup.encoder_plan import EncoderPlan
+from engine.startup.planning import MemoryPlan, abilities_of
 from server.startup.encoders.encoder_set import EncoderSet
 from server.startup.model_set import ModelSet
 
@@ -23,19 +24,14 @@ _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
 def predict_plan(
     settings: Settings, models: ModelSet | EncoderSet, free: FreeMemory, probe: Callable[[Settings], Gpu | NoGpu]
 ) -> MemoryPlan | EncoderPlan:
-    """Plans the models on a GPU if they can run there, and otherwise on the CPU.
+    """Plans the models on the device that a worker would choose.
 
     `free` is the CPU's memory, and `probe` looks for a GPU.
     """
+    machine = Machine(free, settings.threads or default_threads())
     if isinstance(models, EncoderSet):
-        return plan_encoders(settings, models.specs, free.least)
-    spec = models.target.spec
-    plan = plan_on_gpu(settings, probe(settings), spec, models.draft, models.encoders.specs)
-    if plan is None:
-        threads = settings.threads or default_threads()
-        plan = plan_memory(
-            settings, spec, threads, free.host, models.draft, models.encoders.specs, cgroup_bytes=free.cgroup
-        )
+        return choose_encoder_plan(settings, probe(settings), machine, models.specs)
+    plan = choose_plan(settings, probe(settings), machine, models.target.spec, models.draft, models.encoders.specs)
     if lacking := lacks(abilities_of(settings, plan.gpu), settings, models.decoders):
         backend = "reference" if settings.kernels == "reference" else "cpu"
         raise StartupError(f"The {backend} back end lacks {' and '.join(lacking)}.")
