@@ -5,7 +5,7 @@ A back end may narrow the rows that only its own calls read: gated results, and 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
@@ -231,6 +231,8 @@ class Backend(Protocol):
     torch_device: torch.device  # of activations, norms and the cache; a batch stays on the host
     launches: dict[str, int]  # of attention, by path
     asynchronous: bool  # whether calls return before their work has run, which it then does in their order
+    # The sizes to which `replayed` pads a step with a prompt, ascending. Empty where such a step is not padded.
+    step_sizes: Sequence[int]
     int16_attention: bool  # whether a 16-bit cache holds int16, where the size of its heads is a multiple of 16
 
     def linear(

@@ -16,12 +16,12 @@ NO_TOKEN = tl.constexpr(0x7FFFFFFF)
 
 def tile_width(tokens: int) -> int:
     """Returns how many tokens a tile has, in a row of this many."""
-    return PIECE.value * -(-tokens // (PIECE.value * TILES.value))
+    return int(PIECE.value * -(-tokens // (PIECE.value * TILES.value)))
 
 
 def summary_programs(tokens: int) -> int:
     """Returns how many programs summarize a row of this many tokens."""
-    return -(-tokens // (tile_width(tokens) * SUMMARIZED.value))
+    return -(-tokens // (tile_width(tokens) * int(SUMMARIZED.value)))
 
 
 @triton.jit
