@@ -51,11 +51,19 @@ def never_reached(launches):
         function = waiting.pop()
         if function not in reached:
             reached.add(function)
-            named = (function.__globals__.get(name) for name in re.findall(r"\w+", function.src))
-            waiting += [each for each in named if isinstance(each, JITFunction)]
+            waiting += _called_by(function)
     modules = [importlib.import_module(each.name) for each in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
     functions = {value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)}
     return sorted(function.__name__ for function in functions - reached)
+
+
+def _called_by(function):
+    for name, member in re.findall(r"(\w+)(?:\.(\w+))?\(", function.src):
+        called = function.__globals__.get(name)
+        if member:
+            called = getattr(called, member, None)
+        if isinstance(called, JITFunction):
+            yield called
 
 
 def main(folder, capabilities):

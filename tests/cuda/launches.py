@@ -47,8 +47,27 @@ MIXERS = [
     (ShortConvolution(3, bias=True), Precision("bfloat16")),
     (Mamba2(Recurrence(False, 8, 64, 128, 64, 4, 512), 1e-5, taps_bias=True), Precision("bfloat16")),
 ]
-# Between them, they have every way to hold a code and every type of factor.
-QUANTIZED = [FORMATS["Q3_K"], FORMATS["Q5_K"], BY_NAME["fp4"], BY_NAME["fp8 in rows"]]
+# A format, the type that it multiplies in, the rows and the inputs. With those of `make gpu-budget`, they have every way
+# to hold a code, every type of factor and every tile. 8 bits in the largest tile take the most shared memory.
+PRODUCTS = [
+    (FORMATS["Q3_K"], BF16, 1, 512),
+    (FORMATS["Q5_K"], F16, 20, 512),
+    (FORMATS["IQ4_XS"], BF16, 1, 512),
+    (FORMATS["Q8_0"], BF16, 100, 512),
+    (FORMATS["Q8_0"], F32, 1, 512),
+    (BY_NAME["fp4"], BF16, 1, 512 + 32),
+    (BY_NAME["fp8 in rows"], BF16, 40, 512),
+    (None, BF16, 100, 512),
+    (None, F16, 1, 512),
+    (None, F32, 1, 512),
+]
+
+
+def launch_product(backend, form, dtype, rows, inputs):
+    weight = checks.random_quantized(form, 64, inputs) if form else torch.zeros(64, inputs, dtype=dtype)
+    linear = backend.linear(weight)
+    linear(torch.zeros(rows, inputs), Norm(torch.ones(inputs), 1e-6))
+    linear.embed(torch.zeros(2, dtype=torch.int32))
 
 
 def launch_attention(backend, rows, cache, group, size, width, extras):
@@ -78,14 +97,15 @@ def every_launch(capability):
     for mixer, precision in MIXERS:
         found += mixer_launches(mixer, capability, rows=1, precision=precision)
     with recording(capability) as launches:
-        for dtype in (BF16, F16, F32):
-            checks.basics(backend(dtype), dtype)
+        checks.basics(backend(BF16), BF16)
+        backend(BF16).hand_on(torch.tensor([~0], dtype=torch.int32), torch.zeros(1, dtype=torch.int32), vocabulary=9)
         row_calls(backend(BF16), slice(None))
         for case in ATTENTION:
             launch_attention(backend(BF16), *case)
-        checks.quantized(backend(BF16), BF16, QUANTIZED)
-        checks.quantized(backend(F32), F32, [FORMATS["Q8_0"]])
+        for form, dtype, rows, inputs in PRODUCTS:
+            launch_product(backend(dtype), form, dtype, rows, inputs)
         checks.experts(backend(BF16), BF16, None)
         checks.experts(backend(F16), F16, FORMATS["MXFP4"])
+        checks.heads(backend(BF16), BF16)
         checks.adapters(backend(BF16), BF16)
     return list(dict.fromkeys(found + launches))
