@@ -158,6 +158,7 @@ def _load(
         graphs=path == "graphs",
         dtype=dtype,
         step_tokens=settings.max_num_batched_tokens,
+        exact=_is_quantized(settings, generator.spec),
     )
     models = load_models(settings, generator, encoders, estimate, [backend])
     limits = Limits(step_tokens=estimate.layout.step_tokens, context=estimate.max_model_len, dtype=dtype)
@@ -213,13 +214,17 @@ def _warn_of_kernels(fault: str) -> None:
     warn_of_cpu(f"the GPU's kernels failed their self-check: {fault}")
 
 
+def _is_quantized(settings: Settings, spec: ModelSpec) -> bool:
+    return bool(spec.stored or settings.quantization)
+
+
 def _why_inexact(settings: Settings, spec: ModelSpec, fused: bool) -> str | None:
     """Why the model is not meant to give the same bits in any batch, or None if it is."""
     if spec.generic:
         return "the model takes the generic path"
     if not fused:
         return "attention is gathered"
-    if not (spec.stored or settings.quantization):
+    if not _is_quantized(settings, spec):
         return "cuBLAS multiplies matrices of floats in wide steps"
     return None
 

@@ -109,7 +109,7 @@ class CudaBackend:
         gate: Activation | None = None,
         bits: int | None = None,
         for_attention: bool = False,
-    ) -> CudaLinear:
+    ) -> Linear:
         narrow = for_attention and self.fused
         return CudaLinear(self._multiplier, self._dtype, weight, bias, gate, narrow=narrow, bits=bits)
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from engine.kernels.cuda.matrices.quantizing import quantized
 from engine.kernels.interface import UNGATED, Activation
 from engine.kernels.quantized_format import UNIT
 from engine.kernels.reference.backend import activated
-from engine.kernels.weight import Quantized, Weight
+from engine.kernels.weight import Codes, Quantized, Weight
 
 _PIECE_WEIGHTS = 1 << 22
 
@@ -21,10 +22,16 @@ class HostMatrix:
     bias: torch.Tensor | None
     gate: Activation | None
     bits: int | None
+    device: torch.device  # which quantizes floats to `bits`
 
     @property
     def parts(self) -> list[Weight]:
-        return self.weight if isinstance(self.weight, list) else [self.weight]
+        """Its parts, with the values that the device holds."""
+        given = self.weight if isinstance(self.weight, list) else [self.weight]
+        return [
+            _as_quantized(part, self.bits, self.device) if self.bits and isinstance(part, torch.Tensor) else part
+            for part in given
+        ]
 
     @property
     def inputs(self) -> int:
@@ -54,7 +61,7 @@ class HostMatrix:
             (tuple(part.shape), part.dtype if isinstance(part, torch.Tensor) else (part.format, part.order is None))
             for part in self.parts
         )
-        return parts, self.bias is None, self.gate, self.bits
+        return parts, self.bias is None, self.gate
 
     @property
     def description(self) -> str:
@@ -62,8 +69,7 @@ class HostMatrix:
             str(part.dtype).removeprefix("torch.") if isinstance(part, torch.Tensor) else part.format.name
             for part in self.parts
         ]
-        formats = f"int{self.bits}" if self.bits else " and ".join(dict.fromkeys(names))
-        return f"{self.rows} by {self.inputs} in {formats}"
+        return f"{self.rows} by {self.inputs} in {' and '.join(dict.fromkeys(names))}"
 
     def read(self, first: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns some rows in float32, and for each value the size of the terms that a kernel makes it of."""
@@ -90,6 +96,22 @@ class HostMatrix:
         if self.bias is not None:
             y += self.bias.cpu()
         return y if self.gate is None else activated(y, self.gate)
+
+
+def _as_quantized(weight: torch.Tensor, bits: int, device: torch.device) -> Quantized:
+    """Returns the codes that loading made. They are made again in the same pieces, so that they round alike."""
+    on_device = quantized(weight, bits, device)
+    step = on_device.starts.step
+
+    def read(start: int, stop: int) -> Codes:
+        first = start - start % step
+        pieces = [on_device.piece(at) for at in range(first, stop, step)]
+        return Codes._make(
+            None if field[0] is None else torch.cat(field)[start - first : stop - first].cpu()
+            for field in zip(*pieces, strict=True)
+        )
+
+    return replace(on_device, read=read)
 
 
 def _some_rows(part: Weight, first: int, stop: int) -> torch.Tensor:

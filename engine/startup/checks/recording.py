@@ -105,7 +105,7 @@ class RecordingBackend(CudaBackend):
         for_attention: bool = False,
     ) -> Linear:
         linear = super().linear(weight, bias, gate, bits, for_attention)
-        matrix = HostMatrix(weight, bias, gate, bits)
+        matrix = HostMatrix(weight, bias, gate, bits, self.torch_device)
         signature = matrix.signature, for_attention
         if signature not in self.samples.matrices:
             self.samples.matrices[signature] = MatrixSample(linear, matrix)
@@ -117,11 +117,11 @@ class RecordingBackend(CudaBackend):
         signatures = {}
 
         def reader(index: int) -> Read:
-            return lambda: HostMatrix(*read(index), gate, bits)
+            return lambda: HostMatrix(*read(index), gate, bits, self.torch_device)
 
         def read_and_note(index: int) -> Unpacked:
             unpacked = read(index)
-            signatures[index] = HostMatrix(*unpacked, gate, bits).signature
+            signatures[index] = HostMatrix(*unpacked, gate, bits, self.torch_device).signature
             return unpacked
 
         linears = super().linears(count, read_and_note, gate, bits)

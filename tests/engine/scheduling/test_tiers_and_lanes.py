@@ -1,41 +1,11 @@
 """The disk under the made-up model, which checks every read of the cache."""
 
-import pickle
 import random
 import time
 
 import pytest
 
-from cache.disk.files import BlockFiles
-from cache.disk.tiered import TieredCache
-from tests.engine.simulation import Simulation, check_answers, random_submit
-
-PAYLOAD = 8192
-
-
-class WithDisk(Simulation):
-    def attach(self, folder, blocks):
-        files = BlockFiles(folder, b"", PAYLOAD)
-        self.scheduler.cache = TieredCache(self.layout, self.pool, self, files, blocks * files.file_bytes, lambda: None)
-        return self.scheduler.cache
-
-    def wait_for_steps(self):
-        pass
-
-    def copy_out(self, block, payload):
-        payload[:] = pickle.dumps(self.memory.blocks[block].copy()).ljust(PAYLOAD)
-        assert len(payload) == PAYLOAD
-
-    def copy_in(self, block, payload):
-        self.memory.blocks[block] = pickle.loads(payload)
-
-    def held_blocks(self):
-        return [*super().held_blocks(), *(b for each in self.scheduler.cache._waiting.values() for b in each.held)]
-
-    def check_progress(self, schedule, live):
-        if not schedule.chunks and live:
-            assert any(sequence.tables.fetching for sequence in self.scheduler.running) or self.scheduler.preemptions
-            time.sleep(0.0002)
+from tests.engine.simulation import WithDisk, check_answers, random_submit
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 30) for start in range(0, 150, 30)], ids=str)
