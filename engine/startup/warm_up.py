@@ -1,5 +1,7 @@
 """Runs all that may serve on a GPU once before `ready`, so that every kernel is compiled and every graph captured."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -7,55 +9,162 @@ from cache.layout import LayerKind, RecurrentKind, RollingKind, blocks_for
 from cache.storage import SlabStorage
 from cache.views import BlockList, KeptState, RecurrentState, RollingState, TableView
 from config.settings import Settings
-from engine.kernels.batch import Batch, Span
+from engine.embedding.bodies import EncoderInput
+from engine.embedding.encoder import Encoder
+from engine.execution.step import SCORED_ROWS
+from engine.kernels.batch import Batch, ImageRows, Span
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.interface import Adjustment, Draw
 from engine.messages import GeneratorModel
-from engine.models.interface import LanguageModel
+from engine.models.interface import LanguageModel, MtpHead
+from engine.models.spec import ModelSpec
+from engine.speculation.drafters import vocabulary_parts
 from engine.startup.components import Models
 from engine.startup.planning import MemoryPlan, drawn_rows
 from engine.token_lists import TokenBias
 
+# The least number of rows for each kernel that a product may choose: one row, and then each height of a tile.
+_ROW_COUNTS = (1, 2, 17, 33, 65)
 
+
+@torch.inference_mode()
 def warm_up(
     settings: Settings, generator: GeneratorModel, models: Models, plan: MemoryPlan, backend: CudaBackend
 ) -> None:
     """Warms up the models. What torch holds cached afterwards is the memory that the widest step needs."""
-    # The target goes last, since capturing a graph frees the memory that an earlier step left cached.
+    warm_up_encoders(models.encoders.values())
+    if models.tower:
+        models.tower.warm_up(_ROW_COUNTS)
+    languages = [(generator.spec, models.target.last)]
     if generator.draft and models.draft:
-        spec = generator.draft.spec
-        _profile(settings, models.draft, generator.drawable(spec), plan, backend, spec.generic is None)
-    spec = generator.spec
-    _profile(settings, models.target.last, generator.drawable(spec), plan, backend, spec.generic is None)
+        languages.append((generator.draft.spec, models.draft))
+    rehearsals = [
+        _Rehearsal(settings, spec, model, generator.drawable(spec), plan, backend) for spec, model in languages
+    ]
+    for rehearsal in rehearsals:
+        rehearsal.take_each_kind_of_step()
+    backend.card.release_cached()
+    for rehearsal in rehearsals:
+        rehearsal.take_widest_step()
 
 
-def _profile(
-    settings: Settings, model: LanguageModel, vocabulary: int, plan: MemoryPlan, backend: CudaBackend, graphs: bool
-) -> None:
-    """Captures every graph, and then takes the widest step. All of it reads and writes one scratch block."""
-    storage = SlabStorage(plan.layout.block_bytes, device=backend.torch_device)
-    if not storage.grow(1, insist=True):
-        raise torch.OutOfMemoryError
+@torch.inference_mode()
+def warm_up_encoders(encoders: Iterable[Encoder]) -> None:
+    """Warms up embedding and reranking models. Each input is one token, so their heads get as many rows."""
+    for encoder in encoders:
+        for rows in _ROW_COUNTS:
+            encoder.encode([EncoderInput([1])] * rows)
 
-    def batch(widths: list[int]) -> Batch:
-        kinds = [group.kind for group in plan.layout.groups]
-        return Batch([Span([0] * width, 0, [_scratch(kind, width) for kind in kinds]) for width in widths], storage)
 
-    if graphs:
-        for size in reversed(backend.buckets):  # the smaller reuse the memory of the larger
-            decodes = batch([1] * size)
-            hidden = model.forward(decodes, list(range(size)))
-            if model.draft_head:
-                model.draft_head.forward(decodes, hidden)
-    tokens = settings.max_num_batched_tokens
-    width = min(tokens, plan.max_model_len)
-    widest = batch([min(width, tokens - first) for first in range(0, tokens, width)])
-    logits = model.logits(model.forward(widest, list(range(tokens)))[: drawn_rows(settings)])
-    penalty = Adjustment(None, TokenBias(), penalized=np.zeros(1, np.int64), repetition=1.1, less=np.zeros(1))
-    adjusted = Draw(row=0, temperature=1.0, top_k=2, top_p=0.9, min_p=0.0, key=0, adjustment=penalty, logprobs=1)
-    backend.draw(logits, vocabulary, [adjusted._replace(row=row) for row in range(len(logits))])
-    greedy = Draw(row=0, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=0)
-    backend.draw(logits, vocabulary, [greedy])  # plain rows compile a kernel of their own
+class _Rehearsal:
+    """Takes made-up steps with one model. All of them read and write one scratch block."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        spec: ModelSpec,
+        model: LanguageModel,
+        vocabulary: int,
+        plan: MemoryPlan,
+        backend: CudaBackend,
+    ) -> None:
+        self._spec = spec
+        self._model = model
+        self._vocabulary = vocabulary
+        self._backend = backend
+        self._kinds = [group.kind for group in plan.layout.groups]
+        self._context = plan.max_model_len
+        self._step_tokens = settings.max_num_batched_tokens
+        self._sequences = min(settings.max_num_seqs, self._step_tokens)
+        self._drawn_rows = drawn_rows(settings)
+        self._storage = SlabStorage(plan.layout.block_bytes, device=backend.torch_device)
+        if not self._storage.grow(1, insist=True):
+            raise torch.OutOfMemoryError
+
+    def take_each_kind_of_step(self) -> None:
+        """Captures every graph, and launches every kernel that some number of rows chooses."""
+        backend = self._backend
+        if backend.buckets and self._spec.generic is None:
+            prompts = list(backend.step_sizes)
+            decodes = backend.buckets
+        else:
+            prompts = _row_counts(self._step_tokens)
+            decodes = [1]
+        # The largest go first, so that the others find room in the memory that those took in the graphs' pool.
+        for rows in reversed(prompts):
+            self._forward(self._prompts(rows))
+        for rows in reversed(decodes):
+            hidden = self._forward([self._span(1)] * rows)
+
+        most_logits = max(self._drawn_rows, min(SCORED_ROWS, self._step_tokens))
+        for rows in _row_counts(most_logits):
+            logits = self._model.logits(hidden.new_zeros(rows, hidden.shape[1]))
+        self._draw(logits[:1], self._vocabulary)
+        backend.score(logits[:1], self._vocabulary, [0], 1)()
+        if self._model.draft_head:
+            self._draft(self._model.draft_head, hidden)
+
+    def take_widest_step(self) -> None:
+        """Takes the step that needs the most memory, which with an image may be one that no graph holds."""
+        spans = self._prompts(self._step_tokens)
+        vision = self._spec.vision
+        if vision:
+            tokens = min(vision.most_tokens, self._context)
+            if vision.together:  # such an image is read in one step, even beyond the budget
+                spans.append(self._image(tokens))
+            else:
+                tokens = min(tokens, self._step_tokens)
+                spans = [self._image(tokens), *self._prompts(self._step_tokens - tokens)]
+        hidden = self._forward(spans)
+        self._draw(self._model.logits(hidden[: self._drawn_rows]), self._vocabulary)
+
+    def _draft(self, head: MtpHead, like: torch.Tensor) -> None:
+        """Runs an MTP head for any number of sequences, and with each part of the vocabulary that it may draft from."""
+        backend = self._backend
+        sizes = sorted({*backend.buckets, *(size for size in backend.step_sizes if size > backend.buckets[-1])})
+        counts = [size for size in sizes if size < self._sequences] if sizes else _row_counts(self._sequences)
+        for rows in reversed([*counts, self._sequences]):
+            head.forward(Batch([self._span(1)] * rows, self._storage), like.new_zeros(rows, like.shape[1]))
+        for vocabulary in vocabulary_parts(self._vocabulary):
+            for rows in _row_counts(self._sequences):
+                logits = head.logits(like.new_zeros(rows, like.shape[1]), vocabulary)
+            self._draw(logits[:1], vocabulary)
+
+    def _draw(self, logits: torch.Tensor, vocabulary: int) -> None:
+        """Draws from each row with all that a request can ask for, and once from the plain logits."""
+        backend = self._backend
+        penalty = Adjustment(None, TokenBias(), penalized=np.zeros(1, np.int64), repetition=1.1, less=np.zeros(1))
+        adjusted = Draw(row=0, temperature=1.0, top_k=2, top_p=0.9, min_p=0.0, key=0, adjustment=penalty, logprobs=1)
+        backend.draw(logits, vocabulary, [adjusted._replace(row=row) for row in range(len(logits))])
+        greedy = Draw(row=0, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=0)
+        started = backend.start_draws(logits, vocabulary, [greedy])
+        backend.hand_on(torch.tensor([-1], dtype=torch.int32), started.tokens, vocabulary)
+        started.read()
+
+    def _forward(self, spans: list[Span]) -> torch.Tensor:
+        batch = Batch(spans, self._storage)
+        return self._model.forward(batch, list(range(len(batch.tokens))))
+
+    def _prompts(self, tokens: int) -> list[Span]:
+        """As few prompts as have so many tokens between them."""
+        return [self._span(min(self._context, tokens - first)) for first in range(0, tokens, self._context)]
+
+    def _image(self, tokens: int) -> Span:
+        vision = self._spec.vision
+        assert vision
+        features = torch.zeros(tokens, vision.layers, self._spec.hidden_size, device=self._backend.torch_device)
+        return self._span(tokens)._replace(
+            images=(ImageRows(0, features),),
+            together=(range(tokens),) if vision.together else (),
+            axes=np.zeros((3, tokens), np.int32) if vision.axes else None,
+        )
+
+    def _span(self, width: int) -> Span:
+        return Span([0] * width, 0, [_scratch(kind, width) for kind in self._kinds])
+
+
+def _row_counts(most: int) -> list[int]:
+    return [rows for rows in _ROW_COUNTS if rows <= most]
 
 
 def _scratch(kind: LayerKind, width: int) -> TableView:

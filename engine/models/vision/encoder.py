@@ -1,6 +1,6 @@
 """Loads a tower's modules from a checkpoint onto the back end, and turns a picture into features with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -53,6 +53,7 @@ class ImageEncoder:
         self._backend = backend
         self._dtype = dtype
         self._caches: dict[tuple[int, int, int], tuple[AttentionLayer, ScratchCache]] = {}
+        self._row_calls: list[tuple[int, Callable[[torch.Tensor], torch.Tensor]]] = []  # each with its input's size
         self._checkpoint = Safetensors(folder)
         self._names = {tower.renamed(name): name for name in self._checkpoint.names}
         self._model = nn.Module()
@@ -73,6 +74,12 @@ class ImageEncoder:
         self._pacer = pacer
         inputs = inputs.to(self._backend.torch_device)
         return torch.cat([torch.stack(layers, dim=1) for layers in self.tower.features(self._model, inputs)])
+
+    def warm_up(self, row_counts: Sequence[int]) -> None:
+        """Gives each of the back end's matrices and norms so many rows. A picture's pieces can have any number."""
+        for size, call in self._row_calls:
+            for rows in row_counts:
+                call(torch.zeros(rows, size, device=self._backend.torch_device))
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
         """Lets every patch attend to all, from [heads, patches, size] to [patches, heads, size]."""
@@ -154,9 +161,11 @@ class ImageEncoder:
             weight = self._checkpoint.matrix(self._name(path, "weight"), module.out_features, module.in_features)
             packed = packable([weight], self._dtype, self._backend.abilities.keeps_quantized)
             linear = self._backend.linear(packed, module.bias, activation)
+            self._row_calls.append((module.in_features, linear))
             module.forward = partial(self._multiply, linear, module.out_features * module.in_features)  # type: ignore[method-assign]
         elif type(module) is nn.LayerNorm and module.bias is not None:
             module.forward = partial(self._normalize, Norm(module.weight, module.eps), module.bias)  # type: ignore[method-assign]
+            self._row_calls.append((len(module.weight), module.forward))
         elif hasattr(module, "is_causal"):
             module.attend = self.attend
 
