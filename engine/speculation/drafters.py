@@ -111,13 +111,18 @@ def _weights_read(layer: Layer, hidden: int) -> _WeightsRead:
     return _WeightsRead(shared, routed)
 
 
+def vocabulary_parts(vocabulary: int) -> list[int]:
+    """The numbers of leading tokens that an MTP head may be asked to choose among, ascending."""
+    return [*range(_PART_TOKENS, vocabulary, _PART_TOKENS), vocabulary]
+
+
 def leading_tokens(recent: list[int], vocabulary: int, cost: float) -> int:
     """The part of the vocabulary that is worth drafting from, where all of it costs this share of a step.
 
     A tokenizer's ids are roughly in order of frequency. A token left out spoils its draft and those after it, which
     loses about half of what a step gains.
     """
-    parts = np.array([*range(_PART_TOKENS, vocabulary, _PART_TOKENS), vocabulary])[::-1]  # of equals, the largest wins
+    parts = np.array(vocabulary_parts(vocabulary))[::-1]  # of equals, the largest wins
     covered = np.searchsorted(np.sort(recent), parts) / len(recent)
     gains = covered / 2 - cost * parts / vocabulary
     return int(parts[gains.argmax()])
