@@ -1,0 +1,111 @@
+"""One answer, whatever the load: with quantized weights, a request gets the same tokens and logprobs, bit for bit.
+
+Under the interpreter the models are tiny, and in float16. On a GPU they have published widths, and are in bfloat16.
+"""
+
+import random
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tests.cuda.budget.models import DENSE, EXPERTS, HYBRID
+from tests.cuda.filled_models import write_random_model
+from tests.cuda.ordered_dot import ordered_dot
+from tests.engine.draft_heads import QwenOracle
+from tests.engine.gguf_files import convert, source_model, write_gguf
+from tests.engine.harness import generate, make_engine, one_by_one
+
+
+class Load(NamedTuple):
+    """The requests, and the crowded engine's limits."""
+
+    dtype: str
+    prompts: list[int]  # their lengths. The first two end just short of half the context, and their replies beyond it.
+    reply: int
+    context: int
+    sequences: int
+    step_tokens: int
+    drafts: int
+
+
+ON_A_GPU = Load("bfloat16", [2046, 2047, 3900, 700, 257, 128, *range(1, 71)], 160, 4096, 64, 333, 3)
+INTERPRETED = Load("float16", [30, 31], 5, 64, 2, 27, 2)
+LOAD = ON_A_GPU if torch.cuda.is_available() else INTERPRETED
+
+TINY = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+TINY_DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 32}
+TINY_DELTA["rope_parameters"] = {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+
+
+def tiny_model(folder, name):
+    if name == "hybrid":
+        model = source_model(folder, "qwen3_5", **TINY, **TINY_DELTA)
+        metadata, tensors = QwenOracle(folder, model=model).as_gguf()
+    elif name == "experts":
+        metadata, tensors = convert(
+            source_model(folder, "qwen3_moe", **TINY, num_hidden_layers=1, moe_intermediate_size=32)
+        )
+    else:
+        metadata, tensors = convert(source_model(folder, "qwen3", **TINY, num_hidden_layers=1))
+    [path] = write_gguf(folder / "tiny.gguf", metadata, tensors, lambda name: "Q8_0" if "down" in name else "Q4_1")
+    return path
+
+
+@pytest.fixture(params=["dense", "experts", "hybrid"])
+def model(request, card, tmp_path, monkeypatch, unchecked):
+    """Gives a model's file, and how it drafts."""
+    speculative = "mtp" if request.param == "hybrid" else "ngram"
+    if card.interpreted:
+        monkeypatch.setattr("engine.startup.gpu.warm_up", lambda *_: None)
+        with ordered_dot():
+            yield tiny_model(tmp_path, request.param), speculative
+    else:
+        path = write_random_model(tmp_path, {"dense": DENSE, "experts": EXPERTS, "hybrid": HYBRID}[request.param], 2)
+        yield path, speculative
+        path.unlink()  # it has gigabytes
+
+
+def make_requests():
+    """Returns greedy and sampled ones, each biased to the tokens that its prompt ends in, so drafts can be right."""
+    requests = []
+    for number, length in enumerate(LOAD.prompts):
+        first, second = 3 + 2 * number, 4 + 2 * number
+        prompt = [*random.Random(number).choices(range(200, 250), k=length), *[first, first, second] * 3][-length:]
+        fields = {"max_tokens": LOAD.reply, "logprobs": 5, "logit_bias": {first: 20, second: 19}, "seed": number}
+        requests.append((prompt, fields | {"temperature": float(number % 2)}))
+    return requests
+
+
+def test_batching_caching_chunking_preemption_and_speculation_change_no_bit(model):
+    path, speculative = model
+    settings = {"device": "cuda", "dtype": LOAD.dtype, "max_model_len": LOAD.context, "max_num_seqs": LOAD.sequences}
+    requests = make_requests()
+
+    plain = make_engine(path, speculative="off", max_num_batched_tokens=LOAD.context, **settings)
+    alone = one_by_one(plain, requests)
+    assert plain.backend.name == "cuda"
+    for reply in alone:
+        assert len(reply.logprobs) == LOAD.reply and not reply.cached_tokens, reply.error
+        assert len({value for logprob in reply.logprobs for _, value in logprob.top}) > LOAD.reply
+
+    # The keys and values of this prompt's last tokens were cached by decodes. Its reply is the rest of the first one.
+    prompt, fields = requests[0]
+    [rest] = generate(plain, [(prompt + alone[0].tokens[:-2], fields | {"max_tokens": 2})])
+    assert rest.cached_tokens > 0
+    assert rest.logprobs == alone[0].logprobs[-2:]
+
+    if len(requests) > 2:  # in wider batches than the crowded engine has room for
+        plain.pool.drop_cached()
+        assert generate(plain, requests) == alone
+    del plain
+
+    settings |= {"speculative": speculative, "speculative_tokens": LOAD.drafts}
+    settings["max_num_batched_tokens"] = LOAD.step_tokens
+    plan = make_engine(path, **settings).plan
+    blocks = int(2.03 * plan.layout.peak_blocks(LOAD.context // 2))  # the first two requests can start, but not end
+    crowded = make_engine(path, kv_cache_budget=plan.reserve_bytes + blocks * plan.layout.block_bytes, **settings)
+    assert generate(crowded, requests) == alone
+    stats = crowded.stats()
+    assert stats.preemptions > 0
+    assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
