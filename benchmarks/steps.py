@@ -59,7 +59,7 @@ def main() -> None:
 
     prompt = random_tokens(2048)
     engine.scheduler.submit(Submit(0, prompt, Sampling(max_tokens=1, temperature=0.0)))
-    chunk = settings.max_num_batched_tokens
+    chunk = engine.plan.step_tokens
     measure(engine, f"{chunk} of a 2,048 prompt", math.ceil(len(prompt) / chunk))
     for name, decode in DECODES.items():
         prompts = [prompt[: decode.shared_tokens] + random_tokens(decode.own_tokens) for _ in range(decode.rows)]

@@ -172,8 +172,13 @@ class Settings(BaseModel):
         le=2**62,
     )
     max_num_seqs: int = _count(64, "The most sequences that run at once.")
-    max_num_batched_tokens: Annotated[int, BeforeValidator(values.token_count)] = _setting(
-        512, "The most tokens in one step. Longer prompts are read in chunks.", _TOKENS, ge=1, le=2**62
+    max_num_batched_tokens: Annotated[int | None, BeforeValidator(values.token_count)] = _setting(
+        None,
+        "The most tokens in one step. Longer prompts are read in chunks. Unset: 512, or when generating on a GPU "
+        "1024 from 10 GiB of memory, 2048 from 20 GiB and 4096 from 60 GiB.",
+        _TOKENS,
+        ge=1,
+        le=2**62,
     )
     enable_prefix_caching: bool = _setting(
         True, "Lets a request reuse the blocks of an earlier one. Replies are the same either way.", "true or false"

@@ -36,7 +36,7 @@ class Engine:
         """
         self.workloads = load_workloads(settings, start, wake, clock)
         self._in_order = self.workloads.in_order()
-        self._share = BatchShare(settings.max_num_batched_tokens)
+        self._share = BatchShare(self.workloads.plan.step_tokens)
         self._clock = clock
         self._dropped_blocks: list[int] = []  # for each ResetCache that the next step answers
         self._map_wanted = False

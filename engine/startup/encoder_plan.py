@@ -10,6 +10,7 @@ from config.settings import Settings
 from engine.kernels.gpu import Gpu
 from engine.models.encoder_spec import EncoderSpec
 from engine.startup.planning import PROCESS_BYTES, memory_bounds
+from engine.startup.token_budget import step_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,7 @@ class EncoderPlan:
     bounds: dict[str, int]  # on the memory, in bytes by cause
     parts: dict[str, int]
     max_model_len: int
+    step_tokens: int  # of one piece of the inputs
     gpu: Gpu | None  # whose memory this is
 
     @property
@@ -51,10 +53,11 @@ def plan_encoders(
     settings: Settings, encoders: Sequence[EncoderSpec], free: FreeMemory, gpu: Gpu | None = None
 ) -> EncoderPlan:
     """Plans the memory of these models on the GPU or, without one, on the CPU."""
-    parts = {name: size for each in encoders for name, size in each.memory(settings.max_num_batched_tokens).items()}
+    tokens = step_tokens(settings, gpu=None)  # on a GPU too, since a piece's inputs are padded to its longest
+    parts = {name: size for each in encoders for name, size in each.memory(tokens).items()}
     if gpu:
         bounds = memory_bounds(settings, gpu.free_bytes, None, gpu)
     else:
         bounds = memory_bounds(settings, free.host, free.cgroup, None)
     parts["headroom"] = PROCESS_BYTES  # on a GPU, for the process's context and its kernels
-    return EncoderPlan(bounds=bounds, parts=parts, max_model_len=encoders[0].max_tokens, gpu=gpu)
+    return EncoderPlan(bounds=bounds, parts=parts, max_model_len=encoders[0].max_tokens, step_tokens=tokens, gpu=gpu)

@@ -30,7 +30,7 @@ from engine.startup.device_choice import choose_plan, warn_of_cpu
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan, drawn_rows
 from engine.startup.self_check import Trial
-from engine.startup.warm_up import warm_up
+from engine.startup.warm_up import warm_up, warm_up_encoders
 
 Path = Literal["graphs", "no_graphs", "gather", "cpu"]  # how a model runs, from the fastest way to the slowest
 
@@ -84,7 +84,7 @@ def build_on_gpu(
         return None
     backend = loaded.trial.backend
     working_bytes = loaded.working_bytes
-    _announce(loaded.trial, machine.threads, _why_inexact(settings, generator.spec, backend.fused))
+    _announce(loaded.trial, machine.threads, plan.step_tokens, _why_inexact(settings, generator.spec, backend.fused))
 
     def may_grow(committed_bytes: int, more_bytes: int) -> bool:
         return plan.may_grow(committed_bytes, more_bytes, card.free_bytes() + card.cached_bytes() - working_bytes)
@@ -106,16 +106,17 @@ def build_encoders_on_gpu(
     backend = RecordingBackend(card, reserve_bytes=0, most_rows=1, graphs=False, dtype=dtype)
     encoders = load_encoders(specs, backend)
     longest = max(spec.max_tokens for spec in specs)
-    limits = Limits(step_tokens=max(settings.max_num_batched_tokens, longest), context=longest, dtype=dtype)
+    limits = Limits(step_tokens=max(plan.step_tokens, longest), context=longest, dtype=dtype)
     trial = Trial(backend=backend, models=[], limits=limits)
     fault = self_check.check_kernels(trial)
     backend.take_samples()
     if fault:
         _warn_of_kernels(fault)
         return None
+    warm_up_encoders(encoders.values())
     for spec in specs:  # if the longest input has no room, this is the time to find out
         encoders[spec.role].encode([EncoderInput([3] * spec.max_tokens)])
-    _announce(trial, machine.threads, "embedding and reranking models take the generic path there")
+    _announce(trial, machine.threads, plan.step_tokens, "embedding and reranking models take the generic path there")
     return EncoderParts(machine=replace(machine, gpu=plan.gpu), plan=plan, backend=backend, encoders=encoders)
 
 
@@ -153,11 +154,11 @@ def _load(
     backend = RecordingBackend(
         card,
         estimate.reserve_bytes,
-        drawn_rows(settings),
+        drawn_rows(settings, estimate.step_tokens),
         fused=path != "gather",
         graphs=path == "graphs",
         dtype=dtype,
-        step_tokens=settings.max_num_batched_tokens,
+        step_tokens=estimate.step_tokens,
         exact=_is_quantized(settings, generator.spec),
     )
     models = load_models(settings, generator, encoders, estimate, [backend])
@@ -229,7 +230,7 @@ def _why_inexact(settings: Settings, spec: ModelSpec, fused: bool) -> str | None
     return None
 
 
-def _announce(trial: Trial, threads: int, why_inexact: str | None) -> None:
+def _announce(trial: Trial, threads: int, step_tokens: int, why_inexact: str | None) -> None:
     """Logs the backend_ready event. It promises the same bits only if they are meant, and the self-check found them."""
     backend = trial.backend
     card = backend.card
@@ -243,14 +244,16 @@ def _announce(trial: Trial, threads: int, why_inexact: str | None) -> None:
         exactness = f"The last digits of its results can vary with the batch, because {why_inexact}."
     structlog.get_logger().info(
         "backend_ready",
-        message=f"Using the cuda back end on {card.name}. It has passed its self-check on the loaded weights, but is "
-        f"otherwise untested on a GPU. {exactness}",
+        message=f"Using the cuda back end on {card.name}, with steps of up to {step_tokens:,} tokens. It has passed "
+        f"its self-check on the loaded weights, but is otherwise untested on a GPU. {exactness}",
         backend=backend.name,
         instruction_set=None,
         threads=threads,
         device=card.name,
         multiprocessors=card.multiprocessors,
+        max_num_batched_tokens=step_tokens,
         graph_rows=backend.buckets,
+        prompt_graph_rows=backend.step_sizes,
         self_check_cases=trial.findings.cases,
         self_check_seconds=round(trial.seconds, 1),
         exact=why_inexact is None,

@@ -26,6 +26,7 @@ from engine.models.precision import DTYPE_BYTES, Precision
 from engine.models.spec import ModelSpec
 from engine.speculation.pace import most_drafts
 from engine.startup.placement import Placement, place
+from engine.startup.token_budget import step_tokens
 
 PROCESS_BYTES = 640 * 2**20  # the interpreters and libraries of both processes
 USEFUL_TOKENS = 4096  # the least context that is worth having, unless the settings ask for less
@@ -57,6 +58,7 @@ class MemoryPlan:
 
     precision: Precision
     placement: Placement
+    step_tokens: int  # the token budget of a step
     layout: CacheLayout  # whose blocks are those of all stages together
     stage_caches: tuple[StageCache, ...]
     bounds: dict[str, int]  # on the memory, in bytes by cause, as `memory_advice` names them
@@ -172,14 +174,16 @@ def plan_memory(
     models = [spec] if draft is None else [spec, draft]
     wanted = wanted_context(settings, spec, draft)
     placement = place(spec, "cuda" if gpu else "cpu")
-    layout, stage_caches = _plan_cache(settings, spec, draft, placement, wanted, _workspace_bytes(models, lanes, gpu))
+    tokens = step_tokens(settings, gpu)
+    workspace = _workspace_bytes(models, lanes, gpu)
+    layout, stage_caches = _plan_cache(settings, spec, draft, placement, wanted, tokens, workspace)
     reserve = sum(cache.workspace_bytes for cache in stage_caches)
 
     bounds = memory_bounds(settings, free_bytes, cgroup_bytes, gpu)
     available = min(bounds.values())
     weights = _weight_parts(settings, spec, draft, abilities_of(settings, gpu).keeps_quantized)
     scratch = max(kind.scratch_bytes(wanted) for model in models for kind in model.kinds)
-    activations = _activation_bytes(settings, spec) + scratch
+    activations = _activation_bytes(settings, spec, tokens) + scratch
     loaded_length = None
     if gpu is not None and gpu.profiled_free_bytes is not None:
         unprofiled = msgspec.structs.replace(gpu, profiled_free_bytes=None)
@@ -192,7 +196,7 @@ def plan_memory(
         *weights,
         MemoryUse("activations", activations),
         *_vision_parts(settings, spec),
-        *_encoder_parts(settings, encoders),
+        *_encoder_parts(encoders, tokens),
         _headroom(available, gpu),
     )
 
@@ -208,6 +212,7 @@ def plan_memory(
     return MemoryPlan(
         precision=spec.resolve_precision(settings),
         placement=placement,
+        step_tokens=tokens,
         layout=layout,
         stage_caches=stage_caches,
         bounds=bounds,
@@ -226,15 +231,20 @@ def plan_memory(
 
 
 def _plan_cache(
-    settings: Settings, spec: ModelSpec, draft: ModelSpec | None, placement: Placement, context: int, workspace: int
+    settings: Settings,
+    spec: ModelSpec,
+    draft: ModelSpec | None,
+    placement: Placement,
+    context: int,
+    tokens: int,
+    workspace: int,
 ) -> tuple[CacheLayout, tuple[StageCache, ...]]:
     """Lays out the blocks of the model and of any draft model, and then each stage's part of them."""
     precision = spec.resolve_precision(settings)
     rollback = most_drafts(settings)
     own_kinds = spec.layer_kinds(precision, rollback)
     draft_kinds = draft.layer_kinds(draft.resolve_precision(settings), rollback) if draft else []
-    step_tokens = max(settings.max_num_batched_tokens, _whole_image_tokens(spec))
-    layout = lay_out(own_kinds + draft_kinds, context, step_tokens)
+    layout = lay_out(own_kinds + draft_kinds, context, step_tokens=max(tokens, _whole_image_tokens(spec)))
     if len(placement.stages) > 1:
         layout = layout.interleaved()
 
@@ -323,12 +333,12 @@ def wanted_context(settings: Settings, spec: ModelSpec, draft: ModelSpec | None)
     return wanted
 
 
-def drawn_rows(settings: Settings) -> int:
-    """The most rows that one step draws from: every sequence with its longest draft."""
-    return min(settings.max_num_seqs * (1 + most_drafts(settings)), settings.max_num_batched_tokens)
+def drawn_rows(settings: Settings, tokens: int) -> int:
+    """The most rows that a step of so many tokens draws from: every sequence with its longest draft."""
+    return min(settings.max_num_seqs * (1 + most_drafts(settings)), tokens)
 
 
-def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
+def _activation_bytes(settings: Settings, spec: ModelSpec, tokens: int) -> int:
     """One layer's float32 rows for the widest step, which all layers reuse, and the logits."""
     hidden = spec.hidden_size
     residuals = 7 if spec.drafts_itself else 3  # an MTP head's input is put together from several copies
@@ -336,8 +346,8 @@ def _activation_bytes(settings: Settings, spec: ModelSpec) -> int:
     row_floats = residuals * spec.streams * hidden + widest_layer
     if spec.vision:
         row_floats += (spec.vision.layers - 1) * hidden
-    rows = settings.max_num_batched_tokens + _whole_image_tokens(spec)
-    logit_floats = (drawn_rows(settings) + SCORED_ROWS) * spec.vocab_size
+    rows = tokens + _whole_image_tokens(spec)
+    logit_floats = (drawn_rows(settings, tokens) + SCORED_ROWS) * spec.vocab_size
     return 4 * (rows * row_floats + logit_floats)
 
 
@@ -383,7 +393,7 @@ def _headroom(available: int, gpu: Gpu | None) -> MemoryUse:
     return MemoryUse("headroom", fixed + available // _HEADROOM_DIVISOR)
 
 
-def _encoder_parts(settings: Settings, encoders: Sequence[EncoderSpec]) -> Iterator[MemoryUse]:
+def _encoder_parts(encoders: Sequence[EncoderSpec], tokens: int) -> Iterator[MemoryUse]:
     for encoder in encoders:
-        for name, size in encoder.memory(settings.max_num_batched_tokens).items():
+        for name, size in encoder.memory(tokens).items():
             yield MemoryUse(name, size)

@@ -74,9 +74,9 @@ class _Rehearsal:
         self._backend = backend
         self._kinds = [group.kind for group in plan.layout.groups]
         self._context = plan.max_model_len
-        self._step_tokens = settings.max_num_batched_tokens
+        self._step_tokens = plan.step_tokens
         self._sequences = min(settings.max_num_seqs, self._step_tokens)
-        self._drawn_rows = drawn_rows(settings)
+        self._drawn_rows = drawn_rows(settings, plan.step_tokens)
         self._storage = SlabStorage(plan.layout.block_bytes, device=backend.torch_device)
         if not self._storage.grow(1, insist=True):
             raise torch.OutOfMemoryError

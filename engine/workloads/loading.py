@@ -49,8 +49,7 @@ def load_workloads(settings: Settings, start: Start, wake: Callable[[], object],
 def _load_encoders_alone(settings: Settings, start: Start, clock: Clock) -> Workloads:
     """Loads embedding and reranking models, with no KV cache and no scheduler."""
     parts = build_encoders(settings, start.encoders, start.machine)
-    piece_tokens = settings.max_num_batched_tokens
-    embedding = EmbeddingWorkload(parts.encoders, parts.backend, piece_tokens, lanes=None, clock=clock)
+    embedding = EmbeddingWorkload(parts.encoders, parts.backend, parts.plan.step_tokens, lanes=None, clock=clock)
     return Workloads(machine=parts.machine, plan=parts.plan, backend=parts.backend, embedding=embedding)
 
 
@@ -72,9 +71,9 @@ def _load_with_generator(
     if components.tower and spec.vision:
         store = FeatureStore(components.tower, spec.vision, spec.hidden_size)
     features = store.features if store else {}
-    step_tokens = settings.max_num_batched_tokens
+    step_tokens = components.plan.step_tokens
     lanes = Lanes(components.cache, settings.max_num_seqs, step_tokens, drafter, features, components.adapter_digests)
-    prompt_pace = PromptPace()
+    prompt_pace = PromptPace(backend.step_sizes)
 
     runner = Runner(components.executor, features)
     grammars = GrammarCompiler(matchers, generator.drawable(spec), wake) if matchers else None

@@ -90,6 +90,7 @@ def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any
             for group in plan.layout.groups
         ],
         "max_model_len": plan.max_model_len,
+        "max_num_batched_tokens": plan.step_tokens,
         "capped_by": context_cause(plan),
         "tokens": plan.tokens,
         "sequences": plan.sequences,
@@ -156,6 +157,8 @@ def _capacity_table(settings: Settings, plan: MemoryPlan) -> Table:
         f"{plan.sequences:,}" if plan.sequences else "unbounded",
         f"at full context; at most {at_once} {verb} at once",
     )
+    origin = "derived" if settings.max_num_batched_tokens is None else "as set"
+    table.add_row("step", f"{plan.step_tokens:,}", f"tokens at most, {origin}")
     return table
 
 
