@@ -5,7 +5,7 @@ from engine.kernels.cuda.workspace import reserve_bytes
 
 ABILITIES = Abilities(
     kinds=EVERY_KIND - {"compressed attention", TUNED_ENCODERS},
-    quantizes=False,
+    quantizes=True,
     reserve_bytes=reserve_bytes,
     keeps_quantized=True,
 )

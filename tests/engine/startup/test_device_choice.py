@@ -37,7 +37,6 @@ def with_attention(**fields):
 
 
 LACKS = [
-    ({"quantization": "int8"}, BIG, None, "quantizing as it loads"),
     ({"kernels": "avx2"}, BIG, None, "kernels is avx2"),
     ({}, BIG, COMPRESSED, "compressed attention, which deepseek_v4 has"),
     ({}, NoGpu("Triton is not installed"), None, "Triton is not installed"),

@@ -20,25 +20,26 @@ def values_at(base, rows, columns, layout: tl.constexpr):
     """Returns the values of a quantized matrix as [rows, columns]. All of them must exist."""
     rows = rows.to(tl.int64)[:, None]
     columns = columns.to(tl.int64)[None, :]
-    codes = _codes(base, rows, columns, layout.low, layout.rows)
+    codes = _codes(base, rows, columns, layout, "low")
     if layout.high is not None:
-        codes |= _codes(base, rows, columns, layout.high, layout.rows) << layout.low.bits
-    scales = factors_at(base, rows, columns, layout.scales, layout.rows)
+        codes |= _codes(base, rows, columns, layout, "high") << layout.low.bits
+    scales = factors_at(base, rows, columns, layout, "scales")
     if layout.fine_scales is not None:
-        scales *= factors_at(base, rows, columns, layout.fine_scales, layout.rows)
+        scales *= factors_at(base, rows, columns, layout, "fine_scales")
     values = _numbers(codes, layout) * scales
     if layout.offsets is not None:
-        offsets = factors_at(base, rows, columns, layout.offsets, layout.rows)
+        offsets = factors_at(base, rows, columns, layout, "offsets")
         if layout.fine_offsets is not None:
-            offsets *= factors_at(base, rows, columns, layout.fine_offsets, layout.rows)
+            offsets *= factors_at(base, rows, columns, layout, "fine_offsets")
         values += offsets
     return values
 
 
 @triton.jit
-def factors_at(base, rows, columns, section: tl.constexpr, all_rows: tl.constexpr):
+def factors_at(base, rows, columns, layout: tl.constexpr, name: tl.constexpr):
     """Returns a section's factors for the rows and the columns, which broadcast against each other."""
-    first, place, _ = _strips(rows, columns // section.span, section, all_rows)
+    section: tl.constexpr = section_of(layout, name)
+    first, place, _ = _strips(rows, columns // section.span, section, layout.rows)
     if section.bits == 32:
         bits = tl.load(pointer(base + section.at, tl.uint32) + (first + place))
     elif section.bits == 16:
@@ -84,6 +85,12 @@ def pointer(address, dtype: tl.constexpr):
 
 
 @triton.constexpr_function
+def section_of(layout, name):
+    """Returns a layout's section as a constant. Triton 3.6 does not take an attribute's value for one."""
+    return getattr(layout, name)
+
+
+@triton.constexpr_function
 def table_word(layout, index):
     """Returns four bytes of a layout's table."""
     return layout.table >> 32 * index & 0xFFFFFFFF
@@ -100,8 +107,9 @@ def _strips(rows, items, section: tl.constexpr, all_rows: tl.constexpr):
 
 
 @triton.jit
-def _codes(base, rows, columns, section: tl.constexpr, all_rows: tl.constexpr):
-    first, place, width = _strips(rows, columns, section, all_rows)
+def _codes(base, rows, columns, layout: tl.constexpr, name: tl.constexpr):
+    section: tl.constexpr = section_of(layout, name)
+    first, place, width = _strips(rows, columns, section, layout.rows)
     bit = (place % _FIELDS * (width // _FIELDS) + place // _FIELDS) * section.bits
     found = tl.load(pointer(base + section.at, tl.uint8) + (first * section.bits // 8 + bit // 8))
     return found.to(tl.uint32) >> (bit % 8).to(tl.uint32) & (1 << section.bits) - 1

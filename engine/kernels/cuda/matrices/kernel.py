@@ -64,7 +64,11 @@ def multiply(
     real = places < end
     if order is not None:
         places = tl.load(order + places, real, 0).to(tl.int64)
-    x_rows = x + places // share * x_stride
+    if tiles is None:  # offsets of 32 bits spare the highest tile some registers
+        x += first.to(tl.int64) * x_stride
+        x_rows = tl.arange(0, tile_rows) * x_stride
+    else:
+        x_rows = places // share * x_stride
 
     # A thread has the dot's rows i and i + 8. They stand for neighbouring outputs, whose factors can share a word.
     across = tl.arange(0, tile_outputs)
@@ -84,7 +88,7 @@ def multiply(
                 weights = _floats(base, own, at, layout, operands, tile_inputs)
             else:
                 weights = step_values(base, own, even, at, layout, operands)
-            inputs = _inputs(x_rows, real, base, at, layout, tile_inputs, stepped, reordered)
+            inputs = _inputs(x, x_rows, real, base, at, layout, tile_inputs, stepped, reordered)
             sums = tl.dot(weights, inputs.to(operands), sums, input_precision="ieee")
             if several_splits:
                 earlier, sums = _end_split(earlier, sums, tl.minimum(at + tile_inputs, stepped), split_inputs)
@@ -92,7 +96,7 @@ def multiply(
         for start in tl.range(tl.maximum(begin, stepped), stop, _ELEMENT_STEP, num_stages=1):
             columns = tl.minimum(start + tl.arange(0, _ELEMENT_STEP), layout.inputs - 1)
             values = values_at(base, own, columns, layout).to(operands)
-            rest = _inputs(x_rows, real, base, start, layout, _ELEMENT_STEP, layout.inputs, reordered)
+            rest = _inputs(x, x_rows, real, base, start, layout, _ELEMENT_STEP, layout.inputs, reordered)
             sums = tl.dot(values, rest.to(operands), sums, input_precision="ieee")
             if several_splits:
                 earlier, sums = _end_split(earlier, sums, start + _ELEMENT_STEP, split_inputs)
@@ -159,17 +163,19 @@ def _floats(base, rows, at, layout: tl.constexpr, dtype: tl.constexpr, count: tl
 
 @triton.jit
 def _inputs(
-    x_rows, real, base, at, layout: tl.constexpr, count: tl.constexpr, end: tl.constexpr, reordered: tl.constexpr
+    x, x_rows, real, base, at, layout: tl.constexpr, count: tl.constexpr, end: tl.constexpr, reordered: tl.constexpr
 ):
     """Returns what the columns from `at` on multiply, as [count, rows]. From the column `end` on, that is zero."""
-    columns = at + tl.arange(0, count)
-    inside = columns < end
+    columns = tl.arange(0, count)
+    inside = at + columns < end
     wanted = real[None, :]
     if end // count * count < end:
         wanted &= inside[:, None]
     if reordered:
-        columns = tl.load(pointer(base + layout.order_at, tl.int32) + columns, inside, 0)
-    return tl.load(x_rows[None, :] + columns[:, None], wanted, 0.0)
+        columns = tl.load(pointer(base + layout.order_at, tl.int32) + at + columns, inside, 0)
+    else:
+        x += at
+    return tl.load(x + (x_rows[None, :] + columns[:, None]), wanted, 0.0)
 
 
 @triton.jit
@@ -197,7 +203,7 @@ def _gather_splits(sums, partials, arrivals, real, splits: tl.constexpr):
     if last:
         tl.store(arrivals + tile, 0)
         sums = tl.full(sums.shape, 0.0, tl.float32)
-        for split in tl.static_range(splits):
+        for split in tl.range(splits, num_stages=1, loop_unroll_factor=splits if size <= 1024 else 2):
             sums += tl.load(first + split * size, real[:, None], 0.0, cache_modifier=".cg")
     return sums, last
 

@@ -20,7 +20,7 @@ from engine.kernels.cuda.pages_format import DTYPES
 from engine.kernels.cuda.transfer import upload
 from engine.kernels.interface import UNGATED, Activation
 
-TILE_ROWS = (16, 32, 64, 128)  # each is a variant of the kernel, for up to so many rows, and the last for any more
+TILE_ROWS = (16, 32, 64, 128)  # each is a variant of the kernel, and the highest that a card takes serves any more
 FEW_ROWS = TILE_ROWS[0]
 _FEW_OUTPUTS = 64  # the least for which sm_90 takes the same MMA as in a larger tile
 _PROGRAMS_EACH = 3  # that a multiprocessor needs, to have enough loads in flight
@@ -58,6 +58,7 @@ class Splits(NamedTuple):
     programs: int = 1  # for each tile: one for each split, or one for all
     partials: torch.Tensor | None = None  # None where there is just one split
     arrivals: torch.Tensor | None = None
+    several: bool = False  # whether the variant can take all splits in one program, which costs registers
 
 
 class Multiplier:
@@ -67,7 +68,7 @@ class Multiplier:
         """Unless it is `exact`, wide products of floats are left to cuBLAS, whose sums depend on the rows."""
         self.device = card.device
         self.exact = exact
-        self._multiprocessors = card.multiprocessors
+        self._card = card
         # How many splits of each tile are done. A matrix with more tiles than this is not split.
         self._arrivals = torch.zeros(4 * _PROGRAMS_EACH * card.multiprocessors, dtype=torch.int32, device=card.device)
 
@@ -78,24 +79,35 @@ class Multiplier:
         if (order := matrix.order) is not None:  # once, and not by every tile of outputs
             x = x.index_select(1, order)
         layout = matrix.layout
-        rows = next((rows for rows in TILE_ROWS if len(x) <= rows), TILE_ROWS[-1])
-        tile = _tile(min(rows, 64) if dtype == torch.float32 else rows, layout, dtype)
+        highest = highest_tile(self._card, dtype)
+        tile = _tile(next(rows for rows in TILE_ROWS if rows >= min(len(x), highest)), layout, dtype)
         split_inputs = self._split_inputs(layout)
         count = cdiv(layout.inputs, split_inputs)
         splits = Splits(split_inputs)
         if count > 1:
             tiles = cdiv(len(x), tile.rows) * cdiv(matrix.outputs, tile.outputs)
-            apart = len(x) <= TILE_ROWS[-2] or 4 * tiles <= 3 * self._multiprocessors
+            apart = tile.rows < highest or 4 * tiles <= 3 * self._card.multiprocessors
             partials = x.new_empty(tiles * count * tile.rows * tile.outputs if apart else 1, dtype=torch.float32)
-            splits = Splits(split_inputs, count if apart else 1, partials, self._arrivals)
+            splits = Splits(
+                inputs=split_inputs,
+                programs=count if apart else 1,
+                partials=partials,
+                arrivals=self._arrivals,
+                several=tile.rows == highest,
+            )
         _launch(x, out, matrix.data, None, layout, dtype, tile, splits, epilogue)
 
     def _split_inputs(self, layout: PackedLayout) -> int:
         """Returns the inputs in a split: few enough that a single row keeps the whole card busy."""
         inputs = layout.inputs
-        wanted = _PROGRAMS_EACH * self._multiprocessors // cdiv(layout.rows, _FEW_OUTPUTS)
+        wanted = _PROGRAMS_EACH * self._card.multiprocessors // cdiv(layout.rows, _FEW_OUTPUTS)
         count = max(1, min(wanted, _MOST_SPLITS, inputs // _LEAST_SPLIT_INPUTS))
         return cdiv(inputs, count * STEP) * STEP
+
+
+def highest_tile(card: Card, dtype: torch.dtype) -> int:
+    """Returns the most rows in a tile. Only sm_90 has room for 128, as its MMA reads them from shared memory."""
+    return 128 if card.capability[0] == 9 and dtype != torch.float32 else 64
 
 
 def rows_of(matrix: Packed, tokens: torch.Tensor, scale: float) -> torch.Tensor:
@@ -180,14 +192,14 @@ class Stack:
 
 
 def _tile(rows: int, layout: PackedLayout, dtype: torch.dtype) -> Tile:
-    """Returns the tile for so many rows. Each fits the 99 KiB of shared memory that a consumer card gives a program."""
+    """Returns the tile for so many rows. Up to 64, it fits the 99 KiB of shared memory of a consumer card."""
     if dtype == torch.float32:  # which has no tensor cores. A long matrix of floats is most often a router.
         narrow = layout.floats and layout.inputs >= 1024 and layout.size <= 8 << 20
         return Tile(rows, outputs=16 if narrow else 64, inputs=64, warps=4, stages=3 if rows == FEW_ROWS else 2)
     inputs = STEP // 2 if layout.floats else STEP
     if rows == FEW_ROWS:
         return Tile(rows, _FEW_OUTPUTS, inputs, warps=4, stages=4)
-    return Tile(rows, 2 * _FEW_OUTPUTS, inputs, warps=8 if rows > 64 else 4, stages=3)
+    return Tile(rows, 2 * _FEW_OUTPUTS, inputs, warps=8 if rows >= 64 else 4, stages=3)
 
 
 def _launch(
@@ -207,7 +219,6 @@ def _launch(
     rows, outputs = out.shape
     row_tiles = cdiv(rows, tile.rows) if groups is None else len(groups.tiles)
     output_tiles = cdiv(2 * outputs if epilogue.gated else outputs, tile.outputs)
-    may_take_all = tile.rows == TILE_ROWS[-1] or (dtype == torch.float32 and tile.rows == TILE_ROWS[-2])
     multiply[row_tiles, output_tiles, splits.programs](
         x=x,
         out=out,
@@ -230,7 +241,7 @@ def _launch(
         tile_outputs=tile.outputs,
         tile_inputs=tile.inputs,
         split_inputs=splits.inputs,
-        several_splits=splits.partials is not None and may_take_all,
+        several_splits=splits.several,
         activation=epilogue.activation,
         gated=epilogue.gated,
         add=epilogue.add,

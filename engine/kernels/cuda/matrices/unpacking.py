@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from engine.kernels.cuda.matrices import packed, pairs
-from engine.kernels.cuda.matrices.elements import as_float, factors_at, pointer, table_word
+from engine.kernels.cuda.matrices.elements import as_float, factors_at, pointer, section_of, table_word
 from engine.kernels.quantized_format import UNIT
 
 _STEP = tl.constexpr(packed.STEP)
@@ -28,14 +28,14 @@ def step_values(base, rows, even_rows, at, layout: tl.constexpr, dtype: tl.const
 
     Each 16 of `rows` must be eight of `even_rows` and then the rows after those, since a thread has rows 8 apart.
     """
-    scales = _factors(base, rows, even_rows, at, layout.scales, layout)
+    scales = _factors(base, rows, even_rows, at, layout, "scales")
     if layout.fine_scales is not None:
-        scales *= _factors(base, rows, even_rows, at, layout.fine_scales, layout)
+        scales *= _factors(base, rows, even_rows, at, layout, "fine_scales")
     numbers = _numbers(base, rows, at, layout, dtype)
     if layout.offsets is not None:
-        offsets = _factors(base, rows, even_rows, at, layout.offsets, layout)
+        offsets = _factors(base, rows, even_rows, at, layout, "offsets")
         if layout.fine_offsets is not None:
-            offsets *= _factors(base, rows, even_rows, at, layout.fine_offsets, layout)
+            offsets *= _factors(base, rows, even_rows, at, layout, "fine_offsets")
         offsets = tl.fma(scales, tl.full(scales.shape, _centre(layout) - layout.zero, tl.float32), offsets)
         added = pairs.twice(offsets, dtype)[:, :, None]
     else:
@@ -56,7 +56,7 @@ def _centre(layout):
 @triton.jit
 def _numbers(base, rows, at, layout: tl.constexpr, dtype: tl.constexpr):
     """Returns the numbers that the scales multiply, exactly, as [rows, runs, pairs]."""
-    words = _words(base, rows, at, layout.low, layout)
+    words = _words(base, rows, at, layout, "low")
     if layout.fp8:
         numbers = _small_floats(_runs(words, 8), 4, 3, 1, dtype)
     elif layout.fp4:
@@ -72,15 +72,16 @@ def _numbers(base, rows, at, layout: tl.constexpr, dtype: tl.constexpr):
         numbers = pairs.filled(codes, pairs.constant(base_value, dtype))
         numbers = pairs.masked_into(codes, ((1 << low_bits) - 1) * _BOTH, numbers)
         if layout.high is not None:
-            high = _runs(_words(base, rows, at, layout.high, layout), layout.high.bits)
+            high = _runs(_words(base, rows, at, layout, "high"), layout.high.bits)
             numbers |= high << low_bits & ((1 << layout.bits) - (1 << low_bits)) * _BOTH
         numbers = _plus(numbers, -base_value - _centre(layout), dtype)
     return numbers
 
 
 @triton.jit
-def _words(base, rows, at, section: tl.constexpr, layout: tl.constexpr):
+def _words(base, rows, at, layout: tl.constexpr, name: tl.constexpr):
     """Loads a step's strips of codes as [rows, strips, pairs], with a field in each half of a word."""
+    section: tl.constexpr = section_of(layout, name)
     strips: tl.constexpr = _STEP // section.strip
     if section.bits == 1:  # its fields are bytes
         words = _load_strips(pointer(base + section.at, tl.uint16), rows, at, section, layout, _PAIRS).to(tl.uint32)
@@ -184,8 +185,9 @@ def _table_bytes(codes, layout: tl.constexpr):
 
 
 @triton.jit
-def _factors(base, rows, even_rows, at, section: tl.constexpr, layout: tl.constexpr):
+def _factors(base, rows, even_rows, at, layout: tl.constexpr, name: tl.constexpr):
     """Returns a section's factor for each run of a step, as float32 [rows, runs]."""
+    section: tl.constexpr = section_of(layout, name)
     count: tl.constexpr = rows.shape[0]
     start = pointer(base + section.at, tl.uint32)
     if section.fills_words:
@@ -204,6 +206,6 @@ def _factors(base, rows, even_rows, at, section: tl.constexpr, layout: tl.conste
         factors = as_float(words, section.kind)
     else:
         columns = tl.minimum(at + tl.arange(0, _STEP // _UNIT) * _UNIT, layout.inputs - 1)
-        factors = factors_at(base, rows[:, None], columns[None, :], section, layout.rows)
+        factors = factors_at(base, rows[:, None], columns[None, :], layout, name)
     repeated = tl.broadcast_to(factors[:, :, None], [count, factors.shape[1], _RUNS // factors.shape[1]])
     return tl.reshape(repeated, [count, _RUNS])
