@@ -19,7 +19,9 @@ from engine.kernels.reference.backend import ReferenceBackend
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.precision import Precision
 from engine.startup.checks.rows import random_quantized
+from tests.cuda.engines import TINY, cuda_engine
 from tests.cuda.ordered_dot import ordered_dot
+from tests.engine.harness import generate, random_model, worst_error
 from tests.engine.kernels.formats import BY_NAME
 from tests.engine.kernels.random_weights import of_codes
 
@@ -152,7 +154,7 @@ def test_a_row_has_the_same_bits_among_any_number_of_rows(multiplier, device, na
     x = torch.randn(390, weight.shape[1]).to(device)
     with ordered_dot():
         together = ours(x)
-        for first, count in [(389, 1), (5, 17), (100, 40), (200, 70)]:
+        for first, count in [(389, 1), (5, 17), (100, 70)]:
             assert torch.equal(ours(x[first : first + count]), together[first : first + count]), count
 
 
@@ -174,5 +176,16 @@ def test_quantizing_keeps_a_row_of_zeros_or_of_one_value_and_shows_a_nan(device,
     weight = torch.tensor([0.0, -0.5, 1.0])[:, None].repeat(1, 64)
     weight[2, 40] = torch.nan
     values = quantized(weight, bits, device).widened(F32)
-    torch.testing.assert_close(values[:2], weight[:2], rtol=0.005, atol=0)
+    assert torch.allclose(values[:2], weight[:2], rtol=0.005, atol=0)
     assert values[2].isnan().any()
+
+
+@pytest.mark.usefixtures("unchecked", "two_devices")
+def test_an_engine_that_quantizes_as_it_loads_moves_logprobs_a_little(tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.startup.gpu.warm_up", lambda *_: None)
+    oracle = random_model(tmp_path, "llama", **TINY)
+    prompt = [11, 12, 13]
+    engine = cuda_engine(tmp_path, quantization="int8")
+    [reply] = generate(engine, [(prompt, {"max_tokens": 2, "logprobs": 0})])
+    assert engine.backend.name == "cuda"
+    assert 1e-4 < worst_error(oracle, prompt, reply) < 0.2

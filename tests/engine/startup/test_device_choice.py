@@ -59,6 +59,14 @@ def test_what_cuda_refuses_by_name_keeps_auto_on_the_cpu(settings, found, draft,
     assert plan.gpu is None and name in warning and "Running on the CPU" in warning
 
 
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.52), ("int4", 0.38)])
+def test_a_model_that_is_quantized_as_it_loads_takes_the_gpu_and_less_of_it(quantization, most):
+    plan, warnings = place(BIG, quantization=quantization)
+    floats, _ = place(BIG)
+    assert plan.gpu == BIG and not warnings
+    assert plan.parts[0].bytes < most * floats.parts[0].bytes
+
+
 def test_having_no_gpu_is_news_only_to_cuda():
     plan, warnings = place(NoGpu("there is none", present=False))
     assert plan.gpu is None and not warnings
