@@ -18,8 +18,9 @@ from engine.kernels.cuda.matrices.adapters import Adapters
 from engine.kernels.cuda.matrices.experts import CudaExperts
 from engine.kernels.cuda.matrices.heads import CudaHeadLinear
 from engine.kernels.cuda.matrices.linear import CudaLinear
+from engine.kernels.cuda.matrices.packed import packed_bytes
 from engine.kernels.cuda.matrices.products import Multiplier
-from engine.kernels.cuda.matrices.stacking import read_ahead
+from engine.kernels.cuda.matrices.stacking import StackMemory, read_ahead
 from engine.kernels.cuda.norm import layer_norm, rms_norm
 from engine.kernels.cuda.sample import hand_on
 from engine.kernels.cuda.states.recurrent import recur
@@ -86,6 +87,7 @@ class CudaBackend:
         self.launches = self._plain.launches
         self._dtype = dtype
         self._multiplier = Multiplier(card, exact)
+        self._stack_memory = StackMemory(card.device)
         self._adapters = Adapters(card.device, widest_graph)
         self._states = StateTables(card.device)
         self._drawing = Drawing(card)
@@ -116,10 +118,16 @@ class CudaBackend:
     def linears(
         self, count: int, read: Callable[[int], Unpacked], gate: Activation | None = None, bits: int | None = None
     ) -> list[Linear]:
-        return [
-            CudaLinear(self._multiplier, self._dtype, weight, bias, gate, narrow=False, bits=bits)
-            for weight, bias in read_ahead(count, read)
-        ]
+        memory = self._stack_memory
+        linears: list[Linear] = []
+        for weight, bias in read_ahead(count, read):
+            memory.expect(packed_bytes(weight, bits), count - len(linears))
+            linears.append(
+                CudaLinear(
+                    self._multiplier, self._dtype, weight, bias, gate, narrow=False, bits=bits, allocate=memory.take
+                )
+            )
+        return linears
 
     def replayed(self, layers: Layers) -> Layers:
         return ReplayedLayers(layers, self._graph_tools) if self.buckets else layers

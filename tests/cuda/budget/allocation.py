@@ -89,12 +89,6 @@ def simulate_loading(name):
     return Allocation(sum(part.weight_bytes for part in parts), allocator.reserved_bytes, allocator.peak_bytes)
 
 
-def lost_to_allocation():
-    """Returns the bytes of the weights and the bytes lost, for each format."""
-    found = {name: simulate_loading(name) for name in FORMATS}
-    return {name: (each.weight_bytes, each.lost_bytes) for name, each in found.items()}
-
-
 def _has_more_bits(name, layer):
     """Whether the layer's values and down matrices are Q6_K: an eighth at each end, and every third between."""
     eighth = len(SPEC.layers) // 8
