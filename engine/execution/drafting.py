@@ -7,6 +7,7 @@ On a GPU each draft feeds the next position there, and the host holds only a ref
 from dataclasses import dataclass
 
 import torch
+from msgspec.structs import replace
 
 from cache.storage import SlabStorage
 from engine.execution.sampler import plan_draw
@@ -32,7 +33,7 @@ class DraftModelRunner:
 
     def fill(self, works: list[Work], unread: UnreadTokens) -> list[Work]:
         """Returns the works with their drafts. It computes each work's tokens, and then the drafts one by one."""
-        filled = [work._replace(drafts=work.drafts.copy()) for work in works]
+        filled = [replace(work, drafts=work.drafts.copy()) for work in works]
         active = filled
         made = 0
         while active:
@@ -66,7 +67,7 @@ class DraftHeadRunner:
 
     def fill(self, works: list[Work], unread: UnreadTokens) -> list[Work]:
         """Returns the works with their drafts, which it makes one by one. Drafts from n-grams stay as they are."""
-        filled = [work._replace(drafts=work.drafts.copy()) if work.head_tokens else work for work in works]
+        filled = [replace(work, drafts=work.drafts.copy()) if work.head_tokens else work for work in works]
         active = [work for work in filled if work.head_tokens and work.drafts]
         active.sort(key=lambda work: -len(work.drafts))  # so that those that go on are always the leading rows
         hidden = None
@@ -99,7 +100,7 @@ def _draw_drafts(
     """
     draws = []
     for row, work in enumerate(works):
-        known = work._replace(drafts=[0] * len(work.drafts)) if work.draws_need_drafts else work
+        known = replace(work, drafts=[0] * len(work.drafts)) if work.draws_need_drafts else work
         draw = plan_draw(known, work.choices[0], made, row, vocabulary)
         draws.append(draw if draw.logprobs is None else draw._replace(logprobs=None))
     for work, token in zip(works, unread.add(backend.start_draws(logits, vocabulary, draws)), strict=True):

@@ -14,7 +14,7 @@ import torch
 from cache.storage import SlabStorage, SplitStorage
 from cache.table import Copy
 from engine.execution.drafting import DraftRunner
-from engine.execution.step import Work
+from engine.execution.step import Overlap, Work
 from engine.execution.unread_tokens import UnreadTokens
 from engine.kernels.batch import Batch, Span
 from engine.kernels.interface import Backend, Draw, LaterScores, StartedDraws, StepEnd
@@ -84,19 +84,14 @@ class Executor:
         return self._last.backend.asynchronous
 
     @property
-    def steps_in_flight(self) -> int:
-        """How many steps it takes to keep the stages busy, counting the one that is being launched."""
-        return 2 if self.asynchronous else 1
-
-    @property
-    def hands_on_tokens(self) -> bool:
-        """Whether a drawn token can be the next input without passing through the host."""
-        return self.asynchronous and not self._early
+    def overlap(self) -> Overlap:
+        """What it takes to keep the stages busy. Tokens stay on the device only where they are drawn and embedded."""
+        return Overlap(steps=2, hands_on_tokens=not self._early) if self.asynchronous else Overlap()
 
     def begin_step(self) -> UnreadTokens:
         """Begins a step, and returns the place for the tokens that it takes from the device."""
         self._last.backend.begin_step()
-        return UnreadTokens(self._last.backend, self.vocabulary, stay_on_device=self.hands_on_tokens)
+        return UnreadTokens(self._last.backend, self.vocabulary, stay_on_device=self.overlap.hands_on_tokens)
 
     def send_results(self) -> None:
         self._last.backend.send_results()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from engine.execution.executor import Executor
 from engine.execution.sampler import plan_draw
@@ -115,7 +116,7 @@ class LaunchedStep:
         `updated` has the works that know more than they did at the launch. Those that are `void` draw nothing.
         """
         for place, work in updated.items():
-            self.works[place] = work._replace(drafts=self.works[place].drafts)
+            self.works[place] = replace(work, drafts=self.works[place].drafts)
         if any(work.draws_need_drafts for work in self.works):
             self._read_drafts()
         choices = []
@@ -183,4 +184,4 @@ class LaunchedStep:
             tokens = self._unread.read()
             for place in places:
                 work = self.works[place]
-                self.works[place] = work._replace(drafts=[tokens[~draft] for draft in work.drafts])
+                self.works[place] = replace(work, drafts=[tokens[~draft] for draft in work.drafts])

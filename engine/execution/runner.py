@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from engine.execution.executor import Executor
 from engine.execution.launched_step import LaunchedStep
@@ -91,7 +92,7 @@ def _with_awaited_tokens(works: list[Work], before: LaunchedStep | None, unread:
     drawn = before.hand_on(unread)
     # A choice whose grammar has failed has drawn nothing, and ends when that step is committed.
     return [
-        work._replace(tokens=[drawn.get((work.request, work.choices[0]), 0)]) if work.awaits_token else work
+        replace(work, tokens=[drawn.get((work.request, work.choices[0]), 0)]) if work.awaits_token else work
         for work in works
     ]
 

@@ -1,5 +1,7 @@
 """Decides how each token is drawn, by its request's own rules and random numbers. A back end does the arithmetic."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from engine.execution.model_rules import RulesAtDraw
@@ -18,13 +20,19 @@ def random_key(seed: int, choice: int, position: int) -> int:
 
     They are counter-based, so a draw does not depend on what else was drawn, or on how often it is repeated.
     """
-    key = 0
-    for word in (seed, choice, position):
-        key = ((key ^ word) + 0x9E3779B97F4A7C15) & _64_BITS
-        key = ((key ^ (key >> 30)) * 0xBF58476D1CE4E5B9) & _64_BITS
-        key = ((key ^ (key >> 27)) * 0x94D049BB133111EB) & _64_BITS
-        key ^= key >> 31
-    return key
+    return _mixed(_choice_key(seed, choice), position)
+
+
+@lru_cache(maxsize=4096)
+def _choice_key(seed: int, choice: int) -> int:
+    return _mixed(_mixed(0, seed), choice)
+
+
+def _mixed(key: int, word: int) -> int:
+    key = ((key ^ word) + 0x9E3779B97F4A7C15) & _64_BITS
+    key = ((key ^ (key >> 30)) * 0xBF58476D1CE4E5B9) & _64_BITS
+    key = ((key ^ (key >> 27)) * 0x94D049BB133111EB) & _64_BITS
+    return key ^ (key >> 31)
 
 
 def plan_draw(work: Work, choice: int, depth: int, row: int, vocabulary: int, mask: Mask | None = None) -> Draw:

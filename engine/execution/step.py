@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -65,7 +66,7 @@ class ImageView(NamedTuple):
     axes: NDArray[np.int32] | None = None
 
 
-class Work(NamedTuple):
+class Work(msgspec.Struct, frozen=True, eq=False, gc=False):
     """One sequence's part of a step."""
 
     request: int
@@ -82,7 +83,7 @@ class Work(NamedTuple):
     head_tokens: int = 0  # unless 0, the MTP head replaces the drafts, choosing among this many leading tokens
     adapter: int = -1  # its place among the model's, or -1 for none
     images: ImageView = ImageView()
-    history: list[int] = []  # noqa: RUF012 - all of the sequence's tokens, where it draws by rules that read them
+    history: list[int] = []
     awaits_token: bool = False  # its one token only holds the place of that which the step before it is drawing
 
     @property
@@ -99,6 +100,13 @@ class Work(NamedTuple):
     def draws_read_tokens(self) -> bool:
         """Whether a penalty or a rule makes its draws depend on which tokens came before."""
         return self.counts is not None or bool(self.history)
+
+
+class Overlap(NamedTuple):
+    """How an executor's steps overlap. The default is that they do not."""
+
+    steps: int = 1  # in flight, counting the one that is being launched
+    hands_on_tokens: bool = False  # a step can take in what the one before it draws, before the host has read that
 
 
 class StepInput(NamedTuple):

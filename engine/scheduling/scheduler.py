@@ -14,7 +14,7 @@ from typing import Protocol
 
 from cache.paged import PagedCache
 from cache.table import Copy, RefusalError
-from engine.execution.step import Drawn, StepInput, Work, WorkResult
+from engine.execution.step import Drawn, Overlap, StepInput, Work, WorkResult
 from engine.messages import Failure, Image, Output, Submit
 from engine.scheduling.fair_queue import FairQueue
 from engine.scheduling.sequence import Chunk, Sequence
@@ -23,6 +23,7 @@ _WATERMARK = 0.01  # of a bounded pool: admission leaves it to the running seque
 # No step can be prepared while one with drafts runs, which holds up the whole batch. So where steps would overlap, one
 # has drafts only if there are at least this many for each sequence that decodes.
 _LEAST_DRAFTS = 0.5
+_NO_OVERLAP = Overlap()
 
 
 @dataclass(slots=True)
@@ -157,14 +158,13 @@ class Scheduler:
         prompt_allowance: int | None = None,
         resting: Container[int] = (),
         most_tokens: int | None = None,
-        drafts_stall: bool = False,
+        overlap: Overlap = _NO_OVERLAP,
     ) -> Schedule:
         """Chooses the next step's chunks, and finds blocks for them.
 
         While any sequence is decoding, prompts get at most `prompt_allowance` tokens of the budget. The `resting`
         requests keep their slots and their blocks, but get no chunk. `most_tokens` is the budget of a short step
-        between those of a higher lane, whose sequences may hold the blocks that this one's lack. With
-        `drafts_stall`, the next step can be prepared while this one runs only if this one has no drafts.
+        between those of a higher lane, whose sequences may hold the blocks that this one's lack.
         """
         self._gives_way = most_tokens is not None
         for sequence in self.running:
@@ -179,7 +179,7 @@ class Scheduler:
         self.waiting.sort(self.running)
         if self.waiting.contested:
             self._claim_share()
-        budget = self._advance_running(schedule, resting, most_tokens or self._max_tokens, drafts_stall)
+        budget = self._advance_running(schedule, resting, most_tokens or self._max_tokens, overlap)
         if preemptions == self.preemptions:
             self._admit(schedule, budget)
         for chunk in schedule.chunks:
@@ -250,30 +250,32 @@ class Scheduler:
         self._start(sequence)
         self.waiting.sort(running)
 
-    def _advance_running(self, schedule: Schedule, resting: Container[int], budget: int, drafts_stall: bool) -> int:
+    def _advance_running(self, schedule: Schedule, resting: Container[int], budget: int, overlap: Overlap) -> int:
         """Gives each running sequence that has a slot a chunk, and returns what is left of the token budget."""
         most_slots = min(self._max_sequences, budget)
         skipped = 0
         unserved = self._reading_tenants()
-        proposed = self._drafts_worth_a_wait(most_slots, resting, budget) if drafts_stall else None
+        proposed = self._drafts_worth_a_wait(most_slots, resting, budget) if overlap.hands_on_tokens else None
+        decodes_left = self._most_decodes(overlap)
         while True:
             place = len(schedule.chunks) + skipped
             slots = min(len(self.running), most_slots)  # preemptions and failures make them fewer
             if place >= slots:
                 return budget
             sequence = self.running[place]
-            if sequence.request in resting or sequence.is_held_up:
+            decoding = sequence.decoding
+            if sequence.request in resting or sequence.is_held_up or (decoding and not decodes_left):
                 skipped += 1
                 continue
             room = budget - (slots - place - 1)  # leaves one token for each sequence behind this one
-            if unserved and not sequence.decoding:  # tenants split the prompt tokens, each for its first prompt
+            if unserved and not decoding:  # tenants split the prompt tokens, each for its first prompt
                 part = min(room, self._prompt_room - schedule.prompt_tokens) // len(unserved)
                 room = max(1, part) if sequence.caller.tenant in unserved else 1
             chunk = self._next_chunk(schedule, sequence, room)
             if chunk.start == chunk.end:  # it waits for an image or for the disk
                 skipped += 1
                 continue
-            if self._drafter is not None and sequence.decoding:
+            if self._drafter is not None and decoding:
                 most = _most_drafts(sequence, room)
                 if proposed is None:
                     chunk.drafts = self._drafter.propose(sequence, most, slots)
@@ -284,7 +286,9 @@ class Scheduler:
             try:
                 if self._add(schedule, chunk, alone):
                     budget -= min(room, chunk.end - chunk.start)
-                    if not sequence.decoding:
+                    if decoding:
+                        decodes_left -= 1
+                    else:
                         unserved.discard(sequence.caller.tenant)
                 elif sequence.in_flight and sequence is self.running[-1]:
                     skipped += 1  # rather than lose what that step draws
@@ -292,6 +296,12 @@ class Scheduler:
                     self._preempt_last()
             except RefusalError as refusal:
                 self._fail(schedule, sequence, refusal)
+
+    def _most_decodes(self, overlap: Overlap) -> int:
+        """How many sequences may decode in one step. Where each waits for its token, the steps in flight share them."""
+        if overlap.steps == 1 or overlap.hands_on_tokens:
+            return self._max_sequences
+        return -(-sum(sequence.decoding for sequence in self.in_slots) // overlap.steps)
 
     def _drafts_worth_a_wait(self, slots: int, resting: Container[int], budget: int) -> dict[Sequence, list[int]]:
         """Each decoding sequence's drafts, or none at all if they are too few to give up the overlap for."""
@@ -462,8 +472,10 @@ class Scheduler:
             self.cache.commit(sequence.tables, sequence.tokens, sequence.computed)
         if not reaches_end:
             return []
-        choices = [sequence, *self._fork(sequence, result)]
-        outputs = [self._report(each, result.drawn.get(each.choice) or Drawn()) for each in choices]
+        followers = self._fork(sequence, result) if sequence.followers else []  # before the leader can end
+        outputs = [self._report(sequence, drawn)]
+        for follower in followers:
+            outputs.append(self._report(follower, result.drawn.get(follower.choice) or Drawn()))
         if is_first_output:
             outputs[0].cached_tokens = sequence.cached_tokens
             outputs[0].started = sequence.started
@@ -481,9 +493,8 @@ class Scheduler:
             follower.extend((result.drawn.get(follower.choice) or Drawn()).tokens)
             follower.computed = leader.computed
             follower.tables = self.cache.fork(leader.tables)
-        if followers:
-            behind = self.running.index(leader) + 1
-            self.running[behind:behind] = followers
+        behind = self.running.index(leader) + 1
+        self.running[behind:behind] = followers
         return followers
 
     def _report(self, sequence: Sequence, drawn: Drawn) -> Output:

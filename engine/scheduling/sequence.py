@@ -182,9 +182,15 @@ class Chunk:
     def to_work(self) -> Work:
         """The chunk as plain data, for the runner."""
         sequence = self.sequence
-        unscored = sequence.unscored
-        scored_from = max(unscored.start, self.start)
+        scored_from = self.start
+        scored: list[int] = []
+        if unscored := sequence.unscored:
+            scored_from = max(unscored.start, self.start)
+            scored = sequence.tokens[scored_from + 1 : min(unscored.stop, self.end) + 1]
         draws = self.reaches_end and sequence.sampling.max_tokens > 0
+        choices = [sequence.choice] if draws else []
+        if draws and sequence.followers:
+            choices += [follower.choice for follower in sequence.followers]
         rules = sequence.sampling.model_rules
         return Work(
             request=sequence.request,
@@ -193,11 +199,11 @@ class Chunk:
             tokens=sequence.tokens[self.start : self.known_end],
             drafts=self.drafts,
             tables=[table.view() for table in sequence.tables.groups],
-            choices=[each.choice for each in (sequence, *sequence.followers)] if draws else [],
+            choices=choices,
             generated=sequence.generated,
             counts=sequence.counts,
             scored_from=scored_from,
-            scored=sequence.tokens[scored_from + 1 : min(unscored.stop, self.end) + 1],
+            scored=scored,
             head_tokens=sequence.head_tokens,
             adapter=sequence.adapter,
             images=sequence.images.view(self.start, self.end) if sequence.images else _NO_IMAGES,

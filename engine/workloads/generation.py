@@ -140,8 +140,7 @@ class GenerationWorkload(Workload):
         if turn.is_short:
             return scheduler.schedule(most_tokens=turn.most_tokens)
         resting = self._mask_pace.resting([sequence.request for sequence in scheduler.in_slots])
-        drafts_stall = self.components.executor.hands_on_tokens
-        return scheduler.schedule(self._prompt_pace.allowance, resting, drafts_stall=drafts_stall)
+        return scheduler.schedule(self._prompt_pace.allowance, resting, overlap=self._steps.overlap)
 
     def _report(self, steps: list[EndedStep], report: StepReport) -> None:
         """Adds the steps' outcomes to the report, and their times to the pacing."""

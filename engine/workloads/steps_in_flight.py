@@ -52,6 +52,7 @@ class StepsInFlight:
     def __init__(
         self, lanes: Lanes, runner: Runner, executor: Executor, constraints: Constraints, clock: Clock
     ) -> None:
+        self.overlap = executor.overlap
         self._lanes = lanes
         self._runner = runner
         self._executor = executor
@@ -71,7 +72,7 @@ class StepsInFlight:
         The whole batch waits for that. To leave those sequences out would make two batches that each take every
         other step.
         """
-        if self._executor.hands_on_tokens and self._flights and self._flights[-1].schedule.has_drafts:
+        if self.overlap.hands_on_tokens and self._flights and self._flights[-1].schedule.has_drafts:
             return self.collect_all()
         return []
 
@@ -86,7 +87,7 @@ class StepsInFlight:
             flight.launched = self._runner.launch(schedule.to_step(), before)
         except Exception as error:
             self._fail(flight, error)
-        most = self._executor.steps_in_flight
+        most = self.overlap.steps
         ended = self._collect_down_to(most - 2)
         flights.append(flight)
         if launched := flight.launched:
@@ -96,7 +97,7 @@ class StepsInFlight:
                 self._fail(flight, error)
         if most == 1 or flight.failure:
             return ended + self.collect_all()
-        self._lanes.for_turn(turn).run_ahead(schedule, self._executor.hands_on_tokens)
+        self._lanes.for_turn(turn).run_ahead(schedule, self.overlap.hands_on_tokens)
         return ended
 
     def collect_all(self) -> list[EndedStep]:

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from engine.execution.runner import Runner
+from engine.kernels.cuda import transfer
 from engine.kernels.cuda.card import Card, find_card
 from tests.cuda.quick_interpreter import quick_calls
 from tests.cuda.recorded_graphs import RecordedGraphs
@@ -57,6 +59,20 @@ def two_devices(card, monkeypatch):
     pretend(monkeypatch)
     with TwoDevices():
         yield
+
+
+@pytest.fixture
+def transfers(monkeypatch):
+    """How many transfers back each step has made."""
+    counts, download, launch = [], transfer.Download, Runner.launch
+
+    def counted(*arguments):
+        counts[-1] += 1
+        return download(*arguments)
+
+    monkeypatch.setattr(transfer, "Download", counted)
+    monkeypatch.setattr(Runner, "launch", lambda *arguments: counts.append(0) or launch(*arguments))
+    return counts
 
 
 def pytest_collection_modifyitems(items):

@@ -34,20 +34,6 @@ def tiny(tmp_path_factory):
     return folder, random_model(folder, **TINY)
 
 
-@pytest.fixture
-def transfers(monkeypatch):
-    """How many transfers back each step has made."""
-    counts, download, launch = [], transfer.Download, Runner.launch
-
-    def counted(*arguments):
-        counts[-1] += 1
-        return download(*arguments)
-
-    monkeypatch.setattr(transfer, "Download", counted)
-    monkeypatch.setattr(Runner, "launch", lambda *arguments: counts.append(0) or launch(*arguments))
-    return counts
-
-
 def on_cpu(folder, requests, **settings):
     engine = make_engine(folder, kernels="reference", **SMALL_STEPS | settings)
     return [reply.tokens for reply in generate(engine, requests)]
@@ -108,6 +94,19 @@ def test_drafts_penalties_choices_and_logprobs_come_back_in_one_transfer(tiny, t
     assert set(transfers) == {1} and 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
     assert [reply.tokens for reply in replies] == on_cpu(folder, requests)
     assert worst_error(oracle, prompt, replies[0]) < 1e-3 and len(replies[1].logprobs) == 7
+
+
+def test_with_the_default_speculation_each_step_is_launched_before_the_last_has_come_back(
+    tiny, two_devices, monkeypatch
+):
+    events, launch, read = [], Runner.launch, transfer.Download.read
+    requests = [([5, 6, 7], {"max_tokens": 4, "temperature": 1.0, "presence_penalty": 2.0})]
+    engine = cuda_engine(tiny[0], speculative="auto", max_num_seqs=1)
+    monkeypatch.setattr(Runner, "launch", lambda *arguments: events.append("launch") or launch(*arguments))
+    monkeypatch.setattr(transfer.Download, "read", lambda download: events.append("read") or read(download))
+    [reply] = generate(engine, requests)
+    assert events == ["launch", "launch", "read", "launch", "read", "launch", "read", "read"]
+    assert [reply.tokens] == on_cpu(tiny[0], requests)
 
 
 def test_a_grammar_takes_one_more_transfer_for_each_draft_that_it_accepts(tiny, transfers):

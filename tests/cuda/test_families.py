@@ -70,7 +70,7 @@ def test_a_gguf_stays_quantized_and_the_plan_counts_it_so(tmp_path):
 
 @pytest.mark.usefixtures("quick")
 @pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3"])
-def test_an_mtp_head_drafts_what_it_does_on_the_cpu(tmp_path, monkeypatch, family):
+def test_an_mtp_head_drafts_what_it_does_on_the_cpu_and_needs_no_transfer(tmp_path, monkeypatch, transfers, family):
     model = family_model(
         tmp_path, family, **DELTA if family == "qwen3_5" else {"num_hidden_layers": 1, "first_k_dense_replace": 0}
     )
@@ -83,7 +83,8 @@ def test_an_mtp_head_drafts_what_it_does_on_the_cpu(tmp_path, monkeypatch, famil
             head, "logits", lambda *both, real=head.logits, seen=drafted: seen.append(real(*both)) or seen[-1]
         )
         [reply] = generate(engine, [(PROMPTS[0], {"max_tokens": 5})])
-        outcomes.append((reply.tokens, torch.cat(drafted).cpu()))
+        outcomes.append((reply.tokens, torch.cat(drafted).cpu(), transfers.copy()))
+    assert set(outcomes[0][2]) == {1}
     assert outcomes[0][0] == outcomes[1][0] and len(outcomes[0][1]) > 2
     torch.testing.assert_close(outcomes[0][1], outcomes[1][1], atol=1e-3, rtol=1e-3)
 

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -10,6 +11,7 @@ from engine.execution.runner import Runner
 from engine.kernels.host import HostBackend
 from engine.messages import Caller, Vocabulary
 from engine.sampling import ModelRules
+from engine.startup.placement import place
 from tests.engine.draft_heads import QwenOracle
 from tests.engine.families import family_model
 from tests.engine.harness import generate, make_engine, random_model
@@ -77,6 +79,14 @@ def test_overlap_changes_no_bit(tmp_path, overlap, family):
     family_model(tmp_path, family)
     counts, _ = check_under_load(tmp_path, overlap, speculative="off")
     assert counts["awaited"] > 200 and counts["overlapped"] > 0.7 * counts["steps"]
+
+
+def test_two_stages_take_steps_with_sequences_of_their_own_and_change_no_bit(tmp_path, overlap, monkeypatch):
+    QwenOracle(tmp_path)
+    monkeypatch.setattr("engine.startup.planning.place", partial(place, cuts=[2]))
+    counts, stats = check_under_load(tmp_path, overlap, speculative="mtp", speculative_tokens=2)
+    assert counts["overlapped"] > 30 and stats.accepted_draft_tokens > 0
+    assert not (counts["awaited"] or counts["unread drafts"])
 
 
 def test_with_the_default_speculation_steps_overlap_and_n_grams_still_draft(tmp_path, overlap):

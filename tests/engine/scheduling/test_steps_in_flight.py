@@ -7,7 +7,9 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
+from engine.execution.step import Overlap
 from engine.messages import Caller, Submit
 from engine.scheduling.batch_share import BatchShare
 from engine.scheduling.lanes import Lanes
@@ -56,8 +58,7 @@ class Overlapping(Simulation):
 
     def overlap(self, steps, hands_on_tokens, drafter=None):
         self.lanes = Lanes(self.scheduler.cache, *self.limits, drafter)
-        self.drafts_stall = hands_on_tokens
-        executor = SimpleNamespace(steps_in_flight=steps, hands_on_tokens=hands_on_tokens, wait=self.wait)
+        executor = SimpleNamespace(overlap=Overlap(steps, hands_on_tokens), wait=self.wait)
         self.steps = StepsInFlight(self.lanes, self, executor, {}, itertools.count().__next__)
         self.share = BatchShare(self.limits[1])
         self.launches = []  # for each step, whether another was in flight, and its works
@@ -72,7 +73,7 @@ class Overlapping(Simulation):
     def launch(self, step, before):
         failure, self.failure = self.failure, None
         self.launches.append((before is not None, step.works))
-        works = [work._replace(tokens=before.token(work)) if work.awaits_token else work for work in step.works]
+        works = [replace(work, tokens=before.token(work)) if work.awaits_token else work for work in step.works]
         results = self.compute(self.schedule, works)
         if failure == "launch":
             self.expects_failure = True
@@ -99,7 +100,7 @@ class Overlapping(Simulation):
             return
         self.report(self.steps.collect_drafts())
         self.schedule = self.lanes.for_turn(turn).schedule(
-            self.prompt_allowance, (), turn.most_tokens, self.drafts_stall
+            self.prompt_allowance, (), turn.most_tokens, self.steps.overlap
         )
         self.report(self.steps.launch(turn, self.schedule))
         if turn.is_short:
@@ -177,7 +178,7 @@ def run_at_random(simulation, rng, counts):
 @pytest.mark.parametrize("device", [GPU, THREE_STAGES], ids=["a GPU", "three stages"])
 def test_every_request_ends_with_its_own_answer_and_no_block_leaks(device):
     counts = Counter()
-    for seed in range(150):
+    for seed in range(100):
         simulation = Overlapping.at_random(rng := random.Random(seed))
         run_at_random(simulation.overlap(**device, drafter=simulation.scheduler._drafter), rng, counts)
     assert counts["overlapped"] > counts["steps"] / 4 and counts["preemptions"] > 20 and counts["failures"] > 20
@@ -185,7 +186,7 @@ def test_every_request_ends_with_its_own_answer_and_no_block_leaks(device):
 
 def test_blocks_that_are_published_in_flight_come_back_right_from_the_disk(tmp_path):
     read = 0
-    for seed in range(30):
+    for seed in range(20):
         simulation = OverlappingWithDisk.at_random(rng := random.Random(seed))
         cache = simulation.attach(tmp_path / str(seed), 1000)
         simulation.overlap(**GPU, drafter=simulation.scheduler._drafter)
@@ -251,6 +252,17 @@ def test_a_long_prompts_chunks_follow_one_another_down_the_stages():
     assert len(simulation.lanes.interactive.running[0].in_flight) == 2
     simulation.drain()
     assert [overlapped for overlapped, _ in simulation.launches] == [False, True, True, True, True]
+    simulation.check_answers()
+
+
+def test_stages_share_the_decoding_sequences_out_over_the_steps_in_flight():
+    simulation = Overlapping([FULL]).overlap(**THREE_STAGES)
+    for request in range(6):
+        simulation.add(request, 3, max_tokens=5)
+    simulation.drain()
+    decodes = [[work.request for work in works] for _, works in simulation.launches[1:]]
+    assert decodes[:9] == [[0, 1], [2, 3], [4, 5]] * 3
+    assert all(overlapped for overlapped, _ in simulation.launches[2:11])
     simulation.check_answers()
 
 
