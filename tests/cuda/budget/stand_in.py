@@ -7,7 +7,7 @@ are zeros and every drawn token is 0. Tensors lie on the host, where torch's ope
 import ctypes
 import subprocess
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -28,9 +28,22 @@ class StandIn:
     def __init__(self):
         self.kernels = Counter()  # that the device would run, by name, whether alone or in a graph
         self.host_launches = 0  # of which a graph's replay is one
-        self.compiled = []  # each kernel's name, and what it was specialized for
+        self.compiled = []  # each kernel's name, and what sets it apart from the nearest that was compiled before
+        self._variants = defaultdict(list)
         self.captures = 0
         self.capturing = None  # the graph that launches go into
+
+    def note_compilation(self, source):
+        names = source.fn.arg_names
+        traits = {f"{name}: {kind}" for name, kind in source.signature.items() if kind != "constexpr"}
+        traits |= {f"{names[path[0]]} = {value}" for path, value in source.constants.items()}
+        traits |= {f"{names[path[0]]} % 16 = 0" for path, hints in source.attrs.items() if hints}
+        earlier = self._variants[source.fn]
+        if nearest := min(earlier, key=lambda other: len(other ^ traits), default=None):
+            self.compiled.append(f"{source.name}, with {sorted(traits - nearest)} for {sorted(nearest - traits)}")
+        else:
+            self.compiled.append(f"{source.name}, for the first time")
+        earlier.append(traits)
 
     def launch(self, name):
         if self.capturing is None:
@@ -103,9 +116,7 @@ def standing_in(capability, compiles):
     real_run = JITFunction.run
 
     def compile_noted(source, **options):
-        constants = {source.fn.arg_names[path[0]]: value for path, value in source.constants.items()}
-        aligned = [source.fn.arg_names[path[0]] for path, hints in source.attrs.items() if hints]
-        device.compiled.append(f"{source.name} with {constants}, and multiples of 16 in {aligned}")
+        device.note_compilation(source)
         return real_compile(source, **options) if compiles else _Uncompiled()
 
     def run_counted(kernel, *args, grid, warmup, **keywords):
