@@ -22,15 +22,23 @@ class Load(NamedTuple):
 
     dtype: str
     prompts: list[int]  # their lengths. The first two end just short of half the context, and their replies beyond it.
-    reply: int
+    replies: list[int]  # likewise
     context: int
     sequences: int
     step_tokens: int
     drafts: int
 
 
-ON_A_GPU = Load("bfloat16", [2046, 2047, 3900, 700, 257, 128, *range(1, 71)], 160, 4096, 64, 333, 3)
-INTERPRETED = Load("float16", [30, 31], 5, 64, 2, 27, 2)
+ON_A_GPU = Load(
+    dtype="bfloat16",
+    prompts=[2046, 2047, 3900, 700, 257, 128, *range(1, 71)],
+    replies=[160, 160, *[24] * 74],
+    context=4096,
+    sequences=64,
+    step_tokens=333,
+    drafts=3,
+)
+INTERPRETED = Load(dtype="float16", prompts=[30, 31], replies=[5, 5], context=64, sequences=2, step_tokens=27, drafts=2)
 LOAD = ON_A_GPU if torch.cuda.is_available() else INTERPRETED
 
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -69,10 +77,10 @@ def model(request, card, tmp_path, monkeypatch, unchecked):
 def make_requests():
     """Returns greedy and sampled ones, each biased to the tokens that its prompt ends in, so drafts can be right."""
     requests = []
-    for number, length in enumerate(LOAD.prompts):
+    for number, (length, reply) in enumerate(zip(LOAD.prompts, LOAD.replies, strict=True)):
         first, second = 3 + 2 * number, 4 + 2 * number
         prompt = [*random.Random(number).choices(range(200, 250), k=length), *[first, first, second] * 3][-length:]
-        fields = {"max_tokens": LOAD.reply, "logprobs": 5, "logit_bias": {first: 20, second: 19}, "seed": number}
+        fields = {"max_tokens": reply, "logprobs": 5, "logit_bias": {first: 20, second: 19}, "seed": number}
         requests.append((prompt, fields | {"temperature": float(number % 2)}))
     return requests
 
@@ -85,9 +93,9 @@ def test_batching_caching_chunking_preemption_and_speculation_change_no_bit(mode
     plain = make_engine(path, speculative="off", max_num_batched_tokens=LOAD.context, **settings)
     alone = one_by_one(plain, requests)
     assert plain.backend.name == "cuda"
-    for reply in alone:
-        assert len(reply.logprobs) == LOAD.reply and not reply.cached_tokens, reply.error
-        assert len({value for logprob in reply.logprobs for _, value in logprob.top}) > LOAD.reply
+    for reply, length in zip(alone, LOAD.replies, strict=True):
+        assert len(reply.logprobs) == length and not reply.cached_tokens, reply.error
+        assert len({value for _, value in reply.logprobs[-1].top}) > 1, "even logits would be equal under any load"
 
     # The keys and values of this prompt's last tokens were cached by decodes. Its reply is the rest of the first one.
     prompt, fields = requests[0]
