@@ -88,7 +88,9 @@ class _Rehearsal:
             prompts = list(backend.step_sizes)
             decodes = backend.buckets
         else:
-            prompts = _row_counts(self._step_tokens)
+            # Experts share the rows, so their tiles grow only in wider steps.
+            wider = (1 << power for power in range(7, self._step_tokens.bit_length()))
+            prompts = [*_row_counts(self._step_tokens), *wider]
             decodes = [1]
         # The largest go first, so that the others find room in the memory that those took in the graphs' pool.
         for rows in reversed(prompts):

@@ -49,13 +49,13 @@ def assert_same_in_any_batch(call, *inputs):
 
 @pytest.mark.parametrize(
     ("rows", "count", "used"),
-    [(2, 1, 1), (5, 9, 9), (9, 8, 2), (16, 3, 1), (17, 16, 16), (33, 2, 2), (128, 2, 1), (300, 12, 7), (2500, 3, 3)],
+    [(2, 1, 1), (5, 9, 9), (9, 8, 2), (16, 3, 1), (17, 16, 16), (33, 2, 2), (127, 2, 1), (300, 12, 7), (2500, 3, 3)],
 )
 def test_every_row_is_in_exactly_one_tile_of_its_matrix(device, monkeypatch, rows, count, used):
     matrices = torch.randperm(count, dtype=torch.int32)[torch.randint(used, (rows,))]
     empty = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *shape, **options: empty(*shape, **options).fill_(-1))
-    tiles, order, size = grouped(matrices.to(device), count)
+    tiles, order, size = grouped(matrices.to(device), count, highest_tile=128)
     assert len(tiles) <= rows and tiles.min() >= 0  # so the spare ones were written too
     found = [(row, own) for own, first, end in tiles.tolist() for row in order[first : min(end, first + size)].tolist()]
     assert sorted(found) == list(enumerate(matrices.tolist()))

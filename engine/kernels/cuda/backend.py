@@ -174,7 +174,7 @@ class CudaBackend:
         bias: torch.Tensor | None,
         scales: torch.Tensor | None = None,
     ) -> RoutedExperts:
-        return CudaExperts(experts, routing, bias, scales)
+        return CudaExperts(self.card, experts, routing, bias, scales)
 
     def compressed(self, layer: CompressedLayer) -> PagedCompressed:
         raise AssertionError("plan_on_gpu refuses it")
@@ -183,7 +183,7 @@ class CudaBackend:
         raise AssertionError("plan_on_gpu refuses it")
 
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear:
-        return CudaHeadLinear(heads, rotary, paired)
+        return CudaHeadLinear(self.card, heads, rotary, paired)
 
     def gate(self, x: torch.Tensor, activation: Activation, gated: torch.Tensor, first: int) -> None:
         gate_in_place(x, activation, gated, first)

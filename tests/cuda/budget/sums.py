@@ -18,7 +18,7 @@ from tests.cuda.budget.reductions import reduction_trees
 from tests.cuda.budget.torch_launches import TorchLaunches
 from tests.cuda.compiled import host_backend, recording
 
-ROWS = (1, 2, 16, 17, 32, 33, 64, 65, 200, 1000)
+ROWS = (1, 2, 16, 17, 32, 33, 64, 65, 200, 1000, 2048)
 # torch and cuBLAS choose how to sum by a tensor's size.
 _TORCH_SUMS = re.compile(r"mm|sum|mean|softmax|norm|var")
 
@@ -63,7 +63,7 @@ def _matrix_orders(build, capability):
 
 def _attention_orders(mixer, capability):
     """Where attention's splits lie is data, so test_attention.py checks that. Here are the tiles within a split."""
-    return {rows: _order(mixer_launches(mixer, capability, rows), with_splits=False) for rows in ROWS[:-1]}
+    return {rows: _order(mixer_launches(mixer, capability, rows), with_splits=False) for rows in ROWS[:-2]}
 
 
 def _order(launches, with_splits):

@@ -2,8 +2,10 @@
 
 import torch
 
+from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.matrices.grouping import FEW_ROWS, Groups, grouped
 from engine.kernels.cuda.matrices.linear import stacked
+from engine.kernels.cuda.matrices.products import highest_tile
 from engine.kernels.cuda.matrices.routing import route, weighted_sum
 from engine.kernels.interface import Linear, Routing
 
@@ -13,6 +15,7 @@ class CudaExperts:
 
     def __init__(
         self,
+        card: Card,
         experts: list[tuple[Linear, Linear]],
         routing: Routing,
         bias: torch.Tensor | None,
@@ -21,6 +24,7 @@ class CudaExperts:
         self._up, first = stacked([up for up, _ in experts])
         self._down, _ = stacked([down for _, down in experts])
         self._dtype = first.dtype
+        self._highest_tile = highest_tile(card, first.dtype)
         self._routing = routing
         self._bias = bias
         self._scales = scales
@@ -36,7 +40,9 @@ class CudaExperts:
             return x.new_empty(x.shape, dtype=torch.float32) if add_to is None else add_to
         routing = self._routing
         choices = route(x, self._dtype, logits, routing, self._bias, self._scales)
-        # One row chooses no expert twice, so there is nothing to sort.
-        groups = Groups(choices.tiles, None, FEW_ROWS) if len(x) == 1 else grouped(choices.experts, routing.experts)
+        if len(x) == 1:  # it chooses no expert twice, so there is nothing to sort
+            groups = Groups(choices.tiles, None, FEW_ROWS)
+        else:
+            groups = grouped(choices.experts, routing.experts, self._highest_tile)
         inner = self._up(choices.inputs, groups, share=routing.chosen, dtype=self._dtype)
         return weighted_sum(self._down(inner, groups), choices.weights, shared, logits, add_to)

@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-FEW_ROWS, MANY_ROWS = 16, 64  # in a tile
+FEW_ROWS = 16  # in a tile
+_MANY_ROWS = 64
 _BLOCK = 1024
 
 
@@ -22,9 +23,15 @@ class Groups(NamedTuple):
     tile_rows: int
 
 
-def tile_rows_for(rows: int, matrices: int) -> int:
-    """Returns the rows in a tile: many, if the average matrix has enough to fill half of such a tile."""
-    return MANY_ROWS if rows >= matrices * MANY_ROWS // 2 else FEW_ROWS
+def tile_rows_for(rows: int, matrices: int, highest: int) -> int:
+    """Returns the rows in a tile, of which there may be up to `highest`.
+
+    A higher tile unpacks each weight for more rows, but a matrix's last tile is on average half empty.
+    """
+    average = rows // matrices
+    if average >= highest:
+        return highest
+    return _MANY_ROWS if average >= _MANY_ROWS // 2 else FEW_ROWS
 
 
 def most_tiles(rows: int, matrices: int, tile_rows: int) -> int:
@@ -32,10 +39,10 @@ def most_tiles(rows: int, matrices: int, tile_rows: int) -> int:
     return min(rows, rows // tile_rows + matrices)
 
 
-def grouped(matrices: torch.Tensor, count: int) -> Groups:
+def grouped(matrices: torch.Tensor, count: int, highest_tile: int) -> Groups:
     """Sorts rows by their matrices in one launch, given the index of each row's, which is an int32 below `count`."""
     rows = len(matrices)
-    tile_rows = tile_rows_for(rows, count)
+    tile_rows = tile_rows_for(rows, count, highest_tile)
     tiles = matrices.new_empty((most_tiles(rows, count, tile_rows), 3))
     order = matrices.new_empty(rows)
     group_rows[(count,)](matrices, tiles, order, matrices.stride(0), rows, len(tiles), tile_rows, _BLOCK)

@@ -4,18 +4,21 @@ import torch
 import triton
 import triton.language as tl
 
+from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.matrices.grouping import Groups, tile_rows_for
 from engine.kernels.cuda.matrices.linear import stacked
+from engine.kernels.cuda.matrices.products import highest_tile
 from engine.kernels.interface import Linear
 
 
 class CudaHeadLinear:
     """A `HeadLinear` on the GPU, in two launches: one groups and rotates the heads, and one multiplies them."""
 
-    def __init__(self, heads: list[Linear], rotary: int, paired: bool) -> None:
+    def __init__(self, card: Card, heads: list[Linear], rotary: int, paired: bool) -> None:
         self._stack, first = stacked(heads)
         self._heads = len(heads)
         self._outputs = first.outputs
+        self._highest_tile = highest_tile(card, first.dtype)
         self._rotary = rotary
         self._paired = paired
 
@@ -34,7 +37,7 @@ class CudaHeadLinear:
     def _group_and_rotate(self, x: torch.Tensor, rotation: torch.Tensor | None, out: torch.Tensor) -> Groups:
         """Returns the heads' groups, and writes their rotated parts to the last columns of `out`."""
         rows = len(x) // self._heads
-        tile_rows = tile_rows_for(len(x), self._heads)
+        tile_rows = tile_rows_for(len(x), self._heads, self._highest_tile)
         tiles = x.new_empty((self._heads * triton.cdiv(rows, tile_rows), 3), dtype=torch.int32)
         order = x.new_empty(len(x), dtype=torch.int32)
         group_and_rotate_heads[(rows,)](
