@@ -102,14 +102,14 @@ def multiply(
                 earlier, sums = _end_split(earlier, sums, start + _ELEMENT_STEP, split_inputs)
     if several_splits:
         sums += earlier
-    sums = tl.reshape(
-        tl.permute(tl.reshape(sums, [tile_outputs // 16, 2, 8, tile_rows]), [3, 0, 2, 1]), [tile_rows, tile_outputs]
-    )
+    sums = tl.reshape(sums, [tile_outputs // 16, 2, 8, tile_rows])
+    sums = tl.reshape(tl.permute(sums, [3, 0, 2, 1]), [tile_rows, tile_outputs])  # with the outputs in their order
 
     finishes = True
     if partials is not None:
+        splits: tl.constexpr = (layout.inputs - 1) // split_inputs + 1
         if own_inputs < layout.inputs:
-            sums, finishes = _gather_splits(sums, partials, arrivals, real, (layout.inputs - 1) // split_inputs + 1)
+            sums, finishes = _gather_splits(sums, partials, arrivals, real, splits)
     if finishes:
         if bias is not None:
             bias += matrix * bias_stride

@@ -1,8 +1,8 @@
 """A matrix in device memory, as floats or with its codes and factors as they arrived.
 
 A quantized one is one buffer of sections: the codes' low 8, 4 or 2 bits, any other bits, and each kind of factor. A
-section is cut along the inputs into strips, and is [strips][outputs][...], so that a tile reads long runs of bytes. Only
-the last strip may be narrower, and so nothing is padded beyond `Format.row_bytes`.
+section is cut along the inputs into strips, and is [strips][outputs][...], so that a tile reads long runs of bytes.
+Only the last strip may be narrower, and so nothing is padded beyond `Format.row_bytes`.
 
 A row's strip of codes is 16 fields, of which field `f` has the codes of inputs `f`, `f + 16`, `f + 32` and so on. So
 a 32-bit word has two neighbouring inputs in the same bits of its two halves, which is how the tensor cores take them.
@@ -94,7 +94,7 @@ class Packed:
 
     @classmethod
     def of(cls, weight: Weight | Sequence[Weight], device: torch.device, allocate: Allocate | None = None) -> Self:
-        """Packs a matrix, or one of `runs`. It never waits for the device."""
+        """Packs a matrix, or one of `runs`. It reads nothing back from the device."""
         parts = list(weight) if isinstance(weight, Sequence) else [weight]
         layout = _layout_of(parts)
         data = torch.empty(layout.size, dtype=torch.uint8, device=device) if allocate is None else allocate(layout.size)

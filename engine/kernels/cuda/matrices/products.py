@@ -102,7 +102,8 @@ class Multiplier:
         inputs = layout.inputs
         wanted = _PROGRAMS_EACH * self._card.multiprocessors // cdiv(layout.rows, _FEW_OUTPUTS)
         count = max(1, min(wanted, _MOST_SPLITS, inputs // _LEAST_SPLIT_INPUTS))
-        return cdiv(inputs, count * STEP) * STEP
+        steps: int = cdiv(inputs, count * STEP)
+        return steps * STEP
 
 
 def highest_tile(card: Card, dtype: torch.dtype) -> int:

@@ -107,7 +107,7 @@ def _load_strips(start, rows, at, section: tl.constexpr, layout: tl.constexpr, e
 @triton.jit
 def _runs(words, bits: tl.constexpr):
     """Returns [rows, runs, pairs], with each code in the lowest bits of its half. Other codes lie above it."""
-    for level in tl.static_range(3):
+    for _ in tl.static_range(3):  # each turn doubles the runs, by halving the codes that a field has left
         if words.shape[1] < _RUNS:
             words = _interleaved(words, words >> _RUNS // words.shape[1] // 2 * bits)
     return words
