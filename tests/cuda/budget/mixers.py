@@ -29,6 +29,7 @@ def attention_shared_bytes(mixer, capability, rows):
 
 
 def gated_delta_loop(capability):
-    """Returns the instructions in the longest loop of the kernel that advances the state."""
+    """Returns the instructions in the innermost loop that advances the state, which takes one token."""
     [launch] = [launch for launch in mixer_launches(GATED_DELTA, capability, 1) if launch.name == "_advance"]
-    return max(map(len, read_machine_code(launch.compile()).loops))
+    loops = read_machine_code(launch.compile()).loops
+    return min(len(loop) for loop in loops if any(each.name == "SHFL" for each in loop))

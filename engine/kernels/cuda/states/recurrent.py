@@ -1,10 +1,16 @@
-"""Gated delta and Mamba-2 layers, token by token, on a state that lies as in reference/recurrent.py.
+"""Gated delta and Mamba-2 layers, token by token.
 
-One launch convolves every row, those that are replayed too. In a second, each program keeps a strip of one head's
-matrix in registers for its whole span. Only the third overwrites the ring of inputs, which the first has read.
+One launch prepares every row, those that are replayed too. In a second, each warp keeps a strip of one head's matrix in
+registers for its whole span. The third gates and norms, and overwrites the ring of inputs, which the first has read.
+Every token goes through the same instructions wherever it lies in a step, so its bits do not depend on that.
+
+A state lies end to end across blocks, so its addresses are looked up: one for each run of floats that no block's end
+can cut. Its matrices lie as [head, strip, run of keys, value, key], and its ring as in reference/recurrent.py.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import triton
@@ -12,17 +18,19 @@ import triton.language as tl
 
 from engine.kernels.cuda.states.tables import KEPT, STATE_FIELDS, Tables
 from engine.kernels.interface import RecurrentLayer
-from engine.kernels.reference.recurrent import gated_and_normed
+from engine.kernels.recurrence import Recurrence
 
 _FIELDS = tl.constexpr(STATE_FIELDS)
 _KEPT = tl.constexpr(KEPT)
-_COLUMNS = 512
-_STRIP_FLOATS = 4096
+_COLUMNS = 512  # about so many of a row's go to one program
+_LINE_FLOATS = 16  # blocks, and the layers in them, begin on a cache line
+_STRIP = 8  # values. With runs of 16 keys, four threads share each, so a sum over the keys takes two shuffles.
+_WARP_FLOATS = 2048  # of a strip, that one warp has the registers for
 
 
 @dataclass(frozen=True)
 class _Shape:
-    """A `Recurrence` as plain fields, for which the kernels are compiled."""
+    """A `Recurrence` as plain fields, and how it is divided among programs. The kernels are compiled for it."""
 
     delta: bool
     tiled: bool
@@ -30,6 +38,7 @@ class _Shape:
     value_heads: int
     key_size: int
     value_size: int
+    norm_size: int
     taps: int
     slots: int
     channels: int
@@ -41,130 +50,241 @@ class _Shape:
     keys_at: int
     values_at: int
 
+    run: int  # floats that share an address
+    padded_runs: int  # in a key
+    strip: int
+    strips: int  # of a head
+    pieces: int  # as long as a key, of which a program takes so many from a row
+    channel_programs: int  # for each row. One more takes the scalars.
+    padded_scalars: int
+    padded_norm: int
+    mixed_floats: int  # in a prepared row: its channels, and then each head's decay and each head's gain
 
-def recur(rows: torch.Tensor, layer: RecurrentLayer, tables: Tables) -> torch.Tensor:
-    """Runs a recurrent layer as `Backend.recur` describes."""
-    sizes = layer.shape
-    columns = sizes.columns
-    shape = _Shape(
+
+@cache
+def _shape(sizes: Recurrence, rollback: int) -> _Shape:
+    run = math.gcd(_LINE_FLOATS, sizes.key_size, sizes.values, sizes.input_floats)
+    padded_key = triton.next_power_of_2(sizes.key_size)
+    pieces = max(1, _COLUMNS // padded_key)
+    return _Shape(
         delta=sizes.delta,
         tiled=sizes.tiled,
         key_heads=sizes.key_heads,
         value_heads=sizes.value_heads,
         key_size=sizes.key_size,
         value_size=sizes.value_size,
+        norm_size=sizes.norm_size,
         taps=sizes.taps,
-        slots=sizes.slots(layer.rollback),
+        slots=sizes.slots(rollback),
         channels=sizes.channels,
         values=sizes.values,
         input_floats=sizes.input_floats,
         matrix_floats=sizes.matrix_floats,
-        gates_at=columns.gates,
-        queries_at=columns.queries,
-        keys_at=columns.keys,
-        values_at=columns.values,
+        gates_at=sizes.columns.gates,
+        queries_at=sizes.columns.queries,
+        keys_at=sizes.columns.keys,
+        values_at=sizes.columns.values,
+        run=run,
+        padded_runs=padded_key // run,
+        strip=_STRIP,
+        strips=triton.cdiv(sizes.value_size, _STRIP),
+        pieces=pieces,
+        channel_programs=triton.cdiv(sizes.channels, pieces * sizes.key_size),
+        padded_scalars=triton.next_power_of_2(sizes.value_heads),
+        padded_norm=triton.next_power_of_2(sizes.norm_size),
+        mixed_floats=triton.cdiv(sizes.channels + 2 * sizes.value_heads, _LINE_FLOATS) * _LINE_FLOATS,
     )
-    mixed = rows.new_empty(len(tables.rows), shape.input_floats)
+
+
+def recur(rows: torch.Tensor, layer: RecurrentLayer, tables: Tables) -> torch.Tensor:
+    """Runs a recurrent layer as `Backend.recur` describes. Padding rows are left unwritten."""
+    shape = _shape(layer.shape, layer.rollback)
+    mixed = rows.new_empty(len(tables.rows), shape.mixed_floats)
     out = rows.new_empty(len(rows), shape.values)
     place = tables.spans, layer.place.offset, tables.block_bytes
-    blocks = triton.cdiv(shape.input_floats, _COLUMNS)
-    keys = triton.next_power_of_2(shape.key_size)
-    strip = min(triton.next_power_of_2(shape.value_size), max(1, _STRIP_FLOATS // keys))
-    _prepare[len(mixed), blocks](rows, mixed, layer.taps, layer.taps_bias, tables.rows, *place, shape, _COLUMNS)
-    grid = len(tables.spans), shape.value_heads, triton.cdiv(shape.value_size, strip)
-    _advance[grid](mixed, out, layer.rates, layer.step_bias, layer.skip, *sizes.step_limits, *place, shape, keys, strip)
-    _keep_inputs[len(tables.spans), blocks](rows, *place, shape, _COLUMNS)
-    return gated_and_normed(out, rows, layer)
+    weights = layer.taps, layer.taps_bias, layer.rates, layer.step_bias, *layer.shape.step_limits
+    _prepare[len(mixed), shape.channel_programs + 1](rows, mixed, *weights, tables.rows, *place, shape)
+    warps = min(8, max(1, shape.padded_runs * shape.run * shape.strip // _WARP_FLOATS))
+    _advance[shape.value_heads * shape.strips, len(tables.spans)](
+        mixed, out, layer.skip, *place, shape, num_warps=warps
+    )
+    norms = shape.values // shape.norm_size
+    norms_at_once = max(1, _COLUMNS // shape.padded_norm)
+    grid = len(mixed), max(triton.cdiv(norms, norms_at_once), shape.channel_programs + 1)
+    _finish[grid](rows, out, layer.norm.weight, layer.norm.eps, tables.rows, *place, shape, norms_at_once)
+    return out
 
 
-@triton.jit
-def _prepare(rows, mixed, taps, bias, row_spans, spans, offset, block_bytes, shape: tl.constexpr, block: tl.constexpr):
-    """Writes a row of `mixed`: the channels after their convolution and SiLU, and then the scalars as they came."""
-    row = tl.program_id(0).to(tl.int64)
-    index = tl.load(row_spans + row)
-    if index < 0:
-        return
-    span, columns = spans + index * _FIELDS, tl.program_id(1) * block + tl.arange(0, block)
-    position, convolved = tl.load(span + 3) + row - tl.load(span + 12), columns < shape.channels
-    own = _input(rows, span, position, columns, offset, block_bytes, shape)
-    total = own * tl.load(taps + (shape.taps - 1) * shape.channels + columns, convolved, 0.0)
-    for tap in tl.static_range(shape.taps - 1):
-        earlier = _input(rows, span, position - (shape.taps - 1) + tap, columns, offset, block_bytes, shape)
-        total += earlier * tl.load(taps + tap * shape.channels + columns, convolved, 0.0)
-    if bias is not None:
-        total += tl.load(bias + columns, convolved, 0.0)
-    result = tl.where(convolved, total / (1 + tl.exp(-total)), own)
-    tl.store(mixed + row * shape.input_floats + columns, result, columns < shape.input_floats)
-
-
-@triton.jit
-def _advance(
+@triton.jit(do_not_specialize=["offset", "block_bytes"], do_not_specialize_on_alignment=["row_spans"])
+def _prepare(
+    rows,
     mixed,
-    out,
+    taps,
+    taps_bias,
     rates,
     step_bias,
-    skip,
     least_step,
     most_step,
+    row_spans,
     spans,
     offset,
     block_bytes,
     shape: tl.constexpr,
-    padded_keys: tl.constexpr,
-    strip: tl.constexpr,
 ):
+    """Writes a part of a row of `mixed`: all of a token's work that does not need the state."""
+    row = tl.program_id(0).to(tl.int64)
+    index = tl.load(row_spans + row)
+    if index < 0:
+        return
+    span, place = spans + index * _FIELDS, (offset, block_bytes)
+    position = (tl.load(span + 3) + row - tl.load(span + 12)).to(tl.int32)
+    mixed += row * shape.mixed_floats
+    if tl.program_id(1) < shape.channel_programs:
+        runs, inside = _channel_runs(shape)
+        columns = runs + tl.arange(0, shape.run)[None, None, :]
+        total = tl.full(columns.shape, 0.0, tl.float32)
+        for tap in tl.static_range(tl.constexpr(shape.taps)):
+            own = _input(rows, span, position - (shape.taps - 1) + tap, runs, inside, place, shape, shape.run)
+            total = tl.fma(own, tl.load(taps + tap * shape.channels + columns, inside, 0.0), total)
+        if taps_bias is not None:
+            total += tl.load(taps_bias + columns, inside, 0.0)
+        total = _silu(total)
+        if shape.delta:  # its row begins with its queries and keys, so each of those is one piece
+            squares = tl.sum(tl.sum(total * total, 2, keep_dims=True), 1, keep_dims=True) + 1e-6
+            factors = tl.rsqrt(tl.where(runs < shape.keys_at, squares * shape.key_size, squares))
+            total *= tl.where(runs < shape.values_at, factors, 1.0)
+        tl.store(mixed + columns, total, inside)
+    else:
+        heads = tl.arange(0, shape.padded_scalars)[None, :, None]
+        real = heads < shape.value_heads
+        steps = _input(rows, span, position, shape.input_floats - shape.value_heads + heads, real, place, shape, 1)
+        steps = _softplus(steps + tl.load(step_bias + heads, real, 0.0))
+        steps = tl.minimum(tl.maximum(steps, least_step), most_step)
+        gains = steps
+        if shape.delta:
+            gains = 1 / (1 + tl.exp(-_input(rows, span, position, shape.channels + heads, real, place, shape, 1)))
+        tl.store(mixed + shape.channels + heads, tl.exp(steps * tl.load(rates + heads, real, 0.0)), real)
+        tl.store(mixed + shape.channels + shape.value_heads + heads, gains, real)
+
+
+@triton.jit(do_not_specialize=["offset", "block_bytes"])
+def _advance(mixed, out, skip, spans, offset, block_bytes, shape: tl.constexpr):
     """Takes a strip of one head's state through a span, and writes the results and the states that are to be kept."""
-    span, head = spans + tl.program_id(0) * _FIELDS, tl.program_id(1)
+    span, place = spans + tl.program_id(1) * _FIELDS, (offset, block_bytes)
     start, base = tl.load(span + 2).to(tl.int32), tl.load(span + 3).to(tl.int32)
     end = start + tl.load(span + 1).to(tl.int32)
     if start == end:
         return
-    key_head = head % shape.key_heads if shape.tiled else head // (shape.value_heads // shape.key_heads)
-    keys, values = tl.arange(0, padded_keys), tl.program_id(2) * strip + tl.arange(0, strip)
-    has_key, has_value = keys < shape.key_size, values < shape.value_size
-    cells = (head * shape.key_size + keys[:, None]) * shape.value_size + values[None, :]
-    real = has_key[:, None] & has_value[None, :]
-    state = tl.load(_floats(tl.load(span + 5), cells, real, offset, block_bytes), real & (base > 0), 0.0)
-    rate, bias, kept = tl.load(rates + head), tl.load(step_bias + head), tl.arange(0, _KEPT)
-    kept_positions = tl.load(span + 4 + 2 * kept)
-    mixed += (tl.load(span + 12) - base) * shape.input_floats
-    out += (tl.load(span) - start) * shape.values + head * shape.value_size
+    head = tl.program_id(0) // shape.strips
+    own_values, runs = tl.arange(0, shape.strip)[:, None, None], tl.arange(0, shape.padded_runs)[None, :, None]
+    values = tl.program_id(0) % shape.strips * shape.strip + own_values
+    real = runs < shape.key_size // shape.run
+    cells = tl.program_id(0) * shape.key_size * shape.strip + (runs * shape.strip + own_values) * shape.run
+    state = tl.load(_floats(tl.load(span + 5), cells, real, place, shape.run), real & (base > 0), 0.0)
 
-    for position in range(base, end):
-        row = mixed + tl.cast(position, tl.int64) * shape.input_floats
-        query = tl.load(row + shape.queries_at + key_head * shape.key_size + keys, has_key, 0.0)
-        key = tl.load(row + shape.keys_at + key_head * shape.key_size + keys, has_key, 0.0)
-        value = tl.load(row + shape.values_at + head * shape.value_size + values, has_value, 0.0)
-        step = _softplus(tl.load(row + (shape.input_floats - shape.value_heads) + head) + bias)
-        step = tl.minimum(tl.maximum(step, least_step), most_step)
-        state *= tl.exp(step * rate)
-        if shape.delta:
-            query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * shape.key_size)
-            key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-            strength = 1 / (1 + tl.exp(-tl.load(row + shape.channels + head)))
-            change = (value - tl.sum(key[:, None] * state, 0)) * strength
-        else:
-            change = value * step
-        state += key[:, None] * change[None, :]
-        if position >= start:
-            result = tl.sum(query[:, None] * state, 0)
+    # Every value loads the keys for itself. They then lie as the state does, and never move between threads.
+    key_head = head % shape.key_heads if shape.tiled else head // (shape.value_heads // shape.key_heads)
+    keys = key_head * shape.key_size + runs * shape.run + tl.arange(0, shape.run)[None, None, :]
+    keys = tl.broadcast_to(keys, state.shape)
+    has_value = values < shape.value_size
+    values += head * shape.value_size
+    row = mixed + tl.load(span + 12) * shape.mixed_floats
+    out += (tl.load(span) + base - start) * shape.values
+    if skip is not None:
+        skipped = tl.load(skip + head)
+
+    token = _token(row, head, keys, real, values, has_value, shape)
+    done = base
+    while done < end:
+        stop = end
+        for which in tl.static_range(_KEPT):
+            kept = tl.load(span + 4 + 2 * which).to(tl.int32)
+            stop = tl.where(kept > tl.maximum(start, done), tl.minimum(stop, kept), stop)
+        for position in range(done, stop):
+            query, key, value, decay, gain = token
+            row += tl.where(position + 1 < end, shape.mixed_floats, 0)
+            token = _token(row, head, keys, real, values, has_value, shape)  # it arrives during this one's work
+            state *= decay
+            change = value
+            if shape.delta:
+                change -= _over_keys(key * state)
+            state = tl.fma(key, change * gain, state)
+            result = _over_keys(query * state)
             if skip is not None:
-                result += tl.load(skip + head) * value
-            tl.store(out + tl.cast(position, tl.int64) * shape.values + values, result, has_value)
-            if tl.max((kept_positions == position + 1).to(tl.int32)) > 0:
-                for which in range(_KEPT):
-                    if tl.load(span + 4 + 2 * which) == position + 1:
-                        tl.store(_floats(tl.load(span + 5 + 2 * which), cells, real, offset, block_bytes), state, real)
+                result += skipped * value
+            tl.store(out + values, result, has_value & (position >= start))
+            out += shape.values
+        for which in range(_KEPT):
+            if tl.load(span + 4 + 2 * which) == stop:
+                tl.store(_floats(tl.load(span + 5 + 2 * which), cells, real, place, shape.run), state, real)
+        done = stop
 
 
 @triton.jit
-def _keep_inputs(rows, spans, offset, block_bytes, shape: tl.constexpr, block: tl.constexpr):
-    """Writes a span's last inputs to the ring of each state that it keeps.
+def _token(row, head, keys, has_key, values, has_value, shape: tl.constexpr):
+    """Loads a strip's query, key, value, decay and gain from a prepared row."""
+    row = tl.multiple_of(row, 16)
+    return (
+        tl.load(row + shape.queries_at + keys, has_key, 0.0),
+        tl.load(row + shape.keys_at + keys, has_key, 0.0),
+        tl.load(row + shape.values_at + values, has_value, 0.0),
+        tl.load(row + shape.channels + head),
+        tl.load(row + shape.channels + shape.value_heads + head),
+    )
+
+
+@triton.jit
+def _over_keys(cells):
+    return tl.sum(tl.sum(cells, 1, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit(do_not_specialize=["offset", "block_bytes"], do_not_specialize_on_alignment=["row_spans"])
+def _finish(
+    rows, out, weight, eps, row_spans, spans, offset, block_bytes, shape: tl.constexpr, norms_at_once: tl.constexpr
+):
+    """Gates and norms a part of a row's result in place. A span's last row also keeps a part of the span's inputs."""
+    index = tl.load(row_spans + tl.program_id(0))
+    if index < 0:
+        return
+    span, place = spans + index * _FIELDS, (offset, block_bytes)
+    token = tl.load(span + 3) + tl.program_id(0) - tl.load(span + 12) - tl.load(span + 2)  # within its span
+    if token < 0:  # it is replayed
+        return
+
+    row = tl.load(span) + token
+    norms = tl.program_id(1) * norms_at_once + tl.arange(0, norms_at_once)[:, None]
+    within = tl.arange(0, shape.padded_norm)[None, :]
+    columns, live = (
+        norms * shape.norm_size + within,
+        (within < shape.norm_size) & (norms < shape.values // shape.norm_size),
+    )
+    gates = _silu(tl.load(rows + row * (shape.input_floats + shape.values) + shape.gates_at + columns, live, 0.0))
+    result = tl.load(out + row * shape.values + columns, live, 0.0)
+    if not shape.delta:
+        result *= gates
+    result *= tl.rsqrt(tl.sum(result * result, 1, keep_dims=True) / shape.norm_size + eps)
+    result *= tl.load(weight + columns, live, 0.0)
+    if shape.delta:
+        result *= gates
+    tl.debug_barrier()  # where threads outnumber the values, several have read each
+    tl.store(out + row * shape.values + columns, result, live)
+
+    if token == tl.load(span + 1) - 1:
+        if tl.program_id(1) < shape.channel_programs:
+            runs, inside = _channel_runs(shape)
+            _keep_inputs(rows, span, runs, inside, place, shape, shape.run)
+        elif tl.program_id(1) == shape.channel_programs:
+            scalars = shape.channels + tl.arange(0, 2 * shape.padded_scalars)[None, :, None]
+            _keep_inputs(rows, span, scalars, scalars < shape.input_floats, place, shape, 1)
+
+
+@triton.jit
+def _keep_inputs(rows, span, runs, inside, place, shape: tl.constexpr, run: tl.constexpr):
+    """Writes some columns of a span's last inputs to the ring of each state that it keeps.
 
     The span's own ring comes last, since a snapshot may need what that holds.
     """
-    span, columns = spans + tl.program_id(0) * _FIELDS, tl.program_id(1) * block + tl.arange(0, block)
-    start, inside = tl.load(span + 2).to(tl.int32), columns < shape.input_floats
+    start = tl.load(span + 2).to(tl.int32)
     end = start + tl.load(span + 1).to(tl.int32)
     for turn in range(_KEPT):
         which = _KEPT - 1 - turn
@@ -172,31 +292,50 @@ def _keep_inputs(rows, spans, offset, block_bytes, shape: tl.constexpr, block: t
         first = tl.where(which == 0, tl.maximum(start, end - shape.slots), tl.maximum(0, last - (shape.taps - 1)))
         if (start < last) & (last <= end):
             for position in range(first, last):
-                own = _input(rows, span, position, columns, offset, block_bytes, shape)
-                cells = shape.matrix_floats + position % shape.slots * shape.input_floats + columns
-                tl.store(_floats(tl.load(span + 5 + 2 * which), cells, inside, offset, block_bytes), own, inside)
-        tl.debug_barrier()
+                own = _input(rows, span, position, runs, inside, place, shape, run)
+                cells = shape.matrix_floats + position % shape.slots * shape.input_floats + runs
+                tl.store(_floats(tl.load(span + 5 + 2 * which), cells, inside, place, run), own, inside)
+            tl.debug_barrier()
 
 
 @triton.jit
-def _input(rows, span, position, columns, offset, block_bytes, shape: tl.constexpr):
-    """Loads a token's row without its gates: from the step's rows, from the ring, or as zeros before position 0."""
-    start, inside = tl.load(span + 2), columns < shape.input_floats
-    row = rows + (tl.load(span) + position - start) * (shape.input_floats + shape.values)
-    new = tl.load(
-        row + tl.where(columns < shape.gates_at, columns, columns + shape.values), inside & (position >= start), 0.0
-    )
-    held = inside & (position < start) & (position >= 0)
-    cells = shape.matrix_floats + tl.maximum(position, 0) % shape.slots * shape.input_floats + columns
-    return new + tl.load(_floats(tl.load(span + 5), cells, held, offset, block_bytes), held, 0.0)
+def _channel_runs(shape: tl.constexpr):
+    """Returns the first column of each run in this program's pieces, as [piece, run, 1], and which of them exist."""
+    pieces = tl.program_id(1) * shape.pieces + tl.arange(0, shape.pieces)[:, None, None]
+    within = tl.arange(0, shape.padded_runs)[None, :, None] * shape.run
+    runs = pieces * shape.key_size + within
+    return runs, (within < shape.key_size) & (runs < shape.channels)
 
 
 @triton.jit
-def _floats(blocks, cells, wanted, offset, block_bytes):
-    """Returns pointers to floats of a layer's state, which lies end to end across the blocks that are listed."""
+def _input(rows, span, position, runs, inside, place, shape: tl.constexpr, run: tl.constexpr):
+    """Loads runs of a token's row without its gates: from the step's rows, from the ring, or as zeros before 0."""
+    start = tl.load(span + 2)
+    if position >= start:
+        row = rows + (tl.load(span) + position - start) * (shape.input_floats + shape.values)
+        past_gates = runs + (runs >= shape.gates_at).to(tl.int32) * shape.values
+        own = tl.load(row + past_gates + tl.arange(0, run)[None, None, :], inside, 0.0)
+    else:
+        held = inside & (position >= 0)
+        cells = shape.matrix_floats + tl.maximum(position, 0) % shape.slots * shape.input_floats + runs
+        own = tl.load(_floats(tl.load(span + 5), cells, held, place, run), held, 0.0)
+    return own
+
+
+@triton.jit
+def _floats(blocks, cells, wanted, place, run: tl.constexpr):
+    """Returns pointers to the runs that begin at these cells of a layer's state, in the blocks that are listed."""
+    offset, block_bytes = place
     at = offset + 4 * cells
-    addresses = tl.load(blocks.to(tl.pointer_type(tl.int64)) + at // block_bytes, wanted, 0)
-    return (addresses + at % block_bytes).to(tl.pointer_type(tl.float32))
+    index = at // block_bytes
+    addresses = tl.load(blocks.to(tl.pointer_type(tl.int64)) + index, wanted, 0) + (at - index * block_bytes)
+    first = tl.multiple_of(addresses.to(tl.pointer_type(tl.float32)), [4 * run, 4 * run, 4 * run])
+    return first + tl.arange(0, run)[None, None, :]
+
+
+@triton.jit
+def _silu(x):
+    return x / (1 + tl.exp(-x))
 
 
 @triton.jit

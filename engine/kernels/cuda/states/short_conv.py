@@ -26,7 +26,7 @@ def short_conv(bcx: torch.Tensor, layer: ConvLayer, tables: Tables) -> torch.Ten
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["offset"], do_not_specialize_on_alignment=["spans", "rows"])
 def _convolve(
     bcx,
     out,
@@ -57,7 +57,7 @@ def _convolve(
     tl.store(out + row * channels + columns, gates * total, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["offset"])
 def _roll(
     bcx,
     spans,
