@@ -8,6 +8,7 @@ import json
 import pkgutil
 import re
 import sys
+from dataclasses import is_dataclass
 from pathlib import Path
 
 from triton.runtime.jit import JITFunction
@@ -32,6 +33,9 @@ def describe(launch):
     compiled = launch.compile()
     ptx = compiled.asm["ptx"]
     constants = {launch.kernel.arg_names[path[0]]: str(value) for path, value in launch.source.constants.items()}
+    for value in launch.source.constants.values():
+        if is_dataclass(value):
+            constants |= {name: str(field) for name, field in vars(value).items()}
     return {
         "kernel": launch.name,
         "types": " ".join([*map(str, launch.source.signature.values()), *constants.values()]),
@@ -39,6 +43,7 @@ def describe(launch):
         "binary_bytes": len(compiled.asm["cubin"]),
         "shared_bytes": compiled.metadata.shared,
         "tensor_cores": bool(re.search(r"\b(wg)?mma\.", ptx)),
+        "float_sums": len(re.findall(r"arith\.addf[^\n]*\n\s*tt\.reduce\.return", compiled.asm["ttgir"])),
         "wide_async_copies": len(re.findall(r"cp\.async\.cg\.shared\.global.*, (0x10|16)\b", ptx)),
     }
 

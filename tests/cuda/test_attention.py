@@ -1,5 +1,7 @@
 """RoPE, the cache write and attention in Triton, against the reference back end."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from engine.kernels.cuda.card import Card
 from engine.kernels.interface import AttentionLayer, Norm
 from engine.kernels.reference import gather
 from engine.kernels.reference.backend import ReferenceBackend
+from tests.cuda.ordered_dot import ordered_dot
 
 F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
 TOLERANCES = {F32: 2e-5, F16: 4e-3, BF16: 3e-2}
@@ -174,9 +177,9 @@ def test_more_splits_than_are_merged_at_once_keep_their_weights(device):
     torch.testing.assert_close(fused, gathered, atol=2e-4, rtol=2e-4)
 
 
-@pytest.mark.parametrize(("slots", "split"), [(0, False), (3, False), (4, True)])
-def test_a_workspace_too_small_to_fill_the_device_only_means_fewer_splits(device, slots, split):
-    reserve = 128 + slots * 16 * 65 * 4
+@pytest.mark.parametrize(("rows", "split"), [(0, False), (3, False), (4, True)])
+def test_a_workspace_too_small_to_fill_the_device_only_means_fewer_programs(device, rows, split):
+    reserve = 128 + rows * 66 * 4
     twins = Twins(device, [520], 2, 2, 64, F32, reserve=reserve)
     twins.step([1])
     assert twins.split == split
@@ -222,15 +225,15 @@ def test_a_key_that_is_not_a_number_spoils_its_own_row_alone(device, dtype):
 
 
 def test_a_plan_and_a_page_table_are_sent_again_only_when_they_change(device, monkeypatch):
-    twins, sent, upload = Twins(device, [285, 62], 1, 1, 16, F32), [], pages.overwrite
+    twins, sent, upload = Twins(device, [253, 62], 1, 1, 16, F32), [], pages.overwrite
     monkeypatch.setattr(pages, "overwrite", lambda *args: sent.append(upload(*args)))
     counts = []
     for _ in range(5):
         twins.step([1, 1])
         counts.append(len(sent))
         sent.clear()
-    # The spans go every time. The third step has a new block and a new plan, and the fourth a new block.
-    assert counts == [3, 1, 3, 2, 1]
+    # The spans go every time. The third step has a new block, and the fourth a new block and a new split.
+    assert counts == [3, 1, 2, 3, 1]
 
 
 def test_another_storage_with_the_same_block_numbers_is_not_mistaken_for_the_last(device):
@@ -284,11 +287,65 @@ def test_launches_recorded_on_an_empty_batch_serve_every_later_one(device, monke
     replay(3)
 
 
-@pytest.mark.parametrize("widths", [[2], [1, 1, 1]])
-def test_fixed_rows_refuse_what_is_not_a_decode_batch_that_fits(device, widths):
+@pytest.mark.parametrize("widths", [[3], [1, 1, 1]])
+def test_fixed_rows_refuse_a_batch_that_does_not_fit(device, widths):
     twins = Twins(device, [0, 0, 0], 1, 1, 16, F32)
-    with pytest.raises(ValueError, match="not a decode batch of up to 2 rows"):
+    with pytest.raises(ValueError, match="3 tokens do not fit in 2 rows"):
         twins.paged.bind(twins.expect(widths)[0], 2)
+
+
+# The layer's sizes and fields. Rows are float32, so that no rounding of the result hides a last bit.
+EXACT = {
+    "gates, sinks and a soft cap": (
+        (3, 1, 16, F16),
+        {"gated": True, "sinks": torch.tensor([-1.0, 2.0, 9.0]), "softcap": 2.0},
+    ),
+    "int8 in a window": ((4, 1, 16, INT8), {"window": 262, "first": 3}),
+    "latent": ((5, 1, 32, F16), {"latent": 16, "projected": 0}),
+    "an image that sees both ways": ((2, 1, 16, F16), {"both_ways": True, "window": 300}),
+}
+HISTORY, TOKENS, IMAGE = 379, 10, range(383, 386)  # a split begins at 384
+# The chunks, the other sequence's tokens in each step, the fixed rows, the multiprocessors and the reserve.
+LOADS = {
+    "a prompt, by one program": ([10], 0, None, 1, 0),
+    "decodes and drafts, with a program for each split": ([1, 3, 5, 1], 0, None, 8, 1 << 16),
+    "beside a prompt, with few slots": ([4, 3, 3], 9, None, 8, 3072),
+    "padded, with more items than programs": ([7, 3], 1, 8, 1, 1 << 16),
+}
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_a_token_gets_the_same_bits_in_any_chunk_and_any_batch(card, device, case):
+    shape, fields = EXACT[case]
+    layer = make_layer(*shape, **fields)
+    if layer.sinks is not None:
+        layer = replace(layer, sinks=layer.sinks.to(device))
+    cache = Cache(layer, device, layer.head_size)
+    for sequence in range(2):
+        cache.remember(sequence, torch.randn(HISTORY + TOKENS, 2, 1, layer.head_size))
+    if layer.latent:  # which lies in its own way
+        for block in cache.storage.blocks:
+            block.view(F16).normal_()
+    tables = [[cache.tables[sequence].view()] for sequence in range(2)]
+    qkv = 2 * torch.randn(TOKENS, (layer.heads * (1 + layer.gated) + layer.projected) * layer.head_size).to(device)
+
+    def attend(chunks, beside, fixed_rows, multiprocessors, reserve):
+        paged = PagedAttention(replace(card, multiprocessors=multiprocessors), reserve)
+        outputs, done = [], 0
+        for width in chunks:
+            spans = [Span([0] * beside, 5, tables[1])] if beside else []
+            spans.append(Span([0] * width, HISTORY + done, tables[0], together=(IMAGE,)))
+            paged.bind(Batch(spans, cache.storage), fixed_rows)
+            rows = torch.cat([qkv[:beside], qkv[done : done + width]])
+            outputs.append(paged.attention(rows, layer)[beside:])
+            done += width
+        return torch.cat(outputs), bool(paged.workspace.any())
+
+    with ordered_dot():
+        results = {name: attend(*load) for name, load in LOADS.items()}
+    expected, _ = results["a prompt, by one program"]
+    assert [name for name, (found, _) in results.items() if not torch.equal(found, expected)] == []
+    assert [split for _, split in results.values()][:3] == [False, True, True]
 
 
 def test_gathering_with_grouped_heads_as_rows_changes_nothing():

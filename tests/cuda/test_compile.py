@@ -54,6 +54,19 @@ def test_attention_reads_ahead_in_16_byte_pieces_and_multiplies_on_tensor_cores(
         assert kernel["tensor_cores"] == (kernel["constants"]["cache"] != "fp32"), kernel
 
 
+@pytest.mark.parametrize("capability", ARCHITECTURES, ids="sm_{}".format)
+def test_as_many_programs_of_attention_fit_in_a_multiprocessor_as_its_plan_counts_on(compiled, capability):
+    for kernel in compiled[capability]:
+        if kernel["kernel"] == "attend":
+            needed = int(kernel["constants"]["resident"]) * (kernel["shared_bytes"] + KIB)
+            assert needed <= ARCHITECTURES[capability].shared_bytes, kernel
+
+
+def test_attention_has_no_sum_of_floats_whose_order_a_layout_could_change(kernels):
+    summing = {kernel["kernel"] for kernel in kernels if kernel["float_sums"]}
+    assert "store_latent" in summing and "attend" not in summing
+
+
 def test_quantized_matrices_and_experts_multiply_on_tensor_cores(kernels):
     products = [kernel for kernel in kernels if kernel["kernel"] == "multiply"]
     assert {kernel["constants"]["operands"] for kernel in products} == {"bf16", "fp16", "fp32"}

@@ -1,60 +1,71 @@
 """Paged attention on a GPU: prepares each step's inputs on the host, and launches the kernels."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+import triton.language as tl
 
 from engine.kernels.batch import Batch
 from engine.kernels.cuda import workspace
 from engine.kernels.cuda.attention_kernel import attend
-from engine.kernels.cuda.attention_plan import Demand, rough_history, tile_rows
+from engine.kernels.cuda.attention_plan import NO_WINDOW, Room, split_growth
+from engine.kernels.cuda.attention_tiles import tiling
 from engine.kernels.cuda.card import Card
-from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.cuda.pages import PageTable, StepInputs
 from engine.kernels.cuda.pages_format import DTYPES
 from engine.kernels.cuda.rope import rotate_and_store, store_latent
-from engine.kernels.cuda.transfer import upload
+from engine.kernels.cuda.transfer import Integers
 from engine.kernels.interface import AttentionLayer
-from engine.kernels.reference.latent import rotated
-
-_NO_WINDOW = 1 << 30
-_KEY_TILE_BYTES = 16 << 10  # so that the tiles in flight, of keys and values, fit in any card's shared memory
-_MERGED_FLOATS = 8 << 10  # loaded at once, into registers
-# Addresses are loaded ahead of the tiles that they lead to, and the compiler shares the stages between the two.
-_STAGES = 5
-_USUAL_SIZE = 256  # of a head. Larger ones get more warps, and in float32 leave no room to read ahead.
 
 
-class _LayerShape(NamedTuple):
+class _InputsKey(NamedTuple):
     """Layers that agree in these share a step's inputs."""
 
-    group: int
+    cache_group: int
     heads: int
     kv_heads: int
-    head_size: int
+    size: int
     window: int | None
-    heavy: bool  # in float32 or with very large heads, which a wide tile has no room for
+    both_ways: bool
+    cache: torch.dtype
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What the attention kernel is compiled for, besides its tiling."""
+
+    kv_heads: int
+    group: int  # query heads for each KV head
+    row_heads: int
+    size: int  # of a value
+    padded_size: int
+    rotary: int  # the further dimensions of a key in latent attention
+    padded_rotary: int
+    split_growth: int
+    cache: tl.dtype
+    operands: tl.dtype
+    capped: bool
+    gated: bool
 
 
 class PagedAttention:
     """Fused attention over the paged cache, for the batch that was last bound."""
 
     def __init__(self, card: Card, reserve_bytes: int) -> None:
-        """Allocates the workspace. With less than the reserve that workspace.py gives, rows are split less."""
-        device, multiprocessors = card.device, card.multiprocessors
-        counters = workspace.counters(multiprocessors)
-        self.workspace = torch.zeros(max(reserve_bytes // 4, counters + 1), device=device)
+        """Allocates the workspace. With less than the reserve that workspace.py gives, fewer programs share a row."""
+        counters = workspace.counters(card.multiprocessors)
+        self.workspace = torch.zeros(max(reserve_bytes // 4, counters + 1), device=card.device)
         self._counters = self.workspace[:counters].view(torch.int32)
         self._slots = self.workspace[counters:]
-        self._device = device
-        self._programs = multiprocessors * workspace.SLOTS_PER_MULTIPROCESSOR
+        self._card = card
         self._tables: dict[int, PageTable] = {}
-        self._inputs: dict[tuple[_LayerShape, int | None], StepInputs] = {}
+        self._inputs: dict[tuple[_InputsKey, bool, int | None], StepInputs] = {}  # also by wide tiles and fixed rows
         self._batch: Batch | None = None
         self._fixed_rows: int | None = None
-        self._reaches: torch.Tensor | None = None
-        self._bound: dict[_LayerShape, tuple[AttentionLayer, StepInputs]] = {}
+        self._bound: dict[_InputsKey, tuple[AttentionLayer, StepInputs]] = {}
 
     @property
     def bound_layers(self) -> list[AttentionLayer]:
@@ -64,17 +75,15 @@ class PagedAttention:
     def bind(self, batch: Batch, fixed_rows: int | None = None, layers: Iterable[AttentionLayer] = ()) -> None:
         """Makes this the batch that launches work on. Inputs for `layers` are sent now, and others' at first use.
 
-        With `fixed_rows`, a batch of one-token spans is padded to that many rows. Every launch then has the same
-        arguments whatever the batch, so a graph of them can be replayed once its layers have been bound.
+        With `fixed_rows`, the batch is padded to that many rows. Every launch then has the same arguments whatever the
+        batch, so a graph of them can be replayed once its layers have been bound.
         """
         if batch is not self._batch or fixed_rows != self._fixed_rows:
-            if fixed_rows is not None and not batch.first_rows[-1] == len(batch.spans) <= fixed_rows:
-                found = f"{batch.first_rows[-1]} tokens in {len(batch.spans)} spans"
-                raise ValueError(f"{found} are not a decode batch of up to {fixed_rows} rows.")
+            if fixed_rows is not None and batch.first_rows[-1] > fixed_rows:
+                raise ValueError(f"{batch.first_rows[-1]} tokens do not fit in {fixed_rows} rows.")
             self._batch = batch
             self._fixed_rows = fixed_rows
             self._bound = {}
-            self._reaches = None
         for layer in layers:
             self._prepared(layer)
 
@@ -83,10 +92,20 @@ class PagedAttention:
         group = layer.heads // layer.kv_heads
         if layer.latent:
             assert layer.key_norm and rotation is not None
-            latents = rms_norm(qkv[:, : layer.latent].contiguous(), layer.key_norm, torch.float32)
-            rotaries = rotated(qkv[:, None, layer.latent :], rotation, layer.paired)
-            sizes = layer.latent, _padded(layer.latent), rotaries.shape[2], _padded(rotaries.shape[2])
-            store_latent[(len(places),)](latents, rotaries, places, layer.place.offset, *sizes, DTYPES[layer.dtype])
+            store_latent[(len(places),)](
+                qkv,
+                places,
+                rotation,
+                layer.key_norm.weight,
+                layer.key_norm.eps,
+                layer.place.offset,
+                size=layer.latent,
+                padded_size=_padded(layer.latent),
+                rotary=layer.head_size - layer.latent,
+                padded_rotary=_padded(layer.head_size - layer.latent),
+                paired=layer.paired,
+                cache=DTYPES[layer.dtype],
+            )
             return
         norms = layer.query_norm, layer.key_norm, layer.value_norm
         rotate_and_store[len(places), layer.kv_heads](
@@ -111,79 +130,102 @@ class PagedAttention:
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
         """Returns attention's result in the dtype of `qkv`. Padding rows are left unwritten."""
         inputs = self._prepared(layer)
-        width = layer.latent or layer.head_size
-        size = max(16, _padded(width))
-        rotary = layer.head_size - width
-        assert inputs.demand is not None and self._batch is not None
-        if layer.both_ways and self._reaches is None and self._batch.reaches is not None:
-            self._reaches = upload(self._batch.reaches, self._device)
-        rows = inputs.demand.tile_rows
-        out = qkv.new_empty(len(qkv), layer.heads * width)
-        operands = layer.dtype
-        if operands == torch.int8:  # either 16-bit type holds its values exactly
-            operands = torch.bfloat16 if qkv.dtype == torch.bfloat16 else torch.float16
-        merged_rows = 4 if rows == workspace.NARROW_TILE else 16  # few rows come with many splits
-        attend[(len(inputs.items) * layer.kv_heads,)](
+        shape = _shape(layer, qkv.dtype)
+        out = qkv.new_empty(len(qkv), layer.heads * shape.size)
+        programs = inputs.items * layer.kv_heads
+        if self._fixed_rows:  # programs without an item would each take a turn on a multiprocessor
+            programs = self._card.multiprocessors * inputs.tiling.resident
+        attend[(programs,)](
             qkv,
             out,
             inputs.spans,
-            inputs.items,
+            inputs.reaches if layer.both_ways else None,
+            inputs.plan,
             self._counters,
             self._slots,
             layer.sinks,
-            self._reaches if layer.both_ways else None,
+            inputs.room.slot_rows,
             layer.place.offset,
-            min(layer.window or _NO_WINDOW, _NO_WINDOW),
+            min(layer.window or NO_WINDOW, NO_WINDOW),
             layer.first,
             float(layer.scale),
             float(layer.softcap or 0),
-            kv_heads=layer.kv_heads,
-            group=layer.heads // layer.kv_heads,
-            size=width,
-            padded_size=size,
-            rotary=rotary,
-            padded_rotary=max(16, _padded(rotary)),
-            row_heads=_heads_before_keys(layer) + layer.projected * layer.kv_heads,
-            cache=DTYPES[layer.dtype],
-            operands=DTYPES[operands],
-            capped=bool(layer.softcap),
-            tile_rows=rows,
-            tile_keys=_tile_keys(rows, size * operands.itemsize),
-            merged_rows=merged_rows,
-            merged_splits=min(16, _MERGED_FLOATS // (merged_rows * size)),
-            num_warps=8 if size > _USUAL_SIZE else 4,
-            num_stages=1 if size > _USUAL_SIZE and operands == torch.float32 else _STAGES,
+            shape,
+            inputs.tiling,
+            num_warps=inputs.tiling.warps,
+            num_stages=inputs.tiling.stages,
+            maxnreg=inputs.tiling.registers,
+            enable_fp_fusion=False,
         )
-        return out.mul_(qkv[:, out.shape[1] : 2 * out.shape[1]].sigmoid()) if layer.gated else out
+        return out
 
     def _prepared(self, layer: AttentionLayer) -> StepInputs:
         """Returns the layer's inputs for the bound batch, which are sent to the device at first use."""
-        heavy = layer.dtype == torch.float32 or (layer.latent or layer.head_size) > _USUAL_SIZE
-        shape = _LayerShape(layer.place.group, layer.heads, layer.kv_heads, layer.head_size, layer.window, heavy)
-        if shape not in self._bound:
+        key = _InputsKey(
+            cache_group=layer.place.group,
+            heads=layer.heads,
+            kv_heads=layer.kv_heads,
+            size=layer.latent or layer.head_size,
+            window=layer.window,
+            both_ways=layer.both_ways,
+            cache=layer.dtype,
+        )
+        if key not in self._bound:
             assert self._batch is not None, "bind comes first"
-            if shape.group not in self._tables:
-                self._tables[shape.group] = PageTable(self._device, shape.group)
-            if (shape, self._fixed_rows) not in self._inputs:
-                self._inputs[shape, self._fixed_rows] = StepInputs(self._device, self._fixed_rows)
-            inputs = self._inputs[shape, self._fixed_rows]
-            inputs.set_rows(*self._tables[shape.group].update(self._batch))
-            inputs.set_plan(self._demand(shape, self._batch))
-            self._bound[shape] = layer, inputs
-        return self._bound[shape][1]
+            if key.cache_group not in self._tables:
+                self._tables[key.cache_group] = PageTable(self._card.device, key.cache_group)
+            spans, places = self._tables[key.cache_group].update(self._batch)
+            most_rows = int(spans[:, 1].max(initial=0)) * (layer.heads // layer.kv_heads)
+            wide = not self._fixed_rows and most_rows > workspace.NARROW_TILE
+            if (key, wide, self._fixed_rows) not in self._inputs:
+                self._inputs[key, wide, self._fixed_rows] = self._new_inputs(key, wide)
+            inputs = self._inputs[key, wide, self._fixed_rows]
+            inputs.send(spans, places, _reaches(self._batch) if layer.both_ways else None)
+            self._bound[key] = layer, inputs
+        return self._bound[key][1]
 
-    def _demand(self, shape: _LayerShape, batch: Batch) -> Demand:
-        spans = tuple((len(span.tokens), rough_history(span.start, shape.window)) for span in batch.spans)
-        group = shape.heads // shape.kv_heads
-        rows = tile_rows(max((width for width, _ in spans), default=1), group, shape.heavy)
-        slots = min(self._programs, len(self._slots) // workspace.slot_floats(rows, shape.head_size))
-        return Demand(spans, group, shape.window, rows, slots // shape.kv_heads)
+    def _new_inputs(self, key: _InputsKey, wide: bool) -> StepInputs:
+        group = key.heads // key.kv_heads
+        tiles = tiling(self._card.capability, _tile_width(key.size), group, key.cache.itemsize, wide)
+        room = Room(
+            programs=self._card.multiprocessors * tiles.resident / key.kv_heads,
+            slot_rows=len(self._slots) // workspace.row_floats(key.size) // key.kv_heads,
+        )
+        return StepInputs(self._card.device, group, key.window, tiles, room, self._fixed_rows)
 
 
-def _tile_keys(rows: int, head_bytes: int) -> int:
-    """Returns how many keys a tile has. The queries share its memory, so a large tile of them leaves less."""
-    room = _KEY_TILE_BYTES if rows * head_bytes <= _KEY_TILE_BYTES else _KEY_TILE_BYTES // 2
-    return max(16, min(64, room // head_bytes))
+def _shape(layer: AttentionLayer, rows: torch.dtype) -> _Shape:
+    size = layer.latent or layer.head_size
+    group = layer.heads // layer.kv_heads
+    operands = layer.dtype
+    if operands == torch.int8:  # either 16-bit type holds its values exactly
+        operands = torch.bfloat16 if rows == torch.bfloat16 else torch.float16
+    return _Shape(
+        kv_heads=layer.kv_heads,
+        group=group,
+        row_heads=_heads_before_keys(layer) + layer.projected * layer.kv_heads,
+        size=size,
+        padded_size=_tile_width(size),
+        rotary=layer.head_size - size,
+        padded_rotary=_tile_width(layer.head_size - size),
+        split_growth=split_growth(group),
+        cache=DTYPES[layer.dtype],
+        operands=DTYPES[operands],
+        capped=bool(layer.softcap),
+        gated=layer.gated,
+    )
+
+
+def _reaches(batch: Batch) -> Integers:
+    """Returns the last position that each row sees in a layer that looks both ways."""
+    if batch.reaches is not None:
+        return batch.reaches.numpy().astype(np.int64)
+    return np.array([at for span in batch.spans for at in range(span.start, span.start + len(span.tokens))], np.int64)
+
+
+def _tile_width(size: int) -> int:
+    """Pads a head's size to what tensor cores take."""
+    return max(16, _padded(size))
 
 
 def _heads_before_keys(layer: AttentionLayer) -> int:

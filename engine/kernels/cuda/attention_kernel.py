@@ -1,190 +1,289 @@
-"""The attention kernel. A program takes one item of the plan for one KV head.
+"""The attention kernel. A program takes items of the plan, each for one KV head.
 
-Scores are kept in base 2. The last split of a tile to finish merges them all, in their own order, so there is no
-second launch, no program waits for another, and the result does not depend on which came last.
+A row's bits depend on its query and its keys alone:
+
+- Tiles of keys and splits lie at absolute positions. One that a row does not see leaves its sums as they were.
+- Each split starts from nothing, and `_merged` adds the splits up in order, whichever programs computed them.
+- The only sums across a row are the tensor cores' and one of integers, so the layout of a tile cannot matter.
+- It is compiled without fused multiply-adds but those written here, so the code around an expression cannot either.
+
+Scores are kept in base 2. The last part of a tile to finish merges them all, so no program waits for another.
 """
 
 import triton
 import triton.language as tl
 
+from engine.kernels.cuda.attention_plan import ITEM_FIELDS, SHORTEST_SPLIT, SPAN_FIELDS
 from engine.kernels.cuda.pages_format import TOKENS, locate, locate_latent
 
+_ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
+_SPAN_FIELDS = tl.constexpr(SPAN_FIELDS)
+_SHORTEST_SPLIT = tl.constexpr(SHORTEST_SPLIT)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _FLOOR = tl.constexpr(-1e30)  # a peak before any key. Being finite, it keeps inf - inf out of the rescaling.
+_BITS_OF_ONE = tl.constexpr(0x3F800000)
+_LAST_BIT_OF_ONE = tl.constexpr(2.0**-23)
 
 
-@triton.jit(do_not_specialize=["window", "first"])
+@triton.jit(
+    do_not_specialize=["slot_rows", "offset", "window", "first"], do_not_specialize_on_alignment=["spans", "reaches"]
+)
 def attend(
     qkv,
     out,
     spans,
-    items,
+    reaches,
+    plan,
     counters,
     slots,
     sinks,
-    reaches,
+    slot_rows,
     offset,
     window,
     first,
     scale,
     softcap,
-    kv_heads: tl.constexpr,
-    group: tl.constexpr,
-    size: tl.constexpr,
-    padded_size: tl.constexpr,
-    rotary: tl.constexpr,
-    padded_rotary: tl.constexpr,
-    row_heads: tl.constexpr,
-    cache: tl.constexpr,
-    operands: tl.constexpr,
-    capped: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_keys: tl.constexpr,
-    merged_rows: tl.constexpr,
-    merged_splits: tl.constexpr,
+    shape: tl.constexpr,
+    tiles: tl.constexpr,
 ):
-    """Computes one split of one tile of queries, and merges the tile's splits if it is the last to finish.
+    """Works through the plan. A program begins with the item of its own number, and then takes the next that is left.
 
-    With `rotary`, attention is latent: a query has that many more dimensions, and a key is also its value.
+    `plan` is the number of items, and then their fields. `slot_rows` is each KV head's share of the slots.
     """
-    kv_head = tl.program_id(0) % kv_heads
-    item = items + tl.program_id(0) // kv_heads * 5
-    span = spans + tl.load(item) * 4
-    first_row = tl.load(item + 1).to(tl.int32)
-    split = tl.load(item + 2).to(tl.int32)
-    splits = tl.load(item + 3).to(tl.int32)
-    first_slot = tl.load(item + 4).to(tl.int32) * kv_heads + kv_head
-    if splits == 0:
-        return
-    batch_row = tl.load(span)
-    end_row = tl.minimum(first_row + tile_rows, tl.load(span + 1).to(tl.int32) * group)
+    count = tl.load(plan).to(tl.int32) * shape.kv_heads
+    index = tl.program_id(0)
+    while index < count:
+        item = plan + 1 + index // shape.kv_heads * _ITEM_FIELDS
+        kv_head = index % shape.kv_heads
+        span = spans + tl.load(item) * _SPAN_FIELDS
+        first_row = tl.load(item + 1).to(tl.int32)
+        live_rows = tl.minimum(tiles.rows, tl.load(span + 1).to(tl.int32) * shape.group - first_row)
+        parts = tl.load(item + 5).to(tl.int32)
+        tile = tl.load(span), kv_head, first_row, live_rows
+
+        total = _attended(qkv, item, span, reaches, tile, offset, window, first, scale, softcap, shape, tiles)
+        if parts == 1:
+            _write_result(qkv, out, sinks, tile, tl.arange(0, tiles.rows)[:, None], total, shape)
+        else:
+            first_slot = kv_head * slot_rows + tl.load(item + 6).to(tl.int32)
+            sums_at = slots + first_slot * shape.size
+            peaks_at = slots + shape.kv_heads * slot_rows * shape.size + 2 * first_slot
+            _write_part(sums_at, peaks_at, tl.load(item + 4).to(tl.int32), live_rows, total, shape)
+            counter = counters + 1 + tl.load(item + 7) * shape.kv_heads + kv_head
+            tl.debug_barrier()  # one thread counts for all, so all must have stored
+            if tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == parts - 1:
+                tl.store(counter, 0)  # for the next launch
+                for row in range(0, live_rows, tiles.merged_rows):
+                    rows = row + tl.arange(0, tiles.merged_rows)[:, None]
+                    merged = _merged_parts(sums_at, peaks_at, parts, rows, live_rows, shape, tiles.merged_parts)
+                    _write_result(qkv, out, sinks, tile, rows, merged, shape)
+
+        index = count
+        if count > tl.num_programs(0):
+            finished = tl.atomic_add(counters, 1, sem="relaxed", scope="gpu")
+            if finished == count - 1:
+                tl.store(counters, 0)  # for the next launch
+            index = tl.num_programs(0) + finished
+
+
+@triton.jit
+def _attended(
+    qkv, item, span, reaches, tile, offset, window, first, scale, softcap, shape: tl.constexpr, tiles: tl.constexpr
+):
+    """Returns the peak, mass and sums of a tile of queries over an item's splits.
+
+    With `shape.rotary`, attention is latent: a query has that many more dimensions, and a key is also its value.
+    """
+    batch_row, kv_head, first_row, live_rows = tile
+    size: tl.constexpr = shape.size
+    rotary: tl.constexpr = shape.rotary
     start = tl.load(span + 2).to(tl.int32)
     table = tl.load(span + 3).to(tl.pointer_type(tl.int64))
 
-    rows, dims = first_row + tl.arange(0, tile_rows), tl.arange(0, padded_size)
-    live = (rows < end_row)[:, None] & (dims < size)[None, :]
-    heads = (batch_row + rows // group) * row_heads + kv_head * group + rows % group
-    queries_at = qkv + heads[:, None] * (size + rotary)
-    queries = tl.load(queries_at + dims[None, :], live, 0.0).to(operands)
+    rows = first_row + tl.arange(0, tiles.rows)[:, None]
+    live = rows < first_row + live_rows
+    dims = tl.arange(0, shape.padded_size)[None, :]
+    heads = (batch_row + rows // shape.group) * shape.row_heads + kv_head * shape.group + rows % shape.group
+    queries_at = qkv + heads * (size + rotary)
+    queries = tl.load(queries_at + dims, live & (dims < size), 0.0).to(shape.operands)
     if rotary:
-        turned = tl.arange(0, padded_rotary)[None, :]
-        rotated_queries = tl.load(queries_at + size + turned, (rows < end_row)[:, None] & (turned < rotary), 0.0)
+        turned = tl.arange(0, shape.padded_rotary)[None, :]
+        rotated_queries = tl.load(queries_at + size + turned, live & (turned < rotary), 0.0).to(shape.operands)
 
-    positions = start + rows // group
-    oldest, end = tl.maximum(first, start + first_row // group - window + 1), start + (end_row - 1) // group + 1
-    latest = positions
+    first_position = start + first_row // shape.group
+    last_position = start + (first_row + live_rows - 1) // shape.group
+    latest = start + rows // shape.group
+    earliest = tl.maximum(first, latest - window + 1)
+    oldest, end = tl.maximum(first, first_position - window + 1), last_position + 1
     if reaches is not None:
-        latest = tl.load(reaches + batch_row + rows // group, rows < end_row, 0)
-        end = tl.max(latest) + 1
-    first_tile = oldest // tile_keys
-    tiles = (end - 1) // tile_keys + 1 - first_tile
-    low, high = first_tile + tiles * split // splits, first_tile + tiles * (split + 1) // splits
+        latest = tl.load(reaches + batch_row + rows // shape.group, live, 0).to(tl.int32)
+        end = tl.load(reaches + batch_row + last_position - start).to(tl.int32) + 1
+    oldest_for_all = tl.maximum(first, last_position - window + 1)
+    low = tl.maximum(oldest, tl.load(item + 2).to(tl.int32)) // tiles.keys
+    high = (tl.minimum(end, tl.load(item + 3).to(tl.int32)) + tiles.keys - 1) // tiles.keys
 
-    peak = tl.full([tile_rows], _FLOOR, tl.float32)
-    mass = tl.full([tile_rows], 0.0, tl.float32)
-    sums = tl.full([tile_rows, padded_size], 0.0, tl.float32)
-    if sinks is not None:  # the first split counts it, as a key without a value
-        sink = tl.load(sinks + kv_head * group + rows % group) * _LOG2_E
-        peak, mass = tl.where(split == 0, sink, peak), tl.where(split == 0, 1.0, mass)
-    for tile in range(low, high):
-        at = tile * tile_keys + tl.arange(0, tile_keys)
+    total_peak, total_mass, total_sums = _nothing(tiles.rows, shape.padded_size)
+    peak, mass, sums = _nothing(tiles.rows, shape.padded_size)
+    for key_tile in range(low, high):
+        first_key = key_tile * tiles.keys
+        at = first_key + tl.arange(0, tiles.keys)
         held = (at >= oldest) & (at < end)  # the rest may be freed, or hold anything
-        blocks = tl.load(table + at // TOKENS, held, 0)
-        wanted = held[:, None] & (dims < size)[None, :]
+        blocks = _blocks(table, first_key, oldest, end, tiles.keys)
+        wanted = held[:, None] & (dims < size)
         if rotary:
             keys_at, rotaries_at, key_scales, rotary_scales = locate_latent(
-                blocks, at % TOKENS, offset, size, rotary, cache
+                blocks, at % TOKENS, offset, size, rotary, shape.cache
             )
-            keys = tl.load(keys_at[:, None] + dims[None, :], wanted, 0.0).to(operands)
+            keys = tl.load(keys_at[:, None] + dims, wanted, 0.0).to(shape.operands)
             values, value_scales = keys, key_scales
-            if cache == tl.int8:  # bytes that feed two products are not read ahead. Another filler makes two loads.
-                values = tl.load(keys_at[:, None] + dims[None, :], wanted, 1).to(operands)
+            # Bytes that feed two products are not read ahead. Another filler makes two loads.
+            if shape.cache == tl.int8:
+                values = tl.load(keys_at[:, None] + dims, wanted, 1).to(shape.operands)
         else:
-            keys_at, values_at, key_scales, value_scales = locate(blocks, at % TOKENS, offset, kv_head, size, cache)
-            keys = tl.load(keys_at[:, None] + dims[None, :], wanted, 0.0).to(operands)
-            values = tl.load(values_at[:, None] + dims[None, :], wanted, 0.0).to(operands)
+            keys_at, values_at, key_scales, value_scales = locate(
+                blocks, at % TOKENS, offset, kv_head, size, shape.cache
+            )
+            keys = tl.load(keys_at[:, None] + dims, wanted, 0.0).to(shape.operands)
+            values = tl.load(values_at[:, None] + dims, wanted, 0.0).to(shape.operands)
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if cache == tl.int8:
-            scores *= tl.load(key_scales, held, 0.0)[None, :]
+        if _begins_split(first_key, window, shape.split_growth):
+            total_peak, total_mass, total_sums = _merged((total_peak, total_mass, total_sums), (peak, mass, sums))
+            peak, mass, sums = _nothing(tiles.rows, shape.padded_size)
+
+        products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        terms = ((products, _scales(key_scales, held, shape.cache)),)
         if rotary:
-            rotaries = tl.load(rotaries_at[:, None] + turned, held[:, None] & (turned < rotary), 0.0).to(operands)
-            more = tl.dot(rotated_queries.to(operands), tl.trans(rotaries), input_precision="ieee")
-            if cache == tl.int8:
-                more *= tl.load(rotary_scales, held, 0.0)[None, :]
-            scores += more
-        if capped:
-            tanh = 1 - 2 / (1 + tl.exp2(scores * (2 * _LOG2_E * scale / softcap)))
-            scores = tanh * (softcap * _LOG2_E)
+            rotaries = tl.load(rotaries_at[:, None] + turned, held[:, None] & (turned < rotary), 0.0)
+            products = tl.dot(rotated_queries, tl.trans(rotaries.to(shape.operands)), input_precision="ieee")
+            terms += ((products, _scales(rotary_scales, held, shape.cache)),)
+        # Where products meet in straight code, Triton lays all warps along one axis, and many repeat others' work.
+        # This branch keeps them apart, besides sparing most tiles their mask.
+        if (first_key < oldest_for_all) | (first_key + tiles.keys > first_position + 1):
+            seen = (at[None, :] >= earliest) & (at[None, :] <= latest)
+            scores = tl.where(seen, _scores(terms, scale, softcap, shape), -float("inf"))
         else:
-            scores *= scale * _LOG2_E
-        seen = held[None, :] & (at[None, :] <= latest[:, None]) & (positions[:, None] - at[None, :] < window)
-        scores = tl.where(seen, scores, -float("inf"))
+            scores = _scores(terms, scale, softcap, shape)
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
-        if cache == tl.int8:  # with the bare scale, small weights would vanish in float16
-            weights *= tl.load(value_scales, held, 0.0)[None, :] * 127
-        sums = tl.dot(weights.to(operands), values, sums * decay[:, None], input_precision="ieee")
-
-    mass = tl.where(mass == 0, 1.0, mass)  # a split may hold no key that a row sees
-    sums *= ((1 / 127 if cache == tl.int8 else 1.0) / mass)[:, None]
-    out += (batch_row * kv_heads + kv_head) * group * size
-    if splits == 1:
-        tl.store(_outputs(out, rows, dims, kv_heads, group, size), sums, live)
-        return
-
-    slot_floats: tl.constexpr = tile_rows * (size + 1)
-    slots += first_slot * slot_floats
-    slot, own = slots + split * kv_heads * slot_floats, tl.arange(0, tile_rows)
-    tl.store(slot + own[:, None] * size + dims[None, :], sums, live)
-    tl.store(slot + tile_rows * size + own, peak + tl.log2(mass), rows < end_row)
-    tl.debug_barrier()  # one thread counts for all, so all must have stored
-    if tl.atomic_add(counters + first_slot, 1, sem="acq_rel", scope="gpu") == splits - 1:
-        tl.store(counters + first_slot, 0)  # for the next launch
-        for row in range(0, end_row - first_row, merged_rows):
-            some = row + tl.arange(0, merged_rows)
-            real = first_row + some < end_row
-            merged = _merge(slots, splits, some, real, dims, kv_heads * slot_floats, tile_rows, size, merged_splits)
-            targets = _outputs(out, first_row + some, dims, kv_heads, group, size)
-            tl.store(targets, merged, real[:, None] & (dims < size)[None, :])
+        new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        weights, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
+        peak, mass = new_peak, tl.fma(mass, decay, _sum_in_any_order(weights))
+        if shape.cache == tl.int8:  # with the bare scale, small weights would vanish in float16
+            weights *= _scales(value_scales, held, shape.cache) * 127
+        sums = tl.dot(weights.to(shape.operands), values, sums * decay, input_precision="ieee")
+    return _merged((total_peak, total_mass, total_sums), (peak, mass, sums))
 
 
 @triton.jit
-def _outputs(out, rows, dims, kv_heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr):
-    """Returns the pointers to some query rows' results."""
-    heads = (rows // group).to(tl.int64) * kv_heads * group + rows % group
-    return out + heads[:, None] * size + dims[None, :]
+def _blocks(table, first_key, oldest, end, keys: tl.constexpr):
+    """Returns the address of the block of each key in a tile, with one load for each block."""
+    blocks = tl.full([keys], 0, tl.int64)
+    for key in tl.static_range(0, keys, TOKENS):
+        index = (first_key + key) // TOKENS
+        address = tl.load(table + index, (index >= oldest // TOKENS) & (index * TOKENS < end), 0)
+        blocks = tl.where(tl.arange(0, keys) >= key, address, blocks)
+    return blocks
 
 
 @triton.jit
-def _merge(
-    slots,
-    splits,
-    rows,
-    real,
-    dims,
-    stride: tl.constexpr,
-    tile_rows: tl.constexpr,
-    size: tl.constexpr,
-    at_once: tl.constexpr,
-):
-    """Returns the splits' outputs, weighted by their log-sum-exps.
+def _scales(scales_at, held, cache: tl.constexpr):
+    """Returns the factor of each key's or value's numbers in the cache."""
+    return tl.load(scales_at, held, 0.0)[None, :] if cache == tl.int8 else 1.0
 
-    Other multiprocessors wrote them, so the loads bypass L1.
-    """
-    peak = tl.full([rows.shape[0]], _FLOOR, tl.float32)
-    mass = tl.full([rows.shape[0]], 0.0, tl.float32)
-    sums = tl.full([rows.shape[0], dims.shape[0]], 0.0, tl.float32)
-    for first in range(0, splits, at_once):
-        some = first + tl.arange(0, at_once)
-        slot, live = slots + some[:, None] * stride, (some < splits)[:, None] & real[None, :]
-        totals = tl.load(slot + tile_rows * size + rows[None, :], live, _FLOOR, cache_modifier=".cg")
-        parts_at = (slot + rows[None, :] * size)[:, :, None] + dims[None, None, :]
-        parts = tl.load(parts_at, live[:, :, None] & (dims < size)[None, None, :], 0.0, cache_modifier=".cg")
-        new_peak = tl.maximum(peak, tl.max(totals, 0))
-        weights, decay = tl.exp2(totals - new_peak[None, :]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 0)
-        sums = sums * decay[:, None] + tl.sum(parts * weights[:, :, None], 0)
-    return sums / mass[:, None]
+
+@triton.jit
+def _scores(terms, scale, softcap, shape: tl.constexpr):
+    """Returns the scores in base 2, given the products and scales of the keys, and of any rotated parts."""
+    scores = terms[0][0] * terms[0][1]
+    if shape.rotary:
+        scores = tl.fma(terms[1][0], terms[1][1], scores)  # a plain sum would be folded into the product
+    if shape.capped:
+        tanh = 1 - 2 / (1 + tl.exp2(scores * (2 * _LOG2_E * scale / softcap)))
+        scores = tanh * (softcap * _LOG2_E)
+    else:
+        scores *= scale * _LOG2_E
+    return scores
+
+
+@triton.jit
+def _begins_split(position, window, growth: tl.constexpr):
+    """Says whether the position is one of `attention_plan.split_starts`."""
+    multiple_of = (position & -position).to(tl.int64)  # the largest power of two that divides it
+    long_enough = multiple_of * multiple_of > growth * tl.minimum(position, window - 1).to(tl.int64)
+    return (multiple_of >= _SHORTEST_SPLIT) & long_enough
+
+
+@triton.jit
+def _sum_in_any_order(weights):
+    """Sums each row of weights, which lie from 0 to 1, as integers. One more than a weight has it as its mantissa."""
+    units = (weights + 1).to(tl.int32, bitcast=True) - _BITS_OF_ONE
+    return tl.sum(units, 1, keep_dims=True).to(tl.float32) * _LAST_BIT_OF_ONE
+
+
+@triton.jit
+def _nothing(rows: tl.constexpr, size: tl.constexpr):
+    """Returns the peak, mass and sums of no keys. Merging them with others changes no bit of those."""
+    return (
+        tl.full([rows, 1], _FLOOR, tl.float32),
+        tl.full([rows, 1], 0.0, tl.float32),
+        tl.full([rows, size], 0.0, tl.float32),
+    )
+
+
+@triton.jit
+def _merged(earlier, later):
+    """Returns the peak, mass and sums of two runs of keys together."""
+    earlier_peak, earlier_mass, earlier_sums = earlier
+    later_peak, later_mass, later_sums = later
+    peak = tl.maximum(earlier_peak, later_peak)
+    earlier_share, later_share = tl.exp2(earlier_peak - peak), tl.exp2(later_peak - peak)
+    mass = tl.fma(earlier_mass, earlier_share, later_mass * later_share)
+    return peak, mass, tl.fma(earlier_sums, earlier_share, later_sums * later_share)
+
+
+@triton.jit
+def _write_part(sums_at, peaks_at, part, live_rows, total, shape: tl.constexpr):
+    """Leaves one part's result in its slot."""
+    peak, mass, sums = total
+    rows, dims = tl.arange(0, sums.shape[0])[:, None], tl.arange(0, shape.padded_size)[None, :]
+    live, slot = rows < live_rows, part * live_rows + rows
+    tl.store(sums_at + slot * shape.size + dims, sums, live & (dims < shape.size))
+    tl.store(peaks_at + 2 * slot, peak, live)
+    tl.store(peaks_at + 2 * slot + 1, mass, live)
+
+
+@triton.jit
+def _merged_parts(sums_at, peaks_at, parts, rows, live_rows, shape: tl.constexpr, at_once: tl.constexpr):
+    """Merges some rows of a tile's parts, in order. Other multiprocessors wrote them, so the loads bypass L1."""
+    dims = tl.arange(0, shape.padded_size)[None, :]
+    peak, mass, sums = _nothing(rows.shape[0], shape.padded_size)
+    for first_part in range(0, parts, at_once):
+        loaded = ()  # all before any is used, so that their latencies overlap
+        for ahead in tl.static_range(at_once):
+            live, slot = (rows < live_rows) & (first_part + ahead < parts), (first_part + ahead) * live_rows + rows
+            own_peak = tl.load(peaks_at + 2 * slot, live, _FLOOR, cache_modifier=".cg")
+            own_mass = tl.load(peaks_at + 2 * slot + 1, live, 0.0, cache_modifier=".cg")
+            own_at = sums_at + slot * shape.size + dims
+            loaded += ((own_peak, own_mass, tl.load(own_at, live & (dims < shape.size), 0.0, cache_modifier=".cg")),)
+        for ahead in tl.static_range(at_once):
+            peak, mass, sums = _merged((peak, mass, sums), loaded[ahead])
+    return peak, mass, sums
+
+
+@triton.jit
+def _write_result(qkv, out, sinks, tile, rows, total, shape: tl.constexpr):
+    """Divides some rows of a tile by their mass, gates them and writes them out."""
+    batch_row, kv_head, first_row, live_rows = tile
+    peak, mass, sums = total
+    dims = tl.arange(0, shape.padded_size)[None, :]
+    live = (rows < live_rows) & (dims < shape.size)
+    heads: tl.constexpr = shape.kv_heads * shape.group
+    token = batch_row + (first_row + rows) // shape.group
+    head = kv_head * shape.group + (first_row + rows) % shape.group
+    if sinks is not None:  # a key without a value
+        mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
+    mass = tl.where(mass == 0, 1.0, mass)  # a row before the layer's first position sees no key
+    sums *= (1 / 127 if shape.cache == tl.int8 else 1.0) / mass
+    if shape.gated:
+        gates = tl.load(qkv + (token * shape.row_heads + heads + head) * shape.size + dims, live, 0.0)
+        sums /= 1 + tl.exp2(gates.to(tl.float32) * -_LOG2_E)
+    tl.store(out + (token * heads + head) * shape.size + dims, sums, live)

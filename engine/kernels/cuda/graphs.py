@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from cache.storage import SlabStorage
-from engine.kernels.batch import Batch, Span
+from engine.kernels.batch import Batch
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.capture import Action, Capture
 from engine.kernels.cuda.host_calls import HostCalls
@@ -119,7 +119,7 @@ class ReplayedLayers:
 
     def _run_whole(self, batch: Batch, size: int) -> None:
         tools = self._tools
-        tools.paged.bind(_token_by_token(batch), size, self._groups)
+        tools.paged.bind(batch, size, self._groups)
         tools.states.bind(batch, size, self._state_groups)
         launches = tools.launches["fused"]
         if size in self._wholes:
@@ -155,14 +155,3 @@ class ReplayedLayers:
 def _padded(rows: int, sizes: Sequence[int]) -> int | None:
     """Returns the least of the sizes that holds the rows, if any does."""
     return next((size for size in sizes if size >= rows), None)
-
-
-def _token_by_token(batch: Batch) -> Batch:
-    """Returns the batch with a span for each token, drafts included.
-
-    A layer stores all its keys before it attends, so each token still sees those before it.
-    """
-    if len(batch.spans) == len(batch.tokens):
-        return batch
-    spans = [Span([token], at, span.tables) for span in batch.spans for at, token in enumerate(span.tokens, span.start)]
-    return Batch(spans, batch.storage)

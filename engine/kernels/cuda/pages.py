@@ -1,7 +1,5 @@
 """What the kernels know of a batch, in device memory: its page table, its spans and its plan."""
 
-from itertools import chain
-
 import numpy as np
 import torch
 
@@ -9,10 +7,10 @@ from cache.layout import BLOCK_TOKENS
 from cache.storage import SlabStorage
 from cache.views import BlockList
 from engine.kernels.batch import Batch
-from engine.kernels.cuda.attention_plan import Demand, Item, most_decode_items, plan
+from engine.kernels.cuda.attention_plan import ITEM_FIELDS, SPAN_FIELDS, Room, Tiles, cut_into_tiles, most_items, plan
+from engine.kernels.cuda.attention_tiles import Tiling
 from engine.kernels.cuda.transfer import Integers, integers, overwrite
 
-_SPAN_FIELDS = 4
 _ADDRESS_BYTES = 8
 
 
@@ -28,11 +26,10 @@ class PageTable:
         self._storage: SlabStorage | None = None
         self._rows: list[tuple[list[int], Integers]] = []  # each span's blocks and their addresses
 
-    def update(self, batch: Batch) -> tuple[list[int], list[int]]:
+    def update(self, batch: Batch) -> tuple[Integers, Integers]:
         """Returns the fields of each span, and the place that each token is written to.
 
-        The fields are the first row, the width, the start, and the address that block 0's entry would have. A place
-        is a block's address plus the token's index in the block, for which the address's alignment leaves room.
+        A place is a block's address plus the token's index in the block, for which the address's alignment leaves room.
         """
         tables = [table for span in batch.spans if isinstance(table := span.tables[self._group], BlockList)]
         self._refresh([table.blocks for table in tables], batch.storage)
@@ -48,7 +45,7 @@ class PageTable:
             for at in range(span.start - span.start % BLOCK_TOKENS, end, BLOCK_TOKENS):
                 block = addresses.item(at // BLOCK_TOKENS - table.first)
                 places += range(block + max(0, span.start - at), block + min(BLOCK_TOKENS, end - at))
-        return spans, places
+        return np.array(spans, np.int64).reshape(-1, SPAN_FIELDS), np.array(places, np.int64)
 
     def _refresh(self, wanted: list[list[int]], storage: SlabStorage) -> None:
         """Sends the blocks' addresses if they have changed, which in decoding is once in many steps."""
@@ -72,35 +69,47 @@ class PageTable:
 
 
 class StepInputs:
-    """One layer group's arguments to the kernels. With `fixed_rows`, their addresses and sizes never change."""
+    """One layer group's arguments to the kernels, for one tiling. With `fixed_rows`, they never move or change size."""
 
-    def __init__(self, device: torch.device, fixed_rows: int | None) -> None:
+    def __init__(
+        self, device: torch.device, group: int, window: int | None, tiling: Tiling, room: Room, fixed_rows: int | None
+    ) -> None:
+        self.tiling = tiling
+        self.room = room
+        self._group = group
+        self._window = window
         self._fixed_rows = fixed_rows
-        self._rows = self.spans = self.places = self.items = integers(0, device)
-        self.demand: Demand | None = None
+        self._tiles: Tiles | None = None
+        self._rows = self.spans = self.places = self.reaches = integers(0, device)
+        items = most_items(fixed_rows, group, tiling.rows, room) if fixed_rows else 0
+        self.plan = integers(1 + items * ITEM_FIELDS, device)  # the number of items, and then their fields
+        self.items = 0
 
-    def set_rows(self, spans: list[int], places: list[int]) -> None:
-        """Sends what `PageTable.update` returned. A padding row's place is 0."""
+    def send(self, spans: Integers, places: Integers, reaches: Integers | None) -> None:
+        """Sends what `PageTable.update` returned, and the plan for it. A padding row's place is 0."""
         rows = self._fixed_rows or len(places)
-        fields = _SPAN_FIELDS * self._fixed_rows if self._fixed_rows else len(spans)
-        if (fields, rows) != (len(self.spans), len(self.places)):
-            self._rows = integers(fields + rows, self._rows.device)
-            self.spans = self._rows[:fields]
-            self.places = self._rows[fields:]
-        values = np.zeros(fields + rows, np.int64)
-        values[: len(spans)] = spans
+        fields = SPAN_FIELDS * (self._fixed_rows or len(spans))
+        values = np.zeros(fields + (rows if reaches is None else 2 * rows), np.int64)
+        values[: spans.size] = spans.ravel()
         values[fields : fields + len(places)] = places
+        if reaches is not None:
+            values[fields + rows : fields + rows + len(reaches)] = reaches
+        if (fields, rows) != (len(self.spans), len(self.places)):
+            self._rows = integers(len(values), self._rows.device)
+            self.spans = self._rows[:fields]
+            self.places = self._rows[fields : fields + rows]
+            self.reaches = self._rows[fields + rows :]
         overwrite(values, self._rows)
+        self._send_plan(cut_into_tiles(spans[:, 1], spans[:, 2], reaches, self._group, self._window, self.tiling.rows))
 
-    def set_plan(self, demand: Demand) -> None:
-        """Makes and sends the plan for a demand, unless that is the same as the last."""
-        if demand == self.demand:
+    def _send_plan(self, tiles: Tiles) -> None:
+        """Makes and sends a plan, unless the last one serves. In decoding it does, until a row enters a new split."""
+        if self._tiles is not None and tiles.same_as(self._tiles):
             return
-        items = plan(demand)
-        count = most_decode_items(self._fixed_rows, demand) if self._fixed_rows else len(items)
-        values = np.zeros(count * len(Item._fields), np.int64)
-        values[: len(items) * len(Item._fields)] = list(chain.from_iterable(items))
-        if count != len(self.items):
-            self.items = integers(len(values), self.items.device).view(count, len(Item._fields))
-        overwrite(values, self.items.view(-1))
-        self.demand = demand
+        items = plan(tiles, self._group, self._window, self.tiling.rows, self.room)
+        values = np.append(len(items), items)
+        if not self._fixed_rows and len(values) > len(self.plan):
+            self.plan = integers(2 * len(values), self.plan.device)
+        overwrite(values, self.plan)
+        self.items = len(items)
+        self._tiles = tiles

@@ -11,7 +11,7 @@ from engine.kernels.cuda.pages_format import TOKENS, locate, locate_latent
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # a float32 this large has no fraction, so adding it rounds half to even
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["offset"], do_not_specialize_on_alignment=["places"])
 def rotate_and_store(
     qkv,
     places,
@@ -59,28 +59,41 @@ def rotate_and_store(
             tl.store(key_at + dims, key, live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["offset"], do_not_specialize_on_alignment=["places"])
 def store_latent(
-    latents,
-    rotaries,
+    keys,
     places,
+    rotation,
+    norm,
+    eps,
     offset,
     size: tl.constexpr,
     padded_size: tl.constexpr,
     rotary: tl.constexpr,
     padded_rotary: tl.constexpr,
+    paired: tl.constexpr,
     cache: tl.constexpr,
 ):
-    """Writes one token's latent and rotated part to the cache. They have been normed and rotated already."""
+    """Norms one token's latent, rotates the rest of its key, and writes both to the cache."""
     row = tl.program_id(0).to(tl.int64)
     place = tl.load(places + row)
     if place == 0:
         return
-    token, dims, turned = place % TOKENS, tl.arange(0, padded_size), tl.arange(0, padded_rotary)
+    token, dims, turned = place % TOKENS, tl.arange(0, padded_size)[None, :], tl.arange(0, padded_rotary)
+    keys += row * (size + rotary)
+    latent = _transformed(keys, dims, dims < size, norm, eps, None, row, size, 0)
+
+    half: tl.constexpr = rotary // 2
+    live, pair = turned < rotary, turned % half
+    low_at = keys + size + (2 * pair if paired else pair)
+    low = tl.load(low_at, live, 0.0).to(tl.float32)
+    high = tl.load(low_at + (1 if paired else half), live, 0.0).to(tl.float32)
+    cos, sin = tl.load(rotation + row * rotary + pair), tl.load(rotation + row * rotary + half + pair)
+    rotated = tl.where(turned < half, low * cos - high * sin, high * cos + low * sin)
+
     latent_to, rotary_to, latent_scale, rotary_scale = locate_latent(place - token, token, offset, size, rotary, cache)
-    _store(latent_to + dims, latent_scale, tl.load(latents + row * size + dims, dims < size, 0.0), dims < size, cache)
-    own = tl.load(rotaries + row * rotary + turned, turned < rotary, 0.0)
-    _store(rotary_to + turned, rotary_scale, own, turned < rotary, cache)
+    _store(latent_to + dims, latent_scale, latent, dims < size, cache)
+    _store(rotary_to + turned, rotary_scale, rotated, live, cache)
 
 
 @triton.jit
