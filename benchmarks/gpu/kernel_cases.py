@@ -18,7 +18,7 @@ from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.interface import AttentionLayer, ConvLayer, Draw, Factors, Norm, RecurrentLayer, Routing
 from engine.kernels.quantized_format import Format
 from engine.kernels.recurrence import Recurrence
-from engine.kernels.weight import Weight
+from engine.kernels.weight import Unpacked, Weight
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.layers.attention import Attention
 from engine.models.layers.latent_attention import LatentAttention
@@ -183,10 +183,13 @@ class Calls:
         routing = self._sizes.routing
         hidden = self._sizes.expert_hidden
         size = self._sizes.expert_size
-        ups = [self._weight(f"up {expert}", 2 * size, hidden, form) for expert in range(routing.experts)]
-        downs = [self._weight(f"down {expert}", hidden, size, form) for expert in range(routing.experts)]
-        pairs = [(backend.linear(up, gate="silu"), backend.linear(down)) for up, down in zip(ups, downs, strict=True)]
-        routed = backend.experts(list(pairs), routing, None)
+
+        def read(expert: int, outputs: int, inputs: int) -> Unpacked:
+            return Unpacked(self._weight(f"expert {expert}", outputs, inputs, form), None)
+
+        ups = backend.linears(routing.experts, partial(read, outputs=2 * size, inputs=hidden), gate="silu")
+        downs = backend.linears(routing.experts, partial(read, outputs=hidden, inputs=size))
+        routed = backend.experts(list(zip(ups, downs, strict=True)), routing, None)
         x = self._random(self._rows, hidden)
         logits = self._random(self._rows, routing.experts)
         each_bytes = 2 * size * row_bytes(form, hidden) + hidden * row_bytes(form, size)

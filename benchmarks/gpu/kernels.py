@@ -67,7 +67,8 @@ def _measure(bench: Bench, make: Callable[[Calls], AnyCall], sizes: Sizes, rows:
     card = meter.card
     torch.manual_seed(0)
     reserve = reserve_bytes(card.multiprocessors, 1, 1, MAX_LATENT_SIZE)
-    backend = CudaBackend(card, reserve, MOST_DECODES, graphs=timed, dtype=getattr(torch, sizes.dtype))
+    dtype = getattr(torch, sizes.dtype)
+    backend = CudaBackend(card, reserve, MOST_DECODES, graphs=timed, dtype=dtype, exact=True)  # so never cuBLAS
     call = make(Calls(backend, bench.matrices, sizes, rows))
     result = call.run(call.batch, call.inputs) if isinstance(call, CachedCall) else call.run()
     card.wait()

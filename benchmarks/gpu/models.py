@@ -8,8 +8,10 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import triton
@@ -28,12 +30,14 @@ from engine.kernels.cuda.card import Card
 from engine.models.parameter_count import weight_bytes
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
+from engine.startup import self_check
 
 _GIB = 1 << 30
 _WORKING_BYTES = 6 * _GIB  # beside the weights, for the steps and for 32 users' cache
 _USABLE = 0.9  # of the free memory, after the plan's headroom
 _CONTEXT = 16_384
 _CASE_SECONDS = 20
+_CHECKS = "check_kernels", "check_attention", "check_graphs"
 _LOST_GOAL = 0.01  # of the weights
 _TINY_SETTINGS = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 64, "speculative_tokens": 2}
 
@@ -44,6 +48,8 @@ class Started(NamedTuple):
     loads: Loads
     card: Card
     weight_bytes: int
+    is_quantized: bool
+    announced: dict[str, Any]  # the fields of its backend_ready event
     late_kernels: list[str]  # that Triton has compiled, or read from its cache, since the engine was ready
 
 
@@ -59,7 +65,10 @@ def fitting_layers(shape: str, formats: StoredFormats, free_bytes: int) -> int:
 
 @torch.inference_mode()
 def start(shape: str, formats: StoredFormats, mtp: bool, check: bool, tiny: bool) -> Started:
-    """Starts an engine as a server does, with its self-check. With `check`, the model has only a few layers."""
+    """Starts an engine as a server does: with `check` a few layers, and otherwise as many as fit, but unchecked.
+
+    So a self-check that fails loses no measurement, and its time is spent only once.
+    """
     card = open_card(tiny)
     meter = Meter(card)
     layers = FEW_LAYERS if check or tiny else fitting_layers(shape, formats, card.free_bytes())
@@ -68,17 +77,24 @@ def start(shape: str, formats: StoredFormats, mtp: bool, check: bool, tiny: bool
     triton.knobs.compilation.listener = lambda *, src, **_: kernels.append(src.name)
     settings = _TINY_SETTINGS if tiny else {"max_model_len": _CONTEXT}
     started = time.perf_counter()
-    engine, announced = start_engine(spec, formats, speculative="mtp" if mtp else "ngram", **settings)
+    with nullcontext() if check else patch.multiple(self_check, **dict.fromkeys(_CHECKS, lambda _: None)):
+        engine, announced = start_engine(spec, formats, speculative="mtp" if mtp else "ngram", **settings)
     record(
         "start",
         layers=f"{len(spec.layers)} of {CONFIGS[shape]['num_hidden_layers']}",
         seconds=time.perf_counter() - started,
         kernels=len(kernels),
-        **{name: value for name, value in announced.items() if name.startswith("self_check") or name == "exact"},
     )
     kernels.clear()
     lengths = loads.TINY if tiny else loads.FULL
-    return Started(Loads(engine, spec, formats, meter, lengths), card, _weight_bytes(spec, formats), kernels)
+    return Started(
+        loads=Loads(engine, spec, formats, meter, lengths),
+        card=card,
+        weight_bytes=_weight_bytes(spec, formats),
+        is_quantized=formats.layers is not None,
+        announced=announced,
+        late_kernels=kernels,
+    )
 
 
 def start_engine(spec: ModelSpec, formats: StoredFormats, **settings: Any) -> tuple[Engine, dict[str, Any]]:
@@ -97,6 +113,18 @@ def start_engine(spec: ModelSpec, formats: StoredFormats, **settings: Any) -> tu
 
 def _weight_bytes(spec: ModelSpec, formats: StoredFormats) -> int:
     return weight_bytes(stored_as(spec, formats), Precision(spec.dtype))
+
+
+def findings(started: Started) -> Figures:
+    """What the self-check did. With quantized weights, it must have found the same bits for any number of rows."""
+    announced = started.announced
+    if started.is_quantized and not announced["exact"]:
+        raise ArithmeticError(f"the bits vary with the batch in {', '.join(announced['varies_with_batch'])}")
+    return {
+        "cases": announced["self_check_cases"],
+        "seconds": announced["self_check_seconds"],
+        "exact": announced["exact"],
+    }
 
 
 def memory_at_start(started: Started) -> Figures:
@@ -141,7 +169,7 @@ def _untimed(load: Callable[[Loads], Figures]) -> Callable[[Started], Figures]:
 def cases(mtp: bool, check: bool) -> Cases[Started]:
     """What is done with a started model. A check only shows that drafts and a prompt go through."""
     if check:
-        return {"speculation": _untimed(Loads.speculation)}
+        return {"speculation": _untimed(Loads.speculation), "findings": findings}
     if mtp:
         return {"speculation, MTP head": _timed(Loads.speculation), "after the loads": after_the_loads}
     return {

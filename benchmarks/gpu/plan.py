@@ -23,6 +23,7 @@ _TIMED = [
 ]
 # Those that are only checked, for their windows, sinks and latent attention.
 _CHECKED = [("gpt-oss-20b", "mxfp4", False), ("glm-4.7-flash", "awq", False)]
+_EXACT_TESTS = "tests/cuda/test_one_answer.py"
 _NEED_NO_GPU = "test_compile*.py", "test_budget*.py", "test_benchmark*.py"  # tests that CI runs just as well
 _SHARED_CORES = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
 _YIELDING = ["nice", "-n", "10"]  # to the stages whose compiling the timed ones depend on
@@ -45,7 +46,8 @@ class Plan:
         checks = [self._self_check(*model) for model in (*_TIMED, *_CHECKED)]
         untimed: list[Part] = [
             Together(checks) if card_gib >= _ROOMY_GIB else InTurn(checks),
-            self._tests(2 * processes),
+            self._exact_tests(min(3, processes)),
+            self._other_tests(2 * processes),
             InTurn([self._compile(processes), self._memcheck(processes)]),
             self._racecheck(max(1, processes // 2)),
         ]
@@ -67,15 +69,25 @@ class Plan:
             command.append("--mtp")
         return Stage(f"self-check/{shape}-{stored}", 40, command, _SHARED_CORES)
 
-    def _tests(self, processes: int) -> Stage:
-        command = [*_YIELDING, sys.executable, "-m", "pytest", "tests/cuda", "--confcutdir", "tests/cuda"]
-        command += ["-p", "xdist.plugin", "-p", "tests.cuda.reporting", "-p", "no:cacheprovider"]
-        command += ["--numprocesses", str(processes), "--maxschedchunk", "1", "--max-worker-restart", "100"]
+    def _exact_tests(self, processes: int) -> Stage:
+        return self._tests("tests/exact", [*self._pytest(processes), _EXACT_TESTS])
+
+    def _other_tests(self, processes: int) -> Stage:
+        command = [*_YIELDING, *self._pytest(processes), "tests/cuda", f"--ignore={_EXACT_TESTS}"]
         command += [f"--ignore-glob=tests/cuda/{pattern}" for pattern in _NEED_NO_GPU]
-        command += ["--verbose", "--tb=short", "--continue-on-collection-errors"]
-        command += ["-o", "faulthandler_timeout=150", "-o", "faulthandler_exit_on_timeout=true"]
+        if not self.rehearse:  # a test that hangs ends its process, and xdist starts another
+            command += ["-o", "faulthandler_timeout=150", "-o", "faulthandler_exit_on_timeout=true"]
+        return self._tests("tests/others", command)
+
+    def _tests(self, name: str, command: list[str]) -> Stage:
         # The host's own plugins were not made for our pytest.
-        return Stage("tests", _UNTIMED_SECONDS, command, _SHARED_CORES | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+        return Stage(name, _UNTIMED_SECONDS, command, _SHARED_CORES | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+
+    def _pytest(self, processes: int) -> list[str]:
+        command = [sys.executable, "-m", "pytest", "--confcutdir=tests/cuda", "--continue-on-collection-errors"]
+        command += ["-p", "xdist.plugin", "-p", "tests.cuda.reporting", "-p", "no:cacheprovider"]
+        command += [f"--numprocesses={processes}", "--maxschedchunk=1", "--max-worker-restart=100"]
+        return [*command, "--verbose", "--tb=short"]
 
     def _compile(self, processes: int) -> Stage:
         command = self._kernels("published", "--untimed", "--processes", str(processes))

@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=$1
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+unset PYTHONDONTWRITEBYTECODE # or each of some fifty processes would compile the packages anew
 read -ra options <<<"${STAGES:-}"
 options+=(--out "${OUT:-build/gpu-run}")
 

@@ -33,7 +33,14 @@ def test_every_load_runs_and_a_random_model_accepts_nearly_all_its_drafts(card, 
         spec, Q4_K, device="cpu", threads=1, max_model_len=256, speculative=source, speculative_tokens=3
     )
     lengths = loads.Lengths(users=3, question=8, reply=12, prompt=40, rounds=1)
-    started = models.Started(loads.Loads(engine, spec, Q4_K, Meter(card), lengths), card, 1, [])
+    started = models.Started(
+        loads=loads.Loads(engine, spec, Q4_K, Meter(card), lengths),
+        card=card,
+        weight_bytes=1,
+        is_quantized=True,
+        announced={},
+        late_kernels=[],
+    )
     figures = {name: case(started) for name, case in models.cases(mtp=False, check=False).items()}
     drafted = figures["speculation, n-grams"]
     assert drafted["accepted"] > 0.8 * drafted["drafts"] and drafted["tokens_in_a_step"] > 2
