@@ -10,7 +10,7 @@ from cache.storage import SlabStorage
 from engine.kernels.batch import Batch, Span
 from engine.kernels.cuda import capture
 from engine.kernels.cuda.backend import CudaBackend
-from engine.kernels.cuda.graphs import piece_sizes
+from engine.kernels.cuda.graphs import ReplayedLayers, piece_sizes
 from engine.kernels.interface import Norm
 from engine.kernels.recurrence import Recurrence
 from engine.models.layers.attention import Attention
@@ -20,6 +20,9 @@ from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import Precision
 from engine.models.rope_spec import Rope
 from engine.startup.checks.mixers import take_steps
+from tests.cuda.engines import cuda_engine
+from tests.engine.families import family_model
+from tests.engine.harness import generate, worst_error
 
 MIXERS = {
     "attention": Attention(2, 1, 16),
@@ -75,6 +78,24 @@ def test_the_host_may_compute_between_two_pieces_of_any_step(in_pieces, device, 
         assert torch.equal(replayed(rows_of(count), [x]), 22 * x + 10)
     assert seen == [count for count in counts for _ in range(2)]
     assert len(runs) == 2 and len(in_pieces._host._buffers) == 2  # one run and one capture; an input and a result
+
+
+def test_padding_keeps_nothing_of_earlier_steps(in_pieces, device):
+    seen = torch.zeros(8, 1, device=device)
+    replayed = in_pieces.replayed(lambda _, inputs: seen.copy_(inputs[0]))
+    for count in (7, 3, 5):
+        replayed(rows_of(count), [torch.ones(count, 1, device=device)])
+        assert seen.isnan().flatten().tolist() == [False] * count + [True] * (8 - count)
+
+
+@pytest.mark.usefixtures("unchecked", "two_devices")
+def test_a_prompts_unwanted_rows_skip_the_layers_that_only_read_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.startup.gpu.warm_up", lambda *_: None)
+    oracle, rows, call = family_model(tmp_path, "gemma4"), [], ReplayedLayers.__call__
+    monkeypatch.setattr(ReplayedLayers, "__call__", lambda *each: rows.append(len(each[2][0])) or call(*each))
+    engine, prompt = cuda_engine(tmp_path, max_num_seqs=1, max_num_batched_tokens=4), [5, 6, 7, 8, 9, 10, 11]
+    [reply] = generate(engine, [(prompt, {"max_tokens": 1, "logprobs": 2})])
+    assert rows == [4, 3, 1] and worst_error(oracle, prompt, reply) < 2e-3
 
 
 def test_the_stand_in_for_graphs_notices_memory_that_has_moved_and_reads_by_the_host(in_pieces, card):

@@ -79,13 +79,15 @@ class GraphTools(NamedTuple):
 class ReplayedLayers:
     """A model's layers, replayed whenever the batch fits one of the sizes.
 
-    The padding rows hold anything, NaN too. No row reads another's values except through the cache.
+    No row reads another's values except through the cache, so padding changes no result. Its hidden rows are NaN, and
+    so all choose the same few experts, where the stale rows of earlier steps would each have others read.
     """
 
     def __init__(self, layers: Layers, tools: GraphTools) -> None:
         self._layers = layers
         self._tools = tools
         self._inputs: list[torch.Tensor] = []
+        self._used_rows = 0  # of the first input, whose others are NaN
         self._wholes: dict[int, Action] = {}  # by size
         self._pieces: dict[int, Action] = {}
         self._stand_in = BatchInPieces()
@@ -112,7 +114,11 @@ class ReplayedLayers:
         if not self._inputs:
             most = max([*self._tools.whole_sizes, *self._tools.piece_sizes])
             self._inputs = [x.new_zeros((most, x.shape[1])) for x in inputs]
+            self._used_rows = most
         rows = len(inputs[0])
+        if rows < self._used_rows:
+            self._inputs[0][rows : self._used_rows].fill_(torch.nan)
+        self._used_rows = rows
         for kept, x in zip(self._inputs, inputs, strict=True):
             kept[:rows] = x
         self._tools.host.set_rows(rows)
