@@ -22,6 +22,14 @@ def sabotage(folder):
     def launch(runner, schedule, before, run=Runner.launch, to_step=Schedule.to_step):
         return run(runner, to_step(schedule), before)
 
+    def failing_at_its_end(step):
+        def fail(void, collect=step.collect):
+            collect(void)  # so that the others' grammars and chunks have moved on
+            raise ValueError("sabotaged")
+
+        step.collect = fail
+        return step
+
     trap, hung = folder / "kill-among", folder / "hung"
     if (folder / "little-memory").exists():
         building.measure_memory = lambda: FreeMemory(700 << 20)
@@ -32,8 +40,7 @@ def sabotage(folder):
         if CRASH in firsts:
             os._exit(70)
         if any(chunk.sequence.tokens[0] == RAISE and chunk.sequence.generated > 3 for chunk in schedule.chunks):
-            launch(runner, schedule, before)  # so that the others' chunks have been written
-            raise ValueError("sabotaged")
+            return failing_at_its_end(launch(runner, schedule, before))
         if LOSE_THREAD in firsts and not (lost := folder / "lost").exists():
             lost.touch()
             threading.Thread(target=lambda: 1 / 0, name="doomed").start()
