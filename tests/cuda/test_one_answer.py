@@ -81,7 +81,9 @@ def make_requests():
         first, second = 3 + 2 * number, 4 + 2 * number
         prompt = [*random.Random(number).choices(range(200, 250), k=length), *[first, first, second] * 3][-length:]
         fields = {"max_tokens": reply, "logprobs": 5, "logit_bias": {first: 20, second: 19}, "seed": number}
-        requests.append((prompt, fields | {"temperature": float(number % 2)}))
+        if number % 2:
+            fields |= {"temperature": 1.0, "top_p": 0.95, "prompt_logprobs": 1}
+        requests.append((prompt, fields))
     return requests
 
 
