@@ -13,6 +13,7 @@ from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.graphs import ReplayedLayers, piece_sizes
 from engine.kernels.interface import Norm
 from engine.kernels.recurrence import Recurrence
+from engine.models.decoder import Decoder
 from engine.models.layers.attention import Attention
 from engine.models.layers.latent_attention import LatentAttention
 from engine.models.layers.recurrent import GatedDelta
@@ -23,6 +24,7 @@ from engine.startup.checks.mixers import take_steps
 from tests.cuda.engines import cuda_engine
 from tests.engine.families import family_model
 from tests.engine.harness import generate, worst_error
+from tests.engine.towers import ImageModel
 
 MIXERS = {
     "attention": Attention(2, 1, 16),
@@ -167,3 +169,21 @@ def test_a_capture_that_fails_is_ended_so_that_the_stream_can_be_used_again(even
     with pytest.raises(MemoryError):
         capture.GraphCapture()(launch)
     assert events[-4:] == ["begin in pool", "end", "back", "main waits for side"]
+
+
+@pytest.mark.usefixtures("unchecked", "two_devices")
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_the_warm_up_ends_with_a_step_that_has_an_image(tmp_path, monkeypatch, family):
+    """Its kernels are not run, since only which are launched matters."""
+    from triton.runtime.jit import KernelInterface
+
+    images, forward = [], Decoder.forward
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
+    monkeypatch.setattr("engine.startup.warm_up._Rehearsal._draw", lambda *_: None)
+    monkeypatch.setattr(CudaBackend, "score", lambda *_: list)
+    monkeypatch.setattr(Decoder, "forward", lambda *each: images.append(len(each[1].images)) or forward(*each))
+    engine = ImageModel(tmp_path, family).engine(
+        device="cuda", max_num_seqs=1, max_num_batched_tokens=4, speculative="off"
+    )
+    assert engine.backend.step_sizes == [4] and engine.ready().tower_failure is None
+    assert images == [0, 0, 1]  # a prompt, a decode, and the widest step
