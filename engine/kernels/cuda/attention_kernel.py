@@ -122,6 +122,7 @@ def _attended(
     low = tl.maximum(oldest, tl.load(item + 2).to(tl.int32)) // tiles.keys
     high = (tl.minimum(end, tl.load(item + 3).to(tl.int32)) + tiles.keys - 1) // tiles.keys
 
+    unit = 2 * _LOG2_E * scale / softcap if shape.capped else _LOG2_E * scale
     total_peak, total_mass, total_sums = _nothing(tiles.rows, shape.padded_size)
     peak, mass, sums = _nothing(tiles.rows, shape.padded_size)
     for key_tile in range(low, high):
@@ -150,25 +151,26 @@ def _attended(
             total_peak, total_mass, total_sums = _merged((total_peak, total_mass, total_sums), (peak, mass, sums))
             peak, mass, sums = _nothing(tiles.rows, shape.padded_size)
 
-        products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        terms = ((products, _scales(key_scales, held, shape.cache)),)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * _scales(key_scales, held, unit, shape.cache)
+        more = 0.0
         if rotary:
             rotaries = tl.load(rotaries_at[:, None] + turned, held[:, None] & (turned < rotary), 0.0)
-            products = tl.dot(rotated_queries, tl.trans(rotaries.to(shape.operands)), input_precision="ieee")
-            terms += ((products, _scales(rotary_scales, held, shape.cache)),)
+            more = tl.dot(rotated_queries, tl.trans(rotaries.to(shape.operands)), input_precision="ieee")
+            more *= _scales(rotary_scales, held, unit, shape.cache)
         # Where products meet in straight code, Triton lays all warps along one axis, and many repeat others' work.
-        # This branch keeps them apart, besides sparing most tiles their mask.
+        # This branch keeps them apart, besides sparing most tiles their mask. Each has been scaled by now, because
+        # Triton 3.6 cannot compile a branch that is the first to use a warp group's product.
         if (first_key < oldest_for_all) | (first_key + tiles.keys > first_position + 1):
             seen = (at[None, :] >= earliest) & (at[None, :] <= latest)
-            scores = tl.where(seen, _scores(terms, scale, softcap, shape), -float("inf"))
+            scores = tl.where(seen, _scores(scores, more, softcap, shape), -float("inf"))
         else:
-            scores = _scores(terms, scale, softcap, shape)
+            scores = _scores(scores, more, softcap, shape)
 
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         weights, decay = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
         peak, mass = new_peak, tl.fma(mass, decay, _sum_in_any_order(weights))
         if shape.cache == tl.int8:  # with the bare scale, small weights would vanish in float16
-            weights *= _scales(value_scales, held, shape.cache) * 127
+            weights *= _scales(value_scales, held, 127.0, shape.cache)
         sums = tl.dot(weights.to(shape.operands), values, sums * decay, input_precision="ieee")
     return _merged((total_peak, total_mass, total_sums), (peak, mass, sums))
 
@@ -185,23 +187,19 @@ def _blocks(table, first_key, oldest, end, keys: tl.constexpr):
 
 
 @triton.jit
-def _scales(scales_at, held, cache: tl.constexpr):
-    """Returns the factor of each key's or value's numbers in the cache."""
-    return tl.load(scales_at, held, 0.0)[None, :] if cache == tl.int8 else 1.0
+def _scales(scales_at, held, factor, cache: tl.constexpr):
+    """Returns the factor, in an int8 cache times the scale of each key or value."""
+    return (tl.load(scales_at, held, 0.0) * factor)[None, :] if cache == tl.int8 else factor
 
 
 @triton.jit
-def _scores(terms, scale, softcap, shape: tl.constexpr):
-    """Returns the scores in base 2, given the products and scales of the keys, and of any rotated parts."""
-    scores = terms[0][0] * terms[0][1]
+def _scores(products, rotated_products, softcap, shape: tl.constexpr):
+    """Returns the scores in base 2. Under a soft cap, the products have been scaled for its tanh."""
     if shape.rotary:
-        scores = tl.fma(terms[1][0], terms[1][1], scores)  # a plain sum would be folded into the product
+        products += rotated_products
     if shape.capped:
-        tanh = 1 - 2 / (1 + tl.exp2(scores * (2 * _LOG2_E * scale / softcap)))
-        scores = tanh * (softcap * _LOG2_E)
-    else:
-        scores *= scale * _LOG2_E
-    return scores
+        products = (1 - 2 / (1 + tl.exp2(products))) * (softcap * _LOG2_E)
+    return products
 
 
 @triton.jit
