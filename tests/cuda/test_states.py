@@ -1,7 +1,5 @@
 """Short convolutions and recurrent layers in Triton, against the reference back end, through the real block tables."""
 
-import random
-
 import pytest
 import torch
 
@@ -33,9 +31,12 @@ MIXERS = {
 STEPS = [[(0, 30, 0), (1, 1, 0)], [(0, 4, 1), (1, 3, 2)], [(1, 1, 0), (0, 4, 3)], [(2, 2, 0), (0, 1, 0)], [(2, 1, 0)]]
 
 
-def run(backend, mixer, replay):
-    """Blocks are small, so that a state lies across several, and full of NaN until they are written."""
-    [kind], rng = mixer.cache(SIZE, PRECISION, ROLLBACK), random.Random(0)
+def run(backend, mixer, replay, steps=STEPS):
+    """Returns every row's result, and each one's sequence and position, or None if it is taken back.
+
+    Blocks are small, so that a state lies across several, and full of NaN until they are written.
+    """
+    [kind] = mixer.cache(SIZE, PRECISION, ROLLBACK)
     layout = lay_out([kind, AttentionKind(10)], 256, 64)
     storage = SlabStorage(layout.block_bytes, device=backend.torch_device)
     cache = PagedCache(layout, BlockPool(None, 1024, storage))
@@ -48,29 +49,46 @@ def run(backend, mixer, replay):
         return inputs[0].copy_(built.run(inputs[1], None, batch))
 
     through = backend.replayed(layers) if replay else layers
-    for step in STEPS:
-        copies, spans = [], []
-        for which, width, _ in step:
+    inputs, tokens = torch.randn(3, 40, built.inputs, generator=torch.Generator().manual_seed(0)), []
+    for step in steps:
+        copies, spans, rows = [], [], []
+        for which, width, back in step:
             if which not in sequences:
                 sequences[which] = BlockTables(marks=Marks())
                 done[which] = cache.open(sequences[which], [which % 2] * 99, 32 * (which == 2))
             assert cache.extend(sequences[which], done[which], done[which] + width, copies)
             cache.use_spare_blocks(sequences[which], copies)
             spans.append(Span([0] * width, done[which], [table.view() for table in sequences[which].groups]))
+            kept = range(done[which], done[which] + width - back)
+            rows += inputs[which, kept.start : kept.stop], -inputs[which, kept.stop : kept.stop + back]
+            tokens += [(which, position) for position in kept] + [None] * back
         for source, target in copies:
             storage.copy(source, target)
-        batch, seeded = Batch(spans, storage), torch.Generator().manual_seed(rng.getrandbits(32))
-        rows = torch.randn(len(batch.tokens), built.inputs, generator=seeded).to(backend.torch_device)
+        batch, rows = Batch(spans, storage), torch.cat(rows).to(backend.torch_device)
         outputs.append(through(batch, [rows.new_zeros(len(rows), built.outputs), rows]).cpu().clone())
         for which, width, back in step:
             done[which] += width - back
             cache.commit(sequences[which], [which % 2] * 99, done[which])
-    assert done[2] == 35
-    return torch.cat(outputs)
+    return torch.cat(outputs), tokens
 
 
 @pytest.mark.parametrize("replay", [False, True], ids=["launched", "replayed"])
 @pytest.mark.parametrize("name", MIXERS)
 def test_prompts_refused_drafts_and_a_snapshot_match_the_reference(card, name, replay):
-    expected, found = run(ReferenceBackend(), MIXERS[name], False), run(CudaBackend(card, 0, 8), MIXERS[name], replay)
+    expected, _ = run(ReferenceBackend(), MIXERS[name], False)
+    found, tokens = run(CudaBackend(card, 0, 8), MIXERS[name], replay)
+    assert tokens[-1] == (2, 34)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+# The gated delta layer's sizes give whole cache lines, as a published one's do.
+EXACT = [GatedDelta(Recurrence(True, 1, 8, 32, 2, 3, 2), 1e-6), MIXERS["Mamba-2"], MIXERS["convolution"]]
+
+
+@pytest.mark.parametrize("mixer", EXACT, ids=lambda mixer: mixer.label)
+def test_a_token_gets_the_same_bits_in_a_prompt_and_after_refused_drafts_in_a_batch(card, mixer):
+    prompt = [[(0, 4, 0)]]
+    alone, _ = run(CudaBackend(card, 0, 8), mixer, False, prompt)
+    torch.testing.assert_close(alone, run(ReferenceBackend(), mixer, False, prompt)[0], atol=1e-4, rtol=1e-4)
+    found, tokens = run(CudaBackend(card, 0, 8), mixer, True, [[(0, 1, 0)], [(1, 1, 0), (0, 3, 1)], [(0, 1, 0)]])
+    assert torch.equal(found[[tokens.index((0, position)) for position in range(4)]], alone)
