@@ -33,8 +33,8 @@ def limits(_: None, threads: int) -> Figures:
 
 @torch.inference_mode()
 def start(spec: ModelSpec, stored: str, threads: int) -> Engine:
-    settings = {"device": "cpu", "threads": threads, "max_num_batched_tokens": 256, "max_model_len": 8192}
-    engine = random_engine(spec, STORED_FORMATS[stored], **settings)
+    formats = STORED_FORMATS[stored]
+    engine = random_engine(spec, formats, device="cpu", threads=threads, max_num_batched_tokens=256, max_model_len=8192)
     if engine.backend.name != "cpu":
         raise RuntimeError("the native kernels are missing; the stage cpu/build compiles them")
     return engine

@@ -37,7 +37,7 @@ _WORKING_BYTES = 6 * _GIB  # beside the weights, for the steps and for 32 users'
 _USABLE = 0.9  # of the free memory, after the plan's headroom
 _CONTEXT = 16_384
 _CASE_SECONDS = 20
-_CHECKS = "check_kernels", "check_attention", "check_graphs"
+_NO_CHECKS: dict[str, Any] = dict.fromkeys(["check_kernels", "check_attention", "check_graphs"], lambda *_: None)
 _LOST_GOAL = 0.01  # of the weights
 _TINY_SETTINGS = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 64, "speculative_tokens": 2}
 
@@ -77,7 +77,7 @@ def start(shape: str, formats: StoredFormats, mtp: bool, check: bool, tiny: bool
     triton.knobs.compilation.listener = lambda *, src, **_: kernels.append(src.name)
     settings = _TINY_SETTINGS if tiny else {"max_model_len": _CONTEXT}
     started = time.perf_counter()
-    with nullcontext() if check else patch.multiple(self_check, **dict.fromkeys(_CHECKS, lambda _: None)):
+    with nullcontext() if check else patch.multiple(self_check, **_NO_CHECKS):
         engine, announced = start_engine(spec, formats, speculative="mtp" if mtp else "ngram", **settings)
     record(
         "start",

@@ -17,8 +17,9 @@ STAGE_VARIABLE = "GPU_RUN_STAGE"
 
 _FAILURE_CHARACTERS = 6000  # that are kept of its beginning, and as many of its end
 _LISTED_FAILURES = 12  # in the summary
+_UNREMARKABLE = "passed", "noted"
 
-Status = Literal["passed", "failed", "skipped", "out of time"]
+Status = Literal["passed", "failed", "skipped", "out of time", "noted"]  # the last is for figures that are no case
 
 
 class Result(NamedTuple):
@@ -31,7 +32,7 @@ class Result(NamedTuple):
 
     def __str__(self) -> str:
         parts = [_figure_text(name, value) for name, value in self.figures.items()]
-        if self.status != "passed" or not parts:
+        if self.status not in _UNREMARKABLE or not parts:
             parts.insert(0, self.status)
         return f"{self.case or self.stage}: {', '.join(parts)}"
 
@@ -104,7 +105,7 @@ def summary(results: list[Result]) -> str:
     cases = [each for each in results if each.case is not None]
     lines = []
     for stage in dict.fromkeys(each.stage for each in cases):
-        if figures := [each for each in cases if each.stage == stage and each.status == "passed" and each.figures]:
+        if figures := [each for each in cases if each.stage == stage and each.status in _UNREMARKABLE and each.figures]:
             lines += [stage, *(f"  {each}" for each in figures)]
     if failures := [each for each in cases if each.status == "failed"]:
         lines.append(f"Failed cases: {len(failures)}. {FAILURES} has them in full.")
@@ -114,6 +115,6 @@ def summary(results: list[Result]) -> str:
         if outcome.case is None:
             counts = Counter(each.status for each in cases if each.stage == outcome.stage)
             notes = [_figure_text(name, value) for name, value in outcome.figures.items()]
-            notes += [f"{count} {status}" for status, count in counts.items()]
+            notes += [f"{count} {status}" for status, count in counts.items() if status != "noted"]
             lines.append(f"  {outcome.stage:36} {outcome.status.upper():12} {', '.join(notes)}")
     return "\n".join(lines) + "\n"

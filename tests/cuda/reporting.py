@@ -19,7 +19,7 @@ class Reporter:
     def pytest_xdist_node_collection_finished(self, ids):
         if not self._counted:
             self._counted = True
-            record("collected", tests=len(ids))
+            record("collected", "noted", tests=len(ids))
 
     def pytest_collectreport(self, report):
         if report.failed:
@@ -29,7 +29,9 @@ class Reporter:
         if report.failed:
             crash = getattr(report.longrepr, "reprcrash", None)
             output = "".join(f"\n--- {title}\n{text}" for title, text in report.sections)
-            record_failure(report.nodeid, crash.message if crash else report.longreprtext, report.longreprtext + output)
+            record_failure(
+                report.nodeid, crash.message if crash else str(report.longrepr), report.longreprtext + output
+            )
         elif report.skipped or report.when == "call":
             record(report.nodeid, report.outcome)
 
