@@ -18,6 +18,7 @@ from engine.startup.checks.recording import RecordingBackend
 from engine.startup.checks.row_cases import check_rows
 from engine.startup.checks.whole_model import rehearse
 from tests.cuda.engines import TINY, cuda_engine
+from tests.cuda.ordered_dot import ordered_dot
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.families import FULL, SLIDING, family_model
 from tests.engine.harness import random_model
@@ -168,7 +169,7 @@ def test_the_log_promises_the_same_bits_only_if_the_self_check_found_them(llama,
     for name in ("self_check.check_attention", "self_check.check_graphs", "self_check.check_sampling", "gpu.warm_up"):
         monkeypatch.setattr(f"engine.startup.{name}", lambda *_: None)
     sabotage(monkeypatch, CudaLinear, "embed", lambda real, own, ids, scale: real(own, ids, scale) + nudge * len(ids))
-    with capture_logs() as log:
+    with capture_logs() as log, ordered_dot():
         assert cuda_engine(llama[0], quantization="int8", **FEW).backend.name == "cuda"
     [ready] = [event for event in log if event["event"] == "backend_ready"]
     assert ready["varies_with_batch"] == (["the embeddings of 211 by 52 in int8"] if nudge else [])
