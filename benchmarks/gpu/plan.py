@@ -70,14 +70,14 @@ class Plan:
         return Stage(f"self-check/{shape}-{stored}", 40, command, _SHARED_CORES)
 
     def _exact_tests(self, processes: int) -> Stage:
-        return self._tests("tests/exact", [*self._pytest(processes), _EXACT_TESTS])
+        return self._tests("pytest/exact", [*self._pytest(processes), _EXACT_TESTS])
 
     def _other_tests(self, processes: int) -> Stage:
         command = [*_YIELDING, *self._pytest(processes), "tests/cuda", f"--ignore={_EXACT_TESTS}"]
         command += [f"--ignore-glob=tests/cuda/{pattern}" for pattern in _NEED_NO_GPU]
         if not self.rehearse:  # a test that hangs ends its process, and xdist starts another
             command += ["-o", "faulthandler_timeout=150", "-o", "faulthandler_exit_on_timeout=true"]
-        return self._tests("tests/others", command)
+        return self._tests("pytest/others", command)
 
     def _tests(self, name: str, command: list[str]) -> Stage:
         # The host's own plugins were not made for our pytest.
