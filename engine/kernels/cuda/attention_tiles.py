@@ -51,7 +51,10 @@ def tiling(capability: tuple[int, int], size: int, group: int, cache_bytes: int,
     if capability[0] in _WARP_GROUP_ARCHITECTURES:
         if size <= 128:
             return tiles(rows=WIDE_TILE, keys=64, warps=4, stages=3, resident=2)
-        return tiles(rows=WIDE_TILE, keys=64 if size <= 256 else 32, warps=8, stages=3, resident=1)
+        if size <= 256:
+            return tiles(rows=WIDE_TILE, keys=64, warps=8, stages=3, resident=1)
+        # The sums of 64 such rows would spill, so every step takes 32, and the instruction for few rows.
+        return tiles(rows=2 * NARROW_TILE, keys=32, warps=8, stages=5, resident=1)
 
     # The others' tiles fit in a consumer card's 100 KiB. In a wide one, every warp has scores of its own.
     if size <= 128:

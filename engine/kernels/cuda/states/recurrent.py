@@ -176,16 +176,17 @@ def _advance(mixed, out, skip, spans, offset, block_bytes, shape: tl.constexpr):
     if start == end:
         return
     head = tl.program_id(0) // shape.strips
-    own_values, runs = tl.arange(0, shape.strip)[:, None, None], tl.arange(0, shape.padded_runs)[None, :, None]
-    values = tl.program_id(0) % shape.strips * shape.strip + own_values
-    real = runs < shape.key_size // shape.run
-    cells = tl.program_id(0) * shape.key_size * shape.strip + (runs * shape.strip + own_values) * shape.run
+    # Memory is read and written as one list of runs. Which of two axes gets the threads depends on Triton's version.
+    listed = tl.arange(0, shape.padded_runs * shape.strip)[None, :, None]
+    real = listed < shape.key_size // shape.run * shape.strip
+    cells = tl.program_id(0) * shape.key_size * shape.strip + listed * shape.run
     state = tl.load(_floats(tl.load(span + 5), cells, real, place, shape.run), real & (base > 0), 0.0)
+    state = _by_value(state, shape)
 
     # Every value loads the keys for itself. They then lie as the state does, and never move between threads.
     key_head = head % shape.key_heads if shape.tiled else head // (shape.value_heads // shape.key_heads)
-    keys = key_head * shape.key_size + runs * shape.run + tl.arange(0, shape.run)[None, None, :]
-    keys = tl.broadcast_to(keys, state.shape)
+    keys = key_head * shape.key_size + listed // shape.strip * shape.run + tl.arange(0, shape.run)[None, None, :]
+    values = tl.program_id(0) % shape.strips * shape.strip + tl.arange(0, shape.strip)[None, :, None]
     has_value = values < shape.value_size
     values += head * shape.value_size
     row = mixed + tl.load(span + 12) * shape.mixed_floats
@@ -216,7 +217,8 @@ def _advance(mixed, out, skip, spans, offset, block_bytes, shape: tl.constexpr):
             out += shape.values
         for which in range(_KEPT):
             if tl.load(span + 4 + 2 * which) == stop:
-                tl.store(_floats(tl.load(span + 5 + 2 * which), cells, real, place, shape.run), state, real)
+                targets = _floats(tl.load(span + 5 + 2 * which), cells, real, place, shape.run)
+                tl.store(targets, tl.reshape(state, targets.shape), real)
         done = stop
 
 
@@ -225,8 +227,8 @@ def _token(row, head, keys, has_key, values, has_value, shape: tl.constexpr):
     """Loads a strip's query, key, value, decay and gain from a prepared row."""
     row = tl.multiple_of(row, 16)
     return (
-        tl.load(row + shape.queries_at + keys, has_key, 0.0),
-        tl.load(row + shape.keys_at + keys, has_key, 0.0),
+        _by_value(tl.load(row + shape.queries_at + keys, has_key, 0.0), shape),
+        _by_value(tl.load(row + shape.keys_at + keys, has_key, 0.0), shape),
         tl.load(row + shape.values_at + values, has_value, 0.0),
         tl.load(row + shape.channels + head),
         tl.load(row + shape.channels + shape.value_heads + head),
@@ -234,8 +236,14 @@ def _token(row, head, keys, has_key, values, has_value, shape: tl.constexpr):
 
 
 @triton.jit
+def _by_value(runs, shape: tl.constexpr):
+    """Returns a strip's list of runs as [run of keys, value, key]."""
+    return tl.reshape(runs, [shape.padded_runs, shape.strip, shape.run])
+
+
+@triton.jit
 def _over_keys(cells):
-    return tl.sum(tl.sum(cells, 1, keep_dims=True), 2, keep_dims=True)
+    return tl.sum(tl.sum(cells, 0, keep_dims=True), 2, keep_dims=True)
 
 
 @triton.jit(do_not_specialize=["offset", "block_bytes"], do_not_specialize_on_alignment=["row_spans"])
