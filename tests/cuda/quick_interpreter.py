@@ -1,14 +1,18 @@
-"""Spares Triton's interpreter from patching the language again whenever a kernel calls a function.
+"""Spares Triton's interpreter two kinds of work that change no result, and that take much of its time.
 
-A launch has patched it already, and doing so takes longer than most functions do.
+It patches the language again whenever a kernel calls a function, though the launch has done so already. And it repeats
+each sum and product of integers in 64 bits, for an assertion that it makes only when debugging.
 """
 
+from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 
+@contextmanager
 def quick_calls():
-    """Returns a context in which only a function's first call goes the interpreter's own way."""
-    from triton.runtime.interpreter import InterpretedFunction
+    """Within this, only a function's first call goes the interpreter's own way, and no integer is computed twice."""
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     own_call = InterpretedFunction.__call__
     called = set()
@@ -19,4 +23,6 @@ def quick_calls():
         called.add(function.fn)
         return own_call(function, *arguments, **keywords)
 
-    return patch.object(InterpretedFunction, "__call__", call)
+    options = replace(interpreter_builder.options, sanitize_overflow=interpreter_builder.options.debug)
+    with patch.object(InterpretedFunction, "__call__", call), patch.object(interpreter_builder, "options", options):
+        yield
