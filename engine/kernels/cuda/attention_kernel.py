@@ -261,7 +261,8 @@ def _merged_parts(sums_at, peaks_at, parts, rows, live_rows, shape: tl.constexpr
             own_peak = tl.load(peaks_at + 2 * slot, live, _FLOOR, cache_modifier=".cg")
             own_mass = tl.load(peaks_at + 2 * slot + 1, live, 0.0, cache_modifier=".cg")
             own_at = sums_at + slot * shape.size + dims
-            loaded += ((own_peak, own_mass, tl.load(own_at, live & (dims < shape.size), 0.0, cache_modifier=".cg")),)
+            own_sums = tl.load(own_at, live & (dims < shape.size), 0.0, cache_modifier=".cg")
+            loaded += ((own_peak, own_mass, own_sums),)  # type: ignore[assignment]
         for ahead in tl.static_range(at_once):
             peak, mass, sums = _merged((peak, mass, sums), loaded[ahead])
     return peak, mass, sums

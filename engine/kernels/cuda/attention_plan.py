@@ -118,7 +118,8 @@ def plan(tiles: Tiles, group: int, window: int | None, tile_rows: int, room: Roo
 
 def _offsets(counts: Integers | NDArray[np.bool]) -> Integers:
     """Returns where each run begins, when runs of these lengths lie end to end."""
-    return counts.cumsum(dtype=np.int64) - counts
+    offsets: Integers = counts.cumsum(dtype=np.int64) - counts
+    return offsets
 
 
 def _enumerated(counts: Integers) -> tuple[Integers, Integers]:
