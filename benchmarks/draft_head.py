@@ -64,12 +64,13 @@ class Run:
 
     def __post_init__(self) -> None:
         backend: Any = self.engine.backend
-        drafter: Any = self.engine.executor.draft_runner
+        executor: Any = self.engine.executor
+        drafter = executor.draft_runner
         self._draw = backend.draw
         backend.draw = self._replaced_draw
         if drafter is not None:
             self._drafter = drafter
-            self.engine.executor.draft_runner = self  # type: ignore[assignment]
+            executor.draft_runner = self
 
     def fill(self, works: Any, unread: Any) -> Any:
         self._drafting = True

@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -66,6 +66,11 @@ class SlabStorage:
         self.addresses = torch.cat([self.addresses, slab.data_ptr() + torch.arange(0, size, self.block_bytes)])
         return True
 
+    def grow_to(self, blocks: int, insist: bool) -> bool:
+        """Adds what it lacks of so many blocks, as `grow` does."""
+        missing = blocks - len(self.blocks)
+        return missing <= 0 or self.grow(missing, insist)
+
     def pieces(self, blocks: Sequence[int], offset: int, size: int) -> list[torch.Tensor]:
         """Views of `size` bytes from `offset` on, within blocks that are laid end to end."""
         each = self.block_bytes
@@ -92,44 +97,3 @@ class SlabStorage:
             self._staging.copy_in(self.blocks[block], payload)
         else:
             np.copyto(self.blocks[block].numpy(), np.frombuffer(payload, np.uint8))
-
-
-class SplitStorage:
-    """The storages of all stages as one. Each has its own part of every block, under the same number."""
-
-    def __init__(self, parts: Sequence[SlabStorage]) -> None:
-        self._parts = parts
-        self._blocks = 0  # that every part has
-
-    def grow(self, blocks: int, insist: bool) -> bool:
-        """Adds a slab to every part, or answers that one has no room. The others then keep theirs for the next try."""
-        wanted = self._blocks + blocks
-        for part in self._parts:
-            missing = wanted - len(part.blocks)
-            if missing > 0 and not part.grow(missing, insist):
-                return False
-        self._blocks = wanted
-        return True
-
-    def copy(self, source: int, target: int) -> None:
-        for part in self._parts:
-            part.copy(source, target)
-
-    def wait_for_steps(self) -> None:
-        for part in self._parts:
-            part.wait_for_steps()
-
-    def copy_out(self, block: int, payload: memoryview) -> None:
-        """Copies the parts of a block into `payload`, one after the other."""
-        for part, share in self._shares(payload):
-            part.copy_out(block, share)
-
-    def copy_in(self, block: int, payload: memoryview) -> None:
-        for part, share in self._shares(payload):
-            part.copy_in(block, share)
-
-    def _shares(self, payload: memoryview) -> Iterator[tuple[SlabStorage, memoryview]]:
-        start = 0
-        for part in self._parts:
-            yield part, payload[start : start + part.block_bytes]
-            start += part.block_bytes

@@ -157,8 +157,10 @@ class Engine:
 
     @property
     def storage(self) -> SlabStorage:
-        """That of the first stage, whose back end `backend` is."""
-        return self.executor.stages[0].storage
+        """That of a model in one stage."""
+        storage = self.executor.storage
+        assert isinstance(storage, SlabStorage)
+        return storage
 
     @property
     def scheduler(self) -> Scheduler:

@@ -18,6 +18,9 @@ from engine.models.spec import ModelSpec
 from engine.sampling import Logprob, Sampling
 
 FinishReason = Literal["stop", "length"]
+# The exit statuses of a worker that has lost one of its stages: to the stage's own fault, or to something outside.
+STAGE_FAILED_STATUS = 74
+STAGE_GONE_STATUS = 75
 
 
 class Caller(msgspec.Struct, frozen=True):

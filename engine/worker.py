@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+from typing import NoReturn
 
 import torch
 
@@ -18,7 +19,8 @@ from config.errors import StartupError
 from config.logs import configure_logs, log_thread_failure, log_writer, name_model_in_logs
 from config.settings import Settings
 from engine.core import Engine
-from engine.messages import FromWorker, Pulse, Start, StartFailed, ToWorker
+from engine.execution.later_stages import StageLostError
+from engine.messages import STAGE_FAILED_STATUS, STAGE_GONE_STATUS, FromWorker, Pulse, Start, StartFailed, ToWorker
 from engine.wire import Unframer, frame
 
 _READ_BYTES = 1 << 20
@@ -135,8 +137,16 @@ def _exit_on_hangup(connection: socket.socket) -> None:
     os._exit(0)
 
 
+def _exit_for_lost_stage(error: StageLostError) -> NoReturn:
+    """Ends the process without waiting for its threads, of which a stage's may hang."""
+    log_writer().flush()
+    os._exit(STAGE_GONE_STATUS if error.from_outside else STAGE_FAILED_STATUS)
+
+
 def _exit_on_thread_failure(failure: threading.ExceptHookArgs) -> None:
     """Ends the process when one of its threads fails: without its pulse or its watch, it is better replaced."""
+    if isinstance(failure.exc_value, StageLostError):
+        _exit_for_lost_stage(failure.exc_value)
     log_thread_failure(failure)
     log_writer().flush()
     os._exit(1)
@@ -174,6 +184,8 @@ def main() -> int:
             _serve(connection)
     except ConnectionError:
         return 0  # the front end has gone
+    except StageLostError as error:
+        _exit_for_lost_stage(error)
     return 1
 
 

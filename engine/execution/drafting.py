@@ -13,7 +13,7 @@ from cache.storage import SlabStorage
 from engine.execution.sampler import plan_draw
 from engine.execution.step import Work
 from engine.execution.unread_tokens import UnreadTokens
-from engine.kernels.batch import Span
+from engine.kernels.batch import Batch, Span
 from engine.kernels.interface import Backend
 from engine.models.interface import LanguageModel, MtpHead
 
@@ -46,12 +46,20 @@ class DraftModelRunner:
             made += 1
         return filled
 
+    def follow(self, spans: list[Span]) -> None:
+        """Computes spans of the model's that get no drafts, and that `fill` has not had."""
+        own = [Span(self._known(span.tokens), span.start, span.tables) for span in spans]
+        self.model.forward(Batch(own, self.storage), [])
+
     def _span(self, work: Work, made: int) -> Span:
         """What the draft model has yet to compute of a work that has `made` drafts."""
         if made:
             return Span([work.drafts[made - 1]], work.start + len(work.tokens) + made - 1, work.tables)
-        # A prompt may hold ids from the padding of the target's wider head.
-        return Span([min(token, self.vocabulary - 1) for token in work.tokens], work.start, work.tables)
+        return Span(self._known(work.tokens), work.start, work.tables)
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        """The tokens within its vocabulary. A prompt may hold ids from the padding of the target's wider head."""
+        return [min(token, self.vocabulary - 1) for token in tokens]
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,9 @@ class DraftHeadRunner:
             made += 1
             active = [work for work in active if len(work.drafts) > made]
         return filled
+
+    def follow(self, spans: list[Span]) -> None:
+        """Has nothing to do for spans that get no drafts, since the model's own pass fills the head's cache."""
 
     def _span(self, work: Work, made: int) -> Span:
         """The one token from which the head guesses the next draft of a work that has `made` drafts."""

@@ -6,14 +6,13 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from msgspec.structs import replace
 
-from engine.execution.executor import Executor
+from engine.execution.executor import StepLogits
 from engine.execution.sampler import plan_draw
 from engine.execution.step import Drawn, Work, WorkResult
 from engine.execution.unread_tokens import UnreadTokens
-from engine.kernels.interface import Draw, LaterScores, StartedDraws, StepEnd
+from engine.kernels.interface import Draw, StartedDraws, StepEnd
 from engine.sampling import Logprob
 from engine.structured.constraint import Constraint
 from engine.structured.matchers import GrammarError
@@ -89,23 +88,14 @@ class LaunchedStep:
     """
 
     def __init__(
-        self,
-        *,
-        executor: Executor,
-        works: list[Work],
-        unread: UnreadTokens,
-        logits: torch.Tensor | None,
-        first_rows: dict[int, int],
-        scores: list[tuple[int, LaterScores]],
+        self, *, works: list[Work], unread: UnreadTokens, logits: StepLogits, first_rows: dict[int, int]
     ) -> None:
-        """`first_rows` has the first row of `logits` of each work that draws. It and `scores` go by a work's place."""
+        """`first_rows` has the first row of `logits` of each work that draws, by the work's place."""
         self.works = works
         self.device_seconds: float | None = None  # once it is collected, if the device keeps time of its own
-        self._executor = executor
         self._unread = unread
         self._logits = logits
         self._first_rows = first_rows
-        self._scores = scores
         self._results = [WorkResult({choice: Drawn() for choice in work.choices}) for work in works]
         self._round: _Round | None = None
         self._end: StepEnd | None = None
@@ -126,7 +116,7 @@ class LaunchedStep:
                 own = constraints.get(work.request, {})
                 choices += [_Choice(place, i, row, own.get(i), self._results[place]) for i in work.choices]
         self._round = self._start_round(choices, depth=0)
-        self._end = self._executor.end_step()
+        self._end = self._logits.end_step()
 
     def hand_on(self, unread: UnreadTokens) -> dict[tuple[int, int], int]:
         """Offers its tokens to the next step, and returns what stands for each there, by request and choice."""
@@ -152,30 +142,25 @@ class LaunchedStep:
                     del going_on[choice]
             depth += 1
             latest = self._start_round(list(going_on), depth)
-        for place, later_scores in self._scores:
-            logprobs = later_scores()
+        for place, logprobs in self._logits.scores():
             self._results[place].prompt_logprobs += logprobs
             if not all(math.isfinite(logprob.value) for logprob in logprobs):
                 self._results[place].error = _NOT_FINITE
         return self._results
 
     def _start_round(self, choices: list[_Choice], depth: int) -> _Round | None:
-        executor = self._executor
-        vocabulary = executor.vocabulary
-        ahead = executor.asynchronous  # where a draw that may go unused is cheaper than waiting for the one before it
+        logits = self._logits
         owners: list[_Choice] = []
         draws: list[Draw] = []
         for choice in choices:
-            for draw in choice.draws(self.works[choice.place], depth, vocabulary, ahead):
+            for draw in choice.draws(self.works[choice.place], depth, logits.vocabulary, logits.draws_ahead):
                 owners.append(choice)
                 draws.append(draw)
         if not draws:
             return None
-        assert self._logits is not None
-        started = executor.start_draws(self._logits, draws)
-        if not any(self.works[choice.place].drafts for choice in choices):
-            self._logits = None  # no round can follow, and the next step's logits need the memory
-        return _Round(owners, started)
+        one_by_one = [choice for choice in choices if choice.constraint or not logits.draws_ahead]
+        more_may_follow = any(self.works[choice.place].drafts for choice in one_by_one)
+        return _Round(owners, logits.start_draws(draws, more_may_follow))
 
     def _read_drafts(self) -> None:
         """Puts the tokens in place of the drafts that only refer to them."""

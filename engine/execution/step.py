@@ -116,6 +116,24 @@ class StepInput(NamedTuple):
     works: list[Work]
 
 
+class Scoring(NamedTuple):
+    """The logprobs that one work wants of its prompt."""
+
+    place: int  # of the work in the step
+    row: int  # the place of its first among `Wanted.rows`
+    tokens: list[int]
+    alternatives: int
+    with_ranks: bool
+
+
+class Wanted(NamedTuple):
+    """The rows of a step whose last hidden state is needed, and what for."""
+
+    rows: list[int]  # of the batch
+    scorings: list[Scoring]
+    drawing: list[slice]  # the runs of `rows` that are drawn from, which are the rows of the logits
+
+
 @dataclass(slots=True)
 class Drawn:
     """The tokens that a step chose for one choice: the drafts that it accepted, and one more."""

@@ -15,14 +15,6 @@ class Activations(NamedTuple):
     layer_inputs: torch.Tensor | None = None  # the embeddings for each layer, which only the first stage can make
     deep_features: torch.Tensor | None = None  # [rows, layers, hidden]: what images add after the first layers
 
-    def to(self, device: torch.device) -> "Activations":
-        """The same rows on this device. Those that lie there already are not copied."""
-        return Activations(
-            self.hidden.to(device),
-            None if self.layer_inputs is None else self.layer_inputs.to(device),
-            None if self.deep_features is None else self.deep_features.to(device),
-        )
-
 
 class MtpHead(Protocol):
     """A model's multi-token prediction head, whose cache the model's own `forward` fills."""

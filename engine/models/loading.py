@@ -1,6 +1,6 @@
 """Loads a model by the path that its spec names, tuned or generic, and logs which that is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import structlog
 from cache.layout import Places
 from engine.kernels.interface import Backend
 from engine.models.decoder import Decoder
-from engine.models.interface import EarlyLayers, LanguageModel
+from engine.models.interface import LanguageModel
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.precision import Precision
 from engine.models.rope import log_long_rope
@@ -25,30 +25,24 @@ class LayerRun(NamedTuple):
     backend: Backend
 
 
-class LoadedModel(NamedTuple):
-    """A model with its weights, in one part for each stage."""
-
-    early: list[EarlyLayers]
-    last: LanguageModel
-
-
 def load_model(
-    spec: ModelSpec, folder: Path, precision: Precision, context: int, runs: Sequence[LayerRun], is_draft: bool = False
-) -> LoadedModel:
-    """Loads each run of the model's layers onto its back end. On the generic path there is only one."""
+    spec: ModelSpec, folder: Path, precision: Precision, context: int, run: LayerRun, is_draft: bool = False
+) -> LanguageModel:
+    """Loads a run of the model's layers onto its back end. The run that begins the model logs for all of them."""
+    if run.layers.start > 0:
+        return Decoder(spec, folder, precision, context, run.places, run.backend, run.layers)
     log = structlog.get_logger()
     what = f"{spec.family} draft model" if is_draft else f"{spec.family} model"
-    keeps_quantized = all(run.backend.abilities.keeps_quantized for run in runs)
+    keeps_quantized = run.backend.abilities.keeps_quantized
     weights = describe_weights(spec, precision, keeps_quantized)
     warn_of_changes(spec, precision, keeps_quantized, is_draft)
+    model: LanguageModel
     if spec.generic is None:
-        *early, last = [Decoder(spec, folder, precision, context, run.places, run.backend, run.layers) for run in runs]
-        model = LoadedModel(list(early), last)
+        model = Decoder(spec, folder, precision, context, run.places, run.backend, run.layers)
         message = f"Loaded a {what} in {weights} on the tuned path."
         log.info("model_loaded", message=message, path="tuned", family=spec.family, dtype=precision.dtype)
     else:
-        [run] = runs
-        model = LoadedModel([], _generic_class(spec)(spec, folder, precision, context, run.places, run.backend))
+        model = _generic_class(spec)(spec, folder, precision, context, run.places, run.backend)
         varies = "" if _is_deepseek(spec) else ", and the last digits of its results can vary with the batch"
         message = (
             f"Loaded a {what} in {weights} on the generic path, because {spec.generic.reason}. "

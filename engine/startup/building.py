@@ -23,9 +23,10 @@ from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
 from engine.startup.block_identity import BlockIdentity
 from engine.startup.components import Components, DeviceParts, EncoderParts
-from engine.startup.cpu import build_encoders_on_cpu, build_on_cpu
-from engine.startup.device_choice import choose_encoder_plan, choose_plan, decline_gpu
+from engine.startup.cpu import build_encoders_on_cpu, build_stage_on_cpu
+from engine.startup.device_choice import choose_encoder_plan, choose_plan, decline_gpu, plan_on_cpu
 from engine.startup.planning import MemoryPlan
+from engine.startup.stages import LoadingStages
 
 Parts = TypeVar("Parts", DeviceParts, EncoderParts)
 
@@ -52,7 +53,7 @@ def build_components(
         _warn_of_no_disk(obstacle)
     cache: PagedCache
     if identity and settings.data_dir and not obstacle:
-        digests = identity.digests(plan, parts.executor.stages[0].backend)
+        digests = identity.digests(plan, parts.executor.backend)
         files = BlockFiles(_blocks_folder(settings, settings.data_dir), digests.model, plan.layout.block_bytes)
         cache = TieredCache(plan.layout, pool, storage, files, settings.disk_cache_budget, wake)
         adapter_digests = digests.adapters
@@ -109,7 +110,18 @@ def _build_on_device(
             return build_on_gpu(settings, generator, encoders, machine, plan, card)
         return None
 
-    return _try_gpu(settings, first_machine, on_gpu) or build_on_cpu(settings, generator, encoders, machine)
+    return _try_gpu(settings, first_machine, on_gpu) or _build_on_cpu(settings, generator, encoders, machine)
+
+
+def _build_on_cpu(
+    settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], machine: Machine
+) -> DeviceParts:
+    """Plans the memory, and builds every stage of the plan."""
+    draft = generator.draft.spec if generator.draft else None
+    plan = plan_on_cpu(settings, machine, generator.spec, draft, encoders)
+    later = LoadingStages(settings, generator, machine, plan)
+    first = build_stage_on_cpu(settings, generator, encoders, machine, plan, stage=0)
+    return DeviceParts(machine=machine, plan=plan, executor=later.join(first.stage), models=first.models)
 
 
 def _machine(settings: Settings, first_machine: Machine | None) -> Machine:

@@ -1,6 +1,5 @@
 """What a worker is made of, and the steps of making it that are the same on every device."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,12 +13,14 @@ from config.errors import StartupError, first_line
 from config.settings import Settings
 from engine.embedding.encoder import Encoder, load_encoders
 from engine.execution.drafting import DraftHeadRunner, DraftModelRunner, DraftRunner
-from engine.execution.executor import EarlyStage, Executor, LastStage
+from engine.execution.executor import Executor
+from engine.execution.stage import EarlyStage, LastStage, Stage
 from engine.kernels.interface import Backend
 from engine.messages import GeneratorModel, Machine
+from engine.models.decoder import Decoder
 from engine.models.encoder_spec import EncoderSpec, Role
 from engine.models.interface import LanguageModel
-from engine.models.loading import LayerRun, LoadedModel, load_model
+from engine.models.loading import LayerRun, load_model
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan
 
@@ -29,13 +30,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Models:
-    """All of a worker's models, with their weights."""
+    """The models that one stage has, with their weights."""
 
-    target: LoadedModel
+    target: LanguageModel  # the stage's run of its layers
     draft: LanguageModel | None
     encoders: dict[Role, Encoder]
     tower: "ImageEncoder | None"
     tower_failure: str | None  # why the model's vision tower cannot be run
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageParts:
+    """One stage, and the models that were loaded on its back end."""
+
+    stage: Stage
+    models: Models
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +54,7 @@ class DeviceParts:
     machine: Machine
     plan: MemoryPlan
     executor: Executor
-    models: Models
+    models: Models  # of the first stage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,26 +86,25 @@ def load_models(
     generator: GeneratorModel,
     encoders: tuple[EncoderSpec, ...],
     plan: MemoryPlan,
-    backends: Sequence[Backend],
+    stage: int,
+    backend: Backend,
 ) -> Models:
-    """Loads every model where the plan's placement puts it. There is a back end for each stage."""
-    runs = [
-        LayerRun(stage.layers, cache.places, backend)
-        for stage, cache, backend in zip(plan.placement.stages, plan.stage_caches, backends, strict=True)
-    ]
-    target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.loaded_model_len, runs)
+    """Loads what the plan's placement puts in one stage. Only the first is given `encoders`."""
+    cache = plan.stage_caches[stage]
+    run = LayerRun(plan.placement.stages[stage].layers, cache.places, backend)
+    target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.loaded_model_len, run)
     draft = None
-    if generator.draft:
+    if generator.draft and _is_last(plan, stage):
         spec = generator.draft.spec
         folder = Path(generator.draft.folder)
-        whole = LayerRun(range(len(spec.layers)), plan.stage_caches[-1].draft_places, backends[-1])
+        whole = LayerRun(range(len(spec.layers)), cache.draft_places, backend)
         precision = spec.resolve_precision(settings)
-        draft = load_model(spec, folder, precision, plan.loaded_model_len, [whole], is_draft=True).last
-    loaded_encoders = load_encoders(encoders, backends[0])
+        draft = load_model(spec, folder, precision, plan.loaded_model_len, whole, is_draft=True)
+    loaded_encoders = load_encoders(encoders, backend)
     tower = tower_failure = None
-    if generator.spec.vision:
+    if generator.spec.vision and stage == 0:
         try:
-            tower = _load_tower(settings, Path(generator.folder), plan.precision.dtype, backends[0])
+            tower = _load_tower(settings, Path(generator.folder), plan.precision.dtype, backend)
         except Exception as error:  # whatever it is, it is no reason to do without the text model
             tower_failure = _warn_of_tower(settings, error)
         else:
@@ -104,22 +112,24 @@ def load_models(
     return Models(target=target, draft=draft, encoders=loaded_encoders, tower=tower, tower_failure=tower_failure)
 
 
-def build_executor(
-    generator: GeneratorModel, models: Models, backends: Sequence[Backend], storages: Sequence[SlabStorage]
-) -> Executor:
-    """Makes a stage of each part of the model, with its back end and its storage."""
-    early = [
-        EarlyStage(backend, storage, layers)
-        for backend, storage, layers in zip(backends[:-1], storages[:-1], models.target.early, strict=True)
-    ]
-    last = LastStage(backends[-1], storages[-1], models.target.last)
+def assemble_stage(
+    generator: GeneratorModel, plan: MemoryPlan, stage: int, models: Models, backend: Backend, storage: SlabStorage
+) -> Stage:
+    """Makes one stage of its models, its back end and its storage."""
+    model = models.target
+    if not _is_last(plan, stage):
+        assert isinstance(model, Decoder), "only a tuned model is cut"
+        return EarlyStage(backend, storage, model)
     draft_runner: DraftRunner | None = None
     if models.draft and generator.draft:
-        vocabulary = generator.drawable(generator.draft.spec)
-        draft_runner = DraftModelRunner(models.draft, last.backend, last.storage, vocabulary)
-    elif last.model.draft_head:
-        draft_runner = DraftHeadRunner(last.model.draft_head, last.backend, last.storage)
-    return Executor(early, last, generator.drawable(generator.spec), draft_runner)
+        draft_runner = DraftModelRunner(models.draft, backend, storage, generator.drawable(generator.draft.spec))
+    elif model.draft_head:
+        draft_runner = DraftHeadRunner(model.draft_head, backend, storage)
+    return LastStage(backend, storage, model, generator.drawable(generator.spec), draft_runner)
+
+
+def _is_last(plan: MemoryPlan, stage: int) -> bool:
+    return stage == len(plan.placement.stages) - 1
 
 
 def _load_tower(settings: Settings, folder: Path, dtype: str, backend: Backend) -> "ImageEncoder":

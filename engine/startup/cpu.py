@@ -7,15 +7,15 @@ from cache.storage import SlabStorage
 from config.errors import StartupError
 from config.machine import free_memory
 from config.settings import Settings
-from config.topology import assign_cores, describe_cores, read_cores
+from config.topology import Core, assign_cores, describe_cores, read_cores
 from engine.embedding.encoder import load_encoders
 from engine.kernels.interface import Backend
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.precision import Precision
-from engine.startup.components import DeviceParts, EncoderParts, build_executor, load_models
-from engine.startup.device_choice import lacks, plan_on_cpu
+from engine.startup.components import EncoderParts, StageParts, assemble_stage, load_models
+from engine.startup.device_choice import lacks
 from engine.startup.encoder_plan import plan_encoders
 from engine.startup.planning import MemoryPlan
 
@@ -27,25 +27,36 @@ _REINSTALL = (
 _INT16_MATRIX_SETS = ("avx2", "avxvnni")  # which lack bfloat16, and multiply such matrices as 16-bit integers
 
 
-def build_on_cpu(
-    settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], machine: Machine
-) -> DeviceParts:
-    """Plans the memory, and gives each stage of the plan a back end, its weights and a storage."""
+def build_stage_on_cpu(
+    settings: Settings,
+    generator: GeneratorModel,
+    encoders: tuple[EncoderSpec, ...],
+    machine: Machine,
+    plan: MemoryPlan,
+    stage: int,
+) -> StageParts:
+    """Gives one stage of the plan a back end, its weights and a storage."""
     spec = generator.spec
-    draft = generator.draft.spec if generator.draft else None
-    plan = plan_on_cpu(settings, machine, spec, draft, encoders)
-    backends = [
-        choose_backend(settings, plan.precision, machine.threads, cache.workspace_bytes, quantized=bool(spec.stored))
-        for cache in plan.stage_caches
-    ]
-    if lacking := lacks(backends[0].abilities, settings, [spec] if draft is None else [spec, draft]):
-        raise StartupError(f"The {backends[0].name} back end lacks {' and '.join(lacking)}.")
-    models = load_models(settings, generator, encoders, plan, backends)
-    for backend in backends:
-        finish_loading(settings, backend)
-    storages = [_storage(plan, cache.block_bytes) for cache in plan.stage_caches]
-    executor = build_executor(generator, models, backends, storages)
-    return DeviceParts(machine=machine, plan=plan, executor=executor, models=models)
+    cache = plan.stage_caches[stage]
+    threads, cores = _share_of_cores(settings, machine, stage, len(plan.placement.stages))
+    backend = choose_backend(settings, plan.precision, threads, cache.workspace_bytes, bool(spec.stored), cores)
+    if lacking := lacks(backend.abilities, settings, [spec, generator.draft.spec] if generator.draft else [spec]):
+        raise StartupError(f"The {backend.name} back end lacks {' and '.join(lacking)}.")
+    models = load_models(settings, generator, encoders, plan, stage, backend)
+    finish_loading(settings, backend)
+    storage = _storage(plan, cache.block_bytes)
+    return StageParts(stage=assemble_stage(generator, plan, stage, models, backend, storage), models=models)
+
+
+def _share_of_cores(settings: Settings, machine: Machine, stage: int, stages: int) -> tuple[int, list[Core]]:
+    """A stage's number of threads, and the cores that they are pinned to, if any. Neighbours share a memory node."""
+    first = stage * machine.threads // stages
+    end = (stage + 1) * machine.threads // stages
+    return max(1, end - first), _pinned_cores(settings, machine.threads)[first:end]
+
+
+def _pinned_cores(settings: Settings, threads: int) -> list[Core]:
+    return assign_cores(read_cores(), threads) if settings.pin_threads else []
 
 
 def build_encoders_on_cpu(settings: Settings, specs: tuple[EncoderSpec, ...], machine: Machine) -> EncoderParts:
@@ -77,11 +88,16 @@ def finish_loading(settings: Settings, backend: Backend) -> None:
 
 
 def choose_backend(
-    settings: Settings, precision: Precision, threads: int, reserve_bytes: int, quantized: bool = False
+    settings: Settings,
+    precision: Precision,
+    threads: int,
+    reserve_bytes: int,
+    quantized: bool = False,
+    cores: list[Core] | None = None,
 ) -> Backend:
     """Makes the fastest back end that the settings and the processor allow, and logs which it is.
 
-    `quantized` tells that the model's matrices arrive so.
+    `quantized` tells that the model's matrices arrive so. Without `cores`, it has the machine to itself.
     """
     if settings.kernels == "reference":
         return _reference(settings, threads, "The kernels setting asks for it.")
@@ -108,7 +124,8 @@ def choose_backend(
         rounded.append("matrices")
     if int16_attention and precision.dtype != "float32":
         rounded.append("the usual sizes of attention")
-    cores = assign_cores(read_cores(), threads) if settings.pin_threads else []
+    if cores is None:
+        cores = _pinned_cores(settings, threads)
     remark = describe_cores(cores)
     if rounded:
         remark += f" It multiplies {' and '.join(rounded)} as 16-bit integers;"

@@ -24,12 +24,13 @@ from engine.startup import self_check
 from engine.startup.checks.findings import Limits
 from engine.startup.checks.recording import RecordingBackend
 from engine.startup.checks.whole_model import CheckedModel
-from engine.startup.components import DeviceParts, EncoderParts, Models, build_executor, load_models
+from engine.startup.components import DeviceParts, EncoderParts, Models, assemble_stage, load_models
 from engine.startup.cpu import GATHER_ASKED, log_slower_path
 from engine.startup.device_choice import choose_plan, warn_of_cpu
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan, drawn_rows
 from engine.startup.self_check import Trial
+from engine.startup.stages import LoadingStages
 from engine.startup.warm_up import warm_up, warm_up_encoders
 
 Path = Literal["graphs", "no_graphs", "gather", "cpu"]  # how a model runs, from the fastest way to the slowest
@@ -94,7 +95,8 @@ def build_on_gpu(
         staging = Staging(plan.layout.block_bytes, card.device)
     # Other processes can take a GPU's memory at any time, so a bounded pool has to ask too.
     storage = SlabStorage(plan.layout.block_bytes, may_grow, card.device, staging)
-    executor = build_executor(generator, loaded.models, [backend], [storage])
+    stage = assemble_stage(generator, plan, 0, loaded.models, backend, storage)
+    executor = LoadingStages(settings, generator, machine, plan).join(stage)
     return DeviceParts(machine=replace(machine, gpu=gpu), plan=plan, executor=executor, models=loaded.models)
 
 
@@ -161,7 +163,7 @@ def _load(
         step_tokens=estimate.step_tokens,
         exact=_is_quantized(settings, generator.spec),
     )
-    models = load_models(settings, generator, encoders, estimate, [backend])
+    models = load_models(settings, generator, encoders, estimate, 0, backend)
     limits = Limits(step_tokens=estimate.layout.step_tokens, context=estimate.max_model_len, dtype=dtype)
     trial = Trial(backend=backend, models=_checked_models(generator, models, estimate), limits=limits)
     if fault := self_check.check_kernels(trial):
@@ -187,7 +189,7 @@ def _load(
 
 def _checked_models(generator: GeneratorModel, models: Models, plan: MemoryPlan) -> list[CheckedModel]:
     """The model and any draft model, as the self-check takes them."""
-    pairs: list[tuple[ModelSpec, LanguageModel]] = [(generator.spec, models.target.last)]
+    pairs: list[tuple[ModelSpec, LanguageModel]] = [(generator.spec, models.target)]
     if generator.draft and models.draft:
         pairs.append((generator.draft.spec, models.draft))
     return [

@@ -35,7 +35,7 @@ def warm_up(
     warm_up_encoders(models.encoders.values())
     if models.tower:
         models.tower.warm_up(_ROW_COUNTS)
-    languages = [(generator.spec, models.target.last)]
+    languages = [(generator.spec, models.target)]
     if generator.draft and models.draft:
         languages.append((generator.draft.spec, models.draft))
     rehearsals = [

@@ -66,7 +66,7 @@ class GenerationWorkload(Workload):
 
     @property
     def progress(self) -> int:
-        return self.runner.progress
+        return self.components.executor.progress
 
     def submit(self, submit: Submit) -> None:
         if submit.sampling.is_constrained:

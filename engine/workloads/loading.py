@@ -61,7 +61,7 @@ def _load_with_generator(
     # The grammars' tokenizer comes first, so that the measure of free memory allows for it.
     matchers = Matchers(generator.vocabulary) if generator.vocabulary else None
     components = build_components(settings, generator, start.encoders, start.machine, wake)
-    backend = components.executor.stages[0].backend  # on which the tower and the encoders were loaded
+    backend = components.executor.backend  # on which the tower and the encoders were loaded
     is_first = start.machine is None  # a successor's plan is no news
     if is_first:
         log_plan(components.plan)

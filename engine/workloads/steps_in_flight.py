@@ -3,7 +3,8 @@
     host     | schedule, launch 2 | collect 1 ..... | draw 2 | schedule, launch 3 | collect 2 ..... | draw 3 |
     device   | step 1 ............................ | step 2 ...................................... | step 3 ...
 
-On the CPU a launch is the work itself, and each step is collected before the next is scheduled.
+With one stage on the CPU, a launch is the work itself, and each step is collected before the next is scheduled. With
+several stages, a launch is the first stage's work, and there is a step in flight for each stage.
 """
 
 import time
@@ -88,13 +89,13 @@ class StepsInFlight:
         except Exception as error:
             self._fail(flight, error)
         most = self.overlap.steps
-        ended = self._collect_down_to(most - 2)
+        if self.overlap.hands_on_tokens:  # its draws depend on what the step before it has drawn
+            ended = self._collect_down_to(most - 2)
+            self._draw(flight)
+        else:
+            self._draw(flight)
+            ended = self._collect_down_to(most - 2)
         flights.append(flight)
-        if launched := flight.launched:
-            try:
-                launched.draw(self._constraints, schedule.updated(launched.works), schedule.void)
-            except Exception as error:
-                self._fail(flight, error)
         if most == 1 or flight.failure:
             return ended + self.collect_all()
         self._lanes.for_turn(turn).run_ahead(schedule, self.overlap.hands_on_tokens)
@@ -102,6 +103,13 @@ class StepsInFlight:
 
     def collect_all(self) -> list[EndedStep]:
         return self._collect_down_to(0)
+
+    def _draw(self, flight: _Flight) -> None:
+        if launched := flight.launched:
+            try:
+                launched.draw(self._constraints, flight.schedule.updated(launched.works), flight.schedule.void)
+            except Exception as error:
+                self._fail(flight, error)
 
     def _collect_down_to(self, left: int) -> list[EndedStep]:
         ended = []
@@ -133,11 +141,13 @@ class StepsInFlight:
             self._lanes.abort(failure.request)  # one of its choices may be in the other lane
         if flight.failure and any(chunk.is_passed for chunk in schedule.chunks):
             scheduler.start_over()
+        if schedule.chunks:
+            self._executor.note_commit()
         return EndedStep(flight.turn, schedule, results, outputs, failures, seconds, flight.monotonic_start)
 
     def _fail(self, flight: _Flight, error: Exception) -> None:
         """Makes the exception that is being handled the result of every chunk of the step. The worker goes on."""
-        self._executor.wait()  # a broken GPU ends the worker, whose successor takes the requests up
+        self._executor.wait()  # a broken GPU or a lost stage ends the worker, whose successor takes the requests up
         requests = len({chunk.sequence.request for chunk in flight.schedule.chunks})
         log_failed_step(requests)
         flight.launched = None

@@ -9,7 +9,7 @@ import sys
 import time
 
 from config.errors import StartupError
-from engine.messages import FromWorker, Ready, Start, StartFailed
+from engine.messages import STAGE_FAILED_STATUS, STAGE_GONE_STATUS, FromWorker, Ready, Start, StartFailed
 from engine.wire import Unframer, frame
 
 _EXIT_SECONDS = 5
@@ -40,9 +40,9 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
 
     @property
     def was_killed(self) -> bool:
-        """Whether it is known to have ended by a signal that others send, rather than by a fault of its own."""
+        """Whether others are known to have ended it or one of its stages, rather than a fault of its own."""
         status = self._process.returncode
-        return status is not None and -status in _KILLS
+        return status is not None and (-status in _KILLS or status == STAGE_GONE_STATUS)
 
     @property
     def is_stopped(self) -> bool:
@@ -94,6 +94,8 @@ class WorkerProcess(contextlib.AbstractContextManager["WorkerProcess"]):
             return "closed its connection"
         if status == -signal.SIGKILL:
             return "was killed by SIGKILL (which is also what the system does when memory runs out)"
+        if status in (STAGE_FAILED_STATUS, STAGE_GONE_STATUS):
+            return "lost one of its stages"
         if status < 0:
             return f"was killed by signal {-status} ({signal.strsignal(-status)})"
         return f"exited with status {status}"

@@ -8,7 +8,6 @@ import torch
 from msgspec.structs import replace
 
 from cache.layout import AttentionKind, lay_out
-from cache.storage import SlabStorage, SplitStorage
 from config.errors import StartupError
 from engine.models.layers.attention import Attention
 from engine.models.layers.dense import DenseMlp
@@ -40,6 +39,11 @@ REQUESTS = [
 ]
 
 
+def stages_of(engine):
+    pipeline = engine.executor
+    return [pipeline.first, *(link.server.stage for link in pipeline.later.links.values())]
+
+
 @pytest.fixture
 def cut_before(monkeypatch):
     """Has every engine from then on begin a further stage at each of these layers."""
@@ -50,7 +54,7 @@ def cut_before(monkeypatch):
 def check_cut(cut_before):
     """Compares a whole model with a cut one, in pools that are too small for all the requests, and after a prefix hit.
 
-    It returns the statistics of both in those small pools.
+    It returns the statistics of both for one request alone, whose steps do not depend on the number of stages.
     """
 
     def tight_engine(make, plan):
@@ -58,29 +62,31 @@ def check_cut(cut_before):
         return make(kv_cache_budget=plan.reserve_bytes + blocks * plan.layout.block_bytes)
 
     def check(make, cuts, requests=REQUESTS):
-        whole = tight_engine(make, make().plan)
-        expected = generate(whole, requests)
+        alone = make()
+        generate(alone, requests[-1:])
+        expected = generate(tight_engine(make, alone.plan), requests)
         assert all(reply.finish == "length" for reply in expected)
 
         cut_before(*cuts)
         roomy = make()
         cut = tight_engine(make, roomy.plan)
-        assert len({id(stage.backend) for stage in cut.executor.stages}) == len(cuts) + 1
-        assert len({id(stage.storage) for stage in cut.executor.stages}) == len(cuts) + 1
+        assert len({id(stage.backend) for stage in stages_of(cut)}) == len(cuts) + 1
         assert generate(cut, requests) == expected
         assert cut.stats().preemptions > 0
         assert 0 < cut.stats().accepted_draft_tokens < cut.stats().draft_tokens
 
         generate(roomy, requests[-1:])
+        cut_stats = roomy.stats()
         [again] = generate(roomy, requests[-1:])
         assert again == expected[-1] and again.cached_tokens > 0
-        return whole.stats(), cut.stats()
+        return alone.stats(), cut_stats
 
     return check
 
 
 def assert_same_drafts(whole, cut):
     """Drafts change no token, so only their counts can show that they were the same."""
+    assert whole.accepted_draft_tokens > 0
     assert (cut.draft_tokens, cut.accepted_draft_tokens) == (whole.draft_tokens, whole.accepted_draft_tokens)
 
 
@@ -143,7 +149,7 @@ def test_each_stage_holds_only_its_own_weights_and_its_own_part_of_a_block(tmp_p
     family_model(tmp_path, "llama")
     whole = make_engine(tmp_path, **SETTINGS)
     cut_before(1)
-    first, last = make_engine(tmp_path, **SETTINGS).executor.stages
+    first, last = stages_of(make_engine(tmp_path, **SETTINGS))
     layer_bytes = 32 * 2 * 2 * 18 * 4  # tokens, keys and values, heads, their size, and float32
     assert [first.storage.block_bytes, last.storage.block_bytes] == [layer_bytes, 2 * layer_bytes]
     assert first.backend.arena.used_bytes + last.backend.arena.used_bytes == whole.backend.arena.used_bytes
@@ -161,12 +167,14 @@ def test_every_stages_part_of_a_block_comes_back_from_disk(tmp_path, cut_before)
     assert warm == cold and warm[0].cached_tokens > 0
 
 
-def test_the_stage_with_the_least_room_decides_whether_the_pool_grows():
+def test_the_stage_with_the_least_room_decides_whether_the_pool_grows(tmp_path, cut_before):
+    family_model(tmp_path, "llama")
+    cut_before(1)
+    engine = make_engine(tmp_path, **SETTINGS)
+    roomy, tight = (stage.storage for stage in stages_of(engine))
     has_room = [True, False, True]
-    roomy = SlabStorage(64)
-    tight = SlabStorage(128, may_grow=lambda committed, more: has_room.pop(0))
-    storage = SplitStorage([roomy, tight])
-    assert [storage.grow(3, insist=False) for _ in range(3)] == [True, False, True]
+    tight._may_grow = lambda committed, more: has_room.pop(0)
+    assert [engine.executor.storage.grow(3, insist=False) for _ in range(3)] == [True, False, True]
     assert len(roomy.blocks) == len(tight.blocks) == 6
 
 

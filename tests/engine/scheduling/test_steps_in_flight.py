@@ -58,7 +58,7 @@ class Overlapping(Simulation):
 
     def overlap(self, steps, hands_on_tokens, drafter=None):
         self.lanes = Lanes(self.scheduler.cache, *self.limits, drafter)
-        executor = SimpleNamespace(overlap=Overlap(steps, hands_on_tokens), wait=self.wait)
+        executor = SimpleNamespace(overlap=Overlap(steps, hands_on_tokens), wait=self.wait, note_commit=lambda: None)
         self.steps = StepsInFlight(self.lanes, self, executor, {}, itertools.count().__next__)
         self.share = BatchShare(self.limits[1])
         self.launches = []  # for each step, whether another was in flight, and its works
