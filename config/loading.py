@@ -120,6 +120,11 @@ def validated(given: dict[str, Any], sources: dict[str, str]) -> Settings:
             f"Invalid ignore-remote-code beside trust-remote-code (from {source}): a model's own code is either run "
             "or ignored. Accepted: only one of them true."
         )
+    if settings.pipeline_layers and len(settings.pipeline_layers) != settings.stage_count:
+        raise SettingError(
+            f"Invalid pipeline-layers {given['pipeline_layers']!r} (from {sources['pipeline_layers']}): there are "
+            f"{settings.stage_count} stages. Accepted: a number of layers for each."
+        )
     return settings
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, cast, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PrivateAttr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, PrivateAttr
 
 from config import values
 from config.keys import ApiKey, labelled
@@ -118,6 +118,29 @@ class Settings(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = _setting(
         "auto", "Where the model runs. `auto` takes an NVIDIA GPU if there is one that can serve these settings."
     )
+    pipeline_parallel_size: int | None = _count(
+        None,
+        "Cuts the model into so many stages: on GPUs where there are any, and otherwise on the CPU. Unset: one, or "
+        "one for each GPU if the model does not fit a single one.",
+        1024,
+    )
+    tensor_parallel_size: int = _count(
+        1, "vLLM's name for a number of GPUs. Each runs a stage, so it multiplies `pipeline-parallel-size`.", 1024
+    )
+    pipeline_layers: Annotated[tuple[PositiveInt, ...], BeforeValidator(values.counts)] = _setting(
+        (),
+        "How many layers each stage has. Unset: they are balanced, on GPUs by memory and on the CPU by time.",
+        "positive integers with commas between",
+    )
+    ray_address: str | None = _setting(
+        None, "A running Ray cluster, on whose nodes the stages run. Unset: they run here.", "auto, or HOST:PORT"
+    )
+    cpu_experts: Annotated[Literal["auto", "none", "all"] | NonNegativeInt, BeforeValidator(values.word)] = _setting(
+        "auto",
+        "How many layers' experts stay on the CPU beside a GPU. `auto` takes as few as leave room for a useful "
+        "context.",
+        "auto, none, all, or an integer from 0 up",
+    )
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(values.dtype)] = _setting(
         "auto",
         "The type of the weights and the cache. `auto` follows the checkpoint, but is faster on x86 by using 16-bit "
@@ -129,7 +152,10 @@ class Settings(BaseModel):
     )
     kv_cache_dtype: Literal["auto", "int8"] = _setting("auto", "The type of keys and values; `auto` is `dtype`.")
     threads: int | None = _count(
-        None, "Compute threads. Unset: the physical cores that the affinity mask and the CPU quota allow.", 1024
+        None,
+        "Compute threads, which a machine's stages share. Unset: the physical cores that the affinity mask and the "
+        "CPU quota allow.",
+        1024,
     )
     pin_threads: bool = _setting(
         True,
@@ -149,6 +175,18 @@ class Settings(BaseModel):
         "portable",
         "reference",
     ] = _setting("auto", "Forces an instruction set, or the `reference` back end in plain torch.")
+    weight_cache: Annotated[str, BeforeValidator(values.weight_cache)] = _setting(
+        "auto",
+        "Where the CPU's packed weights are kept and mapped from. `auto` writes them to the user's cache folder, only "
+        "for a model that does not fit without.",
+        "auto, off, or the path of a folder",
+    )
+    weight_cache_budget: Annotated[Literal["auto"] | NonNegativeInt, BeforeValidator(values.budget)] = _setting(
+        "auto",
+        "The most that the weight cache's folder holds; the least recently used models go first. `auto` is 100GiB, "
+        "or what the models in use need if that is more.",
+        f"auto, or {_SIZE}",
+    )
     attention: Literal["fused", "gather"] = _setting(
         "fused", "`fused` reads cache blocks in place; `gather` copies them first, and is slower."
     )
@@ -185,11 +223,11 @@ class Settings(BaseModel):
     )
     kv_cache_budget: Annotated[Literal["auto", "none"] | NonNegativeInt, BeforeValidator(values.budget)] = _setting(
         "auto",
-        "Memory for the KV cache: `auto` takes what the model leaves, and `none` sets no bound.",
+        "Memory for the KV cache, on each device: `auto` takes what the model leaves, and `none` sets no bound.",
         f"auto, none, or {_SIZE}",
     )
     memory_limit: Annotated[NonNegativeInt | None, BeforeValidator(values.size)] = _setting(
-        None, "The memory that the whole server plans with, where that is less than what is free.", _SIZE
+        None, "The memory that the whole server plans with on each device, where that is less than what is free.", _SIZE
     )
     gpu_memory_utilization: float | None = _setting(
         None,
@@ -289,6 +327,7 @@ class Settings(BaseModel):
     log_level: Literal["debug", "info", "warning", "error"] = _setting("info", "The least severe events to log.")
 
     _memory_bounds: dict[str, int] = PrivateAttr(default_factory=dict)  # see `within_memory`
+    _shares: dict[str, dict[str, int]] = PrivateAttr(default_factory=dict)  # see `within_shares`
 
     @property
     def keys(self) -> list[ApiKey]:
@@ -309,6 +348,13 @@ class Settings(BaseModel):
         return None if self.speculative in values.SPECULATIVE_MODES else self.speculative
 
     @property
+    def stage_count(self) -> int | None:
+        """How many stages the settings ask for, or None if they leave that to the placement."""
+        if self.pipeline_parallel_size is None and self.tensor_parallel_size == 1:
+            return len(self.pipeline_layers) or None
+        return (self.pipeline_parallel_size or 1) * self.tensor_parallel_size
+
+    @property
     def model_names(self) -> list[str]:
         """The names that requests may use for the model. Replies have the first."""
         return list(dict.fromkeys([self.served_model_name or self.model, *self.extra_model_names]))
@@ -318,29 +364,41 @@ class Settings(BaseModel):
         """The path of each LoRA adapter, by its name."""
         return dict(each.split("=", 1) for each in self.lora_modules)
 
-    @property
-    def memory_bounds(self) -> dict[str, int]:
-        """What `memory_limit` stands for, in bytes by cause: the operator's own limit, or what a share came from."""
+    def memory_bounds(self, device: str) -> dict[str, int]:
+        """What bounds a device's memory, in bytes by cause: the operator's own limit, or what a share came from."""
+        if device in self._shares:
+            return self._shares[device]
         if self._memory_bounds or self.memory_limit is None:
             return self._memory_bounds
         return {"memory_limit": self.memory_limit}
 
+    def may_use(self, device: str) -> bool:
+        """Whether the model may take memory on the device of this name. Among several models it needs a share."""
+        return not self._shares or device in self._shares
+
     def within_memory(self, bounds: dict[str, int]) -> Self:
-        """A copy for one of several models or replicas, whose `memory_limit` is the least of `bounds`."""
+        """A copy for one of several replicas, whose `memory_limit` is the least of `bounds`."""
         copy = self.model_copy(update={"memory_limit": min(bounds.values())})
         copy._memory_bounds = bounds
         return copy
 
+    def within_shares(self, shares: dict[str, dict[str, int]]) -> Self:
+        """A copy for one of several models, which keeps to the devices named, and on each to the least of its bounds."""
+        copy = self.model_copy()
+        copy._shares = shares
+        return copy
+
     def to_wire(self) -> dict[str, Any]:
         """The settings as plain values for the worker, without the keys."""
-        return self.model_dump() | {"memory_bounds": self._memory_bounds}
+        return self.model_dump() | {"memory_bounds": self._memory_bounds, "shares": self._shares}
 
     @classmethod
     def from_wire(cls, fields: dict[str, Any]) -> Self:
         """Rebuilds the settings that `to_wire` gave."""
         given = dict(fields)
         bounds = given.pop("memory_bounds", None)
-        settings = cls(**given)
+        shares = given.pop("shares", {})
+        settings = cls(**given).within_shares(shares)
         return settings.within_memory(bounds) if bounds else settings
 
 

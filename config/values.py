@@ -50,6 +50,11 @@ def folder(value: object) -> object:
     return os.path.abspath(os.path.expanduser(value)) if isinstance(value, str) else value
 
 
+def weight_cache(value: object) -> object:
+    """Parses `auto` or `off`, in any letter case, or a folder's path."""
+    return word(value) if word(value) in ("auto", "off") else folder(value)
+
+
 def origins(value: str | Sequence[str]) -> tuple[str, ...]:
     """Parses a list of origins, and spells each as a browser does in its Origin header."""
     return tuple(dict.fromkeys(map(_origin, _items(value))))
@@ -162,6 +167,16 @@ def budget(value: object) -> object:
     if isinstance(value, str) and value.lower() in ("auto", "none"):
         return value.lower()
     return size(value)
+
+
+def word(value: object) -> object:
+    """Lowers the case of a word."""
+    return value.lower() if isinstance(value, str) else value
+
+
+def counts(value: object) -> object:
+    """Splits numbers that have commas between them, and perhaps brackets around."""
+    return [item.strip() for item in value.strip("[]").split(",")] if isinstance(value, str) else value
 
 
 def speculative(value: object) -> object:

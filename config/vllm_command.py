@@ -173,6 +173,8 @@ def _why_unneeded(flag: _Flag) -> UnneededFlag | None:
             "a checkpoint's format is read from its files, and weights in floats are quantized only by int8 or int4"
         )
         return UnneededFlag(f"--quantization {flag.value}", reason)
+    if name == "tensor-parallel-size" and flag.value == "1":
+        return UnneededFlag("--tensor-parallel-size 1", "that is the default")
     # argparse also takes the start of a flag's name.
     if name.removeprefix("no-") in _SETTINGS or any(each.startswith(name) for each in _SETTINGS):
         return None
@@ -196,6 +198,8 @@ def _respelled(flag: _Flag) -> list[str]:
     name = vllm_flags.RENAMED.get(flag.name, flag.name)
     if name == "speculative-config":
         return _speculation_flags(name, flag.value)
+    if name == "cpu-moe":  # llama.cpp's switch
+        return ["--cpu-experts=none" if flag.value.lower() in FALSE_WORDS else "--cpu-experts=all"]
     if name == "spec-method":
         return _speculation_flags(name, json.dumps({"method": flag.value}))
     if name == "lora-modules" and flag.values:

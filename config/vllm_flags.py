@@ -5,8 +5,8 @@ Each entry lists whole names, without their dashes, so that a flag which vLLM do
 
 from typing import NamedTuple
 
-_ONE_DEVICE = "a model runs on one device"
-_SPREAD = "run replicas with `octavo ray`, and shrink a model that does not fit with --quantization"
+_WHOLE_LAYERS = "each device runs whole layers"
+_SPREAD = "run replicas with `octavo ray`, and spread one model with --pipeline-parallel-size and --ray-address"
 _FILES_TELL = "a model's files tell what it is for"
 _KINDS = "serve a model that generates, or one that sentence-transformers loads to embed or to rerank"
 
@@ -20,10 +20,13 @@ class Neutral(NamedTuple):
 
 
 NEUTRAL: dict[str, Neutral] = {
-    "data-parallel-size decode-context-parallel-size pipeline-parallel-size prefill-context-parallel-size "
-    "speculative-draft-tensor-parallel-size tensor-parallel-size": Neutral(("1",), _ONE_DEVICE, _SPREAD),
-    "nnodes": Neutral(("1",), _ONE_DEVICE, _SPREAD),
-    "cpu-offload-gb": Neutral(("0", "0.0"), "nothing is offloaded", "use --device cpu, or --quantization"),
+    "data-parallel-size decode-context-parallel-size prefill-context-parallel-size "
+    "speculative-draft-tensor-parallel-size nnodes": Neutral(("1",), "that is the default", _SPREAD),
+    "cpu-offload-gb": Neutral(
+        ("0", "0.0"),
+        "what does not fit the GPU stays on the CPU by itself",
+        "what does not fit the GPU stays on the CPU by itself, and --cpu-experts or --gpu-memory-utilization moves more",
+    ),
     "response-role": Neutral(("assistant",), "that is the default", "replies always have the role assistant"),
     "logprobs-mode": Neutral(("raw_logprobs",), "that is the default", "logprobs are always the model's own"),
     "load-format": Neutral(("auto", "safetensors", "gguf"), "the files tell their format", "use safetensors or a GGUF"),
@@ -116,7 +119,7 @@ NOT_NEEDED: dict[str, str] = {
     "eplb-step-interval eplb-window-size expert-placement-strategy all2all-timeout-seconds dcp-q-replicate "
     "dp-supervisor-probe-failure-threshold dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s "
     "dp-sync-interval cpu-distributed-timeout-seconds distributed-timeout-seconds api-server-count enable-dbo "
-    "dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule ubatch-size": _ONE_DEVICE,
+    "dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule ubatch-size": _WHOLE_LAYERS,
     "limit-mm-per-prompt video-pruning-method video-pruning-rate": "images are the only medium that is read",
     "disable-chunked-mm-input disable-mm-preprocessor-cache enable-nccl-comm-suspend interleave-mm-strings "
     "mm-device-do-normalize mm-encoder-attn-dtype mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-every-wrap "
@@ -154,7 +157,7 @@ NOT_NEEDED: dict[str, str] = {
 # These take no value, so a word after one is the MODEL. Each also exists with `no-` before it.
 WITHOUT_VALUE = (
     "aggregate-engine-logging allow-credentials async-scheduling calculate-kv-scales cohere-is-reasoning-model "
-    "cudagraph-metrics data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb "
+    "cpu-moe cudagraph-metrics data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb "
     "dcp-q-replicate disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs "
     "disable-frontend-multiprocessing disable-hybrid-kv-cache-manager disable-log-requests disable-log-stats "
     "disable-mm-preprocessor-cache disable-sliding-window disable-uvicorn-access-log enable-auto-tool-choice "
@@ -184,9 +187,12 @@ SHORT = {
     "-q": "quantization",
     "-cc": "compilation-config",
     "-sc": "speculative-config",
+    "-cmoe": "cpu-moe",
+    "-ncmoe": "n-cpu-moe",
 }
-# vLLM's names for Octavo's settings.
+# vLLM's names for Octavo's settings, and one of llama.cpp's.
 RENAMED = {
+    "n-cpu-moe": "cpu-experts",
     "limit-mm-per-prompt.image": "limit-mm-per-prompt",
     "kv-cache-memory-bytes": "kv-cache-budget",
     "device-memory-utilization": "gpu-memory-utilization",

@@ -18,6 +18,7 @@ class Gpu(msgspec.Struct, frozen=True, tag=True):
     interpreted: bool = False  # the host stands in for it, under Triton's interpreter
     profiled_free_bytes: int | None = None  # with the weights, the reserve, the graphs and the widest step in memory
     total_bytes: int | None = None  # None under the interpreter
+    index: int = 0  # CUDA's number for it on its machine
 
 
 class NoGpu(msgspec.Struct, frozen=True, tag=True):

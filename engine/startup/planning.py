@@ -311,7 +311,7 @@ def memory_bounds(settings: Settings, free_bytes: int, cgroup_bytes: int | None,
     if gpu and gpu.total_bytes and settings.gpu_memory_utilization:
         bounds["gpu_memory_utilization"] = int(gpu.total_bytes * settings.gpu_memory_utilization)
     # A model's share brings along the bounds under which it was given, and free memory may have changed since.
-    for cause, size in settings.memory_bounds.items():
+    for cause, size in settings.memory_bounds("cuda:0" if gpu else "cpu").items():
         bounds[cause] = min(size, bounds.get(cause, size))
     return bounds
 

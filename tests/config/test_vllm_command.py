@@ -93,7 +93,7 @@ def test_a_flag_that_is_not_needed_takes_its_own_value_and_no_other_word(run):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--tensor-parallel-size 2", "--tensor-parallel-size 2: run replicas with `octavo ray`"),
+        ("--data-parallel-size 2", "--data-parallel-size 2: run replicas with `octavo ray`"),
         ("--ssl-keyfile k.pem", "--ssl-keyfile: put a reverse proxy"),
         ("--hf-token hush", "--hf-token: set the variable HF_TOKEN"),
         ("--spec-method eagle3", "'eagle3' of vLLM's --spec-method"),
