@@ -10,7 +10,7 @@ from cache.layout import AttentionKind, LayerPlace
 from cache.pool import BlockPool
 from cache.storage import SlabStorage
 from engine.kernels.batch import Batch, Span
-from engine.kernels.interface import AttentionLayer, Norm
+from engine.kernels.interface import AttentionLayer, Norm, Routing
 from engine.kernels.recurrence import Recurrence
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.layers.attention import Attention
@@ -47,8 +47,8 @@ MIXERS = [
     (ShortConvolution(3, bias=True), Precision("bfloat16")),
     (Mamba2(Recurrence(False, 8, 64, 128, 64, 4, 512), 1e-5, taps_bias=True), Precision("bfloat16")),
 ]
-# A format, the type that it multiplies in, the rows and the inputs. With those of `make gpu-budget`, they have every way
-# to hold a code, every type of factor and every tile. 8 bits in the largest tile take the most shared memory.
+# A format, the type that it multiplies in, the rows and the inputs. With those of `make gpu-budget`, they have every
+# way to hold a code, every type of factor and every tile. 8 bits in the largest tile take the most shared memory.
 PRODUCTS = [
     (FORMATS["Q3_K"], BF16, 1, 512),
     (FORMATS["Q5_K"], F16, 20, 512),
@@ -68,6 +68,14 @@ def launch_product(backend, form, dtype, rows, inputs):
     linear = backend.linear(weight)
     linear(torch.zeros(rows, inputs), Norm(torch.ones(inputs), 1e-6))
     linear.embed(torch.zeros(2, dtype=torch.int32))
+
+
+def launch_reordering(backend):
+    weight = replace(checks.random_quantized(FORMATS["Q4_0"], 32, 32), order=torch.arange(32, dtype=torch.int32))
+    linear = backend.linear(weight)
+    x = torch.zeros(2, 32)
+    linear(x, Norm(torch.ones(32), 1e-6))
+    backend.experts([(linear, linear)] * 2, Routing(experts=2, chosen=1), bias=None)(x, torch.zeros(2, 2))
 
 
 def launch_attention(backend, rows, cache, group, size, width, extras):
@@ -106,6 +114,7 @@ def every_launch(capability):
             launch_product(backend(dtype), form, dtype, rows, inputs)
         checks.experts(backend(BF16), BF16, None)
         checks.experts(backend(F16), F16, FORMATS["MXFP4"])
+        launch_reordering(backend(BF16))
         checks.heads(backend(BF16), BF16)
         checks.adapters(backend(BF16), BF16)
     return list(dict.fromkeys(found + launches))

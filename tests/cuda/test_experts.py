@@ -1,5 +1,7 @@
 """Routing, grouping, experts, heads' own matrices and adapters in Triton: right, and the same bits in any batch."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -125,6 +127,20 @@ def test_experts_in_mixed_formats_match_and_never_wait_for_the_device(backend, d
     assert found is on_device[-1]
     if rows:
         assert_near(found, theirs(*inputs))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_act_order_experts_each_take_their_own_order_beside_one_that_has_none(backend, device, rows):
+    def matrix(outputs, inputs, expert, **options):
+        order = torch.randperm(inputs).int() if expert else None
+        weight = replace(random_quantized(FORMATS["Q4_1"], outputs, inputs, expert), order=order)
+        return both(backend, [weight], **options)
+
+    pairs = [(matrix(64, 64, expert, gate="silu"), matrix(64, 32, expert)) for expert in range(3)]
+    ours = backend.experts([(up[0], down[0]) for up, down in pairs], Routing(3, 2), None)
+    theirs = reference.experts([(up[1], down[1]) for up, down in pairs], Routing(3, 2), None)
+    x, logits = torch.randn(rows, 64), torch.randn(rows, 3)
+    assert_near(ours(x.to(device), logits.to(device)), theirs(x, logits))
 
 
 def test_a_rows_experts_give_the_same_bits_in_any_batch(narrow_backend, device):

@@ -44,9 +44,9 @@ def multiply(
 ):
     """Multiplies a tile of rows by a tile of a matrix's outputs, adds the bias and applies the activation.
 
-    Without `tiles`, `matrices` is the matrix, and `x` has its columns' order. Otherwise it is their addresses, and each
-    of `tiles` is a matrix and a range of places in `order`, which lists rows of `out`. Row `i` of that reads row
-    `i // share` of `x`. A `gated` matrix has `outputs` gates and then as many values.
+    Without `tiles`, `matrices` is the matrix. Otherwise it is their addresses, and each of `tiles` is a matrix and a
+    range of places in `order`, which lists rows of `out`. Row `i` of that reads row `i // share` of `x`, which is in
+    the order of the matrix's columns. A `gated` matrix has `outputs` gates and then as many values.
 
     Each `split_inputs` are summed from zero, and those sums are added in order. A program takes `own_inputs`, which is
     one split or, with `several_splits`, may be all of them. The result is the same.
@@ -78,7 +78,6 @@ def multiply(
     begin = tl.program_id(2) * own_inputs
     stop = tl.minimum(begin + own_inputs, layout.inputs)
     stepped: tl.constexpr = _stepped_inputs(layout, operands)
-    reordered: tl.constexpr = tiles is not None and layout.order_at > 0
     sums = tl.full([tile_outputs, tile_rows], 0.0, tl.float32)
     earlier = sums  # the splits before the present one
     if stepped > 0:
@@ -88,7 +87,7 @@ def multiply(
                 weights = _floats(base, own, at, layout, operands, tile_inputs)
             else:
                 weights = step_values(base, own, even, at, layout, operands)
-            inputs = _inputs(x, x_rows, real, base, at, layout, tile_inputs, stepped, reordered)
+            inputs = _inputs(x, x_rows, real, at, tile_inputs, stepped)
             sums = tl.dot(weights, inputs.to(operands), sums, input_precision="ieee")
             if several_splits:
                 earlier, sums = _end_split(earlier, sums, tl.minimum(at + tile_inputs, stepped), split_inputs)
@@ -96,7 +95,7 @@ def multiply(
         for start in tl.range(tl.maximum(begin, stepped), stop, _ELEMENT_STEP, num_stages=1):
             columns = tl.minimum(start + tl.arange(0, _ELEMENT_STEP), layout.inputs - 1)
             values = values_at(base, own, columns, layout).to(operands)
-            rest = _inputs(x, x_rows, real, base, start, layout, _ELEMENT_STEP, layout.inputs, reordered)
+            rest = _inputs(x, x_rows, real, start, _ELEMENT_STEP, layout.inputs)
             sums = tl.dot(values, rest.to(operands), sums, input_precision="ieee")
             if several_splits:
                 earlier, sums = _end_split(earlier, sums, start + _ELEMENT_STEP, split_inputs)
@@ -162,20 +161,13 @@ def _floats(base, rows, at, layout: tl.constexpr, dtype: tl.constexpr, count: tl
 
 
 @triton.jit
-def _inputs(
-    x, x_rows, real, base, at, layout: tl.constexpr, count: tl.constexpr, end: tl.constexpr, reordered: tl.constexpr
-):
+def _inputs(x, x_rows, real, at, count: tl.constexpr, end: tl.constexpr):
     """Returns what the columns from `at` on multiply, as [count, rows]. From the column `end` on, that is zero."""
     columns = tl.arange(0, count)
-    inside = at + columns < end
     wanted = real[None, :]
     if end // count * count < end:
-        wanted &= inside[:, None]
-    if reordered:
-        columns = tl.load(pointer(base + layout.order_at, tl.int32) + at + columns, inside, 0)
-    else:
-        x += at
-    return tl.load(x + (x_rows[None, :] + columns[:, None]), wanted, 0.0)
+        wanted &= (at + columns < end)[:, None]
+    return tl.load(x + at + (x_rows[None, :] + columns[:, None]), wanted, 0.0)
 
 
 @triton.jit

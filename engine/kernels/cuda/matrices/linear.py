@@ -9,6 +9,7 @@ import torch
 from engine.kernels.cuda.activation import activated
 from engine.kernels.cuda.matrices.packed import Allocate, Packed, runs
 from engine.kernels.cuda.matrices.products import FEW_ROWS, Epilogue, Multiplier, Stack, activates_itself, rows_of
+from engine.kernels.cuda.matrices.reordering import reordered
 from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.interface import Activation, Linear, Norm
 from engine.kernels.weight import Weight
@@ -48,16 +49,16 @@ class CudaLinear:
         return sums // 2 if Epilogue(activation=self.gate).gated else sums
 
     def __call__(self, x: torch.Tensor, norm: Norm | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
-        x = x.contiguous() if norm is None else rms_norm(x, norm, self.dtype)
+        x = x.contiguous()
         if self._plain and len(x) > FEW_ROWS and not self._multiplier.exact:
-            y = self._by_cublas(x.to(self.dtype))
+            y = self._by_cublas(x.to(self.dtype) if norm is None else rms_norm(x, norm, self.dtype))
         elif self.gate and not activates_itself(self.parts, self.gate):
             sums = x.new_empty((len(x), 2 * self.outputs), dtype=torch.float32)
-            self._multiply(x, sums, None, add=False)
+            self._multiply(x, norm, sums, None, add=False)
             y = activated(sums, None, self.gate, self.dtype)
         else:
             out = x.new_empty((len(x), self.outputs), dtype=self._result_dtype) if add_to is None else add_to
-            self._multiply(x, out, self.gate, add=add_to is not None)
+            self._multiply(x, norm, out, self.gate, add=add_to is not None)
             return out
         return y if add_to is None else add_to.add_(y)
 
@@ -70,12 +71,19 @@ class CudaLinear:
         part.parts = [self.parts[0].leading(outputs)]
         return part
 
-    def _multiply(self, x: torch.Tensor, out: torch.Tensor, gate: Activation | None, add: bool) -> None:
+    def _multiply(
+        self, x: torch.Tensor, norm: Norm | None, out: torch.Tensor, gate: Activation | None, add: bool
+    ) -> None:
         if not len(x):
             return
+        normed = x  # for the parts that keep the inputs' own order
+        if norm is not None and not all(part.layout.order_at for part in self.parts):
+            normed = rms_norm(x, norm, self.dtype)
         for column, part in _with_columns(self.parts):
+            order = part.order
+            inputs = normed if order is None else reordered(x, order, norm, self.dtype)
             epilogue = Epilogue(None if self.bias is None else self.bias[column:], gate, add)
-            self._multiplier(x, part, self.dtype, out[:, column : column + part.outputs], epilogue)
+            self._multiplier(inputs, part, self.dtype, out[:, column : column + part.outputs], epilogue)
 
     def _by_cublas(self, x: torch.Tensor) -> torch.Tensor:
         weight = self.parts[0].data

@@ -16,6 +16,7 @@ from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.matrices.grouping import Groups
 from engine.kernels.cuda.matrices.kernel import look_up, multiply
 from engine.kernels.cuda.matrices.packed import STEP, Packed, PackedLayout
+from engine.kernels.cuda.matrices.reordering import reordered_in_groups
 from engine.kernels.cuda.pages_format import DTYPES
 from engine.kernels.cuda.transfer import upload
 from engine.kernels.interface import UNGATED, Activation
@@ -75,9 +76,10 @@ class Multiplier:
     def __call__(
         self, x: torch.Tensor, matrix: Packed, dtype: torch.dtype, out: torch.Tensor, epilogue: Epilogue
     ) -> None:
-        """Multiplies the rows by the matrix, both rounded to `dtype`, into `out`, in one launch."""
-        if (order := matrix.order) is not None:  # once, and not by every tile of outputs
-            x = x.index_select(1, order)
+        """Multiplies the rows by the matrix, both rounded to `dtype`, into `out`, in one launch.
+
+        The rows must be in the order of the matrix's columns.
+        """
         layout = matrix.layout
         highest = highest_tile(self._card, dtype)
         tile = _tile(next(rows for rows in TILE_ROWS if rows >= min(len(x), highest)), layout, dtype)
@@ -189,7 +191,12 @@ class Stack:
             epilogue = Epilogue(None if self._bias is None else self._bias[:, column:], gate, add)
             tile = _tile(groups.tile_rows, layout, self._dtype)
             own = out[:, column : column + outputs]
-            _launch(x, own, addresses, groups, layout, self._dtype, tile, Splits(layout.inputs), epilogue, share)
+            inputs = x
+            if layout.order_at:
+                inputs = reordered_in_groups(x, addresses, layout, groups, share, self._dtype)
+            own_share = 1 if layout.order_at else share
+            splits = Splits(layout.inputs)
+            _launch(inputs, own, addresses, groups, layout, self._dtype, tile, splits, epilogue, own_share)
 
 
 def _tile(rows: int, layout: PackedLayout, dtype: torch.dtype) -> Tile:
