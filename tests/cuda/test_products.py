@@ -1,5 +1,6 @@
 """The product of a lone matrix: its unpacking, its epilogue, the order of its sums, and quantizing as it loads."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -7,13 +8,14 @@ import torch
 import triton
 import triton.language as tl
 
+from engine.kernels.cuda.matrices import pairs
 from engine.kernels.cuda.matrices.linear import CudaLinear
 from engine.kernels.cuda.matrices.packed import STEP, Packed, packed_bytes
 from engine.kernels.cuda.matrices.products import Multiplier
 from engine.kernels.cuda.matrices.quantizing import INT4, quantized
 from engine.kernels.cuda.matrices.unpacking import step_values
 from engine.kernels.cuda.pages_format import DTYPES
-from engine.kernels.interface import UNGATED
+from engine.kernels.interface import UNGATED, Norm
 from engine.kernels.quantized_format import Format
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.models.checkpoints.gguf.formats import FORMATS
@@ -21,6 +23,7 @@ from engine.models.precision import Precision
 from engine.startup.checks.rows import random_quantized
 from tests.cuda.engines import TINY, cuda_engine
 from tests.cuda.ordered_dot import ordered_dot
+from tests.cuda.ptx import evaluated_ptx
 from tests.engine.harness import generate, random_model, worst_error
 from tests.engine.kernels.formats import BY_NAME
 from tests.engine.kernels.random_weights import of_codes
@@ -67,12 +70,59 @@ def unpacked(weight, at, dtype, device):
     return bits.view(dtype).cpu().float()
 
 
+@pytest.fixture
+def ptx(card):
+    """Gives the context in which a kernel runs its PTX, and not the plain twins."""
+    return evaluated_ptx if card.interpreted else nullcontext
+
+
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("name", UNPACKED)
-def test_a_step_unpacks_to_the_values_within_the_rounding_of_their_factors(device, name, dtype):
+def test_a_step_unpacks_to_the_values_within_the_rounding_of_their_factors(device, ptx, name, dtype):
     weight = random_quantized(UNPACKED[name], 16, 512)
-    expected = weight.widened(F32)[:, 384:]
-    assert_near(unpacked(weight, 384, dtype, device), expected, 1.5 * torch.finfo(dtype).eps)
+    found = unpacked(weight, 384, dtype, device)
+    assert_near(found, weight.widened(F32)[:, 384:], 1.5 * torch.finfo(dtype).eps)
+    with ptx():
+        assert torch.equal(unpacked(weight, 384, dtype, device), found)
+
+
+@pytest.mark.parametrize("name", ["a scale for each row", "fp8 in blocks", "IQ3_XXS"])
+def test_scales_too_small_for_float16_keep_their_digits(device, name):
+    form = (FORMATS | BY_NAME)[name]
+    piece = random_quantized(form, 16, 256).piece(0)
+    largest = of_codes(form, piece).widened(F32).abs().max()
+    weight = of_codes(form, piece._replace(scales=piece.scales * 3e-4 / largest))
+    assert_near(unpacked(weight, 0, F16, device), weight.widened(F32)[:, :STEP], 1.5 * torch.finfo(F16).eps)
+
+
+@triton.jit
+def every_instruction(out, operands, count: tl.constexpr, dtype: tl.constexpr):
+    at = tl.arange(0, count)
+    a = tl.load(operands + at).to(tl.uint32)
+    b = tl.load(operands + count + at).to(tl.uint32)
+    c = tl.load(operands + 2 * count + at).to(tl.uint32)
+    tl.store(out + at, pairs.fma(a, b, c, dtype))
+    tl.store(out + count + at, pairs.twice(a.to(tl.float32, bitcast=True), dtype))
+    tl.store(out + 2 * count + at, pairs.masked_into(a, 0x7F80F00F, b))
+    tl.store(out + 3 * count + at, pairs.chosen_bytes(a, b, c & 0x7777))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_each_line_of_ptx_equals_its_twin_on_every_finite_16_bit_float(card, dtype):
+    """The twin of `fma` rounds twice. That shows only with a tiny addend, so these have about the products' size."""
+    if not card.interpreted:
+        pytest.skip("only the interpreter has the twins")
+    count = 1 << 16
+    every = torch.arange(count).to(torch.int16).view(dtype).nan_to_num(0.0, 0.0, 0.0)
+    a = torch.stack([every, every[torch.randperm(count)]], 1)
+    b = torch.empty(count, 2).uniform_(-1, 1).to(dtype)
+    c = a * b * torch.randint(-8, 9, (count, 2)).to(dtype) / 8
+    operands = torch.stack([a, b, c.nan_to_num(0.0, 0.0, 0.0)]).view(torch.int32)
+    twins, evaluated = torch.empty(2, 4, count, dtype=torch.int32)
+    every_instruction[(1,)](twins, operands, count, DTYPES[dtype])
+    with evaluated_ptx():
+        every_instruction[(1,)](evaluated, operands, count, DTYPES[dtype])
+    assert (evaluated != twins).sum(1).tolist() == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
@@ -85,13 +135,14 @@ def test_a_step_unpacks_to_the_values_within_the_rounding_of_their_factors(devic
     ],
     ids=lambda form: form.name,
 )
-def test_every_code_unpacks_exactly_under_a_scale_of_one(device, form, dtype):
+def test_every_code_unpacks_exactly_under_a_scale_of_one(device, ptx, form, dtype):
     codes = (torch.randperm(16 * STEP) % (1 << form.bits)).to(torch.uint8).view(16, STEP)
     if form.fp8:
         codes[codes & 0x7F == 0x7F] = 0  # NaN
     piece = random_quantized(form, 16, STEP).piece(0)
     weight = of_codes(form, piece._replace(codes=codes, scales=torch.ones_like(piece.scales)))
-    assert torch.equal(unpacked(weight, 0, dtype, device), weight.widened(F32))
+    with ptx():
+        assert torch.equal(unpacked(weight, 0, dtype, device), weight.widened(F32))
 
 
 @pytest.mark.parametrize(
@@ -137,6 +188,15 @@ def test_parts_in_two_formats_add_to_their_own_columns(multiplier, device):
     found = residual.to(device, copy=True)
     assert linear(multiplier, parts, bias=bias)(x.to(device), add_to=found) is found
     assert_near(found, residual + bias + x @ torch.cat([part.widened(F32) for part in parts]).T, 2e-3)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_an_act_order_matrix_takes_its_inputs_in_its_order(multiplier, device, normed):
+    inputs = 1152  # more than one program reorders without a norm
+    weight = replace(random_quantized(UNPACKED["zero points"], 8, inputs), order=torch.randperm(inputs).int())
+    x, scales = torch.randn(2, inputs) * 3, torch.rand(inputs)
+    found = linear(multiplier, weight)(x.to(device), Norm(scales.to(device), 1e-5) if normed else None)
+    assert_near(found, ReferenceBackend().linear(weight.widened(F32))(x, Norm(scales, 1e-5) if normed else None), 2e-3)
 
 
 EXACT = {

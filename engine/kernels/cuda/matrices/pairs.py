@@ -3,6 +3,8 @@
 Triton has no such operations, so each is a line of PTX. The interpreter cannot run those, and has a plain twin of each.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -11,9 +13,9 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.constexpr_function
 def constant(value, dtype):
-    """Returns the pair that has this whole number twice. It must not be 0, and the type must hold it exactly."""
-    exponent = abs(value).bit_length() - 1
-    mantissa = abs(value) - (1 << exponent) << dtype.fp_mantissa_width >> exponent
+    """Returns the pair that has this number twice. The type must hold it exactly, as a normal number."""
+    exponent = math.frexp(value)[1] - 1
+    mantissa = int((abs(value) / 2**exponent - 1) * 2**dtype.fp_mantissa_width)
     sign = 0x8000 if value < 0 else 0
     return (sign | exponent + dtype.exponent_bias << dtype.fp_mantissa_width | mantissa) * 0x10001
 
@@ -63,7 +65,7 @@ def masked_into(words, mask: tl.constexpr, others):
 
 @triton.jit
 def chosen_bytes(low, high, choices):
-    """Returns four of two words' eight bytes, as the four lowest nibbles of `choices` number them."""
+    """Returns four of two words' eight bytes, as the four lowest nibbles of `choices` number them, from 0 to 7."""
     if _INTERPRETED:
         both = low.to(tl.uint64) | high.to(tl.uint64) << 32
         result = filled(choices, 0)

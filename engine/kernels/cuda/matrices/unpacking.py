@@ -40,6 +40,8 @@ def step_values(base, rows, even_rows, at, layout: tl.constexpr, dtype: tl.const
         added = pairs.twice(offsets, dtype)[:, :, None]
     else:
         added = pairs.filled(numbers, 0)
+    if _divisor(layout, dtype) > 1:
+        scales *= tl.full(scales.shape, _divisor(layout, dtype), tl.float32)
     values = pairs.fma(numbers, pairs.twice(scales, dtype)[:, :, None], added, dtype)
     halves = tl.join(values.to(tl.uint16), (values >> 16).to(tl.uint16))
     return tl.reshape(halves, [rows.shape[0], _STEP]).to(dtype, bitcast=True)
@@ -53,18 +55,31 @@ def _centre(layout):
     return 1 << layout.bits - 1
 
 
+@triton.constexpr_function
+def _divisor(layout, dtype):
+    """Returns the power of two that moves from the numbers to their scales, which changes no product.
+
+    Numbers as large as a byte's have scales so small that float16 would drop their digits, unless they came as that.
+    """
+    has_large_numbers = layout.bits == 8 or (layout.table and not layout.fp4)
+    if dtype != tl.float16 or layout.scales.kind == packed.FLOAT16 or not has_large_numbers:
+        return 1
+    return 256
+
+
 @triton.jit
 def _numbers(base, rows, at, layout: tl.constexpr, dtype: tl.constexpr):
-    """Returns the numbers that the scales multiply, exactly, as [rows, runs, pairs]."""
+    """Returns the numbers that the scales multiply, over their `_divisor` and exactly, as [rows, runs, pairs]."""
+    times: tl.constexpr = 1 / _divisor(layout, dtype)
     words = _words(base, rows, at, layout, "low")
     if layout.fp8:
-        numbers = _small_floats(_runs(words, 8), 4, 3, 1, dtype)
+        numbers = _small_floats(_runs(words, 8), 4, 3, times, dtype)
     elif layout.fp4:
         numbers = _small_floats(_runs(words, 4), 2, 1, 2, dtype)
     elif layout.table:
-        numbers = _bytes_less(_looked_up(words, layout), 128, dtype)
+        numbers = _bytes_less(_looked_up(words, layout), 128, times, dtype)
     elif layout.bits == 8:
-        numbers = _bytes_less(_runs(words, 8), _centre(layout), dtype)
+        numbers = _bytes_less(_runs(words, 8), _centre(layout), times, dtype)
     else:
         base_value: tl.constexpr = 1024 if dtype == tl.float16 else 128  # whose mantissa counts in ones
         low_bits: tl.constexpr = layout.low.bits
@@ -127,11 +142,11 @@ def _plus(numbers, value: tl.constexpr, dtype: tl.constexpr):
 
 
 @triton.jit
-def _bytes_less(codes, zero: tl.constexpr, dtype: tl.constexpr):
-    """Returns the lowest byte of each half, less `zero`."""
+def _bytes_less(codes, zero: tl.constexpr, times: tl.constexpr, dtype: tl.constexpr):
+    """Returns the lowest byte of each half, less `zero`. In float16, that is multiplied by a power of two."""
     if dtype == tl.float16:
-        numbers = pairs.masked_into(codes, 0xFF * _BOTH, pairs.filled(codes, pairs.constant(1024, dtype)))
-        numbers = _plus(numbers, -1024 - zero, dtype)
+        numbers = pairs.masked_into(codes, 0xFF * _BOTH, pairs.filled(codes, pairs.constant(1024 * times, dtype)))
+        numbers = _plus(numbers, (-1024 - zero) * times, dtype)
     else:  # A bfloat16's mantissa has only 7 bits. The eighth goes into another's exponent, and turns -256 into -128.
         low = pairs.masked_into(codes, 0x7F * _BOTH, pairs.filled(codes, pairs.constant(128, dtype)))
         top = pairs.masked_into(codes, 0x80 * _BOTH, pairs.filled(codes, pairs.constant(-256, dtype)))
