@@ -19,7 +19,7 @@ from engine.models.layers.recurrent import Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import Precision
 from engine.models.rope_spec import Rope
-from engine.startup.checks import rows as checks
+from tests.cuda import random_inputs as checks
 from tests.cuda.budget.mixers import GATED_DELTA, QWEN3, mixer_launches
 from tests.cuda.budget.products import product_launches
 from tests.cuda.compiled import host_backend, recording

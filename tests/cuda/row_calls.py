@@ -5,7 +5,7 @@ from typing import get_args
 import torch
 
 from engine.kernels.interface import Activation, Norm
-from engine.startup.checks.rows import randoms
+from tests.cuda.random_inputs import randoms
 
 SIZE = 1100  # more than one program's share, and no power of two
 

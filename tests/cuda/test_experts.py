@@ -14,8 +14,8 @@ from engine.kernels.reference import experts as plain
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.kernels.weight import packable
 from engine.models.checkpoints.gguf.formats import FORMATS
-from engine.startup.checks.rows import random_quantized
 from tests.cuda.ordered_dot import ordered_dot
+from tests.cuda.random_inputs import random_quantized
 
 NARROW = torch.bfloat16 if torch.cuda.is_available() else torch.float16  # the interpreter has no bfloat16
 reference = ReferenceBackend()

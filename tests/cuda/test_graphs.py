@@ -20,8 +20,8 @@ from engine.models.layers.recurrent import GatedDelta
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import Precision
 from engine.models.rope_spec import Rope
-from engine.startup.checks.mixers import take_steps
 from tests.cuda.engines import cuda_engine
+from tests.cuda.random_mixers import take_steps
 from tests.engine.families import family_model
 from tests.engine.harness import generate, worst_error
 from tests.engine.towers import ImageModel

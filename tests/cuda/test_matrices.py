@@ -10,7 +10,7 @@ from engine.kernels.interface import Norm
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.kernels.weight import packable
 from engine.models.checkpoints.gguf.formats import FORMATS
-from engine.startup.checks.rows import random_quantized
+from tests.cuda.random_inputs import random_quantized
 from tests.engine.kernels.formats import BY_NAME
 from tests.engine.kernels.random_weights import gguf_weight
 

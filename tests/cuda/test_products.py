@@ -20,10 +20,10 @@ from engine.kernels.quantized_format import Format
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.precision import Precision
-from engine.startup.checks.rows import random_quantized
 from tests.cuda.engines import TINY, cuda_engine
 from tests.cuda.ordered_dot import ordered_dot
 from tests.cuda.ptx import evaluated_ptx
+from tests.cuda.random_inputs import random_quantized
 from tests.engine.harness import generate, random_model, worst_error
 from tests.engine.kernels.formats import BY_NAME
 from tests.engine.kernels.random_weights import of_codes

@@ -10,8 +10,8 @@ import torch
 from config.errors import StartupError
 from engine.kernels.weight import Quantized, Unpacked
 from engine.models.checkpoints.gguf.formats import FORMATS
-from engine.startup.checks.rows import random_quantized
 from tests.cuda.budget.caching_allocator import MIB, CachingAllocator
+from tests.cuda.random_inputs import random_quantized
 
 
 def buffers(linears):

@@ -15,8 +15,8 @@ from engine.kernels.reference.backend import ReferenceBackend
 from engine.models.layers.recurrent import GatedDelta, Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import Precision
-from engine.startup.checks.mixers import build
-from engine.startup.checks.rows import SIZE
+from tests.cuda.random_inputs import SIZE
+from tests.cuda.random_mixers import build
 
 PRECISION, ROLLBACK = Precision("float32"), 3
 MIXERS = {

@@ -31,8 +31,8 @@ from engine.models.layers.experts import Experts
 from engine.models.precision import Precision
 from engine.models.spec import Layer, ModelSpec
 from engine.models.weights import Weights
-from engine.startup.checks.rows import random_quantized
 from tests.cuda.budget.caching_allocator import CachingAllocator
+from tests.cuda.random_inputs import random_quantized
 
 FORMATS = ("Q4_K_M", "AWQ", "bfloat16")
 SPEC = ModelSpec(

@@ -4,9 +4,9 @@ from engine.kernels.recurrence import Recurrence
 from engine.models.layers.attention import Attention
 from engine.models.layers.recurrent import GatedDelta
 from engine.models.precision import Precision
-from engine.startup.checks.mixers import take_steps
 from tests.cuda.budget.machine_code import read_machine_code
 from tests.cuda.compiled import host_backend, recording
+from tests.cuda.random_mixers import take_steps
 
 _BFLOAT16 = Precision("bfloat16")
 QWEN3 = Attention(heads=32, kv_heads=8, head_size=128, head_norms=True)

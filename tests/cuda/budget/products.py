@@ -12,10 +12,10 @@ import torch
 
 from engine.models.checkpoints.gguf.formats import FORMATS as GGUF_FORMATS
 from engine.models.checkpoints.quantization import awq, gptq
-from engine.startup.checks.rows import random_quantized
 from tests.cuda.budget.dots import tensor_products
 from tests.cuda.budget.machine_code import MachineCode, histogram, read_machine_code
 from tests.cuda.compiled import host_backend, recording
+from tests.cuda.random_inputs import random_quantized
 
 SHAPE = (4096, 4096)  # the outputs and inputs of the matrix after attention, in Llama-3-8B and Qwen3-8B
 _LANES = 32

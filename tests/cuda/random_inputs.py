@@ -1,6 +1,6 @@
 """Small inputs for the kernels that keep nothing in the cache. Each function gives the same results on any back end."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -8,17 +8,12 @@ import torch
 from engine.kernels.interface import Activation, Adjustment, Backend, Draw, Factors, Linear, Norm, Routing
 from engine.kernels.quantized_format import Format, ScaleType
 from engine.kernels.weight import Codes, Quantized, Weight, packable
+from engine.startup.checks.findings import randoms
 from engine.token_lists import TokenBias
 
 SIZE = 48  # of a hidden row
 VOCABULARY = 9001
-Outputs = dict[str, torch.Tensor]  # by the name that a failed check gives them
-
-
-def randoms() -> Callable[..., torch.Tensor]:
-    """A function from a shape to normal random numbers, which gives the same series each time it is made."""
-    generator = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator)
+Outputs = dict[str, torch.Tensor]  # by name
 
 
 def random_quantized(form: Format, outputs: int, inputs: int, seed: int = 0) -> Quantized:

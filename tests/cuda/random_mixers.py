@@ -1,4 +1,4 @@
-"""A few steps of one mixer, with a model's own heads and types, so that these are the kernels that will serve."""
+"""A few steps of one mixer with random weights, which give the same results on any back end."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from engine.models.layers.latent_attention import LatentAttention
 from engine.models.layers.recurrent import GatedDelta, Mamba2
 from engine.models.layers.short_convolution import ShortConvolution
 from engine.models.precision import Precision
-from engine.startup.checks.rows import SIZE, Outputs, randoms
+from tests.cuda.random_inputs import SIZE, Outputs, randoms
 
 Mixer = Attention | LatentAttention | ShortConvolution | GatedDelta | Mamba2
 Steps = list[list[tuple[int, int, int]]]  # of each step, every chunk's sequence, start and count of tokens
