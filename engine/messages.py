@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from config.machine import FreeMemory
 from engine.kernels.gpu import Gpu
 from engine.models.encoder_spec import EncoderSpec, Role
+from engine.models.placement import Placement
 from engine.models.spec import ModelSpec
 from engine.sampling import Logprob, Sampling
 
@@ -53,12 +54,23 @@ class SchemaCheck(msgspec.Struct, frozen=True):
     text: str
 
 
+class Node(msgspec.Struct, frozen=True):
+    """What a Ray node has for one stage. Stages whose nodes have the same name share that node's memory."""
+
+    name: str
+    memory: FreeMemory
+    threads: int  # this stage's own
+    gpu: Gpu | None = None
+
+
 class Machine(msgspec.Struct, frozen=True):
     """What a worker measured, and planned its memory by."""
 
     memory: FreeMemory
     threads: int
-    gpu: Gpu | None = None  # where the model runs on one
+    gpus: tuple[Gpu, ...] = ()  # where the model runs on any
+    nodes: tuple[Node, ...] = ()  # one for each stage, where those run on Ray
+    placement: Placement | None = None  # that was loaded on GPUs, and that their profiled figures are of
 
 
 class GeneratorModel(msgspec.Struct):

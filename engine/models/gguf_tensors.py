@@ -11,9 +11,10 @@ from engine.kernels.quantized_format import FormatTotal
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.checkpoints.gguf.header import FLOAT_TYPES, TensorInfo, same_shape
 from engine.models.layers.kind import Floats, Matrix
+from engine.models.parameter_count import locate_stored
 from engine.models.precision import DType, common_dtype
 from engine.models.refusals import refusal
-from engine.models.spec import ModelSpec
+from engine.models.spec import ModelSpec, StoredParts, StoredSize
 
 
 class _Declared(NamedTuple):
@@ -40,7 +41,26 @@ def with_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> ModelSpec:
             quantized[stored_type, tensor.use == "vocabulary"].append(tensor.shape)
     stored = tuple(_total(stored_type, shapes, vocabulary) for (stored_type, vocabulary), shapes in quantized.items())
     weights = floats.total() + sum(each.weights for each in stored)
-    return msgspec.structs.replace(spec, dtype=common_dtype(floats, weights) or "bfloat16", stored=stored)
+    dtype = common_dtype(floats, weights) or "bfloat16"
+    return msgspec.structs.replace(spec, dtype=dtype, stored=stored, stored_parts=_stored_parts(spec, tensors))
+
+
+def _stored_parts(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> StoredParts:
+    """Where the quantized ones among these tensors lie in the model."""
+
+    def size_of(name: str) -> StoredSize:
+        info = tensors.get(name)
+        if info is None or info.type in FLOAT_TYPES:
+            return StoredSize()
+        total = _total(info.type, [info.shape], vocabulary=False)
+        return StoredSize(total.weights, total.packed_bytes)
+
+    def matrix_size(at: str, matrix: Matrix) -> StoredSize:
+        names = [each.name for each in _parts(spec, at, matrix, tensors) if each.use == "matrix"]
+        return sum(map(size_of, names), StoredSize())
+
+    embeddings = size_of(f"{spec.stems.embeddings}.weight")
+    return locate_stored(spec, embeddings, size_of(f"{spec.stems.head}.weight"), matrix_size)
 
 
 def _check(family: str, declared: list[_Declared], tensors: dict[str, TensorInfo]) -> None:

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from engine.models.checkpoints.quantization.scheme import MatrixSize, Scheme, st
 from engine.models.generic.child import ask_child
 from engine.models.layers.kind import Floats, Matrix, Tensors
 from engine.models.precision import Precision
-from engine.models.spec import ModelSpec
+from engine.models.spec import ModelSpec, StoredParts, StoredSize
 
 
 class _Counts(NamedTuple):
@@ -68,9 +68,42 @@ def with_stored(spec: ModelSpec, scheme: Scheme | None) -> ModelSpec:
         return spec
     if spec.generic:
         _, _, sizes = count_parameters(spec.generic.config, spec.generic.code)
-    else:
-        sizes = list(_tuned_sizes(spec, scheme))
-    return msgspec.structs.replace(spec, stored=stored_formats(scheme, sizes, spec.dtype))
+        return msgspec.structs.replace(spec, stored=stored_formats(scheme, sizes, spec.dtype))
+
+    def size_of(matrices: Iterable[MatrixSize]) -> StoredSize:
+        totals = stored_formats(scheme, matrices, spec.dtype)
+        return sum((StoredSize(each.weights, each.packed_bytes) for each in totals), StoredSize())
+
+    def matrix_size(at: str, matrix: Matrix) -> StoredSize:
+        return size_of(matrix_sizes(spec, scheme, f"model.{at}", {"matrix": matrix}))
+
+    sizes = list(_tuned_sizes(spec, scheme))
+    embeddings, *output = (each for each in sizes if each.vocabulary)
+    parts = locate_stored(spec, size_of([embeddings]), size_of(output), matrix_size)
+    return msgspec.structs.replace(spec, stored=stored_formats(scheme, sizes, spec.dtype), stored_parts=parts)
+
+
+def locate_stored(
+    spec: ModelSpec, embeddings: StoredSize, output: StoredSize, matrix_size: Callable[[str, Matrix], StoredSize]
+) -> StoredParts:
+    """Adds up what is quantized in each layer, with the routed experts apart.
+
+    `matrix_size` tells that of one matrix, from the start of its layer's names.
+    """
+    layers: dict[int, StoredSize] = {}
+    experts: dict[int, StoredSize] = {}
+    _, *of_layers = spec.modules()
+    for at, index, tensors in of_layers:
+        for tensor in tensors.values():
+            if isinstance(tensor, Matrix) and (size := matrix_size(at, tensor)).weights:
+                sums = experts if is_routed(tensor) else layers
+                sums[index] = sums.get(index, StoredSize()) + size
+    return StoredParts(embeddings=embeddings, output=output, layers=layers, experts=experts)
+
+
+def is_routed(matrix: Matrix) -> bool:
+    """Whether it stands for a mixture's experts, of which a token passes only a few."""
+    return bool(matrix.experts) and matrix.use != "heads"
 
 
 def _tuned_sizes(spec: ModelSpec, scheme: Scheme) -> Iterator[MatrixSize]:

@@ -120,6 +120,10 @@ class AdapterPair(msgspec.Struct, frozen=True):
     def outputs(self) -> int:
         return sum(self.roles.values())
 
+    @property
+    def parameters(self) -> int:
+        return self.rank * (self.inputs + self.outputs)
+
 
 class AdapterSpec(msgspec.Struct, frozen=True):
     """A LoRA adapter that has been fitted to a model."""
@@ -127,10 +131,6 @@ class AdapterSpec(msgspec.Struct, frozen=True):
     name: str
     file: str
     pairs: tuple[AdapterPair, ...]
-
-    @property
-    def parameters(self) -> int:
-        return sum(pair.rank * (pair.inputs + pair.outputs) for pair in self.pairs)
 
 
 class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -151,6 +151,25 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
         return max(_LEAST_FEATURE_BYTES, 2 * 4 * self.most_tokens * self.layers * hidden)
 
 
+class StoredSize(msgspec.Struct, frozen=True, array_like=True):
+    """How many of some matrices' weights arrive quantized, and the bytes that those take."""
+
+    weights: int = 0
+    packed_bytes: int = 0
+
+    def __add__(self, other: "StoredSize") -> "StoredSize":
+        return StoredSize(self.weights + other.weights, self.packed_bytes + other.packed_bytes)
+
+
+class StoredParts(msgspec.Struct, frozen=True):
+    """Where in a tuned model its quantized matrices lie, since their formats can differ from layer to layer."""
+
+    embeddings: StoredSize = StoredSize()
+    output: StoredSize = StoredSize()
+    layers: dict[int, StoredSize] = {}  # without their routed experts
+    experts: dict[int, StoredSize] = {}  # by layer
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """All that is known of a model without reading its weights."""
 
@@ -167,6 +186,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     towers: tuple[str, ...] = ()  # what else the checkpoint takes in, such as images
     vision: VisionSpec | None = None  # where those are served
     stored: tuple[FormatTotal, ...] = ()  # the matrices that arrive quantized
+    stored_parts: StoredParts = StoredParts()  # the same matrices, by where they lie
     generic: Generic | None = None
     draft_head: DraftHead | None = None
     drafts_itself: bool = False  # that head is in use

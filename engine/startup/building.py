@@ -18,14 +18,14 @@ from config.machine import default_threads, measure_memory
 from config.settings import Settings, variable
 from config.sizes import format_size
 from engine.kernels.cuda.card import Card, find_card
-from engine.kernels.gpu import Gpu, NoGpu
+from engine.kernels.gpu import NoGpu
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
 from engine.startup.block_identity import BlockIdentity
 from engine.startup.components import Components, DeviceParts, EncoderParts
 from engine.startup.cpu import build_encoders_on_cpu, build_stage_on_cpu
-from engine.startup.device_choice import choose_encoder_plan, choose_plan, decline_gpu, plan_on_cpu
-from engine.startup.planning import MemoryPlan
+from engine.startup.device_choice import FoundGpus, choose_encoder_plan, choose_plan, decline_gpu, plan_on_cpu
+from engine.startup.planning import MemoryPlan, Planner
 from engine.startup.stages import LoadingStages
 
 Parts = TypeVar("Parts", DeviceParts, EncoderParts)
@@ -78,7 +78,7 @@ def build_encoders(settings: Settings, specs: tuple[EncoderSpec, ...], first_mac
     """Plans and loads embedding and reranking models that are served alone."""
     machine = _machine(settings, first_machine)
 
-    def on_gpu(settings: Settings, found: Gpu | NoGpu, card: Card | NoGpu) -> EncoderParts | None:
+    def on_gpu(settings: Settings, found: FoundGpus, card: Card | NoGpu) -> EncoderParts | None:
         plan = choose_encoder_plan(settings, found, machine, specs)
         if plan.gpu is None:
             return None
@@ -99,8 +99,11 @@ def _build_on_device(
     machine = _machine(settings, first_machine)
     draft = generator.draft.spec if generator.draft else None
 
-    def on_gpu(settings: Settings, found: Gpu | NoGpu, card: Card | NoGpu) -> DeviceParts | None:
-        plan = choose_plan(settings, found, machine, generator.spec, draft, encoders)
+    def on_gpu(settings: Settings, found: FoundGpus, card: Card | NoGpu) -> DeviceParts | None:
+        if machine.placement and isinstance(card, Card):
+            plan = Planner(settings, machine, generator.spec, draft, encoders).plan(machine.placement)
+        else:
+            plan = choose_plan(settings, found, machine, generator.spec, draft, encoders)
         if plan.gpu is None:
             return None
         assert isinstance(card, Card)
@@ -134,21 +137,21 @@ def _machine(settings: Settings, first_machine: Machine | None) -> Machine:
 def _try_gpu(
     settings: Settings,
     first_machine: Machine | None,
-    build: Callable[[Settings, Gpu | NoGpu, Card | NoGpu], Parts | None],
+    build: Callable[[Settings, FoundGpus, Card | NoGpu], Parts | None],
 ) -> Parts | None:
     """Looks for the GPU and builds on it, or returns None to leave the models to the CPU.
 
     A worker's successor stays on its device, since the front end has promised that plan's context.
     """
-    first_gpu = first_machine.gpu if first_machine else None
-    if settings.device == "cpu" or (first_machine and not first_gpu):
+    first_gpus = first_machine.gpus if first_machine else ()
+    if settings.device == "cpu" or (first_machine and not first_gpus):
         return None
-    if first_gpu:
+    if first_gpus:
         settings = settings.model_copy(update={"device": "cuda"})
     card = find_card(may_interpret=settings.device == "cuda")
-    found = (first_gpu or card.describe()) if isinstance(card, Card) else card
+    found = (first_gpus or (card.describe(),)) if isinstance(card, Card) else card
     parts = build(settings, found, card)
-    if parts is None and first_gpu:
+    if parts is None and first_gpus:
         raise StartupError("The GPU that the last worker used no longer passes the self-check.")
     if parts is None and isinstance(card, Card):
         gc.collect()  # of what was loaded

@@ -13,6 +13,7 @@ from engine.kernels.interface import Backend
 from engine.kernels.reference.backend import ReferenceBackend
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
+from engine.models.placement import Placement
 from engine.models.precision import Precision
 from engine.startup.components import EncoderParts, StageParts, assemble_stage, load_models
 from engine.startup.device_choice import lacks
@@ -38,21 +39,23 @@ def build_stage_on_cpu(
     """Gives one stage of the plan a back end, its weights and a storage."""
     spec = generator.spec
     cache = plan.stage_caches[stage]
-    threads, cores = _share_of_cores(settings, machine, stage, len(plan.placement.stages))
+    threads, cores = _share_of_cores(settings, machine, plan.placement, stage)
     backend = choose_backend(settings, plan.precision, threads, cache.workspace_bytes, bool(spec.stored), cores)
     if lacking := lacks(backend.abilities, settings, [spec, generator.draft.spec] if generator.draft else [spec]):
         raise StartupError(f"The {backend.name} back end lacks {' and '.join(lacking)}.")
     models = load_models(settings, generator, encoders, plan, stage, backend)
     finish_loading(settings, backend)
-    storage = _storage(plan, cache.block_bytes)
+    storage = _storage(plan, stage)
     return StageParts(stage=assemble_stage(generator, plan, stage, models, backend, storage), models=models)
 
 
-def _share_of_cores(settings: Settings, machine: Machine, stage: int, stages: int) -> tuple[int, list[Core]]:
+def _share_of_cores(settings: Settings, machine: Machine, placement: Placement, stage: int) -> tuple[int, list[Core]]:
     """A stage's number of threads, and the cores that they are pinned to, if any. Neighbours share a memory node."""
-    first = stage * machine.threads // stages
-    end = (stage + 1) * machine.threads // stages
-    return max(1, end - first), _pinned_cores(settings, machine.threads)[first:end]
+    own = placement.stages[stage]
+    if own.node is not None:
+        return own.threads, _pinned_cores(settings, own.threads)
+    first = sum(earlier.threads for earlier in placement.stages[:stage])
+    return own.threads, _pinned_cores(settings, machine.threads)[first : first + own.threads]
 
 
 def _pinned_cores(settings: Settings, threads: int) -> list[Core]:
@@ -68,14 +71,15 @@ def build_encoders_on_cpu(settings: Settings, specs: tuple[EncoderSpec, ...], ma
     return EncoderParts(machine=machine, plan=plan, backend=backend, encoders=encoders)
 
 
-def _storage(plan: MemoryPlan, block_bytes: int) -> SlabStorage:
+def _storage(plan: MemoryPlan, stage: int) -> SlabStorage:
     """One stage's storage. Only that of an unbounded pool looks at the free memory before it grows."""
+    block_bytes = plan.stage_caches[stage].block_bytes
 
-    def in_all_stages(own_bytes: int) -> int:
-        return own_bytes // block_bytes * plan.layout.block_bytes
+    def on_the_host(own_bytes: int) -> int:
+        return own_bytes // block_bytes * plan.device_of(stage).block_bytes
 
     def may_grow(committed_bytes: int, more_bytes: int) -> bool:
-        return plan.may_grow(in_all_stages(committed_bytes), in_all_stages(more_bytes), free_memory())
+        return plan.may_grow(on_the_host(committed_bytes), on_the_host(more_bytes), free_memory(), stage)
 
     return SlabStorage(block_bytes, may_grow if plan.blocks is None else None)
 

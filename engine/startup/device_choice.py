@@ -1,9 +1,12 @@
 """Chooses where a worker's models run. Needs no torch: the worker and `octavo plan` ask the same questions."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+import dataclasses
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
 
 import structlog
+from msgspec.structs import replace
 
 from config.errors import StartupError
 from config.settings import Settings
@@ -14,10 +17,19 @@ from engine.kernels.gpu import Gpu, NoGpu
 from engine.messages import Machine
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.spec import ModelSpec
+from engine.startup.device_plan import device_name
 from engine.startup.encoder_plan import EncoderPlan, plan_encoders
-from engine.startup.planning import USEFUL_TOKENS, MemoryPlan, plan_memory
+from engine.startup.placement import (
+    check_stages,
+    expert_layers,
+    place_on_cpu,
+    plans_beside_cpu,
+    plans_on_gpus,
+    stages_asked,
+)
+from engine.startup.planning import USEFUL_TOKENS, MemoryPlan, Planner
 
-Plan = TypeVar("Plan", MemoryPlan, EncoderPlan)
+FoundGpus = tuple[Gpu, ...] | NoGpu  # never an empty tuple
 
 
 class Candidate(NamedTuple):
@@ -50,38 +62,59 @@ def choose(candidates: Sequence[Candidate]) -> int:
 
 def choose_plan(
     settings: Settings,
-    found: Gpu | NoGpu,
+    found: FoundGpus,
     machine: Machine,
     spec: ModelSpec,
     draft: ModelSpec | None,
     encoders: Sequence[EncoderSpec],
 ) -> MemoryPlan:
-    """Plans a model that generates on the best of the devices that the settings allow."""
+    """Plans a model that generates with the best placement that the settings allow. It warns if that has no GPU.
 
-    def plan_on(gpu: Gpu | None) -> MemoryPlan:
-        if gpu:
-            return plan_memory(settings, spec, gpu.multiprocessors, gpu.free_bytes, draft, encoders, gpu)
-        return plan_on_cpu(settings, machine, spec, draft, encoders)
-
+    With Ray nodes, their GPUs count in place of those `found`. A placement that the machine has loaded already is kept
+    unless another has the room that it turned out to lack.
+    """
+    check_stages(settings, spec)
+    if machine.nodes:
+        found = tuple(node.gpu for node in machine.nodes if node.gpu) or NoGpu("no Ray node has a GPU", present=False)
     models = [spec] if draft is None else [spec, draft]
-    dtypes = [model.resolve_precision(settings).dtype for model in models]
-    gpu = _usable_gpu(settings, found, lacks(cuda.ABILITIES, settings, models), dtypes)
-    return _choose_device(settings, gpu, plan_on)
+    lacking = lacks(cuda.ABILITIES, settings, models)
+    if spec.generic and expert_layers(spec) and settings.cpu_experts not in ("auto", "none", 0):
+        lacking.append(f"experts on the CPU for a model on the generic path (cpu-experts is {settings.cpu_experts})")
+    gpus = _usable_gpus(settings, found, lacking, [model.resolve_precision(settings).dtype for model in models])
+    if not gpus:
+        return plan_on_cpu(settings, machine, spec, draft, encoders)
+    if not machine.nodes:
+        _check_gpu_count(settings, gpus)
+        machine = replace(machine, gpus=gpus)
+    return _choose_placement(Planner(settings, machine, spec, draft, encoders))
 
 
 def choose_encoder_plan(
-    settings: Settings, found: Gpu | NoGpu, machine: Machine, encoders: Sequence[EncoderSpec]
+    settings: Settings, found: FoundGpus, machine: Machine, encoders: Sequence[EncoderSpec]
 ) -> EncoderPlan:
     """Plans embedding and reranking models that are served alone, on the best device that the settings allow."""
-    gpu = _usable_gpu(settings, found, [], [encoder.dtype for encoder in encoders])
-    return _choose_device(settings, gpu, lambda gpu: plan_encoders(settings, encoders, machine.memory, gpu))
+    gpus = _usable_gpus(settings, found, [], [encoder.dtype for encoder in encoders])
+    on_cpu = plan_encoders(settings, encoders, machine.memory)
+    if not gpus:
+        return on_cpu
+    gpu = gpus[0]
+    on_gpu = plan_encoders(settings, encoders, machine.memory, gpu)
+    loads = on_gpu.parts_bytes <= gpu.free_bytes
+    if settings.device == "cuda" or (loads and not settings.may_use(device_name(None))):
+        return on_gpu
+    asked = on_gpu.max_model_len
+    if choose([Candidate(on_gpu.room_tokens, asked, loads), Candidate(on_cpu.room_tokens, asked, loads=True)]) == 0:
+        return on_gpu
+    warn_of_cpu(f"the model needs {format_size(on_gpu.parts_bytes)} and {_has(gpu, on_gpu.available_bytes)}")
+    return on_cpu
 
 
 def plan_on_cpu(
     settings: Settings, machine: Machine, spec: ModelSpec, draft: ModelSpec | None, encoders: Sequence[EncoderSpec]
 ) -> MemoryPlan:
-    free = machine.memory
-    return plan_memory(settings, spec, machine.threads, free.host, draft, encoders, cgroup_bytes=free.cgroup)
+    """Plans the model without a GPU, in as many stages as the settings ask for."""
+    check_stages(settings, spec)
+    return _plan_on_cpu(Planner(settings, replace(machine, gpus=(), placement=None), spec, draft, encoders))
 
 
 def decline_gpu(settings: Settings, reason: str) -> None:
@@ -108,68 +141,153 @@ def lacks(abilities: Abilities, settings: Settings, models: list[ModelSpec]) -> 
     return lacking
 
 
-def _usable_gpu(settings: Settings, found: Gpu | NoGpu, models_lack: list[str], dtypes: Sequence[str]) -> Gpu | None:
-    """The GPU, if it can do all that the models and the settings ask for. Otherwise it is declined."""
+def _usable_gpus(
+    settings: Settings, found: FoundGpus, models_lack: list[str], dtypes: Sequence[str]
+) -> tuple[Gpu, ...]:
+    """The GPUs, if they can do all that the models and the settings ask for. Otherwise they are declined."""
     if isinstance(found, NoGpu):
         if found.present or settings.device == "cuda":
             decline_gpu(settings, found.reason)
-        return None
+        return ()
+    if settings.device == "cpu":
+        return ()
     lacking = list(models_lack)
     if settings.kernels != "auto":
         lacking.append(f"the CPU's kernels (kernels is {settings.kernels})")
-    if found.interpreted and "bfloat16" in dtypes:
+    if any(gpu.interpreted for gpu in found) and "bfloat16" in dtypes:
         lacking.append("bfloat16 under Triton's interpreter (set dtype to float16 or float32)")
     if lacking:
         decline_gpu(settings, f"the cuda back end lacks {' and '.join(lacking)}")
-        return None
-    return found
+        return ()
+    return tuple(gpu for gpu in found if settings.may_use(device_name(gpu)))
 
 
-def _choose_device(settings: Settings, gpu: Gpu | None, plan_on: Callable[[Gpu | None], Plan]) -> Plan:
-    """Makes a plan for each candidate and chooses one. It warns if that passes over the GPU."""
-    if gpu is None or settings.device == "cuda":
-        return plan_on(gpu)
+def _check_gpu_count(settings: Settings, gpus: Sequence[Gpu]) -> None:
+    """Refuses more stages than GPUs. Stages whose layers the operator has named may share one."""
+    if (settings.stage_count or 1) > len(gpus) and not settings.pipeline_layers:
+        raise StartupError(
+            f"{stages_asked(settings)}, but each stage needs a GPU of its own, and this machine has {len(gpus)}. "
+            f"Ask for at most {len(gpus)}, put the stages on other machines with --ray-address, or on the CPU with "
+            "--device cpu."
+        )
+
+
+def _plan_on_cpu(planner: Planner) -> MemoryPlan:
+    plan = planner.plan(place_on_cpu(planner))
+    _check_slab_fits(plan)
+    return dataclasses.replace(plan, reason=stages_asked(planner.settings) if len(plan.stage_caches) > 1 else None)
+
+
+def _choose_placement(planner: Planner) -> MemoryPlan:
+    """Chooses among the placements with a GPU and, unless the settings insist on one, the CPU alone."""
+    settings = planner.settings
+    preferred = plans_on_gpus(planner)
+    chosen = _best_with_gpus(planner, preferred)
     try:
-        on_gpu = plan_on(gpu)
+        _check_slab_fits(chosen)
     except StartupError as error:
+        if settings.device == "cuda":
+            raise
         warn_of_cpu(f"of its memory plan: {str(error).removesuffix('.')}")
-        return plan_on(None)
-    if "model_share" in on_gpu.bounds and _candidate(settings, on_gpu).loads:
-        return on_gpu  # among several models, its share is of this device
+        return _plan_on_cpu(planner)
+    if on_cpu := _better_on_cpu(planner, _candidate(planner, chosen)):
+        warn_of_cpu(f"{_shortage(planner, preferred[-1])}. To use the GPU all the same, set --device cuda")
+        return on_cpu
+    return dataclasses.replace(chosen, reason=_reason(planner, chosen, preferred))
+
+
+def _best_with_gpus(planner: Planner, preferred: list[MemoryPlan]) -> MemoryPlan:
+    """The best of the `preferred` plans, of any that is loaded and, if those lack room, of those that add the CPU."""
+    settings = planner.settings
+
+    def best_of(plans: list[MemoryPlan]) -> MemoryPlan:
+        return plans[choose([_candidate(planner, plan) for plan in plans])]
+
+    loaded = [planner.plan(planner.machine.placement)] if planner.machine.placement else []
+    best = best_of([*loaded, *preferred])
+    room, asked, _ = _candidate(planner, best)
+    # With `--device cuda`, a short context on GPUs alone comes before a longer one that needs the CPU.
+    takes_any_room = settings.device == "cuda" and settings.max_model_len is None
+    if room >= asked or (room and takes_any_room and any(best.placement == each.placement for each in preferred)):
+        return best
+    return best_of([*loaded, *preferred, *plans_beside_cpu(planner)])
+
+
+def _better_on_cpu(planner: Planner, with_gpus: Candidate) -> MemoryPlan | None:
+    """The plan for the CPU alone, if the settings allow it and it beats the best with a GPU."""
+    settings = planner.settings
+    has_no_share = not settings.may_use(device_name(None))  # among several models, its shares are of GPUs
+    if settings.device == "cuda" or with_gpus.room_tokens >= with_gpus.asked_tokens:
+        return None
+    if has_no_share and with_gpus.loads:
+        return None
     try:
-        on_cpu = plan_on(None)
+        plan = _plan_on_cpu(planner)
     except StartupError:
-        return on_gpu
-    plans = [on_gpu, on_cpu]
-    candidates = [_candidate(settings, plan) for plan in plans]
-    chosen = plans[choose(candidates)]
-    if chosen is not on_gpu:
-        warn_of_cpu(_shortage(on_gpu, gpu, candidates[0]))
-    return chosen
+        return None
+    return plan if choose([with_gpus, _candidate(planner, plan)]) == 1 else None
 
 
-def _candidate(settings: Settings, plan: MemoryPlan | EncoderPlan) -> Candidate:
-    gpu = plan.gpu
-    if isinstance(plan, EncoderPlan):
-        asked = plan.max_model_len
-    else:
-        # A budget in bytes shortens the context on any device, so no placement is to blame for that.
-        longest = plan.max_model_len if plan.budget.directive == "bytes" else plan.wanted_model_len
-        asked = longest if settings.max_model_len else min(longest, USEFUL_TOKENS)
-    has_loaded = gpu is not None and gpu.profiled_free_bytes is not None
-    loads = gpu is None or has_loaded or plan.least_bytes <= gpu.free_bytes
-    return Candidate(room_tokens=plan.room_tokens, asked_tokens=asked, loads=loads)
+def _candidate(planner: Planner, plan: MemoryPlan) -> Candidate:
+    # A budget in bytes shortens the context on any device, so no placement is to blame for that.
+    asked = min(planner.asked_tokens, plan.max_model_len) if plan.budget.directive == "bytes" else planner.asked_tokens
+    fits = all(device.least_bytes <= device.gpu.free_bytes for device in plan.devices if device.gpu)
+    has_loaded = plan.placement == planner.machine.placement
+    return Candidate(room_tokens=plan.room_tokens, asked_tokens=asked, loads=fits or has_loaded)
 
 
-def _shortage(plan: MemoryPlan | EncoderPlan, gpu: Gpu, candidate: Candidate) -> str:
-    """Why the GPU's plan was passed over."""
-    has = f"{format_size(gpu.free_bytes)} free"
-    if plan.available_bytes < gpu.free_bytes:
-        has += f", of which the settings allow {format_size(plan.available_bytes)}"
+def _reason(planner: Planner, chosen: MemoryPlan, preferred: list[MemoryPlan]) -> str | None:
+    """Why the chosen plan does not have all on the first GPU, as a clause. None if it does."""
+    settings = planner.settings
+    reasons = []
+    if (settings.stage_count or 1) > 1:
+        reasons.append(stages_asked(settings))
+    if settings.cpu_experts != "auto" and any(stage.cpu_experts for stage in chosen.placement.stages):
+        reasons.append(f"cpu-experts is {settings.cpu_experts}")
+    if passed_over := list(takewhile(lambda plan: plan.placement != chosen.placement, preferred)):
+        reasons.append(_shortage(planner, passed_over[-1]))
+    return ", and ".join(reasons) or None
+
+
+def _shortage(planner: Planner, plan: MemoryPlan) -> str:
+    """Why a plan was passed over, as a clause."""
+    device = min(plan.devices, key=lambda device: device.room_blocks)
+    candidate = _candidate(planner, plan)
+    gpus = [each for each in plan.devices if each.gpu]
+    if device.gpu is None:
+        needs = format_size(device.least_bytes)
+        return f"the model needs {needs} on {device.name}, where {format_size(device.available_bytes)} is available"
+    has = _has(device.gpu, device.available_bytes)
+    if len(gpus) > 1:
+        has = f"the {len(gpus)} GPUs have {format_size(sum(each.available_bytes for each in gpus))} available"
     if not candidate.room_tokens:
-        return f"the model needs {format_size(plan.least_bytes)} and the {gpu.name} has {has}"
-    measured = "" if gpu.profiled_free_bytes is None else ", as measured after loading,"
+        return f"the model needs {format_size(sum(each.least_bytes for each in gpus))} and {has}"
+    measured = "" if planner.machine.placement is None else ", as measured after loading,"
     return (
-        f"the {gpu.name} has {has}, which{measured} leaves room for a context of only {candidate.room_tokens:,} "
-        f"tokens, and not {candidate.asked_tokens:,}. To use the GPU with that context, set --device cuda"
+        f"{has}, which{measured} leaves room for a context of only {candidate.room_tokens:,} tokens, "
+        f"and not {candidate.asked_tokens:,}"
     )
+
+
+def _has(gpu: Gpu, available_bytes: int) -> str:
+    """What a GPU has free, and what the settings allow of that, as a clause."""
+    has = f"the {gpu.name} has {format_size(gpu.free_bytes)} free"
+    if available_bytes < gpu.free_bytes:
+        has += f", of which the settings allow {format_size(available_bytes)}"
+    return has
+
+
+def _check_slab_fits(plan: MemoryPlan) -> None:
+    """Refuses a slab that does not fit beside the weights. The system would too, and every request would fail."""
+    if plan.slab.origin != "set":
+        return
+    for device in plan.devices:
+        slab_bytes = min(plan.slab_blocks, plan.blocks or plan.slab_blocks) * device.block_bytes
+        usable = min(size for cause, size in device.bounds.items() if cause in ("gpu", "host", "cgroup"))
+        left = max(0, usable - device.weight_bytes)
+        if slab_bytes > left:
+            where = f" on {device.name}" if len(plan.devices) > 1 else ""
+            raise StartupError(
+                f"paged-slab-blocks is {plan.slab_setting}, which makes a slab of {format_size(slab_bytes)}{where}, "
+                f"but only {format_size(left)} of memory is free beside the weights."
+            )

@@ -9,7 +9,7 @@ from config.machine import FreeMemory
 from config.settings import Settings
 from engine.kernels.gpu import Gpu
 from engine.models.encoder_spec import EncoderSpec
-from engine.startup.planning import PROCESS_BYTES, memory_bounds
+from engine.startup.device_plan import PROCESS_BYTES, device_name, memory_bounds
 from engine.startup.token_budget import step_tokens
 
 
@@ -26,10 +26,6 @@ class EncoderPlan:
     @property
     def available_bytes(self) -> int:
         return min(self.bounds.values())
-
-    @property
-    def least_bytes(self) -> int:
-        return self.parts_bytes
 
     @property
     def room_tokens(self) -> int:
@@ -55,9 +51,6 @@ def plan_encoders(
     """Plans the memory of these models on the GPU or, without one, on the CPU."""
     tokens = step_tokens(settings, gpu=None)  # on a GPU too, since a piece's inputs are padded to its longest
     parts = {name: size for each in encoders for name, size in each.memory(tokens).items()}
-    if gpu:
-        bounds = memory_bounds(settings, gpu.free_bytes, None, gpu)
-    else:
-        bounds = memory_bounds(settings, free.host, free.cgroup, None)
+    bounds = memory_bounds(settings, device_name(gpu), gpu or free)
     parts["headroom"] = PROCESS_BYTES  # on a GPU, for the process's context and its kernels
     return EncoderPlan(bounds=bounds, parts=parts, max_model_len=encoders[0].max_tokens, step_tokens=tokens, gpu=gpu)

@@ -75,13 +75,14 @@ def build_on_gpu(
     loaded = _load_fastest(settings, card, lambda path: _load(settings, generator, encoders, estimate, card, path))
     if loaded is None:
         return None
-    gpu = estimate.gpu
-    assert gpu is not None
-    if gpu.profiled_free_bytes is None:  # a successor keeps to the first worker's figure
-        gpu = replace(gpu, profiled_free_bytes=loaded.free_bytes)
-    draft = generator.draft.spec if generator.draft else None
-    plan = choose_plan(settings, gpu, machine, generator.spec, draft, encoders)
-    if plan.gpu is None:
+    plan = estimate
+    if machine.placement is None:  # a successor keeps to the first worker's figures
+        assert estimate.gpu is not None
+        gpus = (replace(estimate.gpu, profiled_free_bytes=loaded.free_bytes),)
+        machine = replace(machine, gpus=gpus, placement=estimate.placement)
+        draft = generator.draft.spec if generator.draft else None
+        plan = choose_plan(settings, gpus, machine, generator.spec, draft, encoders)
+    if plan.placement != estimate.placement:
         return None
     backend = loaded.trial.backend
     working_bytes = loaded.working_bytes
@@ -97,7 +98,7 @@ def build_on_gpu(
     storage = SlabStorage(plan.layout.block_bytes, may_grow, card.device, staging)
     stage = assemble_stage(generator, plan, 0, loaded.models, backend, storage)
     executor = LoadingStages(settings, generator, machine, plan).join(stage)
-    return DeviceParts(machine=replace(machine, gpu=gpu), plan=plan, executor=executor, models=loaded.models)
+    return DeviceParts(machine=machine, plan=plan, executor=executor, models=loaded.models)
 
 
 def build_encoders_on_gpu(
@@ -119,7 +120,8 @@ def build_encoders_on_gpu(
     for spec in specs:  # if the longest input has no room, this is the time to find out
         encoders[spec.role].encode([EncoderInput([3] * spec.max_tokens)])
     _announce(trial, machine.threads, plan.step_tokens, "embedding and reranking models take the generic path there")
-    return EncoderParts(machine=replace(machine, gpu=plan.gpu), plan=plan, backend=backend, encoders=encoders)
+    assert plan.gpu is not None
+    return EncoderParts(machine=replace(machine, gpus=(plan.gpu,)), plan=plan, backend=backend, encoders=encoders)
 
 
 def _load_fastest(settings: Settings, card: Card, load: Callable[[Path], _Loaded | _Fault]) -> _Loaded | None:

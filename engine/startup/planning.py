@@ -3,53 +3,37 @@
 The worker, its log and `octavo plan` all read the one `MemoryPlan`, so they cannot disagree.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from cache.budget import Budget, SlabSize, resolve_budget, resolve_slab
-from cache.layout import BLOCK_TOKENS, CacheLayout, Places, blocks_for, lay_out
+from cache.layout import BLOCK_TOKENS, CacheLayout, blocks_for
 from config.errors import StartupError
+from config.machine import FreeMemory
 from config.settings import Settings
-from config.sizes import format_size
 from engine.execution.step import SCORED_ROWS
 from engine.kernels import cpu, cuda, reference
 from engine.kernels.abilities import Abilities
 from engine.kernels.gpu import Gpu
+from engine.messages import Machine
 from engine.models.draft_head_spec import draft_head_bytes
 from engine.models.encoder_spec import EncoderSpec
 from engine.models.parameter_count import weight_bytes
+from engine.models.placement import Placement, StagePlacement
 from engine.models.precision import DTYPE_BYTES, Precision
 from engine.models.spec import ModelSpec
+from engine.models.weight_sizes import experts_of, weight_sizes
 from engine.speculation.pace import most_drafts
-from engine.startup.placement import Placement, place
+from engine.startup.device_plan import DevicePlan, MemoryUse, device_name, headroom, memory_bounds
+from engine.startup.stage_caches import CachePlanner, StageCache
 from engine.startup.token_budget import step_tokens
 
-PROCESS_BYTES = 640 * 2**20  # the interpreters and libraries of both processes
 USEFUL_TOKENS = 4096  # the least context that is worth having, unless the settings ask for less
-_HEADROOM_DIVISOR = 20
-_GROWTH_MARGIN_BYTES = 256 * 2**20  # stays free when a pool that has to ask grows
-
-
-@dataclass(frozen=True)
-class MemoryUse:
-    """One named part of the memory that lies outside the cache's budget."""
-
-    name: str
-    bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class StageCache:
-    """One stage's part of the cache. It can store every block number, at the size that its own layers need."""
-
-    block_bytes: int
-    workspace_bytes: int  # of its attention: its part of the budget's reserve
-    places: Places  # of its layers within such a block, and then of any MTP head
-    draft_places: Places  # of a draft model, which only the last stage has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,22 +45,42 @@ class MemoryPlan:
     step_tokens: int  # the token budget of a step
     layout: CacheLayout  # whose blocks are those of all stages together
     stage_caches: tuple[StageCache, ...]
-    bounds: dict[str, int]  # on the memory, in bytes by cause, as `memory_advice` names them
-    memory_limit: int | None
-    parts: tuple[MemoryUse, ...]  # all that lies outside the cache's budget
+    devices: tuple[DevicePlan, ...]  # in the order of their stages, and then any host that has only experts
+    deciding: DevicePlan  # the one whose budget gives the fewest blocks
     savings: dict[str, int]  # of each quantization that could be asked for instead
-    budget: Budget
+    budget: Budget  # the deciding device's, with the blocks that the pool has
     slab: SlabSize
     slab_setting: str | None
     wanted_model_len: int
     loaded_model_len: int  # the context that the model is loaded for. Profiling a GPU can only shorten it.
     max_model_len: int
     share_is_elastic: bool  # among several models, it is sure only of a short context: no setting asks for more
-    gpu: Gpu | None = None  # whose memory this is
+    reason: str | None = None  # why it is not one stage with all on one device, as a clause
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """The first GPU that it uses, if any."""
+        return next((device.gpu for device in self.devices if device.gpu), None)
+
+    def device_of(self, stage: int) -> DevicePlan:
+        """The device that runs the stage at this place in the placement."""
+        return next(device for device in self.devices if stage in device.stages)
+
+    @property
+    def bounds(self) -> dict[str, int]:
+        return self.deciding.bounds
 
     @property
     def available_bytes(self) -> int:
-        return min(self.bounds.values())
+        return self.deciding.available_bytes
+
+    @property
+    def parts(self) -> tuple[MemoryUse, ...]:
+        return self.deciding.parts
+
+    @property
+    def parts_bytes(self) -> int:
+        return self.deciding.parts_bytes
 
     @property
     def blocks(self) -> int | None:
@@ -92,19 +96,9 @@ class MemoryPlan:
         return self.budget.reserve_bytes
 
     @property
-    def parts_bytes(self) -> int:
-        return sum(part.bytes for part in self.parts)
-
-    @property
-    def least_bytes(self) -> int:
-        """The memory that the model takes with the smallest cache."""
-        return self.parts_bytes + self.budget.minimum_bytes
-
-    @property
     def room_tokens(self) -> int:
-        """The longest context that the available memory has room for, whatever the budget says, or 0."""
-        blocks = (self.available_bytes - self.parts_bytes - self.reserve_bytes) // self.layout.block_bytes
-        return self.layout.longest_sequence(blocks, self.wanted_model_len)
+        """The longest context that every device's memory has room for, whatever the budget says, or 0."""
+        return min(device.room_tokens(self.wanted_model_len) for device in self.devices)
 
     @property
     def tokens(self) -> int | None:
@@ -120,27 +114,24 @@ class MemoryPlan:
         return None if self.blocks is None else self.blocks // self.layout.peak_blocks(self.max_model_len)
 
     def budget_for(self, tokens: int) -> int:
-        """The least budget that holds one sequence of this length."""
-        return self.reserve_bytes + self.layout.peak_blocks(tokens) * self.layout.block_bytes
+        """The least budget that holds one sequence of this length on every device."""
+        return max(device.budget_for(tokens) for device in self.devices)
 
     def memory_for(self, tokens: int) -> int:
-        """The memory that must be available for `auto` to hold one sequence of this length."""
-        return self.memory_with(self.budget_for(tokens))
+        return self.deciding.memory_for(tokens)
 
     def memory_with(self, budget_bytes: int) -> int:
-        """The memory that must be available for `auto` to give this budget. The headroom grows with it."""
-        fixed = self.parts_bytes - self.available_bytes // _HEADROOM_DIVISOR + budget_bytes
-        return -(-fixed * _HEADROOM_DIVISOR // (_HEADROOM_DIVISOR - 1))
+        return self.deciding.memory_with(budget_bytes)
 
     def cache_fields(self) -> dict[str, Any]:
-        """The fields of the kv_cache_ready event."""
+        """The fields of the kv_cache_ready event. Its bytes are those of the deciding device."""
         return {
             "directive": self.budget.directive,
             "budget_bytes": self.budget.budget_bytes,
             "reserve_bytes": self.reserve_bytes,
-            "block_bytes": self.layout.block_bytes,
+            "block_bytes": self.deciding.block_bytes,
             "block_tokens": BLOCK_TOKENS,
-            "state_bytes": self.layout.state_bytes,
+            "state_bytes": self.deciding.layout.state_bytes,
             "blocks": self.blocks,
             "slab_blocks": self.slab_blocks,
         }
@@ -149,171 +140,276 @@ class MemoryPlan:
         """The available memory and its parts, as the worker reports them to the front end."""
         return {"available_bytes": self.available_bytes, "parts": {part.name: part.bytes for part in self.parts}}
 
-    def may_grow(self, committed_bytes: int, more_bytes: int, free_bytes: int) -> bool:
-        """Whether a pool that holds `committed_bytes` may take more, with `free_bytes` free just now."""
-        total = self.parts_bytes + self.reserve_bytes + committed_bytes + more_bytes
-        within_limit = self.blocks is not None or self.memory_limit is None or total <= self.memory_limit
-        return within_limit and more_bytes + _GROWTH_MARGIN_BYTES <= free_bytes
+    def may_grow(self, committed_bytes: int, more_bytes: int, free_bytes: int, stage: int = 0) -> bool:
+        """Whether a pool that holds `committed_bytes` on a stage's device may take more of its `free_bytes`."""
+        return self.device_of(stage).may_grow(committed_bytes, more_bytes, free_bytes, self.blocks is not None)
 
 
-def plan_memory(
-    settings: Settings,
-    spec: ModelSpec,
-    lanes: int,
-    free_bytes: int,
-    draft: ModelSpec | None = None,
-    encoders: Sequence[EncoderSpec] = (),
-    gpu: Gpu | None = None,
-    cgroup_bytes: int | None = None,
-) -> MemoryPlan:
-    """Places the model on the GPU or, without one, on the CPU, and shares out that device's memory.
+class Planner:
+    """Plans the memory of a model, and of those served beside it, for any placement on one machine."""
 
-    `lanes` is the device's parallelism, and `free_bytes` its memory before the weights are loaded. `cgroup_bytes` is
-    what a container's limit leaves of the host's memory.
-    """
-    models = [spec] if draft is None else [spec, draft]
-    wanted = wanted_context(settings, spec, draft)
-    placement = place(spec, "cuda" if gpu else "cpu")
-    tokens = step_tokens(settings, gpu)
-    workspace = _workspace_bytes(models, lanes, gpu)
-    layout, stage_caches = _plan_cache(settings, spec, draft, placement, wanted, tokens, workspace)
-    reserve = sum(cache.workspace_bytes for cache in stage_caches)
+    def __init__(
+        self,
+        settings: Settings,
+        machine: Machine,
+        spec: ModelSpec,
+        draft: ModelSpec | None = None,
+        encoders: Sequence[EncoderSpec] = (),
+    ) -> None:
+        self.settings = settings
+        self.machine = machine
+        self.spec = spec
+        self._draft = draft
+        self._encoders = encoders
+        self.models = [spec] if draft is None else [spec, draft]
+        self._precision = spec.resolve_precision(settings)
+        self._wanted = wanted_context(settings, spec, draft)
+        # The context that a placement should have room for.
+        self.asked_tokens = self._wanted if settings.max_model_len else min(self._wanted, USEFUL_TOKENS)
+        self._caches = CachePlanner(settings, spec, draft, self._wanted)
+        # Only the reference back end packs otherwise, and it never runs beside a GPU.
+        self._abilities = abilities_of(settings, gpu=None)
+        self.sizes = weight_sizes(spec, self._precision, self._abilities.keeps_quantized)
+        self._drafting_weights = _drafting_weights(settings, spec, draft, self._abilities.keeps_quantized)
 
-    bounds = memory_bounds(settings, free_bytes, cgroup_bytes, gpu)
-    available = min(bounds.values())
-    weights = _weight_parts(settings, spec, draft, abilities_of(settings, gpu).keeps_quantized)
-    scratch = max(kind.scratch_bytes(wanted) for model in models for kind in model.kinds)
-    activations = _activation_bytes(settings, spec, tokens) + scratch
-    loaded_length = None
-    if gpu is not None and gpu.profiled_free_bytes is not None:
-        unprofiled = msgspec.structs.replace(gpu, profiled_free_bytes=None)
-        loaded_length = plan_memory(settings, spec, lanes, free_bytes, draft, encoders, unprofiled).max_model_len
-        # All that went besides the weights and the reserve, and never less than the estimate.
-        loaded = sum(part.bytes for part in weights) + _tower_bytes(settings, spec)
-        loaded += sum(encoder.weight_bytes for encoder in encoders)
-        activations = max(activations, free_bytes - gpu.profiled_free_bytes - loaded - reserve)
-    parts = (
-        *weights,
-        MemoryUse("activations", activations),
-        *_vision_parts(settings, spec),
-        *_encoder_parts(encoders, tokens),
-        _headroom(available, gpu),
-    )
+    def plan(self, placement: Placement) -> MemoryPlan:
+        """Shares out the memory of each device that the placement uses."""
+        estimate = self._plan(placement, overheads={}, longest=None)
+        if not self._overheads:
+            return estimate
+        return self._plan(placement, self._overheads, longest=estimate.max_model_len)
 
-    room = available - sum(part.bytes for part in parts)
-    budget = resolve_budget(settings.kv_cache_budget, room, reserve, layout)
-    longest = loaded_length or wanted
-    length = longest if budget.blocks is None else layout.longest_sequence(budget.blocks, longest)
-    slab = resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks)
-    if slab.origin == "set":
-        first_slab_blocks = min(slab.blocks, budget.blocks or slab.blocks)
-        usable = min(free_bytes, bounds.get("cgroup", free_bytes))
-        _check_slab_fits(settings, first_slab_blocks * layout.block_bytes, usable, parts)
-    return MemoryPlan(
-        precision=spec.resolve_precision(settings),
-        placement=placement,
-        step_tokens=tokens,
-        layout=layout,
-        stage_caches=stage_caches,
-        bounds=bounds,
-        memory_limit=settings.memory_limit,
-        parts=parts,
-        savings=_savings(settings, models) if abilities_of(settings, gpu).quantizes else {},
-        budget=budget,
-        slab=slab,
-        slab_setting=settings.paged_slab_blocks,
-        wanted_model_len=wanted,
-        loaded_model_len=loaded_length or length,
-        max_model_len=length,
-        share_is_elastic=settings.max_model_len is None and settings.kv_cache_budget == "auto",
-        gpu=gpu,
-    )
+    def name_of(self, stage: StagePlacement) -> str:
+        """The name of the device that runs the stage."""
+        return device_name(self._gpu_of(stage), self._node_name(stage))
 
+    def step_tokens(self, stages: Iterable[StagePlacement]) -> int:
+        """The token budget of a step that passes these stages."""
+        return min(step_tokens(self.settings, self._gpu_of(stage)) for stage in stages)
 
-def _plan_cache(
-    settings: Settings,
-    spec: ModelSpec,
-    draft: ModelSpec | None,
-    placement: Placement,
-    context: int,
-    tokens: int,
-    workspace: int,
-) -> tuple[CacheLayout, tuple[StageCache, ...]]:
-    """Lays out the blocks of the model and of any draft model, and then each stage's part of them."""
-    precision = spec.resolve_precision(settings)
-    rollback = most_drafts(settings)
-    own_kinds = spec.layer_kinds(precision, rollback)
-    draft_kinds = draft.layer_kinds(draft.resolve_precision(settings), rollback) if draft else []
-    layout = lay_out(own_kinds + draft_kinds, context, step_tokens=max(tokens, _whole_image_tokens(spec)))
-    if len(placement.stages) > 1:
-        layout = layout.interleaved()
+    def cache_bytes(self, tokens: int) -> list[int]:
+        """What each layer keeps for one sequence of the context asked, in steps of so many tokens."""
+        return self._caches.layer_bytes(self.asked_tokens, max(tokens, _whole_image_tokens(self.spec)))
 
-    def kept_before(layer: int) -> int:
-        """How many of the cache's layers belong to the model's layers before this one."""
-        kinds = [kind for each in spec.layers[:layer] for kind in each.kinds.values()]
-        return sum(len(kind.cache(spec.hidden_size, precision, rollback)) for kind in kinds)
+    def spare_bytes(self, stage: StagePlacement, tokens: int, is_first: bool, is_last: bool) -> int:
+        """What the device of a stage that has no layers yet leaves for those and for their cache."""
+        name = self.name_of(stage)
+        gpu = self._gpu_of(stage)
+        available = min(memory_bounds(self.settings, name, gpu or self._host_of(stage)).values())
+        taken = sum(self._stage_parts(stage, tokens, is_first, is_last).values()) + self._workspace_bytes(stage)
+        return available - taken - headroom(available, gpu).bytes - self._overheads.get(name, 0)
 
-    # The last stage has all that is left, which includes what an MTP head and a draft model keep.
-    firsts = [kept_before(stage.layers.start) for stage in placement.stages]
-    caches = []
-    for first, end in pairwise([*firsts, len(own_kinds) + len(draft_kinds)]):
-        kept = range(first, end)
-        part = layout.only(kept)
-        cache = StageCache(
-            block_bytes=part.block_bytes,
-            workspace_bytes=workspace,
-            places=[part.layer(index) for index in kept if index < len(own_kinds)],
-            draft_places=[part.layer(index) for index in kept if index >= len(own_kinds)],
+    def _plan(self, placement: Placement, overheads: dict[str, int], longest: int | None) -> MemoryPlan:
+        """`longest` is the context that the model was loaded for, once GPUs have been measured."""
+        settings = self.settings
+        stages = placement.stages
+        tokens = self.step_tokens(stages)
+        workspaces = [self._workspace_bytes(stage) for stage in stages]
+        layout, caches = self._caches.plan(placement, max(tokens, _whole_image_tokens(self.spec)), workspaces)
+
+        # A stage that stands for each device. For a host that has only experts, it is a GPU's stage as if on the CPU.
+        sites = {self.name_of(stage): stage for stage in stages}
+        for stage in stages:
+            if stage.cpu_experts:
+                sites.setdefault(self.name_of(_on_host(stage)), _on_host(stage))
+        devices = [
+            self._plan_device(site, placement, tokens, layout, caches, overheads.get(name, 0))
+            for name, site in sites.items()
+        ]
+        deciding = min((device for device in devices if device.stages), key=_tightness)
+        budget = deciding.budget
+        if budget.directive == "auto" and any(device.room_bytes < 0 for device in devices):
+            budget = replace(budget, blocks=None)
+
+        limit = longest or self._wanted
+        length = limit if budget.blocks is None else layout.longest_sequence(budget.blocks, limit)
+        return MemoryPlan(
+            precision=self._precision,
+            placement=placement,
+            step_tokens=tokens,
+            layout=layout,
+            stage_caches=caches,
+            devices=tuple(devices),
+            deciding=deciding,
+            savings=self._savings,
+            budget=budget,
+            slab=resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks),
+            slab_setting=settings.paged_slab_blocks,
+            wanted_model_len=self._wanted,
+            loaded_model_len=longest or length,
+            max_model_len=length,
+            share_is_elastic=settings.max_model_len is None and settings.kv_cache_budget == "auto",
         )
-        caches.append(cache)
-    return replace(layout, block_bytes=sum(cache.block_bytes for cache in caches)), tuple(caches)
+
+    def _plan_device(
+        self,
+        site: StagePlacement,
+        placement: Placement,
+        tokens: int,
+        layout: CacheLayout,
+        caches: Sequence[StageCache],
+        overhead: int,
+    ) -> DevicePlan:
+        """Plans the device on which `site` runs, with all that the placement puts there."""
+        name = self.name_of(site)
+        gpu = self._gpu_of(site)
+        stages = placement.stages
+        own = [place for place, stage in enumerate(stages) if self.name_of(stage) == name]
+        sizes = Counter[str]()
+        for place in own:
+            sizes.update(self._stage_parts(stages[place], tokens, place == 0, place == len(stages) - 1))
+        if gpu:
+            sizes["activations"] += overhead
+        else:
+            sizes = self._host_parts(name, placement, tokens, sizes)
+        bounds = memory_bounds(self.settings, name, gpu or self._host_of(site))
+        available = min(bounds.values())
+        processes = 1 if site.node is None else max(1, len(own))
+        parts = (*(MemoryUse(*part) for part in sizes.items()), headroom(available, gpu, processes))
+
+        own_layout = replace(layout, block_bytes=sum(caches[place].block_bytes for place in own))
+        reserve = sum(caches[place].workspace_bytes for place in own)
+        room = available - sum(part.bytes for part in parts)
+        return DevicePlan(
+            name=name,
+            gpu=gpu,
+            stages=tuple(own),
+            bounds=bounds,
+            memory_limit=min(self.settings.memory_bounds(name).values(), default=None),
+            parts=parts,
+            layout=own_layout,
+            budget=resolve_budget(self.settings.kv_cache_budget if own else "none", room, reserve, own_layout),
+        )
+
+    def _stage_parts(self, stage: StagePlacement, tokens: int, is_first: bool, is_last: bool) -> dict[str, int]:
+        """All that a stage has on its own device besides the cache, in bytes by name."""
+        spec = self.spec
+        experts = sum(self.sizes.experts[layer] for layer in stage.layers if layer not in stage.cpu_experts)
+        layers = sum(self.sizes.layers[stage.first : stage.end])
+        parts = {"weights": layers + experts + self.sizes.ends_bytes(is_first, is_last)}
+        if is_last:
+            parts |= {part.name: part.bytes for part in self._drafting_weights}
+        if spec.adapters:
+            parts["adapter weights"] = _adapter_parameters(spec, stage, is_last) * DTYPE_BYTES[self._precision.dtype]
+        parts["activations"] = 4 * self._row_floats * (tokens + _whole_image_tokens(spec)) + self._scratch_bytes
+        if is_last:
+            parts["activations"] += 4 * (drawn_rows(self.settings, tokens) + SCORED_ROWS) * spec.vocab_size
+        if is_first:
+            parts |= _vision_parts(self.settings, spec)
+            for encoder in self._encoders:
+                parts |= encoder.memory(tokens)
+        return parts
+
+    def _host_parts(self, name: str, placement: Placement, tokens: int, of_stages: Counter[str]) -> Counter[str]:
+        """All that lies in a host's memory: what its own stages have, and the experts that its GPUs leave to it."""
+        stages = [stage for stage in placement.stages if self.name_of(_on_host(stage)) == name]
+        layers = [layer for stage in stages for layer in stage.cpu_experts]
+        parts = of_stages.copy()
+        if layers:
+            mixtures = filter(None, (experts_of(self.spec.layers[layer]) for layer in layers))
+            row_floats = max(mixture.row_floats(self.spec.hidden_size) for mixture in mixtures)
+            parts["expert weights"] = sum(self.sizes.experts[layer] for layer in layers)
+            # Beside the experts' own rows, there are pinned copies of their inputs and of their results.
+            row_floats += 2 * self.spec.hidden_size
+            parts["activations"] += 4 * row_floats * (tokens + _whole_image_tokens(self.spec))
+        return parts
+
+    @cached_property
+    def _overheads(self) -> dict[str, int]:
+        """What each GPU took beyond the estimate when the machine's placement was loaded, by the device's name."""
+        if self.machine.placement is None:
+            return {}
+        overheads = {}
+        for device in self._plan(self.machine.placement, overheads={}, longest=None).devices:
+            if device.gpu and device.gpu.profiled_free_bytes is not None:
+                activations = next(part.bytes for part in device.parts if part.name == "activations")
+                estimated = device.weight_bytes + activations + device.reserve_bytes
+                overheads[device.name] = max(0, device.gpu.free_bytes - device.gpu.profiled_free_bytes - estimated)
+        return overheads
+
+    @cached_property
+    def _row_floats(self) -> int:
+        """The floats that one row of a step takes in the widest layer, whose memory all layers reuse."""
+        spec = self.spec
+        hidden = spec.hidden_size
+        residuals = 7 if spec.drafts_itself else 3  # an MTP head's input is put together from several copies
+        widest_layer = max(sum(kind.row_floats(hidden) for kind in layer.kinds.values()) for layer in spec.layers)
+        deep_features = (spec.vision.layers - 1) * hidden if spec.vision else 0
+        return residuals * spec.streams * hidden + widest_layer + deep_features
+
+    @cached_property
+    def _scratch_bytes(self) -> int:
+        return max(kind.scratch_bytes(self._wanted) for model in self.models for kind in model.kinds)
+
+    @cached_property
+    def _savings(self) -> dict[str, int]:
+        """The bytes that each quantization would save over the present one, for those that save any."""
+
+        def size(quantization: str | None) -> int:
+            changed = self.settings.model_copy(update={"quantization": quantization})
+            total = 0
+            for model in self.models:
+                precision = model.resolve_precision(changed)
+                total += weight_bytes(model, precision) + draft_head_bytes(model, precision)
+            return total
+
+        if not self._abilities.quantizes:
+            return {}
+        present = size(self.settings.quantization)
+        savings = {name: present - size(name) for name in ("int8", "int4")}
+        return {name: saved for name, saved in savings.items() if saved > 0}
+
+    def _workspace_bytes(self, stage: StagePlacement) -> int:
+        """What split attention allocates in a stage's back end. The reference back end is counted like the CPU's."""
+        gpu = self._gpu_of(stage)
+        abilities = cuda.ABILITIES if gpu else cpu.ABILITIES
+        lanes = gpu.multiprocessors if gpu else stage.threads
+        shapes = {(each.heads, each.kv_heads, each.head_size) for model in self.models for each in model.attentions}
+        return max((abilities.reserve_bytes(lanes, *shape) for shape in shapes), default=0)
+
+    def _gpu_of(self, stage: StagePlacement) -> Gpu | None:
+        if stage.device == "cpu":
+            return None
+        if stage.node is not None:
+            return self.machine.nodes[stage.node].gpu
+        return next(gpu for gpu in self.machine.gpus if gpu.index == stage.gpu)
+
+    def _host_of(self, stage: StagePlacement) -> FreeMemory:
+        return self.machine.memory if stage.node is None else self.machine.nodes[stage.node].memory
+
+    def _node_name(self, stage: StagePlacement) -> str | None:
+        return None if stage.node is None else self.machine.nodes[stage.node].name
 
 
-def _workspace_bytes(models: list[ModelSpec], lanes: int, gpu: Gpu | None) -> int:
-    """What split attention allocates in one back end. The reference back end is counted like the CPU's."""
-    abilities = cuda.ABILITIES if gpu else cpu.ABILITIES
-    shapes = {(each.heads, each.kv_heads, each.head_size) for model in models for each in model.attentions}
-    return max((abilities.reserve_bytes(lanes, *shape) for shape in shapes), default=0)
+def _on_host(stage: StagePlacement) -> StagePlacement:
+    """The stage as if it ran on the CPU of its own machine."""
+    return msgspec.structs.replace(stage, device="cpu")
 
 
-def _weight_parts(
+def _tightness(device: DevicePlan) -> tuple[int, int]:
+    """Sorts first the device whose budget gives the fewest blocks, and of equals the one with the least room."""
+    return device.budget.blocks or 0, device.room_blocks
+
+
+def _drafting_weights(
     settings: Settings, spec: ModelSpec, draft: ModelSpec | None, keeps_quantized: bool
 ) -> list[MemoryUse]:
-    """The weights of the model, and of any draft model, MTP head and adapters."""
-    precision = spec.resolve_precision(settings)
-    parts = [MemoryUse("weights", weight_bytes(spec, precision, keeps_quantized))]
+    """The weights of any draft model and MTP head."""
+    parts = []
     if draft:
         draft_bytes = weight_bytes(draft, draft.resolve_precision(settings), keeps_quantized)
         parts.append(MemoryUse("draft weights", draft_bytes))
     if spec.head_in_use:
-        parts.append(MemoryUse("MTP head weights", draft_head_bytes(spec, precision, keeps_quantized)))
-    if spec.adapters:
-        parameters = sum(adapter.parameters for adapter in spec.adapters)
-        parts.append(MemoryUse("adapter weights", parameters * DTYPE_BYTES[precision.dtype]))
+        head_bytes = draft_head_bytes(spec, spec.resolve_precision(settings), keeps_quantized)
+        parts.append(MemoryUse("MTP head weights", head_bytes))
     return parts
 
 
-def _check_slab_fits(settings: Settings, slab_bytes: int, usable_bytes: int, parts: Sequence[MemoryUse]) -> None:
-    """Refuses a slab that does not fit beside the weights. The system would too, and every request would fail."""
-    left = max(0, usable_bytes - sum(part.bytes for part in parts if part.name.endswith("weights")))
-    if slab_bytes > left:
-        raise StartupError(
-            f"paged-slab-blocks is {settings.paged_slab_blocks}, which makes a slab of {format_size(slab_bytes)}, "
-            f"but only {format_size(left)} of memory is free beside the weights."
-        )
-
-
-def memory_bounds(settings: Settings, free_bytes: int, cgroup_bytes: int | None, gpu: Gpu | None) -> dict[str, int]:
-    """Every bound on the memory, in bytes by its cause."""
-    bounds = {"gpu" if gpu else "host": free_bytes}
-    if cgroup_bytes is not None:
-        bounds["cgroup"] = cgroup_bytes
-    if gpu and gpu.total_bytes and settings.gpu_memory_utilization:
-        bounds["gpu_memory_utilization"] = int(gpu.total_bytes * settings.gpu_memory_utilization)
-    # A model's share brings along the bounds under which it was given, and free memory may have changed since.
-    for cause, size in settings.memory_bounds("cuda:0" if gpu else "cpu").items():
-        bounds[cause] = min(size, bounds.get(cause, size))
-    return bounds
+def _adapter_parameters(spec: ModelSpec, stage: StagePlacement, is_last: bool) -> int:
+    """Those of all adapters in a stage's layers. What they have outside the layers counts for the last stage."""
+    pairs = [pair for adapter in spec.adapters for pair in adapter.pairs]
+    own = [pair for pair in pairs if pair.layer in stage.layers or (pair.layer is None and is_last)]
+    return sum(pair.parameters for pair in own)
 
 
 def abilities_of(settings: Settings, gpu: Gpu | None) -> Abilities:
@@ -338,62 +434,20 @@ def drawn_rows(settings: Settings, tokens: int) -> int:
     return min(settings.max_num_seqs * (1 + most_drafts(settings)), tokens)
 
 
-def _activation_bytes(settings: Settings, spec: ModelSpec, tokens: int) -> int:
-    """One layer's float32 rows for the widest step, which all layers reuse, and the logits."""
-    hidden = spec.hidden_size
-    residuals = 7 if spec.drafts_itself else 3  # an MTP head's input is put together from several copies
-    widest_layer = max(sum(kind.row_floats(hidden) for kind in layer.kinds.values()) for layer in spec.layers)
-    row_floats = residuals * spec.streams * hidden + widest_layer
-    if spec.vision:
-        row_floats += (spec.vision.layers - 1) * hidden
-    rows = tokens + _whole_image_tokens(spec)
-    logit_floats = (drawn_rows(settings, tokens) + SCORED_ROWS) * spec.vocab_size
-    return 4 * (rows * row_floats + logit_floats)
-
-
-def _savings(settings: Settings, models: list[ModelSpec]) -> dict[str, int]:
-    """The bytes that each quantization would save over the present one, for those that save any."""
-
-    def size(quantization: str | None) -> int:
-        changed = settings.model_copy(update={"quantization": quantization})
-        total = 0
-        for model in models:
-            precision = model.resolve_precision(changed)
-            total += weight_bytes(model, precision) + draft_head_bytes(model, precision)
-        return total
-
-    present = size(settings.quantization)
-    savings = {name: present - size(name) for name in ("int8", "int4")}
-    return {name: saved for name, saved in savings.items() if saved > 0}
-
-
 def _whole_image_tokens(spec: ModelSpec) -> int:
     """The tokens of the largest image that must be read in one step, by which a step may exceed its budget."""
     return spec.vision.most_tokens if spec.vision and spec.vision.together else 0
 
 
-def _tower_bytes(settings: Settings, spec: ModelSpec) -> int:
-    """The weights of the vision tower, if there is one."""
-    if spec.vision is None:
-        return 0
-    matrices = spec.vision.matrix_weights * DTYPE_BYTES[spec.resolve_precision(settings).dtype]
-    return matrices + 4 * spec.vision.other_weights
-
-
-def _vision_parts(settings: Settings, spec: ModelSpec) -> Iterator[MemoryUse]:
-    if vision := spec.vision:
-        yield MemoryUse("vision weights", _tower_bytes(settings, spec))
+def _vision_parts(settings: Settings, spec: ModelSpec) -> dict[str, int]:
+    """What the vision tower takes, if there is one."""
+    vision = spec.vision
+    if vision is None:
+        return {}
+    matrices = vision.matrix_weights * DTYPE_BYTES[spec.resolve_precision(settings).dtype]
+    return {
+        "vision weights": matrices + 4 * vision.other_weights,
         # Decoding a picture takes a few copies of it, in the worker and in the front end.
-        yield MemoryUse("vision activations", max(vision.activation_bytes, 16 * settings.max_image_pixels))
-        yield MemoryUse("image features", vision.feature_bytes(spec.hidden_size))
-
-
-def _headroom(available: int, gpu: Gpu | None) -> MemoryUse:
-    fixed = _GROWTH_MARGIN_BYTES if gpu else PROCESS_BYTES
-    return MemoryUse("headroom", fixed + available // _HEADROOM_DIVISOR)
-
-
-def _encoder_parts(encoders: Sequence[EncoderSpec], tokens: int) -> Iterator[MemoryUse]:
-    for encoder in encoders:
-        for name, size in encoder.memory(tokens).items():
-            yield MemoryUse(name, size)
+        "vision activations": max(vision.activation_bytes, 16 * settings.max_image_pixels),
+        "image features": vision.feature_bytes(spec.hidden_size),
+    }

@@ -14,7 +14,7 @@ from config.errors import StartupError, first_line
 from config.file_stamps import FileStamps
 from config.machine import measure_memory
 from config.settings import Settings
-from engine.kernels.gpu import Gpu, NoGpu
+from engine.startup.device_choice import FoundGpus
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import USEFUL_TOKENS, MemoryPlan
 from server.startup.encoders.encoder_set import EncoderSet
@@ -115,7 +115,7 @@ class ModelPlanner:
             need = Need(least=min(need.least, limit), most=min(need.most, limit))
         return _Reading(models, device, need)
 
-    def _gpu(self, settings: Settings) -> Gpu | NoGpu:
+    def _gpu(self, settings: Settings) -> FoundGpus:
         return self._probe(settings.device)
 
     def _plan_within(self, name: str, reading: _Reading, share: int) -> PlannedModel:

@@ -12,7 +12,7 @@ from config.machine import FreeMemory, default_threads
 from config.settings import Settings
 from engine.kernels.gpu import Gpu, NoGpu
 from engine.messages import Machine
-from engine.startup.device_choice import choose_encoder_plan, choose_plan, lacks
+from engine.startup.device_choice import FoundGpus, choose_encoder_plan, choose_plan, lacks
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan, abilities_of
 from server.startup.encoders.encoder_set import EncoderSet
@@ -22,7 +22,7 @@ _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
 
 
 def predict_plan(
-    settings: Settings, models: ModelSet | EncoderSet, free: FreeMemory, probe: Callable[[Settings], Gpu | NoGpu]
+    settings: Settings, models: ModelSet | EncoderSet, free: FreeMemory, probe: Callable[[Settings], FoundGpus]
 ) -> MemoryPlan | EncoderPlan:
     """Plans the models on the device that a worker would choose.
 
@@ -38,7 +38,7 @@ def predict_plan(
     return plan
 
 
-def probe_gpu(settings: Settings) -> Gpu | NoGpu:
+def probe_gpu(settings: Settings) -> FoundGpus:
     """Asks a child process about the GPU, since the front end keeps torch out."""
     if settings.device == "cpu" or (settings.device == "auto" and not any(path.exists() for path in _DRIVERS)):
         return NoGpu("it was not looked for", present=False)  # importing torch takes seconds
@@ -48,4 +48,4 @@ def probe_gpu(settings: Settings) -> Gpu | NoGpu:
         lines = child.stderr.strip().splitlines() or [f"status {child.returncode}"]
         return NoGpu(f"looking for the GPU failed ({lines[-1]})")
     found: Gpu | NoGpu = msgspec.json.decode(child.stdout.splitlines()[-1], type=Gpu | NoGpu)
-    return found
+    return (found,) if isinstance(found, Gpu) else found

@@ -44,7 +44,7 @@ def started(bert, device, machine=None):
 @pytest.mark.usefixtures("two_devices")
 def test_it_runs_on_the_gpu_after_a_self_check(bert):
     engine, log = started(bert, "cuda")
-    assert engine.backend.name == "cuda" and engine.workloads.machine.gpu and "slower_path" not in log
+    assert engine.backend.name == "cuda" and engine.workloads.machine.gpus and "slower_path" not in log
     assert log["backend_ready"]["self_check_cases"] >= 4 and not log["backend_ready"]["exact"]
 
 
@@ -53,7 +53,7 @@ def test_wrong_kernels_send_it_to_the_cpu_and_stop_a_successor(bert, card, monke
     multiply = CudaLinear.__call__
     monkeypatch.setattr(CudaLinear, "__call__", lambda *arguments: multiply(*arguments) * 1.02)
     engine, log = started(bert, "cuda")
-    assert engine.backend.name != "cuda" and engine.workloads.machine.gpu is None
+    assert engine.backend.name != "cuda" and engine.workloads.machine.gpus == ()
     assert "a matrix of 24 by 24" in log["slower_path"]["message"]
     with pytest.raises(StartupError, match="no longer passes"):
         started(bert, "auto", machine)

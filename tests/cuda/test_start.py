@@ -96,7 +96,7 @@ def test_other_wrong_kernels_fall_back_to_the_cpu(model, monkeypatch, fault, tol
     monkeypatch.setattr(CudaLinear, "__call__", lambda *arguments: fault(multiply(*arguments)))
     with capture_logs() as log:
         engine = cuda_engine(model[0], **LEAST)
-    assert engine.backend.name != "cuda" and engine.workloads.machine.gpu is None
+    assert engine.backend.name != "cuda" and engine.workloads.machine.gpus == ()
     assert [told in event["message"] for event in log if event.get("path") == "cpu"] == [True]
 
 

@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from functools import partial
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -11,10 +10,10 @@ from engine.execution.runner import Runner
 from engine.kernels.host import HostBackend
 from engine.messages import Caller, Vocabulary
 from engine.sampling import ModelRules
-from engine.startup.placement import place
 from tests.engine.draft_heads import QwenOracle
 from tests.engine.families import family_model
 from tests.engine.harness import generate, make_engine, random_model
+from tests.engine.startup.specs import cut_on_cpu
 
 SETTINGS = {"max_model_len": 160, "max_num_batched_tokens": 40, "threads": 1}
 # Replies keep to three tokens, so that drafts are sometimes right.
@@ -83,7 +82,7 @@ def test_overlap_changes_no_bit(tmp_path, overlap, family):
 
 def test_two_stages_take_steps_with_sequences_of_their_own_and_change_no_bit(tmp_path, overlap, monkeypatch):
     QwenOracle(tmp_path)
-    monkeypatch.setattr("engine.startup.planning.place", partial(place, cuts=[2]))
+    cut_on_cpu(monkeypatch, 2)
     counts, stats = check_under_load(tmp_path, overlap, speculative="mtp", speculative_tokens=2)
     assert counts["overlapped"] > 30 and stats.accepted_draft_tokens > 0
     assert not (counts["awaited"] or counts["unread drafts"])

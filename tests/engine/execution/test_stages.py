@@ -5,20 +5,14 @@ from functools import partial
 
 import pytest
 import torch
-from msgspec.structs import replace
 
 from cache.layout import AttentionKind, lay_out
-from config.errors import StartupError
-from engine.models.layers.attention import Attention
-from engine.models.layers.dense import DenseMlp
-from engine.models.spec import DraftHead, Generic, Layer
-from engine.startup.placement import Placement, StagePlacement, place
 from tests.e2e.live import wait_until
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.draft_heads import LastLayerOracle, QwenOracle
 from tests.engine.families import family_model
 from tests.engine.harness import VOCABULARY, generate, make_engine
-from tests.engine.startup.specs import SMOLLM2_135M
+from tests.engine.startup.specs import cut_on_cpu
 from tests.engine.towers import ImageModel, picture_file
 
 SETTINGS = {"max_model_len": 160, "max_num_batched_tokens": 40, "speculative_tokens": 3, "threads": 1}
@@ -47,7 +41,7 @@ def stages_of(engine):
 @pytest.fixture
 def cut_before(monkeypatch):
     """Has every engine from then on begin a further stage at each of these layers."""
-    return lambda *cuts: monkeypatch.setattr("engine.startup.planning.place", partial(place, cuts=cuts))
+    return partial(cut_on_cpu, monkeypatch)
 
 
 @pytest.fixture
@@ -183,44 +177,3 @@ def test_groups_are_interleaved_so_that_half_the_layers_need_half_a_block():
     layout = lay_out([sliding, sliding, full] * 2, context=4096, step_tokens=32).interleaved()
     assert [group.layers for group in layout.groups] == [(0, 3), (1, 4), (2, 5)]
     assert layout.only(range(3)).block_bytes == layout.only(range(3, 6)).block_bytes == layout.block_bytes // 2
-
-
-def with_sources(*sources):
-    """A model whose layers each read the keys and values of this layer, or have their own where that is None."""
-    layers = tuple(Layer(Attention(2, 1, 8, source=source), DenseMlp(8)) for source in sources)
-    return replace(SMOLLM2_135M, layers=layers)
-
-
-def test_a_model_has_one_stage_unless_it_is_cut():
-    spec = with_sources(None, None, None)
-    assert place(spec, "cuda") == Placement((StagePlacement(range(3), "cuda"),))
-    assert [stage.layers for stage in place(spec, "cpu", [1]).stages] == [range(1), range(1, 3)]
-
-
-def test_no_cut_may_part_layers_that_share_a_cache():
-    spec = with_sources(None, None, None, 1, None)
-    assert [stage.layers for stage in place(spec, "cpu", [1, 4]).stages] == [range(1), range(1, 4), range(4, 5)]
-    for cut in (2, 3):
-        with pytest.raises(StartupError, match="layer 3 reads the keys and values of layer 1"):
-            place(spec, "cpu", [cut])
-
-
-def test_no_cut_may_part_an_mtp_head_from_the_layer_that_feeds_it():
-    head = DraftHead(Attention(2, 1, 8), DenseMlp(8), stem="mtp.", block="mtp.", announced=True)
-    spec = replace(with_sources(None, None), draft_head=head, drafts_itself=True)
-    assert len(place(spec, "cpu", [1]).stages) == 2
-    with pytest.raises(StartupError, match="its MTP head must stay with the last layer"):
-        place(spec, "cpu", [2])
-
-
-@pytest.mark.parametrize("cut", [0, 2])
-def test_no_stage_may_be_empty(cut):
-    with pytest.raises(StartupError, match="each stage needs at least one"):
-        place(with_sources(None, None), "cpu", [cut])
-
-
-def test_a_model_on_the_generic_path_is_one_stage():
-    spec = replace(with_sources(None, None), generic=Generic("it is not tuned", "{}"))
-    assert len(place(spec, "cpu").stages) == 1
-    with pytest.raises(StartupError, match="generic path"):
-        place(spec, "cpu", [1])

@@ -9,10 +9,10 @@ import torch
 from cache.layout import BLOCK_TOKENS, CompressedKind, RollingKind
 from config.settings import Settings
 from engine.models.reading import read_spec
-from engine.startup.planning import plan_memory
 from tests.engine.families import YARN, check_against_transformers, deepseek_model, edit_weights
 from tests.engine.harness import VOCABULARY, engine_with_blocks, generate, make_engine, one_by_one, worst_error
 from tests.engine.simulation import Fixed
+from tests.engine.startup.specs import plan_memory
 
 SETTINGS = {"dtype": "float32", "max_model_len": 352, "max_num_batched_tokens": 96, "speculative_tokens": 3}
 # Replies keep to three tokens, so that drafts from their own text are sometimes right.

@@ -19,6 +19,7 @@ from engine.models.layers.attention import Attention
 from engine.models.layers.compressed_attention import CompressedAttention
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.short_convolution import ShortConvolution
+from engine.models.placement import Placement, StagePlacement
 from engine.models.spec import Layer
 from engine.startup.device_choice import Candidate, choose, choose_encoder_plan, choose_plan
 from engine.startup.plan_log import plan_warnings
@@ -46,8 +47,13 @@ LACKS = [
 
 def place(found, draft=None, spec=SMOLLM2_135M, host=64 * GIB, **settings):
     """The chosen plan, and the warnings."""
+    machine = Machine(FreeMemory(host, None), 2)
+    if isinstance(found, Gpu):
+        if found.profiled_free_bytes is not None:
+            machine = replace(machine, placement=Placement((StagePlacement(0, len(spec.layers), "cuda", threads=2),)))
+        found = (found,)
     with capture_logs() as log:
-        plan = choose_plan(Settings(**settings), found, Machine(FreeMemory(host, None), 2), spec, draft, ())
+        plan = choose_plan(Settings(**settings), found, machine, spec, draft, ())
     return plan, [each["message"] for each in log]
 
 
@@ -123,25 +129,32 @@ def card_with_room(tokens, profiling_takes=None):
     return replace(card, profiled_free_bytes=card.free_bytes - estimated - profiling_takes)
 
 
-def test_auto_passes_over_a_gpu_with_a_useless_context_and_says_so():
-    plan, [warning] = place(card_with_room(480), spec=LLAMA_3_8B)
-    assert (plan.gpu, plan.max_model_len) == (None, 131072)
-    assert "only 480 tokens, and not 4,096" in warning and "--device cuda" in warning
-    for settings in ({"device": "cuda"}, {"max_model_len": 480}, {"host": 8 * GIB}):
+def devices(plan):
+    return [device.name for device in plan.devices]
+
+
+def test_auto_moves_a_layer_off_a_gpu_with_a_useless_context_and_says_why():
+    plan, _ = place(card_with_room(3072), spec=LLAMA_3_8B)
+    assert [(stage.device, stage.layers) for stage in plan.placement.stages] == [
+        ("cpu", range(1)),
+        ("cuda", range(1, 32)),
+    ]
+    assert plan.max_model_len > 4096 and "only 3,072 tokens, and not 4,096" in plan.reason
+    for settings in ({"device": "cuda"}, {"max_model_len": 480}, {"host": 2 * GIB}):
         plan, warnings = place(card_with_room(480), spec=LLAMA_3_8B, **settings)
-        assert plan.gpu and plan.max_model_len == 480 and not warnings
+        assert devices(plan) == ["cuda:0"] and plan.max_model_len == 480 and not warnings
 
 
 def test_an_explicit_context_counts_and_a_small_budget_is_not_the_gpus_fault():
     card = card_with_room(8192)
-    assert place(card, spec=LLAMA_3_8B)[0].gpu
-    assert not place(card, spec=LLAMA_3_8B, max_model_len=8193)[0].gpu
-    assert place(card, spec=LLAMA_3_8B, kv_cache_budget="100MiB")[0].gpu
-    assert not place(card_with_room(480), spec=LLAMA_3_8B, kv_cache_budget="none")[0].gpu
+    assert devices(place(card, spec=LLAMA_3_8B)[0]) == ["cuda:0"]
+    assert devices(place(card, spec=LLAMA_3_8B, max_model_len=8193)[0]) == ["cpu", "cuda:0"]
+    assert devices(place(card, spec=LLAMA_3_8B, kv_cache_budget="100MiB")[0]) == ["cuda:0"]
+    assert devices(place(card_with_room(480), spec=LLAMA_3_8B, kv_cache_budget="none")[0]) == ["cpu", "cuda:0"]
 
 
 def test_profiling_never_raises_the_context_even_where_it_leaves_zero_blocks():
-    plan, _ = place(card_with_room(480, profiling_takes=GIB), spec=LLAMA_3_8B, device="cuda")
+    plan, _ = place(card_with_room(480, profiling_takes=GIB), spec=LLAMA_3_8B, host=2 * GIB, device="cuda")
     assert plan.budget.zero_blocks and (plan.loaded_model_len, plan.max_model_len) == (480, 480)
     warnings = {notice.event: notice.message for notice in plan_warnings(plan)}
     assert "unbounded" in warnings["kv_budget_zero_blocks"] and "was expected" in warnings["max_model_len_capped"]
@@ -151,8 +164,8 @@ def test_profiling_never_raises_the_context_even_where_it_leaves_zero_blocks():
 
 def test_auto_chooses_again_after_profiling_but_keeps_a_loaded_gpu_if_the_host_has_no_room_either():
     card = card_with_room(4096, profiling_takes=GIB)
-    assert place(card, spec=LLAMA_3_8B)[0].gpu is None
-    plan, _ = place(card, spec=LLAMA_3_8B, host=8 * GIB)
+    assert devices(place(card, spec=LLAMA_3_8B)[0]) == ["cpu", "cuda:0"]
+    plan, _ = place(card, spec=LLAMA_3_8B, host=2 * GIB)
     assert plan.gpu and plan.budget.zero_blocks and plan.max_model_len == 4096
 
 
@@ -162,7 +175,7 @@ def test_an_embedding_model_alone_takes_a_gpu_that_has_room_for_it(free, on_gpu)
     spec = EncoderSpec(folder="", **sizes, weight_bytes=GIB, poolings=("mean",), head=())
     host = Machine(FreeMemory(64 * GIB, None), 2)
     with capture_logs() as log:
-        plan = choose_encoder_plan(Settings(), replace(BIG, free_bytes=free), host, [spec])
+        plan = choose_encoder_plan(Settings(), (replace(BIG, free_bytes=free),), host, [spec])
     assert bool(plan.gpu) == on_gpu == (not log) and plan.available_bytes == (free if on_gpu else 64 * GIB)
 
 

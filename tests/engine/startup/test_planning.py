@@ -6,8 +6,7 @@ from structlog.testing import capture_logs
 from config.errors import StartupError
 from config.settings import Settings
 from engine.startup.plan_log import log_plan
-from engine.startup.planning import plan_memory
-from tests.engine.startup.specs import GIB, MIB, SMOLLM2_135M
+from tests.engine.startup.specs import GIB, MIB, SMOLLM2_135M, plan_memory
 
 BLOCK = 737_280  # 30 layers, keys and values, 3 heads of 64, 32 tokens, 2 bytes
 NORMS = 61 * 576  # parameters that are float32 in every dtype

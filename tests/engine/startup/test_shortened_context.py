@@ -13,11 +13,10 @@ from config.settings import Settings
 from engine.kernels.gpu import Gpu
 from engine.models.reading import read_spec
 from engine.startup.plan_log import plan_warnings
-from engine.startup.planning import plan_memory
 from server.api.remedies import explain
 from server.commands import plan as plan_command
 from server.registry import planner
-from tests.engine.startup.specs import GIB, MIB, SMOLLM2_135M
+from tests.engine.startup.specs import GIB, MIB, SMOLLM2_135M, plan_memory
 
 # The model leaves some room in these, but not the 180 MiB of its whole context.
 SHORT, SHORT_ON_GPU = 1150 * MIB, 750 * MIB

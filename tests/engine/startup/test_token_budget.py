@@ -3,9 +3,9 @@ import pytest
 from config.settings import Settings
 from engine.kernels.gpu import Gpu
 from engine.models.reading import read_spec
-from engine.startup.planning import plan_memory
 from engine.startup.token_budget import step_tokens
 from tests.engine.harness import random_model
+from tests.engine.startup.specs import plan_memory
 
 GIB = 2**30
 
