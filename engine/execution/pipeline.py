@@ -33,15 +33,25 @@ class Pipeline:
     """The `Executor` of a model in several stages."""
 
     def __init__(
-        self, *, first: EarlyStage, later: LaterStages, block_bytes: Sequence[int], vocabulary: int, drafts: bool
+        self,
+        *,
+        first: EarlyStage,
+        later: LaterStages,
+        block_bytes: Sequence[int],
+        vocabulary: int,
+        drafts: bool,
+        free_rows: int,
     ) -> None:
-        """`block_bytes` has each stage's part of a block. With `drafts`, the last has a draft model or an MTP head."""
+        """`block_bytes` has each stage's part of a block, and `free_rows` is as in `Overlap`.
+
+        With `drafts`, the last stage has a draft model or an MTP head.
+        """
         self.first = first
         self.later = later
         self.backend = first.backend
         self.storage = SplitStorage(first.storage, later, block_bytes)
         self.vocabulary = vocabulary
-        self.overlap = Overlap(steps=later.last + 1)
+        self.overlap = Overlap(steps=later.last + 1, free_rows=free_rows)
         self.reports: tuple[StageReport, ...] = ()  # of each stage, on the latest step that has come back
         self._drafts = drafts
         self._hops = LastHops(later.links[later.last])

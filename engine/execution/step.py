@@ -107,6 +107,8 @@ class Overlap(NamedTuple):
 
     steps: int = 1  # in flight, counting the one that is being launched
     hands_on_tokens: bool = False  # a step can take in what the one before it draws, before the host has read that
+    # Where steps follow one another down stages: how many rows take as long as a step's reading of the weights.
+    free_rows: int | None = None
 
 
 class StepInput(NamedTuple):

@@ -7,9 +7,11 @@ A step is in flight from `schedule` to `commit`. Several may be, if they run and
 they were scheduled. A sequence has a chunk in a later one only once `run_ahead` has moved it past its earlier chunks.
 """
 
+import math
 import time
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
 from cache.paged import PagedCache
@@ -174,6 +176,8 @@ class Scheduler:
                 sequence.note_hit()
         paced = any(sequence.decoding for sequence in self.running)
         self._prompt_room = prompt_allowance if paced and prompt_allowance else self._max_tokens
+        if overlap.free_rows:
+            self._prompt_room = min(self._prompt_room, self._piece_of_prompts(overlap.free_rows, overlap.steps))
         schedule = Schedule()
         preemptions = self.preemptions
         self.waiting.sort(self.running)
@@ -278,7 +282,7 @@ class Scheduler:
             if self._drafter is not None and decoding:
                 most = _most_drafts(sequence, room)
                 if proposed is None:
-                    chunk.drafts = self._drafter.propose(sequence, most, slots)
+                    chunk.drafts = self._drafter.propose(sequence, most, -(-slots // overlap.steps))
                 else:
                     chunk.drafts = proposed.get(sequence, [])[:most]
             # With a step in flight, it may be about to end. If not, it insists once that step is committed.
@@ -302,6 +306,17 @@ class Scheduler:
         if overlap.steps == 1 or overlap.hands_on_tokens:
             return self._max_sequences
         return -(-sum(sequence.decoding for sequence in self.in_slots) // overlap.steps)
+
+    def _piece_of_prompts(self, free_rows: int, stages: int) -> int:
+        """How many prompt tokens a step should read, for the prompts at hand to pass through the stages soonest.
+
+        Each piece costs one more reading of the weights, and the other stages wait for as long as the largest takes.
+        The sum of the two is least at this root.
+        """
+        next_in_line = islice(self.waiting, max(0, self._max_sequences - len(self.running)))
+        reading = [sequence for sequence in (*self.in_slots, *next_in_line) if not sequence.decoding]
+        tokens = sum(len(sequence.tokens) - (sequence.cached_tokens or 0) for sequence in reading)
+        return max(free_rows, math.isqrt(tokens * free_rows // (stages - 1)))
 
     def _drafts_worth_a_wait(self, slots: int, resting: Container[int], budget: int) -> dict[Sequence, list[int]]:
         """Each decoding sequence's drafts, or none at all if they are too few to give up the overlap for."""

@@ -15,8 +15,12 @@ from engine.execution.stage import EarlyStage, LastStage, Stage
 from engine.execution.stage_server import StageServer
 from engine.execution.thread_link import ThreadLink
 from engine.messages import GeneratorModel, Machine
+from engine.models.layers.experts import Experts
+from engine.models.spec import ModelSpec
 from engine.startup.cpu import build_stage_on_cpu
 from engine.startup.planning import MemoryPlan
+
+_FREE_ROWS = {"cpu": 12, "cuda": 256}  # of a dense model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,13 @@ def build_stage(start: StageStart) -> Stage:
 def open_links(settings: Settings, plan: MemoryPlan) -> list[StageLink]:
     """A link to a new server for each stage after the first."""
     return [ThreadLink(StageServer(build_stage)) for _ in plan.placement.stages[1:]]
+
+
+def free_rows(spec: ModelSpec, plan: MemoryPlan) -> int:
+    """About how many rows take as long as reading the weights. Each expert gets only its share of them."""
+    routings = [layer.mlp.routing for layer in spec.layers if isinstance(layer.mlp, Experts)]
+    sparsity = max((routing.experts // routing.chosen for routing in routings), default=1)
+    return sparsity * min(_FREE_ROWS[stage.device] for stage in plan.placement.stages)
 
 
 class LoadingStages:
@@ -81,4 +92,5 @@ class LoadingStages:
             block_bytes=[cache.block_bytes for cache in self._plan.stage_caches],
             vocabulary=generator.drawable(generator.spec),
             drafts=bool(generator.draft or generator.spec.head_in_use),
+            free_rows=free_rows(generator.spec, self._plan),
         )
