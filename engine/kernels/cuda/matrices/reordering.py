@@ -33,7 +33,7 @@ def reordered(x: torch.Tensor, order: torch.Tensor, norm: Norm | None, dtype: to
 def reordered_in_groups(
     x: torch.Tensor, addresses: torch.Tensor, layout: PackedLayout, groups: Groups, share: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """Returns `share` rows for each of `x`, each in the order of its own matrix. One that has none is left unwritten."""
+    """Returns `share` rows for each of `x`, each in the order of its own matrix. One that has none is not written."""
     out = x.new_empty((len(x) * share, layout.inputs), dtype=dtype)
     reorder_groups[len(groups.tiles), groups.tile_rows, triton.cdiv(layout.inputs, _BLOCK)](
         x=x,
