@@ -2,14 +2,14 @@
 
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from cache.layout import Places
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Backend, Norm
-from engine.models.checkpoints.reader import open_checkpoint
+from engine.models.checkpoints.reader import LazyCheckpoint, open_checkpoint
 from engine.models.draft_head import RopeTable, TunedHead
 from engine.models.interface import Activations
 from engine.models.layers.attention import Attention
@@ -20,7 +20,11 @@ from engine.models.precision import Precision
 from engine.models.rope import frequencies
 from engine.models.rope_spec import Rope
 from engine.models.spec import Layer, ModelSpec
+from engine.models.weight_cache import file_names
 from engine.models.weights import Weights
+
+if TYPE_CHECKING:  # it imports the native kernels, which may not have been built
+    from engine.models.weight_cache.model_files import ModelFiles
 
 _DEEP_FEATURES = "deep features"  # their key among a step's `SideInputs`
 
@@ -53,14 +57,17 @@ class Decoder:
         places: Places,
         backend: Backend,
         layers: range | None = None,
+        files: "ModelFiles | None" = None,
     ) -> None:
-        """`places` are those of its own layers. Without `layers` it has them all."""
+        """`places` are those of its own layers. Without `layers` it has them all. `files` are in the weight cache."""
         if layers is None:
             layers = range(len(spec.layers))
         begins_model = layers.start == 0
         ends_model = layers.stop == len(spec.layers)
         head = spec.head_in_use if ends_model else None
-        weights = Weights(spec, open_checkpoint(folder, spec), precision, places, backend)
+        checkpoint = LazyCheckpoint(partial(open_checkpoint, folder, spec))
+        weights = Weights(spec, checkpoint, precision, places, backend, files)
+        self._files = files
         self._spec = spec
         self._backend = backend
 
@@ -76,11 +83,14 @@ class Decoder:
         # Rather than scale every result, the residual is held divided by that scale. Its norms differ only in eps.
         self._embedding_scale = scale / spec.residual_scale
 
-        outside = weights.outside_layers()
-        self._final_norm = self._residual_norm(outside, "final_norm", spec.logit_scale) if ends_model else None
+        self._final_norm = None
+        if ends_model:
+            outside = weights.outside_layers(file_names.FINAL_NORM)
+            self._final_norm = self._residual_norm(outside, "final_norm", spec.logit_scale)
         layer_input = spec.layers[0].input
         self._make_layer_inputs = None
         if layer_input and begins_model:
+            outside = weights.outside_layers(file_names.LAYER_INPUTS)
             self._make_layer_inputs = layer_input.load_for_model(outside, spec.hidden_size)
         # What follows the residual among the inputs of `_run_layers`. The last is there only in a step with images.
         self._side_keys: list[Rope | str] = [*self._ropes]
@@ -110,10 +120,29 @@ class Decoder:
         """Runs every row through its layers, for the next stage."""
         entering = self._enter(batch, received)
         hidden = self._run_every_row(batch, entering, self._rotations(batch))
+        self._require_unchanged()
         return entering._replace(hidden=hidden)
 
     def forward(self, batch: Batch, rows: list[int], received: Activations | None = None) -> torch.Tensor:
         """Computes the batch into the cache, and returns the last hidden state of the given rows."""
+        hidden = self._forward(batch, rows, received)
+        self._require_unchanged()
+        return hidden
+
+    def normed(self, hidden: torch.Tensor) -> torch.Tensor:
+        """These rows after the final norm."""
+        assert self._final_norm
+        return self._backend.norm(hidden, self._final_norm)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        assert self._output
+        logits = self._output(hidden, self._final_norm)
+        if self._spec.logit_cap:
+            self._backend.scale(logits, self._spec.logit_cap, capped=True)
+        self._require_unchanged(file_names.OUTPUT, file_names.EMBEDDINGS)
+        return logits
+
+    def _forward(self, batch: Batch, rows: list[int], received: Activations | None) -> torch.Tensor:
         entering = self._enter(batch, received)
         rotations = self._rotations(batch)
         wants_every_row = len(rows) == len(entering.hidden)
@@ -128,17 +157,10 @@ class Decoder:
             self.draft_head.fill(batch, self.normed(hidden), rotations[self.draft_head.rope])
         return hidden if wants_every_row else _take(hidden, rows)
 
-    def normed(self, hidden: torch.Tensor) -> torch.Tensor:
-        """These rows after the final norm."""
-        assert self._final_norm
-        return self._backend.norm(hidden, self._final_norm)
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        assert self._output
-        logits = self._output(hidden, self._final_norm)
-        if self._spec.logit_cap:
-            self._backend.scale(logits, self._spec.logit_cap, capped=True)
-        return logits
+    def _require_unchanged(self, *names: str) -> None:
+        """Lets no result out that may have been computed from mapped files while something wrote to them."""
+        if self._files:
+            self._files.require_unchanged(*names)
 
     def _load_layer(self, weights: Weights, index: int) -> list[_Sublayer]:
         loader = weights.layer(index)
@@ -153,6 +175,7 @@ class Decoder:
             for name, kind in self._spec.layers[index].kinds.items()
         ]
         scale = loader.floats("layer_scale")
+        loader.finish()
         sublayers[-1] = sublayers[-1]._replace(scale=1.0 if scale is None else scale.item(), ends_layer=index)
         return sublayers
 

@@ -15,6 +15,7 @@ from engine.kernels.interface import Layers, Linear, Norm
 from engine.models.layers.kind import Loader
 from engine.models.rope_spec import Rope
 from engine.models.spec import DraftHead
+from engine.models.weight_cache import file_names
 from engine.models.weights import Weights
 
 _FLOAT_BYTES = 4
@@ -141,12 +142,12 @@ class TunedHead:
         self._embeddings = embeddings
         self._leading_outputs = cache(output.leading)
         own_module, block_module = head.modules(weights.spec.hidden_size)
-        own = weights.draft_head_module(*own_module)
+        own = weights.draft_head_module(file_names.HEAD_INPUT, *own_module)
         self._input = own.matrix("head_input")
         self._embedding_norm = _required_norm(own, "head_embedding_norm")
         self._hidden_norm = _required_norm(own, "head_hidden_norm")
         self._norm = _required_norm(own, "head_norm")
-        block = weights.draft_head_module(*block_module)
+        block = weights.draft_head_module(file_names.HEAD_BLOCK, *block_module)
         self._sublayers = [
             (_required_norm(block, f"{name}_norm"), kind.load(block)) for name, kind in head.kinds.items()
         ]

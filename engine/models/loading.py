@@ -1,6 +1,7 @@
 """Loads a model by the path that its spec names, tuned or generic, and logs which that is."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +16,18 @@ from engine.models.precision import Precision
 from engine.models.rope import log_long_rope
 from engine.models.spec import ModelSpec
 from engine.models.stored_weights import describe_weights, warn_of_changes
+from engine.models.weight_cache.folder import WeightCache
+from engine.models.weight_cache.loading import load_through_cache, warn_of_no_cache
+from engine.models.weight_file_sizes import stage_files
 
 
 class LayerRun(NamedTuple):
-    """The layers that one stage is to load, where they lie in its blocks, and the back end that packs them."""
+    """The layers that one stage is to load, where they lie in its blocks, and what packs and keeps their weights."""
 
     layers: range
     places: Places
     backend: Backend
+    weight_cache: WeightCache | None = None
 
 
 def load_model(
@@ -30,7 +35,7 @@ def load_model(
 ) -> LanguageModel:
     """Loads a run of the model's layers onto its back end. The run that begins the model logs for all of them."""
     if run.layers.start > 0:
-        return Decoder(spec, folder, precision, context, run.places, run.backend, run.layers)
+        return _load_tuned(spec, folder, precision, context, run)
     log = structlog.get_logger()
     what = f"{spec.family} draft model" if is_draft else f"{spec.family} model"
     keeps_quantized = run.backend.abilities.keeps_quantized
@@ -38,10 +43,12 @@ def load_model(
     warn_of_changes(spec, precision, keeps_quantized, is_draft)
     model: LanguageModel
     if spec.generic is None:
-        model = Decoder(spec, folder, precision, context, run.places, run.backend, run.layers)
+        model = _load_tuned(spec, folder, precision, context, run)
         message = f"Loaded a {what} in {weights} on the tuned path."
         log.info("model_loaded", message=message, path="tuned", family=spec.family, dtype=precision.dtype)
     else:
+        if run.weight_cache:
+            warn_of_no_cache(spec, "it runs on the generic path")
         model = _generic_class(spec)(spec, folder, precision, context, run.places, run.backend)
         varies = "" if _is_deepseek(spec) else ", and the last digits of its results can vary with the batch"
         message = (
@@ -51,6 +58,14 @@ def load_model(
         log.warning("slower_path", message=message, path="generic", family=spec.family, dtype=precision.dtype)
     log_long_rope(spec, context)
     return model
+
+
+def _load_tuned(spec: ModelSpec, folder: Path, precision: Precision, context: int, run: LayerRun) -> Decoder:
+    load = partial(Decoder, spec, folder, precision, context, run.places, run.backend, run.layers)
+    if run.weight_cache is None:
+        return load()
+    sizes = stage_files(spec, precision, run.layers)
+    return load_through_cache(load, run.weight_cache, folder, spec, precision, run.backend, sizes)
 
 
 def _is_deepseek(spec: ModelSpec) -> bool:

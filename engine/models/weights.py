@@ -1,27 +1,41 @@
-"""Reads the tensors that a tuned model's layers declare, and has the back end pack them."""
+"""Reads the tensors that a tuned model's layers declare, and has them packed, unless the weight cache holds them."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING
 
 import torch
 
 from cache.layout import LayerPlace, Places
-from engine.kernels.interface import Backend, Linear, Norm, Projection
+from engine.kernels.interface import Backend, Linear, Norm, Projection, RoutedExperts, Routing
 from engine.kernels.weight import Unpacked, Weight, packable, reordered
 from engine.models.adapters.projection import AdaptedProjection, read_factors, role_order
 from engine.models.checkpoints.reader import Checkpoint
 from engine.models.layers.kind import Floats, Matrix, Tensors
 from engine.models.precision import Precision
 from engine.models.spec import AdapterSpec, ModelSpec
+from engine.models.store import MemoryStore, ReadMatrix, Stack, Store
+from engine.models.weight_cache import file_names
+
+if TYPE_CHECKING:  # it imports the native kernels, which may not have been built
+    from engine.models.weight_cache.model_files import ModelFiles
 
 
 class Weights:
     """A checkpoint as one stage reads it. It packs the vocabulary's matrices, and has a loader for each other module.
 
-    Nothing is read until it is asked for, so a stage reads only its own weights.
+    Nothing is read until it is asked for, so a stage reads only its own weights. The checkpoint is asked only from
+    within what is handed to a `Store`, so it is not even opened for what the weight cache holds.
     """
 
     def __init__(
-        self, spec: ModelSpec, checkpoint: Checkpoint, precision: Precision, places: Places, backend: Backend
+        self,
+        spec: ModelSpec,
+        checkpoint: Checkpoint,
+        precision: Precision,
+        places: Places,
+        backend: Backend,
+        files: "ModelFiles | None" = None,
     ) -> None:
         """`places` are those of the stage's layers, in the order in which they will be loaded."""
         self.spec = spec
@@ -30,48 +44,53 @@ class Weights:
         self.backend = backend
         self.places = iter(places)
         self.place_of_layer: dict[int, LayerPlace] = {}  # for the later layers that read its keys and values
-        table = f"{spec.stems.embeddings}.weight"
-        self._table_name = checkpoint.find(table) or f"model.{table}"
-        self._prefix = self._table_name.removesuffix(table)
+        self._files = files
 
-    def outside_layers(self) -> "ModuleLoader":
-        """The loader of the model's own tensors, such as its final norm."""
-        return ModuleLoader(self, self._prefix, self.spec.own_tensors(), self.spec.adapters, layer=None, depth=0)
+    def store(self, name: str, backend: Backend) -> Store:
+        """Where the module of this name is kept: in the weight cache, if that packs for this back end."""
+        if self._files and self._files.backend is backend:
+            return self._files.store(name)
+        return MemoryStore(backend)
+
+    def outside_layers(self, name: str) -> "ModuleLoader":
+        """A loader of some of the model's own tensors, such as its final norm, which are kept under this name."""
+        tensors = self.spec.own_tensors()
+        return ModuleLoader(self, name, lambda: self._prefix, tensors, self.spec.adapters, layer=None, depth=0)
 
     def layer(self, index: int) -> "ModuleLoader":
-        prefix = f"{self._prefix}{self.spec.stems.layers}.{index}."
-        tensors = self.spec.layers[index].tensors(self.spec.hidden_size)
-        return ModuleLoader(self, prefix, tensors, self.spec.adapters, layer=index, depth=index)
+        def prefix() -> str:
+            return f"{self._prefix}{self.spec.stems.layers}.{index}."
 
-    def draft_head_module(self, stem: str, tensors: Tensors) -> "ModuleLoader":
+        name = file_names.layer_file(self.spec, index)
+        tensors = self.spec.layers[index].tensors(self.spec.hidden_size)
+        return ModuleLoader(self, name, prefix, tensors, self.spec.adapters, layer=index, depth=index)
+
+    def draft_head_module(self, name: str, stem: str, tensors: Tensors) -> "ModuleLoader":
         """The loader of one of the MTP head's modules.
 
         These lie outside the layers' prefix, take no adapters, and are quantized like a middle layer.
         """
-        norm = next(tensor.name(self.spec.names) for tensor in tensors.values() if isinstance(tensor, Floats))
-        norm_name = self.checkpoint.find(stem + norm) or stem + norm
+
+        def prefix() -> str:
+            norm = next(tensor.name(self.spec.names) for tensor in tensors.values() if isinstance(tensor, Floats))
+            return (self.checkpoint.find(stem + norm) or stem + norm).removesuffix(norm)
+
         middle = len(self.spec.layers) // 2
-        return ModuleLoader(self, norm_name.removesuffix(norm), tensors, adapters=(), layer=None, depth=middle)
+        return ModuleLoader(self, name, prefix, tensors, adapters=(), layer=None, depth=middle)
 
     def vocabulary(self, with_embeddings: bool, with_output: bool) -> tuple[Linear | None, Linear | None]:
         """The embeddings and the output matrix, as far as they are asked for. Tied ones are packed once.
 
         As in transformers, a stored output matrix that differs from the embeddings wins over a config that ties them.
         """
-        embeddings = table = None
-        if with_embeddings:
-            table = self._read_vocabulary(self._table_name)
-            embeddings = self._pack_vocabulary(table)
+        embeddings = self._pack_vocabulary(file_names.EMBEDDINGS, self._read_table) if with_embeddings else None
         if not with_output:
             return embeddings, None
-        usual_name = f"{self.spec.stems.head}.weight"
-        name = self.checkpoint.find(usual_name)
-        if self.spec.tied_head and name is None:
-            return embeddings, embeddings or self._pack_vocabulary(self._read_vocabulary(self._table_name))
-        output = self._read_vocabulary(name or usual_name)
-        if self.spec.tied_head and _are_equal_floats(output, table):
+        if self.spec.tied_head and embeddings and self._flag(file_names.TIED, self._output_equals_table):
             return embeddings, embeddings
-        return embeddings, self._pack_vocabulary(output)
+        if self.spec.tied_head and not embeddings and self._flag(file_names.OUTPUT_ABSENT, self._lacks_output):
+            return None, self._pack_vocabulary(file_names.EMBEDDINGS, self._read_table)
+        return embeddings, self._pack_vocabulary(file_names.OUTPUT, self._read_output)
 
     def packable(self, parts: list[Weight]) -> Weight | list[Weight]:
         """The parts of one matrix in the form that the back end packs: joined, unless their stored types must stay."""
@@ -83,11 +102,40 @@ class Weights:
             return parts
         return packable(parts, dtype, keeps_quantized)
 
-    def _read_vocabulary(self, name: str) -> Weight:
+    @cached_property
+    def _table_name(self) -> str:
+        table = f"{self.spec.stems.embeddings}.weight"
+        return self.checkpoint.find(table) or f"model.{table}"
+
+    @property
+    def _prefix(self) -> str:
+        return self._table_name.removesuffix(f"{self.spec.stems.embeddings}.weight")
+
+    def _lacks_output(self) -> bool:
+        return self.checkpoint.find(f"{self.spec.stems.head}.weight") is None
+
+    def _output_equals_table(self) -> bool:
+        return self._lacks_output() or _are_equal_floats(self._read_output(), self._read_table())
+
+    def _read_table(self) -> Weight:
+        return self.checkpoint.matrix(self._table_name, self.spec.vocab_size, self.spec.hidden_size)
+
+    def _read_output(self) -> Weight:
+        usual_name = f"{self.spec.stems.head}.weight"
+        name = self.checkpoint.find(usual_name) or usual_name
         return self.checkpoint.matrix(name, self.spec.vocab_size, self.spec.hidden_size)
 
-    def _pack_vocabulary(self, matrix: Weight) -> Linear:
-        return self.backend.linear(self.packable([matrix]), bits=self.precision.vocabulary_bits)
+    def _flag(self, name: str, find_out: Callable[[], bool]) -> bool:
+        store = self.store(name, self.backend)
+        flag = store.flag(name, find_out)
+        store.finish()
+        return flag
+
+    def _pack_vocabulary(self, name: str, read: Callable[[], Weight]) -> Linear:
+        store = self.store(name, self.backend)
+        linear = store.linear(name, lambda: Unpacked(self.packable([read()])), bits=self.precision.vocabulary_bits)
+        store.finish()
+        return linear
 
 
 class ModuleLoader:
@@ -96,13 +144,14 @@ class ModuleLoader:
     def __init__(
         self,
         weights: Weights,
-        prefix: str,
+        name: str,
+        find_prefix: Callable[[], str],
         tensors: Tensors,
         adapters: tuple[AdapterSpec, ...],
         layer: int | None,
         depth: int,
     ) -> None:
-        """`prefix` starts the names of its tensors. It is quantized like the layer at `depth`."""
+        """It is kept under `name`, and quantized like the layer at `depth`. The prefix starts its tensors' names."""
         self.backend = weights.backend
         self.places = weights.places
         self.cache_dtype: torch.dtype = getattr(torch, weights.precision.cache_dtype)
@@ -110,7 +159,8 @@ class ModuleLoader:
         self._spec = weights.spec
         self._checkpoint = weights.checkpoint
         self._dtype: torch.dtype = getattr(torch, weights.precision.dtype)
-        self._prefix = prefix
+        self._store = weights.store(name, weights.backend)
+        self._find_prefix = find_prefix
         self._tensors = tensors
         self._adapters = adapters
         self._layer = layer
@@ -126,63 +176,73 @@ class ModuleLoader:
         return place
 
     def matrix(self, key: str) -> Projection:
-        declared, names = self._declared(key)
+        declared = self._declared(key)
         mixer = self._spec.layers[self._depth].mixer
         factors = [read_factors(adapter, self._layer, key, declared, mixer) for adapter in self._adapters]
         if not any(factors):
-            return self._linear(declared, names)
+            return self._linear(key, declared)
         low_rank = self.backend.low_rank(factors, declared.columns, sum(declared.rows.values()), self._dtype)
-        base = self._linear(declared._replace(gate=None), names)  # the activation comes after the adapter
+        base = self._linear(key, declared._replace(gate=None))  # the activation comes after the adapter
         return AdaptedProjection(self.backend, base, low_rank, declared.gate)
 
     def table(self, key: str) -> Linear:
-        return self._linear(*self._declared(key))
+        return self._linear(key, self._declared(key))
 
     def stack(self, key: str) -> list[Linear]:
-        return self._stack(*self._declared(key))
+        return self._store.linears(key, self._stack(key))
+
+    def experts(self, routing: Routing) -> RoutedExperts:
+        bias = self.floats("choice_bias")
+        scales = self.floats("expert_scales")
+        store = self._weights.store(file_names.experts_file(self._layer), self.backend)
+        return store.experts(self._stack("expert_up"), self._stack("expert_down"), routing, bias, scales)
 
     def cut(self, key: str, rows: int) -> tuple[list[Linear], list[Linear]]:
-        declared, names = self._declared(key)
-        [(module, sizes)] = declared.stored(names)
-        if not self._tensor_name(module) and self._tensor_name(names["key_up"]):  # MLX has cut it already
-            value_rows = sizes[0] // declared.heads - rows
-            keys = Matrix({"key_up": declared.columns}, rows, use="heads", experts=declared.heads)
-            values = Matrix({"value_up": value_rows}, declared.columns, use="heads", experts=declared.heads)
-            return self._stack(keys, names), self._stack(values, names)
-        stored = self._checkpoint.matrix(f"{self._prefix}{module}.weight", sum(sizes), declared.columns)
-        whole = packable([stored], self._dtype, keeps_quantized=False)
-        assert isinstance(whole, torch.Tensor)
-        heads = whole.chunk(declared.heads)
-        pack = partial(self.backend.linears, len(heads), bits=self._bits(declared))
-        return (
-            pack(lambda head: Unpacked(heads[head][:rows].T.contiguous())),
-            pack(lambda head: Unpacked(heads[head][rows:])),
-        )
+        declared = self._declared(key)
+        readers = cache(partial(self._cut_readers, declared, rows))
+        bits = self._bits(declared)
+        first = self._store.linears(f"{key}-first", Stack(declared.heads, lambda: readers()[0], None, bits))
+        second = self._store.linears(f"{key}-second", Stack(declared.heads, lambda: readers()[1], None, bits))
+        readers.cache_clear()  # they hold the whole matrix, and a store may keep the stacks
+        return first, second
 
     def float_matrix(self, *keys: str, bias: str = "") -> Linear:
-        weight = torch.cat([rows for rows in map(self.floats, keys) if rows is not None])
-        return self.backend.linear(weight, self.floats(bias))
+        def read() -> Unpacked:
+            rows = [self._on_device(self._read_floats(key)) for key in keys if key in self._tensors]
+            return Unpacked(
+                torch.cat(rows), self._on_device(self._read_floats(bias)) if bias in self._tensors else None
+            )
+
+        return self._store.linear(keys[0], read)
 
     def floats(self, key: str) -> torch.Tensor | None:
-        declared = self._tensors.get(key)
-        if not isinstance(declared, Floats):
+        if not isinstance(self._tensors.get(key), Floats):
             return None
-        names = self._spec.names_of(declared.role, self._tensor_name)
-        return self._read_floats(declared.name(names), *declared.shape)
+        return self._on_device(self._store.floats(key, partial(self._read_floats, key)))
 
     def norm(self, key: str) -> Norm | None:
         weight = self.floats(key)
         if weight is None:
             return None
-        offset = 0.0 if self._checkpoint.has_norm_offsets else self._spec.norm_offset
-        return Norm(weight + offset, self._spec.norm_eps)
+        has_offsets = self._store.flag("has_norm_offsets", lambda: self._checkpoint.has_norm_offsets)
+        return Norm(weight + (0.0 if has_offsets else self._spec.norm_offset), self._spec.norm_eps)
 
-    def _declared(self, key: str) -> tuple[Matrix, dict[str, str]]:
-        """The matrix that was declared under this key, and the names that this checkpoint has for its roles."""
+    def finish(self) -> None:
+        """Notes that the module has been loaded, so that the weight cache can complete its file."""
+        self._store.finish()
+
+    @cached_property
+    def _prefix(self) -> str:
+        return self._find_prefix()
+
+    def _declared(self, key: str) -> Matrix:
         declared = self._tensors[key]
         assert isinstance(declared, Matrix)
-        first_role = next(iter(declared.rows))
-        return declared, self._spec.names_of(first_role, self._tensor_name)
+        return declared
+
+    def _names(self, declared: Matrix) -> dict[str, str]:
+        """The names that this checkpoint has for a matrix's roles."""
+        return self._spec.names_of(next(iter(declared.rows)), self._tensor_name)
 
     def _tensor_name(self, module: str) -> str | None:
         """The name of the module's weight, if the checkpoint has it. A stack of experts may be a tensor of its own."""
@@ -191,13 +251,37 @@ class ModuleLoader:
                 return name
         return None
 
-    def _stack(self, declared: Matrix, names: dict[str, str]) -> list[Linear]:
-        read = partial(self._read_matrix, declared, names)
-        return self.backend.linears(declared.experts, read, declared.gate, self._bits(declared))
+    def _stack(self, key: str) -> Stack:
+        declared = self._declared(key)
 
-    def _linear(self, declared: Matrix, names: dict[str, str]) -> Linear:
-        weight, bias = self._read_matrix(declared, names)
-        return self.backend.linear(weight, bias, declared.gate, self._bits(declared), declared.use == "attention_input")
+        def reader() -> ReadMatrix:
+            return partial(self._read_matrix, declared, self._names(declared))
+
+        return Stack(declared.experts, reader, declared.gate, self._bits(declared))
+
+    def _linear(self, key: str, declared: Matrix) -> Linear:
+        def read() -> Unpacked:
+            return self._read_matrix(declared, self._names(declared))
+
+        return self._store.linear(key, read, declared.gate, self._bits(declared), declared.use == "attention_input")
+
+    def _cut_readers(self, declared: Matrix, rows: int) -> tuple[ReadMatrix, ReadMatrix]:
+        """What reads each head's first `rows` rows, transposed, and what reads its other rows."""
+        names = self._names(declared)
+        [(module, sizes)] = declared.stored(names)
+        if not self._tensor_name(module) and self._tensor_name(names["key_up"]):  # MLX has cut it already
+            value_rows = sizes[0] // declared.heads - rows
+            keys = Matrix({"key_up": declared.columns}, rows, use="heads", experts=declared.heads)
+            values = Matrix({"value_up": value_rows}, declared.columns, use="heads", experts=declared.heads)
+            return partial(self._read_matrix, keys, names), partial(self._read_matrix, values, names)
+        stored = self._checkpoint.matrix(f"{self._prefix}{module}.weight", sum(sizes), declared.columns)
+        whole = packable([stored], self._dtype, keeps_quantized=False)
+        assert isinstance(whole, torch.Tensor)
+        heads = whole.chunk(declared.heads)
+        return (
+            lambda head: Unpacked(heads[head][:rows].T.contiguous()),
+            lambda head: Unpacked(heads[head][rows:]),
+        )
 
     def _read_matrix(self, declared: Matrix, names: dict[str, str], expert: int | None = None) -> Unpacked:
         """Reads a matrix, or one expert's, from all the modules that hold some of it. It stays on the host."""
@@ -236,10 +320,15 @@ class ModuleLoader:
     def _bits(self, declared: Matrix) -> int | None:
         return self._weights.precision.layer_bits(declared.use, self._depth, len(self._spec.layers))
 
-    def _read_floats(self, name: str, *shape: int) -> torch.Tensor:
-        stored = self._checkpoint.floats(self._prefix + name, *shape)
-        return stored.to(self.backend.torch_device, torch.float32, copy=True)
+    def _read_floats(self, key: str) -> torch.Tensor:
+        declared = self._tensors[key]
+        assert isinstance(declared, Floats)
+        names = self._spec.names_of(declared.role, self._tensor_name)
+        return self._checkpoint.floats(self._prefix + declared.name(names), *declared.shape)
+
+    def _on_device(self, floats: torch.Tensor) -> torch.Tensor:
+        return floats.to(self.backend.torch_device, torch.float32, copy=True)
 
 
-def _are_equal_floats(one: Weight, other: Weight | None) -> bool:
+def _are_equal_floats(one: Weight, other: Weight) -> bool:
     return isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor) and torch.equal(one, other)

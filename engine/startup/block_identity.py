@@ -20,7 +20,9 @@ from engine.kernels.gpu import Gpu
 from engine.kernels.interface import Backend
 from engine.messages import GeneratorModel
 from engine.models.checkpoints.gguf.header import is_gguf, shard_names
-from engine.models.checkpoints.tensor_files import TensorFiles
+from engine.models.checkpoints.shards import shard_files
+from engine.models.weight_cache.folder import cache_folder
+from engine.models.weight_cache.hashes import hash_files
 from engine.startup.planning import MemoryPlan
 
 _ROOT = Path(__file__).parents[2]  # of a checkout, or the folder that the wheel was installed in
@@ -75,8 +77,8 @@ class BlockIdentity:
         rope_follows_context = any(each.dynamic_rope or each.long_rope_from for each in specs)
         facts = [
             [_IMPORTED_SOURCE, source_digest()],
-            [[(path.suffix, _content(path)) for path in files] for files in self._files],
-            specs,
+            [[[path.suffix for path in files], _hashes(files, settings)] for files in self._files],
+            msgspec.to_builtins(specs, str_keys=True),  # since only such keys can be sorted
             settings.model_dump(include=deciding_settings),
             plan.loaded_model_len if rope_follows_context else None,
             repr((plan.precision, plan.placement, plan.layout.groups, plan.layout.block_bytes)),
@@ -86,7 +88,8 @@ class BlockIdentity:
             [platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()],
             [platform.python_version(), *map(metadata.version, _LIBRARIES)],
         ]
-        adapters = {place: _digest([each.pairs, _content(Path(each.file))]) for place, each in enumerate(spec.adapters)}
+        adapter_hashes = _hashes([Path(each.file) for each in spec.adapters], settings)
+        adapters = {place: _digest([each.pairs, adapter_hashes[place]]) for place, each in enumerate(spec.adapters)}
         model = secrets.token_bytes() if self._stamps.changed() else _digest(facts)
         return Digests(model, adapters)
 
@@ -108,20 +111,20 @@ def _native_kernels(settings: Settings) -> list[str]:
     if native is None:
         return []
     instruction_set = native.instruction_sets()[0] if settings.kernels == "auto" else settings.kernels
-    return [instruction_set, _content(Path(native.__file__)) if native.__file__ else ""]
+    return [instruction_set, *_hashes([Path(native.__file__)] if native.__file__ else [], settings)]
 
 
 def _files_of(model: Path) -> list[Path]:
     """Every file that loading this GGUF or folder may read."""
     if is_gguf(model):
         return [model.with_name(name) for name in shard_names(model.name)]
-    shards = {tensor.path for tensor in TensorFiles(model).values()}  # an index may name any path
+    shards = {model / name for name in shard_files(model)}  # an index may name any path
     return sorted(shards | {path for path in model.glob("*") if path.suffix in _SUFFIXES and path.is_file()})
 
 
-def _content(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+def _hashes(paths: list[Path], settings: Settings) -> list[str]:
+    """The files' hashes, which are remembered in the weight cache's folder unless that is off."""
+    return hash_files(paths, cache_folder(settings)).hashes
 
 
 def _digest(facts: object) -> bytes:

@@ -23,6 +23,7 @@ from engine.models.interface import LanguageModel
 from engine.models.loading import LayerRun, load_model
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan
+from engine.startup.weight_caching import weight_cache_for
 
 if TYPE_CHECKING:
     from engine.models.vision.encoder import ImageEncoder
@@ -91,13 +92,14 @@ def load_models(
 ) -> Models:
     """Loads what the plan's placement puts in one stage. Only the first is given `encoders`."""
     cache = plan.stage_caches[stage]
-    run = LayerRun(plan.placement.stages[stage].layers, cache.places, backend)
+    weight_cache = weight_cache_for(settings, plan)
+    run = LayerRun(plan.placement.stages[stage].layers, cache.places, backend, weight_cache)
     target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.loaded_model_len, run)
     draft = None
     if generator.draft and _is_last(plan, stage):
         spec = generator.draft.spec
         folder = Path(generator.draft.folder)
-        whole = LayerRun(range(len(spec.layers)), cache.draft_places, backend)
+        whole = LayerRun(range(len(spec.layers)), cache.draft_places, backend, weight_cache)
         precision = spec.resolve_precision(settings)
         draft = load_model(spec, folder, precision, plan.loaded_model_len, whole, is_draft=True)
     loaded_encoders = load_encoders(encoders, backend)

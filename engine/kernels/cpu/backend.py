@@ -11,10 +11,12 @@ from engine.kernels.compressed import CompressedLayer, PagedCompressed
 from engine.kernels.cpu import ABILITIES, _native
 from engine.kernels.cpu.compressed import CpuCompressed
 from engine.kernels.cpu.device import DTYPES, CpuDevice, address, norm_at
-from engine.kernels.cpu.experts import CpuExperts
+from engine.kernels.cpu.experts import CpuExperts, ExpertMatrices
 from engine.kernels.cpu.hyper_connection import CpuStreamMixer
-from engine.kernels.cpu.linear import GATES, CpuHeadLinear, CpuLinear, Packer, WeightArena
+from engine.kernels.cpu.linear import CpuHeadLinear, CpuLinear, Located
+from engine.kernels.cpu.linear_layout import GATES, MatrixMaker
 from engine.kernels.cpu.low_rank import CpuLowRank
+from engine.kernels.cpu.packing import Packer, WeightArena
 from engine.kernels.host import HostBackend
 from engine.kernels.hyper_connection import HyperConnection
 from engine.kernels.interface import (
@@ -63,9 +65,10 @@ class CpuBackend(HostBackend):
         self.launches = self.device.launches
         self.workspace = torch.zeros(reserve_bytes // 4)
         self.arena = WeightArena(huge_pages=len({core.node for core in cores}) < 2)
-        self._packer = Packer(self.device, threads)
+        self.packer = Packer(self.device, threads, int16_matrices)
+        self.packing = (instruction_set, int16_matrices)  # all of it that decides the bytes of a packed matrix
+        self.threads = threads
         self._fused = fused
-        self._int16_matrices = int16_matrices
         self.int16_attention = int16_attention
         self._layers: dict[AttentionLayer, tuple[_native.Attention, int, int]] = {}
 
@@ -77,11 +80,14 @@ class CpuBackend(HostBackend):
         bits: int | None = None,
         for_attention: bool = False,
     ) -> CpuLinear:
-        parts = weight if isinstance(weight, list) else [weight]
-        floats = {part.dtype for part in parts if isinstance(part, torch.Tensor)}
-        if bits is None and self._int16_matrices and floats == {torch.bfloat16}:
-            bits = 16
-        return CpuLinear(self.device, self.arena, self._packer, parts, bias, gate, bits)
+        packer = self.packer
+        packed = packer.pack(self.arena, Unpacked(weight, bias), gate, bits)
+
+        def locate() -> Located:
+            packer.finish()
+            return Located(MatrixMaker(packed.layout), [buffer.data_ptr() for buffer in packed.buffers])
+
+        return CpuLinear(self.device, locate)
 
     def linears(
         self, count: int, read: Callable[[int], Unpacked], gate: Activation | None = None, bits: int | None = None
@@ -95,7 +101,11 @@ class CpuBackend(HostBackend):
         bias: torch.Tensor | None,
         scales: torch.Tensor | None = None,
     ) -> CpuExperts:
-        return CpuExperts(self.device, experts, routing, bias, scales)
+        matrices = []
+        for up, down in experts:
+            assert isinstance(up, CpuLinear) and isinstance(down, CpuLinear)
+            matrices.append(ExpertMatrices(up.matrices, *down.matrices))
+        return CpuExperts(self.device, matrices, routing, bias, scales, source=experts)
 
     def low_rank(self, adapters: list[list[Factors]], inputs: int, outputs: int, dtype: torch.dtype) -> CpuLowRank:
         return CpuLowRank(self.device, self.arena, adapters, inputs, outputs, dtype)
@@ -211,7 +221,7 @@ class CpuBackend(HostBackend):
         return [Logprob.of(value, top) for value, top in answers]
 
     def wait(self) -> None:
-        self._packer.finish()
+        self.packer.finish()
 
     def _bound(self, layer: AttentionLayer, batch: Batch) -> tuple[_native.Attention, int, int]:
         """Binds the batch, and returns the native layer with its group and its offset in a block."""

@@ -1,11 +1,20 @@
 """A layer's experts, as one call of the native kernels."""
 
+from typing import NamedTuple
+
 import torch
 
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.device import CpuDevice, address
-from engine.kernels.cpu.linear import CpuLinear
+from engine.kernels.cpu.weight_file import WeightFile
 from engine.kernels.interface import Linear, Routing
+
+
+class ExpertMatrices(NamedTuple):
+    """One expert's native matrices."""
+
+    up: list[_native.Matrix]  # two where the gate's format is not that of the rest
+    down: _native.Matrix
 
 
 class CpuExperts:
@@ -14,13 +23,16 @@ class CpuExperts:
     def __init__(
         self,
         device: CpuDevice,
-        experts: list[tuple[Linear, Linear]],
+        experts: list[ExpertMatrices],
         routing: Routing,
         bias: torch.Tensor | None,
         scales: torch.Tensor | None,
+        source: WeightFile | list[tuple[Linear, Linear]],
     ) -> None:
+        """`source` holds the matrices' bytes: a file with a piece for each expert, or their layers in memory."""
         self._device = device
-        self._owned = (experts, bias, scales)  # the mixture points into them
+        self._owned = (source, bias, scales)  # the mixture points into them
+        self._unchecked = source if isinstance(source, WeightFile) else None
         self._mixture = _native.Mixture(
             routing.chosen,
             routing.groups,
@@ -33,8 +45,7 @@ class CpuExperts:
             address(scales),
         )
         for up, down in experts:
-            assert isinstance(up, CpuLinear) and isinstance(down, CpuLinear)
-            self._mixture.add(up.matrices, *down.matrices)
+            self._mixture.add(up, down)
 
     def __call__(
         self,
@@ -43,6 +54,9 @@ class CpuExperts:
         shared: torch.Tensor | None = None,
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        if self._unchecked:
+            self._unchecked.check_all()
+            self._unchecked = None
         out = self._device.empty(*x.shape) if add_to is None else add_to
         inputs = x.data_ptr(), len(x), logits.data_ptr(), address(shared)
         self._device.experts(self._mixture, *inputs, out.data_ptr(), add_to is not None)

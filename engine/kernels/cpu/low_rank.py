@@ -5,7 +5,7 @@ from torch.nn.functional import pad
 
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.device import DTYPES, CpuDevice, norm_at
-from engine.kernels.cpu.linear import WeightArena
+from engine.kernels.cpu.packing import WeightArena
 from engine.kernels.interface import Factors, Norm
 
 # The ranks, the inputs and the outputs are padded to multiples of these.

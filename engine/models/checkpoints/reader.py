@@ -1,5 +1,7 @@
 """What the loader needs of a container of weights, and the reader for a path."""
 
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -16,8 +18,13 @@ from engine.models.spec import ModelSpec
 class Checkpoint(Protocol):
     """A container of weights. Reading a tensor that is absent, or has another shape, raises StartupError."""
 
-    mixes_floats: bool  # a matrix whose type is not the model's was meant to keep it
-    has_norm_offsets: bool  # its writer has added the family's `norm_offset` to the norms' weights
+    @property
+    def mixes_floats(self) -> bool:
+        """Whether a matrix whose type is not the model's was meant to keep it."""
+
+    @property
+    def has_norm_offsets(self) -> bool:
+        """Whether its writer has added the family's `norm_offset` to the norms' weights."""
 
     def find(self, ending: str) -> str | None:
         """Returns the name that ends so, whatever the text model's prefix is. It passes over other towers' tensors."""
@@ -70,6 +77,39 @@ class _Reordered:
         while module and module not in self._orders:
             module = module.partition(".")[2]
         return self._orders.get(module)
+
+
+class LazyCheckpoint:
+    """A checkpoint that is opened when it is first asked. A model that the weight cache holds may never ask."""
+
+    def __init__(self, open_checkpoint: Callable[[], Checkpoint]) -> None:
+        self._open = open_checkpoint
+
+    @property
+    def mixes_floats(self) -> bool:
+        return self._checkpoint.mixes_floats
+
+    @property
+    def has_norm_offsets(self) -> bool:
+        return self._checkpoint.has_norm_offsets
+
+    def find(self, ending: str) -> str | None:
+        return self._checkpoint.find(ending)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._checkpoint
+
+    def matrix(
+        self, name: str, rows: int, columns: int, expert: tuple[int, int] | None = None, transposed: bool = False
+    ) -> Weight:
+        return self._checkpoint.matrix(name, rows, columns, expert, transposed)
+
+    def floats(self, name: str, *shape: int) -> torch.Tensor:
+        return self._checkpoint.floats(name, *shape)
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return self._open()
 
 
 def open_checkpoint(path: Path, spec: ModelSpec) -> Checkpoint:

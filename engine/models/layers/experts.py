@@ -65,8 +65,7 @@ class Experts(Kind, frozen=True):
 
     def routed(self, loader: Loader) -> RoutedExperts:
         """Loads the experts that the router chooses among."""
-        pairs = list(zip(loader.stack("expert_up"), loader.stack("expert_down"), strict=True))
-        return loader.backend.experts(pairs, self.routing, loader.floats("choice_bias"), loader.floats("expert_scales"))
+        return loader.experts(self.routing)
 
     def load(self, loader: Loader) -> LoadedKind:
         backend = loader.backend

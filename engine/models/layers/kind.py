@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
 import msgspec
 
 from cache.layout import LayerKind, LayerPlace
-from engine.kernels.interface import Activation, Backend, Linear, Norm, Projection
+from engine.kernels.interface import Activation, Backend, Linear, Norm, Projection, RoutedExperts, Routing
 from engine.models.precision import Precision
 from engine.models.rope_spec import Rope
 
@@ -72,6 +72,9 @@ class Loader(Protocol):
 
     def stack(self, key: str) -> list[Linear]:
         """A packed matrix for each of the declared one's experts."""
+
+    def experts(self, routing: Routing) -> RoutedExperts:
+        """The routed experts: `expert_up` and `expert_down`, with any `choice_bias` and `expert_scales`."""
 
     def cut(self, key: str, rows: int) -> tuple[list[Linear], list[Linear]]:
         """Cuts each of the matrix's heads in two. Returns their first `rows` rows, transposed, and their other rows."""

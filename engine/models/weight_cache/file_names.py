@@ -1,0 +1,29 @@
+"""The names of a model's files in the weight cache. Needs no torch.
+
+A file holds one module, whichever stage or device the others have. So every placement of a model shares its files.
+"""
+
+from engine.models.layers.kind import Matrix
+from engine.models.spec import ModelSpec
+
+EMBEDDINGS = "embeddings"
+OUTPUT = "output"
+TIED = "tied"  # says whether the output matrix is the embeddings, or equals them
+OUTPUT_ABSENT = "output-absent"  # says only the first, for a stage that does not read the embeddings
+FINAL_NORM = "final-norm"
+LAYER_INPUTS = "layer-inputs"
+HEAD_INPUT = "mtp-input"
+HEAD_BLOCK = "mtp-block"
+
+
+def layer_file(spec: ModelSpec, index: int) -> str:
+    """The file of a layer. A matrix with an adapter is packed without its activation, so the name lists those."""
+    adapted = {pair.matrix for adapter in spec.adapters for pair in adapter.pairs if pair.layer == index}
+    tensors = spec.layers[index].tensors(spec.hidden_size)
+    ungated = [key for key, each in tensors.items() if key in adapted and isinstance(each, Matrix) and each.gate]
+    return "-adapted-".join([f"layer-{index}", *ungated])
+
+
+def experts_file(layer: int | None) -> str:
+    """The file of a layer's routed experts, or with None those of the MTP head."""
+    return "mtp-experts" if layer is None else f"layer-{layer}-experts"

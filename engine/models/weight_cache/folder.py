@@ -1,0 +1,198 @@
+"""The weight cache's folder: which models are in use, and which go to make room for another. Needs no torch.
+
+Each model has a folder within it. All that processes know of each other is in locks, which end with their holder:
+
+- A shared lock on a model's folder says that it is in use.
+- A lock on a partial file says that its writer lives.
+- The lock on the whole folder is held while room is counted and promised.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from config.settings import Settings
+from config.sizes import format_size
+from engine.kernels.cpu.weight_file_format import PARTIAL, PartialFile
+from engine.models.weight_cache.errors import CacheUnusableError
+from engine.models.weight_cache.hashes import HASHES
+
+AUTO_BUDGET = 100 << 30
+_MODEL_FOLDER = re.compile(r"weights-v\d+-[0-9a-f]{32}")  # nothing else in the folder is ever removed
+_RESERVATION = "reserved"
+_MOST_SPARE_BYTES = 1 << 30  # A hundredth of the disk is left free, or this much.
+
+
+def cache_folder(settings: Settings) -> Path | None:
+    """Where the settings put the weight cache, or None if it is off."""
+    if settings.weight_cache == "off":
+        return None
+    if settings.weight_cache != "auto":
+        return Path(settings.weight_cache)
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(user_cache).absolute() / "octavo" / "weights"
+
+
+class WeightCache(NamedTuple):
+    """The weight cache as a worker is to use it."""
+
+    folder: Path
+    budget: int | None = None  # None is `auto`
+    is_needed: bool = False  # the plan has no room for all the weights in memory
+
+
+class _Usage(NamedTuple):
+    """What one model's folder takes."""
+
+    path: Path
+    last_used: float
+    whole_bytes: int
+    reserved_bytes: int  # that writers are still to add
+
+
+class Reservation:
+    """Room that a writer has been promised. Others see it as a partial file that is all holes, and of that size."""
+
+    def __init__(self, model_folder: Path, size: int) -> None:
+        self._partial = PartialFile(model_folder / _RESERVATION)
+        self.shrink_to(size)
+
+    def shrink_to(self, size: int) -> None:
+        with contextlib.suppress(OSError):  # then others may promise the same room, and one of the writes fails
+            os.ftruncate(self._partial.descriptor, size)
+
+    def close(self) -> None:
+        self._partial.close()
+
+
+class ModelFolder:
+    """One model's folder, which is in use for as long as this object lives. Any method may raise OSError."""
+
+    def __init__(self, path: Path, budget: int | None) -> None:
+        """`budget` bounds all the models' folders together. Without one, only those in use may exceed AUTO_BUDGET."""
+        self.path = path
+        self._budget = budget
+        weakref.finalize(self, _release, _take_into_use(path)).atexit = False
+        for folder in (*_model_folders(path.parent), path.parent / HASHES):
+            _sweep(folder)
+
+    def reserve(self, size: int) -> Reservation:
+        """Makes room for so many more bytes. Raises CacheUnusableError, and removes nothing, if there cannot be any."""
+        with _locked(self.path.parent, fcntl.LOCK_EX):
+            self._make_room(size)
+            return Reservation(self.path, size)
+
+    def trim(self) -> None:
+        """Removes what the budget has no room for, where the models that are not in use suffice for that."""
+        with contextlib.suppress(CacheUnusableError, OSError), _locked(self.path.parent, fcntl.LOCK_EX):
+            self._make_room(0)
+
+    def _make_room(self, size: int) -> None:
+        others = [_usage(folder) for folder in _model_folders(self.path.parent) if folder != self.path]
+        promised = sum(other.reserved_bytes for other in others)
+        held = _usage(self.path).whole_bytes + sum(other.whole_bytes for other in others) + promised
+        over_budget = held + size - (AUTO_BUDGET if self._budget is None else self._budget)
+        disk = shutil.disk_usage(self.path)
+        free = disk.free - promised - min(disk.total // 100, _MOST_SPARE_BYTES)
+        over_disk = size - free if size else 0
+
+        with contextlib.ExitStack() as locks:
+            going: list[_Usage] = []
+            freed = 0
+            for other in sorted(others, key=lambda usage: usage.last_used):
+                if freed >= max(over_budget, over_disk):
+                    break
+                if os.access(other.path, os.W_OK):
+                    with contextlib.suppress(OSError):  # it is in use
+                        locks.enter_context(_locked(other.path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                        going.append(other)
+                        freed += other.whole_bytes
+            needs = f"it needs {format_size(size)} more in {self.path.parent}"
+            if freed < over_disk:
+                raise CacheUnusableError(f"{needs}, and the disk can spare only {format_size(max(0, free + freed))}")
+            if freed < over_budget and self._budget is not None:
+                raise CacheUnusableError(
+                    f"{needs}, where weight-cache-budget is {format_size(self._budget)} and models in use take "
+                    f"{format_size(held - freed)}"
+                )
+            for other in going:
+                _remove(other)
+
+
+def _take_into_use(path: Path) -> int:
+    """Makes the folder if need be, and returns a descriptor with a shared lock on it."""
+    while True:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            continue
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                _note_use(descriptor)
+                return descriptor
+        os.close(descriptor)  # it was removed before the lock was ours
+
+
+def _release(descriptor: int) -> None:
+    _note_use(descriptor)
+    os.close(descriptor)
+
+
+def _note_use(descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # a read-only folder serves as well
+        os.utime(descriptor)
+
+
+@contextlib.contextmanager
+def _locked(path: Path, operation: int) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        fcntl.flock(descriptor, operation)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _model_folders(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if _MODEL_FOLDER.fullmatch(path.name) and not path.is_symlink()]
+
+
+def _sweep(folder: Path) -> None:
+    """Removes what dead writers have left."""
+    with contextlib.suppress(OSError):
+        for path in list(folder.glob(f"*{PARTIAL}")):
+            with contextlib.suppress(OSError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                path.unlink()
+
+
+def _usage(folder: Path) -> _Usage:
+    """Measures a model's folder. One that cannot be read is another user's, and counts as empty."""
+    last_used = 0.0
+    whole_bytes = reserved_bytes = 0
+    with contextlib.suppress(OSError):
+        last_used = folder.stat().st_mtime
+        for path in folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if path.name.startswith(_RESERVATION):
+                    reserved_bytes += path.stat().st_size
+                elif path.suffix != PARTIAL:  # which is within its writer's reservation
+                    whole_bytes += path.stat().st_size
+    return _Usage(folder, last_used, whole_bytes, reserved_bytes)
+
+
+def _remove(model: _Usage) -> None:
+    shutil.rmtree(model.path)
+    message = f"Removed {model.path} ({format_size(model.whole_bytes)}), which was used least recently, to make room."
+    structlog.get_logger().info(
+        "weight_cache_evicted", message=message, folder=str(model.path), bytes=model.whole_bytes
+    )
