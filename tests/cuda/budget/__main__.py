@@ -43,8 +43,11 @@ def count_mixers(capability):
     for mixer in (mixers.QWEN3, mixers.QWEN3_5):
         for step, rows in (("decode", 1), ("prompt", 200)):
             kib = mixers.attention_shared_bytes(mixer, capability, rows) / KIB
-            limit = None if capability == 90 else limits.ATTENTION_SHARED_KIB[step]
-            counts.append(Count("attention_shared_kib", f"{step}, heads of {mixer.head_size}", capability, kib, limit))
+            case = f"{step}, heads of {mixer.head_size}"
+            if capability == 90:  # which is no consumer card, and has its own tiles
+                counts.append(Count("attention_shared_kib", f"{case}, on Hopper", capability, kib))
+            else:
+                counts.append(Count("attention_shared_kib", case, capability, kib, limits.ATTENTION_SHARED_KIB[step]))
     return counts
 
 
