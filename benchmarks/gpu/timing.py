@@ -8,7 +8,8 @@ from functools import cached_property
 import torch
 
 from benchmarks.gpu.cases import Figures
-from engine.kernels.cuda.card import Card, find_card
+from engine.kernels.cuda.card import Card, find_cards
+from engine.kernels.gpu import NoGpu
 
 Work = Callable[[], object]
 
@@ -19,11 +20,11 @@ _HEAD_START_CYCLES = 20_000_000  # about 10 ms, for which the GPU idles while th
 
 
 def open_card(tiny: bool) -> Card:
-    """The GPU, or for `tiny` shapes perhaps Triton's interpreter."""
-    card = find_card(may_interpret=tiny)
-    if not isinstance(card, Card):
-        raise RuntimeError(f"this needs a GPU, but {card.reason}")
-    return card
+    """The first GPU, or for `tiny` shapes perhaps Triton's interpreter."""
+    cards = find_cards(may_interpret=tiny)
+    if isinstance(cards, NoGpu):
+        raise RuntimeError(f"this needs a GPU, but {cards.reason}")
+    return cards[0]
 
 
 def clock_seconds(card: Card, work: Work, rounds: int = _ROUNDS) -> float:

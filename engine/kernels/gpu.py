@@ -1,6 +1,8 @@
 """What was found when a GPU was looked for, and why torch finds none. Needs no torch."""
 
 import ctypes
+import subprocess
+import sys
 
 import msgspec
 
@@ -26,6 +28,17 @@ class NoGpu(msgspec.Struct, frozen=True, tag=True):
 
     reason: str
     present: bool = True  # there is one, but it cannot be used
+
+
+def survey_gpus(device: str) -> tuple[Gpu, ...] | NoGpu:
+    """Has a child process describe the GPUs that this `device` setting may use, so that this one opens none of them."""
+    command = [sys.executable, "-P", "-m", "engine.kernels.cuda.card", device]
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if child.returncode:
+        lines = child.stderr.strip().splitlines() or [f"status {child.returncode}"]
+        return NoGpu(f"looking for the GPU failed ({lines[-1]})")
+    found: tuple[Gpu, ...] | NoGpu = msgspec.json.decode(child.stdout.splitlines()[-1], type=tuple[Gpu, ...] | NoGpu)
+    return found
 
 
 def explain_absence(torch_version: str, torch_cuda: str | None) -> NoGpu:

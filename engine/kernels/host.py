@@ -1,6 +1,7 @@
 """Drawing and scoring for the back ends whose logits lie in the host's memory."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import numpy as np
@@ -53,6 +54,9 @@ class HostBackend(ABC):
 
     def send_results(self) -> None:  # noqa: B027
         pass
+
+    def current(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def begin_step(self) -> None:  # noqa: B027
         pass

@@ -6,8 +6,9 @@ A back end may narrow the rows that only its own calls read: gated results, and 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -223,6 +224,21 @@ class RoutedExperts(Protocol):
         """
 
 
+class StartedExperts(Protocol):
+    """Routed experts that have been given their rows and logits."""
+
+    def __call__(self, shared: torch.Tensor | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns what `RoutedExperts` do."""
+
+
+@runtime_checkable
+class DistantExperts(RoutedExperts, Protocol):
+    """Routed experts that another device computes than the rest of their layer."""
+
+    def start(self, x: torch.Tensor, logits: torch.Tensor) -> StartedExperts:
+        """Sends the rows ahead. Something must be launched before the result is asked for, and runs meanwhile."""
+
+
 class Backend(Protocol):
     """The arithmetic of a model on one kind of device."""
 
@@ -342,6 +358,9 @@ class Backend(Protocol):
 
     def send_results(self) -> None:
         """Starts one transfer to the host of all the draws and scores that have not been sent."""
+
+    def current(self) -> AbstractContextManager[object]:
+        """Returns a context within which this thread's kernels go to its device, where there are several."""
 
     def begin_step(self) -> None:
         """Notes that what is launched from here on belongs to a new step."""

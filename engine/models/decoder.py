@@ -21,7 +21,7 @@ from engine.models.rope import frequencies
 from engine.models.rope_spec import Rope
 from engine.models.spec import Layer, ModelSpec
 from engine.models.weight_cache import file_names
-from engine.models.weights import Weights
+from engine.models.weights import CpuExperts, Weights
 
 if TYPE_CHECKING:  # it imports the native kernels, which may not have been built
     from engine.models.weight_cache.model_files import ModelFiles
@@ -58,6 +58,7 @@ class Decoder:
         backend: Backend,
         layers: range | None = None,
         files: "ModelFiles | None" = None,
+        cpu_experts: CpuExperts | None = None,
     ) -> None:
         """`places` are those of its own layers. Without `layers` it has them all. `files` are in the weight cache."""
         if layers is None:
@@ -66,7 +67,7 @@ class Decoder:
         ends_model = layers.stop == len(spec.layers)
         head = spec.head_in_use if ends_model else None
         checkpoint = LazyCheckpoint(partial(open_checkpoint, folder, spec))
-        weights = Weights(spec, checkpoint, precision, places, backend, files)
+        weights = Weights(spec, checkpoint, precision, places, backend, files, cpu_experts)
         self._files = files
         self._spec = spec
         self._backend = backend

@@ -18,7 +18,8 @@ from engine.models.spec import ModelSpec
 from engine.models.stored_weights import describe_weights, warn_of_changes
 from engine.models.weight_cache.folder import WeightCache
 from engine.models.weight_cache.loading import load_through_cache, warn_of_no_cache
-from engine.models.weight_file_sizes import stage_files
+from engine.models.weight_file_sizes import experts_files, stage_files
+from engine.models.weights import CpuExperts
 
 
 class LayerRun(NamedTuple):
@@ -28,6 +29,7 @@ class LayerRun(NamedTuple):
     places: Places
     backend: Backend
     weight_cache: WeightCache | None = None
+    cpu_experts: CpuExperts | None = None
 
 
 def load_model(
@@ -61,9 +63,13 @@ def load_model(
 
 
 def _load_tuned(spec: ModelSpec, folder: Path, precision: Precision, context: int, run: LayerRun) -> Decoder:
-    load = partial(Decoder, spec, folder, precision, context, run.places, run.backend, run.layers)
+    on_cpu = run.cpu_experts
+    load = partial(Decoder, spec, folder, precision, context, run.places, run.backend, run.layers, cpu_experts=on_cpu)
     if run.weight_cache is None:
         return load()
+    if on_cpu:
+        sizes = experts_files(spec, precision, on_cpu.layers)
+        return load_through_cache(load, run.weight_cache, folder, spec, precision, on_cpu.backend, sizes)
     sizes = stage_files(spec, precision, run.layers)
     return load_through_cache(load, run.weight_cache, folder, spec, precision, run.backend, sizes)
 

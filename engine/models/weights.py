@@ -1,8 +1,8 @@
 """Reads the tensors that a tuned model's layers declare, and has them packed, unless the weight cache holds them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -21,6 +21,14 @@ if TYPE_CHECKING:  # it imports the native kernels, which may not have been buil
     from engine.models.weight_cache.model_files import ModelFiles
 
 
+class CpuExperts(NamedTuple):
+    """The layers of a stage on a GPU whose routed experts stay on the CPU."""
+
+    layers: Collection[int]
+    backend: Backend  # which packs and computes them
+    reach: Callable[[RoutedExperts, Routing], RoutedExperts]  # makes of them experts that take the stage's own rows
+
+
 class Weights:
     """A checkpoint as one stage reads it. It packs the vocabulary's matrices, and has a loader for each other module.
 
@@ -36,6 +44,7 @@ class Weights:
         places: Places,
         backend: Backend,
         files: "ModelFiles | None" = None,
+        cpu_experts: CpuExperts | None = None,
     ) -> None:
         """`places` are those of the stage's layers, in the order in which they will be loaded."""
         self.spec = spec
@@ -44,6 +53,7 @@ class Weights:
         self.backend = backend
         self.places = iter(places)
         self.place_of_layer: dict[int, LayerPlace] = {}  # for the later layers that read its keys and values
+        self.cpu_experts = cpu_experts
         self._files = files
 
     def store(self, name: str, backend: Backend) -> Store:
@@ -194,8 +204,13 @@ class ModuleLoader:
     def experts(self, routing: Routing) -> RoutedExperts:
         bias = self.floats("choice_bias")
         scales = self.floats("expert_scales")
-        store = self._weights.store(file_names.experts_file(self._layer), self.backend)
-        return store.experts(self._stack("expert_up"), self._stack("expert_down"), routing, bias, scales)
+        name = file_names.experts_file(self._layer)
+        stacks = self._stack("expert_up"), self._stack("expert_down")
+        on_cpu = self._weights.cpu_experts
+        if on_cpu is None or self._layer not in on_cpu.layers:
+            return self._weights.store(name, self.backend).experts(*stacks, routing, bias, scales)
+        bias, scales = (None if each is None else each.cpu() for each in (bias, scales))
+        return on_cpu.reach(self._weights.store(name, on_cpu.backend).experts(*stacks, routing, bias, scales), routing)
 
     def cut(self, key: str, rows: int) -> tuple[list[Linear], list[Linear]]:
         declared = self._declared(key)

@@ -4,6 +4,7 @@ import hashlib
 import platform
 import secrets
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
@@ -16,7 +17,6 @@ from msgspec.structs import replace
 
 from config.file_stamps import FileStamps
 from config.settings import Settings
-from engine.kernels.gpu import Gpu
 from engine.kernels.interface import Backend
 from engine.messages import GeneratorModel
 from engine.models.checkpoints.gguf.header import is_gguf, shard_names
@@ -66,7 +66,7 @@ class BlockIdentity:
         adapter_files = [Path(adapter.file) for adapter in generator.spec.adapters]
         self._stamps = FileStamps.of(*chain(*self._files), *adapter_files)
 
-    def digests(self, plan: MemoryPlan, backend: Backend) -> Digests:
+    def digests(self, plan: MemoryPlan, backends: Sequence[Backend]) -> Digests:
         """The model's digest and each adapter's. If a file has changed, the model's matches no block on disk."""
         settings = self._settings
         spec = self._generator.spec
@@ -82,8 +82,7 @@ class BlockIdentity:
             settings.model_dump(include=deciding_settings),
             plan.loaded_model_len if rope_follows_context else None,
             repr((plan.precision, plan.placement, plan.layout.groups, plan.layout.block_bytes)),
-            backend.name,
-            _gpu_kernels(plan.gpu, backend) if plan.gpu else None,
+            [_gpu_kernels(backend) if backend.name == "cuda" else backend.name for backend in backends],
             _native_kernels(settings),
             [platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()],
             [platform.python_version(), *map(metadata.version, _LIBRARIES)],
@@ -94,15 +93,15 @@ class BlockIdentity:
         return Digests(model, adapters)
 
 
-def _gpu_kernels(gpu: Gpu, backend: Backend) -> list[object]:
+def _gpu_kernels(backend: Backend) -> list[object]:
     """What decides the bytes that a GPU computes: the card, the compiler, and the attention that passed its check."""
     import triton
 
     from engine.kernels.cuda.backend import CudaBackend
 
     assert isinstance(backend, CudaBackend)
-    card = [gpu.name, gpu.multiprocessors, backend.card.capability]
-    return [card, triton.__version__, torch.version.cuda, backend.fused]
+    card = backend.card
+    return [card.name, card.multiprocessors, card.capability, triton.__version__, torch.version.cuda, backend.fused]
 
 
 def _native_kernels(settings: Settings) -> list[str]:

@@ -1,4 +1,4 @@
-"""Builds a worker's components: its models on the GPU or the CPU, and then, if it generates, its paged cache."""
+"""Builds a worker's components: its models on GPUs, the CPU or both, and then, if it generates, its paged cache."""
 
 import contextlib
 import gc
@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import structlog
 import torch
+from msgspec.structs import replace
 
 from cache.disk.files import BlockFiles, blocks_folder
 from cache.disk.tiered import TieredCache
@@ -17,8 +18,8 @@ from config.errors import StartupError, first_line
 from config.machine import default_threads, measure_memory
 from config.settings import Settings, variable
 from config.sizes import format_size
-from engine.kernels.cuda.card import Card, find_card
-from engine.kernels.gpu import NoGpu
+from engine.kernels.cuda.card import Card, describe_cards, find_cards
+from engine.kernels.gpu import NoGpu, survey_gpus
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
 from engine.startup.block_identity import BlockIdentity
@@ -53,7 +54,7 @@ def build_components(
         _warn_of_no_disk(obstacle)
     cache: PagedCache
     if identity and settings.data_dir and not obstacle:
-        digests = identity.digests(plan, parts.executor.backend)
+        digests = identity.digests(plan, parts.backends)
         files = BlockFiles(_blocks_folder(settings, settings.data_dir), digests.model, plan.layout.block_bytes)
         cache = TieredCache(plan.layout, pool, storage, files, settings.disk_cache_budget, wake)
         adapter_digests = digests.adapters
@@ -78,12 +79,12 @@ def build_encoders(settings: Settings, specs: tuple[EncoderSpec, ...], first_mac
     """Plans and loads embedding and reranking models that are served alone."""
     machine = _machine(settings, first_machine)
 
-    def on_gpu(settings: Settings, found: FoundGpus, card: Card | NoGpu) -> EncoderParts | None:
+    def on_gpu(settings: Settings, found: FoundGpus, cards: dict[int, Card]) -> EncoderParts | None:
         plan = choose_encoder_plan(settings, found, machine, specs)
         if plan.gpu is None:
             return None
-        assert isinstance(card, Card)
-        with _declining_on_error(settings, card):
+        card = cards[plan.gpu.index]
+        with _declining_on_error(settings, [card]):
             from engine.startup.gpu import build_encoders_on_gpu  # imports Triton
 
             return build_encoders_on_gpu(settings, specs, machine, plan, card)
@@ -95,22 +96,26 @@ def build_encoders(settings: Settings, specs: tuple[EncoderSpec, ...], first_mac
 def _build_on_device(
     settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], first_machine: Machine | None
 ) -> DeviceParts:
-    """Builds on the GPU where the settings and the machine allow it, and otherwise on the CPU."""
+    """Builds with the GPUs where the settings and the machine allow it, and otherwise on the CPU."""
     machine = _machine(settings, first_machine)
     draft = generator.draft.spec if generator.draft else None
 
-    def on_gpu(settings: Settings, found: FoundGpus, card: Card | NoGpu) -> DeviceParts | None:
-        if machine.placement and isinstance(card, Card):
+    def on_gpu(settings: Settings, found: FoundGpus, cards: dict[int, Card]) -> DeviceParts | None:
+        if machine.placement and cards:
             plan = Planner(settings, machine, generator.spec, draft, encoders).plan(machine.placement)
         else:
             plan = choose_plan(settings, found, machine, generator.spec, draft, encoders)
         if plan.gpu is None:
             return None
-        assert isinstance(card, Card)
-        with _declining_on_error(settings, card):
-            from engine.startup.gpu import build_on_gpu  # imports Triton
+        assert not isinstance(found, NoGpu)
+        with _declining_on_error(settings, [cards[device.gpu.index] for device in plan.devices if device.gpu]):
+            from engine.startup.profiling import GpuBuilder  # imports Triton
 
-            return build_on_gpu(settings, generator, encoders, machine, plan, card)
+            with_gpus = replace(machine, gpus=found)
+            builder = GpuBuilder(
+                settings=settings, generator=generator, encoders=encoders, machine=with_gpus, cards=cards
+            )
+            return builder.build(plan)
         return None
 
     return _try_gpu(settings, first_machine, on_gpu) or _build_on_cpu(settings, generator, encoders, machine)
@@ -124,7 +129,8 @@ def _build_on_cpu(
     plan = plan_on_cpu(settings, machine, generator.spec, draft, encoders)
     later = LoadingStages(settings, generator, machine, plan)
     first = build_stage_on_cpu(settings, generator, encoders, machine, plan, stage=0)
-    return DeviceParts(machine=machine, plan=plan, executor=later.join(first.stage), models=first.models)
+    executor = later.join(first.stage)
+    return DeviceParts(machine=machine, plan=plan, executor=executor, models=first.models, backends=[executor.backend])
 
 
 def _machine(settings: Settings, first_machine: Machine | None) -> Machine:
@@ -137,40 +143,54 @@ def _machine(settings: Settings, first_machine: Machine | None) -> Machine:
 def _try_gpu(
     settings: Settings,
     first_machine: Machine | None,
-    build: Callable[[Settings, FoundGpus, Card | NoGpu], Parts | None],
+    build: Callable[[Settings, FoundGpus, dict[int, Card]], Parts | None],
 ) -> Parts | None:
-    """Looks for the GPU and builds on it, or returns None to leave the models to the CPU.
+    """Looks for GPUs and builds with them, or returns None to leave the models to the CPU.
 
-    A worker's successor stays on its device, since the front end has promised that plan's context.
+    `build` gets the cards by their numbers. A worker's successor keeps to the first one's devices, since the front end
+    has promised that plan's context.
     """
     first_gpus = first_machine.gpus if first_machine else ()
     if settings.device == "cpu" or (first_machine and not first_gpus):
         return None
     if first_gpus:
         settings = settings.model_copy(update={"device": "cuda"})
-    card = find_card(may_interpret=settings.device == "cuda")
-    found = (first_gpus or (card.describe(),)) if isinstance(card, Card) else card
-    parts = build(settings, found, card)
+    visible = find_cards(may_interpret=settings.device == "cuda")
+    if isinstance(visible, NoGpu):
+        return build(settings, visible, {})
+    cards = {card.index: card for card in visible}
+    if gone := [gpu for gpu in first_gpus if gpu.profiled_free_bytes is not None and gpu.index not in cards]:
+        raise StartupError(f"The GPU that the last worker used as cuda:{gone[0].index} is no longer there.")
+    parts = build(settings, first_gpus or _describe(settings, visible), cards)
     if parts is None and first_gpus:
         raise StartupError("The GPU that the last worker used no longer passes the self-check.")
-    if parts is None and isinstance(card, Card):
+    if parts is None:
         gc.collect()  # of what was loaded
-        with contextlib.suppress(RuntimeError):  # the device may be broken
-            card.release_cached()
+        for card in visible:
+            with contextlib.suppress(RuntimeError):  # the device may be broken
+                card.release_cached()
     return parts
 
 
+def _describe(settings: Settings, cards: list[Card]) -> FoundGpus:
+    """The cards' figures. Among several, a child reads them, or this process would hold memory on each for good."""
+    if len(cards) > 1 and not cards[0].interpreted:
+        return survey_gpus(settings.device)
+    return describe_cards(cards)
+
+
 @contextlib.contextmanager
-def _declining_on_error(settings: Settings, card: Card) -> Iterator[None]:
-    """Ends an error on the GPU with a warning, or with a refusal to start if the settings insist on the GPU."""
+def _declining_on_error(settings: Settings, cards: list[Card]) -> Iterator[None]:
+    """Ends an error on these GPUs with a warning, or with a refusal to start if the settings insist on the GPU."""
+    name = f"the {cards[0].name}" if len(cards) == 1 else f"one of the {len(cards)} GPUs"
     try:
         yield
     except torch.OutOfMemoryError:
-        decline_gpu(settings, f"the {card.name} ran out of memory while loading the model or trying its widest step")
+        decline_gpu(settings, f"{name} ran out of memory while loading the model or trying its widest step")
     except Exception as error:  # whatever it is, the CPU may not mind
         if isinstance(error, StartupError) and settings.device == "cuda":
             raise
-        decline_gpu(settings, f"starting on the {card.name} failed ({first_line(error)})")
+        decline_gpu(settings, f"starting on {name} failed ({first_line(error)})")
 
 
 def _disk_obstacle(settings: Settings, plan: MemoryPlan) -> str | None:

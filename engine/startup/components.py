@@ -21,6 +21,7 @@ from engine.models.decoder import Decoder
 from engine.models.encoder_spec import EncoderSpec, Role
 from engine.models.interface import LanguageModel
 from engine.models.loading import LayerRun, load_model
+from engine.models.weights import CpuExperts
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan
 from engine.startup.weight_caching import weight_cache_for
@@ -56,6 +57,7 @@ class DeviceParts:
     plan: MemoryPlan
     executor: Executor
     models: Models  # of the first stage
+    backends: list[Backend]  # of the stages that the worker's own thread runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,11 +91,12 @@ def load_models(
     plan: MemoryPlan,
     stage: int,
     backend: Backend,
+    cpu_experts: CpuExperts | None = None,
 ) -> Models:
     """Loads what the plan's placement puts in one stage. Only the first is given `encoders`."""
     cache = plan.stage_caches[stage]
     weight_cache = weight_cache_for(settings, plan)
-    run = LayerRun(plan.placement.stages[stage].layers, cache.places, backend, weight_cache)
+    run = LayerRun(plan.placement.stages[stage].layers, cache.places, backend, weight_cache, cpu_experts)
     target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.loaded_model_len, run)
     draft = None
     if generator.draft and _is_last(plan, stage):

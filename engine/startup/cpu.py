@@ -1,5 +1,7 @@
 """Builds a worker's models on the CPU: chooses the back end, logs which it is, and loads the weights."""
 
+from typing import NamedTuple
+
 import structlog
 import torch
 
@@ -28,6 +30,14 @@ _REINSTALL = (
 _INT16_MATRIX_SETS = ("avx2", "avxvnni")  # which lack bfloat16, and multiply such matrices as 16-bit integers
 
 
+class OpenedBackend(NamedTuple):
+    """A back end on the CPU, and what the log says of it."""
+
+    backend: Backend
+    instruction_set: str | None  # None for the reference back end
+    description: str  # the end of a sentence that begins with "Using", and any further sentences
+
+
 def build_stage_on_cpu(
     settings: Settings,
     generator: GeneratorModel,
@@ -45,7 +55,7 @@ def build_stage_on_cpu(
         raise StartupError(f"The {backend.name} back end lacks {' and '.join(lacking)}.")
     models = load_models(settings, generator, encoders, plan, stage, backend)
     finish_loading(settings, backend)
-    storage = _storage(plan, stage)
+    storage = host_storage(plan, stage)
     return StageParts(stage=assemble_stage(generator, plan, stage, models, backend, storage), models=models)
 
 
@@ -71,7 +81,7 @@ def build_encoders_on_cpu(settings: Settings, specs: tuple[EncoderSpec, ...], ma
     return EncoderParts(machine=machine, plan=plan, backend=backend, encoders=encoders)
 
 
-def _storage(plan: MemoryPlan, stage: int) -> SlabStorage:
+def host_storage(plan: MemoryPlan, stage: int) -> SlabStorage:
     """One stage's storage. Only that of an unbounded pool looks at the free memory before it grows."""
     block_bytes = plan.stage_caches[stage].block_bytes
 
@@ -99,7 +109,29 @@ def choose_backend(
     quantized: bool = False,
     cores: list[Core] | None = None,
 ) -> Backend:
-    """Makes the fastest back end that the settings and the processor allow, and logs which it is.
+    """Makes a back end as `open_backend` does, for a stage or a model without a GPU, and logs which it is."""
+    opened = open_backend(settings, precision, threads, reserve_bytes, quantized, cores)
+    if opened.instruction_set and settings.attention == "gather":
+        log_slower_path("gather", GATHER_ASKED)
+    structlog.get_logger().info(
+        "backend_ready",
+        message=f"Using {opened.description}",
+        backend=opened.backend.name,
+        instruction_set=opened.instruction_set,
+        threads=threads,
+    )
+    return opened.backend
+
+
+def open_backend(
+    settings: Settings,
+    precision: Precision,
+    threads: int,
+    reserve_bytes: int,
+    quantized: bool = False,
+    cores: list[Core] | None = None,
+) -> OpenedBackend:
+    """Makes the fastest back end that the settings and the processor allow.
 
     `quantized` tells that the model's matrices arrive so. Without `cores`, it has the machine to itself.
     """
@@ -116,8 +148,6 @@ def choose_backend(
     from engine.kernels.cpu.backend import CpuBackend
 
     chosen = _choose_instruction_set(settings, native.instruction_sets())
-    if settings.attention == "gather":
-        log_slower_path("gather", GATHER_ASKED)
     fused = settings.attention == "fused"
     may_round = settings.dtype == "auto"  # to 16-bit integers
     plain_bfloat16 = precision.dtype == "bfloat16" and precision.bits is None
@@ -134,8 +164,8 @@ def choose_backend(
     if rounded:
         remark += f" It multiplies {' and '.join(rounded)} as 16-bit integers;"
         remark += f" --dtype {precision.dtype} keeps to floats, more slowly."
-    _announce(CpuBackend.name, chosen, threads, remark)
-    return CpuBackend(chosen, threads, reserve_bytes, fused, int16_matrices, int16_attention, cores)
+    backend = CpuBackend(chosen, threads, reserve_bytes, fused, int16_matrices, int16_attention, cores)
+    return OpenedBackend(backend, chosen, f"the cpu back end with {chosen} kernels on {_threads(threads)}.{remark}")
 
 
 def _choose_instruction_set(settings: Settings, runnable: list[str]) -> str:
@@ -150,26 +180,17 @@ def _choose_instruction_set(settings: Settings, runnable: list[str]) -> str:
     return chosen
 
 
-def _reference(settings: Settings, threads: int, reason: str) -> Backend:
+def _reference(settings: Settings, threads: int, reason: str) -> OpenedBackend:
     """Makes the reference back end, with a warning that gives the reason."""
     if settings.quantization and not ReferenceBackend.abilities.quantizes:
         raise StartupError(f"quantization is {settings.quantization}, which the reference back end lacks. {reason}")
     log_slower_path("reference", f"Running on the slow reference back end, whose results vary with the batch. {reason}")
-    _announce(ReferenceBackend.name, None, threads)
-    return ReferenceBackend()
+    return OpenedBackend(ReferenceBackend(), None, f"the reference back end on {_threads(threads)}.")
 
 
 def log_slower_path(path: str, message: str) -> None:
     structlog.get_logger().warning("slower_path", message=message, path=path)
 
 
-def _announce(backend: str, instruction_set: str | None, threads: int, remark: str = "") -> None:
-    kernels = f" with {instruction_set} kernels" if instruction_set else ""
-    on_threads = "1 thread" if threads == 1 else f"{threads} threads"
-    structlog.get_logger().info(
-        "backend_ready",
-        message=f"Using the {backend} back end{kernels} on {on_threads}.{remark}",
-        backend=backend,
-        instruction_set=instruction_set,
-        threads=threads,
-    )
+def _threads(count: int) -> str:
+    return "1 thread" if count == 1 else f"{count} threads"

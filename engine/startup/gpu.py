@@ -1,45 +1,80 @@
-"""Builds a worker's models on the GPU: loads them, checks their kernels, warms up, and plans with what is left."""
+"""Loads stages on GPUs, with any that the CPU has beside them: checks their kernels, warms up, and measures."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import structlog
 import torch
 from msgspec.structs import replace
 
 from cache.staging import Staging
 from cache.storage import SlabStorage
-from config.errors import first_line
+from config.errors import StartupError, first_line
 from config.settings import Settings
 from engine.embedding.bodies import EncoderInput
 from engine.embedding.encoder import load_encoders
+from engine.execution.stage import Stage
 from engine.kernels.cuda.card import Card
+from engine.kernels.interface import Backend
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
-from engine.models.interface import LanguageModel
-from engine.models.spec import ModelSpec
+from engine.models.weights import CpuExperts
 from engine.startup import self_check
-from engine.startup.checks.findings import Limits
+from engine.startup.checks.findings import KernelError, Limits
 from engine.startup.checks.recording import RecordingBackend
-from engine.startup.checks.whole_model import CheckedModel
-from engine.startup.components import DeviceParts, EncoderParts, Models, assemble_stage, load_models
-from engine.startup.cpu import GATHER_ASKED, log_slower_path
-from engine.startup.device_choice import choose_plan, warn_of_cpu
+from engine.startup.components import EncoderParts, Models, StageParts, assemble_stage, load_models
+from engine.startup.cpu import (
+    GATHER_ASKED,
+    OpenedBackend,
+    finish_loading,
+    host_storage,
+    log_slower_path,
+    open_backend,
+)
+from engine.startup.device_choice import warn_of_cpu
 from engine.startup.encoder_plan import EncoderPlan
+from engine.startup.gpu_log import announce_encoders, announce_stages, is_quantized
+from engine.startup.model_part import parts_of
 from engine.startup.planning import MemoryPlan, drawn_rows
 from engine.startup.self_check import Trial
-from engine.startup.stages import LoadingStages
-from engine.startup.warm_up import warm_up, warm_up_encoders
+from engine.startup.warm_up import WarmedStage, warm_up, warm_up_encoders
 
 Path = Literal["graphs", "no_graphs", "gather", "cpu"]  # how a model runs, from the fastest way to the slowest
+Cards = Mapping[int, Card]  # by CUDA's number
 
 _WARNINGS = {
     "no_graphs": "Decoding without CUDA graphs, which failed their self-check: {}.",
     "gather": "Attention copies keys and values, because the fused kernel failed its self-check: {}.",
 }
-_NAMED_CASES = 3  # in a message
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagesToLoad:
+    """The stages of a plan that this process is to run. All of them take turns in one thread."""
+
+    settings: Settings
+    generator: GeneratorModel
+    encoders: tuple[EncoderSpec, ...]  # for the first stage
+    plan: MemoryPlan
+    stages: Sequence[int]  # their places in the placement
+    cards: Cards
+
+    @property
+    def used_cards(self) -> list[Card]:
+        placed = [self.plan.placement.stages[stage] for stage in self.stages]
+        return [self.cards[index] for index in dict.fromkeys(each.gpu for each in placed if each.device == "cuda")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedStages:
+    """Stages that have passed the self-check and are warmed up."""
+
+    models: dict[int, Models]  # by stage
+    trials: dict[int, Trial]  # of the stages on GPUs
+    cpu: OpenedBackend | None  # which has any other stage, and any experts that the GPUs leave to it
+    free_bytes: dict[int, int]  # by card, with the graphs and the widest step in memory
+    working_bytes: dict[int, int]  # by card: the widest step's, which slabs must leave to it
 
 
 @dataclass(frozen=True)
@@ -50,61 +85,82 @@ class _Fault:
     fallback: Path
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Loaded:
-    """Models that have passed the self-check and are warmed up."""
+def load_stages(wanted: StagesToLoad) -> LoadedStages:
+    """Loads for the fastest way that passes the self-check, or raises KernelError if that is the CPU.
 
-    models: Models
-    trial: Trial
-    free_bytes: int  # on the card, with the graphs and the widest step in memory
-    working_bytes: int  # the widest step's, which slabs must leave to it
+    It gives up as little as it can, on all cards alike: the graphs, then fused attention, and last the GPUs. Layers are
+    packed for one way, so each further try loads them again.
+    """
+    cards = wanted.used_cards
+    cards[0].make_current()  # for the encoders, which share the first stage's back end
+    path: Path = "graphs" if wanted.settings.attention == "fused" else "gather"
+    warning = GATHER_ASKED
+    while isinstance(outcome := _load(wanted, path), _Fault):
+        if outcome.fallback == "cpu" or any(map(_is_broken, cards)):
+            raise KernelError(outcome.text)
+        path = outcome.fallback
+        warning = _WARNINGS[path].format(outcome.text)
+        release_memory(cards)
+    if path != "graphs":
+        log_slower_path(path, warning)
+    return outcome
 
 
-def build_on_gpu(
+def assemble_stages(
+    settings: Settings, generator: GeneratorModel, plan: MemoryPlan, loaded: LoadedStages
+) -> list[Stage]:
+    """Gives each stage a storage as the final plan has it, and logs the backend_ready event."""
+    announce_stages(settings, generator.spec, plan, list(loaded.models), loaded.trials, loaded.cpu)
+    stages = []
+    for stage, models in loaded.models.items():
+        backend: Backend
+        if trial := loaded.trials.get(stage):
+            backend = trial.backend
+            card = trial.backend.card
+            storage = _card_storage(settings, plan, stage, card, loaded.working_bytes[card.index])
+        else:
+            assert loaded.cpu
+            backend = loaded.cpu.backend
+            storage = host_storage(plan, stage)
+        stages.append(assemble_stage(generator, plan, stage, models, backend, storage))
+    if loaded.cpu:
+        finish_loading(settings, loaded.cpu.backend)
+    return stages
+
+
+def build_stage_on_gpu(
     settings: Settings,
     generator: GeneratorModel,
     encoders: tuple[EncoderSpec, ...],
-    machine: Machine,
-    estimate: MemoryPlan,
+    plan: MemoryPlan,
+    stage: int,
     card: Card,
-) -> DeviceParts | None:
-    """Builds the one stage of the `estimate`.
+) -> StageParts:
+    """Builds one stage of a final plan, in a process of its own and in the thread that is to run it."""
+    cards = {plan.placement.stages[stage].gpu: card}  # the process may know it by another number
+    wanted = StagesToLoad(
+        settings=settings, generator=generator, encoders=encoders, plan=plan, stages=[stage], cards=cards
+    )
+    try:
+        loaded = load_stages(wanted)
+    except KernelError as error:
+        raise StartupError(f"The kernels failed their self-check on the {card.name}: {error}.") from error
+    [built] = assemble_stages(settings, generator, plan, loaded)
+    return StageParts(stage=built, models=loaded.models[stage])
 
-    It returns None after a warning if the kernels cannot be trusted, or if `auto` finds too little room after all.
-    """
-    loaded = _load_fastest(settings, card, lambda path: _load(settings, generator, encoders, estimate, card, path))
-    if loaded is None:
-        return None
-    plan = estimate
-    if machine.placement is None:  # a successor keeps to the first worker's figures
-        assert estimate.gpu is not None
-        gpus = (replace(estimate.gpu, profiled_free_bytes=loaded.free_bytes),)
-        machine = replace(machine, gpus=gpus, placement=estimate.placement)
-        draft = generator.draft.spec if generator.draft else None
-        plan = choose_plan(settings, gpus, machine, generator.spec, draft, encoders)
-    if plan.placement != estimate.placement:
-        return None
-    backend = loaded.trial.backend
-    working_bytes = loaded.working_bytes
-    _announce(loaded.trial, machine.threads, plan.step_tokens, _why_inexact(settings, generator.spec, backend.fused))
 
-    def may_grow(committed_bytes: int, more_bytes: int) -> bool:
-        return plan.may_grow(committed_bytes, more_bytes, card.free_bytes() + card.cached_bytes() - working_bytes)
-
-    staging = None
-    if settings.disk_cache_budget and not card.interpreted:
-        staging = Staging(plan.layout.block_bytes, card.device)
-    # Other processes can take a GPU's memory at any time, so a bounded pool has to ask too.
-    storage = SlabStorage(plan.layout.block_bytes, may_grow, card.device, staging)
-    stage = assemble_stage(generator, plan, 0, loaded.models, backend, storage)
-    executor = LoadingStages(settings, generator, machine, plan).join(stage)
-    return DeviceParts(machine=machine, plan=plan, executor=executor, models=loaded.models)
+def release_memory(cards: Sequence[Card]) -> None:
+    """Gives the cards back the memory of models that nothing refers to any more."""
+    gc.collect()
+    for card in cards:
+        card.release_cached()
 
 
 def build_encoders_on_gpu(
     settings: Settings, specs: tuple[EncoderSpec, ...], machine: Machine, plan: EncoderPlan, card: Card
 ) -> EncoderParts | None:
     """Loads and checks models that are served alone, or returns None after a warning if the kernels are wrong."""
+    card.make_current()
     dtype = getattr(torch, specs[0].dtype)
     backend = RecordingBackend(card, reserve_bytes=0, most_rows=1, graphs=False, dtype=dtype)
     encoders = load_encoders(specs, backend)
@@ -114,96 +170,127 @@ def build_encoders_on_gpu(
     fault = self_check.check_kernels(trial)
     backend.take_samples()
     if fault:
-        _warn_of_kernels(fault)
+        warn_of_kernels(fault)
         return None
     warm_up_encoders(encoders.values())
     for spec in specs:  # if the longest input has no room, this is the time to find out
         encoders[spec.role].encode([EncoderInput([3] * spec.max_tokens)])
-    _announce(trial, machine.threads, plan.step_tokens, "embedding and reranking models take the generic path there")
+    announce_encoders(trial, machine.threads, plan.step_tokens)
     assert plan.gpu is not None
     return EncoderParts(machine=replace(machine, gpus=(plan.gpu,)), plan=plan, backend=backend, encoders=encoders)
 
 
-def _load_fastest(settings: Settings, card: Card, load: Callable[[Path], _Loaded | _Fault]) -> _Loaded | None:
-    """Loads for the fastest way that passes the self-check, or returns None if that is the CPU.
+def _load(wanted: StagesToLoad, path: Path) -> LoadedStages | _Fault:
+    """Loads the stages for one way of running, checks them and warms them up."""
+    plan = wanted.plan
+    cards = wanted.used_cards
+    cpu = _open_cpu(wanted)
+    models: dict[int, Models] = {}
+    trials: dict[int, Trial] = {}
+    for stage in wanted.stages:
+        placed = plan.placement.stages[stage]
+        if placed.device == "cpu":
+            assert cpu
+            models[stage] = load_models(wanted.settings, wanted.generator, wanted.encoders, plan, stage, cpu.backend)
+            continue
+        with wanted.cards[placed.gpu].current():
+            models[stage], trials[stage] = _load_on_card(wanted, stage, path, cpu)
+            if fault := _check_before_warm_up(trials[stage], path):
+                return _located(fault, trials[stage], cards)
 
-    It gives up as little as it can: the graphs, then fused attention, and last the GPU. Layers are packed for one way,
-    so each further try loads them again.
-    """
-    path: Path = "graphs" if settings.attention == "fused" else "gather"
-    warning = GATHER_ASKED
-    while isinstance(outcome := load(path), _Fault):
-        if outcome.fallback == "cpu" or _is_broken(card):
-            _warn_of_kernels(outcome.text)
-            return None
-        path = outcome.fallback
-        warning = _WARNINGS[path].format(outcome.text)
-        gc.collect()
-        card.release_cached()
-    if path != "graphs":
-        log_slower_path(path, warning)
-    return outcome
-
-
-def _load(
-    settings: Settings,
-    generator: GeneratorModel,
-    encoders: tuple[EncoderSpec, ...],
-    estimate: MemoryPlan,
-    card: Card,
-    path: Path,
-) -> _Loaded | _Fault:
-    """Loads the models for one way of running, checks them and warms them up."""
-    dtype = getattr(torch, estimate.precision.dtype)
-    backend = RecordingBackend(
-        card,
-        estimate.reserve_bytes,
-        drawn_rows(settings, estimate.step_tokens),
-        fused=path != "gather",
-        graphs=path == "graphs",
-        dtype=dtype,
-        step_tokens=estimate.step_tokens,
-        exact=_is_quantized(settings, generator.spec),
-    )
-    models = load_models(settings, generator, encoders, estimate, 0, backend)
-    limits = Limits(step_tokens=estimate.layout.step_tokens, context=estimate.max_model_len, dtype=dtype)
-    trial = Trial(backend=backend, models=_checked_models(generator, models, estimate), limits=limits)
-    if fault := self_check.check_kernels(trial):
-        return _Fault(fault, "cpu")
-    if fault := self_check.check_attention(trial):
-        return _Fault(fault, "cpu" if path == "gather" else "gather")
-    backend.take_samples()
-    card.release_cached()
-
+    warmed = [WarmedStage(trial.backend, models[stage], trial.models) for stage, trial in trials.items()]
     try:
-        warm_up(settings, generator, models, estimate, backend)
-        card.wait()
+        warm_up(wanted.settings, plan, warmed)
+        for card in cards:
+            card.wait()
     except Exception as error:
         if path != "graphs" or isinstance(error, torch.OutOfMemoryError):
             raise
         return _Fault(f"capturing them failed ({first_line(error)})", "no_graphs")
-    loaded = _Loaded(models=models, trial=trial, free_bytes=card.free_bytes(), working_bytes=card.cached_bytes())
-    if path == "graphs" and (fault := self_check.check_graphs(trial)):
-        return _Fault(fault, "no_graphs")
-    backend.launches.update(fused=0, gather=0)
+    loaded = LoadedStages(
+        models=models,
+        trials=trials,
+        cpu=cpu,
+        free_bytes={card.index: card.free_bytes() for card in cards},
+        working_bytes={card.index: card.cached_bytes() for card in cards},
+    )
+    for trial in trials.values():
+        if path == "graphs" and (text := self_check.check_graphs(trial)):
+            return _located(_Fault(text, "no_graphs"), trial, cards)
+        trial.backend.launches.update(fused=0, gather=0)
     return loaded
 
 
-def _checked_models(generator: GeneratorModel, models: Models, plan: MemoryPlan) -> list[CheckedModel]:
-    """The model and any draft model, as the self-check takes them."""
-    pairs: list[tuple[ModelSpec, LanguageModel]] = [(generator.spec, models.target)]
-    if generator.draft and models.draft:
-        pairs.append((generator.draft.spec, models.draft))
-    return [
-        CheckedModel(
-            model=model,
-            layout=plan.layout,
-            vocabulary=generator.drawable(spec),
-            adapters=len(spec.adapters),
-            has_graphs=spec.generic is None,
-        )
-        for spec, model in pairs
-    ]
+def _open_cpu(wanted: StagesToLoad) -> OpenedBackend | None:
+    """The one back end for all that the CPU computes, if it has anything to. Its users never run at the same time."""
+    plan = wanted.plan
+    placed = {stage: plan.placement.stages[stage] for stage in wanted.stages}
+    on_cpu = [stage for stage, each in placed.items() if each.device == "cpu"]
+    has_experts = any(each.cpu_experts for each in placed.values())
+    if not on_cpu and not has_experts:
+        return None
+    threads = max(each.threads for each in placed.values())
+    reserve_bytes = max((plan.stage_caches[stage].workspace_bytes for stage in on_cpu), default=0)
+    cpu = open_backend(wanted.settings, plan.precision, threads, reserve_bytes, bool(wanted.generator.spec.stored))
+    if has_experts and cpu.instruction_set is None:
+        raise StartupError("Experts on the CPU beside a GPU need the native kernels, which are not installed.")
+    return cpu
+
+
+def _load_on_card(wanted: StagesToLoad, stage: int, path: Path, cpu: OpenedBackend | None) -> tuple[Models, Trial]:
+    """Loads one stage on a back end of its own, and returns it with what the self-check needs of it."""
+    settings = wanted.settings
+    plan = wanted.plan
+    placed = plan.placement.stages[stage]
+    dtype = getattr(torch, plan.precision.dtype)
+    backend = RecordingBackend(
+        wanted.cards[placed.gpu],
+        plan.stage_caches[stage].workspace_bytes,
+        drawn_rows(settings, plan.step_tokens),
+        fused=path != "gather",
+        graphs=path == "graphs",
+        dtype=dtype,
+        step_tokens=plan.step_tokens,
+        exact=is_quantized(settings, wanted.generator.spec),
+    )
+    cpu_experts = None
+    if cpu and placed.cpu_experts:
+        cpu_experts = CpuExperts(layers=placed.cpu_experts, backend=cpu.backend, reach=backend.experts_on_cpu)
+    encoders = wanted.encoders if stage == 0 else ()
+    models = load_models(settings, wanted.generator, encoders, plan, stage, backend, cpu_experts)
+    if cpu:
+        cpu.backend.wait()
+    limits = Limits(step_tokens=plan.layout.step_tokens, context=plan.max_model_len, dtype=dtype)
+    return models, Trial(backend=backend, models=parts_of(wanted.generator, models, plan, stage), limits=limits)
+
+
+def _check_before_warm_up(trial: Trial, path: Path) -> _Fault | None:
+    if text := self_check.check_kernels(trial):
+        return _Fault(text, "cpu")
+    if text := self_check.check_attention(trial):
+        return _Fault(text, "cpu" if path == "gather" else "gather")
+    trial.backend.take_samples()
+    trial.backend.card.release_cached()
+    return None
+
+
+def _located(fault: _Fault, trial: Trial, cards: Sequence[Card]) -> _Fault:
+    """The fault, which names its card if there are several."""
+    return fault if len(cards) == 1 else _Fault(f"on cuda:{trial.backend.card.index}, {fault.text}", fault.fallback)
+
+
+def _card_storage(settings: Settings, plan: MemoryPlan, stage: int, card: Card, working_bytes: int) -> SlabStorage:
+    """A stage's storage on a GPU. Other processes can take that memory at any time, so a bounded pool asks too."""
+    block_bytes = plan.stage_caches[stage].block_bytes
+
+    def may_grow(committed_bytes: int, more_bytes: int) -> bool:
+        on_the_card = committed_bytes // block_bytes * plan.device_of(stage).block_bytes
+        return plan.may_grow(on_the_card, more_bytes, card.free_bytes() + card.cached_bytes() - working_bytes, stage)
+
+    staging = None
+    if settings.disk_cache_budget and not card.interpreted:
+        staging = Staging(block_bytes, card.device)
+    return SlabStorage(block_bytes, may_grow, card.device, staging)
 
 
 def _is_broken(card: Card) -> bool:
@@ -215,51 +302,5 @@ def _is_broken(card: Card) -> bool:
     return False
 
 
-def _warn_of_kernels(fault: str) -> None:
+def warn_of_kernels(fault: str) -> None:
     warn_of_cpu(f"the GPU's kernels failed their self-check: {fault}")
-
-
-def _is_quantized(settings: Settings, spec: ModelSpec) -> bool:
-    return bool(spec.stored or settings.quantization)
-
-
-def _why_inexact(settings: Settings, spec: ModelSpec, fused: bool) -> str | None:
-    """Why the model is not meant to give the same bits in any batch, or None if it is."""
-    if spec.generic:
-        return "the model takes the generic path"
-    if not fused:
-        return "attention is gathered"
-    if not _is_quantized(settings, spec):
-        return "cuBLAS multiplies matrices of floats in wide steps"
-    return None
-
-
-def _announce(trial: Trial, threads: int, step_tokens: int, why_inexact: str | None) -> None:
-    """Logs the backend_ready event. It promises the same bits only if they are meant, and the self-check found them."""
-    backend = trial.backend
-    card = backend.card
-    varying = list(trial.findings.varying)
-    if why_inexact is None and varying:
-        more = f" and {len(varying) - _NAMED_CASES} more" if len(varying) > _NAMED_CASES else ""
-        why_inexact = f"the self-check found, against the design, that those of {', '.join(varying[:_NAMED_CASES])}"
-        why_inexact += f"{more} do"
-    exactness = "A request gets the same bits in any batch, as the self-check found for each kernel."
-    if why_inexact:
-        exactness = f"The last digits of its results can vary with the batch, because {why_inexact}."
-    structlog.get_logger().info(
-        "backend_ready",
-        message=f"Using the cuda back end on {card.name}, with steps of up to {step_tokens:,} tokens. It has passed "
-        f"its self-check on the loaded weights, but is otherwise untested on a GPU. {exactness}",
-        backend=backend.name,
-        instruction_set=None,
-        threads=threads,
-        device=card.name,
-        multiprocessors=card.multiprocessors,
-        max_num_batched_tokens=step_tokens,
-        graph_rows=backend.buckets,
-        prompt_graph_rows=backend.step_sizes,
-        self_check_cases=trial.findings.cases,
-        self_check_seconds=round(trial.seconds, 1),
-        exact=why_inexact is None,
-        varies_with_batch=varying,
-    )

@@ -13,15 +13,16 @@ from engine.startup.checks.pointwise import check_sampling
 from engine.startup.checks.recording import RecordingBackend
 from engine.startup.checks.row_cases import check_rows
 from engine.startup.checks.states import check_state_layer
-from engine.startup.checks.whole_model import CheckedModel, check_replays, rehearse
+from engine.startup.checks.whole_model import check_replays, rehearse
+from engine.startup.model_part import ModelPart
 
 
 @dataclass(kw_only=True)
 class Trial:
-    """What is to be checked, and what has been found so far."""
+    """What is to be checked in one stage, and what has been found so far."""
 
     backend: RecordingBackend  # on which everything has been loaded
-    models: list[CheckedModel]  # that generate. Encoders have shown their calls as they were loaded.
+    models: list[ModelPart]  # that generate. Encoders have shown their calls as they were loaded.
     limits: Limits
     findings: Findings = field(default_factory=Findings)
     seconds: float = 0.0
@@ -39,7 +40,8 @@ def check_kernels(trial: Trial) -> str | None:
         for state in backend.samples.states.values():
             check_state_layer(state, backend, trial.models[0].layout.block_bytes, trial.limits, trial.findings)
         for vocabulary, width in vocabularies:
-            check_sampling(backend, vocabulary, width, trial.findings)
+            if width is not None:
+                check_sampling(backend, vocabulary, width, trial.findings)
 
     return _find_fault(trial, check)
 
@@ -59,7 +61,7 @@ def check_graphs(trial: Trial) -> str | None:
 
     def check() -> None:
         for each in trial.models:
-            if each.has_graphs:
+            if each.spec.generic is None:
                 check_replays(each, trial.backend, trial.limits, trial.findings)
 
     return _find_fault(trial, check)
@@ -68,7 +70,8 @@ def check_graphs(trial: Trial) -> str | None:
 def _find_fault(trial: Trial, check: Callable[[], None]) -> str | None:
     started = time.perf_counter()
     try:
-        check()
+        with trial.backend.current():
+            check()
     except KernelError as error:
         return str(error)
     finally:

@@ -1,6 +1,8 @@
 """Runs all that may serve on a GPU once before `ready`, so that every kernel is compiled and every graph captured."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +17,10 @@ from engine.execution.step import SCORED_ROWS
 from engine.kernels.batch import Batch, ImageRows, Span
 from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.interface import Adjustment, Draw
-from engine.messages import GeneratorModel
-from engine.models.interface import LanguageModel, MtpHead
-from engine.models.spec import ModelSpec
+from engine.models.interface import MtpHead
 from engine.speculation.drafters import vocabulary_parts
 from engine.startup.components import Models
+from engine.startup.model_part import ModelPart
 from engine.startup.planning import MemoryPlan, drawn_rows
 from engine.token_lists import TokenBias
 
@@ -27,25 +28,32 @@ from engine.token_lists import TokenBias
 _ROW_COUNTS = (1, 2, 17, 33, 65)
 
 
+class WarmedStage(NamedTuple):
+    """A stage on a GPU."""
+
+    backend: CudaBackend
+    models: Models
+    parts: Sequence[ModelPart]  # of its models that generate
+
+
 @torch.inference_mode()
-def warm_up(
-    settings: Settings, generator: GeneratorModel, models: Models, plan: MemoryPlan, backend: CudaBackend
-) -> None:
-    """Warms up the models. What torch holds cached afterwards is the memory that the widest step needs."""
-    warm_up_encoders(models.encoders.values())
-    if models.tower:
-        models.tower.warm_up(_ROW_COUNTS)
-    languages = [(generator.spec, models.target)]
-    if generator.draft and models.draft:
-        languages.append((generator.draft.spec, models.draft))
-    rehearsals = [
-        _Rehearsal(settings, spec, model, generator.drawable(spec), plan, backend) for spec, model in languages
-    ]
+def warm_up(settings: Settings, plan: MemoryPlan, stages: Sequence[WarmedStage]) -> None:
+    """Warms up the stages. What torch holds cached on a card afterwards is the memory that its widest step needs."""
+    rehearsals = []
+    for backend, models, parts in stages:
+        with backend.current():
+            warm_up_encoders(models.encoders.values())
+            if models.tower:
+                models.tower.warm_up(_ROW_COUNTS)
+            rehearsals += [_Rehearsal(settings, part, plan, backend) for part in parts]
     for rehearsal in rehearsals:
-        rehearsal.take_each_kind_of_step()
-    backend.card.release_cached()
+        with rehearsal.running():
+            rehearsal.take_each_kind_of_step()
+    for stage in stages:  # only now, since a capture has torch release the memory of all cards
+        stage.backend.card.release_cached()
     for rehearsal in rehearsals:
-        rehearsal.take_widest_step()
+        with rehearsal.running():
+            rehearsal.take_widest_step()
 
 
 @torch.inference_mode()
@@ -57,29 +65,28 @@ def warm_up_encoders(encoders: Iterable[Encoder]) -> None:
 
 
 class _Rehearsal:
-    """Takes made-up steps with one model. All of them read and write one scratch block."""
+    """Takes made-up steps with one model, or a stage's part of one. All of them read and write one scratch block."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        spec: ModelSpec,
-        model: LanguageModel,
-        vocabulary: int,
-        plan: MemoryPlan,
-        backend: CudaBackend,
-    ) -> None:
-        self._spec = spec
-        self._model = model
-        self._vocabulary = vocabulary
+    def __init__(self, settings: Settings, part: ModelPart, plan: MemoryPlan, backend: CudaBackend) -> None:
+        self._part = part
+        self._spec = part.spec
+        self._model = part.model
+        self._vocabulary = part.vocabulary
         self._backend = backend
         self._kinds = [group.kind for group in plan.layout.groups]
         self._context = plan.max_model_len
         self._step_tokens = plan.step_tokens
         self._sequences = min(settings.max_num_seqs, self._step_tokens)
         self._drawn_rows = drawn_rows(settings, plan.step_tokens)
-        self._storage = SlabStorage(plan.layout.block_bytes, device=backend.torch_device)
+        self._storage = SlabStorage(part.layout.block_bytes, device=backend.torch_device)
         if not self._storage.grow(1, insist=True):
             raise torch.OutOfMemoryError
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds its steps. Experts on the CPU would take minutes over so many rows, and have nothing to compile."""
+        with self._backend.current(), self._backend.round_trips.skipping_the_cpu():
+            yield
 
     def take_each_kind_of_step(self) -> None:
         """Captures every graph, and launches every kernel that some number of rows chooses."""
@@ -97,6 +104,8 @@ class _Rehearsal:
             self._forward(self._prompts(rows))
         for rows in reversed(decodes):
             hidden = self._forward([self._span(1)] * rows)
+        if not self._part.ends_model:
+            return
 
         most_logits = max(self._drawn_rows, min(SCORED_ROWS, self._step_tokens))
         for rows in _row_counts(most_logits):
@@ -118,7 +127,8 @@ class _Rehearsal:
                 tokens = min(tokens, self._step_tokens)
                 spans = [self._image(tokens), *self._prompts(self._step_tokens - tokens)]
         hidden = self._forward(spans)
-        self._draw(self._model.logits(hidden[: self._drawn_rows]), self._vocabulary)
+        if self._part.ends_model:
+            self._draw(self._model.logits(hidden[: self._drawn_rows]), self._vocabulary)
 
     def _draft(self, head: MtpHead, like: torch.Tensor) -> None:
         """Runs an MTP head for any number of sequences, and with each part of the vocabulary that it may draft from."""
@@ -142,8 +152,7 @@ class _Rehearsal:
         started.read()
 
     def _forward(self, spans: list[Span]) -> torch.Tensor:
-        batch = Batch(spans, self._storage)
-        return self._model.forward(batch, list(range(len(batch.tokens))))
+        return self._part.run(Batch(spans, self._storage), self._backend.torch_device)
 
     def _prompts(self, tokens: int) -> list[Span]:
         """As few prompts as have so many tokens between them."""

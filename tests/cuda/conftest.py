@@ -7,7 +7,8 @@ import torch
 
 from engine.execution.runner import Runner
 from engine.kernels.cuda import transfer
-from engine.kernels.cuda.card import Card, find_card
+from engine.kernels.cuda.card import find_cards
+from engine.kernels.gpu import NoGpu
 from tests.cuda.quick_interpreter import quick_calls
 from tests.cuda.recorded_graphs import RecordedGraphs
 from tests.cuda.two_devices import TwoDevices, pretend
@@ -18,10 +19,10 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(scope="session")
 def card():
-    found = find_card()
-    assert isinstance(found, Card), found.reason
+    found = find_cards()
+    assert not isinstance(found, NoGpu), found.reason
     with quick_calls():
-        yield found
+        yield found[0]
 
 
 @pytest.fixture(scope="session")

@@ -64,7 +64,7 @@ def test_running_out_of_memory_stops_cuda_and_sends_auto_to_the_cpu(bert, card, 
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(CudaBackend, "linear", out_of_memory)
-    monkeypatch.setattr("engine.startup.building.find_card", lambda may_interpret: card)
+    monkeypatch.setattr("engine.startup.building.find_cards", lambda may_interpret: [card])
     with pytest.raises(StartupError, match="ran out of memory"):
         started(bert, "cuda")
     engine, log = started(bert, "auto")

@@ -128,7 +128,7 @@ def test_auto_takes_what_the_profiling_step_leaves_and_a_successor_keeps_to_it(m
 @pytest.mark.parametrize(("error", "told"), [(torch.OutOfMemoryError, "ran out of memory"), (OSError, "OSError")])
 def test_a_failure_while_loading_stops_cuda_and_sends_auto_to_the_cpu(model, card, monkeypatch, error, told):
     monkeypatch.setattr(CudaBackend, "linear", fail(error))
-    monkeypatch.setattr("engine.startup.building.find_card", lambda may_interpret: card)
+    monkeypatch.setattr("engine.startup.building.find_cards", lambda may_interpret: [card])
     with pytest.raises(StartupError, match=f"device is cuda, but .*{told}"):
         cuda_engine(model[0], **LEAST)
     with capture_logs() as log:

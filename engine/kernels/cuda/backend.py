@@ -1,6 +1,7 @@
 """The back end of Triton kernels, cuBLAS and CUDA graphs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -11,6 +12,7 @@ from engine.kernels.cuda.activation import activated, gate_in_place, rotation_ta
 from engine.kernels.cuda.attention import PagedAttention
 from engine.kernels.cuda.capture import capture_for
 from engine.kernels.cuda.card import Card
+from engine.kernels.cuda.cpu_experts import ExpertsOnCpu, RoundTrips
 from engine.kernels.cuda.drawing import Drawing
 from engine.kernels.cuda.graphs import BatchInPieces, BoundBatch, GraphTools, ReplayedLayers, buckets, piece_sizes
 from engine.kernels.cuda.host_calls import HostCalls
@@ -32,6 +34,7 @@ from engine.kernels.interface import (
     Activation,
     AttentionLayer,
     ConvLayer,
+    DistantExperts,
     Draw,
     Factors,
     HeadLinear,
@@ -70,7 +73,7 @@ class CudaBackend:
         step_tokens: int = 0,
         exact: bool = False,
     ) -> None:
-        """Sets up the kernels' buffers on a card. Quantized matrices will multiply in `dtype`.
+        """Sets up the kernels' buffers on a card, which must be current. Quantized matrices will multiply in `dtype`.
 
         Decodes of up to `most_rows` rows are replayed as one graph, and other steps of up to `step_tokens` in pieces.
         Only fused attention allows either. With `exact`, no product is left to cuBLAS.
@@ -94,6 +97,7 @@ class CudaBackend:
         self._paged = PagedAttention(card, reserve_bytes)
         capture = capture_for(card)
         self._host = HostCalls(capture, widest_graph)
+        self.round_trips = RoundTrips(card, self._host, max(widest_graph, step_tokens))
         self._graph_tools = GraphTools(
             whole_sizes=self.buckets,
             piece_sizes=self.step_sizes,
@@ -176,6 +180,10 @@ class CudaBackend:
     ) -> RoutedExperts:
         return CudaExperts(self.card, experts, routing, bias, scales)
 
+    def experts_on_cpu(self, on_cpu: RoutedExperts, routing: Routing) -> DistantExperts:
+        """Returns experts that take rows on this device, and leave the work to those of a back end on the CPU."""
+        return ExpertsOnCpu(self.round_trips, on_cpu, routing.experts)
+
     def compressed(self, layer: CompressedLayer) -> PagedCompressed:
         raise AssertionError("plan_on_gpu refuses it")
 
@@ -207,7 +215,8 @@ class CudaBackend:
         return self.start_draws(logits, vocabulary, draws).read()
 
     def start_draws(self, logits: torch.Tensor, vocabulary: int, draws: list[Draw]) -> StartedDraws:
-        return self._drawing.start_draws(logits, vocabulary, draws)
+        with self.current():  # a step's draws are launched after all its stages
+            return self._drawing.start_draws(logits, vocabulary, draws)
 
     def hand_on(self, tokens: torch.Tensor, drawn: torch.Tensor, vocabulary: int) -> torch.Tensor:
         return hand_on(tokens, drawn, vocabulary)
@@ -217,6 +226,9 @@ class CudaBackend:
 
     def send_results(self) -> None:
         self._drawing.send_results()
+
+    def current(self) -> AbstractContextManager[object]:
+        return self.card.current()
 
     def begin_step(self) -> None:
         self._drawing.begin_step()

@@ -1,8 +1,10 @@
-"""Finds the GPU, and reads its memory. As a program, it describes the GPU to a process that keeps torch out."""
+"""Finds the GPUs, and reads their memory. As a program, it describes them to a process that does not open them."""
 
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -31,9 +33,25 @@ class Card:
     def interpreted(self) -> bool:
         return self.device.type == "cpu"
 
+    @property
+    def index(self) -> int:
+        """CUDA's number for it."""
+        return self.device.index or 0
+
     def describe(self) -> Gpu:
+        """Returns its figures. That opens it, which takes some of its memory for as long as the process lives."""
         total = None if self.interpreted else torch.cuda.mem_get_info(self.device)[1]
-        return Gpu(self.name, self.multiprocessors, self.free_bytes(), self.interpreted, total_bytes=total)
+        free = self.free_bytes()
+        return Gpu(self.name, self.multiprocessors, free, self.interpreted, total_bytes=total, index=self.index)
+
+    def current(self) -> AbstractContextManager[object]:
+        """Returns a context within which this thread launches on it. Triton does not go by a tensor's device."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def make_current(self) -> None:
+        """Makes it the device on which this thread launches from now on, outside any `current`."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def free_bytes(self) -> int:
         return free_memory() if self.interpreted else torch.cuda.mem_get_info(self.device)[0]
@@ -54,8 +72,8 @@ class Card:
             torch.cuda.synchronize(self.device)
 
 
-def find_card(may_interpret: bool = True) -> Card | NoGpu:
-    """Returns the first visible GPU, or why there is none to use."""
+def find_cards(may_interpret: bool = True) -> list[Card] | NoGpu:
+    """Returns the visible GPUs that are new enough, without opening any, or why there is none."""
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not (interpreted and may_interpret) and not torch.cuda.is_available():
         return explain_absence(torch.__version__, torch.version.cuda)
@@ -66,18 +84,38 @@ def find_card(may_interpret: bool = True) -> Card | NoGpu:
         if not may_interpret:
             return NoGpu("TRITON_INTERPRET is set")
         _mend_interpreter()
-        return Card(torch.device("cpu"), "Triton's interpreter", _INTERPRETER_LANES)
+        return [Card(torch.device("cpu"), "Triton's interpreter", _INTERPRETER_LANES)]
     if torch.version.cuda is None:
         return NoGpu("the GPU is not NVIDIA's")
-    device = torch.device("cuda", 0)
     try:
-        found = torch.cuda.get_device_properties(device)
-        torch.cuda.mem_get_info(device)  # the first call to need a context, which a full or exclusive GPU refuses
+        cards = [_card(index) for index in range(torch.cuda.device_count())]
     except RuntimeError as error:
-        return NoGpu(f"the GPU cannot be opened ({first_line(error)})")
-    if (found.major, found.minor) < _OLDEST:
-        return NoGpu(f"the {found.name} has compute capability {found.major}.{found.minor}, and 8.0 is the least")
+        return _unopened(error)
+    major, minor = cards[0].capability
+    too_old = NoGpu(f"the {cards[0].name} has compute capability {major}.{minor}, and 8.0 is the least")
+    return [card for card in cards if card.capability >= _OLDEST] or too_old
+
+
+def describe_cards(cards: Sequence[Card]) -> tuple[Gpu, ...] | NoGpu:
+    """Returns the figures of those cards that can be opened, which a full or exclusive one cannot."""
+    gpus = []
+    errors = []
+    for card in cards:
+        try:
+            gpus.append(card.describe())
+        except RuntimeError as error:
+            errors.append(error)
+    return tuple(gpus) or _unopened(errors[0])
+
+
+def _card(index: int) -> Card:
+    device = torch.device("cuda", index)
+    found = torch.cuda.get_device_properties(device)
     return Card(device, found.name, found.multi_processor_count, (found.major, found.minor))
+
+
+def _unopened(error: RuntimeError) -> NoGpu:
+    return NoGpu(f"the GPU cannot be opened ({first_line(error)})")
 
 
 @cache
@@ -99,5 +137,5 @@ def _mend_interpreter() -> None:
 
 
 if __name__ == "__main__":
-    answer = find_card(may_interpret=sys.argv[1] == "cuda")
-    print(msgspec.json.encode(answer.describe() if isinstance(answer, Card) else answer).decode())
+    visible = find_cards(may_interpret=sys.argv[1] == "cuda")
+    print(msgspec.json.encode(visible if isinstance(visible, NoGpu) else describe_cards(visible)).decode())

@@ -75,6 +75,15 @@ class HostCalls:
         buffers = self._copy(run, inputs)
         run.waiting.append(lambda: function(*(buffer[: self._rows] for buffer in buffers)))
 
+    def interrupt(self, function: Callable[[int], object], rows: int) -> None:
+        """Runs a function that has buffers of its own. It is told how many of the step's `rows` are real."""
+        run = self._run
+        if run is None:
+            function(rows)
+            return
+        run.waiting.append(lambda: function(self._rows))
+        self._cut(run)
+
     def set_rows(self, rows: int) -> None:
         """Says how many rows of the next step are real."""
         self._rows = rows

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from engine.kernels.interface import Norm
 from engine.models.layers.dense import DenseMlp
-from engine.models.layers.experts import Experts
+from engine.models.layers.experts import Experts, starter
 from engine.models.layers.kind import Floats, Kind, LoadedKind, Loader, Tensors
 
 _NORMS = "dense_post_norm", "experts_norm", "experts_post_norm"
@@ -34,7 +34,7 @@ class DenseAndExperts(Kind, frozen=True):
         backend = loader.backend
         dense = self.dense.load(loader)
         router = loader.float_matrix("router")
-        routed = self.experts.routed(loader)
+        start = starter(self.experts.routed(loader))
         scale = loader.floats("router_scale")
         after_dense = loader.norm("dense_post_norm")
         before_experts = loader.norm("experts_norm")
@@ -43,9 +43,9 @@ class DenseAndExperts(Kind, frozen=True):
         router_norm = Norm(scale * len(scale) ** -0.5, before_experts.eps)
 
         def both(x: Any, norm: Any, batch: Any, side: Any) -> Any:
+            mixed = start(backend.norm(x, before_experts), router(x, router_norm))
             result = backend.norm(dense.output(dense.inner(x, norm, batch, side)), after_dense)
-            mixed = routed(backend.norm(x, before_experts), router(x, router_norm))
-            return backend.norm(mixed, after_experts, add_to=result)
+            return backend.norm(mixed(), after_experts, add_to=result)
 
         def unprojected(x: Any, *, add_to: Any = None) -> Any:
             return x if add_to is None else add_to.add_(x)

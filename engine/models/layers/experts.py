@@ -1,8 +1,10 @@
 """A mixture of experts: each token passes the few MLPs that a router chooses for it, and perhaps a shared one."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
-from engine.kernels.interface import RoutedExperts, Routing
+from engine.kernels.interface import DistantExperts, RoutedExperts, Routing, StartedExperts
 from engine.models.layers.dense import DenseMlp
 from engine.models.layers.kind import Floats, Kind, LoadedKind, Loader, Matrix, Tensors
 
@@ -70,6 +72,7 @@ class Experts(Kind, frozen=True):
     def load(self, loader: Loader) -> LoadedKind:
         backend = loader.backend
         routed = self.routed(loader)
+        start = starter(routed)
         router = loader.float_matrix("router", "shared_router", bias="router_bias")
         shared_up = loader.matrix("shared_up") if self.shared else None
         shared_down = loader.matrix("shared_down") if self.shared else None
@@ -78,18 +81,27 @@ class Experts(Kind, frozen=True):
 
         def mix(x: Any, *, add_to: Any = None) -> Any:
             logits = router(x)
+            rows = to_latent(x) if to_latent else x
             if shared_up and shared_down:
+                finish = start(rows, logits)  # experts on another device work while the shared one does
                 if self.shared_gate:
-                    return routed(x, logits, shared_down(shared_up(x)), add_to)
+                    return finish(shared_down(shared_up(x)), add_to)
                 add_to = shared_down(shared_up(x), add_to=add_to)
-            if to_latent and from_latent:
-                return from_latent(routed(to_latent(x), logits), add_to=add_to)
-            return routed(x, logits, add_to=add_to)
+            else:
+                finish = partial(routed, rows, logits)
+            return from_latent(finish(), add_to=add_to) if from_latent else finish(add_to=add_to)
 
         def normed(x: Any, norm: Any, batch: Any, side: Any) -> Any:
             return backend.norm(x, norm)
 
         return LoadedKind(inner=normed, output=mix)
+
+
+def starter(routed: RoutedExperts) -> Callable[[Any, Any], StartedExperts]:
+    """A function that gives the experts their rows and logits. Only distant ones begin to work at that point."""
+    if isinstance(routed, DistantExperts):
+        return routed.start
+    return lambda x, logits: partial(routed, x, logits)
 
 
 def expert_names(

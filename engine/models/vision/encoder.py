@@ -73,7 +73,8 @@ class ImageEncoder:
         """Returns an image's features as [tokens, layers, hidden], from what `Tower.inputs` gave."""
         self._pacer = pacer
         inputs = inputs.to(self._backend.torch_device)
-        return torch.cat([torch.stack(layers, dim=1) for layers in self.tower.features(self._model, inputs)])
+        with self._backend.current():  # in a thread of its own
+            return torch.cat([torch.stack(layers, dim=1) for layers in self.tower.features(self._model, inputs)])
 
     def warm_up(self, row_counts: Sequence[int]) -> None:
         """Gives each of the back end's matrices and norms so many rows. A picture's pieces can have any number."""

@@ -14,6 +14,7 @@ from engine.kernels.interface import (
     AttentionLayer,
     Backend,
     ConvLayer,
+    DistantExperts,
     Factors,
     HeadLinear,
     Layers,
@@ -23,6 +24,7 @@ from engine.kernels.interface import (
     RecurrentLayer,
     RoutedExperts,
     Routing,
+    StartedExperts,
 )
 from engine.kernels.weight import Unpacked, Weight
 from engine.startup.checks.attention import AttentionSample
@@ -31,6 +33,7 @@ from engine.startup.checks.grouped import AdaptersSample, ExpertsSample, HeadsSa
 from engine.startup.checks.host_matrix import HostMatrix
 from engine.startup.checks.matrices import Call, MatrixSample, Uses
 from engine.startup.checks.pointwise import Move, PointwiseCall, PointwiseSample
+from engine.startup.checks.round_trip import RoundTripSample
 from engine.startup.checks.row_cases import RowCase
 from engine.startup.checks.states import StateSample
 
@@ -155,6 +158,18 @@ class RecordingBackend(CudaBackend):
 
         return note_and_run
 
+    def experts_on_cpu(self, on_cpu: RoutedExperts, routing: Routing) -> DistantExperts:
+        distant = super().experts_on_cpu(on_cpu, routing)
+
+        def note(x: torch.Tensor, shares: bool, adds: bool) -> None:
+            if self._is_rehearsal:
+                sample = RoundTripSample(
+                    distant=distant, on_cpu=on_cpu, routing=routing, width=x.shape[1], shares=shares, adds=adds
+                )
+                self.samples.other_rows.setdefault(("experts on the CPU", routing, x.shape[1], shares, adds), sample)
+
+        return _NotingExperts(distant, note)
+
     def head_linear(self, heads: list[Linear], rotary: int = 0, paired: bool = False) -> HeadLinear:
         packed = super().head_linear(heads, rotary, paired)
         kinds, reads = self._take_stacked(heads)
@@ -261,6 +276,33 @@ class _NotingLinear:
     def leading(self, outputs: int) -> Linear:
         self._uses.leading = outputs
         return self._linear.leading(outputs)
+
+
+class _NotingExperts:
+    """`DistantExperts` that tell `note` of their rows, whether they get a shared result, and whether they add."""
+
+    def __init__(self, experts: DistantExperts, note: Callable[[torch.Tensor, bool, bool], None]) -> None:
+        self._experts = experts
+        self._note = note
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        shared: torch.Tensor | None = None,
+        add_to: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        self._note(x, shared is not None, add_to is not None)
+        return self._experts(x, logits, shared, add_to)
+
+    def start(self, x: torch.Tensor, logits: torch.Tensor) -> StartedExperts:
+        started = self._experts.start(x, logits)
+
+        def finish(shared: torch.Tensor | None = None, add_to: torch.Tensor | None = None) -> torch.Tensor:
+            self._note(x, shared is not None, add_to is not None)
+            return started(shared, add_to)
+
+        return finish
 
 
 def _signature(layer: AttentionLayer | ConvLayer | RecurrentLayer) -> Hashable:

@@ -1,45 +1,28 @@
-"""Steps of a whole loaded model: one that shows which calls it makes, and some that compare its graphs with those."""
-
-from dataclasses import dataclass
+"""Steps of a stage's layers: one that shows which calls it makes, and some that compare its graphs with those."""
 
 import torch
 
-from cache.layout import CacheLayout
-from engine.models.interface import LanguageModel
 from engine.startup.checks.findings import Findings, KernelError, Limits, blaming, row_errors, same_bits
 from engine.startup.checks.recording import RecordingBackend
 from engine.startup.checks.steps import Chunk, ScratchSequences, Step
+from engine.startup.model_part import ModelPart
 
 _PROMPT_TOKENS = 30  # the decodes after it cross a block's end
 _PADDED_DECODE, _PADDED_PROMPT = 4, 32  # the rows that these steps' graphs have
 
 
-@dataclass(frozen=True, kw_only=True)
-class CheckedModel:
-    """A loaded model that generates, with what its steps need."""
-
-    model: LanguageModel
-    layout: CacheLayout
-    vocabulary: int  # that may be drawn
-    adapters: int
-    has_graphs: bool
-
-    def sequences(self, device: torch.device) -> ScratchSequences:
-        return ScratchSequences(self.layout, device, self.vocabulary, self.adapters)
-
-
-def rehearse(checked: CheckedModel, backend: RecordingBackend) -> int:
-    """Takes one token through the model, so that the back end notes each call. Returns the width of the logits."""
-    model = checked.model
-    batch = checked.sequences(backend.torch_device).batch([Chunk(0, 0, 1)])
+def rehearse(part: ModelPart, backend: RecordingBackend) -> int | None:
+    """Takes one token through the layers, so that the back end notes each call. Returns the width of any logits."""
+    model = part.model
+    batch = _sequences(part, backend.torch_device).batch([Chunk(0, 0, 1)])
     with backend.rehearsal(), blaming("the model's first step"):
-        hidden = model.forward(batch, [0])
+        hidden = part.run(batch, backend.torch_device)
         if model.draft_head:
-            model.draft_head.logits(model.draft_head.forward(batch, hidden), checked.vocabulary // 2)
-        return model.logits(hidden).shape[1]
+            model.draft_head.logits(model.draft_head.forward(batch, hidden), part.vocabulary // 2)
+        return model.logits(hidden).shape[1] if part.ends_model else None
 
 
-def check_replays(checked: CheckedModel, backend: RecordingBackend, limits: Limits, findings: Findings) -> None:
+def check_replays(part: ModelPart, backend: RecordingBackend, limits: Limits, findings: Findings) -> None:
     """Raises KernelError unless steps from graphs, whole and in pieces, give what plain launches give."""
     prompt = max(1, min(_PROMPT_TOKENS, limits.step_tokens - 1))
     opening = [Chunk(0, 0, prompt), Chunk(1, 0, 1)]
@@ -52,14 +35,15 @@ def check_replays(checked: CheckedModel, backend: RecordingBackend, limits: Limi
     # Prompts come last, since their padding may round otherwise, and the decodes would inherit that.
     prompts = [[Chunk(0, prompt + 4, 1), Chunk(1, 3, prompt)], [Chunk(2, 2, max(1, prompt - 7))]]
     steps = decodes + prompts
+    device = backend.torch_device
 
     def run(replayed: bool) -> list[torch.Tensor]:
-        sequences = checked.sequences(backend.torch_device)
+        sequences = _sequences(part, device)
         with backend.plain_launches():
-            _take_step(checked.model, sequences, opening)
+            _take_step(part, sequences, opening, device)
             if not replayed:
-                return [_take_step(checked.model, sequences, step) for step in steps]
-        return [_take_step(checked.model, sequences, step) for step in steps]
+                return [_take_step(part, sequences, step, device) for step in steps]
+        return [_take_step(part, sequences, step, device) for step in steps]
 
     with blaming("a step from a graph"):
         expected = run(replayed=False)
@@ -76,11 +60,16 @@ def check_replays(checked: CheckedModel, backend: RecordingBackend, limits: Limi
     findings.cases += 1
 
 
-def _take_step(model: LanguageModel, sequences: ScratchSequences, step: Step) -> torch.Tensor:
+def _sequences(part: ModelPart, device: torch.device) -> ScratchSequences:
+    return ScratchSequences(part.layout, device, part.vocabulary, len(part.spec.adapters))
+
+
+def _take_step(part: ModelPart, sequences: ScratchSequences, step: Step, device: torch.device) -> torch.Tensor:
     """Returns every row's last hidden state on the host, and after a decode's those of any MTP head."""
     batch = sequences.batch(step)
     rows = sum(chunk.width for chunk in step)
-    hidden = model.forward(batch, list(range(rows))).clone()
+    model = part.model
+    hidden = part.run(batch, device).clone()
     if model.draft_head and rows == len(step) and all(chunk.start for chunk in step):
         hidden = torch.cat([hidden, model.draft_head.forward(batch, hidden)])
     return hidden.float().cpu()

@@ -135,6 +135,6 @@ def standing_in(capability, compiles):
         stack.enter_context(patch.object(torch.cuda, "CUDAGraph", lambda: _Graph(device)))
         stack.enter_context(patch.object(triton.compiler, "compile", compile_noted))
         stack.enter_context(patch.object(JITFunction, "run", run_counted))
-        stack.enter_context(patch("engine.startup.building.find_card", lambda **_: host_card(capability)))
+        stack.enter_context(patch("engine.startup.building.find_cards", lambda **_: [host_card(capability)]))
         stack.enter_context(TorchLaunches(device.launch))
         yield device

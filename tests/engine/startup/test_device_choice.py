@@ -11,7 +11,7 @@ from cache.storage import SlabStorage
 from config.errors import StartupError
 from config.machine import FreeMemory
 from config.settings import Settings
-from engine.kernels.cuda.card import Card, find_card
+from engine.kernels.cuda.card import describe_cards, find_cards
 from engine.kernels.gpu import Gpu, NoGpu
 from engine.messages import Machine
 from engine.models.encoder_spec import EncoderSpec
@@ -202,11 +202,12 @@ def test_the_search_for_a_gpu_names_what_is_missing(monkeypatch, cuda, visible, 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (5, 9))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__spec__=object()) if triton else None)
-    found = find_card()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    found = find_cards()
     if told:
         assert told in found.reason and found.present == visible
     else:
-        assert isinstance(found, Card) and found.describe() == Gpu("Card", 108, 5, total_bytes=9)
+        assert describe_cards(found) == tuple(Gpu("Card", 108, 5, total_bytes=9, index=index) for index in (0, 1))
 
 
 def test_a_device_out_of_memory_is_a_full_pool_until_it_has_some_again(monkeypatch):
