@@ -75,6 +75,24 @@ class Loads:
         figures: Figures = {"tokens": tokens, "seconds": seconds, "tokens_s": tokens / seconds, "peak_share": share}
         return figures | against_goal(share, PROMPT_GOAL)
 
+    def prompt_rate(self) -> Figures:
+        """A prompt's speed, where no one card's peak bounds it."""
+        seconds = min(self._read_prompt() for _ in range(self._lengths.rounds))
+        return {"tokens": self._lengths.prompt, "seconds": seconds, "tokens_s": self._lengths.prompt / seconds}
+
+    def throughput(self, users: int | None = None) -> Figures:
+        """All users' tokens in a second of the best round, also where each step has only some of the users."""
+        lengths = self._lengths
+        rates = []
+        with self._streams([self._tokens(lengths.question) for _ in range(users or lengths.users)]) as requests:
+            for _ in range(lengths.rounds):
+                before = [len(self._replies[each]) for each in requests]
+                started = time.perf_counter()
+                self._step_until_each_has(requests, min(before) + lengths.reply)
+                seconds = time.perf_counter() - started
+                rates.append((sum(len(self._replies[each]) for each in requests) - sum(before)) / seconds)
+        return {"tokens_s": max(rates)}
+
     def prompt_beside_a_stream(self) -> Figures:
         """The prompt's time, and the pauses between the stream's tokens meanwhile."""
         with self._streams([self._tokens(self._lengths.question)]) as [stream]:

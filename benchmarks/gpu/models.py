@@ -19,7 +19,7 @@ from structlog.testing import capture_logs
 
 from benchmarks.gpu import loads
 from benchmarks.gpu.cases import Cases, Figures, run_cases
-from benchmarks.gpu.loads import Loads
+from benchmarks.gpu.loads import Lengths, Loads
 from benchmarks.gpu.results import record
 from benchmarks.gpu.shapes import CONFIGS, FEW_LAYERS, published_spec
 from benchmarks.gpu.timing import Meter, open_card
@@ -63,22 +63,33 @@ def fitting_layers(shape: str, formats: StoredFormats, free_bytes: int) -> int:
     return layers
 
 
-@torch.inference_mode()
 def start(shape: str, formats: StoredFormats, mtp: bool, check: bool, tiny: bool) -> Started:
     """Starts an engine as a server does: with `check` a few layers, and otherwise as many as fit, but unchecked.
 
     So a self-check that fails loses no measurement, and its time is spent only once.
     """
     card = open_card(tiny)
-    meter = Meter(card)
     layers = FEW_LAYERS if check or tiny else fitting_layers(shape, formats, card.free_bytes())
     spec = published_spec(shape, layers, tiny)
+    return start_spec(shape, spec, formats, check, tiny, loads.FULL, speculative="mtp" if mtp else "ngram")
+
+
+def usual_settings(tiny: bool) -> dict[str, Any]:
+    return _TINY_SETTINGS if tiny else {"max_model_len": _CONTEXT}
+
+
+@torch.inference_mode()
+def start_spec(
+    shape: str, spec: ModelSpec, formats: StoredFormats, check: bool, tiny: bool, lengths: Lengths, **settings: Any
+) -> Started:
+    """Starts an engine for some layers of a shape, with these settings besides the usual ones."""
+    card = open_card(tiny)
+    meter = Meter(card)
     kernels: list[str] = []
     triton.knobs.compilation.listener = lambda *, src, **_: kernels.append(src.name)
-    settings = _TINY_SETTINGS if tiny else {"max_model_len": _CONTEXT}
     started = time.perf_counter()
     with nullcontext() if check else patch.multiple(self_check, **_NO_CHECKS):
-        engine, announced = start_engine(spec, formats, speculative="mtp" if mtp else "ngram", **settings)
+        engine, announced = start_engine(spec, formats, **usual_settings(tiny), **settings)
     record(
         "start",
         layers=f"{len(spec.layers)} of {CONFIGS[shape]['num_hidden_layers']}",
@@ -86,9 +97,8 @@ def start(shape: str, formats: StoredFormats, mtp: bool, check: bool, tiny: bool
         kernels=len(kernels),
     )
     kernels.clear()
-    lengths = loads.TINY if tiny else loads.FULL
     return Started(
-        loads=Loads(engine, spec, formats, meter, lengths),
+        loads=Loads(engine, spec, formats, meter, loads.TINY if tiny else lengths),
         card=card,
         weight_bytes=_weight_bytes(spec, formats),
         is_quantized=formats.layers is not None,
@@ -155,13 +165,13 @@ def after_the_loads(started: Started) -> Figures:
     return figures
 
 
-def _timed(load: Callable[[Loads], Figures]) -> Callable[[Started], Figures]:
+def timed(load: Callable[[Loads], Figures]) -> Callable[[Started], Figures]:
     return torch.inference_mode()(lambda started: load(started.loads))
 
 
 def _untimed(load: Callable[[Loads], Figures]) -> Callable[[Started], Figures]:
     def run(started: Started) -> Figures:
-        _timed(load)(started)
+        timed(load)(started)
         return {}
 
     return run
@@ -172,15 +182,15 @@ def cases(mtp: bool, check: bool) -> Cases[Started]:
     if check:
         return {"speculation": _untimed(Loads.speculation), "findings": findings}
     if mtp:
-        return {"speculation, MTP head": _timed(Loads.speculation), "after the loads": after_the_loads}
+        return {"speculation, MTP head": timed(Loads.speculation), "after the loads": after_the_loads}
     return {
         "memory": memory_at_start,
-        "one user": _timed(Loads.one_user),
-        "a prompt": _timed(Loads.prompt),
-        f"{loads.FULL.users} users": _timed(Loads.many_users),
-        "speculation, n-grams": _timed(Loads.speculation),
-        "one user after a prompt": _timed(Loads.one_user_after_a_prompt),
-        "a prompt beside a stream": _timed(Loads.prompt_beside_a_stream),
+        "one user": timed(Loads.one_user),
+        "a prompt": timed(Loads.prompt),
+        f"{loads.FULL.users} users": timed(Loads.many_users),
+        "speculation, n-grams": timed(Loads.speculation),
+        "one user after a prompt": timed(Loads.one_user_after_a_prompt),
+        "a prompt beside a stream": timed(Loads.prompt_beside_a_stream),
         "after the loads": after_the_loads,
     }
 

@@ -7,7 +7,7 @@ Triton's cache as it goes. Then each stage that times something has the machine 
 import os
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.gpu.stages import InTurn, Part, Stage, Together
 
@@ -24,6 +24,8 @@ _TIMED = [
 # Those that are only checked, for their windows, sinks and latent attention.
 _CHECKED = [("gpt-oss-20b", "mxfp4", False), ("glm-4.7-flash", "awq", False)]
 _EXACT_TESTS = "tests/cuda/test_one_answer.py"
+_PLACEMENT_TESTS = "tests/cuda/test_placements.py"
+_PLACEMENTS = "cpu-experts", "cpu-layers", "two-stages"
 _NEED_NO_GPU = "test_compile*.py", "test_budget*.py", "test_benchmark*.py"  # tests that CI runs just as well
 _SHARED_CORES = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
 _YIELDING = ["nice", "-n", "10"]  # to the stages whose compiling the timed ones depend on
@@ -51,12 +53,16 @@ class Plan:
             InTurn([self._compile(processes), self._memcheck(processes)]),
             self._racecheck(max(1, processes // 2)),
         ]
+        placed = [*map(self._placement_check, _PLACEMENTS), self._placement_tests()]
+        need_native: list[Part] = [Together(placed) if card_gib >= _ROOMY_GIB else InTurn(placed)]
         if self.build:
-            untimed.append(Stage("cpu/build", 60, self._program("build_native")))
+            need_native.insert(0, Stage("cpu/build", 60, self._program("build_native")))
+        untimed.append(InTurn(need_native))
         timed = [
             Stage("kernels", 45, self._kernels("published")),
             *(self._model(shape, stored) for shape, stored, _ in _TIMED),
             *(self._mtp(shape, stored) for shape, stored, has_head in _TIMED if has_head),
+            *(Stage(f"placements/{kind}", 30, self._program("placements", kind, *self._tiny)) for kind in _PLACEMENTS),
             Stage("cpu/steps", 45, self._program("cpu", *self._tiny)),
         ]
         if self.rehearse:  # a machine without a GPU may have few cores
@@ -69,11 +75,19 @@ class Plan:
             command.append("--mtp")
         return Stage(f"self-check/{shape}-{stored}", 40, command, _SHARED_CORES)
 
+    def _placement_check(self, kind: str) -> Stage:
+        return Stage(f"self-check/{kind}", 40, self._program("placements", kind, "--check", *self._tiny), _SHARED_CORES)
+
+    def _placement_tests(self) -> Stage:
+        stage = self._tests("pytest/placements", [*self._pytest(processes=2), _PLACEMENT_TESTS])
+        return replace(stage, seconds=60)
+
     def _exact_tests(self, processes: int) -> Stage:
         return self._tests("pytest/exact", [*self._pytest(processes), _EXACT_TESTS])
 
     def _other_tests(self, processes: int) -> Stage:
         command = [*_YIELDING, *self._pytest(processes), "tests/cuda", f"--ignore={_EXACT_TESTS}"]
+        command.append(f"--ignore={_PLACEMENT_TESTS}")
         command += [f"--ignore-glob=tests/cuda/{pattern}" for pattern in _NEED_NO_GPU]
         if not self.rehearse:  # a test that hangs ends its process, and xdist starts another
             command += ["-o", "faulthandler_timeout=150", "-o", "faulthandler_exit_on_timeout=true"]
