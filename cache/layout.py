@@ -173,14 +173,14 @@ class CacheLayout:
     def layer(self, layer: int) -> tuple[LayerKind, LayerPlace]:
         """What this layer keeps, and where."""
         index, group = next((i, group) for i, group in enumerate(self.groups) if layer in group.layers)
-        return group.kind, LayerPlace(index, group.layers.index(layer) * _aligned(group.kind))
+        return group.kind, LayerPlace(index, group.layers.index(layer) * aligned_bytes(group.kind))
 
     def only(self, layers: range) -> "CacheLayout":
         """The layout of a stage that has these layers: the same groups and tables, in blocks just large enough."""
         groups = tuple(
             LayerGroup(group.kind, tuple(layer for layer in group.layers if layer in layers)) for group in self.groups
         )
-        needed = max(-(-len(group.layers) * _aligned(group.kind) // _spanned(group.kind)) for group in groups)
+        needed = max(-(-len(group.layers) * aligned_bytes(group.kind) // _spanned(group.kind)) for group in groups)
         return CacheLayout(groups, _round_up(max(needed, 1)), self.step_tokens)
 
     def interleaved(self) -> "CacheLayout":
@@ -239,10 +239,10 @@ def lay_out(kinds: Sequence[LayerKind], context: int, step_tokens: int) -> Cache
     """
     layers = {kind: [i for i, other in enumerate(kinds) if other == kind] for kind in dict.fromkeys(kinds)}
     whole = [kind for kind in layers if not isinstance(kind, RecurrentKind)]  # a block holds whole layers of these
-    smallest = max(map(_aligned, whole), default=0)
-    sizes = {count * _aligned(kind) for kind in whole for count in range(1, len(layers[kind]) + 1)}
+    smallest = max(map(aligned_bytes, whole), default=0)
+    sizes = {count * aligned_bytes(kind) for kind in whole for count in range(1, len(layers[kind]) + 1)}
     if not sizes:
-        sizes = set(map(_aligned, layers))
+        sizes = set(map(aligned_bytes, layers))
 
     lengths = [context]  # of the sequences in which the padding is judged
     if any(isinstance(kind, CompressedKind) for kind in layers):
@@ -251,11 +251,14 @@ def lay_out(kinds: Sequence[LayerKind], context: int, step_tokens: int) -> Cache
     if any(isinstance(kind, RecurrentKind) for kind in layers):
         lengths.append(BLOCK_TOKENS)  # a long sequence's keys would hide a state's padding
 
-    def badness(layout: CacheLayout) -> tuple[float, int]:
-        return max(_FAIR_PADDING, *map(layout.padding_share, lengths)), len(layout.groups)
-
     sizes_that_fit = [size for size in sorted(sizes) if size >= smallest]
-    return min((CacheLayout(_groups(layers, size, context), size, step_tokens) for size in sizes_that_fit), key=badness)
+    layouts = (CacheLayout(_groups(layers, size, context), size, step_tokens) for size in sizes_that_fit)
+    return min(layouts, key=lambda layout: layout_badness(layout, lengths))
+
+
+def layout_badness(layout: CacheLayout, lengths: Sequence[int]) -> tuple[float, int]:
+    """Sorts layouts by their padding in sequences of these lengths, and those in which it is fair by their groups."""
+    return max(_FAIR_PADDING, *map(layout.padding_share, lengths)), len(layout.groups)
 
 
 def _groups(layers: dict[LayerKind, list[int]], block_bytes: int, context: int) -> tuple[LayerGroup, ...]:
@@ -263,10 +266,10 @@ def _groups(layers: dict[LayerKind, list[int]], block_bytes: int, context: int) 
     groups = []
     for kind, members in layers.items():
         if isinstance(kind, RecurrentKind):
-            blocks = -(-len(members) * _aligned(kind) // block_bytes)
+            blocks = -(-len(members) * aligned_bytes(kind) // block_bytes)
             groups.append(LayerGroup(replace(kind, blocks=blocks), tuple(members)))
             continue
-        room = block_bytes // _aligned(kind)
+        room = block_bytes // aligned_bytes(kind)
         for first in range(0, len(members), room):
             own = tuple(members[first : first + room])
             fitted = kind.stretched(block_bytes // len(own), context) if isinstance(kind, CompressedKind) else kind
@@ -279,7 +282,7 @@ def _spanned(kind: LayerKind) -> int:
     return kind.blocks if isinstance(kind, RecurrentKind) else 1
 
 
-def _aligned(kind: LayerKind) -> int:
+def aligned_bytes(kind: LayerKind) -> int:
     """One layer's part of a block, with the padding that lets the next begin on a cache line."""
     return _round_up(kind.layer_bytes)
 

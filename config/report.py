@@ -46,6 +46,16 @@ def log_unneeded_flags(unneeded: list[UnneededFlag]) -> None:
         structlog.get_logger().info("flag_not_needed", message=message, flag=each.flag)
 
 
+def log_tensor_parallel(settings: Settings) -> None:
+    """Says what a tensor-parallel size above 1 gives, which is not what it gives in vLLM."""
+    if settings.tensor_parallel_size > 1:
+        message = (
+            f"tensor-parallel-size {settings.tensor_parallel_size} gives {settings.stage_count} pipeline stages: "
+            "each device runs whole layers, and no matrix is split between devices."
+        )
+        structlog.get_logger().info("tensor_parallel_as_stages", message=message, stages=settings.stage_count)
+
+
 def log_changed_settings(loaded: LoadedSettings) -> None:
     """Logs each setting that is not at its default, with its source."""
     defaults = Settings()

@@ -383,7 +383,7 @@ class Settings(BaseModel):
         return copy
 
     def within_shares(self, shares: dict[str, dict[str, int]]) -> Self:
-        """A copy for one of several models, which keeps to the devices named, and on each to the least of its bounds."""
+        """A copy for one of several models, which keeps to the devices named, and on each to its bounds."""
         copy = self.model_copy()
         copy._shares = shares
         return copy

@@ -25,7 +25,7 @@ NEUTRAL: dict[str, Neutral] = {
     "cpu-offload-gb": Neutral(
         ("0", "0.0"),
         "what does not fit the GPU stays on the CPU by itself",
-        "what does not fit the GPU stays on the CPU by itself, and --cpu-experts or --gpu-memory-utilization moves more",
+        "what does not fit the GPU stays on the CPU by itself; to move more, lower --gpu-memory-utilization",
     ),
     "response-role": Neutral(("assistant",), "that is the default", "replies always have the role assistant"),
     "logprobs-mode": Neutral(("raw_logprobs",), "that is the default", "logprobs are always the model's own"),

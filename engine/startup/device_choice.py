@@ -21,6 +21,7 @@ from engine.startup.device_plan import device_name
 from engine.startup.encoder_plan import EncoderPlan, plan_encoders
 from engine.startup.placement import (
     check_stages,
+    check_threads,
     expert_layers,
     place_on_cpu,
     plans_beside_cpu,
@@ -76,24 +77,42 @@ def choose_plan(
     check_stages(settings, spec)
     if machine.nodes:
         found = tuple(node.gpu for node in machine.nodes if node.gpu) or NoGpu("no Ray node has a GPU", present=False)
-    models = [spec] if draft is None else [spec, draft]
-    lacking = lacks(cuda.ABILITIES, settings, models)
-    if spec.generic and expert_layers(spec) and settings.cpu_experts not in ("auto", "none", 0):
-        lacking.append(f"experts on the CPU for a model on the generic path (cpu-experts is {settings.cpu_experts})")
-    gpus = _usable_gpus(settings, found, lacking, [model.resolve_precision(settings).dtype for model in models])
+    gpus = _or_declined(settings, _gpus_for_generating(settings, found, spec, draft))
     if not gpus:
         return plan_on_cpu(settings, machine, spec, draft, encoders)
     if not machine.nodes:
+        gpus = tuple(gpu for gpu in gpus if settings.may_use(device_name(gpu))) or gpus
         _check_gpu_count(settings, gpus)
         machine = replace(machine, gpus=gpus)
     return _choose_placement(Planner(settings, machine, spec, draft, encoders))
+
+
+def plan_as_loaded(
+    settings: Settings, machine: Machine, spec: ModelSpec, draft: ModelSpec | None, encoders: Sequence[EncoderSpec]
+) -> MemoryPlan:
+    """Plans the placement that the machine has loaded on GPUs, and chooses nothing. It is a successor's plan."""
+    assert machine.placement is not None
+    planner = Planner(settings, machine, spec, draft, encoders)
+    plan = planner.plan(machine.placement)
+    return dataclasses.replace(plan, reason=_reason(planner, plan, plans_on_gpus(planner)))
+
+
+def check_devices(settings: Settings, found: FoundGpus, threads: int, spec: ModelSpec, draft: ModelSpec | None) -> None:
+    """Raises what `choose_plan` would for want of this machine's GPUs or threads, and logs nothing."""
+    gpus = _gpus_for_generating(settings, found, spec, draft)
+    if not isinstance(gpus, NoGpu):
+        _check_gpu_count(settings, gpus)
+    elif settings.device == "cuda":
+        decline_gpu(settings, gpus.reason)
+    else:
+        check_threads(settings, threads)
 
 
 def choose_encoder_plan(
     settings: Settings, found: FoundGpus, machine: Machine, encoders: Sequence[EncoderSpec]
 ) -> EncoderPlan:
     """Plans embedding and reranking models that are served alone, on the best device that the settings allow."""
-    gpus = _usable_gpus(settings, found, [], [encoder.dtype for encoder in encoders])
+    gpus = _or_declined(settings, _usable_gpus(settings, found, [], [encoder.dtype for encoder in encoders]))
     on_cpu = plan_encoders(settings, encoders, machine.memory)
     if not gpus:
         return on_cpu
@@ -141,25 +160,36 @@ def lacks(abilities: Abilities, settings: Settings, models: list[ModelSpec]) -> 
     return lacking
 
 
-def _usable_gpus(
-    settings: Settings, found: FoundGpus, models_lack: list[str], dtypes: Sequence[str]
-) -> tuple[Gpu, ...]:
-    """The GPUs, if they can do all that the models and the settings ask for. Otherwise they are declined."""
-    if isinstance(found, NoGpu):
-        if found.present or settings.device == "cuda":
-            decline_gpu(settings, found.reason)
-        return ()
+def _gpus_for_generating(settings: Settings, found: FoundGpus, spec: ModelSpec, draft: ModelSpec | None) -> FoundGpus:
+    """The GPUs, if they can run the model and any draft model as the settings ask, and otherwise why not."""
+    models = [spec] if draft is None else [spec, draft]
+    lacking = lacks(cuda.ABILITIES, settings, models)
+    if spec.generic and expert_layers(spec) and settings.cpu_experts not in ("auto", "none", 0):
+        lacking.append(f"experts on the CPU for a model on the generic path (cpu-experts is {settings.cpu_experts})")
+    return _usable_gpus(settings, found, lacking, [model.resolve_precision(settings).dtype for model in models])
+
+
+def _usable_gpus(settings: Settings, found: FoundGpus, models_lack: list[str], dtypes: Sequence[str]) -> FoundGpus:
+    """The GPUs, if they can do all that the models and the settings ask for, and otherwise why not."""
     if settings.device == "cpu":
-        return ()
+        return NoGpu("device is cpu", present=False)
+    if isinstance(found, NoGpu):
+        return found
     lacking = list(models_lack)
     if settings.kernels != "auto":
         lacking.append(f"the CPU's kernels (kernels is {settings.kernels})")
     if any(gpu.interpreted for gpu in found) and "bfloat16" in dtypes:
         lacking.append("bfloat16 under Triton's interpreter (set dtype to float16 or float32)")
-    if lacking:
-        decline_gpu(settings, f"the cuda back end lacks {' and '.join(lacking)}")
-        return ()
-    return tuple(gpu for gpu in found if settings.may_use(device_name(gpu)))
+    return NoGpu(f"the cuda back end lacks {' and '.join(lacking)}") if lacking else found
+
+
+def _or_declined(settings: Settings, found: FoundGpus) -> tuple[Gpu, ...]:
+    """The GPUs, or none after declining them. That there is none at all is news only to `--device cuda`."""
+    if not isinstance(found, NoGpu):
+        return found
+    if found.present or settings.device == "cuda":
+        decline_gpu(settings, found.reason)
+    return ()
 
 
 def _check_gpu_count(settings: Settings, gpus: Sequence[Gpu]) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from cache.budget import Budget
 from cache.layout import CacheLayout
@@ -38,6 +39,10 @@ class DevicePlan:
     @property
     def available_bytes(self) -> int:
         return min(self.bounds.values())
+
+    @property
+    def cause(self) -> str:
+        return deciding_bound(self.bounds)
 
     @property
     def parts_bytes(self) -> int:
@@ -89,6 +94,20 @@ class DevicePlan:
         fixed = self.parts_bytes - self.available_bytes // _HEADROOM_DIVISOR + budget_bytes
         return -(-fixed * _HEADROOM_DIVISOR // (_HEADROOM_DIVISOR - 1))
 
+    def fields(self) -> dict[str, Any]:
+        """Its entry among a placement's `devices`, as the log, `octavo plan` and the statistics show it."""
+        return {
+            "name": self.name,
+            "card": self.gpu.name if self.gpu else None,
+            "available_bytes": self.available_bytes,
+            "cause": self.cause,
+            "parts": {part.name: part.bytes for part in self.parts},
+            "budget_bytes": self.budget.budget_bytes,
+            "reserve_bytes": self.reserve_bytes,
+            "block_bytes": self.block_bytes,
+            "blocks": 0 if self.budget.zero_blocks else self.budget.blocks,
+        }
+
     def may_grow(self, committed_bytes: int, more_bytes: int, free_bytes: int, is_bounded: bool) -> bool:
         """Whether a pool that holds `committed_bytes` here may take more, with `free_bytes` free just now."""
         total = self.parts_bytes + self.reserve_bytes + committed_bytes + more_bytes
@@ -116,6 +135,11 @@ def memory_bounds(settings: Settings, name: str, memory: Gpu | FreeMemory) -> di
     for cause, size in settings.memory_bounds(name).items():
         bounds[cause] = min(size, bounds.get(cause, size))
     return bounds
+
+
+def deciding_bound(bounds: dict[str, int]) -> str:
+    """The cause of the least bound. Of equal ones it is the first, from which the others followed."""
+    return min(bounds, key=bounds.__getitem__)
 
 
 def headroom(available: int, gpu: Gpu | None, processes: int = 1) -> MemoryUse:

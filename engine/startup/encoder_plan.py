@@ -9,7 +9,7 @@ from config.machine import FreeMemory
 from config.settings import Settings
 from engine.kernels.gpu import Gpu
 from engine.models.encoder_spec import EncoderSpec
-from engine.startup.device_plan import PROCESS_BYTES, device_name, memory_bounds
+from engine.startup.device_plan import PROCESS_BYTES, deciding_bound, device_name, memory_bounds
 from engine.startup.token_budget import step_tokens
 
 
@@ -26,6 +26,10 @@ class EncoderPlan:
     @property
     def available_bytes(self) -> int:
         return min(self.bounds.values())
+
+    @property
+    def cause(self) -> str:
+        return deciding_bound(self.bounds)
 
     @property
     def room_tokens(self) -> int:

@@ -45,6 +45,16 @@ def check_stages(settings: Settings, spec: ModelSpec) -> None:
         )
 
 
+def check_threads(settings: Settings, threads: int) -> None:
+    """Raises StartupError unless a machine with so many threads has one for each stage that the settings ask for."""
+    if (settings.stage_count or 1) > threads:
+        has = f"threads is {threads}" if settings.threads else f"this machine's cores allow {threads}"
+        raise StartupError(
+            f"{stages_asked(settings)}, but each stage on the CPU needs a thread of its own, and {has}. Ask for at "
+            f"most {threads}, raise --threads, or put the stages on other machines with --ray-address."
+        )
+
+
 def stages_asked(settings: Settings) -> str:
     """The settings that ask for a number of stages, with their values, as the start of a sentence."""
     pipeline = settings.pipeline_parallel_size
@@ -68,12 +78,7 @@ def place_on_cpu(planner: Planner) -> Placement:
             StagePlacement(0, 0, "cpu", threads=node.threads, node=place) for place, node in enumerate(machine.nodes)
         ]
         return balance(planner, stages)
-    if count > machine.threads:
-        has = f"threads is {machine.threads}" if settings.threads else f"the cores to use here are {machine.threads}"
-        raise StartupError(
-            f"{stages_asked(settings)}, but each stage on the CPU needs a thread of its own, and {has}. Ask for at "
-            f"most {machine.threads}, raise --threads, or put the stages on other machines with --ray-address."
-        )
+    check_threads(settings, machine.threads)
     each, spare = divmod(machine.threads, count)
     threads = [each + 1 if place < spare else each for place in range(count)]
     return balance(planner, [StagePlacement(0, 0, "cpu", threads=own) for own in threads])

@@ -51,6 +51,7 @@ class MemoryPlan:
     budget: Budget  # the deciding device's, with the blocks that the pool has
     slab: SlabSize
     slab_setting: str | None
+    cpu_experts_setting: str | int
     wanted_model_len: int
     loaded_model_len: int  # the context that the model is loaded for. Profiling a GPU can only shorten it.
     max_model_len: int
@@ -67,8 +68,9 @@ class MemoryPlan:
         return next(device for device in self.devices if stage in device.stages)
 
     @property
-    def bounds(self) -> dict[str, int]:
-        return self.deciding.bounds
+    def is_spread(self) -> bool:
+        """Whether there is more to say of its placement than that all is in one stage on the usual device."""
+        return self.reason is not None or len(self.placement.stages) > 1 or len(self.devices) > 1
 
     @property
     def available_bytes(self) -> int:
@@ -118,13 +120,15 @@ class MemoryPlan:
         return max(device.budget_for(tokens) for device in self.devices)
 
     def memory_for(self, tokens: int) -> int:
+        """The memory that the deciding device must have available for one sequence of this length."""
         return self.deciding.memory_for(tokens)
 
-    def memory_with(self, budget_bytes: int) -> int:
-        return self.deciding.memory_with(budget_bytes)
-
     def cache_fields(self) -> dict[str, Any]:
-        """The fields of the kv_cache_ready event. Its bytes are those of the deciding device."""
+        """The fields of the kv_cache_ready event. Its bytes are those of the deciding device.
+
+        A plan that is spread adds `placement`, which the log has as an event of its own.
+        """
+        placement = {"placement": self.placement_fields()} if self.is_spread else {}
         return {
             "directive": self.budget.directive,
             "budget_bytes": self.budget.budget_bytes,
@@ -134,7 +138,23 @@ class MemoryPlan:
             "state_bytes": self.deciding.layout.state_bytes,
             "blocks": self.blocks,
             "slab_blocks": self.slab_blocks,
+            **placement,
         }
+
+    def placement_fields(self) -> dict[str, Any]:
+        """Each stage's layers and each device's memory, and why it is so."""
+        stages = [
+            {
+                "device": self.device_of(place).name,
+                "first_layer": stage.first,
+                "layers": len(stage.layers),
+                "cpu_experts": len(stage.cpu_experts),
+                "threads": stage.threads if stage.device == "cpu" or stage.cpu_experts else None,
+            }
+            for place, stage in enumerate(self.placement.stages)
+        ]
+        devices = [device.fields() for device in self.devices]
+        return {"reason": self.reason, "stages": stages, "devices": devices, "deciding_device": self.deciding.name}
 
     def memory_fields(self) -> dict[str, Any]:
         """The available memory and its parts, as the worker reports them to the front end."""
@@ -235,6 +255,7 @@ class Planner:
             budget=budget,
             slab=resolve_slab(settings.paged_slab_blocks, layout, length, settings.max_num_seqs, budget.blocks),
             slab_setting=settings.paged_slab_blocks,
+            cpu_experts_setting=settings.cpu_experts,
             wanted_model_len=self._wanted,
             loaded_model_len=longest or length,
             max_model_len=length,
@@ -387,7 +408,12 @@ def _on_host(stage: StagePlacement) -> StagePlacement:
 
 
 def _tightness(device: DevicePlan) -> tuple[int, int]:
-    """Sorts first the device whose budget gives the fewest blocks, and of equals the one with the least room."""
+    """Sorts first the device whose budget gives the fewest blocks.
+
+    Of equals, it is the one that needs most of a budget in bytes, and under any other the one with the least room.
+    """
+    if device.budget.directive == "bytes":
+        return device.budget.blocks or 0, -device.budget.minimum_bytes
     return device.budget.blocks or 0, device.room_blocks
 
 

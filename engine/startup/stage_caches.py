@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from cache.layout import CacheLayout, LayerKind, Places, lay_out
+from cache.layout import CacheLayout, LayerKind, Places
+from cache.stage_layout import lay_out_stages
 from config.settings import Settings
 from engine.models.placement import Placement
 from engine.models.spec import ModelSpec
@@ -53,9 +54,7 @@ class CachePlanner:
     ) -> tuple[CacheLayout, tuple[StageCache, ...]]:
         """Returns the layout, whose blocks are those of all stages together, and each stage's part."""
         runs = [range(self._starts[stage.first], self._starts[stage.end]) for stage in placement.stages]
-        layout = lay_out(self._kinds, self._context, step_tokens)
-        if len(runs) > 1:
-            layout = layout.interleaved()
+        layout = lay_out_stages(self._kinds, runs, self._context, step_tokens)
         caches = []
         for kept, workspace in zip(runs, workspaces, strict=True):
             part = layout.only(kept)

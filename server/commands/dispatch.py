@@ -10,7 +10,7 @@ from config.flags import add_flags, spell_out_switches
 from config.loading import read_settings
 from config.logs import configure_logs, log_writer
 from config.models_file import read_models_file
-from config.report import log_changed_settings, log_ignored_settings, log_unneeded_flags
+from config.report import log_changed_settings, log_ignored_settings, log_tensor_parallel, log_unneeded_flags
 from config.settings import Settings
 from config.version import __version__
 from config.vllm_command import UnneededFlag, from_vllm
@@ -68,6 +68,7 @@ def _run_with_settings(args: argparse.Namespace, unneeded: list[UnneededFlag]) -
     configure_logs(settings)
     log_ignored_settings(loaded)
     log_unneeded_flags(unneeded)
+    log_tensor_parallel(settings)
     # A model's own code may import torch.
     prepare_transformers(with_torch=any(each.trust_remote_code for each in (settings, *tables.values())))
     if args.command == "plan" and tables:

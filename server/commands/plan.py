@@ -12,8 +12,10 @@ from config.settings import Settings
 from config.sizes import format_size
 from engine.models.generic.child import rehearse_start
 from engine.models.stored_weights import describe_weights, warn_of_changes, weights_by_format
+from engine.startup.device_plan import DevicePlan
 from engine.startup.encoder_plan import EncoderPlan
-from engine.startup.memory_advice import CAUSES, context_cause, memory_cause
+from engine.startup.memory_advice import CAUSES, context_cause
+from engine.startup.placement_text import describe_layers, describe_stage
 from engine.startup.plan_log import log_warnings
 from engine.startup.planning import MemoryPlan, abilities_of
 from server.startup.model_set import ModelSet, read_models
@@ -40,17 +42,27 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     if as_json:
         print(json.dumps(_report(settings, plan, threads) | {"formats": weights_by_format(spec)}, indent=2))
     else:
-        console = Console(markup=False, emoji=False, highlight=False)
-        place = plan.gpu.name if plan.gpu else _counted(threads, "thread")
-        console.print(
-            f"{settings.model} in {describe_weights(spec, plan.precision, keeps_quantized)} on {place}", soft_wrap=True
-        )
-        if plan.gpu:
-            console.print(_ESTIMATE, soft_wrap=True)
-        for table in _memory_table(plan), _cache_table(plan), _capacity_table(settings, plan):
-            console.print()
-            console.print(table)
+        _print(settings, plan, describe_weights(spec, plan.precision, keeps_quantized))
     return 0
+
+
+def _print(settings: Settings, plan: MemoryPlan, weights: str) -> None:
+    """Prints the plan as tables: the stages if it is spread, each device's memory, the cache, and what fits."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    if len(plan.devices) > 1:
+        place = _counted(len(plan.devices), "device")
+    else:
+        place = plan.gpu.name if plan.gpu else _counted(sum(stage.threads for stage in plan.placement.stages), "thread")
+    console.print(f"{settings.model} in {weights} on {place}", soft_wrap=True)
+    if plan.reason:
+        console.print(f"It is placed so because {plan.reason}.", soft_wrap=True)
+    if plan.gpu:
+        console.print(_ESTIMATE, soft_wrap=True)
+    tables = [_stage_table(plan)] if plan.is_spread else []
+    tables += [_memory_table(plan, device) for device in plan.devices]
+    for table in *tables, _cache_table(plan), _capacity_table(settings, plan):
+        console.print()
+        console.print(table)
 
 
 def _print_encoders(settings: Settings, plan: EncoderPlan, threads: int, as_json: bool) -> int:
@@ -62,7 +74,7 @@ def _print_encoders(settings: Settings, plan: EncoderPlan, threads: int, as_json
         return 0
     table = _table("Memory")
     console = Console(markup=False, emoji=False, highlight=False)
-    table.add_row("available", format_size(plan.available_bytes), f"bounded by {CAUSES[memory_cause(plan)]}")
+    table.add_row("available", format_size(plan.available_bytes), f"bounded by {CAUSES[plan.cause]}")
     for name, size in plan.parts.items():
         table.add_row(name, format_size(size))
     inputs = f"inputs of up to {plan.max_model_len:,} tokens, and no KV cache"
@@ -85,6 +97,7 @@ def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any
         "estimate": plan.gpu is not None,
         "available_bytes": plan.available_bytes,
         "parts": {part.name: part.bytes for part in plan.parts},
+        "placement": plan.placement_fields(),
         "groups": [
             {"kind": group.kind.name, "layers": len(group.layers), "padding_bytes": plan.layout.padding_bytes(group)}
             for group in plan.layout.groups
@@ -97,16 +110,34 @@ def _report(settings: Settings, plan: MemoryPlan, threads: int) -> dict[str, Any
     }
 
 
-def _memory_table(plan: MemoryPlan) -> Table:
-    table = _table("Memory")
-    table.add_row("available", format_size(plan.available_bytes), f"bounded by {CAUSES[memory_cause(plan)]}")
-    for part in plan.parts:
+def _stage_table(plan: MemoryPlan) -> Table:
+    table = _table("Stages")
+    for place, stage in enumerate(plan.placement.stages):
+        table.add_row(plan.device_of(place).name, describe_layers(stage), describe_stage(stage))
+    return table
+
+
+def _memory_table(plan: MemoryPlan, device: DevicePlan) -> Table:
+    table = _table(f"Memory of {device.name}" if plan.is_spread else "Memory")
+    available = f"bounded by {CAUSES[device.cause]}"
+    if plan.is_spread and device.gpu:
+        available += f" ({device.gpu.name})"
+    table.add_row("available", format_size(device.available_bytes), available)
+    for part in device.parts:
         table.add_row(part.name, format_size(part.bytes))
-    table.add_row("reserve", format_size(plan.reserve_bytes), "attention's workspace, paid from the budget")
+    if len(plan.devices) > 1 and device.least_bytes > device.available_bytes:
+        table.add_row("lacking", format_size(device.least_bytes - device.available_bytes), "this device has no room")
+    if not device.stages:
+        return table
+    table.add_row("reserve", format_size(device.reserve_bytes), "attention's workspace, paid from the budget")
     if plan.blocks is None:
         table.add_row("blocks", "unbounded", "the pool grows while memory is free")
-    else:
-        table.add_row("blocks", format_size(plan.blocks * plan.layout.block_bytes), _counted(plan.blocks, "block"))
+        return table
+    count = _counted(plan.blocks, "block")
+    if device.block_bytes != plan.layout.block_bytes:
+        decides = "which decides the count" if device is plan.deciding else f"with room for {device.budget.blocks:,}"
+        count += f" of {format_size(device.block_bytes)} here, {decides}"
+    table.add_row("blocks", format_size(plan.blocks * device.block_bytes), count)
     return table
 
 
@@ -118,12 +149,16 @@ def _cache_table(plan: MemoryPlan) -> Table:
         table.add_row("budget", "none")
     else:
         origin = "auto" if budget.directive == "auto" else "as set"
+        if len(plan.devices) > 1:
+            origin += f", on {plan.deciding.name}" if budget.directive == "auto" else ", on each device"
         if budget.zero_blocks:
             origin += ", which is zero blocks"
         table.add_row("budget", format_size(budget.budget_bytes), origin)
     holds = _counted(BLOCK_TOKENS, "token")
     if any(isinstance(group.kind, CompressedKind) for group in layout.groups):
         holds += ", or more as compressed rows"
+    if len(plan.stage_caches) > 1:
+        holds += ", in all stages together"
     table.add_row("block", format_size(layout.block_bytes), holds)
     if layout.state_blocks:
         each = f"{_counted(layout.state_blocks, 'block')} for each sequence, and for each snapshot"
@@ -132,6 +167,8 @@ def _cache_table(plan: MemoryPlan) -> Table:
     table.add_row(
         "slab", format_size(plan.slab_blocks * layout.block_bytes), f"{_counted(plan.slab_blocks, 'block')}, {origin}"
     )
+    if len(plan.stage_caches) > 1 and (share := layout.padding_share(plan.max_model_len)) >= 0.005:
+        table.add_row("padding", f"{share:.0%}", "of a full context, since each stage stores every block")
     for group in layout.groups:
         unused = layout.padding_bytes(group)
         padding = f"{format_size(unused)} of padding in a block" if unused else "no padding"
@@ -143,6 +180,8 @@ def _capacity_table(settings: Settings, plan: MemoryPlan) -> Table:
     table = _table("What fits")
     cause = context_cause(plan)
     capped = f", capped from {plan.wanted_model_len:,} by {CAUSES[cause]}" if cause else ""
+    if cause and len(plan.devices) > 1:
+        capped += f" on {plan.deciding.name}"
     table.add_row("context", f"{plan.max_model_len:,}", f"tokens{capped}")
     together = "in all sequences together"
     if plan.tokens and plan.layout.state_blocks:

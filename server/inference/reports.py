@@ -9,6 +9,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType, convert, structs
 from engine.messages import Stats
 from server.inference.metrics import Account, added_up
 
+_PLACEMENT = Meta(description="The stages, each device's memory and the reason, where the model is spread.")
 _STATUS = Meta(description="With `--models`: loaded, loading, unloaded or failed.")
 
 
@@ -47,6 +48,7 @@ class CacheStats(Stats, kw_only=True):
     state_bytes: Annotated[int, Meta(description="What each sequence holds for recurrent layers, at any length.")]
     blocks: Annotated[int | None, Meta(description="Null when the pool is unbounded.")]
     slab_blocks: int
+    placement: Annotated[dict[str, Any], _PLACEMENT] | UnsetType = UNSET
 
     @staticmethod
     def of(plan: dict[str, Any], stats: Stats) -> "CacheStats":
@@ -70,7 +72,8 @@ class CacheStats(Stats, kw_only=True):
 
     def plan(self) -> dict[str, Any]:
         """The fields that `of` takes as the plan."""
-        return {name: value for name, value in structs.asdict(self).items() if name not in Stats.__struct_fields__}
+        fields = structs.asdict(self).items()
+        return {name: value for name, value in fields if name not in Stats.__struct_fields__ and value is not UNSET}
 
 
 class MemoryUse(Struct):

@@ -269,9 +269,12 @@ class ModelLoader:
     # Making room in a device's memory.
 
     async def _make_room(self, model: RegisteredModel) -> bool:
-        """Frees its share, or gives False if it is no longer wanted. Others give way only once that would be enough."""
+        """Frees its shares, or gives False if it is no longer wanted. Others give way only once that would be enough.
+
+        It claims all its devices or none, so that two models never each hold one that the other waits for.
+        """
         assert model.planned
-        device = model.planned.device
+        devices = list(model.planned.shares)
         share = model.planned.share
         unawaited_at = time.monotonic()  # the latest time that no client waited for it
         unclaimed_at = unawaited_at  # the latest time that it had no claim on the memory
@@ -281,27 +284,25 @@ class ModelLoader:
                 now = time.monotonic()
                 if not model.is_awaited:
                     unawaited_at = now
-                if self._claimants.get(device) is not model:
+                if self._claimants.get(devices[0]) is not model:
                     unclaimed_at = now
                 elif model.is_turn_due and now >= unclaimed_at + model.turn.claim_seconds:
                     model.turn.postpone(now)
                 insists = model.is_turn_due or (model.is_awaited and now >= unawaited_at + PATIENCE_SECONDS)
-                if self._may_claim(model, device):
-                    assert self._planner
-                    holders = self._holders(device)
-                    lacking = share + sum(holders.values()) - self._planner.available[device]
-                    if lacking <= 0:
+                if all(self._may_claim(model, device) for device in devices):
+                    shortages = self._shortages(model)
+                    if not shortages:
                         return True
-                    ready = [each for each in holders if self._gives_way(each, model)]
-                    if sum(holders[each] for each in ready) >= lacking:
-                        self._claimants[device] = model
-                        await self._evict(ready[0], model)
+                    if holder := self._first_to_give_way(model, shortages):
+                        self._claimants |= dict.fromkeys(devices, model)
+                        await self._evict(holder, model)
                         continue
                     if insists:
-                        self._claimants[device] = model
-                        _hold_back_requests(holders, lacking)
+                        self._claimants |= dict.fromkeys(devices, model)
+                        for device, lacking in shortages.items():
+                            _hold_back_requests(self._holders(device), lacking)
                 if not insists:
-                    self._release_claim(model, device)
+                    self._release_claims(model)
                 if not has_logged:
                     has_logged = True
                     message = f"{model.name} needs {format_size(share)}, and waits for other models to give way."
@@ -309,16 +310,36 @@ class ModelLoader:
                 await self._look_again()
             return False
         finally:
-            self._release_claim(model, device)
+            self._release_claims(model)
+
+    def _shortages(self, model: RegisteredModel) -> dict[str, int]:
+        """The bytes that its share lacks beside those of the loaded models, on each device where it lacks any."""
+        assert model.planned and self._planner
+        shortages = {}
+        for device, share in model.planned.shares.items():
+            lacking = share + sum(self._holders(device).values()) - self._planner.available[device]
+            if lacking > 0:
+                shortages[device] = lacking
+        return shortages
+
+    def _first_to_give_way(self, model: RegisteredModel, shortages: dict[str, int]) -> RegisteredModel | None:
+        """The holder to unload next, if those that would give way now make up what is lacking on every device."""
+        ready: list[RegisteredModel] = []
+        for device, lacking in shortages.items():
+            shares = {each: share for each, share in self._holders(device).items() if self._gives_way(each, model)}
+            if sum(shares.values()) < lacking:
+                return None
+            ready += shares
+        return ready[0]
 
     def _models_on(self, device: str) -> list[RegisteredModel]:
-        return [each for each in self.models if each.planned and each.planned.device == device]
+        return [each for each in self.models if each.planned and device in each.planned.shares]
 
     def _holders(self, device: str) -> dict[RegisteredModel, int]:
         """The models that hold the device's memory, with their shares. The first is the one to be unloaded first."""
         holders = [each for each in self._models_on(device) if each.holds_memory]
         holders.sort(key=lambda each: (not each.can_give_way, each.is_wanted, each.last_used))
-        return {each: each.planned.share for each in holders if each.planned}
+        return {each: each.planned.shares[device] for each in holders if each.planned}
 
     def _may_claim(self, model: RegisteredModel, device: str) -> bool:
         """Whether it may take memory. Background work lets clients go first, unless its turn is due."""
@@ -343,8 +364,8 @@ class ModelLoader:
         quiet_seconds = wanted.turn.seconds if wanted.admitted else QUIET_SECONDS
         return time.monotonic() >= holder.last_used + quiet_seconds
 
-    def _release_claim(self, model: RegisteredModel, device: str) -> None:
-        if self._claimants.get(device) is model:
+    def _release_claims(self, model: RegisteredModel) -> None:
+        for device in [device for device, claimant in self._claimants.items() if claimant is model]:
             del self._claimants[device]
             for each in self._models_on(device):
                 each.yielding = False

@@ -1,9 +1,9 @@
 """Divides each device's memory among several models, and plans each within its share.
 
-A share is the `memory-limit` by which a model's worker plans. `serve` and `plan` read this one result.
+A share is the `memory-limit` by which a model's worker plans on one device. `serve` and `plan` read this one result.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from config.file_stamps import FileStamps
 from config.machine import measure_memory
 from config.settings import Settings
 from engine.startup.device_choice import FoundGpus
+from engine.startup.device_plan import device_name
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import USEFUL_TOKENS, MemoryPlan
 from server.startup.encoders.encoder_set import EncoderSet
@@ -33,8 +34,8 @@ class Need(NamedTuple):
 class PlannedModel:
     """What is known of a model without loading it."""
 
-    settings: Settings  # with its share as memory_limit
-    device: str
+    settings: Settings  # within its shares
+    shares: dict[str, int]  # in bytes, by the device's name
     plan: MemoryPlan | EncoderPlan
     contexts: dict[str, int]  # by the name of each model that it serves
     roles: frozenset[str]  # "generation", and those of its encoders
@@ -42,9 +43,8 @@ class PlannedModel:
 
     @property
     def share(self) -> int:
-        """Its bytes of the device's memory."""
-        assert self.settings.memory_limit is not None
-        return self.settings.memory_limit
+        """Its bytes of memory, on all its devices together."""
+        return sum(self.shares.values())
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class _Reading:
     """A model whose configs have been read, and that has no share yet."""
 
     models: ModelSet | EncoderSet
-    device: str
-    need: Need
+    needs: dict[str, Need]  # by the name of each device that it takes when it is alone
+    has_gpu: bool
 
 
 class ModelPlanner:
@@ -77,13 +77,14 @@ class ModelPlanner:
                     readings[name] = self._read(name, rehearse)
                 except StartupError as error:
                     self.failures[name] = str(error)
-        shares: dict[str, int] = {}
+        self._first_shares: dict[tuple[str, str, Need], int] = {}  # by the model, the device and the need there
         for device, available in self.available.items():
-            shares |= divide(available, {name: each.need for name, each in readings.items() if each.device == device})
-        self._first_shares = {(name, each.device, each.need): shares[name] for name, each in readings.items()}
+            needs = {name: each.needs[device] for name, each in readings.items() if device in each.needs}
+            for name, share in divide(available, needs).items():
+                self._first_shares[name, device, needs[name]] = share
         for name, reading in readings.items():
             try:
-                self.models[name] = self._plan_within(name, reading, shares[name])
+                self.models[name] = self._plan_within_shares(name, reading)
             except StartupError as error:
                 self.failures[name] = str(error)
 
@@ -92,13 +93,10 @@ class ModelPlanner:
 
         The others keep their shares, so unless it needs what it did at the start, it takes turns with them.
         """
-        reading = self._read(name, rehearse=False)
-        in_turns = share_in_turns(self.available[reading.device], reading.need, len(self._tables))
-        share = self._first_shares.get((name, reading.device, reading.need), in_turns)
-        return self._plan_within(name, reading, share)
+        return self._plan_within_shares(name, self._read(name, rehearse=False))
 
     def _read(self, name: str, rehearse: bool) -> _Reading:
-        """Reads a model's configs, and plans it as if it were alone in order to learn its device and its need."""
+        """Reads a model's configs, and plans it as if it were alone in order to learn its devices and its needs."""
         settings = self._tables[name]
         try:
             models = read_models(settings, serving=False)
@@ -107,26 +105,30 @@ class ModelPlanner:
         except (OSError, ValueError) as error:
             raise StartupError(f"Its files cannot be read: {first_line(error)}") from error
         plan = predict_plan(settings.model_copy(update={"memory_limit": self._limit}), models, self._free, self._gpu)
-        device = "cuda" if plan.gpu else "cpu"
-        self.available.setdefault(device, plan.available_bytes)
-        self._bounds.setdefault(device, plan.bounds)
-        need = _need_of(settings, plan)
-        if limit := settings.memory_limit:
-            need = Need(least=min(need.least, limit), most=min(need.most, limit))
-        return _Reading(models, device, need)
+        needs = {}
+        for device, bounds, need in _needs_of(settings, plan):
+            self.available.setdefault(device, min(bounds.values()))
+            self._bounds.setdefault(device, bounds)
+            limit = settings.memory_limit
+            needs[device] = Need(least=min(need.least, limit), most=min(need.most, limit)) if limit else need
+        return _Reading(models, needs, has_gpu=plan.gpu is not None)
 
     def _gpu(self, settings: Settings) -> FoundGpus:
         return self._probe(settings.device)
 
-    def _plan_within(self, name: str, reading: _Reading, share: int) -> PlannedModel:
+    def _plan_within_shares(self, name: str, reading: _Reading) -> PlannedModel:
         settings = self._tables[name]
-        if reading.device == "cpu":
+        if not reading.has_gpu:
             settings = settings.model_copy(update={"device": "cpu"})
-        # The worker is told what its share came from, so that it can name the real cause of a shortage.
-        bounds = dict(self._bounds.get(reading.device, {}))
-        if settings.memory_limit:
-            bounds["model_memory_limit"] = settings.memory_limit
-        settings = settings.within_memory(bounds | {"model_share": share})
+        shares = {}
+        for device, need in reading.needs.items():
+            in_turns = share_in_turns(self.available[device], need, len(self._tables))
+            shares[device] = self._first_shares.get((name, device, need), in_turns)
+        # The worker is told what each share came from, so that it can name the real cause of a shortage.
+        own_limit = {"model_memory_limit": settings.memory_limit} if settings.memory_limit else {}
+        bounds = {device: self._bounds[device] | own_limit | {"model_share": shares[device]} for device in shares}
+        # If its GPU fails, it keeps to as much on the CPU.
+        settings = settings.within_memory({"model_share": sum(shares.values())}).within_shares(bounds)
         models = reading.models
         plan = predict_plan(settings, models, self._free, self._gpu)
         contexts = dict.fromkeys([*settings.model_names, *settings.adapters], plan.max_model_len)
@@ -135,7 +137,7 @@ class ModelPlanner:
         for spec in encoders.specs:
             contexts.setdefault(encoders.names(spec.role)[0], spec.max_tokens)
             roles.add(spec.role)
-        return PlannedModel(settings, reading.device, plan, contexts, frozenset(roles), models.stamps())
+        return PlannedModel(settings, shares, plan, contexts, frozenset(roles), models.stamps())
 
 
 def divide(available: int, needs: Mapping[str, Need]) -> dict[str, int]:
@@ -160,12 +162,16 @@ def share_in_turns(available: int, need: Need, models: int) -> int:
     return min(available, need.most, need.least + max(0, available - need.least) // models)
 
 
-def _need_of(settings: Settings, plan: MemoryPlan | EncoderPlan) -> Need:
+def _needs_of(settings: Settings, plan: MemoryPlan | EncoderPlan) -> Iterator[tuple[str, dict[str, int], Need]]:
+    """Yields the name and the bounds of each device that the plan uses, and what the model needs there."""
     if isinstance(plan, EncoderPlan):
-        return Need(least=plan.parts_bytes, most=plan.parts_bytes)
-    if isinstance(settings.kv_cache_budget, int):
-        exact = plan.memory_with(settings.kv_cache_budget)
-        return Need(least=exact, most=exact)
+        yield device_name(plan.gpu), plan.bounds, Need(least=plan.parts_bytes, most=plan.parts_bytes)
+        return
     least_tokens = plan.wanted_model_len if settings.max_model_len else min(plan.wanted_model_len, USEFUL_TOKENS)
-    most = plan.memory_with(settings.max_num_seqs * plan.budget_for(plan.wanted_model_len))
-    return Need(least=plan.memory_for(least_tokens), most=most)
+    for device in plan.devices:
+        if isinstance(settings.kv_cache_budget, int):
+            least = most = device.memory_with(settings.kv_cache_budget if device.stages else 0)
+        else:
+            least = device.memory_for(least_tokens)
+            most = device.memory_with(settings.max_num_seqs * device.budget_for(plan.wanted_model_len))
+        yield device.name, device.bounds, Need(least=least, most=most)

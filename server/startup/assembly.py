@@ -97,6 +97,10 @@ def assemble(
     from server.startup.model_set import ModelSet, read_models
 
     models = read_models(settings, serving=True)
+    if isinstance(models, ModelSet) and models.lacks_weights:
+        from server.startup.plan import check_machine
+
+        check_machine(settings, models)
     start = models.fetch()
     files = models.stamps()
     worker.start(start, files.bytes)

@@ -19,6 +19,7 @@ from engine.models.own_code import check_own_code
 from engine.models.parameter_count import weight_bytes
 from engine.models.reading import read_spec
 from engine.models.spec import ModelSpec
+from engine.startup.placement import check_stages
 from engine.startup.planning import wanted_context
 from server.startup.adapters import Adapter, has_adapter_beside, named_adapters, own_adapter
 from server.startup.encoders.encoder_set import EncoderSet, MainEncoder, purpose_of
@@ -57,6 +58,7 @@ def read_models(settings: Settings, serving: bool) -> "ModelSet | EncoderSet":
         "tokenizer": settings.tokenizer,
         "quantization": settings.quantization,
         "speculative": settings.draft_model,
+        "a number of stages above 1": (settings.stage_count or 1) > 1 and not settings.models,
     }
     for setting, value in only_for_generating.items():
         if value:
@@ -111,6 +113,12 @@ class ModelSet:
         """The descriptions of the target and of any draft model."""
         return [each.spec for each in (self.target, self._draft) if each]
 
+    @property
+    def lacks_weights(self) -> bool:
+        """Whether any weights have yet to be downloaded."""
+        sources = [each.files for each in (self.target, self._draft) if each]
+        return self.encoders.lacks_weights or any(files.absent(files.weight_files()) for files in sources)
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The target's tokenizer, or the one that the `tokenizer` setting names. It is loaded on first use."""
@@ -140,6 +148,7 @@ class ModelSet:
     def rehearse(self) -> None:
         """Raises what the worker would, as far as that shows without the weights. It can take seconds."""
         wanted_context(self._settings, self.target.spec, self.draft)
+        check_stages(self._settings, self.target.spec)
         weight_bytes(self.target.spec, self.target.spec.resolve_precision(self._settings))
         if self.draft:
             with self._explaining_draft():
@@ -155,8 +164,7 @@ class ModelSet:
             with self._explaining_draft():
                 if not self._shares_vocabulary(draft):
                     raise StartupError(f"Its vocabulary is not that of {self._settings.model}.")
-        sources = [each.files for each in (target, draft) if each]
-        if self.encoders.lacks_weights or any(files.absent(files.weight_files()) for files in sources):
+        if self.lacks_weights:
             self.rehearse()
         self.encoders.fetch_weights()
         if draft:

@@ -12,8 +12,9 @@ from config.machine import FreeMemory, default_threads
 from config.settings import Settings
 from engine.kernels.gpu import Gpu, NoGpu
 from engine.messages import Machine
-from engine.startup.device_choice import FoundGpus, choose_encoder_plan, choose_plan, lacks
+from engine.startup.device_choice import FoundGpus, check_devices, choose_encoder_plan, choose_plan, lacks
 from engine.startup.encoder_plan import EncoderPlan
+from engine.startup.placement import check_stages
 from engine.startup.planning import MemoryPlan, abilities_of
 from server.startup.encoders.encoder_set import EncoderSet
 from server.startup.model_set import ModelSet
@@ -36,6 +37,14 @@ def predict_plan(
         backend = "reference" if settings.kernels == "reference" else "cpu"
         raise StartupError(f"The {backend} back end lacks {' and '.join(lacking)}.")
     return plan
+
+
+def check_machine(settings: Settings, models: ModelSet) -> None:
+    """Raises what a worker would for want of the GPUs or the cores that the settings ask for."""
+    check_stages(settings, models.target.spec)
+    if settings.ray_address is None and (settings.device == "cuda" or (settings.stage_count or 1) > 1):
+        threads = settings.threads or default_threads()
+        check_devices(settings, probe_gpu(settings), threads, models.target.spec, models.draft)
 
 
 def probe_gpu(settings: Settings) -> FoundGpus:

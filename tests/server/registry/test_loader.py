@@ -65,7 +65,7 @@ class Quick(RegisteredModel):
 
 
 def make(*shares, **settings):
-    plans = [SimpleNamespace(share=share, device="cpu", files=FileStamps()) for share in shares]
+    plans = [SimpleNamespace(share=share, shares={"cpu": share}, files=FileStamps()) for share in shares]
     models = [Quick(Settings(model=f"m{place}", **settings), None, each) for place, each in enumerate(plans)]
     return ModelLoader(models, SimpleNamespace(available={"cpu": 10})), *models
 
