@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,8 @@ collect_ignore = ["cuda"]  # `make test-cuda-kernels` names that folder itself
 # far longer than small tensors take. torch reads these as it is imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Each full collection walks all that torch and transformers have imported, so have them seldom.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
