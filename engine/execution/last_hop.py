@@ -68,6 +68,11 @@ class LastHops:
         self._link = link
         self._hops: deque[LastHop] = deque()
 
+    @property
+    def oldest_step(self) -> int | None:
+        """The number of the first step whose results have not been taken."""
+        return self._hops[0].finish.step if self._hops else None
+
     def add(self, finish: Finish, rows: object, comes_back: bool) -> LastHop:
         hop = LastHop(finish, encode(finish), rows, comes_back)
         self._hops.append(hop)
@@ -76,8 +81,8 @@ class LastHops:
 
     def take(self, hop: LastHop) -> Future[bytes]:
         """Returns the answer to the oldest hop, which then no longer holds the others back."""
-        while (oldest := self._hops.popleft()) is not hop:
-            self._send(oldest)  # whose step has failed in the worker
+        oldest = self._hops.popleft()
+        assert oldest is hop, "steps are collected in the order of their launches"
         return self._send(hop)
 
     def send_due(self) -> None:

@@ -132,12 +132,14 @@ class Draft:
 class Finish:
     """A step, for the last stage. It comes with `Rows`, and is answered with `Finished`."""
 
+    step: int  # its number
+    oldest_step: int  # in flight. The logits that earlier ones have kept are given up.
     copies: list[Copy]
     spans: list[Span]
     undrafted: list[int]  # the places of the spans that no `Draft` has had, which a draft model has yet to compute
     wanted: Wanted
     draws: list[Draw]
-    keep_logits: bool  # for a `DrawMore`. Otherwise, or at the next `Finish`, they are given up.
+    keep_logits: bool  # for a `DrawMore`
 
 
 @dataclass(frozen=True)
@@ -151,8 +153,9 @@ class Finished:
 
 @dataclass(frozen=True)
 class DrawMore:
-    """Further draws from the logits that the last `Finish` kept. It is answered as `Backend.draw` is."""
+    """Further draws from the logits that a step's `Finish` has kept. It is answered as `Backend.draw` is."""
 
+    step: int
     draws: list[Draw]
 
 

@@ -55,6 +55,7 @@ class Pipeline:
         self.reports: tuple[StageReport, ...] = ()  # of each stage, on the latest step that has come back
         self._drafts = drafts
         self._hops = LastHops(later.links[later.last])
+        self._step = 0  # the number of the latest, from 1 on
         # What `prepare` leaves for `forward`.
         self._copies: list[Copy] = []
         self._drafted: list[int] = []  # the places of the works that a `Draft` has had
@@ -70,6 +71,7 @@ class Pipeline:
         return self.first.progress + self.later.progress
 
     def begin_step(self) -> UnreadTokens:
+        self._step += 1
         self.storage.note_launch()
         return UnreadTokens(self.backend, self.vocabulary, stay_on_device=False)
 
@@ -104,6 +106,8 @@ class Pipeline:
         for stage in range(1, self.later.last):
             rows = self.later.links[stage].relay(encode(Advance(self._copies, spans)), rows)
         finish = Finish(
+            step=self._step,
+            oldest_step=self._hops.oldest_step or self._step,
             copies=[] if self._drafted else self._copies,
             spans=spans,
             undrafted=sorted(set(range(len(spans))).difference(self._drafted)) if self._drafts else [],
@@ -132,10 +136,10 @@ class Pipeline:
         self.reports = finished.reports
         return finished
 
-    def draw_more(self, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
-        """Draws again from the logits of the step whose results were read last."""
+    def draw_more(self, step: int, draws: list[Draw]) -> list[tuple[int, Logprob | None]]:
+        """Draws again from the logits of a step that has kept them."""
         last = self.later.last
-        answer = self.later.links[last].send(encode(DrawMore(draws)))
+        answer = self.later.links[last].send(encode(DrawMore(step, draws)))
         drawn: list[tuple[int, Logprob | None]] = self.later.read(last, answer)
         return drawn
 
@@ -151,21 +155,23 @@ class _RemoteLogits:
         self._finish = finish
         self._rows = rows
         self._finished: Finished | None = None
+        self._launched = time.perf_counter()
 
     def start_draws(self, draws: list[Draw], more_may_follow: bool) -> StartedDraws:
         if self._finished:
-            return StartedDraws(_NO_TOKENS, lambda: self._pipeline.draw_more(draws))
+            return StartedDraws(_NO_TOKENS, lambda: self._pipeline.draw_more(self._finish.step, draws))
         self._finish = dataclasses.replace(self._finish, draws=draws, keep_logits=more_may_follow)
         return StartedDraws(_NO_TOKENS, lambda: self._results.drawn)
 
     def end_step(self) -> StepEnd:
         hop = self._pipeline.send_finish(self._finish, self._rows)
         self._rows = None
+        planning_seconds = time.perf_counter() - self._launched  # of the draws, with their masks
 
         def wait() -> float:
             """The slowest stage sets the pace of the steps."""
             self._finished = self._pipeline.read_finish(hop)
-            return max(report.seconds for report in self._finished.reports)
+            return planning_seconds + max(report.seconds for report in self._finished.reports)
 
         return wait
 

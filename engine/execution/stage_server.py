@@ -21,7 +21,7 @@ class StageServer:
         self.stage: Stage | None = None
         self._build = build
         self._number = 0
-        self._kept_logits: ComputedLogits | None = None
+        self._kept_logits: dict[int, ComputedLogits] = {}  # by step
         self._orders = 0
         self._is_busy = False
 
@@ -68,9 +68,8 @@ class StageServer:
             case orders.Draft(step):
                 assert isinstance(stage, LastStage)
                 return [work.drafts for work in stage.prepare(step, stage.begin_step(stay_on_device=False))]
-            case orders.DrawMore(draws):
-                assert self._kept_logits
-                return self._kept_logits.start_draws(draws, more_may_follow=True).read()
+            case orders.DrawMore(number, draws):
+                return self._kept_logits[number].start_draws(draws, more_may_follow=True).read()
         assert rows
         return self._take_step(stage, order, rows, received_bytes)
 
@@ -83,7 +82,6 @@ class StageServer:
         def reports(before: Rows) -> tuple[StageReport, ...]:
             return (*before.reports, StageReport(time.perf_counter() - started, received_bytes, stage.launches))
 
-        self._kept_logits = None
         stage.copy_blocks(order.copies)
         if isinstance(rows, Failed):
             return rows
@@ -94,6 +92,7 @@ class StageServer:
             return Rows(arrays, reports(rows))
 
         assert isinstance(stage, LastStage)
+        self._kept_logits = {step: kept for step, kept in self._kept_logits.items() if step >= order.oldest_step}
         unread = stage.begin_step(stay_on_device=False)
         if stage.draft_runner and order.undrafted:
             stage.draft_runner.follow([order.spans[place] for place in order.undrafted])
@@ -101,7 +100,7 @@ class StageServer:
         draws = logits.start_draws(order.draws, order.keep_logits) if order.draws else None
         logits.end_step()()
         if order.keep_logits:
-            self._kept_logits = logits
+            self._kept_logits[order.step] = logits
         return Finished(draws.read() if draws else [], logits.scores(), reports(rows))
 
     def _failed(self, error: Exception) -> Failed:

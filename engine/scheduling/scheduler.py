@@ -25,6 +25,7 @@ _WATERMARK = 0.01  # of a bounded pool: admission leaves it to the running seque
 # No step can be prepared while one with drafts runs, which holds up the whole batch. So where steps would overlap, one
 # has drafts only if there are at least this many for each sequence that decodes.
 _LEAST_DRAFTS = 0.5
+_PIECE_COST = 0.25  # of one more reading of the weights, since the arithmetic hides most of that
 _NO_OVERLAP = Overlap()
 
 
@@ -310,13 +311,13 @@ class Scheduler:
     def _piece_of_prompts(self, free_rows: int, stages: int) -> int:
         """How many prompt tokens a step should read, for the prompts at hand to pass through the stages soonest.
 
-        Each piece costs one more reading of the weights, and the other stages wait for as long as the largest takes.
-        The sum of the two is least at this root.
+        The other stages wait for as long as the largest piece takes, and each piece costs something of its own. The
+        sum of the two is least at this root.
         """
         next_in_line = islice(self.waiting, max(0, self._max_sequences - len(self.running)))
         reading = [sequence for sequence in (*self.in_slots, *next_in_line) if not sequence.decoding]
         tokens = sum(len(sequence.tokens) - (sequence.cached_tokens or 0) for sequence in reading)
-        return max(free_rows, math.isqrt(tokens * free_rows // (stages - 1)))
+        return max(free_rows, int(math.sqrt(tokens * _PIECE_COST * free_rows / (stages - 1))))
 
     def _drafts_worth_a_wait(self, slots: int, resting: Container[int], budget: int) -> dict[Sequence, list[int]]:
         """Each decoding sequence's drafts, or none at all if they are too few to give up the overlap for."""

@@ -16,6 +16,7 @@ def sabotage(folder):
 
     from config.machine import FreeMemory
     from engine.execution.runner import Runner
+    from engine.execution.stage import LastStage
     from engine.scheduling.scheduler import Schedule
     from engine.startup import building, cpu
 
@@ -62,6 +63,18 @@ def sabotage(folder):
             time.sleep(0.1)
         return launch(runner, schedule, before)
 
+    def sabotaged_stage(stage, spans, *others, forward=LastStage.forward):
+        """Once a stream is well under way, hangs or breaks for good, as the file says."""
+        if (fault := folder / "last-stage").exists() and any(span.start > 60 for span in spans):
+            kind = fault.read_text()
+            fault.unlink()
+            if kind == "hang":
+                time.sleep(3600)
+            stage.wait = lambda: 1 / 0
+            raise ValueError("sabotaged")
+        return forward(stage, spans, *others)
+
+    LastStage.forward = sabotaged_stage
     Runner.launch, Schedule.to_step = sabotaged, lambda schedule: schedule  # which still knows whole prompts
 
 

@@ -1,12 +1,26 @@
 """A model that is cut into stages, each with a back end and a storage of its own, gives the bits of the whole."""
 
+import itertools
 import random
+import threading
+from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from cache.layout import AttentionKind, lay_out
+from cache.views import BlockList
+from config.errors import StartupError
+from engine.execution.last_hop import LastHops
+from engine.execution.orders import Finish, decode
+from engine.execution.stage import LastStage
+from engine.execution.stage_server import StageServer
+from engine.kernels.batch import Span
+from engine.messages import Vocabulary
+from engine.sampling import ModelRules
 from tests.e2e.live import wait_until
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.draft_heads import LastLayerOracle, QwenOracle
@@ -41,14 +55,35 @@ def stages_of(engine):
 @pytest.fixture
 def cut_before(monkeypatch):
     """Has every engine from then on begin a further stage at each of these layers."""
+    ticks = threading.local()  # chunks follow the stages' clocks, and tests should not
+
+    def tick():
+        return next(vars(ticks).setdefault("count", itertools.count()))
+
+    for module in ("pipeline", "stage_server"):
+        monkeypatch.setattr(f"engine.execution.{module}.time", SimpleNamespace(perf_counter=tick))
     return partial(cut_on_cpu, monkeypatch)
+
+
+@pytest.fixture
+def wire(monkeypatch):
+    """Gets each order that a later stage obeys, with the bytes of its answer."""
+    obeyed, obey = [], StageServer.obey
+
+    def noted(server, order, rows=None):
+        answer = obey(server, order, rows)
+        obeyed.append((decode(order), len(answer)))
+        return answer
+
+    monkeypatch.setattr(StageServer, "obey", noted)
+    return obeyed
 
 
 @pytest.fixture
 def check_cut(cut_before):
     """Compares a whole model with a cut one, in pools that are too small for all the requests, and after a prefix hit.
 
-    It returns the statistics of both for one request alone, whose steps do not depend on the number of stages.
+    It returns the statistics of both for one request alone, whose drafts do not depend on the number of stages.
     """
 
     def tight_engine(make, plan):
@@ -99,8 +134,15 @@ def assert_same_drafts(whole, cut):
 )
 def test_a_cut_changes_no_bit(tmp_path, check_cut, family, config, cuts):
     family_model(tmp_path, family, **config)
-    whole, cut = check_cut(partial(make_engine, tmp_path, **SETTINGS), cuts)
-    assert cut.attention_launches == whole.attention_launches
+    check_cut(partial(make_engine, tmp_path, **SETTINGS), cuts)
+
+
+def test_the_launches_of_all_stages_are_counted(tmp_path, cut_before):
+    family_model(tmp_path, "llama")
+    cut_before(1, 2)
+    engine = make_engine(tmp_path, speculative="off", **SETTINGS)
+    generate(engine, REQUESTS[:1])
+    assert engine.stats().attention_launches == {"fused": 24 * 3, "gather": 0}
 
 
 @pytest.mark.parametrize("state", ["recurrent", "rolling"])
@@ -113,10 +155,88 @@ def test_a_cut_changes_no_bit_and_no_draft_of_an_mtp_head(tmp_path, check_cut, s
 
 
 def test_a_cut_changes_no_bit_and_no_draft_of_a_draft_model(tmp_path, check_cut):
-    family_model(tmp_path / "target", "llama")
+    """A sliding window gives blocks back in flight, which the next step's drafts must not write to too early."""
+    family_model(tmp_path / "target", "gemma3")
     family_model(tmp_path / "draft", "llama", num_hidden_layers=1, seed=1)
     make = partial(make_engine, tmp_path / "target", speculative=str(tmp_path / "draft"), **SETTINGS)
     assert_same_drafts(*check_cut(make, [1]))
+
+
+def test_grammars_penalties_and_rules_change_no_bit_and_no_logits_cross(tmp_path, cut_before, wire):
+    family_model(tmp_path, "llama", vocab_size=20_000)
+    letters = {"<s>": 0, "<pad>": 1, "</s>": 2} | {chr(97 + i): 3 + i for i in range(26)}
+    tokenizer = Tokenizer(models.BPE(letters, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    vocabulary = Vocabulary(tokenizer.to_str(), 2)
+    make = partial(make_engine, tmp_path, vocabulary=vocabulary, speculative=str(tmp_path), **SETTINGS)
+    grammar = FIELDS | {"grammar": "start: /([i-k][i-z]){10}/"}
+    requests = [
+        *((words(20 + seed), grammar | {"seed": seed}) for seed in range(3)),
+        (words(30), FIELDS | {"frequency_penalty": 0.4, "repetition_penalty": 1.05}),
+        (
+            words(40),
+            FIELDS | {"model_rules": ModelRules(no_repeat_ngram=3), "prompt_logprobs": 1, "prompt_ranks": True},
+        ),
+    ]
+    expected = generate(make(), requests)
+    assert [reply.finish for reply in expected] == ["stop"] * 3 + ["length"] * 2
+
+    cut_before(1, 2)
+    assert generate(make(), requests) == expected
+    assert Counter(type(order).__name__ for order, _ in wire)["DrawMore"] > 3
+    assert max(size for _, size in wire) < 4 * 20_000 // 4  # a quarter of one row of logits
+
+
+@pytest.mark.parametrize(
+    ("speculative", "requests"),
+    [
+        pytest.param("off", [(words(150), {"max_tokens": 1})], id="one long prompt"),
+        pytest.param("auto", [(words(3), FIELDS | {"seed": seed}) for seed in range(4)], id="drafts from n-grams"),
+        pytest.param("mtp", [(words(3), FIELDS | {"seed": seed}) for seed in range(4)], id="drafts from a head"),
+    ],
+)
+def test_the_first_stage_takes_a_step_while_the_last_has_the_one_before(tmp_path, cut_before, speculative, requests):
+    QwenOracle(tmp_path) if speculative == "mtp" else family_model(tmp_path, "llama")
+    cut_before(2)
+    engine = make_engine(tmp_path, speculative=speculative, **SETTINGS)
+    link = engine.executor.later.links[1]
+    send, advance = link.send, engine.executor.first.advance
+    unread, overlapped = [], []
+
+    def noted_send(order, rows=None):
+        answer = send(order, rows)
+        if isinstance(decode(order), Finish):
+            unread.append(answer)
+        elif unread:  # to wait for this answer is to wait for every step before it
+            unread.clear()
+        return SimpleNamespace(result=partial(read, answer))
+
+    def read(answer):
+        if answer in unread:
+            unread.remove(answer)
+        return answer.result()
+
+    link.send = noted_send
+    engine.executor.first.advance = lambda *arguments: overlapped.append(bool(unread)) or advance(*arguments)
+    generate(engine, requests)
+    assert len(overlapped) > 5 and sum(overlapped) > 0.6 * len(overlapped)
+    assert (engine.stats().accepted_draft_tokens > 0) == (speculative != "off")
+
+
+@pytest.mark.parametrize(
+    ("copies", "blocks", "overtakes"),
+    [([], [1, 3], True), ([(1, 4)], [4, 3], True), ([], [5, 1], False), ([], [2, 3], False), ([(2, 4)], [5, 4], False)],
+)
+def test_drafts_overtake_a_held_step_only_where_neither_writes_to_a_block_of_the_other(copies, blocks, overtakes):
+    """Each chunk reads its first block, and writes to its second."""
+    sent = []
+    hops = LastHops(SimpleNamespace(send=lambda order, rows: sent.append(rows) or rows))
+    fields = {"oldest_step": 1, "copies": [], "undrafted": [], "wanted": None, "draws": [], "keep_logits": False}
+    earlier = hops.add(Finish(step=1, spans=[], **fields), "earlier", comes_back=True)
+    hops.add(Finish(step=2, spans=[Span([7], 40, [BlockList(0, [1, 2])])], **fields), "held", comes_back=True)
+    hops.take(earlier)
+    hops.make_way_for(copies, [Span([7], 40, [BlockList(0, blocks)])])
+    assert sent == (["earlier"] if overtakes else ["earlier", "held"])
 
 
 def test_a_cut_changes_no_bit_with_adapters(tmp_path, check_cut):
@@ -159,6 +279,40 @@ def test_every_stages_part_of_a_block_comes_back_from_disk(tmp_path, cut_before)
     wait_until(lambda: not first.stats().disk_pending_blocks, "the writer")
     warm = generate(make(), REQUESTS[-1:])
     assert warm == cold and warm[0].cached_tokens > 0
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+def test_a_step_that_fails_in_a_later_stage_names_it_and_leaves_no_block_behind(tmp_path, cut_before, failing):
+    family_model(tmp_path / "model", "llama")
+    expected = generate(make_engine(tmp_path / "model", **SETTINGS), REQUESTS[-1:])
+    cut_before(1, 2)
+    make = partial(make_engine, tmp_path / "model", data_dir=str(tmp_path), disk_cache_budget=1 << 30, **SETTINGS)
+    engine = make()
+    stage = stages_of(engine)[failing]
+    name = "forward" if isinstance(stage, LastStage) else "advance"
+    work = getattr(stage, name)
+
+    def fail_at_the_second_block(spans, *others):
+        if spans[0].start + len(spans[0].tokens) < 64:
+            return work(spans, *others)
+        delattr(stage, name)
+        threading.Event().wait(0.1)  # for the disk's writer to come to the block
+        raise ValueError("sabotaged")
+
+    setattr(stage, name, fail_at_the_second_block)
+    [failed] = generate(engine, REQUESTS[-1:])
+    assert f"Stage {failing}, in the worker, failed with ValueError('sabotaged')" in failed.error
+    wait_until(lambda: not engine.stats().disk_pending_blocks, "the writer")
+    assert engine.stats().disk_written_blocks <= 1
+    assert generate(engine, REQUESTS[-1:]) == expected
+
+
+def test_a_later_stage_that_cannot_be_loaded_is_named(tmp_path, cut_before, monkeypatch):
+    family_model(tmp_path, "llama")
+    cut_before(1)
+    monkeypatch.setattr(LastStage, "__init__", lambda *_: open(tmp_path / "missing"))  # noqa: SIM115
+    with pytest.raises(StartupError, match="Stage 1, in the worker, cannot be loaded: FileNotFoundError"):
+        make_engine(tmp_path, **SETTINGS)
 
 
 def test_the_stage_with_the_least_room_decides_whether_the_pool_grows(tmp_path, cut_before):
