@@ -1,16 +1,12 @@
 """Makes the memory plan that a worker would make, without starting one."""
 
-import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
-
-import msgspec
 
 from config.errors import StartupError
 from config.machine import FreeMemory, default_threads
 from config.settings import Settings
-from engine.kernels.gpu import Gpu, NoGpu
+from engine.kernels.gpu import NoGpu, survey_gpus
 from engine.messages import Machine
 from engine.startup.device_choice import FoundGpus, check_devices, choose_encoder_plan, choose_plan, lacks
 from engine.startup.encoder_plan import EncoderPlan
@@ -51,10 +47,4 @@ def probe_gpu(settings: Settings) -> FoundGpus:
     """Asks a child process about the GPU, since the front end keeps torch out."""
     if settings.device == "cpu" or (settings.device == "auto" and not any(path.exists() for path in _DRIVERS)):
         return NoGpu("it was not looked for", present=False)  # importing torch takes seconds
-    command = [sys.executable, "-P", "-m", "engine.kernels.cuda.card", settings.device]
-    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    if child.returncode:
-        lines = child.stderr.strip().splitlines() or [f"status {child.returncode}"]
-        return NoGpu(f"looking for the GPU failed ({lines[-1]})")
-    found: Gpu | NoGpu = msgspec.json.decode(child.stdout.splitlines()[-1], type=Gpu | NoGpu)
-    return (found,) if isinstance(found, Gpu) else found
+    return survey_gpus(settings.device)
