@@ -106,9 +106,23 @@ struct Expert {
   Matrix down;
 };
 
+// Provides experts that may not be read before they have been asked for. Only the calling thread uses it.
+class ExpertSource {
+ public:
+  // Names all the experts that a call has chosen, and how many rows chose each.
+  virtual void ask(const int32_t* experts, const int32_t* heights, int count) = 0;
+
+  // Waits for some of those, lists them and returns how many. They may be read until the next call. 0 ends the list.
+  virtual int take(int32_t* experts) = 0;
+
+ protected:
+  ~ExpertSource() = default;
+};
+
 struct Experts {
   Routing routing;
   const Expert* each;
+  ExpertSource* source = nullptr;  // null where all may be read at any time
 };
 
 struct Span {

@@ -1,6 +1,7 @@
 // A mixture of experts. Rows are sorted by expert, and only the chosen experts' weights are read.
 //
-// A row's choice depends on its own logits alone, and its experts' results are added in the order of that choice.
+// A row's choice depends on its own logits alone, and its experts' results are added in the order of that choice. So
+// the order in which the experts are computed changes no bit.
 #pragma once
 
 #include "linear.h"
@@ -65,8 +66,9 @@ void experts(const Experts& e, const float* x, int rows, const float* logits, co
   const size_t picks = size_t(rows) * r.chosen, router_floats = 4 * r.experts;
   float* const results = floats.get(picks * (size + inner + 1) + team.size * router_floats);
   float *const inners = results + picks * size, *const weights = inners + picks * inner;
-  int32_t* const chosen = numbers.get(3 * picks + r.experts + 1);
+  int32_t* const chosen = numbers.get(3 * picks + 3 * r.experts + 1);
   int32_t *const sources = chosen + picks, *const places = sources + picks, *const ends = places + picks;
+  int32_t *const used = ends + r.experts + 1, *const heights = used + r.experts;
 
   parallel_for(ceil_div(rows, 8), team, [&](int task, int thread) {
     for (size_t row = 8 * task; row < size_t(least(rows, 8 * task + 8)); row++) {
@@ -79,19 +81,32 @@ void experts(const Experts& e, const float* x, int rows, const float* logits, co
   for (int i = 0; i < r.experts; i++) ends[i + 1] += ends[i];
   for (size_t i = 0; i < picks; i++) sources[places[i] = ends[chosen[i]]++] = i / r.chosen;
 
+  int used_count = 0;
+  for (int i = 0, first = 0; i < r.experts; first = ends[i++]) {
+    if (ends[i] > first) used[used_count] = i, heights[used_count++] = ends[i] - first;
+  }
+
   Product* const products = list.get(r.experts);
-  for (int stage = 0; stage < 3; stage++) {
-    int count = 0;
-    for (int i = 0, first = 0; i < r.experts; first = ends[i++]) {
-      const Expert& expert = e.each[i];
-      const int height = ends[i] - first;
-      if (height && stage == 2) {
-        products[count++] = {&expert.down, inners + first * inner, nullptr, height, {}, results + first * size};
-      } else if (height && stage < expert.parts) {
-        products[count++] = {expert.up + stage, x, sources + first, height, {}, inners + first * inner};
+  const auto multiply_used = [&](int listed) {
+    for (int stage = 0; stage < 3; stage++) {
+      int count = 0;
+      for (const int32_t* number = used; number < used + listed; number++) {
+        const Expert& expert = e.each[*number];
+        const int first = *number ? ends[*number - 1] : 0, height = ends[*number] - first;
+        if (stage == 2) {
+          products[count++] = {&expert.down, inners + first * inner, nullptr, height, {}, results + first * size};
+        } else if (stage < expert.parts) {
+          products[count++] = {expert.up + stage, x, sources + first, height, {}, inners + first * inner};
+        }
       }
+      multiply_all(products, count, team);
     }
-    multiply_all(products, count, team);
+  };
+  if (e.source) {
+    e.source->ask(used, heights, used_count);
+    while (const int arrived = e.source->take(used)) multiply_used(arrived);
+  } else {
+    multiply_used(used_count);
   }
 
   for_rows(rows, team, [&](size_t row) {

@@ -1,6 +1,7 @@
 // The Python module. Buffers arrive as addresses; Python owns them and vouches for their sizes.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -12,8 +13,10 @@
 #include <cmath>
 #include <functional>
 #include <map>
+#include <memory>
 
 #include "dispatch.h"
+#include "expert_sources.h"
 
 namespace nb = nanobind;
 using namespace octavo;
@@ -35,6 +38,7 @@ struct Recording {
 struct Mixture {
   Routing routing;
   std::vector<Expert> experts;
+  std::shared_ptr<ExpertSource> source;  // null where the experts are in memory
 };
 
 struct Adapters {
@@ -204,6 +208,13 @@ NB_MODULE(_native, m) {
       .def("add", [](Mixture& mixture, const std::vector<Matrix>& up, const Matrix& down) {
         mixture.experts.push_back({{up.front(), up.back()}, int(up.size()), down});
         mixture.routing.experts++;
+      })
+      .def("check_with", [](Mixture& mixture, CheckedExperts::Check check) {
+        mixture.source = std::make_shared<CheckedExperts>(mixture.experts.size(), check);
+      })
+      .def("fetch_with", [](Mixture& mixture, std::vector<Address> origins, FetchedExperts::Ask ask,
+                            FetchedExperts::Take take) {
+        mixture.source = std::make_shared<FetchedExperts>(mixture.experts.data(), origins, ask, take);
       });
   nb::class_<Adapters>(m, "Adapters")
       .def("__init__", [](Adapters* self, int dtype, int inputs, int outputs) {
@@ -349,7 +360,8 @@ NB_MODULE(_native, m) {
       })
       .def("experts", [](Device& d, const Mixture& mixture, Address x, int rows, Address logits, Address shared,
                          Address out, bool add) {
-        d.run("experts", rows, [=, &d, layer = Experts{mixture.routing, mixture.experts.data()}](int rows) {
+        const Experts layer{mixture.routing, mixture.experts.data(), mixture.source.get()};
+        d.run("experts", rows, [=, &d](int rows) {
           d.kernels->experts(layer, at(x), rows, at(logits), at(shared), at(out), add, d.team);
         });
       })
