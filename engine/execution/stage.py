@@ -14,6 +14,7 @@ from engine.execution.drafting import DraftRunner
 from engine.execution.step import SCORED_ROWS, Overlap, Scoring, StepInput, Wanted, Work
 from engine.execution.unread_tokens import UnreadTokens
 from engine.kernels.batch import Batch, Span
+from engine.kernels.disk_progress import DISK_PROGRESS
 from engine.kernels.interface import Backend, Draw, LaterScores, StartedDraws, StepEnd
 from engine.models.interface import Activations, EarlyLayers, LanguageModel
 from engine.sampling import Logprob
@@ -34,7 +35,7 @@ class Stage:
     @property
     def progress(self) -> int:
         """A count that grows layer by layer within a step. Any thread may read it."""
-        return sum(self.backend.launches.values())
+        return sum(self.backend.launches.values()) + DISK_PROGRESS.pieces
 
     def copy_blocks(self, copies: list[Copy]) -> None:
         for source, target in copies:

@@ -1,6 +1,6 @@
 """The module that native/module.cpp builds. An `Address` is that of a buffer, or 0 for none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 Address: TypeAlias = int
@@ -130,6 +130,14 @@ class Mixture:
         /,
     ) -> None: ...
     def add(self, up: Sequence[Matrix], down: Matrix, /) -> None: ...
+    def check_with(self, check: Callable[[list[int]], None], /) -> None: ...
+    def fetch_with(
+        self,
+        addresses: Sequence[Address],
+        ask: Callable[[list[int], list[int]], None],
+        take: Callable[[], list[tuple[int, Address]]],
+        /,
+    ) -> None: ...
 
 class Adapters:
     def __init__(self, dtype: int, inputs: int, outputs: int, /) -> None: ...

@@ -1,11 +1,13 @@
 """A layer's experts, as one call of the native kernels."""
 
+import weakref
 from typing import NamedTuple
 
 import torch
 
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.device import CpuDevice, address
+from engine.kernels.cpu.expert_cache import ExpertCache
 from engine.kernels.cpu.weight_file import WeightFile
 from engine.kernels.interface import Linear, Routing
 
@@ -28,11 +30,15 @@ class CpuExperts:
         bias: torch.Tensor | None,
         scales: torch.Tensor | None,
         source: WeightFile | list[tuple[Linear, Linear]],
+        cache: ExpertCache | None = None,
     ) -> None:
-        """`source` holds the matrices' bytes: a file with a piece for each expert, or their layers in memory."""
+        """`source` holds the matrices' bytes: a file with a piece for each expert, or their layers in memory.
+
+        With a `cache`, a file's experts are read into that as they are chosen. Without, they are used where they are
+        mapped, and each is checked when it is first chosen.
+        """
         self._device = device
-        self._owned = (source, bias, scales)  # the mixture points into them
-        self._unchecked = source if isinstance(source, WeightFile) else None
+        self._owned = (source, cache, bias, scales)  # the mixture points into them
         self._mixture = _native.Mixture(
             routing.chosen,
             routing.groups,
@@ -46,6 +52,20 @@ class CpuExperts:
         )
         for up, down in experts:
             self._mixture.add(up, down)
+        if not isinstance(source, WeightFile):
+            return
+        # The callbacks refer weakly, since the garbage collector cannot see into the mixture.
+        if cache:
+            layer = cache.add_layer(source, routing.chosen)
+            weak_cache = weakref.proxy(cache)
+            self._mixture.fetch_with(
+                [source.address + piece.offset for piece in source.pieces],
+                lambda numbers, heights: weak_cache.ask(layer, numbers, heights),
+                lambda: weak_cache.take(),
+            )
+        else:
+            weak_file = weakref.proxy(source)
+            self._mixture.check_with(lambda numbers: weak_file.check(numbers))
 
     def __call__(
         self,
@@ -54,9 +74,6 @@ class CpuExperts:
         shared: torch.Tensor | None = None,
         add_to: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if self._unchecked:
-            self._unchecked.check_all()
-            self._unchecked = None
         out = self._device.empty(*x.shape) if add_to is None else add_to
         inputs = x.data_ptr(), len(x), logits.data_ptr(), address(shared)
         self._device.experts(self._mixture, *inputs, out.data_ptr(), add_to is not None)

@@ -2,8 +2,11 @@
 
 import contextlib
 import errno
+import fcntl
+import mmap
 import os
 import shutil
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
@@ -15,7 +18,8 @@ import structlog
 from config.errors import first_line
 from config.logs import log_writer
 from engine.kernels.cpu.file_mapping import FileMapping
-from engine.kernels.cpu.weight_file_format import FileWriter, Index, checksum, read_index
+from engine.kernels.cpu.weight_file_format import FileWriter, Index, aligned, checksum, read_index
+from engine.kernels.disk_progress import DISK_PROGRESS
 
 Repack = Callable[[int], bytes]  # packs a piece again, by its number, from the model's own files
 
@@ -39,6 +43,7 @@ class WeightFile:
         self._repack = repack
         self._threads = threads
         self._checked: set[int] = set()
+        self._bypasses_page_cache = False
         self._stamp: tuple[int, int] | None = None  # from before the first piece was checked
 
     @classmethod
@@ -53,10 +58,6 @@ class WeightFile:
             os.close(descriptor)
             return None
         return cls(path, descriptor, index, repack, threads)
-
-    def advise(self, advice: int) -> None:
-        """Tells the system how the file will be read, with one of `mmap`'s `MADV_` constants."""
-        self._mapping.advise(advice)
 
     def check(self, numbers: Iterable[int]) -> None:
         """Makes sure that these pieces are intact. A repair packs with the kernels' threads, so those must be idle."""
@@ -73,6 +74,40 @@ class WeightFile:
     def check_all(self) -> None:
         if len(self._checked) < len(self.pieces):
             self.check(range(len(self.pieces)))
+
+    def bypass_page_cache(self) -> None:
+        """Makes `read` go straight to the disk, if the file system can do that."""
+        with contextlib.suppress(OSError):
+            if sys.platform == "darwin":
+                fcntl.fcntl(self.descriptor, fcntl.F_NOCACHE, 1)
+            else:
+                fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
+            self._bypasses_page_cache = True
+
+    def read(self, number: int, into: memoryview) -> bool:
+        """Reads a piece into memory that begins on a page, and returns whether it is intact. Any thread may call it.
+
+        Every read is checked, so no change to the file can reach a result.
+        """
+        piece = self.pieces[number]
+        size = aligned(piece.size, mmap.PAGESIZE)
+        try:
+            os.preadv(self.descriptor, [into[:size]], piece.offset)
+            if sys.platform == "linux" and not self._bypasses_page_cache:
+                os.posix_fadvise(self.descriptor, piece.offset, size, os.POSIX_FADV_DONTNEED)
+        except OSError:
+            return False
+        DISK_PROGRESS.pieces += 1
+        return checksum(into[: piece.size]) == piece.checksum
+
+    def recover(self, number: int, into: memoryview) -> None:
+        """Gives a piece whose `read` has failed, and repairs the file if need be. The kernels' threads must be idle."""
+        if not self._is_intact(number):  # an earlier repair may have reached only the mapping
+            self._repair()
+        piece = self.pieces[number]
+        into[: piece.size] = self._mapping.view(piece.offset, piece.size)
+        if checksum(into[: piece.size]) != piece.checksum:
+            self._end_process("was written to while it was in use")
 
     def require_unchanged(self) -> None:
         """Ends the process if the file has been written to since its first use. It must follow every computation.
@@ -98,6 +133,7 @@ class WeightFile:
         piece = self.pieces[number]
         if piece.offset + piece.size > self._current_stamp()[0] or not self._mapping.populate(piece.offset, piece.size):
             return False
+        DISK_PROGRESS.pieces += 1
         return checksum(self._mapping.view(piece.offset, piece.size)) == piece.checksum
 
     def _repair(self) -> None:
@@ -119,6 +155,8 @@ class WeightFile:
             self._mapping.replace_file(new_descriptor)
             os.dup2(new_descriptor, self.descriptor, inheritable=False)
             os.close(new_descriptor)
+            if self._bypasses_page_cache:
+                self.bypass_page_cache()
             stamp = self._current_stamp()
             outcome = "packed again, and the file was replaced"
         self._stamp = stamp

@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from engine.kernels.cpu.backend import CpuBackend
+from engine.kernels.cpu.expert_cache import ExpertCache
 from engine.kernels.cpu.experts import CpuExperts, ExpertMatrices
 from engine.kernels.cpu.linear import CpuLinear, Located
 from engine.kernels.cpu.linear_layout import LinearLayout, MatrixMaker
@@ -62,11 +63,16 @@ class FileStore:
         threads: Executor,
         before_writing: Callable[[], None],
         before_commit: Callable[[], None],
+        expert_cache: ExpertCache | None = None,
     ) -> None:
-        """Either callback may stop the writing by raising an error. `threads` check the pieces."""
+        """Either callback may stop the writing by raising an error. `threads` check the pieces.
+
+        With an `expert_cache`, the file's experts are read into that as they are chosen.
+        """
         self._path = path
         self._backend = backend
         self._threads = threads
+        self._expert_cache = expert_cache
         self._before_commit = before_commit
         self._stacks: dict[str, tuple[Stack, ...]] = {}  # by which a damaged piece is packed again
         self._makers: dict[int, list[MatrixMaker]] = {}  # by arrangement
@@ -108,7 +114,7 @@ class FileStore:
             up_matrices = up_maker.matrices([start + offset for offset in up_place.offsets])
             [down_matrix] = down_maker.matrices([start + offset for offset in down_place.offsets])
             experts.append(ExpertMatrices(up_matrices, down_matrix))
-        return CpuExperts(self._backend.device, experts, routing, bias, scales, source=self.file)
+        return CpuExperts(self._backend.device, experts, routing, bias, scales, self.file, self._expert_cache)
 
     def floats(self, key: str, read: Callable[[], torch.Tensor]) -> torch.Tensor:
         if self._writer:

@@ -47,6 +47,7 @@ class WeightCache(NamedTuple):
     folder: Path
     budget: int | None = None  # None is `auto`
     is_needed: bool = False  # the plan has no room for all the weights in memory
+    kept_experts: int | None = None  # of each layer's, in memory. The others are read as they are chosen. None is all.
 
 
 class _Usage(NamedTuple):

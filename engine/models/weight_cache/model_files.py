@@ -11,10 +11,12 @@ import structlog
 from config.sizes import format_size
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.backend import CpuBackend
+from engine.kernels.cpu.expert_cache import ExpertCache
 from engine.kernels.cpu.weight_file_format import read_index
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 from engine.models.weight_cache.errors import unusable_on_os_error
+from engine.models.weight_cache.file_names import experts_file
 from engine.models.weight_cache.file_store import FileStore
 from engine.models.weight_cache.folder import ModelFolder, Reservation, WeightCache
 from engine.models.weight_cache.hashes import hash_files
@@ -46,6 +48,7 @@ class ModelFiles(contextlib.AbstractContextManager["ModelFiles"]):
         with unusable_on_os_error(f"{cache.folder} cannot be written to"):
             self._folder = ModelFolder(cache.folder / name, cache.budget)
         self._threads = ThreadPoolExecutor(backend.threads, "checker")
+        self._expert_cache = ExpertCache(cache.kept_experts) if cache.kept_experts else None
         self._stores: dict[str, FileStore] = {}
         self._reservation: Reservation | None = None
         self._missing: set[str] = set()
@@ -75,6 +78,7 @@ class ModelFiles(contextlib.AbstractContextManager["ModelFiles"]):
             self._threads,
             before_writing=self._reserve,
             before_commit=self._sources.require_unchanged,
+            expert_cache=None if name == experts_file(None) else self._expert_cache,  # an MTP head keeps all of its own
         )
         return self._stores[name]
 
