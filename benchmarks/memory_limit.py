@@ -47,15 +47,14 @@ class Run(NamedTuple):
 class Containers:
     """Makes the commands that run a program of this machine under a memory limit."""
 
-    def __init__(self, limit: int, cleanup: ExitStack) -> None:
-        engine = shutil.which("docker") or shutil.which("podman")
-        if engine is None:
-            raise SystemExit("A memory limit needs docker or podman, and neither was found.")
+    def __init__(self, engine: str, limit: int, cleanup: ExitStack) -> None:
         self._engine = engine
         self._limit = limit
         self._cleanup = cleanup
         empty_archive = bytes(tarfile.RECORDSIZE)
-        subprocess.run([engine, "import", "-", _IMAGE], input=empty_archive, capture_output=True, check=True)
+        made = subprocess.run([engine, "import", "-", _IMAGE], input=empty_archive, capture_output=True)
+        if made.returncode:
+            raise SystemExit(f"{engine} cannot make an image: {made.stderr.decode(errors='replace').strip()}")
         cleanup.callback(subprocess.run, [engine, "rmi", _IMAGE], capture_output=True)
 
     def command(self, program: list[str], readable: Iterable[Path], writable: Iterable[Path] = ()) -> list[str]:
@@ -142,12 +141,15 @@ def main() -> None:
     add("--weight-cache", type=_absolute, required=True, metavar="FOLDER", help="On the same disk as the file.")
     add("--llama-server", type=_absolute, metavar="PATH", help="Without it, only Octavo is measured.")
     add("--llama-flags", default=LLAMA_FLAGS, metavar="FLAGS", help="Default: %(default)s")
+    add("--engine", default=shutil.which("podman") or shutil.which("docker"), help="Default: podman, or else docker.")
     add("--share", type=float, default=0.5, help="The limit, as a share of the file's size. Default: %(default)s")
     add("--workloads", nargs="+", choices=STANDARD, default=["solo", "prefill"])
     add("--requests", type=int, help="In each round, in place of the workload's own number.")
     add("--rounds", type=int, default=3, help="Each figure is the median of these.")
     add("--threads", type=int, default=default_threads())
     args = parser.parse_args()
+    if args.engine is None:
+        parser.error("a memory limit needs podman or docker, and neither was found")
     args.context = max(STANDARD[name].context for name in args.workloads) + 256
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no container is left behind
 
@@ -155,7 +157,7 @@ def main() -> None:
     limit = int(args.share * size)
     print(f"{args.file.name} has {size / 1e9:.2f} GB, and the limit is {limit / 1e9:.2f} GB.", flush=True)
     with ExitStack() as cleanup:
-        containers = Containers(limit, cleanup)
+        containers = Containers(args.engine, limit, cleanup)
         servers = [start_ours(args, containers, cleanup)]
         if args.llama_server:
             servers.append(start_llama(args, containers, cleanup))
