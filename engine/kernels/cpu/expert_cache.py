@@ -42,7 +42,6 @@ class ExpertCache:
     """
 
     def __init__(self, kept: int) -> None:
-        self.reads = 0
         self._kept = kept
         self._experts: list[_Expert] = []
         self._layers: list[range] = []
@@ -131,7 +130,6 @@ class ExpertCache:
         except BaseException:
             self._free_slot(expert)  # so that no later call takes what it holds for the expert
             raise
-        self.reads += 1
         if expert in self._awaited:
             self._awaited.remove(expert)
             self._ready.append(expert)

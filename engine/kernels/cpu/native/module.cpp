@@ -138,6 +138,7 @@ std::vector<std::pair<float, Top>> logprobs(Device& d, Address logits, int width
 }  // namespace
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // daemon threads, such as the disk cache's, still refer to back ends at exit
   m.def("instruction_sets", [] {
     std::vector<const char*> names;
     for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
