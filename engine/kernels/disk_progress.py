@@ -1,4 +1,4 @@
-"""Counts the pieces of weights that this process has read, so that a step on a slow disk is not taken for a hung one."""
+"""Counts the pieces of weights that this process has read, so that a slow disk is not taken for a hung step."""
 
 
 class DiskProgress:

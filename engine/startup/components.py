@@ -95,14 +95,15 @@ def load_models(
 ) -> Models:
     """Loads what the plan's placement puts in one stage. Only the first is given `encoders`."""
     cache = plan.stage_caches[stage]
-    weight_cache = weight_cache_for(settings, plan)
+    weight_cache = weight_cache_for(settings, plan, stage)
     run = LayerRun(plan.placement.stages[stage].layers, cache.places, backend, weight_cache, cpu_experts)
     target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.loaded_model_len, run)
     draft = None
     if generator.draft and _is_last(plan, stage):
         spec = generator.draft.spec
         folder = Path(generator.draft.folder)
-        whole = LayerRun(range(len(spec.layers)), cache.draft_places, backend, weight_cache)
+        with_all_experts = weight_cache._replace(kept_experts=None) if weight_cache else None
+        whole = LayerRun(range(len(spec.layers)), cache.draft_places, backend, with_all_experts)
         precision = spec.resolve_precision(settings)
         draft = load_model(spec, folder, precision, plan.loaded_model_len, whole, is_draft=True)
     loaded_encoders = load_encoders(encoders, backend)

@@ -9,6 +9,7 @@ from cache.layout import CacheLayout
 from config.machine import FreeMemory
 from config.settings import Settings
 from engine.kernels.gpu import Gpu
+from engine.startup.expert_streaming import ExpertStreaming
 
 PROCESS_BYTES = 640 * 2**20  # the interpreters and libraries of both processes
 _HEADROOM_DIVISOR = 20
@@ -30,11 +31,14 @@ class DevicePlan:
     name: str  # as `device_name` gives it
     gpu: Gpu | None
     stages: tuple[int, ...]  # the places in the placement of those that run here
+    hosted_stages: tuple[int, ...]  # of a host, those of all stages on its machine, its GPUs' too
     bounds: dict[str, int]  # on the memory, in bytes by cause, as `memory_advice` names them
     memory_limit: int | None  # the least of those bounds that come from `memory-limit`
     parts: tuple[MemoryUse, ...]  # all that lies outside the cache's budget
     layout: CacheLayout  # whose blocks are those of this device's stages together
     budget: Budget  # whose blocks are those that this device alone would allow
+    streaming: ExpertStreaming | None = None  # of a host that cannot hold all its experts
+    maps_weights: bool = False  # from the weight cache
 
     @property
     def available_bytes(self) -> int:
@@ -112,6 +116,9 @@ class DevicePlan:
         """Whether a pool that holds `committed_bytes` here may take more, with `free_bytes` free just now."""
         total = self.parts_bytes + self.reserve_bytes + committed_bytes + more_bytes
         within_limit = is_bounded or self.memory_limit is None or total <= self.memory_limit
+        if self.maps_weights and not is_bounded and self.least_bytes <= self.available_bytes:
+            # Mapped weights are page cache, which counts as free, and so do the experts' slots until they are filled.
+            within_limit = total <= self.available_bytes
         return within_limit and more_bytes + _GROWTH_MARGIN_BYTES <= free_bytes
 
 

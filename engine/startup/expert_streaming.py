@@ -72,8 +72,8 @@ class ExpertStreaming:
         return (
             f"{format_size(self.kept_bytes)} of them stay in memory, and the rest are read from the weight cache as "
             f"they are chosen. If all are equally popular, a token reads {format_size(self.token_read_bytes)}, so each "
-            f"{format_size(_EXAMPLE_DISK_BYTES)}/s of the disk allows {rate:,.1f} tokens a second. A prompt reads about "
-            f"{format_size(self.step_read_bytes)} for each step of {step_tokens:,} tokens."
+            f"{format_size(_EXAMPLE_DISK_BYTES)}/s of the disk allows {rate:,.1f} tokens a second. A prompt reads "
+            f"about {format_size(self.step_read_bytes)} for each step of {step_tokens:,} tokens."
         )
 
 

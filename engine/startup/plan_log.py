@@ -10,6 +10,7 @@ from cache.layout import BLOCK_TOKENS
 from config.settings import accepted, variable
 from config.sizes import format_size
 from engine.startup.device_plan import DevicePlan
+from engine.startup.expert_streaming import ExpertStreaming
 from engine.startup.memory_advice import CAUSES, as_setting, context_cause, steps_to_memory
 from engine.startup.placement_text import describe_placement, on_device
 from engine.startup.planning import USEFUL_TOKENS, MemoryPlan
@@ -52,6 +53,7 @@ def log_warnings(plan: MemoryPlan) -> None:
 def plan_warnings(plan: MemoryPlan) -> Iterator[Notice]:
     """The warnings that a plan calls for, which the worker logs and `octavo plan` prints."""
     budget = plan.budget
+    yield from (_experts_on_disk(plan, device, device.streaming) for device in plan.devices if device.streaming)
     if budget.zero_blocks:
         yield _no_room(plan) if budget.directive == "auto" else _budget_too_small(plan)
     elif budget.directive == "bytes":
@@ -71,6 +73,25 @@ def plan_warnings(plan: MemoryPlan) -> Iterator[Notice]:
         why = "no layer with such experts runs on a GPU" if plan.gpu else "the whole model runs on the CPU"
         fields = {"setting": variable("cpu_experts"), "value": asked, "using": "none"}
         yield Notice("setting_ignored", f"Ignoring cpu-experts {asked}, since {why}.", fields)
+
+
+def _experts_on_disk(plan: MemoryPlan, device: DevicePlan, streaming: ExpertStreaming) -> Notice:
+    """The warning that a host reads experts from their files, with what the disk will cost."""
+    return Notice(
+        "experts_on_disk",
+        f"The model's experts take {format_size(streaming.all_bytes)}, and {CAUSES[device.cause]} allows "
+        f"{format_size(device.available_bytes)} in all{on_device(plan, device)}. "
+        + streaming.describe(plan.step_tokens),
+        {
+            "device": device.name,
+            "cause": device.cause,
+            "expert_bytes": streaming.all_bytes,
+            "kept_bytes": streaming.kept_bytes,
+            "kept_experts": streaming.kept,
+            "token_read_bytes": streaming.token_read_bytes,
+            "step_read_bytes": streaming.step_read_bytes,
+        },
+    )
 
 
 def _exceeds_memory(plan: MemoryPlan, device: DevicePlan) -> Notice | None:
@@ -108,6 +129,11 @@ def _context_capped(plan: MemoryPlan, cause: str) -> Notice:
         steps.insert(0, f"raise --kv-cache-budget to {as_setting(needed_budget)}")
     else:
         reason = f"{CAUSES[cause]} allows {format_size(plan.available_bytes)} in all{on_device(plan, plan.deciding)}"
+        if (streaming := plan.deciding.streaming) and streaming.spare_bytes:
+            steps = [f"set --max-model-len {wanted}, which keeps fewer experts in memory"]
+            more = plan.deciding.memory_with(needed_budget - streaming.spare_bytes) - plan.available_bytes
+            if more > 0:
+                steps.append(f"provide {format_size(more)} more memory")
     limit = "the KV cache can hold" if plan.blocks else "the KV cache was expected to hold when the model was loaded"
     message = (
         f"The context is capped at {plan.max_model_len:,} tokens, the most that {limit}, because "

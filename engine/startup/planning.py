@@ -30,6 +30,14 @@ from engine.models.spec import ModelSpec
 from engine.models.weight_sizes import experts_of, weight_sizes
 from engine.speculation.pace import most_drafts
 from engine.startup.device_plan import DevicePlan, MemoryUse, device_name, headroom, memory_bounds
+from engine.startup.expert_streaming import (
+    EXPERT_CACHE,
+    WIDE_STEP_DIVISOR,
+    WIDE_STEP_TOKENS,
+    ExpertLayer,
+    KvNeeds,
+    plan_streaming,
+)
 from engine.startup.stage_caches import CachePlanner, StageCache
 from engine.startup.token_budget import step_tokens
 
@@ -66,6 +74,10 @@ class MemoryPlan:
     def device_of(self, stage: int) -> DevicePlan:
         """The device that runs the stage at this place in the placement."""
         return next(device for device in self.devices if stage in device.stages)
+
+    def host_of(self, stage: int) -> DevicePlan | None:
+        """The host that has the weights of the stage at this place, or those of its experts that a GPU leaves to it."""
+        return next((device for device in self.devices if stage in device.hosted_stages), None)
 
     @property
     def is_spread(self) -> bool:
@@ -196,7 +208,7 @@ class Planner:
         """Shares out the memory of each device that the placement uses."""
         estimate = self._plan(placement, overheads={}, longest=None)
         if not self._overheads:
-            return estimate
+            return self._with_wider_steps(estimate)
         return self._plan(placement, self._overheads, longest=estimate.max_model_len)
 
     def name_of(self, stage: StagePlacement) -> str:
@@ -219,11 +231,32 @@ class Planner:
         taken = sum(self._stage_parts(stage, tokens, is_first, is_last).values()) + self._workspace_bytes(stage)
         return available - taken - headroom(available, gpu).bytes - self._overheads.get(name, 0)
 
-    def _plan(self, placement: Placement, overheads: dict[str, int], longest: int | None) -> MemoryPlan:
-        """`longest` is the context that the model was loaded for, once GPUs have been measured."""
+    def _with_wider_steps(self, plan: MemoryPlan) -> MemoryPlan:
+        """The plan with the widest steps that cost little of the memory for experts, if it reads those from a file."""
+        if plan.gpu or self.settings.max_num_batched_tokens or not any(each.streaming for each in plan.devices):
+            return plan
+
+        def costs_little(device: DevicePlan, tokens: int) -> bool:
+            more = 4 * self._row_floats * (tokens - plan.step_tokens) * len(device.stages)
+            if device.streaming is None:
+                return more <= device.room_bytes - device.budget_for(plan.max_model_len)
+            return more <= device.streaming.spare_bytes // WIDE_STEP_DIVISOR
+
+        for tokens in WIDE_STEP_TOKENS:
+            if all(costs_little(device, tokens) for device in plan.devices):
+                return self._plan(plan.placement, overheads={}, longest=None, tokens=tokens)
+        return plan
+
+    def _plan(
+        self, placement: Placement, overheads: dict[str, int], longest: int | None, tokens: int | None = None
+    ) -> MemoryPlan:
+        """`longest` is the context that the model was loaded for, once GPUs have been measured.
+
+        `tokens` is the budget of a step, if not the devices' usual one.
+        """
         settings = self.settings
         stages = placement.stages
-        tokens = self.step_tokens(stages)
+        tokens = tokens or self.step_tokens(stages)
         workspaces = [self._workspace_bytes(stage) for stage in stages]
         layout, caches = self._caches.plan(placement, max(tokens, _whole_image_tokens(self.spec)), workspaces)
 
@@ -291,16 +324,61 @@ class Planner:
         own_layout = replace(layout, block_bytes=sum(caches[place].block_bytes for place in own))
         reserve = sum(caches[place].workspace_bytes for place in own)
         room = available - sum(part.bytes for part in parts)
-        return DevicePlan(
+        device = DevicePlan(
             name=name,
             gpu=gpu,
             stages=tuple(own),
+            hosted_stages=tuple(place for place, stage in enumerate(stages) if self.name_of(_on_host(stage)) == name),
             bounds=bounds,
             memory_limit=min(self.settings.memory_bounds(name).values(), default=None),
             parts=parts,
             layout=own_layout,
             budget=resolve_budget(self.settings.kv_cache_budget if own else "none", room, reserve, own_layout),
         )
+        return device if gpu else self._with_weight_cache(device, placement)
+
+    def _with_weight_cache(self, host: DevicePlan, placement: Placement) -> DevicePlan:
+        """The host's plan with its weights mapped, if need be, and with only as many experts as it has room for."""
+        setting = self.settings.weight_cache
+        if setting == "off" or self.spec.generic or self.settings.kernels == "reference":
+            return host
+        stages = [placement.stages[place] for place in host.hosted_stages]
+        on_cpu = [layer for stage in stages if stage.device == "cpu" for layer in stage.layers]
+        layers = self._expert_layers([*on_cpu, *(layer for stage in stages for layer in stage.cpu_experts)])
+        streaming = plan_streaming(layers, host.room_bytes, host.available_bytes, self._kv_needs(host))
+        if streaming is None:
+            free = min(size for cause, size in host.bounds.items() if cause in ("host", "cgroup"))
+            return replace(host, maps_weights=setting != "auto" or host.weight_bytes > free)
+
+        sizes = {part.name: part.bytes for part in host.parts}
+        sizes.pop("expert weights", None)
+        if on_cpu:
+            sizes["weights"] -= sum(self.sizes.experts[layer] for layer in on_cpu)
+        parts = [MemoryUse(*part) for part in sizes.items()]
+        parts.insert(int("weights" in sizes), MemoryUse(EXPERT_CACHE, streaming.kept_bytes))
+        room = host.room_bytes + streaming.step_read_bytes
+        directive = self.settings.kv_cache_budget if host.stages else "none"
+        budget = resolve_budget(directive, room, host.reserve_bytes, host.layout)
+        return replace(host, parts=tuple(parts), budget=budget, streaming=streaming, maps_weights=True)
+
+    def _expert_layers(self, layers: Iterable[int]) -> list[ExpertLayer]:
+        """The routed experts of those of these layers that have any."""
+        return [
+            ExpertLayer(self.sizes.experts[layer], mixture.routing.experts, mixture.routing.chosen)
+            for layer in layers
+            if (mixture := experts_of(self.spec.layers[layer]))
+        ]
+
+    def _kv_needs(self, host: DevicePlan) -> KvNeeds:
+        if not host.stages:
+            return KvNeeds(least=0, useful=0, asked=0, full=None)
+        least = host.budget.minimum_bytes
+        useful = host.budget_for(min(self._wanted, USEFUL_TOKENS))
+        fixed = self.settings.kv_cache_budget
+        if isinstance(fixed, int) and fixed >= least:
+            return KvNeeds(least=least, useful=min(useful, fixed), asked=fixed, full=None)
+        asked = host.budget_for(self.asked_tokens)
+        return KvNeeds(least=least, useful=useful, asked=asked, full=host.budget_for(self._wanted))
 
     def _stage_parts(self, stage: StagePlacement, tokens: int, is_first: bool, is_last: bool) -> dict[str, int]:
         """All that a stage has on its own device besides the cache, in bytes by name."""

@@ -86,7 +86,7 @@ class ExpertCache:
         self._start_reads()
 
     def take(self) -> list[tuple[int, int]]:
-        """Waits for some of the experts asked, and returns their numbers and addresses, which hold until the next call."""
+        """Waits for some of the experts asked. Returns their numbers, with addresses that hold until the next call."""
         self._eviction.release(self._taken)
         self._taken = []
         while True:
