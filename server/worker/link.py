@@ -249,6 +249,13 @@ class WorkerLink:
             flight.listener.fail(ApiError(500, message, code="worker_crashed"))
         return len(guilty)
 
+    def fail_waiting(self, reason: str, code: str) -> int:
+        """Fails the requests that wait for the next worker, and returns how many those were. Later ones wait again."""
+        flights = list(self._flights.values())
+        for flight in flights:
+            flight.listener.fail(ApiError(503, reason, code=code))
+        return len(flights)
+
     def drain(self) -> None:
         """Refuses new work. What has been accepted goes on."""
         self._draining = True

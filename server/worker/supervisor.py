@@ -25,6 +25,7 @@ _OWN_FAILURE = 4
 _KILL = 1
 _SOUND_SECONDS = 60  # a worker that has lasted this long, or has answered a request, restores it
 _RETRY_SECONDS = 0.5
+_CLUSTER_RETRY_SECONDS = 2
 _LOAD_FACTOR = 4  # a successor may take this many times as long to load as the first worker did
 _IMPORT_SECONDS = 10
 
@@ -53,6 +54,9 @@ class Supervisor:
         self._start = start
         self._stall_timeout = stall_timeout
         self.load_timeout = stall_timeout + _IMPORT_SECONDS + _LOAD_FACTOR * worker.load_seconds
+        self._is_on_cluster = bool(start.settings.get("ray_address"))
+        if self._is_on_cluster:
+            self.load_timeout += stall_timeout  # for which a successor waits for room
         self._patience = _PATIENCE
         self._thread = ThreadPoolExecutor(1, "supervisor")  # the loop's own may all be tokenizing
 
@@ -139,7 +143,10 @@ class Supervisor:
         return True
 
     async def _replace(self) -> WorkerChannel:
-        """Starts successors until one is ready, and connects to it. Raises StartupError when patience runs out."""
+        """Starts successors until one is ready, and connects to it. Raises StartupError when patience runs out.
+
+        With stages on a Ray cluster it never does, since a node that is gone can come back.
+        """
         started = time.monotonic()
         while True:
             try:
@@ -151,8 +158,12 @@ class Supervisor:
                 from_outside = isinstance(error, StartupError) and self.worker.was_killed
                 await asyncio.get_running_loop().run_in_executor(self._thread, self.worker.end)
                 log.error("worker_start_failed", message=f"A new worker process did not start. {error}")
-                self._lose_patience(from_outside, f"The worker process cannot be started again. {error}")
-                await asyncio.sleep(_RETRY_SECONDS)
+                if self._is_on_cluster:
+                    self._end_long_waits(time.monotonic() - started)
+                    await asyncio.sleep(_CLUSTER_RETRY_SECONDS)
+                else:
+                    self._lose_patience(from_outside, f"The worker process cannot be started again. {error}")
+                    await asyncio.sleep(_RETRY_SECONDS)
         channel = await self._link.connect(worker, ready)
         log.info(
             "worker_restarted",
@@ -184,6 +195,18 @@ class Supervisor:
         except TimeoutError:
             worker.kill()  # which frees the thread
             raise TimeoutError(f"It had not loaded the model after {self.load_timeout:.0f} seconds.") from None
+
+    def _end_long_waits(self, outage_seconds: float) -> None:
+        """Fails the requests that wait for a worker, once there has been none for `stall-timeout`."""
+        if outage_seconds < self._stall_timeout:
+            return
+        reason = "The model's stages cannot be started on their cluster just now. Try again later."
+        failed_requests = self._link.fail_waiting(reason, code="stages_unavailable")
+        message = (
+            f"The model's stages have not run for {outage_seconds:.0f} seconds, so the requests that wait for them "
+            "fail. The server keeps trying to start them."
+        )
+        log.error("stages_unavailable", message=message, failed_requests=failed_requests)
 
     def _lose_patience(self, from_outside: bool, reason: str) -> None:
         self._patience -= _KILL if from_outside else _OWN_FAILURE

@@ -1,6 +1,7 @@
 """The link and the supervisor over real sockets, with the test playing workers that cost nothing to start."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -30,9 +31,9 @@ def supervised(monkeypatch, tmp_path):
     monkeypatch.setattr(supervisor, "WorkerProcess", Worker)
     monkeypatch.setattr(supervisor, "_RETRY_SECONDS", 0)
 
-    async def run(test, stall_timeout):
+    async def run(test, stall_timeout, settings):
         link = WorkerLink(worker := Worker(), READY)
-        boss = supervisor.Supervisor(link, worker, Start({}), stall_timeout, FileStamps.of(tmp_path))
+        boss = supervisor.Supervisor(link, worker, Start(settings), stall_timeout, FileStamps.of(tmp_path))
 
         async def kill():
             restarts = link.restarts
@@ -48,9 +49,9 @@ def supervised(monkeypatch, tmp_path):
             task.cancel()
             await settle()
 
-    def supervised(test, stall_timeout=600):
+    def supervised(test, stall_timeout=600, **settings):
         with capture_logs() as events:
-            asyncio.run(asyncio.wait_for(run(test, stall_timeout), 120))
+            asyncio.run(asyncio.wait_for(run(test, stall_timeout, settings), 120))
         return [event["event"] for event in events]
 
     return supervised
@@ -247,3 +248,31 @@ def test_a_successor_that_cannot_run_the_first_workers_tower_is_not_used(supervi
         await kill()
 
     assert supervised(test) == ["worker_died", "worker_start_failed", "worker_restarted"]
+
+
+def test_while_a_cluster_has_no_room_requests_wait_for_stall_timeout_and_the_server_never_gives_up(
+    supervised, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "_CLUSTER_RETRY_SECONDS", 0)
+    now = [0.0]
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    attempts = []
+
+    def has_no_room(worker):
+        attempts.append(worker)
+        raise StartupError("The Ray cluster has no room.")
+
+    async def test(link, boss, kill):
+        request = Request(link, [5])
+        with monkeypatch.context() as patch:
+            patch.setattr(Worker, "wait_until_ready", has_no_room)
+            boss.worker.kill()
+            await until(lambda: len(attempts) > 20)
+            assert request.error is None
+            now[0] = 600
+            await until(lambda: request.error)
+            assert (request.error.status, request.error.code) == (503, "stages_unavailable")
+        await until(lambda: link.healthy)
+        assert boss.failure is None
+
+    assert "stages_unavailable" in supervised(test, ray_address="auto")
