@@ -1,6 +1,6 @@
 """Two stages of one core each against one stage of one core, beside llama.cpp's RPC on two servers of one core each.
 
-python -m benchmarks.pipeline [--model MODEL] [--llama-bin FOLDER --gguf FILE] [--rounds 3]
+python -m benchmarks.pipeline [--model MODEL] [--llama-bin FOLDER --gguf FILE] [--rounds 3] [--ray-address ADDRESS]
 
 All the servers stay loaded and take turns. The RPC servers listen on the loopback interface.
 """
@@ -25,6 +25,7 @@ from server.commands.bench.workloads import STANDARD, Workload
 
 ONE_STAGE = "Octavo, one stage"
 TWO_STAGES = "Octavo, two stages"
+ON_RAY = "Octavo, two stages on Ray"
 LLAMA_RPC = "llama.cpp, two RPC servers"
 _RPC_START_SECONDS = 30
 
@@ -35,8 +36,9 @@ def read_arguments() -> argparse.Namespace:
     add("--model", default=MODEL)
     add("--workloads", nargs="+", choices=STANDARD, default=["batch", "long"])
     add("--rounds", type=int, default=3)
-    add("--octavo-flags", default="", metavar="FLAGS", help="More flags for both of Octavo's servers.")
-    add("--stage-flags", default="", metavar="FLAGS", help="More flags for the one in two stages.")
+    add("--octavo-flags", default="", metavar="FLAGS", help="More flags for all of Octavo's servers.")
+    add("--stage-flags", default="", metavar="FLAGS", help="More flags for those in two stages.")
+    add("--ray-address", metavar="ADDRESS", help="Adds a server whose second stage is on this cluster.")
     add("--llama-bin", type=Path, metavar="FOLDER", help="Holds llama-server and ggml-rpc-server.")
     add("--gguf", metavar="FILE", help="llama.cpp's model.")
     add("--llama-rounds", type=int, metavar="N", help="The rounds in which llama.cpp takes part. Default: all.")
@@ -118,11 +120,12 @@ def main() -> None:
     args = read_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no server is left behind
     in_stages = ["--threads", "2", "--pipeline-parallel-size", "2", *shlex.split(args.stage_flags)]
-    with (
-        running(octavo(args, ONE_STAGE, ["--threads", "1"])) as one,
-        running(octavo(args, TWO_STAGES, in_stages)) as two,
-    ):
-        results = {name: measure(args, [one, two], name) for name in args.workloads}
+    flags = {ONE_STAGE: ["--threads", "1"], TWO_STAGES: in_stages}
+    if args.ray_address:
+        flags[ON_RAY] = [*in_stages, "--threads", "1", "--ray-address", args.ray_address]  # on each node
+    with contextlib.ExitStack() as stack:
+        ours = [stack.enter_context(running(octavo(args, name, own))) for name, own in flags.items()]
+        results = {name: measure(args, ours, name) for name in args.workloads}
     print("| Workload | Server | Rounds | Tokens/s | Times one stage |\n| --- | --- | ---: | ---: | ---: |")
     for name, speeds in results.items():
         for server, own in speeds.items():

@@ -328,6 +328,7 @@ class Settings(BaseModel):
 
     _memory_bounds: dict[str, int] = PrivateAttr(default_factory=dict)  # see `within_memory`
     _shares: dict[str, dict[str, int]] = PrivateAttr(default_factory=dict)  # see `within_shares`
+    _first_stage_is_reserved: bool = PrivateAttr(default=False)  # see `with_first_stage_reserved`
 
     @property
     def keys(self) -> list[ApiKey]:
@@ -388,9 +389,23 @@ class Settings(BaseModel):
         copy._shares = shares
         return copy
 
+    def with_first_stage_reserved(self) -> Self:
+        """A copy for a replica, whose actor holds the first stage's share of a node. Each other stage gets as much."""
+        copy = self.model_copy()
+        copy._first_stage_is_reserved = True
+        return copy
+
+    @property
+    def first_stage_is_reserved(self) -> bool:
+        return self._first_stage_is_reserved
+
     def to_wire(self) -> dict[str, Any]:
         """The settings as plain values for the worker, without the keys."""
-        return self.model_dump() | {"memory_bounds": self._memory_bounds, "shares": self._shares}
+        return self.model_dump() | {
+            "memory_bounds": self._memory_bounds,
+            "shares": self._shares,
+            "first_stage_is_reserved": self._first_stage_is_reserved,
+        }
 
     @classmethod
     def from_wire(cls, fields: dict[str, Any]) -> Self:
@@ -398,7 +413,9 @@ class Settings(BaseModel):
         given = dict(fields)
         bounds = given.pop("memory_bounds", None)
         shares = given.pop("shares", {})
+        first_stage_is_reserved = given.pop("first_stage_is_reserved", False)
         settings = cls(**given).within_shares(shares)
+        settings._first_stage_is_reserved = first_stage_is_reserved
         return settings.within_memory(bounds) if bounds else settings
 
 

@@ -61,6 +61,7 @@ class Node(msgspec.Struct, frozen=True):
     memory: FreeMemory
     threads: int  # this stage's own
     gpu: Gpu | None = None
+    kernels: str = ""  # what decides the last bits of its results: its GPU, its instruction set and torch
 
 
 class Machine(msgspec.Struct, frozen=True):
@@ -71,6 +72,11 @@ class Machine(msgspec.Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()  # where the model runs on any
     nodes: tuple[Node, ...] = ()  # one for each stage, where those run on Ray
     placement: Placement | None = None  # that was loaded on GPUs, and that their profiled figures are of
+
+    @classmethod
+    def of_nodes(cls, nodes: tuple[Node, ...]) -> "Machine":
+        """That of a worker whose stages run on these nodes. It is on the first."""
+        return cls(nodes[0].memory, nodes[0].threads, nodes=nodes)
 
 
 class GeneratorModel(msgspec.Struct):

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from config.file_stamps import FileStamps
 from config.settings import Settings
 from engine.kernels.interface import Backend
-from engine.messages import GeneratorModel
+from engine.messages import GeneratorModel, Node
 from engine.models.checkpoints.gguf.header import is_gguf, shard_names
 from engine.models.checkpoints.shards import shard_files
 from engine.models.weight_cache.folder import cache_folder
@@ -66,7 +66,7 @@ class BlockIdentity:
         adapter_files = [Path(adapter.file) for adapter in generator.spec.adapters]
         self._stamps = FileStamps.of(*chain(*self._files), *adapter_files)
 
-    def digests(self, plan: MemoryPlan, backends: Sequence[Backend]) -> Digests:
+    def digests(self, plan: MemoryPlan, backends: Sequence[Backend], nodes: Sequence[Node] = ()) -> Digests:
         """The model's digest and each adapter's. If a file has changed, the model's matches no block on disk."""
         settings = self._settings
         spec = self._generator.spec
@@ -84,6 +84,7 @@ class BlockIdentity:
             repr((plan.precision, plan.placement, plan.layout.groups, plan.layout.block_bytes)),
             [_gpu_kernels(backend) if backend.name == "cuda" else backend.name for backend in backends],
             _native_kernels(settings),
+            [node.kernels for node in nodes],
             [platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()],
             [platform.python_version(), *map(metadata.version, _LIBRARIES)],
         ]

@@ -54,7 +54,7 @@ def build_components(
         _warn_of_no_disk(obstacle)
     cache: PagedCache
     if identity and settings.data_dir and not obstacle:
-        digests = identity.digests(plan, parts.backends)
+        digests = identity.digests(plan, parts.backends, parts.machine.nodes)
         files = BlockFiles(_blocks_folder(settings, settings.data_dir), digests.model, plan.layout.block_bytes)
         cache = TieredCache(plan.layout, pool, storage, files, settings.disk_cache_budget, wake)
         adapter_digests = digests.adapters
@@ -96,7 +96,11 @@ def build_encoders(settings: Settings, specs: tuple[EncoderSpec, ...], first_mac
 def _build_on_device(
     settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], first_machine: Machine | None
 ) -> DeviceParts:
-    """Builds with the GPUs where the settings and the machine allow it, and otherwise on the CPU."""
+    """Builds on any Ray cluster, else with GPUs where the settings and the machine allow it, else on the CPU."""
+    if settings.ray_address:
+        from engine.startup.cluster.building import build_on_cluster  # imports Ray
+
+        return build_on_cluster(settings, generator, encoders, first_machine)
     machine = _machine(settings, first_machine)
     draft = generator.draft.spec if generator.draft else None
 

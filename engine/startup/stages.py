@@ -1,5 +1,6 @@
 """Builds the stages after the first, wherever their links lead, and joins all of them into an executor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,7 @@ def build_stage(start: StageStart) -> Stage:
     return build_stage_on_cpu(settings, start.generator, (), start.machine, start.plan, start.stage).stage
 
 
-def open_links(settings: Settings, plan: MemoryPlan) -> list[StageLink]:
+def _thread_links(plan: MemoryPlan) -> list[StageLink]:
     """A link to a new server for each stage after the first."""
     return [ThreadLink(StageServer(build_stage)) for _ in plan.placement.stages[1:]]
 
@@ -55,11 +56,19 @@ def free_rows(spec: ModelSpec, plan: MemoryPlan) -> int:
 class LoadingStages:
     """The stages after the first, which load their weights while the worker loads those of the first."""
 
-    def __init__(self, settings: Settings, generator: GeneratorModel, machine: Machine, plan: MemoryPlan) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        generator: GeneratorModel,
+        machine: Machine,
+        plan: MemoryPlan,
+        links: Sequence[StageLink] = (),
+    ) -> None:
+        """Without `links`, each stage gets a thread of this process."""
         self._settings = settings
         self._generator = generator
         self._plan = plan
-        self._links = open_links(settings, plan)
+        self._links = links or _thread_links(plan)
         self._answers = []
         for stage, link in enumerate(self._links, start=1):
             start = StageStart(

@@ -26,6 +26,7 @@ from server.startup.encoders.encoder_set import EncoderSet, MainEncoder, purpose
 from server.startup.finding import check_files, find_model
 from server.startup.gguf_files import GgufFiles
 from server.startup.hub import HubFiles, ModelFiles
+from server.startup.ray_nodes import check_ray_settings
 from server.startup.tokenizer_files import check_gguf_tokenizer, load_gguf_tokenizer, load_tokenizer
 from server.startup.vision import find_image_support, warn_of_towers
 from server.startup.weight_headers import tensor_dtype, tensor_dtype_for_plan
@@ -49,6 +50,7 @@ def read_models(settings: Settings, serving: bool) -> "ModelSet | EncoderSet":
     The result is an `EncoderSet` if the main model only embeds or reranks. Without `serving`, as for a plan, the cache
     need hold no weights.
     """
+    check_ray_settings(settings)
     files = _find(settings, settings.model, settings.revision, serving, _has_own_tokenizer(settings))
     purpose = purpose_of(settings, files)
     if purpose.generates or purpose.role is None or isinstance(files, GgufFiles):

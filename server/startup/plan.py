@@ -14,6 +14,7 @@ from engine.startup.placement import check_stages
 from engine.startup.planning import MemoryPlan, abilities_of
 from server.startup.encoders.encoder_set import EncoderSet
 from server.startup.model_set import ModelSet
+from server.startup.ray_nodes import find_nodes
 
 _DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
 
@@ -28,7 +29,14 @@ def predict_plan(
     machine = Machine(free, settings.threads or default_threads())
     if isinstance(models, EncoderSet):
         return choose_encoder_plan(settings, probe(settings), machine, models.specs)
-    plan = choose_plan(settings, probe(settings), machine, models.target.spec, models.draft, models.encoders.specs)
+    found: FoundGpus
+    if settings.ray_address:
+        check_stages(settings, models.target.spec)
+        machine = Machine.of_nodes(find_nodes(settings))
+        found = NoGpu("those of the nodes count", present=False)
+    else:
+        found = probe(settings)
+    plan = choose_plan(settings, found, machine, models.target.spec, models.draft, models.encoders.specs)
     if lacking := lacks(abilities_of(settings, plan.gpu), settings, models.decoders):
         backend = "reference" if settings.kernels == "reference" else "cpu"
         raise StartupError(f"The {backend} back end lacks {' and '.join(lacking)}.")
@@ -36,9 +44,11 @@ def predict_plan(
 
 
 def check_machine(settings: Settings, models: ModelSet) -> None:
-    """Raises what a worker would for want of the GPUs or the cores that the settings ask for."""
+    """Raises what a worker would for want of the nodes, the GPUs or the cores that the settings ask for."""
     check_stages(settings, models.target.spec)
-    if settings.ray_address is None and (settings.device == "cuda" or (settings.stage_count or 1) > 1):
+    if settings.ray_address:
+        find_nodes(settings)
+    elif settings.device == "cuda" or (settings.stage_count or 1) > 1:
         threads = settings.threads or default_threads()
         check_devices(settings, probe_gpu(settings), threads, models.target.spec, models.draft)
 
