@@ -25,7 +25,8 @@ from tests.engine.towers import ImageModel, picture_file
 
 KEY = "a-secret-that-ray-never-sees"
 STALL_SECONDS = 8
-CUT = ["--pipeline-parallel-size", 3, "--stall-timeout", STALL_SECONDS]
+ON_CPU = ["--device", "cpu"]  # the nodes also have made-up GPUs, on which Triton's interpreter runs
+CUT = [*ON_CPU, "--pipeline-parallel-size", 3, "--stall-timeout", STALL_SECONDS]
 USUAL = ["--served-model-name", "tiny", "--max-model-len", 1024, "--max-num-batched-tokens", 64, "--threads", 1]
 # Replies keep to three tokens, so that drafts are sometimes right.
 SAMPLING = {"temperature": 1.0, "logit_bias": dict.fromkeys(["11", "12", "13"], 15), "ignore_eos": True}
@@ -50,13 +51,17 @@ def hosts():
         yield hosts
 
 
+def start_node(hosts, host, **options):
+    return hosts.start_node(host, "--num-gpus", 1, env={"TRITON_INTERPRET": "1"}, **options)
+
+
 @pytest.fixture(scope="module")
 def far_nodes(hosts):
-    head = hosts.start_node(NEAR, is_head=True)
-    first = hosts.start_node(FAR)
+    head = start_node(hosts, NEAR, is_head=True)
+    first = start_node(hosts, FAR)
     head.wait()
     first.wait()
-    return [first, hosts.start_node(FAR).wait()]  # two that start together on one host can choose the same ports
+    return [first, start_node(hosts, FAR).wait()]  # two that start together on one host can choose the same ports
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +194,7 @@ class TestOneServer:
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "stages_unavailable")
         assert staged.http.get("/health").status_code == 503
         assert "no room for stage" in staged.events("worker_start_failed")[-1]["message"]
-        far_nodes.append(hosts.start_node(FAR).wait())
+        far_nodes.append(start_node(hosts, FAR).wait())
         wait_until(lambda: staged.http.get("/health").status_code == 200, "the recovery")
         assert long_text(staged) == long_text(single)
 
@@ -207,7 +212,7 @@ def test_an_address_without_a_cluster_is_refused(hosts, folder):
 
 @pytest.mark.slow
 def test_the_plan_shows_each_nodes_part_and_refuses_more_stages_than_nodes(hosts, far_nodes, folder):
-    plan = ["plan", folder / "model", "--ray-address", ADDRESS, "--pipeline-parallel-size"]
+    plan = ["plan", folder / "model", *ON_CPU, "--ray-address", ADDRESS, "--pipeline-parallel-size"]
     shown = octavo(hosts, *plan, 2)
     assert f"cpu on {NEAR}" in shown.stdout and f"cpu on {FAR}" in shown.stdout, shown.stderr
     refused = octavo(hosts, *plan, 4)
@@ -245,3 +250,15 @@ def test_replies_about_an_image_are_those_of_one_process(hosts, far_nodes, tmp_p
         servers = pool.map(stack.enter_context, [LiveServer(tmp_path, flags), LiveStages(hosts, tmp_path, flags + CUT)])
         whole, cut = (server.post("/v1/chat/completions", **body) for server in servers)
     assert cut["choices"] == whole["choices"] and whole["usage"]["prompt_tokens"] > 20
+
+
+@pytest.mark.slow
+def test_stages_take_their_nodes_gpus(hosts, far_nodes, folder, single):
+    flags = [*USUAL, "--max-model-len", 64, "--max-num-seqs", 2, "--device", "cuda", "--pipeline-parallel-size", 2]
+    body = {"prompt": "w5 w6 w7", "max_tokens": 3, "temperature": 0, "logprobs": 1}
+    [expected] = single.post("/v1/completions", **body)["choices"]
+    with LiveStages(hosts, folder / "model", flags, {"TRITON_INTERPRET": "1"}) as server:
+        [choice] = server.post("/v1/completions", **body)["choices"]
+        backends = {event.get("node"): event["backend"] for event in server.events("backend_ready")}
+    assert backends == {None: "cuda", FAR: "cuda"} and choice["text"] == expected["text"]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected["logprobs"]["token_logprobs"], abs=0.02)

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 import structlog
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from config.errors import StartupError
 
@@ -97,6 +97,8 @@ class RayLink:
                 for answer in self._while_starting or ():
                     with suppress(InvalidStateError):
                         answer.set_exception(TimeoutError(f"it has not answered for {self._stall_timeout:g} seconds"))
+            except ActorUnavailableError:
+                pass  # for now
             except RayError:
                 return  # its other calls fail too, and say so
             time.sleep(_LOG_SECONDS)
