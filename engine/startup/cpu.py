@@ -130,10 +130,12 @@ def open_backend(
     reserve_bytes: int,
     quantized: bool = False,
     cores: list[Core] | None = None,
+    attends: bool = True,
 ) -> OpenedBackend:
     """Makes the fastest back end that the settings and the processor allow.
 
-    `quantized` tells that the model's matrices arrive so. Without `cores`, it has the machine to itself.
+    `quantized` tells that the model's matrices arrive so. Without `cores`, it has the machine to itself. One that
+    has only experts never `attends`.
     """
     if settings.kernels == "reference":
         return _reference(settings, threads, "The kernels setting asks for it.")
@@ -152,7 +154,7 @@ def open_backend(
     may_round = settings.dtype == "auto"  # to 16-bit integers
     plain_bfloat16 = precision.dtype == "bfloat16" and precision.bits is None
     int16_matrices = may_round and plain_bfloat16 and chosen in _INT16_MATRIX_SETS
-    int16_attention = may_round and fused and chosen.startswith("avx")
+    int16_attention = may_round and attends and fused and chosen.startswith("avx")
     rounded = []
     if int16_matrices and not quantized:
         rounded.append("matrices")

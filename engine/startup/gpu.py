@@ -231,7 +231,8 @@ def _open_cpu(wanted: StagesToLoad) -> OpenedBackend | None:
         return None
     threads = max(each.threads for each in placed.values())
     reserve_bytes = max((plan.stage_caches[stage].workspace_bytes for stage in on_cpu), default=0)
-    cpu = open_backend(wanted.settings, plan.precision, threads, reserve_bytes, bool(wanted.generator.spec.stored))
+    quantized = bool(wanted.generator.spec.stored)
+    cpu = open_backend(wanted.settings, plan.precision, threads, reserve_bytes, quantized, attends=bool(on_cpu))
     if has_experts and cpu.instruction_set is None:
         raise StartupError("Experts on the CPU beside a GPU need the native kernels, which are not installed.")
     return cpu
