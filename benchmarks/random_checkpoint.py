@@ -18,7 +18,8 @@ from engine.kernels.quantized_format import Format, FormatTotal
 from engine.kernels.weight import Codes, Quantized, Weight
 from engine.models.checkpoints.gguf.formats import FORMATS
 from engine.models.layers.kind import Matrix, Tensors
-from engine.models.spec import ModelSpec
+from engine.models.parameter_count import is_routed
+from engine.models.spec import ModelSpec, StoredParts, StoredSize
 
 _PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are alike
 _EMBEDDING_SIZE = 256.0  # of its values, where a sublayer's are about 1
@@ -175,7 +176,31 @@ def stored_as(spec: ModelSpec, formats: StoredFormats) -> ModelSpec:
     if head:
         _, (_, block) = head.modules(spec.hidden_size)
         head = replace(head, stored=_totals(formats.layers, [block]))
-    return replace(spec, stored=stored, draft_head=head)
+    return replace(spec, stored=stored, stored_parts=_parts(spec, formats), draft_head=head)
+
+
+def _parts(spec: ModelSpec, formats: StoredFormats) -> StoredParts:
+    """The same sizes part by part, by which a placement goes."""
+
+    def size_of(form: Format | None, matrices: list[Matrix]) -> StoredSize:
+        totals = _totals(form, [{str(place): matrix for place, matrix in enumerate(matrices)}])
+        return StoredSize(sum(each.weights for each in totals), sum(each.packed_bytes for each in totals))
+
+    layers = {}
+    experts = {}
+    for index, layer in enumerate(spec.layers):
+        matrices = [each for each in layer.tensors(spec.hidden_size).values() if isinstance(each, Matrix)]
+        if formats.layers and matrices:
+            layers[index] = size_of(formats.layers, [each for each in matrices if not is_routed(each)])
+        if formats.layers and any(map(is_routed, matrices)):
+            experts[index] = size_of(formats.layers, [each for each in matrices if is_routed(each)])
+    table = [Matrix({"table": spec.vocab_size}, spec.hidden_size)]
+    return StoredParts(
+        layers=layers,
+        experts=experts,
+        embeddings=size_of(formats.embeddings, table),
+        output=size_of(formats.head, table),
+    )
 
 
 def _totals(form: Format | None, modules: Iterable[Tensors]) -> tuple[FormatTotal, ...]:

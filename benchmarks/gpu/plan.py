@@ -25,6 +25,7 @@ _TIMED = [
 _CHECKED = [("gpt-oss-20b", "mxfp4", False), ("glm-4.7-flash", "awq", False)]
 _EXACT_TESTS = "tests/cuda/test_one_answer.py"
 _PLACEMENT_TESTS = "tests/cuda/test_placements.py"
+_EXACT_PLACEMENT_TESTS = f"{_EXACT_TESTS}::test_no_load_changes_a_bit_of_a_split_model"  # which need the CPU kernels
 _PLACEMENTS = "cpu-experts", "cpu-layers", "two-stages"
 _NEED_NO_GPU = "test_compile*.py", "test_budget*.py", "test_benchmark*.py"  # tests that CI runs just as well
 _SHARED_CORES = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
@@ -79,11 +80,13 @@ class Plan:
         return Stage(f"self-check/{kind}", 40, self._program("placements", kind, "--check", *self._tiny), _SHARED_CORES)
 
     def _placement_tests(self) -> Stage:
-        stage = self._tests("pytest/placements", [*self._pytest(processes=2), _PLACEMENT_TESTS])
-        return replace(stage, seconds=60)
+        stage = self._tests("pytest/placements", [*self._pytest(processes=3), _EXACT_PLACEMENT_TESTS, _PLACEMENT_TESTS])
+        return replace(stage, seconds=120)
 
     def _exact_tests(self, processes: int) -> Stage:
-        return self._tests("pytest/exact", [*self._pytest(processes), _EXACT_TESTS])
+        return self._tests(
+            "pytest/exact", [*self._pytest(processes), _EXACT_TESTS, f"--deselect={_EXACT_PLACEMENT_TESTS}"]
+        )
 
     def _other_tests(self, processes: int) -> Stage:
         command = [*_YIELDING, *self._pytest(processes), "tests/cuda", f"--ignore={_EXACT_TESTS}"]

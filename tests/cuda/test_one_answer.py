@@ -3,12 +3,16 @@
 Under the interpreter the models are tiny, and in float16. On a GPU they have published widths, and are in bfloat16.
 """
 
+import dataclasses
 import random
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from engine.models.placement import Placement, StagePlacement
+from engine.startup import device_choice
 from tests.cuda.budget.models import DENSE, EXPERTS, HYBRID
 from tests.cuda.filled_models import write_random_model
 from tests.cuda.ordered_dot import ordered_dot
@@ -46,32 +50,32 @@ TINY_DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_va
 TINY_DELTA["rope_parameters"] = {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
 
 
-def tiny_model(folder, name):
+def tiny_model(folder, name, layers):
     if name == "hybrid":
         model = source_model(folder, "qwen3_5", **TINY, **TINY_DELTA)
         metadata, tensors = QwenOracle(folder, model=model).as_gguf()
     elif name == "experts":
         metadata, tensors = convert(
-            source_model(folder, "qwen3_moe", **TINY, num_hidden_layers=1, moe_intermediate_size=32)
+            source_model(folder, "qwen3_moe", **TINY, num_hidden_layers=layers, moe_intermediate_size=32)
         )
     else:
-        metadata, tensors = convert(source_model(folder, "qwen3", **TINY, num_hidden_layers=1))
+        metadata, tensors = convert(source_model(folder, "qwen3", **TINY, num_hidden_layers=layers))
     [path] = write_gguf(folder / "tiny.gguf", metadata, tensors, lambda name: "Q8_0" if "down" in name else "Q4_1")
     return path
 
 
-@pytest.fixture(params=["dense", "experts", "hybrid"])
-def model(request, card, tmp_path, monkeypatch, unchecked):
-    """Gives a model's file, and how it drafts."""
-    speculative = "mtp" if request.param == "hybrid" else "ngram"
+@pytest.fixture
+def write_model(card, tmp_path, monkeypatch, unchecked):
+    """Gives a function that writes a model's file. On a GPU it has two layers, and otherwise those asked for."""
     if card.interpreted:
         monkeypatch.setattr("engine.startup.gpu.warm_up", lambda *_: None)
         with ordered_dot():
-            yield tiny_model(tmp_path, request.param), speculative
+            yield partial(tiny_model, tmp_path)
     else:
-        path = write_random_model(tmp_path, {"dense": DENSE, "experts": EXPERTS, "hybrid": HYBRID}[request.param], 2)
-        yield path, speculative
-        path.unlink()  # it has gigabytes
+        published = {"dense": DENSE, "experts": EXPERTS, "hybrid": HYBRID}
+        yield lambda name, layers: write_random_model(tmp_path, published[name], 2)
+        for path in tmp_path.glob("*.gguf"):
+            path.unlink()  # it has gigabytes
 
 
 def make_requests():
@@ -87,14 +91,33 @@ def make_requests():
     return requests
 
 
-def test_batching_caching_chunking_preemption_and_speculation_change_no_bit(model):
-    path, speculative = model
+@pytest.mark.parametrize(("name", "speculative"), [("dense", "ngram"), ("experts", "ngram"), ("hybrid", "mtp")])
+def test_batching_caching_chunking_preemption_and_speculation_change_no_bit(write_model, name, speculative):
+    require_one_answer(write_model(name, layers=1), speculative)
+
+
+@pytest.mark.parametrize("split", ["with the CPU", "over two cards"])
+def test_no_load_changes_a_bit_of_a_split_model(write_model, card, monkeypatch, split):
+    """The CPU has a whole layer, and the other layer's experts. Two stages share a real GPU that is the only one."""
+    stages = StagePlacement(0, 1, "cpu", threads=2), StagePlacement(1, 2, "cuda", threads=2, cpu_experts=(1,))
+    if split == "over two cards":
+        second = 1 if card.interpreted else min(1, torch.cuda.device_count() - 1)
+        stages = StagePlacement(0, 1, "cuda"), StagePlacement(1, 2, "cuda", gpu=second)
+    if card.interpreted:
+        cards = [card, dataclasses.replace(card, device=torch.device("cpu", 1))]
+        monkeypatch.setattr("engine.startup.building.find_cards", lambda **_: cards)
+    monkeypatch.setattr(device_choice, "plans_on_gpus", lambda planner: [planner.plan(Placement(stages))])
+    monkeypatch.setattr(device_choice, "plans_beside_cpu", lambda _: [])
+    require_one_answer(write_model("experts" if split == "with the CPU" else "dense", layers=2), "ngram")
+
+
+def require_one_answer(path, speculative):
     settings = {"device": "cuda", "dtype": LOAD.dtype, "max_model_len": LOAD.context, "max_num_seqs": LOAD.sequences}
     requests = make_requests()
 
     plain = make_engine(path, speculative="off", max_num_batched_tokens=LOAD.context, **settings)
     alone = one_by_one(plain, requests)
-    assert plain.backend.name == "cuda"
+    assert plain.plan.gpu
     for reply, length in zip(alone, LOAD.replies, strict=True):
         assert len(reply.logprobs) == length and not reply.cached_tokens, reply.error
         assert len({value for _, value in reply.logprobs[-1].top}) > 1, "even logits would be equal under any load"
@@ -114,7 +137,8 @@ def test_batching_caching_chunking_preemption_and_speculation_change_no_bit(mode
     settings["max_num_batched_tokens"] = LOAD.step_tokens
     plan = make_engine(path, **settings).plan
     blocks = int(2.03 * plan.layout.peak_blocks(LOAD.context // 2))  # the first two requests can start, but not end
-    crowded = make_engine(path, kv_cache_budget=plan.reserve_bytes + blocks * plan.layout.block_bytes, **settings)
+    budget = max(device.reserve_bytes + blocks * device.block_bytes for device in plan.devices)
+    crowded = make_engine(path, kv_cache_budget=budget, **settings)
     assert generate(crowded, requests) == alone
     stats = crowded.stats()
     assert stats.preemptions > 0
