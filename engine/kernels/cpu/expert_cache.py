@@ -15,7 +15,7 @@ from engine.kernels.cpu.expert_eviction import Eviction
 from engine.kernels.cpu.weight_file import WeightFile
 from engine.kernels.cpu.weight_file_format import aligned
 
-_READERS = 6  # enough large reads at once to keep an SSD busy while some are being checked
+_READERS = 4  # enough large reads at once to keep an SSD busy, and few enough that the first ones end early
 _MOST_TAKEN = 16  # experts at a time, so that their slots are soon free for further reads
 
 
