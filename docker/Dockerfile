@@ -42,7 +42,7 @@ FROM base AS runtime
 # A new volume takes the owner of the folder that it covers.
 RUN useradd --uid 10001 --user-group --create-home octavo && install -d -o octavo -g octavo /models \
     && install -d -o octavo -g octavo -m 700 /data
-ENV PATH=/opt/octavo/bin:$PATH HF_HOME=/models OCTAVO_HOST=0.0.0.0
+ENV PATH=/opt/octavo/bin:$PATH HF_HOME=/models XDG_CACHE_HOME=/models/cache OCTAVO_HOST=0.0.0.0
 WORKDIR /home/octavo
 EXPOSE 8000
 # The start period covers the first download, and ends at the first success. http.client ignores any proxy.

@@ -27,6 +27,7 @@ _SOUND_SECONDS = 60  # a worker that has lasted this long, or has answered a req
 _RETRY_SECONDS = 0.5
 _CLUSTER_RETRY_SECONDS = 2
 _LOAD_FACTOR = 4  # a successor may take this many times as long to load as the first worker did
+_PACKED_BYTES_PER_SECOND = 100e6  # a first worker that only mapped its weights says nothing of packing them
 _IMPORT_SECONDS = 10
 
 
@@ -53,7 +54,8 @@ class Supervisor:
         self._link = link
         self._start = start
         self._stall_timeout = stall_timeout
-        self.load_timeout = stall_timeout + _IMPORT_SECONDS + _LOAD_FACTOR * worker.load_seconds
+        load_seconds = max(worker.load_seconds, files.bytes / _PACKED_BYTES_PER_SECOND)
+        self.load_timeout = stall_timeout + _IMPORT_SECONDS + _LOAD_FACTOR * load_seconds
         self._is_on_cluster = bool(start.settings.get("ray_address"))
         if self._is_on_cluster:
             self.load_timeout += stall_timeout  # for which a successor waits for room

@@ -4,6 +4,8 @@ A checkpoint is either one file, or several shards with an index that says where
 """
 
 import json
+from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -25,15 +27,20 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def read_index(folder: Path) -> dict[str, str] | None:
+def read_index(folder: Path) -> Mapping[str, str] | None:
     """Returns the file of each tensor, or None if there is no index. Raises StartupError if it cannot be read."""
     path = folder / INDEX
     if not path.is_file():
         return None
     try:
-        return msgspec.convert(json.loads(path.read_bytes()), _Index).weight_map
+        return _parse_index(path.read_bytes())
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"{path} is not a valid safetensors index: {error}") from error
+
+
+@lru_cache(maxsize=2)  # a start asks many times, and the index of a mixture of experts has megabytes
+def _parse_index(text: bytes) -> Mapping[str, str]:
+    return msgspec.convert(json.loads(text), _Index).weight_map
 
 
 def shard_files(folder: Path) -> list[str]:
@@ -42,7 +49,7 @@ def shard_files(folder: Path) -> list[str]:
     return [SINGLE_FILE] if index is None else sorted(set(index.values()))
 
 
-def tensor_locations(folder: Path) -> dict[str, str] | None:
+def tensor_locations(folder: Path) -> Mapping[str, str] | None:
     """Returns the file of each tensor, from the index or else from the single file's header.
 
     Returns None if neither can be read. Loading the weights says what is wrong with them.

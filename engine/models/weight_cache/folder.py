@@ -4,19 +4,23 @@ Each model has a folder within it. All that processes know of each other is in l
 
 - A shared lock on a model's folder says that it is in use.
 - A lock on a partial file says that its writer lives.
-- The lock on the whole folder is held while room is counted and promised.
+- The lock on the whole folder is held while room is counted and promised. A promise is a partial file that lists
+  the files to come, so two that write the same ones are not counted twice.
 """
 
 import contextlib
 import fcntl
+import math
 import os
 import re
 import shutil
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import structlog
 
 from config.settings import Settings
@@ -27,7 +31,8 @@ from engine.models.weight_cache.hashes import HASHES
 
 AUTO_BUDGET = 100 << 30
 _MODEL_FOLDER = re.compile(r"weights-v\d+-[0-9a-f]{32}")  # nothing else in the folder is ever removed
-_RESERVATION = "reserved"
+_PROMISE = "promise"
+_USE_SECONDS = 60  # how often the use of a model is noted
 _MOST_SPARE_BYTES = 1 << 30  # A hundredth of the disk is left free, or this much.
 
 
@@ -56,22 +61,7 @@ class _Usage(NamedTuple):
     path: Path
     last_used: float
     whole_bytes: int
-    reserved_bytes: int  # that writers are still to add
-
-
-class Reservation:
-    """Room that a writer has been promised. Others see it as a partial file that is all holes, and of that size."""
-
-    def __init__(self, model_folder: Path, size: int) -> None:
-        self._partial = PartialFile(model_folder / _RESERVATION)
-        self.shrink_to(size)
-
-    def shrink_to(self, size: int) -> None:
-        with contextlib.suppress(OSError):  # then others may promise the same room, and one of the writes fails
-            os.ftruncate(self._partial.descriptor, size)
-
-    def close(self) -> None:
-        self._partial.close()
+    promised: dict[str, int]  # the bytes of each file that a writer is still to add
 
 
 class ModelFolder:
@@ -81,25 +71,53 @@ class ModelFolder:
         """`budget` bounds all the models' folders together. Without one, only those in use may exceed AUTO_BUDGET."""
         self.path = path
         self._budget = budget
-        weakref.finalize(self, _release, _take_into_use(path)).atexit = False
-        for folder in (*_model_folders(path.parent), path.parent / HASHES):
-            _sweep(folder)
+        self._descriptor = _take_into_use(path)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._last_noted = -math.inf
+        self.note_use()
+        self._sweep()
 
-    def reserve(self, size: int) -> Reservation:
-        """Makes room for so many more bytes. Raises CacheUnusableError, and removes nothing, if there cannot be any."""
+    def note_use(self) -> None:
+        """Sets the folder's time, by which the least recently used is found. It is cheap enough for every step."""
+        if time.monotonic() - self._last_noted > _USE_SECONDS:
+            self._last_noted = time.monotonic()
+            with contextlib.suppress(OSError):  # a read-only folder serves as well
+                os.utime(self._descriptor)
+
+    def reserve(self, sizes: dict[str, int]) -> PartialFile:
+        """Makes room for files of these names and sizes, and promises it until the result is closed.
+
+        Raises CacheUnusableError, and removes no model, if there cannot be room.
+        """
         with _locked(self.path.parent, fcntl.LOCK_EX):
-            self._make_room(size)
-            return Reservation(self.path, size)
+            self._make_room(sizes)
+            with contextlib.ExitStack() as on_failure:
+                promise = PartialFile(self.path / _PROMISE)
+                on_failure.callback(promise.close)
+                promise.path.write_bytes(msgspec.json.encode(sizes))
+                on_failure.pop_all()
+            return promise
 
     def trim(self) -> None:
         """Removes what the budget has no room for, where the models that are not in use suffice for that."""
         with contextlib.suppress(CacheUnusableError, OSError), _locked(self.path.parent, fcntl.LOCK_EX):
-            self._make_room(0)
+            self._make_room({})
 
-    def _make_room(self, size: int) -> None:
+    def _sweep(self) -> None:
+        """Removes what dead writers have left, of any model."""
+        for folder in (*_model_folders(self.path.parent), self.path.parent / HASHES):
+            with contextlib.suppress(OSError):
+                for path in list(folder.glob(f"*{PARTIAL}")):
+                    with contextlib.suppress(OSError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                        path.unlink()
+
+    def _make_room(self, sizes: dict[str, int]) -> None:
+        own = _usage(self.path)
         others = [_usage(folder) for folder in _model_folders(self.path.parent) if folder != self.path]
-        promised = sum(other.reserved_bytes for other in others)
-        held = _usage(self.path).whole_bytes + sum(other.whole_bytes for other in others) + promised
+        size = sum(sizes.values())
+        promised = sum(each for name, each in own.promised.items() if name not in sizes)
+        promised += sum(sum(other.promised.values()) for other in others)
+        held = own.whole_bytes + sum(other.whole_bytes for other in others) + promised
         over_budget = held + size - (AUTO_BUDGET if self._budget is None else self._budget)
         disk = shutil.disk_usage(self.path)
         free = disk.free - promised - min(disk.total // 100, _MOST_SPARE_BYTES)
@@ -139,19 +157,8 @@ def _take_into_use(path: Path) -> int:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), path.stat()):
-                _note_use(descriptor)
                 return descriptor
         os.close(descriptor)  # it was removed before the lock was ours
-
-
-def _release(descriptor: int) -> None:
-    _note_use(descriptor)
-    os.close(descriptor)
-
-
-def _note_use(descriptor: int) -> None:
-    with contextlib.suppress(OSError):  # a read-only folder serves as well
-        os.utime(descriptor)
 
 
 @contextlib.contextmanager
@@ -168,27 +175,21 @@ def _model_folders(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if _MODEL_FOLDER.fullmatch(path.name) and not path.is_symlink()]
 
 
-def _sweep(folder: Path) -> None:
-    """Removes what dead writers have left."""
-    with contextlib.suppress(OSError):
-        for path in list(folder.glob(f"*{PARTIAL}")):
-            with contextlib.suppress(OSError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                path.unlink()
-
-
 def _usage(folder: Path) -> _Usage:
     """Measures a model's folder. One that cannot be read is another user's, and counts as empty."""
     last_used = 0.0
-    whole_bytes = reserved_bytes = 0
+    whole: dict[str, int] = {}
+    promised: dict[str, int] = {}
     with contextlib.suppress(OSError):
         last_used = folder.stat().st_mtime
         for path in folder.iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                if path.name.startswith(_RESERVATION):
-                    reserved_bytes += path.stat().st_size
-                elif path.suffix != PARTIAL:  # which is within its writer's reservation
-                    whole_bytes += path.stat().st_size
-    return _Usage(folder, last_used, whole_bytes, reserved_bytes)
+            with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+                if path.name.startswith(_PROMISE):
+                    promised |= msgspec.json.decode(path.read_bytes(), type=dict[str, int])
+                elif path.suffix != PARTIAL:  # which has been promised
+                    whole[path.name] = path.stat().st_size
+    to_come = {name: size for name, size in promised.items() if name not in whole}
+    return _Usage(folder, last_used, sum(whole.values()), to_come)
 
 
 def _remove(model: _Usage) -> None:

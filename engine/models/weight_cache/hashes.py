@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ _SECOND_NS = 10**9
 # Two changes within so long may get the same time. A file system whose times are whole seconds may count in twos.
 _FINE_STEP_NS = 30_000_000
 _COARSE_STEP_NS = 2 * _SECOND_NS + _FINE_STEP_NS
+_hashing = threading.Lock()  # of the stages in one process, one hashes and the others recall
 
 
 class FileIdentity(NamedTuple):
@@ -46,7 +48,7 @@ class HashedFiles(NamedTuple):
 
     def require_unchanged(self) -> None:
         """Raises FilesChangedError unless all that has been read of the files since is what was hashed."""
-        changed = [path for path, identity in self.identities.items() if _identity_now(path) != identity]
+        changed = [path for path, identity in self.identities.items() if not _is_unchanged(path, identity)]
         if changed:
             raise FilesChangedError(changed)
 
@@ -54,7 +56,7 @@ class HashedFiles(NamedTuple):
 def hash_files(paths: list[Path], cache_folder: Path | None) -> HashedFiles:
     """Hashes the files, or recalls their hashes from the weight cache's folder, if there is one."""
     memory = cache_folder / HASHES if cache_folder else None
-    with ThreadPoolExecutor(_THREADS, "hasher") as threads:
+    with _hashing, ThreadPoolExecutor(_THREADS, "hasher") as threads:
         results = list(threads.map(lambda path: _hash(path, memory), paths))
     identities = {path: identity for path, (_, identity) in zip(paths, results, strict=True)}
     return HashedFiles([digest for digest, _ in results], identities)
@@ -108,7 +110,10 @@ def _remember(note: Path, digest: str) -> None:
                 oldest.unlink()
 
 
-def _identity_now(path: Path) -> FileIdentity | None:
-    with contextlib.suppress(OSError):
-        return FileIdentity.of(path)
-    return None
+def _is_unchanged(path: Path, earlier: FileIdentity) -> bool:
+    """Compares the size and the times alone, since some network file systems make up inodes anew."""
+    try:
+        now = FileIdentity.of(path)
+    except OSError:
+        return False
+    return now._replace(device=earlier.device, inode=earlier.inode) == earlier

@@ -1,5 +1,6 @@
 """Loads through the weight cache where that can be done, and otherwise says why not and loads into memory."""
 
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -45,6 +46,7 @@ def load_through_cache(
             return load(files)
     except CacheUnusableError as error:
         reason = str(error)
+    gc.collect()  # of what was loaded, which may lie on a GPU
     size = sum(sizes.values())
     if size > (free := free_memory()):
         raise StartupError(

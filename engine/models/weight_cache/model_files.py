@@ -12,13 +12,13 @@ from config.sizes import format_size
 from engine.kernels.cpu import _native
 from engine.kernels.cpu.backend import CpuBackend
 from engine.kernels.cpu.expert_cache import ExpertCache
-from engine.kernels.cpu.weight_file_format import read_index
+from engine.kernels.cpu.weight_file_format import PartialFile, read_index
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
 from engine.models.weight_cache.errors import unusable_on_os_error
 from engine.models.weight_cache.file_names import experts_file
 from engine.models.weight_cache.file_store import FileStore
-from engine.models.weight_cache.folder import ModelFolder, Reservation, WeightCache
+from engine.models.weight_cache.folder import ModelFolder, WeightCache
 from engine.models.weight_cache.hashes import hash_files
 from engine.models.weight_cache.identity import folder_name, source_files
 
@@ -50,8 +50,7 @@ class ModelFiles(contextlib.AbstractContextManager["ModelFiles"]):
         self._threads = ThreadPoolExecutor(backend.threads, "checker")
         self._expert_cache = ExpertCache(cache.kept_experts) if cache.kept_experts else None
         self._stores: dict[str, FileStore] = {}
-        self._reservation: Reservation | None = None
-        self._missing: set[str] = set()
+        self._promise: PartialFile | None = None
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -64,8 +63,8 @@ class ModelFiles(contextlib.AbstractContextManager["ModelFiles"]):
         finally:
             for store in self._stores.values():
                 store.stop_writing()
-            if self._reservation:
-                self._reservation.close()
+            if self._promise:
+                self._promise.close()
         if error is None:
             self._folder.trim()
             self._log_ready()
@@ -84,20 +83,19 @@ class ModelFiles(contextlib.AbstractContextManager["ModelFiles"]):
 
     def require_unchanged(self, *names: str) -> None:
         """Ends the process if one of these files, or without names any, has been written to since its first use."""
+        self._folder.note_use()
         for name in names or self._stores:
             if name in self._stores and (file := self._stores[name].file):
                 file.require_unchanged()
 
     def _reserve(self) -> None:
-        """Makes sure of the room for all that is still to be written."""
-        if self._reservation:
-            self._missing -= {name for name, store in self._stores.items() if store.file}
-            self._reservation.shrink_to(sum(self._sizes[name] for name in self._missing))
+        """Makes sure of the room for all that is missing, before the first of it is written."""
+        if self._promise:
             return
         with unusable_on_os_error(f"{self._cache.folder} cannot be written to"):
-            self._missing = {name for name in self._sizes if not _keep_if_whole(self._folder.path / name)}
-            size = sum(self._sizes[name] for name in self._missing)
-            self._reservation = self._folder.reserve(size)
+            missing = {name: size for name, size in self._sizes.items() if not _keep_if_whole(self._folder.path / name)}
+            self._promise = self._folder.reserve(missing)
+        size = sum(missing.values())
         if size:
             reason = ", since the model does not fit the memory without" if self._cache.is_needed else ""
             message = f"Writing {format_size(size)} of packed weights to {self._folder.path}{reason}."

@@ -43,3 +43,8 @@ def flip_byte(path, offset):
         byte = file.read(1)[0]
         file.seek(-1, 1)
         file.write(bytes([byte ^ 0x40]))
+
+
+def event_of(events, name):
+    [event] = [event for event in events if event["event"] == name]
+    return event

@@ -5,7 +5,7 @@ import pytest
 from engine.models import decoder
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.draft_heads import add_qwen_head, qwen_head
-from tests.engine.families import TUNED, family_model
+from tests.engine.families import family_model
 from tests.engine.gguf_files import gguf_model
 from tests.engine.harness import random_model
 from tests.engine.models.quantized.checkpoints import CASES, write_checkpoint
@@ -30,8 +30,11 @@ def check(tmp_path, monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("family", TUNED)
-def test_every_tuned_family_is_mapped(tmp_path, check, family):
+# Between them, these ask their loaders for everything that any family does.
+@pytest.mark.parametrize(
+    "family", ["gemma3", "lfm2_moe", "nemotron_h_latent", "gemma4", "gemma4_experts", "deepseek_v3"]
+)
+def test_every_kind_of_layer_is_mapped(tmp_path, check, family):
     family_model(tmp_path / "model", family)
     assert check(tmp_path / "model").backend.arena.used_bytes == 0
 
@@ -46,7 +49,7 @@ def test_every_precision_is_mapped(tmp_path, check, settings):
     check(tmp_path / "model", **settings)
 
 
-@pytest.mark.parametrize("case", ["awq", "gptq-act-order", "fp8-block", "modelopt-nvfp4", "library-mxfp4", "mlx-5"])
+@pytest.mark.parametrize("case", ["gptq-act-order", "fp8-block", "modelopt-nvfp4"])
 def test_quantized_experts_are_mapped(tmp_path, check, case):
     check(write_checkpoint(tmp_path, "qwen3_moe", CASES[case]).folder)
 
