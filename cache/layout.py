@@ -251,14 +251,11 @@ def lay_out(kinds: Sequence[LayerKind], context: int, step_tokens: int) -> Cache
     if any(isinstance(kind, RecurrentKind) for kind in layers):
         lengths.append(BLOCK_TOKENS)  # a long sequence's keys would hide a state's padding
 
+    def badness(layout: CacheLayout) -> tuple[float, int]:
+        return max(_FAIR_PADDING, *map(layout.padding_share, lengths)), len(layout.groups)
+
     sizes_that_fit = [size for size in sorted(sizes) if size >= smallest]
-    layouts = (CacheLayout(_groups(layers, size, context), size, step_tokens) for size in sizes_that_fit)
-    return min(layouts, key=lambda layout: layout_badness(layout, lengths))
-
-
-def layout_badness(layout: CacheLayout, lengths: Sequence[int]) -> tuple[float, int]:
-    """Sorts layouts by their padding in sequences of these lengths, and those in which it is fair by their groups."""
-    return max(_FAIR_PADDING, *map(layout.padding_share, lengths)), len(layout.groups)
+    return min((CacheLayout(_groups(layers, size, context), size, step_tokens) for size in sizes_that_fit), key=badness)
 
 
 def _groups(layers: dict[LayerKind, list[int]], block_bytes: int, context: int) -> tuple[LayerGroup, ...]:

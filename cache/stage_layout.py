@@ -7,17 +7,10 @@ are dealt out evenly to that kind's groups, and where there are enough groups fo
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from cache.layout import (
-    BLOCK_TOKENS,
-    CacheLayout,
-    LayerGroup,
-    LayerKind,
-    RecurrentKind,
-    aligned_bytes,
-    lay_out,
-    layout_badness,
-)
+from cache.layout import BLOCK_TOKENS, CacheLayout, LayerGroup, LayerKind, RecurrentKind, aligned_bytes, lay_out
 
+_FAIR_GROWTH = 1.05
+_SHORT_TOKENS = 4096
 _MOST_SPLITS = 4  # of one kind's layers into groups that size the blocks. Smaller blocks cost the scheduler time.
 
 
@@ -34,8 +27,19 @@ def lay_out_stages(kinds: Sequence[LayerKind], runs: Sequence[range], context: i
     for groups in (whole.interleaved().groups, *(_groups(members, sizes) for sizes in _part_sizes(members))):
         layout = replace(whole, groups=groups)
         layouts.append(replace(layout, block_bytes=sum(layout.only(run).block_bytes for run in runs)))
-    lengths = [context, BLOCK_TOKENS] if whole.state_blocks else [context]
-    return min(layouts, key=lambda layout: layout_badness(layout, lengths))
+    # A long sequence's keys would hide what the other groups waste in a short one.
+    lengths = [context, BLOCK_TOKENS if whole.state_blocks else min(context, _SHORT_TOKENS)]
+
+    def badness(layout: CacheLayout) -> tuple[float, int]:
+        """How much more a sequence takes than in one stage, and where that is fair, the number of groups."""
+        growth = max(_sequence_bytes(layout, tokens) / _sequence_bytes(whole, tokens) for tokens in lengths)
+        return max(_FAIR_GROWTH, growth), len(layout.groups)
+
+    return min(layouts, key=badness)
+
+
+def _sequence_bytes(layout: CacheLayout, tokens: int) -> int:
+    return layout.peak_blocks(tokens) * layout.block_bytes
 
 
 def _part_sizes(members: dict[LayerKind, list[list[int]]]) -> Iterator[list[int]]:

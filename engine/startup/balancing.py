@@ -46,21 +46,25 @@ def balance(
 
 
 def _best_bounds(allowed: list[int], scorings: list[Scoring]) -> list[int]:
-    """Chooses among the `allowed` layers where each stage begins, and the end, so that the least score is highest."""
+    """Chooses among the `allowed` layers where each stage begins, and the end.
+
+    The least score is as high as it can be, and among equals so is the next least.
+    """
     first_scoring, *further = scorings
-    # For each end, the best that the stages so far can do: their least score, and their bounds.
-    best = {end: (first_scoring(allowed[0], end), [allowed[0], end]) for end in allowed[1:]}
+    # For each end, the best that the stages so far can do: their scores from the least up, and their bounds.
+    best = {end: ([first_scoring(allowed[0], end)], [allowed[0], end]) for end in allowed[1:]}
     for scoring in further:
         earlier = best
         best = {}
         for end in allowed[1:]:
             for first in reversed([each for each in earlier if each < end]):
                 own = scoring(first, end)
-                if end in best and own <= best[end][0]:
+                if end in best and own < best[end][0][0]:
                     break  # with more layers it does worse still
-                least, bounds = earlier[first]
-                if end not in best or min(least, own) > best[end][0]:
-                    best[end] = min(least, own), [*bounds, end]
+                earlier_scores, bounds = earlier[first]
+                scores = sorted([*earlier_scores, own])
+                if end not in best or scores > best[end][0]:
+                    best[end] = scores, [*bounds, end]
     return best[allowed[-1]][1]
 
 

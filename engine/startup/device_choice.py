@@ -81,7 +81,7 @@ def choose_plan(
     if not gpus:
         return plan_on_cpu(settings, machine, spec, draft, encoders)
     if not machine.nodes:
-        gpus = tuple(gpu for gpu in gpus if settings.may_use(device_name(gpu))) or gpus
+        gpus = _within_shares(settings, gpus)
         _check_gpu_count(settings, gpus)
         machine = replace(machine, gpus=gpus)
     return _choose_placement(Planner(settings, machine, spec, draft, encoders))
@@ -92,7 +92,7 @@ def plan_as_loaded(
 ) -> MemoryPlan:
     """Plans the placement that the machine has loaded on GPUs, and chooses nothing. It is a successor's plan."""
     assert machine.placement is not None
-    planner = Planner(settings, machine, spec, draft, encoders)
+    planner = Planner(settings, replace(machine, gpus=_within_shares(settings, machine.gpus)), spec, draft, encoders)
     plan = planner.plan(machine.placement)
     return dataclasses.replace(plan, reason=_reason(planner, plan, plans_on_gpus(planner)))
 
@@ -192,6 +192,11 @@ def _or_declined(settings: Settings, found: FoundGpus) -> tuple[Gpu, ...]:
     return ()
 
 
+def _within_shares(settings: Settings, gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    """The GPUs of which one among several models has a share, or all of them if those have gone."""
+    return tuple(gpu for gpu in gpus if settings.may_use(device_name(gpu))) or gpus
+
+
 def _check_gpu_count(settings: Settings, gpus: Sequence[Gpu]) -> None:
     """Refuses more stages than GPUs. Stages whose layers the operator has named may share one."""
     if (settings.stage_count or 1) > len(gpus) and not settings.pipeline_layers:
@@ -220,8 +225,10 @@ def _choose_placement(planner: Planner) -> MemoryPlan:
             raise
         warn_of_cpu(f"of its memory plan: {str(error).removesuffix('.')}")
         return _plan_on_cpu(planner)
-    if on_cpu := _better_on_cpu(planner, _candidate(planner, chosen)):
-        warn_of_cpu(f"{_shortage(planner, preferred[-1])}. To use the GPU all the same, set --device cuda")
+    with_gpus = _candidate(planner, chosen)
+    if on_cpu := _better_on_cpu(planner, with_gpus):
+        advice = ". To use the GPU all the same, set --device cuda" if with_gpus.loads else ""
+        warn_of_cpu(_shortage(planner, preferred[-1]) + advice)
         return on_cpu
     return dataclasses.replace(chosen, reason=_reason(planner, chosen, preferred))
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 
 from msgspec.structs import replace
@@ -173,23 +173,22 @@ def _holds_a_layer(planner: Planner, stage: StagePlacement) -> bool:
 
 def _goals(planner: Planner) -> list[Callable[[MemoryPlan], bool]]:
     """What moving weights to the CPU is to leave room for on every GPU, from the most wanted to the least."""
-    settings = planner.settings
-    budget = settings.kv_cache_budget
-
-    def room_for(tokens: int, budget_bytes: int = 0) -> Callable[[MemoryPlan], bool]:
-        def is_met(plan: MemoryPlan) -> bool:
-            context = min(tokens, plan.max_model_len) if plan.budget.directive == "bytes" else tokens
-            needs = [(each, max(budget_bytes, each.budget_for(context))) for each in plan.devices if each.gpu]
-            return all(device.room_bytes >= needed for device, needed in needs)
-
-        return is_met
-
-    goals = [room_for(planner.asked_tokens)]
-    if isinstance(budget, int):
-        goals.insert(0, room_for(planner.asked_tokens, budget))
+    goals: list[Callable[[MemoryPlan], bool]] = [partial(_gpus_hold, tokens=planner.asked_tokens)]
+    if isinstance(planner.settings.kv_cache_budget, int):
+        goals.insert(0, partial(_gpus_hold, tokens=planner.asked_tokens, with_whole_pool=True))
     if planner.asked_tokens > USEFUL_TOKENS:
-        goals.append(room_for(USEFUL_TOKENS))
+        goals.append(partial(_gpus_hold, tokens=USEFUL_TOKENS))
     return goals
+
+
+def _gpus_hold(plan: MemoryPlan, tokens: int, with_whole_pool: bool = False) -> bool:
+    """Whether each GPU has room for a sequence of this length, and perhaps for all the blocks that the budget gives."""
+    if plan.budget.directive == "bytes":
+        tokens = min(tokens, plan.max_model_len)  # no room would make it longer
+    blocks = plan.layout.peak_blocks(tokens)
+    if with_whole_pool and plan.blocks:
+        blocks = plan.blocks
+    return all(device.room_blocks >= blocks for device in plan.devices if device.gpu)
 
 
 def _least_for(

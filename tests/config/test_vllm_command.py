@@ -27,6 +27,11 @@ def run(load):
         ("m --dtype half --max_model_len=4k", {"model": "m", "dtype": "float16", "max_model_len": 4000}),
         ("--max-model-len 1.5K --max-num-batched-tokens 2k", {"max_model_len": 1536, "max_num_batched_tokens": 2000}),
         ("--max-model-len -1 --enable-prefix-caching m --log-level DEBUG", {"model": "m", "log_level": "debug"}),
+        ("-tp 2 -pp 3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 3}),
+        ("--pipeline-layers 20,12 --cpu-experts ALL", {"pipeline_layers": (20, 12), "cpu_experts": "all"}),
+        ("--cpu-moe m", {"model": "m", "cpu_experts": "all"}),
+        ("--n-cpu-moe 12", {"cpu_experts": 12}),
+        ("-ncmoe 0", {"cpu_experts": 0}),
         ("--gpu-memory-utilization 0.5 --seed 0", {"gpu_memory_utilization": 0.5, "seed": 0}),
         (
             "--kv-cache-memory-bytes 1G --no-enable-prefix-caching",
@@ -94,6 +99,9 @@ def test_a_flag_that_is_not_needed_takes_its_own_value_and_no_other_word(run):
     ("line", "words"),
     [
         ("--data-parallel-size 2", "--data-parallel-size 2: run replicas with `octavo ray`"),
+        ("--n-cpu-moe some", "Accepted: auto, none, all, or an integer"),
+        ("--pipeline-layers 3,0", "Accepted: positive integers"),
+        ("-pp 3 --pipeline-layers 2,2", "there are 3 stages"),
         ("--ssl-keyfile k.pem", "--ssl-keyfile: put a reverse proxy"),
         ("--hf-token hush", "--hf-token: set the variable HF_TOKEN"),
         ("--spec-method eagle3", "'eagle3' of vLLM's --spec-method"),

@@ -107,6 +107,23 @@ async def test_the_idle_model_used_longest_ago_makes_room_and_no_more_than_neede
 
 
 @in_a_loop
+async def test_a_model_on_two_devices_unloads_nothing_until_both_would_have_room(_):
+    shares = [{"cuda:0": 6}, {"cpu": 6}, {"cpu": 2}, {"cuda:0": 9, "cpu": 5}]
+    plans = [SimpleNamespace(share=sum(own.values()), shares=own, files=FileStamps()) for own in shares]
+    models = [Quick(Settings(model=f"m{place}"), None, each) for place, each in enumerate(plans)]
+    loader = ModelLoader(models, SimpleNamespace(available={"cuda:0": 10, "cpu": 10}))
+    idle, busy, small, spread = models
+    caller = await enter(loader, busy)
+    await use(loader, idle, small)
+    waiting = await settled(use(loader, spread))
+    assert not waiting.done() and loaded(loader) == ["m0", "m1", "m2"]
+    loader.leave(busy, caller)
+    await use(loader, small)
+    await waiting
+    assert loaded(loader) == ["m2", "m3"]
+
+
+@in_a_loop
 async def test_a_request_waits_for_a_busy_model_and_unloads_nothing_in_vain(_):
     loader, busy, idle, large, small = make(6, 2, 6, 2)
     await use(loader, idle)

@@ -103,6 +103,14 @@ def test_a_refused_draft_model_costs_no_download_of_either_model(hub, model, cha
     assert done.returncode == 1 and words in done.stderr and not hub.weights_downloaded
 
 
+def test_more_stages_than_threads_cost_no_download(hub, model):
+    edit_config(model, lambda config: config | {"num_hidden_layers": 4})
+    hub.publish("acme/model", model)
+    done = octavo(hub, "serve", "acme/model", "--tensor-parallel-size", "3", "--threads", "2", "--device", "cpu")
+    assert done.returncode == 1 and not hub.weights_downloaded
+    assert "gives 3 pipeline stages" in done.stderr and "threads is 2. Ask for at most 2" in done.stderr
+
+
 def lose_a_tensor(folder):
     kept = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
     del kept["encoder.layer.1.output.dense.bias"]
