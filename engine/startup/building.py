@@ -25,8 +25,15 @@ from engine.models.encoder_spec import EncoderSpec
 from engine.startup.block_identity import BlockIdentity
 from engine.startup.components import Components, DeviceParts, EncoderParts
 from engine.startup.cpu import build_encoders_on_cpu, build_stage_on_cpu
-from engine.startup.device_choice import FoundGpus, choose_encoder_plan, choose_plan, decline_gpu, plan_on_cpu
-from engine.startup.planning import MemoryPlan, Planner
+from engine.startup.device_choice import (
+    FoundGpus,
+    choose_encoder_plan,
+    choose_plan,
+    decline_gpu,
+    plan_as_loaded,
+    plan_on_cpu,
+)
+from engine.startup.planning import MemoryPlan
 from engine.startup.stages import LoadingStages
 
 Parts = TypeVar("Parts", DeviceParts, EncoderParts)
@@ -106,7 +113,7 @@ def _build_on_device(
 
     def on_gpu(settings: Settings, found: FoundGpus, cards: dict[int, Card]) -> DeviceParts | None:
         if machine.placement and cards:
-            plan = Planner(settings, machine, generator.spec, draft, encoders).plan(machine.placement)
+            plan = plan_as_loaded(settings, machine, generator.spec, draft, encoders)
         else:
             plan = choose_plan(settings, found, machine, generator.spec, draft, encoders)
         if plan.gpu is None:

@@ -29,6 +29,7 @@ class DevicePlan:
     """What one GPU's or one host's memory holds. A host that has only experts has no stage and no cache."""
 
     name: str  # as `device_name` gives it
+    node: str | None  # the Ray node that has it, or None without Ray
     gpu: Gpu | None
     stages: tuple[int, ...]  # the places in the placement of those that run here
     hosted_stages: tuple[int, ...]  # of a host, those of all stages on its machine, its GPUs' too

@@ -4,7 +4,7 @@ The causes are the keys of `DevicePlan.bounds`. With `--models` and on Ray, some
 """
 
 from config.sizes import format_size
-from engine.startup.device_plan import DevicePlan, device_name
+from engine.startup.device_plan import DevicePlan
 from engine.startup.placement_text import on_device
 from engine.startup.planning import MemoryPlan
 
@@ -47,14 +47,14 @@ def steps_to_memory(plan: MemoryPlan, tokens: int) -> list[str]:
 def _step(plan: MemoryPlan, device: DevicePlan, cause: str, tokens: int) -> str:
     """How to raise one bound of a device. A setting holds for all devices, so it must suit the neediest."""
     more = format_size(device.memory_for(tokens) - device.bounds[cause])
-    host = "" if device.name == device_name(None) else f" of {device.name}"
+    node = f" at {device.node}" if device.node else ""
     alike = [each for each in plan.devices if cause in each.bounds]
     most = max(each.memory_for(tokens) for each in alike)
     match cause:
         case "host":
-            return f"give the host{host} {more} more memory, or free as much"
+            return f"give the host{node} {more} more memory, or free as much"
         case "cgroup":
-            return f"give the container{host} {more} more memory"
+            return f"give the container{node} {more} more memory"
         case "gpu":
             return f"free {more} more{on_device(plan, device) or ' on the GPU'}"
         case "gpu_memory_utilization":

@@ -326,6 +326,7 @@ class Planner:
         room = available - sum(part.bytes for part in parts)
         device = DevicePlan(
             name=name,
+            node=self._node_name(site),
             gpu=gpu,
             stages=tuple(own),
             hosted_stages=tuple(place for place, stage in enumerate(stages) if self.name_of(_on_host(stage)) == name),
