@@ -18,6 +18,6 @@ ARCHITECTURES = {
     90: Architecture("H100", 132, 228 * KIB),
     120: Architecture("RTX 5090", 170, 100 * KIB),
 }
-# Every variant of a kernel is compiled for sm_86, which has the oldest instructions and the least shared memory, and
-# for sm_90, which has MMAs of its own. The others get one variant of each kernel, and those that sm_86 lacks.
+# Every variant of the kernels with an MMA is compiled for sm_86, which has the oldest instructions and the least shared
+# memory, and for sm_90, which has MMAs of its own.
 EVERY_VARIANT = (86, 90)

@@ -74,4 +74,4 @@ def recording(capability):
 
 def host_backend(capability, dtype=torch.bfloat16):
     with idle_device():
-        return CudaBackend(host_card(capability), 64 << 20, 1, graphs=False, dtype=dtype, exact=True)
+        return CudaBackend(host_card(capability), 1 << 20, 1, graphs=False, dtype=dtype, exact=True)

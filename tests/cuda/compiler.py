@@ -9,6 +9,7 @@ import pkgutil
 import re
 import sys
 from dataclasses import is_dataclass
+from functools import cache
 from pathlib import Path
 
 from triton.runtime.jit import JITFunction
@@ -17,16 +18,27 @@ from engine.kernels import cuda
 from tests.cuda.architectures import EVERY_VARIANT
 from tests.cuda.launches import every_launch
 
+_OLDEST, _HOPPER = EVERY_VARIANT
+_WITH_MMA = ("attend", "multiply")
+
 
 def chosen_launches(capability):
+    """Returns every variant for sm_86, and for the others one of each kernel and those that sm_86 cannot vouch for."""
     launches = every_launch(capability)
-    if capability in EVERY_VARIANT:
+    if capability == _OLDEST:
         return launches
-    compiled_elsewhere = {launch.variant for launch in every_launch(EVERY_VARIANT[0])}
     firsts = {launch.kernel: launch for launch in reversed(launches)}
-    return [
-        launch for launch in launches if launch is firsts[launch.kernel] or launch.variant not in compiled_elsewhere
-    ]
+
+    def proves_more(launch):
+        has_own_mma = capability == _HOPPER and launch.name in _WITH_MMA
+        return has_own_mma or launch is firsts[launch.kernel] or launch.variant not in _oldest_variants()
+
+    return list(filter(proves_more, launches))
+
+
+@cache
+def _oldest_variants():
+    return {launch.variant for launch in every_launch(_OLDEST)}
 
 
 def describe(launch):

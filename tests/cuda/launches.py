@@ -70,6 +70,15 @@ def launch_product(backend, form, dtype, rows, inputs):
     linear.embed(torch.zeros(2, dtype=torch.int32))
 
 
+def launch_experts(backend):
+    """Floats for one row, with every option of routing. `make gpu-budget` compiles each tile of quantized experts."""
+    linear = backend.linear(torch.zeros(32, 32, dtype=BF16))
+    routing = Routing(experts=4, chosen=1, scoring="sigmoid", groups=2, kept_groups=1)
+    experts = backend.experts([(linear, linear)] * 4, routing, bias=torch.zeros(4), scales=torch.ones(4))
+    x = torch.zeros(1, 32)
+    experts(x, torch.zeros(1, 5), shared=x, add_to=x)
+
+
 def launch_reordering(backend):
     weight = replace(checks.random_quantized(FORMATS["Q4_0"], 32, 32), order=torch.arange(32, dtype=torch.int32))
     linear = backend.linear(weight)
@@ -112,8 +121,7 @@ def every_launch(capability):
             launch_attention(backend(BF16), *case)
         for form, dtype, rows, inputs in PRODUCTS:
             launch_product(backend(dtype), form, dtype, rows, inputs)
-        checks.experts(backend(BF16), BF16, None)
-        checks.experts(backend(F16), F16, FORMATS["MXFP4"])
+        launch_experts(backend(BF16))
         launch_reordering(backend(BF16))
         checks.heads(backend(BF16), BF16)
         checks.adapters(backend(BF16), BF16)
