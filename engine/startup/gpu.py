@@ -262,7 +262,8 @@ def _load_on_card(wanted: StagesToLoad, stage: int, path: Path, cpu: OpenedBacke
     if cpu:
         cpu.backend.wait()
     limits = Limits(step_tokens=plan.layout.step_tokens, context=plan.max_model_len, dtype=dtype)
-    return models, Trial(backend=backend, models=parts_of(wanted.generator, models, plan, stage), limits=limits)
+    parts = parts_of(wanted.generator, models, plan, stage)
+    return models, Trial(backend=backend, models=parts, limits=limits, tower=models.tower)
 
 
 def _check_before_warm_up(trial: Trial, path: Path) -> _Fault | None:

@@ -6,15 +6,19 @@ Each check returns what is wrong, or None. They differ in what can stand in for 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from engine.startup.checks.attention import check_attention_layer
-from engine.startup.checks.findings import Findings, KernelError, Limits
+from engine.startup.checks.findings import Findings, KernelError, Limits, blaming
 from engine.startup.checks.pointwise import check_sampling
 from engine.startup.checks.recording import RecordingBackend
 from engine.startup.checks.row_cases import check_rows
 from engine.startup.checks.states import check_state_layer
 from engine.startup.checks.whole_model import check_replays, rehearse
 from engine.startup.model_part import ModelPart
+
+if TYPE_CHECKING:
+    from engine.models.vision.encoder import ImageEncoder
 
 
 @dataclass(kw_only=True)
@@ -24,6 +28,7 @@ class Trial:
     backend: RecordingBackend  # on which everything has been loaded
     models: list[ModelPart]  # that generate. Encoders have shown their calls as they were loaded.
     limits: Limits
+    tower: "ImageEncoder | None" = None
     findings: Findings = field(default_factory=Findings)
     seconds: float = 0.0
 
@@ -34,6 +39,9 @@ def check_kernels(trial: Trial) -> str | None:
 
     def check() -> None:
         vocabularies = {(each.vocabulary, rehearse(each, backend)) for each in trial.models}
+        if trial.tower:
+            with backend.rehearsal(), blaming("the vision tower's first rows"):
+                trial.tower.warm_up([1])
         for sample in backend.samples.rows:
             for case in sample.cases(trial.limits, backend.torch_device):
                 check_rows(case, trial.limits, backend.torch_device, trial.findings)

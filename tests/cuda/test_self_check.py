@@ -11,9 +11,12 @@ from engine.kernels.cuda.backend import CudaBackend
 from engine.kernels.cuda.matrices.experts import CudaExperts
 from engine.kernels.cuda.matrices.heads import CudaHeadLinear
 from engine.kernels.cuda.matrices.linear import CudaLinear
+from engine.kernels.interface import Norm
+from engine.models.vision.reading import with_tower
 from engine.startup import self_check
 from engine.startup.checks.attention import check_attention_layer
 from engine.startup.checks.findings import Findings, KernelError
+from engine.startup.checks.pointwise import check_sampling
 from engine.startup.checks.recording import RecordingBackend
 from engine.startup.checks.row_cases import check_rows
 from engine.startup.checks.whole_model import rehearse
@@ -22,6 +25,7 @@ from tests.cuda.ordered_dot import ordered_dot
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.families import FULL, SLIDING, family_model
 from tests.engine.harness import random_model
+from tests.engine.towers import ImageModel
 
 FEW = {"max_num_seqs": 1, "max_num_batched_tokens": 2, "max_model_len": 300}
 
@@ -85,6 +89,27 @@ def test_a_lookup_that_misses_the_last_token_is_named(llama, monkeypatch):
     sabotage(monkeypatch, CudaLinear, "embed", lambda real, own, tokens, scale: real(own, tokens % 210, scale))
     with pytest.raises(KernelError, match="the embeddings of 211 by 52"):
         check_cases(trial, "the embeddings", step_tokens=13)
+
+
+def test_tokens_that_reach_the_next_step_in_the_wrong_order_are_named(backend, monkeypatch):
+    check_sampling(backend, 50, 52, Findings())
+    sabotage(monkeypatch, cuda_backend, "hand_on", lambda real, tokens, drawn, most: real(tokens, drawn.flip(0), most))
+    with pytest.raises(KernelError, match="sampling differs"):
+        check_sampling(backend, 50, 52, Findings())
+
+
+def test_a_towers_layer_norm_that_loses_its_weight_is_named(tmp_path, monkeypatch):
+    tower = ImageModel(tmp_path, "gemma3").tower
+    trial = trial_of(tmp_path, monkeypatch, fit=lambda spec, _: with_tower(spec, tower))
+    monkeypatch.setattr(self_check, "check_sampling", lambda *_: None)
+    monkeypatch.setattr(self_check, "check_rows", lambda case, *rest: "layer" in case.name and check_rows(case, *rest))
+    assert self_check.check_kernels(trial) is None and trial.findings.cases == 1
+
+    def unweighted(real, x, norm, bias):
+        return real(x, Norm(torch.zeros_like(norm.weight), norm.eps), bias)
+
+    sabotage(monkeypatch, cuda_backend, "layer_norm", unweighted)
+    assert "the layer norm differs" in self_check.check_kernels(trial)
 
 
 def test_adapters_that_are_mixed_up_are_named(llama, tmp_path, monkeypatch):

@@ -70,6 +70,9 @@ def _draw_and_score(backend: Backend, logits: torch.Tensor, vocabulary: int) -> 
     for less in (1.0, 99.0):  # token 2 gains 30 and is halved, and so wins unless it loses much
         adjustment = Adjustment(even, TokenBias.of({2: 30, 3: 99}), np.array([2]), 2.0, np.array([less]))
         draws.append(Draw(row=1, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=0, adjustment=adjustment))
-    tokens = [token for token, _ in backend.draw(logits, vocabulary, draws)]
+    started = backend.start_draws(logits, vocabulary, draws)
+    tokens = [token for token, _ in started.read()]
+    next_inputs = torch.tensor([~1, 0, ~0], dtype=torch.int32)  # as the next step takes them, beside a known token
+    tokens += backend.hand_on(next_inputs, started.tokens, vocabulary).tolist()
     scored = backend.score(logits, vocabulary, [0, vocabulary - 1], 2)()[1]
     return tokens, [scored.value, *(value for _, value in scored.top)]

@@ -193,6 +193,13 @@ class RecordingBackend(CudaBackend):
         self._note_pointwise("the norm", call, [x] if add_to is None else [x, add_to])
         return super().norm(x, norm, add_to)
 
+    def layer_norm(self, x: torch.Tensor, norm: Norm, bias: torch.Tensor) -> torch.Tensor:
+        def call(backend: Backend, inputs: list[torch.Tensor], move: Move) -> torch.Tensor:
+            return backend.layer_norm(inputs[0], Norm(move(norm.weight), norm.eps), move(bias))
+
+        self._note_pointwise("the layer norm", call, [x])
+        return super().layer_norm(x, norm, bias)
+
     def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
         def call(backend: Backend, inputs: list[torch.Tensor], _: Move) -> torch.Tensor:
             return backend.activate(inputs[0], activation)
