@@ -72,6 +72,7 @@ class Machine(msgspec.Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()  # where the model runs on any
     nodes: tuple[Node, ...] = ()  # one for each stage, where those run on Ray
     placement: Placement | None = None  # that was loaded on GPUs, and that their profiled figures are of
+    can_read_experts: bool = True  # from the weight cache. False once that has turned out to be unusable.
 
     @classmethod
     def of_nodes(cls, nodes: tuple[Node, ...]) -> "Machine":

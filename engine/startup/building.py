@@ -22,6 +22,8 @@ from engine.kernels.cuda.card import Card, describe_cards, find_cards
 from engine.kernels.gpu import NoGpu, survey_gpus
 from engine.messages import GeneratorModel, Machine
 from engine.models.encoder_spec import EncoderSpec
+from engine.models.weight_cache.errors import ExpertsUnreadableError
+from engine.models.weight_cache.loading import warn_of_no_cache
 from engine.startup.block_identity import BlockIdentity
 from engine.startup.components import Components, DeviceParts, EncoderParts
 from engine.startup.cpu import build_encoders_on_cpu, build_stage_on_cpu
@@ -129,17 +131,29 @@ def _build_on_device(
             return builder.build(plan)
         return None
 
-    return _try_gpu(settings, first_machine, on_gpu) or _build_on_cpu(settings, generator, encoders, machine)
+    on_gpus = _try_gpu(settings, first_machine, on_gpu)
+    return on_gpus or _build_on_cpu(settings, generator, encoders, machine, is_successor=first_machine is not None)
 
 
 def _build_on_cpu(
-    settings: Settings, generator: GeneratorModel, encoders: tuple[EncoderSpec, ...], machine: Machine
+    settings: Settings,
+    generator: GeneratorModel,
+    encoders: tuple[EncoderSpec, ...],
+    machine: Machine,
+    is_successor: bool,
 ) -> DeviceParts:
     """Plans the memory, and builds every stage of the plan."""
     draft = generator.draft.spec if generator.draft else None
     plan = plan_on_cpu(settings, machine, generator.spec, draft, encoders)
     later = LoadingStages(settings, generator, machine, plan)
-    first = build_stage_on_cpu(settings, generator, encoders, machine, plan, stage=0)
+    try:
+        first = build_stage_on_cpu(settings, generator, encoders, machine, plan, stage=0)
+    except ExpertsUnreadableError as error:
+        # The front end has promised a successor's context, and further stages are loading by this plan.
+        if is_successor or len(plan.placement.stages) > 1:
+            raise
+        warn_of_no_cache(generator.spec, error.reason)
+        return _build_on_cpu(settings, generator, encoders, replace(machine, can_read_experts=False), is_successor)
     executor = later.join(first.stage)
     return DeviceParts(machine=machine, plan=plan, executor=executor, models=first.models, backends=[executor.backend])
 

@@ -341,7 +341,8 @@ class Planner:
     def _with_weight_cache(self, host: DevicePlan, placement: Placement) -> DevicePlan:
         """The host's plan with its weights mapped, if need be, and with only as many experts as it has room for."""
         setting = self.settings.weight_cache
-        if setting == "off" or self.spec.generic or self.settings.kernels == "reference":
+        can_map = self.spec.generic is None and self.settings.kernels != "reference"
+        if setting == "off" or not can_map or not self.machine.can_read_experts:
             return host
         stages = [placement.stages[place] for place in host.hosted_stages]
         on_cpu = [layer for stage in stages if stage.device == "cpu" for layer in stage.layers]

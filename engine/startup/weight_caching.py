@@ -18,5 +18,5 @@ def weight_cache_for(settings: Settings, plan: MemoryPlan, stage: int) -> Weight
         folder=folder,
         budget=None if settings.weight_cache_budget == "auto" else settings.weight_cache_budget,
         is_needed=is_needed,
-        kept_experts=host.streaming.kept if host and host.streaming else None,
+        kept_experts=host.streaming.kept if has_host_weights and host and host.streaming else None,
     )

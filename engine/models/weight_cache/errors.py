@@ -1,11 +1,24 @@
-"""The error that leaves a model without the weight cache."""
+"""The errors that leave a model without the weight cache."""
 
 import contextlib
 from collections.abc import Iterator
 
+from config.errors import StartupError
+
 
 class CacheUnusableError(Exception):
     """The weight cache cannot hold the model. The text says why, and can stand after "because"."""
+
+
+class ExpertsUnreadableError(StartupError):
+    """The plan reads experts from a weight cache that cannot be used. The weights would fit with another plan."""
+
+    def __init__(self, family: str, reason: str) -> None:
+        super().__init__(
+            f"The {family} model's experts were to be read from the weight cache, which cannot be used, because "
+            f"{reason}. Mend that, or set --weight-cache off to keep them all in memory, with a shorter context."
+        )
+        self.reason = reason
 
 
 @contextlib.contextmanager

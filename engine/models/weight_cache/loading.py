@@ -13,7 +13,7 @@ from config.sizes import format_size
 from engine.kernels.interface import Backend
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
-from engine.models.weight_cache.errors import CacheUnusableError
+from engine.models.weight_cache.errors import CacheUnusableError, ExpertsUnreadableError
 from engine.models.weight_cache.folder import WeightCache
 
 if TYPE_CHECKING:
@@ -33,10 +33,8 @@ def load_through_cache(
 ) -> Loaded:
     """Calls `load` with the model's files for this back end, which have these `sizes`. If that fails, with None."""
     if backend.name != "cpu":
-        warn_of_no_cache(
-            spec, f"it holds only what the native CPU kernels read, and this is the {backend.name} back end"
-        )
-        return load(None)
+        reason = f"it holds only what the native CPU kernels read, and this is the {backend.name} back end"
+        return _load_into_memory(load, cache, spec, reason)
     from engine.kernels.cpu.backend import CpuBackend  # these two import the native kernels
     from engine.models.weight_cache.model_files import ModelFiles
 
@@ -54,6 +52,14 @@ def load_through_cache(
             f"The weight cache cannot hold them either, because {reason}. Make room, or give --weight-cache another "
             "folder."
         )
+    return _load_into_memory(load, cache, spec, reason)
+
+
+def _load_into_memory(
+    load: Callable[["ModelFiles | None"], Loaded], cache: WeightCache, spec: ModelSpec, reason: str
+) -> Loaded:
+    if cache.kept_experts:  # the plan has given the memory of the others away
+        raise ExpertsUnreadableError(spec.family, reason)
     warn_of_no_cache(spec, reason)
     return load(None)
 

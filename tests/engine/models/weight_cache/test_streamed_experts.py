@@ -72,6 +72,15 @@ def test_a_model_without_room_for_its_experts_is_served_with_no_flag(tmp_path, m
     assert reads
 
 
+def test_without_a_folder_to_write_to_the_memory_is_planned_again(tmp_path, model, expected):
+    limit = make_engine(model, threads=1).plan.memory_for(256) - 2_000_000
+    (tmp_path / "user").touch()
+    with capture_logs() as logs:
+        engine = make_engine(model, threads=1, memory_limit=limit)
+    assert len(events(logs, "weight_cache_unused")) == 1 and not events(logs, "experts_on_disk")
+    assert events(logs, "kv_budget_zero_blocks") and answer(engine) == expected
+
+
 @pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3", "gptq-act-order", "library-mxfp4"])
 def test_one_slot_for_each_layer_gives_the_same_bits(tmp_path, monkeypatch, reads, case):
     """These have biases, shared experts, an order of columns, and codes, all of which move with their expert."""
