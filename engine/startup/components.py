@@ -96,13 +96,16 @@ def load_models(
     """Loads what the plan's placement puts in one stage. Only the first is given `encoders`."""
     cache = plan.stage_caches[stage]
     weight_cache = weight_cache_for(settings, plan, stage)
-    run = LayerRun(plan.placement.stages[stage].layers, cache.places, backend, weight_cache, cpu_experts)
+    # What lies wholly on a GPU has no use for the weight cache, and says so unless the CPU's part of the model has.
+    is_beside_cpu = backend.name == "cuda" and any(device.gpu is None for device in plan.devices)
+    own_cache = None if is_beside_cpu and not cpu_experts else weight_cache
+    run = LayerRun(plan.placement.stages[stage].layers, cache.places, backend, own_cache, cpu_experts)
     target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.loaded_model_len, run)
     draft = None
     if generator.draft and _is_last(plan, stage):
         spec = generator.draft.spec
         folder = Path(generator.draft.folder)
-        with_all_experts = weight_cache._replace(kept_experts=None) if weight_cache else None
+        with_all_experts = weight_cache._replace(kept_experts=None) if weight_cache and not is_beside_cpu else None
         whole = LayerRun(range(len(spec.layers)), cache.draft_places, backend, with_all_experts)
         precision = spec.resolve_precision(settings)
         draft = load_model(spec, folder, precision, plan.loaded_model_len, whole, is_draft=True)

@@ -193,7 +193,7 @@ def test_a_launch_on_the_wrong_card_would_be_noticed(dense, cards, monkeypatch):
     monkeypatch.setattr(last.backend, "current", first.backend.current)
     with capture_logs():
         [reply] = generate(engine, [(PROMPTS[1], SCORED)])
-    assert "step failed" in reply.error
+    assert "was launched on card 0" in reply.error
 
 
 @pytest.mark.usefixtures("quick")
@@ -239,10 +239,13 @@ def test_a_prefix_on_disk_has_the_parts_of_both_stages(dense, tmp_path, monkeypa
         ("dense", 1, [(0, [0], ()), (1, [1], ())]),
     ],
 )
-def test_auto_serves_a_model_that_is_just_too_large_for_a_card(request, cards, model, further_cards, expected):
+def test_auto_serves_a_model_that_is_just_too_large_for_a_card(
+    request, tmp_path, cards, model, further_cards, expected
+):
     folder, oracle = request.getfixturevalue(model)
     cards(*[just_enough(folder, cards) - 64] * (1 + further_cards))
-    engine, _ = started(folder, device="auto", **LEAST)
+    on_cpu = {} if further_cards else {"weight_cache": str(tmp_path)}  # which the GPU's part must not warn of
+    engine, _ = started(folder, device="auto", **LEAST | on_cpu)
     assert places(engine) == expected
     check(engine, oracle, PROMPTS[:1])
 
