@@ -32,7 +32,8 @@ from engine.startup.planning import Planner
 
 SHAPES = {"cpu-experts": "qwen3-30b-a3b", "cpu-layers": "qwen3.5-9b", "two-stages": "qwen3.5-9b"}
 _FORMATS = STORED_FORMATS["q4_k"]
-_LENGTHS = Lengths(users=16, question=32, reply=16, prompt=1024, rounds=2)  # which a CPU gets through in seconds
+# What a CPU gets through in seconds, and what fits a cache with room for only one sequence of the full context.
+_LENGTHS = Lengths(users=8, question=32, reply=16, prompt=1024, rounds=2)
 _CASE_SECONDS = 20
 
 

@@ -125,7 +125,7 @@ def test_a_tensor_that_was_left_on_the_host_would_be_noticed(tmp_path, quick, mo
     random_model(tmp_path, **TINY)
     monkeypatch.setattr("engine.kernels.cuda.backend.upload", lambda values, _: values)
     [reply] = generate(cuda_engine(tmp_path, **FEW), [(PROMPTS[1], SCORED)])
-    assert "device" in reply.error
+    assert "got a tensor on the host" in reply.error
 
 
 @pytest.mark.usefixtures("quick")
