@@ -12,6 +12,8 @@ from ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router i
 from ray.llm._internal.serve.routing_policies.prefix_aware.prefix_tree import PrefixTree
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
+from server.replicas.spreading import Spreader
+
 TREE = "prefixes"  # the actor's name
 _REMEMBERED = 20_000  # turns, for each replica
 _EVICTION_SECONDS = 10
@@ -33,13 +35,21 @@ class ConversationTree(PrefixTree):
         self.add_tenants(unknown, time.time())
         return super().prefix_match(text, available_tenants)
 
+    def get_smallest_tenants(self, available_tenants: list[str] | None = None) -> list[str] | None:
+        """The replicas for a new conversation: all. The one with the fewest turns would get a whole burst."""
+        return available_tenants
+
 
 class ConversationRouter(PrefixCacheAffinityRouter):
-    """Sends a turn where its conversation has been, unless that replica is much busier than another, or frozen."""
+    """Sends a turn where its conversation has been, unless that replica is much busier than another, or frozen.
+
+    A new conversation goes to the least busy replica.
+    """
 
     def initialize_state(self, **options: Any) -> None:  # type: ignore[override]
+        self._spreader = Spreader[ReplicaID]()
         super().initialize_state(
-            match_rate_threshold=1e-9,  # any match is of the same conversation; with none, the emptiest replica gets it
+            match_rate_threshold=1e-9,  # any match is of the same conversation
             tree_actor=ray.get_actor(TREE, self._deployment_id.app_name),  # Ray's would outlive us, and never restart
             **options,
         )
@@ -47,12 +57,26 @@ class ConversationRouter(PrefixCacheAffinityRouter):
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        """The replicas to try in order: Ray's choice twice, and then all.
+        """The replicas to try in order: the least busy of Ray's choices twice, and then all.
 
         Ray would wait for a frozen choice for ever. One that is only busy gets a second and longer try.
         """
         chosen = await super().choose_replicas(candidate_replicas, pending_request)
+        if chosen and pending_request and pending_request.args:
+            by_id = {replica.replica_id: replica for replica in chosen[0]}
+            loads = {replica_id: self._last_load(replica_id) for replica_id in by_id}
+            chosen = [[by_id[self._spreader.choose(pending_request.metadata.internal_request_id, loads)]]]
         return [*chosen, *chosen, candidate_replicas]
+
+    def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
+        self._spreader.sent(pending_request.metadata.internal_request_id)
+        self._spreader.keep_only(set(self.curr_replicas))
+        super().on_request_routed(pending_request, replica_id, result)
+
+    def _last_load(self, replica_id: ReplicaID) -> int:
+        """The latest count of a replica's requests, however old: one that is slow to answer a probe may be idle."""
+        load = self._replica_queue_len_cache._cache.get(replica_id)
+        return load.queue_len if load else 0
 
     def on_send_request(self, replica_id: ReplicaID) -> None:
         self._adjust_load(replica_id, 1)
