@@ -80,46 +80,90 @@ class Resources:
     gpus: int = 0
 
     def holds(self, share: "Resources") -> int:
-        """How many replicas of that share fit."""
+        """How many of that share fit."""
         by_host = min(self.cores // share.cores, self.memory // max(1, share.memory))
         return min(by_host, self.gpus // share.gpus) if share.gpus else by_host
 
 
-def divide(hosts: Sequence[Resources], replicas: int, settings: Settings) -> Resources:
-    """Returns one replica's share of a host.
+@dataclass(frozen=True)
+class Share:
+    """What one replica takes: one part that holds all its stages, or a part for each stage, across nodes."""
+
+    part: Resources
+    parts: int = 1
+
+    @property
+    def total(self) -> Resources:
+        return Resources(self.part.cores * self.parts, self.part.memory * self.parts, self.part.gpus * self.parts)
+
+    def room_in(self, hosts: Sequence[Resources]) -> int:
+        """How many replicas the hosts hold. On the CPU, no two parts of one replica lie on the same host."""
+        places = [host.holds(self.part) for host in hosts]
+        replicas = sum(places) // self.parts
+        while not self.part.gpus and sum(min(each, replicas) for each in places) < replicas * self.parts:
+            replicas -= 1
+        return replicas
+
+
+def divide(hosts: Sequence[Resources], replicas: int, settings: Settings) -> Share:
+    """Returns one replica's share of the hosts.
 
     That is `threads` and `memory-limit` where they are set, or else the equal share that lets all the replicas fit.
+    A replica's stages stay on one host, unless crossing hosts makes room for more replicas or gives each more memory.
     """
+    stages = settings.stage_count or 1
     if settings.device == "cuda":
-        return _divide_with_gpus([host for host in hosts if host.gpus], settings)
+        hosts = [host for host in hosts if host.gpus]
     if not hosts:
-        if settings.threads is None or settings.memory_limit is None:
-            raise StartupError("The Ray cluster has no node with CPUs yet. Set --threads and --memory-limit.")
-        return Resources(settings.threads, settings.memory_limit)
-    per_host = math.ceil(replicas / len(hosts))
-    cores = settings.threads or max(1, min(host.cores for host in hosts) // per_host)
-    memory = min(host.memory for host in hosts) // per_host if settings.memory_limit is None else settings.memory_limit
-    return Resources(cores, memory)
+        _check_without_hosts(settings)
+
+    def worth(share: Share) -> tuple[int, int]:
+        return min(replicas, share.room_in(hosts)), share.total.memory
+
+    together = _share(hosts, replicas, settings, parts=1)
+    if stages == 1 or (settings.threads or stages) < stages:
+        return together
+    apart = _share(hosts, replicas, settings, parts=stages)
+    return apart if apart.room_in(hosts) and worth(apart) > worth(together) else together
 
 
-def _divide_with_gpus(hosts: Sequence[Resources], settings: Settings) -> Resources:
-    """Gives each replica one GPU, and the cores that go with it.
+def _share(hosts: Sequence[Resources], replicas: int, settings: Settings, parts: int) -> Share:
+    """A replica's share in so many equal parts. Each stage has at least one core.
 
-    Its `memory-limit` is the GPU's, so Ray reserves no memory.
+    With GPUs, each stage gets one and the cores that go with it. `memory-limit` is then the GPU's, so Ray reserves no
+    memory.
     """
-    if not hosts and settings.threads is None:
-        raise StartupError("device is cuda, but Ray finds no GPU. On a cluster that adds nodes, set --threads.")
-    cores = settings.threads or max(1, min(host.cores // host.gpus for host in hosts))
-    return Resources(cores=cores, memory=0, gpus=1)
+    stages = (settings.stage_count or 1) // parts  # in one part
+    cores = (settings.threads or 0) // parts
+    if settings.device == "cuda":
+        cores = cores or stages * max(1, min(host.cores // host.gpus for host in hosts))
+        return Share(Resources(cores=cores, memory=0, gpus=stages), parts)
+    per_host = math.ceil(replicas * parts / max(1, len(hosts)))
+    cores = cores or max(stages, min(host.cores for host in hosts) // per_host)
+    if settings.memory_limit is None:
+        return Share(Resources(cores, min(host.memory for host in hosts) // per_host), parts)
+    return Share(Resources(cores, settings.memory_limit // parts), parts)
 
 
-def check_gpus(host: Resources, replicas: int) -> None:
-    """Raises StartupError unless the host has a GPU for each replica."""
-    if host.gpus < replicas:
-        raise StartupError(
-            f"device is cuda, so each of the {replicas} replicas needs a GPU of its own, but Ray finds {host.gpus}. "
-            "Lower the number of replicas, or check CUDA_VISIBLE_DEVICES."
-        )
+def _check_without_hosts(settings: Settings) -> None:
+    """Raises StartupError unless the settings state a share, as they must for a cluster that has yet to add nodes."""
+    if settings.device == "cuda":
+        if settings.threads is None:
+            raise StartupError("device is cuda, but Ray finds no GPU. On a cluster that adds nodes, set --threads.")
+    elif settings.threads is None or settings.memory_limit is None:
+        raise StartupError("The Ray cluster has no node with CPUs yet. Set --threads and --memory-limit.")
+
+
+def check_gpus(host: Resources, replicas: int, stages: int) -> None:
+    """Raises StartupError unless the host has a GPU for each stage of each replica."""
+    if host.gpus >= replicas * stages:
+        return
+    needs = "a GPU of its own" if stages == 1 else f"{stages} GPUs of its own, one for each stage"
+    lower = "replicas" if stages == 1 else "replicas or of stages"
+    raise StartupError(
+        f"device is cuda, so each of the {replicas} replicas needs {needs}, but Ray finds {host.gpus}. "
+        f"Lower the number of {lower}, or check CUDA_VISIBLE_DEVICES."
+    )
 
 
 def check_memory(host: Resources, replicas: int, share: Resources) -> None:

@@ -35,6 +35,11 @@ def run_ray(settings: Settings, args: argparse.Namespace) -> int:
         raise StartupError("`octavo ray` needs Ray Serve. In Octavo's folder, install it with: pip install '.[ray]'")
     if settings.device == "auto":  # or all on a host would plan with one GPU's whole memory
         settings = settings.model_copy(update={"device": "cpu"})
+    if settings.ray_address:
+        raise SettingError(
+            "ray-address is for `octavo serve`. `octavo ray` takes the cluster from --address, and itself puts a "
+            "replica's stages on several nodes where that gains room."
+        )
     config = read_ray_config(args.config, args.address, args.replicas)
     if args.join and not config.address:
         raise SettingError("--join needs the cluster's address, from --address or the config file.")

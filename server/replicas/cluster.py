@@ -16,7 +16,7 @@ from ray._raylet import setproctitle  # type: ignore[attr-defined]
 
 from config.errors import StartupError
 from config.machine import default_threads, free_memory
-from config.replicas import RayConfig, Resources, check_gpus, check_memory, divide
+from config.replicas import RayConfig, Resources, Share, check_gpus, check_memory, divide
 from config.settings import Settings
 from config.sizes import format_size
 
@@ -49,30 +49,31 @@ def connected(config: RayConfig, **options: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def divided(settings: Settings, config: RayConfig) -> Iterator[Resources]:
+def divided(settings: Settings, config: RayConfig) -> Iterator[Share]:
     """Connects, and gives one replica's share. It is fixed at the start, so it allows for the most replicas."""
     most = config.autoscaling_config.max_replicas
+    stages = settings.stage_count or 1
     if config.address:
         with connected(config):
             hosts = _hosts()
             share = divide(hosts, most, settings)
-            _announce(share, most, hosts, "The others wait until it has more nodes.")
+            _announce(share, stages, most, hosts, "The others wait until it has more nodes.")
             yield share
         return
     host = Resources(default_threads(), max(0, free_memory() - _RAY_BYTES))
     own = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES, "_memory": host.memory}
     if settings.device == "cuda":
-        with connected(config, num_cpus=max(host.cores, most * (settings.threads or 1)), **own):  # Ray counts the GPUs
-            host = replace(host, gpus=_hosts()[0].gpus)
-            check_gpus(host, most)
+        with connected(config, num_cpus=max(host.cores, most * (settings.threads or stages)), **own):
+            host = replace(host, gpus=_hosts()[0].gpus)  # Ray counts them
+            check_gpus(host, most, stages)
             share = divide([host], most, settings)
-            _announce(share, most, [host], "They will compete for its cores.")
+            _announce(share, stages, most, [host], "They will compete for its cores.")
             yield share
         return
     share = divide([host], most, settings)
-    check_memory(host, most, share)
-    _announce(share, most, [host], "They will compete for its cores.")
-    with connected(config, num_cpus=most * share.cores, num_gpus=0, **own):
+    check_memory(host, most, share.total)
+    _announce(share, stages, most, [host], "They will compete for its cores.")
+    with connected(config, num_cpus=most * share.total.cores, num_gpus=0, **own):
         yield share
 
 
@@ -86,13 +87,27 @@ def _hosts() -> list[Resources]:
     ]
 
 
-def _announce(share: Resources, most: int, hosts: list[Resources], otherwise: str) -> None:
+def _announce(share: Share, stages: int, most: int, hosts: list[Resources], otherwise: str) -> None:
     """Logs each replica's share, and warns if the hosts cannot hold `most` replicas. `otherwise` says what then."""
-    threads = f"{share.cores} threads" if share.cores > 1 else f"{share.cores} thread"
-    memory = "a GPU" if share.gpus else format_size(share.memory)
-    message = f"Each of up to {most} replicas gets {threads} and {memory}."
-    log.info("replica_share", message=message, replicas=most, threads=share.cores, memory_limit=share.memory)
-    room = sum(host.holds(share) for host in hosts)
+    total = share.total
+    threads = f"{total.cores} threads" if total.cores > 1 else f"{total.cores} thread"
+    memory = {0: format_size(total.memory), 1: "a GPU"}.get(total.gpus, f"{total.gpus} GPUs")
+    message = f"Each of up to {most} replicas gets {threads} and {memory}"
+    if share.parts > 1:
+        message += f", in equal parts for its {stages} stages across nodes"
+    elif stages > 1:
+        message += f", for its {stages} stages on one node"
+    log.info(
+        "replica_share",
+        message=f"{message}.",
+        replicas=most,
+        threads=total.cores,
+        memory_limit=total.memory,
+        gpus=total.gpus,
+        stages=stages,
+        across_nodes=share.parts > 1,
+    )
+    room = share.room_in(hosts)
     if room < most:
         message = f"The cluster has room for {room} of the {most} replicas. {otherwise}"
         log.warning("replicas_exceed_cluster", message=message, replicas=most, room=room)

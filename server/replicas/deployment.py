@@ -15,7 +15,7 @@ from ray.serve.exceptions import RayServeException
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from config.errors import SettingError, StartupError
-from config.replicas import RayConfig, Resources
+from config.replicas import RayConfig, Share
 from config.settings import Settings
 from server.replicas.cluster import connected, divided
 from server.replicas.exchange import Handle
@@ -109,14 +109,29 @@ def _actor(kind: Any, name: str, *arguments: Any) -> Any:
     return ray.remote(kind).options(name=name, **options).remote(*arguments)
 
 
-def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, share: Resources) -> Handle:
+def _within(share: Share, settings: Settings) -> Settings:
+    """The settings of a replica with this share.
+
+    Ray Serve reserves its first part. The replica's worker reserves any others, and they go with that worker.
+    """
+    part = share.part
+    settings = settings.model_copy(update={"threads": part.cores})
+    if not part.gpus and settings.memory_limit != part.memory:
+        settings = settings.within_memory({"replica_share": part.memory})
+    if share.parts == 1:
+        return settings
+    address = ray.get_runtime_context().gcs_address
+    return settings.model_copy(update={"ray_address": address}).with_first_stage_reserved()
+
+
+def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, share: Share) -> Handle:
     """Starts the replicas, each with this share, and waits until they are ready."""
     options = {"imbalanced_threshold": config.imbalanced_threshold}
     routing: dict[str, Any] = {"request_router_class": ConversationRouter, "request_router_kwargs": options}
     deployment = serve.deployment(
         Replica,
         autoscaling_config=autoscaling,
-        ray_actor_options={"num_cpus": share.cores, "memory": share.memory, "num_gpus": share.gpus},
+        ray_actor_options={"num_cpus": share.part.cores, "memory": share.part.memory, "num_gpus": share.part.gpus},
         request_router_config=RequestRouterConfig(**routing),
         max_ongoing_requests=settings.max_num_seqs + settings.max_waiting_requests + _SPARE_REQUESTS,
         max_queued_requests=settings.max_waiting_requests,
@@ -127,9 +142,7 @@ def _run(settings: Settings, config: RayConfig, autoscaling: AutoscalingConfig, 
         graceful_shutdown_timeout_s=max(settings.shutdown_timeout, _SCALE_DOWN_SECONDS),
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )
-    if settings.memory_limit is None and not share.gpus:
-        settings = settings.within_memory({"replica_share": share.memory})
-    fields = settings.to_wire() | {"threads": share.cores}
+    fields = _within(share, settings).to_wire()
     fields["api_key"] = ()  # keys stay out of Ray, and the endpoint checks them
     try:
         # Without a route, no proxy that the cluster may have leads past the key check.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from config.errors import SettingError, StartupError
-from config.replicas import Resources, check_memory, divide, read_ray_config
+from config.replicas import Resources, Share, check_gpus, check_memory, divide, read_ray_config
 from config.settings import Settings
 from engine.messages import Stats
 from server.api.chat.body import ChatBody
@@ -19,6 +19,7 @@ from server.inference.metrics import Account
 from server.inference.reports import MemoryUse, Overview
 from server.inference.response_store import ResponseStore, StoredResponse
 from server.replicas.affinity import affinity_of
+from server.replicas.spreading import Spreader
 from tests.e2e.live import clean_environment
 
 GIB = 1 << 30
@@ -76,7 +77,59 @@ def test_a_request_that_will_be_refused_has_no_affinity():
 )
 def test_replicas_divide_their_hosts(hosts, replicas, settings, share):
     offers = [Resources(cores, memory * GIB) for cores, memory in hosts]
-    assert divide(offers, replicas, Settings(**settings)) == Resources(share[0], share[1] * GIB)
+    assert divide(offers, replicas, Settings(**settings)) == Share(Resources(share[0], share[1] * GIB))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "replicas", "settings", "part", "parts", "room"),
+    [
+        ([(16, 64, 0)], 2, {}, (8, 32, 0), 1, 2),
+        ([(2, 8, 0)], 2, {}, (2, 4, 0), 1, 1),  # a core for each stage, even if they must then compete
+        ([(8, 32, 0)] * 2, 2, {}, (8, 32, 0), 1, 2),  # crossing would gain nothing
+        ([(8, 32, 0)] * 2, 1, {}, (8, 32, 0), 2, 1),
+        ([(8, 32, 0)] * 4, 2, {}, (8, 32, 0), 2, 2),
+        ([(8, 32, 0)] * 4, 2, {"threads": 8, "memory_limit": 32 * GIB}, (8, 32, 0), 1, 4),
+        ([(8, 32, 0)] * 4, 2, {"threads": 8, "memory_limit": 40 * GIB}, (4, 20, 0), 2, 2),
+        ([(64, 64, 0), (2, 8, 0)], 9, {"threads": 4, "memory_limit": 16 * GIB}, (4, 16, 0), 1, 4),
+        ([(16, 64, 4)], 2, {"device": "cuda"}, (8, 0, 2), 1, 2),
+        ([(16, 64, 1)] * 4, 2, {"device": "cuda"}, (16, 0, 1), 2, 2),
+        ([(12, 64, 3)] * 2, 2, {"device": "cuda"}, (8, 0, 2), 1, 2),
+        ([(12, 64, 3)] * 2, 3, {"device": "cuda"}, (4, 0, 1), 2, 3),
+        ([], 3, {"device": "cuda", "threads": 6}, (6, 0, 2), 1, 0),
+    ],
+)
+def test_two_stages_cross_nodes_only_where_that_gains_room(hosts, replicas, settings, part, parts, room):
+    offers = [Resources(cores, memory * GIB, gpus) for cores, memory, gpus in hosts]
+    share = divide(offers, replicas, Settings(pipeline_parallel_size=2, **settings))
+    assert share == Share(Resources(part[0], part[1] * GIB, part[2]), parts)
+    assert share.room_in(offers) == room
+
+
+def test_a_replicas_stages_on_the_cpu_each_need_another_node():
+    big, small = Resources(8, 8 * GIB), Resources(1, GIB)
+    assert Share(small, parts=2).room_in([big]) == 0
+    assert Share(small, parts=2).room_in([big, small, small]) == 2
+
+
+def test_every_stage_of_every_replica_needs_a_gpu():
+    check_gpus(Resources(8, GIB, gpus=4), replicas=2, stages=2)
+    with pytest.raises(StartupError, match=r"each of the 2 replicas needs 2 GPUs of its own.*but Ray finds 3"):
+        check_gpus(Resources(8, GIB, gpus=3), replicas=2, stages=2)
+
+
+@pytest.mark.parametrize(("loads", "expected"), [((0, 0), "ababab"), ((3, 3), "ababab"), ((4, 0), "bbbbab")])
+def test_a_burst_evens_the_loads_out_before_any_replica_has_counted_it(loads, expected):
+    spreader = Spreader()
+    assert "".join(spreader.choose(str(each), dict(zip("ab", loads, strict=True))) for each in range(6)) == expected
+
+
+def test_a_request_counts_against_its_replica_once_and_idle_replicas_take_turns():
+    spreader = Spreader()
+    assert [spreader.choose("again", {"a": 0, "b": 1}) for _ in range(3)] == ["a"] * 3
+    spreader.sent("again")
+    assert spreader.choose("next", {"a": 0, "b": 1}) == "a"
+    spreader.sent("next")
+    assert spreader.choose("last", {"a": 0, "b": 0}) == "b"
 
 
 def test_memory_limits_that_do_not_fit_together_are_refused():
