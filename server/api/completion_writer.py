@@ -1,7 +1,5 @@
 """What the replies of OpenAI's two completion protocols share."""
 
-import time
-import uuid
 from abc import abstractmethod
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, ClassVar
@@ -60,8 +58,8 @@ class CompletionWriter(Writer):
         self._details = details
         self._wording = TokenWording(generation.tokenizer, details.return_tokens_as_token_ids)
         self._tells_of_prompt = details.return_token_ids or details.prompt_logprobs is not None
-        self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._created = int(time.time())
+        self._id = f"{self.id_prefix}-{generation.identity.hex}"
+        self._created = generation.identity.created
         self._model = generation.model_name
         self._has_usage_in_every_chunk = options.continuous_usage_stats and options.include_usage
         self._no_usage = None if options.include_usage else UNSET  # what a chunk without usage holds

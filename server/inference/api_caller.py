@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from engine.messages import Caller
 from server.errors import CLIENT_LEFT, ApiError
+from server.inference.journal import Journal
 
 CallerKind = Literal["client", "batch", "background response"]
 
@@ -25,6 +26,7 @@ class ApiCaller:
     left: asyncio.Event = field(default_factory=asyncio.Event)  # set once it no longer wants the reply
     is_blocked: bool = False  # it has yet to read what has been sent
     arrived: float = field(default_factory=time.monotonic)
+    journal: Journal | None = None  # in a replica, whose request another may have to carry on
     log: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:

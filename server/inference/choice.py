@@ -35,14 +35,16 @@ class PreparedPrompt:
 class Choice:
     """Turns the tokens of one choice into deltas: it detokenizes them, looks for stop strings, and parses them."""
 
-    def __init__(self, index: int, prompt: PreparedPrompt, detokenizer: Detokenizer, stops: StopStrings) -> None:
+    def __init__(
+        self, index: int, prompt: PreparedPrompt, detokenizer: Detokenizer, stops: StopStrings, reply_id: str
+    ) -> None:
         self.prompt = prompt
         self._index = index
         self._detokenizer = detokenizer
         self._stops = stops
-        self._length = 0
+        self.length = 0  # in tokens
         self.reasoning_tokens = 0
-        self._builder = DeltaBuilder(index, prompt.custom_tools)
+        self._builder = DeltaBuilder(index, prompt.custom_tools, reply_id)
         self._parser = prompt.syntax and prompt.syntax.parser(self._builder)
 
     def advance(self, output: Output, usage: Usage) -> list[Delta]:
@@ -60,7 +62,7 @@ class Choice:
         for token in output.tokens:
             count += 1
             if token not in sampling.stop_token_ids:
-                may_stop = self._length + count > sampling.min_tokens
+                may_stop = self.length + count > sampling.min_tokens
                 piece = stops.push(self._detokenizer.push(token), may_stop)
                 if parser:
                     was_thinking = builder.thinking
@@ -71,7 +73,7 @@ class Choice:
                     text += piece
             if stops.matched:
                 break
-        self._length += count
+        self.length += count
         self.reasoning_tokens += reasoning_count
         usage.completion_tokens += count
         usage.reasoning_tokens += reasoning_count

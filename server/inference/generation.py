@@ -9,6 +9,7 @@ from engine.messages import Caller, Output
 from engine.sampling import Sampling
 from server.errors import ApiError
 from server.inference.choice import Choice, PreparedPrompt
+from server.inference.journal import Draw, Journal, ReplyIdentity, cannot_carry_on
 from server.inference.metrics import Meter
 from server.inference.request import GenerationRequest, Usage
 from server.text.choice_text import Detokenizer, StopStrings
@@ -20,6 +21,7 @@ from server.worker.link import WorkerLink
 
 _BACKLOG_TOKENS = 1024  # unread, beyond which a generation leaves the worker until its reader has caught up
 _DRAWS = 4  # of a reply that keeps breaking its schema
+_REPLAYED_AT_ONCE = 128  # outputs, after which other requests get their turn
 
 
 class Generation:
@@ -34,7 +36,10 @@ class Generation:
         link: WorkerLink,
         caller: Caller,
         meter: Meter,
+        journal: Journal | None = None,
     ) -> None:
+        """A `journal`, which has been opened, gets the outputs. Those that it has already are replayed first."""
+        self.identity = journal.identity if journal else ReplyIdentity()
         self.request = request
         self.model_name = model_name
         self.prompts = prompts
@@ -43,6 +48,7 @@ class Generation:
         self._link = link
         self._caller = caller
         self._meter = meter
+        self._journal = journal
         self._open: dict[int, dict[int, Choice]] = {}  # by the worker's request id, then by choice
         self._unread: list[Delta] = []
         self._backlog = 0  # the tokens in the unread deltas
@@ -51,15 +57,17 @@ class Generation:
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
         self._so_far: dict[int, Delta] = {}  # by index, of the choices that `read` has to check at their end
-        self._redraws: set[int] = set()  # the worker's request ids of the choices that are being drawn again
+        self._draws: dict[int, Draw] = {}  # by the worker's request id
+        self._request_ids: dict[Draw, int] = {}
         self._reasoning_tokens = Counter[int]()  # of each choice that has ended
 
     def start(self) -> None:
         """Submits the prompts to the worker. The caller must see to it that this is then read to its end, or failed."""
-        self._meter.accepted()
+        if not self._is_replaying:  # or it has been counted where it began
+            self._meter.accepted()
         for position, prompt in enumerate(self.prompts):
             first_index = position * self.request.n
-            self._submit(position, prompt.sampling, range(first_index, first_index + self.request.n))
+            self._submit(Draw(position), prompt.sampling, range(first_index, first_index + self.request.n))
 
     @property
     def finished(self) -> bool:
@@ -122,24 +130,29 @@ class Generation:
     def _prompt_of(self, delta: Delta) -> PreparedPrompt:
         return self.prompts[delta.index // self.request.n]
 
-    def _submit(self, position: int, sampling: Sampling, indices: Sequence[int]) -> int:
-        """Has the worker generate the choices with these indices from one prompt, and returns its id for that."""
+    def _submit(self, draw: Draw, sampling: Sampling, indices: Sequence[int]) -> None:
+        """Has the worker generate the choices with these indices, which are of one prompt."""
         request = self.request
+        position = indices[0] // request.n
         prompt = self.prompts[position]
         asked = request.prompts[position]
         starts_text = isinstance(asked, Conversation) and not asked.continue_final_message
         kept = self._marker_tokens(prompt)
-        number = self._link.submit(prompt.tokens, sampling, self._caller, self, prompt.adapter, prompt.images)
+        waits = self._is_replaying  # since the worker must go on from the last of the replayed tokens
+        self._paused = self._paused or waits
+        number = self._link.submit(prompt.tokens, sampling, self._caller, self, prompt.adapter, prompt.images, waits)
+        self._draws[number] = draw
+        self._request_ids[draw] = number
         self._open[number] = {
             choice: Choice(
                 index,
                 prompt,
                 Detokenizer(self.tokenizer, request.skip_special_tokens, starts_text, kept),
                 StopStrings(request.stop, request.include_stop),
+                reply_id=self.identity.hex,
             )
             for choice, index in enumerate(indices)
         }
-        return number
 
     def _marker_tokens(self, prompt: PreparedPrompt) -> frozenset[int]:
         """The added tokens that a reply's parser looks for, which its text must keep even if they are special."""
@@ -163,11 +176,14 @@ class Generation:
         sampling = replace(first, n=1, seed=seed, temperature=warm, top_k=0, top_p=1.0, min_p=0.0, prompt_logprobs=None)
         self.usage.completion_tokens -= len(unfit.tokens)
         self.usage.reasoning_tokens -= self._reasoning_tokens.pop(unfit.index, 0)
-        self._redraws.add(self._submit(unfit.index // self.request.n, sampling, [unfit.index]))
+        self._submit(Draw(unfit.index, attempt), sampling, [unfit.index])
 
     async def _take(self) -> list[Delta]:
         """Waits for unread deltas, an error or `wake`, and takes all that are unread."""
-        if not (self._unread or self._error):
+        if self._is_replaying:
+            await asyncio.sleep(0)
+            self._replay()
+        elif not (self._unread or self._error):
             self._resume()
             self._reader_waits = True
             try:
@@ -184,20 +200,52 @@ class Generation:
 
     def on_output(self, output: Output) -> None:
         """Takes what the worker has made for one choice in one step. The link calls this."""
-        choices = self._open[output.request]
-        choice = choices.get(output.choice)
+        choice = self._open[output.request].get(output.choice)
         if choice is None:  # made before the worker saw our Abort
             return
-        if output.started is not None and output.request not in self._redraws:
+        draw = self._draws[output.request]
+        if output.started is not None and not draw.attempt:
             self._meter.prompt_started(output.started)
-        if output.cached_tokens is not None and output.request not in self._redraws:
-            self.usage.cached_tokens += output.cached_tokens
+        if output.cached_tokens is not None and not draw.attempt:
             self._meter.prompt_read(len(choice.prompt.tokens), output.cached_tokens)
+        deltas = choice.advance(output, self.usage)
+        self._meter.made(deltas[-1].index, len(deltas[-1].tokens))
+        if self._journal:
+            self._journal.record(draw, output)
+        self._add(choice, output, deltas)
+
+    @property
+    def _is_replaying(self) -> bool:
+        return bool(self._journal and not self._error and self._journal.next_to_replay())
+
+    def _replay(self) -> None:
+        """Takes some more of the outputs that an earlier replica's worker made. Its metrics have counted them."""
+        assert self._journal
+        for _ in range(_REPLAYED_AT_ONCE):
+            entry = self._journal.next_to_replay()
+            if entry is None:
+                return
+            number = self._request_ids.get(entry.draw)
+            if number is None and self._unread:  # the reader has yet to find the fault that this draw is for
+                return
+            self._journal.pass_entry()
+            output = entry.output
+            if number is None or not (choice := self._open.get(number, {}).get(output.choice)):
+                continue
+            self._link.replay(number, output)
+            deltas = choice.advance(output, self.usage)
+            self._add(choice, output, deltas)
+            if not deltas[-1].finish and choice.length >= choice.prompt.sampling.max_tokens:
+                self.fail(cannot_carry_on("its context is too short for the reply so far"))
+
+    def _add(self, choice: Choice, output: Output, deltas: list[Delta]) -> None:
+        """Leaves the deltas of an output for the reader, and ends their choice if they finish it."""
+        if output.cached_tokens is not None and not self._draws[output.request].attempt:
+            self.usage.cached_tokens += output.cached_tokens
         if output.prompt_logprobs is not None:
             choice.prompt.prompt_logprobs = output.prompt_logprobs
-        deltas = choice.advance(output, self.usage)
+        choices = self._open[output.request]
         last = deltas[-1]
-        self._meter.made(last.index, len(last.tokens))
         if last.finish:
             if not choice.prompt.checks:
                 self._meter.ended(last.index, last.finish)

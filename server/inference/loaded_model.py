@@ -71,7 +71,7 @@ class LoadedModel:
 
     async def prepare(self, request: GenerationRequest, caller: ApiCaller) -> Generation:
         """Checks a caller's request, and returns its generation, which has not been started."""
-        return await self.service.prepare(request, caller.tenant, background=caller.kind == "batch")
+        return await self.service.prepare(request, caller.tenant, caller.kind == "batch", caller.journal)
 
     async def start(self) -> None:
         """Connects to the worker, and begins to watch it."""

@@ -215,8 +215,11 @@ class Meter:
             progress.tokens += tokens
 
     def ended(self, choice: int, finish: str) -> None:
+        """Counts the end of a choice, unless all its tokens were made by another replica."""
         metrics = self._metrics
-        progress = self._choices[choice]
+        progress = self._choices.get(choice)
+        if progress is None:
+            return
         metrics.count_ends("length" if finish == "length" else "stop", 1)
         metrics.whole_request.observe(progress.latest_time - self._arrived)
         metrics.reply_length.observe(progress.tokens)

@@ -31,14 +31,19 @@ class QueueLimit:
         )
 
     @asynccontextmanager
-    async def place(self, tenant: str, prompts: int = 1, background: bool = False) -> AsyncIterator[None]:
-        """Counts a request while a thread works on it. Once it is submitted, the link counts it."""
+    async def place(
+        self, tenant: str, prompts: int = 1, background: bool = False, was_accepted: bool = False
+    ) -> AsyncIterator[None]:
+        """Counts a request while a thread works on it. Once it is submitted, the link counts it.
+
+        One that `was_accepted` by a replica that has been lost is never refused.
+        """
         if background:  # its runner bounds it, and it takes no place from anyone
             async with self._batch_threads[tenant]:
                 yield
             return
         waiting = self._preparing + self._link.waiting
-        if waiting.total() >= self._most and waiting[tenant] >= self._share:
+        if waiting.total() >= self._most and waiting[tenant] >= self._share and not was_accepted:
             whose = f", and this key has its share of {self._share}" if self._share < self._most else ""
             message = f"The queue is at its limit of {self._most} (max-waiting-requests){whose}. Try again shortly."
             raise ApiError(429, message, code="queue_full")

@@ -20,6 +20,7 @@ from server.inference.choice import PreparedPrompt
 from server.inference.generation import Generation
 from server.inference.images.placing import locate
 from server.inference.images.reader import ImageReader, Picture
+from server.inference.journal import Journal
 from server.inference.metrics import Meter, Metrics
 from server.inference.model_defaults import ModelDefaults
 from server.inference.prompts import PromptReader
@@ -112,7 +113,9 @@ class Service:
             message = f"The model {name[:200]!r} does not exist. This server serves {served}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def prepare(self, request: GenerationRequest, tenant: str = "", background: bool = False) -> Generation:
+    async def prepare(
+        self, request: GenerationRequest, tenant: str = "", background: bool = False, journal: Journal | None = None
+    ) -> Generation:
         """Checks and tokenizes a request, and returns its generation, which has not been started.
 
         Every refusal that there can be is raised here.
@@ -130,16 +133,19 @@ class Service:
         if request.n * len(request.prompts) > most:
             message = f"'n' times the number of prompts may be at most {most} (max-choices)."
             raise ApiError(400, message, "n" if request.n > 1 else request.prompt_param)
-        async with self.queue.place(tenant, len(request.prompts), background):
+        was_accepted = bool(journal and journal.was_accepted)
+        async with self.queue.place(tenant, len(request.prompts), background, was_accepted):
             request, pictures = await self._with_pictures(request, tenant)
             prepared = await in_thread(self._prepare_prompts, request, defaults, pictures, tenant)
             if enforcement := await self._enforcement(request, prepared.plan):
                 for prompt in prepared.prompts:
                     prompt.sampling = replace(prompt.sampling, grammar=enforcement.grammar)
                     prompt.enforcement = enforcement
+        if journal:
+            journal.open(prepared.prompts)
         caller = Caller(tenant, request.priority, prepared.cache_scope, background)
         name = request.model if request.model and request.model in self.adapter_names else self.model_name
-        return Generation(request, name, prepared.prompts, self.tokenizer, self.link, caller, meter)
+        return Generation(request, name, prepared.prompts, self.tokenizer, self.link, caller, meter, journal)
 
     async def tokenize(self, prompt: Prompt, param: str, tenant: str, add_special_tokens: bool = False) -> list[int]:
         """The ids that generating from this prompt would start with, whether or not they fit the context."""

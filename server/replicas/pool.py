@@ -25,7 +25,8 @@ from server.inference.reply import Reply, stopping_when_left
 from server.inference.reports import CacheStats, Model, Overview
 from server.replicas.affinity import Affinity, affinity_of
 from server.replicas.exchange import Handle, RelayedRequest
-from server.replicas.relay import RelayedReply, pieces_from
+from server.replicas.failover import Failover
+from server.replicas.relay import RelayedReply
 from server.replicas.shared_store import SharedStores
 from server.worker.link import SHUTTING_DOWN
 
@@ -46,9 +47,8 @@ class ReplicaPool(Models):
     def __init__(self, settings: Settings, replicas: Handle, store: Any) -> None:
         """`store` is the actor that keeps the responses."""
         super().__init__(SharedStores(store, settings.response_store_bytes))
-        self._patience = settings.stall_timeout
         self._replicas = replicas
-        self._streaming_replicas = replicas.options(stream=True)
+        self._failover = Failover(replicas.options(stream=True), settings.stall_timeout)
         self._store = store
         self._replies: set[RelayedReply] = set()  # under way
         self._watching: asyncio.Task[None] | None = None
@@ -76,8 +76,7 @@ class ReplicaPool(Models):
         self._refuse_if_draining()
         request = await in_thread(RelayedRequest.of, handler, body, caller)
         affinity = await self._affinity(body, caller.tenant) if handler.generates else None
-        pieces = pieces_from(self._streaming_replicas, request, affinity, caller, self._patience)
-        reply = RelayedReply(pieces, handler, caller)
+        reply = RelayedReply(self._failover.pieces(request, affinity, caller), handler, caller)
         self._replies.add(reply)
         try:
             with stopping_when_left(reply, caller):

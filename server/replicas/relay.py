@@ -1,59 +1,17 @@
-"""Carries one request to the replica that Ray Serve chooses, and its reply back."""
+"""A replica's reply, as the endpoint reads it."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from msgspec import Struct
-from ray.exceptions import RayError
-from ray.serve.exceptions import BackPressureError, RayServeException
 
 from server.errors import ApiError
 from server.inference.api_caller import ApiCaller
 from server.inference.models import Handler
 from server.inference.reply import Reply
 from server.inference.request import Usage
-from server.replicas.affinity import Affinity
-from server.replicas.exchange import Handle, Piece, RelayedRequest
-
-_ATTEMPTS = 3  # the router may not have heard of a death yet
-
-
-async def pieces_from(
-    replicas: Handle, request: RelayedRequest, affinity: Affinity | None, caller: ApiCaller, patience: float
-) -> AsyncGenerator[Piece, None]:
-    """Sends the request to a replica, and yields its reply. Closing this before the last piece cancels the request.
-
-    If no replica takes the request within `patience` seconds, or the one that has it is lost, it raises an ApiError.
-    """
-    # The router reads positional arguments. With none, it takes the less busy of two replicas.
-    routing = [affinity] if affinity else []
-    for _ in range(_ATTEMPTS):
-        pieces = None
-        is_taken = False
-        has_ended = False
-        try:
-            pieces = replicas.answer.remote(*routing, request=request)
-            async with asyncio.timeout(patience):
-                caller.log["replica"] = (await anext(pieces)).replica
-            is_taken = True
-            async for piece in pieces:
-                has_ended = piece.is_last
-                yield piece
-        except TimeoutError:
-            message = f"No replica took the request within {patience:g} seconds (stall-timeout)."
-            raise ApiError(503, message, code="no_replica") from None
-        except BackPressureError:
-            message = "Too many requests are waiting for a replica (max-waiting-requests). Try again shortly."
-            raise ApiError(429, message, code="queue_full") from None
-        except (RayError, RayServeException):
-            pass
-        finally:
-            if pieces is not None and not has_ended:
-                pieces.cancel()
-        if is_taken:
-            break
-    raise ApiError(503, "The replica that had this request was lost. Send it again.", code="replica_lost")
+from server.replicas.exchange import Piece
 
 
 class RelayedReply(Reply):

@@ -14,11 +14,9 @@ from ray import serve
 
 from config.logs import configure_logs, startup_warnings
 from config.settings import Settings
-from server.background import in_thread, spawn
+from server.background import spawn
 from server.errors import ApiError
-from server.http.request_log import logging_errors
-from server.inference.api_caller import ApiCaller
-from server.replicas.exchange import Outbox, Piece, RelayedRequest
+from server.replicas.exchange import Piece, RelayedRequest
 from server.replicas.shared_store import STORE, SharedStores
 from server.startup.assembly import assemble_at_start
 from server.startup.transformers_import import prepare_transformers
@@ -59,12 +57,15 @@ class Replica:
         loaded = await asyncio.to_thread(assemble_at_start, settings, WorkerProcess(), responses, _import_handlers)
 
         from server.registry.registry import ModelRegistry  # these would have kept the worker waiting
+        from server.replicas.answering import Answerer
         from server.replicas.loads import LOADS, follow_loads
 
         self._models = ModelRegistry.of_one(loaded)
         await self._models.start()
         record = ray.get_actor(LOADS, context.app_name)
-        spawn("loads", follow_loads(self._models, record, ray.get_runtime_context().get_node_id()), self._give_up)
+        node = ray.get_runtime_context().get_node_id()
+        self._answerer = Answerer(self._models, self._name, node)
+        spawn("loads", follow_loads(self._models, record, node), self._give_up)
         startup_warnings()  # closes the list
         gc.freeze()
         log.info(
@@ -78,7 +79,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Raises once the replica can serve no more. A worker that has died is first the supervisor's to replace."""
-        if failure := self._failure or self._models.failure:
+        if failure := self._failure or self._answerer.failure:
             raise RuntimeError(failure)
 
     async def __del__(self) -> None:
@@ -95,32 +96,9 @@ class Replica:
 
     async def answer(self, _affinity: object = None, *, request: RelayedRequest) -> AsyncIterator[Piece]:
         """Yields the reply to a request. Only the router reads the first argument. Cancelling this is a disconnect."""
-        caller = ApiCaller(request.request_id, request.tenant)
-        outbox = Outbox(self._name)
-        spawn("request", self._run(request, caller, outbox), lambda reason: outbox.end(caller, ApiError(500, reason)))
-        try:
-            yield Piece(self._name)
-            while True:
-                piece = await outbox.take()
+        async with contextlib.aclosing(self._answerer.answer(request)) as pieces:
+            async for piece in pieces:
                 yield piece
-                if piece.is_last:
-                    return
-        finally:
-            caller.left.set()
-
-    async def _run(self, request: RelayedRequest, caller: ApiCaller, outbox: Outbox) -> None:
-        """Has the request's handler answer it, and puts the reply into the outbox."""
-        refusal = None
-        try:
-            with logging_errors(caller):
-                handler, body = await in_thread(request.unpacked)
-                async with self._models.respond(handler, body, caller) as reply:
-                    await outbox.fill(reply)
-        except ApiError as error:
-            refusal = error
-        if "prompt_tokens" in caller.log:  # the endpoint never learns the counts if its client leaves before the end
-            log.info("replica_usage", message=f"POST {request.path}", replica=self._name, **caller.log)
-        outbox.end(caller, refusal)
 
     def _give_up(self, reason: str) -> None:
         self._failure = reason

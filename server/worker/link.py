@@ -161,11 +161,15 @@ class WorkerLink:
         listener: Listener,
         adapter: int = -1,
         images: tuple[Image, ...] = (),
+        is_paused: bool = False,
     ) -> int:
-        """Starts to generate from a prompt, and returns the request's id. `forget` it when it has ended."""
+        """Starts to generate from a prompt, and returns the request's id. `forget` it when it has ended.
+
+        One that `is_paused` stays out of the worker until `resume`.
+        """
         request = next(self._ids)
         message = Submit(request, prompt, sampling, caller, arrival=request, adapter=adapter, images=images)
-        self._add(Flight(message, listener, message.outputs))
+        self._add(Flight(message, listener, message.outputs), is_paused)
         return request
 
     async def embed(
@@ -236,6 +240,10 @@ class WorkerLink:
     def resume(self, request: int) -> None:
         self._dispatcher.offer(self._flights[request])
 
+    def replay(self, request: int, output: Output) -> None:
+        """Has a paused request go on after this output of another replica's worker, which then bears its id."""
+        self._flights[request].record(output)
+
     def blame(self, ending: str, from_outside: bool) -> int:
         """Counts a death against the requests that the worker had, and gives the number that fail for it."""
         witnesses = self._witnesses
@@ -297,10 +305,11 @@ class WorkerLink:
         if self._closed_because:
             raise self._refusal()
 
-    def _add(self, flight: Flight) -> None:
+    def _add(self, flight: Flight, is_paused: bool = False) -> None:
         self._check_not_closed()
         self._flights[flight.message.request] = flight
-        self._dispatcher.offer(flight)
+        if not is_paused:
+            self._dispatcher.offer(flight)
 
     def _on_step(self, step: Step) -> None:
         """Hands each part of a step to whoever waits for it."""

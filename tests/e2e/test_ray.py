@@ -5,7 +5,9 @@ import json
 import os
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -63,8 +65,13 @@ def frozen(*pids):
     with contextlib.ExitStack() as stack:
         for pid in pids:
             os.kill(pid, signal.SIGSTOP)
-            stack.callback(os.kill, pid, signal.SIGCONT)
+            stack.callback(thaw, pid)
         yield
+
+
+def thaw(pid):
+    with contextlib.suppress(ProcessLookupError):  # it has been killed meanwhile
+        os.kill(pid, signal.SIGCONT)
 
 
 def ask(server, protocol, messages, previous=None):
@@ -130,6 +137,18 @@ def test_later_turns_hit_the_cache_nine_tenths_as_often_as_on_a_single_server(se
     assert expected > 27 * 200, "later turns must find more than the system prompt"
     assert hit >= 0.9 * expected
     assert len({each[2] for each in ours[0]}) == 2, "a shared system prompt must not draw all to one replica"
+
+
+def test_a_burst_of_new_conversations_spreads_even_if_one_replica_has_had_more_turns(ray):
+    def replica_of(prompt):
+        body = {"prompt": prompt, "max_tokens": 1, "stream": True}
+        return streams.enter_context(ray.http.stream("POST", "/v1/completions", json=body)).headers[REPLICA]
+
+    ray.post("/v1/completions", prompt=list(range(32 * 30)), max_tokens=1)
+    workers = [ray.started(replica)["worker_pid"] for replica in ray.replicas()]
+    with contextlib.ExitStack() as streams, frozen(*workers), ThreadPoolExecutor(6) as pool:
+        replicas = Counter(pool.map(replica_of, [f"Burst {number}" for number in range(6)]))
+    assert sorted(replicas.values()) in ([3, 3], [2, 4])  # a count may be one out while a request changes hands
 
 
 def test_replicas_divide_the_cores_and_the_memory(ray):
@@ -233,25 +252,42 @@ def test_ray_keeps_to_loopback_and_never_sees_a_key(ray):
     assert "secret-key" not in "".join(ray.lines)
 
 
-def test_a_frozen_replica_is_passed_over_and_a_killed_one_fails_its_stream_and_is_replaced(ray):
+def test_a_frozen_replica_is_passed_over_and_a_killed_ones_stream_goes_on_and_it_is_replaced(ray):
+    def made():
+        return ray.http.get("/v1/usage").json()["completion_tokens"]
+
     before = set(ray.replicas())
     conversation = {"input": "Before the fault.", "max_output_tokens": 4}
     first = ray.http.post("/v1/responses", json=conversation)
     victim = ray.started(first.headers[REPLICA])
     going_on = {"input": "After it.", "previous_response_id": first.json()["id"], "max_output_tokens": 4}
     expected = ray.post("/v1/responses", **going_on)
-    endless = going_on | {"max_output_tokens": 190_000, "ignore_eos": True, "stream": True}
-    with ray.http.stream("POST", "/v1/responses", json=endless) as stream:
+    varied = going_on | {"ignore_eos": True, "top_k": 50, "temperature": 2, "seed": 1}
+    made_earlier = made()
+    with ray.http.stream(
+        "POST", "/v1/responses", json=varied | {"max_output_tokens": 190_000, "stream": True}
+    ) as stream:
         assert stream.headers[REPLICA] == victim["replica"]
+        unread = (json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data: "))
+        events = list(islice(unread, 10))
+        os.kill(victim["worker_pid"], signal.SIGSTOP)
+        made_by_victim = made() - made_earlier
         with frozen(victim["pid"]):
+            os.kill(victim["worker_pid"], signal.SIGCONT)
             time.sleep(1)  # the router trusts a replica's last word for half of that
             assert ray.http.get("/health").status_code == 200
             assert ray.http.post("/v1/responses", json=going_on).headers[REPLICA] in before - {victim["replica"]}
             assert is_running(victim["pid"]), "the request waited until Ray had removed the replica"
-        os.kill(victim["pid"], signal.SIGKILL)
+            os.kill(victim["pid"], signal.SIGKILL)
         again = ray.post("/v1/responses", **going_on)
-        last = json.loads([line for line in stream.iter_lines() if line.startswith("data: ")][-1][6:])
-    assert (last["type"], last["code"]) == ("error", "replica_lost")
+        events += islice(unread, made_by_victim + 50)
+    request_id = stream.headers["x-request-id"]
+    [bill] = wait_until(lambda: [e for e in ray.events("replica_usage") if e["request_id"] == request_id], "its bill")
+    assert bill["lost_replicas"] == 1 and bill["replica"] != victim["replica"]
+    assert [event["sequence_number"] for event in events] == list(range(made_by_victim + 60))
+    assert {event["item_id"] for event in events[3:]} == {events[2]["item"]["id"]}
+    undisturbed = ray.post("/v1/responses", **varied | {"max_output_tokens": bill["completion_tokens"]})
+    assert undisturbed["output"][0]["content"][0]["text"].startswith("".join(event["delta"] for event in events[4:]))
     assert again["output"][0]["content"] == expected["output"][0]["content"]
     assert again["usage"]["input_tokens"] == expected["usage"]["input_tokens"]
     wait_until(lambda: not is_running(victim["worker_pid"]), "the orphan to end")

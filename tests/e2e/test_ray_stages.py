@@ -18,6 +18,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.e2e.live import OCTAVO, PATIENCE, LiveServer, clean_environment, is_running, scrape, wait_until
+from tests.e2e.live_ray import LiveRay
 from tests.e2e.two_hosts import ADDRESS, FAR, NEAR, LiveStages, TwoHosts
 from tests.engine.adapters import save_adapter
 from tests.engine.harness import VOCABULARY, random_model
@@ -262,3 +263,20 @@ def test_stages_take_their_nodes_gpus(hosts, far_nodes, folder, single):
         backends = {event.get("node"): event["backend"] for event in server.events("backend_ready")}
     assert backends == {None: "cuda", FAR: "cuda"} and choice["text"] == expected["text"]
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected["logprobs"]["token_logprobs"], abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_replica_of_two_stages_crosses_nodes_and_its_stream_outlives_it(hosts, far_nodes, folder, single):
+    flags = [*USUAL, *ON_CPU, "--threads", 2, "--pipeline-parallel-size", 2, "--replicas", 1, "--address", ADDRESS]
+    with LiveRay(hosts.near, folder / "model", flags) as server:
+        [share] = server.events("replica_share")
+        assert (share["threads"], share["stages"], share["across_nodes"]) == (2, 2, True)
+        [victim] = map(server.started, server.replicas())
+        later_stage = wait_until(lambda: server.events("stage_placed")[1:], "the stages' lines")[0]["pid"]
+        with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as response:
+            chunks = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+            text = next(chunks)["choices"][0]["text"]
+            os.kill(victim["pid"], signal.SIGKILL)
+            text += "".join(chunk["choices"][0]["text"] for chunk in chunks)
+        assert text == long_text(single) and server.events("request_moved")
+        wait_for_ends([victim["worker_pid"], later_stage])

@@ -1,7 +1,6 @@
 """The reply of Anthropic's Messages protocol, whole or as events."""
 
 import json
-import uuid
 from typing import Annotated, Any, Literal
 
 import pydantic_core
@@ -139,7 +138,7 @@ class MessageWriter(BlockWriter[Struct]):
     def _message(self, stop: Stop) -> Message:
         content = [_content(block, _SIGNATURE) for block in self._blocks]
         return Message(
-            id=f"msg_{uuid.uuid4().hex}",
+            id=f"msg_{self._generation.identity.hex}",
             model=self._generation.model_name,
             content=content,
             usage=self._usage(),

@@ -1,12 +1,11 @@
 """What a response repeats of its request."""
 
-import time
-import uuid
 from typing import Any
 
 from server.api.responses import reply
 from server.api.responses.body import ResponsesBody
 from server.inference.generation import Generation
+from server.inference.journal import ReplyIdentity
 from server.inference.model_defaults import API_DEFAULTS
 
 _RULES = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
@@ -19,7 +18,8 @@ _COPIED = {
 def new_response(generation: Generation, body: ResponsesBody, is_open: bool) -> reply.Response:
     """A response without output yet. `is_open` asks for Open Responses to the letter."""
     sampling = generation.prompts[0].sampling
-    return _response(generation.model_name, {name: getattr(sampling, name) for name in _RULES}, body, is_open)
+    rules = {name: getattr(sampling, name) for name in _RULES}
+    return _response(generation.identity, generation.model_name, rules, body, is_open)
 
 
 def response_before_loading(model: str, body: ResponsesBody, is_open: bool) -> reply.Response:
@@ -30,10 +30,12 @@ def response_before_loading(model: str, body: ResponsesBody, is_open: bool) -> r
     rules: dict[str, float | None] = {name: API_DEFAULTS[name] for name in _RULES}
     if not is_open:
         rules |= {"temperature": None, "top_p": None}
-    return _response(model, rules | body.given_rules(), body, is_open)
+    return _response(ReplyIdentity(), model, rules | body.given_rules(), body, is_open)
 
 
-def _response(model: str, rules: dict[str, Any], body: ResponsesBody, is_open: bool) -> reply.Response:
+def _response(
+    identity: ReplyIdentity, model: str, rules: dict[str, Any], body: ResponsesBody, is_open: bool
+) -> reply.Response:
     """A response that repeats its request. Skipped tools are left out, since the model never saw them."""
     wanted = body.text.format
     format: dict[str, Any] = {"type": wanted.type}
@@ -42,8 +44,8 @@ def _response(model: str, rules: dict[str, Any], body: ResponsesBody, is_open: b
         if is_open:
             format["schema"] = None
     return reply.Response(
-        id=f"resp_{uuid.uuid4().hex}",
-        created_at=int(time.time()),
+        id=f"resp_{identity.hex}",
+        created_at=identity.created,
         model=model,
         **{name: rules[name] for name in _RULES},
         tools=[tool.echo() for tool in body.tools if tool.is_offered],

@@ -1,8 +1,8 @@
 """Collects what a parser finds as deltas, without the white space that only separates one part from the next."""
 
+import hashlib
 import json
 import re
-import uuid
 from collections.abc import Container
 
 from server.text.delta import CallDelta, Delta
@@ -61,11 +61,13 @@ class _Trimmed:
 class DeltaBuilder:
     """Takes one choice's reasoning, text and calls from a parser, and makes deltas that keep their order."""
 
-    def __init__(self, index: int, custom_tools: Container[str] = ()) -> None:
+    def __init__(self, index: int, custom_tools: Container[str] = (), reply_id: str = "") -> None:
+        """The calls' ids follow from `reply_id`, so the same tokens give the same deltas in any process."""
         self.calls = 0  # begun so far
         self.in_call = False
         self.thinking = False
         self._index = index
+        self._reply_id = reply_id
         self._custom_tools = custom_tools
         self._input: InputReader | None = None
         self._deltas: list[Delta] = []
@@ -95,7 +97,8 @@ class DeltaBuilder:
     def begin_call(self, name: str) -> None:
         self.end_call()
         self._input = InputReader() if name in self._custom_tools else None
-        call_id = f"call_{uuid.uuid4().hex[:24]}"
+        digest = hashlib.sha256(f"{self._reply_id}/{self._index}/{self.calls}".encode()).hexdigest()
+        call_id = f"call_{digest[:24]}"
         self._last().add_call(CallDelta(self.calls, arguments="", id=call_id, name=name, custom=bool(self._input)))
         self.calls += 1
         self.in_call = True
