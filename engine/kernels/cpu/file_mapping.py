@@ -24,15 +24,8 @@ class FileMapping:
     def __init__(self, descriptor: int, size: int) -> None:
         self.size = size
         self.address = _map(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor)
-        self._advice: list[int] = []
         weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
-        if sys.platform == "linux":
-            self.advise(mmap.MADV_HUGEPAGE)
-
-    def advise(self, advice: int) -> None:
-        """Tells the system how the whole mapping will be read. It is free to ignore that."""
-        self._advice.append(advice)
-        _libc.madvise(self.address, self.size, advice)
+        self._ask_for_huge_pages()
 
     def view(self, offset: int, size: int) -> memoryview:
         return memoryview((ctypes.c_ubyte * size).from_address(self.address + offset)).cast("B")
@@ -46,14 +39,18 @@ class FileMapping:
     def replace_file(self, descriptor: int) -> None:
         """Maps another file at the same address."""
         _map(self.address, self.size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
-        for advice in self._advice:
-            _libc.madvise(self.address, self.size, advice)
+        self._ask_for_huge_pages()
 
     def replace_pages(self, offset: int, data: bytes) -> None:
         """Puts the process's own memory, with these bytes, in the place of some of the file's pages."""
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
         _map(self.address + offset, len(data), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1)
         ctypes.memmove(self.address + offset, data, len(data))
+
+    def _ask_for_huge_pages(self) -> None:
+        """Has the system read what is not in the page cache into huge pages. It is free to ignore that."""
+        if sys.platform == "linux":
+            _libc.madvise(self.address, self.size, mmap.MADV_HUGEPAGE)
 
 
 def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
