@@ -1,6 +1,7 @@
 """A layer's experts, as one call of the native kernels."""
 
 import weakref
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ class CpuExperts:
     def __init__(
         self,
         device: CpuDevice,
-        experts: list[ExpertMatrices],
+        experts: Iterable[ExpertMatrices],
         routing: Routing,
         bias: torch.Tensor | None,
         scales: torch.Tensor | None,

@@ -1,6 +1,6 @@
 """Keeps one module's packed weights in a file of the weight cache: maps it if it is there, and otherwise writes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
@@ -106,14 +106,7 @@ class FileStore:
         self._add(_EXPERTS, up, down)
         self.finish()
         assert self.file
-        experts = []
-        for piece, arrangement in zip(self.file.pieces, self._contents.entries[_EXPERTS].arrangements, strict=True):
-            start = self.file.address + piece.offset
-            up_place, down_place = self._contents.arrangements[arrangement]
-            up_maker, down_maker = self._makers_of(arrangement)
-            up_matrices = up_maker.matrices([start + offset for offset in up_place.offsets])
-            [down_matrix] = down_maker.matrices([start + offset for offset in down_place.offsets])
-            experts.append(ExpertMatrices(up_matrices, down_matrix))
+        experts = self._expert_matrices(self.file)
         return CpuExperts(self._backend.device, experts, routing, bias, scales, self.file, self._expert_cache)
 
     def floats(self, key: str, read: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -198,6 +191,16 @@ class FileStore:
         if arrangement not in self._makers:
             self._makers[arrangement] = [MatrixMaker(each.layout) for each in self._contents.arrangements[arrangement]]
         return self._makers[arrangement]
+
+    def _expert_matrices(self, file: WeightFile) -> Iterator[ExpertMatrices]:
+        """Yields each expert's. A list of hundreds for each layer would set off the garbage collector's full passes."""
+        for piece, arrangement in zip(file.pieces, self._contents.entries[_EXPERTS].arrangements, strict=True):
+            start = file.address + piece.offset
+            up_place, down_place = self._contents.arrangements[arrangement]
+            up_maker, down_maker = self._makers_of(arrangement)
+            up = up_maker.matrices([start + offset for offset in up_place.offsets])
+            [down] = down_maker.matrices([start + offset for offset in down_place.offsets])
+            yield ExpertMatrices(up, down)
 
     def _locate(self, key: str, index: int) -> Located:
         """Checks the whole file, since a step that needs one of a module's matrices needs them all."""

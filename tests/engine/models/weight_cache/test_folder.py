@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,8 @@ from config.errors import StartupError
 from engine.models.weight_cache import loading
 from engine.models.weight_cache.errors import CacheUnusableError
 from engine.models.weight_cache.folder import ModelFolder
+from engine.startup import planning
+from engine.startup.expert_streaming import ExpertStreaming
 from tests.engine.families import family_model
 from tests.engine.models.weight_cache.caching import answer, event_of, model_folders, start, written_bytes
 
@@ -73,10 +76,18 @@ def test_a_model_takes_the_place_of_another_once_that_is_out_of_use(model, cache
     assert written_bytes(events) > 0 and not first.exists()
 
 
-def test_auto_writes_nothing_for_a_model_that_fits(model, tmp_path, monkeypatch):
+def test_auto_writes_only_for_a_model_that_does_not_fit_and_says_how_much(model, tmp_path, expected, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert start(model, "auto")[1] == []
     assert not list(tmp_path.iterdir())
+
+    monkeypatch.setattr(planning, "plan_streaming", lambda layers, *_: ExpertStreaming(tuple(layers), 3))
+    engine, events = start(model, "auto")
+    writing = event_of(events, "weight_cache_writing")
+    assert model_folders(tmp_path / "octavo" / "weights") == [Path(writing["folder"])]
+    assert "does not fit the memory" in writing["message"]
+    assert written_bytes(events) / 2 < writing["bytes"] < written_bytes(events)  # so small a model is mostly padding
+    assert answer(engine) == expected
 
 
 def test_a_folder_that_cannot_be_made_is_refused_only_for_a_model_beyond_the_memory(

@@ -3,6 +3,7 @@
 import pytest
 
 from engine.models import decoder
+from engine.models.weight_cache import file_store
 from tests.engine.adapters import save_adapter, with_adapters
 from tests.engine.draft_heads import add_qwen_head, qwen_head
 from tests.engine.families import family_model
@@ -52,6 +53,13 @@ def test_every_precision_is_mapped(tmp_path, check, settings):
 @pytest.mark.parametrize("case", ["gptq-act-order", "fp8-block", "modelopt-nvfp4"])
 def test_quantized_experts_are_mapped(tmp_path, check, case):
     check(write_checkpoint(tmp_path, "qwen3_moe", CASES[case]).folder)
+
+
+def test_experts_that_are_written_one_at_a_time_make_the_same_files(tmp_path, model, monkeypatch):
+    start(model, tmp_path / "together")
+    monkeypatch.setattr(file_store, "_BATCH_BYTES", 1)
+    start(model, tmp_path / "apart")
+    assert cached_files(tmp_path / "apart") == cached_files(tmp_path / "together")
 
 
 def test_a_gguf_is_mapped(tmp_path, check):
