@@ -64,7 +64,7 @@ class ExpertCache:
         count = len(file.pieces)
         size = aligned(max(piece.size for piece in file.pieces), mmap.PAGESIZE)
         memory = allocate(min(self._kept, count) * size)
-        slots = [_Slot(part.data_ptr(), part.numpy().data) for part in memory.split(size)]
+        slots = [_Slot(part.data_ptr(), part.numpy().data) for part in memory.view(-1, size).unbind()]
         self._free.setdefault(size, []).extend(slots)
         self._layers.append(range(len(self._experts), len(self._experts) + count))
         self._experts += [_Expert(file, number, size) for number in range(count)]
