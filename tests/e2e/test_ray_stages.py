@@ -26,7 +26,7 @@ from tests.engine.towers import ImageModel, picture_file
 
 KEY = "a-secret-that-ray-never-sees"
 STALL_SECONDS = 8
-ON_CPU = ["--device", "cpu"]  # the nodes also have made-up GPUs, on which Triton's interpreter runs
+ON_CPU = ["--device", "cpu"]  # the near node also has a made-up GPU
 CUT = [*ON_CPU, "--pipeline-parallel-size", 3, "--stall-timeout", STALL_SECONDS]
 USUAL = ["--served-model-name", "tiny", "--max-model-len", 1024, "--max-num-batched-tokens", 64, "--threads", 1]
 # Replies keep to three tokens, so that drafts are sometimes right.
@@ -52,17 +52,13 @@ def hosts():
         yield hosts
 
 
-def start_node(hosts, host, **options):
-    return hosts.start_node(host, "--num-gpus", 1, env={"TRITON_INTERPRET": "1"}, **options)
-
-
 @pytest.fixture(scope="module")
 def far_nodes(hosts):
-    head = start_node(hosts, NEAR, is_head=True)
-    first = start_node(hosts, FAR)
+    head = hosts.start_node(NEAR, "--num-gpus", 1, is_head=True)
+    first = hosts.start_node(FAR)
     head.wait()
     first.wait()
-    return [first, start_node(hosts, FAR).wait()]  # two that start together on one host can choose the same ports
+    return [first, hosts.start_node(FAR).wait()]  # two that start together on one host can choose the same ports
 
 
 @pytest.fixture(scope="module")
@@ -195,7 +191,7 @@ class TestOneServer:
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "stages_unavailable")
         assert staged.http.get("/health").status_code == 503
         assert "no room for stage" in staged.events("worker_start_failed")[-1]["message"]
-        far_nodes.append(start_node(hosts, FAR).wait())
+        far_nodes.append(hosts.start_node(FAR).wait())
         wait_until(lambda: staged.http.get("/health").status_code == 200, "the recovery")
         assert long_text(staged) == long_text(single)
 
@@ -258,9 +254,12 @@ def test_stages_take_their_nodes_gpus(hosts, far_nodes, folder, single):
     flags = [*USUAL, "--max-model-len", 64, "--max-num-seqs", 2, "--device", "cuda", "--pipeline-parallel-size", 2]
     body = {"prompt": "w5 w6 w7", "max_tokens": 3, "temperature": 0, "logprobs": 1}
     [expected] = single.post("/v1/completions", **body)["choices"]
-    with LiveStages(hosts, folder / "model", flags, {"TRITON_INTERPRET": "1"}) as server:
+    interpreted = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parent / "unchecked_gpu")}
+    node = hosts.start_node(FAR, "--num-gpus", 1, env=interpreted).wait()
+    with LiveStages(hosts, folder / "model", flags, interpreted) as server:
         [choice] = server.post("/v1/completions", **body)["choices"]
         backends = {event.get("node"): event["backend"] for event in server.events("backend_ready")}
+    node.kill()
     assert backends == {None: "cuda", FAR: "cuda"} and choice["text"] == expected["text"]
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected["logprobs"]["token_logprobs"], abs=0.02)
 
