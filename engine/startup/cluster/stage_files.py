@@ -7,7 +7,7 @@ import contextlib
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,7 +83,7 @@ def on_this_node(settings: Settings, generator: GeneratorModel, sources: list[So
         found.require_unchanged()
 
 
-def shards_for(index: dict[str, str], spec: ModelSpec, layers: range) -> set[str]:
+def shards_for(index: Mapping[str, str], spec: ModelSpec, layers: range) -> set[str]:
     """The shards that a stage may read: all but those that hold only other stages' layers.
 
     Layer 0 counts as every stage's, since the reader tells from it how the checkpoint was written.
