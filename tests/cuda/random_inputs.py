@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 
-from engine.kernels.interface import Activation, Adjustment, Backend, Draw, Factors, Linear, Norm, Routing
+from engine.kernels.interface import Activation, Backend, Factors, Linear, Norm, Routing
 from engine.kernels.quantized_format import Format, ScaleType
 from engine.kernels.weight import Codes, Quantized, Weight, packable
 from engine.startup.checks.findings import randoms
-from engine.token_lists import TokenBias
+from engine.startup.checks.pointwise import varied_draws
 
 SIZE = 48  # of a hidden row
 VOCABULARY = 9001
@@ -64,17 +63,7 @@ def basics(backend: Backend, dtype: torch.dtype, vocabulary: int = VOCABULARY) -
     }
 
     logits = random(2, vocabulary + 3).to(device)
-    keys = [0x9E3779B97F4A7C15 * i % 2**64 for i in range(1, 5)]
-    draws = [
-        Draw(row=0, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=keys[0]),
-        Draw(row=1, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, key=keys[1]),
-        Draw(row=0, temperature=2.0, top_k=0, top_p=0.3, min_p=0.0, key=keys[2]),
-        Draw(row=1, temperature=2.0, top_k=9, top_p=0.8, min_p=0.3, key=keys[3]),
-    ]
-    even = np.full(vocabulary, 0b01010101, np.uint8)
-    for less in (1.0, 99.0):  # token 2 gains 30 and is halved, and so wins unless it loses much
-        adjustment = Adjustment(even, TokenBias.of({2: 30, 3: 99}), np.array([2]), 2.0, np.array([less]))
-        draws.append(Draw(row=1, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=0, adjustment=adjustment))
+    draws = varied_draws(vocabulary)
     outputs["sampling"] = torch.tensor([token for token, _ in backend.draw(logits, vocabulary, draws)])
     scored = backend.score(logits, vocabulary, [0, 4], 2)()[1]
     outputs["logprobs"] = torch.tensor([scored.value, *(value for _, value in scored.top)])

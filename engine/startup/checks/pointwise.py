@@ -58,7 +58,8 @@ def check_sampling(backend: Backend, vocabulary: int, width: int, findings: Find
     findings.cases += 1
 
 
-def _draw_and_score(backend: Backend, logits: torch.Tensor, vocabulary: int) -> tuple[list[int], list[float]]:
+def varied_draws(vocabulary: int) -> list[Draw]:
+    """Draws from two rows of logits: greedy, at random, within limits, and with adjustments."""
     keys = [0x9E3779B97F4A7C15 * i % 2**64 for i in range(1, 5)]
     draws = [
         Draw(row=0, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=keys[0]),
@@ -70,6 +71,11 @@ def _draw_and_score(backend: Backend, logits: torch.Tensor, vocabulary: int) -> 
     for less in (1.0, 99.0):  # token 2 gains 30 and is halved, and so wins unless it loses much
         adjustment = Adjustment(even, TokenBias.of({2: 30, 3: 99}), np.array([2]), 2.0, np.array([less]))
         draws.append(Draw(row=1, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, key=0, adjustment=adjustment))
+    return draws
+
+
+def _draw_and_score(backend: Backend, logits: torch.Tensor, vocabulary: int) -> tuple[list[int], list[float]]:
+    draws = varied_draws(vocabulary)
     started = backend.start_draws(logits, vocabulary, draws)
     tokens = [token for token, _ in started.read()]
     next_inputs = torch.tensor([~1, 0, ~0], dtype=torch.int32)  # as the next step takes them, beside a known token
