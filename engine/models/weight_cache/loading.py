@@ -50,7 +50,7 @@ def load_through_cache(
         raise StartupError(
             f"The {spec.family} model's weights take {format_size(size)}, and {format_size(free)} of memory is free. "
             f"The weight cache cannot hold them either, because {reason}. Make room, or give --weight-cache another "
-            "folder."
+            "folder. With enough swap, --weight-cache off loads them all the same."
         )
     return _load_into_memory(load, cache, spec, reason)
 
