@@ -114,6 +114,7 @@ class Engine:
             warnings=startup_warnings(),
             machine=workloads.machine,
             tower_failure=workloads.vision.reason if isinstance(workloads.vision, MissingTower) else None,
+            maps_weights=bool(workloads.generation) and any(device.maps_weights for device in self.plan.devices),
         )
 
     def cache_fields(self) -> dict[str, Any]:

@@ -245,6 +245,7 @@ class Ready(msgspec.Struct, tag=True):
     warnings: list[dict[str, Any]] = []  # the events that the worker logged as warnings while it started
     machine: Machine | None = None
     tower_failure: str | None = None  # why this worker cannot run the spec's vision tower
+    maps_weights: bool = False  # from the weight cache, so a successor may have to pack what this one only mapped
 
 
 class StartFailed(msgspec.Struct, tag=True):

@@ -27,7 +27,7 @@ _SOUND_SECONDS = 60  # a worker that has lasted this long, or has answered a req
 _RETRY_SECONDS = 0.5
 _CLUSTER_RETRY_SECONDS = 2
 _LOAD_FACTOR = 4  # a successor may take this many times as long to load as the first worker did
-_PACKED_BYTES_PER_SECOND = 100e6  # a first worker that only mapped its weights says nothing of packing them
+_FRESH_BYTES_PER_SECOND = 100e6  # of weights that the first worker found ready, and a successor does not
 _IMPORT_SECONDS = 10
 
 
@@ -54,9 +54,11 @@ class Supervisor:
         self._link = link
         self._start = start
         self._stall_timeout = stall_timeout
-        load_seconds = max(worker.load_seconds, files.bytes / _PACKED_BYTES_PER_SECOND)
-        self.load_timeout = stall_timeout + _IMPORT_SECONDS + _LOAD_FACTOR * load_seconds
         self._is_on_cluster = bool(start.settings.get("ray_address"))
+        load_seconds = worker.load_seconds
+        if link.ready.maps_weights or self._is_on_cluster:  # a successor may have to pack, or a new node to download
+            load_seconds = max(load_seconds, files.bytes / _FRESH_BYTES_PER_SECOND)
+        self.load_timeout = stall_timeout + _IMPORT_SECONDS + _LOAD_FACTOR * load_seconds
         if self._is_on_cluster:
             self.load_timeout += stall_timeout  # for which a successor waits for room
         self._patience = _PATIENCE

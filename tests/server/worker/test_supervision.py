@@ -276,3 +276,10 @@ def test_while_a_cluster_has_no_room_requests_wait_for_stall_timeout_and_the_ser
         assert boss.failure is None
 
     assert "stages_unavailable" in supervised(test, ray_address="auto")
+
+
+@pytest.mark.parametrize(("maps_weights", "ray", "seconds"), [(False, None, 70), (True, None, 470), (False, "a", 530)])
+def test_a_successor_gets_longer_only_where_it_may_have_to_pack_or_download(maps_weights, ray, seconds):
+    link = SimpleNamespace(ready=replace(READY, maps_weights=maps_weights))
+    boss = supervisor.Supervisor(link, Worker, Start({"ray_address": ray}), 60, SimpleNamespace(bytes=10**10))
+    assert boss.load_timeout == seconds

@@ -109,3 +109,8 @@ def test_the_reference_kernels_and_the_generic_path_say_that_they_have_no_cache(
     _, events = start(tmp_path / "generic", cache)
     assert "it runs on the generic path" in event_of(events, "weight_cache_unused")["message"]
     assert not cache.exists()
+
+
+def test_the_front_end_is_told_whether_the_weights_are_mapped(model, cache):
+    assert start(model, cache)[0].ready().maps_weights
+    assert not start(model, "auto")[0].ready().maps_weights
