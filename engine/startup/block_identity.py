@@ -75,13 +75,14 @@ class BlockIdentity:
             specs.append(self._generator.draft.spec)
         deciding_settings = _SETTINGS | {"max_image_tokens"} if spec.vision else _SETTINGS
         rope_follows_context = any(each.dynamic_rope or each.long_rope_from for each in specs)
+        stages = [replace(stage, threads=1) for stage in plan.placement.stages]  # threads change no bit
         facts = [
             [_IMPORTED_SOURCE, source_digest()],
             [[[path.suffix for path in files], _hashes(files, settings)] for files in self._files],
             msgspec.to_builtins(specs, str_keys=True),  # since only such keys can be sorted
             settings.model_dump(include=deciding_settings),
             plan.loaded_model_len if rope_follows_context else None,
-            repr((plan.precision, plan.placement, plan.layout.groups, plan.layout.block_bytes)),
+            repr((plan.precision, stages, plan.layout.groups, plan.layout.block_bytes)),
             [_gpu_kernels(backend) if backend.name == "cuda" else backend.name for backend in backends],
             _native_kernels(settings),
             [node.kernels for node in nodes],
