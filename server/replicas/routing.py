@@ -17,9 +17,7 @@ from server.replicas.spreading import Spreader
 TREE = "prefixes"  # the actor's name
 _REMEMBERED = 20_000  # turns, for each replica
 _EVICTION_SECONDS = 10
-# Ray waits 0.1 seconds for a replica to answer its probe, and twice as long in each further try.
-_TRIES = 2
-_TRIES_FOR_ITS_CACHE = 4  # of the only replica that has a conversation, since another would read all of it again
+_TRIES = 4  # Ray waits 0.1 seconds for a replica to answer its probe, and twice as long in each further try
 
 
 class ConversationTree(PrefixTree):
@@ -65,14 +63,11 @@ class ConversationRouter(PrefixCacheAffinityRouter):
         Ray would wait for a frozen choice for ever. One that is only busy gets further and longer tries.
         """
         chosen = await super().choose_replicas(candidate_replicas, pending_request)
-        tries = _TRIES
         if chosen and pending_request and pending_request.args:
-            if len(chosen[0]) == 1:
-                tries = _TRIES_FOR_ITS_CACHE
             by_id = {replica.replica_id: replica for replica in chosen[0]}
             loads = {replica_id: self._last_load(replica_id) for replica_id in by_id}
             chosen = [[by_id[self._spreader.choose(pending_request.metadata.internal_request_id, loads)]]]
-        return [*chosen * tries, candidate_replicas]
+        return [*chosen * _TRIES, candidate_replicas]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
         self._spreader.sent(pending_request.metadata.internal_request_id)
