@@ -24,7 +24,7 @@ from engine.models.loading import LayerRun, load_model
 from engine.models.weights import CpuExperts
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.planning import MemoryPlan
-from engine.startup.weight_caching import weight_cache_for
+from engine.startup.weight_caching import maps_draft_beside, weight_cache_for
 
 if TYPE_CHECKING:
     from engine.models.vision.encoder import ImageEncoder
@@ -99,6 +99,8 @@ def load_models(
     # What lies wholly on a GPU has no use for the weight cache, and says so unless the CPU's part of the model has.
     is_beside_cpu = backend.name == "cuda" and any(device.gpu is None for device in plan.devices)
     own_cache = None if is_beside_cpu and not cpu_experts else weight_cache
+    if own_cache and generator.draft and maps_draft_beside(plan, stage, generator.draft.spec):
+        own_cache = own_cache._replace(trims=False)  # the draft model is not in use yet, and trims once it is
     run = LayerRun(plan.placement.stages[stage].layers, cache.places, backend, own_cache, cpu_experts)
     target = load_model(generator.spec, Path(generator.folder), plan.precision, plan.loaded_model_len, run)
     draft = None

@@ -1,7 +1,9 @@
 """Chooses where a worker's models run. Needs no torch: the worker and `octavo plan` ask the same questions."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -31,6 +33,7 @@ from engine.startup.placement import (
 from engine.startup.planning import USEFUL_TOKENS, MemoryPlan, Planner
 
 FoundGpus = tuple[Gpu, ...] | NoGpu  # never an empty tuple
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 class Candidate(NamedTuple):
@@ -143,7 +146,19 @@ def decline_gpu(settings: Settings, reason: str) -> None:
     warn_of_cpu(reason)
 
 
+@contextlib.contextmanager
+def choosing_quietly() -> Iterator[None]:
+    """Keeps this thread from warning of a choice that a worker will make again, and warn of."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
 def warn_of_cpu(reason: str) -> None:
+    if _is_quiet.get():
+        return
     message = f"Running on the CPU and not on the GPU, because {reason}."
     structlog.get_logger().warning("slower_path", message=message, path="cpu")
 

@@ -18,6 +18,7 @@ from engine.startup.memory_advice import CAUSES, context_cause
 from engine.startup.placement_text import describe_layers, describe_stage
 from engine.startup.plan_log import log_warnings
 from engine.startup.planning import MemoryPlan, abilities_of
+from engine.startup.weight_caching import check_weight_cache
 from server.startup.model_set import ModelSet, read_models
 from server.startup.plan import predict_plan, probe_gpu
 
@@ -28,7 +29,8 @@ def run_plan(settings: Settings, as_json: bool) -> int:
     """Prints the plan on standard output and logs its warnings. Raises StartupError where `serve` would."""
     models = read_models(settings, serving=False)
     models.rehearse()
-    plan = predict_plan(settings, models, measure_memory(), probe_gpu)
+    free = measure_memory()
+    plan = predict_plan(settings, models, free, probe_gpu)
     threads = settings.threads or default_threads()
     if isinstance(plan, EncoderPlan):
         return _print_encoders(settings, plan, threads, as_json)
@@ -43,6 +45,7 @@ def run_plan(settings: Settings, as_json: bool) -> int:
         print(json.dumps(_report(settings, plan, threads) | {"formats": weights_by_format(spec)}, indent=2))
     else:
         _print(settings, plan, describe_weights(spec, plan.precision, keeps_quantized))
+    check_weight_cache(settings, plan, spec, free.least, models.downloads)  # last, so that the plan shows why
     return 0
 
 

@@ -149,6 +149,15 @@ class HubFiles(ModelFiles):
         with self.explaining_lack([file]):
             return remote_bytes(self.name, self.commit, file)
 
+    def bytes_to_come(self, files: list[str]) -> int:
+        """The least that downloading these adds to the disk. Any blob may be one of them, or the start of one."""
+        absent = self.absent(files)
+        if not absent:
+            return 0
+        sizes = {file: self.size(file) for file in files}
+        held = sum(blob.stat().st_size for blob in (self.folder.parents[1] / "blobs").glob("*"))
+        return max(0, min(sum(sizes[file] for file in absent), sum(sizes.values()) - held))
+
     def fetch(self, files: list[str]) -> None:
         if wanted := self._wanted(files):
             from server.startup.download import download_files

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 
 import structlog
 from msgspec import structs
@@ -120,6 +121,16 @@ class ModelSet:
         """Whether any weights have yet to be downloaded."""
         sources = [each.files for each in (self.target, self._draft) if each]
         return self.encoders.lacks_weights or any(files.absent(files.weight_files()) for files in sources)
+
+    def downloads(self) -> dict[Path, int]:
+        """The least bytes that the target's and any draft model's weights will add, by the folder that gets them."""
+        sizes = {}
+        for files in (each.files for each in (self.target, self._draft) if each):
+            source = files.source if isinstance(files, GgufFiles) else files
+            if isinstance(source, HubFiles):
+                with contextlib.suppress(StartupError):  # a plan needs no hub, and a download says why it fails
+                    sizes[source.folder] = source.bytes_to_come(files.weight_files())
+        return sizes
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

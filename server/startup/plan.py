@@ -4,14 +4,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 from config.errors import StartupError
-from config.machine import FreeMemory, default_threads
+from config.machine import FreeMemory, default_threads, measure_memory
 from config.settings import Settings
 from engine.kernels.gpu import NoGpu, survey_gpus
 from engine.messages import Machine
-from engine.startup.device_choice import FoundGpus, check_devices, choose_encoder_plan, choose_plan, lacks
+from engine.models.parameter_count import weight_bytes
+from engine.startup.device_choice import (
+    FoundGpus,
+    check_devices,
+    choose_encoder_plan,
+    choose_plan,
+    choosing_quietly,
+    lacks,
+)
 from engine.startup.encoder_plan import EncoderPlan
 from engine.startup.placement import check_stages
 from engine.startup.planning import MemoryPlan, abilities_of
+from engine.startup.weight_caching import check_weight_cache
 from server.startup.encoders.encoder_set import EncoderSet
 from server.startup.model_set import ModelSet
 from server.startup.ray_nodes import find_nodes
@@ -44,13 +53,25 @@ def predict_plan(
 
 
 def check_machine(settings: Settings, models: ModelSet) -> None:
-    """Raises what a worker would for want of the nodes, the GPUs or the cores that the settings ask for."""
-    check_stages(settings, models.target.spec)
+    """Raises what a worker would for want of nodes, GPUs, cores or a weight cache. It warns of nothing."""
+    spec = models.target.spec
+    check_stages(settings, spec)
     if settings.ray_address:
         find_nodes(settings)
-    elif settings.device == "cuda" or (settings.stage_count or 1) > 1:
-        threads = settings.threads or default_threads()
-        check_devices(settings, probe_gpu(settings), threads, models.target.spec, models.draft)
+        return
+    free = measure_memory()
+    has_stages = (settings.stage_count or 1) > 1
+    can_map = settings.weight_cache != "off" and spec.generic is None
+    may_need_cache = can_map and (has_stages or weight_bytes(spec, spec.resolve_precision(settings)) > free.least)
+    if not (may_need_cache or has_stages or settings.device == "cuda"):
+        return  # looking for GPUs takes seconds
+    found = probe_gpu(settings)
+    machine = Machine(free, settings.threads or default_threads())
+    check_devices(settings, found, machine.threads, spec, models.draft)
+    if may_need_cache:
+        with choosing_quietly():
+            plan = choose_plan(settings, found, machine, spec, models.draft, models.encoders.specs)
+        check_weight_cache(settings, plan, spec, free.least, models.downloads)
 
 
 def probe_gpu(settings: Settings) -> FoundGpus:

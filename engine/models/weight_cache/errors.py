@@ -4,10 +4,22 @@ import contextlib
 from collections.abc import Iterator
 
 from config.errors import StartupError
+from config.sizes import format_size
 
 
 class CacheUnusableError(Exception):
     """The weight cache cannot hold the model. The text says why, and can stand after "because"."""
+
+
+class NoPlaceForWeightsError(StartupError):
+    """The weights exceed the free memory, and the weight cache cannot be used."""
+
+    def __init__(self, family: str, size: int, free: int, reason: str) -> None:
+        super().__init__(
+            f"The {family} model's weights take {format_size(size)}, and {format_size(free)} of memory is free. "
+            f"The weight cache cannot hold them either, because {reason}. Make room, or give --weight-cache another "
+            "folder. With enough swap, --weight-cache off loads them all the same."
+        )
 
 
 class ExpertsUnreadableError(StartupError):

@@ -34,6 +34,7 @@ _MODEL_FOLDER = re.compile(r"weights-v\d+-[0-9a-f]{32}")  # nothing else in the 
 _PROMISE = "promise"
 _USE_SECONDS = 60  # how often the use of a model is noted
 _MOST_SPARE_BYTES = 1 << 30  # A hundredth of the disk is left free, or this much.
+_LEAST_SHARE = 0.9  # of its estimated size, that a model's files surely have
 
 
 def cache_folder(settings: Settings) -> Path | None:
@@ -53,6 +54,7 @@ class WeightCache(NamedTuple):
     budget: int | None = None  # None is `auto`
     is_needed: bool = False  # the plan has no room for all the weights in memory
     kept_experts: int | None = None  # of each layer's, in memory. The others are read as they are chosen. None is all.
+    trims: bool = True  # the folder to its budget, once the model is loaded
 
 
 class _Usage(NamedTuple):
@@ -119,8 +121,7 @@ class ModelFolder:
         promised += sum(sum(other.promised.values()) for other in others)
         held = own.whole_bytes + sum(other.whole_bytes for other in others) + promised
         over_budget = held + size - (AUTO_BUDGET if self._budget is None else self._budget)
-        disk = shutil.disk_usage(self.path)
-        free = disk.free - promised - min(disk.total // 100, _MOST_SPARE_BYTES)
+        free = _disk_room(self.path) - promised
         over_disk = size - free if size else 0
 
         with contextlib.ExitStack() as locks:
@@ -144,6 +145,48 @@ class ModelFolder:
                 )
             for other in going:
                 _remove(other)
+
+
+def foresee_room(cache: WeightCache, sizes: dict[str, int], downloads: dict[Path, int]) -> None:
+    """Raises CacheUnusableError if files of these names and sizes will surely find no room. Changes nothing.
+
+    `downloads` are the bytes that other folders get first. A model's folder is named after its weights, which may not
+    be here yet. So any folder with such files may be its own, and any other may be out of use by then.
+    """
+    size = sum(sizes.values())
+    nearest = next(path for path in (cache.folder, *cache.folder.absolute().parents) if os.path.exists(path))
+    models = [_file_sizes(folder) for folder in _model_folders(nearest)] if os.path.isdir(cache.folder) else []
+    if any(files.keys() >= sizes.keys() and sum(files.values()) >= _LEAST_SHARE * size for files in models):
+        return
+    if not nearest.is_dir():
+        raise CacheUnusableError(f"{cache.folder} cannot be made ({nearest} is not a folder)")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise CacheUnusableError(f"{nearest} cannot be written to")
+    needs = f"it needs {format_size(size)} in {cache.folder}"
+    if cache.budget is not None and size > cache.budget:
+        raise CacheUnusableError(f"{needs}, where weight-cache-budget is {format_size(cache.budget)}")
+    device = nearest.stat().st_dev
+    download = sum(each for folder, each in downloads.items() if folder.stat().st_dev == device)
+    room = _disk_room(nearest) + sum(sum(files.values()) for files in models) - download
+    if size > room:
+        after = f" after the download of {format_size(download)}" if download else ""
+        raise CacheUnusableError(f"{needs}, and the disk can spare only {format_size(max(0, room))}{after}")
+
+
+def _disk_room(folder: Path) -> int:
+    """The bytes that may be written to the folder's disk. It is negative if less is free than should stay so."""
+    disk = shutil.disk_usage(folder)
+    return disk.free - min(disk.total // 100, _MOST_SPARE_BYTES)
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    """The bytes of each file in a model's folder, whole or partial. One that cannot be read counts as empty."""
+    sizes = {}
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                sizes[path.name] = path.stat().st_size
+    return sizes
 
 
 def _take_into_use(path: Path) -> int:

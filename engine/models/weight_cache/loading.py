@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 import structlog
 
-from config.errors import StartupError
 from config.machine import free_memory
-from config.sizes import format_size
 from engine.kernels.interface import Backend
 from engine.models.precision import Precision
 from engine.models.spec import ModelSpec
-from engine.models.weight_cache.errors import CacheUnusableError, ExpertsUnreadableError
+from engine.models.weight_cache.errors import CacheUnusableError, ExpertsUnreadableError, NoPlaceForWeightsError
 from engine.models.weight_cache.folder import WeightCache
 
 if TYPE_CHECKING:
@@ -47,11 +45,7 @@ def load_through_cache(
     gc.collect()  # of what was loaded, which may lie on a GPU
     size = sum(sizes.values())
     if size > (free := free_memory()):
-        raise StartupError(
-            f"The {spec.family} model's weights take {format_size(size)}, and {format_size(free)} of memory is free. "
-            f"The weight cache cannot hold them either, because {reason}. Make room, or give --weight-cache another "
-            "folder. With enough swap, --weight-cache off loads them all the same."
-        )
+        raise NoPlaceForWeightsError(spec.family, size, free, reason)
     return _load_into_memory(load, cache, spec, reason)
 
 

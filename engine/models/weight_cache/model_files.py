@@ -66,7 +66,8 @@ class ModelFiles(contextlib.AbstractContextManager["ModelFiles"]):
             if self._promise:
                 self._promise.close()
         if error is None:
-            self._folder.trim()
+            if self._cache.trims:
+                self._folder.trim()
             self._log_ready()
 
     def store(self, name: str) -> FileStore:

@@ -1,6 +1,7 @@
 """What `octavo plan` and the statistics show of a model that is spread over devices, alone and among several."""
 
 import json
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -19,7 +20,7 @@ from tests.server.fronts import byte_tokenizer
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     """Makes up the machine that the commands find."""
 
     def make(gpus, host=64 * GIB):
@@ -28,6 +29,8 @@ def machine(monkeypatch):
             monkeypatch.setattr(f"{module}.measure_memory", lambda: FreeMemory(host))
 
     monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=1024 * GIB, free=1024 * GIB))
     return make
 
 

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 from config.errors import StartupError
+from engine.models.weight_cache import folder as folder_module
 from engine.models.weight_cache import loading
 from engine.models.weight_cache.errors import CacheUnusableError
 from engine.models.weight_cache.folder import ModelFolder
 from engine.startup import planning
 from engine.startup.expert_streaming import ExpertStreaming
 from tests.engine.families import family_model
+from tests.engine.harness import random_model
 from tests.engine.models.weight_cache.caching import answer, event_of, model_folders, start, written_bytes
 
 
@@ -74,6 +76,18 @@ def test_a_model_takes_the_place_of_another_once_that_is_out_of_use(model, cache
     _, events = start(model, cache, weight_cache_budget=budget)
     assert event_of(events, "weight_cache_evicted")["folder"] == str(first)
     assert written_bytes(events) > 0 and not first.exists()
+
+
+def test_a_model_beyond_the_default_bound_keeps_its_draft_model_and_no_other(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(folder_module, "AUTO_BUDGET", 1)
+    random_model(tmp_path / "target", num_hidden_layers=1)
+    random_model(tmp_path / "draft", seed=1, num_hidden_layers=1)
+    start(tmp_path / "target", cache, speculative=str(tmp_path / "draft"))
+    gc.collect()
+    put(cache, "a", 100, last_used=1)
+    _, events = start(tmp_path / "target", cache, speculative=str(tmp_path / "draft"))
+    assert written_bytes(events) == 0
+    assert event_of(events, "weight_cache_evicted")["folder"] == str(folder_of(cache, "a"))
 
 
 def test_auto_writes_only_for_a_model_that_does_not_fit_and_says_how_much(model, tmp_path, expected, monkeypatch):
