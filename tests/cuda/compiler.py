@@ -19,7 +19,7 @@ from tests.cuda.architectures import EVERY_VARIANT
 from tests.cuda.launches import every_launch
 
 _OLDEST, _HOPPER = EVERY_VARIANT
-_WITH_MMA = ("attend", "multiply")
+_WITH_MMA = ("attend", "multiply", "multiply_parts")
 
 
 def chosen_launches(capability):

@@ -30,6 +30,8 @@ def _random_blocks(random, kind, deviation):
     blocks = random.integers(0, 256, (_BLOCKS, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
     if kind == gguf.GGMLQuantizationType.Q4_K:
         blocks[:, :4] = np.float16([deviation / 260, 7.5 * deviation / 260]).view(np.uint8)
+    elif kind == gguf.GGMLQuantizationType.Q8_0:
+        blocks[:, :2] = np.float16([deviation / 74]).view(np.uint8)
     else:
         assert kind == gguf.GGMLQuantizationType.Q6_K
         blocks[:, -2:] = np.float16([deviation / 1370]).view(np.uint8)

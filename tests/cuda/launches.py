@@ -70,6 +70,12 @@ def launch_product(backend, form, dtype, rows, inputs):
     linear.embed(torch.zeros(2, dtype=torch.int32))
 
 
+def launch_parts(backend):
+    """A matrix in three formats, whose sums are split."""
+    parts = [checks.random_quantized(FORMATS[name], 64, 512) for name in ("Q6_K", "Q4_K")]
+    backend.linear([*parts, torch.zeros(8, 512)], bias=torch.zeros(136))(torch.zeros(1, 512, dtype=BF16))
+
+
 def launch_experts(backend):
     """Floats for one row, with every option of routing. `make gpu-budget` compiles each tile of quantized experts."""
     linear = backend.linear(torch.zeros(32, 32, dtype=BF16))
@@ -121,6 +127,7 @@ def every_launch(capability):
             launch_attention(backend(BF16), *case)
         for form, dtype, rows, inputs in PRODUCTS:
             launch_product(backend(dtype), form, dtype, rows, inputs)
+        launch_parts(backend(BF16))
         launch_experts(backend(BF16))
         launch_reordering(backend(BF16))
         checks.heads(backend(BF16), BF16)

@@ -190,6 +190,20 @@ def test_parts_in_two_formats_add_to_their_own_columns(multiplier, device):
     assert_near(found, residual + bias + x @ torch.cat([part.widened(F32) for part in parts]).T, 2e-3)
 
 
+def test_parts_that_share_a_launch_give_the_bits_of_their_own_launches(multiplier, device):
+    """Few rows take one launch, and more take one for each part. The last has too many outputs to be split."""
+    quantized_parts = [random_quantized(FORMATS["Q6_K"], 70, 512), random_quantized(FORMATS["Q4_K"], 6, 512)]
+    floats = torch.randn(390, 512)
+    x, bias = torch.randn(17, 512), torch.randn(466)
+    ours = linear(multiplier, [*quantized_parts, floats], F16, bias, "relu2")
+    with ordered_dot():
+        apart = ours(x.to(device))
+        for rows in (slice(16, 17), slice(0, 16)):
+            assert torch.equal(ours(x[rows].to(device)), apart[rows])
+    whole = torch.cat([*(part.widened(F32) for part in quantized_parts), floats])
+    assert_near(apart, ReferenceBackend().linear(whole, bias, "relu2")(x), 2e-3)
+
+
 @pytest.mark.parametrize("normed", [False, True])
 def test_an_act_order_matrix_takes_its_inputs_in_its_order(multiplier, device, normed):
     inputs = 1152  # more than one program reorders without a norm

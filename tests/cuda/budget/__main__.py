@@ -57,10 +57,14 @@ def count_order_faults(capability):
 
 
 def count_launches(name, capability):
-    found = serving.count_launches(serving.MODELS[name], capability)
+    model = serving.MODELS[name]
+    found = serving.count_launches(model, capability)
     limit = limits.LAUNCHES_PER_LAYER[name]
+    layer = Count("launches_per_layer", name, capability, found.layer.total(), limit, (str(dict(found.layer)),))
+    if model.hybrid:  # one layer does not stand for all
+        return [layer]
     return [
-        Count("launches_per_layer", name, capability, found.layer.total(), limit, (str(dict(found.layer)),)),
+        layer,
         Count("launches_per_step", f"{name}, one row", capability, found.step),
         Count("launches_per_step", f"{name}, a prompt, by the host", capability, found.prompt_step),
     ]
@@ -90,7 +94,9 @@ def count_compiled_code(capability, with_sums):
 def jobs(thorough):
     """Returns the functions that give the counts."""
     found = [partial(count_compiled_code, each, thorough or each in EVERY_VARIANT) for each in CAPABILITIES]
-    found += [partial(count_launches, name, each) for name in limits.LAUNCHES_PER_LAYER for each in CAPABILITIES]
+    for name in limits.LAUNCHES_PER_LAYER:
+        capabilities = CAPABILITIES if thorough or not serving.MODELS[name].hybrid else [90]
+        found += [partial(count_launches, name, each) for each in capabilities]
     if thorough:
         found += [partial(count_late, name, each, True) for name in serving.MODELS for each in CAPABILITIES]
     else:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 CAPABILITIES = (86, 89, 90, 120)
 INSTRUCTIONS_PER_WEIGHT = {"AWQ": 6, "GPTQ": 6, "Q4_K": 8, "MXFP4": 8, "Q6_K": 10}
-LAUNCHES_PER_LAYER = {"dense": 10, "experts": 14}
+LAUNCHES_PER_LAYER = {"dense": 10, "experts": 14, "hybrid": 10, "hybrid-experts": 14}
 LOST_PERCENT = 1  # of the weights' bytes
 GATED_DELTA_INSTRUCTIONS = 400
 ATTENTION_SHARED_KIB = {"decode": 32, "prompt": 49}  # so that three and two programs fit in a consumer card's 100

@@ -14,7 +14,8 @@ from engine.models.reading import read_spec
 from tests.engine.gguf_files import TOKENIZER
 
 # As in Q4_K_M, where they are in the layers that have the most kinds of matrix.
-_IN_SIX_BITS = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "output")
+_IN_SIX_BITS = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp", "output")
+_IN_EIGHT_BITS = ("ssm_beta", "ssm_alpha")  # which gives a gated delta layer's input matrix a third format
 
 
 class Model(NamedTuple):
@@ -28,6 +29,11 @@ class Model(NamedTuple):
     inner: int  # of the MLP, or of an expert
     vocabulary: int
     experts: int = 0
+
+    @property
+    def hybrid(self):
+        """Whether it has gated delta layers, gated attention, an MTP head, and beside any experts a shared one."""
+        return self.architecture.startswith("qwen35")
 
 
 DENSE = Model("Qwen3-8B", "qwen3", 36, 4096, heads=32, kv_heads=8, head_size=128, inner=12288, vocabulary=151936)
@@ -43,18 +49,31 @@ EXPERTS = Model(
     vocabulary=151936,
     experts=128,
 )
-# Its first layer here is gated delta, and an MTP head follows the last.
 HYBRID = Model("Qwen3.5-9B", "qwen35", 32, 4096, heads=16, kv_heads=4, head_size=256, inner=12288, vocabulary=248320)
+HYBRID_EXPERTS = Model(
+    "Qwen3.5-35B-A3B",
+    "qwen35moe",
+    40,
+    2048,
+    heads=16,
+    kv_heads=2,
+    head_size=256,
+    inner=512,
+    vocabulary=248320,
+    experts=256,
+)
 
 
 def write_model(folder, model, layers):
-    """Writes the model with so many layers, and returns its path."""
-    hybrid = model is HYBRID
-    blocks = layers + 1 if hybrid else layers
+    """Writes the model with so many layers, and returns its path.
+
+    Of a hybrid's, the last has attention and the others are gated delta. An MTP head follows them.
+    """
+    blocks = layers + 1 if model.hybrid else layers
     table = (model.vocabulary, model.hidden)
     shapes = {"token_embd.weight": table, "output_norm.weight": (model.hidden,), "output.weight": table}
     for block in range(blocks):
-        own = (_gated_delta(model) if hybrid and block == 0 else _attention(model)) | _mlp(model)
+        own = (_gated_delta(model) if model.hybrid and block < layers - 1 else _attention(model)) | _mlp(model)
         if block == layers:
             own |= _mtp_head(model)
         shapes |= {f"blk.{block}.{name}": shape for name, shape in own.items()}
@@ -91,7 +110,9 @@ def _metadata(model, blocks):
     }
     if model.experts:
         values |= {"expert_count": model.experts, "expert_used_count": 8, "expert_feed_forward_length": model.inner}
-    if model is HYBRID:
+    if model.experts and model.hybrid:
+        values["expert_shared_feed_forward_length"] = model.inner
+    if model.hybrid:
         values |= {
             "rope.dimension_count": 64,
             "nextn_predict_layers": 1,
@@ -109,7 +130,7 @@ def _attention(model):
     keys = model.kv_heads * model.head_size
     return {
         "attn_norm.weight": (model.hidden,),
-        "attn_q.weight": (2 * queries if model is HYBRID else queries, model.hidden),
+        "attn_q.weight": (2 * queries if model.hybrid else queries, model.hidden),
         "attn_k.weight": (keys, model.hidden),
         "attn_v.weight": (keys, model.hidden),
         "attn_q_norm.weight": (model.head_size,),
@@ -136,13 +157,20 @@ def _gated_delta(model):
 def _mlp(model):
     stack, ending = ((model.experts,), "_exps") if model.experts else ((), "")
     shapes = {
-        "post_attention_norm.weight" if model is HYBRID else "ffn_norm.weight": (model.hidden,),
+        "post_attention_norm.weight" if model.hybrid else "ffn_norm.weight": (model.hidden,),
         f"ffn_gate{ending}.weight": (*stack, model.inner, model.hidden),
         f"ffn_up{ending}.weight": (*stack, model.inner, model.hidden),
         f"ffn_down{ending}.weight": (*stack, model.hidden, model.inner),
     }
     if model.experts:
         shapes["ffn_gate_inp.weight"] = (model.experts, model.hidden)
+    if model.experts and model.hybrid:
+        shapes |= {
+            "ffn_gate_inp_shexp.weight": (model.hidden,),
+            "ffn_gate_shexp.weight": (model.inner, model.hidden),
+            "ffn_up_shexp.weight": (model.inner, model.hidden),
+            "ffn_down_shexp.weight": (model.hidden, model.inner),
+        }
     return shapes
 
 
@@ -155,6 +183,8 @@ def _stored_type(name, shape):
     module = name.removesuffix(".weight").rpartition(".")[2]
     if len(shape) == 1 or module in ("ffn_gate_inp", "ssm_conv1d"):
         return gguf.GGMLQuantizationType.F32
+    if module in _IN_EIGHT_BITS:
+        return gguf.GGMLQuantizationType.Q8_0
     return gguf.GGMLQuantizationType.Q6_K if module in _IN_SIX_BITS else gguf.GGMLQuantizationType.Q4_K
 
 

@@ -1,6 +1,6 @@
 """Starts real engines on the stand-in for a GPU, and counts what their steps launch and compile.
 
-python -m tests.cuda.budget.serving launches|late dense|experts|hybrid 90 [--compile]
+python -m tests.cuda.budget.serving launches|late dense|experts|hybrid|hybrid-experts 90 [--compile]
 """
 
 import argparse
@@ -17,13 +17,13 @@ import torch
 from engine.kernels.weight import Quantized
 from engine.messages import Submit
 from engine.startup import self_check
-from tests.cuda.budget.models import DENSE, EXPERTS, HYBRID, write_adapter, write_model
+from tests.cuda.budget.models import DENSE, EXPERTS, HYBRID, HYBRID_EXPERTS, write_adapter, write_model
 from tests.cuda.budget.stand_in import standing_in
 from tests.engine.adapters import with_adapters
 from tests.engine.harness import generate, make_engine
 from tests.engine.simulation import make_sampling
 
-MODELS = {"dense": DENSE, "experts": EXPERTS, "hybrid": HYBRID}
+MODELS = {"dense": DENSE, "experts": EXPERTS, "hybrid": HYBRID, "hybrid-experts": HYBRID_EXPERTS}
 PROMPT_TOKENS = 100
 _SAMPLINGS = [
     {},
@@ -43,7 +43,7 @@ class Launches(NamedTuple):
     """What a model's steps launch."""
 
     layer: Counter  # the kernels of one layer in a step of one row, by name
-    step: int  # the kernels of such a step, with all the published layers
+    step: int  # the kernels of such a step, with as many of that layer as the published model has layers
     prompt_step: int  # the host's launches in a step that also has a prompt, where a graph's replay is one
 
 
@@ -72,10 +72,15 @@ def _engine(path, **settings):
 
 
 def count_launches(model, capability):
-    """Counts a layer as the difference between the model with two of them and with one."""
+    """Counts a layer as the difference between the model with two of them and with one.
+
+    For a hybrid those are gated delta layers, which take a launch more than the one with attention that follows them.
+    """
+    model = model._replace(experts=min(model.experts, 16))  # more take longer to load, and launch nothing more
+    others = 1 if model.hybrid else 0
     with _device(capability, compiles=False) as (device, folder):
-        one_row, one_prompt = _two_steps(device, write_model(folder, model, 1))
-        two_row, two_prompt = _two_steps(device, write_model(folder, model, 2))
+        one_row, one_prompt = _two_steps(device, write_model(folder, model, others + 1))
+        two_row, two_prompt = _two_steps(device, write_model(folder, model, others + 2))
     layer = two_row - one_row
     return Launches(
         layer=layer,
@@ -110,7 +115,7 @@ def late_compilations(model, capability, compiles):
     The dense model has two adapters, the hybrid drafts with its MTP head, and all draft from n-grams.
     """
     with _device(capability, compiles) as (device, folder):
-        path = write_model(folder, model, 2 if model is HYBRID else 1)
+        path = write_model(folder, model, 2 if model.hybrid else 1)
         adapters = [write_adapter(folder, path, rank) for rank in (8, 64)] if model is DENSE else []
         engine = _engine(path, fit=with_adapters(*adapters))
         engine.ready()
@@ -166,7 +171,8 @@ def main():
     if asked.count == "launches":
         found = count_launches(model, asked.capability)
         print(f"{found.layer.total()} for each layer: {dict(found.layer)}")
-        print(f"{found.step} in a step of one row, and {found.prompt_step} by the host in a step with a prompt")
+        if not model.hybrid:
+            print(f"{found.step} in a step of one row, and {found.prompt_step} by the host in a step with a prompt")
     else:
         print("\n".join(late_compilations(model, asked.capability, asked.compile)) or "Nothing is compiled late.")
 

@@ -61,6 +61,22 @@ def _matrix_orders(build, capability):
     return orders
 
 
+def _parts_orders(capability):
+    """Few rows take a matrix's parts in one launch. More take each alone, as `_product` does in every tile."""
+    matrices = [random_matrix(name, SHAPE) for name in ("Q6_K", "Q4_K")]
+    x = torch.zeros(1, SHAPE[1], dtype=torch.bfloat16)
+    with recording(capability) as launches:
+        backend = host_backend(capability)
+        for weight in (matrices, *matrices):
+            backend.linear(weight)(x)
+    together, *apart = launches
+
+    def merged(order):
+        return {name: sorted({each for own in found for each in own}) for name, found in order.items()}
+
+    return {1: merged(_order([together], with_splits=True)), 17: merged(_order(apart, with_splits=True))}
+
+
 def _attention_orders(mixer, capability):
     """Where attention's splits lie is data, so test_attention.py checks that. Here are the tiles within a split."""
     return {rows: _order(mixer_launches(mixer, capability, rows), with_splits=False) for rows in ROWS[:-2]}
@@ -95,6 +111,7 @@ def _dot_inputs(compiled):
 
 CASES = {
     "a product": partial(_matrix_orders, _product),
+    "a product in two formats": _parts_orders,
     "experts": partial(_matrix_orders, _experts),
     "attention with heads of 128": partial(_attention_orders, QWEN3),
     "attention with heads of 256": partial(_attention_orders, QWEN3_5),

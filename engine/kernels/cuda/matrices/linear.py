@@ -8,7 +8,15 @@ import torch
 
 from engine.kernels.cuda.activation import activated
 from engine.kernels.cuda.matrices.packed import Allocate, Packed, runs
-from engine.kernels.cuda.matrices.products import FEW_ROWS, Epilogue, Multiplier, Stack, activates_itself, rows_of
+from engine.kernels.cuda.matrices.products import (
+    FEW_ROWS,
+    Epilogue,
+    Multiplier,
+    Stack,
+    activates_itself,
+    go_together,
+    rows_of,
+)
 from engine.kernels.cuda.matrices.reordering import reordered
 from engine.kernels.cuda.norm import rms_norm
 from engine.kernels.interface import Activation, Linear, Norm
@@ -16,7 +24,7 @@ from engine.kernels.weight import Weight
 
 
 class CudaLinear:
-    """A `Linear` on the GPU. Neighbouring parts in one format take one launch, which writes their own columns."""
+    """A `Linear` on the GPU. Neighbouring parts in one format are packed as one. Few rows take one launch."""
 
     def __init__(
         self,
@@ -79,6 +87,9 @@ class CudaLinear:
         normed = x  # for the parts that keep the inputs' own order
         if norm is not None and not all(part.layout.order_at for part in self.parts):
             normed = rms_norm(x, norm, self.dtype)
+        if go_together(self.parts, len(x)):
+            self._multiplier.together(normed, self.parts, self.dtype, out, Epilogue(self.bias, gate, add))
+            return
         for column, part in _with_columns(self.parts):
             order = part.order
             inputs = normed if order is None else reordered(x, order, norm, self.dtype)

@@ -14,8 +14,8 @@ from triton import cdiv
 from engine.kernels.cuda.activation import activated
 from engine.kernels.cuda.card import Card
 from engine.kernels.cuda.matrices.grouping import Groups
-from engine.kernels.cuda.matrices.kernel import look_up, multiply
-from engine.kernels.cuda.matrices.packed import STEP, Packed, PackedLayout
+from engine.kernels.cuda.matrices.kernel import Part, Parts, look_up, multiply, multiply_parts
+from engine.kernels.cuda.matrices.packed import FLOAT32, STEP, Packed, PackedLayout
 from engine.kernels.cuda.matrices.reordering import reordered_in_groups
 from engine.kernels.cuda.pages_format import DTYPES
 from engine.kernels.cuda.transfer import upload
@@ -26,6 +26,7 @@ FEW_ROWS = TILE_ROWS[0]
 _FEW_OUTPUTS = 64  # the least for which sm_90 takes the same MMA as in a larger tile
 _PROGRAMS_EACH = 3  # that a multiprocessor needs, to have enough loads in flight
 _MOST_SPLITS = 8
+_MOST_PARTS = 4  # in one launch
 _LEAST_SPLIT_INPUTS = 256
 _LOOK_UP_INPUTS = 128
 
@@ -70,8 +71,9 @@ class Multiplier:
         self.device = card.device
         self.exact = exact
         self._card = card
-        # How many splits of each tile are done. A matrix with more tiles than this is not split.
-        self._arrivals = torch.zeros(4 * _PROGRAMS_EACH * card.multiprocessors, dtype=torch.int32, device=card.device)
+        most_tiles = 4 * _PROGRAMS_EACH * card.multiprocessors  # a matrix with more is not split
+        # How many splits of each tile are done.
+        self._arrivals = torch.zeros(_MOST_PARTS * most_tiles, dtype=torch.int32, device=card.device)
 
     def __call__(
         self, x: torch.Tensor, matrix: Packed, dtype: torch.dtype, out: torch.Tensor, epilogue: Epilogue
@@ -99,6 +101,57 @@ class Multiplier:
             )
         _launch(x, out, matrix.data, None, layout, dtype, tile, splits, epilogue)
 
+    def together(
+        self, x: torch.Tensor, matrices: Sequence[Packed], dtype: torch.dtype, out: torch.Tensor, epilogue: Epilogue
+    ) -> None:
+        """Multiplies by the parts of a matrix in one launch, where they `go_together`. Each writes its own columns."""
+        assert not epilogue.gated
+        parts = []
+        column = programs = partials = arrivals = 0
+        for matrix in matrices:
+            tile = _tile(FEW_ROWS, matrix.layout, dtype)  # whose warps and stages are the same for every layout
+            split_inputs = self._split_inputs(matrix.layout)
+            splits = cdiv(matrix.layout.inputs, split_inputs)
+            tiles = cdiv(matrix.outputs, tile.outputs)
+            part = Part(
+                layout=matrix.layout,
+                column=column,
+                outputs=matrix.outputs,
+                tile_outputs=tile.outputs,
+                tile_inputs=tile.inputs,
+                split_inputs=split_inputs,
+                tiles=tiles,
+                first_program=programs,
+                programs=tiles * splits,
+                first_partial=partials,
+                first_arrival=arrivals,
+            )
+            parts.append(part)
+            column += part.outputs
+            programs += part.programs
+            if splits > 1:
+                partials += part.programs * tile.rows * tile.outputs
+                arrivals += tiles
+        multiply_parts[(programs,)](
+            x=x,
+            out=out,
+            matrices=tuple(matrix.data for matrix in matrices),
+            bias=epilogue.bias,
+            partials=x.new_empty(max(1, partials), dtype=torch.float32),
+            arrivals=self._arrivals,
+            rows=len(x),
+            x_stride=x.stride(0),
+            out_stride=out.stride(0),
+            parts=Parts(tuple(parts)),
+            operands=DTYPES[dtype],
+            tile_rows=tile.rows,
+            activation=epilogue.activation,
+            add=epilogue.add,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=False,  # as for a lone matrix
+        )
+
     def _split_inputs(self, layout: PackedLayout) -> int:
         """Returns the inputs in a split: few enough that a single row keeps the whole card busy."""
         inputs = layout.inputs
@@ -106,6 +159,11 @@ class Multiplier:
         count = max(1, min(wanted, _MOST_SPLITS, inputs // _LEAST_SPLIT_INPUTS))
         steps: int = cdiv(inputs, count * STEP)
         return steps * STEP
+
+
+def go_together(parts: Sequence[Packed], rows: int) -> bool:
+    """Whether a matrix's parts share a launch. They must read the same inputs, and with more rows a launch is cheap."""
+    return rows <= FEW_ROWS and 1 < len(parts) <= _MOST_PARTS and not any(part.layout.order_at for part in parts)
 
 
 def highest_tile(card: Card, dtype: torch.dtype) -> int:
@@ -205,6 +263,8 @@ def _tile(rows: int, layout: PackedLayout, dtype: torch.dtype) -> Tile:
         narrow = layout.floats and layout.inputs >= 1024 and layout.size <= 8 << 20
         return Tile(rows, outputs=16 if narrow else 64, inputs=64, warps=4, stages=3 if rows == FEW_ROWS else 2)
     inputs = STEP // 2 if layout.floats else STEP
+    if layout.floats == FLOAT32:  # or its shared memory would crowd out the programs of other parts in its launch
+        inputs //= 2
     if rows == FEW_ROWS:
         return Tile(rows, _FEW_OUTPUTS, inputs, warps=4, stages=4)
     return Tile(rows, 2 * _FEW_OUTPUTS, inputs, warps=8 if rows >= 64 else 4, stages=3)
