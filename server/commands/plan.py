@@ -3,10 +3,12 @@
 import json
 from typing import Any
 
+import structlog
 from rich.console import Console
 from rich.table import Column, Table
 
 from cache.layout import BLOCK_TOKENS, CompressedKind
+from config.errors import StartupError
 from config.machine import default_threads, measure_memory
 from config.settings import Settings
 from config.sizes import format_size
@@ -45,7 +47,11 @@ def run_plan(settings: Settings, as_json: bool) -> int:
         print(json.dumps(_report(settings, plan, threads) | {"formats": weights_by_format(spec)}, indent=2))
     else:
         _print(settings, plan, describe_weights(spec, plan.precision, keeps_quantized))
-    check_weight_cache(settings, plan, spec, free.least, models.downloads)  # last, so that the plan shows why
+    try:
+        check_weight_cache(settings, plan, spec, free.least, models.downloads)
+    except StartupError as error:  # the plan itself holds, and is often made before the disk is ready
+        message = f"With this disk, the server would refuse to start. {error}"
+        structlog.get_logger().warning("weight_cache_unusable", message=message)
     return 0
 
 

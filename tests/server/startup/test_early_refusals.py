@@ -45,16 +45,16 @@ def closed_address():
         yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
-def refusal(hub, *words, command=OCTAVO):
+def refusal(hub, *words, command=OCTAVO, status=1):
     line = [*command, *map(str, words), "--port", "0"]
     done = subprocess.run(line, env=hub.env, cwd="/", capture_output=True, text=True, timeout=PATIENCE)
-    assert done.returncode == 1 and not hub.weights_downloaded, done.stderr
+    assert done.returncode == status and not hub.weights_downloaded, done.stderr
     return done.stderr
 
 
-@pytest.mark.parametrize("command", ["plan", "serve"])
-def test_a_model_beyond_the_memory_and_the_disk_is_refused_before_its_download(hub, tmp_path, command):
-    said = refusal(hub, command, "acme/huge", "--weight-cache", tmp_path / "cache", "--device", "cpu")
+@pytest.mark.parametrize(("command", "status"), [("plan", 0), ("serve", 1)])
+def test_a_model_beyond_the_memory_and_the_disk_is_found_out_before_its_download(hub, tmp_path, command, status):
+    said = refusal(hub, command, "acme/huge", "--weight-cache", tmp_path / "cache", "--device", "cpu", status=status)
     assert "the disk can spare only" in said and "after the download of" in said and "another folder" in said
     assert not (tmp_path / "cache").exists()
 
