@@ -30,6 +30,7 @@ from engine.models.layers.dense import DenseMlp
 from engine.models.layers.experts import Experts
 from engine.models.precision import Precision
 from engine.models.spec import Layer, ModelSpec
+from engine.models.weight_cache import file_names
 from engine.models.weights import Weights
 from tests.cuda.budget.caching_allocator import CachingAllocator
 from tests.cuda.random_inputs import random_quantized
@@ -96,7 +97,8 @@ def _has_more_bits(name, layer):
 
 
 def _load_vocabulary(weights):
-    return weights.vocabulary(with_embeddings=True, with_output=True), weights.outside_layers().norm("final_norm")
+    matrices = weights.vocabulary(with_embeddings=True, with_output=True)
+    return matrices, weights.outside_layers(file_names.FINAL_NORM).norm("final_norm")
 
 
 def _load_layer(weights):
