@@ -45,7 +45,12 @@ def test_each_stage_packs_what_the_plan_counts_for_it(tmp_path, family):
     packed = [stage.backend.arena.used_bytes for stage in (engine.executor.first, link.server.stage)]
     first = sizes.layers[0] + sizes.experts[0] + sizes.ends_bytes(first=True, last=False)
     last = sum(sizes.layers[1:]) + sum(sizes.experts[1:]) + sizes.ends_bytes(first=False, last=True)
-    assert [first, last] == pytest.approx(packed, rel=0.02)
+    # Norms and biases are kept in float32, outside the arenas.
+    vectors = [each for each in gguf.GGUFReader(path).tensors if len(each.shape) == 1 and "rope" not in each.name]
+    for vector in vectors:
+        stage = 1 if vector.name.startswith("blk.1.") else 0
+        packed[stage] += 4 * int(vector.n_elements)
+    assert [first, last] == pytest.approx(packed, rel=0.002)
     assert engine.plan.deciding.weight_bytes == first + last
 
 
