@@ -9,6 +9,7 @@ from tests.e2e.namespace import Namespace
 from tests.engine.gguf_files import gguf_model
 
 GPUS = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}', "CUDA_VISIBLE_DEVICES": "4,7", "TRITON_INTERPRET": "1"}
+GPUS["PYTHONPATH"] = str(Path(__file__).parent / "unchecked_gpu")
 FLAGS = ["--device", "cuda", "--dtype", "float32", "--max-num-seqs", 1, "--max-num-batched-tokens", 2]
 FLAGS += ["--speculative", "off", "--memory-limit", "3GiB"]
 

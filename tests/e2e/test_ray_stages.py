@@ -54,7 +54,7 @@ def hosts():
 
 @pytest.fixture(scope="module")
 def far_nodes(hosts):
-    head = hosts.start_node(NEAR, "--num-gpus", 1, is_head=True)
+    head = hosts.start_node(NEAR, is_head=True, has_gpu=True)
     first = hosts.start_node(FAR)
     head.wait()
     first.wait()
@@ -255,7 +255,7 @@ def test_stages_take_their_nodes_gpus(hosts, far_nodes, folder, single):
     body = {"prompt": "w5 w6 w7", "max_tokens": 3, "temperature": 0, "logprobs": 1}
     [expected] = single.post("/v1/completions", **body)["choices"]
     interpreted = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parent / "unchecked_gpu")}
-    node = hosts.start_node(FAR, "--num-gpus", 1, env=interpreted).wait()
+    node = hosts.start_node(FAR, has_gpu=True, env=interpreted).wait()
     with LiveStages(hosts, folder / "model", flags, interpreted) as server:
         [choice] = server.post("/v1/completions", **body)["choices"]
         backends = {event.get("node"): event["backend"] for event in server.events("backend_ready")}

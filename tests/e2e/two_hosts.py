@@ -57,12 +57,15 @@ class TwoHosts:
             [*self.enter[host], *map(str, command)], check=True, capture_output=True, text=True
         ).stdout
 
-    def start_node(self, host, *flags, is_head=False, env=None):
-        """Starts a Ray node with one core. `RayNode.wait` waits for it."""
+    def start_node(self, host, is_head=False, has_gpu=False, env=None):
+        """Starts a Ray node with one core, and a made-up GPU if it is to have one. `RayNode.wait` waits for it."""
         role = ["--head", "--include-dashboard=false"] if is_head else ["--address", ADDRESS]
         ray = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--node-ip-address", host, "--num-cpus", "1"]
         environment = clean_environment(self.environment | _NODE_VARIABLES | (env or {}))
-        node = RayNode([*self.enter[host], *ray, *role, *_NODE, *map(str, flags)], environment)
+        if has_gpu:
+            ray += ["--num-gpus", "1"]
+            environment["CUDA_VISIBLE_DEVICES"] = "7"  # Ray counts no more than this lists, and `make test` empties it
+        node = RayNode([*self.enter[host], *ray, *role, *_NODE], environment)
         self._cleanup.callback(node.kill)
         return node
 
