@@ -2,7 +2,8 @@
 
 python -m benchmarks.pipeline [--model MODEL] [--llama-bin FOLDER --gguf FILE] [--rounds 3] [--ray-address ADDRESS]
 
-All the servers stay loaded and take turns. The RPC servers listen on the loopback interface.
+One stage on both cores shows what the second core is worth on this machine, where the two may share its memory's
+bandwidth or more. All the servers stay loaded and take turns. The RPC servers listen on the loopback interface.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from benchmarks.machine import MODEL
 from server.commands.bench.workloads import STANDARD, Workload
 
 ONE_STAGE = "Octavo, one stage"
+TWO_THREADS = "Octavo, one stage on both cores"
 TWO_STAGES = "Octavo, two stages"
 ON_RAY = "Octavo, two stages on Ray"
 LLAMA_RPC = "llama.cpp, two RPC servers"
@@ -120,7 +122,7 @@ def main() -> None:
     args = read_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no server is left behind
     in_stages = ["--threads", "2", "--pipeline-parallel-size", "2", *shlex.split(args.stage_flags)]
-    flags = {ONE_STAGE: ["--threads", "1"], TWO_STAGES: in_stages}
+    flags = {ONE_STAGE: ["--threads", "1"], TWO_THREADS: ["--threads", "2"], TWO_STAGES: in_stages}
     if args.ray_address:
         flags[ON_RAY] = [*in_stages, "--threads", "1", "--ray-address", args.ray_address]  # on each node
     with contextlib.ExitStack() as stack:
