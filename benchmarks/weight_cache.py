@@ -92,7 +92,9 @@ def print_speeds(mapped: HttpServer, in_memory: HttpServer, rounds: int) -> None
                 assert own and other, "there is no time limit"
                 speeds.append((workload.counted_tokens() / own, workload.counted_tokens() / other, other / own))
             own, other, ratio = map(statistics.median, zip(*speeds[1:], strict=True))
-            print(f"  {name:8} mapped {own:.1f}, in memory {other:.1f} tokens/s, ratio {ratio:.3f}", flush=True)
+            ratios = [ratio for _, _, ratio in speeds[1:]]
+            print(f"  {name:8} mapped {own:.1f}, in memory {other:.1f} tokens/s, ratio {ratio:.3f}", end=" ")
+            print(f"({min(ratios):.2f} to {max(ratios):.2f})", flush=True)
         sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
         huge = int(sizes.get("FilePmdMapped:", 0)) / int(sizes["Mapped:"])
         print(f"Huge pages hold {huge:.0%} of all that this machine maps from files.")
